@@ -1,0 +1,71 @@
+"""Does a neural network hold a linear model of space and time, where, and does it use it?
+
+The names in `__all__` are the public interface. Every submodule is private.
+"""
+
+from importlib import import_module as _import_module
+from typing import TYPE_CHECKING as _TYPE_CHECKING
+
+from worldprobe.errors import InputError
+
+if _TYPE_CHECKING:
+    from worldprobe.analysis.ridge import RidgeProbe, fit_least_squares, fit_ridge
+    from worldprobe.analysis.trained import MLPProbe, SoftmaxProbe, fit_mlp, fit_softmax
+    from worldprobe.api.results import Results, load_run, write_report
+    from worldprobe.api.spatial import spatial
+    from worldprobe.language.capture import capture
+    from worldprobe.language.generation import generate, score
+    from worldprobe.language.loading import load_model
+    from worldprobe.language.model import LanguageModel
+    from worldprobe.language.steering import steer
+    from worldprobe.runs.activations import Activations, load_activations
+
+__all__ = [
+    "Activations",
+    "InputError",
+    "LanguageModel",
+    "MLPProbe",
+    "Results",
+    "RidgeProbe",
+    "SoftmaxProbe",
+    "capture",
+    "fit_least_squares",
+    "fit_mlp",
+    "fit_ridge",
+    "fit_softmax",
+    "generate",
+    "load_activations",
+    "load_model",
+    "load_run",
+    "score",
+    "spatial",
+    "steer",
+    "write_report",
+]
+
+# Imported on first use, so that `worldprobe --help` loads no PyTorch.
+_MODULES = {
+    "analysis.ridge": ("RidgeProbe", "fit_least_squares", "fit_ridge"),
+    "analysis.trained": ("MLPProbe", "SoftmaxProbe", "fit_mlp", "fit_softmax"),
+    "api.results": ("Results", "load_run", "write_report"),
+    "api.spatial": ("spatial",),
+    "language.capture": ("capture",),
+    "language.generation": ("generate", "score"),
+    "language.loading": ("load_model",),
+    "language.model": ("LanguageModel",),
+    "language.steering": ("steer",),
+    "runs.activations": ("Activations", "load_activations"),
+}
+
+
+def __getattr__(name: str) -> object:
+    if name == "__version__":
+        return _import_module("importlib.metadata").version("worldprobe")
+    for module, names in _MODULES.items():
+        if name in names:
+            return getattr(_import_module(f"worldprobe.{module}"), name)
+    raise AttributeError(f"module 'worldprobe' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

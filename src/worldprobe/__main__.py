@@ -1,0 +1,3 @@
+from worldprobe.cli import main
+
+main()

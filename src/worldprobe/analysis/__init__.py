@@ -1,0 +1,1 @@
+"""Probes, geometry, erasure and intervals: pure functions on arrays, with frozen results."""

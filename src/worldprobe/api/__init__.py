@@ -1,0 +1,1 @@
+"""One call for each command: run a study, write its report, return its results."""

@@ -1,0 +1,171 @@
+"""Reading a model's activations for many texts, into memory or a store."""
+
+import hashlib
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from worldprobe.errors import InputError
+from worldprobe.language.checking import make_runner, tree_fault
+from worldprobe.language.model import LanguageModel, check_layer, fingerprint
+from worldprobe.language.plain import batch_tokens, rescaling_length
+from worldprobe.language.requests import Request, shared_length
+from worldprobe.language.stage import pack_tokens
+from worldprobe.language.steering import active_edits, steering_key
+from worldprobe.language.tokens import Encoded, check_texts, encode
+from worldprobe.runs.activations import MANIFEST, Activations, Store, load_activations
+from worldprobe.runs.files import claim, digest, require_disk
+from worldprobe.runs.progress import progress
+
+_SHARD_BYTES = 48 * 2**20
+_SHARD_BATCHES = 16
+# A pack's masked-out attention costs about this much, so the tree must save more.
+_WORTH_A_TREE = 0.12
+_WORTH_A_TRUNK = 16
+
+
+def capture(
+    lm: LanguageModel,
+    texts: Sequence[str],
+    layers: Iterable[int] | int | None = None,
+    at: str | Sequence[tuple[int, int]] = "last",
+    *,
+    chat: bool = False,
+    out: str | os.PathLike[str] | None = None,
+    method: str = "auto",
+) -> Activations:
+    """Read `layers` (default: all) for each text. The result gives a float32 tensor (len(texts), d) for each layer.
+
+    `at` is "last", "mean" (over the text's own tokens), or one (start, end) character span for each text, whose
+    tokens are averaged. With `chat`, each text is a user's turn, and "last" is the token before the model's answer.
+    With `out`, rows stream to that folder, and the same call resumes after an interruption.
+    `method` is "auto", "tree" (an error where the tree would be wrong) or "plain".
+    """
+    rows = pd.DataFrame({"text": check_texts(texts)})
+    if not isinstance(at, str):
+        spans = np.asarray(list(at), dtype=object)
+        if spans.shape != (len(rows), 2) or not all(hasattr(end, "__index__") for end in spans.flat):
+            raise InputError(f"Give one (start, end) pair of integers for each of the {len(rows)} texts.")
+        rows[["start", "end"]], at = spans.astype(np.int64), "span"
+    elif at not in ("last", "mean"):
+        raise InputError(f'Cannot read at {at!r}. Give "last", "mean", or a (start, end) span for each text.')
+    job = Capture(lm, rows, layers, at, chat, method)
+    return job.in_memory() if out is None else job.stored(Path(out), job.key(fingerprint(lm)))
+
+
+class _Row(NamedTuple):
+    request: Request
+    number: int
+
+
+class Capture:
+    """One capture of `rows`, which has the column `text`, and `start` and `end` if `at` is "span"."""
+
+    def __init__(
+        self, lm: LanguageModel, rows: pd.DataFrame, layers: Any, at: str, chat: bool = False, method: str = "auto"
+    ) -> None:
+        if method not in ("auto", "tree", "plain"):
+            raise InputError(f'There is no method {method!r}. Choose "auto", "tree" or "plain".')
+        self.lm, self.rows = lm, rows
+        layers = range(lm.depth + 1) if layers is None else layers if isinstance(layers, Iterable) else [layers]
+        self.layers = sorted({check_layer(layer, lm.depth) for layer in layers})
+        if not self.layers:
+            raise InputError(f"There are no layers to read. Choose from 0 to {lm.depth}.")
+
+        spans = zip(rows["start"], rows["end"], strict=True) if at == "span" else [at] * len(rows)
+        texts = zip(encode(lm, rows["text"].tolist(), chat), spans, strict=True)
+        self._work = [_Row(self._request(text, span), number) for number, (text, span) in enumerate(texts)]
+        self._work.sort(key=lambda row: row.request.tokens)
+        self.tree = method != "plain" and (method == "tree" or self._saving() >= _WORTH_A_TREE)
+        if self.tree and (fault := tree_fault(lm, max(len(row.request.tokens) for row in self._work))):
+            if method == "tree":
+                raise InputError(f'The prefix tree is wrong for {lm.name}: {fault}. Use method="auto".')
+            self.tree = False
+        if not self.tree:
+            self._work.sort(key=lambda row: len(row.request.tokens))
+        self.method = "tree" if self.tree else "plain"
+        self._shards = self._plan()
+
+    def _request(self, text: Encoded, at: Any) -> Request:
+        length = len(text.tokens)
+        read = range(length - 1, length) if at == "last" else text.positions((0, len(text.text)) if at == "mean" else at)
+        later_tokens_matter = length > (rescaling_length(self.lm) or length)
+        tokens = text.tokens if later_tokens_matter else text.tokens[: read.stop]
+        return Request(tokens, (read,), active_edits(self.lm, length))
+
+    def _new_tokens(self, shared: bool) -> Iterator[int]:
+        before: tuple[int, ...] = ()
+        for row in self._work:
+            yield len(row.request.tokens) - (shared_length(before, row.request.tokens) if shared else 0)
+            before = row.request.tokens
+
+    def _saving(self) -> float:
+        return 1 - sum(self._new_tokens(shared=True)) / sum(self._new_tokens(shared=False))
+
+    def _plan(self) -> list[list[range]]:
+        """Shards, each a list of batches, each a range of the sorted work."""
+        batch_size = pack_tokens(self.lm) if self.tree else 4 * batch_tokens(self.lm)
+        shard_rows = max(1, _SHARD_BYTES // (4 * self.lm.width * len(self.layers)))
+        shards: list[list[range]] = []
+        start = shard_start = tokens = 0
+        for stop, new in enumerate(self._new_tokens(self.tree), start=1):
+            tokens += new
+            if tokens < batch_size and stop - start < shard_rows and stop < len(self._work):
+                continue
+            if not shards or len(shards[-1]) == _SHARD_BATCHES or stop - shard_start > shard_rows:
+                shards.append([])
+                shard_start = start
+            shards[-1].append(range(start, stop))
+            start, tokens = stop, 0
+        return shards
+
+    def key(self, weights: str) -> str:
+        """Everything that determines the stored rows, given the model's `fingerprint`."""
+        work = hashlib.sha256(self.rows.to_json().encode())
+        for request, _ in self._work:
+            work.update(repr((request.tokens, request.reads, [edit.positions for edit in request.edits])).encode())
+        plan = [(shard[0].start, shard[-1].stop) for shard in self._shards]
+        return digest(weights, work.hexdigest(), self.layers, steering_key(self.lm), self.lm.device.type, plan)
+
+    def _compute(self, wanted: Sequence[int], label: str) -> Iterator[tuple[int, Tensor, dict[int, Tensor]]]:
+        """For each shard `wanted`: its number, its row numbers (m,), and (m, d) for each layer."""
+        first, last = self._work[0].request, self._work[-1].request
+        runner = make_runner(self.lm, self.layers, [edit.layer for edit in first.edits], self.tree)
+        common = shared_length(first.tokens, last.tokens)
+        trunk = first._replace(tokens=first.tokens[:common]) if common >= _WORTH_A_TRUNK else None
+        waiting = sum(len(batch) for shard in wanted for batch in self._shards[shard])
+        with progress(label, len(self._work), len(self._work) - waiting) as advance:
+            for shard in wanted:
+                # Every shard starts from the same state, so a resumed capture repeats the same arithmetic.
+                runner.keep_only(trunk)
+                numbers, parts = [], []
+                for batch in self._shards[shard]:
+                    work = self._work[batch.start : batch.stop]
+                    parts.append(runner.read([row.request for row in work]))
+                    runner.keep_only(work[-1].request)
+                    numbers += [row.number for row in work]
+                    advance(len(work))
+                yield shard, torch.tensor(numbers), {at: torch.cat([part[at] for part in parts]) for at in self.layers}
+
+    def in_memory(self, label: str = "Capturing") -> Activations:
+        values: dict[Any, Tensor] = {layer: torch.empty(len(self.rows), self.lm.width) for layer in self.layers}
+        for _, numbers, part in self._compute(range(len(self._shards)), label):
+            for layer in self.layers:
+                values[layer][numbers] = part[layer]
+        return Activations(self.rows, self.layers, values.__getitem__, self.method)
+
+    def stored(self, folder: Path, key: str, label: str = "Capturing") -> Activations:
+        with claim(folder, MANIFEST):
+            store = Store(folder, key, self.rows, self.layers, len(self._shards), self.method)
+            missing = [shard for shard in range(len(self._shards)) if not store.has(shard)]
+            waiting = sum(len(batch) for shard in missing for batch in self._shards[shard])
+            require_disk(folder, 4 * waiting * self.lm.width * len(self.layers), "Free some, or read fewer layers.")
+            for shard, numbers, part in self._compute(missing, label):
+                store.write(shard, numbers, part)
+        return load_activations(folder)

@@ -1,0 +1,137 @@
+"""Greedy generation and scoring, for many prompts and edits at once."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from worldprobe.errors import InputError
+from worldprobe.language.checking import make_runner, tree_fault
+from worldprobe.language.model import LanguageModel
+from worldprobe.language.requests import Edit, Request, Runner, shared_length
+from worldprobe.language.stage import pack_tokens
+from worldprobe.language.steering import active_edits
+from worldprobe.language.tokens import check_texts, encode
+from worldprobe.runs.progress import progress
+
+# The keys and values of this many packs are held at once.
+_GROUP_PACKS = 8
+_HEAD_ROWS = 256
+
+
+class Prompt(NamedTuple):
+    tokens: tuple[int, ...]
+    edits: tuple[Edit, ...] = ()
+
+
+def generate(lm: LanguageModel, prompts: Sequence[str], max_new_tokens: int = 20, *, chat: bool = False) -> list[str]:
+    """Continue each prompt greedily, up to an end token. With `chat`, each prompt is a user's turn."""
+    if not hasattr(max_new_tokens, "__index__") or max_new_tokens < 1:
+        raise InputError(f"max_new_tokens is {max_new_tokens!r}. Give a whole number, 1 or more.")
+    texts = encode(lm, check_texts(prompts), chat, room=max_new_tokens)
+    return continue_prompts(lm, [Prompt(t.tokens, active_edits(lm, len(t.tokens))) for t in texts], max_new_tokens)
+
+
+def score(lm: LanguageModel, prompts: Sequence[str], continuations: Sequence[str]) -> Tensor:
+    """The log-probability (len(prompts),) of each prompt's continuation, such as " left", summed over its tokens."""
+    prompts, continuations = check_texts(prompts), check_texts(continuations)
+    if len(prompts) != len(continuations):
+        raise InputError(f"There are {len(prompts)} prompts and {len(continuations)} continuations. Give one each.")
+    # Tokenized as one text: alone, a continuation can gain a space token or a start token.
+    texts = list(encode(lm, [prompt + rest for prompt, rest in zip(prompts, continuations, strict=True)]))
+    starts = [text.positions((len(prompt), len(text.text))).start for text, prompt in zip(texts, prompts, strict=True)]
+    if 0 in starts:
+        raise InputError(f"Prompt {starts.index(0)} and its continuation merge into one token. Put a space between.")
+    edited = [Prompt(text.tokens, active_edits(lm, start)) for text, start in zip(texts, starts, strict=True)]
+    return log_probabilities(lm, edited, starts)
+
+
+def _groups(lm: LanguageModel, prompts: Sequence[Prompt], room: int, label: str) -> Iterator[tuple[Runner, list[int]]]:
+    """Prompts that share the most, a bounded number at a time, with a runner that still holds their common prefix."""
+    tree = tree_fault(lm, max(len(prompt.tokens) for prompt in prompts) + room) is None
+    runner = make_runner(lm, [lm.depth], {edit.layer for prompt in prompts for edit in prompt.edits}, tree)
+    order = sorted(range(len(prompts)), key=lambda number: prompts[number].tokens)
+    group: list[int] = []
+    cost = 0.0
+    with progress(label, len(prompts)) as advance:
+        for place, number in enumerate(order):
+            tokens, edits = prompts[number]
+            shared = shared_length(prompts[order[place - 1]].tokens, tokens) if place else 0
+            edited_from = min([shared, *(edit.positions.start for edit in edits)])
+            share_above = 1 - min((edit.layer for edit in edits), default=0) / (lm.depth + 1)
+            cost += len(tokens) - shared + (shared - edited_from + room) * share_above
+            group.append(number)
+            if cost >= _GROUP_PACKS * pack_tokens(lm) or place == len(order) - 1:
+                yield runner, group
+                if place < len(order) - 1:
+                    unedited = min([len(tokens), *(edit.positions.start for edit in edits)])
+                    runner.keep_only(Request(tokens[:unedited], ()) if unedited else None)
+                advance(len(group))
+                group, cost = [], 0.0
+
+
+def _logits(lm: LanguageModel, runner: Runner, requests: Sequence[Request]) -> Iterator[Tensor]:
+    """Float32 (rows, vocabulary), a few hundred rows at a time."""
+    for states in runner.read(requests)[lm.depth].split(_HEAD_ROWS):
+        yield runner.logits(states).float()
+
+
+def _end_tokens(lm: LanguageModel) -> set[int]:
+    ends = getattr(getattr(lm.model, "generation_config", None), "eos_token_id", None)
+    return {*(ends if isinstance(ends, list) else [ends]), lm.tokenizer.eos_token_id} - {None}
+
+
+def continue_prompts(
+    lm: LanguageModel,
+    prompts: Sequence[Prompt],
+    max_new_tokens: int,
+    is_complete: Callable[[str], bool] | None = None,
+    label: str = "Generating",
+) -> list[str]:
+    """Greedy continuations. One stops early at an end token, or once `is_complete` says so of its text."""
+    ends = _end_tokens(lm)
+    new: list[tuple[int, ...]] = [()] * len(prompts)
+
+    def text_of(number: int) -> str:
+        # Decoded after the prompt's last tokens: alone, SentencePiece drops a leading space.
+        tail = prompts[number].tokens[-4:]
+        before, after = (lm.tokenizer.decode(tokens, skip_special_tokens=True) for tokens in (tail, tail + new[number]))
+        return after[len(before) :]
+
+    for runner, active in _groups(lm, prompts, max_new_tokens, label):
+        for _ in range(max_new_tokens):
+            sequences = [prompts[number].tokens + new[number] for number in active]
+            requests = [
+                Request(tokens, (range(len(tokens) - 1, len(tokens)),), prompts[number].edits)
+                for tokens, number in zip(sequences, active, strict=True)
+            ]
+            chosen = torch.cat([logits.argmax(dim=1) for logits in _logits(lm, runner, requests)]).tolist()
+            going_on = []
+            for number, token in zip(active, chosen, strict=True):
+                if token not in ends:
+                    new[number] += (token,)
+                    if not (is_complete and is_complete(text_of(number))):
+                        going_on.append(number)
+            if not (active := going_on):
+                break
+    return [text_of(number) for number in range(len(prompts))]
+
+
+def log_probabilities(
+    lm: LanguageModel, prompts: Sequence[Prompt], starts: Sequence[int], label: str = "Scoring"
+) -> Tensor:
+    """For each prompt, the summed log-probability of its tokens from position `start` on: (len(prompts),)."""
+    totals = torch.zeros(len(prompts))
+    for runner, group in _groups(lm, prompts, 0, label):
+        requests, owners, targets = [], [], []
+        for number in group:
+            tokens, edits = prompts[number]
+            scored = range(starts[number], len(tokens))
+            requests.append(Request(tokens[:-1], tuple(range(at - 1, at) for at in scored), edits))
+            owners += [number] * len(scored)
+            targets += tokens[scored.start :]
+        chunks = zip(_logits(lm, runner, requests), torch.tensor(targets).split(_HEAD_ROWS), strict=True)
+        picked = [logits.log_softmax(1).gather(1, ids[:, None].to(logits.device))[:, 0].cpu() for logits, ids in chunks]
+        totals.index_add_(0, torch.tensor(owners), torch.cat(picked))
+    return totals

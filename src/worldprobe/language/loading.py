@@ -1,0 +1,180 @@
+"""Loading a model, with a clear refusal for each way that it can go wrong."""
+
+import copy
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+from huggingface_hub.errors import GatedRepoError, LocalEntryNotFoundError, RepositoryNotFoundError
+from safetensors import SafetensorError
+from torch import Tensor
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers.utils.hub import cached_file, extract_commit_hash
+
+from worldprobe.errors import InputError
+from worldprobe.language.model import LanguageModel
+
+DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16}
+_NOT_CAUSAL = "{} is not a causal language model. Choose one that predicts the next token, such as GPT-2 or Llama."
+
+
+def load_model(
+    model: str | os.PathLike[str] | torch.nn.Module,
+    tokenizer: Any = None,
+    *,
+    device: str | torch.device | None = None,
+    dtype: str | torch.dtype | None = None,
+    revision: str | None = None,
+    trust_remote_code: bool = False,
+) -> LanguageModel:
+    """Load a causal language model from a hub id or a folder, or wrap one that is loaded already.
+
+    `device` defaults to the best one present and `dtype` ("float32" or "bfloat16") to float32. A loaded model stays
+    as it is unless they are given. A model's own code runs only with `trust_remote_code`.
+    """
+    if isinstance(model, torch.nn.Module):
+        return _wrap(model, tokenizer, device, dtype)
+    name = os.fspath(model)
+    place, precision = choose_device(device), choose_dtype(dtype)
+    require_memory(describe(name, revision, trust_remote_code).weights * precision.itemsize, place, name)
+    options: dict[str, Any] = {"revision": revision, "trust_remote_code": trust_remote_code}
+    with _explained(name):
+        if tokenizer is None:
+            tokenizer = AutoTokenizer.from_pretrained(name, **options)
+        network, loading = AutoModelForCausalLM.from_pretrained(
+            name, dtype=precision, device_map=place, output_loading_info=True, **options
+        )
+        commit = extract_commit_hash(cached_file(name, "config.json", revision=revision), None)
+    if loading["missing_keys"]:
+        raise InputError(
+            f"{name} lacks weights, such as {min(loading['missing_keys'])}, which would be left random. "
+            "Save the whole causal language model, with its head."
+        )
+    return _checked(network, tokenizer, name, commit)
+
+
+def _wrap(model: Any, tokenizer: Any, device: Any, dtype: Any) -> LanguageModel:
+    name = getattr(model, "name_or_path", "") or type(model).__name__
+    if tokenizer is None:
+        raise InputError("A loaded model needs its tokenizer: load_model(model, tokenizer=tokenizer).")
+    if not hasattr(model, "get_output_embeddings") or model.get_output_embeddings() is None:
+        raise InputError(f"{name} has no language-model head. Load it with AutoModelForCausalLM.")
+    if model.config.is_encoder_decoder:
+        raise InputError(_NOT_CAUSAL.format(name))
+    if device is not None:
+        model.to(choose_device(device))
+    if dtype is not None:
+        model.to(choose_dtype(dtype))
+    return _checked(model, tokenizer, name, None)
+
+
+def _checked(model: Any, tokenizer: Any, name: str, revision: str | None) -> LanguageModel:
+    if not tokenizer("the", add_special_tokens=False)["input_ids"]:
+        raise InputError(f"{name} has no tokenizer files. Save its tokenizer beside it with save_pretrained.")
+    lm = LanguageModel(model, tokenizer, name, revision)
+    # BERT and its kin load as "causal" models, but their tokens see the ones that follow.
+    tokens = torch.tensor([[1, 2, 3, 4], [1, 2, 5, 6]], device=lm.device)
+    seen: dict[int, Tensor] = {}
+    inputs = {"input_ids": tokens, "attention_mask": torch.ones_like(tokens), "use_cache": False}
+    lm._blocks.run(inputs, lambda layer, states: seen.setdefault(layer, states), 0, lm.depth)
+    one, other = seen[lm.depth][:, 1].float()
+    if (one - other).norm() > (1e-4 if lm.dtype.itemsize >= 4 else 2e-2) * one.norm():
+        raise InputError(_NOT_CAUSAL.format(name))
+    return lm
+
+
+@dataclass(frozen=True)
+class Description:
+    """What a model's config tells before its weights are fetched."""
+
+    weights: int
+    depth: int
+    width: int
+
+
+def describe(name: str, revision: str | None, trust_remote_code: bool) -> Description:
+    if not Path(name).is_dir() and (name.startswith((".", "~")) or Path(name).is_absolute()):
+        raise InputError(f"There is no folder {name}. Give a hub id, or a folder written by save_pretrained.")
+    with _explained(name):
+        config = AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=trust_remote_code)
+        known = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING or "AutoModelForCausalLM" in getattr(config, "auto_map", ())
+        masked = any("MaskedLM" in architecture for architecture in config.architectures or ())
+        if not known or masked or config.is_encoder_decoder:
+            raise InputError(_NOT_CAUSAL.format(name))
+        with torch.device("meta"):
+            shell = AutoModelForCausalLM.from_config(config, trust_remote_code=trust_remote_code)
+    text = config.get_text_config()
+    return Description(shell.num_parameters(), text.num_hidden_layers, text.hidden_size)
+
+
+@contextmanager
+def _explained(name: str) -> Iterator[None]:
+    try:
+        yield
+    except InputError:
+        raise
+    except (OSError, ValueError, SafetensorError) as error:
+        raise InputError(_explain(name, error)) from error
+
+
+def _explain(name: str, error: BaseException) -> str:
+    cause: BaseException | None = error
+    while cause is not None:
+        if isinstance(cause, GatedRepoError):
+            return f"{name} is gated. Accept its licence at https://huggingface.co/{name}, then run `hf auth login`."
+        if isinstance(cause, RepositoryNotFoundError):
+            return f"There is no model or folder named {name}. Check the spelling; if it is private, run `hf auth login`."
+        status = getattr(getattr(cause, "response", None), "status_code", None)
+        if status in (401, 403, 404):
+            return (
+                f"The hub did not give out {name} (HTTP {status}). Check the name and revision; "
+                "if the model is gated or private, get access and run `hf auth login`."
+            )
+        if isinstance(cause, LocalEntryNotFoundError) and not hasattr(cause.__cause__, "response"):
+            return (
+                f"Could not reach the Hugging Face hub, and {name} is not in the local cache. "
+                "Check the network and HF_HUB_OFFLINE, or give a folder that holds the model."
+            )
+        cause = cause.__cause__ or cause.__context__
+    if "trust_remote_code" in str(error):
+        return f"{name} needs its own code to run. Read that code and, if you trust it, pass --trust-remote-code."
+    return f"Could not load {name}: {str(error).splitlines()[0]} Give a hub id, or a folder written by save_pretrained."
+
+
+def choose_device(device: str | torch.device | None) -> torch.device:
+    if device is None or device == "auto":
+        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    present = ["cpu"] + ["cuda"] * torch.cuda.is_available() + [f"cuda:{i}" for i in range(torch.cuda.device_count())]
+    if str(device) not in present:
+        raise InputError(f"There is no device {str(device)!r} here. Choose from: {', '.join(present)}.")
+    return torch.device(device)
+
+
+def choose_dtype(dtype: str | torch.dtype | None) -> torch.dtype:
+    name = str(dtype or "float32").removeprefix("torch.")
+    if name not in DTYPES:
+        raise InputError(f"The dtype {name!r} is not supported. Choose {' or '.join(DTYPES)}.")
+    return DTYPES[name]
+
+
+def require_memory(needed: int, device: torch.device, what: str, fix: str = "") -> None:
+    free = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else psutil.virtual_memory().available
+    if needed > free:
+        raise InputError(
+            f"{what} needs about {needed / 2**30:.1f} GiB on {device}, and {free / 2**30:.1f} is free. "
+            f"Use --dtype bfloat16, a smaller model or another device.{fix}"
+        )
+
+
+def untrained_twin(lm: LanguageModel, seed: int) -> LanguageModel:
+    """The same architecture and tokenizer, with freshly drawn weights."""
+    # Drawn on the CPU, so that a seed gives the same control on every device.
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        network = type(lm.model)._from_config(copy.deepcopy(lm.model.config), dtype=lm.dtype)
+    return LanguageModel(network.to(lm.device).eval(), lm.tokenizer, f"{lm.name} (untrained)")

@@ -1,0 +1,156 @@
+"""One range of layers of a prefix tree: its nodes, their keys and values, and the packs that compute them."""
+
+import inspect
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import DynamicCache
+
+from worldprobe.language.model import LanguageModel
+from worldprobe.language.requests import Change, changed
+
+ROOT = -1
+
+
+def pack_tokens(lm: LanguageModel) -> int:
+    """Large enough to run matmuls at full rate, and small enough that masked-out attention costs little."""
+    return 320 if lm.device.type == "cpu" else 1024
+
+
+class Node(NamedTuple):
+    """A token in its context. Equal nodes have equal states, so each is computed once."""
+
+    parent: int
+    token: int
+    position: int
+    source: int  # The same token's node in the stage below, or ROOT in the lowest.
+    changes: tuple[Change, ...]  # Edits to the state that comes up from there.
+
+
+class _Rows:
+    """A tensor with a row for each node. It grows by doubling, so that appending does not copy it each time."""
+
+    def __init__(self) -> None:
+        self.data = torch.empty(0)
+
+    def put(self, first: int, rows: Tensor) -> None:
+        stop = first + len(rows)
+        if stop > len(self.data):
+            old, self.data = self.data, rows.new_empty(2 * stop, *rows.shape[1:])
+            if first:
+                self.data[:first] = old[:first]
+        self.data[first:stop] = rows
+
+    def take(self, numbers: Sequence[int]) -> Tensor:
+        return self.data[torch.tensor(numbers, device=self.data.device)]
+
+
+class Stage:
+    """Computes layers `first` to `last`, and keeps the states of the layers in `kept`."""
+
+    def __init__(self, lm: LanguageModel, first: int, last: int, kept: set[int], below: "Stage | None") -> None:
+        self.lm, self.first, self.last, self.below = lm, first, last, below
+        self.nodes: list[Node] = []
+        self.states = {layer: _Rows() for layer in kept}
+        self._numbers: dict[Node, int] = {}
+        self._computed = 0
+        self._keys = {block: _Rows() for block in range(first, last)}
+        self._values = {block: _Rows() for block in range(first, last)}
+        # transformers is renaming this argument.
+        self._cache_name = "cache" if "cache" in inspect.signature(lm.model.forward).parameters else "past_key_values"
+
+    def add(self, node: Node) -> int:
+        number = self._numbers.setdefault(node, len(self.nodes))
+        if number == len(self.nodes):
+            self.nodes.append(node)
+        return number
+
+    def path(self, tip: int, start: int = 0) -> list[int]:
+        """The nodes from position `start` to `tip`."""
+        path = []
+        while tip != ROOT and self.nodes[tip].position >= start:
+            path.append(tip)
+            tip = self.nodes[tip].parent
+        return path[::-1]
+
+    def keep_path(self, tip: int) -> None:
+        """Drop every node off the path to `tip`. Each survivor's number becomes its position, in every stage."""
+        path = self.path(tip)
+        if path:
+            for rows in [*self.states.values(), *self._keys.values(), *self._values.values()]:
+                rows.put(0, rows.take(path))
+        self.nodes = [
+            self.nodes[old]._replace(parent=new - 1, source=new if self.below else ROOT) for new, old in enumerate(path)
+        ]
+        self._numbers = {node: number for number, node in enumerate(self.nodes)}
+        self._computed = len(path)
+
+    def compute(self) -> None:
+        for pack, context in self._packs():
+            self._run(pack, context)
+            self._computed = pack.stop
+
+    def _packs(self) -> Iterator[tuple[range, list[int]]]:
+        """Runs of new nodes, each with the earlier nodes that it attends to. Parents always come before children."""
+        size = pack_tokens(self.lm)
+        while waiting := len(self.nodes) - self._computed:
+            start = stop = self._computed
+            even_share = -(-waiting // max(1, round(waiting / size)))
+            context: set[int] = set()
+            while stop < start + even_share and len(context) <= 2 * size + self.nodes[start].position:
+                ancestor = self.nodes[stop].parent
+                while ROOT < ancestor < start and ancestor not in context:
+                    context.add(ancestor)
+                    ancestor = self.nodes[ancestor].parent
+                stop += 1
+            yield range(start, stop), sorted(context)
+
+    def _mask(self, pack: range, context: list[int]) -> Tensor:
+        """Additive, (1, 1, pack, context + pack): each node sees itself and its ancestors."""
+        columns = {number: column for column, number in enumerate([*context, *pack])}
+        sees = np.eye(len(columns), dtype=bool)
+        for number, column in columns.items():
+            if (parent := self.nodes[number].parent) != ROOT:
+                sees[column] |= sees[columns[parent]]
+        mask = torch.full((len(pack), len(columns)), torch.finfo(self.lm.dtype).min, dtype=self.lm.dtype)
+        return mask.masked_fill_(torch.from_numpy(sees[len(context) :]), 0)[None, None].to(self.lm.device)
+
+    def _entering(self, nodes: Sequence[Node], below: "Stage") -> Tensor:
+        states = below.states[self.first].take([node.source for node in nodes])
+        edited = defaultdict(list)
+        for row, node in enumerate(nodes):
+            edited[node.changes].append(row)
+        for changes, rows in edited.items():
+            for change in changes:
+                states = changed(states, rows, change)
+        return states
+
+    def _run(self, pack: range, context: list[int]) -> None:
+        nodes = self.nodes[pack.start : pack.stop]
+        cache: Any = DynamicCache()
+        for block in self._keys if context else ():
+            keys, values = (rows[block].take(context).transpose(0, 1)[None] for rows in (self._keys, self._values))
+            cache.update(keys, values, block)
+
+        def visit(layer: int, states: Tensor) -> Tensor:
+            if layer == self.first and self.below:
+                states = self._entering(nodes, self.below)[None].to(states)
+            if layer in self.states:
+                self.states[layer].put(pack.start, states[0])
+            return states
+
+        inputs = {
+            "input_ids": torch.tensor([[node.token for node in nodes]], device=self.lm.device),
+            "position_ids": torch.tensor([[node.position for node in nodes]], device=self.lm.device),
+            "attention_mask": self._mask(pack, context),
+            "use_cache": True,
+            self._cache_name: cache,
+        }
+        self.lm._blocks.run(inputs, visit, self.first, self.last)
+        for block in self._keys:
+            self._keys[block].put(pack.start, cache.layers[block].keys[0, :, len(context) :].transpose(0, 1))
+            self._values[block].put(pack.start, cache.layers[block].values[0, :, len(context) :].transpose(0, 1))

@@ -1,0 +1,104 @@
+"""Activations, in memory or in a store of safetensors shards."""
+
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+
+import pandas as pd
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save
+from torch import Tensor
+
+from worldprobe.errors import InputError
+from worldprobe.runs.files import read_versioned, write_json, write_whole
+
+FORMAT = 1
+MANIFEST = "activations.json"
+
+Site = int | str
+
+
+class Activations:
+    """A table of `rows`, and for each of the `sites` a float32 tensor (len(rows), d): `activations[site]`.
+
+    Stored sites are read from disk on each access, so that only the ones in use take memory.
+    `method` says how they were computed: "tree" or "plain" for a language model.
+    """
+
+    def __init__(self, rows: pd.DataFrame, sites: Sequence[Site], read: Callable[[Site], Tensor], method: str) -> None:
+        self.rows = rows
+        self.sites = tuple(sites)
+        self.method = method
+        self._read = read
+
+    def __getitem__(self, site: Site) -> Tensor:
+        if site not in self.sites:
+            raise KeyError(f"Site {site!r} was not captured. These were: {list(self.sites)}.")
+        return self._read(site)
+
+    def __iter__(self) -> Iterator[Site]:
+        return iter(self.sites)
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __repr__(self) -> str:
+        return f"Activations({len(self)} rows, sites {list(self.sites)})"
+
+
+def _shard_path(folder: Path, shard: int) -> Path:
+    return folder / f"shard-{shard:05d}.safetensors"
+
+
+class Store:
+    """Writes one capture. A shard that exists is finished, which is all that resuming needs to know."""
+
+    def __init__(
+        self, folder: Path, key: str, rows: pd.DataFrame, sites: Sequence[Site], shards: int, method: str
+    ) -> None:
+        self.folder = folder
+        if (folder / MANIFEST).exists():
+            if read_versioned(folder / MANIFEST, FORMAT).get("key") != key:
+                raise InputError(
+                    f"{folder} holds another capture: the weights, texts, layers, dtype, device or steering differ. "
+                    "Choose another folder."
+                )
+        else:
+            manifest = {"format": FORMAT, "key": key, "sites": list(sites), "shards": shards, "method": method}
+            write_json(folder / MANIFEST, manifest)
+        if not (folder / "rows.parquet").exists():
+            write_whole(folder / "rows.parquet", rows.to_parquet(index=False))
+
+    def has(self, shard: int) -> bool:
+        return _shard_path(self.folder, shard).exists()
+
+    def write(self, shard: int, rows: Tensor, values: Mapping[int, Tensor] | Mapping[str, Tensor]) -> None:
+        """`rows` (m,) are row numbers in the table, and each of `values` is (m, d)."""
+        tensors = {"row": rows} | {str(site): value for site, value in values.items()}
+        write_whole(_shard_path(self.folder, shard), save(tensors))
+
+
+def load_activations(folder: str | os.PathLike[str]) -> Activations:
+    """Open a stored capture: the `out` of `capture`, or one of the folders under a run's `activations/`."""
+    folder = Path(folder)
+    manifest = read_versioned(folder / MANIFEST, FORMAT)
+    shards = [_shard_path(folder, shard) for shard in range(manifest["shards"])]
+    if not all(path.exists() for path in [*shards, folder / "rows.parquet"]):
+        raise InputError(f"The capture in {folder} is unfinished. Run the command that made it again to resume it.")
+    rows = pd.read_parquet(folder / "rows.parquet")
+
+    def read(site: Site) -> Tensor:
+        whole = torch.empty(0)
+        for path in shards:
+            try:
+                with safe_open(path, framework="pt") as shard:
+                    part, numbers = shard.get_tensor(str(site)), shard.get_tensor("row")
+            except SafetensorError as error:
+                raise InputError(f"{path} is damaged. Delete it, and run the command that made it again.") from error
+            if not len(whole):
+                whole = part.new_empty(len(rows), part.shape[1])
+            whole[numbers] = part
+        return whole
+
+    return Activations(rows, manifest["sites"], read, manifest["method"])

@@ -1,0 +1,1 @@
+"""Experiments. Each joins a world, a subject and analyses, and yields measurements."""

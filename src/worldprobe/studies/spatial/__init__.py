@@ -1,0 +1,1 @@
+"""The spatial study: the experiments of Tehenan et al., their controls, and the verdicts."""
