@@ -94,7 +94,9 @@ class Capture:
 
     def _request(self, text: Encoded, at: Any) -> Request:
         length = len(text.tokens)
-        read = range(length - 1, length) if at == "last" else text.positions((0, len(text.text)) if at == "mean" else at)
+        read = (
+            range(length - 1, length) if at == "last" else text.positions((0, len(text.text)) if at == "mean" else at)
+        )
         later_tokens_matter = length > (rescaling_length(self.lm) or length)
         tokens = text.tokens if later_tokens_matter else text.tokens[: read.stop]
         return Request(tokens, (read,), active_edits(self.lm, length))

@@ -128,7 +128,9 @@ def _explain(name: str, error: BaseException) -> str:
         if isinstance(cause, GatedRepoError):
             return f"{name} is gated. Accept its licence at https://huggingface.co/{name}, then run `hf auth login`."
         if isinstance(cause, RepositoryNotFoundError):
-            return f"There is no model or folder named {name}. Check the spelling; if it is private, run `hf auth login`."
+            return (
+                f"There is no model or folder named {name}. Check the spelling; if it is private, run `hf auth login`."
+            )
         status = getattr(getattr(cause, "response", None), "status_code", None)
         if status in (401, 403, 404):
             return (

@@ -63,7 +63,9 @@ class PlainBatches:
         edited: dict[tuple[int, int, Change], list[int]] = defaultdict(list)
         for i, request in enumerate(batch):
             for order, edit in enumerate(request.edits):
-                edited[order, edit.layer, edit.change] += [i * length + at for at in range(length) if at in edit.positions]
+                edited[order, edit.layer, edit.change] += [
+                    i * length + at for at in range(length) if at in edit.positions
+                ]
         result = {}
 
         def visit(layer: int, states: Tensor) -> Tensor:

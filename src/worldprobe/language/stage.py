@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache
 
+from worldprobe.language.mask import tree_mask
 from worldprobe.language.model import LanguageModel
 from worldprobe.language.requests import Change, changed
 
@@ -17,8 +18,8 @@ ROOT = -1
 
 
 def pack_tokens(lm: LanguageModel) -> int:
-    """Large enough to run matmuls at full rate, and small enough that masked-out attention costs little."""
-    return 320 if lm.device.type == "cpu" else 1024
+    """Large enough to run matmuls at full rate, and small enough for a block's temporaries to stay in cache."""
+    return 384 if lm.device.type == "cpu" else 1024
 
 
 class Node(NamedTuple):
@@ -116,8 +117,7 @@ class Stage:
         for number, column in columns.items():
             if (parent := self.nodes[number].parent) != ROOT:
                 sees[column] |= sees[columns[parent]]
-        mask = torch.full((len(pack), len(columns)), torch.finfo(self.lm.dtype).min, dtype=self.lm.dtype)
-        return mask.masked_fill_(torch.from_numpy(sees[len(context) :]), 0)[None, None].to(self.lm.device)
+        return tree_mask(torch.from_numpy(sees[len(context) :]), self.lm.dtype, self.lm.device)
 
     def _entering(self, nodes: Sequence[Node], below: "Stage") -> Tensor:
         states = below.states[self.first].take([node.source for node in nodes])

@@ -26,7 +26,9 @@ class _Steering:
         if isinstance(self.at, str):
             return [Edit(self.layer, range(0 if self.at == "all" else length - 1, ONWARD), self.change)]
         if outside := [position for position in self.at if not -length <= position < length]:
-            raise InputError(f"Cannot steer position {outside[0]} of a prompt of {length} tokens. Choose an earlier one.")
+            raise InputError(
+                f"Cannot steer position {outside[0]} of a prompt of {length} tokens. Choose an earlier one."
+            )
         return [Edit(self.layer, range(at, at + 1), self.change) for at in sorted({at % length for at in self.at})]
 
 

@@ -85,7 +85,9 @@ def _character_offsets(offsets: Sequence[Span], added: Sequence[int], length: in
     # Llama 3.2 has reported only where each token starts. A token then reaches to the next start.
     starts = sorted({start for start, _ in offsets} | {length})
     following = dict(zip(starts, [*starts[1:], length], strict=True))
-    return [(0, 0) if special else (start, following[start]) for (start, _), special in zip(offsets, added, strict=True)]
+    return [
+        (0, 0) if special else (start, following[start]) for (start, _), special in zip(offsets, added, strict=True)
+    ]
 
 
 def _as_chat(lm: LanguageModel, text: str) -> tuple[str, int]:

@@ -45,7 +45,9 @@ class PrefixTree:
             grown, source = [], ROOT
             for stage, parent in zip(self._stages, tips, strict=True):
                 here = edits if stage.below else ()
-                changes = tuple(edit.change for edit in here if edit.layer == stage.first and position in edit.positions)
+                changes = tuple(
+                    edit.change for edit in here if edit.layer == stage.first and position in edit.positions
+                )
                 source = stage.add(Node(parent, tokens[position], position, source, changes))
                 grown.append(source)
             tips = tuple(grown)

@@ -65,4 +65,6 @@ class Findings:
     def load(cls, path: Path) -> "Findings":
         with safe_open(path, framework="pt") as file:
             names = file.keys()
-            return cls(directions={name: file.get_tensor(name) for name in names}, **json.loads(file.metadata()["records"]))
+            return cls(
+                directions={name: file.get_tensor(name) for name in names}, **json.loads(file.metadata()["records"])
+            )

@@ -57,7 +57,9 @@ class RunFolder:
         if not self.record:
             return
         held = self.record.get(section, {})
-        changes = [f"{name} is {held.get(name)}, not {value}" for name, value in wanted.items() if held.get(name) != value]
+        changes = [
+            f"{name} is {held.get(name)}, not {value}" for name, value in wanted.items() if held.get(name) != value
+        ]
         if changes:
             raise InputError(f"{self.path} holds another run ({'; '.join(changes)}). Choose another folder with --out.")
 

@@ -1,0 +1,25 @@
+"""Timing that the benchmarks share."""
+
+import statistics
+import time
+from collections.abc import Callable, Mapping
+
+import torch
+
+
+def seconds(work: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start
+
+
+def take_turns(contenders: Mapping[str, Callable[[], float]], rounds: int) -> dict[str, float]:
+    """The median of the seconds that each reports. They alternate, so that a busy moment hits all alike."""
+    times = [{name: run() for name, run in contenders.items()} for _ in range(rounds)]
+    return {name: statistics.median(turn[name] for turn in times) for name in contenders}
+
+
+def print_machine() -> None:
+    square = torch.randn(2048, 2048)
+    rate = 2 * 2048**3 / min(seconds(lambda: square @ square) for _ in range(5)) / 1e9
+    print(f"{torch.get_num_threads()} threads; a 2048 x 2048 float32 matmul runs at {rate:.0f} GFLOP/s")

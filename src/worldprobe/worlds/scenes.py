@@ -1,0 +1,118 @@
+"""Scenes: objects on a grid, told one unit step at a time, in shuffled order and among distractors."""
+
+import random
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+from scipy.sparse.csgraph import shortest_path
+
+from worldprobe.worlds.relations import Relation, World
+from worldprobe.worlds.sentences import AXES, coordinates, state
+
+SIZES = (2, 3, 4, 5, 6)
+# Larger scenes hold most of the pairs that are never mentioned together.
+_SIZE_WEIGHTS = (1, 1, 2, 3, 5)
+_DISTRACTORS = ("The {} is red.", "The {} is clean.", "The {} is broken.", "Nobody has used the {}.")
+_MOVE = "Then the {first} is moved, and now it is {phrase} the {second}."
+_MENTION = " The "
+SUMS = [f"sum_{axis}" for axis in AXES]
+
+
+@dataclass(frozen=True)
+class Scene:
+    names: list[str]
+    positions: np.ndarray  # (objects, 3)
+    links: list[tuple[int, int]]  # The pairs that are mentioned together.
+    text: str
+
+
+def _free_step(draw: random.Random, positions: np.ndarray, anchors: Sequence[int], steps: Sequence[Relation]) -> tuple:
+    taken = {tuple(position) for position in positions}
+    options = [(at, step) for at in anchors for step in steps if tuple(positions[at] + step.vector) not in taken]
+    return draw.choice(options)
+
+
+def draw_scene(draw: random.Random, world: World, objects: Sequence[str], size: int, dimensions: int) -> Scene:
+    """A random tree on the grid, with no two objects in one place."""
+    names, positions, links, sentences = draw.sample(objects, size), np.zeros((1, len(AXES)), dtype=int), [], []
+    for new in range(1, size):
+        anchor, step = _free_step(draw, positions, range(new), world.relations[: 2 * dimensions])
+        positions = np.vstack([positions, positions[anchor] + step.vector])
+        links.append((new, anchor))
+        tellings = [((names[new], names[anchor]), step), ((names[anchor], names[new]), world.opposite(step))]
+        pair, relation = draw.choice(tellings)
+        sentences.append(state(pair, relation.phrase))
+    sentences.append(draw.choice(_DISTRACTORS).format(draw.choice([*names, draw.choice(objects)])))
+    draw.shuffle(sentences)
+    return Scene(names, positions, links, " ".join(sentences))
+
+
+def move_one(draw: random.Random, world: World, scene: Scene, dimensions: int) -> tuple[Scene, int]:
+    """The scene after one object has moved next to another, and which one it was."""
+    mover = draw.randrange(len(scene.names))
+    others = [at for at in range(len(scene.names)) if at != mover]
+    anchor, step = _free_step(draw, scene.positions, others, world.relations[: 2 * dimensions])
+    positions = scene.positions.copy()
+    positions[mover] = positions[anchor] + step.vector
+    told = state((scene.names[mover], scene.names[anchor]), step.phrase, _MOVE)
+    return Scene(scene.names, positions, scene.links, f"{scene.text} {told}"), mover
+
+
+def _rows(scene: Scene, truth: Mapping[str, object], mover: int | None) -> list[dict]:
+    size = len(scene.names)
+    linked = np.zeros((size, size))
+    linked[tuple(zip(*scene.links, strict=True))] = 1
+    linked += linked.T
+    hops = shortest_path(linked, unweighted=True).astype(int)
+    sums = (linked.sum(axis=1)[:, None] * scene.positions - linked @ scene.positions).astype(int)
+    start = len(scene.text) + len(_MENTION)
+    return [
+        {"text": scene.text + _MENTION + name, "start": start, "end": start + len(name), **truth}
+        | {"read": "still" if mover is None else "moved", "object": name, "member": i, "is_mover": i == mover}
+        | coordinates(tuple(scene.positions[i]))
+        | coordinates(tuple(sums[i]), "sum_")
+        | {"links": int(linked[i].sum()), "hops": hops[i].tolist()}
+        for i, name in enumerate(scene.names)
+    ]
+
+
+def scenes(world: World, objects: Mapping[str, Sequence[str]], counts: Mapping[str, int], seed: int) -> pd.DataFrame:
+    """One row for each object of each scene, read where it is named again after the scene.
+
+    `read` is "still" or, after a move in every third scene, "moved". `x`, `y`, `z` are the object's position.
+    In still rows, `sum_x`... add up the `links` relations stated about the object, and `hops` lists its distance in
+    sentences from each `member` of the scene.
+    """
+    draw, rows, number = random.Random(seed), [], 0
+    for split, count in counts.items():
+        for _ in range(count):
+            size, dimensions = min(draw.choices(SIZES, _SIZE_WEIGHTS)[0], len(objects[split])), 2 + number % 2
+            scene = draw_scene(draw, world, objects[split], size, dimensions)
+            truth = {"split": split, "scene": number, "size": size, "dimensions": dimensions}
+            rows += _rows(scene, truth, None)
+            if number % 3 == 0:
+                moved, mover = move_one(draw, world, scene, dimensions)
+                rows += _rows(moved, truth, mover)
+            number += 1
+    return pd.DataFrame(rows)
+
+
+def object_pairs(rows: pd.DataFrame) -> pd.DataFrame:
+    """Each pair within a scene, once: its row numbers `a` and `b`, objects `first` and `second`, `hops` and offset."""
+    numbered = rows.assign(row=np.arange(len(rows)))
+    both = numbered.merge(
+        numbered[["scene", "read", "member", "row", "object"]], on=["scene", "read"], suffixes=("", "_b")
+    )
+    both = both[both["member"] > both["member_b"]].reset_index(drop=True)
+    pairs = both[["split", "scene", "read", "size", "dimensions"]].assign(
+        a=both["row"],
+        b=both["row_b"],
+        first=both["object"],
+        second=both["object_b"],
+        hops=[hops[member] for hops, member in zip(both["hops"], both["member_b"], strict=True)],
+    )
+    positions = rows[AXES].to_numpy()
+    pairs[AXES] = positions[pairs["a"]] - positions[pairs["b"]]
+    return pairs
