@@ -1,0 +1,126 @@
+"""Tiny language models with random weights, and a tokenizer for them. Nothing here touches the network."""
+
+import copy
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+from worldprobe.language.loading import load_model
+from worldprobe.language.model import LanguageModel
+from worldprobe.worlds.objects import OBJECTS, PAPER_OBJECTS
+from worldprobe.worlds.questions import SHAPES, UNRELATED_TEXTS, questions, worked_examples
+from worldprobe.worlds.relations import ANTONYMS, SPACE
+from worldprobe.worlds.scenes import scenes
+from worldprobe.worlds.sentences import state
+
+END = "<|end|>"
+CHAT_TEMPLATE = (
+    "{% for message in messages %}<|{{ message.role }}|>\n{{ message.content }}<|end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|assistant|>\n{% endif %}"
+)
+
+_COMMON = {"hidden_size": 32, "num_hidden_layers": 4, "num_attention_heads": 4, "max_position_embeddings": 512}
+_LLAMA = _COMMON | {"intermediate_size": 64, "num_key_value_heads": 2, "head_dim": 8}
+_ENCODER = _COMMON | {"intermediate_size": 64}
+_LLAMA3_ROPE = {
+    "rope_type": "llama3",
+    "rope_theta": 500000.0,
+    "factor": 32.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 64,
+}
+
+# For each family: its model type, and the settings that make it small.
+FAMILIES: dict[str, tuple[str, dict[str, Any]]] = {
+    "llama": ("llama", _LLAMA),
+    "llama3.2": ("llama", _LLAMA | {"rope_parameters": _LLAMA3_ROPE, "tie_word_embeddings": True}),
+    "qwen2": ("qwen2", _LLAMA),
+    "qwen3": ("qwen3", _LLAMA),
+    "qwen3_moe": ("qwen3_moe", _LLAMA | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}),
+    "mistral": ("mistral", _LLAMA),
+    "mixtral": ("mixtral", _LLAMA | {"num_local_experts": 4}),
+    "gemma2": ("gemma2", _LLAMA | {"query_pre_attn_scalar": 8}),
+    "gemma3": ("gemma3_text", _LLAMA | {"query_pre_attn_scalar": 8, "sliding_window_pattern": 2}),
+    "gemma3_multimodal": ("gemma3", _LLAMA | {"query_pre_attn_scalar": 8, "sliding_window_pattern": 2}),
+    "olmo2": ("olmo2", _LLAMA),
+    "phi": ("phi", _ENCODER),
+    "phi3": ("phi3", _LLAMA),
+    "gpt2": ("gpt2", _COMMON),
+    "gptj": ("gptj", _COMMON | {"rotary_dim": 4}),
+    "gpt_neox": ("gpt_neox", _ENCODER),
+    "gpt_neo": (
+        "gpt_neo",
+        _COMMON | {"num_layers": 4, "attention_types": [[["global", "local"], 2]], "window_size": 8},
+    ),
+    "opt": ("opt", _COMMON | {"ffn_dim": 64, "word_embed_proj_dim": 32}),
+    "falcon": ("falcon", _COMMON),
+    "bloom": ("bloom", _COMMON),
+    "mamba": ("mamba", {"hidden_size": 32, "num_hidden_layers": 4, "state_size": 4}),
+    "lfm2": ("lfm2", _LLAMA | {"layer_types": ["conv", "full_attention"] * 2, "block_auto_adjust_ff_dim": False}),
+}
+
+
+def _corpus() -> list[str]:
+    nouns = [*OBJECTS, *PAPER_OBJECTS]
+    texts = [*UNRELATED_TEXTS, *(f"The {noun}" for noun in nouns)]
+    for world in (SPACE, ANTONYMS):
+        reworded = [relation for wording in world.wordings.values() for relation in wording]
+        phrases = [relation.phrase for relation in [*world.relations, *reworded, *world.composites()]]
+        for phrase in [*phrases, *world.compass_diagonals, *world.compass_points]:
+            texts += [state(("cup", "book"), phrase), *(state(("cup", "book"), phrase, t) for t in SHAPES.values())]
+        texts += [worked_examples(world), *questions(world, {"train": [("cup", "book")]})["text"]]
+    texts += scenes(SPACE, {"train": OBJECTS}, {"train": 40}, seed=0)["text"].tolist()
+    # A word is another token after a space than at the start of a line.
+    return texts + [f" {text}" for text in texts]
+
+
+@cache
+def _trained() -> Tokenizer:
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=4096,  # More than the corpus can fill, so every word of it ends as one token.
+        special_tokens=[END, "<|user|>", "<|assistant|>"],
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    tokenizer.train_from_iterator(_corpus(), trainer)
+    return tokenizer
+
+
+def tiny_tokenizer() -> PreTrainedTokenizerFast:
+    """A new byte-level BPE in which each word of the worlds is one token. It pads with its end token."""
+    return PreTrainedTokenizerFast(
+        tokenizer_object=copy.deepcopy(_trained()), eos_token=END, pad_token=END, chat_template=CHAT_TEMPLATE
+    )
+
+
+def tiny_model(family: str = "llama", seed: int = 0, **config_overrides: Any) -> LanguageModel:
+    """A new model of one of the `FAMILIES`: 4 blocks of width 32, with a context of 512 tokens."""
+    tokenizer = tiny_tokenizer()
+    kind, settings = FAMILIES[family]
+    tokens = {"vocab_size": len(tokenizer), "bos_token_id": 0, "eos_token_id": 0, "pad_token_id": 0}
+    # At the usual 0.02, so narrow a model attends evenly, and a wrong position would hardly show.
+    settings = copy.deepcopy(tokens | {"initializer_range": 0.15} | settings | config_overrides)
+    if kind == "gemma3":
+        # The vision tower is deeper and larger than the text model, so size alone picks the wrong one.
+        vision = _ENCODER | {"num_hidden_layers": 6, "intermediate_size": 128, "image_size": 16, "patch_size": 8}
+        settings = {"text_config": settings, "vision_config": vision, "mm_tokens_per_image": 4}
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **settings))
+    return load_model(model.eval(), tokenizer=tokenizer)
+
+
+def save_tiny(folder: str | Path, family: str = "llama", seed: int = 0, **config_overrides: Any) -> Path:
+    """Save a `tiny_model` with its tokenizer, for `load_model` or `--model`."""
+    lm = tiny_model(family, seed, **config_overrides)
+    lm.model.save_pretrained(folder)
+    lm.tokenizer.save_pretrained(folder)
+    return Path(folder)
