@@ -1,0 +1,102 @@
+"""Removing a concept from states by LEACE (Belrose et al. 2023), and a random removal to compare it with."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from worldprobe.analysis.inputs import as_matrix, as_targets, centre, check_count
+from worldprobe.errors import InputError
+
+# Relative sizes below this are float32 rounding, not a further dimension of the concept.
+_NEGLIGIBLE = 1e-5
+_LEAST_SHRINKAGE = 1e-4
+
+
+@dataclass(frozen=True, eq=False)
+class Eraser:
+    """The oblique projection x - (x - mean) @ read @ write."""
+
+    mean: Tensor  # (d,)
+    read: Tensor  # (d, r)
+    write: Tensor  # (r, d)
+
+    @property
+    def rank(self) -> int:
+        return len(self.write)
+
+    def __call__(self, states: Tensor) -> Tensor:
+        """Erased `states` (..., d), with their device and, if it is a floating one, their dtype."""
+        if states.shape[-1:] != self.mean.shape:
+            raise InputError(
+                f"The states have shape {tuple(states.shape)}. This eraser needs (rows, {len(self.mean)})."
+            )
+        x = states.to(torch.promote_types(states.dtype, torch.float32))
+        erased = x - (x - self.mean.to(x)) @ self.read.to(x) @ self.write.to(x)
+        return erased.to(states.dtype) if states.is_floating_point() else erased
+
+
+def fit_eraser(X: Any, Z: Any) -> Eraser:
+    """The least change to states `X` (n, d) that leaves them no covariance with the concept `Z` (n, k) or (n,)."""
+    X = as_matrix(X)
+    concept, _ = centre(as_targets(Z, X, "Z").reshape(len(X), -1))
+    # An orthonormal basis makes the rank independent of the concept's units, and drops a one-hot's spare column.
+    concept = _span(concept / concept.norm(dim=0).clamp_min(torch.finfo(concept.dtype).tiny))
+    metric = _Metric.of(X)
+    covariance = metric.standard.T @ concept / len(X) ** 0.5
+    return metric.eraser(_span(torch.linalg.solve_triangular(metric.root, covariance, upper=False)), X.dtype)
+
+
+def random_eraser(X: Any, rank: int, seed: int) -> Eraser:
+    """Removes a random subspace of the whitened `X` (n, d), of `rank` dimensions or as many as vary."""
+    X = as_matrix(X)
+    check_count(rank, "rank", least=0)
+    if rank > X.shape[1]:
+        raise InputError(f"Cannot erase {rank} of {X.shape[1]} dimensions. Give a lower rank.")
+    metric = _Metric.of(X)
+    draws = torch.randn(len(metric.root), rank, dtype=torch.float64, generator=torch.Generator().manual_seed(int(seed)))
+    return metric.eraser(torch.linalg.qr(draws.to(X.device)).Q, X.dtype)
+
+
+@dataclass(frozen=True)
+class _Metric:
+    """The shrunk covariance of the v columns that vary. They are standardised first, so huge ones do not set it."""
+
+    mean: Tensor  # (d,)
+    varies: Tensor  # (d,) mask
+    scale: Tensor  # (v,)
+    standard: Tensor  # (n, v)
+    root: Tensor  # (v, v), the Cholesky factor of the shrunk correlation
+
+    @classmethod
+    def of(cls, X: Tensor) -> "_Metric":
+        centred, mean = centre(X)
+        scale = centred.square().mean(0).sqrt()
+        varies = scale > 0
+        standard = centred[:, varies] / scale[varies]
+        return cls(mean, varies, scale[varies], standard, torch.linalg.cholesky(_shrunk_correlation(standard)))
+
+    def eraser(self, subspace: Tensor, dtype: torch.dtype) -> Eraser:
+        """Whiten, remove the orthonormal `subspace` (v, r), and undo the whitening."""
+        read, write = self.mean.new_zeros(2, len(self.mean), subspace.shape[1])
+        read[self.varies] = torch.linalg.solve_triangular(self.root.T, subspace, upper=True) / self.scale[:, None]
+        write[self.varies] = self.root @ subspace * self.scale[:, None]
+        return Eraser(self.mean.to(dtype), read.to(dtype).contiguous(), write.T.to(dtype).contiguous())
+
+
+def _shrunk_correlation(standard: Tensor) -> Tensor:
+    """Ledoit and Wolf's estimate: towards the identity, by the share of the distance that is sampling noise."""
+    n, v = standard.shape
+    sample = standard.T @ standard / n
+    size = float(sample.square().sum())
+    noise = (float(standard.square().sum(1).square().mean()) - size) / n
+    shrinkage = min(1.0, max(_LEAST_SHRINKAGE, noise / max(size - v, 1e-12)))
+    sample.mul_(1 - shrinkage).diagonal().add_(shrinkage)
+    return sample
+
+
+def _span(columns: Tensor) -> Tensor:
+    """An orthonormal basis of `columns`, whose sizes are of order 1 unless they are rounding."""
+    basis, sizes, _ = torch.linalg.svd(columns, full_matrices=False)
+    return basis[:, sizes > _NEGLIGIBLE]
