@@ -1,4 +1,7 @@
-"""Capture against nnsight and TransformerLens. The argument is the Python of their environment."""
+"""Capture against nnsight and TransformerLens.
+
+The first argument is the Python of their environment. A second, "relations" or "unshared", runs only those texts.
+"""
 
 import json
 import random
@@ -13,6 +16,7 @@ from safetensors.torch import load_file
 
 import worldprobe as wp
 from benchmarks.timing import print_machine, seconds, take_turns
+from worldprobe.language.checking import tree_fault
 from worldprobe.worlds.objects import PAPER_OBJECTS
 from worldprobe.worlds.relations import SPACE
 
@@ -44,17 +48,22 @@ def compare(title: str, lm: wp.LanguageModel, texts: list[str], peer: subprocess
     # This warms each peer up, and gives it its best batch size.
     sample = texts[: len(texts) // 5]
     sizes = {tool: min((512, 1024, 2048), key=partial(ask, tool, sample)) for tool in TOOLS}
-    first_call = seconds(lambda: wp.capture(lm, texts, LAYERS))
+    ours = wp.capture(lm, texts, LAYERS)
     contenders = {tool: partial(ask, tool, texts, sizes[tool]) for tool in TOOLS}
     times = take_turns(contenders | {"ours": lambda: seconds(lambda: wp.capture(lm, texts, LAYERS))}, rounds=3)
 
-    ours = wp.capture(lm, texts, LAYERS)
     states = torch.stack([ours[layer] for layer in LAYERS])
     print(f"{title}: {len(texts)} texts")
-    print(f"  worldprobe ({ours.method}) {times['ours']:.1f} s; the first call, with its check, {first_call:.1f} s")
+    print(f"  worldprobe ({ours.method}) {times['ours']:.1f} s", end="")
+    if ours.method == "tree":
+        unchecked, longest = wp.load_model(lm.model, lm.tokenizer), max(map(len, lm.tokenizer(texts)["input_ids"]))
+        print(f"; its one-time check of the tree, {seconds(lambda: tree_fault(unchecked, longest)):.1f} s more", end="")
+    print()
     for tool in TOOLS:
         error = ((load_file(scratch / tool)["states"] - states).norm(dim=-1) / states.norm(dim=-1)).max()
         print(f"  {tool} {times[tool]:.1f} s in batches of {sizes[tool]} tokens; largest difference {error:.0e}")
+        if not error < 1e-4:
+            raise SystemExit(f"Our states differ from those of {tool}.")
     print(f"  speed against the faster peer: {min(times[tool] for tool in TOOLS) / times['ours']:.2f}x", flush=True)
 
 
@@ -67,8 +76,13 @@ def main() -> None:
         tempfile.TemporaryDirectory() as scratch,
     ):
         print(json.dumps({"name": MODEL, "layers": LAYERS}), file=peer.stdin, flush=True)
-        compare("Six-relation sentences", lm, relation_sentences(), peer, Path(scratch))
-        compare("Texts that share nothing", lm, unrelated_texts(lm), peer, Path(scratch))
+        parts = {
+            "relations": ("Six-relation sentences", relation_sentences()),
+            "unshared": ("Texts that share nothing", unrelated_texts(lm)),
+        }
+        for part in sys.argv[2:] or parts:
+            title, texts = parts[part]
+            compare(title, lm, texts, peer, Path(scratch))
 
 
 if __name__ == "__main__":

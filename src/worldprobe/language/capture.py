@@ -15,7 +15,7 @@ from worldprobe.errors import InputError
 from worldprobe.language.checking import make_runner, tree_fault
 from worldprobe.language.model import LanguageModel, check_layer, fingerprint
 from worldprobe.language.plain import batch_tokens, rescaling_length
-from worldprobe.language.requests import Request, shared_length
+from worldprobe.language.requests import ONWARD, Request, shared_length
 from worldprobe.language.stage import pack_tokens
 from worldprobe.language.steering import active_edits, steering_key
 from worldprobe.language.tokens import Encoded, check_texts, encode
@@ -24,7 +24,7 @@ from worldprobe.runs.files import claim, digest, require_disk
 from worldprobe.runs.progress import progress
 
 _SHARD_BYTES = 48 * 2**20
-_SHARD_BATCHES = 16
+_SHARD_BATCHES = 8
 # A pack's masked-out attention costs about this much, so the tree must save more.
 _WORTH_A_TREE = 0.12
 _WORTH_A_TRUNK = 16
@@ -80,6 +80,7 @@ class Capture:
 
         spans = zip(rows["start"], rows["end"], strict=True) if at == "span" else [at] * len(rows)
         texts = zip(encode(lm, rows["text"].tolist(), chat), spans, strict=True)
+        self._rescaled_past = rescaling_length(lm) or ONWARD
         self._work = [_Row(self._request(text, span), number) for number, (text, span) in enumerate(texts)]
         self._work.sort(key=lambda row: row.request.tokens)
         self.tree = method != "plain" and (method == "tree" or self._saving() >= _WORTH_A_TREE)
@@ -97,7 +98,7 @@ class Capture:
         read = (
             range(length - 1, length) if at == "last" else text.positions((0, len(text.text)) if at == "mean" else at)
         )
-        later_tokens_matter = length > (rescaling_length(self.lm) or length)
+        later_tokens_matter = length > self._rescaled_past
         tokens = text.tokens if later_tokens_matter else text.tokens[: read.stop]
         return Request(tokens, (read,), active_edits(self.lm, length))
 
@@ -112,11 +113,14 @@ class Capture:
 
     def _plan(self) -> list[list[range]]:
         """Shards, each a list of batches, each a range of the sorted work."""
-        batch_size = pack_tokens(self.lm) if self.tree else 4 * batch_tokens(self.lm)
+        counts = list(self._new_tokens(self.tree))
+        ideal = pack_tokens(self.lm) if self.tree else 4 * batch_tokens(self.lm)
+        # Even batches: a small last one would read all the weights for a few tokens.
+        batch_size = sum(counts) / max(1, round(sum(counts) / ideal))
         shard_rows = max(1, _SHARD_BYTES // (4 * self.lm.width * len(self.layers)))
         shards: list[list[range]] = []
         start = shard_start = tokens = 0
-        for stop, new in enumerate(self._new_tokens(self.tree), start=1):
+        for stop, new in enumerate(counts, start=1):
             tokens += new
             if tokens < batch_size and stop - start < shard_rows and stop < len(self._work):
                 continue

@@ -15,7 +15,7 @@ from worldprobe.language.tree import PrefixTree
 
 log = logging.getLogger("worldprobe")
 
-_SHORTEST_TRIAL = 128
+_SHORTEST_TRIAL = 32
 
 
 def make_runner(lm: LanguageModel, layers: Sequence[int], edit_layers: Iterable[int], tree: bool) -> Runner:
@@ -26,31 +26,42 @@ def tree_fault(lm: LanguageModel, longest: int) -> str | None:
     """Why the tree cannot serve prompts of up to `longest` tokens on this model, or None if it can."""
     windows = [text_setting(lm, "sliding_window"), text_setting(lm, "attention_chunk_size"), rescaling_length(lm)]
     window = min((size for size in windows if isinstance(size, int) and size > 0), default=ONWARD)
-    # Trials come in powers of two, so that a model is tried a few times at most.
-    length = min(max(_SHORTEST_TRIAL, 1 << (longest - 1).bit_length()), window, context_length(lm) or ONWARD)
-    key = (length, longest > window, lm.dtype, lm.device, text_setting(lm, "_attn_implementation"))
-    if key not in lm._tree_faults:
+    if longest > window:
         fault: str | None = f"its attention or positions change past {window} tokens"
-        if longest <= window:
-            fault = _structural_fault(lm) or _trial_fault(lm, length)
-        if fault:
-            log.warning("%s runs in plain batches, not as a prefix tree: %s.", lm.name, fault)
-        lm._tree_faults[key] = fault
-    return lm._tree_faults[key]
+    else:
+        fault = _structural_fault(lm) or _tried(lm, longest, min(window, context_length(lm) or ONWARD))
+    if fault and fault not in lm._faults_told:
+        lm._faults_told.add(fault)
+        log.warning("%s runs in plain batches, not as a prefix tree: %s.", lm.name, fault)
+    return fault
+
+
+def _tried(lm: LanguageModel, longest: int, limit: int) -> str | None:
+    """A trial's verdict. Passing covers all shorter prompts, and lengths grow by half, so there are few trials."""
+    trials = lm._trials.setdefault((lm.dtype, lm.device, text_setting(lm, "_attn_implementation")), {})
+    if any(length >= longest and fault is None for length, fault in trials.items()):
+        return None
+    length = _SHORTEST_TRIAL
+    while length < longest:
+        length += length // 2
+    length = min(length, limit)
+    if length not in trials:
+        trials[length] = _trial_fault(lm, length)
+    return trials[length]
 
 
 def _structural_fault(lm: LanguageModel) -> str | None:
     """Faults that the rounding of half precision could hide from the trial."""
     if text_setting(lm, "alibi") or "position_ids" not in inspect.signature(lm.model.forward).parameters:
         return "it does not take positions from position ids"
-    if "local" in (text_setting(lm, "attention_layers") or ()):
-        return "its attention window counts places in the input, not positions"
+    if text_setting(lm, "attention_layers"):  # GPT-Neo, whose own mask is a table of fixed size.
+        return "its attention counts places in the input, not positions"
     kinds = set(text_setting(lm, "layer_types") or ()) - {"full_attention", "sliding_attention", "chunked_attention"}
     return f"it has layers of type {min(kinds)}" if kinds else None
 
 
 def _trial_fault(lm: LanguageModel, length: int) -> str | None:
-    """Run both paths on random prompts that use all of the tree: a full pack, a carried prefix, an edit, the head."""
+    """Run both paths on random prompts that use all of the tree: branches, a carried prefix, an edit, the head."""
     generator = torch.Generator().manual_seed(0)
     vocabulary = min(len(lm.tokenizer), len(lm.model.get_input_embeddings().weight))
 
@@ -58,8 +69,7 @@ def _trial_fault(lm: LanguageModel, length: int) -> str | None:
         return tuple(torch.randint(vocabulary, (count,), generator=generator).tolist())
 
     trunk = draw(length // 4)
-    branch = max(1, min(16, length // 4))
-    short = [trunk + draw(branch) for _ in range(pack_tokens(lm) // branch)]
+    short = [trunk + draw(max(1, min(8, length // 4))) for _ in range(4)]
     middle = (lm.depth + 1) // 2
     edit = Edit(middle, range(len(trunk), ONWARD), Add(torch.randn(lm.width, generator=generator) / lm.width**0.5))
     checked = [
@@ -67,7 +77,8 @@ def _trial_fault(lm: LanguageModel, length: int) -> str | None:
         for tokens, edits in [(short[-1], ()), (trunk + draw(length - len(trunk)), (edit,))]
     ]
     layers = sorted({1, middle, lm.depth})
-    plain, tree = PlainBatches(lm, layers), PrefixTree(lm, layers, [middle])
+    # The gap sets a prefix as far from its branches as the largest pack does, without computing one.
+    plain, tree = PlainBatches(lm, layers), PrefixTree(lm, layers, [middle], gap=3 * pack_tokens(lm) // 2)
     wanted = plain.read(checked)
     wanted[-1] = plain.logits(wanted[lm.depth][-2:]).float()
     try:

@@ -16,7 +16,7 @@ from worldprobe.language.tokens import check_texts, encode
 from worldprobe.runs.progress import progress
 
 # The keys and values of this many packs are held at once.
-_GROUP_PACKS = 8
+_GROUP_PACKS = 4
 _HEAD_ROWS = 256
 
 
@@ -60,7 +60,8 @@ def _groups(lm: LanguageModel, prompts: Sequence[Prompt], room: int, label: str)
             shared = shared_length(prompts[order[place - 1]].tokens, tokens) if place else 0
             edited_from = min([shared, *(edit.positions.start for edit in edits)])
             share_above = 1 - min((edit.layer for edit in edits), default=0) / (lm.depth + 1)
-            cost += len(tokens) - shared + (shared - edited_from + room) * share_above
+            # New tokens count in full: edits can make them differ, and then no layer shares them.
+            cost += len(tokens) - shared + (shared - edited_from) * share_above + room
             group.append(number)
             if cost >= _GROUP_PACKS * pack_tokens(lm) or place == len(order) - 1:
                 yield runner, group

@@ -23,7 +23,8 @@ class LanguageModel:
         self.revision = revision
         self._blocks = Blocks(model)
         self._steering: list[Any] = []
-        self._tree_faults: dict[tuple, str | None] = {}
+        self._trials: dict[tuple, dict[int, str | None]] = {}
+        self._faults_told: set[str] = set()
 
     @property
     def depth(self) -> int:

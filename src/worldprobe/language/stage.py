@@ -19,7 +19,7 @@ ROOT = -1
 
 def pack_tokens(lm: LanguageModel) -> int:
     """Large enough to run matmuls at full rate, and small enough for a block's temporaries to stay in cache."""
-    return 384 if lm.device.type == "cpu" else 1024
+    return 768 if lm.device.type == "cpu" else 1024
 
 
 class Node(NamedTuple):
@@ -46,15 +46,20 @@ class _Rows:
                 self.data[:first] = old[:first]
         self.data[first:stop] = rows
 
-    def take(self, numbers: Sequence[int]) -> Tensor:
-        return self.data[torch.tensor(numbers, device=self.data.device)]
+    def take(self, numbers: Tensor) -> Tensor:
+        return self.data.index_select(0, numbers.to(self.data.device))
 
 
 class Stage:
-    """Computes layers `first` to `last`, and keeps the states of the layers in `kept`."""
+    """Computes layers `first` to `last`, and keeps the states of the layers in `kept`.
 
-    def __init__(self, lm: LanguageModel, first: int, last: int, kept: set[int], below: "Stage | None") -> None:
-        self.lm, self.first, self.last, self.below = lm, first, last, below
+    A `gap` puts that many masked-out keys between each pack and the nodes before it, as a far larger pack would.
+    """
+
+    def __init__(
+        self, lm: LanguageModel, first: int, last: int, kept: set[int], below: "Stage | None", gap: int = 0
+    ) -> None:
+        self.lm, self.first, self.last, self.below, self.gap = lm, first, last, below, gap
         self.nodes: list[Node] = []
         self.states = {layer: _Rows() for layer in kept}
         self._numbers: dict[Node, int] = {}
@@ -81,9 +86,10 @@ class Stage:
     def keep_path(self, tip: int) -> None:
         """Drop every node off the path to `tip`. Each survivor's number becomes its position, in every stage."""
         path = self.path(tip)
-        if path:
+        if path and path[-1] >= len(path):
+            index = torch.tensor(path)
             for rows in [*self.states.values(), *self._keys.values(), *self._values.values()]:
-                rows.put(0, rows.take(path))
+                rows.put(0, rows.take(index))
         self.nodes = [
             self.nodes[old]._replace(parent=new - 1, source=new if self.below else ROOT) for new, old in enumerate(path)
         ]
@@ -110,17 +116,20 @@ class Stage:
                 stop += 1
             yield range(start, stop), sorted(context)
 
-    def _mask(self, pack: range, context: list[int]) -> Tensor:
-        """Additive, (1, 1, pack, context + pack): each node sees itself and its ancestors."""
+    def _mask(self, pack: range, context: list[int], gap: int) -> Tensor:
+        """Additive, (1, 1, pack, context + gap + pack): each node sees itself and its ancestors."""
         columns = {number: column for column, number in enumerate([*context, *pack])}
         sees = np.eye(len(columns), dtype=bool)
         for number, column in columns.items():
             if (parent := self.nodes[number].parent) != ROOT:
                 sees[column] |= sees[columns[parent]]
-        return tree_mask(torch.from_numpy(sees[len(context) :]), self.lm.dtype, self.lm.device)
+        sees = sees[len(context) :]
+        if gap:
+            sees = np.insert(sees, [len(context)] * gap, False, axis=1)
+        return tree_mask(sees, self.lm.dtype, self.lm.device)
 
     def _entering(self, nodes: Sequence[Node], below: "Stage") -> Tensor:
-        states = below.states[self.first].take([node.source for node in nodes])
+        states = below.states[self.first].take(torch.tensor([node.source for node in nodes]))
         edited = defaultdict(list)
         for row, node in enumerate(nodes):
             edited[node.changes].append(row)
@@ -132,8 +141,10 @@ class Stage:
     def _run(self, pack: range, context: list[int]) -> None:
         nodes = self.nodes[pack.start : pack.stop]
         cache: Any = DynamicCache()
-        for block in self._keys if context else ():
-            keys, values = (rows[block].take(context).transpose(0, 1)[None] for rows in (self._keys, self._values))
+        past = context + context[-1:] * self.gap
+        index = torch.tensor(past, dtype=torch.long)
+        for block in self._keys if past else ():
+            keys, values = (rows[block].take(index).transpose(0, 1)[None] for rows in (self._keys, self._values))
             cache.update(keys, values, block)
 
         def visit(layer: int, states: Tensor) -> Tensor:
@@ -146,11 +157,11 @@ class Stage:
         inputs = {
             "input_ids": torch.tensor([[node.token for node in nodes]], device=self.lm.device),
             "position_ids": torch.tensor([[node.position for node in nodes]], device=self.lm.device),
-            "attention_mask": self._mask(pack, context),
+            "attention_mask": self._mask(pack, context, len(past) - len(context)),
             "use_cache": True,
             self._cache_name: cache,
         }
         self.lm._blocks.run(inputs, visit, self.first, self.last)
         for block in self._keys:
-            self._keys[block].put(pack.start, cache.layers[block].keys[0, :, len(context) :].transpose(0, 1))
-            self._values[block].put(pack.start, cache.layers[block].values[0, :, len(context) :].transpose(0, 1))
+            self._keys[block].put(pack.start, cache.layers[block].keys[0, :, len(past) :].transpose(0, 1))
+            self._values[block].put(pack.start, cache.layers[block].values[0, :, len(past) :].transpose(0, 1))
