@@ -1,0 +1,80 @@
+"""Angles among a few vectors. Vectors are (..., k, d), and opposite ones stand side by side: 0 and 1, 2 and 3, ..."""
+
+import warnings
+from collections.abc import Iterator, Sequence
+
+import torch
+from sklearn.cluster import KMeans
+from sklearn.exceptions import ConvergenceWarning
+from torch import Tensor
+from torch.nn.functional import normalize, one_hot
+
+# Differences this small, as a share of the vectors' own size, are float32 rounding.
+_ROUNDING = 1e-5
+
+
+def unit(vectors: Tensor) -> Tensor:
+    return normalize(vectors, dim=-1, eps=1e-30)
+
+
+def cosine(one: Tensor, other: Tensor) -> Tensor:
+    """Along the last axis. A zero vector has cosine 0 with every other."""
+    return (unit(one) * unit(other)).sum(dim=-1).clamp(-1, 1)
+
+
+def degrees(cosines: Tensor) -> Tensor:
+    return cosines.arccos().rad2deg()
+
+
+def centred(vectors: Tensor) -> Tensor:
+    """Less their mean. Vectors that were equal become exactly zero, so that rounding gives them no direction."""
+    rest = vectors - vectors.mean(dim=-2, keepdim=True)
+    return rest * (rest.norm(dim=-1, keepdim=True) > _ROUNDING * vectors.norm(dim=-1, keepdim=True))
+
+
+def principal_components(vectors: Tensor, dimensions: int) -> tuple[Tensor, Tensor]:
+    """A centred PCA: the vectors' coordinates (..., k, dimensions), and its orthonormal basis (..., dimensions, d)."""
+    rest = centred(vectors.double().nan_to_num())
+    basis = torch.linalg.svd(rest, full_matrices=False).Vh[..., :dimensions, :]
+    return rest @ basis.mT, basis
+
+
+def variance_explained(vectors: Tensor, dimensions: int) -> Tensor:
+    coordinates, _ = principal_components(vectors, dimensions)
+    return coordinates.square().sum(dim=(-1, -2)) / centred(vectors.double()).square().sum(dim=(-1, -2))
+
+
+def _pairings(members: Sequence[int]) -> Iterator[list[int]]:
+    """Every way to pair them off, the given order first."""
+    if not members:
+        yield []
+    for partner in members[1:]:
+        for rest in _pairings([member for member in members[1:] if member != partner]):
+            yield [members[0], partner, *rest]
+
+
+def frame_scores(vectors: Tensor) -> Tensor:
+    """How well each pairing makes a frame of axes: (..., pairings), the true one first.
+
+    The score is the worst cos(a, -b) within a pair, less the largest |cos| between two pairs' axes. A frame gives 1.
+    """
+    paired = unit(vectors)[..., torch.tensor(list(_pairings(range(vectors.shape[-2])))), :]
+    one, other = paired[..., 0::2, :], paired[..., 1::2, :]
+    axes = unit(one - other)
+    return cosine(one, -other).amin(dim=-1) - (axes @ axes.mT).triu(1).abs().amax(dim=(-1, -2))
+
+
+def frame_margin(vectors: Tensor) -> Tensor:
+    """The true pairing's score, less the best wrong pairing's where that is positive: (...)."""
+    scores = frame_scores(vectors)
+    return scores[..., 0] - scores[..., 1:].amax(dim=-1).clamp(min=0)
+
+
+def in_majority(points: Tensor, labels: Tensor, clusters: int, seed: int) -> Tensor:
+    """Whether each of `points` (n, d) has the commonest label of its k-means cluster. The mean is the purity."""
+    with warnings.catch_warnings():
+        # A control's points may coincide, which leaves clusters empty.
+        warnings.simplefilter("ignore", ConvergenceWarning)
+        found = torch.from_numpy(KMeans(clusters, n_init=10, random_state=seed).fit_predict(points.numpy())).long()
+    counts = one_hot(found, clusters).T @ one_hot(labels)
+    return counts.argmax(dim=1)[found] == labels

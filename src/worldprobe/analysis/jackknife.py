@@ -1,0 +1,112 @@
+"""Intervals that resample objects, by leaving each one out in turn, wherever it stands in a row.
+
+A statistic is computed 1 + J times, along a leading axis: on all rows, then without each of the J objects.
+A row with two objects is left out twice, so the intervals err on the wide side.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from scipy.special import ndtri, stdtrit
+from torch import Tensor
+
+_FEWEST_OBJECTS = 3
+
+
+@dataclass(frozen=True, eq=False)
+class Estimate:
+    """`replicates` is (1 + J,). Estimates from the same rows subtract pair by pair, which keeps their covariance."""
+
+    replicates: Tensor
+    rows: int
+    is_rate: bool = False
+
+    @property
+    def value(self) -> float:
+        return float(self.replicates[0])
+
+    @property
+    def objects(self) -> int:
+        return int(self.replicates[1:].isfinite().sum())
+
+    @property
+    def error(self) -> float:
+        if self.objects < _FEWEST_OBJECTS:
+            return math.inf
+        partial = self.replicates[1:][self.replicates[1:].isfinite()]
+        return math.sqrt((self.objects - 1) * float(partial.var(correction=0)))
+
+    def bounds(self, tail: float = 0.025) -> tuple[float, float]:
+        """Bounds with the probability `tail` outside each: Student's, or Wilson's for a rate."""
+        error = self.error
+        if math.isinf(error):
+            return -math.inf, math.inf
+        if self.is_rate:
+            spread = self.value * (1 - self.value)
+            independent_rows = spread / error**2 if error > 1e-9 else self.objects
+            return wilson(self.value, min(self.rows, independent_rows), tail)
+        reach = error * float(stdtrit(self.objects - 1, 1 - tail))
+        return self.value - reach, self.value + reach
+
+    def __sub__(self, other: "Estimate | float") -> "Estimate":
+        return Estimate(self.replicates - (other.replicates if isinstance(other, Estimate) else other), self.rows)
+
+    def __mul__(self, factor: float) -> "Estimate":
+        return Estimate(self.replicates * factor, self.rows)
+
+    def floored(self) -> "Estimate":
+        """Zero in place of a negative value, for a comparator that must not flatter the model by doing badly."""
+        return Estimate(self.replicates.clamp(min=0), self.rows)
+
+
+def wilson(rate: float, cases: float, tail: float = 0.025) -> tuple[float, float]:
+    pull = float(ndtri(1 - tail)) ** 2 / cases
+    reach = math.sqrt(pull * rate * (1 - rate) + pull**2 / 4)
+    return max(0.0, (rate + pull / 2 - reach) / (1 + pull)), min(1.0, (rate + pull / 2 + reach) / (1 + pull))
+
+
+@dataclass(frozen=True, eq=False)
+class Jackknife:
+    """`kept` (1 + J, n) holds 1 for each row that a replicate keeps."""
+
+    kept: Tensor
+
+    @classmethod
+    def over(cls, *slots: Sequence[object]) -> "Jackknife":
+        """Each of `slots` names one object for every row."""
+        names, codes = np.unique(np.asarray(slots, dtype=str), return_inverse=True)
+        kept = torch.ones(1 + len(names), len(slots[0]), dtype=torch.float64)
+        kept[1 + torch.from_numpy(codes.reshape(len(slots), -1)), torch.arange(kept.shape[1])] = 0
+        return cls(kept)
+
+    def only(self, chosen: Tensor) -> "Jackknife":
+        """The same replicates, counting only the `chosen` (n,) rows."""
+        return Jackknife(self.kept * chosen)
+
+    def estimate(self, replicates: Tensor) -> Estimate:
+        return Estimate(replicates, int(self.kept[0].sum()))
+
+    def average(self, values: Tensor) -> Tensor:
+        """(n, k) to (1 + J, k)."""
+        return self.kept @ values.double() / self.kept.sum(dim=1, keepdim=True)
+
+    def mean(self, values: Tensor) -> Estimate:
+        return self.estimate(self.average(values[:, None])[:, 0])
+
+    def rate(self, successes: Tensor) -> Estimate:
+        mean = self.mean(successes)
+        return Estimate(mean.replicates, mean.rows, is_rate=True)
+
+    def r2(self, predicted: Tensor, truth: Tensor) -> Estimate:
+        """The share of variance explained, pooled over the columns of (n, k)."""
+        truth = truth.double()
+        variance = self.average(truth.square()) - self.average(truth).square()
+        return self.estimate(1 - self.average((predicted - truth).square()).sum(dim=1) / variance.sum(dim=1))
+
+    def class_means(self, states: Tensor, labels: Tensor, classes: int) -> Tensor:
+        """`states` (n, d) and `labels` (n,) to (1 + J, classes, d)."""
+        members = [labels == label for label in range(classes)]
+        return torch.stack([Jackknife(self.kept[:, rows]).average(states[rows]) for rows in members], dim=1)

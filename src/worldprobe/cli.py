@@ -1,0 +1,87 @@
+"""The command line: arguments, messages and exit codes. The api is imported late, so that --help is instant."""
+
+import logging
+import os
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from worldprobe.errors import InputError
+
+app = typer.Typer(
+    help="Does a neural network hold a linear model of space, where, and does it use it?",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+
+_EXPERIMENTS = (
+    "default, paper or all; or any of decode, inverse, orthogonal, compose, objects, wording, binding, steer, edit, "
+    "erase, and (not in the default) scenes, dose, steer100. Separate them with commas."
+)
+
+
+def _words(values: list[str]) -> list[str]:
+    return [word for value in values for word in value.replace(",", " ").split()]
+
+
+@app.command()
+def spatial(
+    model: Annotated[str, typer.Option(help="A hub id, or a folder.")] = "HuggingFaceTB/SmolLM2-360M-Instruct",
+    out: Annotated[Path | None, typer.Option(help="The run folder.", show_default="runs/spatial-MODEL-PRESET")] = None,
+    preset: Annotated[str, typer.Option(help="smoke (seconds), quick (minutes) or paper (its full size).")] = "quick",
+    layers: Annotated[
+        list[str] | None, typer.Option(help="Such as 9,18,27.", show_default="the paper's depths, scaled")
+    ] = None,
+    experiments: Annotated[list[str] | None, typer.Option(help=_EXPERIMENTS, show_default="default")] = None,
+    controls: Annotated[bool, typer.Option(help="Run the four controls beside the model.")] = True,
+    seed: Annotated[int, typer.Option(help="Fixes the split of objects, the probes and the controls.")] = 0,
+    device: Annotated[str | None, typer.Option(help="cpu, cuda or cuda:N.", show_default="the best present")] = None,
+    dtype: Annotated[str, typer.Option(help="float32 or bfloat16.")] = "float32",
+    revision: Annotated[str | None, typer.Option(help="A branch, tag or commit of the hub model.")] = None,
+    trust_remote_code: Annotated[bool, typer.Option("--trust-remote-code", help="Run the model's own code.")] = False,
+) -> None:
+    """Test a language model for a linear model of space. Run it again to resume, or to add experiments."""
+    try:
+        numbers = None if layers is None else [int(word) for word in _words(layers)]
+    except ValueError:
+        raise InputError(f"--layers is {' '.join(layers or [])!r}. Give whole numbers, such as 9,18,27.") from None
+    from worldprobe.api.spatial import spatial as run
+
+    results = run(
+        model,
+        out=out,
+        preset=preset,
+        layers=numbers,
+        experiments=_words(experiments or ["default"]),
+        controls=controls,
+        seed=seed,
+        device=device,
+        dtype=dtype,
+        revision=revision,
+        trust_remote_code=trust_remote_code,
+    )
+    print(f"\n{results}")
+
+
+@app.command()
+def report(run: Annotated[Path, typer.Argument(help="A run folder.")]) -> None:
+    """Write a run's report again, from its folder alone."""
+    from worldprobe.api.results import write_report
+
+    print(write_report(run))
+
+
+def main() -> None:
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    log = logging.getLogger("worldprobe")
+    log.setLevel(logging.INFO)
+    log.addHandler(logging.StreamHandler())
+    try:
+        app()
+    except InputError as error:
+        print(f"Error: {error}", file=sys.stderr)
+        sys.exit(2)

@@ -1,0 +1,57 @@
+"""Writing measurements down, under labels that nest."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
+
+from worldprobe.analysis.jackknife import Estimate
+from worldprobe.runs.findings import Findings
+
+
+@dataclass(frozen=True)
+class Notes:
+    """Adds to `findings`. Every measurement and exhibit carries the `labels`."""
+
+    findings: Findings
+    labels: dict[str, Any] = field(default_factory=dict)
+
+    def under(self, **labels: Any) -> "Notes":
+        return Notes(self.findings, self.labels | labels)
+
+    def add(self, metric: str, estimate: Estimate, item: str = "all", **labels: Any) -> None:
+        low, high = estimate.bounds()
+        if metric.endswith("cosine"):
+            low, high = (min(max(bound, -1), 1) if math.isfinite(bound) else bound for bound in (low, high))
+        self.add_value(metric, estimate.value, estimate.rows, item, (low, high), **labels)
+
+    def add_value(
+        self,
+        metric: str,
+        value: float,
+        rows: int,
+        item: str = "all",
+        interval: tuple[float, float] = (math.nan, math.nan),
+        **labels: Any,
+    ) -> None:
+        figures = {"value": finite(value), "low": finite(interval[0]), "high": finite(interval[1]), "n": rows}
+        self.findings.measurements.append(self.labels | labels | {"item": item, "metric": metric} | figures)
+
+    def exhibit(self, name: str, **record: Any) -> None:
+        plain = {key: _rounded(value) if isinstance(value, Tensor) else value for key, value in record.items()}
+        self.findings.exhibit(name, **(self.labels | plain))
+
+    def keep(self, name: str, directions: Tensor) -> None:
+        """Save the model's own directions for reuse, as `experiment/name/layer`."""
+        if self.labels["condition"] == "model":
+            self.findings.directions[f"{self.labels['experiment']}/{name}/{self.labels['site']}"] = directions
+
+
+def finite(value: float) -> float | None:
+    """JSON has no NaN or infinity."""
+    return float(value) if math.isfinite(value) else None
+
+
+def _rounded(values: Tensor) -> Any:
+    return values.double().nan_to_num().round(decimals=3).tolist()

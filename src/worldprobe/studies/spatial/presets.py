@@ -1,0 +1,75 @@
+"""How much text each experiment gets."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from worldprobe.worlds.objects import OBJECTS, PAPER_OBJECTS
+
+
+class Grid(NamedTuple):
+    """Pairs of objects: so many first objects, each with so many partners."""
+
+    subjects: int
+    partners: int
+
+
+@dataclass(frozen=True)
+class Preset:
+    """Each triple is for the training, validation and test objects."""
+
+    objects: tuple[str, ...]
+    held_out: tuple[int, int]  # Validation and test objects. The rest are for training.
+    statements: tuple[Grid, Grid, Grid]
+    questions: tuple[Grid, Grid, Grid]
+    composed: Grid
+    scenes: tuple[int, int, int]
+    two_sentence_pairs: int
+    transfer_pairs: int  # Also the pairs that erasure is tested on.
+    steering_cases: tuple[int, int]  # For each target relation: validation, test.
+    edit_cases: tuple[int, int]  # In all: validation, test.
+
+
+PRESETS = {
+    "smoke": Preset(
+        objects=OBJECTS,
+        held_out=(32, 40),
+        statements=(Grid(4, 3), Grid(2, 2), Grid(2, 2)),
+        questions=(Grid(2, 2), Grid(1, 2), Grid(1, 2)),
+        composed=Grid(2, 2),
+        scenes=(12, 6, 3),
+        two_sentence_pairs=3,
+        transfer_pairs=2,
+        steering_cases=(1, 2),
+        edit_cases=(2, 6),
+    ),
+    "quick": Preset(
+        objects=OBJECTS,
+        held_out=(32, 40),
+        statements=(Grid(28, 6), Grid(12, 3), Grid(24, 3)),
+        questions=(Grid(22, 2), Grid(8, 2), Grid(18, 2)),
+        composed=Grid(8, 5),
+        scenes=(450, 80, 200),
+        two_sentence_pairs=21,
+        transfer_pairs=8,
+        steering_cases=(10, 30),
+        edit_cases=(30, 72),
+    ),
+    "paper": Preset(
+        objects=PAPER_OBJECTS,
+        held_out=(5, 5),
+        statements=(Grid(42, 41), Grid(5, 4), Grid(5, 4)),
+        questions=(Grid(42, 6), Grid(5, 4), Grid(5, 4)),
+        composed=Grid(5, 4),
+        scenes=(2000, 200, 400),
+        two_sentence_pairs=20,
+        transfer_pairs=20,
+        steering_cases=(30, 100),
+        edit_cases=(60, 120),
+    ),
+}
+
+_PAPER_LAYERS, _PAPER_DEPTH = (8, 16, 24), 28
+
+
+def default_layers(depth: int) -> list[int]:
+    return sorted({max(1, round(layer * depth / _PAPER_DEPTH)) for layer in _PAPER_LAYERS})

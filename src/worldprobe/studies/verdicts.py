@@ -1,0 +1,55 @@
+"""From comparisons to a verdict. A claim holds only if all of its comparisons do, so none needs correcting for."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from worldprobe.analysis.jackknife import Estimate
+from worldprobe.studies.notes import finite
+
+TAIL = 0.01
+FEWEST_OBJECTS = 20
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """The model's statistic less that of the `comparator`, and the `smallest` such effect that counts."""
+
+    comparator: str
+    effect: Estimate
+    smallest: float
+
+    @property
+    def verdict(self) -> str:
+        low, high = self.effect.bounds(TAIL)
+        return "supported" if low > self.smallest else "not supported" if high < self.smallest else "inconclusive"
+
+    def record(self) -> dict[str, Any]:
+        low, high = self.effect.bounds(TAIL)
+        figures = {"effect": finite(self.effect.value), "low": finite(low), "high": finite(high)}
+        return {"verdict": self.verdict, **figures, "comparator": self.comparator, "smallest": self.smallest}
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """What bears on one claim. `finding` gives it in plain words, and `obstacle` says why it cannot be judged."""
+
+    comparisons: Sequence[Comparison]
+    finding: str
+    site: int
+    obstacle: str | None = None
+
+
+def judge(evidence: Evidence) -> dict[str, Any]:
+    """The verdict, with the effect and one-sided 99% bounds of the comparison that decides it."""
+    order = ("not supported", "inconclusive", "supported")
+    deciding = min(
+        evidence.comparisons, key=lambda one: (order.index(one.verdict), one.effect.bounds(TAIL)[0] - one.smallest)
+    )
+    record = deciding.record() | {"site": evidence.site, "sentence": f"{evidence.finding}."}
+    obstacle, objects = evidence.obstacle, deciding.effect.objects
+    if objects < FEWEST_OBJECTS:
+        obstacle = f"{objects} test objects are too few to judge by ({FEWEST_OBJECTS} are needed)"
+    if obstacle:
+        record |= {"verdict": "inconclusive", "sentence": f"{evidence.finding}, but {obstacle}."}
+    return record | {"comparisons": [comparison.record() for comparison in evidence.comparisons]}
