@@ -11,8 +11,12 @@ from torch import Tensor
 
 from worldprobe.analysis.inputs import as_floats, as_labels, as_matrix, as_queries, as_targets, centre, like
 from worldprobe.analysis.leave_out import held_out_errors
-from worldprobe.analysis.spectrum import decompose
+from worldprobe.analysis.mixed import is_worthwhile, solve_mixed
+from worldprobe.analysis.spectrum import decompose, solve_each
 from worldprobe.errors import InputError
+
+_FEW_PENALTIES = 12
+_NEGLIGIBLE_SHARE = 1e-8
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,6 +45,9 @@ def fit_ridge(X: Any, Y: Any, alphas: Any = None, groups: Any = None, *, standar
     members = None if groups is None else _members(groups, len(problem.X))
     if problem.is_constant:
         return problem.flat_probe(float(penalties[0]))
+    mixed = members is None and is_worthwhile(problem.X, problem.Y, penalties)
+    if mixed and (solution := solve_mixed(problem.X, problem.Y, penalties)):
+        return problem.probe(*solution)
     spectrum = decompose(problem.X, float(penalties.min()))
     if len(penalties) > 1:
         penalties = penalties[held_out_errors(spectrum, problem.Y, penalties, members).argmin(), None]
@@ -55,10 +62,14 @@ def fit_least_squares(X: Any, Y: Any) -> RidgeProbe:
 def ridge_path(X: Any, Y: Any, shares: Sequence[float]) -> list[RidgeProbe]:
     """A probe for each penalty `share * trace(Xc.T @ Xc) / d`, with Xc the centred `X`. Share 0 is least squares."""
     problem = _Problem.of(X, Y)
-    penalties = _penalties(shares, "shares").to(problem.X.device) * problem.squares.mean()
+    relative = _penalties(shares, "shares").to(problem.X.device)
+    penalties = relative * problem.squares.mean()
     if problem.is_constant:
         return [problem.flat_probe(0.0) for _ in penalties]
-    path = decompose(problem.X).weights(problem.Y, penalties, problem.precision)
+    if len(penalties) <= _FEW_PENALTIES and relative.min() >= _NEGLIGIBLE_SHARE:
+        path = solve_each(problem.X, problem.Y, penalties)
+    else:
+        path = decompose(problem.X).weights(problem.Y, penalties, problem.precision)
     return [problem.probe(weights, alpha) for weights, alpha in zip(path, penalties.tolist(), strict=True)]
 
 

@@ -20,14 +20,14 @@ class Spectrum:
     left: Tensor | None  # (n, r), orthogonal to the constant vector; with r = n - 1 it spans all that is
     right: Tensor | None  # (d, r)
 
-    def weights(self, Y: Tensor, alphas: Tensor, precision: Tensor | None = None) -> Tensor:
+    def weights(self, Y: Tensor, alphas: Tensor, precision: Tensor) -> Tensor:
         """(a, d, k) for centred `Y` (n, k) and `alphas` (a,).
 
         `precision` (d,) is the squared rounding error of each column of X. A penalty of 0 ignores the directions that
         hold no more than that, since it would otherwise give them the largest weights of all.
         """
         gains = torch.where(self.values > 0, 1 / (self.values + alphas[:, None]), 0)
-        if precision is not None and not alphas.all():
+        if not alphas.all():
             gains = gains.masked_fill((alphas[:, None] == 0) & self._within(precision), 0)
         gains = gains[:, :, None]
         if self.right is None:
@@ -74,6 +74,19 @@ def decompose(X: Tensor, smallest_penalty: float = torch.inf) -> Spectrum:
     return Spectrum(X, values.where(values > floor * values.max(), 0), left, right)
 
 
+def solve_each(X: Tensor, Y: Tensor, alphas: Tensor) -> Tensor:
+    """Weights (a, d, k) by a Cholesky factor for each of `alphas` (a,), none negligible. One eigh costs a dozen."""
+    wide = len(X) < X.shape[1]
+    product, sides = (gram(X.T), Y) if wide else (gram(X), X.T @ Y)
+    diagonal, solutions = product.diagonal().clone(), []
+    for alpha in alphas:
+        product.diagonal().copy_(diagonal + alpha)
+        factor = torch.linalg.cholesky(product)
+        half = torch.linalg.solve_triangular(factor, sides, upper=False)
+        solutions.append(torch.linalg.solve_triangular(factor.T, half, upper=True))
+    return apply(X.T, torch.stack(solutions)) if wide else torch.stack(solutions)
+
+
 def _reflect(rows: Tensor) -> Tensor:
     """The Householder reflection that swaps the constant direction with the first row's. It is its own inverse."""
     normal = rows.new_full((len(rows),), len(rows) ** -0.5)
@@ -81,14 +94,12 @@ def _reflect(rows: Tensor) -> Tensor:
     return torch.addr(rows, normal, normal @ rows / normal[0], alpha=-1)
 
 
-def gram(X: Tensor) -> Tensor:
-    """The lower triangle of X.T @ X, for about half the work. What lies above the diagonal is not to be read."""
+def gram(X: Tensor, onto: Tensor | None = None) -> Tensor:
+    """The lower triangle of X.T @ X, for about half the work, added `onto` a (d, d) sum. The rest is not to be read."""
     d = X.shape[1]
-    if d <= _PANEL:
-        return X.T @ X
-    product = X.new_zeros(d, d)
+    product = X.new_zeros(d, d) if onto is None else onto
     for start in range(0, d, _PANEL):
-        product[start:, start : start + _PANEL] = X[:, start:].T @ X[:, start : start + _PANEL]
+        product[start:, start : start + _PANEL].add_(X[:, start:].T @ X[:, start : start + _PANEL])
     return product
 
 
