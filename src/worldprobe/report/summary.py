@@ -1,7 +1,30 @@
-"""The report in plain words."""
+"""The report in plain words, for a terminal."""
 
+from textwrap import fill
+
+from worldprobe.report.claims import Claim, read_claims
+from worldprobe.report.studies import reporter
 from worldprobe.runs.folder import Run
+
+_WIDTH = 100
+_INDENT = "    "
+
+
+def _wrapped(text: str, first: str = "", rest: str = "") -> str:
+    return fill(
+        text, _WIDTH, initial_indent=first, subsequent_indent=rest, break_long_words=False, break_on_hyphens=False
+    )
+
+
+def _claim_text(claim: Claim) -> str:
+    lines = [
+        _wrapped(f"{claim.name}: {claim.verdict.upper()}. {claim.statement}", rest=_INDENT),
+        _wrapped(claim.sentence, _INDENT, _INDENT),
+    ]
+    # A command stays on one line, so that it can be pasted.
+    return "\n".join(lines + ([_INDENT + claim.command] if claim.command else []))
 
 
 def summary_text(run: Run) -> str:
-    return "\n".join(f"{k}: {v['verdict']}. {v['sentence']}" for k, v in run.record["verdicts"].items())
+    claims = "\n".join(map(_claim_text, read_claims(run.record["verdicts"])))
+    return "\n\n".join([*map(_wrapped, reporter(run).summary(run)), claims]).rstrip()

@@ -1,0 +1,88 @@
+"""What a page is made of. Every string here is plain text: the templates and scripts do all the escaping."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from worldprobe.report.styles import Series
+
+Figure = dict[str, Any]
+"""JSON for the script of its `kind`: see `charts`."""
+
+_LONGEST_OPEN_TABLE = 6
+
+
+class Cell(NamedTuple):
+    text: str
+    interval: str = ""
+    n: int | None = None
+    row: int | None = None
+
+
+class Line(NamedTuple):
+    label: str
+    cells: Sequence[Cell]
+
+
+@dataclass(frozen=True)
+class Table:
+    """`groups` of lines under their headings, which may be empty. `columns` come after the `corner`'s."""
+
+    caption: str
+    columns: Sequence[Series | str]
+    groups: dict[str, list[Line]]
+    corner: str = ""
+    words: bool = False
+    aside: bool = False
+
+    @property
+    def length(self) -> int:
+        return sum(map(len, self.groups.values()))
+
+    @property
+    def folded(self) -> bool:
+        return self.aside or self.length > _LONGEST_OPEN_TABLE
+
+
+@dataclass(frozen=True)
+class View:
+    """Shown while its `layer` and its panel's `choice` are selected. None fits any."""
+
+    figure: Figure | None = None
+    tables: Sequence[Table] = ()
+    note: str = ""
+    layer: int | None = None
+    choice: str | None = None
+
+    def at(self, layer: int | None = None, choice: str | None = None) -> "View":
+        return replace(self, layer=layer, choice=choice)
+
+
+class Panel:
+    """A figure with its tables, and a sentence on `reading` it. Views with nothing to show are dropped."""
+
+    def __init__(self, name: str, title: str, reading: str, views: Iterable[View]) -> None:
+        self.name, self.title, self.reading = name, title, reading
+        self.views = [view for view in views if view.figure or any(table.length for table in view.tables)]
+        self.choices = list(dict.fromkeys(view.choice for view in self.views if view.choice))
+
+
+class Section:
+    """The panels of some `experiments`. Panels with nothing to show are dropped."""
+
+    def __init__(self, experiments: Sequence[str], title: str, opening: str, panels: Iterable[Panel]) -> None:
+        self.experiments, self.title, self.opening = experiments, title, opening
+        self.name = experiments[0]
+        self.panels = [panel for panel in panels if panel.views]
+
+
+@dataclass(frozen=True)
+class Contents:
+    """A study's part of the page. `key` lists the series to explain, and `method` how the run was made."""
+
+    question: str
+    subject: str
+    layers: Sequence[int]
+    key: Sequence[Series]
+    sections: Sequence[Section]
+    method: dict[str, str]

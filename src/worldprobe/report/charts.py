@@ -1,0 +1,168 @@
+"""Figures of measurements. Each is a list of plots that `charts.js` fits to the window, as one Plotly figure.
+
+A plot has a `title`, Plotly `traces`, `xaxis` and `yaxis`, a `height` in pixels (or is `square`), and may have
+`shapes` and `annotations`. With `layers`, its x axis counts layers and the chosen one is ruled.
+"""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from worldprobe.report.blocks import Figure
+from worldprobe.report.facets import Facet, label_text, series_of
+from worldprobe.report.rows import Mark
+from worldprobe.report.styles import GREY, Scale, Series
+
+Plot = dict[str, Any]
+
+_DODGE_PIXELS, _GAP_PIXELS = 8, 16
+
+
+def figure(plots: Sequence[Plot], key: Iterable[Series], narrowest: int, most_columns: int = 3) -> Figure | None:
+    """Plots go side by side while each can be `narrowest` pixels wide."""
+    if not plots:
+        return None
+    legend = [trace(series) for series in key]
+    return {"kind": "plots", "plots": plots, "legend": legend, "narrowest": narrowest, "columns": most_columns}
+
+
+def trace(series: Series, size: float = 8, **more: Any) -> dict[str, Any]:
+    marker = {"color": series.colour, "symbol": series.symbol, "size": size + 3 * series.symbol.startswith("star")}
+    line = {"color": series.colour, "dash": series.dash, "width": 1.8}
+    return {"name": series.name, "legendgroup": series.name, "mode": "markers", "marker": marker, "line": line} | more
+
+
+def _hover(series: Series, label: Any, mark: Mark, scale: Scale) -> str:
+    interval = scale.interval(mark)
+    return f"{series.name}\n{label_text(label)}: {scale.value(mark)}" + (f" ({interval})" if interval else "")
+
+
+def _ends(mark: Mark) -> tuple[float, float]:
+    return (mark.value, mark.value) if mark.low is None or mark.high is None else (mark.low, mark.high)
+
+
+def _bars(marks: Iterable[Mark], series: Series) -> dict[str, Any]:
+    below, above = zip(*((m.value - _ends(m)[0], _ends(m)[1] - m.value) for m in marks), strict=True)
+    lengths = {"array": [round(x, 5) for x in above], "arrayminus": [round(x, 5) for x in below]}
+    return lengths | {"color": series.colour, "thickness": 1.2, "width": 0}
+
+
+def _value_axis(facet: Facet, facets: Sequence[Facet]) -> dict[str, Any]:
+    """Facets with one scale share a range. It follows the values, so that one wild interval cannot flatten them."""
+    marks = [m for one in facets if one.scale == facet.scale for line in one.lines.values() for m in line.values()]
+    values = [0, facet.guide or 0, *(facet.scale.span or ()), *(mark.value for mark in marks)]
+    low, high = min(values), max(values)
+    width = high - low or 1
+    if not facet.scale.span:
+        low = max(low - width / 4, min(low, *(_ends(mark)[0] for mark in marks)))
+        high = min(high + width / 4, max(high, *(_ends(mark)[1] for mark in marks)))
+    ticks = {"tickformat": ".0%"} if facet.scale.unit == "%" else {}
+    return {"range": [low - 0.05 * width, high + 0.05 * width], "nticks": 7, "tickangle": 0} | ticks
+
+
+def _guide(facet: Facet, along: str, across: str) -> list[dict[str, Any]]:
+    if facet.guide is None:
+        return []
+    place = {f"{along}0": facet.guide, f"{along}1": facet.guide, f"{across}0": 0, f"{across}1": 1}
+    return [{"type": "line", "spans": across, "line": {"color": GREY, "width": 1, "dash": "dot"}} | place]
+
+
+def dots(facets: Sequence[Facet], most_columns: int = 3) -> Figure | None:
+    """A band for each line, and in it a dot with its interval for each series."""
+    facets = [facet for facet in facets if facet.lines]
+    every, plots = series_of(facets), []
+    pixels = _DODGE_PIXELS * len(every) + _GAP_PIXELS + 6 * (len(every) == 1)
+    for facet in facets:
+        labels, traces = list(facet.lines), []
+        for number, series in enumerate(every):
+            if marks := facet.marks(series):
+                shift = (number - (len(every) - 1) / 2) * _DODGE_PIXELS / pixels
+                traces.append(
+                    trace(
+                        series,
+                        x=[mark.value for mark in marks.values()],
+                        y=[round(labels.index(label) + shift, 3) for label in marks],
+                        error_x=_bars(marks.values(), series),
+                        hovertext=[_hover(series, label, mark, facet.scale) for label, mark in marks.items()],
+                    )
+                )
+        band = {
+            "type": "rect",
+            "spans": "x",
+            "x0": 0,
+            "x1": 1,
+            "fillcolor": "rgba(27,36,48,0.04)",
+            "line": {"width": 0},
+        }
+        bands = [band | {"y0": line - 0.5, "y1": line + 0.5} for line in range(0, len(labels), 2)]
+        yaxis = {"range": [len(labels) - 0.5, -0.5], "tickvals": list(range(len(labels))), "ticktext": labels}
+        plots.append(
+            {
+                "title": facet.title,
+                "traces": traces,
+                "xaxis": _value_axis(facet, facets),
+                "yaxis": yaxis | {"showgrid": False},
+                "shapes": bands + _guide(facet, "x", "y"),
+                "height": pixels * len(labels),
+            }
+        )
+    return figure(plots, every, 200, most_columns)
+
+
+def _ribbon(series: Series, marks: dict[float, Mark]) -> dict[str, Any]:
+    lows, highs = zip(*map(_ends, marks.values()), strict=True)
+    outline = {"x": [*marks, *reversed(marks)], "y": [*lows, *reversed(highs)], "line": {"width": 0}}
+    fill = {"fill": "toself", "fillcolor": series.colour, "opacity": 0.13, "hoverinfo": "skip"}
+    return trace(series, mode="lines", **outline, **fill)
+
+
+def curves(facets: Sequence[Facet], across: str, layers: bool = False, doubling: bool = False) -> Figure | None:
+    """Facets whose labels are numbers, named `across`. Intervals are ribbons."""
+    facets, plots = [facet for facet in facets if facet.lines], []
+    for facet in facets:
+        traces = []
+        # Backwards, so that the first series is drawn on top.
+        for series in reversed(series_of([facet])):
+            marks = facet.marks(series)
+            points = {"x": list(marks), "y": [mark.value for mark in marks.values()]}
+            hover = [_hover(series, f"{across} {at:g}", mark, facet.scale) for at, mark in marks.items()]
+            traces += [_ribbon(series, marks), trace(series, 6, mode="lines+markers", hovertext=hover, **points)]
+        xaxis: dict[str, Any] = {"title": {"text": across}, "showgrid": False, "tickangle": 0}
+        if doubling:
+            ticks = [at for at in facet.lines if at.as_integer_ratio()[0].bit_count() == 1]
+            xaxis |= {"type": "log", "tickvals": ticks, "ticktext": list(map(label_text, ticks))}
+        if layers:
+            xaxis |= _layer_axis(list(facet.lines))
+        plot = {"title": facet.title, "traces": traces, "xaxis": xaxis, "yaxis": _value_axis(facet, facets)}
+        plots.append(plot | {"shapes": _guide(facet, "y", "x"), "height": 260, "layers": layers})
+    shown = figure(plots, [], 300, 2)
+    return shown and shown | {"legend": [trace(series, mode="lines+markers") for series in series_of(facets)]}
+
+
+def _layer_axis(layers: Sequence[float]) -> dict[str, Any]:
+    step = next(step for step in (1, 2, 5, 10, 20, len(layers)) if len(layers) <= 9 * step)
+    return {"range": [min(layers) - 0.5, max(layers) + 0.5], "tick0": 0, "dtick": step}
+
+
+def heatmaps(grids: dict[str, dict[str, dict[float, Mark | None]]], scale: Scale) -> Figure | None:
+    """For each title, a row of cells for each label, with a cell for each layer."""
+    plots = []
+    for title, grid in grids.items():
+        layers, rows = list(next(iter(grid.values()))), list(range(len(grid)))
+        cells = {
+            "type": "heatmap",
+            "x": layers,
+            "y": rows,
+            "z": [[mark and mark.value for mark in line.values()] for line in grid.values()],
+            "hovertext": [
+                [f"{label}, layer {layer}: {scale.value(mark)}" if mark else "" for layer, mark in line.items()]
+                for label, line in grid.items()
+            ],
+            "coloraxis": "coloraxis",
+            "ygap": 1,
+        }
+        xaxis = {"title": {"text": "Layer"}, "showgrid": False, "tickangle": 0} | _layer_axis(layers)
+        yaxis = {"range": [len(grid) - 0.5, -0.5], "tickvals": rows, "ticktext": list(grid), "showgrid": False}
+        plot = {"title": title, "traces": [cells], "xaxis": xaxis, "yaxis": yaxis}
+        plots.append(plot | {"height": 18 * len(grid), "layers": True})
+    shown, (low, high) = figure(plots, [], 250), scale.span or (None, None)
+    return shown and shown | {"colours": {"cmin": low, "cmax": high, "tickformat": ".0%" if scale.unit == "%" else ""}}

@@ -1,0 +1,71 @@
+"""Verdicts, ready to be shown as cards."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from worldprobe.report.styles import NUMBER
+
+VERDICTS = ("supported", "not supported", "inconclusive", "not run")
+
+
+class Gauge(NamedTuple):
+    """Places along a bar, from 0 to 100."""
+
+    zero: float
+    smallest: float
+    effect: float
+    low: float
+    high: float
+
+
+@dataclass(frozen=True)
+class Effect:
+    comparator: str
+    effect: str
+    bounds: str
+    smallest: str
+    gauge: Gauge | None
+
+    @classmethod
+    def of(cls, record: Mapping[str, Any]) -> "Effect":
+        effect, low, high, smallest = (record.get(name) for name in ("effect", "low", "high", "smallest"))
+        bounds, gauge = "", None
+        if low is not None and high is not None:
+            bounds = f"{NUMBER.number(low)} to {NUMBER.number(high)}"
+        if effect is not None and smallest is not None:
+            places = [0, smallest, effect, *((low, high) if bounds else (effect, effect))]
+            least, width = min(places), max(places) - min(places) or 1
+            gauge = Gauge(*(round(4 + 92 * (place - least) / width, 1) for place in places))
+        text, threshold = ("unknown" if value is None else NUMBER.number(value) for value in (effect, smallest))
+        return cls(record["comparator"], text, bounds, threshold, gauge)
+
+
+@dataclass(frozen=True)
+class Claim:
+    """`deciding` is the comparison that gave the verdict, and `others` had to hold too."""
+
+    name: str
+    verdict: str
+    statement: str
+    sentence: str
+    experiment: str
+    command: str | None
+    deciding: Effect | None
+    others: list[Effect]
+
+
+def read_claims(verdicts: Mapping[str, Mapping[str, Any]]) -> list[Claim]:
+    return [
+        Claim(
+            name,
+            record["verdict"],
+            record["claim"],
+            record["sentence"],
+            record["experiment"],
+            record.get("command"),
+            Effect.of(record) if "comparator" in record else None,
+            [Effect.of(one) for one in record.get("comparisons", ()) if one["comparator"] != record.get("comparator")],
+        )
+        for name, record in verdicts.items()
+    ]

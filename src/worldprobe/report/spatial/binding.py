@@ -1,0 +1,88 @@
+"""Which side the named object is on."""
+
+from dataclasses import replace
+
+from worldprobe.report.blocks import Panel, Section, View
+from worldprobe.report.charts import curves
+from worldprobe.report.facets import table
+from worldprobe.report.rows import Rows
+from worldprobe.report.spatial.decoding import wording_name
+from worldprobe.report.spatial.source import CONDITIONS, OWN_ANSWERS, Source, compared, facet, per_condition
+from worldprobe.report.styles import COSINE, SHARE
+
+_WORDS_ALONE = 0.5
+_ROLES = {"all": "Either object", "first": "The first object", "second": "The second object"}
+_SHAPES = {
+    "inverted": "“Above the book is the cup”",
+    "placed": "“Someone put the cup above …”",
+    "converse": "“The book is below the cup”",
+}
+_CHOSEN, _BEST = "At the chosen layer", "At the best layer"
+
+
+def _layers(rows: Rows) -> View:
+    rows = rows.where(variant="layers", item="all")
+    probes = facet("Accuracy of a ridge probe", SHARE, rows.where(probe="ridge").along("site"), _WORDS_ALONE)
+    tables, note = [table("Accuracy by layer", [probes], "Layer")], ""
+    if answers := rows.where(probe="answers").mark():
+        # The answers belong to no one layer, so their line spans them all.
+        ends = (min(probes.lines), max(probes.lines))
+        lines = {at: {**marks, OWN_ANSWERS: answers} if at in ends else marks for at, marks in probes.lines.items()}
+        probes, note = replace(probes, lines=lines), f"The model's own answers are {SHARE.value(answers)} right."
+    return View(curves([probes], "Layer", layers=True), tables, note)
+
+
+def binding_section(source: Source) -> Section:
+    rows = source.measured("binding")
+    answers, probed = rows.where(probe="answers"), Rows([row for row in rows if row["probe"] != "answers"])
+    best = {name: record["site"] for name, record in per_condition(source.exhibit("best_layers"))}
+    at_best = Rows([row for row in probed if row["site"] == best.get(row["condition"])])
+    which = ", ".join(f"{CONDITIONS[name].name.lower()} {layer}" for name, layer in best.items())
+    best_note = f"The best layers, chosen on validation objects: {which}."
+
+    def transfer(here: Rows, layer: int | None = None) -> View:
+        here += answers
+        retold = here.where(variant="transfer")
+        names = {
+            item: wording_name(source, item) if item in source.phrases else _SHAPES.get(item, item)
+            for item in retold.distinct("item")
+        }
+        facets = [
+            facet("As trained, asked about", SHARE, here.where(variant="layers").each("item", _ROLES), _WORDS_ALONE),
+            facet("Told another way", SHARE, retold.each("item", names), _WORDS_ALONE),
+        ]
+        return compared("Accuracy", facets, best_note if layer is None else "")
+
+    def converse(here: Rows, layer: int | None = None) -> View:
+        names = {"same scene": "Same scene: “B is below A”", "same words": "Same words: “B is above A”"}
+        spaces = here.where(variant="converse").each("space", {"raw": "Full space", "probe": "As the probe reads it"})
+        facets = [facet(title, COSINE, own.each("item", names), 0) for title, own in spaces.items()]
+        return compared("Cosine with “A is above B”", facets, best_note if layer is None else "")
+
+    panels = [
+        Panel(
+            "binding-layers",
+            "The named object's side, at every layer",
+            "Knowing only the relation's word gives 50%, the dotted line, so a curve above it has tied the relation "
+            "to the right object.",
+            [_layers(rows)],
+        ),
+        Panel(
+            "transfer",
+            "The probe beside the model's answers, and on new wordings",
+            "A probe that reads the scene keeps its accuracy when the same scene is told another way.",
+            [*source.by_layer(probed, transfer, _CHOSEN), transfer(at_best).at(choice=_BEST)],
+        ),
+        Panel(
+            "converse",
+            "Same scene, or same words?",
+            "Each dot is a cosine with the state after “A is above B”; a state that holds the scene is nearer to "
+            "“B is below A” than to “B is above A”.",
+            [*source.by_layer(probed, converse, _CHOSEN), converse(at_best).at(choice=_BEST)],
+        ),
+    ]
+    opening = (
+        "After six worked examples, the model reads “The cup is above the book. So the book is”. The right side, "
+        "below, depends on the relation and on which object is named. The paper has no such test."
+    )
+    return Section(["binding"], "Which object is where", opening, panels)

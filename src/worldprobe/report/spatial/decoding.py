@@ -1,0 +1,114 @@
+"""Reading the stated relation, and carrying its axes over to other words."""
+
+from worldprobe.report.blocks import Panel, Section, View
+from worldprobe.report.charts import curves, dots, heatmaps
+from worldprobe.report.facets import Facet, table, word_table
+from worldprobe.report.rows import Mark, Rows
+from worldprobe.report.spatial.published import ACCURACY, LLAMA_3B
+from worldprobe.report.spatial.source import CONDITIONS, Source, compared, facet, items
+from worldprobe.report.styles import NUMBER, SHARE
+
+_LINEAR, _MLP = "Linear (softmax)", "Non-linear (MLP)"
+_PROBES = {"softmax": _LINEAR, "least_squares": "Linear (least squares)", "ridge": "Linear (ridge)", "mlp": _MLP}
+
+
+def _probes(source: Source) -> Panel:
+    def view(rows: Rows, layer: int) -> View:
+        theirs = LLAMA_3B.nearest(ACCURACY, layer / source.depth)
+        paper = {LLAMA_3B.series(theirs): dict(zip((_LINEAR, _MLP), map(Mark, ACCURACY[theirs]), strict=True))}
+        one = rows.where(variant="paper").each("probe", _PROBES) | {"Authors' code": rows.where(variant="code")}
+        two = rows.where(variant="two_sentences").each("probe", _PROBES)
+        facets = [
+            facet("One sentence", SHARE, one, source.chance, paper),
+            facet("The same probes, after an earlier sentence", SHARE, two, source.chance),
+        ]
+        note = "The authors' code reads at the period, and splits sentences at random, so its test objects are not new."
+        return compared("Accuracy of each probe", facets, note)
+
+    lines = {
+        name: {LLAMA_3B.series(layer): Mark(pair[number]) for layer, pair in ACCURACY.items()}
+        for number, name in enumerate((_LINEAR, _MLP))
+    }
+    published = View(tables=[table("The paper's Table 4", [Facet("", SHARE, lines)], aside=True)])
+    views = source.by_layer(source.measured("decode"), view)
+    return Panel(
+        "probes",
+        "Linear against non-linear probes",
+        "Further right is more accurate and the dotted line is chance; a control that scores as well as the model "
+        "shows how little this test asks.",
+        [*views, published] if views else [],
+    )
+
+
+def _layers(source: Source) -> list[Panel]:
+    rows = source.measured("decode", variant="layers")
+    overall = [facet("Accuracy of a ridge probe", SHARE, rows.where(item="all").along("site"), source.chance)]
+    grids = {
+        series.name: {
+            name: {layer: cell.mark() for layer, cell in own.where(item=name).along("site").items()}
+            for name in source.relations
+        }
+        for condition, series in CONDITIONS.items()
+        if (own := rows.where(condition=condition))
+    }
+
+    def by_relation(here: Rows, layer: int) -> View:
+        return View(tables=[table(f"Accuracy by relation at layer {layer}", [facet("", SHARE, items(here, "All"))])])
+
+    note = f"The paper's Figure 7, for {LLAMA_3B.name}, has high accuracy at every layer past the third."
+    return [
+        Panel(
+            "decode-layers",
+            "Accuracy at every layer",
+            "Each curve shows at what depth the relation becomes readable; layer 0 is the input embeddings.",
+            [View(curves(overall, "Layer", layers=True), [table("Accuracy by layer", overall, "Layer")])],
+        ),
+        Panel(
+            "decode-heatmap",
+            "Each relation at every layer",
+            "Lighter is more accurate, so a dark row is a relation that the probe tends to miss.",
+            [View(heatmaps(grids, SHARE), note=note), *source.by_layer(rows, by_relation)],
+        ),
+    ]
+
+
+def decoding_section(source: Source) -> Section:
+    return Section(
+        ["decode"],
+        "Reading the relation",
+        "A probe sees the model's state at the last word of “The cup is above the book”, and names the relation. "
+        "It is tested on objects that it never saw. The answer is a word of the sentence, so this is the easy test.",
+        [_probes(source), *_layers(source)],
+    )
+
+
+def wording_name(source: Source, wording: str) -> str:
+    """A wording, by its first two phrases."""
+    return "“{}”, “{}”, …".format(*source.phrases[wording].values())
+
+
+def wording_section(source: Source) -> Section:
+    others = [name for name in source.phrases if name not in ("space", "antonyms")]
+    names = {"same words": "The same words"} | {name: wording_name(source, name) for name in others}
+    headings = ["The same words", *(f"Other wording {number}" for number in range(1, len(others) + 1)), "Antonyms"]
+    phrases = [[source.phrases[name][side] for name in ("space", *others, "antonyms")] for side in source.relations]
+
+    def view(rows: Rows, layer: int) -> View:
+        lines = rows.each("item", names | {"other antonyms": "Opposites of another kind"})
+        facets = [facet("Steps moved along the axis", NUMBER, lines, 1)]
+        note = (
+            "Opposites of another kind are the antonyms for the model, and the words for space for the antonym "
+            "control. Each such pair is scored on whichever axis suits it best."
+        )
+        tables = [table("Steps moved", facets), word_table("The words", headings, phrases, aside=True)]
+        return View(dots(facets), tables, note if rows.where(item="other antonyms") else "")
+
+    panel = Panel(
+        "carry",
+        "How far other words move along the axes",
+        "A score of 1 is a full step; axes that are about space give other words for space a high score, and "
+        "opposites of another kind a score near 0.",
+        source.by_layer(source.measured("wording"), view),
+    )
+    opening = "A probe learns three axes from one set of words, and then reads sentences that use other words."
+    return Section(["wording"], "Other wordings", opening, [panel])

@@ -1,0 +1,143 @@
+"""Opposite and orthogonal pairs of relations."""
+
+from functools import partial
+
+from worldprobe.report import planes
+from worldprobe.report.blocks import Panel, Section, View
+from worldprobe.report.charts import dots, figure
+from worldprobe.report.facets import Facet, table
+from worldprobe.report.rows import Rows
+from worldprobe.report.spatial.published import LLAMA_3B, PAIRS, PCA_DIMENSIONS, alignments
+from worldprobe.report.spatial.source import CONDITIONS, Source, compared, facet, items, per_condition, spaced
+from worldprobe.report.styles import ANGLE, COSINE, NUMBER, SHARE
+
+_DIRECTIONS = {
+    "Paper's probe": {"variant": "paper", "source": "softmax"},
+    "Least squares": {"variant": "paper", "source": "least_squares"},
+    "Authors' code": {"variant": "code", "source": "softmax"},
+    "Ridge, test objects": {"variant": "held_out", "source": "ridge"},
+    "Class means, test objects": {"variant": "held_out", "source": "means"},
+}
+_SPACES = {"Full space": None, "2-D PCA": 2, "3-D PCA": 3}
+_MEAN_SIZE = "Mean size, all pairs"
+
+
+def _pair_facets(rows: Rows, share: float, metric: str, guide: float) -> list[Facet]:
+    facets = []
+    for title, dimensions in _SPACES.items():
+        here, paper = rows.where(dimensions=dimensions), {}
+        # Class means are not what the paper measured.
+        for model in () if here.where(source="means") else PAIRS:
+            if dimensions in (None, PCA_DIMENSIONS[model]):
+                series, marks = alignments(model, PAIRS[model], share, "pca" if dimensions else "raw", metric)
+                paper[series] = {spaced(item): mark for item, mark in marks.items()}
+        lines = items(here.where(metric=metric) + here.where(metric=f"absolute_{metric}"), _MEAN_SIZE)
+        facets.append(facet(title, COSINE if metric == "cosine" else ANGLE, lines, guide, paper))
+    return facets
+
+
+def _pairs(source: Source, experiment: str, ideal: float, drawn: list[str] | None = None) -> list[View]:
+    """`drawn` limits the figure to some lines. The tables have them all."""
+
+    def view(rows: Rows, layer: int) -> View:
+        cosines, angles = (_pair_facets(rows, layer / source.depth, metric, ideal) for metric in ("cosine", "angle"))
+        shown = [
+            Facet(one.title, one.scale, {k: v for k, v in one.lines.items() if not drawn or k in drawn}, one.guide)
+            for one in cosines
+        ]
+        return View(dots(shown), [table("Cosines", cosines), table("Angles", angles)])
+
+    rows = source.measured(experiment)
+    return [one for name, labels in _DIRECTIONS.items() for one in source.by_layer(rows.where(**labels), view, name)]
+
+
+def _weights_and_means(rows: Rows, layer: int) -> View:
+    kinds = rows.each("source", {"ridge": "Probe weights", "means": "Class means"})
+    scores = {"frame_score": "True pairing", "wrong_pairing_score": "Best wrong pairing"}
+    facets = [
+        facet(f"{name}: opposition in the full space", COSINE, items(own.where(space="raw", metric="cosine"), ""), 1)
+        for name, own in kinds.items()
+    ]
+    facets += [
+        facet(f"{name}: score as 3-D axes", NUMBER, own.each("metric", scores), 1) for name, own in kinds.items()
+    ]
+    note = (
+        "The score is the worst opposition within a pair, less the largest cosine between two axes. "
+        "Three opposed, orthogonal axes score 1. Both kinds of direction are fitted on the test objects."
+    )
+    return compared("Weights and means", facets, note, columns=2)
+
+
+def _in_the_plane(source: Source, rows: Rows, layer: int) -> View:
+    plots = [
+        planes.plane(CONDITIONS[name].name, list(map(planes.spoke, source.sides, record["points"])), 1.15)
+        for name, record in per_condition(rows)
+    ]
+    return View(figure(plots, source.sides[:4], 140, 5))
+
+
+def _boundaries(source: Source, rows: Rows, layer: int) -> View:
+    plots = []
+    for name, record in per_condition(rows):
+        vectors, points = record["vectors"], record["points"]
+        half, traces = planes.reach(vectors + points), []
+        for number, side in enumerate(source.sides[: len(vectors)]):
+            own = [point for point, label in zip(points, record["labels"], strict=True) if label == number]
+            traces.append(planes.cloud(side, own))
+        for one in range(0, len(vectors), 2):
+            traces += planes.bisector(vectors[one], vectors[one + 1], 3 * half, source.sides[one].colour)
+        plots.append(planes.plane(CONDITIONS[name].name, traces, half))
+    accuracy = items(source.measured("inverse", metric="boundary_accuracy", site=layer), "")
+    tables = [table("Sentences on the right side of their line", [facet("", SHARE, accuracy)])]
+    note = f"The paper draws these lines for {LLAMA_3B.name} at layer 24 (Figure 8), and gives no accuracy."
+    return View(figure(plots, source.sides[:4], 140, 5), tables, note)
+
+
+def geometry_section(source: Source) -> Section:
+    flat, names = source.exhibit("vectors", dimensions=2), source.relations
+    published_pairs = [spaced(f"{names[0]}/{names[2]}"), spaced(f"{names[1]}/{names[3]}"), _MEAN_SIZE]
+    panels = [
+        Panel(
+            "opposites",
+            "Are opposites opposed?",
+            "Each dot is the cosine between one direction and the negative of its opposite, so 1 is exactly opposed; "
+            "a PCA of so few vectors pushes any pair toward 1.",
+            _pairs(source, "inverse", 1),
+        ),
+        Panel(
+            "right-angles",
+            "Are the axes at right angles?",
+            "Each dot is the cosine between directions on different axes, so 0 is a right angle.",
+            _pairs(source, "orthogonal", 0, published_pairs),
+        ),
+        Panel(
+            "means",
+            "Probe weights beside class means",
+            "Where the weights are opposed and the means are not, the opposition comes from the probe, which must "
+            "tell two similar words apart.",
+            source.by_layer(source.measured("inverse", variant="held_out"), _weights_and_means),
+        ),
+        Panel(
+            "plane",
+            "Four directions in their plane",
+            "Two opposed, orthogonal axes make a cross, at any tilt.",
+            [
+                view
+                for name, labels in _DIRECTIONS.items()
+                for view in source.by_layer(flat.where(**labels), partial(_in_the_plane, source), name)
+            ],
+        ),
+        Panel(
+            "boundaries",
+            "Decision boundaries",
+            "Each point is a test sentence in the plane of the paper's probe, and each dashed line should part one "
+            "pair of opposites.",
+            source.by_layer(source.exhibit("boundaries"), partial(_boundaries, source)),
+        ),
+    ]
+    opening = (
+        "Each relation has a direction: the probe's weights for it, or the mean state of its sentences. In a map of "
+        "space, opposites point opposite ways and the axes meet at right angles. The paper's numbers are from its "
+        "Tables 1, 6 and 7. Only directions fitted on the test objects have intervals."
+    )
+    return Section(["inverse", "orthogonal"], "Opposites and right angles", opening, panels)

@@ -1,0 +1,116 @@
+"""A spatial run as the sections see it, and the look of its conditions and relations."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from worldprobe.report.blocks import View
+from worldprobe.report.charts import dots
+from worldprobe.report.facets import Facet, table
+from worldprobe.report.rows import Mark, Record, Rows
+from worldprobe.report.styles import BLUE, GREEN, GREY, ORANGE, PINK, RED, SKY, SLATE, Scale, Series
+from worldprobe.runs.folder import Run
+
+CONDITIONS = {
+    "model": Series("Model", BLUE, "circle", "solid", "The model under study."),
+    "untrained": Series(
+        "Untrained", ORANGE, "square", "dash", "The same network with random weights: what needs no learning."
+    ),
+    "embeddings": Series(
+        "Bag of words", GREEN, "diamond", "dot", "The mean of the model's input embeddings: words without their order."
+    ),
+    "antonyms": Series("Antonyms", PINK, "triangle-up", "dashdot", "The model, on opposites that are not about space."),
+    "shuffled": Series("Shuffled labels", GREY, "x", "longdash", "The model's states, dealt to the wrong sentences."),
+    "random": Series(
+        "Random", RED, "cross", "dash", "The same push, edit or erasure, as large but in random directions."
+    ),
+    "answer_word": Series(
+        "Answer word", SKY, "triangle-down", "dot", "A push along the answer word's output direction: needs no map."
+    ),
+    "unsteered": Series("Unsteered", SLATE, "circle-open", "dot", "The same questions, with nothing added."),
+    "unedited": Series("Unedited", SLATE, "circle-open", "dot", "The same questions, with nothing edited or erased."),
+    "one_hop": Series(
+        "One-hop baseline", "#7a4f01", "hexagon", "dash", "Each object holds only the sum of what was said about it."
+    ),
+}
+OWN_ANSWERS = Series("Model's own answers", "#332288", "hourglass", "dash", "What the model writes, with no probe.")
+
+# From Paul Tol's palettes, dark against light within each pair of opposites.
+SIDE_STYLES = (
+    ("#332288", "triangle-up"),
+    ("#5fb0e0", "triangle-down"),
+    ("#882255", "triangle-left"),
+    ("#d9a521", "triangle-right"),
+    ("#117733", "circle"),
+    ("#e58a9a", "square"),
+)
+
+Published = Mapping[Series, Mapping[str, Mark]]
+"""For each of the paper's models and layers, its number for some of a facet's lines."""
+
+
+class Source:
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self.rows = Rows.of(run.measurements)
+        self.layers: list[int] = sorted(run.record["settings"]["layers"])
+        self.depth: int = run.record["model"]["depth"]
+        self.phrases: dict[str, dict[str, str]] = run.record["phrases"]
+        self.relations = list(self.phrases["space"])
+        self.sides = [Series(name, *style) for name, style in zip(self.relations, SIDE_STYLES, strict=False)]
+        self.chance = 1 / len(self.relations)
+
+    def measured(self, experiment: str, **labels: Any) -> Rows:
+        return self.rows.where(experiment=experiment, **labels)
+
+    def exhibit(self, name: str, **labels: Any) -> Rows:
+        return Rows.of(self._run.exhibits.get(name)).where(**labels)
+
+    def by_layer(self, rows: Rows, view: Callable[[Rows, int], View], choice: str | None = None) -> list[View]:
+        """A view of each layer's rows."""
+        return [view(here, layer).at(layer, choice) for layer in self.layers if (here := rows.where(site=layer))]
+
+    def sides_in(self, condition: str) -> list[Series]:
+        """The relations under the words that this condition reads."""
+        if condition != "antonyms":
+            return self.sides
+        return [replace(side, name=self.phrases["antonyms"][side.name]) for side in self.sides]
+
+
+def per_condition(rows: Rows) -> Iterator[tuple[str, Record]]:
+    """The one record of each condition that has any."""
+    for name in CONDITIONS:
+        if record := rows.where(condition=name).one():
+            yield name, record
+
+
+def _marks(rows: Rows) -> dict[Series, Mark]:
+    answers, rest = rows.where(probe="answers"), Rows([row for row in rows if row["probe"] != "answers"])
+    found = {series: rest.where(condition=name).mark() for name, series in CONDITIONS.items()}
+    return {series: mark for series, mark in (found | {OWN_ANSWERS: answers.mark()}).items() if mark}
+
+
+def facet(
+    title: str, scale: Scale, lines: Mapping[Any, Rows], guide: float | None = None, paper: Published | None = None
+) -> Facet:
+    """Each line's conditions side by side, and then the paper. Lines that were not measured are left out."""
+    marks = {label: found for label, rows in lines.items() if (found := _marks(rows))}
+    for series, numbers in (paper or {}).items():
+        for label in marks.keys() & numbers.keys():
+            marks[label][series] = numbers[label]
+    return Facet(title, scale, marks, guide)
+
+
+def compared(caption: str, facets: Sequence[Facet], note: str = "", columns: int = 3) -> View:
+    """The usual view: dots, and the same numbers as a table."""
+    return View(dots(facets, columns), [table(caption, facets)], note)
+
+
+def spaced(item: str) -> str:
+    """A pair or a sum of relations, as a label."""
+    return item.replace("/", " / ").replace("+", " + ")
+
+
+def items(rows: Rows, whole: str) -> dict[str, Rows]:
+    """A line for each item, with "all" last and called `whole`."""
+    return rows.each("item", {item: spaced(item) for item in rows.distinct("item") if item != "all"} | {"all": whole})
