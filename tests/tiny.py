@@ -4,6 +4,7 @@ import copy
 from functools import cache
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
@@ -112,7 +113,8 @@ def tiny_model(family: str = "llama", seed: int = 0, **config_overrides: Any) ->
         # The vision tower is deeper and larger than the text model, so size alone picks the wrong one.
         vision = _ENCODER | {"num_hidden_layers": 6, "intermediate_size": 128, "image_size": 16, "patch_size": 8}
         settings = {"text_config": settings, "vision_config": vision, "mm_tokens_per_image": 4}
-    with torch.random.fork_rng(devices=[]):
+    # Importing some architectures makes transformers look for kernels on the hub.
+    with torch.random.fork_rng(devices=[]), patch("huggingface_hub.constants.HF_HUB_OFFLINE", True):
         torch.default_generator.manual_seed(seed)
         model = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **settings))
     return load_model(model.eval(), tokenizer=tokenizer)

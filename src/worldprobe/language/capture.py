@@ -49,7 +49,7 @@ def capture(
     """
     rows = pd.DataFrame({"text": check_texts(texts)})
     if not isinstance(at, str):
-        spans = np.asarray(list(at), dtype=object)
+        spans = np.asarray(list(at) if isinstance(at, Iterable) else at, dtype=object)
         if spans.shape != (len(rows), 2) or not all(hasattr(end, "__index__") for end in spans.flat):
             raise InputError(f"Give one (start, end) pair of integers for each of the {len(rows)} texts.")
         rows[["start", "end"]], at = spans.astype(np.int64), "span"
@@ -73,7 +73,10 @@ class Capture:
         if method not in ("auto", "tree", "plain"):
             raise InputError(f'There is no method {method!r}. Choose "auto", "tree" or "plain".')
         self.lm, self.rows = lm, rows
-        layers = range(lm.depth + 1) if layers is None else layers if isinstance(layers, Iterable) else [layers]
+        if layers is None:
+            layers = range(lm.depth + 1)
+        elif isinstance(layers, str) or not isinstance(layers, Iterable):
+            layers = [layers]
         self.layers = sorted({check_layer(layer, lm.depth) for layer in layers})
         if not self.layers:
             raise InputError(f"There are no layers to read. Choose from 0 to {lm.depth}.")
@@ -168,10 +171,11 @@ class Capture:
 
     def stored(self, folder: Path, key: str, label: str = "Capturing") -> Activations:
         with claim(folder, MANIFEST):
-            store = Store(folder, key, self.rows, self.layers, len(self._shards), self.method)
+            store = Store(folder, key)
             missing = [shard for shard in range(len(self._shards)) if not store.has(shard)]
             waiting = sum(len(batch) for shard in missing for batch in self._shards[shard])
             require_disk(folder, 4 * waiting * self.lm.width * len(self.layers), "Free some, or read fewer layers.")
+            store.begin(self.rows, self.layers, len(self._shards), self.method)
             for shard, numbers, part in self._compute(missing, label):
                 store.write(shard, numbers, part)
         return load_activations(folder)

@@ -16,6 +16,7 @@ from worldprobe.language.tree import PrefixTree
 log = logging.getLogger("worldprobe")
 
 _SHORTEST_TRIAL = 32
+_NOT_FINITE = "a trial gave states that were not finite"
 
 
 def make_runner(lm: LanguageModel, layers: Sequence[int], edit_layers: Iterable[int], tree: bool) -> Runner:
@@ -79,7 +80,10 @@ def _trial_fault(lm: LanguageModel, length: int) -> str | None:
     layers = sorted({1, middle, lm.depth})
     # The gap sets a prefix as far from its branches as the largest pack does, without computing one.
     plain, tree = PlainBatches(lm, layers), PrefixTree(lm, layers, [middle], gap=3 * pack_tokens(lm) // 2)
-    wanted = plain.read(checked)
+    try:
+        wanted = plain.read(checked)
+    except InputError:  # The layer at fault may be deeper than any that the caller reads.
+        return _NOT_FINITE
     wanted[-1] = plain.logits(wanted[lm.depth][-2:]).float()
     try:
         tree.read([Request(tokens, (range(1),)) for tokens in short])
@@ -88,7 +92,7 @@ def _trial_fault(lm: LanguageModel, length: int) -> str | None:
     except (torch.OutOfMemoryError, MemoryError):
         raise
     except InputError:
-        return "a trial gave states that were not finite"
+        return _NOT_FINITE
     except Exception as error:  # An architecture can reject the mask or the cache in any way that it likes.
         return f"it does not accept a tree mask with a shared cache ({type(error).__name__})"
     errors = torch.cat([((got[at] - rows).norm(dim=1) / rows.norm(dim=1)).cpu() for at, rows in wanted.items()])

@@ -49,6 +49,8 @@ def score(lm: LanguageModel, prompts: Sequence[str], continuations: Sequence[str
 
 def _groups(lm: LanguageModel, prompts: Sequence[Prompt], room: int, label: str) -> Iterator[tuple[Runner, list[int]]]:
     """Prompts that share the most, a bounded number at a time, with a runner that still holds their common prefix."""
+    if not prompts:
+        return
     tree = tree_fault(lm, max(len(prompt.tokens) for prompt in prompts) + room) is None
     runner = make_runner(lm, [lm.depth], {edit.layer for prompt in prompts for edit in prompt.edits}, tree)
     order = sorted(range(len(prompts)), key=lambda number: prompts[number].tokens)
@@ -125,7 +127,8 @@ def log_probabilities(
     """For each prompt, the summed log-probability of its tokens from position `start` on: (len(prompts),)."""
     totals = torch.zeros(len(prompts))
     for runner, group in _groups(lm, prompts, 0, label):
-        requests, owners, targets = [], [], []
+        requests, owners = [], []
+        targets: list[int] = []
         for number in group:
             tokens, edits = prompts[number]
             scored = range(starts[number], len(tokens))

@@ -10,7 +10,12 @@ from typing import Any
 
 import psutil
 import torch
-from huggingface_hub.errors import GatedRepoError, LocalEntryNotFoundError, RepositoryNotFoundError
+from huggingface_hub.errors import (
+    GatedRepoError,
+    LocalEntryNotFoundError,
+    RepositoryNotFoundError,
+    StrictDataclassError,
+)
 from safetensors import SafetensorError
 from torch import Tensor
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCausalLM, AutoTokenizer
@@ -20,6 +25,7 @@ from worldprobe.errors import InputError
 from worldprobe.language.model import LanguageModel
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16}
+_REFUSALS = (401, 403, 404)
 _NOT_CAUSAL = "{} is not a causal language model. Choose one that predicts the next token, such as GPT-2 or Llama."
 
 
@@ -46,10 +52,16 @@ def load_model(
     with _explained(name):
         if tokenizer is None:
             tokenizer = AutoTokenizer.from_pretrained(name, **options)
-        network, loading = AutoModelForCausalLM.from_pretrained(
-            name, dtype=precision, device_map=place, output_loading_info=True, **options
+        loaded: Any = AutoModelForCausalLM.from_pretrained(
+            name, dtype=precision, device_map=place, output_loading_info=True, ignore_mismatched_sizes=True, **options
         )
         commit = extract_commit_hash(cached_file(name, "config.json", revision=revision), None)
+    network, loading = loaded
+    if loading["mismatched_keys"]:
+        raise InputError(
+            f"The weights of {name} do not fit its config, such as {min(loading['mismatched_keys'])[0]}. "
+            "Save the model again with save_pretrained."
+        )
     if loading["missing_keys"]:
         raise InputError(
             f"{name} lacks weights, such as {min(loading['missing_keys'])}, which would be left random. "
@@ -118,8 +130,12 @@ def _explained(name: str) -> Iterator[None]:
         yield
     except InputError:
         raise
-    except (OSError, ValueError, SafetensorError) as error:
+    except (OSError, ValueError, SafetensorError, StrictDataclassError) as error:
         raise InputError(_explain(name, error)) from error
+
+
+def _status(error: BaseException | None) -> int | None:
+    return getattr(getattr(error, "response", None), "status_code", None)
 
 
 def _explain(name: str, error: BaseException) -> str:
@@ -131,13 +147,12 @@ def _explain(name: str, error: BaseException) -> str:
             return (
                 f"There is no model or folder named {name}. Check the spelling; if it is private, run `hf auth login`."
             )
-        status = getattr(getattr(cause, "response", None), "status_code", None)
-        if status in (401, 403, 404):
+        if (status := _status(cause)) in _REFUSALS:
             return (
                 f"The hub did not give out {name} (HTTP {status}). Check the name and revision; "
                 "if the model is gated or private, get access and run `hf auth login`."
             )
-        if isinstance(cause, LocalEntryNotFoundError) and not hasattr(cause.__cause__, "response"):
+        if isinstance(cause, LocalEntryNotFoundError) and _status(cause.__cause__) not in _REFUSALS:
             return (
                 f"Could not reach the Hugging Face hub, and {name} is not in the local cache. "
                 "Check the network and HF_HUB_OFFLINE, or give a folder that holds the model."
@@ -145,7 +160,8 @@ def _explain(name: str, error: BaseException) -> str:
         cause = cause.__cause__ or cause.__context__
     if "trust_remote_code" in str(error):
         return f"{name} needs its own code to run. Read that code and, if you trust it, pass --trust-remote-code."
-    return f"Could not load {name}: {str(error).splitlines()[0]} Give a hub id, or a folder written by save_pretrained."
+    reason = str(error).strip().partition("\n")[0].rstrip(".: ")
+    return f"Could not load {name}: {reason}. Give a hub id, or a folder written by save_pretrained."
 
 
 def choose_device(device: str | torch.device | None) -> torch.device:

@@ -41,9 +41,8 @@ class TreeMask(Tensor):
             query, key, value = args
             queries, keys, part = mask.tiles
             tiled_query = query[0].transpose(0, 1).index_select(0, queries.flatten()).unflatten(0, queries.shape)
-            attended = func(
-                tiled_query.transpose(1, 2), _gather(key, keys), _gather(value, keys), **(kwargs | {"attn_mask": part})
-            )
+            kwargs = {**kwargs, "attn_mask": part}
+            attended = func(tiled_query.transpose(1, 2), _gather(key, keys), _gather(value, keys), **kwargs)
             return attended.transpose(1, 2).flatten(0, 1)[None, : query.shape[2]].transpose(1, 2)
 
 

@@ -67,7 +67,7 @@ def steer(
 def _positions(at: Any) -> str | tuple[int, ...]:
     if isinstance(at, str) and at in ("all", "last"):
         return at
-    positions = None if isinstance(at, str) else torch.as_tensor(at).reshape(-1)
+    positions = None if at is None or isinstance(at, str) else torch.as_tensor(at).reshape(-1)
     if positions is None or not len(positions) or positions.is_floating_point() or positions.dtype == torch.bool:
         raise InputError(f'Cannot steer at {at!r}. Give "all", "last", or a list of token positions.')
     return tuple(positions.tolist())

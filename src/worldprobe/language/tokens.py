@@ -1,5 +1,7 @@
 """Turning texts into tokens, and character spans into token positions."""
 
+import json
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from datetime import datetime
@@ -9,6 +11,7 @@ from worldprobe.language.model import LanguageModel, context_length
 
 # Some chat templates insert today's date, which would change the tokens overnight.
 _TEMPLATE_DATE = datetime(2024, 7, 26)
+_ASKS_THE_DATE = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 _CHUNK = 1024
 
 Span = tuple[int, int]
@@ -50,7 +53,7 @@ def check_texts(texts: Sequence[str]) -> list[str]:
 
 def encode(lm: LanguageModel, texts: Sequence[str], chat: bool = False, room: int = 0) -> Iterator[Encoded]:
     """Tokenize `texts`, each as a user's turn if `chat`. Each must leave `room` for more tokens in the context."""
-    limit = context_length(lm)
+    limit, vocabulary = context_length(lm), len(lm.model.get_input_embeddings().weight)
     for first in range(0, len(texts), _CHUNK):
         chunk = list(texts[first : first + _CHUNK])
         wrapped = [_as_chat(lm, text) for text in chunk] if chat else [(text, 0) for text in chunk]
@@ -74,26 +77,39 @@ def encode(lm: LanguageModel, texts: Sequence[str], chat: bool = False, room: in
                     f"Text {first + i}, {_quoted(text)}, needs {length + room} tokens, "
                     f"and the context of {lm.name} holds {limit}. Shorten it, or choose a model with a longer context."
                 )
+            tokens = tuple(batch["input_ids"][i][:length])
+            if max(tokens) >= vocabulary:
+                raise InputError(
+                    f"Text {first + i}, {_quoted(text)}, has a token for which {lm.name} has no embedding. "
+                    "Use the model's own tokenizer."
+                )
             offsets = _character_offsets(batch["offset_mapping"][i][:length], added[:length], len(whole))
             shifted = [(start - shift, end - shift) for start, end in offsets] if shift else offsets
-            yield Encoded(text, tuple(batch["input_ids"][i][:length]), shifted)
+            yield Encoded(text, tokens, shifted)
 
 
 def _character_offsets(offsets: Sequence[Span], added: Sequence[int], length: int) -> Sequence[Span]:
-    if any(end > start for (start, end), special in zip(offsets, added, strict=True) if not special and start > 0):
-        return [(0, 0) if special else span for span, special in zip(offsets, added, strict=True)]
-    # Llama 3.2 has reported only where each token starts. A token then reaches to the next start.
-    starts = sorted({start for start, _ in offsets} | {length})
-    following = dict(zip(starts, [*starts[1:], length], strict=True))
-    return [
-        (0, 0) if special else (start, following[start]) for (start, _), special in zip(offsets, added, strict=True)
-    ]
+    """Llama 3.2 has reported only where a token starts, for some words and not others. It then reaches to the next."""
+    spans = []
+    following, widened = (length, length), False
+    for span, special in zip(reversed(offsets), reversed(added), strict=True):
+        if not special:
+            if span[1] > span[0]:
+                following, widened = span, False
+            elif not (widened and span[0] == following[0]):  # The bytes of one character share their span.
+                following, widened = (span[0], following[0]), True
+        spans.append((0, 0) if special else following)
+    return spans[::-1]
 
 
 def _as_chat(lm: LanguageModel, text: str) -> tuple[str, int]:
     """The text in the chat template, and the place where it starts."""
     if not lm.tokenizer.chat_template:
         raise InputError(f"{lm.name} has no chat template. Leave chat off, or choose an instruction-tuned model.")
+    # transformers passes no functions to a template, so the call itself is replaced.
+    template = _ASKS_THE_DATE.sub(
+        lambda call: json.dumps(_TEMPLATE_DATE.strftime(call[2])), lm.tokenizer.get_chat_template()
+    )
 
     def render(content: str) -> str:
         return lm.tokenizer.apply_chat_template(
@@ -101,7 +117,7 @@ def _as_chat(lm: LanguageModel, text: str) -> tuple[str, int]:
             tokenize=False,
             add_generation_prompt=True,
             enable_thinking=False,
-            strftime_now=_TEMPLATE_DATE.strftime,
+            chat_template=template,
         )
 
     # Searching for the text itself could find it in the system prompt.

@@ -51,24 +51,28 @@ def _shard_path(folder: Path, shard: int) -> Path:
     return folder / f"shard-{shard:05d}.safetensors"
 
 
+def _damaged(path: Path) -> InputError:
+    return InputError(f"{path} is damaged. Delete it, and run the command that made it again.")
+
+
 class Store:
     """Writes one capture. A shard that exists is finished, which is all that resuming needs to know."""
 
-    def __init__(
-        self, folder: Path, key: str, rows: pd.DataFrame, sites: Sequence[Site], shards: int, method: str
-    ) -> None:
-        self.folder = folder
-        if (folder / MANIFEST).exists():
-            if read_versioned(folder / MANIFEST, FORMAT).get("key") != key:
-                raise InputError(
-                    f"{folder} holds another capture: the weights, texts, layers, dtype, device or steering differ. "
-                    "Choose another folder."
-                )
-        else:
-            manifest = {"format": FORMAT, "key": key, "sites": list(sites), "shards": shards, "method": method}
-            write_json(folder / MANIFEST, manifest)
-        if not (folder / "rows.parquet").exists():
-            write_whole(folder / "rows.parquet", rows.to_parquet(index=False))
+    def __init__(self, folder: Path, key: str) -> None:
+        self.folder, self.key = folder, key
+        if (folder / MANIFEST).exists() and read_versioned(folder / MANIFEST, FORMAT).get("key") != key:
+            raise InputError(
+                f"{folder} holds another capture: the weights, texts, layers, dtype, device or steering differ. "
+                "Choose another folder."
+            )
+
+    def begin(self, rows: pd.DataFrame, sites: Sequence[Site], shards: int, method: str) -> None:
+        """From here on, the folder belongs to this capture."""
+        if not (self.folder / MANIFEST).exists():
+            manifest = {"format": FORMAT, "key": self.key, "sites": list(sites), "shards": shards, "method": method}
+            write_json(self.folder / MANIFEST, manifest)
+        if not (self.folder / "rows.parquet").exists():
+            write_whole(self.folder / "rows.parquet", rows.to_parquet(index=False))
 
     def has(self, shard: int) -> bool:
         return _shard_path(self.folder, shard).exists()
@@ -86,7 +90,10 @@ def load_activations(folder: str | os.PathLike[str]) -> Activations:
     shards = [_shard_path(folder, shard) for shard in range(manifest["shards"])]
     if not all(path.exists() for path in [*shards, folder / "rows.parquet"]):
         raise InputError(f"The capture in {folder} is unfinished. Run the command that made it again to resume it.")
-    rows = pd.read_parquet(folder / "rows.parquet")
+    try:
+        rows = pd.read_parquet(folder / "rows.parquet")
+    except (OSError, ValueError) as error:
+        raise _damaged(folder / "rows.parquet") from error
 
     def read(site: Site) -> Tensor:
         whole = torch.empty(0)
@@ -95,7 +102,7 @@ def load_activations(folder: str | os.PathLike[str]) -> Activations:
                 with safe_open(path, framework="pt") as shard:
                     part, numbers = shard.get_tensor(str(site)), shard.get_tensor("row")
             except SafetensorError as error:
-                raise InputError(f"{path} is damaged. Delete it, and run the command that made it again.") from error
+                raise _damaged(path) from error
             if not len(whole):
                 whole = part.new_empty(len(rows), part.shape[1])
             whole[numbers] = part

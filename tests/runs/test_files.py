@@ -1,0 +1,64 @@
+import errno
+import os
+
+import pytest
+
+from worldprobe.errors import InputError
+from worldprobe.runs.files import claim, digest, read_versioned, write_json, write_whole
+
+
+def test_a_failed_write_leaves_the_old_file_and_nothing_else(tmp_path, monkeypatch):
+    def full(_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    write_whole(tmp_path / "file", b"old")
+    monkeypatch.setattr(os, "fsync", full)
+    with pytest.raises(InputError, match="No space left"):
+        write_whole(tmp_path / "file", b"new")
+    assert {path.name: path.read_bytes() for path in tmp_path.iterdir()} == {"file": b"old"}
+
+
+@pytest.mark.parametrize("content", ["", "{", "[]", "{}", '{"format": "one"}'])
+def test_a_file_that_is_not_ours_is_refused(tmp_path, content):
+    (tmp_path / "file").write_text(content)
+    with pytest.raises(InputError, match="did not write it"):
+        read_versioned(tmp_path / "file", 1)
+
+
+def test_a_newer_format_asks_for_an_upgrade(tmp_path):
+    write_json(tmp_path / "file", {"format": 2})
+    assert read_versioned(tmp_path / "file", 2) == {"format": 2}
+    with pytest.raises(InputError, match="Upgrade"):
+        read_versioned(tmp_path / "file", 1)
+
+
+def test_a_digest_follows_values_and_not_the_order_of_keys():
+    assert digest({"a": 1, "b": 2}) == digest({"b": 2, "a": 1}) != digest({"a": 2, "b": 1})
+
+
+def test_a_folder_has_one_holder_at_a_time(tmp_path):
+    with (
+        claim(tmp_path / "new", "marker"),
+        pytest.raises(InputError, match="in use"),
+        claim(tmp_path / "new", "marker"),
+    ):
+        pass
+    with claim(tmp_path / "new", "marker"):
+        pass
+
+
+def test_someones_files_are_left_alone(tmp_path):
+    (tmp_path / "notes.txt").write_text("mine")
+    with pytest.raises(InputError, match=r"such as notes\.txt"), claim(tmp_path, "marker"):
+        pass
+    with pytest.raises(InputError, match="Cannot write"), claim(tmp_path / "notes.txt", "marker"):
+        pass
+    assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"notes.txt": "mine"}
+
+
+@pytest.mark.parametrize("names", [[".marker.partial"], ["marker", "other"]])
+def test_our_own_files_do_not_block_a_claim(tmp_path, names):
+    for name in names:
+        (tmp_path / name).touch()
+    with claim(tmp_path, "marker"):
+        assert all((tmp_path / name).exists() for name in names)
