@@ -35,17 +35,13 @@ def main() -> None:
         },
         rounds=3,
     )
-    # RidgeCV works in its input's dtype, so its float64 fit shows which of the two a difference is due to.
-    exact = RidgeCV(alphas=ALPHAS).fit(X.astype(np.float64), Y.astype(np.float64))
-    predictions = probes[-1].predict(unseen)
+    gap = np.abs(probes[-1].predict(unseen) - peer.predict(unseen)).max() / Y.std()
 
     print(f"{ROWS:,} x {WIDTH:,} float32, {TARGETS} targets, {len(ALPHAS)} penalties; median of 3")
     print(f"fit_ridge  {times['fit_ridge']:6.2f} s  penalty {probes[-1].alpha:.6g}")
-    print(f"RidgeCV    {times['RidgeCV']:6.2f} s  penalty {peer.alpha_:.6g} (in float64: {exact.alpha_:.6g})")
+    print(f"RidgeCV    {times['RidgeCV']:6.2f} s  penalty {peer.alpha_:.6g}")
     print(f"fit_ridge is {times['RidgeCV'] / times['fit_ridge']:.1f} times as fast")
-    for name, other in (("RidgeCV", peer), ("RidgeCV in float64", exact)):
-        gap = np.abs(predictions - other.predict(unseen)).max() / Y.std()
-        print(f"largest difference from {name} on {HELD_OUT:,} new rows: {gap:.1e} of the targets' deviation")
+    print(f"predictions for {HELD_OUT:,} new rows differ by at most {gap:.1e} of the targets' standard deviation")
 
 
 if __name__ == "__main__":

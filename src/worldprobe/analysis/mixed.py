@@ -78,9 +78,9 @@ class _Inverse:
         """(a, n): the hat matrix's diagonal, less the intercept's 1 / n."""
         # Whitened first, so that the squares are at most 1 and cannot leave float32's range.
         least = self.values + alphas.min()
-        whitening = (self.vectors * least.rsqrt()).float()
+        whitening = (self.vectors * least.rsqrt()).float().contiguous()
         gains = least / (self.values + alphas[:, None])
-        return torch.cat([gains @ (rows.float() @ whitening).square_().double().T for rows in X.split(_ROWS // 2)], 1)
+        return torch.cat([gains @ (rows.float() @ whitening).square_().double().T for rows in X.split(_ROWS // 4)], 1)
 
 
 def _refine(

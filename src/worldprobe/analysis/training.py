@@ -5,6 +5,8 @@ without it training also works inside `torch.inference_mode`.
 """
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from itertools import pairwise
 from numbers import Real
@@ -16,6 +18,8 @@ from torch.optim.adam import adam
 
 from worldprobe.analysis.inputs import check_count
 from worldprobe.errors import InputError
+
+_SMALL_STEP = 2_000_000  # rows times parameters
 
 
 @dataclass(frozen=True)
@@ -101,7 +105,8 @@ def train(
     targets = one_hot(training.codes, network.widths[-1]).float()
     mean, square, steps = torch.zeros_like(parameters), torch.zeros_like(parameters), parameters.new_zeros(())
     best, best_loss, best_epoch = parameters.clone(), math.inf, 0
-    with torch.autocast(parameters.device.type, enabled=False):
+    small = parameters.is_cpu and min(schedule.batch_size, len(targets)) * len(parameters) < _SMALL_STEP
+    with torch.autocast(parameters.device.type, enabled=False), _one_thread() if small else nullcontext():
         for epoch in range(1, schedule.max_epochs + 1):
             order = torch.randperm(len(targets), generator=generator).to(parameters.device)
             for rows in order.split(int(schedule.batch_size)):
@@ -132,3 +137,14 @@ def train(
         raise InputError("Training overflowed float32. Scale X down, or lower learning_rate.")
     parameters.copy_(best)
     return best_epoch
+
+
+@contextmanager
+def _one_thread() -> Iterator[None]:
+    """Steps of microseconds gain little from threads, and on a busy machine spend nearly all their time waiting."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
