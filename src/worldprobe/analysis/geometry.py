@@ -65,9 +65,15 @@ def frame_scores(vectors: Tensor) -> Tensor:
 
 
 def frame_margin(vectors: Tensor) -> Tensor:
-    """The true pairing's score, less the best wrong pairing's where that is positive: (...)."""
-    scores = frame_scores(vectors)
-    return scores[..., 0] - scores[..., 1:].amax(dim=-1).clamp(min=0)
+    """How nearly the vectors' directions are a frame in a PCA with one dimension for each pair: (...), from 0 to 1.
+
+    It is the true pairing's score less the best wrong pairing's, times the share of the variance that the PCA keeps.
+    Without that factor a PCA flatters unrelated vectors, by dropping whatever does not fit.
+    """
+    directions, dimensions = unit(vectors.double()), vectors.shape[-2] // 2
+    scores = frame_scores(principal_components(directions, dimensions)[0])
+    lead = scores[..., 0] - scores[..., 1:].amax(dim=-1).clamp(min=0)
+    return lead.clamp(min=0) * variance_explained(directions, dimensions).nan_to_num()
 
 
 def in_majority(points: Tensor, labels: Tensor, clusters: int, seed: int) -> Tensor:

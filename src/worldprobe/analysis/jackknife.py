@@ -57,10 +57,6 @@ class Estimate:
     def __mul__(self, factor: float) -> "Estimate":
         return Estimate(self.replicates * factor, self.rows)
 
-    def floored(self) -> "Estimate":
-        """Zero in place of a negative value, for a comparator that must not flatter the model by doing badly."""
-        return Estimate(self.replicates.clamp(min=0), self.rows)
-
 
 def wilson(rate: float, cases: float, tail: float = 0.025) -> tuple[float, float]:
     pull = float(ndtri(1 - tail)) ** 2 / cases

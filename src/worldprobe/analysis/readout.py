@@ -9,7 +9,7 @@ from torch.nn.functional import one_hot
 from worldprobe.analysis.jackknife import Jackknife
 from worldprobe.analysis.ridge import RidgeProbe, ridge_path
 
-_PENALTY_SHARES = tuple(10.0**power for power in range(-4, 4))
+_PENALTY_SHARES = tuple(10.0 ** (half_power / 2) for half_power in range(-8, 7))
 
 
 @dataclass(frozen=True, eq=False)

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
-from scipy.sparse.csgraph import shortest_path
 
 from worldprobe.worlds.relations import Relation, World
 from worldprobe.worlds.sentences import AXES, coordinates, state
@@ -29,8 +28,8 @@ class Scene:
 
 
 def _free_step(draw: random.Random, positions: np.ndarray, anchors: Sequence[int], steps: Sequence[Relation]) -> tuple:
-    taken = {tuple(position) for position in positions}
-    options = [(at, step) for at in anchors for step in steps if tuple(positions[at] + step.vector) not in taken]
+    taken = positions.tolist()
+    options = [(at, step) for at in anchors for step in steps if (positions[at] + step.vector).tolist() not in taken]
     return draw.choice(options)
 
 
@@ -65,14 +64,15 @@ def _rows(scene: Scene, truth: Mapping[str, object], mover: int | None) -> list[
     linked = np.zeros((size, size))
     linked[tuple(zip(*scene.links, strict=True))] = 1
     linked += linked.T
-    hops = shortest_path(linked, unweighted=True).astype(int)
+    within_reach = [np.linalg.matrix_power(linked + np.eye(size), steps) > 0 for steps in range(size)]
+    hops = size - np.sum(within_reach, axis=0)
     sums = (linked.sum(axis=1)[:, None] * scene.positions - linked @ scene.positions).astype(int)
     start = len(scene.text) + len(_MENTION)
     return [
         {"text": scene.text + _MENTION + name, "start": start, "end": start + len(name), **truth}
         | {"read": "still" if mover is None else "moved", "object": name, "member": i, "is_mover": i == mover}
-        | coordinates(tuple(scene.positions[i]))
-        | coordinates(tuple(sums[i]), "sum_")
+        | coordinates(scene.positions[i].tolist())
+        | coordinates(sums[i].tolist(), "sum_")
         | {"links": int(linked[i].sum()), "hops": hops[i].tolist()}
         for i, name in enumerate(scene.names)
     ]

@@ -33,8 +33,8 @@ from worldprobe.studies.spatial.probes import (
 from worldprobe.studies.spatial.study import Condition, Study, per_layer
 from worldprobe.studies.verdicts import Comparison, Evidence
 
-_SMALLEST_MARGIN = 0.5
-_SMALLEST_LEAD = 0.2
+_SMALLEST_MARGIN = 0.4
+_SMALLEST_LEAD = 0.1
 
 
 @dataclass(frozen=True)
@@ -108,6 +108,7 @@ def run_inverse(study: Study, notes: Notes) -> None:
             if here.labels.get("dimensions") == 3:
                 scores = frame_scores(vectors)
                 here.add("frame_score", Estimate(scores[:, 0], directions.rows))
+                here.add("frame_margin", _margin(directions))
                 here.add("wrong_pairing_score", Estimate(scores[:, 1:].amax(dim=1), directions.rows))
     for condition in study.conditions:
         for layer in study.layers:
@@ -145,12 +146,12 @@ def run_orthogonal(study: Study, notes: Notes) -> None:
 
 
 def _margin(directions: _Directions) -> Estimate:
-    return Estimate(frame_margin(directions.in_pca(3)), directions.rows)
+    return Estimate(frame_margin(directions.vectors), directions.rows)
 
 
 def _best_margin(study: Study, condition: Condition) -> tuple[int, Estimate]:
     def on_training_objects(layer: int) -> float:
-        return float(frame_margin(Subspace.of(ridge_probe(study, condition, layer).probe.weights.T, 3).vectors))
+        return float(frame_margin(ridge_probe(study, condition, layer).probe.weights.T))
 
     layer = max(study.layers, key=on_training_objects)
     return layer, _margin(_held_out_ridge(study, condition, layer))
@@ -172,8 +173,9 @@ def learned(study: Study) -> Evidence:
     comparisons = [
         # Two untrained networks differ by luck, so a lead counts only where there is a geometry to speak of.
         Comparison("wrong pairings", margin, _SMALLEST_MARGIN),
-        Comparison("the untrained network", margin - untrained.floored(), _SMALLEST_LEAD),
-        Comparison("the bag of embeddings", margin - bag.floored(), _SMALLEST_LEAD),
+        # Without a frame, a PCA can jump when one object is left out. A control is credited with its best jump.
+        Comparison("the untrained network", margin - float(untrained.replicates.max()), _SMALLEST_LEAD),
+        Comparison("the bag of embeddings", margin - float(bag.replicates.max()), _SMALLEST_LEAD),
     ]
     finding = (
         f"The model's axes score {margin.value:.2f}, against {untrained.value:.2f} for the untrained network and "
