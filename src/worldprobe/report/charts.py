@@ -10,7 +10,7 @@ from typing import Any
 from worldprobe.report.blocks import Figure
 from worldprobe.report.facets import Facet, label_text, series_of
 from worldprobe.report.rows import Mark
-from worldprobe.report.styles import GREY, Scale, Series
+from worldprobe.report.styles import SLATE, Scale, Series
 
 Plot = dict[str, Any]
 
@@ -25,8 +25,10 @@ def figure(plots: Sequence[Plot], key: Iterable[Series], narrowest: int, most_co
     return {"kind": "plots", "plots": plots, "legend": legend, "narrowest": narrowest, "columns": most_columns}
 
 
-def trace(series: Series, size: float = 8, **more: Any) -> dict[str, Any]:
-    marker = {"color": series.colour, "symbol": series.symbol, "size": size + 3 * series.symbol.startswith("star")}
+def trace(series: Series, size: float = 8, /, **more: Any) -> dict[str, Any]:
+    # Plotly draws pointed markers with less ink than round ones.
+    size *= 1.25 if series.symbol.startswith(("star", "triangle")) else 1
+    marker = {"color": series.colour, "symbol": series.symbol, "size": size}
     line = {"color": series.colour, "dash": series.dash, "width": 1.8}
     return {"name": series.name, "legendgroup": series.name, "mode": "markers", "marker": marker, "line": line} | more
 
@@ -63,7 +65,8 @@ def _guide(facet: Facet, along: str, across: str) -> list[dict[str, Any]]:
     if facet.guide is None:
         return []
     place = {f"{along}0": facet.guide, f"{along}1": facet.guide, f"{across}0": 0, f"{across}1": 1}
-    return [{"type": "line", "spans": across, "line": {"color": GREY, "width": 1, "dash": "dot"}} | place]
+    line = {"color": SLATE, "width": 1, "dash": "dot"}
+    return [{"type": "line", "spans": across, "layer": "above", "line": line} | place]
 
 
 def dots(facets: Sequence[Facet], most_columns: int = 3) -> Figure | None:
@@ -119,13 +122,13 @@ def curves(facets: Sequence[Facet], across: str, layers: bool = False, doubling:
     """Facets whose labels are numbers, named `across`. Intervals are ribbons."""
     facets, plots = [facet for facet in facets if facet.lines], []
     for facet in facets:
-        traces = []
+        traces = [_ribbon(series, facet.marks(series)) for series in series_of([facet])]
         # Backwards, so that the first series is drawn on top.
         for series in reversed(series_of([facet])):
             marks = facet.marks(series)
             points = {"x": list(marks), "y": [mark.value for mark in marks.values()]}
             hover = [_hover(series, f"{across} {at:g}", mark, facet.scale) for at, mark in marks.items()]
-            traces += [_ribbon(series, marks), trace(series, 6, mode="lines+markers", hovertext=hover, **points)]
+            traces.append(trace(series, 6, mode="lines+markers", hovertext=hover, **points))
         xaxis: dict[str, Any] = {"title": {"text": across}, "showgrid": False, "tickangle": 0}
         if doubling:
             ticks = [at for at in facet.lines if at.as_integer_ratio()[0].bit_count() == 1]

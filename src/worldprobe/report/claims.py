@@ -34,7 +34,7 @@ class Effect:
         if low is not None and high is not None:
             bounds = f"{NUMBER.number(low)} to {NUMBER.number(high)}"
         if effect is not None and smallest is not None:
-            places = [0, smallest, effect, *((low, high) if bounds else (effect, effect))]
+            places: list[Any] = [0, smallest, effect, *((low, high) if bounds else (effect, effect))]
             least, width = min(places), max(places) - min(places) or 1
             gauge = Gauge(*(round(4 + 92 * (place - least) / width, 1) for place in places))
         text, threshold = ("unknown" if value is None else NUMBER.number(value) for value in (effect, smallest))
@@ -50,6 +50,7 @@ class Claim:
     statement: str
     sentence: str
     experiment: str
+    site: int | str | None
     command: str | None
     deciding: Effect | None
     others: list[Effect]
@@ -63,6 +64,7 @@ def read_claims(verdicts: Mapping[str, Mapping[str, Any]]) -> list[Claim]:
             record["claim"],
             record["sentence"],
             record["experiment"],
+            record.get("site"),
             record.get("command"),
             Effect.of(record) if "comparator" in record else None,
             [Effect.of(one) for one in record.get("comparisons", ()) if one["comparator"] != record.get("comparator")],

@@ -10,9 +10,9 @@ from worldprobe.report.styles import Series
 Point = Sequence[float]
 
 
-def cloud(series: Series, points: Sequence[Point], names: Sequence[str] = (), **more: Any) -> dict[str, Any]:
+def cloud(series: Series, points: Sequence[Point], size: float = 6, /, **more: Any) -> dict[str, Any]:
     places = {"x": [point[0] for point in points], "y": [point[1] for point in points]}
-    return trace(series, **({"size": 6, "opacity": 0.65, "hovertext": list(names) or series.name} | places | more))
+    return trace(series, size, **({"opacity": 0.7, "hovertext": series.name} | places | more))
 
 
 def spoke(series: Series, tip: Point, dash: str = "solid", hollow: bool = False) -> dict[str, Any]:

@@ -24,7 +24,7 @@ function wrap(text, width, size = 12, weight = 400) {
 const charts = (() => {
   const LINE = 15;
   const GAP = 22;
-  const AXIS = { fixedrange: true, zeroline: false, gridcolor: "#e8eaed", zerolinecolor: "#e8eaed", linecolor: "#d5d9de" };
+  const AXIS = { fixedrange: true, ticks: "", zeroline: false, gridcolor: "#e8eaed", zerolinecolor: "#e8eaed", linecolor: "#d5d9de" };
 
   // Plotly reads tags in any label. Everything that it gets passes through here, so text stays text.
   function escaped(value) {
@@ -57,7 +57,7 @@ const charts = (() => {
   // Each plot's box in pixels, from the top left.
   function arrange(figure, width, top) {
     const { plots } = figure;
-    const labels = plots.map((plot) => (plot.yaxis.ticktext ?? []).map((text) => wrap(text, Math.min(230, 0.33 * width))));
+    const labels = plots.map((plot) => (plot.yaxis.ticktext ?? []).map((text) => wrap(text, Math.min(plots.length > 1 ? 230 : 340, 0.36 * width))));
     const widest = Math.max(0, ...labels.flat(2).map((line) => textWidth(line)));
     const gutter = plots[0].square ? 1 : Math.max(42, widest + 12);
     const repeats = (at) => widest > 0 && String(labels[at]) === String(labels[at - 1]);
@@ -79,7 +79,7 @@ const charts = (() => {
       const heights = row.map((plot, column) => {
         const own = labels[first + column];
         const tallest = Math.max(0, ...own.map((lines) => lines.length));
-        const height = plot.square ? inner : Math.max(plot.height, own.length * (tallest * LINE + 3));
+        const height = plot.square ? inner : Math.max(plot.height, own.length * (tallest * LINE + 8));
         left += gutters(columns)[column];
         const named = gutters(columns)[column] > 0;
         boxes.push({ left, top, width: inner, height, title: titles[column], overhang, labels: own, named });

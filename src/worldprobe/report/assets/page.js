@@ -90,6 +90,8 @@
     const link = event.target.closest('a[href^="#"]');
     if (!link) return;
     event.preventDefault();
+    // A verdict's evidence is at the verdict's own layer.
+    [...document.querySelectorAll(".bar input")].find((input) => input.value === link.dataset.site)?.click();
     const section = document.getElementById(link.getAttribute("href").slice(1));
     // Figures just above the section would push it down if they were drawn after the jump.
     await Promise.all([...(section.previousElementSibling?.querySelectorAll(".panel") ?? [])].slice(-2).map(draw));

@@ -48,7 +48,7 @@ def binding_section(source: Source) -> Section:
             for item in retold.distinct("item")
         }
         facets = [
-            facet("As trained, asked about", SHARE, here.where(variant="layers").each("item", _ROLES), _WORDS_ALONE),
+            facet("Told as in training", SHARE, here.where(variant="layers").each("item", _ROLES), _WORDS_ALONE),
             facet("Told another way", SHARE, retold.each("item", names), _WORDS_ALONE),
         ]
         return compared("Accuracy", facets, best_note if layer is None else "")
@@ -82,7 +82,7 @@ def binding_section(source: Source) -> Section:
         ),
     ]
     opening = (
-        "After six worked examples, the model reads “The cup is above the book. So the book is”. The right side, "
-        "below, depends on the relation and on which object is named. The paper has no such test."
+        "After six worked examples, the model reads “The cup is above the book. So the book is”. The answer, "
+        "“below”, depends on the relation and on which object is named. The paper has no such test."
     )
     return Section(["binding"], "Which object is where", opening, panels)

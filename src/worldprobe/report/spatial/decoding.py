@@ -53,7 +53,7 @@ def _layers(source: Source) -> list[Panel]:
     }
 
     def by_relation(here: Rows, layer: int) -> View:
-        return View(tables=[table(f"Accuracy by relation at layer {layer}", [facet("", SHARE, items(here, "All"))])])
+        return View(tables=[table("Accuracy by relation", [facet("", SHARE, items(here, "All"))])])
 
     note = f"The paper's Figure 7, for {LLAMA_3B.name}, has high accuracy at every layer past the third."
     return [

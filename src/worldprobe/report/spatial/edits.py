@@ -68,7 +68,8 @@ def edits_section(source: Source) -> Section:
         Panel(
             "edit-search",
             "The search on validation objects",
-            "These shares of cases in which both answers followed chose the settings above, and are not results.",
+            "Each dot is the share of cases in which both answers followed; these chose the settings above, and are "
+            "not results.",
             [compared("Settings tried", search, columns=2)],
         ),
     ]
@@ -103,6 +104,6 @@ def erasure_section(source: Source) -> Section:
     )
     opening = (
         "Whatever a linear probe could read about the relation is removed at one layer (LEACE), and the model "
-        "answers as before. The control removes a random subspace of the same rank."
+        "is then asked the same questions. The control removes a random subspace of the same rank."
     )
     return Section(["erase"], "Erasing the subspace", opening, [panel])

@@ -63,7 +63,8 @@ def _weights_and_means(rows: Rows, layer: int) -> View:
     ]
     note = (
         "The score is the worst opposition within a pair, less the largest cosine between two axes. "
-        "Three opposed, orthogonal axes score 1. Both kinds of direction are fitted on the test objects."
+        "Three opposed, orthogonal axes score 1. Both kinds of direction are fitted on the test objects. "
+        "The verdicts on geometry rest on the weights' score, at the layer that each verdict names."
     )
     return compared("Weights and means", facets, note, columns=2)
 
@@ -88,7 +89,7 @@ def _boundaries(source: Source, rows: Rows, layer: int) -> View:
             traces += planes.bisector(vectors[one], vectors[one + 1], 3 * half, source.sides[one].colour)
         plots.append(planes.plane(CONDITIONS[name].name, traces, half))
     accuracy = items(source.measured("inverse", metric="boundary_accuracy", site=layer), "")
-    tables = [table("Sentences on the right side of their line", [facet("", SHARE, accuracy)])]
+    tables = [table("Sentences on their own side of the line", [facet("", SHARE, accuracy)])]
     note = f"The paper draws these lines for {LLAMA_3B.name} at layer 24 (Figure 8), and gives no accuracy."
     return View(figure(plots, source.sides[:4], 140, 5), tables, note)
 
@@ -101,7 +102,7 @@ def geometry_section(source: Source) -> Section:
             "opposites",
             "Are opposites opposed?",
             "Each dot is the cosine between one direction and the negative of its opposite, so 1 is exactly opposed; "
-            "a PCA of so few vectors pushes any pair toward 1.",
+            "a PCA of so few vectors can push any pair toward 1.",
             _pairs(source, "inverse", 1),
         ),
         Panel(

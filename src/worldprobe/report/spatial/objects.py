@@ -22,7 +22,7 @@ def _clouds(source: Source, rows: Rows, layer: int) -> View:
         for number, side in enumerate(source.sides[: len(record["items"])]):
             chosen = [at for at, label in enumerate(record["labels"]) if label == number]
             names = [f"{record['objects'][at]} (stated: {source.sides_in(name)[number].name})" for at in chosen]
-            traces.append(planes.cloud(side, [record["points"][at] for at in chosen], names))
+            traces.append(planes.cloud(side, [record["points"][at] for at in chosen], hovertext=names))
         plots.append(planes.plane(CONDITIONS[name].name, traces, planes.reach(record["points"])))
     return View(figure(plots, source.sides[:4], 140, 5))
 
@@ -38,7 +38,7 @@ def _scores(source: Source, dimensions: int, rows: Rows, layer: int) -> View:
     facets = [
         facet("Cosine with the direction of the object's side", COSINE, aligned, 0, alignment),
         facet("Purity of k-means clusters", SHARE, pure, 1 / (2 * dimensions), purity),
-        facet("Mirroring", COSINE, {"First against minus second": rows.where(metric="mirror_cosine")}, 0),
+        facet("Mirroring", COSINE, {"First object, second reversed": rows.where(metric="mirror_cosine")}, 0),
         facet("Variance explained", SHARE, {"Top three components": rows.where(metric="variance_explained")}),
     ]
     sides = [facet(name, COSINE, items(own, "Mean")) for name, own in cosines.each("tokens", _MENTIONS).items()]

@@ -49,13 +49,13 @@ def _drawn(rows: Rows, layer: int) -> View:
     half = 1.15 * planes.reach(true + decoded[CONDITIONS["model"].name])
     label = {"mode": "markers+text", "textposition": "top center", "textfont": {"size": 11, "color": INK}}
     marks = [
-        planes.cloud(one, [at], size=11, opacity=1, text=[name], **label)
+        planes.cloud(one, [at], 11, opacity=1, text=[name], **label)
         for one, at, name in zip(key, true, scene["objects"], strict=True)
     ]
     plots = [planes.plane("True scene", marks, half)]
     for title, places in decoded.items():
         traces = [planes.segment(one, other, FAINT) for one, other in zip(true, places, strict=True)]
-        traces += [planes.cloud(one, [at], size=11, opacity=1) for one, at in zip(key, places, strict=True)]
+        traces += [planes.cloud(one, [at], 11, opacity=1) for one, at in zip(key, places, strict=True)]
         plots.append(planes.plane(f"Decoded: {title.lower()}", traces, max(half, planes.reach(places))))
     return View(figure(plots, key, 140), note=f"“{scene['text']}”")
 

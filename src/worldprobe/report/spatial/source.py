@@ -25,7 +25,7 @@ CONDITIONS = {
         "Random", RED, "cross", "dash", "The same push, edit or erasure, as large but in random directions."
     ),
     "answer_word": Series(
-        "Answer word", SKY, "triangle-down", "dot", "A push along the answer word's output direction: needs no map."
+        "Answer word", SKY, "triangle-down", "dot", "A push along the answer word's output direction, and no more."
     ),
     "unsteered": Series("Unsteered", SLATE, "circle-open", "dot", "The same questions, with nothing added."),
     "unedited": Series("Unedited", SLATE, "circle-open", "dot", "The same questions, with nothing edited or erased."),

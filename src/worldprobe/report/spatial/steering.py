@@ -101,7 +101,7 @@ def _section(source: Source, experiment: str, title: str, opening: str) -> Secti
             f"{experiment}-paper",
             "The paper's protocol",
             "Each dot is the share of answers that name the target, with a Wilson interval, when the direction is "
-            "taken from the statement's last word as in the paper's Figure 4.",
+            "taken from the statement's last word as in the paper's Figure 4, which names no layer.",
             _protocol(source, experiment, "paper"),
         ),
         Panel(

@@ -11,17 +11,23 @@ from worldprobe.runs.folder import Run
 _CLAUSES = {
     "decodable": "the stated relation can be read from the model's states",
     "geometric": "the relations form three axes at right angles",
-    "learned": "training gave it such axes",
-    "specific": "its directions are about space and not about any opposites",
-    "bound": "it tracks which object is on which side",
-    "relational": "it places objects that were never mentioned together",
-    "causal": "its answers follow an edit to the scene",
+    "learned": "training produced such axes",
+    "specific": "the directions are about space and not about any opposites",
+    "bound": "the model tracks which object is on which side",
+    "relational": "the model places objects that were never mentioned together",
+    "causal": "the model's answers follow an edit to the scene",
 }
 _OPENINGS = {
-    "supported": ("The run shows", "that", "and"),
-    "not supported": ("It finds too little sign", "that", "or"),
-    "inconclusive": ("It cannot tell", "whether", "or"),
-    "not run": ("It did not test", "whether", "or"),
+    "supported": ("shows", "that", "and"),
+    "not supported": ("finds too little sign", "that", "or"),
+    "inconclusive": ("cannot tell", "whether", "or"),
+    "not run": ("did not test", "whether", "or"),
+}
+_UNANIMOUS = {
+    "supported": "All {} claims are supported.",
+    "not supported": "None of the {} claims is supported.",
+    "inconclusive": "All {} claims are inconclusive.",
+    "not run": "None of the {} claims was tested.",
 }
 # What a network can pass by carrying words forward, with no model of space.
 _EASY = {"decodable", "geometric"}
@@ -42,6 +48,8 @@ def _answer(claims: dict[str, list[str]]) -> str:
         return "This run finds no evidence that the model holds a linear model of space."
     if not refused and not unsettled:
         return "The model passes every test here for a linear model of space."
+    if supported <= _EASY and not refused:
+        return "The model passes tests that need no model of space, and the others are still open."
     if supported <= _EASY:
         return "The model passes only tests that need no model of space."
     if refused:
@@ -53,11 +61,7 @@ def _tally(claims: dict[str, list[str]]) -> str:
     total = sum(map(len, claims.values()))
     counts = [(len(names), verdict) for verdict, names in claims.items() if names]
     if len(counts) == 1:
-        return (
-            f"All {total} claims are {counts[0][1]}."
-            if claims["supported"] or claims["inconclusive"]
-            else (f"None of the {total} claims {'was tested' if claims['not run'] else 'is supported'}.")
-        )
+        return _UNANIMOUS[counts[0][1]].format(total)
     parts = []
     for count, verdict in counts:
         verbs = ("was", "were") if verdict == "not run" else ("is", "are")
@@ -67,12 +71,11 @@ def _tally(claims: dict[str, list[str]]) -> str:
 
 def _findings(claims: dict[str, list[str]]) -> str:
     sentences: list[str] = []
-    for verdict, (opening, link, conjunction) in _OPENINGS.items():
+    for verdict, (verb, link, conjunction) in _OPENINGS.items():
         if clauses := [f"{link} {_CLAUSES[name]}" for name in claims[verdict] if name in _CLAUSES]:
-            sentences.append(
-                f"{opening if sentences else opening.replace('It', 'The run')} {_listed(clauses, conjunction)}."
-            )
-    return " ".join(sentences)
+            sentences.append(f"{'It' if sentences else 'The run'} {verb} {_listed(clauses, conjunction)}.")
+    # Where all claims fared alike, the tally has said so.
+    return " ".join(sentences) if len(sentences) > 1 else ""
 
 
 def _behaviour(run: Run) -> str:
