@@ -24,6 +24,7 @@ _EMPTY_FIGURES = """async () => {
 class Report:
     def __init__(self, page, path):
         self.page, self.path, self.faults = page, path, []
+        page.set_default_timeout(15_000)
         page.on("console", lambda message: message.type == "error" and self.faults.append(message.text))
         page.on("pageerror", lambda error: self.faults.append(str(error)))
         local = (path.as_uri(), "data:", "blob:")

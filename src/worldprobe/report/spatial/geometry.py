@@ -20,6 +20,11 @@ _DIRECTIONS = {
 }
 _SPACES = {"Full space": None, "2-D PCA": 2, "3-D PCA": 3}
 _MEAN_SIZE = "Mean size, all pairs"
+_SCORES = {
+    "frame_margin": "The verdicts' score",
+    "frame_score": "True pairing, after PCA",
+    "wrong_pairing_score": "Best wrong pairing, after PCA",
+}
 
 
 def _pair_facets(rows: Rows, share: float, metric: str, guide: float) -> list[Facet]:
@@ -45,7 +50,8 @@ def _pairs(source: Source, experiment: str, ideal: float, drawn: list[str] | Non
             Facet(one.title, one.scale, {k: v for k, v in one.lines.items() if not drawn or k in drawn}, one.guide)
             for one in cosines
         ]
-        return View(dots(shown), [table("Cosines", cosines), table("Angles", angles)])
+        scores = table("Score as 3-D axes", [facet("", NUMBER, rows.each("metric", _SCORES))], aside=True)
+        return View(dots(shown), [table("Cosines", cosines), table("Angles", angles), scores])
 
     rows = source.measured(experiment)
     return [one for name, labels in _DIRECTIONS.items() for one in source.by_layer(rows.where(**labels), view, name)]
@@ -53,18 +59,18 @@ def _pairs(source: Source, experiment: str, ideal: float, drawn: list[str] | Non
 
 def _weights_and_means(rows: Rows, layer: int) -> View:
     kinds = rows.each("source", {"ridge": "Probe weights", "means": "Class means"})
-    scores = {"frame_score": "True pairing", "wrong_pairing_score": "Best wrong pairing"}
     facets = [
         facet(f"{name}: opposition in the full space", COSINE, items(own.where(space="raw", metric="cosine"), ""), 1)
         for name, own in kinds.items()
     ]
     facets += [
-        facet(f"{name}: score as 3-D axes", NUMBER, own.each("metric", scores), 1) for name, own in kinds.items()
+        facet(f"{name}: score as 3-D axes", NUMBER, own.each("metric", _SCORES), 1) for name, own in kinds.items()
     ]
     note = (
-        "The score is the worst opposition within a pair, less the largest cosine between two axes. "
-        "Three opposed, orthogonal axes score 1. Both kinds of direction are fitted on the test objects. "
-        "The verdicts on geometry rest on the weights' score, at the layer that each verdict names."
+        "A pairing's score is its worst opposition, less the largest cosine between two axes, so three opposed, "
+        "orthogonal axes score 1. The verdicts' score is the true pairing's lead, at least 0, times the share of "
+        "variance that the PCA keeps; the verdicts use the weights', at the layer that they name. Both kinds of "
+        "direction are fitted on the test objects."
     )
     return compared("Weights and means", facets, note, columns=2)
 

@@ -110,7 +110,8 @@ def space_section(source: Source) -> Section:
         ],
     )
     opening = (
-        "The probe's weights for the six relations, reduced to three dimensions by PCA, and the test objects "
-        "projected into the same space. Compare the controls before trusting the shape."
+        "The weights of the paper's probe for the six relations, reduced to three dimensions by PCA, and the test "
+        "objects projected into the same space. Compare the controls before trusting the shape. The verdicts use a "
+        "ridge probe, whose axes may differ from these."
     )
     return Section(["three-dimensions"], "The space in 3-D", opening, [panel])
