@@ -1,0 +1,80 @@
+"""Saving an agent, and opening one from any of the places where it can be."""
+
+import os
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from worldprobe.dreamer import official
+from worldprobe.dreamer.agent import Agent, agent_from
+from worldprobe.dreamer.architecture import Architecture
+from worldprobe.dreamer.storage import open_tensors, write_tensors
+from worldprobe.errors import InputError
+
+SHIPPED = Path(__file__).with_name("shipped") / "crafter-1m.safetensors"
+FOLDER = "checkpoints"
+_CRAFTER_ACTIONS = 17
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    agent: Agent
+    path: Path
+    environment: str | None  # None where an official checkpoint does not say
+    step: int
+    updates: int
+
+
+def checkpoint_path(run: Path, step: int) -> Path:
+    return run / FOLDER / f"step-{step:09d}.safetensors"
+
+
+def checkpoint_steps(run: Path) -> list[int]:
+    return sorted(int(path.stem.removeprefix("step-")) for path in run.glob(f"{FOLDER}/step-{'[0-9]' * 9}.safetensors"))
+
+
+def save_checkpoint(path: Path, agent: Agent, settings: dict[str, Any], step: int, updates: int) -> None:
+    """The trained weights. The slow critic only serves training, so it is kept with the optimiser."""
+    record = {"architecture": asdict(agent.shape), "settings": settings, "step": step, "updates": updates}
+    write_tensors(path, "agent", agent.trained(), **record)
+
+
+def list_checkpoints(source: str | os.PathLike[str] | None = None) -> list[Path]:
+    """The files of weights under `source`, oldest first. None means the agent that comes with worldprobe."""
+    path = SHIPPED if source is None else Path(source).expanduser()
+    if path.is_file():
+        return [path]
+    if not path.is_dir():
+        raise InputError(f"There is no {path}. Give a run folder or a checkpoint, ours or official.")
+    if (path / official.WEIGHTS).exists():
+        return [path / official.WEIGHTS]
+    run = path.parent if path.name == FOLDER else path
+    if steps := checkpoint_steps(run):
+        return [checkpoint_path(run, step) for step in steps]
+    # Official folders are named by their time, and marked once they are complete.
+    done = sorted([*path.glob("ckpt/*/done"), *path.glob("*/done")])
+    if found := [mark.with_name(official.WEIGHTS) for mark in done if mark.with_name(official.WEIGHTS).exists()]:
+        return found
+    for name in official.OLDER_FILES:
+        if (path / name).exists():
+            raise InputError(
+                f"{path} has an older layout: one {name}, and no ckpt/*/{official.WEIGHTS}. {official.SUPPORTED}"
+            )
+    raise InputError(
+        f"{path} holds no finished checkpoint: neither {FOLDER}/step-*.safetensors nor ckpt/*/{official.WEIGHTS}. "
+        "Give the folder of a training run."
+    )
+
+
+def load_checkpoint(source: str | os.PathLike[str] | None = None) -> Checkpoint:
+    """The newest checkpoint under `source`, on the CPU."""
+    path = list_checkpoints(source)[-1]
+    if path.suffix != ".safetensors":
+        agent, task, step, updates = official.read_official(path)
+        is_crafter = task.startswith("crafter_") if task else agent.shape.actions == _CRAFTER_ACTIONS
+        return Checkpoint(agent, path, "crafter" if is_crafter else task, step, updates)
+    with open_tensors(path, "agent") as stored:
+        record, weights = stored.record, {name: tensor.clone() for name, tensor in stored.items()}
+    weights |= {f"slow{name}": tensor.clone() for name, tensor in weights.items() if name.startswith("val/")}
+    agent = agent_from(Architecture(**record["architecture"]), weights)
+    return Checkpoint(agent, path, record["settings"]["environment"], record["step"], record["updates"])

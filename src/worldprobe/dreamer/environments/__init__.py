@@ -1,0 +1,26 @@
+"""Pixel environments with discrete actions. To add one, implement `Environment` and list it in `_MAKERS`."""
+
+from collections.abc import Callable
+
+from worldprobe.dreamer.environments.interface import Environment
+from worldprobe.dreamer.environments.recall import Recall
+from worldprobe.errors import InputError
+
+
+def _crafter() -> Environment:
+    try:
+        from worldprobe.dreamer.environments.crafter import Crafter
+    except ModuleNotFoundError as error:
+        raise InputError(
+            f"Crafter needs the package {error.name}. In worldprobe's folder, run: pip install '.[crafter]'"
+        ) from error
+    return Crafter()
+
+
+_MAKERS: dict[str, Callable[[], Environment]] = {"crafter": _crafter, "recall": Recall}
+
+
+def make_environment(name: str) -> Environment:
+    if name not in _MAKERS:
+        raise InputError(f"There is no environment {name!r}. Choose from: {', '.join(_MAKERS)}.")
+    return _MAKERS[name]()

@@ -1,0 +1,32 @@
+"""A task that needs memory, and that an agent learns in minutes."""
+
+import numpy as np
+
+from worldprobe.dreamer.environments.interface import Step
+
+_COLOURS = np.array([(255, 0, 0), (0, 255, 0), (0, 0, 255), (255, 255, 0)], np.uint8)
+
+
+class Recall:
+    """A colour shows for one step. After `delay` dark steps the screen turns white, and naming the colour earns 1.
+
+    With no memory the expected return is 1 / `colours`, whatever the policy. The best is 1.
+    """
+
+    def __init__(self, colours: int = 4, delay: int = 4) -> None:
+        self.actions: tuple[str, ...] = ("red", "green", "blue", "yellow")[:colours]
+        self._delay = delay
+        self._cue = self._time = 0
+
+    def reset(self, seed: int) -> Step:
+        self._cue, self._time = int(np.random.default_rng(seed).integers(len(self.actions))), 0
+        return self._show(_COLOURS[self._cue])
+
+    def step(self, action: int) -> Step:
+        self._time += 1
+        if self._time <= self._delay + 1:
+            return self._show(0 if self._time <= self._delay else 255)
+        return self._show(128, reward=float(action == self._cue), over=True)
+
+    def _show(self, colour: np.ndarray | int, reward: float = 0.0, over: bool = False) -> Step:
+        return Step(np.full((64, 64, 3), colour, np.uint8), reward, over, over, {"cue": self._cue})

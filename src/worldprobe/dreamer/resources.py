@@ -1,0 +1,41 @@
+"""Refusing, before it starts, a run that would end for want of memory or disk."""
+
+import math
+from pathlib import Path
+
+import psutil
+import torch
+
+from worldprobe.dreamer.agent import weight_shapes
+from worldprobe.dreamer.architecture import Architecture, architecture_of
+from worldprobe.dreamer.losses import HORIZON
+from worldprobe.dreamer.replay import row_bytes
+from worldprobe.dreamer.settings import Settings
+from worldprobe.dreamer.trainer import replay_rows
+from worldprobe.errors import InputError
+from worldprobe.runs.files import require_disk
+
+
+def require_room(settings: Settings, actions: int, folder: Path, done: int, device: torch.device) -> None:
+    shape = architecture_of(settings.size, actions)
+    weights = 4 * sum(map(math.prod, weight_shapes(shape).values()))
+    rows = replay_rows(settings, shape)
+    replay = rows * row_bytes(shape)
+    # Weights, gradients, two moments, and the optimiser's two temporaries. On a GPU the host only copies them to save.
+    update = 6 * weights + (_activation_bytes(shape, settings) if device.type == "cpu" else 0)
+    free = psutil.virtual_memory().available
+    if replay + update > free:
+        raise InputError(
+            f"This run needs about {replay / 2**30:.1f} GiB of memory for its replay and {update / 2**30:.1f} for the "
+            f"agent, and {free / 2**30:.1f} is free. Lower --replay-gib, --size or --batch-size."
+        )
+    checkpoints = (settings.steps - done) // settings.checkpoint_every + 2
+    # During a save, the old state and the old context lie beside the new.
+    needed = (rows - min(done, rows)) * row_bytes(shape) + rows * 2 * shape.deter + (checkpoints + 6) * weights
+    require_disk(folder, needed, "Lower --replay-gib, raise --checkpoint-every, or choose another --out.")
+
+
+def _activation_bytes(shape: Architecture, settings: Settings) -> int:
+    """Roughly what the backward pass keeps: feature maps, imagined features, and the steps of the recurrent core."""
+    floats = 50_000 * shape.depth + 60_000 + (HORIZON + 1) * (shape.deter + 2 * shape.stoch) + 16 * shape.deter
+    return 4 * floats * settings.batch_size * settings.batch_length

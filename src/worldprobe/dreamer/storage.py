@@ -1,0 +1,59 @@
+"""Our one kind of binary file: safetensors, with a versioned JSON record in its header."""
+
+import json
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save
+from torch import Tensor
+
+from worldprobe.errors import InputError
+from worldprobe.runs.files import write_whole
+
+FORMATS = {"agent": 1, "recording": 1, "training state": 1, "replay": 1}
+
+
+def write_tensors(path: Path, kind: str, tensors: Mapping[str, Tensor], **record: Any) -> None:
+    header = json.dumps({"kind": kind, "format": FORMATS[kind], **record}, allow_nan=False)
+    on_host = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
+    write_whole(path, save(on_host, metadata={"worldprobe": header}))
+
+
+class Stored(Mapping[str, Tensor]):
+    """A file's `record`, and its tensors, each read when it is asked for."""
+
+    def __init__(self, file: Any, record: dict[str, Any]) -> None:
+        self._file, self.record = file, record
+
+    def __getitem__(self, name: str) -> Tensor:
+        return self._file.get_tensor(name)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._file.keys())
+
+    def __len__(self) -> int:
+        return len(self._file.keys())
+
+
+@contextmanager
+def open_tensors(path: Path, kind: str) -> Iterator[Stored]:
+    try:
+        file = safe_open(path, framework="pt")
+    except (OSError, SafetensorError) as error:
+        raise InputError(f"{path} is missing or damaged. Check the path, or restore the file from a copy.") from error
+    with file:
+        try:
+            record = json.loads(file.metadata()["worldprobe"])
+            found, version = record["kind"], int(record["format"])
+        except (TypeError, KeyError, ValueError):
+            found = None
+        if found != kind:
+            raise InputError(f"{path} is not a worldprobe {kind} file. Check the path.")
+        if version > FORMATS[kind]:
+            raise InputError(
+                f"{path} has format {version}, and this release reads up to {FORMATS[kind]}. Upgrade worldprobe."
+            )
+        yield Stored(file, record)

@@ -1,0 +1,117 @@
+"""A run in memory: acting and learning in turn, and the state from which it can carry on."""
+
+import math
+import time
+from dataclasses import asdict
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from worldprobe.dreamer.agent import new_agent
+from worldprobe.dreamer.architecture import Architecture, architecture_of
+from worldprobe.dreamer.distributions import stream, stream_seed
+from worldprobe.dreamer.dynamics import State
+from worldprobe.dreamer.environments.interface import Environment
+from worldprobe.dreamer.learner import FIGURES, Learner
+from worldprobe.dreamer.losses import Luck
+from worldprobe.dreamer.metrics import Metrics
+from worldprobe.dreamer.playing import AgentPolicy, Frame, Player
+from worldprobe.dreamer.replay import Replay, row_bytes
+from worldprobe.dreamer.settings import Settings
+from worldprobe.dreamer.storage import open_tensors, write_tensors
+from worldprobe.errors import InputError
+
+STATE = "state.safetensors"
+_MOST_ROWS = 5_000_000
+
+
+def rows_before_learning(settings: Settings) -> int:
+    """Updates begin once there are as many windows as a batch has steps."""
+    return (settings.batch_size + 1) * settings.batch_length
+
+
+def replay_rows(settings: Settings, shape: Architecture) -> int:
+    rows = _MOST_ROWS
+    if settings.replay_gib is not None:
+        rows = min(rows, int(settings.replay_gib * 2**30) // row_bytes(shape))
+    if rows < (least := rows_before_learning(settings)):
+        raise InputError(
+            f"A replay of {settings.replay_gib} GiB holds {rows:,} steps, and learning needs {least:,}. "
+            f"Give --replay-gib {math.ceil(least * row_bytes(shape) / 2**30 * 1000) / 1000} or more."
+        )
+    # A ring that never fills holds the same rows in the same places at any size, so a run can be extended.
+    return min(rows, settings.steps)
+
+
+class Trainer:
+    def __init__(self, settings: Settings, environment: Environment, device: torch.device) -> None:
+        shape = architecture_of(settings.size, len(environment.actions))
+        self.settings = settings
+        self.agent = new_agent(shape, settings.seed).to(device)
+        self.learner = Learner(self.agent, settings.learning_rate, settings.warmup, settings.entropy_bonus)
+        self.replay = Replay(shape, replay_rows(settings, shape), settings.batch_length)
+        self.policy = AgentPolicy(self.agent)
+        self.player = Player(environment, self.policy, settings.seed, "training")
+        self.metrics = Metrics()
+        self.updates = 0
+
+    @property
+    def step(self) -> int:
+        return self.replay.added
+
+    def advance(self) -> Frame:
+        """One step of the environment, and the updates that fall due with it."""
+        settings, frame = self.settings, self.player.step()
+        self.replay.add(frame, self.policy.state)
+        self.metrics.add_step(frame.row)
+        replayed = (self.step - rows_before_learning(settings)) * settings.train_ratio
+        while self.updates * settings.batch_size * settings.batch_length <= replayed:
+            self._update()
+        return frame
+
+    def _update(self) -> None:
+        start, settings, device = time.perf_counter(), self.settings, self.agent.device
+        random = np.random.default_rng(stream_seed(settings.seed, "replay", self.updates))
+        batch, places = self.replay.sample(settings.batch_size, random, device)
+        generator = stream(settings.seed, "update", self.updates, device)
+        outcome = self.learner.update(batch, Luck.draw(generator, self.agent.shape, *places.shape))
+        figures = dict(zip(FIGURES, outcome.figures.tolist(), strict=True))
+        if broken := [name for name, value in figures.items() if not math.isfinite(value)]:
+            raise InputError(
+                f"Training diverged: {broken[0]} is {figures[broken[0]]} at update {self.updates + 1:,}. "
+                f"Start another run with a --learning-rate below {settings.learning_rate:g}."
+            )
+        self.replay.set_context(places, State(outcome.deter, outcome.stoch))
+        self.updates += 1
+        self.metrics.add_update(figures | {"update_seconds": time.perf_counter() - start})
+
+    def save(self, folder: Path) -> None:
+        """The state file names the replay's files, so writing it is the one act that commits a save."""
+        write_tensors(
+            folder / STATE,
+            "training state",
+            self.learner.tensors() | self.policy.state._asdict(),
+            replay=self.replay.save(folder),
+            updates=self.updates,
+            episode=self.player.episode,
+            actions=self.player.actions,
+            metrics=asdict(self.metrics),
+        )
+        self.replay.prune(folder)
+
+    def restore(self, folder: Path) -> None:
+        with open_tensors(folder / STATE, "training state") as stored:
+            record = stored.record
+            self.learner.restore(stored)
+            self.policy.state = State(*(stored[name].to(self.agent.device, copy=True) for name in State._fields))
+        self.replay.restore(folder, record["replay"])
+        self.player.return_to(record["episode"], record["actions"])
+        self.updates, self.metrics = record["updates"], Metrics(**record["metrics"])
+
+
+def saved_step(folder: Path) -> int | None:
+    if not (folder / STATE).exists():
+        return None
+    with open_tensors(folder / STATE, "training state") as stored:
+        return stored.record["replay"]["added"]

@@ -1,0 +1,165 @@
+"""A run on disk: its folder, what is kept along the way, and stopping and resuming."""
+
+import json
+import logging
+import platform
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from worldprobe.dreamer.checkpoints import checkpoint_path, checkpoint_steps, save_checkpoint
+from worldprobe.dreamer.environments import make_environment
+from worldprobe.dreamer.learner import FIGURES
+from worldprobe.dreamer.playing import Frame
+from worldprobe.dreamer.recording import Recording
+from worldprobe.dreamer.resources import require_room
+from worldprobe.dreamer.settings import SCHEDULE, Settings
+from worldprobe.dreamer.trainer import Trainer, saved_step
+from worldprobe.errors import InputError
+from worldprobe.runs.files import claim, read_versioned, write_json, write_whole
+from worldprobe.runs.progress import progress
+
+log = logging.getLogger("worldprobe")
+
+FORMAT = 1
+RECORD = "training.json"
+PROBING_SET = "probing.safetensors"
+PROBE_EVERY = 100
+_RESUME = "resume"
+
+
+def train(settings: Settings, folder: Path, device: torch.device) -> None:
+    environment = make_environment(settings.environment)
+    with claim(folder, RECORD):
+        _require_same(folder, settings)
+        saved, kept = saved_step(folder / _RESUME), checkpoint_steps(folder)
+        if settings.steps in kept and saved in (None, kept[-1]):
+            log.info("%s has already trained for %s steps. Give more --steps to go on.", folder, f"{kept[-1]:,}")
+            return
+        if saved is None and kept:
+            raise InputError(f"{folder} has lost its {_RESUME} folder, and cannot go on. Choose another with --out.")
+        if saved is not None and saved > settings.steps:
+            raise InputError(f"{folder} is already at step {saved:,}. Give more --steps, or another folder with --out.")
+        require_room(settings, len(environment.actions), folder, saved or 0, device)
+        versions = {name: version(name) for name in ("worldprobe", "torch", "numpy")}
+        versions["python"] = platform.python_version()
+        record = {"settings": asdict(settings), "device": str(device), "threads": torch.get_num_threads()}
+        write_json(folder / RECORD, {"format": FORMAT, **record, "versions": versions})
+
+        run = _Run(Trainer(settings, environment, device), folder)
+        what = f"size {settings.size} on {settings.environment}, on {device}, in {folder}"
+        if saved is None:
+            log.info("Training for %s steps: %s", f"{settings.steps:,}", what)
+            run.save()
+        else:
+            log.info("Resuming at step %s of %s: %s", f"{saved:,}", f"{settings.steps:,}", what)
+            run.restore()
+        run.finish()
+
+
+def _require_same(folder: Path, settings: Settings) -> None:
+    if not (folder / RECORD).exists():
+        return
+    held = read_versioned(folder / RECORD, FORMAT).get("settings", {})
+    changes = [
+        f"{name} is {held.get(name)}, not {value}"
+        for name, value in asdict(settings).items()
+        if name not in SCHEDULE and held.get(name) != value
+    ]
+    if changes:
+        raise InputError(f"{folder} holds another run ({'; '.join(changes)}). Choose another folder with --out.")
+
+
+class _Run:
+    def __init__(self, trainer: Trainer, folder: Path) -> None:
+        self.trainer, self.settings, self.folder = trainer, trainer.settings, folder
+        self.probing: list[Frame] = []
+        self.saved_at = time.monotonic()
+
+    def finish(self) -> None:
+        trainer, settings = self.trainer, self.settings
+        # A run that was killed between saving its state and its checkpoint gets that checkpoint now.
+        self._keep_checkpoint_if_due()
+        with _patient_interrupt() as interrupted, progress("Training", settings.steps, trainer.step) as advance:
+            while trainer.step < settings.steps:
+                frame = trainer.advance()
+                if trainer.step % PROBE_EVERY == 0:
+                    self.probing.append(Frame(frame.image, {"step": trainer.step} | frame.row))
+                if self._due(settings.log_every):
+                    line = trainer.metrics.close_line(trainer.step, trainer.updates, ("update_seconds", *FIGURES))
+                    self._write_metrics()
+                    log.info(_describe(line))
+                stopping, overdue = interrupted.is_set(), time.monotonic() - self.saved_at > settings.save_seconds
+                if stopping or overdue or self._due(settings.checkpoint_every):
+                    self.save()
+                    self._keep_checkpoint_if_due()
+                if stopping:
+                    log.info("Stopped and saved at step %s. Run the same command to carry on.", f"{trainer.step:,}")
+                    raise KeyboardInterrupt
+                advance(1)
+
+    def save(self) -> None:
+        # The probing set goes first: one that is ahead of the state can be cut back, and one that is behind is lost.
+        if self.probing:
+            Recording.of(self.probing).save(self.folder / PROBING_SET)
+        self.trainer.save(self.folder / _RESUME)
+        self.saved_at = time.monotonic()
+
+    def restore(self) -> None:
+        self.trainer.restore(self.folder / _RESUME)
+        if frames := self.trainer.step // PROBE_EVERY:
+            self.probing = Recording.load(self.folder / PROBING_SET).frames()[:frames]
+        self._write_metrics()
+
+    def _due(self, every: int) -> bool:
+        return self.trainer.step % every == 0 or self.trainer.step == self.settings.steps
+
+    def _keep_checkpoint_if_due(self) -> None:
+        trainer = self.trainer
+        if self._due(self.settings.checkpoint_every):
+            path = checkpoint_path(self.folder, trainer.step)
+            save_checkpoint(path, trainer.agent, asdict(self.settings), trainer.step, trainer.updates)
+
+    def _write_metrics(self) -> None:
+        lines = "".join(json.dumps(line) + "\n" for line in self.trainer.metrics.lines)
+        write_whole(self.folder / "metrics.jsonl", lines.encode())
+
+
+def _describe(line: dict[str, Any]) -> str:
+    shown = {
+        "step": "step {:>9,}",
+        "updates": "updates {:>7,}",
+        "update_seconds": "{:.2f} s each",
+        "loss_image": "image loss {:6.1f}",
+        "return": "return {:5.2f}",
+        "score": "score {:.2f}",
+    }
+    return "  ".join(form.format(line[name]) for name, form in shown.items() if line[name] is not None)
+
+
+@contextmanager
+def _patient_interrupt() -> Iterator[threading.Event]:
+    """The first Ctrl-C only sets the event, so that the run can stop between two steps. A second stops it at once."""
+    event = threading.Event()
+    previous = signal.getsignal(signal.SIGINT)
+    if threading.current_thread() is not threading.main_thread() or not callable(previous):
+        yield event
+        return
+
+    def note(*_: object) -> None:
+        event.set()
+        signal.signal(signal.SIGINT, previous)
+
+    signal.signal(signal.SIGINT, note)
+    try:
+        yield event
+    finally:
+        signal.signal(signal.SIGINT, previous)

@@ -1,0 +1,45 @@
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from worldprobe.dreamer.official import read_official
+
+REFERENCE = Path(__file__).parent / "reference"
+
+
+@pytest.fixture(scope="session")
+def official_run():
+    return REFERENCE / "run"
+
+
+@pytest.fixture(scope="session")
+def official_weights(official_run):
+    return next(official_run.glob("ckpt/*/agent.pkl"))
+
+
+@pytest.fixture
+def agent(official_weights):
+    return read_official(official_weights)[0]
+
+
+def _arrays(name):
+    with np.load(REFERENCE / f"{name}.npz") as file:
+        tensors = {key: torch.from_numpy(file[key]) for key in file}
+    return {key: tensor.long() if tensor.dtype == torch.int32 else tensor for key, tensor in tensors.items()}
+
+
+@pytest.fixture(scope="session")
+def sequence():
+    return _arrays("sequence")
+
+
+@pytest.fixture(scope="session")
+def update():
+    return _arrays("update")
+
+
+@pytest.fixture(scope="session")
+def functions():
+    return _arrays("functions")
