@@ -11,6 +11,7 @@ from worldprobe.errors import InputError
 if _TYPE_CHECKING:
     from worldprobe.analysis.ridge import RidgeProbe, fit_least_squares, fit_ridge
     from worldprobe.analysis.trained import MLPProbe, SoftmaxProbe, fit_mlp, fit_softmax
+    from worldprobe.api.dreamer import evaluate_dreamer, train_dreamer
     from worldprobe.api.results import Results, load_run, write_report
     from worldprobe.api.spatial import spatial
     from worldprobe.language.capture import capture
@@ -29,6 +30,7 @@ __all__ = [
     "RidgeProbe",
     "SoftmaxProbe",
     "capture",
+    "evaluate_dreamer",
     "fit_least_squares",
     "fit_mlp",
     "fit_ridge",
@@ -40,6 +42,7 @@ __all__ = [
     "score",
     "spatial",
     "steer",
+    "train_dreamer",
     "write_report",
 ]
 
@@ -47,6 +50,7 @@ __all__ = [
 _MODULES = {
     "analysis.ridge": ("RidgeProbe", "fit_least_squares", "fit_ridge"),
     "analysis.trained": ("MLPProbe", "SoftmaxProbe", "fit_mlp", "fit_softmax"),
+    "api.dreamer": ("evaluate_dreamer", "train_dreamer"),
     "api.results": ("Results", "load_run", "write_report"),
     "api.spatial": ("spatial",),
     "language.capture": ("capture",),

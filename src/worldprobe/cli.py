@@ -2,6 +2,7 @@
 
 import logging
 import os
+import shlex
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -72,6 +73,71 @@ def report(run: Annotated[Path, typer.Argument(help="A run folder.")]) -> None:
     from worldprobe.api.results import write_report
 
     print(write_report(run))
+
+
+dreamer = typer.Typer(help="Train and evaluate DreamerV3 agents.", no_args_is_help=True)
+app.add_typer(dreamer, name="dreamer")
+
+
+def _overrides(text: str) -> typer.models.OptionInfo:
+    return typer.Option(help=text, show_default="the preset's")
+
+
+@dreamer.command()
+def train(
+    out: Annotated[
+        Path | None, typer.Option(help="The run folder.", show_default="runs/dreamer-ENVIRONMENT-SIZE-PRESET")
+    ] = None,
+    preset: Annotated[
+        str, typer.Option(help="smoke (seconds), quick (under an hour) or paper (the official settings, for a GPU).")
+    ] = "quick",
+    environment: Annotated[str, typer.Option(help="crafter, or recall (a small test of memory).")] = "crafter",
+    size: Annotated[str | None, _overrides("1m, 12m, 25m, 50m, 100m, 200m or 400m; or tiny.")] = None,
+    steps: Annotated[int | None, _overrides("Steps of the environment. More extend a finished run.")] = None,
+    seed: Annotated[int, typer.Option(help="Fixes the weights, the maps and every draw.")] = 0,
+    device: Annotated[str | None, typer.Option(help="cpu, cuda or cuda:N.", show_default="the best present")] = None,
+    batch_size: Annotated[int | None, _overrides("Sequences in an update.")] = None,
+    batch_length: Annotated[int | None, _overrides("Steps in a sequence.")] = None,
+    train_ratio: Annotated[float | None, _overrides("Replayed steps for each step of the environment.")] = None,
+    learning_rate: Annotated[float | None, _overrides("After the warm-up.")] = None,
+    replay_gib: Annotated[float | None, _overrides("The most memory for the replay. Old steps leave first.")] = None,
+    checkpoint_every: Annotated[int | None, _overrides("Steps between the checkpoints that are kept.")] = None,
+) -> None:
+    """Train an agent. Run it again to carry on after an interruption."""
+    from worldprobe.api.dreamer import train_dreamer
+
+    folder = train_dreamer(
+        out=out,
+        preset=preset,
+        environment=environment,
+        size=size,
+        steps=steps,
+        seed=seed,
+        device=device,
+        batch_size=batch_size,
+        batch_length=batch_length,
+        train_ratio=train_ratio,
+        learning_rate=learning_rate,
+        replay_gib=replay_gib,
+        checkpoint_every=checkpoint_every,
+    )
+    print(f"\nTo see how well it plays: worldprobe dreamer evaluate {shlex.quote(str(folder))}")
+
+
+@dreamer.command()
+def evaluate(
+    checkpoint: Annotated[
+        Path | None,
+        typer.Argument(help="A run folder or a checkpoint, ours or official.", show_default="the agent in the package"),
+    ] = None,
+    episodes: Annotated[int, typer.Option(help="For the agent, and as many for a random policy.")] = 100,
+    seed: Annotated[int, typer.Option(help="Fixes the maps and every draw.")] = 0,
+    device: Annotated[str | None, typer.Option(help="cpu, cuda or cuda:N.", show_default="the best present")] = None,
+) -> None:
+    """Print an agent's score, return and prediction error on fresh episodes, beside their baselines."""
+    from worldprobe.api.dreamer import describe_evaluation, evaluate_dreamer
+
+    print(f"\n{describe_evaluation(evaluate_dreamer(checkpoint, episodes=episodes, seed=seed, device=device))}")
 
 
 def main() -> None:

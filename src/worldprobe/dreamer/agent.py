@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from worldprobe.dreamer.architecture import Architecture
-from worldprobe.dreamer.distributions import BINS, draw_luck, sample, stream
+from worldprobe.dreamer.distributions import BINS, stream
 from worldprobe.dreamer.dynamics import Dynamics, State
 from worldprobe.dreamer.layers import Dense, NormSiLU, Weights
 from worldprobe.dreamer.vision import Decoder, Encoder
@@ -54,22 +54,22 @@ class Agent(nn.Module):
     def trained(self) -> dict[str, Tensor]:
         return {name: tensor for name, tensor in self.weights().items() if not name.startswith("slowval/")}
 
-    @torch.no_grad()
-    def act(
-        self, state: State, image: Tensor, previous: int, is_first: bool, generator: torch.Generator
-    ) -> tuple[State, int]:
-        """See one uint8 `image` (64, 64, 3), reached from `state` (1, ...) by `previous`, and draw an action."""
-        shape, device = self.shape, self.device
-        luck = draw_luck(generator, shape.stoch + shape.actions).to(device)
-        states, _ = self.dyn.observe(
-            state,
-            self.enc(image.to(device)[None, None]),
-            torch.tensor([[previous]], device=device),
-            torch.tensor([[is_first]], device=device),
-            luck[: shape.stoch].view(1, 1, shape.latents, shape.classes),
-        )
+    @torch.inference_mode()
+    def act(self, state: State, images: Tensor, previous: Tensor, is_first: Tensor, luck: Tensor) -> tuple[State, Tensor]:
+        """See uint8 `images` (B, 64, 64, 3), reached from `state` by `previous` (B,), and draw actions (B,).
+
+        `luck` is (B, S C + A).
+        """
+        for_latents, for_action = luck.split([self.shape.stoch, self.shape.actions], 1)
+        for_latents = for_latents.unflatten(1, (self.shape.latents, -1))
+        states, _ = self.dyn.observe(state, self.enc(images)[None], previous[None], is_first[None], for_latents[None])
         state = State(states.deter[0], states.stoch[0])
-        return state, int(sample(self.pol(state.features()).softmax(-1), luck[shape.stoch :]).argmax())
+        return state, self.choose(self.pol(state.features()), for_action)
+
+    @staticmethod
+    def choose(logits: Tensor, luck: Tensor) -> Tensor:
+        """Draw actions (...) from the policy's `logits` (..., A). Unlike the latents, they get no uniform share."""
+        return (logits.detach().softmax(-1) * luck).argmax(-1)
 
 
 def new_agent(shape: Architecture, seed: int) -> Agent:

@@ -8,6 +8,7 @@ from typing import Any
 from worldprobe.dreamer import official
 from worldprobe.dreamer.agent import Agent, agent_from
 from worldprobe.dreamer.architecture import Architecture
+from worldprobe.dreamer.environments import ENVIRONMENTS
 from worldprobe.dreamer.storage import open_tensors, write_tensors
 from worldprobe.errors import InputError
 
@@ -23,6 +24,12 @@ class Checkpoint:
     environment: str | None  # None where an official checkpoint does not say
     step: int
     updates: int
+
+    def require_environment(self) -> str:
+        if self.environment not in ENVIRONMENTS:
+            task = f"the task {self.environment}" if self.environment else "a task that is not Crafter"
+            raise InputError(f"{self.path} was trained on {task}. Give an agent for: {', '.join(ENVIRONMENTS)}.")
+        return self.environment
 
 
 def checkpoint_path(run: Path, step: int) -> Path:

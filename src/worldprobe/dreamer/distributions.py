@@ -36,7 +36,10 @@ def sample(probabilities: Tensor, luck: Tensor) -> Tensor:
 
 def latent_probabilities(logits: Tensor) -> Tensor:
     """(..., S, C) to the same, mixed with a little of the uniform distribution."""
-    return logits.float().softmax(-1) * (1 - UNIFORM_SHARE) + UNIFORM_SHARE / logits.shape[-1]
+    classes = logits.shape[-1]
+    # PyTorch vectorises along the last axis, and a few classes do not fill a vector: this is 8 times as fast for 4.
+    softmax = logits.float().mT.softmax(-2).mT if classes < 16 else logits.float().softmax(-1)
+    return softmax * (1 - UNIFORM_SHARE) + UNIFORM_SHARE / classes
 
 
 def divergence(p: Tensor, q: Tensor) -> Tensor:

@@ -4,6 +4,7 @@ Parameters are float32. A layer computes in the dtype of its input.
 """
 
 import math
+from functools import cache
 from typing import Any
 
 import torch
@@ -30,7 +31,8 @@ class Weights(nn.Module):
         self.kernel *= self.gain * _TRUNCATION_GAIN / math.sqrt(math.prod(self.kernel.shape[:-1]))
 
     def cast(self, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-        return self.kernel.to(dtype), self.bias.to(dtype)
+        kernel, bias = self.kernel, self.bias
+        return (kernel, bias) if dtype == kernel.dtype else (kernel.to(dtype), bias.to(dtype))
 
 
 class Dense(Weights):
@@ -39,7 +41,7 @@ class Dense(Weights):
 
     def forward(self, x: Tensor) -> Tensor:
         kernel, bias = self.cast(x.dtype)
-        return F.linear(x, kernel.T, bias)
+        return torch.addmm(bias, x, kernel) if x.ndim == 2 else F.linear(x, kernel.T, bias)
 
 
 class Block(Weights):
@@ -67,13 +69,22 @@ class NormSiLU(nn.Module):
         self.scale = nn.Parameter(torch.ones(width))
 
     def forward(self, x: Tensor) -> Tensor:
+        if x.dtype != torch.float32:
+            return self.forward(x.float()).to(x.dtype)
         if torch.is_grad_enabled():
             return _NormSiLU.apply(x, self.scale)
-        return F.silu((x * _inverse_rms(x.float())).mul_(self.scale), inplace=True).to(x.dtype)
+        return F.silu((x * _inverse_rms(x)).mul_(self.scale), inplace=True)
+
+
+@cache
+def _epsilon(device: torch.device) -> Tensor:
+    """As a tensor, it lets one operation do the work of three. In the time loop, their number is what costs."""
+    return torch.tensor(_NORM_EPSILON, device=device)
 
 
 def _inverse_rms(x: Tensor) -> Tensor:
-    return torch.linalg.vector_norm(x, dim=-1, keepdim=True).square_().div_(x.shape[-1]).add_(_NORM_EPSILON).rsqrt_()
+    length = torch.linalg.vector_norm(x, dim=-1, keepdim=True)
+    return torch.addcmul(_epsilon(x.device), length, length, value=1 / x.shape[-1]).rsqrt_()
 
 
 class _NormSiLU(torch.autograd.Function):
@@ -81,16 +92,16 @@ class _NormSiLU(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, scale: Tensor) -> Tensor:
-        inverse = _inverse_rms(x.float())
+        inverse = _inverse_rms(x)
         unit = x * inverse
         ctx.save_for_backward(unit, inverse, scale)
-        return F.silu(unit * scale, inplace=True).to(x.dtype)
+        return F.silu(unit * scale, inplace=True)
 
     @staticmethod
     def backward(ctx: Any, outer: Tensor) -> tuple[Tensor, Tensor]:
         unit, inverse, scale = ctx.saved_tensors
-        inner = torch.ops.aten.silu_backward(outer.float(), unit * scale)
+        inner = torch.ops.aten.silu_backward(outer, unit * scale)
         product = (inner * unit).reshape(-1, len(scale))
         along = (product @ scale).view(inverse.shape)
         gradient = inner.mul_(scale).addcmul_(unit, along, value=-1 / len(scale)).mul_(inverse)
-        return gradient.to(outer.dtype), product.sum(0)
+        return gradient, product.sum(0)

@@ -110,22 +110,21 @@ def all_losses(
 
 def imagine(agent: Agent, start: State, luck: Luck) -> Rollout:
     """Only the policy's and the critic's logits carry gradients, and only to their own weights."""
-    state = State(start.deter.detach(), start.stoch.detach())
-    acts, predictions = [], []
-    # The heads read each state while it is still in the cache, and the policy's logits serve both to act and to learn.
-    for step in range(len(luck.action) + 1):
-        features = state.features()
-        value_logits = agent.val(features)
-        with torch.no_grad():
-            reward, cont = two_hot_mean(agent.rew(features)), agent.con(features).squeeze(-1).sigmoid()
-        predictions.append((two_hot_mean(value_logits), reward, cont))
-        if step < len(luck.action):
-            logits = agent.pol(features)
-            action = (logits.detach().softmax(-1) * luck.action[step]).argmax(-1)
-            with torch.no_grad():
-                acts.append((action, logits, value_logits, two_hot_mean(agent.slowval(features))))
-            state = agent.dyn.imagine(state, action, luck.prior[step])
-    return Rollout(*(torch.stack(part) for rows in (acts, predictions) for part in zip(*rows, strict=True)))
+    state, states, actions = State(start.deter.detach(), start.stoch.detach()), [], []
+    with torch.inference_mode():
+        for action_luck, prior_luck in zip(luck.action, luck.prior, strict=True):
+            states.append(state.features())
+            actions.append(agent.choose(agent.pol(states[-1]), action_luck))
+            state = agent.dyn.imagine(state, actions[-1], prior_luck)
+    features = torch.stack([*states, state.features()])
+    del states
+    acted_in = features[:-1]
+    value_logits = agent.val(acted_in)
+    with torch.no_grad():
+        value = torch.cat([two_hot_mean(value_logits), two_hot_mean(agent.val(features[-1:]))])
+        slow_value, reward = two_hot_mean(agent.slowval(acted_in)), two_hot_mean(agent.rew(features))
+        cont = agent.con(features).squeeze(-1).sigmoid()
+    return Rollout(torch.stack(actions), agent.pol(acted_in), value_logits, slow_value, value, reward, cont)
 
 
 def behaviour_losses(rollout: Rollout, percentiles: Tensor, entropy_bonus: float) -> Behaviour:

@@ -27,18 +27,19 @@ class Metrics:
     episodes: int = 0
     successes: dict[str, int] = field(default_factory=dict)
     recent: list[dict[str, Any]] = field(default_factory=list)
-    earned: float = 0.0  # in the unfinished episode
+    earned: dict[str, float] = field(default_factory=dict)  # in each unfinished episode
     sums: dict[str, float] = field(default_factory=dict)  # over the `summed` updates since the last line
     summed: int = 0
 
     def add_step(self, row: Mapping[str, Any]) -> None:
-        self.earned += row["reward"]
+        key = str(row["episode"])
+        self.earned[key] = self.earned.get(key, 0.0) + row["reward"]
         if row["is_last"]:
             reached = {name: int(count > 0) for name, count in row.items() if name.startswith(ACHIEVED)}
             self.successes = {name: self.successes.get(name, 0) + success for name, success in reached.items()}
-            episode = {"return": self.earned, "length": row["episode_step"], "reached": list(reached.values())}
+            episode = {"return": self.earned.pop(key), "length": row["episode_step"], "reached": list(reached.values())}
             self.recent = [*self.recent, episode][-_RECENT:]
-            self.episodes, self.earned = self.episodes + 1, 0.0
+            self.episodes += 1
 
     def add_update(self, figures: Mapping[str, float]) -> None:
         self.sums = {name: self.sums.get(name, 0.0) + value for name, value in figures.items()}

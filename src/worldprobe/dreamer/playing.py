@@ -1,18 +1,22 @@
-"""A policy in an environment, one step at a time."""
+"""A policy in several environments side by side. One step of the agent costs about as much for all as for one."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from worldprobe.dreamer.agent import Agent
-from worldprobe.dreamer.distributions import stream, stream_seed
-from worldprobe.dreamer.environments.interface import Environment
+from worldprobe.dreamer.distributions import draw_luck, stream, stream_seed
+from worldprobe.dreamer.environments.interface import Environment, Step
 
 
 class Policy(Protocol):
-    def __call__(self, image: np.ndarray, previous: int, is_first: bool, generator: torch.Generator) -> int: ...
+    def __call__(
+        self, images: Tensor, previous: Tensor, is_first: Tensor, generators: Sequence[torch.Generator]
+    ) -> list[int]:
+        """An action for each of B lanes, from uint8 `images` (B, 64, 64, 3) and the actions (B,) that led to them."""
 
 
 class AgentPolicy:
@@ -21,13 +25,21 @@ class AgentPolicy:
     def __init__(self, agent: Agent) -> None:
         self.agent, self.state = agent, agent.dyn.blank(1)
 
-    def __call__(self, image: np.ndarray, previous: int, is_first: bool, generator: torch.Generator) -> int:
-        self.state, action = self.agent.act(self.state, torch.from_numpy(image), previous, is_first, generator)
-        return action
+    def __call__(
+        self, images: Tensor, previous: Tensor, is_first: Tensor, generators: Sequence[torch.Generator]
+    ) -> list[int]:
+        agent = self.agent
+        if len(self.state.deter) != len(images):
+            self.state = agent.dyn.blank(len(images))
+        luck = torch.stack([draw_luck(generator, agent.shape.stoch + agent.shape.actions) for generator in generators])
+        self.state, actions = agent.act(self.state, *(x.to(agent.device) for x in (images, previous, is_first, luck)))
+        return actions.tolist()
 
 
 def random_policy(actions: int) -> Policy:
-    return lambda image, previous, is_first, generator: int(torch.randint(actions, (), generator=generator))
+    return lambda images, previous, is_first, generators: [
+        int(torch.randint(actions, (), generator=generator)) for generator in generators
+    ]
 
 
 class Frame(NamedTuple):
@@ -37,40 +49,64 @@ class Frame(NamedTuple):
     row: dict[str, Any]
 
 
+class Place(NamedTuple):
+    """Where a lane is. The environment has yet to take the last of the `actions`."""
+
+    episode: int
+    actions: list[int]
+
+
 class Player:
-    """Plays episode after episode. Those of two `purpose`s are unrelated, so evaluation never meets a training map."""
+    """Of B lanes, lane b plays episodes b, b + B, and so on.
 
-    def __init__(self, environment: Environment, policy: Policy, seed: int, purpose: str) -> None:
-        self.environment, self.policy, self.seed, self.purpose = environment, policy, seed, purpose
-        self.episode = 0
-        self.actions: list[int] = []  # of this episode; the environment has yet to take the last
+    An episode's map and draws follow from `seed`, `purpose` and its number. Those of two purposes are unrelated, so
+    evaluation does not repeat the maps of training.
+    """
 
-    def step(self) -> Frame:
-        is_first, previous = not self.actions, self.actions[-1] if self.actions else 0
-        seen = self.environment.reset(self._episode_seed()) if is_first else self.environment.step(previous)
-        generator = stream(self._episode_seed(), "acting", len(self.actions))
-        action = self.policy(seen.image, previous, is_first, generator)
-        row = {
-            "episode": self.episode,
-            "episode_step": len(self.actions),
-            "action": 0 if seen.is_last else action,
-            "reward": seen.reward,
-            "is_first": is_first,
-            "is_last": seen.is_last,
-            "is_terminal": seen.is_terminal,
-        }
-        self.actions.append(action)
-        if seen.is_last:
-            self.episode, self.actions = self.episode + 1, []
-        return Frame(seen.image, row | seen.labels)
+    def __init__(self, environments: Sequence[Environment], policy: Policy, seed: int, purpose: str) -> None:
+        self.environments, self.policy, self.seed, self.purpose = environments, policy, seed, purpose
+        self.places = [Place(lane, []) for lane in range(len(environments))]
 
-    def return_to(self, episode: int, actions: Sequence[int]) -> None:
-        """Bring the environment to where it was, by playing the unfinished episode again."""
-        self.episode, self.actions = episode, list(actions)
+    def step(self, episodes: float = float("inf")) -> list[Frame]:
+        """A frame from each lane. Lanes rest, and give none, once their next episode's number reaches `episodes`."""
+        seen = {lane: self._see(lane) for lane, place in enumerate(self.places) if place.episode < episodes}
+        images = np.zeros((len(self.places), 64, 64, 3), np.uint8)
+        for lane, step in seen.items():
+            images[lane] = step.image
+        chosen = self.policy(
+            torch.from_numpy(images),
+            torch.tensor([actions[-1] if actions else 0 for _, actions in self.places]),
+            torch.tensor([not actions for _, actions in self.places]),
+            [stream(self.seed, f"{self.purpose} {episode}", len(actions)) for episode, actions in self.places],
+        )
+        return [self._note(lane, step, chosen[lane]) for lane, step in seen.items()]
+
+    def return_to(self, places: Sequence[Place]) -> None:
+        """Bring each environment to where it was, by playing its unfinished episode again."""
+        for lane, (episode, actions) in enumerate(places):
+            self.places[lane] = Place(episode, [])
+            for action in actions:
+                self._see(lane)
+                self.places[lane].actions.append(action)
+
+    def _see(self, lane: int) -> Step:
+        environment, (episode, actions) = self.environments[lane], self.places[lane]
         if actions:
-            self.environment.reset(self._episode_seed())
-            for action in actions[:-1]:
-                self.environment.step(action)
+            return environment.step(actions[-1])
+        return environment.reset(stream_seed(self.seed, self.purpose, episode))
 
-    def _episode_seed(self) -> int:
-        return stream_seed(self.seed, self.purpose, self.episode)
+    def _note(self, lane: int, step: Step, action: int) -> Frame:
+        episode, actions = self.places[lane]
+        row = {
+            "episode": episode,
+            "episode_step": len(actions),
+            "action": 0 if step.is_last else action,
+            "reward": step.reward,
+            "is_first": not actions,
+            "is_last": step.is_last,
+            "is_terminal": step.is_terminal,
+        }
+        actions.append(action)
+        if step.is_last:
+            self.places[lane] = Place(episode + len(self.places), [])
+        return Frame(step.image, row | step.labels)

@@ -1,6 +1,7 @@
 """Frames with their labels: whole episodes, or a run's probing set."""
 
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,6 +13,8 @@ from torch import Tensor
 from worldprobe.dreamer.environments.interface import Environment
 from worldprobe.dreamer.playing import Frame, Player, Policy
 from worldprobe.dreamer.storage import open_tensors, write_tensors
+
+_LANES = 10
 
 
 @dataclass(frozen=True)
@@ -41,11 +44,14 @@ class Recording:
             return cls(stored["images"].clone(), rows)
 
 
-def record_episodes(environment: Environment, policy: Policy, episodes: int, seed: int) -> Iterator[Recording]:
-    """One recording for each episode. With one seed, every policy meets the same maps, and none from training."""
-    player = Player(environment, policy, seed, "recording")
-    for _ in range(episodes):
-        frames = [player.step()]
-        while not frames[-1].row["is_last"]:
-            frames.append(player.step())
-        yield Recording.of(frames)
+def record_episodes(
+    make_environment: Callable[[], Environment], policy: Policy, episodes: int, seed: int
+) -> Iterator[Recording]:
+    """One recording for each episode, in order. With one seed, every policy meets the same maps."""
+    player = Player([make_environment() for _ in range(min(episodes, _LANES))], policy, seed, "recording")
+    frames: dict[int, list[Frame]] = defaultdict(list)
+    for episode in range(episodes):
+        while not (frames[episode] and frames[episode][-1].row["is_last"]):
+            for frame in player.step(episodes):
+                frames[frame.row["episode"]].append(frame)
+        yield Recording.of(frames.pop(episode))

@@ -1,5 +1,6 @@
-"""The replay: one stream of rows in a ring, each with the recurrent state that the agent last had there."""
+"""The replay: the lanes' rows, interleaved in a ring, each with the recurrent state that the agent last had there."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -32,36 +33,41 @@ def row_bytes(shape: Architecture) -> int:
 class Replay:
     """Holds the newest `capacity` rows. A window is one row of context, and then `length` rows to train on."""
 
-    def __init__(self, shape: Architecture, capacity: int, length: int) -> None:
-        self.shape, self.capacity, self.window = shape, capacity, length + 1
+    def __init__(self, shape: Architecture, capacity: int, length: int, lanes: int) -> None:
+        self.shape, self.capacity, self.window, self.lanes = shape, capacity, length + 1, lanes
         # The system hands over zeroed pages as they are first written, so memory grows with the rows.
         self.columns = {name: np.zeros((capacity, *size), dtype) for name, (size, dtype) in _layout(shape).items()}
         self.added = 0
-        self._fresh = 0  # where the first window starts that has not yet had its turn
+        self._fresh = 0  # counts the windows that have had their turn as fresh ones
         self._files: dict[str, str] = {}
         self._changed: dict[str, set[int]] = {part: set() for part in _PARTS}
 
     @property
     def windows(self) -> int:
-        return max(0, min(self.added, self.capacity) - self.window + 1)
+        return max(0, min(self.added, self.capacity) - (self.window - 1) * self.lanes)
 
-    def add(self, frame: Frame, state: State) -> None:
-        place = self.added % self.capacity
-        self.columns["image"][place] = frame.image
+    def add(self, frames: Sequence[Frame], states: State) -> None:
+        """A frame from each lane, and the states (lanes, ...) in which the agent saw them."""
+        places = (self.added + np.arange(self.lanes)) % self.capacity
+        self.columns["image"][places] = [frame.image for frame in frames]
         for name in _SCALARS:
-            self.columns[name][place] = frame.row[name]
-        self._changed["frames"].add(place // _CHUNK_ROWS)
-        self.set_context(np.array([place]), state)
-        self.added += 1
+            self.columns[name][places] = [frame.row[name] for frame in frames]
+        self._changed["frames"].update((places // _CHUNK_ROWS).tolist())
+        self.set_context(places, states)
+        self.added += self.lanes
 
     def sample(self, size: int, random: np.random.Generator, device: torch.device) -> tuple[Batch, np.ndarray]:
         """Fresh windows that do not overlap come first, and uniform draws fill up. Also returns the places (T, B)."""
         oldest = max(0, self.added - self.capacity)
-        fresh = range(max(self._fresh, oldest), self.added - self.window + 1, self.window)[:size]
-        if fresh:
-            self._fresh = fresh[-1] + self.window
-        starts = np.array([*fresh, *(oldest + random.integers(self.windows, size=size - len(fresh)))])
-        places = (np.arange(self.window)[:, None] + starts) % self.capacity
+        starts: list[int] = []
+        while len(starts) < size:
+            turn, lane = divmod(self._fresh, self.lanes)
+            if (start := turn * self.window * self.lanes + lane) >= oldest + self.windows:
+                break
+            self._fresh += 1
+            starts += [start] * (start >= oldest)
+        starts += (oldest + random.integers(self.windows, size=size - len(starts))).tolist()
+        places = (self.lanes * np.arange(self.window)[:, None] + starts) % self.capacity
 
         def take(name: str, where: np.ndarray) -> Tensor:
             return torch.from_numpy(self.columns[name][where]).to(device)

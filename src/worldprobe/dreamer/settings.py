@@ -21,6 +21,7 @@ class Settings:
     environment: str = "crafter"
     size: str = "200m"
     seed: int = 0
+    lanes: int = 1  # environments played side by side
     batch_size: int = 16
     batch_length: int = 64
     train_ratio: float = 512.0  # replayed steps for each step of the environment
@@ -37,6 +38,7 @@ class Settings:
 PRESETS = {
     "smoke": Settings(
         size="tiny",
+        lanes=2,
         batch_size=4,
         batch_length=8,
         train_ratio=2.0,
@@ -48,9 +50,10 @@ PRESETS = {
     ),
     "quick": Settings(
         size="1m",
+        lanes=4,
         batch_size=8,
         batch_length=16,
-        train_ratio=7.0,
+        train_ratio=8.0,
         learning_rate=1e-3,
         warmup=100,
         entropy_bonus=3e-3,
@@ -76,7 +79,8 @@ def choose_settings(preset: str, **changes: Any) -> Settings:
     }
     settings = replace(PRESETS[preset], **given)
     architecture_of(settings.size, actions=1)
-    return settings
+    # The lanes step together.
+    return replace(settings, steps=math.ceil(settings.steps / settings.lanes) * settings.lanes)
 
 
 def checked_number(name: str, value: Any, whole: bool, least: int | None = None) -> Any:

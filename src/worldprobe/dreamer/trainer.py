@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 
@@ -16,7 +17,7 @@ from worldprobe.dreamer.environments.interface import Environment
 from worldprobe.dreamer.learner import FIGURES, Learner
 from worldprobe.dreamer.losses import Luck
 from worldprobe.dreamer.metrics import Metrics
-from worldprobe.dreamer.playing import AgentPolicy, Frame, Player
+from worldprobe.dreamer.playing import AgentPolicy, Frame, Place, Player
 from worldprobe.dreamer.replay import Replay, row_bytes
 from worldprobe.dreamer.settings import Settings
 from worldprobe.dreamer.storage import open_tensors, write_tensors
@@ -28,7 +29,7 @@ _MOST_ROWS = 5_000_000
 
 def rows_before_learning(settings: Settings) -> int:
     """Updates begin once there are as many windows as a batch has steps."""
-    return (settings.batch_size + 1) * settings.batch_length
+    return (settings.batch_size + settings.lanes) * settings.batch_length
 
 
 def replay_rows(settings: Settings, shape: Architecture) -> int:
@@ -45,14 +46,14 @@ def replay_rows(settings: Settings, shape: Architecture) -> int:
 
 
 class Trainer:
-    def __init__(self, settings: Settings, environment: Environment, device: torch.device) -> None:
-        shape = architecture_of(settings.size, len(environment.actions))
+    def __init__(self, settings: Settings, environments: Sequence[Environment], device: torch.device) -> None:
+        shape = architecture_of(settings.size, len(environments[0].actions))
         self.settings = settings
         self.agent = new_agent(shape, settings.seed).to(device)
         self.learner = Learner(self.agent, settings.learning_rate, settings.warmup, settings.entropy_bonus)
-        self.replay = Replay(shape, replay_rows(settings, shape), settings.batch_length)
+        self.replay = Replay(shape, replay_rows(settings, shape), settings.batch_length, settings.lanes)
         self.policy = AgentPolicy(self.agent)
-        self.player = Player(environment, self.policy, settings.seed, "training")
+        self.player = Player(environments, self.policy, settings.seed, "training")
         self.metrics = Metrics()
         self.updates = 0
 
@@ -60,17 +61,18 @@ class Trainer:
     def step(self) -> int:
         return self.replay.added
 
-    def advance(self) -> Frame:
-        """One step of the environment, and the updates that fall due with it."""
-        settings, frame = self.settings, self.player.step()
-        self.replay.add(frame, self.policy.state)
-        self.metrics.add_step(frame.row)
+    def advance(self) -> list[Frame]:
+        """One step in each lane, and the updates that fall due with them."""
+        settings, frames = self.settings, self.player.step()
+        self.replay.add(frames, self.policy.state)
+        for frame in frames:
+            self.metrics.add_step(frame.row)
         replayed = (self.step - rows_before_learning(settings)) * settings.train_ratio
         while self.updates * settings.batch_size * settings.batch_length <= replayed:
-            self._update()
-        return frame
+            self.update()
+        return frames
 
-    def _update(self) -> None:
+    def update(self) -> None:
         start, settings, device = time.perf_counter(), self.settings, self.agent.device
         random = np.random.default_rng(stream_seed(settings.seed, "replay", self.updates))
         batch, places = self.replay.sample(settings.batch_size, random, device)
@@ -94,8 +96,7 @@ class Trainer:
             self.learner.tensors() | self.policy.state._asdict(),
             replay=self.replay.save(folder),
             updates=self.updates,
-            episode=self.player.episode,
-            actions=self.player.actions,
+            places=self.player.places,
             metrics=asdict(self.metrics),
         )
         self.replay.prune(folder)
@@ -106,7 +107,7 @@ class Trainer:
             self.learner.restore(stored)
             self.policy.state = State(*(stored[name].to(self.agent.device, copy=True) for name in State._fields))
         self.replay.restore(folder, record["replay"])
-        self.player.return_to(record["episode"], record["actions"])
+        self.player.return_to([Place(*place) for place in record["places"]])
         self.updates, self.metrics = record["updates"], Metrics(**record["metrics"])
 
 

@@ -15,6 +15,7 @@ from typing import Any
 
 import torch
 
+from worldprobe.dreamer.allocator import reusing_memory
 from worldprobe.dreamer.checkpoints import checkpoint_path, checkpoint_steps, save_checkpoint
 from worldprobe.dreamer.environments import make_environment
 from worldprobe.dreamer.learner import FIGURES
@@ -37,7 +38,7 @@ _RESUME = "resume"
 
 
 def train(settings: Settings, folder: Path, device: torch.device) -> None:
-    environment = make_environment(settings.environment)
+    environments = [make_environment(settings.environment) for _ in range(settings.lanes)]
     with claim(folder, RECORD):
         _require_same(folder, settings)
         saved, kept = saved_step(folder / _RESUME), checkpoint_steps(folder)
@@ -48,13 +49,13 @@ def train(settings: Settings, folder: Path, device: torch.device) -> None:
             raise InputError(f"{folder} has lost its {_RESUME} folder, and cannot go on. Choose another with --out.")
         if saved is not None and saved > settings.steps:
             raise InputError(f"{folder} is already at step {saved:,}. Give more --steps, or another folder with --out.")
-        require_room(settings, len(environment.actions), folder, saved or 0, device)
+        require_room(settings, len(environments[0].actions), folder, saved or 0, device)
         versions = {name: version(name) for name in ("worldprobe", "torch", "numpy")}
         versions["python"] = platform.python_version()
         record = {"settings": asdict(settings), "device": str(device), "threads": torch.get_num_threads()}
         write_json(folder / RECORD, {"format": FORMAT, **record, "versions": versions})
 
-        run = _Run(Trainer(settings, environment, device), folder)
+        run = _Run(Trainer(settings, environments, device), folder)
         what = f"size {settings.size} on {settings.environment}, on {device}, in {folder}"
         if saved is None:
             log.info("Training for %s steps: %s", f"{settings.steps:,}", what)
@@ -62,7 +63,8 @@ def train(settings: Settings, folder: Path, device: torch.device) -> None:
         else:
             log.info("Resuming at step %s of %s: %s", f"{saved:,}", f"{settings.steps:,}", what)
             run.restore()
-        run.finish()
+        with reusing_memory():
+            run.finish()
 
 
 def _require_same(folder: Path, settings: Settings) -> None:
@@ -90,9 +92,9 @@ class _Run:
         self._keep_checkpoint_if_due()
         with _patient_interrupt() as interrupted, progress("Training", settings.steps, trainer.step) as advance:
             while trainer.step < settings.steps:
-                frame = trainer.advance()
-                if trainer.step % PROBE_EVERY == 0:
-                    self.probing.append(Frame(frame.image, {"step": trainer.step} | frame.row))
+                for step, frame in enumerate(trainer.advance(), trainer.step - settings.lanes + 1):
+                    if step % PROBE_EVERY == 0:
+                        self.probing.append(Frame(frame.image, {"step": step} | frame.row))
                 if self._due(settings.log_every):
                     line = trainer.metrics.close_line(trainer.step, trainer.updates, ("update_seconds", *FIGURES))
                     self._write_metrics()
@@ -104,7 +106,7 @@ class _Run:
                 if stopping:
                     log.info("Stopped and saved at step %s. Run the same command to carry on.", f"{trainer.step:,}")
                     raise KeyboardInterrupt
-                advance(1)
+                advance(settings.lanes)
 
     def save(self) -> None:
         # The probing set goes first: one that is ahead of the state can be cut back, and one that is behind is lost.
@@ -120,7 +122,7 @@ class _Run:
         self._write_metrics()
 
     def _due(self, every: int) -> bool:
-        return self.trainer.step % every == 0 or self.trainer.step == self.settings.steps
+        return self.trainer.step % every < self.settings.lanes or self.trainer.step == self.settings.steps
 
     def _keep_checkpoint_if_due(self) -> None:
         trainer = self.trainer

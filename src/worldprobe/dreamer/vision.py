@@ -1,6 +1,7 @@
 """The encoder and the decoder. Feature maps are (N, rows, columns, channels) throughout."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -47,6 +48,27 @@ def _shuffle(x: Tensor) -> Tensor:
     return x.reshape(n, rows, columns, 2, -1).transpose(2, 3).reshape(n, 2 * rows, 2 * columns, -1)
 
 
+def _unshuffle(images: Tensor) -> Tensor:
+    """uint8 (N, 64, 64, 3) to (N, 12288) in the decoder's own order, which spares shuffling floats there and back."""
+    pairs = images.reshape(-1, 32, 2, 32, 6).view(torch.int16)  # half as many elements to move
+    return pairs.transpose(2, 3).flatten(1).view(torch.uint8)
+
+
+class _SquaredError(torch.autograd.Function):
+    """The sum over each row of (sigmoid(logits) - pixels / 255)^2, keeping one tensor for the backward pass."""
+
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, pixels: Tensor) -> Tensor:
+        made = logits.sigmoid()
+        error = torch.add(made, pixels.float(), alpha=-1 / 255)
+        ctx.save_for_backward(torch.ops.aten.sigmoid_backward(error, made))
+        return error.square_().sum(1)
+
+    @staticmethod
+    def backward(ctx: Any, outer: Tensor) -> tuple[Tensor, None]:
+        return ctx.saved_tensors[0] * (2 * outer).unsqueeze(1), None
+
+
 class Encoder(nn.Module):
     def __init__(self, shape: Architecture) -> None:
         super().__init__()
@@ -66,7 +88,7 @@ class Encoder(nn.Module):
             for kernel, bias, norm in stages:
                 x = norm(F.max_pool2d(_convolve(x, kernel, bias).permute(0, 3, 1, 2), 2).permute(0, 2, 3, 1))
             tokens.append(x.flatten(1))
-        return torch.cat(tokens).unflatten(0, images.shape[:-3]) if images.ndim > 3 else tokens[0][0]
+        return torch.cat(tokens).view(*images.shape[:-3], -1)
 
 
 class Decoder(nn.Module):
@@ -89,14 +111,15 @@ class Decoder(nn.Module):
 
     def forward(self, deter: Tensor, stoch: Tensor) -> Tensor:
         """(N, D) and (N, S C) to images (N, 64, 64, 3) in [0, 1]."""
-        return torch.cat(list(self._images(deter, stoch)))
+        return torch.cat([_shuffle(logits).sigmoid() for logits in self._logits(deter, stoch)])
 
     def squared_error(self, deter: Tensor, stoch: Tensor, images: Tensor) -> Tensor:
         """Against uint8 `images` (N, 64, 64, 3), summed over each: (N,)."""
-        pairs = zip(self._images(deter, stoch), _chunks(images, self.width), strict=True)
-        return torch.cat([F.mse_loss(made, real.float().div_(255), reduction="none").sum((1, 2, 3)) for made, real in pairs])
+        pairs = zip(self._logits(deter, stoch), _chunks(images, self.width), strict=True)
+        return torch.cat([_SquaredError.apply(logits.flatten(1), _unshuffle(real)) for logits, real in pairs])
 
-    def _images(self, deter: Tensor, stoch: Tensor) -> Iterator[Tensor]:
+    def _logits(self, deter: Tensor, stoch: Tensor) -> Iterator[Tensor]:
+        """Chunks (n, 32, 32, 12), still to be shuffled into images."""
         weights = [
             (_for_torch(_merge_doubling(conv.kernel).to(deter.dtype)), conv.bias.repeat(4).to(deter.dtype))
             for conv in (self.conv2, self.conv1, self.conv0, self.imgout)
@@ -104,4 +127,4 @@ class Decoder(nn.Module):
         for x in _chunks(self.feature_map(deter, stoch), self.width):
             for stage, norm in zip(weights, (self.conv2norm, self.conv1norm, self.conv0norm), strict=False):
                 x = norm(_shuffle(_convolve(x, *stage)))
-            yield _shuffle(_convolve(x, *weights[-1])).float().sigmoid()
+            yield _convolve(x, *weights[-1]).float()

@@ -1,4 +1,4 @@
-"""Pixel environments with discrete actions. To add one, implement `Environment` and list it in `_MAKERS`."""
+"""Pixel environments with discrete actions. To add one, implement `Environment` and list it in `ENVIRONMENTS`."""
 
 from collections.abc import Callable
 
@@ -17,10 +17,10 @@ def _crafter() -> Environment:
     return Crafter()
 
 
-_MAKERS: dict[str, Callable[[], Environment]] = {"crafter": _crafter, "recall": Recall}
+ENVIRONMENTS: dict[str, Callable[[], Environment]] = {"crafter": _crafter, "recall": Recall}
 
 
 def make_environment(name: str) -> Environment:
-    if name not in _MAKERS:
-        raise InputError(f"There is no environment {name!r}. Choose from: {', '.join(_MAKERS)}.")
-    return _MAKERS[name]()
+    if name not in ENVIRONMENTS:
+        raise InputError(f"There is no environment {name!r}. Choose from: {', '.join(ENVIRONMENTS)}.")
+    return ENVIRONMENTS[name]()

@@ -1,0 +1,65 @@
+"""One DreamerV3 update at batch 16 x 64, in float32 on the CPU. Give SheepRL's Python to time it as well.
+
+An update is all that training does for one: sampling, the losses, their gradients, the optimiser, and the new context.
+"""
+
+import resource
+import statistics
+import subprocess
+import sys
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
+from pathlib import Path
+
+import torch
+
+from benchmarks.timing import print_machine, seconds
+from worldprobe.dreamer.allocator import reusing_memory
+from worldprobe.dreamer.environments import make_environment
+from worldprobe.dreamer.settings import Settings
+from worldprobe.dreamer.trainer import Trainer, rows_before_learning
+
+ROUNDS = {"1m": 9, "12m": 3}
+# The official JAX code at size 1m, measured once, on two cores with this matmul rate.
+OFFICIAL_SECONDS, OFFICIAL_GFLOPS = 7.9, 120
+
+
+def matmul_rate() -> float:
+    square = torch.randn(2048, 2048)
+    return 2 * 2048**3 / min(seconds(lambda: square @ square) for _ in range(5)) / 1e9
+
+
+def measure(size: str) -> tuple[list[float], float, int]:
+    """Each update's seconds, the peak memory in GiB, and the number of trained weights."""
+    settings = Settings(size=size, lanes=8, steps=2_000)
+    trainer = Trainer(settings, [make_environment("crafter") for _ in range(settings.lanes)], torch.device("cpu"))
+    with reusing_memory():
+        while trainer.step < rows_before_learning(settings):
+            trainer.advance()  # the last of these makes the first update, which warms up
+        times = [seconds(trainer.update) for _ in range(ROUNDS[size])]
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**30 if sys.platform == "darwin" else 2**20)
+    return times, peak, sum(weight.numel() for weight in trainer.agent.trained().values())
+
+
+def main() -> None:
+    print_machine()
+    medians = {}
+    for size in ROUNDS:
+        # A process for each, so that the peak of memory is its own.
+        with ProcessPoolExecutor(1, get_context("spawn")) as pool:
+            times, peak, weights = pool.submit(measure, size).result()
+        medians[size] = statistics.median(times)
+        spread = f"median of {len(times)}, {min(times):.2f} to {max(times):.2f}"
+        print(f"size {size}: {medians[size]:.2f} s an update ({spread}), peak {peak:.2f} GiB, {weights:,} weights")
+        if size == "1m":
+            official = OFFICIAL_SECONDS * OFFICIAL_GFLOPS / (rate := matmul_rate())
+            print(f"  official code, scaled to {rate:.0f} GFLOP/s: {official:.2f} s, {official / medians[size]:.1f} times ours")
+    for python in sys.argv[1:]:
+        script = Path(__file__).with_name("dreamer_peer.py")
+        answer = subprocess.run([python, script], check=True, stdout=subprocess.PIPE, text=True).stdout
+        peer, weights = map(float, answer.splitlines()[-1].split())
+        print(f"SheepRL at the widths of 1m: {peer:.2f} s, {peer / medians['1m']:.1f} times ours, {weights:,.0f} weights")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,104 @@
+"""Training a DreamerV3 agent, and evaluating one."""
+
+import logging
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from functools import partial
+from pathlib import Path
+
+import pandas as pd
+import torch
+
+from worldprobe.dreamer.checkpoints import load_checkpoint
+from worldprobe.dreamer.environments import make_environment
+from worldprobe.dreamer.settings import PRESETS, SCHEDULE, Settings, checked_number, choose_settings
+from worldprobe.dreamer.training import train
+from worldprobe.errors import InputError
+from worldprobe.runs.devices import choose_device
+from worldprobe.runs.files import digest
+from worldprobe.studies.agent.evaluation import describe as describe_evaluation
+from worldprobe.studies.agent.evaluation import evaluate
+
+__all__ = ["describe_evaluation", "evaluate_dreamer", "train_dreamer"]
+
+log = logging.getLogger("worldprobe")
+
+
+def train_dreamer(
+    *,
+    out: str | os.PathLike[str] | None = None,
+    preset: str = "quick",
+    environment: str | None = None,
+    size: str | None = None,
+    steps: int | None = None,
+    seed: int = 0,
+    device: str | None = None,
+    batch_size: int | None = None,
+    batch_length: int | None = None,
+    train_ratio: float | None = None,
+    learning_rate: float | None = None,
+    replay_gib: float | None = None,
+    checkpoint_every: int | None = None,
+) -> Path:
+    """Train an agent, and return its run folder. A setting that is None takes the preset's value.
+
+    The same call resumes, and a call with more `steps` extends a finished run.
+    """
+    settings = choose_settings(
+        preset,
+        environment=environment,
+        size=size,
+        steps=steps,
+        seed=seed,
+        batch_size=batch_size,
+        batch_length=batch_length,
+        train_ratio=train_ratio,
+        learning_rate=learning_rate,
+        replay_gib=replay_gib,
+        checkpoint_every=checkpoint_every,
+    )
+    folder = _default_folder(preset, settings) if out is None else Path(out)
+    with _memory_explained("Free some and run the same command again, or lower --size, --batch-size or --replay-gib."):
+        train(settings, folder, choose_device(device))
+    return folder
+
+
+def evaluate_dreamer(
+    checkpoint: str | os.PathLike[str] | None = None, *, episodes: int = 100, seed: int = 0, device: str | None = None
+) -> pd.DataFrame:
+    """Play fresh episodes, and measure the agent's score, return and predictions beside their baselines.
+
+    `checkpoint` is a run folder or a checkpoint, ours or official; by default, the agent that comes with worldprobe.
+    The table has the columns of a run's `measurements.csv`.
+    """
+    episodes, seed = checked_number("episodes", episodes, True, 2), checked_number("seed", seed, True, 0)
+    place, loaded = choose_device(device), load_checkpoint(checkpoint)
+    make = partial(make_environment, loaded.require_environment())
+    if (actions := len(make().actions)) != loaded.agent.shape.actions:
+        raise InputError(
+            f"{loaded.path} has {loaded.agent.shape.actions} actions, and {loaded.environment} has {actions}. "
+            "Check that the config.yaml beside it is its own."
+        )
+    trained = f"{loaded.step:,} steps and {loaded.updates:,} updates"
+    log.info("Evaluating %s (%s) on %d episodes of %s", loaded.path, trained, episodes, loaded.environment)
+    with _memory_explained("Free some, or choose another --device."):
+        return evaluate(loaded.agent.to(place), make, episodes, seed)
+
+
+def _default_folder(preset: str, settings: Settings) -> Path:
+    """Named after whatever makes the run another run, so that two commands never meet in one folder."""
+    named = ("environment", "size", "seed", *SCHEDULE)
+    usual = asdict(PRESETS[preset])
+    changes = {name: value for name, value in asdict(settings).items() if name not in named and value != usual[name]}
+    extras = [f"seed{settings.seed}"] * bool(settings.seed) + [digest(changes)[:6]] * bool(changes)
+    return Path("runs", "-".join(["dreamer", settings.environment, settings.size, preset, *extras]))
+
+
+@contextmanager
+def _memory_explained(fix: str) -> Iterator[None]:
+    try:
+        yield
+    except (torch.OutOfMemoryError, MemoryError) as error:
+        raise InputError(f"The agent ran out of memory. {fix}") from error

@@ -1,0 +1,27 @@
+"""Keeping the memory that one update frees for the next."""
+
+import ctypes
+import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+# From glibc's malloc.h.
+_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3
+_LARGEST_BLOCK = 2**25
+
+
+@contextmanager
+def reusing_memory() -> Iterator[None]:
+    """glibc hands freed pages back to the system, and faulting them in again takes a tenth or more of a CPU update."""
+    if platform.libc_ver()[0] != "glibc":
+        yield
+        return
+    libc = ctypes.CDLL(None)
+    libc.mallopt(_MMAP_THRESHOLD, _LARGEST_BLOCK)
+    libc.mallopt(_TRIM_THRESHOLD, 2**31 - 1)
+    try:
+        yield
+    finally:
+        # Where glibc's own adaptive thresholds end up in a process that uses large tensors.
+        libc.mallopt(_TRIM_THRESHOLD, 2 * _LARGEST_BLOCK)
+        libc.malloc_trim(0)

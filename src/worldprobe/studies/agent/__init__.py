@@ -1,0 +1,1 @@
+"""Experiments on a DreamerV3 agent."""
