@@ -2,6 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 
 .PHONY: setup demo test lint bench bench-capture bench-ridge bench-steering bench-verdicts
+.PHONY: bench-dreamer bench-dreamer-update bench-dreamer-memory bench-dreamer-agent
 
 setup: .venv/installed
 
@@ -37,3 +38,20 @@ bench-capture: setup .venv-peers/installed
 
 bench-ridge bench-steering bench-verdicts: bench-%: setup
 	$(BIN)/python -m benchmarks.$*
+
+bench: bench-dreamer
+bench-dreamer: bench-dreamer-update bench-dreamer-memory bench-dreamer-agent
+
+.venv-sheeprl/installed: benchmarks/dreamer_peers.txt
+	$(PYTHON) -m venv .venv-sheeprl
+	.venv-sheeprl/bin/pip install --quiet --requirement benchmarks/dreamer_peers.txt
+	touch $@
+
+bench-dreamer-update: setup .venv-sheeprl/installed
+	$(BIN)/python -m benchmarks.dreamer_update .venv-sheeprl/bin/python
+
+bench-dreamer-memory: setup
+	$(BIN)/python -m benchmarks.dreamer_memory
+
+bench-dreamer-agent: setup
+	$(BIN)/worldprobe dreamer evaluate

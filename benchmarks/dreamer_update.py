@@ -52,13 +52,14 @@ def main() -> None:
         spread = f"median of {len(times)}, {min(times):.2f} to {max(times):.2f}"
         print(f"size {size}: {medians[size]:.2f} s an update ({spread}), peak {peak:.2f} GiB, {weights:,} weights")
         if size == "1m":
-            official = OFFICIAL_SECONDS * OFFICIAL_GFLOPS / (rate := matmul_rate())
-            print(f"  official code, scaled to {rate:.0f} GFLOP/s: {official:.2f} s, {official / medians[size]:.1f} times ours")
+            rate = matmul_rate()
+            official = OFFICIAL_SECONDS * OFFICIAL_GFLOPS / rate
+            print(f"  official, scaled to {rate:.0f} GFLOP/s: {official:.2f} s, {official / medians[size]:.1f} x ours")
     for python in sys.argv[1:]:
         script = Path(__file__).with_name("dreamer_peer.py")
         answer = subprocess.run([python, script], check=True, stdout=subprocess.PIPE, text=True).stdout
-        peer, weights = map(float, answer.splitlines()[-1].split())
-        print(f"SheepRL at the widths of 1m: {peer:.2f} s, {peer / medians['1m']:.1f} times ours, {weights:,.0f} weights")
+        peer = float(answer.splitlines()[-1])
+        print(f"SheepRL at size 1m: {peer:.2f} s an update, {peer / medians['1m']:.1f} x ours")
 
 
 if __name__ == "__main__":

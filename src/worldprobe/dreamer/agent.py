@@ -17,7 +17,9 @@ class Head(nn.Module):
         super().__init__()
         self.mlp = nn.Sequential()
         for index in range(layers):
-            self.mlp.add_module(f"linear{index}", Dense(shape.units if index else shape.deter + shape.stoch, shape.units))
+            self.mlp.add_module(
+                f"linear{index}", Dense(shape.units if index else shape.deter + shape.stoch, shape.units)
+            )
             self.mlp.add_module(f"norm{index}", NormSiLU(shape.units))
         output: nn.Module = Dense(shape.units, outputs, gain)
         for part in reversed(name.split("/")):
@@ -55,7 +57,9 @@ class Agent(nn.Module):
         return {name: tensor for name, tensor in self.weights().items() if not name.startswith("slowval/")}
 
     @torch.inference_mode()
-    def act(self, state: State, images: Tensor, previous: Tensor, is_first: Tensor, luck: Tensor) -> tuple[State, Tensor]:
+    def act(
+        self, state: State, images: Tensor, previous: Tensor, is_first: Tensor, luck: Tensor
+    ) -> tuple[State, Tensor]:
         """See uint8 `images` (B, 64, 64, 3), reached from `state` by `previous` (B,), and draw actions (B,).
 
         `luck` is (B, S C + A).

@@ -66,7 +66,9 @@ def dream(
     shape, device, state, states = agent.shape, agent.device, start, []
     for given in actions:
         luck = draw_luck(generator, len(state.deter), shape.stoch + shape.actions).to(device)
-        action = agent.choose(agent.pol(state.features()), luck[:, shape.stoch :]) if given is None else given.to(device)
+        action = (
+            agent.choose(agent.pol(state.features()), luck[:, shape.stoch :]) if given is None else given.to(device)
+        )
         state = agent.dyn.imagine(state, action, luck[:, : shape.stoch].unflatten(1, (shape.latents, -1)))
         state = edit(state) if edit else state
         states.append(state)

@@ -89,7 +89,9 @@ def read_config(path: Path) -> dict[str, Any]:
     try:
         config = yaml.load(path.read_bytes(), _ConfigLoader)
     except (OSError, yaml.YAMLError) as error:
-        raise InputError(f"{path} is not readable YAML. Restore it, or move it away to rely on the defaults.") from error
+        raise InputError(
+            f"{path} is not readable YAML. Restore it, or move it away to rely on the defaults."
+        ) from error
     if not isinstance(config, dict):
         raise InputError(f"{path} holds no settings. Restore it, or move it away to rely on the defaults.")
     return config
@@ -101,7 +103,9 @@ def read_official(path: Path) -> tuple[Agent, str | None, int, int]:
     if not isinstance(content, dict) or not isinstance(content.get("params"), dict):
         found = f"the keys {_some(content)}" if isinstance(content, dict) else f"a {type(content).__name__}"
         raise InputError(f"{path} has an older or unknown layout: it holds {found}, and no `params`. {SUPPORTED}")
-    arrays = {str(name): array for name, array in content["params"].items() if not str(name).startswith(_TRAINING_STATE)}
+    arrays = {
+        str(name): array for name, array in content["params"].items() if not str(name).startswith(_TRAINING_STATE)
+    }
     config = _config_of(path)
     shapes = {name: getattr(array, "shape", ()) for name, array in arrays.items()}
     shape = _architecture(path, shapes, _setting(config, "agent.dyn.rssm.stoch", None))
@@ -109,12 +113,14 @@ def read_official(path: Path) -> tuple[Agent, str | None, int, int]:
     counters = content.get("counters", {})
     step_path = path.with_name("step.pkl")
     step = read_pickle(step_path) if step_path.exists() else counters.get("actions", 0)
-    agent = agent_from(shape, {name: torch.from_numpy(np.require(array, np.float32, "CW")) for name, array in arrays.items()})
+    agent = agent_from(
+        shape, {name: torch.from_numpy(np.require(array, np.float32, "CW")) for name, array in arrays.items()}
+    )
     return agent, config.get("task"), int(step), int(counters.get("updates", 0))
 
 
 def _config_of(path: Path) -> dict[str, Any]:
-    """In a run folder the weights are ckpt/NAME/agent.pkl. Weights that were passed on may have settings beside them."""
+    """In a run folder the weights are ckpt/NAME/agent.pkl. A lone file may have its settings beside it."""
     folder = path.absolute().parent
     for place in [folder, folder.parent.parent] if folder.parent.name == "ckpt" else [folder]:
         if (place / "config.yaml").exists():

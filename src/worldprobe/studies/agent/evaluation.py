@@ -48,7 +48,9 @@ def evaluate(agent: Agent, make_environment: Callable[[], Environment], episodes
         errors.append(prediction_errors(agent, episode, pixel_sum / frames / 255, stream(seed, "dreaming", index)))
 
     # The first row is the sample itself, so that one computation gives a value and its interval.
-    draws = np.vstack([np.arange(episodes), np.random.default_rng(seed).integers(episodes, size=(_RESAMPLES, episodes))])
+    draws = np.vstack(
+        [np.arange(episodes), np.random.default_rng(seed).integers(episodes, size=(_RESAMPLES, episodes))]
+    )
     rows = [*play_rows(pd.DataFrame(played), pd.DataFrame(chance), draws), *_prediction_rows(errors, draws)]
     return pd.DataFrame(rows, columns=CORE + VALUES)
 
@@ -96,7 +98,9 @@ def prediction_errors(
             dreamt = dream(agent, State(states.deter[starts], states.stoch[starts]), taken, generator)
             predictions["model"] = agent.dec(dreamt.deter[-1], dreamt.stoch[-1]).cpu()
         truth = episode.images[starts + horizon] / 255
-        errors |= {(horizon, name): (made - truth).square().mean((1, 2, 3)).numpy() for name, made in predictions.items()}
+        errors |= {
+            (horizon, name): (made - truth).square().mean((1, 2, 3)).numpy() for name, made in predictions.items()
+        }
     return errors
 
 

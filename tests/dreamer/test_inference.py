@@ -1,0 +1,64 @@
+import pytest
+import torch
+import torch.nn.functional as F
+
+from worldprobe.dreamer import inference
+from worldprobe.dreamer.distributions import stream
+from worldprobe.dreamer.dynamics import State
+from worldprobe.dreamer.inference import SITES, dream, follow, read_sites
+
+
+def sites_of(agent, recording, **options):
+    stretches = list(read_sites(agent, recording, stream(0, "test"), **options))
+    return {site: torch.cat([stretch[site] for stretch in stretches]) for site in SITES}
+
+
+def force(monkeypatch, lucks):
+    remaining = iter(lucks)
+    monkeypatch.setattr(inference, "draw_luck", lambda generator, *shape: next(remaining).reshape(shape))
+
+
+def test_sites_with_history_are_the_official_ones(agent, sequence, reference_episodes, monkeypatch):
+    monkeypatch.setattr(inference, "_STRETCH", 5)
+    force(monkeypatch, sequence["stoch"].round().split(5))
+    sites = sites_of(agent, reference_episodes)
+    for site, name in {"encoder": "tokens", "deter": "deter", "stoch": "stoch", "logits": "post_logits"}.items():
+        torch.testing.assert_close(sites[site], sequence[name].flatten(1), atol=1e-5, rtol=0)
+    torch.testing.assert_close(agent.pol.head(sites["policy"]), sequence["policy_logits"], atol=1e-5, rtol=0)
+    assert sites["decoder"].shape == (24, 4 * 4 * 16)
+
+
+def test_a_lone_frame_leaves_deter_constant(agent, sequence, reference_episodes):
+    sites = sites_of(agent, reference_episodes, history=False)
+    torch.testing.assert_close(sites["deter"], sequence["deter"][:1].expand(24, -1))
+    assert sites["logits"].std(0).min() > 0
+
+
+def test_acting_carries_the_official_state(agent, sequence):
+    state = agent.dyn.blank(1)
+    for step in range(24):
+        image, previous, is_first = (sequence[name][step : step + 1] for name in ("image", "prev_action", "is_first"))
+        luck = torch.cat([sequence["stoch"][step].round().flatten(), torch.ones(17)])
+        state, action = agent.act(state, image, previous, is_first, luck[None])
+        torch.testing.assert_close(state.deter[0], sequence["deter"][step], atol=1e-5, rtol=0)
+        assert action == sequence["policy_logits"][step].argmax()
+
+
+@pytest.mark.parametrize("given", [True, False])
+def test_a_dream_is_the_official_rollout(agent, sequence, update, monkeypatch, given):
+    actions, latents = update["imag_action"].T[:-1], F.one_hot(update["imag_stoch_index"].transpose(0, 1), 5)
+    for_actions = F.one_hot(torch.zeros_like(actions) if given else actions, 17)
+    force(monkeypatch, torch.cat([latents.flatten(2), for_actions], 2).float())
+    start = State(sequence["deter"], sequence["stoch"].flatten(1))
+    dreamt = dream(agent, start, list(actions) if given else [None] * 15, stream(0, "test"))
+    torch.testing.assert_close(dreamt.deter[-1], update["imag_last_deter"], atol=1e-5, rtol=0)
+
+
+def test_an_edit_moves_a_dream_by_its_vector_and_carries_on(agent, reference_episodes):
+    start = follow(agent, reference_episodes, stream(0, "test"))
+    plain, pushed = (
+        dream(agent, start, [None] * 2, stream(1, "test"), edit).deter
+        for edit in (None, lambda state: state._replace(deter=state.deter + 0.5))
+    )
+    torch.testing.assert_close(pushed[0], plain[0] + 0.5)
+    assert not torch.allclose(pushed[1], plain[1] + 0.5, atol=0.05)
