@@ -4,12 +4,14 @@ import numpy as np
 
 from worldprobe.dreamer.environments.interface import Step
 
+_GREY = 128
 _COLOURS = np.array([(255, 0, 0), (0, 255, 0), (0, 0, 255), (255, 255, 0)], np.uint8)
 
 
 class Recall:
-    """A colour shows for one step. After `delay` dark steps the screen turns white, and naming the colour earns 1.
+    """A coloured square shows for one step. After `delay` empty steps a white one asks for the colour.
 
+    The right answer earns 1, and the last frame shows the colour again.
     With no memory the expected return is 1 / `colours`, whatever the policy. The best is 1.
     """
 
@@ -25,8 +27,10 @@ class Recall:
     def step(self, action: int) -> Step:
         self._time += 1
         if self._time <= self._delay + 1:
-            return self._show(0 if self._time <= self._delay else 255)
-        return self._show(128, reward=float(action == self._cue), over=True)
+            return self._show(_GREY if self._time <= self._delay else 255)
+        return self._show(_COLOURS[self._cue], reward=float(action == self._cue), over=True)
 
     def _show(self, colour: np.ndarray | int, reward: float = 0.0, over: bool = False) -> Step:
-        return Step(np.full((64, 64, 3), colour, np.uint8), reward, over, over, {"cue": self._cue})
+        image = np.full((64, 64, 3), _GREY, np.uint8)
+        image[24:40, 24:40] = colour
+        return Step(image, reward, over, over, {"cue": self._cue})
