@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: setup demo test lint bench bench-capture bench-ridge bench-steering bench-verdicts
+.PHONY: setup demo test lint bench bench-capture bench-ridge bench-steering bench-verdicts bench-untrained
 .PHONY: bench-dreamer bench-dreamer-update bench-dreamer-memory bench-dreamer-agent
 
 setup: .venv/installed
@@ -31,12 +31,12 @@ lint: setup
 
 # One at a time, also under `make -j`: they would slow each other down.
 .NOTPARALLEL:
-bench: bench-capture bench-ridge bench-steering bench-verdicts
+bench: bench-capture bench-ridge bench-steering bench-verdicts bench-untrained
 
 bench-capture: setup .venv-peers/installed
 	$(BIN)/python -m benchmarks.capture .venv-peers/bin/python
 
-bench-ridge bench-steering bench-verdicts: bench-%: setup
+bench-ridge bench-steering bench-verdicts bench-untrained: bench-%: setup
 	$(BIN)/python -m benchmarks.$*
 
 bench: bench-dreamer

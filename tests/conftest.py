@@ -12,4 +12,6 @@ def tiny_folder(tmp_path_factory):
 @pytest.fixture(scope="session")
 def smoke_run(tiny_folder, tmp_path_factory):
     """A finished run of every experiment on a tiny random model. Copy it before changing it."""
-    return wp.spatial(tiny_folder, out=tmp_path_factory.mktemp("runs") / "smoke", preset="smoke", experiments="all").path
+    return wp.spatial(
+        tiny_folder, out=tmp_path_factory.mktemp("runs") / "smoke", preset="smoke", experiments="all"
+    ).path

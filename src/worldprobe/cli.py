@@ -12,7 +12,7 @@ import typer
 from worldprobe.errors import InputError
 
 app = typer.Typer(
-    help="Does a neural network hold a linear model of space, where, and does it use it?",
+    help="Does a neural network hold a linear model of space and time, where, and does it use it?",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,

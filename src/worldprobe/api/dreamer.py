@@ -2,21 +2,18 @@
 
 import logging
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 
 import pandas as pd
-import torch
 
 from worldprobe.dreamer.checkpoints import load_checkpoint
 from worldprobe.dreamer.environments import make_environment
 from worldprobe.dreamer.settings import PRESETS, SCHEDULE, Settings, checked_number, choose_settings
 from worldprobe.dreamer.training import train
 from worldprobe.errors import InputError
-from worldprobe.runs.devices import choose_device
+from worldprobe.runs.devices import choose_device, memory_explained
 from worldprobe.runs.files import digest
 from worldprobe.studies.agent.evaluation import describe as describe_evaluation
 from worldprobe.studies.agent.evaluation import evaluate
@@ -60,7 +57,7 @@ def train_dreamer(
         checkpoint_every=checkpoint_every,
     )
     folder = _default_folder(preset, settings) if out is None else Path(out)
-    with _memory_explained("Free some and run the same command again, or lower --size, --batch-size or --replay-gib."):
+    with memory_explained("Free some and run the same command again, or lower --size, --batch-size or --replay-gib."):
         train(settings, folder, choose_device(device))
     return folder
 
@@ -83,7 +80,7 @@ def evaluate_dreamer(
         )
     trained = f"{loaded.step:,} steps and {loaded.updates:,} updates"
     log.info("Evaluating %s (%s) on %d episodes of %s", loaded.path, trained, episodes, loaded.environment)
-    with _memory_explained("Free some, or choose another --device."):
+    with memory_explained("Free some, or choose another --device."):
         return evaluate(loaded.agent.to(place), make, episodes, seed)
 
 
@@ -94,11 +91,3 @@ def _default_folder(preset: str, settings: Settings) -> Path:
     changes = {name: value for name, value in asdict(settings).items() if name not in named and value != usual[name]}
     extras = [f"seed{settings.seed}"] * bool(settings.seed) + [digest(changes)[:6]] * bool(changes)
     return Path("runs", "-".join(["dreamer", settings.environment, settings.size, preset, *extras]))
-
-
-@contextmanager
-def _memory_explained(fix: str) -> Iterator[None]:
-    try:
-        yield
-    except (torch.OutOfMemoryError, MemoryError) as error:
-        raise InputError(f"The agent ran out of memory. {fix}") from error

@@ -3,17 +3,15 @@
 import logging
 import os
 import re
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from dataclasses import asdict
 from pathlib import Path
 
-import torch
-
 from worldprobe.api.results import Results, write_report
 from worldprobe.errors import InputError
-from worldprobe.language.loading import choose_device, choose_dtype, describe, load_model, require_memory
+from worldprobe.language.loading import choose_dtype, describe, load_model, require_memory
 from worldprobe.language.model import LanguageModel, check_layer
+from worldprobe.runs.devices import choose_device, memory_explained
 from worldprobe.runs.folder import open_run
 from worldprobe.studies.spatial.experiments import choose_experiments
 from worldprobe.studies.spatial.presets import PRESETS, default_layers
@@ -23,6 +21,10 @@ log = logging.getLogger("worldprobe")
 
 _WORKING_MEMORY = 2**29
 _SEEDS = 2**31
+_LESS_MEMORY = (
+    "Free some and run the same command again, which keeps finished work; "
+    "or use --dtype bfloat16, --no-controls or a smaller model."
+)
 
 
 def spatial(
@@ -68,7 +70,7 @@ def spatial(
     fix = " The untrained control is a second copy of the model; --no-controls leaves it out." if controls else ""
     require_memory(weights_to_come * precision.itemsize + _WORKING_MEMORY, place, f"The study of {name}", fix)
 
-    with open_run(_default_folder(settings) if out is None else Path(out)) as folder, _memory_explained():
+    with open_run(_default_folder(settings) if out is None else Path(out)) as folder, memory_explained(_LESS_MEMORY):
         folder.require_same("settings", asdict(settings))
         require_room(folder, settings, chosen, depth, width)
         log.info("Studying %s at layers %s, into %s", name, ", ".join(map(str, settings.layers)), folder.path)
@@ -93,14 +95,3 @@ def _default_folder(settings: Settings) -> Path:
     model = re.sub(r"[^\w.-]+", "-", Path(settings.model).resolve().name)
     extras = [f"seed{settings.seed}"] * bool(settings.seed) + ["no-controls"] * (not settings.controls)
     return Path("runs", "-".join(["spatial", model, settings.preset, *extras]))
-
-
-@contextmanager
-def _memory_explained() -> Iterator[None]:
-    try:
-        yield
-    except (torch.OutOfMemoryError, MemoryError) as error:
-        raise InputError(
-            "The study ran out of memory. Free some and run the same command again, which keeps finished work; "
-            "or use --dtype bfloat16, --no-controls or a smaller model."
-        ) from error

@@ -28,7 +28,7 @@ class Weights(nn.Module):
     @torch.no_grad()
     def initialise(self, generator: torch.Generator) -> None:
         nn.init.trunc_normal_(self.kernel, generator=generator)
-        self.kernel *= self.gain * _TRUNCATION_GAIN / math.sqrt(math.prod(self.kernel.shape[:-1]))
+        self.kernel.mul_(self.gain * _TRUNCATION_GAIN / math.sqrt(math.prod(self.kernel.shape[:-1])))
 
     def cast(self, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         kernel, bias = self.kernel, self.bias

@@ -30,9 +30,10 @@ class Learner:
         learning_rate: float = 4e-5,
         warmup: int = 1000,
         entropy_bonus: float = ENTROPY_BONUS,
+        reward_weight: float = WEIGHTS["rew"],
         dtype: torch.dtype | None = None,
     ) -> None:
-        self.agent, self.entropy_bonus = agent, entropy_bonus
+        self.agent, self.entropy_bonus, self.reward_weight = agent, entropy_bonus, reward_weight
         self.dtype = dtype or _best_dtype(agent.device)
         self.optimiser = Optimiser(list(agent.trained().values()), learning_rate, warmup)
         self.percentiles = torch.zeros(2, device=agent.device)
@@ -44,7 +45,9 @@ class Learner:
     def update_eagerly(self, batch: Batch, luck: Luck) -> Outcome:
         """Reads no tensor's value on the host and changes its state only in place, as graph capture requires."""
         with torch.enable_grad():
-            losses = all_losses(self.agent, batch, luck, self.percentiles, self.entropy_bonus, self.dtype)
+            losses = all_losses(
+                self.agent, batch, luck, self.percentiles, self.entropy_bonus, self.reward_weight, self.dtype
+            )
             self.optimiser.step(torch.autograd.grad(losses.total, self.optimiser.weights))
         with torch.no_grad():
             self.percentiles.copy_(losses.behaviour.percentiles)

@@ -78,6 +78,7 @@ def all_losses(
     luck: Luck,
     percentiles: Tensor,
     entropy_bonus: float = ENTROPY_BONUS,
+    reward_weight: float = WEIGHTS["rew"],
     dtype: torch.dtype = torch.float32,
 ) -> Losses:
     steps = batch.reward.shape
@@ -104,7 +105,8 @@ def all_losses(
             batch.is_last[:-1],
         ),
     }
-    total = torch.stack([WEIGHTS[name] * term.mean() for name, term in terms.items()]).sum()
+    weights = WEIGHTS | {"rew": reward_weight}
+    total = torch.stack([weights[name] * term.mean() for name, term in terms.items()]).sum()
     return Losses(total, terms, states, behaviour)
 
 

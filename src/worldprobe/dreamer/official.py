@@ -27,7 +27,7 @@ _TRAINING_STATE = ("opt/", "retnorm/", "valnorm/", "advnorm/", "slowval_count/")
 _LATENTS = 32
 _LAYERS = {"act": "silu", "norm": "rms"}
 # Settings that change what the networks compute, and leave no trace in the shapes of their weights.
-_UNSEEN = {
+_UNSEEN: dict[str, dict[str, Any]] = {
     "dyn.rssm": _LAYERS | {"unimix": 0.01},
     "enc.simple": _LAYERS | {"outer": False, "strided": False},
     "dec.simple": _LAYERS | {"outer": False, "strided": False},
@@ -114,7 +114,7 @@ def read_official(path: Path) -> tuple[Agent, str | None, int, int]:
     step_path = path.with_name("step.pkl")
     step = read_pickle(step_path) if step_path.exists() else counters.get("actions", 0)
     agent = agent_from(
-        shape, {name: torch.from_numpy(np.require(array, np.float32, "CW")) for name, array in arrays.items()}
+        shape, {name: torch.from_numpy(np.require(array, np.float32, ["C", "W"])) for name, array in arrays.items()}
     )
     return agent, config.get("task"), int(step), int(counters.get("updates", 0))
 

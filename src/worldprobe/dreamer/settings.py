@@ -6,7 +6,7 @@ from dataclasses import dataclass, fields, replace
 from typing import Any
 
 from worldprobe.dreamer.architecture import architecture_of
-from worldprobe.dreamer.losses import ENTROPY_BONUS
+from worldprobe.dreamer.losses import ENTROPY_BONUS, WEIGHTS
 from worldprobe.errors import InputError
 
 # They say when to stop and what to keep. They change nothing that is learned, so they may change when a run resumes.
@@ -28,6 +28,7 @@ class Settings:
     learning_rate: float = 4e-5
     warmup: int = 1000
     entropy_bonus: float = ENTROPY_BONUS
+    reward_weight: float = WEIGHTS["rew"]
     replay_gib: float | None = None  # None leaves only the official limit of five million rows
     log_every: int = 5_000
     steps: int = 1_100_000
@@ -57,6 +58,8 @@ PRESETS = {
         learning_rate=2e-3,
         warmup=100,
         entropy_bonus=3e-3,
+        # At the official 1, pixels take all of so small a model, and it never learns which actions earn reward.
+        reward_weight=100.0,
         replay_gib=2.0,
         log_every=2_000,
         steps=100_000,
@@ -72,7 +75,7 @@ def choose_settings(preset: str, **changes: Any) -> Settings:
     if preset not in PRESETS:
         raise InputError(f"There is no preset {preset!r}. Choose from: {', '.join(PRESETS)}.")
     kinds = {field.name: field.type for field in fields(Settings)}
-    given = {
+    given: dict[str, Any] = {
         name: str(value) if kinds[name] is str else checked_number(name, value, kinds[name] is int, _LEAST.get(name))
         for name, value in changes.items()
         if value is not None

@@ -50,7 +50,9 @@ class Trainer:
         shape = architecture_of(settings.size, len(environments[0].actions))
         self.settings = settings
         self.agent = new_agent(shape, settings.seed).to(device)
-        self.learner = Learner(self.agent, settings.learning_rate, settings.warmup, settings.entropy_bonus)
+        self.learner = Learner(
+            self.agent, settings.learning_rate, settings.warmup, settings.entropy_bonus, settings.reward_weight
+        )
         self.replay = Replay(shape, replay_rows(settings, shape), settings.batch_length, settings.lanes)
         self.policy = AgentPolicy(self.agent)
         self.player = Player(environments, self.policy, settings.seed, "training")

@@ -23,6 +23,7 @@ from transformers.utils.hub import cached_file, extract_commit_hash
 
 from worldprobe.errors import InputError
 from worldprobe.language.model import LanguageModel
+from worldprobe.runs.devices import choose_device
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16}
 _REFUSALS = (401, 403, 404)
@@ -162,15 +163,6 @@ def _explain(name: str, error: BaseException) -> str:
         return f"{name} needs its own code to run. Read that code and, if you trust it, pass --trust-remote-code."
     reason = str(error).strip().partition("\n")[0].rstrip(".: ")
     return f"Could not load {name}: {reason}. Give a hub id, or a folder written by save_pretrained."
-
-
-def choose_device(device: str | torch.device | None) -> torch.device:
-    if device is None or device == "auto":
-        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    present = ["cpu"] + ["cuda"] * torch.cuda.is_available() + [f"cuda:{i}" for i in range(torch.cuda.device_count())]
-    if str(device) not in present:
-        raise InputError(f"There is no device {str(device)!r} here. Choose from: {', '.join(present)}.")
-    return torch.device(device)
 
 
 def choose_dtype(dtype: str | torch.dtype | None) -> torch.dtype:

@@ -1,5 +1,8 @@
 """The device that a run computes on."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import torch
 
 from worldprobe.errors import InputError
@@ -12,3 +15,11 @@ def choose_device(device: str | torch.device | None) -> torch.device:
     if str(device) not in present:
         raise InputError(f"There is no device {str(device)!r} here. Choose from: {', '.join(present)}.")
     return torch.device(device)
+
+
+@contextmanager
+def memory_explained(fix: str) -> Iterator[None]:
+    try:
+        yield
+    except (torch.OutOfMemoryError, MemoryError) as error:
+        raise InputError(f"The run is out of memory. {fix}") from error

@@ -9,6 +9,9 @@ from torch import Tensor
 from worldprobe.analysis.jackknife import Estimate
 from worldprobe.runs.findings import Findings
 
+# By the last word of a metric's name. A symmetric interval can reach beyond what is possible.
+_RANGES = {"cosine": (-1, 1), "angle": (0, 180), "distance": (0, math.inf), "margin": (0, 1), "r2": (-math.inf, 1)}
+
 
 @dataclass(frozen=True)
 class Notes:
@@ -21,9 +24,8 @@ class Notes:
         return Notes(self.findings, self.labels | labels)
 
     def add(self, metric: str, estimate: Estimate, item: str = "all", **labels: Any) -> None:
-        low, high = estimate.bounds()
-        if metric.endswith("cosine"):
-            low, high = (min(max(bound, -1), 1) if math.isfinite(bound) else bound for bound in (low, high))
+        least, most = _RANGES.get(metric.rpartition("_")[2], (-math.inf, math.inf))
+        low, high = (min(max(bound, least), most) if math.isfinite(bound) else bound for bound in estimate.bounds())
         self.add_value(metric, estimate.value, estimate.rows, item, (low, high), **labels)
 
     def add_value(

@@ -39,6 +39,9 @@ class Crafter:
 
 
 class _Game(crafter.Env):
+    _local_view: Any
+    _item_view: Any
+
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)
         self._local_view = _QuickView(self._world, self._textures, self._local_view._grid)

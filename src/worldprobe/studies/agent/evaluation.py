@@ -89,7 +89,7 @@ def prediction_errors(
     The agent sees the episode up to the start, and then dreams once under the actions that were really taken.
     """
     states, actions = follow(agent, episode, generator), episode.column("action")
-    errors = {}
+    errors: dict[tuple[int, str], np.ndarray] = {}
     for horizon in HORIZONS:
         starts = torch.tensor(range(0, len(actions) - horizon, _START_EVERY), dtype=torch.int64)
         predictions = {"model": mean_frame, "last frame": episode.images[starts] / 255, "mean frame": mean_frame}
@@ -116,7 +116,7 @@ def _prediction_rows(errors: list[dict[tuple[int, str], np.ndarray]], draws: np.
         }
         means["model - last frame"] = means["model"] - means["last frame"]
         for condition, values in means.items():
-            yield _row("predict", condition, f"{horizon} steps", "mse", np.count_nonzero(counts), *_interval(values))
+            yield _row("predict", condition, f"{horizon} steps", "mse", int((counts > 0).sum()), *_interval(values))
 
 
 def _interval(values: np.ndarray) -> tuple[float, float, float]:

@@ -63,9 +63,9 @@ def _table(study: Study, condition: Condition, layer: int, notes: Notes) -> None
     notes.add("accuracy", accuracy, variant="code", probe="softmax")
 
     softmax, ridge = paper_probe(study, condition, layer), ridge_probe(study, condition, layer).probe
-    for name, probe in [("softmax", softmax), ("ridge", ridge)]:
-        notes.keep(f"{name}_weights", probe.weights.T)
-        notes.keep(f"{name}_bias", probe.bias)
+    for name, weights, bias in [("softmax", softmax.weights, softmax.bias), ("ridge", ridge.weights, ridge.bias)]:
+        notes.keep(f"{name}_weights", weights.T)
+        notes.keep(f"{name}_bias", bias)
 
 
 def run(study: Study, notes: Notes) -> None:

@@ -10,7 +10,7 @@ from worldprobe.studies.spatial.study import Reading, Study, codes, read
 from worldprobe.studies.spatial.subjects import Edits, TextEdit
 
 # Where each kind of erasure works: the table that it is fitted on, its label, and the columns of each span.
-_PLACES = {
+_PLACES: dict[str, tuple[str, str, dict[str, tuple[str, str | None]]]] = {
     "answer": ("questions", "side", {"answer": ("start", None)}),
     "statement": ("told", "relation", {"word": ("word_start", "word_end"), "after": ("word_end", "question_start")}),
 }

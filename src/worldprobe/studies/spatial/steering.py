@@ -20,7 +20,7 @@ from worldprobe.studies.spatial.steering_vectors import (
     steering_edits,
 )
 from worldprobe.studies.spatial.study import Condition, Study, flags, remembered
-from worldprobe.studies.spatial.subjects import TextEdit
+from worldprobe.studies.spatial.subjects import Edits, TextEdit
 from worldprobe.worlds.questions import UNRELATED_TEXTS
 
 _DEPTHS = (0.7, 0.85, 0.93)
@@ -67,7 +67,7 @@ def _best(tried: dict[Method, Estimate], sources: Sequence[str]) -> Method:
 
 def _damage(study: Study, methods: Sequence[Method]) -> dict[Method, Estimate]:
     """Extra nats for each token of unrelated text, with a relation's vector added at every word but the first."""
-    texts, edits = list(UNRELATED_TEXTS), [()] * len(UNRELATED_TEXTS)
+    texts, edits = list(UNRELATED_TEXTS), list[Edits]([()] * len(UNRELATED_TEXTS))
     for method in methods:
         vectors = pushes(study, method)[0]
         for number, text in enumerate(UNRELATED_TEXTS):

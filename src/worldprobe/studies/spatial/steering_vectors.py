@@ -66,7 +66,7 @@ def pushes(study: Study, method: Method) -> list[list[Add]]:
 
 
 def steering_edits(study: Study, method: Method, cases: pd.DataFrame) -> list[Edits]:
-    draws, names, edits = pushes(study, method), study.model.world.names, []
+    draws, names, edits = pushes(study, method), study.model.world.names, list[Edits]()
     for number, case in enumerate(cases.itertuples()):
         start = case.question_start if method.tokens == "question" else case.start
         push = draws[number % len(draws)][names.index(case.target)]

@@ -1,0 +1,158 @@
+"""Each experiment on planted truth, beside a subject or a control that lacks it."""
+
+import numpy as np
+import pytest
+import torch
+
+from tests.simulated import NUMBER, PLACES, OneHopSums, Planted, WordSums, study_of
+from worldprobe.studies.spatial.experiments import run_experiment
+from worldprobe.studies.spatial.presets import default_layers
+from worldprobe.studies.spatial.steering_vectors import steering_cases
+from worldprobe.worlds.relations import SPACE
+
+QUIET = 0.05
+STEERED_LAYER = 2
+
+
+class Spatial(Planted):
+    """Also holds composed relations and objects' places, and answers from the state at the question's end."""
+
+    def signal(self, table, rows, antonyms):
+        if table not in ("composed", "mentions"):
+            return super().signal(table, rows, antonyms)
+        signs = rows["read"].map({"second": -1, "first mention": 0}).fillna(1).to_numpy()[:, None]
+        return signs * rows[["x", "y", "z"]].to_numpy() @ self.frame("antonyms" if antonyms else "space")
+
+    def believed(self, row, edits):
+        at_the_end = [edit for edit in edits if edit.start > row.word_start + len("behind")]
+        if not at_the_end:
+            return super().believed(row, edits)
+        codes = PLACES @ self.frame("space")
+        state = torch.from_numpy(0.4 * codes[NUMBER[row.side]] + self.vector((row.first, row.second)) / 5)[None]
+        for edit in at_the_end:
+            state = edit.change(state) if edit.layer == STEERED_LAYER else state
+        return int((codes @ state[0].numpy()).argmax())
+
+    def loss(self, texts, edits):
+        return torch.tensor([1.0 + sum(float(edit.change.vector.norm()) for edit in its) for its in edits])
+
+    def output_directions(self, words):
+        return torch.from_numpy(np.array([self.vector(word) for word in words]))
+
+
+def measure(subject, experiment):
+    """Returns a look-up of the measurements by a query."""
+    study = study_of(subject)
+    study.layers = [STEERED_LAYER]
+    table = run_experiment(study, experiment).table()
+    return lambda query, column="value": table.query(query)[column]
+
+
+@pytest.fixture(scope="module")
+def planted():
+    return Spatial(0, QUIET)
+
+
+def test_the_papers_layers_are_scaled():
+    assert default_layers(28) == [8, 16, 24]
+    assert default_layers(32) == [9, 18, 27]
+    assert default_layers(1) == [1]
+
+
+def test_every_probe_reads_the_relation_and_none_reads_shuffled_labels(planted):
+    found = measure(planted, "decode")
+    assert set(found("variant == 'paper'", "probe")) == {"softmax", "mlp", "least_squares", "ridge"}
+    assert found("condition == 'model'").min() > 0.95
+    assert found("condition == 'shuffled' and item == 'all'").max() < 0.3
+
+
+def test_opposites_are_opposed_and_axes_orthogonal(planted):
+    inverse, orthogonal = measure(planted, "inverse"), measure(planted, "orthogonal")
+    # Three axes cannot fit six one-hot targets, and least squares, with no penalty, fits the rest to the noise.
+    model = "condition == 'model' and space == 'pca' and source != 'least_squares'"
+    assert inverse(f"{model} and metric == 'cosine'").min() > 0.95
+    assert inverse("condition == 'model' and metric == 'boundary_accuracy'").min() > 0.95
+    assert inverse("condition == 'shuffled' and metric == 'boundary_accuracy'").max() < 0.65
+    assert inverse("condition == 'shuffled' and metric == 'frame_margin'").max() < 0.4
+    assert orthogonal(f"{model} and metric == 'angle'").between(80, 100).all()
+    assert orthogonal("condition == 'shuffled' and metric == 'absolute_cosine' and space == 'pca'").max() > 0.2
+
+
+def test_word_sums_compose_only_where_the_phrase_holds_its_parts(planted):
+    world, words = measure(planted, "compose"), measure(WordSums(0, QUIET), "compose")
+    means = "condition == 'model' and item == 'all' and source == 'means' and space == 'raw'"
+    assert world(f"{means} and metric == 'cosine'").min() > 0.95
+    assert world(f"{means} and metric == 'wrong_cosine'").max() < 0.6
+    assert world(f"{means} and metric == 'identified'").min() == 1
+    assert words(f"{means} and metric == 'cosine' and variant == 'paper'").min() > 0.7
+    assert words(f"{means} and metric == 'cosine' and variant != 'paper'").max() < 0.3
+
+
+def test_objects_mirror_only_if_each_holds_its_own_side(planted):
+    found = measure(planted, "objects")
+    later = "condition == 'model' and tokens in ['first', 'second']"
+    assert found(f"{later} and metric in ['cosine', 'purity']").min() > 0.95
+    assert found("condition == 'model' and tokens == 'first mention' and metric == 'purity'").max() < 0.5
+    assert found("condition == 'model' and metric == 'mirror_cosine'").min() > 0.95
+    # Where both objects merely carry the relation's word forward, they lie on the same side.
+    assert measure(WordSums(0, QUIET), "objects")("condition == 'model' and metric == 'mirror_cosine'").max() < -0.5
+
+
+def test_axes_carry_to_other_wordings_and_not_to_antonyms(planted):
+    found = measure(planted, "wording")
+    assert found("condition == 'model' and item != 'other antonyms'").between(0.9, 1.1).all()
+    assert found("condition == 'untrained' and item in ['over', 'higher']").abs().max() < 0.3
+    assert found("condition == 'model' and item == 'other antonyms'").item() < 0.3
+
+
+def test_binding_tells_the_same_scene_from_the_same_words(planted):
+    found = measure(planted, "binding")
+    assert found("condition == 'model' and metric == 'accuracy' and probe == 'ridge'").min() > 0.95
+    assert found("condition == 'embeddings' and variant == 'layers' and item == 'all'").max() < 0.6
+    assert found("condition == 'model' and item == 'same scene' and space == 'probe'").min() > 0.9
+    assert found("condition == 'model' and item == 'same words' and space == 'probe'").max() < -0.9
+    assert found("condition == 'embeddings' and item == 'same words' and space == 'raw'").min() > 0.8
+
+
+def test_far_offsets_and_moves_are_read_from_positions_and_not_from_sums(planted):
+    world, sums = measure(planted, "scenes"), measure(OneHopSums(0, QUIET), "scenes")
+    baseline = sums("condition == 'one_hop' and hops == '3'").item()
+    assert world("condition == 'model' and variant == 'still'").min() > 0.95
+    assert 0.3 < sums("condition == 'model' and hops == '3'").item() < baseline + 0.02 < 0.9
+    assert world("condition == 'shuffled' and variant == 'still'").max() < 0.05
+    assert world("condition == 'model' and metric == 'share_followed'").item() == pytest.approx(1, abs=0.1)
+    assert world("metric == 'r2'", "high").max() <= 1
+
+
+def test_steering_finds_the_layer_that_is_used_and_its_controls_fail(planted):
+    found = measure(planted, "steer")
+    tuned = "variant == 'tuned' and metric == 'success' and item == 'all'"
+    assert found(f"{tuned} and condition == 'model'", "site").item() == STEERED_LAYER
+    assert found(f"{tuned} and condition == 'model'").item() > 0.95
+    assert found(f"{tuned} and condition != 'model'").max() < 0.2
+    assert found("variant == 'dose' and condition == 'model' and metric == 'success'").is_monotonic_increasing
+    assert found("variant == 'dose' and condition == 'model' and metric == 'damage'").diff().min() > 0
+
+
+def test_steering_cases_are_distinct_and_never_ask_for_the_stated_relation(planted):
+    study = study_of(planted)
+    cases = steering_cases(study, "test", 100)
+    assert cases["target"].value_counts().to_dict() == dict.fromkeys(SPACE.names, 100)
+    assert not cases.duplicated(["text", "target"]).any()
+    assert (cases["target"] != cases["relation"]).all()
+    assert {*cases["first"], *cases["second"]} <= set(study.corpus.objects["test"])
+
+
+def test_an_edit_that_changes_one_word_is_no_edit_of_the_scene(planted):
+    world, words = measure(planted, "edit"), measure(WordSums(0, QUIET), "edit")
+    statement = "split == 'test' and tokens == 'statement' and metric == 'success'"
+    assert world(f"{statement} and condition == 'model'").min() > 0.95
+    assert world(f"{statement} and condition == 'random'").max() < 0.1
+    assert words(f"{statement} and condition == 'model' and item == 'first'").min() > 0.95
+    assert words(f"{statement} and condition == 'model' and item == 'both'").max() == 0
+
+
+def test_erasure_costs_answers_only_where_they_are_read_from_the_subspace(planted):
+    excess = "metric == 'lost_beyond_random'"
+    assert measure(planted, "erase")(excess).min() > 0.4
+    assert measure(OneHopSums(0, QUIET), "erase")(excess).abs().max() == 0

@@ -1,0 +1,21 @@
+"""The verdicts on real networks, through the public call: one that has learned the task, and one that has not."""
+
+import worldprobe as wp
+from tests.taught import taught_model
+from tests.tiny import save_tiny
+
+
+def test_a_transformer_that_answers_about_scenes_earns_bound(tmp_path):
+    results = wp.spatial(taught_model(), out=tmp_path / "run", experiments="binding")
+    answers = results.measurements.query("probe == 'answers' and variant == 'layers' and item == 'all'")
+    assert answers["value"].item() > 0.9
+    assert results.verdicts["bound"]["verdict"] == "supported"
+
+
+def test_an_untrained_transformer_earns_no_claim_that_takes_learning(tmp_path):
+    """`make bench-untrained` does the same at the size of SmolLM2."""
+    folder = save_tiny(tmp_path / "model", seed=5, hidden_size=64, initializer_range=0.02)
+    results = wp.spatial(folder, out=tmp_path / "run", experiments=["inverse", "binding", "scenes", "edit"])
+    for claim in ("learned", "bound", "relational", "causal"):
+        assert results.verdicts[claim]["verdict"] in ("not supported", "inconclusive")
+        assert "too few" not in results.verdicts[claim]["sentence"]
