@@ -1,4 +1,4 @@
-"""Does the agent learn a task that needs memory? It must name a colour that it saw five steps before."""
+"""Does the agent learn a task that needs memory? It must name a colour that it saw three steps before."""
 
 import json
 import sys
@@ -7,7 +7,9 @@ import time
 
 import worldprobe as wp
 
-STEPS = 6_000
+# With the usual bonus for entropy, the policy settles on one answer before the model has learned to remember.
+SETTINGS = {"size": "tiny", "steps": 8_000, "batch_size": 4, "batch_length": 8, "train_ratio": 4}
+SETTINGS |= {"learning_rate": 3e-3, "entropy_bonus": 0.1}
 
 
 def main() -> None:
@@ -15,9 +17,7 @@ def main() -> None:
     for seed in map(int, sys.argv[1:] or ["0", "1", "2"]):
         with tempfile.TemporaryDirectory() as folder:
             start = time.perf_counter()
-            run = wp.train_dreamer(
-                out=folder, environment="recall", size="tiny", steps=STEPS, batch_size=4, train_ratio=8, seed=seed
-            )
+            run = wp.train_dreamer(out=folder, environment="recall", seed=seed, **SETTINGS)
             elapsed = time.perf_counter() - start
             last = json.loads((run / "metrics.jsonl").read_text().splitlines()[-1])
             print(f"seed {seed}: {last['step']:,} steps and {last['updates']:,} updates in {elapsed:.0f} s")

@@ -100,6 +100,8 @@ def train(
     batch_length: Annotated[int | None, _overrides("Steps in a sequence.")] = None,
     train_ratio: Annotated[float | None, _overrides("Replayed steps for each step of the environment.")] = None,
     learning_rate: Annotated[float | None, _overrides("After the warm-up.")] = None,
+    entropy_bonus: Annotated[float | None, _overrides("More keeps the policy exploring.")] = None,
+    reward_weight: Annotated[float | None, _overrides("Of the reward's loss, where the image's is 1.")] = None,
     replay_gib: Annotated[float | None, _overrides("The most memory for the replay. Old steps leave first.")] = None,
     checkpoint_every: Annotated[int | None, _overrides("Steps between the checkpoints that are kept.")] = None,
 ) -> None:
@@ -118,6 +120,8 @@ def train(
         batch_length=batch_length,
         train_ratio=train_ratio,
         learning_rate=learning_rate,
+        entropy_bonus=entropy_bonus,
+        reward_weight=reward_weight,
         replay_gib=replay_gib,
         checkpoint_every=checkpoint_every,
     )

@@ -14,6 +14,8 @@ from worldprobe.dreamer.agent import new_agent, weight_shapes
 from worldprobe.dreamer.architecture import SIZES, Architecture, architecture_of
 from worldprobe.dreamer.checkpoints import list_checkpoints, load_checkpoint, save_checkpoint
 from worldprobe.dreamer.official import _architecture, read_config, read_pickle
+from worldprobe.dreamer.settings import PRESETS, Settings
+from worldprobe.dreamer.storage import open_tensors
 
 
 @pytest.fixture
@@ -153,3 +155,12 @@ def test_initial_weights_have_the_official_scales():
     assert not weights["rew/head/logits/kernel"].any()
     assert not weights["val/head/logits/kernel"].any()
     assert torch.equal(weights["slowval/mlp/linear0/kernel"], weights["val/mlp/linear0/kernel"])
+
+
+def test_the_shipped_agent_is_small_and_was_made_by_the_default_command():
+    shipped = load_checkpoint()
+    assert shipped.path.stat().st_size < 3_000_000
+    assert (shipped.environment, shipped.step) == ("crafter", 100_000)
+    assert shipped.updates >= 5_000
+    with open_tensors(shipped.path, "agent") as stored:
+        assert Settings(**stored.record["settings"]) == PRESETS["quick"]

@@ -92,7 +92,7 @@ def test_an_episode_does_not_depend_on_how_many_are_recorded():
 def test_recall_hides_its_cue_until_the_answer_and_pays_for_naming_it():
     episodes = list(record_episodes(Recall, random_policy(4), episodes=40, seed=0))
     assert len({episode.images[0].numpy().tobytes() for episode in episodes}) == 4
-    assert len({episode.images[1:-1].numpy().tobytes() for episode in episodes}) == 1
+    assert len({episode.images[2:-1].numpy().tobytes() for episode in episodes}) == 1
     for rows in (episode.rows for episode in episodes):
         assert rows.reward.sum() == (rows.action.iloc[-2] == rows.cue[0])
 

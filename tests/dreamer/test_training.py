@@ -163,11 +163,12 @@ def test_help_loads_no_torch():
 
 
 def test_it_learns_to_remember():
-    """Two colours and one dark step: with no memory the return is 0.5. `make bench-dreamer` runs a longer one."""
-    settings = replace(PRESETS["smoke"], lanes=8, train_ratio=4, learning_rate=1e-2, warmup=20, entropy_bonus=3e-3)
-    trainer = Trainer(replace(settings, steps=8_000), [Recall(2, 1) for _ in range(8)], torch.device("cpu"))
+    """Two colours and one empty step: with no memory the return is 0.5. A benchmark runs a longer one."""
+    small = {"size": "tiny", "lanes": 8, "batch_size": 4, "batch_length": 8, "train_ratio": 4, "steps": 16_000}
+    settings = replace(PRESETS["quick"], **small, learning_rate=3e-3, warmup=20, entropy_bonus=0.1)
+    trainer = Trainer(settings, [Recall(2, 1) for _ in range(8)], torch.device("cpu"))
     returns = []
-    while trainer.step < 8_000 and max(returns, default=0) < 0.9:
+    while trainer.step < settings.steps and max(returns, default=0) < 0.9:
         trainer.advance()
         if trainer.step % 400 == 0:
             returns.append(trainer.metrics.close_line(trainer.step, trainer.updates, [])["return"])

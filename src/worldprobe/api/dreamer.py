@@ -36,6 +36,8 @@ def train_dreamer(
     batch_length: int | None = None,
     train_ratio: float | None = None,
     learning_rate: float | None = None,
+    entropy_bonus: float | None = None,
+    reward_weight: float | None = None,
     replay_gib: float | None = None,
     checkpoint_every: int | None = None,
 ) -> Path:
@@ -53,6 +55,8 @@ def train_dreamer(
         batch_length=batch_length,
         train_ratio=train_ratio,
         learning_rate=learning_rate,
+        entropy_bonus=entropy_bonus,
+        reward_weight=reward_weight,
         replay_gib=replay_gib,
         checkpoint_every=checkpoint_every,
     )
