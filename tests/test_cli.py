@@ -1,0 +1,88 @@
+import logging
+import shlex
+import shutil
+import signal
+import subprocess
+import sys
+
+import pytest
+
+import worldprobe as wp
+from worldprobe.cli import main
+from worldprobe.studies.spatial.experiments import EXPERIMENTS
+
+
+@pytest.fixture
+def command(monkeypatch, capsys):
+    """Runs in this process, and returns the exit status, standard output and standard error."""
+
+    def run(*words):
+        monkeypatch.setattr(sys, "argv", ["worldprobe", *map(str, words)])
+        monkeypatch.setattr(logging.getLogger("worldprobe"), "handlers", [])
+        with pytest.raises(SystemExit) as stop:
+            main()
+        return stop.value.code, *capsys.readouterr()
+
+    return run
+
+
+def test_help_loads_no_pytorch_and_names_every_experiment():
+    done = subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", "worldprobe", "spatial", "--help"], capture_output=True, text=True
+    )
+    assert done.returncode == 0
+    assert "typer" in done.stderr
+    assert "torch" not in done.stderr
+    assert [name for name in EXPERIMENTS if name not in done.stdout] == []
+
+
+def test_every_public_name_can_be_imported():
+    assert [name for name in wp.__all__ if getattr(wp, name).__name__ != name] == []
+
+
+def test_a_study_ends_with_its_summary_and_gives_a_command_that_works(command, tiny_folder, tmp_path):
+    out = tmp_path / "my run"
+    options = ["--model", tiny_folder, "--preset", "smoke", "--out", out]
+    status, printed, _ = command("spatial", *options, "--layers", "1, 3", "--experiments", "inverse,orthogonal")
+    assert status == 0
+    assert printed.strip() == repr(wp.load_run(out))
+    assert wp.load_run(out).settings["layers"] == [1, 3]
+
+    assert command(*shlex.split(wp.load_run(out).verdicts["relational"]["command"])[1:])[0] == 0
+    assert wp.load_run(out).verdicts["relational"]["verdict"] != "not run"
+
+
+def test_a_report_is_made_again_without_the_activations(command, smoke_run, tmp_path):
+    folder = shutil.copytree(smoke_run, tmp_path / "run", ignore=shutil.ignore_patterns("activations", "report.html"))
+    assert command("report", folder)[0] == 0
+    assert (folder / "report.html").read_bytes() == (smoke_run / "report.html").read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["spatial", "--layers", "nine"], "whole numbers"),
+        (["spatial", "--model", "./nowhere"], "no folder ./nowhere"),
+        (["report", "nowhere"], "nowhere"),
+        (["dreamer", "train", "--size", "3m"], "no size '3m'"),
+        (["dreamer", "evaluate", "nowhere"], "There is no nowhere"),
+    ],
+)
+def test_bad_input_exits_with_2_and_one_line(command, words, message):
+    status, printed, error = command(*words)
+    assert (status, printed) == (2, "")
+    assert error.startswith("Error: ")
+    assert message in error
+    assert error.count("\n") == 1
+
+
+def test_ctrl_c_exits_with_130_and_no_traceback(tiny_folder, tmp_path):
+    words = [sys.executable, "-m", "worldprobe", "spatial", "--model", tiny_folder, "--out", tmp_path / "run"]
+    # A shell's background jobs inherit an ignored SIGINT.
+    with subprocess.Popen(
+        words, stderr=subprocess.PIPE, text=True, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
+    ) as process:
+        assert any(line.startswith("[1/") for line in process.stderr)
+        process.send_signal(signal.SIGINT)
+        assert "Traceback" not in process.stderr.read()
+    assert process.returncode == 130
