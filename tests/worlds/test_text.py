@@ -88,7 +88,8 @@ def test_questions_and_worked_examples_have_the_right_answers():
         places, (name, answer) = solve(line), re.search(rf"So the (\w+) is ({PHRASE})", line).groups()
         assert 2 * places[name] == pytest.approx(STEPS[answer])
     assert Counter(facts(line)[0][1] for line in examples) == Counter(list(STEPS))
-    assert sum(f"So the {facts(line)[0][2]} " in line for line in examples) == 3
+    reversed_steps = [STEPS[facts(line)[0][1]] for line in examples if f"So the {facts(line)[0][2]} " in line]
+    assert np.abs(reversed_steps).sum(axis=0).tolist() == [1, 1, 1]
 
 
 @pytest.mark.parametrize(

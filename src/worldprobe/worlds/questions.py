@@ -14,14 +14,15 @@ SHAPES = {
     "placed": "Someone put the {first} {phrase} the {second}.",
 }
 _QUESTION = " So the {name} is"
-# Objects that are in no split. Each relation is stated once and is the answer once; half ask for the reverse.
+# Objects that are in no split. Each relation is stated once, and each axis is asked once directly and once in reverse:
+# a small model takes two reversals on one axis as a rule for that axis.
 _EXAMPLES = (
     (("apple", "bowl"), 0, False),
     (("cat", "dog"), 2, True),
     (("car", "tree"), 5, False),
-    (("bird", "horse"), 3, True),
-    (("boat", "truck"), 4, False),
-    (("towel", "kettle"), 1, True),
+    (("bird", "horse"), 1, True),
+    (("boat", "truck"), 4, True),
+    (("towel", "kettle"), 3, False),
 )
 
 

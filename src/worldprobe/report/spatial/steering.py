@@ -13,6 +13,7 @@ _SOURCES = {
     "pca": "PCA at the answer",
     "probe": "Probe at the answer",
     "means": "Class means at the answer",
+    "contrast": "Class means less half the opposite's",
 }
 _TOKENS = {"onward": "last token onward", "last": "last token only", "question": "whole question onward"}
 _ALL = "All targets"

@@ -14,11 +14,13 @@ from worldprobe.studies.spatial.probes import Subspace, paper_subspace
 from worldprobe.studies.spatial.study import Condition, Study, read, remembered
 from worldprobe.studies.spatial.subjects import Edits, TextEdit
 
-SOURCES = ("pca", "probe", "means")
+SOURCES = ("pca", "probe", "means", "contrast")
 CONTROLS = ("random", "answer_word")
 # The last token and all that are generated; the last token alone; the whole question and all that follows.
 TOKENS = ("onward", "last", "question")
 _RANDOM_DRAWS = 5
+# Opposites have similar means, so a mean alone pushes toward its axis more than toward its own end of it.
+_OPPOSITE_SHARE = 0.5
 
 
 @dataclass(frozen=True)
@@ -48,9 +50,11 @@ def directions(study: Study, model: Condition, source: str, layer: int) -> Tenso
         found = Subspace.of(side_probe(study, model, layer).probe.weights.T, 3).directions
     elif source == "probe":
         found = side_probe(study, model, layer).probe.weights.T
-    elif source == "means":
+    elif source in ("means", "contrast"):
         sides = side_codes(train, model)
         found = centred(torch.stack([states[sides == side].mean(dim=0) for side in range(len(names))]))
+        if source == "contrast":
+            found = found - _OPPOSITE_SHARE * found[torch.arange(len(names)) ^ 1]
     elif source == "answer_word":
         found = study.subject.output_directions([relation.word for relation in model.world.relations])
     else:
