@@ -11,11 +11,11 @@ from worldprobe.runs.folder import Run
 _CLAUSES = {
     "decodable": "the stated relation can be read from the model's states",
     "geometric": "the relations form three axes at right angles",
-    "learned": "training produced such axes",
+    "learned": "such axes are more than an untrained network or the words alone give",
     "specific": "the directions are about space and not about any opposites",
     "bound": "the model tracks which object is on which side",
     "relational": "the model places objects that were never mentioned together",
-    "causal": "the model's answers follow an edit to the scene",
+    "causal": "the model's answers can follow an edit to the scene",
 }
 _OPENINGS = {
     "supported": ("shows", "that", "and"),
@@ -91,9 +91,9 @@ def _behaviour(run: Run) -> str:
     if tuned and random and word and paper:
         sentences.append(
             f"Tuned steering makes it name a chosen relation in {tuned.value:.0%} of cases, against "
-            f"{random.value:.0%} for a random push and {word.value:.0%} for a push on the answer word itself. "
-            f"The paper's protocol reaches {paper.value:.0%} here, and {STEERING['all'].value:.0%} as published "
-            f"for {LLAMA_3B.name}."
+            f"{random.value:.0%} for a random push and {word.value:.0%} for a push on the answer word itself, both at "
+            f"the same layer and strength. The paper's protocol reaches {paper.value:.0%} here, and "
+            f"{STEERING['all'].value:.0%} as published for {LLAMA_3B.name}."
         )
     return " ".join(sentences)
 
