@@ -1,8 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: setup demo test lint bench bench-capture bench-ridge bench-steering bench-verdicts bench-untrained
+.PHONY: setup demo demo-agent test lint bench bench-capture bench-ridge bench-steering bench-verdicts bench-untrained
 .PHONY: bench-dreamer bench-dreamer-update bench-dreamer-memory bench-dreamer-agent
+.PHONY: bench-agent-verdicts bench-agent-wide
 
 setup: .venv/installed
 
@@ -20,6 +21,9 @@ setup: .venv/installed
 demo: setup
 	$(BIN)/worldprobe spatial --model HuggingFaceTB/SmolLM2-360M-Instruct --out runs/demo
 
+demo-agent: setup
+	$(BIN)/worldprobe dreamer probe --out runs/demo-agent
+
 test: setup
 	$(BIN)/pytest -q
 
@@ -32,6 +36,7 @@ lint: setup
 # One at a time, also under `make -j`: they would slow each other down.
 .NOTPARALLEL:
 bench: bench-capture bench-ridge bench-steering bench-verdicts bench-untrained
+bench: bench-dreamer bench-agent-verdicts bench-agent-wide
 
 bench-capture: setup .venv-peers/installed
 	$(BIN)/python -m benchmarks.capture .venv-peers/bin/python
@@ -39,7 +44,6 @@ bench-capture: setup .venv-peers/installed
 bench-ridge bench-steering bench-verdicts bench-untrained: bench-%: setup
 	$(BIN)/python -m benchmarks.$*
 
-bench: bench-dreamer
 bench-dreamer: bench-dreamer-update bench-dreamer-memory bench-dreamer-agent
 
 .venv-sheeprl/installed: benchmarks/dreamer_peers.txt
@@ -55,3 +59,6 @@ bench-dreamer-memory: setup
 
 bench-dreamer-agent: setup
 	$(BIN)/worldprobe dreamer evaluate
+
+bench-agent-verdicts bench-agent-wide: bench-agent-%: setup
+	$(BIN)/python -m benchmarks.agent_$*

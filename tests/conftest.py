@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pytest
 
 import worldprobe as wp
@@ -15,3 +17,20 @@ def smoke_run(tiny_folder, tmp_path_factory):
     return wp.spatial(
         tiny_folder, out=tmp_path_factory.mktemp("runs") / "smoke", preset="smoke", experiments="all"
     ).path
+
+
+@pytest.fixture(scope="session")
+def official_run():
+    return Path(__file__).parent / "dreamer" / "reference" / "run"
+
+
+@pytest.fixture(scope="session")
+def crafter_run(tmp_path_factory):
+    """A finished smoke run. Copy it before changing it."""
+    return wp.train_dreamer(out=tmp_path_factory.mktemp("dreamer") / "run", preset="smoke", device="cpu")
+
+
+@pytest.fixture(scope="session")
+def agent_run(crafter_run, tmp_path_factory):
+    """A finished study of two of that run's checkpoints. Copy it before changing it."""
+    return wp.probe_dreamer(crafter_run, out=tmp_path_factory.mktemp("runs") / "agent", preset="smoke").path

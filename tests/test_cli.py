@@ -52,6 +52,16 @@ def test_a_study_ends_with_its_summary_and_gives_a_command_that_works(command, t
     assert wp.load_run(out).verdicts["relational"]["verdict"] != "not run"
 
 
+def test_an_official_checkpoint_is_probed_and_gives_a_command_that_works(command, official_run, tmp_path):
+    out = tmp_path / "my run"
+    options = ["--preset", "smoke", "--policy", "agent", "--experiments", "moves", "--out", out]
+    status, printed, _ = command("dreamer", "probe", official_run, *options)
+    assert (status, printed.strip()) == (0, repr(wp.load_run(out)))
+
+    assert command(*shlex.split(wp.load_run(out).verdicts["position_causal"]["command"])[1:])[0] == 0
+    assert wp.load_run(out).verdicts["position_causal"]["verdict"] == "inconclusive"
+
+
 def test_a_report_is_made_again_without_the_activations(command, smoke_run, tmp_path):
     folder = shutil.copytree(smoke_run, tmp_path / "run", ignore=shutil.ignore_patterns("activations", "report.html"))
     assert command("report", folder)[0] == 0
@@ -66,6 +76,10 @@ def test_a_report_is_made_again_without_the_activations(command, smoke_run, tmp_
         (["report", "nowhere"], "nowhere"),
         (["dreamer", "train", "--size", "3m"], "no size '3m'"),
         (["dreamer", "evaluate", "nowhere"], "There is no nowhere"),
+        (["dreamer", "probe", "nowhere"], "There is no nowhere"),
+        (["dreamer", "probe", "--policy", "random"], "no policy 'random'"),
+        (["dreamer", "probe", "--episodes", "3"], "6 or more"),
+        (["dreamer", "probe", "--experiments", "neuron"], "Did you mean neurons?"),
     ],
 )
 def test_bad_input_exits_with_2_and_one_line(command, words, message):

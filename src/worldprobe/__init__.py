@@ -11,6 +11,7 @@ from worldprobe.errors import InputError
 if _TYPE_CHECKING:
     from worldprobe.analysis.ridge import RidgeProbe, fit_least_squares, fit_ridge
     from worldprobe.analysis.trained import MLPProbe, SoftmaxProbe, fit_mlp, fit_softmax
+    from worldprobe.api.agent import probe_dreamer
     from worldprobe.api.dreamer import evaluate_dreamer, train_dreamer
     from worldprobe.api.results import Results, load_run, write_report
     from worldprobe.api.spatial import spatial
@@ -39,6 +40,7 @@ __all__ = [
     "load_activations",
     "load_model",
     "load_run",
+    "probe_dreamer",
     "score",
     "spatial",
     "steer",
@@ -50,6 +52,7 @@ __all__ = [
 _MODULES = {
     "analysis.ridge": ("RidgeProbe", "fit_least_squares", "fit_ridge"),
     "analysis.trained": ("MLPProbe", "SoftmaxProbe", "fit_mlp", "fit_softmax"),
+    "api.agent": ("probe_dreamer",),
     "api.dreamer": ("evaluate_dreamer", "train_dreamer"),
     "api.results": ("Results", "load_run", "write_report"),
     "api.spatial": ("spatial",),

@@ -22,6 +22,15 @@ _EXPERIMENTS = (
     "default, paper or all; or any of decode, inverse, orthogonal, compose, objects, wording, binding, steer, edit, "
     "erase, and (not in the default) scenes, dose, steer100. Separate them with commas."
 )
+_AGENT_EXPERIMENTS = (
+    "all; or any of paper, history, protocols, neurons, moves, steer, erase. Separate them with commas."
+)
+
+_Device = Annotated[str | None, typer.Option(help="cpu, cuda or cuda:N.", show_default="the best present")]
+_Checkpoint = Annotated[
+    Path | None,
+    typer.Argument(help="A run folder or a checkpoint, ours or official.", show_default="the agent in the package"),
+]
 
 
 def _words(values: list[str]) -> list[str]:
@@ -39,7 +48,7 @@ def spatial(
     experiments: Annotated[list[str] | None, typer.Option(help=_EXPERIMENTS, show_default="default")] = None,
     controls: Annotated[bool, typer.Option(help="Run the four controls beside the model.")] = True,
     seed: Annotated[int, typer.Option(help="Fixes the split of objects, the probes and the controls.")] = 0,
-    device: Annotated[str | None, typer.Option(help="cpu, cuda or cuda:N.", show_default="the best present")] = None,
+    device: _Device = None,
     dtype: Annotated[str, typer.Option(help="float32 or bfloat16.")] = "float32",
     revision: Annotated[str | None, typer.Option(help="A branch, tag or commit of the hub model.")] = None,
     trust_remote_code: Annotated[bool, typer.Option("--trust-remote-code", help="Run the model's own code.")] = False,
@@ -75,7 +84,7 @@ def report(run: Annotated[Path, typer.Argument(help="A run folder.")]) -> None:
     print(write_report(run))
 
 
-dreamer = typer.Typer(help="Train and evaluate DreamerV3 agents.", no_args_is_help=True)
+dreamer = typer.Typer(help="Train, evaluate and probe DreamerV3 agents.", no_args_is_help=True)
 app.add_typer(dreamer, name="dreamer")
 
 
@@ -95,7 +104,7 @@ def train(
     size: Annotated[str | None, _overrides("1m, 12m, 25m, 50m, 100m, 200m or 400m; or tiny.")] = None,
     steps: Annotated[int | None, _overrides("Steps of the environment. More extend a finished run.")] = None,
     seed: Annotated[int, typer.Option(help="Fixes the weights, the maps and every draw.")] = 0,
-    device: Annotated[str | None, typer.Option(help="cpu, cuda or cuda:N.", show_default="the best present")] = None,
+    device: _Device = None,
     batch_size: Annotated[int | None, _overrides("Sequences in an update.")] = None,
     batch_length: Annotated[int | None, _overrides("Steps in a sequence.")] = None,
     train_ratio: Annotated[float | None, _overrides("Replayed steps for each step of the environment.")] = None,
@@ -130,18 +139,44 @@ def train(
 
 @dreamer.command()
 def evaluate(
-    checkpoint: Annotated[
-        Path | None,
-        typer.Argument(help="A run folder or a checkpoint, ours or official.", show_default="the agent in the package"),
-    ] = None,
+    checkpoint: _Checkpoint = None,
     episodes: Annotated[int, typer.Option(help="For the agent, and as many for a random policy.")] = 100,
     seed: Annotated[int, typer.Option(help="Fixes the maps and every draw.")] = 0,
-    device: Annotated[str | None, typer.Option(help="cpu, cuda or cuda:N.", show_default="the best present")] = None,
+    device: _Device = None,
 ) -> None:
     """Print an agent's score, return and prediction error on fresh episodes, beside their baselines."""
     from worldprobe.api.dreamer import describe_evaluation, evaluate_dreamer
 
     print(f"\n{describe_evaluation(evaluate_dreamer(checkpoint, episodes=episodes, seed=seed, device=device))}")
+
+
+@dreamer.command()
+def probe(
+    checkpoint: _Checkpoint = None,
+    out: Annotated[Path | None, typer.Option(help="The run folder.", show_default="runs/agent-NAME-PRESET-KEY")] = None,
+    preset: Annotated[str, typer.Option(help="smoke (seconds), quick (minutes) or paper (its full size).")] = "quick",
+    policy: Annotated[str, typer.Option(help="Who plays: wander (covers more of the map) or agent.")] = "wander",
+    episodes: Annotated[int | None, _overrides("To record. Verdicts need 80 or more.")] = None,
+    checkpoints: Annotated[int | None, _overrides("The most of a run's checkpoints to study.")] = None,
+    experiments: Annotated[list[str] | None, typer.Option(help=_AGENT_EXPERIMENTS, show_default="all")] = None,
+    seed: Annotated[int, typer.Option(help="Fixes the maps, the splits, the probes and the controls.")] = 0,
+    device: _Device = None,
+) -> None:
+    """Find where a Crafter agent keeps space and time. Run it again to resume, or to add experiments."""
+    from worldprobe.api.agent import probe_dreamer
+
+    results = probe_dreamer(
+        checkpoint,
+        out=out,
+        preset=preset,
+        policy=policy,
+        episodes=episodes,
+        checkpoints=checkpoints,
+        experiments=_words(experiments or ["all"]),
+        seed=seed,
+        device=device,
+    )
+    print(f"\n{results}")
 
 
 def main() -> None:

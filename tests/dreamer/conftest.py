@@ -5,16 +5,10 @@ import pandas as pd
 import pytest
 import torch
 
-import worldprobe as wp
 from worldprobe.dreamer.official import read_official
 from worldprobe.dreamer.recording import Recording
 
 REFERENCE = Path(__file__).parent / "reference"
-
-
-@pytest.fixture(scope="session")
-def official_run():
-    return REFERENCE / "run"
 
 
 @pytest.fixture(scope="session")
@@ -53,9 +47,3 @@ def reference_episodes(sequence):
     """The reference's 24 steps as a recording: two stretches that each begin with a reset of the state."""
     rows = pd.DataFrame({name: sequence[name].numpy() for name in ("action", "is_first")})
     return Recording(sequence["image"], rows)
-
-
-@pytest.fixture(scope="session")
-def crafter_run(tmp_path_factory):
-    """A finished smoke run. Copy it before changing it."""
-    return wp.train_dreamer(out=tmp_path_factory.mktemp("dreamer") / "run", preset="smoke", device="cpu")

@@ -5,12 +5,11 @@ import torch.nn.functional as F
 from worldprobe.dreamer import inference
 from worldprobe.dreamer.distributions import stream
 from worldprobe.dreamer.dynamics import State
-from worldprobe.dreamer.inference import SITES, dream, follow, read_sites
+from worldprobe.dreamer.inference import dream, follow, read_sites, site_widths
 
 
 def sites_of(agent, recording, **options):
-    stretches = list(read_sites(agent, recording, stream(0, "test"), **options))
-    return {site: torch.cat([stretch[site] for stretch in stretches]) for site in SITES}
+    return read_sites(agent, recording, stream(0, "test"), **options)
 
 
 def force(monkeypatch, lucks):
@@ -19,13 +18,14 @@ def force(monkeypatch, lucks):
 
 
 def test_sites_with_history_are_the_official_ones(agent, sequence, reference_episodes, monkeypatch):
-    monkeypatch.setattr(inference, "_STRETCH", 5)
-    force(monkeypatch, sequence["stoch"].round().split(5))
+    monkeypatch.setattr(inference, "_STEPS", 5)
+    force(monkeypatch, [sequence["stoch"].round()])
     sites = sites_of(agent, reference_episodes)
     for site, name in {"encoder": "tokens", "deter": "deter", "stoch": "stoch", "logits": "post_logits"}.items():
         torch.testing.assert_close(sites[site], sequence[name].flatten(1), atol=1e-5, rtol=0)
     torch.testing.assert_close(agent.pol.head(sites["policy"]), sequence["policy_logits"], atol=1e-5, rtol=0)
     assert sites["decoder"].shape == (24, 4 * 4 * 16)
+    assert {site: values.shape[1] for site, values in sites.items()} == site_widths(agent.shape)
 
 
 def test_a_lone_frame_leaves_deter_constant(agent, sequence, reference_episodes):

@@ -4,7 +4,7 @@ from xml.etree import ElementTree
 
 # Scrolls to each panel as a reader would, waits for its figure, and returns the panels whose figures have no ink.
 _EMPTY_FIGURES = """async () => {
-  const inked = (plot) => [...plot.querySelectorAll(".point, .hm image, .arrow, .dot")].some(
+  const inked = (plot) => [...plot.querySelectorAll(".point, .hm image, .im image, .arrow, .dot")].some(
     (mark) => mark.getBoundingClientRect().width > 0);
   const drawn = (figure) => {
     const plots = [...figure.querySelectorAll(".cartesianlayer .subplot, .turnable")];

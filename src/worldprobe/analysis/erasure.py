@@ -39,50 +39,59 @@ class Eraser:
 
 def fit_eraser(X: Any, Z: Any) -> Eraser:
     """The least change to states `X` (n, d) that leaves them no covariance with the concept `Z` (n, k) or (n,)."""
-    X = as_matrix(X)
-    concept, _ = centre(as_targets(Z, X, "Z").reshape(len(X), -1))
-    # An orthonormal basis makes the rank independent of the concept's units, and drops a one-hot's spare column.
-    concept = _span(concept / concept.norm(dim=0).clamp_min(torch.finfo(concept.dtype).tiny))
-    metric = _Metric.of(X)
-    covariance = metric.standard.T @ concept / len(X) ** 0.5
-    return metric.eraser(_span(torch.linalg.solve_triangular(metric.root, covariance, upper=False)), X.dtype)
+    return Whitening.of(X).concept_eraser(Z)
 
 
 def random_eraser(X: Any, rank: int, seed: int) -> Eraser:
     """Removes a random subspace of the whitened `X` (n, d), of `rank` dimensions or as many as vary."""
-    X = as_matrix(X)
-    check_count(rank, "rank", least=0)
-    if rank > X.shape[1]:
-        raise InputError(f"Cannot erase {rank} of {X.shape[1]} dimensions. Give a lower rank.")
-    metric = _Metric.of(X)
-    draws = torch.randn(len(metric.root), rank, dtype=torch.float64, generator=torch.Generator().manual_seed(int(seed)))
-    return metric.eraser(torch.linalg.qr(draws.to(X.device)).Q, X.dtype)
+    return Whitening.of(X).random_eraser(rank, seed)
 
 
 @dataclass(frozen=True)
-class _Metric:
-    """The shrunk covariance of the v columns that vary. They are standardised first, so huge ones do not set it."""
+class Whitening:
+    """The shrunk covariance of the v columns that vary. They are standardised first, so huge ones do not set it.
+
+    It is the costly part of an eraser, and serves any number of them.
+    """
 
     mean: Tensor  # (d,)
     varies: Tensor  # (d,) mask
     scale: Tensor  # (v,)
     standard: Tensor  # (n, v)
     root: Tensor  # (v, v), the Cholesky factor of the shrunk correlation
+    dtype: torch.dtype  # of the erasers
 
     @classmethod
-    def of(cls, X: Tensor) -> "_Metric":
+    def of(cls, X: Any) -> "Whitening":
+        X = as_matrix(X)
         centred, mean = centre(X)
         scale = centred.square().mean(0).sqrt()
         varies = scale > 0
         standard = centred[:, varies] / scale[varies]
-        return cls(mean, varies, scale[varies], standard, torch.linalg.cholesky(_shrunk_correlation(standard)))
+        return cls(mean, varies, scale[varies], standard, torch.linalg.cholesky(_shrunk_correlation(standard)), X.dtype)
 
-    def eraser(self, subspace: Tensor, dtype: torch.dtype) -> Eraser:
+    def concept_eraser(self, Z: Any) -> Eraser:
+        rows = len(self.standard)
+        concept, _ = centre(as_targets(Z, self.standard, "Z").reshape(rows, -1))
+        # An orthonormal basis makes the rank independent of the concept's units, and drops a one-hot's spare column.
+        concept = _span(concept / concept.norm(dim=0).clamp_min(torch.finfo(concept.dtype).tiny))
+        covariance = self.standard.T @ concept / rows**0.5
+        return self._eraser(_span(torch.linalg.solve_triangular(self.root, covariance, upper=False)))
+
+    def random_eraser(self, rank: int, seed: int) -> Eraser:
+        check_count(rank, "rank", least=0)
+        if rank > len(self.mean):
+            raise InputError(f"Cannot erase {rank} of {len(self.mean)} dimensions. Give a lower rank.")
+        generator = torch.Generator().manual_seed(int(seed))
+        draws = torch.randn(len(self.root), rank, dtype=torch.float64, generator=generator)
+        return self._eraser(torch.linalg.qr(draws.to(self.root.device)).Q)
+
+    def _eraser(self, subspace: Tensor) -> Eraser:
         """Whiten, remove the orthonormal `subspace` (v, r), and undo the whitening."""
         read, write = self.mean.new_zeros(2, len(self.mean), subspace.shape[1])
         read[self.varies] = torch.linalg.solve_triangular(self.root.T, subspace, upper=True) / self.scale[:, None]
         write[self.varies] = self.root @ subspace * self.scale[:, None]
-        return Eraser(self.mean.to(dtype), read.to(dtype).contiguous(), write.T.to(dtype).contiguous())
+        return Eraser(self.mean.to(self.dtype), read.to(self.dtype).contiguous(), write.T.to(self.dtype).contiguous())
 
 
 def _shrunk_correlation(standard: Tensor) -> Tensor:

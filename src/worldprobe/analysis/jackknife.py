@@ -1,7 +1,7 @@
 """Intervals that resample objects, by leaving each one out in turn, wherever it stands in a row.
 
 A statistic is computed 1 + J times, along a leading axis: on all rows, then without each of the J objects.
-A row with two objects is left out twice, so the intervals err on the wide side.
+For an agent, the objects are episodes. A row with two objects is left out twice, so the intervals err on the wide side.
 """
 
 import math

@@ -9,7 +9,7 @@ from torch.nn.functional import one_hot
 from worldprobe.analysis.jackknife import Jackknife
 from worldprobe.analysis.ridge import RidgeProbe, ridge_path
 
-_PENALTY_SHARES = tuple(10.0 ** (half_power / 2) for half_power in range(-8, 7))
+PENALTY_SHARES = tuple(10.0 ** (half_power / 2) for half_power in range(-8, 7))
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,7 +27,7 @@ class Readout:
 
 def regress(states: Tensor, targets: Tensor, train: Tensor, validation: Tensor) -> Readout:
     """`states` (n, d), `targets` (n, k), and two masks (n,)."""
-    probes = ridge_path(states[train], targets[train].double(), _PENALTY_SHARES)
+    probes = ridge_path(states[train], targets[train].double(), PENALTY_SHARES)
     held_states, held_targets = states[validation], targets[validation]
     errors = [float((probe.predict(held_states) - held_targets).square().mean()) for probe in probes]
     best = errors.index(min(errors))

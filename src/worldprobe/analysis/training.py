@@ -1,4 +1,4 @@
-"""Adam with early stopping, for small ReLU classifiers.
+"""Adam with early stopping, for small ReLU networks.
 
 Gradients are written out by hand. At these sizes autograd's bookkeeping costs as much as the arithmetic, and
 without it training also works inside `torch.inference_mode`.
@@ -84,10 +84,10 @@ class Network:
             states.append(torch.addmm(bias, states[-1], weights.T))
         return states
 
-    def backward(self, X: Tensor, targets: Tensor) -> None:
-        """Set `gradient` to that of the mean cross-entropy, for one-hot `targets` (m, k)."""
+    def backward(self, X: Tensor, targets: Tensor, regress: bool = False) -> None:
+        """Set `gradient` to that of the mean cross-entropy for one-hot `targets` (m, k), or half the squared error."""
         *states, logits = self.forward(X)
-        error = logits.softmax(1).sub_(targets).div_(len(X))
+        error = (logits if regress else logits.softmax(1)).sub_(targets).div_(len(X))
         for layer in reversed(range(len(states))):
             weights, bias = self._gradients[layer]
             torch.mm(error.T, states[layer], out=weights)
@@ -97,13 +97,39 @@ class Network:
                 error = (error @ self._layers[layer][0]).mul_(states[layer].sign())
 
 
+class AdamW:
+    def __init__(self, network: Network, learning_rate: float, weight_decay: float) -> None:
+        self.network, self.learning_rate, self.weight_decay = network, float(learning_rate), float(weight_decay)
+        self.mean, self.square = torch.zeros_like(network.parameters), torch.zeros_like(network.parameters)
+        self.steps = network.parameters.new_zeros(())
+
+    def step(self) -> None:
+        adam(
+            params=[self.network.parameters],
+            grads=[self.network.gradient],
+            exp_avgs=[self.mean],
+            exp_avg_sqs=[self.square],
+            max_exp_avg_sqs=[],
+            state_steps=[self.steps],
+            fused=True,
+            amsgrad=False,
+            maximize=False,
+            beta1=0.9,
+            beta2=0.999,
+            eps=1e-8,
+            lr=self.learning_rate,
+            weight_decay=self.weight_decay,
+            decoupled_weight_decay=True,
+        )
+
+
 def train(
     network: Network, training: Examples, validation: Examples, schedule: Schedule, generator: torch.Generator
 ) -> int:
     """Leave `network` as it was after the epoch with the least validation loss, and return that epoch's number."""
     parameters = network.parameters
     targets = one_hot(training.codes, network.widths[-1]).float()
-    mean, square, steps = torch.zeros_like(parameters), torch.zeros_like(parameters), parameters.new_zeros(())
+    optimiser = AdamW(network, schedule.learning_rate, schedule.weight_decay)
     best, best_loss, best_epoch = parameters.clone(), math.inf, 0
     small = parameters.is_cpu and min(schedule.batch_size, len(targets)) * len(parameters) < _SMALL_STEP
     with torch.autocast(parameters.device.type, enabled=False), _one_thread() if small else nullcontext():
@@ -111,29 +137,13 @@ def train(
             order = torch.randperm(len(targets), generator=generator).to(parameters.device)
             for rows in order.split(int(schedule.batch_size)):
                 network.backward(training.X.index_select(0, rows), targets.index_select(0, rows))
-                adam(
-                    params=[parameters],
-                    grads=[network.gradient],
-                    exp_avgs=[mean],
-                    exp_avg_sqs=[square],
-                    max_exp_avg_sqs=[],
-                    state_steps=[steps],
-                    fused=True,
-                    amsgrad=False,
-                    maximize=False,
-                    beta1=0.9,
-                    beta2=0.999,
-                    eps=1e-8,
-                    lr=float(schedule.learning_rate),
-                    weight_decay=float(schedule.weight_decay),
-                    decoupled_weight_decay=True,
-                )
+                optimiser.step()
             loss = float(cross_entropy(network.forward(validation.X)[-1], validation.codes))
             if loss < best_loss:
                 best, best_loss, best_epoch = parameters.clone(), loss, epoch
             elif epoch - best_epoch >= schedule.patience:
                 break
-    if not best_epoch or not square.isfinite().all():
+    if not best_epoch or not optimiser.square.isfinite().all():
         raise InputError("Training overflowed float32. Scale X down, or lower learning_rate.")
     parameters.copy_(best)
     return best_epoch

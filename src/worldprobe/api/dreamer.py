@@ -12,7 +12,6 @@ from worldprobe.dreamer.checkpoints import load_checkpoint
 from worldprobe.dreamer.environments import make_environment
 from worldprobe.dreamer.settings import PRESETS, SCHEDULE, Settings, checked_number, choose_settings
 from worldprobe.dreamer.training import train
-from worldprobe.errors import InputError
 from worldprobe.runs.devices import choose_device, memory_explained
 from worldprobe.runs.files import digest
 from worldprobe.studies.agent.evaluation import describe as describe_evaluation
@@ -77,11 +76,7 @@ def evaluate_dreamer(
     episodes, seed = checked_number("episodes", episodes, True, 2), checked_number("seed", seed, True, 0)
     place, loaded = choose_device(device), load_checkpoint(checkpoint)
     make = partial(make_environment, loaded.require_environment())
-    if (actions := len(make().actions)) != loaded.agent.shape.actions:
-        raise InputError(
-            f"{loaded.path} has {loaded.agent.shape.actions} actions, and {loaded.environment} has {actions}. "
-            "Check that the config.yaml beside it is its own."
-        )
+    loaded.require_actions()
     trained = f"{loaded.step:,} steps and {loaded.updates:,} updates"
     log.info("Evaluating %s (%s) on %d episodes of %s", loaded.path, trained, episodes, loaded.environment)
     with memory_explained("Free some, or choose another --device."):

@@ -46,7 +46,7 @@ class Results:
 
     @property
     def directions(self) -> dict[str, Tensor]:
-        """Probe weights, subspaces and steering vectors, named `experiment/what/layer`."""
+        """Probe weights, subspaces and steering vectors, named `experiment/what/site`, and for an agent `/step`."""
         return load_file(self.path / "directions.safetensors")
 
     @property

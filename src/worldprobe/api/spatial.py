@@ -71,6 +71,7 @@ def spatial(
     require_memory(weights_to_come * precision.itemsize + _WORKING_MEMORY, place, f"The study of {name}", fix)
 
     with open_run(_default_folder(settings) if out is None else Path(out)) as folder, memory_explained(_LESS_MEMORY):
+        folder.require_study("spatial")
         folder.require_same("settings", asdict(settings))
         require_room(folder, settings, chosen, depth, width)
         log.info("Studying %s at layers %s, into %s", name, ", ".join(map(str, settings.layers)), folder.path)

@@ -8,7 +8,7 @@ from typing import Any
 from worldprobe.dreamer import official
 from worldprobe.dreamer.agent import Agent, agent_from
 from worldprobe.dreamer.architecture import Architecture
-from worldprobe.dreamer.environments import ENVIRONMENTS
+from worldprobe.dreamer.environments import ENVIRONMENTS, make_environment
 from worldprobe.dreamer.storage import open_tensors, write_tensors
 from worldprobe.errors import InputError
 
@@ -30,6 +30,13 @@ class Checkpoint:
             task = f"the task {self.environment}" if self.environment else "a task that is not Crafter"
             raise InputError(f"{self.path} was trained on {task}. Give an agent for: {', '.join(ENVIRONMENTS)}.")
         return self.environment
+
+    def require_actions(self) -> None:
+        if (actions := len(make_environment(self.require_environment()).actions)) != self.agent.shape.actions:
+            raise InputError(
+                f"{self.path} has {self.agent.shape.actions} actions, and {self.environment} has {actions}. "
+                "Check that the config.yaml beside it is its own."
+            )
 
 
 def checkpoint_path(run: Path, step: int) -> Path:

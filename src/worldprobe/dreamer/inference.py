@@ -1,54 +1,68 @@
 """Reading an agent's sites along recorded frames, and letting it dream."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
 from worldprobe.dreamer.agent import Agent
+from worldprobe.dreamer.architecture import Architecture
 from worldprobe.dreamer.distributions import draw_luck
 from worldprobe.dreamer.dynamics import State
 from worldprobe.dreamer.recording import Recording
 
 SITES = ("encoder", "deter", "stoch", "logits", "policy", "decoder")
-_STRETCH = 256
+_STEPS, _FRAMES = 16, 256
 
 
 @torch.no_grad()
 def read_sites(
     agent: Agent, recording: Recording, generator: torch.Generator, history: bool = True
-) -> Iterator[dict[str, Tensor]]:
-    """For each stretch of n consecutive rows, every site (n, width), on the agent's device.
+) -> dict[str, Tensor]:
+    """Every site (n, width), on the agent's device.
 
     With `history` the rows must be whole episodes in order. Without it each frame is seen as the first of its own.
     """
-    shape, device = agent.shape, agent.device
-    is_first = recording.column("is_first") if history else torch.ones(len(recording.rows), dtype=torch.bool)
-    inputs = (recording.images, recording.column("action").roll(1), is_first)
-    state = agent.dyn.blank(1)
-    for stretch in zip(*(part.split(_STRETCH) for part in inputs), strict=True):
-        # Lone frames are independent, so they lie along the batch axis, not along time.
-        images, previous, first = (part.to(device).unsqueeze(int(history)) for part in stretch)
-        luck = draw_luck(generator, *first.shape, shape.latents, shape.classes).to(device)
-        tokens = agent.enc(images)
-        before = state if history else agent.dyn.blank(first.shape[1])
-        states, logits = agent.dyn.observe(before, tokens, previous, first, luck)
-        state = State(states.deter[-1], states.stoch[-1])
-        flat = State(states.deter.flatten(0, 1), states.stoch.flatten(0, 1))
-        yield {
-            "encoder": tokens.flatten(0, 1),
-            "deter": flat.deter,
-            "stoch": flat.stoch,
-            "logits": logits.flatten(0, 1).flatten(1),
-            "policy": agent.pol.mlp(flat.features()),
-            "decoder": agent.dec.feature_map(*flat).flatten(1),
-        }
+    shape, device, count = agent.shape, agent.device, len(recording.rows)
+    tokens = torch.cat([agent.enc(images.to(device)) for images in recording.images.split(_FRAMES)])
+    luck = draw_luck(generator, count, shape.latents, shape.classes).to(device)
+    is_first = (recording.column("is_first") if history else torch.ones(count, dtype=torch.bool)).to(device)
+    previous = recording.column("action").roll(1).to(device)
+    deter, stoch, logits = (tokens.new_empty(count, width) for width in (shape.deter, shape.stoch, shape.stoch))
+
+    # Episodes run side by side, so that each step reads the weights once for all of them.
+    starts = is_first.nonzero()[:, 0]
+    ends = torch.cat([starts[1:], starts.new_tensor([count])])
+    for at, end in zip(starts.split(_FRAMES), ends.split(_FRAMES), strict=True):
+        state = agent.dyn.blank(len(at))
+        while len(at):
+            rows = at + torch.arange(min(_STEPS, int((end - at).max())), device=device)[:, None]
+            real, rows = rows < end, rows.minimum(end - 1)
+            states, seen = agent.dyn.observe(state, tokens[rows], previous[rows], is_first[rows], luck[rows])
+            for whole, part in ((deter, states.deter), (stoch, states.stoch), (logits, seen.flatten(2))):
+                whole[rows[real]] = part[real]
+            going = at + _STEPS < end
+            at, end, state = at[going] + _STEPS, end[going], State(states.deter[-1, going], states.stoch[-1, going])
+    return {
+        "encoder": tokens,
+        "deter": deter,
+        "stoch": stoch,
+        "logits": logits,
+        "policy": agent.pol.mlp(State(deter, stoch).features()),
+        "decoder": agent.dec.feature_map(deter, stoch).flatten(1),
+    }
+
+
+def site_widths(shape: Architecture) -> dict[str, int]:
+    return dict(
+        zip(SITES, (shape.tokens, shape.deter, shape.stoch, shape.stoch, shape.units, shape.tokens), strict=True)
+    )
 
 
 def follow(agent: Agent, recording: Recording, generator: torch.Generator) -> State:
     """The states (n, ...) along whole episodes."""
-    stretches = [(sites["deter"], sites["stoch"]) for sites in read_sites(agent, recording, generator)]
-    return State(*(torch.cat(part) for part in zip(*stretches, strict=True)))
+    sites = read_sites(agent, recording, generator)
+    return State(sites["deter"], sites["stoch"])
 
 
 @torch.no_grad()

@@ -11,6 +11,8 @@ from worldprobe.dreamer.agent import Agent
 from worldprobe.dreamer.distributions import draw_luck, stream, stream_seed
 from worldprobe.dreamer.environments.interface import Environment, Step
 
+_HOLD = 0.8
+
 
 class Policy(Protocol):
     def __call__(
@@ -40,6 +42,16 @@ def random_policy(actions: int) -> Policy:
     return lambda images, previous, is_first, generators: [
         int(torch.randint(actions, (), generator=generator)) for generator in generators
     ]
+
+
+def wandering_policy(moves: Sequence[int]) -> Policy:
+    """Holds one of the `moves` for several steps. A random policy hardly leaves the place where it starts."""
+
+    def choose(previous: int, generator: torch.Generator) -> int:
+        holds = previous in moves and torch.rand((), generator=generator) < _HOLD
+        return previous if holds else moves[int(torch.randint(len(moves), (), generator=generator))]
+
+    return lambda images, previous, is_first, generators: list(map(choose, previous.tolist(), generators))
 
 
 class Frame(NamedTuple):

@@ -14,7 +14,7 @@ from worldprobe.dreamer.environments.interface import Environment
 from worldprobe.dreamer.playing import Frame, Player, Policy
 from worldprobe.dreamer.storage import open_tensors, write_tensors
 
-_LANES = 10
+LANES = 10
 
 
 @dataclass(frozen=True)
@@ -26,6 +26,14 @@ class Recording:
     def of(cls, frames: Sequence[Frame]) -> "Recording":
         images = np.stack([frame.image for frame in frames])
         return cls(torch.from_numpy(images), pd.DataFrame([frame.row for frame in frames]))
+
+    @classmethod
+    def joined(cls, parts: Sequence["Recording"]) -> "Recording":
+        rows = pd.concat([part.rows for part in parts], ignore_index=True)
+        return cls(torch.cat([part.images for part in parts]), rows)
+
+    def take(self, rows: Tensor) -> "Recording":
+        return Recording(self.images[rows], self.rows.iloc[rows.numpy()].reset_index(drop=True))
 
     def frames(self) -> list[Frame]:
         return [Frame(*pair) for pair in zip(self.images.numpy(), self.rows.to_dict("records"), strict=True)]
@@ -45,10 +53,10 @@ class Recording:
 
 
 def record_episodes(
-    make_environment: Callable[[], Environment], policy: Policy, episodes: int, seed: int
+    make_environment: Callable[[], Environment], policy: Policy, episodes: int, seed: int, purpose: str = "recording"
 ) -> Iterator[Recording]:
     """One recording for each episode, in order. With one seed, every policy meets the same maps."""
-    player = Player([make_environment() for _ in range(min(episodes, _LANES))], policy, seed, "recording")
+    player = Player([make_environment() for _ in range(min(episodes, LANES))], policy, seed, purpose)
     frames: dict[int, list[Frame]] = defaultdict(list)
     for episode in range(episodes):
         while not (frames[episode] and frames[episode][-1].row["is_last"]):

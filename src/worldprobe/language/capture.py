@@ -19,7 +19,7 @@ from worldprobe.language.requests import ONWARD, Request, shared_length
 from worldprobe.language.stage import pack_tokens
 from worldprobe.language.steering import active_edits, steering_key
 from worldprobe.language.tokens import Encoded, check_texts, encode
-from worldprobe.runs.activations import MANIFEST, Activations, Store, load_activations
+from worldprobe.runs.activations import MANIFEST, Activations, Store, in_memory, load_activations
 from worldprobe.runs.files import claim, digest, require_disk
 from worldprobe.runs.progress import progress
 
@@ -167,7 +167,7 @@ class Capture:
         for _, numbers, part in self._compute(range(len(self._shards)), label):
             for layer in self.layers:
                 values[layer][numbers] = part[layer]
-        return Activations(self.rows, self.layers, values.__getitem__, self.method)
+        return in_memory(self.rows, values, self.method)
 
     def stored(self, folder: Path, key: str, label: str = "Capturing") -> Activations:
         with claim(folder, MANIFEST):

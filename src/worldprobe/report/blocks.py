@@ -78,7 +78,10 @@ class Section:
 
 @dataclass(frozen=True)
 class Contents:
-    """A study's part of the page. `key` lists the series to explain, and `method` how the run was made."""
+    """A study's part of the page. `key` lists the series to explain, and `method` how the run was made.
+
+    `layers` are what the reader chooses among, and `layer_name` says what they are: layers, or steps of training.
+    """
 
     question: str
     subject: str
@@ -86,3 +89,4 @@ class Contents:
     key: Sequence[Series]
     sections: Sequence[Section]
     method: dict[str, str]
+    layer_name: str = "Layer"

@@ -127,7 +127,7 @@ def curves(facets: Sequence[Facet], across: str, layers: bool = False, doubling:
         for series in reversed(series_of([facet])):
             marks = facet.marks(series)
             points = {"x": list(marks), "y": [mark.value for mark in marks.values()]}
-            hover = [_hover(series, f"{across} {at:g}", mark, facet.scale) for at, mark in marks.items()]
+            hover = [_hover(series, f"{across} {label_text(at)}", mark, facet.scale) for at, mark in marks.items()]
             traces.append(trace(series, 6, mode="lines+markers", hovertext=hover, **points))
         xaxis: dict[str, Any] = {"title": {"text": across}, "showgrid": False, "tickangle": 0}
         if doubling:

@@ -4,9 +4,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from worldprobe.report.styles import NUMBER
+from worldprobe.report.styles import NUMBER, Scale
 
 VERDICTS = ("supported", "not supported", "inconclusive", "not run")
+_FINE = 0.05  # a threshold below this gets another digit
 
 
 class Gauge(NamedTuple):
@@ -31,13 +32,14 @@ class Effect:
     def of(cls, record: Mapping[str, Any]) -> "Effect":
         effect, low, high, smallest = (record.get(name) for name in ("effect", "low", "high", "smallest"))
         bounds, gauge = "", None
+        scale = Scale(3) if smallest is not None and abs(smallest) < _FINE else NUMBER
         if low is not None and high is not None:
-            bounds = f"{NUMBER.number(low)} to {NUMBER.number(high)}"
+            bounds = f"{scale.number(low)} to {scale.number(high)}"
         if effect is not None and smallest is not None:
             places: list[Any] = [0, smallest, effect, *((low, high) if bounds else (effect, effect))]
             least, width = min(places), max(places) - min(places) or 1
             gauge = Gauge(*(round(4 + 92 * (place - least) / width, 1) for place in places))
-        text, threshold = ("unknown" if value is None else NUMBER.number(value) for value in (effect, smallest))
+        text, threshold = ("unknown" if value is None else scale.number(value) for value in (effect, smallest))
         return cls(record["comparator"], text, bounds, threshold, gauge)
 
 
@@ -64,7 +66,7 @@ def read_claims(verdicts: Mapping[str, Mapping[str, Any]]) -> list[Claim]:
             record["claim"],
             record["sentence"],
             record["experiment"],
-            record.get("site"),
+            record.get("checkpoint", record.get("site")),
             record.get("command"),
             Effect.of(record) if "comparator" in record else None,
             [Effect.of(one) for one in record.get("comparisons", ()) if one["comparator"] != record.get("comparator")],

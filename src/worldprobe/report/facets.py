@@ -31,7 +31,7 @@ def series_of(facets: Sequence[Facet]) -> list[Series]:
 
 
 def label_text(label: str | float) -> str:
-    return label if isinstance(label, str) else f"{label:g}"
+    return label if isinstance(label, str) else f"{label:,.10g}"
 
 
 def _cell(mark: Mark | None, scale: Scale) -> Cell:

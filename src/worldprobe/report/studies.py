@@ -4,6 +4,8 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from worldprobe.errors import InputError
+from worldprobe.report.agent.contents import agent_contents
+from worldprobe.report.agent.summary import agent_summary
 from worldprobe.report.blocks import Contents
 from worldprobe.report.spatial.contents import spatial_contents
 from worldprobe.report.spatial.summary import spatial_summary
@@ -15,7 +17,7 @@ class Reporter(NamedTuple):
     contents: Callable[[Run], Contents]
 
 
-_REPORTERS = {"spatial": Reporter(spatial_summary, spatial_contents)}
+_REPORTERS = {"spatial": Reporter(spatial_summary, spatial_contents), "agent": Reporter(agent_summary, agent_contents)}
 
 
 def reporter(run: Run) -> Reporter:

@@ -6,6 +6,7 @@ from worldprobe.report.rows import Mark
 
 # Okabe and Ito's palette. Shapes and dashes repeat what the colours say.
 BLUE, ORANGE, GREEN, PINK, RED, SKY = "#0072B2", "#E69F00", "#009E73", "#CC79A7", "#D55E00", "#56B4E9"
+INDIGO, BROWN = "#332288", "#7a4f01"
 INK, SLATE, GREY, FAINT = "#1b2430", "#55606e", "#8d949c", "#d5d9de"
 
 # Plotly's markers as SVG paths about 10 wide, for drawing them outside Plotly.
@@ -59,7 +60,7 @@ class Scale:
 
     def value(self, mark: Mark) -> str:
         # A published number keeps every digit that was printed.
-        printed = len(f"{mark.value * self.factor:g}".partition(".")[2]) if mark.row is None else 0
+        printed = len(f"{mark.value * self.factor:.8f}".rstrip("0").partition(".")[2]) if mark.row is None else 0
         return self.number(mark.value, max(self.digits, printed)) + self.unit
 
     def interval(self, mark: Mark) -> str:

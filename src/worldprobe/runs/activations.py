@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 import torch
@@ -17,22 +18,34 @@ FORMAT = 1
 MANIFEST = "activations.json"
 
 Site = int | str
+Blocks = Iterator[tuple[Tensor, Tensor]]
 
 
 class Activations:
     """A table of `rows`, and for each of the `sites` a float32 tensor (len(rows), d): `activations[site]`.
 
     Stored sites are read from disk on each access, so that only the ones in use take memory.
-    `method` says how they were computed: "tree" or "plain" for a language model.
+    `method` says how they were computed: "tree" or "plain" for a language model, "history" or "lone" for an agent.
     """
 
-    def __init__(self, rows: pd.DataFrame, sites: Sequence[Site], read: Callable[[Site], Tensor], method: str) -> None:
+    def __init__(self, rows: pd.DataFrame, sites: Sequence[Site], read: Callable[[Site], Blocks], method: str) -> None:
         self.rows = rows
         self.sites = tuple(sites)
         self.method = method
         self._read = read
 
     def __getitem__(self, site: Site) -> Tensor:
+        whole = torch.empty(0)
+        for numbers, block in self.blocks(site):
+            if torch.equal(numbers, torch.arange(len(self))):
+                return block
+            if not len(whole):
+                whole = block.new_empty(len(self), block.shape[1])
+            whole[numbers] = block
+        return whole
+
+    def blocks(self, site: Site) -> Blocks:
+        """A site in pieces, for one that is too large to hold: row numbers (m,), and those rows (m, d)."""
         if site not in self.sites:
             raise KeyError(f"Site {site!r} was not captured. These were: {list(self.sites)}.")
         return self._read(site)
@@ -45,6 +58,10 @@ class Activations:
 
     def __repr__(self) -> str:
         return f"Activations({len(self)} rows, sites {list(self.sites)})"
+
+
+def in_memory(rows: pd.DataFrame, values: Mapping[Any, Tensor], method: str) -> Activations:
+    return Activations(rows, list(values), lambda site: iter([(torch.arange(len(rows)), values[site])]), method)
 
 
 def _shard_path(folder: Path, shard: int) -> Path:
@@ -95,17 +112,13 @@ def load_activations(folder: str | os.PathLike[str]) -> Activations:
     except (OSError, ValueError) as error:
         raise _damaged(folder / "rows.parquet") from error
 
-    def read(site: Site) -> Tensor:
-        whole = torch.empty(0)
+    def read(site: Site) -> Blocks:
         for path in shards:
             try:
                 with safe_open(path, framework="pt") as shard:
                     part, numbers = shard.get_tensor(str(site)), shard.get_tensor("row")
             except SafetensorError as error:
                 raise _damaged(path) from error
-            if not len(whole):
-                whole = part.new_empty(len(rows), part.shape[1])
-            whole[numbers] = part
-        return whole
+            yield numbers, part
 
     return Activations(rows, manifest["sites"], read, manifest["method"])

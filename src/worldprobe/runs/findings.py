@@ -16,6 +16,8 @@ FORMAT = 1
 VALUES = ["value", "low", "high", "n"]
 CORE = ["experiment", "variant", "condition", "site", "item", "metric"]
 FURTHER = ["probe", "space", "dimensions", "source", "tokens", "strength", "hops", "split"]
+FURTHER += ["checkpoint", "steps", "units"]
+WHOLE_NUMBERS = dict.fromkeys(["n", "dimensions", "checkpoint", "steps", "units"], "Int64")
 
 
 @dataclass
@@ -39,7 +41,7 @@ class Findings:
     def table(self) -> pd.DataFrame:
         """The measurements, one to a row. Every column but `VALUES` is part of a row's identity."""
         table = pd.DataFrame(self.measurements, columns=CORE + VALUES + FURTHER)
-        table = table.astype({"n": "Int64", "dimensions": "Int64", "value": float, "low": float, "high": float})
+        table = table.astype(WHOLE_NUMBERS | {"value": float, "low": float, "high": float})
         twins = table[table.duplicated(CORE + FURTHER)]
         if len(twins):
             raise RuntimeError(f"Two measurements share one identity: {twins.iloc[0].dropna().to_dict()}")

@@ -14,7 +14,7 @@ import pandas as pd
 
 from worldprobe.errors import InputError
 from worldprobe.runs.files import claim, read_versioned, write_json, write_whole
-from worldprobe.runs.findings import Findings
+from worldprobe.runs.findings import WHOLE_NUMBERS, Findings
 
 FORMAT = 1
 RECORD = "run.json"
@@ -37,7 +37,7 @@ def read_run(path: str | os.PathLike[str]) -> Run:
     if not record.get("experiments"):
         raise InputError(f"The run in {path} is unfinished. Run the command that started it again to resume it.")
     try:
-        measurements = pd.read_csv(path / "measurements.csv", dtype={"hops": str, "dimensions": "Int64", "n": "Int64"})
+        measurements = pd.read_csv(path / "measurements.csv", dtype={"hops": str, **WHOLE_NUMBERS})
         exhibits = json.loads((path / "exhibits.json").read_bytes())["exhibits"]
     except FileNotFoundError as error:
         raise InputError(f"{error.filename} is missing. Run the command that made this run again.") from error
@@ -51,6 +51,10 @@ class RunFolder:
         self.path = path
         self.activations = path / "activations"
         self.record: dict[str, Any] = read_versioned(path / RECORD, FORMAT) if (path / RECORD).exists() else {}
+
+    def require_study(self, study: str) -> None:
+        if (held := self.record.get("study", study)) != study:
+            raise InputError(f"{self.path} holds another run (of the {held} study). Choose another folder with --out.")
 
     def require_same(self, section: str, wanted: Mapping[str, Any]) -> None:
         """Refuse to go on if the folder's run has other values in this section of its record."""

@@ -45,9 +45,10 @@ class Notes:
         self.findings.exhibit(name, **(self.labels | plain))
 
     def keep(self, name: str, directions: Tensor) -> None:
-        """Save the model's own directions for reuse, as `experiment/name/layer`."""
+        """Save the model's own directions for reuse, as `experiment/name/site`, and for an agent `/checkpoint`."""
         if self.labels["condition"] == "model":
-            self.findings.directions[f"{self.labels['experiment']}/{name}/{self.labels['site']}"] = directions
+            place = [str(self.labels[label]) for label in ("site", "checkpoint") if label in self.labels]
+            self.findings.directions["/".join([self.labels["experiment"], name, *place])] = directions
 
 
 def finite(value: float) -> float | None:

@@ -36,11 +36,11 @@ class Evidence:
 
     comparisons: Sequence[Comparison]
     finding: str
-    site: int
+    site: int | str
     obstacle: str | None = None
 
 
-def judge(evidence: Evidence) -> dict[str, Any]:
+def judge(evidence: Evidence, resampled: str = "objects") -> dict[str, Any]:
     """The verdict, with the effect and one-sided 99% bounds of the comparison that decides it."""
     order = ("not supported", "inconclusive", "supported")
     deciding = min(
@@ -49,7 +49,7 @@ def judge(evidence: Evidence) -> dict[str, Any]:
     record = deciding.record() | {"site": evidence.site, "sentence": f"{evidence.finding}."}
     obstacle, objects = evidence.obstacle, deciding.effect.objects
     if objects < FEWEST_OBJECTS:
-        obstacle = f"{objects} test objects are too few to judge by ({FEWEST_OBJECTS} are needed)"
+        obstacle = f"{objects} test {resampled} are too few to judge by ({FEWEST_OBJECTS} are needed)"
     if obstacle:
         record |= {"verdict": "inconclusive", "sentence": f"{evidence.finding}, but {obstacle}."}
     return record | {"comparisons": [comparison.record() for comparison in evidence.comparisons]}

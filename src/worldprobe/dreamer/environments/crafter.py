@@ -24,6 +24,15 @@ class Crafter:
         image, reward, over, info = self._game.step(action)
         return Step(np.ascontiguousarray(image), float(reward), bool(over), info["discount"] == 0, self._labels())
 
+    def terrain(self) -> np.ndarray:
+        """The whole map as it is now, with a pixel for each tile: uint8 (y, x, 3)."""
+        world, textures = self._game._world, self._game._textures
+        colours = np.zeros((len(world._mat_names), 3), np.uint8)
+        for number, name in world._mat_names.items():
+            if name:
+                colours[number] = textures.get(name, (8, 8))[..., :3].mean((0, 1))
+        return colours[world._mat_map.T]
+
     def _labels(self) -> dict[str, int | float]:
         player = self._game._player
         return {

@@ -5,6 +5,7 @@
   const KINDS = { plots: charts, space };
   const panels = [...document.querySelectorAll(".panel")];
   const near = new Set();
+  const layerName = document.querySelector(".bar .pills")?.ariaLabel;
   const checked = (scope) => scope.querySelector(".pills input:checked")?.value;
   const figureOf = (element) => JSON.parse(element.nextElementSibling.textContent);
   const shownFigure = (panel) => panel.querySelector(".view:not([hidden]) .figure");
@@ -45,7 +46,7 @@
     }
     const tag = panel.querySelector(".tag");
     tag.hidden = !panel.querySelector(".view[data-layer]:not([hidden])");
-    tag.textContent = `Layer ${layer}`;
+    tag.textContent = `${layerName} ${layer}`;
     panel.querySelector(".save").hidden = !now;
     if (near.has(panel)) draw(panel);
   }
@@ -53,7 +54,7 @@
   async function save(panel) {
     const element = shownFigure(panel);
     const { layer, choice } = element.parentElement.dataset;
-    const details = [choice, layer && `layer ${layer}`].filter(Boolean);
+    const details = [choice, layer && `${layerName.toLowerCase()} ${layer}`].filter(Boolean);
     const subject = document.querySelector(".subject").textContent;
     const heading = `${panel.querySelector("h3").textContent} (${[subject, ...details].join("; ")})`;
     const figure = figureOf(element);

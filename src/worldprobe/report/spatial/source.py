@@ -8,7 +8,7 @@ from worldprobe.report.blocks import View
 from worldprobe.report.charts import dots
 from worldprobe.report.facets import Facet, table
 from worldprobe.report.rows import Mark, Record, Rows
-from worldprobe.report.styles import BLUE, GREEN, GREY, ORANGE, PINK, RED, SKY, SLATE, Scale, Series
+from worldprobe.report.styles import BLUE, BROWN, GREEN, GREY, INDIGO, ORANGE, PINK, RED, SKY, SLATE, Scale, Series
 from worldprobe.runs.folder import Run
 
 CONDITIONS = {
@@ -30,10 +30,10 @@ CONDITIONS = {
     "unsteered": Series("Unsteered", SLATE, "circle-open", "dot", "The same questions, with nothing added."),
     "unedited": Series("Unedited", SLATE, "circle-open", "dot", "The same questions, with nothing edited or erased."),
     "one_hop": Series(
-        "One-hop baseline", "#7a4f01", "hexagon", "dash", "Each object holds only the sum of what was said about it."
+        "One-hop baseline", BROWN, "hexagon", "dash", "Each object holds only the sum of what was said about it."
     ),
 }
-OWN_ANSWERS = Series("Model's own answers", "#332288", "hourglass", "dash", "What the model writes, with no probe.")
+OWN_ANSWERS = Series("Model's own answers", INDIGO, "hourglass", "dash", "What the model writes, with no probe.")
 
 # From Paul Tol's palettes, dark against light within each pair of opposites.
 SIDE_STYLES = (

@@ -2,11 +2,10 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from difflib import get_close_matches
 
-from worldprobe.errors import InputError
 from worldprobe.runs.findings import Findings
 from worldprobe.studies.notes import Notes
+from worldprobe.studies.running import choose
 from worldprobe.studies.spatial import (
     axes,
     binding,
@@ -72,14 +71,7 @@ CLAIMS = {
 
 
 def choose_experiments(names: Sequence[str]) -> list[str]:
-    """Experiments and groups of them, to experiments in the order that they run."""
-    known = [*EXPERIMENTS, *_GROUPS]
-    for name in names or [""]:
-        if name not in known:
-            guess = "".join(f" Did you mean {near}?" for near in get_close_matches(str(name), known, n=1))
-            raise InputError(f"There is no experiment {name!r}.{guess} Choose from: {', '.join(known)}.")
-    wanted = {member for name in names for member in _GROUPS.get(name, [name])}
-    return [name for name in EXPERIMENTS if name in wanted]
+    return choose(names, list(EXPERIMENTS), _GROUPS)
 
 
 def run_experiment(study: Study, name: str) -> Findings:

@@ -1,10 +1,7 @@
 """Running the study into a folder: checks first, then whichever experiments are not finished."""
 
-import hashlib
-import logging
 import os
 import shlex
-import time
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -15,16 +12,14 @@ from worldprobe.language.loading import untrained_twin
 from worldprobe.language.model import LanguageModel, fingerprint
 from worldprobe.language.tokens import encode
 from worldprobe.runs.files import digest, require_disk
-from worldprobe.runs.findings import Findings
 from worldprobe.runs.folder import RunFolder
+from worldprobe.studies.running import code_key, run_unfinished
 from worldprobe.studies.spatial.corpus import Corpus
 from worldprobe.studies.spatial.experiments import CLAIMS, EXPERIMENTS, run_experiment
 from worldprobe.studies.spatial.presets import PRESETS
 from worldprobe.studies.spatial.study import EVERY_LAYER, Study, controls
 from worldprobe.studies.spatial.subjects import ANSWER_TOKENS, BagOfEmbeddings, LanguageSubject
 from worldprobe.worlds.relations import ANTONYMS, SPACE
-
-log = logging.getLogger("worldprobe")
 
 
 @dataclass(frozen=True)
@@ -89,13 +84,6 @@ def _study(lm: LanguageModel, weights: str, settings: Settings, store: Path) -> 
     return Study(subject, space, others, settings.layers)
 
 
-def _code_key() -> str:
-    """Changes with any code that a measurement depends on, so that a finished experiment is never stale."""
-    package = Path(__file__).parents[2]
-    files = [path for part in ("analysis", "language", "studies", "worlds") for path in (package / part).rglob("*.py")]
-    return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(files))).hexdigest()
-
-
 def _not_run(settings: Settings, out: Path) -> dict[str, dict[str, Any]]:
     verdicts = {}
     for title, claim in CLAIMS.items():
@@ -129,11 +117,6 @@ def run_study(lm: LanguageModel, settings: Settings, experiments: Sequence[str],
             for name, relations in {"space": SPACE.relations, "antonyms": ANTONYMS.relations, **SPACE.wordings}.items()
         },
     )
-    key = digest(asdict(settings), identity, _code_key())
-    for number, name in enumerate(experiments, start=1):
-        start, finished = time.monotonic(), Findings.key_of(folder.part(name)) == key
-        if not finished:
-            run_experiment(study, name).save(folder.part(name), key)
-        outcome = "kept from before" if finished else f"{time.monotonic() - start:.0f} s"
-        log.info("[%d/%d] %s: %s", number, len(experiments), name, outcome)
+    key = digest(asdict(settings), identity, code_key("analysis", "language", "studies", "worlds"))
+    run_unfinished(folder, experiments, key, lambda name: run_experiment(study, name))
     folder.finish(list(EXPERIMENTS), _not_run(settings, folder.path))

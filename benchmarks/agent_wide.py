@@ -1,0 +1,49 @@
+"""The agent study's probes at the default DreamerV3's width, streamed from a store of planted states."""
+
+import resource
+import sys
+import time
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import torch
+
+from tests.simulated_agent import Integrator, truth_of, wander
+from worldprobe.dreamer.episodes import PER_SHARD
+from worldprobe.runs.activations import Store, load_activations
+from worldprobe.studies.agent.study import Condition
+
+WIDTH, EPISODES, LONGEST = 8_192, 600, 202
+ALLOWED_GIB = 8
+
+
+def peak_gib() -> float:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**30 if sys.platform == "darwin" else 2**20)
+
+
+def main() -> None:
+    rows, generator = wander(EPISODES, seed=0, longest=LONGEST), torch.Generator().manual_seed(0)
+    truth, basis = truth_of(rows), torch.randn(4, WIDTH, generator=generator) / 20
+    shards = torch.arange(len(rows)).split(rows.groupby(rows["episode"] // PER_SHARD).size().tolist())
+    with TemporaryDirectory() as folder:
+        store = Store(Path(folder), "planted")
+        store.begin(rows, ["deter"], len(shards), "history")
+        for shard, numbers in enumerate(shards):
+            states = torch.randn(len(numbers), WIDTH, generator=generator).addmm_(truth[numbers], basis)
+            store.write(shard, numbers, {"deter": states})
+        print(f"{len(rows):,} steps x {WIDTH:,} units: {len(rows) * WIDTH * 4 / 2**30:.1f} GiB on disk")
+
+        study, stored = Integrator(seed=0, episodes=1).study(), load_activations(folder)
+        study.rows, model = rows, Condition("model", lambda view: stored)
+        probes = {
+            "ridge, all targets": lambda: study.ridge(model, "deter")["position"],
+            "MLP, four decays": lambda: study.mlp(model, "deter", "position"),
+        }
+        for name, fit in probes.items():
+            start, score = time.perf_counter(), fit().r2().value
+            print(f"{name}: {time.perf_counter() - start:.0f} s, position R² {score:.3f}, peak {peak_gib():.2f} GiB")
+    sys.exit(int(peak_gib() > ALLOWED_GIB))
+
+
+if __name__ == "__main__":
+    main()

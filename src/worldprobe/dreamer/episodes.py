@@ -1,0 +1,74 @@
+"""Whole Crafter episodes, recorded once into shards, so that every subject sees the same frames."""
+
+import hashlib
+from collections.abc import Iterator, Sequence
+from itertools import cycle
+from pathlib import Path
+
+import pandas as pd
+import torch
+from torch import Tensor
+
+from worldprobe.dreamer.distributions import stream_seed
+from worldprobe.dreamer.environments import make_environment
+from worldprobe.dreamer.playing import Policy
+from worldprobe.dreamer.recording import LANES, Recording, record_episodes
+from worldprobe.runs.files import digest
+from worldprobe.runs.progress import progress
+
+PER_SHARD = 20
+
+
+def _purpose(shard: int) -> str:
+    return f"probing {shard}"
+
+
+class Episodes:
+    """`rows` has the labels of every frame. The images stay on disk."""
+
+    def __init__(self, paths: Sequence[Path], seed: int) -> None:
+        self._paths, self._seed = paths, seed
+        tables = [Recording.load(path).rows for path in paths]
+        self.rows = pd.concat(tables, ignore_index=True)
+        self.numbers = torch.arange(len(self.rows)).split([len(table) for table in tables])
+        # The seed and the actions fix the frames.
+        self.key = digest(seed, hashlib.sha256(self.rows["action"].to_numpy().tobytes()).hexdigest())
+
+    def shard(self, index: int) -> Recording:
+        return Recording.load(self._paths[index])
+
+    def take(self, rows: Tensor) -> Recording:
+        """The frames with these row numbers (m,), in the order given."""
+        ordered, order = rows.sort()
+        return Recording.joined(list(self._parts(ordered))).take(order.argsort())
+
+    def _parts(self, ordered: Tensor) -> Iterator[Recording]:
+        for index, numbers in enumerate(self.numbers):
+            if len(wanted := ordered[(ordered >= numbers[0]) & (ordered <= numbers[-1])]):
+                yield self.shard(index).take(wanted - numbers[0])
+
+    def terrain(self, episode: int) -> Tensor:
+        """The episode's map as it began: uint8 (y, x, 3)."""
+        from worldprobe.dreamer.environments.crafter import Crafter  # an extra, known by now to be installed
+
+        game, (shard, within) = Crafter(), divmod(episode, PER_SHARD)
+        game.reset(stream_seed(self._seed, _purpose(shard), within))
+        return torch.from_numpy(game.terrain())
+
+
+def record(folder: Path, policy: Policy, episodes: int, seed: int) -> Episodes:
+    """Shards that are already in `folder` are kept. Each has its own draws, so the rest come out as they would have."""
+    firsts = range(0, episodes, PER_SHARD)
+    paths = [folder / f"episodes-{shard:05d}.safetensors" for shard in range(len(firsts))]
+    environments = cycle([make_environment("crafter") for _ in range(LANES)])
+    with progress("Recording episodes", len(paths)) as advance:
+        for shard, (first, path) in enumerate(zip(firsts, paths, strict=True)):
+            if not path.exists():
+                count = min(PER_SHARD, episodes - first)
+                played = Recording.joined(
+                    list(record_episodes(environments.__next__, policy, count, seed, _purpose(shard)))
+                )
+                played.rows["episode"] += first
+                played.save(path)
+            advance(1)
+    return Episodes(paths, seed)

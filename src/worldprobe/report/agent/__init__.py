@@ -1,0 +1,1 @@
+"""The agent study's report."""

@@ -1,0 +1,35 @@
+"""Plots of images and of coloured cells, for `charts.figure`."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from worldprobe.report.blocks import Figure
+from worldprobe.report.charts import Plot, figure
+
+
+def image(png: str) -> dict[str, Any]:
+    """A trace of a base64 PNG, with a pixel at each whole x and y."""
+    return {"type": "image", "source": f"data:image/png;base64,{png}", "hoverinfo": "skip"}
+
+
+def cells(x: Sequence[float], y: Sequence[float], z: Sequence[Sequence[float | None]], **more: Any) -> dict[str, Any]:
+    """A trace with a row of `z` for each `y`."""
+    hover = [["" if value is None else f"{value:.3g}" for value in line] for line in z]
+    return {"type": "heatmap", "x": x, "y": y, "z": z, "hovertext": hover, "coloraxis": "coloraxis"} | more
+
+
+def square(title: str, traces: Sequence[dict[str, Any]], left: float, top: float, side: float) -> Plot:
+    """A part of a map, whose y grows downwards."""
+    axis = {"showticklabels": False, "showgrid": False, "showline": True, "mirror": True}
+    xaxis, yaxis = axis | {"range": [left, left + side]}, axis | {"range": [top + side, top]}
+    return {"title": title, "traces": traces, "xaxis": xaxis, "yaxis": yaxis, "square": True}
+
+
+def named_axis(names: Mapping[float, str], start: float, end: float) -> dict[str, Any]:
+    return {"range": [start, end], "tickvals": list(names), "ticktext": list(names.values()), "showgrid": False}
+
+
+def coloured(plots: Sequence[Plot], low: float, high: float, narrowest: int, most_columns: int = 3) -> Figure | None:
+    """Plots of `cells` under one colour bar."""
+    shown = figure(plots, [], narrowest, most_columns)
+    return shown and shown | {"colours": {"cmin": low, "cmax": high}}

@@ -1,0 +1,35 @@
+"""How much an agent study records, and what makes one run another."""
+
+import os
+import shlex
+from dataclasses import dataclass
+from pathlib import Path
+
+POLICIES = ("wander", "agent")
+FEWEST_EPISODES = 6
+
+
+@dataclass(frozen=True)
+class Preset:
+    episodes: int
+    lone_frames: int
+    checkpoints: int
+
+
+PRESETS = {"smoke": Preset(6, 200, 2), "quick": Preset(200, 3_000, 4), "paper": Preset(600, 9_712, 12)}
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The experiments are not among them: more can be added to a run later."""
+
+    preset: str
+    policy: str
+    episodes: int
+    checkpoints: int
+    seed: int
+
+    def command(self, source: str | None, experiment: str, out: Path) -> str:
+        words = ["worldprobe", "dreamer", "probe", *([source] if source else []), "--experiments", experiment]
+        words += [word for name, value in vars(self).items() for word in (f"--{name}", str(value))]
+        return shlex.join([*words, "--out", os.fspath(out)])

@@ -1,0 +1,121 @@
+"""Running the agent study into a folder: checks, then the recording, then whichever experiments are not finished."""
+
+import logging
+import math
+import time
+from collections.abc import Sequence
+from dataclasses import asdict
+from functools import lru_cache, partial
+from pathlib import Path
+
+import psutil
+import torch
+
+from worldprobe.dreamer.agent import Agent, new_agent, weight_shapes
+from worldprobe.dreamer.checkpoints import load_checkpoint
+from worldprobe.dreamer.distributions import stream, stream_seed
+from worldprobe.dreamer.episodes import Episodes, record
+from worldprobe.dreamer.inference import site_widths
+from worldprobe.dreamer.playing import AgentPolicy, wandering_policy
+from worldprobe.dreamer.recording import Recording
+from worldprobe.errors import InputError
+from worldprobe.runs.files import digest, require_disk
+from worldprobe.runs.folder import RunFolder
+from worldprobe.studies.agent.experiments import CLAIMS, EXPERIMENTS, run_experiment
+from worldprobe.studies.agent.presets import PRESETS, Settings
+from worldprobe.studies.agent.source import Source, file_key
+from worldprobe.studies.agent.study import Study
+from worldprobe.studies.agent.subjects import POOLED, Subjects
+from worldprobe.studies.agent.targets import MOVE_ACTIONS
+from worldprobe.studies.running import code_key, run_unfinished
+
+log = logging.getLogger("worldprobe")
+
+_USUAL_STEPS = 200
+_FEWEST_KEPT_FRAMES = 100
+
+
+def _require_room(source: Source, settings: Settings, experiments: Sequence[str], folder: Path) -> None:
+    widths, agents = site_widths(source.shape).values(), len(source.snapshots)
+    weights = 4 * sum(map(math.prod, weight_shapes(source.shape).values()))
+    # A decomposition holds four float64 matrices.
+    needed, free = 2 * weights + 32 * max(widths) ** 2 + 2**30, psutil.virtual_memory().available
+    if needed > free:
+        raise InputError(
+            f"This study needs about {needed / 2**30:.1f} GiB of memory, and {free / 2**30:.1f} is free. "
+            "Free some, or give a smaller agent."
+        )
+    captures = (agents + 1) * (list(experiments) != ["paper"]) + agents * ("protocols" in experiments)
+    step_bytes = 3 * 64 * 64 + 4 * (3 * POOLED**2 + captures * sum(widths))
+    lone_bytes = PRESETS[settings.preset].lone_frames * 4 * (agents + 1) * sum(widths)
+    written = sum(path.stat().st_size for path in folder.rglob("*.safetensors"))
+    needed = settings.episodes * _USUAL_STEPS * step_bytes + lone_bytes - written
+    require_disk(folder, needed, "Free some, or lower --episodes or --checkpoints, or choose another --out.")
+
+
+def _lone_frames(source: Source, episodes: Episodes, settings: Settings) -> tuple[Recording, str]:
+    """The frames of the paper's protocol, and where they come from."""
+    kept = Recording.load(source.probing_set) if source.probing_set else None
+    pool = kept if kept and len(kept.rows) >= _FEWEST_KEPT_FRAMES else episodes
+    order = torch.randperm(len(pool.rows), generator=stream(settings.seed, "lone frames"))
+    return pool.take(order[: PRESETS[settings.preset].lone_frames]), "training" if pool is kept else "episodes"
+
+
+def run_study(
+    source: Source, settings: Settings, experiments: Sequence[str], folder: RunFolder, device: torch.device
+) -> None:
+    identity = {
+        "steps": [snapshot.step for snapshot in source.snapshots],
+        "weights": [snapshot.weights for snapshot in source.snapshots],
+        "probing_set": source.probing_set and file_key(source.probing_set),
+    }
+    folder.require_study("agent")
+    folder.require_same("settings", asdict(settings))
+    folder.require_same("model", identity)
+    _require_room(source, settings, experiments, folder.path)
+    model = {"name": source.given, "updates": source.snapshots[-1].updates, "widths": site_widths(source.shape)}
+    folder.begin(
+        study="agent", settings=asdict(settings), seed=settings.seed, model=model | identity, device=device.type
+    )
+    log.info("Studying steps %s, into %s", ", ".join(f"{one.step:,}" for one in source.snapshots), folder.path)
+
+    untrained_seed = stream_seed(settings.seed, "untrained")
+
+    @lru_cache(1)
+    def load(path: Path | None) -> Agent:
+        """One agent at a time is in memory. None is the untrained one."""
+        return (load_checkpoint(path).agent if path else new_agent(source.shape, untrained_seed)).to(device)
+
+    start, wanders = time.monotonic(), settings.policy == "wander"
+    policy = wandering_policy(MOVE_ACTIONS) if wanders else AgentPolicy(load(source.snapshots[-1].path))
+    episodes = record(folder.path / "recordings", policy, settings.episodes, settings.seed)
+    log.info("%d episodes, %s steps: %.0f s", settings.episodes, f"{len(episodes.rows):,}", time.monotonic() - start)
+    lone, origin = _lone_frames(source, episodes, settings)
+    subjects = Subjects(episodes, lone, folder.activations, settings.seed, device)
+    study = Study(
+        episodes.rows,
+        lambda rows: episodes.take(rows).images,
+        episodes.terrain,
+        [subjects.agent("model", partial(load, one.path), one.weights, one.step) for one in source.snapshots],
+        subjects.agent("untrained", partial(load, None), digest(asdict(source.shape), untrained_seed)),
+        subjects.pixels(),
+        settings.seed,
+    )
+    split = {name: study.split.episodes[getattr(study.split, name)] for name in ("train", "validation", "test")}
+    folder.begin(
+        frames={"steps": len(episodes.rows), "lone": len(lone.rows), "lone_from": origin},
+        episodes={name: members.unique().tolist() for name, members in split.items()},
+    )
+    key = digest(asdict(settings), identity, code_key("analysis", "dreamer", "studies"))
+    run_unfinished(folder, experiments, key, partial(run_experiment, study))
+    not_run = {
+        title: {
+            "verdict": "not run",
+            "claim": claim.statement,
+            "experiment": claim.experiment,
+            "sentence": f"This needs the experiment {claim.experiment}.",
+            "command": settings.command(source.given, claim.experiment, folder.path),
+        }
+        for title, claim in CLAIMS.items()
+    }
+    folder.finish(list(EXPERIMENTS), not_run)

@@ -1,0 +1,57 @@
+from dataclasses import replace
+
+import pytest
+
+from worldprobe.report.page import render_page
+from worldprobe.report.summary import summary_text
+from worldprobe.runs.folder import read_run
+
+
+@pytest.fixture(scope="module")
+def run(agent_run):
+    return read_run(agent_run)
+
+
+def test_every_figure_is_drawn_and_follows_the_checkpoint(run, open_report):
+    report = open_report(run)
+    assert report.empty_figures() == []
+    assert report.page.locator("#training .panel").count() == 11
+    rows = run.measurements.query(
+        "experiment == 'decode' and variant == 'history' and condition == 'model' and probe == 'ridge'"
+        " and item == 'position' and metric == 'r2'"
+    )
+    for step in (0, 300):
+        report.choose_layer(step)
+        drawn = report.shown("scores", ".js-plotly-plot").evaluate("plot => plot.data[0].x")
+        assert drawn == pytest.approx(rows[rows["checkpoint"] == step]["value"].tolist())
+    curve = report.shown("training-scores", ".js-plotly-plot").evaluate(
+        "plot => plot.data.find(one => one.name == 'deter' && one.hovertext)"
+    )
+    assert (curve["x"], curve["y"]) == ([0, 300], pytest.approx(rows[rows["site"] == "deter"]["value"].tolist()))
+    name, svg = report.save("dreams")
+    assert name.endswith("training-step-300.svg")
+    assert any(element.tag.endswith("image") for element in svg.iter())
+
+
+def test_the_published_figures_keep_their_digits(run):
+    page = render_page(run)
+    assert all(f">{number}<" in page for number in ("\N{MINUS SIGN}0.000056", "0.220", "75.60"))
+
+
+@pytest.mark.parametrize(
+    ("supported", "words"),
+    [
+        ((), "too little sign of time"),
+        (("decodable", "linear", "learned"), "Time can be read from the agent, but"),
+        (("decodable", "learned", "beyond_screen"), "parts of a linear model of time"),
+        (("decodable", "linear", "learned", "beyond_screen", "causal"), "every test here for a linear model of time"),
+    ],
+)
+def test_the_summary_follows_the_verdicts(run, supported, words):
+    verdicts = {
+        claim: found | {"verdict": "supported" if claim.removeprefix("time_") in supported else "not supported"}
+        for claim, found in run.record["verdicts"].items()
+    }
+    text = " ".join(summary_text(replace(run, record=run.record | {"verdicts": verdicts})).split())
+    assert words in text
+    assert "too little sign of position" in text

@@ -1,0 +1,156 @@
+"""Agents whose states are planted, in a world that is quick to make. Each says which claims are true of it."""
+
+import numpy as np
+import pandas as pd
+import torch
+
+from worldprobe.runs.activations import in_memory
+from worldprobe.studies.agent.experiments import CLAIMS, run_experiment
+from worldprobe.studies.agent.study import Condition, Study
+from worldprobe.studies.agent.targets import MOVE_ACTIONS, STEPS, columns
+
+LONGEST = 70
+TILES = 8  # about the spread of the positions
+
+
+def wander(episodes, seed, longest=LONGEST):
+    """Moves come in runs, and so do walls, which the actions alone cannot tell."""
+    random, rows = np.random.default_rng(seed), []
+    for episode in range(episodes):
+        x, y, move, blocked = 32, 32, 3, False
+        for step in range(random.integers(longest * 2 // 3, longest)):
+            facing = STEPS[move].int().tolist()
+            if not step or random.random() < 0.25:
+                move, blocked = random.integers(4), random.random() < 0.4
+            rows.append((episode, step, not step, MOVE_ACTIONS[move], x, y, *facing, 1 - (step / longest) ** 2))
+            if not blocked:
+                x, y = (torch.tensor([x, y]) + STEPS[move]).clamp(0, 63).int().tolist()
+    names = ["episode", "episode_step", "is_first", "action", "x", "y", "facing_x", "facing_y", "daylight"]
+    return pd.DataFrame(rows, columns=names)
+
+
+def truth_of(rows):
+    """(n, 4), each of spread near 1: x, y, time and darkness."""
+    time = columns(rows, "episode_step")
+    return torch.cat(
+        [(columns(rows, "x", "y") - 32) / TILES, time / time.std(), 3 * (1 - columns(rows, "daylight"))], 1
+    )
+
+
+def walks(rows, width, generator):
+    """A random walk of its own for each episode, from a random start."""
+    steps = torch.randn(len(rows), width, generator=generator).split(rows.groupby("episode").size().tolist())
+    return torch.cat([part.cumsum(0) + 3 * part[0] for part in steps]) / 6
+
+
+def render(truth):
+    """(n, 4) to frames (n, 2, 2, 3). Position shifts the colours, and darkness dims them."""
+    shift = 0.1 * truth[:, :2].tanh()
+    return (0.7 - 0.15 * truth[:, 3:] + torch.cat([shift, -shift], 1)).clamp(0, 1).view(-1, 2, 2, 1).expand(-1, 2, 2, 3)
+
+
+class Integrator:
+    """Holds position and time linearly among other things, and draws its dreams from them."""
+
+    true_claims = frozenset(CLAIMS)
+    width, blur = 48, 0.2
+
+    def __init__(self, seed, episodes=120):
+        self.seed, self.rows = seed, wander(episodes, seed)
+        self.generator, self.truth = torch.Generator().manual_seed(seed), truth_of(self.rows)
+        self.basis = torch.linalg.qr(self.noise(self.width, self.width)).Q
+        self.screen = torch.cat([self.truth[:, 3:], columns(self.rows, "facing_x", "facing_y")], 1)
+        self.screen += 0.6 * self.noise(*self.screen.shape)
+        code = self.code()
+        held = torch.cat([code, 0.5 * walks(self.rows, self.width - code.shape[1], self.generator)], 1)
+        self.deter = (held + self.blur * self.noise(*held.shape)) @ self.basis
+
+    def noise(self, *shape):
+        return torch.randn(shape, generator=self.generator)
+
+    def code(self):
+        return self.truth
+
+    def untrained(self):
+        return self.screen
+
+    def shown(self, state):
+        return (state.deter @ self.basis.T)[:, :4]
+
+    def frames(self, start, actions, steps, edit=None):
+        states = [start]
+        for _ in actions:
+            states.append(start._replace(deter=edit(states[-1].deter)) if edit else start)
+        return torch.stack([render(self.shown(states[step])) for step in steps])
+
+    def policy(self, state):
+        return self.shown(state)
+
+    def study(self):
+        def condition(name, sites, **more):
+            return Condition(name, lambda view: in_memory(self.rows, sites, view), **more)
+
+        sites = {"encoder": self.screen, "deter": self.deter, "stoch": self.noise(len(self.rows), 2)}
+        return Study(
+            self.rows,
+            lambda rows: (255 * render(self.truth[rows])).byte(),
+            lambda episode: torch.zeros(64, 64, 3, dtype=torch.uint8),
+            [condition("model", sites, checkpoint=1, imagination=self)],
+            condition("untrained", {"deter": self.untrained()}),
+            condition("pixels", {"pixels": self.screen}),
+            self.seed,
+        )
+
+
+def _without(*kinds):
+    return frozenset(claim for claim in CLAIMS if not claim.endswith(kinds))
+
+
+class Bystander(Integrator):
+    """Holds both, but so does its untrained twin, and its dreams are drawn from something else."""
+
+    true_claims = _without("learned", "causal")
+
+    def untrained(self):
+        return self.deter
+
+    def shown(self, state):
+        return (state.deter @ self.basis.T)[:, 4:8]
+
+
+class Mirror(Integrator):
+    """Holds only what the screen shows, which includes the dark."""
+
+    true_claims = frozenset({"time_decodable", "time_linear", "time_causal"})
+
+    def code(self):
+        return self.screen[:, [1, 2, 0, 0]]
+
+
+class Folded(Integrator):
+    """Holds position mostly as a product with a sign that changes at random, which only the MLP can undo."""
+
+    true_claims = _without("position_linear")
+
+    def code(self):
+        sign, blurred = self.noise(len(self.rows), 1).sign(), self.truth.clone()
+        blurred[:, :2] += self.noise(len(self.rows), 2)
+        return torch.cat([blurred, sign * self.truth[:, :2], sign], 1)
+
+
+class Walks(Integrator):
+    """Holds random walks that have nothing to do with the world. They tell the episodes apart."""
+
+    true_claims = frozenset()
+    width, blur = 256, 0.0
+
+    def code(self):
+        return self.truth[:, :0]
+
+
+SUBJECTS = {kind.__name__.lower(): kind for kind in (Integrator, Bystander, Mirror, Folded, Walks)}
+
+
+def verdicts_of(study):
+    experiments = dict.fromkeys(claim.experiment for claim in CLAIMS.values())
+    return {claim: found for name in experiments for claim, found in run_experiment(study, name).verdicts.items()}
