@@ -45,7 +45,7 @@ def walks(rows, width, generator):
 
 def render(truth):
     """(n, 4) to frames (n, 2, 2, 3). Position shifts the colours, and darkness dims them."""
-    shift = 0.1 * truth[:, :2].tanh()
+    shift = 0.15 * truth[:, :2].tanh()
     return (0.7 - 0.15 * truth[:, 3:] + torch.cat([shift, -shift], 1)).clamp(0, 1).view(-1, 2, 2, 1).expand(-1, 2, 2, 3)
 
 
@@ -53,20 +53,22 @@ class Integrator:
     """Holds position and time linearly among other things, and draws its dreams from them."""
 
     true_claims = frozenset(CLAIMS)
-    width, blur = 48, 0.2
+    width, blur = 160, 0.2
 
     def __init__(self, seed, episodes=120):
         self.seed, self.rows = seed, wander(episodes, seed)
         self.generator, self.truth = torch.Generator().manual_seed(seed), truth_of(self.rows)
         self.basis = torch.linalg.qr(self.noise(self.width, self.width)).Q
-        self.screen = torch.cat([self.truth[:, 3:], columns(self.rows, "facing_x", "facing_y")], 1)
-        self.screen += 0.6 * self.noise(*self.screen.shape)
+        self.screen = self.seen() + 0.6 * self.noise(len(self.rows), 3)
         code = self.code()
-        held = torch.cat([code, 0.5 * walks(self.rows, self.width - code.shape[1], self.generator)], 1)
+        held = torch.cat([code, 0.25 * walks(self.rows, self.width - code.shape[1], self.generator)], 1)
         self.deter = (held + self.blur * self.noise(*held.shape)) @ self.basis
 
     def noise(self, *shape):
         return torch.randn(shape, generator=self.generator)
+
+    def seen(self):
+        return torch.cat([self.truth[:, 3:], columns(self.rows, "facing_x", "facing_y")], 1)
 
     def code(self):
         return self.truth
@@ -86,7 +88,7 @@ class Integrator:
     def policy(self, state):
         return self.shown(state)
 
-    def study(self):
+    def study(self, draws=100):
         def condition(name, sites, **more):
             return Condition(name, lambda view: in_memory(self.rows, sites, view), **more)
 
@@ -99,6 +101,7 @@ class Integrator:
             condition("untrained", {"deter": self.untrained()}),
             condition("pixels", {"pixels": self.screen}),
             self.seed,
+            draws,
         )
 
 
@@ -131,10 +134,11 @@ class Folded(Integrator):
     """Holds position mostly as a product with a sign that changes at random, which only the MLP can undo."""
 
     true_claims = _without("position_linear")
+    width = 16
 
     def code(self):
         sign, blurred = self.noise(len(self.rows), 1).sign(), self.truth.clone()
-        blurred[:, :2] += self.noise(len(self.rows), 2)
+        blurred[:, :2] += 0.7 * self.noise(len(self.rows), 2)
         return torch.cat([blurred, sign * self.truth[:, :2], sign], 1)
 
 
@@ -143,6 +147,9 @@ class Walks(Integrator):
 
     true_claims = frozenset()
     width, blur = 256, 0.0
+
+    def seen(self):
+        return walks(self.rows, 3, self.generator)
 
     def code(self):
         return self.truth[:, :0]

@@ -41,8 +41,8 @@ def test_the_published_figures_keep_their_digits(run):
 @pytest.mark.parametrize(
     ("supported", "words"),
     [
-        ((), "too little sign of time"),
-        (("decodable", "linear", "learned"), "Time can be read from the agent, but"),
+        ((), "too little sign of position or time"),
+        (("decodable", "linear", "learned"), "A probe reads time from the agent, but"),
         (("decodable", "learned", "beyond_screen"), "parts of a linear model of time"),
         (("decodable", "linear", "learned", "beyond_screen", "causal"), "every test here for a linear model of time"),
     ],

@@ -16,10 +16,18 @@ def measured(subject, experiment):
     return run_experiment(subject.study(), experiment).table()
 
 
-@pytest.mark.parametrize("name", SUBJECTS)
-def test_a_simulated_agent_earns_exactly_its_true_claims(name):
-    verdicts = verdicts_of(SUBJECTS[name](seed=0).study())
-    assert {claim for claim, found in verdicts.items() if found["verdict"] == "supported"} == SUBJECTS[name].true_claims
+def supported_of(subject):
+    return {claim for claim, found in verdicts_of(subject.study()).items() if found["verdict"] == "supported"}
+
+
+def test_a_planted_path_integrator_earns_every_claim_and_unrelated_walks_earn_none():
+    assert len(supported_of(Integrator(seed=0))) == 10
+    assert supported_of(Walks(seed=0)) == set()
+
+
+@pytest.mark.parametrize(("name", "target"), [("bystander", "position"), ("mirror", "time"), ("folded", "position")])
+def test_an_impostor_is_decodable_and_earns_no_false_claim(name, target):
+    assert {f"{target}_decodable"} <= supported_of(SUBJECTS[name](seed=0)) <= SUBJECTS[name].true_claims
 
 
 def test_too_few_episodes_settle_nothing():

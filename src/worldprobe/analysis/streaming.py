@@ -45,11 +45,11 @@ class Moments:
     @classmethod
     def of(cls, stream: Stream, Y: Tensor) -> "Moments":
         """`Y` has a row for every row number."""
-        origin, count = None, 0
+        origin, count = torch.empty(0), 0
         sums: list[Tensor] = []
         for rows, block in stream():
             # Sums about one of the rows do not cancel, and leave a constant column exactly zero.
-            origin = block[0].double() if origin is None else origin
+            origin = origin if count else block[0].double()
             x, y = block - origin, Y[rows].double()
             parts = [x.sum(0), x.square().sum(0), y.sum(0), x.T @ y]
             sums = [total + part for total, part in zip(sums, parts, strict=True)] if count else parts

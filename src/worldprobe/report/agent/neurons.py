@@ -12,7 +12,7 @@ from worldprobe.report.rows import Mark, Record, Rows
 from worldprobe.report.styles import NUMBER
 
 _SITES = sorted(SITES, key=lambda site: site != "deter")
-_DEVIATIONS = 1.5  # at the ends of the colour bar
+_DEVIATIONS = 1  # at the ends of the colour bar
 
 
 def _title(unit: Record) -> str:

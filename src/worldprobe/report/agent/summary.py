@@ -1,5 +1,7 @@
 """What an agent run found, in plain words."""
 
+from collections import defaultdict
+
 from worldprobe.report.agent.paper import constant_sites
 from worldprobe.report.agent.source import TARGETS, Source, at_step
 from worldprobe.report.prose import by_verdict, findings, tally
@@ -14,17 +16,18 @@ _CLAUSES = {
 }
 
 
-def _answer(target: str, claims: dict[str, list[str]]) -> str:
+def _answer(claims: dict[str, list[str]]) -> str:
+    """A sentence about {both} or {either} of some targets."""
     supported = set(claims["supported"])
     if "decodable" in claims["not supported"]:
-        return f"There is too little sign of {target} in the agent's states."
+        return "There is too little sign of {either} in the agent's states."
     if "decodable" not in supported:
-        return f"This run does not settle whether the agent holds {target}."
+        return "This run does not settle whether the agent holds {either}."
     if len(supported) == len(_CLAUSES):
-        return f"The agent passes every test here for a linear model of {target}."
+        return "The agent passes every test here for a linear model of {both}."
     if {"learned", "beyond_screen"} <= supported:
-        return f"The agent has parts of a linear model of {target}."
-    return f"{target.capitalize()} can be read from the agent, but not clearly better than from every baseline."
+        return "The agent has parts of a linear model of {both}."
+    return "A probe reads {both} from the agent, but not clearly better than from every baseline."
 
 
 def _protocols(source: Source) -> str:
@@ -40,15 +43,15 @@ def _protocols(source: Source) -> str:
 
 
 def agent_summary(run: Run) -> list[str]:
-    verdicts, answers, details = run.record["verdicts"], [], []
+    verdicts, details = run.record["verdicts"], []
+    about = defaultdict(list)
     for target in TARGETS:
         claims = by_verdict({kind: verdicts[f"{target}_{kind}"] for kind in _CLAUSES})
-        answers.append(_answer(target, claims))
+        about[_answer(claims)].append(target)
         # The other claims presume this one.
         if "decodable" in claims["supported"]:
             clauses = {kind: clause.format(target) for kind, clause in _CLAUSES.items()}
             details.append(findings(claims, clauses))
-    if all("does not settle" in answer for answer in answers):
-        answers = ["This run does not settle whether the agent holds position or time."]
+    answers = [answer.format(both=" and ".join(names), either=" or ".join(names)) for answer, names in about.items()]
     paragraphs = [" ".join([*answers, tally(by_verdict(verdicts))]), *details, _protocols(Source(run))]
     return [paragraph for paragraph in paragraphs if paragraph]

@@ -4,10 +4,10 @@ from collections.abc import Iterable
 from operator import attrgetter
 
 from worldprobe.analysis.jackknife import Estimate
-from worldprobe.studies.agent.erasure import DRAWS, Loss
+from worldprobe.studies.agent.erasure import Loss
 from worldprobe.studies.agent.history import best_site
 from worldprobe.studies.agent.splits import Reading
-from worldprobe.studies.agent.steering import RANDOM_DIRECTIONS, Nightfall
+from worldprobe.studies.agent.steering import Nightfall
 from worldprobe.studies.agent.study import Study
 from worldprobe.studies.verdicts import FEWEST_OBJECTS, Comparison, Evidence
 
@@ -76,7 +76,7 @@ def beyond_screen(study: Study, target: str) -> Evidence:
 
 
 def time_causal(study: Study, found: Nightfall) -> Evidence:
-    control = f"the darkest of {RANDOM_DIRECTIONS} random pushes"
+    control = f"the darkest of {study.draws} random pushes"
     push = "One push on deter" if found.variant == "once" else "A push on deter at every step"
     finding = (
         f"{push} darkens the dream by {found.darkening.value:z.0%} of a real nightfall, against "
@@ -87,7 +87,7 @@ def time_causal(study: Study, found: Nightfall) -> Evidence:
 
 
 def position_causal(study: Study, loss: Loss) -> Evidence:
-    control = f"the worst of {2 * DRAWS} other erasures"
+    control = f"the worst of {study.draws} other erasures"
     finding = (
         f"Erasing position from deter changes the prediction error by {loss.erased.value:+z.1%}, against "
         f"{loss.strongest_control.value:+z.1%} for {control}"

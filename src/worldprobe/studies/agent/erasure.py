@@ -14,7 +14,6 @@ from worldprobe.studies.agent.study import Condition, Study
 from worldprobe.studies.notes import Notes
 
 HORIZON = 5
-DRAWS = 4  # of each control
 _CONCEPTS = {"position": ("position",), "time": ("time", "time_of_day")}
 _STARTS = 8
 _FITTED_NUMBERS = 2**26
@@ -57,10 +56,11 @@ def _erase(study: Study, model: Condition, notes: Notes) -> dict[str, Loss]:
         concept = torch.cat([study.targets[name] for name in names], 1)
         eraser = whitening.concept_eraser(concept[fitted])
         notes.keep(item, eraser.write)
-        seeds = [stream_seed(study.seed, "subspace", draw) for draw in range(DRAWS)]
+        draws = range(study.draws // 2)
+        seeds = [stream_seed(study.seed, "subspace", draw) for draw in draws]
         random = [outcome(whitening.random_eraser(eraser.rank, seed)) for seed in seeds]
         # Slow labels line up by chance with the states' largest directions, which a random subspace mostly misses.
-        shuffled = [outcome(whitening.concept_eraser(concept[study.null_rows(draw)][fitted])) for draw in range(DRAWS)]
+        shuffled = [outcome(whitening.concept_eraser(concept[study.null_rows(draw)][fitted])) for draw in draws]
         outcomes = {
             "model": outcome(eraser),
             "random": torch.stack(random).mean(0),

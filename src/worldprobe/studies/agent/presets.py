@@ -14,9 +14,10 @@ class Preset:
     episodes: int
     lone_frames: int
     checkpoints: int
+    draws: int  # of the controls that an edit must beat. With 100, a meaningless edit comes first under 1% of the time.
 
 
-PRESETS = {"smoke": Preset(6, 200, 2), "quick": Preset(200, 3_000, 4), "paper": Preset(600, 9_712, 12)}
+PRESETS = {"smoke": Preset(6, 200, 2, 4), "quick": Preset(200, 3_000, 4, 100), "paper": Preset(600, 9_712, 12, 100)}
 
 
 @dataclass(frozen=True)

@@ -100,6 +100,7 @@ def run_study(
         subjects.agent("untrained", partial(load, None), digest(asdict(source.shape), untrained_seed)),
         subjects.pixels(),
         settings.seed,
+        PRESETS[settings.preset].draws,
     )
     split = {name: study.split.episodes[getattr(study.split, name)] for name in ("train", "validation", "test")}
     folder.begin(

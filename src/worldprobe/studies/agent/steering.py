@@ -17,7 +17,7 @@ from worldprobe.studies.notes import Notes
 
 STRENGTHS = (0.25, 0.5, 1.0, 2.0)
 STEPS = (1, 3, 5, 10, 15)
-RANDOM_DIRECTIONS = 8
+_FEW_DRAWS = 8  # random directions at the settings that the verdict does not rest on
 # The score leaves out the first steps, so that a push has to last.
 _SCORED = slice(2, None)
 _HELD = {"once": False, "held": True}
@@ -73,30 +73,43 @@ def run(study: Study, notes: Notes) -> Nightfall:
     return [_steer(study, model, gap, model.label(notes)) for model in study.models][-1]
 
 
-def _steer(study: Study, model: Condition, gap: float, notes: Notes) -> Nightfall:
-    directions, trial = _directions(study, model), _Pushes(study, model, study.split.validation, gap)
+def _random_pushes(study: Study, like: Tensor, count: int, purpose: str) -> Tensor:
+    return unit(torch.randn(count, len(like), generator=stream(study.seed, purpose))) * like.norm()
 
-    def miss(setting: tuple[str, str, float]) -> float:
-        source, variant, strength = setting
-        return abs(1 - trial.score(trial.darkening(strength * directions[source], variant)).value)
 
-    source, *chosen = min(product(directions, _HELD, STRENGTHS), key=miss)
-    direction, pushes = directions[source], _Pushes(study, model, study.split.test, gap)
-    draws = torch.randn(RANDOM_DIRECTIONS, len(direction), generator=stream(study.seed, "pushes"))
-    vectors, notes = torch.cat([direction[None], unit(draws) * direction.norm()]), notes.under(source=source)
-    notes.keep("night", direction)
+def _choose(study: Study, trial: _Pushes, directions: dict[str, Tensor]) -> tuple[str, str, float]:
+    """The source, variant and strength that lead random pushes by most. Darker than midnight counts for no more."""
+    random, leads = _random_pushes(study, directions["means"], min(_FEW_DRAWS, study.draws), "trial pushes"), {}
     for variant, strength in product(_HELD, STRENGTHS):
-        own, *random = (pushes.darkening(strength * vector, variant) for vector in vectors)
-        darkest = max(random, key=lambda one: pushes.score(one).value)
-        here, is_chosen = notes.under(variant=variant, strength=strength), [variant, strength] == chosen
-        for condition, darkening in (("model", own), ("random", torch.stack(random).mean(0)), ("strongest", darkest)):
-            here.add("darkening", pushes.score(darkening), "time", condition=condition)
-            for step, values in zip(STEPS, darkening, strict=True) if is_chosen else ():
-                here.add("darkening", pushes.dreams.jackknife.mean(values), "time", condition=condition, steps=step)
-        if is_chosen:
-            found = Nightfall(variant, pushes.score(own), pushes.score(darkest))
-            _exhibit_strips(study, pushes, strength * vectors[:2], variant, here)
-    return found
+        darkest = max(trial.score(trial.darkening(strength * push, variant)).value for push in random)
+        for source, direction in directions.items():
+            own = trial.score(trial.darkening(strength * direction, variant)).value
+            leads[source, variant, strength] = min(own, 1) - darkest
+    return max(leads, key=leads.__getitem__)
+
+
+def _steer(study: Study, model: Condition, gap: float, notes: Notes) -> Nightfall:
+    directions = _directions(study, model)
+    source, variant, strength = _choose(study, _Pushes(study, model, study.split.validation, gap), directions)
+    direction, pushes = directions[source], _Pushes(study, model, study.split.test, gap)
+    vectors = torch.cat([direction[None], _random_pushes(study, direction, study.draws, "pushes")])
+    notes = notes.under(source=source)
+    notes.keep("night", direction)
+
+    for manner, dose in product(_HELD, STRENGTHS):
+        own, *random = (pushes.darkening(dose * vector, manner) for vector in vectors[: 1 + _FEW_DRAWS])
+        for condition, darkening in (("model", own), ("random", torch.stack(random).mean(0))):
+            notes.add("darkening", pushes.score(darkening), "time", condition=condition, variant=manner, strength=dose)
+
+    notes = notes.under(variant=variant, strength=strength)
+    own, *random = (pushes.darkening(strength * vector, variant) for vector in vectors)
+    darkest = max(random, key=lambda one: pushes.score(one).value)
+    for condition, darkening in (("model", own), ("random", torch.stack(random).mean(0)), ("strongest", darkest)):
+        for step, values in zip(STEPS, darkening, strict=True):
+            notes.add("darkening", pushes.dreams.jackknife.mean(values), "time", condition=condition, steps=step)
+    notes.add("darkening", pushes.score(darkest), "time", condition="strongest")
+    _exhibit_strips(study, pushes, strength * vectors[:2], variant, notes)
+    return Nightfall(variant, pushes.score(own), pushes.score(darkest))
 
 
 def _exhibit_strips(study: Study, pushes: _Pushes, vectors: Tensor, variant: str, notes: Notes) -> None:

@@ -67,6 +67,7 @@ class Study:
     untrained: Condition
     pixels: Condition
     seed: int
+    draws: int  # of the controls for each edit
     _fitted: dict[Any, Any] = field(default_factory=dict)
 
     @property
