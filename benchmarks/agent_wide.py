@@ -13,7 +13,7 @@ from worldprobe.dreamer.episodes import PER_SHARD
 from worldprobe.runs.activations import Store, load_activations
 from worldprobe.studies.agent.study import Condition
 
-WIDTH, EPISODES, LONGEST = 8_192, 600, 202
+WIDTH, EPISODES, LONGEST = 8_192, 600, 205
 ALLOWED_GIB = 8
 
 

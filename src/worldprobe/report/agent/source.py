@@ -20,7 +20,9 @@ CONDITIONS = {
     "step": Series("Step number", PINK, "triangle-up", "dashdot", "The step within the episode, and nothing else."),
     "last_move": Series("Last move", SLATE, "triangle-left", "dot", "The last step and the facing: no memory at all."),
     "random": Series("Random", RED, "cross", "dash", "As many units, or a push or subspace as large, drawn at random."),
-    "strongest": Series("Strongest control", INDIGO, "bowtie", "dot", "The one control draw with the largest effect."),
+    "strongest": Series(
+        "Strongest control", INDIGO, "bowtie", "dot", "The one control draw that changes the frames most."
+    ),
 }
 AGENT = CONDITIONS["model"]
 MLPS = {
