@@ -8,7 +8,7 @@ import time
 import worldprobe as wp
 
 # With the usual bonus for entropy, the policy settles on one answer before the model has learned to remember.
-SETTINGS = {"size": "tiny", "steps": 8_000, "batch_size": 4, "batch_length": 8, "train_ratio": 4}
+SETTINGS = {"size": "tiny", "steps": 20_000, "batch_size": 4, "batch_length": 8, "train_ratio": 4}
 SETTINGS |= {"learning_rate": 3e-3, "entropy_bonus": 0.1}
 
 

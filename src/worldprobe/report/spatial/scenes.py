@@ -28,7 +28,7 @@ def _hops(rows: Rows, layer: int) -> View:
 def _moves(rows: Rows, layer: int) -> View:
     fits = rows.where(metric="r2").each("item", {"new offset": "The new offset", "old offset": "The old offset"})
     facets = [
-        facet("R² after the move", NUMBER, fits, 0),
+        facet("R² after the move", Scale(2, (0, 1)), fits, 0),
         facet("Steps followed", Scale(2, (0, 1)), {"For each step moved": rows.where(metric="share_followed")}, 1),
         facet("Moves read in the right direction", SHARE, {"Share of pairs": rows.where(metric="accuracy")}, 0.5),
     ]
