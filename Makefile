@@ -9,7 +9,7 @@ setup: .venv/installed
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[crafter,dev]'
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[cluster,crafter,dev]'
 	touch $@
 
 # The peers pin their own transformers, so they get an environment of their own.

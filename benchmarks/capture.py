@@ -16,9 +16,8 @@ from safetensors.torch import load_file
 
 import worldprobe as wp
 from benchmarks.timing import print_machine, seconds, take_turns
+from tests.space import PAPER_OBJECTS, SPACE
 from worldprobe.language.checking import tree_fault
-from worldprobe.worlds.objects import PAPER_OBJECTS
-from worldprobe.worlds.relations import SPACE
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LAYERS = [9, 17, 26]

@@ -14,7 +14,7 @@ SETTINGS |= {"learning_rate": 3e-3, "entropy_bonus": 0.1}
 
 def main() -> None:
     print("Recall, size tiny. With no memory the expected return is 0.25, and the best is 1.")
-    for seed in map(int, sys.argv[1:] or ["0", "1", "2"]):
+    for seed in map(int, sys.argv[1:] or ["0", "1"]):
         with tempfile.TemporaryDirectory() as folder:
             start = time.perf_counter()
             run = wp.train_dreamer(out=folder, environment="recall", seed=seed, **SETTINGS)

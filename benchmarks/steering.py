@@ -10,12 +10,12 @@ from torch import Tensor
 
 import worldprobe as wp
 from benchmarks.timing import print_machine, seconds, take_turns
+from tests.space import OBJECTS, SPACE
 from worldprobe.language.checking import tree_fault
 from worldprobe.language.generation import Prompt, continue_prompts
 from worldprobe.language.requests import ONWARD, Add, Edit
-from worldprobe.worlds.objects import OBJECTS, draw_pairs
+from worldprobe.worlds.objects import draw_pairs
 from worldprobe.worlds.questions import questions
-from worldprobe.worlds.relations import SPACE
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LAYER = 26

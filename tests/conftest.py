@@ -3,6 +3,7 @@ from pathlib import Path
 import pytest
 
 import worldprobe as wp
+from tests.tables import towns
 from tests.tiny import save_tiny
 
 
@@ -16,6 +17,15 @@ def smoke_run(tiny_folder, tmp_path_factory):
     """A finished run of every experiment on a tiny random model. Copy it before changing it."""
     return wp.spatial(
         tiny_folder, out=tmp_path_factory.mktemp("runs") / "smoke", preset="smoke", experiments="all"
+    ).path
+
+
+@pytest.fixture(scope="session")
+def table_run(tiny_folder, tmp_path_factory):
+    """A finished run on a target of each kind. Copy it before changing it."""
+    options = {"text": "name", "template": "{kind}: {name} is", "target": ["lat", "lon", "founded", "=zone", "size"]}
+    return wp.probe(
+        towns(150), model=tiny_folder, layers=[0, 2, 4], out=tmp_path_factory.mktemp("runs") / "table", **options
     ).path
 
 

@@ -11,12 +11,12 @@ import numpy as np
 import torch
 from sklearn.feature_extraction.text import CountVectorizer
 
+from tests.space import ANTONYMS, SPACE
 from worldprobe.studies.spatial.corpus import Corpus
 from worldprobe.studies.spatial.experiments import CLAIMS
 from worldprobe.studies.spatial.presets import PRESETS
 from worldprobe.studies.spatial.study import Study, controls
 from worldprobe.studies.verdicts import judge
-from worldprobe.worlds.relations import ANTONYMS, SPACE
 
 WIDTH = 64
 DEPTH = 3
@@ -208,13 +208,13 @@ IMPOSTORS = {"noise": Simulated, "word sums": WordSums, "similar antonyms": Simi
 
 
 @lru_cache(maxsize=2)
-def corpora(seed):
-    return Corpus(SPACE, PRESETS["quick"], seed), Corpus(ANTONYMS, PRESETS["quick"], seed)
+def corpus_of(seed):
+    return Corpus(SPACE, PRESETS["quick"], seed)
 
 
 def study_of(subject):
-    space, antonyms = corpora(subject.seed)
-    others = controls(subject, subject.untrained(), subject.bag(), space, antonyms)
+    space = corpus_of(subject.seed)
+    others = controls(subject, subject.untrained(), subject.bag(), space)
     return Study(subject, space, others, layers=range(1, DEPTH + 1))
 
 

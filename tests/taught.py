@@ -6,9 +6,8 @@ from itertools import chain
 
 import torch
 
+from tests.space import OBJECTS, SPACE
 from tests.tiny import tiny_model, tiny_tokenizer
-from worldprobe.worlds.objects import OBJECTS
-from worldprobe.worlds.relations import SPACE
 
 _IN_EXAMPLES = ("apple", "bowl", "cat", "dog", "car", "tree", "bird", "horse", "boat", "truck", "towel", "kettle")
 _NOUNS = (*_IN_EXAMPLES, *OBJECTS)

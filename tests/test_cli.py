@@ -8,6 +8,7 @@ import sys
 import pytest
 
 import worldprobe as wp
+from tests.tables import towns
 from worldprobe.cli import main
 from worldprobe.studies.spatial.experiments import EXPERIMENTS
 
@@ -62,6 +63,20 @@ def test_an_official_checkpoint_is_probed_and_gives_a_command_that_works(command
     assert wp.load_run(out).verdicts["position_causal"]["verdict"] == "inconclusive"
 
 
+def test_targets_may_follow_one_option_and_a_saved_probe_reads_a_new_file(command, tiny_folder, tmp_path):
+    towns(40).to_csv(tmp_path / "towns.csv", index=False)
+    options = ["--text", "NAME", "--target", "lat", "lon", "size,founded", "--layers", "1", "--no-controls"]
+    assert command("probe", tmp_path / "towns.csv", *options, "--model", tiny_folder, "--out", tmp_path / "run")[0] == 0
+    assert list(wp.load_probe(tmp_path / "run").sites) == ["place", "size", "founded"]
+
+    (tmp_path / "new.csv").write_text("name\n=1+1\nLeeds\n")
+    status, printed, _ = command("predict", tmp_path / "run", tmp_path / "new.csv")
+    assert status == 0
+    assert [line.split(",")[:2] for line in printed.splitlines()] == [["row", "text"], ["1", "'=1+1"], ["2", "Leeds"]]
+    assert command("predict", tmp_path / "run", tmp_path / "new.csv", "--out", tmp_path / "new.csv")[0] == 2
+    assert (tmp_path / "new.csv").read_text() == "name\n=1+1\nLeeds\n"
+
+
 def test_a_report_is_made_again_without_the_activations(command, smoke_run, tmp_path):
     folder = shutil.copytree(smoke_run, tmp_path / "run", ignore=shutil.ignore_patterns("activations", "report.html"))
     assert command("report", folder)[0] == 0
@@ -73,6 +88,13 @@ def test_a_report_is_made_again_without_the_activations(command, smoke_run, tmp_
     [
         (["spatial", "--layers", "nine"], "whole numbers"),
         (["spatial", "--model", "./nowhere"], "no folder ./nowhere"),
+        (["spatial", "--relations", "compas"], "Did you mean compass?"),
+        (["spatial", "--relations", "time", "--experiments", "inverse"], "two axes or more"),
+        (["probe", "nowhere.csv", "--text", "name", "--target", "size"], "no file nowhere.csv"),
+        (["probe", "nowhere.csv", "--target", "size"], "--text"),
+        (["predict", "nowhere", "new.csv"], "not a saved probe"),
+        (["sweep", "nowhere.toml"], "Cannot read nowhere.toml"),
+        (["compare", "nowhere"], "nowhere"),
         (["report", "nowhere"], "nowhere"),
         (["dreamer", "train", "--size", "3m"], "no size '3m'"),
         (["dreamer", "evaluate", "nowhere"], "There is no nowhere"),

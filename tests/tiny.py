@@ -10,13 +10,11 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
+from tests.space import ANTONYMS, OBJECTS, PAPER_OBJECTS, SHAPES, SPACE, UNRELATED_TEXTS, state
 from worldprobe.language.loading import load_model
 from worldprobe.language.model import LanguageModel
-from worldprobe.worlds.objects import OBJECTS, PAPER_OBJECTS
-from worldprobe.worlds.questions import SHAPES, UNRELATED_TEXTS, questions, worked_examples
-from worldprobe.worlds.relations import ANTONYMS, SPACE
+from worldprobe.worlds.questions import questions, worked_examples
 from worldprobe.worlds.scenes import scenes
-from worldprobe.worlds.sentences import state
 
 END = "<|end|>"
 CHAT_TEMPLATE = (
@@ -72,7 +70,7 @@ def _corpus() -> list[str]:
     for world in (SPACE, ANTONYMS):
         reworded = [relation for wording in world.wordings.values() for relation in wording]
         phrases = [relation.phrase for relation in [*world.relations, *reworded, *world.composites()]]
-        for phrase in [*phrases, *world.compass_diagonals, *world.compass_points]:
+        for phrase in [*phrases, *world.diagonals, *world.diagonal_parts]:
             texts += [state(("cup", "book"), phrase), *(state(("cup", "book"), phrase, t) for t in SHAPES.values())]
         texts += [worked_examples(world), *questions(world, {"train": [("cup", "book")]})["text"]]
     texts += scenes(SPACE, {"train": OBJECTS}, {"train": 40}, seed=0)["text"].tolist()

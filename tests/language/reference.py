@@ -9,8 +9,7 @@ from operator import attrgetter
 import torch
 from torch import Tensor
 
-from worldprobe.worlds.relations import SPACE
-from worldprobe.worlds.sentences import state
+from tests.space import SPACE, state
 
 SENTENCES = [
     state((first, second), relation.phrase)

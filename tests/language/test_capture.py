@@ -17,11 +17,10 @@ from tests.language.reference import (
     last_states,
     stacked,
 )
+from tests.space import OBJECTS, SPACE, UNRELATED_TEXTS
 from tests.tiny import tiny_model
 from worldprobe.language import capture, plain
-from worldprobe.worlds.objects import OBJECTS
-from worldprobe.worlds.questions import UNRELATED_TEXTS, questions
-from worldprobe.worlds.relations import SPACE
+from worldprobe.worlds.questions import questions
 
 METHODS = ["tree", "plain"]
 

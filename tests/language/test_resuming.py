@@ -14,12 +14,12 @@ import torch
 
 import worldprobe as wp
 from tests.language.reference import SENTENCES, counting_work, stacked, vector
+from tests.space import SPACE
 from tests.tiny import save_tiny, tiny_model
 from worldprobe.language import capture
 from worldprobe.runs.activations import MANIFEST
 from worldprobe.runs.files import claim
 from worldprobe.worlds.questions import questions
-from worldprobe.worlds.relations import SPACE
 
 TEXTS = questions(SPACE, {"test": [("cup", "book"), ("pen", "lamp")]})["text"].tolist()
 SHARD_BYTES = 4 * 4 * 32 * 5  # Four rows.

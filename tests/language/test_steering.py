@@ -18,11 +18,11 @@ from tests.language.reference import (
     stacked,
     vector,
 )
+from tests.space import SPACE
 from tests.tiny import tiny_model
 from worldprobe.language.generation import Prompt, continue_prompts, log_probabilities
 from worldprobe.language.requests import ONWARD, Add, Edit
 from worldprobe.worlds.questions import questions
-from worldprobe.worlds.relations import SPACE
 
 QUESTIONS = questions(SPACE, {"test": [("cup", "book")]})["text"].tolist()
 

@@ -5,10 +5,10 @@ import pytest
 import torch
 
 from tests.simulated import NUMBER, PLACES, OneHopSums, Planted, WordSums, study_of
+from tests.space import SPACE
 from worldprobe.studies.spatial.experiments import run_experiment
 from worldprobe.studies.spatial.presets import default_layers
 from worldprobe.studies.spatial.steering_vectors import steering_cases
-from worldprobe.worlds.relations import SPACE
 
 QUIET = 0.05
 STEERED_LAYER = 2

@@ -9,11 +9,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.sparse.csgraph import shortest_path
 
+from tests.space import OBJECTS, PAPER_OBJECTS, SPACE
 from worldprobe.studies.spatial.corpus import Corpus
 from worldprobe.studies.spatial.presets import PRESETS
-from worldprobe.worlds.objects import OBJECTS, PAPER_OBJECTS
 from worldprobe.worlds.questions import named_relation, worked_examples
-from worldprobe.worlds.relations import SPACE
 from worldprobe.worlds.scenes import object_pairs, scenes
 
 STEPS = {
@@ -75,7 +74,7 @@ def test_there_are_twelve_composed_relations_and_compass_words_hide_their_parts(
     assert len(composites) == len(set(composites.values())) == 12
     assert composites["diagonally above and to the left of"] == (-1, 1, 0)
     assert composites["diagonally below and behind"] == (0, -1, -1)
-    for row in CORPUS.composed.query("vocabulary == 'compass diagonals'").itertuples():
+    for row in CORPUS.composed.query("vocabulary == 'diagonals'").itertuples():
         assert (row.x, row.y) == (1 if "east of" in row.text else -1, 1 if " north" in row.text else -1)
         assert not re.search(PHRASE, row.text)
 
@@ -111,7 +110,7 @@ def test_an_answer_is_its_first_whole_relation_word(answer, named):
 @settings(max_examples=8, derandomize=True, deadline=None)
 def test_scenes_say_where_their_objects_are(seed):
     rows = scenes(SPACE, {"test": OBJECTS[:12]}, {"test": 12}, seed)
-    for pair in object_pairs(rows).itertuples():
+    for pair in object_pairs(SPACE, rows).itertuples():
         row = rows.iloc[pair.a]
         places, stated = solve(row.text), facts(row.text)
         assert row.text[row.start :] == pair.first

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Iterator, Sequence
+from itertools import product
 
 import torch
 from sklearn.cluster import KMeans
@@ -11,6 +12,8 @@ from torch.nn.functional import normalize, one_hot
 
 # Differences this small, as a share of the vectors' own size, are float32 rounding.
 _ROUNDING = 1e-5
+# Eight vectors have 105 pairings, and sixteen have two million.
+_MOST_FULLY_PAIRED = 8
 
 
 def unit(vectors: Tensor) -> Tensor:
@@ -53,12 +56,24 @@ def _pairings(members: Sequence[int]) -> Iterator[list[int]]:
             yield [members[0], partner, *rest]
 
 
+def _nearest_pairings(count: int) -> list[list[int]]:
+    """The given order, and those in which two pairs trade a member."""
+    pairings = [list(range(count))]
+    for one, other in product(range(1, count, 2), range(count)):
+        if one < other:
+            pairings.append(list(range(count)))
+            pairings[-1][one], pairings[-1][other] = other, one
+    return pairings
+
+
 def frame_scores(vectors: Tensor) -> Tensor:
     """How well each pairing makes a frame of axes: (..., pairings), the true one first.
 
     The score is the worst cos(a, -b) within a pair, less the largest |cos| between two pairs' axes. A frame gives 1.
     """
-    paired = unit(vectors)[..., torch.tensor(list(_pairings(range(vectors.shape[-2])))), :]
+    count = vectors.shape[-2]
+    pairings = list(_pairings(range(count))) if count <= _MOST_FULLY_PAIRED else _nearest_pairings(count)
+    paired = unit(vectors)[..., torch.tensor(pairings), :]
     one, other = paired[..., 0::2, :], paired[..., 1::2, :]
     axes = unit(one - other)
     return cosine(one, -other).amin(dim=-1) - (axes @ axes.mT).triu(1).abs().amax(dim=(-1, -2))

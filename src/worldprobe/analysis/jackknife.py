@@ -102,6 +102,12 @@ class Jackknife:
         variance = self.average(truth.square()) - self.average(truth).square()
         return self.estimate(1 - self.average((predicted - truth).square()).sum(dim=1) / variance.sum(dim=1))
 
+    def correlation(self, one: Tensor, other: Tensor) -> Estimate:
+        """Pearson's, of two (n,). It is NaN where one of them is constant."""
+        one, other = one.double() - one[0], other.double() - other[0]
+        a, b, aa, bb, ab = self.average(torch.stack([one, other, one * one, other * other, one * other], dim=1)).T
+        return self.estimate((ab - a * b) / ((aa - a * a) * (bb - b * b)).sqrt())
+
     def class_means(self, states: Tensor, labels: Tensor, classes: int) -> Tensor:
         """`states` (n, d) and `labels` (n,) to (1 + J, classes, d)."""
         members = [labels == label for label in range(classes)]

@@ -1,16 +1,15 @@
 """The agent study, in one call."""
 
 import os
-import re
 from collections.abc import Iterable
 from dataclasses import asdict
 from pathlib import Path
 
 from worldprobe.api.results import Results, write_report
 from worldprobe.dreamer.settings import checked_number
-from worldprobe.errors import InputError
+from worldprobe.errors import require_known
 from worldprobe.runs.devices import choose_device, memory_explained
-from worldprobe.runs.files import digest
+from worldprobe.runs.files import digest, folder_name
 from worldprobe.runs.folder import open_run
 from worldprobe.studies.agent.experiments import EXPERIMENTS
 from worldprobe.studies.agent.presets import FEWEST_EPISODES, POLICIES, PRESETS, Settings
@@ -38,9 +37,8 @@ def probe_dreamer(
     """
     names = [experiments] if isinstance(experiments, str) else list(experiments)
     chosen = choose(names, list(EXPERIMENTS), {"all": list(EXPERIMENTS)})
-    for kind, name, known in (("preset", preset, PRESETS), ("policy", policy, POLICIES)):
-        if name not in known:
-            raise InputError(f"There is no {kind} {name!r}. Choose from: {', '.join(known)}.")
+    require_known("preset", preset, PRESETS)
+    require_known("policy", policy, POLICIES)
     usual = PRESETS[preset]
     settings = Settings(
         preset,
@@ -60,6 +58,6 @@ def probe_dreamer(
 
 def _default_folder(source: Source, settings: Settings) -> Path:
     """Its last part covers the weights and settings, so that two commands never meet in one folder."""
-    name = re.sub(r"[^\w.-]+", "-", Path(source.given).resolve().name) if source.given else "shipped"
+    name = folder_name(Path(source.given).resolve().name) if source.given else "shipped"
     key = digest(asdict(settings), [snapshot.weights for snapshot in source.snapshots])
     return Path("runs", f"agent-{name}-{settings.preset}-{key[:6]}")

@@ -12,7 +12,7 @@ from torch import Tensor
 from worldprobe.report.page import render_page
 from worldprobe.report.summary import summary_text
 from worldprobe.runs.files import write_whole
-from worldprobe.runs.folder import Run, read_run
+from worldprobe.runs.folder import PREDICTIONS, Run, read_run
 
 REPORT = "report.html"
 
@@ -50,6 +50,13 @@ class Results:
         return load_file(self.path / "directions.safetensors")
 
     @property
+    def predictions(self) -> pd.DataFrame:
+        """Of a table run: for each row of the table, its side of the split, its targets and their predictions."""
+        if not (self.path / PREDICTIONS).exists():
+            raise AttributeError(f"{self.path} has no {PREDICTIONS}. Only a run of `probe` makes predictions.")
+        return pd.read_parquet(self.path / PREDICTIONS)
+
+    @property
     def summary(self) -> str:
         return summary_text(self._run)
 
@@ -57,8 +64,13 @@ class Results:
         return f"{self.summary}\n\nReport: {self.report}"
 
     def _repr_html_(self) -> str:
-        page = html.escape(render_page(self._run))
-        return f'<iframe title="worldprobe report" srcdoc="{page}" style="width:100%;height:80vh;border:0"></iframe>'
+        return framed(render_page(self._run))
+
+
+def framed(page: str) -> str:
+    """For a notebook."""
+    size = "width:100%;height:80vh;border:0"
+    return f'<iframe title="worldprobe report" srcdoc="{html.escape(page)}" style="{size}"></iframe>'
 
 
 def load_run(path: str | os.PathLike[str]) -> Results:

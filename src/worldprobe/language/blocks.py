@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from accelerate.utils import has_offloaded_params
 from torch import Tensor, nn
 
 from worldprobe.errors import InputError
@@ -56,7 +57,9 @@ class Blocks:
 
     @property
     def device(self) -> torch.device:
-        return self.model.get_input_embeddings().weight.device
+        embeddings = self.model.get_input_embeddings()
+        offloaded = has_offloaded_params(embeddings)
+        return torch.device(embeddings._hf_hook.execution_device) if offloaded else embeddings.weight.device
 
     @contextmanager
     def _inference(self) -> Iterator[None]:

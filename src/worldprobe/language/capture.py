@@ -12,11 +12,12 @@ import torch
 from torch import Tensor
 
 from worldprobe.errors import InputError
-from worldprobe.language.checking import make_runner, tree_fault
+from worldprobe.language.checking import tree_fault
 from worldprobe.language.model import LanguageModel, check_layer, fingerprint
-from worldprobe.language.plain import batch_tokens, rescaling_length
+from worldprobe.language.plain import rescaling_length
 from worldprobe.language.requests import ONWARD, Request, shared_length
-from worldprobe.language.stage import pack_tokens
+from worldprobe.language.shards import Method, Shard, compute_here, compute_on_workers
+from worldprobe.language.sizes import batch_tokens, pack_tokens
 from worldprobe.language.steering import active_edits, steering_key
 from worldprobe.language.tokens import Encoded, check_texts, encode
 from worldprobe.runs.activations import MANIFEST, Activations, Store, in_memory, load_activations
@@ -39,6 +40,7 @@ def capture(
     chat: bool = False,
     out: str | os.PathLike[str] | None = None,
     method: str = "auto",
+    scheduler: str | None = None,
 ) -> Activations:
     """Read `layers` (default: all) for each text. The result gives a float32 tensor (len(texts), d) for each layer.
 
@@ -46,7 +48,10 @@ def capture(
     tokens are averaged. With `chat`, each text is a user's turn, and "last" is the token before the model's answer.
     With `out`, rows stream to that folder, and the same call resumes after an interruption.
     `method` is "auto", "tree" (an error where the tree would be wrong) or "plain".
+    With the address of a Dask `scheduler`, its workers share the rows. That needs `out`.
     """
+    if scheduler and out is None:
+        raise InputError("A capture on a cluster streams to a folder. Give out as well.")
     rows = pd.DataFrame({"text": check_texts(texts)})
     if not isinstance(at, str):
         spans = np.asarray(list(at) if isinstance(at, Iterable) else at, dtype=object)
@@ -56,7 +61,7 @@ def capture(
     elif at not in ("last", "mean"):
         raise InputError(f'Cannot read at {at!r}. Give "last", "mean", or a (start, end) span for each text.')
     job = Capture(lm, rows, layers, at, chat, method)
-    return job.in_memory() if out is None else job.stored(Path(out), job.key(fingerprint(lm)))
+    return job.in_memory() if out is None else job.stored(Path(out), fingerprint(lm), scheduler=scheduler)
 
 
 class _Row(NamedTuple):
@@ -65,14 +70,17 @@ class _Row(NamedTuple):
 
 
 class Capture:
-    """One capture of `rows`, which has the column `text`, and `start` and `end` if `at` is "span"."""
+    """One capture of `rows`, which has the column `text`, and `start` and `end` if `at` is "span" or "span end".
+
+    "span end" reads only the span's last token.
+    """
 
     def __init__(
         self, lm: LanguageModel, rows: pd.DataFrame, layers: Any, at: str, chat: bool = False, method: str = "auto"
     ) -> None:
         if method not in ("auto", "tree", "plain"):
             raise InputError(f'There is no method {method!r}. Choose "auto", "tree" or "plain".')
-        self.lm, self.rows = lm, rows
+        self.lm, self.rows, self._only_last = lm, rows, at == "span end"
         if layers is None:
             layers = range(lm.depth + 1)
         elif isinstance(layers, str) or not isinstance(layers, Iterable):
@@ -81,7 +89,7 @@ class Capture:
         if not self.layers:
             raise InputError(f"There are no layers to read. Choose from 0 to {lm.depth}.")
 
-        spans = zip(rows["start"], rows["end"], strict=True) if at == "span" else [at] * len(rows)
+        spans = zip(rows["start"], rows["end"], strict=True) if at.startswith("span") else [at] * len(rows)
         texts = zip(encode(lm, rows["text"].tolist(), chat), spans, strict=True)
         self._rescaled_past = rescaling_length(lm) or ONWARD
         self._work = [_Row(self._request(text, span), number) for number, (text, span) in enumerate(texts)]
@@ -101,6 +109,7 @@ class Capture:
         read = (
             range(length - 1, length) if at == "last" else text.positions((0, len(text.text)) if at == "mean" else at)
         )
+        read = read[-1:] if self._only_last else read
         later_tokens_matter = length > self._rescaled_past
         tokens = text.tokens if later_tokens_matter else text.tokens[: read.stop]
         return Request(tokens, (read,), active_edits(self.lm, length))
@@ -142,40 +151,45 @@ class Capture:
         plan = [(shard[0].start, shard[-1].stop) for shard in self._shards]
         return digest(weights, work.hexdigest(), self.layers, steering_key(self.lm), self.lm.device.type, plan)
 
-    def _compute(self, wanted: Sequence[int], label: str) -> Iterator[tuple[int, Tensor, dict[int, Tensor]]]:
+    def _compute(
+        self, wanted: Sequence[int], label: str, weights: str = "", scheduler: str | None = None
+    ) -> Iterator[tuple[int, Tensor, dict[int, Tensor]]]:
         """For each shard `wanted`: its number, its row numbers (m,), and (m, d) for each layer."""
         first, last = self._work[0].request, self._work[-1].request
-        runner = make_runner(self.lm, self.layers, [edit.layer for edit in first.edits], self.tree)
         common = shared_length(first.tokens, last.tokens)
         trunk = first._replace(tokens=first.tokens[:common]) if common >= _WORTH_A_TRUNK else None
-        waiting = sum(len(batch) for shard in wanted for batch in self._shards[shard])
-        with progress(label, len(self._work), len(self._work) - waiting) as advance:
-            for shard in wanted:
-                # Every shard starts from the same state, so a resumed capture repeats the same arithmetic.
-                runner.keep_only(trunk)
-                numbers, parts = [], []
-                for batch in self._shards[shard]:
-                    work = self._work[batch.start : batch.stop]
-                    parts.append(runner.read([row.request for row in work]))
-                    runner.keep_only(work[-1].request)
-                    numbers += [row.number for row in work]
-                    advance(len(work))
-                yield shard, torch.tensor(numbers), {at: torch.cat([part[at] for part in parts]) for at in self.layers}
+        method = Method(self.layers, [edit.layer for edit in first.edits], self.tree, trunk)
+        shards = {
+            number: Shard(
+                [self._work[place].number for batch in self._shards[number] for place in batch],
+                [[self._work[place].request for place in batch] for batch in self._shards[number]],
+            )
+            for number in wanted
+        }
+        waiting = sum(len(shard.numbers) for shard in shards.values())
+        with progress(f"Reading {label}", len(self._work), len(self._work) - waiting) as advance:
+            for number, states in (
+                compute_on_workers(self.lm, weights, method, shards, advance, scheduler)
+                if scheduler
+                else compute_here(self.lm, method, shards, advance)
+            ):
+                yield number, torch.tensor(shards[number].numbers), states
 
-    def in_memory(self, label: str = "Capturing") -> Activations:
+    def in_memory(self) -> Activations:
         values: dict[Any, Tensor] = {layer: torch.empty(len(self.rows), self.lm.width) for layer in self.layers}
-        for _, numbers, part in self._compute(range(len(self._shards)), label):
+        for _, numbers, part in self._compute(range(len(self._shards)), "texts"):
             for layer in self.layers:
                 values[layer][numbers] = part[layer]
         return in_memory(self.rows, values, self.method)
 
-    def stored(self, folder: Path, key: str, label: str = "Capturing") -> Activations:
+    def stored(self, folder: Path, weights: str, label: str = "texts", scheduler: str | None = None) -> Activations:
+        """`weights` is the model's `fingerprint`."""
         with claim(folder, MANIFEST):
-            store = Store(folder, key)
+            store = Store(folder, self.key(weights))
             missing = [shard for shard in range(len(self._shards)) if not store.has(shard)]
             waiting = sum(len(batch) for shard in missing for batch in self._shards[shard])
             require_disk(folder, 4 * waiting * self.lm.width * len(self.layers), "Free some, or read fewer layers.")
             store.begin(self.rows, self.layers, len(self._shards), self.method)
-            for shard, numbers, part in self._compute(missing, label):
+            for shard, numbers, part in self._compute(missing, label, weights, scheduler):
                 store.write(shard, numbers, part)
         return load_activations(folder)

@@ -10,8 +10,9 @@ from worldprobe.errors import InputError
 from worldprobe.language.model import LanguageModel, context_length, text_setting
 from worldprobe.language.plain import PlainBatches, rescaling_length
 from worldprobe.language.requests import ONWARD, Add, Edit, Request, Runner
-from worldprobe.language.stage import pack_tokens
+from worldprobe.language.sizes import pack_tokens
 from worldprobe.language.tree import PrefixTree
+from worldprobe.runs.devices import is_out_of_memory
 
 log = logging.getLogger("worldprobe")
 
@@ -89,11 +90,11 @@ def _trial_fault(lm: LanguageModel, length: int) -> str | None:
         tree.read([Request(tokens, (range(1),)) for tokens in short])
         got = tree.read(checked)
         got[-1] = tree.logits(wanted[lm.depth][-2:]).float()
-    except (torch.OutOfMemoryError, MemoryError):
-        raise
     except InputError:
         return _NOT_FINITE
     except Exception as error:  # An architecture can reject the mask or the cache in any way that it likes.
+        if is_out_of_memory(error):
+            raise
         return f"it does not accept a tree mask with a shared cache ({type(error).__name__})"
     errors = torch.cat([((got[at] - rows).norm(dim=1) / rows.norm(dim=1)).cpu() for at, rows in wanted.items()])
     # In half precision, rounding alone can reroute a token to another expert, so single rows may stray.

@@ -10,7 +10,7 @@ from worldprobe.errors import InputError
 from worldprobe.language.checking import make_runner, tree_fault
 from worldprobe.language.model import LanguageModel
 from worldprobe.language.requests import Edit, Request, Runner, shared_length
-from worldprobe.language.stage import pack_tokens
+from worldprobe.language.sizes import pack_tokens, shrunk
 from worldprobe.language.steering import active_edits
 from worldprobe.language.tokens import check_texts, encode
 from worldprobe.runs.progress import progress
@@ -65,7 +65,7 @@ def _groups(lm: LanguageModel, prompts: Sequence[Prompt], room: int, label: str)
             # New tokens count in full: edits can make them differ, and then no layer shares them.
             cost += len(tokens) - shared + (shared - edited_from) * share_above + room
             group.append(number)
-            if cost >= _GROUP_PACKS * pack_tokens(lm) or place == len(order) - 1:
+            if cost >= _GROUP_PACKS * shrunk(lm, pack_tokens(lm)) or place == len(order) - 1:
                 yield runner, group
                 if place < len(order) - 1:
                     unedited = min([len(tokens), *(edit.positions.start for edit in edits)])

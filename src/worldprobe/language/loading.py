@@ -4,12 +4,13 @@ import copy
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import psutil
 import torch
+from accelerate import dispatch_model
 from huggingface_hub.errors import (
     GatedRepoError,
     LocalEntryNotFoundError,
@@ -21,11 +22,12 @@ from torch import Tensor
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from transformers.utils.hub import cached_file, extract_commit_hash
 
-from worldprobe.errors import InputError
-from worldprobe.language.model import LanguageModel
+from worldprobe.errors import InputError, require_known
+from worldprobe.language.model import LanguageModel, Origin
 from worldprobe.runs.devices import choose_device
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16}
+_DEVICE_MAPS = ("auto", "balanced", "balanced_low_0", "sequential")
 _REFUSALS = (401, 403, 404)
 _NOT_CAUSAL = "{} is not a causal language model. Choose one that predicts the next token, such as GPT-2 or Llama."
 
@@ -35,6 +37,7 @@ def load_model(
     tokenizer: Any = None,
     *,
     device: str | torch.device | None = None,
+    device_map: str | dict[str, Any] | None = None,
     dtype: str | torch.dtype | None = None,
     revision: str | None = None,
     trust_remote_code: bool = False,
@@ -42,19 +45,30 @@ def load_model(
     """Load a causal language model from a hub id or a folder, or wrap one that is loaded already.
 
     `device` defaults to the best one present and `dtype` ("float32" or "bfloat16") to float32. A loaded model stays
-    as it is unless they are given. A model's own code runs only with `trust_remote_code`.
+    as it is unless they are given. A model's own code runs only with `trust_remote_code`. A `device_map`, such as
+    "auto", shards the model as transformers does.
     """
+    check_device_map(device, device_map)
     if isinstance(model, torch.nn.Module):
+        if device_map is not None:
+            raise InputError("The model is loaded already. Give device_map to from_pretrained instead.")
         return _wrap(model, tokenizer, device, dtype)
     name = os.fspath(model)
     place, precision = choose_device(device), choose_dtype(dtype)
-    require_memory(describe(name, revision, trust_remote_code).weights * precision.itemsize, place, name)
+    size = describe(name, revision, trust_remote_code).weights * precision.itemsize
+    if device_map is None:
+        require_memory(size, place, name)
     options: dict[str, Any] = {"revision": revision, "trust_remote_code": trust_remote_code}
     with _explained(name):
         if tokenizer is None:
             tokenizer = AutoTokenizer.from_pretrained(name, **options)
         loaded: Any = AutoModelForCausalLM.from_pretrained(
-            name, dtype=precision, device_map=place, output_loading_info=True, ignore_mismatched_sizes=True, **options
+            name,
+            dtype=precision,
+            device_map=device_map or place,
+            output_loading_info=True,
+            ignore_mismatched_sizes=True,
+            **options,
         )
         commit = extract_commit_hash(cached_file(name, "config.json", revision=revision), None)
     network, loading = loaded
@@ -68,7 +82,25 @@ def load_model(
             f"{name} lacks weights, such as {min(loading['missing_keys'])}, which would be left random. "
             "Save the whole causal language model, with its head."
         )
-    return _checked(network, tokenizer, name, commit)
+    lm = _checked(network, tokenizer, name, commit)
+    found_at = str(Path(name).resolve()) if Path(name).is_dir() else name
+    sharding = "auto" if isinstance(device_map, dict) else device_map
+    lm._origin = Origin(found_at, commit, precision, trust_remote_code, str(device) if device else None, sharding)
+    return lm
+
+
+def load_again(origin: Origin) -> LanguageModel:
+    options = asdict(origin)
+    name, seed = options.pop("name"), options.pop("seed")
+    lm = load_model(name, **options)
+    return lm if seed is None else untrained_twin(lm, seed)
+
+
+def check_device_map(device: Any, device_map: Any) -> None:
+    if device_map is not None and device is not None:
+        raise InputError("A device map places the model by itself. Give a device or a device map, not both.")
+    if device_map is not None and not isinstance(device_map, dict):
+        require_known("device map", device_map, _DEVICE_MAPS)
 
 
 def _wrap(model: Any, tokenizer: Any, device: Any, dtype: Any) -> LanguageModel:
@@ -106,6 +138,7 @@ class Description:
     """What a model's config tells before its weights are fetched."""
 
     weights: int
+    block_weights: int  # Those outside the embeddings, which every token is multiplied by.
     depth: int
     width: int
 
@@ -121,8 +154,15 @@ def describe(name: str, revision: str | None, trust_remote_code: bool) -> Descri
             raise InputError(_NOT_CAUSAL.format(name))
         with torch.device("meta"):
             shell = AutoModelForCausalLM.from_config(config, trust_remote_code=trust_remote_code)
-    text = config.get_text_config()
-    return Description(shell.num_parameters(), text.num_hidden_layers, text.hidden_size)
+    return description_of(shell)
+
+
+def description_of(model: Any) -> Description:
+    text, weights = model.config.get_text_config(), model.num_parameters()
+    tables = {
+        id(part.weight): part.weight.numel() for part in (model.get_input_embeddings(), model.get_output_embeddings())
+    }
+    return Description(weights, weights - sum(tables.values()), text.num_hidden_layers, text.hidden_size)
 
 
 @contextmanager
@@ -177,7 +217,7 @@ def require_memory(needed: int, device: torch.device, what: str, fix: str = "") 
     if needed > free:
         raise InputError(
             f"{what} needs about {needed / 2**30:.1f} GiB on {device}, and {free / 2**30:.1f} is free. "
-            f"Use --dtype bfloat16, a smaller model or another device.{fix}"
+            f"Use --dtype bfloat16, --device-map auto, a smaller model or another device.{fix}"
         )
 
 
@@ -187,4 +227,11 @@ def untrained_twin(lm: LanguageModel, seed: int) -> LanguageModel:
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         network = type(lm.model)._from_config(copy.deepcopy(lm.model.config), dtype=lm.dtype)
-    return LanguageModel(network.to(lm.device).eval(), lm.tokenizer, f"{lm.name} (untrained)")
+    # Placed like the model, except that it has no files to offload to.
+    places = {
+        part: "cpu" if at == "disk" else at for part, at in (getattr(lm.model, "hf_device_map", None) or {}).items()
+    }
+    network = dispatch_model(network, places) if len(set(places.values())) > 1 else network.to(lm.device)
+    twin = LanguageModel(network.eval(), lm.tokenizer, f"{lm.name} (untrained)")
+    twin._origin = lm._origin and replace(lm._origin, seed=seed)
+    return twin

@@ -1,13 +1,29 @@
 """A loaded language model."""
 
 import hashlib
+from dataclasses import dataclass
 from typing import Any
 
 import torch
+from accelerate.utils import align_module_device
+from torch import Tensor, nn
 
 from worldprobe.errors import InputError
 from worldprobe.language.blocks import Blocks
 from worldprobe.runs.files import digest
+
+
+@dataclass(frozen=True)
+class Origin:
+    """How another process gets the same model. With a `seed`, it is that model's untrained twin."""
+
+    name: str
+    revision: str | None
+    dtype: torch.dtype
+    trust_remote_code: bool
+    device: str | None
+    device_map: str | None
+    seed: int | None = None
 
 
 class LanguageModel:
@@ -25,6 +41,8 @@ class LanguageModel:
         self._steering: list[Any] = []
         self._trials: dict[tuple, dict[int, str | None]] = {}
         self._faults_told: set[str] = set()
+        self._origin: Origin | None = None
+        self._halvings = 0  # Of its packs and batches, after running out of memory.
 
     @property
     def depth(self) -> int:
@@ -62,12 +80,19 @@ def check_layer(layer: Any, depth: int) -> int:
     return int(layer)
 
 
+def weight_of(module: nn.Module, name: str = "weight") -> Tensor:
+    """Also where a device map has offloaded it."""
+    with align_module_device(module):
+        return getattr(module, name).detach()
+
+
 def fingerprint(lm: LanguageModel) -> str:
     """A key for every weight and setting that activations depend on. It reads all the weights."""
     weights = hashlib.sha256()
     for name, weight in lm.model.state_dict().items():
         if weight.is_meta:
-            raise InputError("Some weights are offloaded, so stored work cannot be tied to them. Load the whole model.")
+            owner, _, own_name = name.rpartition(".")
+            weight = weight_of(lm.model.get_submodule(owner), own_name)
         weights.update(name.encode())
         weights.update(weight.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data)
     incidental = ("_name_or_path", "transformers_version", "architectures", "dtype")

@@ -8,10 +8,7 @@ from torch import Tensor
 
 from worldprobe.language.model import LanguageModel, text_setting
 from worldprobe.language.requests import Change, Request, changed, mean_rows
-
-
-def batch_tokens(lm: LanguageModel) -> int:
-    return 1024 if lm.device.type == "cpu" else 8192
+from worldprobe.language.sizes import batch_tokens, shrink_after, shrunk
 
 
 def rescaling_length(lm: LanguageModel) -> int | None:
@@ -30,6 +27,13 @@ class PlainBatches:
         self.layers = layers
 
     def read(self, requests: Sequence[Request]) -> dict[int, Tensor]:
+        while True:
+            try:
+                return self._read(requests)
+            except (RuntimeError, MemoryError) as error:
+                shrink_after(self.lm, error)
+
+    def _read(self, requests: Sequence[Request]) -> dict[int, Tensor]:
         starts = [0]
         for request in requests:
             starts.append(starts[-1] + len(request.reads))
@@ -42,7 +46,7 @@ class PlainBatches:
 
     def _batches(self, requests: Sequence[Request]) -> Iterator[list[int]]:
         lengths = [len(request.tokens) for request in requests]
-        budget, rescaled_past = batch_tokens(self.lm), rescaling_length(self.lm) or max(lengths)
+        budget, rescaled_past = shrunk(self.lm, batch_tokens(self.lm)), rescaling_length(self.lm) or max(lengths)
         batch: list[int] = []
         for number in sorted(range(len(requests)), key=lengths.__getitem__):
             length = lengths[number]

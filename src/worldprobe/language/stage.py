@@ -13,13 +13,9 @@ from transformers import DynamicCache
 from worldprobe.language.mask import tree_mask
 from worldprobe.language.model import LanguageModel
 from worldprobe.language.requests import Change, changed
+from worldprobe.language.sizes import pack_tokens, shrink_after, shrunk
 
 ROOT = -1
-
-
-def pack_tokens(lm: LanguageModel) -> int:
-    """Large enough to run matmuls at full rate, and small enough for a block's temporaries to stay in cache."""
-    return 768 if lm.device.type == "cpu" else 1024
 
 
 class Node(NamedTuple):
@@ -98,13 +94,16 @@ class Stage:
 
     def compute(self) -> None:
         for pack, context in self._packs():
-            self._run(pack, context)
-            self._computed = pack.stop
+            try:
+                self._run(pack, context)
+                self._computed = pack.stop
+            except (RuntimeError, MemoryError) as error:
+                shrink_after(self.lm, error)
 
     def _packs(self) -> Iterator[tuple[range, list[int]]]:
         """Runs of new nodes, each with the earlier nodes that it attends to. Parents always come before children."""
-        size = pack_tokens(self.lm)
         while waiting := len(self.nodes) - self._computed:
+            size = shrunk(self.lm, pack_tokens(self.lm))
             start = stop = self._computed
             even_share = -(-waiting // max(1, round(waiting / size)))
             context: set[int] = set()

@@ -9,7 +9,7 @@ from worldprobe.report.styles import Series
 Figure = dict[str, Any]
 """JSON for the script of its `kind`: see `charts`."""
 
-_LONGEST_OPEN_TABLE = 6
+_LONGEST_OPEN_TABLE, _LONGEST_OPEN_WORDS = 6, 15
 
 
 class Cell(NamedTuple):
@@ -41,7 +41,7 @@ class Table:
 
     @property
     def folded(self) -> bool:
-        return self.aside or self.length > _LONGEST_OPEN_TABLE
+        return self.aside or self.length > (_LONGEST_OPEN_WORDS if self.words else _LONGEST_OPEN_TABLE)
 
 
 @dataclass(frozen=True)
@@ -90,3 +90,8 @@ class Contents:
     sections: Sequence[Section]
     method: dict[str, str]
     layer_name: str = "Layer"
+    key_note: str = (
+        "Controls go through the same steps as the model, and keep one colour and shape throughout. A result means "
+        "little where a control matches it. Bars, ribbons and the small numbers in tables are 95% intervals."
+    )
+    files_note: str = "Every measurement is in measurements.csv, and the verdicts are in run.json, beside this page."

@@ -112,13 +112,16 @@ def dots(facets: Sequence[Facet], most_columns: int = 3) -> Figure | None:
 
 
 def _ribbon(series: Series, marks: dict[float, Mark]) -> dict[str, Any]:
+    if len(marks) == 1:  # It would have no width.
+        (at, mark), bar = *marks.items(), _bars(marks.values(), series)
+        return trace(series, x=[at], y=[mark.value], error_y=bar, hoverinfo="skip")
     lows, highs = zip(*map(_ends, marks.values()), strict=True)
     outline = {"x": [*marks, *reversed(marks)], "y": [*lows, *reversed(highs)], "line": {"width": 0}}
     fill = {"fill": "toself", "fillcolor": series.colour, "opacity": 0.13, "hoverinfo": "skip"}
     return trace(series, mode="lines", **outline, **fill)
 
 
-def curves(facets: Sequence[Facet], across: str, layers: bool = False, doubling: bool = False) -> Figure | None:
+def curves(facets: Sequence[Facet], across: str, layers: bool = False, logarithmic: bool = False) -> Figure | None:
     """Facets whose labels are numbers, named `across`. Intervals are ribbons."""
     facets, plots = [facet for facet in facets if facet.lines], []
     for facet in facets:
@@ -130,8 +133,9 @@ def curves(facets: Sequence[Facet], across: str, layers: bool = False, doubling:
             hover = [_hover(series, f"{across} {label_text(at)}", mark, facet.scale) for at, mark in marks.items()]
             traces.append(trace(series, 6, mode="lines+markers", hovertext=hover, **points))
         xaxis: dict[str, Any] = {"title": {"text": across}, "showgrid": False, "tickangle": 0}
-        if doubling:
-            ticks = [at for at in facet.lines if at.as_integer_ratio()[0].bit_count() == 1]
+        if logarithmic:
+            doublings = [at for at in facet.lines if at.as_integer_ratio()[0].bit_count() == 1]
+            ticks = doublings if len(doublings) > 2 else list(facet.lines)
             xaxis |= {"type": "log", "tickvals": ticks, "ticktext": list(map(label_text, ticks))}
         if layers:
             xaxis |= _layer_axis(list(facet.lines))

@@ -1,11 +1,13 @@
 """The report as one page that works offline."""
 
+from collections.abc import Sequence
 from importlib.resources import files
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from plotly.offline import get_plotlyjs
 
-from worldprobe.report.claims import read_claims
+from worldprobe.report.blocks import Contents
+from worldprobe.report.claims import Claim, read_claims
 from worldprobe.report.studies import reporter
 from worldprobe.runs.folder import Run
 
@@ -18,7 +20,10 @@ def _asset(name: str) -> str:
 
 def render_page(run: Run) -> str:
     study = reporter(run)
-    contents = study.contents(run)
+    return render(study.contents(run), study.summary(run), read_claims(run.record["verdicts"]))
+
+
+def render(contents: Contents, summary: Sequence[str], claims: Sequence[Claim]) -> str:
     templates = Environment(
         loader=PackageLoader("worldprobe.report", "assets"),
         autoescape=True,
@@ -32,8 +37,8 @@ def render_page(run: Run) -> str:
         contents=contents,
         sections=sections,
         anchors={name: section.name for section in sections for name in section.experiments},
-        summary=study.summary(run),
-        claims=read_claims(run.record["verdicts"]),
+        summary=summary,
+        claims=claims,
         style=_asset("page.css"),
         scripts=[get_plotlyjs(), *map(_asset, _SCRIPTS)],
     )

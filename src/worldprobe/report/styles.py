@@ -8,6 +8,7 @@ from worldprobe.report.rows import Mark
 BLUE, ORANGE, GREEN, PINK, RED, SKY = "#0072B2", "#E69F00", "#009E73", "#CC79A7", "#D55E00", "#56B4E9"
 INDIGO, BROWN = "#332288", "#7a4f01"
 INK, SLATE, GREY, FAINT = "#1b2430", "#55606e", "#8d949c", "#d5d9de"
+PALETTE = (BLUE, ORANGE, GREEN, PINK, RED, SKY, INDIGO, BROWN, SLATE, GREY)
 
 # Plotly's markers as SVG paths about 10 wide, for drawing them outside Plotly.
 SHAPES = {

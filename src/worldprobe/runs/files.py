@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -43,12 +44,16 @@ def read_versioned(path: Path, newest: int) -> dict[str, Any]:
     """Read one of our JSON files, whose `format` must be one that this release knows."""
     try:
         content = json.loads(path.read_bytes())
-        version = int(content["format"])
+        content["format"] = int(content["format"])
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise InputError(
             f"{path} is missing, or worldprobe did not write it. Check the path, or choose another folder."
         ) from error
-    if version > newest:
+    return versioned(content, newest, path)
+
+
+def versioned(content: dict[str, Any], newest: int, path: Path) -> dict[str, Any]:
+    if (version := content["format"]) > newest:
         raise InputError(f"{path} has format {version}, and this release reads up to {newest}. Upgrade worldprobe.")
     return content
 
@@ -56,6 +61,10 @@ def read_versioned(path: Path, newest: int) -> dict[str, Any]:
 def digest(*parts: object) -> str:
     """A short key for anything that JSON can hold."""
     return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()[:16]
+
+
+def folder_name(name: str) -> str:
+    return re.sub(r"[^\w.-]+", "-", name)
 
 
 def require_disk(folder: Path, needed: int, fix: str) -> None:

@@ -15,9 +15,12 @@ import pandas as pd
 from worldprobe.errors import InputError
 from worldprobe.runs.files import claim, read_versioned, write_json, write_whole
 from worldprobe.runs.findings import WHOLE_NUMBERS, Findings
+from worldprobe.runs.spreadsheets import csv_bytes, read_csv
 
 FORMAT = 1
 RECORD = "run.json"
+SWEEP = "sweep.json"
+PREDICTIONS = "predictions.parquet"
 _LIBRARIES = ("worldprobe", "torch", "transformers", "numpy", "scipy", "scikit-learn", "pandas")
 
 
@@ -37,7 +40,7 @@ def read_run(path: str | os.PathLike[str]) -> Run:
     if not record.get("experiments"):
         raise InputError(f"The run in {path} is unfinished. Run the command that started it again to resume it.")
     try:
-        measurements = pd.read_csv(path / "measurements.csv", dtype={"hops": str, **WHOLE_NUMBERS})
+        measurements = read_csv(path / "measurements.csv", {"item": str, "hops": str, **WHOLE_NUMBERS})
         exhibits = json.loads((path / "exhibits.json").read_bytes())["exhibits"]
     except FileNotFoundError as error:
         raise InputError(f"{error.filename} is missing. Run the command that made this run again.") from error
@@ -81,7 +84,7 @@ class RunFolder:
         whole = Findings(verdicts=dict(verdicts))
         for name in finished:
             whole.extend(Findings.load(self.part(name)))
-        write_whole(self.path / "measurements.csv", whole.table().to_csv(index=False, float_format="%.6g").encode())
+        write_whole(self.path / "measurements.csv", csv_bytes(whole.table()))
         write_whole(self.path / "exhibits.json", json.dumps({"format": FORMAT, "exhibits": whole.exhibits}).encode())
         write_whole(self.path / "directions.safetensors", whole.directions_file())
         self.record |= {"experiments": finished, "verdicts": whole.verdicts}

@@ -4,10 +4,9 @@ import hashlib
 import logging
 import time
 from collections.abc import Callable, Mapping, Sequence
-from difflib import get_close_matches
 from pathlib import Path
 
-from worldprobe.errors import InputError
+from worldprobe.errors import require_known
 from worldprobe.runs.findings import Findings
 from worldprobe.runs.folder import RunFolder
 
@@ -16,11 +15,8 @@ log = logging.getLogger("worldprobe")
 
 def choose(names: Sequence[str], experiments: Sequence[str], groups: Mapping[str, Sequence[str]]) -> list[str]:
     """Experiments and groups of them, to experiments in the order that they run."""
-    known = [*experiments, *groups]
     for name in names or [""]:
-        if name not in known:
-            guess = "".join(f" Did you mean {near}?" for near in get_close_matches(str(name), known, n=1))
-            raise InputError(f"There is no experiment {name!r}.{guess} Choose from: {', '.join(known)}.")
+        require_known("experiment", name, [*experiments, *groups])
     wanted = {member for name in names for member in groups.get(name, [name])}
     return [name for name in experiments if name in wanted]
 

@@ -53,3 +53,8 @@ def judge(evidence: Evidence, resampled: str = "objects") -> dict[str, Any]:
     if obstacle:
         record |= {"verdict": "inconclusive", "sentence": f"{evidence.finding}, but {obstacle}."}
     return record | {"comparisons": [comparison.record() for comparison in evidence.comparisons]}
+
+
+def not_run(claim: str, experiment: str, needed: str, command: str | None = None) -> dict[str, Any]:
+    record = {"verdict": "not run", "claim": claim, "experiment": experiment, "sentence": f"This needs {needed}."}
+    return record | ({"command": command} if command else {})

@@ -1,9 +1,17 @@
-"""Relations between two objects: three axes of space, and three of antonyms that serve as a control."""
+"""A world of relations between two objects: its axes, its words for them, and the sentences that tell them."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from itertools import combinations
+from typing import NamedTuple
+
+from worldprobe.worlds.phrasing import Phrasing
 
 Vector = tuple[int, ...]
+Pair = tuple[str, str]
+
+
+def coordinate_names(count: int) -> list[str]:
+    return ["x", "y", "z", *(f"x{number}" for number in range(4, count + 1))][:count]
 
 
 @dataclass(frozen=True)
@@ -13,7 +21,12 @@ class Relation:
     name: str
     phrase: str
     word: str
-    vector: Vector
+    vector: Vector  # Of three coordinates, or one for each axis if there are more.
+
+    @property
+    def word_start(self) -> int:
+        """Within the phrase. A whole word comes before a part of another."""
+        return max(f" {self.phrase} ".find(f" {self.word} "), self.phrase.index(self.word))
 
 
 @dataclass(frozen=True)
@@ -30,69 +43,54 @@ class Composite:
         return tuple(a + b for a, b in zip(self.parts[0].vector, self.parts[1].vector, strict=True))
 
 
+class Example(NamedTuple):
+    pair: Pair
+    relation: int
+    asks_second: bool
+
+
 @dataclass(frozen=True)
 class World:
     """`relations` come in opposite pairs, one pair to an axis. The first two axes make the plane."""
 
+    topic: str
     relations: tuple[Relation, ...]
-    composition: str
-    # Other words for the same relations, in their order. None contains the word that it stands for.
+    phrasing: Phrasing
+    objects: tuple[str, ...]
+    examples: tuple[Example, ...]
+    paper_objects: tuple[str, ...] = ()
+    # Other words for the same relations, in their order.
     wordings: dict[str, tuple[Relation, ...]] = field(default_factory=dict)
     # Single words for the plane's four diagonals, and for the plane's relations in the same vocabulary.
-    compass_diagonals: tuple[str, ...] = ()
-    compass_points: tuple[str, ...] = ()
+    diagonals: tuple[str, ...] = ()
+    diagonal_parts: tuple[str, ...] = ()
+    # Opposites of another kind. Each keeps the name of the relation that it stands in for, so that tables line up.
+    antonyms: "World | None" = None
 
     @property
     def names(self) -> list[str]:
         return [relation.name for relation in self.relations]
 
+    @property
+    def axes(self) -> int:
+        return len(self.relations) // 2
+
+    @property
+    def spans(self) -> list[int]:
+        """The numbers of leading axes that are studied together: the plane, three, and all."""
+        return sorted({min(count, self.axes) for count in (2, 3, self.axes)})
+
+    @property
+    def coordinates(self) -> list[str]:
+        return coordinate_names(len(self.relations[0].vector))
+
     def opposite(self, relation: Relation) -> Relation:
         return self.relations[self.names.index(relation.name) ^ 1]
 
-    def composites(self) -> list[Composite]:
-        """Every sum of two relations on different axes, the plane's four first."""
-        pairs = [(i, j) for i, j in combinations(range(len(self.relations)), 2) if i // 2 != j // 2]
-        parts = [(self.relations[i], self.relations[j]) for i, j in sorted(pairs, key=lambda pair: pair[1] >= 4)]
-        return [Composite(self.composition.format(_stem(a), b.phrase), (a, b)) for a, b in parts]
-
-
-def _stem(relation: Relation) -> str:
-    return relation.phrase[: relation.phrase.index(relation.word) + len(relation.word)]
-
-
-_RELATIONS = (
-    Relation("above", "above", "above", (0, 1, 0)),
-    Relation("below", "below", "below", (0, -1, 0)),
-    Relation("left", "to the left of", "left", (-1, 0, 0)),
-    Relation("right", "to the right of", "right", (1, 0, 0)),
-    Relation("front", "in front of", "front", (0, 0, 1)),
-    Relation("behind", "behind", "behind", (0, 0, -1)),
-)
-
-
-def _reworded(*phrases: str) -> tuple[Relation, ...]:
-    """Each phrase starts with its word, or has it between stars."""
-    return tuple(
-        replace(
-            relation, phrase=phrase.replace("*", ""), word=phrase.split("*")[1] if "*" in phrase else phrase.split()[0]
-        )
-        for relation, phrase in zip(_RELATIONS, phrases, strict=True)
-    )
-
-
-SPACE = World(
-    _RELATIONS,
-    composition="diagonally {} and {}",
-    wordings={
-        "over": _reworded("over", "under", "west of", "east of", "ahead of", "in *back* of"),
-        "higher": _reworded("higher than", "lower than", "to *port* of", "to *starboard* of", "nearer than", "beyond"),
-    },
-    compass_diagonals=("northwest of", "northeast of", "southwest of", "southeast of"),
-    compass_points=("north of", "south of", "west of", "east of"),
-)
-
-# Each antonym keeps the name of the relation that it stands in for, so that the two line up in every table.
-ANTONYMS = World(
-    _reworded("older than", "newer than", "cheaper than", "costlier than", "heavier than", "lighter than"),
-    composition="both {} and {}",
-)
+    def composites(self, axes: int | None = None) -> list[Composite]:
+        """Every sum of two relations on different axes among the first `axes`, those of earlier axes first."""
+        pairs = [(i, j) for i, j in combinations(range(2 * (axes or self.axes)), 2) if i // 2 != j // 2]
+        parts = [(self.relations[i], self.relations[j]) for i, j in sorted(pairs, key=lambda pair: pair[1] // 2)]
+        return [
+            Composite(self.phrasing.compose(a.phrase[: a.word_start + len(a.word)], b.phrase), (a, b)) for a, b in parts
+        ]

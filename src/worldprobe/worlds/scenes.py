@@ -8,21 +8,17 @@ import numpy as np
 import pandas as pd
 
 from worldprobe.worlds.relations import Relation, World
-from worldprobe.worlds.sentences import AXES, coordinates, state
+from worldprobe.worlds.sentences import coordinates
 
 SIZES = (2, 3, 4, 5, 6)
 # Larger scenes hold most of the pairs that are never mentioned together.
 _SIZE_WEIGHTS = (1, 1, 2, 3, 5)
-_DISTRACTORS = ("The {} is red.", "The {} is clean.", "The {} is broken.", "Nobody has used the {}.")
-_MOVE = "Then the {first} is moved, and now it is {phrase} the {second}."
-_MENTION = " The "
-SUMS = [f"sum_{axis}" for axis in AXES]
 
 
 @dataclass(frozen=True)
 class Scene:
     names: list[str]
-    positions: np.ndarray  # (objects, 3)
+    positions: np.ndarray  # (objects, coordinates)
     links: list[tuple[int, int]]  # The pairs that are mentioned together.
     text: str
 
@@ -35,17 +31,21 @@ def _free_step(draw: random.Random, positions: np.ndarray, anchors: Sequence[int
 
 def draw_scene(draw: random.Random, world: World, objects: Sequence[str], size: int, dimensions: int) -> Scene:
     """A random tree on the grid, with no two objects in one place."""
-    names, positions, links, sentences = draw.sample(objects, size), np.zeros((1, len(AXES)), dtype=int), [], []
+    names, positions = draw.sample(objects, size), np.zeros((1, len(world.coordinates)), dtype=int)
+    phrasing, links, sentences = world.phrasing, [], []
     for new in range(1, size):
         anchor, step = _free_step(draw, positions, range(new), world.relations[: 2 * dimensions])
         positions = np.vstack([positions, positions[anchor] + step.vector])
         links.append((new, anchor))
         tellings = [((names[new], names[anchor]), step), ((names[anchor], names[new]), world.opposite(step))]
         pair, relation = draw.choice(tellings)
-        sentences.append(state(pair, relation.phrase))
-    sentences.append(draw.choice(_DISTRACTORS).format(draw.choice([*names, draw.choice(objects)])))
+        sentences.append(phrasing.state(pair, relation.phrase))
+    if phrasing.distractors:
+        sentences.append(
+            phrasing.distract(draw.choice(phrasing.distractors), draw.choice([*names, draw.choice(objects)]))
+        )
     draw.shuffle(sentences)
-    return Scene(names, positions, links, " ".join(sentences))
+    return Scene(names, positions, links, phrasing.gap.join(sentences))
 
 
 def move_one(draw: random.Random, world: World, scene: Scene, dimensions: int) -> tuple[Scene, int]:
@@ -55,11 +55,11 @@ def move_one(draw: random.Random, world: World, scene: Scene, dimensions: int) -
     anchor, step = _free_step(draw, scene.positions, others, world.relations[: 2 * dimensions])
     positions = scene.positions.copy()
     positions[mover] = positions[anchor] + step.vector
-    told = state((scene.names[mover], scene.names[anchor]), step.phrase, _MOVE)
-    return Scene(scene.names, positions, scene.links, f"{scene.text} {told}"), mover
+    told = world.phrasing.state((scene.names[mover], scene.names[anchor]), step.phrase, world.phrasing.move)
+    return Scene(scene.names, positions, scene.links, scene.text + world.phrasing.gap + told), mover
 
 
-def _rows(scene: Scene, truth: Mapping[str, object], mover: int | None) -> list[dict]:
+def _rows(world: World, scene: Scene, truth: Mapping[str, object], mover: int | None) -> list[dict]:
     size = len(scene.names)
     linked = np.zeros((size, size))
     linked[tuple(zip(*scene.links, strict=True))] = 1
@@ -67,39 +67,41 @@ def _rows(scene: Scene, truth: Mapping[str, object], mover: int | None) -> list[
     within_reach = [np.linalg.matrix_power(linked + np.eye(size), steps) > 0 for steps in range(size)]
     hops = size - np.sum(within_reach, axis=0)
     sums = (linked.sum(axis=1)[:, None] * scene.positions - linked @ scene.positions).astype(int)
-    start = len(scene.text) + len(_MENTION)
+    texts = [scene.text + world.phrasing.gap + world.phrasing.mention(name) for name in scene.names]
     return [
-        {"text": scene.text + _MENTION + name, "start": start, "end": start + len(name), **truth}
+        {"text": text, "start": len(text) - len(name), "end": len(text), "told": len(scene.text), **truth}
         | {"read": "still" if mover is None else "moved", "object": name, "member": i, "is_mover": i == mover}
         | coordinates(scene.positions[i].tolist())
         | coordinates(sums[i].tolist(), "sum_")
         | {"links": int(linked[i].sum()), "hops": hops[i].tolist()}
-        for i, name in enumerate(scene.names)
+        for i, (name, text) in enumerate(zip(scene.names, texts, strict=True))
     ]
 
 
 def scenes(world: World, objects: Mapping[str, Sequence[str]], counts: Mapping[str, int], seed: int) -> pd.DataFrame:
     """One row for each object of each scene, read where it is named again after the scene.
 
-    `read` is "still" or, after a move in every third scene, "moved". `x`, `y`, `z` are the object's position.
+    `read` is "still" or, after a move in every third scene, "moved". `x`, `y`, `z` are the object's position, and
+    the scene is the first `told` characters.
     In still rows, `sum_x`... add up the `links` relations stated about the object, and `hops` lists its distance in
     sentences from each `member` of the scene.
     """
     draw, rows, number = random.Random(seed), [], 0
     for split, count in counts.items():
         for _ in range(count):
-            size, dimensions = min(draw.choices(SIZES, _SIZE_WEIGHTS)[0], len(objects[split])), 2 + number % 2
+            size = min(draw.choices(SIZES, _SIZE_WEIGHTS)[0], len(objects[split]))
+            dimensions = (world.spans[0], world.axes)[number % 2]
             scene = draw_scene(draw, world, objects[split], size, dimensions)
             truth = {"split": split, "scene": number, "size": size, "dimensions": dimensions}
-            rows += _rows(scene, truth, None)
-            if number % 3 == 0:
+            rows += _rows(world, scene, truth, None)
+            if number % 3 == 0 and world.phrasing.move:
                 moved, mover = move_one(draw, world, scene, dimensions)
-                rows += _rows(moved, truth, mover)
+                rows += _rows(world, moved, truth, mover)
             number += 1
     return pd.DataFrame(rows)
 
 
-def object_pairs(rows: pd.DataFrame) -> pd.DataFrame:
+def object_pairs(world: World, rows: pd.DataFrame) -> pd.DataFrame:
     """Each pair within a scene, once: its row numbers `a` and `b`, objects `first` and `second`, `hops` and offset."""
     numbered = rows.assign(row=np.arange(len(rows)))
     both = numbered.merge(
@@ -113,6 +115,6 @@ def object_pairs(rows: pd.DataFrame) -> pd.DataFrame:
         second=both["object_b"],
         hops=[hops[member] for hops, member in zip(both["hops"], both["member_b"], strict=True)],
     )
-    positions = rows[AXES].to_numpy()
-    pairs[AXES] = positions[pairs["a"]] - positions[pairs["b"]]
+    positions = rows[world.coordinates].to_numpy()
+    pairs[world.coordinates] = positions[pairs["a"]] - positions[pairs["b"]]
     return pairs

@@ -9,15 +9,11 @@ from typing import Any
 
 import pandas as pd
 
-from worldprobe.worlds.objects import Pair
-from worldprobe.worlds.relations import Composite, Relation, Vector, World
-
-STATEMENT = "The {first} is {phrase} the {second}."
-AXES = ["x", "y", "z"]
+from worldprobe.worlds.relations import Composite, Pair, Relation, Vector, World, coordinate_names
 
 
 def coordinates(vector: Vector, prefix: str = "") -> dict[str, int]:
-    return {prefix + axis: value for axis, value in zip(AXES, vector, strict=True)}
+    return {prefix + axis: value for axis, value in zip(coordinate_names(len(vector)), vector, strict=True)}
 
 
 def truth(split: str, pair: Pair, relation: Relation | Composite) -> dict[str, Any]:
@@ -26,21 +22,20 @@ def truth(split: str, pair: Pair, relation: Relation | Composite) -> dict[str, A
     )
 
 
-def state(pair: Pair, phrase: str, template: str = STATEMENT) -> str:
-    text = template.format(first=pair[0], second=pair[1], phrase=phrase)
-    return text[0].upper() + text[1:]
+def _last_word_end(text: str) -> int:
+    return len(text[:-1].rstrip())
 
 
 def statements(
-    pairs: Mapping[str, Sequence[Pair]], relations: Sequence[Relation | Composite], period: bool = False
+    world: World, pairs: Mapping[str, Sequence[Pair]], relations: Sequence[Relation | Composite], period: bool = False
 ) -> pd.DataFrame:
     """Every pair in every relation, read at the token before the period (`last`) and, if asked, at the `period`."""
     rows = []
     for split, members in pairs.items():
         for pair in members:
             for relation in relations:
-                text = state(pair, relation.phrase)
-                for read, end in [("last", len(text) - 1), ("period", len(text))][: 1 + period]:
+                text = world.phrasing.state(pair, relation.phrase)
+                for read, end in [("last", _last_word_end(text)), ("period", len(text))][: 1 + period]:
                     rows.append(
                         {"text": text, "start": end - 1, "end": end, "read": read} | truth(split, pair, relation)
                     )
@@ -57,13 +52,13 @@ def continued_statements(world: World, pairs: Sequence[Pair], objects: Sequence[
 
     The row's truth is the second sentence's. The table, here, is `third`, at `third_x`, `third_y`, `third_z`.
     """
-    rows = []
+    state, rows = world.phrasing.state, []
     for turn, pair in enumerate(pairs):
         earlier, third = world.relations[turn % len(world.relations)], _third(pair, objects, turn)
         scene = {"third": third} | coordinates(world.opposite(earlier).vector, "third_")
         for relation in world.relations:
-            text = f"{state((pair[1], third), earlier.phrase)} {state(pair, relation.phrase)}"
-            read = {"text": text, "start": len(text) - 2, "end": len(text) - 1, "read": "last"}
+            text = state((pair[1], third), earlier.phrase) + world.phrasing.gap + state(pair, relation.phrase)
+            read = {"text": text, "start": _last_word_end(text) - 1, "end": _last_word_end(text), "read": "last"}
             rows.append(read | truth("test", pair, relation) | scene)
     return pd.DataFrame(rows)
 
@@ -74,18 +69,19 @@ def mentions(world: World, pairs: Sequence[Pair], objects: Sequence[str]) -> pd.
     That object's name is read there (`first` or `second`), after the relation. The first object is also read at
     its `first mention`, which comes before the relation and so cannot hold it.
     """
-    rows = []
+    phrasing, origin, rows = world.phrasing, (0,) * len(world.coordinates), []
     for turn, pair in enumerate(pairs):
         third = _third(pair, objects, turn)
         for number, relation in enumerate(world.relations):
-            opening, later = state(pair, relation.phrase), world.relations[(turn + number) % len(world.relations)]
-            for read, name, place in [("first", pair[0], relation.vector), ("second", pair[1], (0,) * len(AXES))]:
-                text = f"{opening} {state((name, third), later.phrase)}"
+            opening = phrasing.state(pair, relation.phrase) + phrasing.gap
+            later = world.relations[(turn + number) % len(world.relations)]
+            for read, name, place in [("first", pair[0], relation.vector), ("second", pair[1], origin)]:
+                text = opening + phrasing.state((name, third), later.phrase)
                 third_place = tuple(at - step for at, step in zip(place, later.vector, strict=True))
                 scene = truth("test", pair, relation) | {"third": third} | coordinates(third_place, "third_")
-                starts = {read: len(opening) + 1 + STATEMENT.index("{first}")}
+                starts = {read: len(opening) + len(phrasing.until("first", (name, third)))}
                 if read == "first":
-                    starts["first mention"] = STATEMENT.index("{first}")
+                    starts["first mention"] = len(phrasing.until("first", pair))
                 rows += [
                     {"text": text, "start": at, "end": at + len(name), "read": how} | scene
                     for how, at in starts.items()

@@ -10,11 +10,9 @@ from worldprobe.report.blocks import Panel, View
 from worldprobe.report.charts import curves, dots
 from worldprobe.report.facets import Facet, label_text, table
 from worldprobe.report.rows import Rows
-from worldprobe.report.styles import BLUE, BROWN, GREEN, GREY, INDIGO, ORANGE, PINK, RED, SHAPES, SKY, SLATE, Series
+from worldprobe.report.styles import PALETTE, SHAPES, Series
 
 Facets = Callable[[Rows], list[Facet]]
-
-_COLOURS = (BLUE, ORANGE, GREEN, PINK, RED, SKY, INDIGO, BROWN, SLATE, GREY)
 
 
 @dataclass(frozen=True)
@@ -35,7 +33,9 @@ class Chart:
     def panel(self, source: Source) -> Panel:
         def view(facets_of: Facets, rows: Rows) -> View:
             facets = facets_of(rows)
-            figure = curves(facets, self.across, doubling=self.doubling) if self.across else dots(facets, self.columns)
+            figure = (
+                curves(facets, self.across, logarithmic=self.doubling) if self.across else dots(facets, self.columns)
+            )
             return View(figure, [table("The numbers", facets, self.across or "")], self.note)
 
         views = [source.by_step(self.rows, partial(view, facets), choice) for choice, facets in self.choices.items()]
@@ -59,7 +59,7 @@ class Chart:
         labels = dict.fromkeys(label for facet in by_step.values() for label in facet.marks(series))
         looks = {
             label: Series(f"{self.across}: {label_text(label)}" if self.across else label, colour, symbol)
-            for label, colour, symbol in zip(labels, cycle(_COLOURS), cycle(SHAPES))
+            for label, colour, symbol in zip(labels, cycle(PALETTE), cycle(SHAPES))
         }
         lines = {
             step: {looks[label]: mark for label, mark in marks.items()}

@@ -10,6 +10,7 @@ from worldprobe.report.agent.paper import PAPER, paper_topic, protocols_topic
 from worldprobe.report.agent.source import CONDITIONS, MLPS, Source
 from worldprobe.report.agent.use import erasure_topic, steering_topic
 from worldprobe.report.blocks import Contents, Section
+from worldprobe.report.provenance import versions
 from worldprobe.runs.folder import Run
 
 _TOPICS = (holdings_topic, protocols_topic, paper_topic, neurons_topic, moves_topic, steering_topic, erasure_topic)
@@ -30,7 +31,7 @@ def _method(run: Run) -> dict[str, str]:
         "Device": record["device"],
         "Experiments": ", ".join(record["experiments"]),
         "Intervals": "95%, by leaving out whole test episodes",
-        "Versions": ", ".join(f"{name} {version}" for name, version in record["versions"].items()),
+        "Versions": versions(run),
     }
 
 

@@ -12,11 +12,6 @@ from worldprobe.report.styles import COSINE, SHARE
 
 _WORDS_ALONE = 0.5
 _ROLES = {"all": "Either object", "first": "The first object", "second": "The second object"}
-_SHAPES = {
-    "inverted": "“Above the book is the cup”",
-    "placed": "“Someone put the cup above …”",
-    "converse": "“The book is below the cup”",
-}
 _CHOSEN, _BEST = "At the chosen layer", "At the best layer"
 
 
@@ -40,11 +35,14 @@ def binding_section(source: Source) -> Section:
     which = ", ".join(f"{CONDITIONS[name].name.lower()} {layer}" for name, layer in best.items())
     best_note = f"The best layers, chosen on validation objects: {which}."
 
+    tellings = source.world["shapes"] | {"converse": source.world["converse"]}
+    stated, same_scene, same_words = map(source.quoted, ("statement", "converse", "swapped"))
+
     def transfer(here: Rows, layer: int | None = None) -> View:
         here += answers
         retold = here.where(variant="transfer")
         names = {
-            item: wording_name(source, item) if item in source.phrases else _SHAPES.get(item, item)
+            item: wording_name(source, item) if item in source.phrases else f"“{tellings[item]}”"
             for item in retold.distinct("item")
         }
         facets = [
@@ -54,10 +52,10 @@ def binding_section(source: Source) -> Section:
         return compared("Accuracy", facets, best_note if layer is None else "")
 
     def converse(here: Rows, layer: int | None = None) -> View:
-        names = {"same scene": "Same scene: “B is below A”", "same words": "Same words: “B is above A”"}
+        names = {"same scene": f"Same scene: {same_scene}", "same words": f"Same words: {same_words}"}
         spaces = here.where(variant="converse").each("space", {"raw": "Full space", "probe": "As the probe reads it"})
         facets = [facet(title, COSINE, own.each("item", names), 0) for title, own in spaces.items()]
-        return compared("Cosine with “A is above B”", facets, best_note if layer is None else "")
+        return compared(f"Cosine with {stated}", facets, best_note if layer is None else "")
 
     panels = [
         Panel(
@@ -76,13 +74,14 @@ def binding_section(source: Source) -> Section:
         Panel(
             "converse",
             "Same scene, or same words?",
-            "Each dot is a cosine with the state after “A is above B”; a state that holds the scene is nearer to "
-            "“B is below A” than to “B is above A”.",
+            f"Each dot is a cosine with the state after {stated}; a state that holds the scene is nearer to "
+            f"{same_scene} than to {same_words}.",
             [*source.by_layer(probed, converse, _CHOSEN), converse(at_best).at(choice=_BEST)],
         ),
     ]
     opening = (
-        "After six worked examples, the model reads “The cup is above the book. So the book is”. The answer, "
-        "“below”, depends on the relation and on which object is named. The paper has no such test."
+        f"After {source.world['examples']} worked examples, the model reads {stated}, and then "
+        f"“{source.world['question']}”. The answer, “{source.relations[1]}”, "
+        "depends on the relation and on which object is named. The paper has no such test."
     )
     return Section(["binding"], "Which object is where", opening, panels)

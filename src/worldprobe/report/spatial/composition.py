@@ -31,36 +31,44 @@ class _Variant(NamedTuple):
         return rows.where(variant=self.name, dimensions=self.dimensions)
 
 
-_SPELLED_OUT = "“Diagonally above and to the left of” against “above” plus “left”, by centred mean states."
-_VARIANTS = {
-    "Paper, 2-D": _Variant("paper", 2, _SPELLED_OUT),
-    "Paper, 3-D": _Variant("paper", 3, _SPELLED_OUT),
-    "Northwest = above + left": _Variant("opaque", 2, "“Northwest of” shares no word with “above” or “left”."),
-    "Northwest = north + west": _Variant("compass", 2, "“Northwest of” against “north of” plus “west of”."),
-    "Authors' code": _Variant("code", 2, "The weights of one eight-way probe, with the PCA refitted on all eight."),
-}
 _SPACES = {"raw": "Full space", "pca": "After PCA"}
 _SCALES = {"cosine": COSINE, "angle": ANGLE, "distance": NUMBER}
 _MEAN = "Mean"
+
+
+def _variants(source: Source) -> dict[str, _Variant]:
+    world, (one, _, other, *_) = source.world, [*source.relations, ""]
+    spelled_out = f"“{world['composite']}” against “{one}” plus “{other}”, by centred mean states."
+    variants = {f"Paper, {size}-D": _Variant("paper", size, spelled_out) for size in sorted({2, 3, source.axes})}
+    if diagonals := world["diagonals"]:
+        variants["One word for a diagonal"] = _Variant("opaque", 2, f"“{diagonals[0]}” against “{one}” plus “{other}”.")
+    if parts := world["diagonal_parts"]:
+        note = f"“{diagonals[0]}” against “{parts[0]}” plus “{parts[2]}”."
+        variants["One word, and its own parts"] = _Variant("compass", 2, note)
+    note = "The weights of one eight-way probe, with the PCA refitted on all eight."
+    return variants | {"Authors' code": _Variant("code", 2, note)}
 
 
 def _scores(source: Source, variant: _Variant, rows: Rows, layer: int) -> View:
     def facets(metric: str) -> list[Facet]:
         made = []
         for space, title in _SPACES.items():
-            series, marks = alignments(LLAMA_3B, COMPOSITION[variant.dimensions], layer / source.depth, space, metric)
-            paper = {series: {_MEAN if item == "all" else spaced(item): mark for item, mark in marks.items()}}
+            paper = {}
+            if source.if_papers(variant.name in ("paper", "code")):
+                theirs = COMPOSITION[variant.dimensions]
+                series, marks = alignments(LLAMA_3B, theirs, layer / source.depth, space, metric)
+                paper[series] = {_MEAN if item == "all" else spaced(item): mark for item, mark in marks.items()}
             lines = items(rows.where(space=space, metric=metric), _MEAN)
-            made.append(facet(title, _SCALES[metric], lines, 1, paper if variant.name in ("paper", "code") else None))
+            made.append(facet(title, _SCALES[metric], lines, 1, paper))
         return made
 
     cosines, distances = facets("cosine"), table("Distances, each in its own model's units", facets("distance"))
     return View(dots(cosines), [table("Cosines", cosines), table("Angles", facets("angle")), distances], variant.note)
 
 
-def _wrong_sums(rows: Rows, layer: int) -> View:
+def _wrong_sums(variants: dict[str, _Variant], rows: Rows, layer: int) -> View:
     def lines(metric: str) -> dict[str, Rows]:
-        return {name: variant.of(rows).where(metric=metric) for name, variant in _VARIANTS.items()}
+        return {name: variant.of(rows).where(metric=metric) for name, variant in variants.items()}
 
     facets = [
         facet("Cosine with the right sum", COSINE, lines("cosine")),
@@ -84,6 +92,7 @@ def _drawn(rows: Rows, layer: int) -> View:
 
 def composition_section(source: Source) -> Section:
     rows, flat = source.measured("compose"), source.exhibit("sums", dimensions=2)
+    variants = _variants(source)
     panels = [
         Panel(
             "sums",
@@ -91,7 +100,7 @@ def composition_section(source: Source) -> Section:
             "Each dot is the cosine between a composed phrase and the sum of its two parts, so 1 is a perfect match.",
             [
                 view
-                for name, variant in _VARIANTS.items()
+                for name, variant in variants.items()
                 for view in source.by_layer(variant.of(rows), partial(_scores, source, variant), name)
             ],
         ),
@@ -102,19 +111,21 @@ def composition_section(source: Source) -> Section:
             [
                 view
                 for space in ("pca", "raw")
-                for view in source.by_layer(rows.where(space=space, item="all"), _wrong_sums, _SPACES[space])
+                for view in source.by_layer(
+                    rows.where(space=space, item="all"), partial(_wrong_sums, variants), _SPACES[space]
+                )
             ],
         ),
         Panel(
             "sums-drawn",
             "Phrases and sums in the plane",
             "Each solid line is a composed phrase, and should point the same way as the dotted sum of its colour.",
-            [view for name, variant in _VARIANTS.items() for view in source.by_layer(variant.of(flat), _drawn, name)],
+            [view for name, variant in variants.items() for view in source.by_layer(variant.of(flat), _drawn, name)],
         ),
     ]
     opening = (
         "If relations are vectors, a diagonal should be the sum of two of them. The paper's phrases (Tables 2, 3 and "
-        "5) contain both parts as words, so adding word vectors passes too. “Northwest” against “above” and “left” "
-        "has no such shortcut."
+        "5) contain both parts as words, so adding word vectors passes too. A single word for a diagonal has no such "
+        "shortcut, unless it is made of its parts."
     )
     return Section(["compose"], "Composition", opening, panels)

@@ -19,7 +19,7 @@ def _probes(source: Source) -> Panel:
         one = rows.where(variant="paper").each("probe", _PROBES) | {"Authors' code": rows.where(variant="code")}
         two = rows.where(variant="two_sentences").each("probe", _PROBES)
         facets = [
-            facet("One sentence", SHARE, one, source.chance, paper),
+            facet("One sentence", SHARE, one, source.chance, source.if_papers(paper)),
             facet("The same probes, after an earlier sentence", SHARE, two, source.chance),
         ]
         note = "The authors' code reads at the period, and splits sentences at random, so its test objects are not new."
@@ -36,7 +36,7 @@ def _probes(source: Source) -> Panel:
         "Linear against non-linear probes",
         "Further right is more accurate and the dotted line is chance; a control that scores as well as the model "
         "shows how little this test asks.",
-        [*views, published] if views else [],
+        [*views, published] if source.if_papers(views) else views,
     )
 
 
@@ -67,7 +67,7 @@ def _layers(source: Source) -> list[Panel]:
             "decode-heatmap",
             "Each relation at every layer",
             "Lighter is more accurate, so a dark row is a relation that the probe tends to miss.",
-            [View(heatmaps(grids, SHARE), note=note), *source.by_layer(rows, by_relation)],
+            [View(heatmaps(grids, SHARE), note=source.if_papers(note) or ""), *source.by_layer(rows, by_relation)],
         ),
     ]
 
@@ -76,7 +76,7 @@ def decoding_section(source: Source) -> Section:
     return Section(
         ["decode"],
         "Reading the relation",
-        "A probe sees the model's state at the last word of “The cup is above the book”, and names the relation. "
+        f"A probe sees the model's state at the last word of {source.quoted('statement')}, and names the relation. "
         "It is tested on objects that it never saw. The answer is a word of the sentence, so this is the easy test.",
         [_probes(source), *_layers(source)],
     )
@@ -90,25 +90,27 @@ def wording_name(source: Source, wording: str) -> str:
 def wording_section(source: Source) -> Section:
     others = [name for name in source.phrases if name not in ("space", "antonyms")]
     names = {"same words": "The same words"} | {name: wording_name(source, name) for name in others}
-    headings = ["The same words", *(f"Other wording {number}" for number in range(1, len(others) + 1)), "Antonyms"]
-    phrases = [[source.phrases[name][side] for name in ("space", *others, "antonyms")] for side in source.relations]
+    headings = {"space": "The same words"} | {name: f"Other wording {at}" for at, name in enumerate(others, start=1)}
+    headings |= {"antonyms": "Antonyms"} if "antonyms" in source.phrases else {}
+    phrases = [[source.phrases[name][side] for name in headings] for side in source.relations]
+    topic = source.world["topic"]
 
     def view(rows: Rows, layer: int) -> View:
         lines = rows.each("item", names | {"other antonyms": "Opposites of another kind"})
         facets = [facet("Steps moved along the axis", NUMBER, lines, 1)]
         note = (
-            "Opposites of another kind are the antonyms for the model, and the words for space for the antonym "
+            f"Opposites of another kind are the antonyms for the model, and the words for {topic} for the antonym "
             "control. Each such pair is scored on whichever axis suits it best."
         )
-        tables = [table("Steps moved", facets), word_table("The words", headings, phrases, aside=True)]
+        tables = [table("Steps moved", facets), word_table("The words", list(headings.values()), phrases, aside=True)]
         return View(dots(facets), tables, note if rows.where(item="other antonyms") else "")
 
     panel = Panel(
         "carry",
         "How far other words move along the axes",
-        "A score of 1 is a full step; axes that are about space give other words for space a high score, and "
+        f"A score of 1 is a full step; axes that are about {topic} give other words for it a high score, and "
         "opposites of another kind a score near 0.",
         source.by_layer(source.measured("wording"), view),
     )
-    opening = "A probe learns three axes from one set of words, and then reads sentences that use other words."
+    opening = "A probe learns the axes from one set of words, and then reads sentences that use other words."
     return Section(["wording"], "Other wordings", opening, [panel])

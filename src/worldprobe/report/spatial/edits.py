@@ -74,8 +74,8 @@ def edits_section(source: Source) -> Section:
         ),
     ]
     opening = (
-        "Only the statement's tokens are changed, and then the model is asked about each object in turn. If the cup "
-        "is now to the left, the book must be to the right. An edit that starts at the relation's word may simply "
+        "Only the statement's tokens are changed, and then the model is asked about each object in turn. If one "
+        "is now on another side, the other must be opposite. An edit that starts at the relation's word may simply "
         "replace that word; one that starts after it cannot. Layers are chosen on validation objects."
     )
     return Section(["edit"], "Editing the scene", opening, panels)

@@ -18,7 +18,6 @@ _DIRECTIONS = {
     "Ridge, test objects": {"variant": "held_out", "source": "ridge"},
     "Class means, test objects": {"variant": "held_out", "source": "means"},
 }
-_SPACES = {"Full space": None, "2-D PCA": 2, "3-D PCA": 3}
 _MEAN_SIZE = "Mean size, all pairs"
 _SCORES = {
     "frame_margin": "The verdicts' score",
@@ -27,12 +26,13 @@ _SCORES = {
 }
 
 
-def _pair_facets(rows: Rows, share: float, metric: str, guide: float) -> list[Facet]:
+def _pair_facets(source: Source, rows: Rows, share: float, metric: str, guide: float) -> list[Facet]:
     facets = []
-    for title, dimensions in _SPACES.items():
+    for dimensions in [None, *sorted(rows.distinct("dimensions"))]:
+        title = f"{dimensions}-D PCA" if dimensions else "Full space"
         here, paper = rows.where(dimensions=dimensions), {}
         # Class means are not what the paper measured.
-        for model in () if here.where(source="means") else PAIRS:
+        for model in () if here.where(source="means") else source.if_papers(PAIRS) or ():
             if dimensions in (None, PCA_DIMENSIONS[model]):
                 series, marks = alignments(model, PAIRS[model], share, "pca" if dimensions else "raw", metric)
                 paper[series] = {spaced(item): mark for item, mark in marks.items()}
@@ -45,12 +45,14 @@ def _pairs(source: Source, experiment: str, ideal: float, drawn: list[str] | Non
     """`drawn` limits the figure to some lines. The tables have them all."""
 
     def view(rows: Rows, layer: int) -> View:
-        cosines, angles = (_pair_facets(rows, layer / source.depth, metric, ideal) for metric in ("cosine", "angle"))
+        cosines, angles = (
+            _pair_facets(source, rows, layer / source.depth, metric, ideal) for metric in ("cosine", "angle")
+        )
         shown = [
             Facet(one.title, one.scale, {k: v for k, v in one.lines.items() if not drawn or k in drawn}, one.guide)
             for one in cosines
         ]
-        scores = table("Score as 3-D axes", [facet("", NUMBER, rows.each("metric", _SCORES))], aside=True)
+        scores = table("Score as axes", [facet("", NUMBER, rows.each("metric", _SCORES))], aside=True)
         return View(dots(shown), [table("Cosines", cosines), table("Angles", angles), scores])
 
     rows = source.measured(experiment)
@@ -63,11 +65,9 @@ def _weights_and_means(rows: Rows, layer: int) -> View:
         facet(f"{name}: opposition in the full space", COSINE, items(own.where(space="raw", metric="cosine"), ""), 1)
         for name, own in kinds.items()
     ]
-    facets += [
-        facet(f"{name}: score as 3-D axes", NUMBER, own.each("metric", _SCORES), 1) for name, own in kinds.items()
-    ]
+    facets += [facet(f"{name}: score as axes", NUMBER, own.each("metric", _SCORES), 1) for name, own in kinds.items()]
     note = (
-        "A pairing's score is its worst opposition, less the largest cosine between two axes, so three opposed, "
+        "A pairing's score is its worst opposition, less the largest cosine between two axes, so opposed, "
         "orthogonal axes score 1. The verdicts' score is the true pairing's lead, at least 0, times the share of "
         "variance that the PCA keeps; the verdicts use the weights', at the layer that they name. Both kinds of "
         "direction are fitted on the test objects."
@@ -97,12 +97,12 @@ def _boundaries(source: Source, rows: Rows, layer: int) -> View:
     accuracy = items(source.measured("inverse", metric="boundary_accuracy", site=layer), "")
     tables = [table("Sentences on their own side of the line", [facet("", SHARE, accuracy)])]
     note = f"The paper draws these lines for {LLAMA_3B.name} at layer 24 (Figure 8), and gives no accuracy."
-    return View(figure(plots, source.sides[:4], 140, 5), tables, note)
+    return View(figure(plots, source.sides[:4], 140, 5), tables, source.if_papers(note) or "")
 
 
 def geometry_section(source: Source) -> Section:
     flat, names = source.exhibit("vectors", dimensions=2), source.relations
-    published_pairs = [spaced(f"{names[0]}/{names[2]}"), spaced(f"{names[1]}/{names[3]}"), _MEAN_SIZE]
+    published_pairs = [*(spaced(f"{one}/{other}") for one, other in zip(names, names[2:4], strict=False)), _MEAN_SIZE]
     panels = [
         Panel(
             "opposites",
@@ -143,8 +143,8 @@ def geometry_section(source: Source) -> Section:
         ),
     ]
     opening = (
-        "Each relation has a direction: the probe's weights for it, or the mean state of its sentences. In a map of "
-        "space, opposites point opposite ways and the axes meet at right angles. The paper's numbers are from its "
-        "Tables 1, 6 and 7. Only directions fitted on the test objects have intervals."
-    )
+        "Each relation has a direction: the probe's weights for it, or the mean state of its sentences. In a map, "
+        "opposites point opposite ways and the axes meet at right angles. Only directions fitted on the test objects "
+        "have intervals."
+    ) + (source.if_papers(" The paper's numbers are from its Tables 1, 6 and 7.") or "")
     return Section(["inverse", "orthogonal"], "Opposites and right angles", opening, panels)

@@ -31,7 +31,7 @@ def _scores(source: Source, dimensions: int, rows: Rows, layer: int) -> View:
     cosines, above = rows.where(metric="cosine"), f"{_MENTIONS['first']}, {source.relations[0]}"
     series = LLAMA_3B.series(OBJECTS_LAYER)
     numbers = {above: Mark(OBJECT_ABOVE_COSINE)}, {_MENTIONS["first"]: Mark(OBJECT_PURITY)}
-    alignment, purity = ({series: marks} if dimensions == 2 else None for marks in numbers)
+    alignment, purity = ({series: marks} if source.if_papers(dimensions == 2) else None for marks in numbers)
     aligned = cosines.where(item="all").each("tokens", _MENTIONS)
     aligned[above] = cosines.where(tokens="first", item=source.relations[0])
     pure = rows.where(metric="purity").each("tokens", _MENTIONS)
@@ -46,7 +46,11 @@ def _scores(source: Source, dimensions: int, rows: Rows, layer: int) -> View:
         f"For {LLAMA_3B.name} at layer {OBJECTS_LAYER}, the paper puts the variance explained at close to 100%. "
         "In the plane that always holds: three components span any four centred vectors."
     )
-    return View(dots(facets, 2), [table("Object positions", facets), table("Cosines by side", sides)], note)
+    return View(
+        dots(facets, 2),
+        [table("Object positions", facets), table("Cosines by side", sides)],
+        source.if_papers(note) or "",
+    )
 
 
 def objects_section(source: Source) -> Section:
@@ -69,13 +73,13 @@ def objects_section(source: Source) -> Section:
             "Further right is better, and the null should stay near the dotted line, which is chance.",
             [
                 view
-                for size in (2, 3)
+                for size in sorted(rows.distinct("dimensions"))
                 for view in source.by_layer(rows.where(dimensions=size), partial(_scores, source, size), f"{size}-D")
             ],
         ),
     ]
     opening = (
-        "After “The cup is above the book”, each object is named again, and its state there is projected onto the "
+        f"After {source.quoted('statement')}, each object is named again, and its state there is projected onto the "
         "relations' subspace. The first object's first mention comes before the relation, so it serves as a null."
     )
     return Section(["objects"], "Where the objects are", opening, panels)
@@ -90,7 +94,7 @@ def _space(source: Source, condition: str, rows: Rows, layer: int) -> View:
             # The second object is on the side opposite to the stated one.
             columns = zip(record["points"], record["labels"], record["objects"], strict=True)
             points += [[*point, label ^ second, second, name] for point, label, name in columns]
-    sides = [{"name": side.name, "colour": side.colour, "path": side.path} for side in source.sides_in(condition)]
+    sides = [{"name": side.name, "colour": side.colour, "path": side.path} for side in source.sides_in(condition)[:6]]
     return View({"kind": "space", "sides": sides, "arrows": tips["points"] if tips else [], "dots": points})
 
 
@@ -99,7 +103,7 @@ def space_section(source: Source) -> Section:
     panel = Panel(
         "space",
         "Relations and objects",
-        "In a map of space the arrows form three straight axes at right angles, and each object lies toward the "
+        "In a map the arrows form three straight axes at right angles, and each object lies toward the "
         "arrow of its own colour; drag, or use the arrow keys, to turn the view.",
         [
             view
@@ -110,7 +114,7 @@ def space_section(source: Source) -> Section:
         ],
     )
     opening = (
-        "The weights of the paper's probe for the six relations, reduced to three dimensions by PCA, and the test "
+        "The weights of the paper's probe for up to six relations, reduced to three dimensions by PCA, and the test "
         "objects projected into the same space. Compare the controls before trusting the shape. The verdicts use a "
         "ridge probe, whose axes may differ from these."
     )

@@ -20,7 +20,7 @@ _DEPTH = (-0.45, -0.35)
 def _hops(rows: Rows, layer: int) -> View:
     pooled = rows.where(dimensions=None)
     by_hops = facet("R² of the offset", NUMBER, pooled.each("hops", _HOPS), 0)
-    kinds = rows.each("dimensions", {2: "2-D scenes, 2 or more hops", 3: "3-D scenes, 2 or more hops"})
+    kinds = rows.each("dimensions", {size: f"{size}-D scenes, 2 or more hops" for size in rows.distinct("dimensions")})
     rest = facet("R² of other groups of pairs", NUMBER, kinds | {"All pairs": pooled.where(hops="all")})
     return View(dots([by_hops]), [table("R² by hops", [by_hops, rest])])
 
@@ -36,7 +36,7 @@ def _moves(rows: Rows, layer: int) -> View:
 
 
 def _flat(points: Sequence[Sequence[float]]) -> list[tuple[float, float]]:
-    return [(round(x + _DEPTH[0] * z, 3), round(y + _DEPTH[1] * z, 3)) for x, y, z in points]
+    return [(round(x + _DEPTH[0] * z, 3), round(y + _DEPTH[1] * z, 3)) for x, y, z, *_ in points]
 
 
 def _drawn(rows: Rows, layer: int) -> View:
@@ -80,7 +80,7 @@ def scenes_section(source: Source) -> Section:
         Panel(
             "scenes-drawn",
             "True scenes beside decoded ones",
-            "A grey line joins each decoded object to its true place, so shorter is better; “in front” is drawn "
+            "A grey line joins each decoded object to its true place, so shorter is better; a third axis is drawn "
             "down and to the left.",
             [
                 view

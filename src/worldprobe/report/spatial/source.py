@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from itertools import cycle
+from typing import Any, TypeVar
 
 from worldprobe.report.blocks import View
 from worldprobe.report.charts import dots
@@ -10,6 +11,8 @@ from worldprobe.report.facets import Facet, table
 from worldprobe.report.rows import Mark, Record, Rows
 from worldprobe.report.styles import BLUE, BROWN, GREEN, GREY, INDIGO, ORANGE, PINK, RED, SKY, SLATE, Scale, Series
 from worldprobe.runs.folder import Run
+
+T = TypeVar("T")
 
 CONDITIONS = {
     "model": Series("Model", BLUE, "circle", "solid", "The model under study."),
@@ -19,7 +22,7 @@ CONDITIONS = {
     "embeddings": Series(
         "Bag of words", GREEN, "diamond", "dot", "The mean of the model's input embeddings: words without their order."
     ),
-    "antonyms": Series("Antonyms", PINK, "triangle-up", "dashdot", "The model, on opposites that are not about space."),
+    "antonyms": Series("Antonyms", PINK, "triangle-up", "dashdot", "The model, on opposites of another kind."),
     "shuffled": Series("Shuffled labels", GREY, "x", "longdash", "The model's states, dealt to the wrong sentences."),
     "random": Series(
         "Random", RED, "cross", "dash", "The same push, edit or erasure, as large but in random directions."
@@ -57,8 +60,18 @@ class Source:
         self.depth: int = run.record["model"]["depth"]
         self.phrases: dict[str, dict[str, str]] = run.record["phrases"]
         self.relations = list(self.phrases["space"])
-        self.sides = [Series(name, *style) for name, style in zip(self.relations, SIDE_STYLES, strict=False)]
+        self.sides = [Series(name, *style) for name, style in zip(self.relations, cycle(SIDE_STYLES))]
+        self.world: dict[str, Any] = run.record["world"]
+        self.axes = len(self.relations) // 2
         self.chance = 1 / len(self.relations)
+
+    def quoted(self, sentence: str) -> str:
+        """One of the world's sample sentences, without its full stop."""
+        return f"“{self.world[sentence][:-1].rstrip()}”"
+
+    def if_papers(self, shown: T) -> T | None:
+        """The paper's numbers and remarks belong beside its own world only."""
+        return shown if self.world["is_papers"] else None
 
     def measured(self, experiment: str, **labels: Any) -> Rows:
         return self.rows.where(experiment=experiment, **labels)

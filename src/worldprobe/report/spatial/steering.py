@@ -34,7 +34,7 @@ def _protocol(source: Source, experiment: str, variant: str) -> list[View]:
     if not method:
         return []
     paper = {LLAMA_3B.series(): {_ALL if item == "all" else item: mark for item, mark in STEERING.items()}}
-    success = [facet(_SUCCESS, SHARE, items(rows.where(metric="success"), _ALL), paper=paper)]
+    success = [facet(_SUCCESS, SHARE, items(rows.where(metric="success"), _ALL), paper=source.if_papers(paper))]
     damage = [facet("", NUMBER, {"Extra nats per token": rows.where(metric="damage")})]
     note = f"Chosen on validation objects: {_SOURCES[method['source']]}, {_setting(method)}."
     if able := rows.where(condition="unsteered", metric="accuracy").mark():
@@ -77,7 +77,7 @@ def _doses(name: str, rows: Rows) -> Panel:
             ]
             note = f"{kind}: {_place(own.records[0])}."
             note += f" Controls: {_place(controls.records[0])}." if controls else ""
-            shown = curves(facets, "Strength", doubling=True)
+            shown = curves(facets, "Strength", logarithmic=True)
             views.append(View(shown, [table("By strength", facets, "Strength")], note, choice=kind))
     reading = (
         "Strength is the push's length as a share of the state's usual length; a good direction succeeds before it "

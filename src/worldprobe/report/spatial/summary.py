@@ -7,14 +7,14 @@ from worldprobe.runs.folder import Run
 
 _CLAUSES = {
     "decodable": "the stated relation can be read from the model's states",
-    "geometric": "the relations form three axes at right angles",
+    "geometric": "the relations form axes at right angles",
     "learned": "such axes beat both an untrained network and a bag of words",
-    "specific": "the directions are about space and not about any opposites",
+    "specific": "the directions are about these relations and not about any opposites",
     "bound": "the model tracks which object is on which side",
     "relational": "the model places objects that were never mentioned together",
     "causal": "the model's answers can follow an edit to the scene",
 }
-# What a network can pass by carrying words forward, with no model of space.
+# What a network can pass by carrying words forward, with no model of the world.
 _EASY = {"decodable", "geometric"}
 
 
@@ -22,18 +22,18 @@ def _answer(claims: dict[str, list[str]]) -> str:
     supported, refused = set(claims["supported"]), claims["not supported"]
     unsettled = claims["inconclusive"] + claims["not run"]
     if not supported and not refused:
-        return "This run does not settle whether the model holds a linear model of space."
+        return "This run does not settle whether the model holds a linear model of {}."
     if not supported:
-        return "This run finds no evidence that the model holds a linear model of space."
+        return "This run finds no evidence that the model holds a linear model of {}."
     if not refused and not unsettled:
-        return "The model passes every test here for a linear model of space."
+        return "The model passes every test here for a linear model of {}."
     if supported <= _EASY and not refused:
-        return "The model passes tests that need no model of space, and the others are still open."
+        return "The model passes tests that need no model of {}, and the others are still open."
     if supported <= _EASY:
-        return "The model passes only tests that need no model of space."
+        return "The model passes only tests that need no model of {}."
     if refused:
-        return "The model has parts of a linear model of space, but not the whole."
-    return "The model has parts of a linear model of space, and the rest is still open."
+        return "The model has parts of a linear model of {}, but not the whole."
+    return "The model has parts of a linear model of {}, and the rest is still open."
 
 
 def _behaviour(run: Run) -> str:
@@ -46,12 +46,12 @@ def _behaviour(run: Run) -> str:
         steered.where(variant="tuned", condition=name).mark() for name in ("model", "random", "answer_word")
     )
     paper = steered.where(variant="paper", condition="model").mark()
+    published = f", and {STEERING['all'].value:.0%} as published for {LLAMA_3B.name}" * run.record["world"]["is_papers"]
     if tuned and random and word and paper:
         sentences.append(
             f"Tuned steering makes it name a chosen relation in {tuned.value:.0%} of cases, against "
             f"{random.value:.0%} for a random push and {word.value:.0%} for a push on the answer word itself, both at "
-            f"the same layer and strength. The paper's protocol reaches {paper.value:.0%} here, and "
-            f"{STEERING['all'].value:.0%} as published for {LLAMA_3B.name}."
+            f"the same layer and strength. The paper's protocol reaches {paper.value:.0%} here{published}."
         )
     return " ".join(sentences)
 
@@ -60,5 +60,6 @@ def spatial_summary(run: Run) -> list[str]:
     claims = by_verdict(run.record["verdicts"])
     # Where all claims fared alike, the tally says so.
     mixed = sum(map(bool, claims.values())) > 1
-    paragraphs = [f"{_answer(claims)} {tally(claims)}", findings(claims, _CLAUSES) * mixed, _behaviour(run)]
+    answer = _answer(claims).format(run.record["world"]["topic"])
+    paragraphs = [f"{answer} {tally(claims)}", findings(claims, _CLAUSES) * mixed, _behaviour(run)]
     return [paragraph for paragraph in paragraphs if paragraph]

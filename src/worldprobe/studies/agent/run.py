@@ -19,7 +19,7 @@ from worldprobe.dreamer.inference import site_widths
 from worldprobe.dreamer.playing import AgentPolicy, wandering_policy
 from worldprobe.dreamer.recording import Recording
 from worldprobe.errors import InputError
-from worldprobe.runs.files import digest, require_disk
+from worldprobe.runs.files import digest
 from worldprobe.runs.folder import RunFolder
 from worldprobe.studies.agent.experiments import CLAIMS, EXPERIMENTS, run_experiment
 from worldprobe.studies.agent.presets import PRESETS, Settings
@@ -27,30 +27,39 @@ from worldprobe.studies.agent.source import Source, file_key
 from worldprobe.studies.agent.study import Study
 from worldprobe.studies.agent.subjects import POOLED, Subjects
 from worldprobe.studies.agent.targets import MOVE_ACTIONS
+from worldprobe.studies.costs import Costs
 from worldprobe.studies.running import code_key, run_unfinished
+from worldprobe.studies.verdicts import not_run
 
 log = logging.getLogger("worldprobe")
 
 _USUAL_STEPS = 200
+# For the estimate: what a step costs, in matmul operations that would take as long.
+_PLAYING_COST, _PASS_COST, _RIDGE_COST, _MLP_COST = 1e8, 10, 8, 40_000
 _FEWEST_KEPT_FRAMES = 100
 
 
-def _require_room(source: Source, settings: Settings, experiments: Sequence[str], folder: Path) -> None:
+def _require_room(
+    source: Source, settings: Settings, experiments: Sequence[str], folder: Path, device: torch.device
+) -> None:
     widths, agents = site_widths(source.shape).values(), len(source.snapshots)
     weights = 4 * sum(map(math.prod, weight_shapes(source.shape).values()))
     # A decomposition holds four float64 matrices.
-    needed, free = 2 * weights + 32 * max(widths) ** 2 + 2**30, psutil.virtual_memory().available
-    if needed > free:
+    memory, free = 2 * weights + 32 * max(widths) ** 2 + 2**30, psutil.virtual_memory().available
+    if memory > free:
         raise InputError(
-            f"This study needs about {needed / 2**30:.1f} GiB of memory, and {free / 2**30:.1f} is free. "
+            f"This study needs about {memory / 2**30:.1f} GiB of memory, and {free / 2**30:.1f} is free. "
             "Free some, or give a smaller agent."
         )
     captures = (agents + 1) * (list(experiments) != ["paper"]) + agents * ("protocols" in experiments)
     step_bytes = 3 * 64 * 64 + 4 * (3 * POOLED**2 + captures * sum(widths))
     lone_bytes = PRESETS[settings.preset].lone_frames * 4 * (agents + 1) * sum(widths)
-    written = sum(path.stat().st_size for path in folder.rglob("*.safetensors"))
-    needed = settings.episodes * _USUAL_STEPS * step_bytes + lone_bytes - written
-    require_disk(folder, needed, "Free some, or lower --episodes or --checkpoints, or choose another --out.")
+    steps = settings.episodes * _USUAL_STEPS
+    probing = sum(_RIDGE_COST * width**2 + _MLP_COST * width for width in widths)
+    operations = steps * (_PLAYING_COST + captures * (_PASS_COST * weights + probing))
+    costs = Costs(operations, memory, steps * step_bytes + lone_bytes)
+    costs.require_disk(folder, ", or lower --episodes or --checkpoints")
+    costs.tell(device)
 
 
 def _lone_frames(source: Source, episodes: Episodes, settings: Settings) -> tuple[Recording, str]:
@@ -72,8 +81,9 @@ def run_study(
     folder.require_study("agent")
     folder.require_same("settings", asdict(settings))
     folder.require_same("model", identity)
-    _require_room(source, settings, experiments, folder.path)
+    _require_room(source, settings, experiments, folder.path, device)
     model = {"name": source.given, "updates": source.snapshots[-1].updates, "widths": site_widths(source.shape)}
+    model["parameters"] = sum(map(math.prod, weight_shapes(source.shape).values()))
     folder.begin(
         study="agent", settings=asdict(settings), seed=settings.seed, model=model | identity, device=device.type
     )
@@ -109,14 +119,13 @@ def run_study(
     )
     key = digest(asdict(settings), identity, code_key("analysis", "dreamer", "studies"))
     run_unfinished(folder, experiments, key, partial(run_experiment, study))
-    not_run = {
-        title: {
-            "verdict": "not run",
-            "claim": claim.statement,
-            "experiment": claim.experiment,
-            "sentence": f"This needs the experiment {claim.experiment}.",
-            "command": settings.command(source.given, claim.experiment, folder.path),
-        }
+    unjudged = {
+        title: not_run(
+            claim.statement,
+            claim.experiment,
+            f"the experiment {claim.experiment}",
+            settings.command(source.given, claim.experiment, folder.path),
+        )
         for title, claim in CLAIMS.items()
     }
-    folder.finish(list(EXPERIMENTS), not_run)
+    folder.finish(list(EXPERIMENTS), unjudged)

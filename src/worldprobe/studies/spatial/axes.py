@@ -51,10 +51,10 @@ class _Directions:
             return principal_components(self.vectors[:, : 2 * dimensions], dimensions)[0]
         return Subspace.of(self.vectors, dimensions).vectors
 
-    def spaces(self, notes: Notes) -> Iterator[tuple[Notes, Tensor]]:
+    def spaces(self, notes: Notes, spans: list[int]) -> Iterator[tuple[Notes, Tensor]]:
         notes = notes.under(variant=self.variant, source=self.source)
         yield notes.under(space="raw"), self.vectors
-        for dimensions in (2, 3):
+        for dimensions in spans:
             yield notes.under(space="pca", dimensions=dimensions), self.in_pca(dimensions)
 
 
@@ -97,15 +97,15 @@ def _add_angle(notes: Notes, cosines: Tensor, rows: int, item: str) -> None:
 
 
 def run_inverse(study: Study, notes: Notes) -> None:
-    names = study.model.world.names
+    world, names = study.model.world, study.model.world.names
     for at_layer, directions in _all_directions(study, notes):
-        for here, vectors in directions.spaces(at_layer):
+        for here, vectors in directions.spaces(at_layer, world.spans):
             for one in range(0, vectors.shape[1], 2):
                 opposition = cosine(vectors[:, one], -vectors[:, one + 1])
                 _add_angle(here, opposition, directions.rows, f"{names[one]}/{names[one + 1]}")
             if here.labels["space"] == "pca":
                 here.exhibit("vectors", items=names[: vectors.shape[1]], points=unit(vectors[0]))
-            if here.labels.get("dimensions") == 3:
+            if here.labels.get("dimensions") == world.axes:
                 scores = frame_scores(vectors)
                 here.add("frame_score", Estimate(scores[:, 0], directions.rows))
                 here.add("frame_margin", _margin(directions))
@@ -114,7 +114,7 @@ def run_inverse(study: Study, notes: Notes) -> None:
         for layer in study.layers:
             here = notes.under(variant="paper", condition=condition.name, site=layer, source="softmax")
             _boundaries(study, condition, layer, here.under(space="pca", dimensions=2))
-            here.keep("subspace", paper_subspace(study, condition, layer, 3).basis)
+            here.keep("subspace", paper_subspace(study, condition, layer, world.axes).basis)
 
 
 def _boundaries(study: Study, condition: Condition, layer: int, notes: Notes) -> None:
@@ -137,7 +137,7 @@ def _boundaries(study: Study, condition: Condition, layer: int, notes: Notes) ->
 def run_orthogonal(study: Study, notes: Notes) -> None:
     names = study.model.world.names
     for at_layer, directions in _all_directions(study, notes):
-        for here, vectors in directions.spaces(at_layer):
+        for here, vectors in directions.spaces(at_layer, study.model.world.spans):
             pairs = [(a, b) for a, b in combinations(range(vectors.shape[1]), 2) if a // 2 != b // 2]
             cosines = cosine(vectors[:, [a for a, _ in pairs]], vectors[:, [b for _, b in pairs]])
             for (a, b), one_pair in zip(pairs, cosines.T, strict=True):
@@ -161,7 +161,7 @@ def geometric(study: Study) -> Evidence:
     layer, margin = _best_margin(study, study.model)
     means = _margin(_held_out_means(study, study.model, layer))
     finding = (
-        f"On a scale where three opposed, orthogonal axes score 1, the probe's weights at layer {layer} score "
+        f"On a scale where opposed, orthogonal axes score 1, the probe's weights at layer {layer} score "
         f"{margin.value:.2f} beyond wrong pairings, and the class means {means.value:.2f}"
     )
     return Evidence([Comparison("wrong pairings", margin, _SMALLEST_MARGIN)], finding, layer)

@@ -11,12 +11,11 @@ from worldprobe.studies.spatial.probes import CODE_BATCH, paper_subspace
 from worldprobe.studies.spatial.study import Condition, Reading, Study, codes, per_layer, read
 from worldprobe.worlds.relations import World
 
-_COMPOSITES_IN = {2: 4, 3: 12}
-# A variant's atoms, its composed phrases, and the dimensions that they span.
+# A variant's atoms and its composed phrases. Only the paper's go beyond the plane.
 _VARIANTS = {
-    "paper": ("atoms", "composites", (2, 3)),
-    "opaque": ("atoms", "compass diagonals", (2,)),
-    "compass": ("compass points", "compass diagonals", (2,)),
+    "paper": ("atoms", "composites"),
+    "opaque": ("atoms", "diagonals"),
+    "compass": ("diagonal parts", "diagonals"),
 }
 
 
@@ -49,11 +48,11 @@ def _centred_means(reading: Reading, layer: int, names: list[str]) -> Tensor:
 
 def _by_means(study: Study, condition: Condition, layer: int, notes: Notes) -> None:
     world, reading = condition.world, read(study, condition, "composed").where(read="last")
-    for variant, (simple, diagonal, spans) in _VARIANTS.items():
-        if diagonal not in set(reading.rows["vocabulary"]):
+    for variant, (simple, diagonal) in _VARIANTS.items():
+        if not {simple, diagonal} <= set(reading.rows["vocabulary"]):
             continue
-        for dimensions in spans:
-            names = [composite.name for composite in world.composites()[: _COMPOSITES_IN[dimensions]]]
+        for dimensions in world.spans if variant == "paper" else [2]:
+            names = [composite.name for composite in world.composites(dimensions)]
             atoms = _centred_means(reading.where(vocabulary=simple), layer, world.names[: 2 * dimensions])
             phrases = reading.where(vocabulary=diagonal, relation=names)
             composed, rows = _centred_means(phrases, layer, names), len(phrases.rows)
@@ -80,6 +79,8 @@ def run(study: Study, notes: Notes) -> None:
         for layer in study.layers:
             here = notes.under(condition=condition.name, site=layer)
             _by_means(study, condition, layer, here.under(source="means"))
+            if not condition.world.phrasing.composition:
+                continue
             weights, rows = _eight_way_weights(study, condition, layer)
             for space, vectors in [("raw", weights), ("pca", principal_components(weights, 2)[0])]:
                 code = here.under(variant="code", source="softmax", dimensions=2, space=space)

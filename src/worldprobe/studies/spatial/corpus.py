@@ -2,14 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import pandas as pd
 
 from worldprobe.studies.spatial.presets import Grid, Preset
 from worldprobe.worlds import questions, scenes, sentences
-from worldprobe.worlds.objects import SPLITS, Pair, draw_pairs, split_objects
-from worldprobe.worlds.relations import World
+from worldprobe.worlds.objects import SPLITS, draw_pairs, split_objects
+from worldprobe.worlds.relations import Pair, World
 
 
 def _stacked(column: str, tables: dict[str, pd.DataFrame]) -> pd.DataFrame:
@@ -19,16 +19,22 @@ def _stacked(column: str, tables: dict[str, pd.DataFrame]) -> pd.DataFrame:
 class Corpus:
     def __init__(self, world: World, preset: Preset, seed: int) -> None:
         self.world, self.preset, self.seed = world, preset, seed
-        self.objects = split_objects(preset.objects, *preset.held_out, seed)
+        self.objects = split_objects(
+            world, (preset.paper_objects and world.paper_objects) or world.objects, preset.held_out, seed
+        )
         self.statement_pairs = self._pairs(preset.statements)
         self.question_pairs = self._pairs(preset.questions)
+
+    @cached_property
+    def antonyms(self) -> "Corpus | None":
+        return self.world.antonyms and Corpus(self.world.antonyms, self.preset, self.seed)
 
     def _pairs(self, grids: Sequence[Grid]) -> dict[str, list[Pair]]:
         return {split: draw_pairs(self.objects[split], *grid) for split, grid in zip(SPLITS, grids, strict=True)}
 
     @cached_property
     def statements(self) -> pd.DataFrame:
-        return sentences.statements(self.statement_pairs, self.world.relations, period=True)
+        return sentences.statements(self.world, self.statement_pairs, self.world.relations, period=True)
 
     @cached_property
     def continued(self) -> pd.DataFrame:
@@ -44,18 +50,15 @@ class Corpus:
     def composed(self) -> pd.DataFrame:
         """Atomic and composed relations on the same pairs. `vocabulary` tells them apart."""
         world, pairs = self.world, {"test": draw_pairs(self.objects["test"], *self.preset.composed)}
-        composites = world.composites()
-        tables = {
-            "atoms": sentences.statements(pairs, world.relations, period=True),
-            "composites": pd.concat(
-                [sentences.statements(pairs, composites[:4], period=True), sentences.statements(pairs, composites[4:])]
-            ),
-        }
-        if world.compass_diagonals:
-            diagonals = zip(composites, world.compass_diagonals, strict=False)
-            points = zip(world.relations, world.compass_points, strict=False)
-            tables["compass diagonals"] = sentences.statements(pairs, [replace(c, phrase=p) for c, p in diagonals])
-            tables["compass points"] = sentences.statements(pairs, [replace(r, phrase=p) for r, p in points])
+        composites, say = world.composites(), partial(sentences.statements, world, pairs)
+        tables = {"atoms": say(world.relations, period=True)}
+        if world.phrasing.composition:
+            tables["composites"] = pd.concat([say(composites[:4], period=True), say(composites[4:])])
+        if world.diagonals:
+            tables["diagonals"] = say([replace(c, phrase=p) for c, p in zip(composites, world.diagonals, strict=False)])
+        if world.diagonal_parts:
+            parts = zip(world.relations, world.diagonal_parts, strict=False)
+            tables["diagonal parts"] = say([replace(relation, phrase=phrase) for relation, phrase in parts])
         return _stacked("vocabulary", tables)
 
     @cached_property
@@ -63,7 +66,9 @@ class Corpus:
         """The held-out statements in each other `wording`."""
         pairs = {split: self.statement_pairs[split] for split in ("validation", "test")}
         wordings = self.world.wordings.items()
-        return _stacked("wording", {name: sentences.statements(pairs, relations) for name, relations in wordings})
+        return _stacked(
+            "wording", {name: sentences.statements(self.world, pairs, relations) for name, relations in wordings}
+        )
 
     @cached_property
     def questions(self) -> pd.DataFrame:
@@ -74,7 +79,9 @@ class Corpus:
         """Some test questions in each other `telling`: a wording, a sentence shape, or the converse."""
         world, pairs = self.world, {"test": self.question_pairs["test"][: self.preset.transfer_pairs]}
         tables = {name: questions.questions(world, pairs, relations) for name, relations in world.wordings.items()}
-        tables |= {name: questions.questions(world, pairs, template=shape) for name, shape in questions.SHAPES.items()}
+        tables |= {
+            name: questions.questions(world, pairs, template=shape) for name, shape in world.phrasing.shapes.items()
+        }
         tables["converse"] = questions.questions(world, {"test": [(b, a) for a, b in pairs["test"]]})
         return _stacked("telling", tables)
 
@@ -96,4 +103,4 @@ class Corpus:
 
     @cached_property
     def scene_pairs(self) -> pd.DataFrame:
-        return scenes.object_pairs(self.scenes)
+        return scenes.object_pairs(self.world, self.scenes)

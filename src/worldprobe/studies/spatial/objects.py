@@ -40,6 +40,6 @@ def run(study: Study, notes: Notes) -> None:
     notes = notes.under(variant="paper", source="softmax", space="pca")
     for condition in study.conditions:
         for layer in study.layers:
-            for dimensions in (2, 3):
+            for dimensions in condition.world.spans:
                 here = notes.under(condition=condition.name, site=layer, dimensions=dimensions)
                 _locate(study, condition, layer, dimensions, here)

@@ -3,8 +3,6 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from worldprobe.worlds.objects import OBJECTS, PAPER_OBJECTS
-
 
 class Grid(NamedTuple):
     """Pairs of objects: so many first objects, each with so many partners."""
@@ -17,8 +15,7 @@ class Grid(NamedTuple):
 class Preset:
     """Each triple is for the training, validation and test objects."""
 
-    objects: tuple[str, ...]
-    held_out: tuple[int, int]  # Validation and test objects. The rest are for training.
+    held_out: tuple[int, int]  # The most validation and test objects. The rest are for training.
     statements: tuple[Grid, Grid, Grid]
     questions: tuple[Grid, Grid, Grid]
     composed: Grid
@@ -27,11 +24,11 @@ class Preset:
     transfer_pairs: int  # Also the pairs that erasure is tested on.
     steering_cases: tuple[int, int]  # For each target relation: validation, test.
     edit_cases: tuple[int, int]  # In all: validation, test.
+    paper_objects: bool = False  # Where the world lists them.
 
 
 PRESETS = {
     "smoke": Preset(
-        objects=OBJECTS,
         held_out=(32, 40),
         statements=(Grid(4, 3), Grid(2, 2), Grid(2, 2)),
         questions=(Grid(2, 2), Grid(1, 2), Grid(1, 2)),
@@ -43,7 +40,6 @@ PRESETS = {
         edit_cases=(2, 6),
     ),
     "quick": Preset(
-        objects=OBJECTS,
         held_out=(32, 40),
         statements=(Grid(28, 6), Grid(12, 3), Grid(24, 3)),
         questions=(Grid(22, 2), Grid(8, 2), Grid(18, 2)),
@@ -55,7 +51,6 @@ PRESETS = {
         edit_cases=(30, 72),
     ),
     "paper": Preset(
-        objects=PAPER_OBJECTS,
         held_out=(5, 5),
         statements=(Grid(42, 41), Grid(5, 4), Grid(5, 4)),
         questions=(Grid(42, 6), Grid(5, 4), Grid(5, 4)),
@@ -65,6 +60,7 @@ PRESETS = {
         transfer_pairs=20,
         steering_cases=(30, 100),
         edit_cases=(60, 120),
+        paper_objects=True,
     ),
 }
 

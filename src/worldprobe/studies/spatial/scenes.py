@@ -9,16 +9,19 @@ from worldprobe.analysis.readout import Readout, regress
 from worldprobe.studies.notes import Notes
 from worldprobe.studies.spatial.study import Condition, Study, flags, over_objects, per_layer, read, remembered
 from worldprobe.studies.verdicts import Comparison, Evidence
-from worldprobe.worlds.scenes import SUMS
-from worldprobe.worlds.sentences import AXES
 
 _SMALLEST_GAIN = 0.02
 _DRAWN_SCENES = 4
 _HOPS = {"1": (1, 1), "2": (2, 2), "3": (3, 3), "4+": (4, 99), "2+": (2, 99)}
 
 
-def _numbers(rows: pd.DataFrame, columns: str | list[str]) -> Tensor:
-    return torch.tensor(rows[columns].to_numpy())
+def _numbers(rows: pd.DataFrame, column: str) -> Tensor:
+    return torch.tensor(rows[column].to_numpy())
+
+
+def _places(rows: pd.DataFrame, prefix: str = "") -> Tensor:
+    """(rows, coordinates)."""
+    return torch.tensor(rows.filter(regex=rf"^{prefix}([xyz]|x\d+)$").to_numpy(), dtype=torch.float64)
 
 
 def _still(pairs: pd.DataFrame, split: str) -> Tensor:
@@ -27,7 +30,7 @@ def _still(pairs: pd.DataFrame, split: str) -> Tensor:
 
 def _fit(pairs: pd.DataFrame, states: Tensor) -> Readout:
     differences = states[_numbers(pairs, "a")] - states[_numbers(pairs, "b")]
-    return regress(differences, _numbers(pairs, AXES).double(), _still(pairs, "train"), _still(pairs, "validation"))
+    return regress(differences, _places(pairs), _still(pairs, "train"), _still(pairs, "validation"))
 
 
 @per_layer
@@ -39,13 +42,13 @@ def _offset_probe(study: Study, condition: Condition, layer: int) -> Readout:
 def _one_hop_probe(study: Study, condition: Condition) -> Readout:
     """The same probe on objects that hold only the sum of the relations stated about them, and the mean."""
     rows = condition.corpus.scenes
-    sums = _numbers(rows, SUMS).double()
+    sums = _places(rows, "sum_")
     return _fit(condition.corpus.scene_pairs, torch.cat([sums, sums / _numbers(rows, "links")[:, None]], dim=1))
 
 
 def _r2(pairs: pd.DataFrame, readout: Readout, chosen: Tensor) -> Estimate:
     part = pairs[chosen.numpy()]
-    return over_objects(part).r2(readout.output[chosen], _numbers(part, AXES))
+    return over_objects(part).r2(readout.output[chosen], _places(part))
 
 
 def _far(pairs: pd.DataFrame, split: str) -> Tensor:
@@ -58,7 +61,7 @@ def _by_hops(pairs: pd.DataFrame, readout: Readout, notes: Notes) -> None:
     for hops, (fewest, most) in _HOPS.items():
         if (chosen := test & flags(pairs["hops"].between(fewest, most))).any():
             notes.add("r2", _r2(pairs, readout, chosen), "offset", hops=hops)
-    for dimensions in (2, 3):
+    for dimensions in sorted(set(pairs["dimensions"])):
         if (chosen := _far(pairs, "test") & flags(pairs["dimensions"] == dimensions)).any():
             notes.add("r2", _r2(pairs, readout, chosen), "offset", hops="2+", dimensions=dimensions)
 
@@ -69,7 +72,7 @@ def _after_a_move(pairs: pd.DataFrame, readout: Readout, notes: Notes) -> None:
     both = test.query("read == 'moved'").merge(
         test.query("read == 'still'"), on=["scene", "first", "second"], suffixes=("", "_before")
     )
-    truth = _numbers(pairs, AXES).double()
+    truth = _places(pairs)
     both = both[(truth[_numbers(both, "pair")] != truth[_numbers(both, "pair_before")]).any(dim=1).numpy()]
     now, before, jackknife = _numbers(both, "pair"), _numbers(both, "pair_before"), over_objects(both)
     notes = notes.under(variant="moved")
@@ -85,18 +88,19 @@ def _add_following(decoded: Tensor, true: Tensor, jackknife: Jackknife, notes: N
 
 
 def _draw(study: Study, condition: Condition, layer: int, notes: Notes) -> None:
-    """The first large test scenes that have a move, whatever the probe makes of them."""
+    """The first large test scenes that have a move, if any do, whatever the probe makes of them."""
     reading = read(study, condition, "scenes")
     places = _offset_probe(study, condition, layer).probe.predict(reading.states(layer))
-    moved = reading.rows.query("split == 'test' and read == 'moved' and size >= 4")
+    kind, large = "moved" if condition.world.phrasing.move else "still", min(4, len(condition.corpus.objects["test"]))
+    moved = reading.rows.query(f"split == 'test' and read == '{kind}' and size >= {large}")
     drawn = reading.rows[reading.rows["scene"].isin(moved["scene"].unique()[:_DRAWN_SCENES])]
     for (scene, state), rows in drawn.groupby(["scene", "read"], sort=False):
-        true, decoded = _numbers(rows, AXES).double(), places[torch.tensor(rows.index.tolist())]
+        true, decoded = _places(rows), places[torch.tensor(rows.index.tolist())]
         notes.exhibit(
             "scenes",
             scene=int(scene),
             state=state,
-            text=rows["text"].iloc[0].rsplit(".", 1)[0] + ".",
+            text=rows["text"].iloc[0][: rows["told"].iloc[0]],
             objects=rows["object"].tolist(),
             moved=rows["is_mover"].tolist(),
             true=true - true.mean(dim=0),
@@ -112,7 +116,8 @@ def run(study: Study, notes: Notes) -> None:
             here = baseline.under(condition=condition.name)
             pairs, readout = condition.corpus.scene_pairs, _offset_probe(study, condition, layer)
             _by_hops(pairs, readout, here)
-            _after_a_move(pairs, readout, here)
+            if condition.world.phrasing.move:
+                _after_a_move(pairs, readout, here)
             _draw(study, condition, layer, here)
             here.keep("ridge_weights", readout.probe.weights.T)
 

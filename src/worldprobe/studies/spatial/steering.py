@@ -21,7 +21,6 @@ from worldprobe.studies.spatial.steering_vectors import (
 )
 from worldprobe.studies.spatial.study import Condition, Study, flags, remembered
 from worldprobe.studies.spatial.subjects import Edits, TextEdit
-from worldprobe.worlds.questions import UNRELATED_TEXTS
 
 _DEPTHS = (0.7, 0.85, 0.93)
 _FIRST_STRENGTH = 0.5
@@ -67,11 +66,12 @@ def _best(tried: dict[Method, Estimate], sources: Sequence[str]) -> Method:
 
 def _damage(study: Study, methods: Sequence[Method]) -> dict[Method, Estimate]:
     """Extra nats for each token of unrelated text, with a relation's vector added at every word but the first."""
-    texts, edits = list(UNRELATED_TEXTS), list[Edits]([()] * len(UNRELATED_TEXTS))
+    texts = list(study.model.world.phrasing.unrelated)
+    edits = list[Edits]([()] * len(texts))
     for method in methods:
         vectors = pushes(study, method)[0]
-        for number, text in enumerate(UNRELATED_TEXTS):
-            edits.append((TextEdit(method.layer, text.index(" "), None, vectors[number % len(vectors)]),))
+        for number, text in enumerate(texts):
+            edits.append((TextEdit(method.layer, max(text.find(" "), 1), None, vectors[number % len(vectors)]),))
     losses = study.subject.loss(texts * (1 + len(methods)), edits).view(-1, len(texts))
     return {
         method: Jackknife.over(texts).mean(loss - losses[0]) for method, loss in zip(methods, losses[1:], strict=True)

@@ -45,9 +45,9 @@ def directions(study: Study, model: Condition, source: str, layer: int) -> Tenso
     train, names = read(study, model, "questions").where(split="train"), model.world.names
     states = train.states(layer).double()
     if source == "paper":
-        found = paper_subspace(study, model, layer, 3).directions
+        found = paper_subspace(study, model, layer, model.world.axes).directions
     elif source == "pca":
-        found = Subspace.of(side_probe(study, model, layer).probe.weights.T, 3).directions
+        found = Subspace.of(side_probe(study, model, layer).probe.weights.T, model.world.axes).directions
     elif source == "probe":
         found = side_probe(study, model, layer).probe.weights.T
     elif source in ("means", "contrast"):

@@ -36,12 +36,12 @@ class Condition:
         return self.corpus.world
 
 
-def controls(model: Subject, untrained: Reader, embeddings: Reader, space: Corpus, antonyms: Corpus) -> list[Condition]:
+def controls(model: Subject, untrained: Reader, embeddings: Reader, corpus: Corpus) -> list[Condition]:
     return [
-        Condition("untrained", untrained, space),
-        Condition("embeddings", embeddings, space),
-        Condition("antonyms", model, antonyms),
-        Condition("shuffled", model, space, shuffled=True),
+        Condition("untrained", untrained, corpus),
+        Condition("embeddings", embeddings, corpus),
+        *([Condition("antonyms", model, corpus.antonyms)] if corpus.antonyms else []),
+        Condition("shuffled", model, corpus, shuffled=True),
     ]
 
 

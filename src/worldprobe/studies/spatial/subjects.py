@@ -1,27 +1,26 @@
 """What the study asks of the thing that it studies, and how a language model and its embeddings answer."""
 
 from collections.abc import Callable, Sequence
-from functools import cached_property, partial
-from pathlib import Path
+from functools import partial
 from typing import NamedTuple, Protocol
 
 import pandas as pd
 import torch
 from torch import Tensor
 
-from worldprobe.language.capture import Capture
 from worldprobe.language.generation import Prompt, continue_prompts, log_probabilities
-from worldprobe.language.model import LanguageModel, fingerprint
+from worldprobe.language.model import LanguageModel, weight_of
 from worldprobe.language.requests import ONWARD, Change, Edit
 from worldprobe.language.tokens import Encoded, encode
+from worldprobe.studies.readers import LanguageReader, bag_of_embeddings
+from worldprobe.worlds.phrasing import is_unspaced
 from worldprobe.worlds.questions import is_answered
 from worldprobe.worlds.relations import Relation
 
 States = Callable[[int], Tensor]
 """A layer's states (rows, d)."""
 
-# "to the left" is the longest that an answer takes to name its relation, in three words.
-ANSWER_TOKENS = 5
+_FEWEST_ANSWER_TOKENS = 5
 
 
 class TextEdit(NamedTuple):
@@ -56,23 +55,17 @@ class Subject(Reader, Protocol):
         """The direction that raises each word's logit: (len(words), d)."""
 
 
-class LanguageSubject:
-    """A language model, made when it is first needed. Its captures are kept under `store`."""
-
+class LanguageSubject(LanguageReader):
     layered = True
 
-    def __init__(self, make: Callable[[], LanguageModel], depth: int, store: Path, weights: str | None = None) -> None:
-        self._make, self.depth, self._store, self._weights = make, depth, store, weights
-
-    @cached_property
-    def lm(self) -> LanguageModel:
-        return self._make()
-
     def read(self, name: str, rows: pd.DataFrame, layers: Sequence[int]) -> States:
-        self._weights = self._weights or fingerprint(self.lm)
-        job = Capture(self.lm, rows, layers, "span")
-        key = job.key(self._weights)
-        return job.stored(self._store / f"{name}-{key[:8]}", key, f"Reading {name}").__getitem__
+        return self.capture(name, rows, layers).__getitem__
+
+    def answer_tokens(self, relations: Sequence[Relation]) -> int:
+        """What the longest phrase takes to reach the end of its word, and a little more."""
+        stems = [f" {relation.phrase[: relation.word_start + len(relation.word)]}" for relation in relations]
+        longest = max(map(len, self.lm.tokenizer(stems, add_special_tokens=False)["input_ids"]))
+        return max(_FEWEST_ANSWER_TOKENS, longest + 1)
 
     def _prompts(self, texts: Sequence[str], edits: Sequence[Edits], room: int) -> list[Prompt]:
         distinct = list(dict.fromkeys(texts))
@@ -83,8 +76,9 @@ class LanguageSubject:
         ]
 
     def answer(self, rows: pd.DataFrame, edits: Sequence[Edits], relations: Sequence[Relation]) -> list[str]:
-        prompts = self._prompts(rows["text"].tolist(), edits, ANSWER_TOKENS)
-        return continue_prompts(self.lm, prompts, ANSWER_TOKENS, partial(is_answered, relations=relations), "Asking")
+        room = self.answer_tokens(relations)
+        prompts = self._prompts(rows["text"].tolist(), edits, room)
+        return continue_prompts(self.lm, prompts, room, partial(is_answered, relations=relations), "Asking")
 
     def loss(self, texts: Sequence[str], edits: Sequence[Edits]) -> Tensor:
         prompts = self._prompts(texts, edits, 0)
@@ -92,9 +86,12 @@ class LanguageSubject:
         return -log_probabilities(self.lm, prompts, [1] * len(prompts)) / scored
 
     def output_directions(self, words: Sequence[str]) -> Tensor:
-        texts = encode(self.lm, [f"is {word}" for word in words])
-        tokens = [text.tokens[text.positions((len("is "), len(text.text))).start] for text in texts]
-        head = self.lm.model.get_output_embeddings().weight.detach()
+        # A word's first token is another after a space than at the start of a text.
+        texts = zip(
+            encode(self.lm, [word if is_unspaced(word) else f"is {word}" for word in words]), words, strict=True
+        )
+        tokens = [one.tokens[one.positions((len(one.text) - len(word), len(one.text))).start] for one, word in texts]
+        head = weight_of(self.lm.model.get_output_embeddings())
         return (head[tokens].float() - head.mean(dim=0, dtype=torch.float32)).cpu()
 
 
@@ -104,17 +101,11 @@ def _on_tokens(text: Encoded, edit: TextEdit) -> Edit:
 
 
 class BagOfEmbeddings:
-    """The mean input embedding of all tokens up to the one that is read: the words, without their order."""
-
     layered = False
 
     def __init__(self, lm: LanguageModel) -> None:
         self._lm = lm
 
     def read(self, name: str, rows: pd.DataFrame, layers: Sequence[int]) -> States:
-        table = self._lm.model.get_input_embeddings().weight.detach()
-        texts = zip(encode(self._lm, rows["text"].tolist()), rows["start"], rows["end"], strict=True)
-        # Sorted, so that the same words in another order give the very same sum.
-        bags = [sorted(text.tokens[: text.positions((start, end)).stop]) for text, start, end in texts]
-        states = torch.stack([table[bag].float().mean(dim=0) for bag in bags]).cpu()
+        states = bag_of_embeddings(self._lm, rows)
         return lambda layer: states

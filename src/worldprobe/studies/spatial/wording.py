@@ -56,7 +56,12 @@ def run(study: Study, notes: Notes) -> None:
             for wording in condition.world.wordings:
                 reworded = read(study, condition, "reworded").where(split="test", wording=wording)
                 here.add("carry", _own_axis(study, condition, layer, reworded), wording)
-            if study.controls and condition.reader is study.subject and not condition.shuffled:
+            if (
+                study.controls
+                and study.model.world.antonyms
+                and condition.reader is study.subject
+                and not condition.shuffled
+            ):
                 other = study.control("antonyms") if condition is study.model else study.model
                 foreign = statements(study, other).where(split="test")
                 here.add("carry", _any_axis(study, condition, layer, foreign), "other antonyms")
@@ -73,8 +78,9 @@ def specific(study: Study) -> Evidence:
 
     layer = max(study.layers, key=lambda layer: lead(*carries(layer, "validation")).value)
     spatial, antonyms = carries(layer, "test")
+    topic, (one, other, *_) = study.model.world.topic, study.control("antonyms").world.relations
     finding = (
-        f"At layer {layer}, other words for space move a sentence {spatial.value:.2f} of a step along the axes, "
-        f"and antonyms such as older and newer move it {antonyms.value:.2f}"
+        f"At layer {layer}, other words for {topic} move a sentence {spatial.value:.2f} of a step along the axes, "
+        f"and antonyms such as {one.word} and {other.word} move it {antonyms.value:.2f}"
     )
     return Evidence([Comparison("twice other antonyms", lead(spatial, antonyms), _SMALLEST_CARRY)], finding, layer)

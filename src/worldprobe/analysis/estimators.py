@@ -1,0 +1,99 @@
+"""The probes as scikit-learn estimators, for pipelines, cross-validation and searches. `probe_` is the fitted probe."""
+
+from typing import Any, ClassVar, Self
+
+import numpy as np
+from sklearn.base import BaseEstimator, ClassifierMixin, MultiOutputMixin, RegressorMixin
+from sklearn.utils.multiclass import check_classification_targets
+from sklearn.utils.validation import check_is_fitted, validate_data
+from torch import Tensor
+
+from worldprobe.analysis.inputs import as_floats
+from worldprobe.analysis.ridge import fit_ridge
+from worldprobe.analysis.trained import fit_mlp, fit_softmax
+
+
+def _plain(values: Any) -> Any:
+    """scikit-learn takes no tensor that is in bfloat16, on a GPU or part of a graph."""
+    return as_floats(values, "X").cpu().numpy() if isinstance(values, Tensor) else values
+
+
+def _queries(estimator: BaseEstimator, X: Any) -> np.ndarray:
+    check_is_fitted(estimator)
+    return validate_data(estimator, _plain(X), reset=False)
+
+
+class RidgeEstimator(MultiOutputMixin, RegressorMixin, BaseEstimator):
+    """`fit_ridge`. Once fitted, it has `coef_`, `intercept_` and `alpha_`, as `RidgeCV` does."""
+
+    def __init__(self, alphas: Any = None, *, standardize: bool = False) -> None:
+        self.alphas, self.standardize = alphas, standardize
+
+    def fit(self, X: Any, y: Any, groups: Any = None) -> Self:
+        X, y = validate_data(self, _plain(X), _plain(y), multi_output=True, y_numeric=True)
+        self.probe_ = fit_ridge(X, y, self.alphas, groups, standardize=self.standardize)
+        self.coef_, self.intercept_ = self.probe_.weights.numpy().T, self.probe_.bias.numpy()[()]
+        self.alpha_ = self.probe_.alpha
+        return self
+
+    def predict(self, X: Any) -> np.ndarray:
+        rows = _queries(self, X)
+        return self.probe_.predict(rows)
+
+
+class _TrainedEstimator(ClassifierMixin, BaseEstimator):
+    _train: ClassVar[Any]
+
+    def fit(self, X: Any, y: Any) -> Self:
+        X, y = validate_data(self, _plain(X), y, ensure_min_samples=2)
+        check_classification_targets(y)
+        self.classes_, codes = np.unique(y, return_inverse=True)
+        self.probe_ = type(self)._train(X, codes, **self.get_params())
+        return self
+
+    def predict_proba(self, X: Any) -> np.ndarray:
+        rows = _queries(self, X)
+        return self.probe_.probabilities(rows)
+
+    def predict(self, X: Any) -> np.ndarray:
+        best = self.predict_proba(X).argmax(axis=1)
+        return self.classes_[best]
+
+
+class SoftmaxEstimator(_TrainedEstimator):
+    """`fit_softmax`. The classes of its `probe_` are places in `classes_`."""
+
+    _train = fit_softmax
+
+    def __init__(
+        self,
+        *,
+        bias: bool = True,
+        batch_size: int = 64,
+        learning_rate: float = 1e-3,
+        max_epochs: int = 100,
+        patience: int = 5,
+        seed: int = 0,
+    ) -> None:
+        self.bias, self.batch_size, self.learning_rate = bias, batch_size, learning_rate
+        self.max_epochs, self.patience, self.seed = max_epochs, patience, seed
+
+
+class MLPEstimator(_TrainedEstimator):
+    """`fit_mlp`. The classes of its `probe_` are places in `classes_`."""
+
+    _train = fit_mlp
+
+    def __init__(
+        self,
+        *,
+        hidden: int = 256,
+        weight_decay: float = 0.0,
+        batch_size: int = 64,
+        learning_rate: float = 1e-3,
+        max_epochs: int = 100,
+        patience: int = 5,
+        seed: int = 0,
+    ) -> None:
+        self.hidden, self.weight_decay, self.batch_size = hidden, weight_decay, batch_size
+        self.learning_rate, self.max_epochs, self.patience, self.seed = learning_rate, max_epochs, patience, seed

@@ -1,0 +1,71 @@
+"""From a sweep's TOML file to its jobs."""
+
+import inspect
+from collections.abc import Iterator, Mapping
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+from worldprobe.api.jobs import STUDIES, Job
+from worldprobe.errors import checked_seed, require_known
+from worldprobe.runs.files import digest, folder_name
+from worldprobe.tomlfiles import Entry, read_toml
+
+MOST_JOBS = 10_000
+_CROSSED = ("model", "revision", "checkpoint", "seed", "out", "scheduler")
+_PATHS = ("model", "checkpoint", "table", "relations", "activations", "untrained")
+
+
+def read_jobs(path: Path) -> list[Job]:
+    known = ("study", "models", "revisions", "checkpoints", "seeds", "threads", "options")
+    top = read_toml(path).table(known, required=["study"])
+    study = top["study"].text()
+    require_known("study", study, STUDIES, f" for {path.name}")
+    takes = inspect.signature(STUDIES[study]).parameters
+    for key in ("models", "revisions", "checkpoints"):
+        if key in top and key.removesuffix("s") not in takes:
+            raise top[key].fault(f"does not apply to the study {study}. Remove it.")
+    given = top.get("options", Entry({}, path.name, "options"))
+    required = [name for name, one in takes.items() if one.default is one.empty]
+    options = {key: entry.value for key, entry in given.table(set(takes) - set(_CROSSED), required).items()}
+    threads = top["threads"].of_type(int) if "threads" in top else None
+    if threads is not None and threads < 1:
+        raise top["threads"].fault(f"is {threads}. Give 1 or more.")
+    seeds = [checked_seed(seed.of_type(int)) for seed in _listed(top["seeds"])] if "seeds" in top else [0]
+
+    subjects, jobs = list(_subjects(top)), dict[str, Job]()
+    if len(subjects) * len(seeds) > MOST_JOBS:
+        raise Entry(None, path.name).fault(f"makes over {MOST_JOBS:,} jobs. Split it into several sweeps.")
+    for subject, seed in product(subjects, seeds):
+        arguments = {key: _located(key, value, path) for key, value in (options | subject).items()} | {"seed": seed}
+        # The last part tells apart two subjects with one name, and gives changed options a folder of their own.
+        label = "-".join(folder_name(Path(part).name) for part in subject.values()) or folder_name(study)
+        name = f"{label}-seed{seed}-{digest(study, options, subject)[:6]}"
+        jobs[name] = Job(name, study, arguments, threads)
+    return list(jobs.values())
+
+
+def _listed(entry: Entry) -> list[Entry]:
+    if not entry.items():
+        raise entry.fault("is empty. Give at least one, or remove it.")
+    return entry.items()
+
+
+def _subjects(top: Mapping[str, Entry]) -> Iterator[dict[str, str]]:
+    if "checkpoints" in top:
+        yield from ({"checkpoint": entry.text()} for entry in _listed(top["checkpoints"]))
+        return
+    for entry in _listed(top["models"]) if "models" in top else [None]:
+        own = {"name": entry} if entry else {}
+        if entry and isinstance(entry.value, dict):
+            own = entry.table(("name", "revisions"), ["name"])
+        model = {"model": own["name"].text()} if own else {}
+        revisions = own.get("revisions") or top.get("revisions")
+        yield from [model | {"revision": one.text()} for one in _listed(revisions)] if revisions else [model]
+
+
+def _located(key: str, value: Any, file: Path) -> Any:
+    """A path counts from the sweep's file, and is made absolute, since a worker starts in another folder."""
+    if key in _PATHS and isinstance(value, str) and (path := file.parent / Path(value).expanduser()).exists():
+        return str(path.resolve())
+    return value

@@ -1,0 +1,28 @@
+"""From what a user gives for a table, to its cells."""
+
+import os
+from collections.abc import Collection
+from pathlib import Path
+
+import pandas as pd
+
+from worldprobe.errors import InputError
+from worldprobe.worlds.table.cities import cities
+from worldprobe.worlds.table.files import read_sheet
+from worldprobe.worlds.table.sheet import Sheet, from_frame
+
+Table = str | os.PathLike[str] | pd.DataFrame
+
+
+def is_cities(table: Table) -> bool:
+    return isinstance(table, str) and table == "cities" and not Path(table).is_file()
+
+
+def open_sheet(
+    table: Table, wanted: Collection[str], sheet: str | None, encoding: str | None, most_cities: int | None = None
+) -> Sheet:
+    if isinstance(table, pd.DataFrame):
+        return from_frame(table)
+    if not isinstance(table, str | os.PathLike):
+        raise InputError(f"The table is a {type(table).__name__}. Give a pandas DataFrame, or the path of a file.")
+    return cities(most_cities) if is_cities(table) else read_sheet(Path(table).expanduser(), wanted, sheet, encoding)

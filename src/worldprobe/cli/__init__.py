@@ -1,0 +1,33 @@
+"""The command line: arguments, messages and exit codes. The api is imported late, so that --help is instant."""
+
+import logging
+import os
+import sys
+
+import typer
+
+from worldprobe.cli import dreamer, runs, spatial, table
+from worldprobe.errors import InputError
+
+app = typer.Typer(
+    help="Does a neural network hold a linear model of space and time, where, and does it use it?",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+for command in (spatial.spatial, table.probe, table.predict, runs.sweep, runs.compare, runs.report):
+    app.command()(command)
+app.add_typer(dreamer.app, name="dreamer")
+
+
+def main() -> None:
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    log = logging.getLogger("worldprobe")
+    log.setLevel(logging.INFO)
+    log.addHandler(logging.StreamHandler())
+    try:
+        app()
+    except InputError as error:
+        print(f"Error: {error}", file=sys.stderr)
+        sys.exit(2)

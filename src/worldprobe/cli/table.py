@@ -1,0 +1,110 @@
+"""The commands for a user's own table."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from worldprobe.cli.options import MODEL, Controls, Device, DeviceMap, Dtype, Revision, Trust, words
+
+
+def _option(panel: str, text: str, default: str | bool = False) -> typer.models.OptionInfo:
+    return typer.Option(help=text, rich_help_panel=panel, show_default=default)
+
+
+_QUESTION, _SPLIT, _FILE = "The question", "The split", "Reading the file"
+_TARGET = (
+    "One or more columns of numbers, dates or classes, or a latitude and a longitude. To say which, add :number, "
+    ":date, :class, :latitude or :longitude."
+)
+_Sheet = Annotated[str | None, _option(_FILE, "Of a workbook.", "the one with these columns")]
+_Encoding = Annotated[str | None, _option(_FILE, "Such as cp1252 or utf-16.", "utf-8")]
+_Activations = Annotated[
+    Path | None, _option(_QUESTION, "In place of a model: .npy, .npz, .safetensors, or the folder of a capture.")
+]
+
+
+def probe(
+    table: Annotated[str, typer.Argument(help="A CSV, TSV, Excel, Parquet or JSON Lines file; or cities.")],
+    # An option takes one word, so those that follow --target arrive here.
+    more_targets: Annotated[list[str] | None, typer.Argument(hidden=True, metavar="")] = None,
+    target: Annotated[list[str] | None, _option(_QUESTION, _TARGET)] = None,
+    text: Annotated[str | None, _option(_QUESTION, "The column of names that the model reads.")] = None,
+    template: Annotated[
+        str | None, _option(_QUESTION, 'A prompt over the columns, such as "{creator}: {title}".')
+    ] = None,
+    model: Annotated[str | None, _option(_QUESTION, "A hub id, or a folder.", MODEL)] = None,
+    at: Annotated[str | None, _option(_QUESTION, "The name's last token, or the mean of its tokens.", "last")] = None,
+    activations: _Activations = None,
+    untrained: Annotated[Path | None, _option(_QUESTION, "The same from an untrained network, as the control.")] = None,
+    layers: Annotated[list[str] | None, _option(_QUESTION, "Such as 9,18,27, or the names of arrays.", "all")] = None,
+    split: Annotated[str | None, _option(_SPLIT, "Your own column, of train and test, or true and false.")] = None,
+    group: Annotated[str | None, _option(_SPLIT, "A column whose equal rows stay on one side.")] = None,
+    hold_out: Annotated[str | None, _option(_SPLIT, "A block to test on: country=France or year=1990..1999.")] = None,
+    rows: Annotated[int | None, _option(_SPLIT, "Study only a random sample of this many.", "all")] = None,
+    sheet: _Sheet = None,
+    encoding: _Encoding = None,
+    decimal: Annotated[str | None, _option(_FILE, "A point or a comma, where the numbers leave a doubt.")] = None,
+    date_order: Annotated[str | None, _option(_FILE, "dmy or mdy, where the dates leave a doubt.")] = None,
+    out: Annotated[Path | None, typer.Option(help="The run folder.", show_default="runs/probe-TABLE-MODEL-KEY")] = None,
+    preset: Annotated[str, typer.Option(help="smoke (300 rows), quick (all) or paper (four MLPs a layer).")] = "quick",
+    controls: Controls = True,
+    seed: Annotated[int, typer.Option(help="Fixes the split, the probes and the controls.")] = 0,
+    device: Device = None,
+    device_map: DeviceMap = None,
+    dtype: Dtype = None,
+    revision: Revision = None,
+    trust_remote_code: Trust = False,
+    scheduler: Annotated[str | None, typer.Option(help="A Dask scheduler, whose workers share the rows.")] = None,
+) -> None:
+    """Test whether a network holds a linear model of a table's columns. Run it again to resume."""
+    from worldprobe.api.probe import probe as run
+
+    results = run(
+        table,
+        target=[*(target or []), *(more_targets or [])],
+        text=text,
+        template=template,
+        model=model,
+        activations=activations,
+        untrained=untrained,
+        at=at,
+        layers=layers and [int(word) if word.isdecimal() else word for word in words(layers)],
+        split=split,
+        group=group,
+        hold_out=hold_out,
+        rows=rows,
+        sheet=sheet,
+        encoding=encoding,
+        decimal=decimal,
+        date_order=date_order,
+        out=out,
+        preset=preset,
+        controls=controls,
+        seed=seed,
+        device=device,
+        device_map=device_map,
+        dtype=dtype,
+        revision=revision,
+        trust_remote_code=trust_remote_code,
+        scheduler=scheduler,
+    )
+    print(f"\n{results}")
+
+
+def predict(
+    run: Annotated[Path, typer.Argument(help="The folder of a `probe` run, or its probe.safetensors.")],
+    table: Annotated[str | None, typer.Argument(help="New rows, with the columns of the run's prompt.")] = None,
+    activations: _Activations = None,
+    out: Annotated[Path | None, typer.Option(help="A new CSV file.", show_default="standard output")] = None,
+    model: Annotated[str | None, typer.Option(help="Where the model is now.", show_default="the run's")] = None,
+    sheet: _Sheet = None,
+    encoding: _Encoding = None,
+    device: Device = None,
+    trust_remote_code: Trust = False,
+) -> None:
+    """Apply a saved probe to new texts."""
+    from worldprobe.api.predict import load_probe, predict_table
+
+    saved = load_probe(run, model, device=device, trust_remote_code=trust_remote_code)
+    print(predict_table(saved, table, activations, out, sheet=sheet, encoding=encoding))

@@ -1,0 +1,1 @@
+"""The report that sets runs side by side."""

@@ -1,0 +1,56 @@
+"""What a run will take, told before it starts."""
+
+import logging
+import time
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from worldprobe.language.requests import shared_length
+from worldprobe.runs.files import require_disk
+
+log = logging.getLogger("worldprobe")
+
+# Of the matmul rate, what a whole run reaches.
+_EFFICIENCY = 0.65
+
+
+@dataclass(frozen=True)
+class Costs:
+    """Floating-point `operations`, and bytes."""
+
+    operations: float
+    memory: int
+    disk: int
+
+    def require_disk(self, folder: Path, fix: str) -> None:
+        stored = sum(path.stat().st_size for path in folder.rglob("*.safetensors"))
+        require_disk(folder, self.disk - stored, f"Free some, or choose another --out{fix}.")
+
+    def tell(self, device: torch.device, dtype: torch.dtype = torch.float32) -> None:
+        minutes = self.operations / (_EFFICIENCY * matmul_rate(device, dtype)) / 60
+        duration = (
+            "under a minute" if minutes < 1 else f"{minutes:.0f} min" if minutes < 120 else f"{minutes / 60:.1f} h"
+        )
+        sizes = (self.memory / 2**30, self.disk / 2**30)
+        log.info("Estimate, from the start: %s, %.1f GiB of memory and %.1f GiB of disk", duration, *sizes)
+
+
+def matmul_rate(device: torch.device, dtype: torch.dtype, size: int = 512) -> float:
+    """Floating-point operations a second."""
+    square, times = torch.ones(size if device.type == "cpu" else 8 * size, device=device, dtype=dtype).diag(), []
+    for _ in range(5):
+        start = time.perf_counter()
+        float((square @ square)[0, 0])
+        times.append(time.perf_counter() - start)
+    return 2 * len(square) ** 3 / min(times)
+
+
+def distinct_words(texts: Iterable[str]) -> int:
+    """The nodes of a prefix tree of words, which needs no tokenizer."""
+    ordered = sorted({tuple(text.split()) for text in texts})
+    return sum(
+        len(words) - shared_length(before, words) for before, words in zip([(), *ordered], ordered, strict=False)
+    )

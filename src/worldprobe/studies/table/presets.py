@@ -1,0 +1,38 @@
+"""How much the table study does, and what makes one of its runs another."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Preset:
+    most_rows: int | None
+    cities: int | None
+    decays: tuple[float, ...]  # Of the MLP's weights, to choose among.
+
+
+PRESETS = {
+    "smoke": Preset(most_rows=300, cities=300, decays=(0.1,)),
+    "quick": Preset(most_rows=None, cities=4_000, decays=(0.1,)),
+    "paper": Preset(most_rows=None, cities=None, decays=(0.01, 0.03, 0.1, 0.3)),
+}
+READINGS = {"last": "span end", "mean": "span"}
+
+
+@dataclass(frozen=True)
+class Settings:
+    """`model`, `revision`, `dtype` and `at` are None where the user gave the activations."""
+
+    model: str | None
+    revision: str | None
+    dtype: str | None
+    at: str | None
+    text: str | None
+    template: str | None
+    split: str | None
+    group: str | None
+    hold_out: str | None
+    rows: int | None
+    layers: list[int | str]
+    preset: str
+    seed: int
+    controls: bool

@@ -1,0 +1,49 @@
+"""Where a table's activations come from: a language model and its controls, or the user's arrays."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import pandas as pd
+import torch
+
+from worldprobe.language.neurons import Neurons, neuron_weights
+from worldprobe.runs.activations import Activations, Blocks, Site, in_memory
+from worldprobe.studies.readers import LanguageReader, bag_of_embeddings
+from worldprobe.studies.table.presets import READINGS, Settings
+from worldprobe.worlds.table.dataset import Dataset
+
+PROMPT = ["text", "start", "end"]
+
+
+@dataclass(frozen=True)
+class Subject:
+    """Each of the `conditions` gives activations for the dataset's readable rows. "model" comes first."""
+
+    conditions: Mapping[str, Callable[[], Activations]]
+    record: dict[str, Any]
+    identity: dict[str, Any]
+    device: str
+    neurons: Callable[[], Iterable[Neurons] | None] = lambda: None
+
+
+def language_subject(reader: LanguageReader, dataset: Dataset, settings: Settings) -> Subject:
+    rows = dataset.rows.loc[dataset.readable, PROMPT].reset_index(drop=True)
+    how: tuple[Any, ...] = (rows, settings.layers, READINGS[str(settings.at)])
+    conditions = {"model": lambda: reader.capture("model-table", *how)}
+    if settings.controls:
+        conditions["untrained"] = lambda: reader.untrained(settings.seed).capture("untrained-table", *how)
+        conditions["embeddings"] = lambda: in_memory(rows, {0: bag_of_embeddings(reader.lm, rows)}, "bag")
+    return Subject(conditions, reader.record, reader.identity, reader.lm.device.type, lambda: neuron_weights(reader.lm))
+
+
+def readable_part(activations: Activations, sites: list[Site], dataset: Dataset) -> Activations:
+    kept = torch.from_numpy(dataset.readable.copy())
+    renumbered = kept.cumsum(dim=0) - 1
+
+    def read(site: Site) -> Blocks:
+        for numbers, block in activations.blocks(site):
+            if (chosen := kept[numbers]).any():
+                yield renumbered[numbers[chosen]], block[chosen]
+
+    return Activations(pd.DataFrame(index=range(int(kept.sum()))), sites, read, activations.method)

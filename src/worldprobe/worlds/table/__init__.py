@@ -1,0 +1,1 @@
+"""A user's table: its file, its cells, its targets and its split."""

@@ -1,0 +1,157 @@
+"""A table made ready for probing, with a note on every row that is left out."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pandas as pd
+
+from worldprobe.errors import InputError
+from worldprobe.worlds.table.prompts import Prompting
+from worldprobe.worlds.table.sheet import Sheet, folded
+from worldprobe.worlds.table.splits import Splitting, same_numbers
+from worldprobe.worlds.table.targets import Spelling, Target, read_targets
+
+SIDES = ("train", "validation", "test")
+_FEWEST_ROWS = {"train": 4, "validation": 1, "test": 2}
+_TOTALS = ("total", "totals", "grand total", "sum")
+
+
+@dataclass(frozen=True, eq=False)
+class Dataset:
+    """`rows` has `row` (from 1, in the table), `split`, `unit` and, given text, `name`, `text`, `start` and `end`.
+
+    `split` is one of SIDES, or says why the row is in none. `notes` are for the user.
+    """
+
+    name: str
+    rows: pd.DataFrame
+    targets: list[Target]
+    notes: list[str]
+    leaks: int
+    credit: str
+
+    def side(self, side: str, target: Target) -> np.ndarray:
+        return (self.rows["split"] == side).to_numpy() & target.known
+
+    def take(self, chosen: np.ndarray) -> "Dataset":
+        targets = [replace(target, values=target.values[chosen]) for target in self.targets]
+        return replace(self, rows=self.rows[chosen].reset_index(drop=True), targets=targets)
+
+    @property
+    def readable(self) -> np.ndarray:
+        """The rows to read from the subject. One without a target still gets a prediction."""
+        return ~self.rows["split"].isin(["no text", "not sampled"]).to_numpy()
+
+
+def counted(count: int, one: str, several: str) -> str:
+    return f"{count:,} {one if count == 1 else several}"
+
+
+def _note(sheet: Sheet, chosen: np.ndarray, one: str, several: str) -> list[str]:
+    """A sentence on the `chosen` rows, if there are any."""
+    if not chosen.any():
+        return []
+    places = ", ".join(sheet.place(int(position)) for position in np.flatnonzero(chosen)[:3])
+    return [f"{counted(int(chosen.sum()), one, several)} ({places}{', ...' * (int(chosen.sum()) > 3)})."]
+
+
+def _seen_later(texts: np.ndarray, sides: np.ndarray) -> np.ndarray:
+    """Rows whose text is also on a side further toward the test."""
+    tested, validated = (np.isin(texts, texts[sides == side]) for side in ("test", "validation"))
+    return ((sides == "train") & (tested | validated)) | ((sides == "validation") & tested)
+
+
+def count_leaks(texts: np.ndarray, sides: np.ndarray) -> int:
+    """The test rows whose text, as a number, a probe has been fitted on."""
+    return int(np.isin(texts[sides == "test"], texts[np.isin(sides, SIDES[:2])]).sum())
+
+
+def make_dataset(
+    sheet: Sheet,
+    specs: Sequence[str],
+    prompting: Prompting,
+    splitting: Splitting,
+    spelling: Spelling,
+    most_rows: int | None,
+    seed: int,
+) -> Dataset:
+    named = bool(prompting.text or prompting.template)
+    rows = prompting.prompts(sheet) if named else pd.DataFrame(index=range(len(sheet)))
+    targets = read_targets(sheet, specs, spelling)
+    _refuse_total(sheet, targets)
+    has_text = (rows["text"] != "").to_numpy() if named else np.ones(len(sheet), dtype=bool)
+    labelled = np.any([target.known for target in targets], axis=0)
+
+    notes = _note(sheet, ~has_text, "row has no text and is left out", "rows have no text and are left out")
+    for target in targets:
+        lack = f"no {target.name}, and cannot train or test its probe"
+        notes += _note(sheet, has_text & ~target.known, f"row has {lack}", f"rows have {lack}")
+    usable = sampled = has_text & labelled
+    if most_rows is not None and usable.sum() > most_rows:
+        drawn = np.random.default_rng([seed, 1]).choice(np.flatnonzero(usable), most_rows, replace=False)
+        sampled = np.isin(np.arange(len(sheet)), drawn)
+        notes.append(f"Only a random {most_rows:,} of the {usable.sum():,} usable rows are studied.")
+
+    names = rows["name"].tolist() if named else None
+    units = splitting.units(sheet, names)
+    sides, leaks = splitting.sides(sheet, units, sampled, spelling, seed), 0
+    if names and splitting.split:
+        if leaks := count_leaks(same_numbers(rows["text"].tolist()), sides):
+            repeat = counted(leaks, "test row has", "test rows have")
+            notes.append(f"Your split leaks: {repeat} the same text as a row that the probe is fitted on.")
+    elif names:
+        repeated = _seen_later(same_numbers(names), sides)
+        sides[repeated] = "repeats a held-out text"
+        notes += _note(sheet, repeated, *(f"{r} left out, whose text is also held out" for r in ("row is", "rows are")))
+    sides[~sampled] = "no target" if sampled is usable else "not sampled"
+    sides[~has_text] = "no text"
+
+    rows = rows.assign(row=np.arange(1, len(sheet) + 1), split=sides, unit=units)
+    notes += _warnings(sheet, targets, prompting, splitting)
+    dataset = Dataset(sheet.name, rows, targets, notes, leaks, sheet.credit)
+    for target in targets:
+        _require_enough(dataset, target, splitting.describe(named))
+    return dataset
+
+
+def _refuse_total(sheet: Sheet, targets: Sequence[Target]) -> None:
+    """A spreadsheet's last row is often the sum of the others, which would be by far the largest target."""
+    columns = [target.values[:, 0] for target in targets if target.kind != "class"]
+    if any(folded(str(cell)) in _TOTALS for cell in sheet.cells.iloc[-1]) and any(
+        np.isclose(values[-1], np.nansum(values[:-1]), rtol=1e-3) for values in columns
+    ):
+        raise InputError(f"{sheet.name}, {sheet.place(len(sheet) - 1)}: this is the total of the rows. Remove it.")
+
+
+def _warnings(sheet: Sheet, targets: Sequence[Target], prompting: Prompting, splitting: Splitting) -> list[str]:
+    shown = prompting.resolved(sheet).slots if prompting.text or prompting.template else ()
+    notes = []
+    for target in targets:
+        if {*shown} & {*target.columns}:
+            notes.append(f"The prompt holds {target.name} itself, so a probe may only be copying it.")
+        spellings = Counter(map(folded, target.classes))
+        if alike := [name for name in target.classes if spellings[folded(name)] > 1]:
+            notes.append(f"These count as different classes of {target.name}: {', '.join(map(repr, alike[:6]))}.")
+    if not splitting.columns:
+        notes += [
+            f"The column {column} is not used. To split by it, give --split {column}."
+            for column in sheet.columns
+            if folded(column) in ("is test", "is train", "split")
+        ]
+    return notes
+
+
+def _require_enough(dataset: Dataset, target: Target, how: str) -> None:
+    counts = {side: int(dataset.side(side, target).sum()) for side in SIDES}
+    if any(counts[side] < _FEWEST_ROWS[side] for side in SIDES):
+        found, needed = (", ".join(f"{one[side]} {side}" for side in SIDES) for one in (counts, _FEWEST_ROWS))
+        raise InputError(
+            f"Split {how}, {dataset.name} has too few rows with {target.name}: {found}, where the least is {needed}. "
+            "Give more rows, or split another way."
+        )
+    if not np.ptp(target.values[dataset.side("train", target)], axis=0).all():
+        raise InputError(
+            f"{target.name} is the same in every training row, so there is nothing to learn. Choose another."
+        )

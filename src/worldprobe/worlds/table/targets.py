@@ -1,0 +1,144 @@
+"""What a probe is to read: numbers, dates, classes or places."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from worldprobe.errors import InputError, require_known
+from worldprobe.worlds.table.quantities import (
+    DATE_ORDERS,
+    DECIMALS,
+    is_missing,
+    number_of,
+    read_dates,
+    read_numbers,
+    year_of,
+)
+from worldprobe.worlds.table.sheet import Sheet, folded
+
+KINDS = ("number", "date", "class", "latitude", "longitude")
+MOST_CLASSES = 1_000
+_COORDINATES = {"latitude": ("latitude", "lat"), "longitude": ("longitude", "lon", "lng", "long")}
+_RANGES = {"latitude": (-90, 90), "longitude": (-180, 360)}
+_SHORT_DATE = re.compile(r"\d{1,2}[-./ ](\d{1,2}|[^\W\d]{3})[-./ ]\d{2}")
+_SAMPLE = 500
+
+
+@dataclass(frozen=True)
+class Spelling:
+    """How numbers and dates are written, where the user has said."""
+
+    decimal: str | None = None
+    date_order: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.decimal is not None:
+            require_known("decimal mark", self.decimal, DECIMALS)
+        if self.date_order is not None:
+            require_known("date order", self.date_order, DATE_ORDERS)
+
+
+@dataclass(frozen=True, eq=False)
+class Target:
+    """`values` is (rows, len(columns)), NaN where missing. A date is in years, and a class a place in `classes`."""
+
+    name: str
+    kind: str  # "number", "date", "class" or "place"
+    columns: tuple[str, ...]
+    values: np.ndarray
+    classes: tuple[str, ...] = ()
+
+    @property
+    def known(self) -> np.ndarray:
+        return np.isfinite(self.values).all(axis=1)
+
+
+def _with_kind(spec: str) -> tuple[str, str | None]:
+    column, _, kind = spec.rpartition(":")
+    return (column, kind.strip().lower()) if column else (spec, None)
+
+
+def possible_columns(specs: Sequence[str]) -> set[str]:
+    """Every name that the specs may stand for, since a column's own name can hold a comma or a colon."""
+    parts = {*specs, *(part for spec in specs for part in spec.split(","))}
+    return parts | {_with_kind(part)[0] for part in parts}
+
+
+def _columns(sheet: Sheet, specs: Sequence[str]) -> dict[str, str | None]:
+    """Each column, and the kind that the user gave it."""
+    kinds = {}
+    for spec in specs:
+        for part in [spec] if sheet.has(spec) or sheet.has(_with_kind(spec)[0]) else filter(None, spec.split(",")):
+            column, kind = (part, None) if sheet.has(part) else _with_kind(part)
+            if kind is not None:
+                require_known("kind of target", kind, KINDS)
+            kinds[sheet.find(column)] = kind
+    return kinds
+
+
+def kind_of(sheet: Sheet, column: str) -> str:
+    """By what most cells look like, so that one slip gets an error and does not turn numbers into classes."""
+    texts = [text for text in sheet.texts(column) if not is_missing(text)]
+    if not texts:
+        raise InputError(f"The column {column} of {sheet.name} is empty. Choose another target.")
+    sample = texts[:: -(-len(texts) // _SAMPLE)]
+    numbers = [text for text in sample if any(number_of(text, mark) is not None for mark in DECIMALS)]
+    dates = [
+        text
+        for text in sample
+        if _SHORT_DATE.fullmatch(text) or any(year_of(text, order) is not None for order in DATE_ORDERS)
+    ]
+    compact = all(re.fullmatch(r"(1\d|20)\d{6}", text) for text in texts) and len(dates) == len(sample)
+    if compact or (set(dates) - set(numbers) and len(dates) >= len(numbers) and 2 * len(dates) > len(sample)):
+        return "date"
+    with_units = sum(bool(re.match(r"\W{0,3}\d", text)) for text in sample)
+    return "number" if 2 * max(len(numbers), with_units) > len(sample) else "class"
+
+
+def _classes(sheet: Sheet, column: str) -> Target:
+    texts = sheet.texts(column)
+    counts = Counter(filter(None, texts))
+    if len(counts) > MOST_CLASSES or 2 * len(counts) > max(counts.total(), 4):
+        raise sheet.fault(
+            column,
+            texts.index(next(iter(counts))),
+            f"so it is read as classes, but {counts.total():,} rows have {len(counts):,} different ones. "
+            f"Give numbers, dates, or up to {MOST_CLASSES:,} classes that come up again.",
+        )
+    codes = {name: code for code, name in enumerate(sorted(counts))}
+    return Target(column, "class", (column,), np.array([[codes.get(text, np.nan)] for text in texts]), tuple(codes))
+
+
+def read_column(sheet: Sheet, column: str, kind: str, spelling: Spelling) -> Target:
+    if kind == "class":
+        return _classes(sheet, column)
+    if kind == "date":
+        return Target(column, kind, (column,), read_dates(sheet, column, spelling.date_order)[:, None])
+    values = read_numbers(sheet, column, spelling.decimal)
+    low, high = _RANGES.get(kind, (-np.inf, np.inf))
+    if (outside := (values < low) | (values > high)).any():
+        problem = f"which is no {kind}. Check the columns' order, or give {column}:number if these are not degrees."
+        raise sheet.fault(column, int(outside.argmax()), problem)
+    return Target(column, "number", (column,), values[:, None])
+
+
+def read_targets(sheet: Sheet, specs: Sequence[str], spelling: Spelling) -> list[Target]:
+    """Each spec is COLUMN or COLUMN:KIND. A latitude and a longitude together make one target, "place"."""
+    kinds, pair = _columns(sheet, specs), {}
+    if not kinds:
+        raise InputError(f"No target is given. Name one or more with --target, from: {', '.join(sheet.columns)}.")
+    for kind, names in _COORDINATES.items():
+        said = [column for column in kinds if kinds[column] == kind]
+        named = [column for column in kinds if not kinds[column] and {*re.findall(r"\w+", folded(column))} & {*names}]
+        if len(said or named) == 1:
+            pair[kind] = (said or named)[0]
+    targets = []
+    if len({*pair.values()}) == 2:
+        values = np.hstack([read_column(sheet, column, kind, spelling).values for kind, column in pair.items()])
+        name = "place" if "place" not in kinds else " and ".join(pair.values())
+        targets.append(Target(name, "place", tuple(pair.values()), values))
+        kinds = {column: kind for column, kind in kinds.items() if column not in pair.values()}
+    return targets + [read_column(sheet, name, kind or kind_of(sheet, name), spelling) for name, kind in kinds.items()]
