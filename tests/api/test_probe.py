@@ -44,7 +44,7 @@ def probe(tmp_path_factory):
 
 
 def test_a_planted_code_is_found_at_its_layer_and_unit(probe):
-    results = probe(np.stack([noise(1200, 1), SIZE, noise(1200, 2)], axis=1), untrained=noise(1200, 3))
+    results = probe(np.stack([noise(1200, 1), SIZE, noise(1200, 2)], axis=1), untrained=[noise(1200, 3)] * 3)
     assert verdicts(results) == ["supported"] * 3
     assert results.verdicts["size_decodable"]["site"] == 1
     assert figure(results, site=1, metric="r2") == pytest.approx(4 / 5, abs=0.06)
@@ -186,7 +186,7 @@ def test_a_planted_neuron_of_the_model_is_the_closest(tmp_path):
     states = wp.capture(lm, TOWNS["name"][:400], layers=1)[1]
     direction = torch.linalg.svd(states - states.mean(dim=0)).Vh[0]
     lm.model.transformer.h[2].mlp.c_fc.weight.data[:, 41] = -direction
-    table = TOWNS[:400].assign(y=states @ direction)
+    table = TOWNS[:400].assign(y=(states @ direction).numpy())
     found = wp.probe(table, text="name", target="y", model=lm, layers=1, controls=False, out=tmp_path).measurements
     cosine, alone = found.query("experiment == 'neurons'")[:2].itertuples()
     assert cosine.source == "block 3, mlp.c_fc, neuron 41"

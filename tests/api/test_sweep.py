@@ -130,8 +130,8 @@ def test_a_slip_in_the_file_is_refused_before_any_job(tmp_path, content, message
 
 
 def test_runs_that_asked_another_question_are_named(smoke_run, table_run, tmp_path):
-    def changed(name, section, **values):
-        folder = shutil.copytree(smoke_run, tmp_path / name, ignore=shutil.ignore_patterns("activations"))
+    def changed(copy, section, **values):
+        folder = shutil.copytree(smoke_run, tmp_path / copy, ignore=shutil.ignore_patterns("activations"))
         record = json.loads((folder / "run.json").read_text())
         (folder / "run.json").write_text(json.dumps(record | {section: record[section] | values}))
         return folder

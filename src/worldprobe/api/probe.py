@@ -154,6 +154,9 @@ def _given_subject(
             readable_part(arrays, sites, dataset),
             Survey(arrays, sites, dataset.readable),
         )
+    if len({part.sites for part in parts.values()}) > 1:
+        ours, theirs = (", ".join(map(str, part.sites)) for part in parts.values())
+        raise InputError(f"The activations have the sites {ours}, and the untrained ones {theirs}. Give the same.")
     # A decomposition holds four float64 matrices.
     widest = max(width for survey in surveys.values() for width in survey.widths.values())
     if 32 * widest**2 > psutil.virtual_memory().available:
