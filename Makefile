@@ -3,7 +3,7 @@ BIN := .venv/bin
 
 .PHONY: setup demo demo-agent test lint bench bench-capture bench-ridge bench-steering bench-verdicts bench-untrained
 .PHONY: bench-dreamer bench-dreamer-update bench-dreamer-memory bench-dreamer-agent
-.PHONY: bench-agent-verdicts bench-agent-wide
+.PHONY: bench-agent-verdicts bench-agent-wide bench-sweep
 
 setup: .venv/installed
 
@@ -36,12 +36,12 @@ lint: setup
 # One at a time, also under `make -j`: they would slow each other down.
 .NOTPARALLEL:
 bench: bench-capture bench-ridge bench-steering bench-verdicts bench-untrained
-bench: bench-dreamer bench-agent-verdicts bench-agent-wide
+bench: bench-dreamer bench-agent-verdicts bench-agent-wide bench-sweep
 
 bench-capture: setup .venv-peers/installed
 	$(BIN)/python -m benchmarks.capture .venv-peers/bin/python
 
-bench-ridge bench-steering bench-verdicts bench-untrained: bench-%: setup
+bench-ridge bench-steering bench-verdicts bench-untrained bench-sweep: bench-%: setup
 	$(BIN)/python -m benchmarks.$*
 
 bench-dreamer: bench-dreamer-update bench-dreamer-memory bench-dreamer-agent

@@ -1,0 +1,39 @@
+"""The tutorials' code, as it is written. Only the model is swapped, for a tiny one."""
+
+import re
+import shlex
+from pathlib import Path
+
+from typer.testing import CliRunner
+
+import worldprobe as wp
+from worldprobe.cli import app
+
+ROOT = Path(__file__).parents[1]
+
+
+def follow(page, model):
+    """Runs each block in turn, and returns the names that the Python blocks define."""
+    text = (ROOT / page).read_text(encoding="utf-8").replace("HuggingFaceTB/SmolLM2-135M-Instruct", str(model))
+    names = {}
+    for language, code in re.findall(r"```(\w+)\n(.*?)```", text, re.DOTALL):
+        if language == "python":
+            exec(code, names)
+        else:
+            done = CliRunner().invoke(app, shlex.split(code.replace("\\\n", ""))[1:], catch_exceptions=False)
+            assert done.exit_code == 0, done.output
+    return names
+
+
+def test_from_a_table_to_a_verdict(tiny_folder, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    results = follow("docs/tutorial-table.md", tiny_folder)["results"]
+    assert list(results.verdicts) == ["place_decodable", "place_linear", "place_learned"]
+    assert results.verdicts["place_learned"]["verdict"] != "supported"
+    assert wp.load_run("runs/mine-by-country").settings["group"] == "country"
+
+
+def test_from_capture_to_steering(tiny_folder, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    verdicts = follow("docs/tutorial-python.md", tiny_folder)["results"].verdicts
+    assert (verdicts["x_decodable"]["verdict"], verdicts["x_learned"]["verdict"]) == ("supported", "not supported")
