@@ -25,7 +25,7 @@ demo-agent: setup
 	$(BIN)/worldprobe dreamer probe --out runs/demo-agent
 
 test: setup
-	$(BIN)/pytest -q
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses 2 --dist loadfile
 
 lint: setup
 	$(BIN)/ruff check .

@@ -12,7 +12,9 @@ from benchmarks.timing import seconds
 from tests.tiny import save_tiny
 
 JOBS, LEAST_GAIN = 4, 1.7
-FILE = 'study = "spatial"\nmodels = ["tiny"]\nseeds = {}\nthreads = 1\n[options]\npreset = "smoke"\nexperiments = "paper"'
+FILE = (
+    'study = "spatial"\nmodels = ["tiny"]\nseeds = {}\nthreads = 1\n[options]\npreset = "smoke"\nexperiments = "paper"'
+)
 
 
 def main() -> None:

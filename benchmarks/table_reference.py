@@ -15,7 +15,10 @@ ALLOWED = 0.01
 
 
 def last_states(name: str, texts: list[str], layer: int) -> np.ndarray:
-    tokens, model = AutoTokenizer.from_pretrained(name)(texts)["input_ids"], AutoModel.from_pretrained(name, dtype=torch.float32)
+    tokens, model = (
+        AutoTokenizer.from_pretrained(name)(texts)["input_ids"],
+        AutoModel.from_pretrained(name, dtype=torch.float32),
+    )
     model.layers, model.norm = model.layers[:layer], torch.nn.Identity()
     states = np.empty((len(texts), model.config.hidden_size))
     for length, rows in pd.Series(map(len, tokens)).groupby(lambda row: len(tokens[row])).indices.items():
@@ -32,7 +35,10 @@ def main() -> None:
     parser.add_argument("run", type=Path, help="A run on it of a Llama-like model, whose prompt ends with the name.")
     parser.add_argument("layer", type=int)
     options = parser.parse_args()
-    record, table = json.loads((options.run / "run.json").read_text()), pd.read_csv(options.table, keep_default_na=False)
+    record, table = (
+        json.loads((options.run / "run.json").read_text()),
+        pd.read_csv(options.table, keep_default_na=False),
+    )
     settings, (target,) = record["settings"], record["table"]["targets"]
     template = settings["template"] or f"{{{settings['text']}}}"
     X = last_states(settings["model"], [template.format(**row) for row in table.to_dict("records")], options.layer)
@@ -40,7 +46,9 @@ def main() -> None:
     if target["kind"] == "date":
         Y = pd.to_datetime(Y.iloc[:, 0]).astype("int64")
     theirs = RidgeCV(np.logspace(-1, 8, 19)).fit(X[~test], Y[~test]).score(X[test], Y[test])
-    found = pd.read_csv(options.run / "measurements.csv").query("condition == 'model' and probe == 'ridge' and metric == 'r2'")
+    found = pd.read_csv(options.run / "measurements.csv").query(
+        "condition == 'model' and probe == 'ridge' and metric == 'r2'"
+    )
     (ours,) = found.loc[(found["site"] == options.layer) & (found["item"] == target["name"]), "value"]
     print(f"R² at layer {options.layer}: worldprobe {ours:.4f}, transformers and RidgeCV {theirs:.4f}")
     sys.exit(int(abs(ours - theirs) > ALLOWED))

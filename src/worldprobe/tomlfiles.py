@@ -53,7 +53,7 @@ class Entry:
         return [Entry(value, self.file, f"{self.place}[{number}]") for number, value in enumerate(values, start=1)]
 
     def text(self) -> str:
-        if not (text := unicodedata.normalize("NFC", self.of_type(str)).strip()):
+        if not (text := unicodedata.normalize("NFC", self.of_type(str)).replace("\N{NO-BREAK SPACE}", " ").strip()):
             raise self.fault("is empty. Fill it in, or remove it.")
         return text
 

@@ -181,6 +181,14 @@ def test_a_model_is_read_and_scored_as_plain_transformers_and_ridge_do(at, tmp_p
     np.testing.assert_allclose(stored[8:], X[8:], atol=1e-4)
 
 
+def test_a_text_beyond_the_context_is_named_and_leaves_the_folder_free(tmp_path):
+    table, options = TOWNS[:30].copy(), {"text": "name", "target": "size", "model": tiny_model(), "layers": 1}
+    table.loc[11, "name"] = "cup " * 600
+    with pytest.raises(wp.InputError, match=r"row 12 .* holds 512"):
+        wp.probe(table, out=tmp_path, **options)
+    assert len(wp.probe(TOWNS[:30], out=tmp_path, **options).predictions) == 30
+
+
 def test_a_planted_neuron_of_the_model_is_the_closest(tmp_path):
     lm = tiny_model("gpt2")
     states = wp.capture(lm, TOWNS["name"][:400], layers=1)[1]
@@ -223,7 +231,7 @@ def test_text_stays_text_in_every_csv(table_run):
 def test_the_same_call_resumes_and_another_table_is_refused(tmp_path, monkeypatch):
     options = {"activations": SIZE[:100], "target": "size", "out": tmp_path}
     first = wp.probe(TOWNS[:100], **options)
-    monkeypatch.setattr("worldprobe.studies.table.run.read_sites", lambda *_: pytest.fail("It was measured again."))
+    monkeypatch.setattr("worldprobe.studies.table.run.measure", lambda *_: pytest.fail("It was measured again."))
     assert wp.probe(TOWNS[:100], **options).verdicts == first.verdicts
     with pytest.raises(wp.InputError, match="another run"):
         wp.probe(TOWNS[100:200], **options)

@@ -65,6 +65,7 @@ SAVED = {
     "empty rows.csv": text_file(CSV.replace("\n", "\n\n,,,,,,,\n", 5) + "\n\n"),
     "capitals.csv": text_file(TOWNS.rename(columns=lambda name: f" {name.upper()} ").to_csv(index=False)),
     "joined.csv": text_file(TOWNS[:30].to_csv(index=False) + TOWNS[30:].to_csv(index=False)),
+    "pasted.csv": text_file(CSV.replace(" ", "\N{NO-BREAK SPACE}")),
     "indexed.csv": text_file(TOWNS.to_csv()),
     "thousands.csv": text_file(TOWNS.assign(size=TOWNS["size"].map("{:,.2f}".format)).to_csv(index=False)),
     "book.xlsx": workbook,

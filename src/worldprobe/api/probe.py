@@ -71,9 +71,7 @@ def probe(
     require_known("preset", preset, PRESETS)
     if rows is not None and (not hasattr(rows, "__index__") or rows < 1):
         raise InputError(f"rows is {rows!r}. Give a whole number, 1 or more.")
-    targets = [
-        str(name) for name in (target if isinstance(target, Iterable) and not isinstance(target, str) else [target])
-    ]
+    targets = [str(name) for name in _listed(target)]
     if is_cities(table):
         text, targets = text or "name", targets or ["latitude", "longitude"]
     if activations is not None:
@@ -86,16 +84,13 @@ def probe(
     else:
         require_known("token to read", at := at or "last", READINGS)
 
-    prompting, splitting, spelling = (
-        Prompting(text, template),
-        Splitting(split, group, hold_out),
-        Spelling(decimal, date_order),
-    )
+    prompting, splitting = Prompting(text, template), Splitting(split, group, hold_out)
+    spelling = Spelling(decimal, date_order)
     wanted = {*prompting.columns, *splitting.columns, *possible_columns(targets)}
     cells = open_sheet(table, wanted, sheet, encoding, PRESETS[preset].cities)
     most_rows, seed = int(rows) if rows else PRESETS[preset].most_rows, checked_seed(seed)
     dataset = make_dataset(cells, targets, prompting, splitting, spelling, most_rows, seed)
-    given = [layers] if isinstance(layers, int | str) else None if layers is None else list(layers)
+    given = None if layers is None else _listed(layers)
     settings = Settings(
         None, revision, None, at, text, template, split, group, hold_out, most_rows, [], preset, seed, bool(controls)
     )
@@ -125,6 +120,10 @@ def probe(
             log.warning("%s", note)
         run_study(dataset, make_subject(folder), settings, folder)
         return write_report(folder.path)
+
+
+def _listed(given: Any) -> list[Any]:
+    return list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
 
 
 def _model_subject(

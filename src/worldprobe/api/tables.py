@@ -3,6 +3,7 @@
 import os
 from collections.abc import Collection
 from pathlib import Path
+from typing import TypeAlias
 
 import pandas as pd
 
@@ -11,7 +12,7 @@ from worldprobe.worlds.table.cities import cities
 from worldprobe.worlds.table.files import read_sheet
 from worldprobe.worlds.table.sheet import Sheet, from_frame
 
-Table = str | os.PathLike[str] | pd.DataFrame
+Table: TypeAlias = str | os.PathLike[str] | pd.DataFrame
 
 
 def is_cities(table: Table) -> bool:

@@ -1,5 +1,6 @@
 """The command line: arguments, messages and exit codes. The api is imported late, so that --help is instant."""
 
+import io
 import logging
 import os
 import sys
@@ -21,6 +22,8 @@ app.add_typer(dreamer.app, name="dreamer")
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # Not every terminal can show a user's text.
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     log = logging.getLogger("worldprobe")

@@ -2,8 +2,6 @@
 
 import copy
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -11,24 +9,17 @@ from typing import Any
 import psutil
 import torch
 from accelerate import dispatch_model
-from huggingface_hub.errors import (
-    GatedRepoError,
-    LocalEntryNotFoundError,
-    RepositoryNotFoundError,
-    StrictDataclassError,
-)
-from safetensors import SafetensorError
 from torch import Tensor
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from transformers.utils.hub import cached_file, extract_commit_hash
 
 from worldprobe.errors import InputError, require_known
 from worldprobe.language.model import LanguageModel, Origin
+from worldprobe.language.refusals import explained
 from worldprobe.runs.devices import choose_device
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16}
 _DEVICE_MAPS = ("auto", "balanced", "balanced_low_0", "sequential")
-_REFUSALS = (401, 403, 404)
 _NOT_CAUSAL = "{} is not a causal language model. Choose one that predicts the next token, such as GPT-2 or Llama."
 
 
@@ -59,7 +50,7 @@ def load_model(
     if device_map is None:
         require_memory(size, place, name)
     options: dict[str, Any] = {"revision": revision, "trust_remote_code": trust_remote_code}
-    with _explained(name):
+    with explained(name):
         if tokenizer is None:
             tokenizer = AutoTokenizer.from_pretrained(name, **options)
         loaded: Any = AutoModelForCausalLM.from_pretrained(
@@ -146,7 +137,7 @@ class Description:
 def describe(name: str, revision: str | None, trust_remote_code: bool) -> Description:
     if not Path(name).is_dir() and (name.startswith((".", "~")) or Path(name).is_absolute()):
         raise InputError(f"There is no folder {name}. Give a hub id, or a folder written by save_pretrained.")
-    with _explained(name):
+    with explained(name):
         config = AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=trust_remote_code)
         known = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING or "AutoModelForCausalLM" in getattr(config, "auto_map", ())
         masked = any("MaskedLM" in architecture for architecture in config.architectures or ())
@@ -163,46 +154,6 @@ def description_of(model: Any) -> Description:
         id(part.weight): part.weight.numel() for part in (model.get_input_embeddings(), model.get_output_embeddings())
     }
     return Description(weights, weights - sum(tables.values()), text.num_hidden_layers, text.hidden_size)
-
-
-@contextmanager
-def _explained(name: str) -> Iterator[None]:
-    try:
-        yield
-    except InputError:
-        raise
-    except (OSError, ValueError, SafetensorError, StrictDataclassError) as error:
-        raise InputError(_explain(name, error)) from error
-
-
-def _status(error: BaseException | None) -> int | None:
-    return getattr(getattr(error, "response", None), "status_code", None)
-
-
-def _explain(name: str, error: BaseException) -> str:
-    cause: BaseException | None = error
-    while cause is not None:
-        if isinstance(cause, GatedRepoError):
-            return f"{name} is gated. Accept its licence at https://huggingface.co/{name}, then run `hf auth login`."
-        if isinstance(cause, RepositoryNotFoundError):
-            return (
-                f"There is no model or folder named {name}. Check the spelling; if it is private, run `hf auth login`."
-            )
-        if (status := _status(cause)) in _REFUSALS:
-            return (
-                f"The hub did not give out {name} (HTTP {status}). Check the name and revision; "
-                "if the model is gated or private, get access and run `hf auth login`."
-            )
-        if isinstance(cause, LocalEntryNotFoundError) and _status(cause.__cause__) not in _REFUSALS:
-            return (
-                f"Could not reach the Hugging Face hub, and {name} is not in the local cache. "
-                "Check the network and HF_HUB_OFFLINE, or give a folder that holds the model."
-            )
-        cause = cause.__cause__ or cause.__context__
-    if "trust_remote_code" in str(error):
-        return f"{name} needs its own code to run. Read that code and, if you trust it, pass --trust-remote-code."
-    reason = str(error).strip().partition("\n")[0].rstrip(".: ")
-    return f"Could not load {name}: {reason}. Give a hub id, or a folder written by save_pretrained."
 
 
 def choose_dtype(dtype: str | torch.dtype | None) -> torch.dtype:

@@ -72,5 +72,5 @@ def mean_rows(states: Tensor, groups: Sequence[Sequence[int]], layer: int) -> Te
     return means.cpu()
 
 
-def shared_length(one: Sequence[int], other: Sequence[int]) -> int:
+def shared_length(one: Sequence[object], other: Sequence[object]) -> int:
     return next((i for i, (a, b) in enumerate(zip(one, other, strict=False)) if a != b), min(len(one), len(other)))

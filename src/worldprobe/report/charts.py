@@ -57,7 +57,7 @@ def _value_axis(facet: Facet, facets: Sequence[Facet]) -> dict[str, Any]:
     if not facet.scale.span:
         low = max(low - width / 4, min(low, *(_ends(mark)[0] for mark in marks)))
         high = min(high + width / 4, max(high, *(_ends(mark)[1] for mark in marks)))
-    ticks = {"tickformat": ".0%"} if facet.scale.unit == "%" else {}
+    ticks = {"tickformat": ".2~%"} if facet.scale.unit == "%" else {}
     return {"range": [low - 0.05 * width, high + 0.05 * width], "nticks": 7, "tickangle": 0} | ticks
 
 
@@ -111,13 +111,13 @@ def dots(facets: Sequence[Facet], most_columns: int = 3) -> Figure | None:
     return figure(plots, every, 200, most_columns)
 
 
-def _ribbon(series: Series, marks: dict[float, Mark]) -> dict[str, Any]:
+def _ribbon(series: Series, marks: dict[float, Mark], among: int) -> dict[str, Any]:
     if len(marks) == 1:  # It would have no width.
         (at, mark), bar = *marks.items(), _bars(marks.values(), series)
         return trace(series, x=[at], y=[mark.value], error_y=bar, hoverinfo="skip")
     lows, highs = zip(*map(_ends, marks.values()), strict=True)
     outline = {"x": [*marks, *reversed(marks)], "y": [*lows, *reversed(highs)], "line": {"width": 0}}
-    fill = {"fill": "toself", "fillcolor": series.colour, "opacity": 0.13, "hoverinfo": "skip"}
+    fill = {"fill": "toself", "fillcolor": series.colour, "opacity": min(0.13, 0.45 / among), "hoverinfo": "skip"}
     return trace(series, mode="lines", **outline, **fill)
 
 
@@ -125,7 +125,7 @@ def curves(facets: Sequence[Facet], across: str, layers: bool = False, logarithm
     """Facets whose labels are numbers, named `across`. Intervals are ribbons."""
     facets, plots = [facet for facet in facets if facet.lines], []
     for facet in facets:
-        traces = [_ribbon(series, facet.marks(series)) for series in series_of([facet])]
+        traces = [_ribbon(series, facet.marks(series), len(series_of([facet]))) for series in series_of([facet])]
         # Backwards, so that the first series is drawn on top.
         for series in reversed(series_of([facet])):
             marks = facet.marks(series)

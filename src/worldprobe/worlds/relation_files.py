@@ -5,23 +5,20 @@ import random
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import fields, replace
+from dataclasses import replace
 from itertools import cycle, permutations, product
 from pathlib import Path
 from typing import Any
 
 from worldprobe.errors import InputError, did_you_mean, require_known
 from worldprobe.tomlfiles import Entry, read_toml
-from worldprobe.worlds.phrasing import ENGLISH, Phrasing, is_unspaced
+from worldprobe.worlds.phrasing import Phrasing
 from worldprobe.worlds.relations import Example, Relation, Vector, World, coordinate_names
-from worldprobe.worlds.templates import Template
+from worldprobe.worlds.template_files import TAKEN_NAMES, read_phrasing
 
 FEWEST_OBJECTS, MOST_OBJECTS, MOST_AXES = 10, 100_000, 12
 _SHIPPED = Path(__file__).parent / "shipped"
-_SENTENCE = ("first", "phrase", "second")
 _EXAMPLE_OBJECTS = 4
-# The report and the tables use these words for things of their own.
-_TAKEN = ("all", "space", "antonyms", "converse", "first", "second")
 
 
 def shipped_worlds() -> list[str]:
@@ -47,7 +44,7 @@ def load_world(source: str | os.PathLike[str] = "space") -> World:
     if taken := [axis for number, axis in enumerate(axes) if "all" in (r.name for r in relations[2 * number :][:2])]:
         raise taken[0]["phrases"].fault("is named all, which stands for every relation. Star another word: *word*.")
     objects = _objects(top["objects"])
-    phrasing = _phrasing(top.get("templates"))
+    phrasing = read_phrasing(top.get("templates"))
     world = World(
         topic=top["topic"].text() if "topic" in top else path.stem,
         relations=relations,
@@ -142,7 +139,7 @@ def _wordings(
     for number, pairs in enumerate(zip(*by_axis, strict=True), start=1):
         others = _reworded(relations, pairs)
         word = others[0].word
-        wordings[f"{word} {number}" if word in (*_TAKEN, *wordings, *phrasing.shapes) else word] = others
+        wordings[f"{word} {number}" if word in (*TAKEN_NAMES, *wordings, *phrasing.shapes) else word] = others
     return wordings
 
 
@@ -156,47 +153,6 @@ def _diagonals(entry: Entry | None, axes: int) -> dict[str, Any]:
         "diagonals": given["phrases"].texts(4),
         "diagonal_parts": given["parts"].texts(4) if "parts" in given else (),
     }
-
-
-def _template(entry: Entry, slots: Sequence[str], order: Sequence[str] = ()) -> str:
-    """It has each of the `slots` once, and those of `order` in that order."""
-    parts, wanted = Template.of(entry.text()), ", ".join(f"{{{slot}}}" for slot in slots)
-    found = [slot.strip().lower() for slot in parts.slots]
-    for slot in found:
-        require_known("slot", slot, slots, f" for {entry.where}")
-    if sorted(found) != sorted(slots):
-        raise entry.fault(f"is {entry.text()!r}. It must hold each of {wanted} once.")
-    if [slot for slot in found if slot in order] != list(order):
-        raise entry.fault(f"must have {{{order[0]}}} before {{{order[1]}}}. Other orders can go under shapes.")
-    if "phrase" in slots and not re.search(r"[^\w\s]$", parts.words[-1]):
-        raise entry.fault("must end with a full stop, or another such mark. Add one.")
-    words = [word.replace("{", "{{").replace("}", "}}") for word in parts.words]
-    return words[0] + "".join(f"{{{slot}}}{word}" for slot, word in zip(found, words[1:], strict=True))
-
-
-def _phrasing(entry: Entry | None) -> Phrasing:
-    given = entry.table([one.name for one in fields(Phrasing)]) if entry else {}
-    templates: dict[str, Any] = {}
-    for key, one in given.items():
-        if key == "shapes":
-            templates[key] = {
-                f"shape {name}" if name in _TAKEN else name: _template(shape, _SENTENCE)
-                for name, shape in one.table().items()
-            }
-        elif key == "distractors":
-            templates[key] = tuple(_template(item, ["name"]) for item in one.items())
-        elif key == "unrelated":
-            templates[key] = one.texts()
-            if not templates[key] or any(" " not in text and not is_unspaced(text) for text in templates[key]):
-                raise one.fault("must be sentences of several words. Give some, or remove it.")
-        elif key.endswith("composition"):
-            templates[key] = _template(one, ("one", "other"))
-        else:
-            templates[key] = _template(one, _SENTENCE, () if key == "move" else ("first", "phrase"))
-    statement = templates.get("statement", ENGLISH.statement)
-    # A statement of the user's own may be in another language, so it is never mixed with English sentences.
-    usual = ENGLISH if statement == ENGLISH.statement else Phrasing(statement, statement, unrelated=ENGLISH.unrelated)
-    return replace(usual, **templates)
 
 
 def _examples(entry: Entry, relations: Sequence[Relation]) -> tuple[Example, ...]:

@@ -74,7 +74,9 @@ def _line(target: dict[str, Any], traces: list[dict[str, Any]], every: Points) -
 def _confusion(record: Record) -> Figure | None:
     places = list(range(len(record["classes"])))
     shares = [[count / size for count in line] for line, size in zip(record["counts"], record["sizes"], strict=True)]
-    names = dict(enumerate(f"{place + 1}. {_short(name)}" for place, name in enumerate(record["classes"])))
+    names: dict[float, str] = dict(
+        enumerate(f"{place + 1}. {_short(name)}" for place, name in enumerate(record["classes"]))
+    )
     xaxis = pictures.named_axis({place: str(place + 1) for place in places}, -0.5, len(places) - 0.5)
     plot = {
         "title": "The share of each true class that is given each class",

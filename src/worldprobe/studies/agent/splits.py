@@ -23,9 +23,10 @@ class Reading:
     weights: Tensor | None = None
 
     def r2(self, columns: slice = slice(None)) -> Estimate:
-        """The mean of the columns' scores, as in the paper."""
+        """The mean of the columns' scores, as in the paper. A column that never changes has none."""
         pairs = zip(self.output[:, columns].split(1, 1), self.truth[:, columns].split(1, 1), strict=True)
-        return self.jackknife.estimate(torch.stack([self.jackknife.r2(*pair).replicates for pair in pairs]).mean(0))
+        scores = torch.stack([self.jackknife.r2(*pair).replicates for pair in pairs])
+        return self.jackknife.estimate(scores.where(scores.isfinite(), torch.nan).nanmean(0))
 
     def direction(self) -> Tensor:
         """(k, d)."""

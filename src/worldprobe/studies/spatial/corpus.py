@@ -27,7 +27,7 @@ class Corpus:
 
     @cached_property
     def antonyms(self) -> "Corpus | None":
-        return self.world.antonyms and Corpus(self.world.antonyms, self.preset, self.seed)
+        return Corpus(self.world.antonyms, self.preset, self.seed) if self.world.antonyms else None
 
     def _pairs(self, grids: Sequence[Grid]) -> dict[str, list[Pair]]:
         return {split: draw_pairs(self.objects[split], *grid) for split, grid in zip(SPLITS, grids, strict=True)}

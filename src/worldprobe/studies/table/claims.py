@@ -1,10 +1,8 @@
 """Three claims about each target. The last two presume the first."""
 
-from collections.abc import Collection
 from typing import Any
 
 from worldprobe.analysis.jackknife import Estimate
-from worldprobe.studies.table.decode import Readings
 from worldprobe.studies.table.questions import Question
 from worldprobe.studies.verdicts import Comparison, Evidence, judge, not_run
 
@@ -22,13 +20,13 @@ def _site(site: int | str) -> str:
     return f"layer {site}" if isinstance(site, int) else site
 
 
-def _evidence(question: Question, readings: Readings, conditions: Collection[str]) -> dict[str, Evidence]:
-    site, score, mlp = readings.best(question).site, readings.score(question), readings.score(question, kind="mlp")
+def _evidence(question: Question) -> dict[str, Evidence]:
+    site, score, mlp = question.best().site, question.score(), question.score(kind="mlp")
     constant = question.scores(question.constant())[question.name, question.headline]
     floors: dict[str, Estimate] = {"the commonest class" if question.coding.classes else "a constant": constant}
-    if "shuffled" in conditions:
-        floors["shuffled labels"] = readings.score(question, "shuffled")
-    rivals = {words: readings.score(question, name) for name, words in _RIVALS.items() if name in conditions}
+    if question.has("shuffled"):
+        floors["shuffled labels"] = question.score("shuffled")
+    rivals = {words: question.score(name) for name, words in _RIVALS.items() if question.has(name)}
     readable = [Comparison(name, score - floor, _READABLE) for name, floor in floors.items()]
     if question.headline == "r2":  # Where the sides differ, the training mean scores far below 0.
         readable[0] = Comparison("a constant", score, _READABLE)
@@ -51,11 +49,9 @@ def _evidence(question: Question, readings: Readings, conditions: Collection[str
     return evidence
 
 
-def verdicts(
-    question: Question, readings: Readings, conditions: Collection[str], units: str, lacking: str
-) -> dict[str, dict[str, Any]]:
+def verdicts(question: Question, units: str, lacking: str) -> dict[str, dict[str, Any]]:
     """`units` is what the intervals leave out, and `lacking` is the control that a claim may be missing."""
-    evidence, judged = _evidence(question, readings, conditions), {}
+    evidence, judged = _evidence(question), {}
     for kind, statement in _STATEMENTS.items():
         claim = statement.format(question.name)
         judged[f"{question.name}_{kind}"] = (

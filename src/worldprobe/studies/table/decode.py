@@ -2,13 +2,10 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from operator import attrgetter
 
 import torch
 from torch import Tensor
 
-from worldprobe.analysis.jackknife import Estimate
 from worldprobe.analysis.streamed_mlp import fit_streamed_mlp
 from worldprobe.analysis.streaming import Stream, fit_streamed_ridge, in_order, only, refit_ridge, tamed
 from worldprobe.runs.activations import Activations, Site
@@ -20,22 +17,6 @@ _PENALTY_SHARES = tuple(10.0 ** (half_power / 2) for half_power in range(-16, 7)
 _HELD_NUMBERS = 2**26
 _BLOCK_ROWS = 4_096
 _FEWEST_EPOCH_ROWS = 2_048
-
-
-@dataclass(frozen=True)
-class Probe:
-    condition: str
-    kind: str
-
-
-class Readings(defaultdict[tuple[str, Probe], list[Reading]]):
-    """For each target and probe, a reading at every site."""
-
-    def best(self, question: Question, condition: str = "model", kind: str = "ridge") -> Reading:
-        return min(self[question.name, Probe(condition, kind)], key=attrgetter("validation_error"))
-
-    def score(self, question: Question, condition: str = "model", kind: str = "ridge") -> Estimate:
-        return self.best(question, condition, kind).scores[question.name, question.headline]
 
 
 def stream_of(activations: Activations, site: Site) -> Stream:
@@ -55,9 +36,7 @@ def _alike(questions: Sequence[Question]) -> Iterator[list[Question]]:
     return iter(by_rows.values())
 
 
-def _ridge(
-    states: Stream, site: Site, questions: list[Question], condition: str, shuffle: bool
-) -> Iterator[tuple[str, Probe, Reading]]:
+def _read_by_ridge(states: Stream, site: Site, questions: list[Question], condition: str, shuffle: bool) -> None:
     """The penalty is chosen on the validation rows, and they then join the fit."""
     asked = {(one, condition): one.goal for one in questions}
     asked |= {(one, "shuffled"): one.shuffled_goal for one in questions if shuffle}
@@ -68,7 +47,7 @@ def _ridge(
         error = question.validation_error(in_order(only(states, validation), rows, tuned[question, name].predict), goal)
         probe = final[question, name]
         scores = question.scores(in_order(only(states, question.test), rows, probe.predict))
-        yield question.name, Probe(name, "ridge"), Reading(site, scores, error, probe)
+        question.add(name, "ridge", Reading(site, scores, error, probe))
 
 
 def _mlp(states: Stream, site: Site, question: Question, decays: Sequence[float], seed: int) -> Reading:
@@ -86,7 +65,6 @@ def _mlp(states: Stream, site: Site, question: Question, decays: Sequence[float]
 
 
 def read_sites(
-    readings: Readings,
     condition: str,
     activations: Activations,
     questions: Sequence[Question],
@@ -94,13 +72,12 @@ def read_sites(
     seed: int,
     shuffle: bool,
 ) -> None:
-    """Add a condition's readings. With no `decays` there is no MLP, and `shuffle` adds the shuffled labels."""
+    """Add to each question's readings. With no `decays` there is no MLP, and `shuffle` adds shuffled labels."""
     with progress(f"Probing {condition}", len(activations.sites)) as advance:
         for site in activations.sites:
             states = stream_of(activations, site)
             for group in _alike(questions):
-                for name, probe, reading in _ridge(states, site, group, condition, shuffle):
-                    readings[name, probe].append(reading)
+                _read_by_ridge(states, site, group, condition, shuffle)
             for question in questions if decays else ():
-                readings[question.name, Probe(condition, "mlp")].append(_mlp(states, site, question, decays, seed))
+                question.add(condition, "mlp", _mlp(states, site, question, decays, seed))
             advance(1)

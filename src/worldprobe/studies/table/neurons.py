@@ -35,10 +35,10 @@ def _closest(directions: Tensor, neurons: Iterable[Neurons] | None) -> list[list
     return best
 
 
-def note_neurons(
-    question: Question, states: Stream, probes: dict[str, Tensor], neurons: Iterable[Neurons] | None, notes: Notes
-) -> None:
-    """`probes` has weights (d, k) at one site, for the model and perhaps for shuffled labels."""
+def note_neurons(question: Question, states: Stream, neurons: Iterable[Neurons] | None, notes: Notes) -> None:
+    """At the chosen site, whose `states` these are: for the model's direction, and that for shuffled labels."""
+    site, conditions = question.best().site, filter(question.has, ("model", "shuffled"))
+    probes = {condition: question.readings[condition, "ridge"][site].probe.weights for condition in conditions}
     coding, jackknife = question.coding, question.jackknife
     commonest = question.goal[question.train].sum(dim=0).argsort(descending=True, stable=True)[:_COMMONEST_CLASSES]
     columns = commonest.tolist() if coding.classes else list(range(len(coding.columns)))

@@ -11,7 +11,6 @@ from torch import Tensor
 from worldprobe.analysis.globe import kilometres
 from worldprobe.analysis.jackknife import Estimate, Jackknife
 from worldprobe.analysis.ridge import RidgeProbe
-from worldprobe.studies.notes import Notes
 from worldprobe.studies.table.coding import Coding
 from worldprobe.worlds.table.dataset import SIDES, Dataset
 from worldprobe.worlds.table.targets import Target
@@ -19,8 +18,26 @@ from worldprobe.worlds.table.targets import Target
 _MOST_REPLICATES = 100
 
 
+@dataclass(frozen=True, eq=False)
+class Reading:
+    """One probe at one site. `ridge` is None for an MLP."""
+
+    site: int | str
+    scores: dict[tuple[str, str], Estimate]
+    validation_error: float
+    ridge: RidgeProbe | None = None
+
+    @property
+    def probe(self) -> RidgeProbe:
+        assert self.ridge is not None
+        return self.ridge
+
+
 class Question:
-    """The masks `train`, `validation` and `test` are (n,), and leave out the rows that lack this target."""
+    """The masks `train`, `validation` and `test` are (n,), and leave out the rows that lack this target.
+
+    `readings` are by condition and kind of probe, and then by site.
+    """
 
     def __init__(self, dataset: Dataset, target: Target, seed: int, is_block: bool) -> None:
         self.name, self.is_block, self._seed = target.name, is_block, seed
@@ -29,6 +46,19 @@ class Question:
         self.values = torch.from_numpy(target.values)
         self.goal = self.coding.encode(self.values)
         self._units = dataset.rows["unit"].to_numpy()
+        self.readings: dict[tuple[str, str], dict[int | str, Reading]] = {}
+
+    def add(self, condition: str, kind: str, reading: Reading) -> None:
+        self.readings.setdefault((condition, kind), {})[reading.site] = reading
+
+    def has(self, condition: str) -> bool:
+        return (condition, "ridge") in self.readings
+
+    def best(self, condition: str = "model", kind: str = "ridge") -> Reading:
+        return min(self.readings[condition, kind].values(), key=lambda reading: reading.validation_error)
+
+    def score(self, condition: str = "model", kind: str = "ridge") -> Estimate:
+        return self.best(condition, kind).scores[self.name, self.headline]
 
     @cached_property
     def shuffled_goal(self) -> Tensor:
@@ -89,22 +119,3 @@ class Question:
 
 def ranks(values: Tensor) -> Tensor:
     return torch.from_numpy(rankdata(values.numpy())) / len(values)
-
-
-@dataclass(frozen=True, eq=False)
-class Reading:
-    """One probe at one site. `ridge` is None for an MLP."""
-
-    site: int | str
-    scores: dict[tuple[str, str], Estimate]
-    validation_error: float
-    ridge: RidgeProbe | None = None
-
-    @property
-    def probe(self) -> RidgeProbe:
-        assert self.ridge is not None
-        return self.ridge
-
-    def note(self, notes: Notes) -> None:
-        for (item, metric), estimate in self.scores.items():
-            notes.add(metric, estimate, item, site=self.site)

@@ -7,7 +7,10 @@ from typing import Any
 import pandas as pd
 import torch
 
+from worldprobe.errors import InputError
+from worldprobe.language.model import LanguageModel
 from worldprobe.language.neurons import Neurons, neuron_weights
+from worldprobe.language.tokens import encode
 from worldprobe.runs.activations import Activations, Blocks, Site, in_memory
 from worldprobe.studies.readers import LanguageReader, bag_of_embeddings
 from worldprobe.studies.table.presets import READINGS, Settings
@@ -27,7 +30,19 @@ class Subject:
     neurons: Callable[[], Iterable[Neurons] | None] = lambda: None
 
 
+def _require_readable(lm: LanguageModel, dataset: Dataset) -> None:
+    """Before the run begins, so that a corrected table can go into the same folder."""
+    rows = dataset.rows[dataset.readable]
+    encoded = encode(lm, rows["text"].tolist())
+    for number in rows["row"]:
+        try:
+            next(encoded)
+        except InputError as error:
+            raise InputError(f"{dataset.name}, row {number} below the header. {error}") from error
+
+
 def language_subject(reader: LanguageReader, dataset: Dataset, settings: Settings) -> Subject:
+    _require_readable(reader.lm, dataset)
     rows = dataset.rows.loc[dataset.readable, PROMPT].reset_index(drop=True)
     how: tuple[Any, ...] = (rows, settings.layers, READINGS[str(settings.at)])
     conditions = {"model": lambda: reader.capture("model-table", *how)}

@@ -115,6 +115,8 @@ def _delimited(name: str, text: str, names: set[str]) -> Sheet:
     try:
         headers = {delimiter: _header(opening(delimiter), names) for delimiter in _DELIMITERS}
         delimiter = max(headers, key=lambda one: headers[one][0])
+        if text.count("\n") > MOST_ROWS:  # Counting takes a tenth of the time that reading does.
+            require_few_rows(sum(any(row) for _, row in _records(name, text, delimiter)) - _HEADER_WITHIN, name)
         cells = _below_header(name, _records(name, text, delimiter), headers[delimiter][1], "line")
     finally:
         csv.field_size_limit(usual)

@@ -22,7 +22,7 @@ def folded(name: str) -> str:
 def as_text(cell: Any) -> str:
     """A cell as a person would read it. An empty one gives ""."""
     if isinstance(cell, str):
-        return unicodedata.normalize("NFC", cell.strip().strip("\u200b\ufeff"))
+        return unicodedata.normalize("NFC", cell.replace("\N{NO-BREAK SPACE}", " ").strip().strip("\u200b\ufeff"))
     if pd.isna(cell) is True:
         return ""
     if isinstance(cell, float | np.floating) and float(cell).is_integer():
