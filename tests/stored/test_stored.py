@@ -31,7 +31,8 @@ def test_a_stored_probe_repeats_its_predictions_from_the_stored_activations():
 
 
 def test_a_stored_training_run_is_evaluated_and_extended(tmp_path):
-    folder = shutil.copytree(STORED / "training", tmp_path / "training")
+    shutil.unpack_archive(STORED / "training.zip", tmp_path)
+    folder = tmp_path / "training"
     before = (folder / "metrics.jsonl").read_text()
     assert wp.evaluate_dreamer(folder, episodes=4).query("metric == 'return'")["n"].tolist()[0] == 4
     wp.train_dreamer(out=folder, preset="smoke", environment="recall", steps=140)
