@@ -10,9 +10,9 @@ from huggingface_hub.utils import _http
 from safetensors.torch import load_file, save_file
 
 import worldprobe as wp
-from tests.language.reference import SENTENCES, assert_same, last_states, stacked
+from tests.language.reference import SENTENCES, assert_same, blocks, last_states, stacked
 from tests.tiny import save_tiny, tiny_model, tiny_tokenizer
-from worldprobe.language.loading import Description, describe, untrained_twin
+from worldprobe.language.loading import describe, untrained_twin
 from worldprobe.language.model import fingerprint
 
 # The hub's client has moved from one to the other.
@@ -44,7 +44,9 @@ def edit_json(path, **changes):
 def test_a_saved_model_loads_as_it_was(family, tmp_path):
     original, lm = tiny_model(family), wp.load_model(save_tiny(tmp_path, family), device="cpu")
     assert_same(stacked(wp.capture(lm, SENTENCES[:4])), last_states(original, SENTENCES[:4]))
-    assert describe(str(tmp_path), None, False) == Description(original.model.num_parameters(), 4, 32)
+    shape = describe(str(tmp_path), None, False)
+    assert (shape.weights, shape.depth, shape.width) == (original.model.num_parameters(), 4, 32)
+    assert sum(weight.numel() for weight in blocks(original).parameters()) < shape.block_weights < shape.weights
 
 
 def test_the_default_is_float32_however_the_model_was_saved(lm, folder):
