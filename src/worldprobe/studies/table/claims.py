@@ -29,7 +29,7 @@ def _evidence(question: Question) -> dict[str, Evidence]:
     rivals = {words: question.score(name) for name, words in _RIVALS.items() if question.has(name)}
     readable = [Comparison(name, score - floor, _READABLE) for name, floor in floors.items()]
     if question.headline == "r2":  # Where the sides differ, the training mean scores far below 0.
-        readable[0] = Comparison("a constant", score, _READABLE)
+        readable[0] = Comparison("an R² of 0", score, _READABLE)
 
     def found(others: dict[str, Estimate], presumes: bool = True) -> str:
         against = " and ".join(f"{other.value:z.2f} for {name}" for name, other in others.items())
