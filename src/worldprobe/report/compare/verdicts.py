@@ -47,7 +47,7 @@ def summary(lineup: Lineup) -> list[str]:
     count, groups = len(lineup.entrants), defaultdict(list)
     for claim in _claims(lineup):
         verdicts = {_verdict(entrant, claim)["verdict"] for entrant in lineup.entrants}
-        agreed = f"{verdicts.pop().capitalize()} in {'all' if count > 1 else 'it'}" if len(verdicts) == 1 else None
+        agreed = f"Always {verdicts.pop()}" if len(verdicts) == 1 else None
         groups[agreed or "The runs differ on"].append(claim)
     lead = f"{count} runs of the {lineup.study} study are compared." if count > 1 else "Only one run can be shown."
     paragraphs = [" ".join([lead, *(f"{opening}: {', '.join(names)}." for opening, names in groups.items())])]
