@@ -5,11 +5,14 @@ BIN := .venv/bin
 .PHONY: bench-dreamer bench-dreamer-update bench-dreamer-memory bench-dreamer-agent
 .PHONY: bench-agent-verdicts bench-agent-wide bench-sweep
 
+# Compiling only what is imported saves minutes of installing, as long as Python may keep the result.
+unexport PYTHONDONTWRITEBYTECODE
+
 setup: .venv/installed
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[cluster,crafter,dev]'
+	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable '.[cluster,crafter,dev]'
 	touch $@
 
 # The peers pin their own transformers, so they get an environment of their own.
@@ -25,7 +28,7 @@ demo-agent: setup
 	$(BIN)/worldprobe dreamer probe --out runs/demo-agent
 
 test: setup
-	OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses 2 --dist loadfile
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses 2 --dist loadgroup
 
 lint: setup
 	$(BIN)/ruff check .

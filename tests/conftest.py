@@ -6,6 +6,16 @@ import worldprobe as wp
 from tests.tables import towns
 from tests.tiny import save_tiny
 
+_COSTLY = {"smoke_run", "table_run", "agent_run", "browser", "cluster"}
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Tests that share a costly fixture go to one process, which makes it once."""
+    for item in items:
+        if _COSTLY & set(item.fixturenames):
+            item.add_marker(pytest.mark.xdist_group("costly"))
+
 
 @pytest.fixture(scope="session")
 def tiny_folder(tmp_path_factory):

@@ -8,6 +8,7 @@ import sys
 import pytest
 
 import worldprobe as wp
+from tests.processes import heed_ctrl_c
 from tests.tables import towns
 from worldprobe.cli import main
 from worldprobe.studies.spatial.experiments import EXPERIMENTS
@@ -114,10 +115,7 @@ def test_bad_input_exits_with_2_and_one_line(command, words, message):
 
 def test_ctrl_c_exits_with_130_and_no_traceback(tiny_folder, tmp_path):
     words = [sys.executable, "-m", "worldprobe", "spatial", "--model", tiny_folder, "--out", tmp_path / "run"]
-    # A shell's background jobs inherit an ignored SIGINT.
-    with subprocess.Popen(
-        words, stderr=subprocess.PIPE, text=True, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
-    ) as process:
+    with subprocess.Popen(words, stderr=subprocess.PIPE, text=True, preexec_fn=heed_ctrl_c) as process:
         assert any(line.startswith("[1/") for line in process.stderr)
         process.send_signal(signal.SIGINT)
         assert "Traceback" not in process.stderr.read()

@@ -136,7 +136,7 @@ def test_a_short_context_is_refused_before_the_first_experiment(tmp_path):
 
 
 def test_too_little_memory_or_disk_is_refused_before_the_weights_load(tiny_folder, tmp_path, monkeypatch):
-    monkeypatch.setattr("worldprobe.api.spatial.load_model", lambda *_, **__: pytest.fail("The weights were loaded."))
+    monkeypatch.setattr("worldprobe.api.models.load_model", lambda *_, **__: pytest.fail("The weights were loaded."))
     with monkeypatch.context() as patch:
         patch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=2**20))
         with pytest.raises(wp.InputError, match="--no-controls leaves it out"):

@@ -11,6 +11,7 @@ import torch
 from safetensors.torch import load_file
 
 import worldprobe as wp
+from tests.processes import heed_ctrl_c
 from worldprobe.dreamer import storage
 from worldprobe.dreamer.checkpoints import checkpoint_steps
 from worldprobe.dreamer.environments.recall import Recall
@@ -26,7 +27,9 @@ def command(out):
     options = [f"--{name.replace('_', '-')}={value}" for name, value in RECALL.items()]
     arguments = [sys.executable, "-m", "worldprobe", "dreamer", "train", f"--out={out}", *options]
     threads = {"OMP_NUM_THREADS": str(torch.get_num_threads())}
-    return subprocess.Popen(arguments, stderr=subprocess.PIPE, text=True, env=os.environ | threads)
+    return subprocess.Popen(
+        arguments, stderr=subprocess.PIPE, text=True, env=os.environ | threads, preexec_fn=heed_ctrl_c
+    )
 
 
 def lines(run):

@@ -124,8 +124,12 @@ def test_generation_stops_at_an_end_token_or_when_complete(lm):
     first = int(forward(lm, tokens)[1][-1].argmax())
     assert continue_prompts(lm, [Prompt(tuple(tokens))], 5, is_complete=bool) == [lm.tokenizer.decode([first])]
     lm.model.generation_config.eos_token_id = [0, first]
-    stopped, other = wp.generate(lm, [SENTENCES[0], "The"], 3)
-    assert (stopped, other) == ("", transformers_generate(lm, "The", 3))
+    going_on = next(
+        text for text in SENTENCES if lm.tokenizer.decode([first]) not in transformers_generate(lm, text, 3)
+    )
+    stopped, other = wp.generate(lm, [SENTENCES[0], going_on], 3)
+    assert (stopped, other) == ("", transformers_generate(lm, going_on, 3))
+    assert other
 
 
 def sweep(lm, changes):

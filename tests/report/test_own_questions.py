@@ -35,7 +35,11 @@ def test_named_sites_are_drawn(open_report, tmp_path):
     [
         ("time", "all", {"geometric", "learned"}),
         ("compass", ["compose", "inverse"], {"decodable", "specific", "bound", "relational", "causal"}),
-        (CHINESE, "all", {"specific"}),
+        (
+            CHINESE,
+            ["decode", "wording", "objects", "edit"],
+            {"geometric", "learned", "specific", "bound", "relational"},
+        ),
         (FIVE_AXES, ["inverse", "compose", "objects", "scenes"], {"decodable", "specific", "bound", "causal"}),
     ],
     ids=["time", "compass", "chinese", "five axes"],
