@@ -14,10 +14,10 @@ from pathlib import Path
 import torch
 
 from benchmarks.timing import print_machine, seconds
-from worldprobe.dreamer.allocator import reusing_memory
 from worldprobe.dreamer.environments import make_environment
 from worldprobe.dreamer.settings import Settings
 from worldprobe.dreamer.trainer import Trainer, rows_before_learning
+from worldprobe.runs.allocator import reusing_memory
 
 ROUNDS = {"1m": 9, "12m": 3}
 # The official JAX code at size 1m, measured once, on two cores with this matmul rate.

@@ -1,7 +1,10 @@
-"""The one error that users are expected to meet, and the checks that every command makes."""
+"""The one error that users are expected to meet, and the checks of arguments that every command makes."""
 
+import math
+import os
 from collections.abc import Iterable
 from difflib import get_close_matches
+from numbers import Real
 from typing import Any
 
 _MOST_LISTED = 30
@@ -25,7 +28,24 @@ def require_known(kind: str, given: object, known: Iterable[str], where: str = "
         raise InputError(f"There is no {kind} {given!r}{where}.{did_you_mean(given, names)} Choose from: {listed}.")
 
 
+def checked_count(name: str, value: Any, least: int = 1, most: float = math.inf) -> int:
+    if not hasattr(value, "__index__") or not least <= value <= most:
+        bounds = f", {least} or more" if most == math.inf else f" from {least} to {most}"
+        raise InputError(f"{name} is {value!r}. Give a whole number{bounds}.")
+    return int(value)
+
+
+def checked_amount(name: str, value: Any, may_be_zero: bool = False) -> float:
+    amount = float(value) if isinstance(value, Real) else math.nan
+    if not (0 < amount < math.inf or (may_be_zero and amount == 0)):
+        raise InputError(f"{name} is {value!r}. Give a number{', 0 or more' if may_be_zero else ' above 0'}.")
+    return amount
+
+
 def checked_seed(seed: Any) -> int:
-    if not hasattr(seed, "__index__") or not 0 <= seed < _SEEDS:
-        raise InputError(f"The seed is {seed!r}. Give a whole number from 0 to {_SEEDS - 1}.")
-    return int(seed)
+    return checked_count("The seed", seed, 0, _SEEDS - 1)
+
+
+def as_list(given: Any) -> list[Any]:
+    """For an argument that takes one value or several."""
+    return list(given) if isinstance(given, Iterable) and not isinstance(given, str | os.PathLike) else [given]

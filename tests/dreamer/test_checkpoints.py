@@ -9,13 +9,13 @@ import torch
 from safetensors.torch import save_file
 
 from worldprobe import InputError
-from worldprobe.dreamer import storage
 from worldprobe.dreamer.agent import new_agent, weight_shapes
 from worldprobe.dreamer.architecture import SIZES, Architecture, architecture_of
 from worldprobe.dreamer.checkpoints import list_checkpoints, load_checkpoint, save_checkpoint
 from worldprobe.dreamer.official import _architecture, read_config, read_pickle
 from worldprobe.dreamer.settings import PRESETS, Settings
-from worldprobe.dreamer.storage import open_tensors
+from worldprobe.runs import tensors
+from worldprobe.runs.tensors import open_tensors
 
 
 @pytest.fixture
@@ -129,7 +129,7 @@ def test_settings_that_the_weights_do_not_show(copy):
 def test_our_own_checkpoints_round_trip_and_carry_a_version(agent, tmp_path, monkeypatch):
     path = tmp_path / "agent.safetensors"
     with monkeypatch.context() as later:
-        later.setitem(storage.FORMATS, "agent", 2)
+        later.setitem(tensors.FORMATS, "agent", 2)
         save_checkpoint(path, agent, {"environment": "crafter"}, 7, 3)
     with pytest.raises(InputError, match="has format 2"):
         load_checkpoint(path)

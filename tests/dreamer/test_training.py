@@ -12,12 +12,13 @@ from safetensors.torch import load_file
 
 import worldprobe as wp
 from tests.processes import heed_ctrl_c
-from worldprobe.dreamer import storage
+from worldprobe.dreamer import losses
 from worldprobe.dreamer.checkpoints import checkpoint_steps
 from worldprobe.dreamer.environments.recall import Recall
 from worldprobe.dreamer.recording import Recording
 from worldprobe.dreamer.settings import PRESETS
 from worldprobe.dreamer.trainer import Trainer
+from worldprobe.runs import tensors
 
 # The replay is so small that it wraps round.
 RECALL = {"preset": "smoke", "environment": "recall", "device": "cpu", "steps": 400, "replay_gib": 0.002}
@@ -90,7 +91,7 @@ def test_dying_at_each_write_of_a_save_changes_nothing(unbroken, tmp_path, monke
     class Killed(BaseException):
         pass
 
-    write = storage.write_whole
+    write = tensors.write_whole
     for fatal in ("probing.", "context-0000-200", "state.", "step-000000200", "step-000000400"):
 
         def write_or_die(path, content, fatal=fatal):
@@ -99,7 +100,7 @@ def test_dying_at_each_write_of_a_save_changes_nothing(unbroken, tmp_path, monke
             write(path, content)
 
         with monkeypatch.context() as patch, pytest.raises(Killed):
-            patch.setattr(storage, "write_whole", write_or_die)
+            patch.setattr(tensors, "write_whole", write_or_die)
             wp.train_dreamer(out=tmp_path, **RECALL)
     assert_same_run(wp.train_dreamer(out=tmp_path, **RECALL), unbroken)
     assert len(list((tmp_path / "resume").iterdir())) == 3
@@ -132,7 +133,7 @@ def test_a_folder_is_never_overwritten(unbroken, tmp_path):
         ({"size": "2m"}, "1m, 12m"),
         ({"environment": "pong"}, "crafter, recall"),
         ({"device": "tpu"}, "no device 'tpu'"),
-        ({"steps": 0}, "steps is 0. Give a whole number above 0"),
+        ({"steps": 0}, "steps is 0. Give a whole number, 1 or more"),
         ({"steps": 1.5}, "whole number"),
         ({"seed": -1}, "0 or more"),
         ({"batch_length": 1}, "2 or more"),
@@ -165,9 +166,10 @@ def test_help_loads_no_torch():
     assert "torch" not in shown.stderr
 
 
-def test_it_learns_to_remember():
+def test_it_learns_to_remember(monkeypatch):
     """Two colours and one empty step: with no memory the return is 0.5. A benchmark runs a longer one."""
-    small = {"size": "tiny", "lanes": 8, "batch_size": 4, "batch_length": 8, "train_ratio": 4, "steps": 16_000}
+    monkeypatch.setattr(losses, "HORIZON", 4)  # No episode here is longer, and dreaming takes most of the time.
+    small = {"size": "tiny", "lanes": 8, "batch_size": 4, "batch_length": 8, "train_ratio": 4, "steps": 32_000}
     settings = replace(PRESETS["quick"], **small, learning_rate=3e-3, warmup=20, entropy_bonus=0.1)
     trainer = Trainer(settings, [Recall(2, 1) for _ in range(8)], torch.device("cpu"))
     returns = []

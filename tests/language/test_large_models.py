@@ -5,8 +5,8 @@ import torch
 
 import worldprobe as wp
 from tests.language.reference import SENTENCES
-from worldprobe.language.loading import untrained_twin
 from worldprobe.language.model import fingerprint
+from worldprobe.language.untrained import untrained_twin
 
 # With no second device here, the disk stands in for one: its weights too arrive through accelerate's hooks.
 SHARDED = {"model.embed_tokens": "disk", "model.rotary_emb": "cpu", "model.norm": "cpu", "lm_head": "disk"}

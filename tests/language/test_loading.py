@@ -12,8 +12,9 @@ from safetensors.torch import load_file, save_file
 import worldprobe as wp
 from tests.language.reference import SENTENCES, assert_same, blocks, last_states, stacked
 from tests.tiny import save_tiny, tiny_model, tiny_tokenizer
-from worldprobe.language.loading import describe, untrained_twin
+from worldprobe.language.description import describe
 from worldprobe.language.model import fingerprint
+from worldprobe.language.untrained import untrained_twin
 
 # The hub's client has moved from one to the other.
 httpx = getattr(_http, "httpx2", None) or _http.httpx
@@ -127,7 +128,7 @@ def test_too_little_memory_is_known_before_the_weights_are_read(folder, monkeypa
     monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=3 * weights))
     assert wp.load_model(folder, device="cpu", dtype="bfloat16").depth == 4
     (folder / "model.safetensors").unlink()
-    with pytest.raises(wp.InputError, match=r"needs about .* GiB on cpu.*bfloat16"):
+    with pytest.raises(wp.InputError, match=r"needs about .* GiB of memory on cpu.*bfloat16"):
         wp.load_model(folder, device="cpu")
 
 

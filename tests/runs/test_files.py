@@ -4,7 +4,8 @@ import os
 import pytest
 
 from worldprobe.errors import InputError
-from worldprobe.runs.files import claim, digest, read_versioned, write_json, write_whole
+from worldprobe.runs.files import claim, digest, write_whole
+from worldprobe.runs.records import read_versioned, write_json
 
 
 def test_a_failed_write_leaves_the_old_file_and_nothing_else(tmp_path, monkeypatch):

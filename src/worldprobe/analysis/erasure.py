@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from worldprobe.analysis.inputs import as_matrix, as_targets, centre, check_count
-from worldprobe.errors import InputError
+from worldprobe.analysis.inputs import as_matrix, as_targets, centre
+from worldprobe.errors import InputError, checked_count
 
 # Relative sizes below this are float32 rounding, not a further dimension of the concept.
 _NEGLIGIBLE = 1e-5
@@ -79,7 +79,7 @@ class Whitening:
         return self._eraser(_span(torch.linalg.solve_triangular(self.root, covariance, upper=False)))
 
     def random_eraser(self, rank: int, seed: int) -> Eraser:
-        check_count(rank, "rank", least=0)
+        checked_count("rank", rank, least=0)
         if rank > len(self.mean):
             raise InputError(f"Cannot erase {rank} of {len(self.mean)} dimensions. Give a lower rank.")
         generator = torch.Generator().manual_seed(int(seed))

@@ -8,8 +8,7 @@ _EARTH_RADIUS_KM = 6371.0088
 
 def kilometres(one: Tensor, other: Tensor) -> Tensor:
     """(n,) along the surface, between (n, 2) latitudes and longitudes in degrees. Past a pole counts as the pole."""
-    (lat, other_lat), lon = (places[:, 0].clamp(-90, 90).deg2rad() for places in (one, other)), one[:, 1] - other[:, 1]
-    haversine = ((lat - other_lat) / 2).sin().square() + lat.cos() * other_lat.cos() * (
-        lon.deg2rad() / 2
-    ).sin().square()
+    latitude, other_latitude = (places[:, 0].clamp(-90, 90).deg2rad() for places in (one, other))
+    north, east = (latitude - other_latitude) / 2, (one[:, 1] - other[:, 1]).deg2rad() / 2
+    haversine = north.sin().square() + latitude.cos() * other_latitude.cos() * east.sin().square()
     return 2 * _EARTH_RADIUS_KM * torch.asin(haversine.clamp(0, 1).sqrt())

@@ -1,7 +1,6 @@
 """Turning what users pass into checked tensors, and results back into what they passed."""
 
 from collections.abc import Hashable
-from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -120,11 +119,6 @@ def as_queries(values: Any, weights: Tensor, name: str = "X") -> Tensor:
 def like(result: Tensor, given: Any) -> Any:
     """A tensor if `given` is one, and otherwise a NumPy array."""
     return result if isinstance(given, Tensor) else result.cpu().numpy()
-
-
-def check_count(value: Any, name: str, least: int = 1) -> None:
-    if not isinstance(value, Integral) or int(value) < least:
-        raise InputError(f"{name} is {value!r}. Give a whole number, {least} or more.")
 
 
 def centre(X: Tensor) -> tuple[Tensor, Tensor]:

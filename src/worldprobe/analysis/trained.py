@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from worldprobe.analysis.inputs import as_labels, as_matrix, as_queries, check_count, like
+from worldprobe.analysis.inputs import as_labels, as_matrix, as_queries, like
 from worldprobe.analysis.training import Examples, Network, Schedule, train
-from worldprobe.errors import InputError
+from worldprobe.errors import InputError, checked_count
 
 
 class _Classifier:
@@ -102,7 +102,7 @@ def fit_mlp(
     seed: int = 0,
 ) -> MLPProbe:
     """Train a classifier with one layer of `hidden` ReLUs, as `fit_softmax` does. `weight_decay` is AdamW's."""
-    check_count(hidden, "hidden")
+    checked_count("hidden", hidden)
     schedule = Schedule(batch_size, learning_rate, max_epochs, patience, weight_decay)
     generator = _generator(seed)
     classes, training, held_out = _examples(X, labels, validation, generator)
@@ -113,8 +113,7 @@ def fit_mlp(
 
 
 def _generator(seed: int) -> torch.Generator:
-    check_count(seed, "seed", least=0)
-    return torch.Generator().manual_seed(int(seed))
+    return torch.Generator().manual_seed(checked_count("seed", seed, least=0))
 
 
 def _examples(

@@ -9,15 +9,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from itertools import pairwise
-from numbers import Real
 
 import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy, one_hot
 from torch.optim.adam import adam
 
-from worldprobe.analysis.inputs import check_count
-from worldprobe.errors import InputError
+from worldprobe.errors import InputError, checked_amount, checked_count
 
 _SMALL_STEP = 2_000_000  # rows times parameters
 
@@ -38,11 +36,9 @@ class Schedule:
 
     def __post_init__(self) -> None:
         for name in ("batch_size", "max_epochs", "patience"):
-            check_count(getattr(self, name), name)
-        if not (isinstance(self.learning_rate, Real) and 0 < self.learning_rate < math.inf):
-            raise InputError(f"learning_rate is {self.learning_rate!r}. Give a number above 0.")
-        if not (isinstance(self.weight_decay, Real) and 0 <= self.weight_decay < math.inf):
-            raise InputError(f"weight_decay is {self.weight_decay!r}. Give a number, 0 or more.")
+            checked_count(name, getattr(self, name))
+        checked_amount("learning_rate", self.learning_rate)
+        checked_amount("weight_decay", self.weight_decay, may_be_zero=True)
 
 
 class Network:

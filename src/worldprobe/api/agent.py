@@ -6,8 +6,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from worldprobe.api.results import Results, write_report
-from worldprobe.dreamer.settings import checked_number
-from worldprobe.errors import require_known
+from worldprobe.errors import as_list, checked_count, require_known
 from worldprobe.runs.devices import choose_device, memory_explained
 from worldprobe.runs.files import digest, folder_name
 from worldprobe.runs.folder import open_run
@@ -35,17 +34,16 @@ def probe_dreamer(
     `checkpoint` is a run folder or a checkpoint, ours or official; by default, the agent that comes with worldprobe.
     The same call resumes, and a call with further `experiments` adds them to the run.
     """
-    names = [experiments] if isinstance(experiments, str) else list(experiments)
-    chosen = choose(names, list(EXPERIMENTS), {"all": list(EXPERIMENTS)})
+    chosen = choose(as_list(experiments), list(EXPERIMENTS), {"all": list(EXPERIMENTS)})
     require_known("preset", preset, PRESETS)
     require_known("policy", policy, POLICIES)
     usual = PRESETS[preset]
     settings = Settings(
         preset,
         policy,
-        usual.episodes if episodes is None else checked_number("episodes", episodes, True, FEWEST_EPISODES),
-        usual.checkpoints if checkpoints is None else checked_number("checkpoints", checkpoints, True, 1),
-        checked_number("seed", seed, True, 0),
+        usual.episodes if episodes is None else checked_count("episodes", episodes, FEWEST_EPISODES),
+        usual.checkpoints if checkpoints is None else checked_count("checkpoints", checkpoints),
+        checked_count("seed", seed, 0),
     )
     place, source = choose_device(device), open_source(checkpoint, settings.checkpoints)
     with (

@@ -7,12 +7,13 @@ from pathlib import Path
 import pandas as pd
 
 from worldprobe.api.results import REPORT, framed
-from worldprobe.errors import InputError
+from worldprobe.errors import InputError, as_list
 from worldprobe.report.compare.contents import comparison_page
 from worldprobe.report.compare.lineup import Lineup, line_up
 from worldprobe.report.compare.verdicts import comparison_text, effects_table
-from worldprobe.runs.files import claim, digest, read_versioned, write_json, write_whole
+from worldprobe.runs.files import claim, digest, write_whole
 from worldprobe.runs.folder import SWEEP, read_run
+from worldprobe.runs.records import read_versioned, write_json
 from worldprobe.runs.spreadsheets import csv_bytes
 
 FORMAT = 1
@@ -59,7 +60,7 @@ def compare(
 
     The largest set that asked one question is compared. The others are named, with the reason.
     """
-    folders = {path.resolve(): path for path in _folders([runs] if isinstance(runs, str | os.PathLike) else runs)}
+    folders = {path.resolve(): path for path in _folders(as_list(runs))}
     opened, unreadable = [], {}
     for path in folders.values():
         try:

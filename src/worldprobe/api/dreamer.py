@@ -10,11 +10,12 @@ import pandas as pd
 
 from worldprobe.dreamer.checkpoints import load_checkpoint
 from worldprobe.dreamer.environments import make_environment
-from worldprobe.dreamer.settings import PRESETS, SCHEDULE, Settings, checked_number, choose_settings
+from worldprobe.dreamer.settings import PRESETS, SCHEDULE, Settings, choose_settings
 from worldprobe.dreamer.training import train
+from worldprobe.errors import checked_count
+from worldprobe.report.agent.evaluation import describe_evaluation
 from worldprobe.runs.devices import choose_device, memory_explained
 from worldprobe.runs.files import digest
-from worldprobe.studies.agent.evaluation import describe as describe_evaluation
 from worldprobe.studies.agent.evaluation import evaluate
 
 __all__ = ["describe_evaluation", "evaluate_dreamer", "train_dreamer"]
@@ -73,7 +74,7 @@ def evaluate_dreamer(
     `checkpoint` is a run folder or a checkpoint, ours or official; by default, the agent that comes with worldprobe.
     The table has the columns of a run's `measurements.csv`.
     """
-    episodes, seed = checked_number("episodes", episodes, True, 2), checked_number("seed", seed, True, 0)
+    episodes, seed = checked_count("episodes", episodes, 2), checked_count("seed", seed, 0)
     place, loaded = choose_device(device), load_checkpoint(checkpoint)
     make = partial(make_environment, loaded.require_environment())
     loaded.require_actions()

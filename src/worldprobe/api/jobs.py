@@ -19,7 +19,8 @@ from worldprobe.api.probe import probe
 from worldprobe.api.results import REPORT, Results
 from worldprobe.api.spatial import spatial
 from worldprobe.errors import InputError
-from worldprobe.runs.files import digest, read_versioned, write_json
+from worldprobe.runs.files import digest
+from worldprobe.runs.records import read_versioned, write_json
 
 STUDIES: dict[str, Callable[..., Results]] = {"spatial": spatial, "probe": probe, "dreamer probe": probe_dreamer}
 FORMAT = 1

@@ -1,7 +1,7 @@
 """The language model of a study: checked and sized first, and loaded only once all else is in order."""
 
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -10,20 +10,17 @@ from typing import Any
 import torch
 
 from worldprobe.errors import InputError
+from worldprobe.language.description import Description, describe, description_of
 from worldprobe.language.loading import (
-    Description,
+    TOO_LARGE,
     check_device_map,
     choose_dtype,
-    describe,
-    description_of,
     load_model,
-    require_memory,
 )
-from worldprobe.language.model import LanguageModel, check_layer
-from worldprobe.runs.devices import choose_device
+from worldprobe.language.model import LanguageModel
+from worldprobe.runs.devices import choose_device, require_memory
 from worldprobe.runs.files import folder_name
 
-DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 LESS_MEMORY = (
     "Free some and run the same command again, which keeps finished work; "
     "or use --dtype bfloat16, --no-controls or a smaller model."
@@ -49,13 +46,6 @@ class ModelChoice:
     def label(self) -> str:
         return folder_name(Path(self.name).resolve().name)
 
-    def layers(self, layers: Iterable[Any] | int) -> list[int]:
-        given = layers if isinstance(layers, Iterable) and not isinstance(layers, str) else [layers]
-        chosen = sorted({check_layer(layer, self.shape.depth) for layer in given})
-        if not chosen:
-            raise InputError(f"There are no layers to study. Choose from 0 to {self.shape.depth}.")
-        return chosen
-
     def memory(self, controls: bool) -> int:
         return self.shape.weights * (1 + controls) * self.dtype.itemsize + _WORKING_MEMORY
 
@@ -63,7 +53,7 @@ class ModelChoice:
         fix = " The untrained control is a second copy of the model; --no-controls leaves it out." if controls else ""
         needed = self.memory(controls) - self.is_loaded * self.shape.weights * self.dtype.itemsize
         if not self.is_sharded:
-            require_memory(needed, self.device, f"The study of {self.name}", fix)
+            require_memory(needed, f"The study of {self.name}", TOO_LARGE + fix, self.device)
 
 
 def choose_model(

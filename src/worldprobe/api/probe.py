@@ -8,23 +8,22 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import psutil
-
-from worldprobe.api.models import DEFAULT_MODEL, LESS_MEMORY, ModelChoice, choose_model
+from worldprobe.api import DEFAULT_MODEL
+from worldprobe.api.models import LESS_MEMORY, ModelChoice, choose_model
 from worldprobe.api.results import Results, write_report
 from worldprobe.api.tables import Table, is_cities, open_sheet
-from worldprobe.errors import InputError, checked_seed, require_known
-from worldprobe.language.model import LanguageModel
-from worldprobe.runs.activations import Site
-from worldprobe.runs.arrays import Survey, open_arrays
+from worldprobe.errors import InputError, as_list, checked_count, checked_seed, require_known
+from worldprobe.language.model import LanguageModel, checked_layers
 from worldprobe.runs.devices import memory_explained
 from worldprobe.runs.files import digest, folder_name
 from worldprobe.runs.folder import RunFolder, open_run
 from worldprobe.studies.readers import LanguageReader
+from worldprobe.studies.table.costs import table_costs
+from worldprobe.studies.table.given import given_subject
 from worldprobe.studies.table.presets import PRESETS, READINGS, Settings
-from worldprobe.studies.table.run import run_study, table_costs, table_identity
-from worldprobe.studies.table.subjects import Subject, language_subject, readable_part
-from worldprobe.worlds.table.dataset import Dataset, count_leaks, counted, make_dataset
+from worldprobe.studies.table.run import run_study, table_identity
+from worldprobe.studies.table.subjects import Subject, language_subject
+from worldprobe.worlds.table.dataset import Dataset, counted, make_dataset
 from worldprobe.worlds.table.prompts import Prompting
 from worldprobe.worlds.table.splits import Splitting
 from worldprobe.worlds.table.targets import Spelling, possible_columns
@@ -69,9 +68,8 @@ def probe(
     The same call resumes.
     """
     require_known("preset", preset, PRESETS)
-    if rows is not None and (not hasattr(rows, "__index__") or rows < 1):
-        raise InputError(f"rows is {rows!r}. Give a whole number, 1 or more.")
-    targets = [str(name) for name in _listed(target)]
+    most_rows, seed = PRESETS[preset].most_rows if rows is None else checked_count("rows", rows), checked_seed(seed)
+    targets = [str(name) for name in as_list(target)]
     if is_cities(table):
         text, targets = text or "name", targets or ["latitude", "longitude"]
     if activations is not None:
@@ -88,9 +86,8 @@ def probe(
     spelling = Spelling(decimal, date_order)
     wanted = {*prompting.columns, *splitting.columns, *possible_columns(targets)}
     cells = open_sheet(table, wanted, sheet, encoding, PRESETS[preset].cities)
-    most_rows, seed = int(rows) if rows else PRESETS[preset].most_rows, checked_seed(seed)
     dataset = make_dataset(cells, targets, prompting, splitting, spelling, most_rows, seed)
-    given = None if layers is None else _listed(layers)
+    given = None if layers is None else as_list(layers)
     settings = Settings(
         None, revision, None, at, text, template, split, group, hold_out, most_rows, [], preset, seed, bool(controls)
     )
@@ -98,12 +95,12 @@ def probe(
     make_subject: Callable[[RunFolder], Subject]
     if activations is None:
         choice = choose_model(model or DEFAULT_MODEL, device, dtype, revision, trust_remote_code, device_map)
-        chosen = choice.layers(range(choice.shape.depth + 1) if given is None else given)
+        chosen = checked_layers(range(choice.shape.depth + 1) if given is None else given, choice.shape.depth)
         settings = replace(settings, model=choice.name, dtype=choice.dtype_name, layers=list(chosen))
         choice.require_memory(settings.controls)
         label, make_subject = choice.label, partial(_model_subject, choice, dataset, settings, scheduler)
     else:
-        dataset, sites, subject = _given_subject(dataset, activations, untrained if controls else None, given)
+        dataset, sites, subject = given_subject(dataset, activations, untrained if controls else None, given)
         settings, label, make_subject = replace(settings, layers=sites), digest(subject.identity)[:6], lambda _: subject
 
     identity = table_identity(dataset)
@@ -122,10 +119,6 @@ def probe(
         return write_report(folder.path)
 
 
-def _listed(given: Any) -> list[Any]:
-    return list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
-
-
 def _model_subject(
     choice: ModelChoice, dataset: Dataset, settings: Settings, scheduler: str | None, folder: RunFolder
 ) -> Subject:
@@ -135,45 +128,3 @@ def _model_subject(
     return language_subject(
         LanguageReader(choice.load, choice.shape.depth, folder.activations, scheduler), dataset, settings
     )
-
-
-def _given_subject(
-    dataset: Dataset, activations: Any, untrained: Any, layers: list[Any] | None
-) -> tuple[Dataset, list[Site], Subject]:
-    sources = {"model": activations} | ({} if untrained is None else {"untrained": untrained})
-    parts, surveys = {}, {}
-    for condition, source in sources.items():
-        arrays = open_arrays(source, len(dataset.rows))
-        sites = list(arrays.sites)
-        if layers is not None:
-            for layer in layers or [""]:
-                require_known("layer", str(layer), map(str, sites), " in the activations")
-            sites = [site for site in sites if str(site) in map(str, layers)]
-        parts[condition], surveys[condition] = (
-            readable_part(arrays, sites, dataset),
-            Survey(arrays, sites, dataset.readable),
-        )
-    if len({part.sites for part in parts.values()}) > 1:
-        ours, theirs = (", ".join(map(str, part.sites)) for part in parts.values())
-        raise InputError(f"The activations have the sites {ours}, and the untrained ones {theirs}. Give the same.")
-    # A decomposition holds four float64 matrices.
-    widest = max(width for survey in surveys.values() for width in survey.widths.values())
-    if 32 * widest**2 > psutil.virtual_memory().available:
-        raise InputError(f"A probe of {widest:,} features needs {widest**2 / 2**25:.1f} GiB. Free some, or pool them.")
-
-    if "text" not in dataset.rows and (
-        leaks := count_leaks(surveys["model"].row_keys, dataset.rows["split"].to_numpy())
-    ):
-        note = (
-            f"{counted(leaks, 'test row has', 'test rows have')} the same activations as a row that the probe is "
-            "fitted on. To keep equal rows on one side, give --text or --group."
-        )
-        dataset = replace(dataset, leaks=leaks, notes=[*dataset.notes, note])
-    identity = {
-        "activations": surveys["model"].key,
-        "untrained": surveys["untrained"].key if len(surveys) > 1 else None,
-    }
-    name = Path(activations).name if isinstance(activations, str | os.PathLike) else "Given activations"
-    record = {"name": name, "widths": {str(site): width for site, width in surveys["model"].widths.items()}}
-    conditions = {condition: partial(parts.__getitem__, condition) for condition in parts}
-    return dataset, list(parts["model"].sites), Subject(conditions, record | identity, identity, "cpu")

@@ -7,17 +7,20 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from worldprobe.api.models import DEFAULT_MODEL, LESS_MEMORY, choose_model
+from worldprobe.api import DEFAULT_MODEL
+from worldprobe.api.models import LESS_MEMORY, choose_model
 from worldprobe.api.results import Results, write_report
-from worldprobe.errors import checked_seed, require_known
-from worldprobe.language.model import LanguageModel
+from worldprobe.errors import as_list, checked_seed, require_known
+from worldprobe.language.model import LanguageModel, checked_layers
 from worldprobe.runs.devices import memory_explained
 from worldprobe.runs.files import folder_name
 from worldprobe.runs.folder import open_run
 from worldprobe.studies.spatial.corpus import Corpus
+from worldprobe.studies.spatial.costs import spatial_costs
 from worldprobe.studies.spatial.experiments import choose_experiments
-from worldprobe.studies.spatial.presets import PRESETS, default_layers
-from worldprobe.studies.spatial.run import Settings, run_study, spatial_costs, world_record
+from worldprobe.studies.spatial.presets import PRESETS, Settings, default_layers
+from worldprobe.studies.spatial.record import relations_key
+from worldprobe.studies.spatial.run import run_study
 from worldprobe.studies.spatial.subjects import LanguageSubject
 from worldprobe.studies.verdicts import FEWEST_OBJECTS
 from worldprobe.worlds.relation_files import load_world
@@ -47,11 +50,11 @@ def spatial(
     `experiments` adds them to the run.
     """
     world = load_world(relations)
-    chosen = choose_experiments([experiments] if isinstance(experiments, str) else list(experiments), world)
+    chosen = choose_experiments(as_list(experiments), world)
     require_known("preset", preset, PRESETS)
     corpus = Corpus(world, PRESETS[preset], checked_seed(seed))
     choice = choose_model(model, device, dtype, revision, trust_remote_code, device_map)
-    depths = default_layers(choice.shape.depth) if layers is None else choice.layers(layers)
+    depths = default_layers(choice.shape.depth) if layers is None else checked_layers(layers, choice.shape.depth)
     settings = Settings(
         choice.name, revision, preset, corpus.seed, depths, choice.dtype_name, bool(controls), os.fspath(relations)
     )
@@ -61,7 +64,7 @@ def spatial(
     with open_run(path) as folder, memory_explained(LESS_MEMORY):
         folder.require_study("spatial")
         folder.require_same("settings", asdict(settings))
-        folder.require_same("world", {"relations_key": world_record(world)["relations_key"]})
+        folder.require_same("world", {"relations_key": relations_key(world)})
         costs = spatial_costs(corpus, settings, chosen, choice.shape, choice.memory(settings.controls))
         costs.require_disk(folder.path, " or a smaller --preset")
         log.info("Studying %s at layers %s, into %s", choice.name, ", ".join(map(str, depths)), folder.path)

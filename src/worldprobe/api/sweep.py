@@ -9,8 +9,9 @@ from worldprobe.api.compare import Comparison, compare
 from worldprobe.api.jobs import FORMAT, run_apart, run_job
 from worldprobe.api.sweep_files import read_jobs
 from worldprobe.runs.cluster import on_workers
-from worldprobe.runs.files import claim, folder_name, read_versioned, write_json
+from worldprobe.runs.files import claim, folder_name
 from worldprobe.runs.folder import SWEEP
+from worldprobe.runs.records import read_versioned, write_json
 
 log = logging.getLogger("worldprobe")
 

@@ -4,8 +4,6 @@ from typing import Annotated
 
 import typer
 
-MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
-
 Device = Annotated[str | None, typer.Option(help="cpu, cuda or cuda:N.", show_default="the best present")]
 DeviceMap = Annotated[str | None, typer.Option(help="auto shards the model over all GPUs, and then the CPU.")]
 Dtype = Annotated[str | None, typer.Option(help="float32 or bfloat16.", show_default="float32")]

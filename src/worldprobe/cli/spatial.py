@@ -5,7 +5,8 @@ from typing import Annotated
 
 import typer
 
-from worldprobe.cli.options import MODEL, Controls, Device, DeviceMap, Dtype, Preset, Revision, Trust, words
+from worldprobe.api import DEFAULT_MODEL
+from worldprobe.cli.options import Controls, Device, DeviceMap, Dtype, Preset, Revision, Trust, words
 from worldprobe.errors import InputError
 
 _EXPERIMENTS = (
@@ -15,7 +16,7 @@ _EXPERIMENTS = (
 
 
 def spatial(
-    model: Annotated[str, typer.Option(help="A hub id, or a folder.")] = MODEL,
+    model: Annotated[str, typer.Option(help="A hub id, or a folder.")] = DEFAULT_MODEL,
     relations: Annotated[str, typer.Option(help="space, compass, time, or a TOML file of your own.")] = "space",
     out: Annotated[Path | None, typer.Option(help="The run folder.", show_default="runs/spatial-MODEL-PRESET")] = None,
     preset: Preset = "quick",

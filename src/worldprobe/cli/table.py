@@ -5,7 +5,8 @@ from typing import Annotated
 
 import typer
 
-from worldprobe.cli.options import MODEL, Controls, Device, DeviceMap, Dtype, Revision, Trust, words
+from worldprobe.api import DEFAULT_MODEL
+from worldprobe.cli.options import Controls, Device, DeviceMap, Dtype, Revision, Trust, words
 
 
 def _option(panel: str, text: str, default: str | bool = False) -> typer.models.OptionInfo:
@@ -33,7 +34,7 @@ def probe(
     template: Annotated[
         str | None, _option(_QUESTION, 'A prompt over the columns, such as "{creator}: {title}".')
     ] = None,
-    model: Annotated[str | None, _option(_QUESTION, "A hub id, or a folder.", MODEL)] = None,
+    model: Annotated[str | None, _option(_QUESTION, "A hub id, or a folder.", DEFAULT_MODEL)] = None,
     at: Annotated[str | None, _option(_QUESTION, "The name's last token, or the mean of its tokens.", "last")] = None,
     activations: _Activations = None,
     untrained: Annotated[Path | None, _option(_QUESTION, "The same from an untrained network, as the control.")] = None,

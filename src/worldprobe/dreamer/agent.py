@@ -1,5 +1,7 @@
 """The agent: its networks under their official names, and one step of acting."""
 
+import math
+
 import torch
 from torch import Tensor, nn
 
@@ -89,6 +91,10 @@ def new_agent(shape: Architecture, seed: int) -> Agent:
 def weight_shapes(shape: Architecture) -> dict[str, tuple[int, ...]]:
     with torch.device("meta"):
         return {name: tuple(tensor.shape) for name, tensor in Agent(shape).weights().items()}
+
+
+def count_weights(shape: Architecture) -> int:
+    return sum(map(math.prod, weight_shapes(shape).values()))
 
 
 def agent_from(shape: Architecture, weights: dict[str, Tensor]) -> Agent:

@@ -2,8 +2,6 @@
 
 from dataclasses import dataclass
 
-from worldprobe.errors import InputError
-
 
 @dataclass(frozen=True)
 class Architecture:
@@ -44,6 +42,4 @@ SIZES = {
 
 
 def architecture_of(size: str, actions: int) -> Architecture:
-    if size not in SIZES:
-        raise InputError(f"There is no size {size!r}. Choose from: {', '.join(SIZES)}.")
     return Architecture(actions, *SIZES[size])

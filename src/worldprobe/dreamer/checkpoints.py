@@ -9,8 +9,8 @@ from worldprobe.dreamer import official
 from worldprobe.dreamer.agent import Agent, agent_from
 from worldprobe.dreamer.architecture import Architecture
 from worldprobe.dreamer.environments import ENVIRONMENTS, make_environment
-from worldprobe.dreamer.storage import open_tensors, write_tensors
 from worldprobe.errors import InputError
+from worldprobe.runs.tensors import open_tensors, write_tensors
 
 SHIPPED = Path(__file__).with_name("shipped") / "crafter-1m.safetensors"
 FOLDER = "checkpoints"

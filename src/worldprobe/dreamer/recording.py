@@ -12,7 +12,7 @@ from torch import Tensor
 
 from worldprobe.dreamer.environments.interface import Environment
 from worldprobe.dreamer.playing import Frame, Player, Policy
-from worldprobe.dreamer.storage import open_tensors, write_tensors
+from worldprobe.runs.tensors import open_tensors, write_tensors
 
 LANES = 10
 

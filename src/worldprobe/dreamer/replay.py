@@ -12,7 +12,7 @@ from worldprobe.dreamer.architecture import Architecture
 from worldprobe.dreamer.dynamics import State
 from worldprobe.dreamer.losses import Batch
 from worldprobe.dreamer.playing import Frame
-from worldprobe.dreamer.storage import open_tensors, write_tensors
+from worldprobe.runs.tensors import open_tensors, write_tensors
 
 _CHUNK_ROWS = 4096
 _SCALARS = {"action": "int16", "reward": "float32", "is_first": "bool", "is_last": "bool", "is_terminal": "bool"}

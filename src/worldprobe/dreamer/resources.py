@@ -1,34 +1,28 @@
 """Refusing, before it starts, a run that would end for want of memory or disk."""
 
-import math
 from pathlib import Path
 
-import psutil
 import torch
 
-from worldprobe.dreamer.agent import weight_shapes
+from worldprobe.dreamer.agent import count_weights
 from worldprobe.dreamer.architecture import Architecture, architecture_of
 from worldprobe.dreamer.losses import HORIZON
 from worldprobe.dreamer.replay import row_bytes
 from worldprobe.dreamer.settings import Settings
 from worldprobe.dreamer.trainer import replay_rows
-from worldprobe.errors import InputError
+from worldprobe.runs.devices import require_memory
 from worldprobe.runs.files import require_disk
 
 
 def require_room(settings: Settings, actions: int, folder: Path, done: int, device: torch.device) -> None:
     shape = architecture_of(settings.size, actions)
-    weights = 4 * sum(map(math.prod, weight_shapes(shape).values()))
+    weights = 4 * count_weights(shape)
     rows = replay_rows(settings, shape)
     replay = rows * row_bytes(shape)
     # Weights, gradients, two moments, and the optimiser's two temporaries. On a GPU the host only copies them to save.
     update = 6 * weights + (_activation_bytes(shape, settings) if device.type == "cpu" else 0)
-    free = psutil.virtual_memory().available
-    if replay + update > free:
-        raise InputError(
-            f"This run needs about {replay / 2**30:.1f} GiB of memory for its replay and {update / 2**30:.1f} for the "
-            f"agent, and {free / 2**30:.1f} is free. Lower --replay-gib, --size or --batch-size."
-        )
+    what = f"With {replay / 2**30:.1f} GiB for its replay, this run"
+    require_memory(replay + update, what, "Lower --replay-gib, --size or --batch-size.")
     checkpoints = (settings.steps - done) // settings.checkpoint_every + 2
     # During a save, the old state and the old context lie beside the new.
     needed = (rows - min(done, rows)) * row_bytes(shape) + rows * 2 * shape.deter + (checkpoints + 6) * weights

@@ -1,13 +1,12 @@
 """What a training run is told to do."""
 
 import math
-import numbers
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
-from worldprobe.dreamer.architecture import architecture_of
+from worldprobe.dreamer.architecture import SIZES
 from worldprobe.dreamer.losses import ENTROPY_BONUS, WEIGHTS
-from worldprobe.errors import InputError
+from worldprobe.errors import checked_amount, checked_count, require_known
 
 # They say when to stop and what to keep. They change nothing that is learned, so they may change when a run resumes.
 SCHEDULE = ("steps", "checkpoint_every", "save_seconds")
@@ -72,24 +71,16 @@ PRESETS = {
 
 def choose_settings(preset: str, **changes: Any) -> Settings:
     """A preset, with those of `changes` that are not None."""
-    if preset not in PRESETS:
-        raise InputError(f"There is no preset {preset!r}. Choose from: {', '.join(PRESETS)}.")
-    kinds = {field.name: field.type for field in fields(Settings)}
-    given: dict[str, Any] = {
-        name: str(value) if kinds[name] is str else checked_number(name, value, kinds[name] is int, _LEAST.get(name))
-        for name, value in changes.items()
-        if value is not None
-    }
+    require_known("preset", preset, PRESETS)
+    given = {name: _checked(name, value) for name, value in changes.items() if value is not None}
     settings = replace(PRESETS[preset], **given)
-    architecture_of(settings.size, actions=1)
+    require_known("size", settings.size, SIZES)
     # The lanes step together.
     return replace(settings, steps=math.ceil(settings.steps / settings.lanes) * settings.lanes)
 
 
-def checked_number(name: str, value: Any, whole: bool, least: int | None = None) -> Any:
-    """`value` as a plain int or float. It must be at least `least`, or by default above 0."""
-    usable = isinstance(value, numbers.Integral if whole else numbers.Real) and not isinstance(value, bool)
-    if not (usable and math.isfinite(value) and (value > 0 if least is None else value >= least)):
-        bound = "above 0" if least is None else f"of {least} or more"
-        raise InputError(f"The setting {name} is {value!r}. Give a {'whole ' * whole}number {bound}.")
-    return int(value) if whole else float(value)
+def _checked(name: str, value: Any) -> Any:
+    kind = {field.name: field.type for field in fields(Settings)}[name]
+    if kind is int:
+        return checked_count(name, value, _LEAST.get(name, 1))
+    return str(value) if kind is str else checked_amount(name, value, may_be_zero=name in _LEAST)

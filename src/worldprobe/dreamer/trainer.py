@@ -20,8 +20,8 @@ from worldprobe.dreamer.metrics import Metrics
 from worldprobe.dreamer.playing import AgentPolicy, Frame, Place, Player
 from worldprobe.dreamer.replay import Replay, row_bytes
 from worldprobe.dreamer.settings import Settings
-from worldprobe.dreamer.storage import open_tensors, write_tensors
 from worldprobe.errors import InputError
+from worldprobe.runs.tensors import open_tensors, write_tensors
 
 STATE = "state.safetensors"
 _MOST_ROWS = 5_000_000

@@ -2,20 +2,17 @@
 
 import json
 import logging
-import platform
 import signal
 import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from worldprobe.dreamer.allocator import reusing_memory
 from worldprobe.dreamer.checkpoints import checkpoint_path, checkpoint_steps, save_checkpoint
 from worldprobe.dreamer.environments import make_environment
 from worldprobe.dreamer.learner import FIGURES
@@ -25,8 +22,10 @@ from worldprobe.dreamer.resources import require_room
 from worldprobe.dreamer.settings import SCHEDULE, Settings
 from worldprobe.dreamer.trainer import Trainer, saved_step
 from worldprobe.errors import InputError
-from worldprobe.runs.files import claim, read_versioned, write_json, write_whole
+from worldprobe.runs.allocator import reusing_memory
+from worldprobe.runs.files import claim, write_whole
 from worldprobe.runs.progress import progress
+from worldprobe.runs.records import library_versions, read_versioned, require_same, write_json
 
 log = logging.getLogger("worldprobe")
 
@@ -40,7 +39,9 @@ _RESUME = "resume"
 def train(settings: Settings, folder: Path, device: torch.device) -> None:
     environments = [make_environment(settings.environment) for _ in range(settings.lanes)]
     with claim(folder, RECORD):
-        _require_same(folder, settings)
+        if (folder / RECORD).exists():
+            fixed = {name: value for name, value in asdict(settings).items() if name not in SCHEDULE}
+            require_same(folder, read_versioned(folder / RECORD, FORMAT).get("settings", {}), fixed)
         saved, kept = saved_step(folder / _RESUME), checkpoint_steps(folder)
         if settings.steps in kept and saved in (None, kept[-1]):
             log.info("%s has already trained for %s steps. Give more --steps to go on.", folder, f"{kept[-1]:,}")
@@ -50,10 +51,8 @@ def train(settings: Settings, folder: Path, device: torch.device) -> None:
         if saved is not None and saved > settings.steps:
             raise InputError(f"{folder} is already at step {saved:,}. Give more --steps, or another folder with --out.")
         require_room(settings, len(environments[0].actions), folder, saved or 0, device)
-        versions = {name: version(name) for name in ("worldprobe", "torch", "numpy")}
-        versions["python"] = platform.python_version()
         record = {"settings": asdict(settings), "device": str(device), "threads": torch.get_num_threads()}
-        write_json(folder / RECORD, {"format": FORMAT, **record, "versions": versions})
+        write_json(folder / RECORD, {"format": FORMAT, **record, "versions": library_versions("torch", "numpy")})
 
         run = _Run(Trainer(settings, environments, device), folder)
         what = f"size {settings.size} on {settings.environment}, on {device}, in {folder}"
@@ -65,19 +64,6 @@ def train(settings: Settings, folder: Path, device: torch.device) -> None:
             run.restore()
         with reusing_memory():
             run.finish()
-
-
-def _require_same(folder: Path, settings: Settings) -> None:
-    if not (folder / RECORD).exists():
-        return
-    held = read_versioned(folder / RECORD, FORMAT).get("settings", {})
-    changes = [
-        f"{name} is {held.get(name)}, not {value}"
-        for name, value in asdict(settings).items()
-        if name not in SCHEDULE and held.get(name) != value
-    ]
-    if changes:
-        raise InputError(f"{folder} holds another run ({'; '.join(changes)}). Choose another folder with --out.")
 
 
 class _Run:

@@ -11,9 +11,9 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from worldprobe.errors import InputError
+from worldprobe.errors import InputError, require_known
 from worldprobe.language.checking import tree_fault
-from worldprobe.language.model import LanguageModel, check_layer, fingerprint
+from worldprobe.language.model import LanguageModel, checked_layers, fingerprint
 from worldprobe.language.plain import rescaling_length
 from worldprobe.language.requests import ONWARD, Request, shared_length
 from worldprobe.language.shards import Method, Shard, compute_here, compute_on_workers
@@ -78,16 +78,9 @@ class Capture:
     def __init__(
         self, lm: LanguageModel, rows: pd.DataFrame, layers: Any, at: str, chat: bool = False, method: str = "auto"
     ) -> None:
-        if method not in ("auto", "tree", "plain"):
-            raise InputError(f'There is no method {method!r}. Choose "auto", "tree" or "plain".')
+        require_known("method", method, ("auto", "tree", "plain"))
         self.lm, self.rows, self._only_last = lm, rows, at == "span end"
-        if layers is None:
-            layers = range(lm.depth + 1)
-        elif isinstance(layers, str) or not isinstance(layers, Iterable):
-            layers = [layers]
-        self.layers = sorted({check_layer(layer, lm.depth) for layer in layers})
-        if not self.layers:
-            raise InputError(f"There are no layers to read. Choose from 0 to {lm.depth}.")
+        self.layers = checked_layers(range(lm.depth + 1) if layers is None else layers, lm.depth)
 
         spans = zip(rows["start"], rows["end"], strict=True) if at.startswith("span") else [at] * len(rows)
         texts = zip(encode(lm, rows["text"].tolist(), chat), spans, strict=True)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from worldprobe.errors import InputError
+from worldprobe.errors import InputError, checked_count
 from worldprobe.language.checking import make_runner, tree_fault
 from worldprobe.language.model import LanguageModel
 from worldprobe.language.requests import Edit, Request, Runner, shared_length
@@ -27,8 +27,7 @@ class Prompt(NamedTuple):
 
 def generate(lm: LanguageModel, prompts: Sequence[str], max_new_tokens: int = 20, *, chat: bool = False) -> list[str]:
     """Continue each prompt greedily, up to an end token. With `chat`, each prompt is a user's turn."""
-    if not hasattr(max_new_tokens, "__index__") or max_new_tokens < 1:
-        raise InputError(f"max_new_tokens is {max_new_tokens!r}. Give a whole number, 1 or more.")
+    max_new_tokens = checked_count("max_new_tokens", max_new_tokens)
     texts = encode(lm, check_texts(prompts), chat, room=max_new_tokens)
     return continue_prompts(lm, [Prompt(t.tokens, active_edits(lm, len(t.tokens))) for t in texts], max_new_tokens)
 

@@ -1,26 +1,25 @@
 """Loading a model, with a clear refusal for each way that it can go wrong."""
 
-import copy
 import os
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-import psutil
 import torch
-from accelerate import dispatch_model
 from torch import Tensor
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer
 from transformers.utils.hub import cached_file, extract_commit_hash
 
 from worldprobe.errors import InputError, require_known
+from worldprobe.language.description import describe
 from worldprobe.language.model import LanguageModel, Origin
-from worldprobe.language.refusals import explained
-from worldprobe.runs.devices import choose_device
+from worldprobe.language.refusals import NOT_CAUSAL, explained
+from worldprobe.language.untrained import untrained_twin
+from worldprobe.runs.devices import choose_device, require_memory
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16}
+TOO_LARGE = "Use --dtype bfloat16, --device-map auto, a smaller model or another device."
 _DEVICE_MAPS = ("auto", "balanced", "balanced_low_0", "sequential")
-_NOT_CAUSAL = "{} is not a causal language model. Choose one that predicts the next token, such as GPT-2 or Llama."
 
 
 def load_model(
@@ -48,7 +47,7 @@ def load_model(
     place, precision = choose_device(device), choose_dtype(dtype)
     size = describe(name, revision, trust_remote_code).weights * precision.itemsize
     if device_map is None:
-        require_memory(size, place, name)
+        require_memory(size, name, TOO_LARGE, place)
     options: dict[str, Any] = {"revision": revision, "trust_remote_code": trust_remote_code}
     with explained(name):
         if tokenizer is None:
@@ -101,7 +100,7 @@ def _wrap(model: Any, tokenizer: Any, device: Any, dtype: Any) -> LanguageModel:
     if not hasattr(model, "get_output_embeddings") or model.get_output_embeddings() is None:
         raise InputError(f"{name} has no language-model head. Load it with AutoModelForCausalLM.")
     if model.config.is_encoder_decoder:
-        raise InputError(_NOT_CAUSAL.format(name))
+        raise InputError(NOT_CAUSAL.format(name))
     if device is not None:
         model.to(choose_device(device))
     if dtype is not None:
@@ -120,40 +119,8 @@ def _checked(model: Any, tokenizer: Any, name: str, revision: str | None) -> Lan
     lm._blocks.run(inputs, lambda layer, states: seen.setdefault(layer, states), 0, lm.depth)
     one, other = seen[lm.depth][:, 1].float()
     if (one - other).norm() > (1e-4 if lm.dtype.itemsize >= 4 else 2e-2) * one.norm():
-        raise InputError(_NOT_CAUSAL.format(name))
+        raise InputError(NOT_CAUSAL.format(name))
     return lm
-
-
-@dataclass(frozen=True)
-class Description:
-    """What a model's config tells before its weights are fetched."""
-
-    weights: int
-    block_weights: int  # Those outside the embeddings, which every token is multiplied by.
-    depth: int
-    width: int
-
-
-def describe(name: str, revision: str | None, trust_remote_code: bool) -> Description:
-    if not Path(name).is_dir() and (name.startswith((".", "~")) or Path(name).is_absolute()):
-        raise InputError(f"There is no folder {name}. Give a hub id, or a folder written by save_pretrained.")
-    with explained(name):
-        config = AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=trust_remote_code)
-        known = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING or "AutoModelForCausalLM" in getattr(config, "auto_map", ())
-        masked = any("MaskedLM" in architecture for architecture in config.architectures or ())
-        if not known or masked or config.is_encoder_decoder:
-            raise InputError(_NOT_CAUSAL.format(name))
-        with torch.device("meta"):
-            shell = AutoModelForCausalLM.from_config(config, trust_remote_code=trust_remote_code)
-    return description_of(shell)
-
-
-def description_of(model: Any) -> Description:
-    text, weights = model.config.get_text_config(), model.num_parameters()
-    tables = {
-        id(part.weight): part.weight.numel() for part in (model.get_input_embeddings(), model.get_output_embeddings())
-    }
-    return Description(weights, weights - sum(tables.values()), text.num_hidden_layers, text.hidden_size)
 
 
 def choose_dtype(dtype: str | torch.dtype | None) -> torch.dtype:
@@ -161,28 +128,3 @@ def choose_dtype(dtype: str | torch.dtype | None) -> torch.dtype:
     if name not in DTYPES:
         raise InputError(f"The dtype {name!r} is not supported. Choose {' or '.join(DTYPES)}.")
     return DTYPES[name]
-
-
-def require_memory(needed: int, device: torch.device, what: str, fix: str = "") -> None:
-    free = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else psutil.virtual_memory().available
-    if needed > free:
-        raise InputError(
-            f"{what} needs about {needed / 2**30:.1f} GiB on {device}, and {free / 2**30:.1f} is free. "
-            f"Use --dtype bfloat16, --device-map auto, a smaller model or another device.{fix}"
-        )
-
-
-def untrained_twin(lm: LanguageModel, seed: int) -> LanguageModel:
-    """The same architecture and tokenizer, with freshly drawn weights."""
-    # Drawn on the CPU, so that a seed gives the same control on every device.
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(seed)
-        network = type(lm.model)._from_config(copy.deepcopy(lm.model.config), dtype=lm.dtype)
-    # Placed like the model, except that it has no files to offload to.
-    places = {
-        part: "cpu" if at == "disk" else at for part, at in (getattr(lm.model, "hf_device_map", None) or {}).items()
-    }
-    network = dispatch_model(network, places) if len(set(places.values())) > 1 else network.to(lm.device)
-    twin = LanguageModel(network.eval(), lm.tokenizer, f"{lm.name} (untrained)")
-    twin._origin = lm._origin and replace(lm._origin, seed=seed)
-    return twin

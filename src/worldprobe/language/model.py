@@ -8,7 +8,7 @@ import torch
 from accelerate.utils import align_module_device
 from torch import Tensor, nn
 
-from worldprobe.errors import InputError
+from worldprobe.errors import InputError, as_list
 from worldprobe.language.blocks import Blocks
 from worldprobe.runs.files import digest
 
@@ -78,6 +78,14 @@ def check_layer(layer: Any, depth: int) -> int:
     if not hasattr(layer, "__index__") or not 0 <= int(layer) <= depth:
         raise InputError(f"There is no layer {layer!r}. Choose from 0 (the embeddings) to {depth} (the last block).")
     return int(layer)
+
+
+def checked_layers(layers: Any, depth: int) -> list[int]:
+    """One layer or several, in order and each once."""
+    chosen = sorted({check_layer(layer, depth) for layer in as_list(layers)})
+    if not chosen:
+        raise InputError(f"There are no layers to read. Choose from 0 to {depth}.")
+    return chosen
 
 
 def weight_of(module: nn.Module, name: str = "weight") -> Tensor:

@@ -1,4 +1,4 @@
-"""Why a model could not be fetched, and what to do about it."""
+"""Why a model could not be loaded, and what to do about it."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,6 +13,7 @@ from safetensors import SafetensorError
 
 from worldprobe.errors import InputError
 
+NOT_CAUSAL = "{} is not a causal language model. Choose one that predicts the next token, such as GPT-2 or Llama."
 _REFUSALS = (401, 403, 404)
 
 

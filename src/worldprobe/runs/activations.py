@@ -12,7 +12,8 @@ from safetensors.torch import save
 from torch import Tensor
 
 from worldprobe.errors import InputError
-from worldprobe.runs.files import read_versioned, write_json, write_whole
+from worldprobe.runs.files import write_whole
+from worldprobe.runs.records import read_versioned, write_json
 
 FORMAT = 1
 MANIFEST = "activations.json"

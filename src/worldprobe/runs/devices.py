@@ -1,11 +1,14 @@
-"""The device that a run computes on."""
+"""The device that a run computes on, and its memory."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import psutil
 import torch
 
 from worldprobe.errors import InputError
+
+_CPU = torch.device("cpu")
 
 
 def choose_device(device: str | torch.device | None) -> torch.device:
@@ -15,6 +18,14 @@ def choose_device(device: str | torch.device | None) -> torch.device:
     if str(device) not in present:
         raise InputError(f"There is no device {str(device)!r} here. Choose from: {', '.join(present)}.")
     return torch.device(device)
+
+
+def require_memory(needed: int, what: str, fix: str, device: torch.device = _CPU) -> None:
+    free = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else psutil.virtual_memory().available
+    if needed > free:
+        raise InputError(
+            f"{what} needs about {needed / 2**30:.1f} GiB of memory on {device}, and {free / 2**30:.1f} is free. {fix}"
+        )
 
 
 def is_out_of_memory(error: BaseException) -> bool:

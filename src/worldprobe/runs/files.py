@@ -5,10 +5,9 @@ import json
 import os
 import re
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 from filelock import FileLock, Timeout
 
@@ -34,28 +33,6 @@ def write_whole(path: Path, content: bytes) -> None:
             f"Could not write {path}: {error.strerror}. Make room there, then run the same command again; "
             "finished work is kept."
         ) from error
-
-
-def write_json(path: Path, content: Mapping[str, Any]) -> None:
-    write_whole(path, json.dumps(content, indent=2, allow_nan=False).encode() + b"\n")
-
-
-def read_versioned(path: Path, newest: int) -> dict[str, Any]:
-    """Read one of our JSON files, whose `format` must be one that this release knows."""
-    try:
-        content = json.loads(path.read_bytes())
-        content["format"] = int(content["format"])
-    except (OSError, ValueError, KeyError, TypeError) as error:
-        raise InputError(
-            f"{path} is missing, or worldprobe did not write it. Check the path, or choose another folder."
-        ) from error
-    return versioned(content, newest, path)
-
-
-def versioned(content: dict[str, Any], newest: int, path: Path) -> dict[str, Any]:
-    if (version := content["format"]) > newest:
-        raise InputError(f"{path} has format {version}, and this release reads up to {newest}. Upgrade worldprobe.")
-    return content
 
 
 def digest(*parts: object) -> str:

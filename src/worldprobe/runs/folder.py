@@ -2,26 +2,25 @@
 
 import json
 import os
-import platform
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
 from worldprobe.errors import InputError
-from worldprobe.runs.files import claim, read_versioned, write_json, write_whole
+from worldprobe.runs.files import claim, write_whole
 from worldprobe.runs.findings import WHOLE_NUMBERS, Findings
+from worldprobe.runs.records import library_versions, read_versioned, require_same, write_json
 from worldprobe.runs.spreadsheets import csv_bytes, read_csv
 
 FORMAT = 1
 RECORD = "run.json"
 SWEEP = "sweep.json"
 PREDICTIONS = "predictions.parquet"
-_LIBRARIES = ("worldprobe", "torch", "transformers", "numpy", "scipy", "scikit-learn", "pandas")
+_LIBRARIES = ("torch", "transformers", "numpy", "scipy", "scikit-learn", "pandas")
 
 
 @dataclass(frozen=True)
@@ -61,17 +60,11 @@ class RunFolder:
 
     def require_same(self, section: str, wanted: Mapping[str, Any]) -> None:
         """Refuse to go on if the folder's run has other values in this section of its record."""
-        if not self.record:
-            return
-        held = self.record.get(section, {})
-        changes = [
-            f"{name} is {held.get(name)}, not {value}" for name, value in wanted.items() if held.get(name) != value
-        ]
-        if changes:
-            raise InputError(f"{self.path} holds another run ({'; '.join(changes)}). Choose another folder with --out.")
+        if self.record:
+            require_same(self.path, self.record.get(section, {}), wanted)
 
     def begin(self, **sections: Any) -> None:
-        versions = {"python": platform.python_version()} | {name: version(name) for name in _LIBRARIES}
+        versions = library_versions(*_LIBRARIES)
         self.record = {"format": FORMAT, "verdicts": {}} | self.record | sections | {"versions": versions}
         write_json(self.path / RECORD, self.record)
 

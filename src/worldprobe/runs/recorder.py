@@ -9,7 +9,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from worldprobe.errors import InputError, require_known
+from worldprobe.errors import InputError, as_list, require_known
 
 _POOLS: dict[str, Callable[[Tensor], Tensor]] = {
     "flatten": lambda output: output,
@@ -31,7 +31,7 @@ class Recorder(Mapping[str, Tensor]):
         self, module: nn.Module, names: Iterable[str] | str, pool: str | Callable[[Any], Tensor] = "flatten"
     ) -> None:
         parts = dict(module.named_modules(remove_duplicate=False))
-        self._rows: dict[str, list[Tensor]] = {name: [] for name in ([names] if isinstance(names, str) else names)}
+        self._rows: dict[str, list[Tensor]] = {name: [] for name in as_list(names)}
         for name in self._rows:
             require_known("submodule", name, parts)
         if isinstance(pool, str):

@@ -48,6 +48,11 @@ def matmul_rate(device: torch.device, dtype: torch.dtype, size: int = 512) -> fl
     return 2 * len(square) ** 3 / min(times)
 
 
+def ridge_memory(width: int) -> int:
+    """A decomposition holds four float64 matrices."""
+    return 32 * width**2
+
+
 def distinct_words(texts: Iterable[str]) -> int:
     """The nodes of a prefix tree of words, which needs no tokenizer."""
     ordered = sorted({tuple(text.split()) for text in texts})

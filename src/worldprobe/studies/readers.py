@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from worldprobe.language.capture import Capture
-from worldprobe.language.loading import untrained_twin
 from worldprobe.language.model import LanguageModel, fingerprint, weight_of
 from worldprobe.language.tokens import encode
+from worldprobe.language.untrained import untrained_twin
 from worldprobe.runs.activations import Activations
 from worldprobe.runs.files import digest
 

@@ -9,6 +9,8 @@ from worldprobe.studies.notes import finite
 
 TAIL = 0.01
 FEWEST_OBJECTS = 20
+# For an agent and for a table, in R² or accuracy: above a floor, the most that an MLP may add, and ahead of a rival.
+READABLE, MLP_MAY_ADD, LEAD = 0.05, 0.05, 0.02
 
 
 @dataclass(frozen=True)

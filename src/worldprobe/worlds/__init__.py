@@ -1,1 +1,3 @@
 """Text with known truth: relations, sentences, questions and scenes."""
+
+SPLITS = ("train", "validation", "test")

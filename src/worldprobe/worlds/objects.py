@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from worldprobe.errors import InputError
 from worldprobe.worlds.relations import Pair, World
 
-SPLITS = ("train", "validation", "test")
 _FEWEST_HELD_OUT = 3
 _MOST_SHARES = (0.2, 0.4)  # Of the objects, for validation and for the test.
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from worldprobe.dreamer.environments.interface import Environment
 from worldprobe.dreamer.environments.recall import Recall
-from worldprobe.errors import InputError
+from worldprobe.errors import InputError, require_known
 
 
 def _crafter() -> Environment:
@@ -21,6 +21,5 @@ ENVIRONMENTS: dict[str, Callable[[], Environment]] = {"crafter": _crafter, "reca
 
 
 def make_environment(name: str) -> Environment:
-    if name not in ENVIRONMENTS:
-        raise InputError(f"There is no environment {name!r}. Choose from: {', '.join(ENVIRONMENTS)}.")
+    require_known("environment", name, ENVIRONMENTS)
     return ENVIRONMENTS[name]()

@@ -55,9 +55,8 @@ def agent_contents(run: Run) -> Contents:
         )
     present = source.rows.distinct("condition")
     key = [series for name, series in CONDITIONS.items() if name in present]
-    key += [*MLPS.values()] * ("history" in run.record["experiments"]) + [*PAPER] * (
-        "paper" in run.record["experiments"]
-    )
+    key += [*MLPS.values()] * ("history" in run.record["experiments"])
+    key += [*PAPER] * ("paper" in run.record["experiments"])
     name = run.record["model"]["name"]
     subject = f"DreamerV3, {(PurePath(name).name or name) if name else 'the agent in the package'}"
     question = "Does it hold a linear model of space and time?"

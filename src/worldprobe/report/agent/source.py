@@ -6,6 +6,7 @@ from typing import Any
 from worldprobe.report.blocks import View
 from worldprobe.report.facets import Facet
 from worldprobe.report.rows import Rows
+from worldprobe.report.source import RunSource
 from worldprobe.report.styles import BLUE, BROWN, GREEN, GREY, INDIGO, ORANGE, PINK, RED, SKY, SLATE, Scale, Series
 from worldprobe.runs.folder import Run
 
@@ -41,17 +42,10 @@ TARGETS = {"position": "Position", "time": "Time in the episode"}
 R2 = Scale(3)
 
 
-class Source:
+class Source(RunSource):
     def __init__(self, run: Run) -> None:
-        self.record, self._exhibits = run.record, run.exhibits
-        self.rows = Rows.of(run.measurements)
+        super().__init__(run)
         self.steps: list[int] = run.record["model"]["steps"]
-
-    def measured(self, experiment: str, **labels: Any) -> Rows:
-        return self.rows.where(experiment=experiment, **labels)
-
-    def exhibit(self, name: str, **labels: Any) -> Rows:
-        return Rows.of(self._exhibits.get(name)).where(**labels)
 
     def by_step(self, rows: Rows, view: Callable[[Rows], View], choice: str | None = None) -> list[View]:
         """A view for each checkpoint."""

@@ -22,12 +22,11 @@ def _curves_section(lineup: Lineup) -> Section:
     for condition, choice in _CHOICES.items():
         lines: dict[str, dict[float, dict[Series, Mark]]] = defaultdict(lambda: defaultdict(dict))
         for entrant, courses in every.items():
+            series = replace(entrant.series, dash="solid" if condition == "model" else "dash")
             for title, course in courses.items():
                 for at, rows in course.items():
                     if mark := rows.where(condition=condition).mark():
-                        lines[title][at][replace(entrant.series, dash="solid" if condition == "model" else "dash")] = (
-                            mark
-                        )
+                        lines[title][at][series] = mark
         facets = [Facet(title, Scale(3), dict(sorted(own.items()))) for title, own in lines.items()]
         views.append(View(curves(facets, across), [table("The numbers", facets, across)], choice=choice))
     reading = "Each curve is one run, on its own test rows."

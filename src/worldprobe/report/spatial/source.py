@@ -9,6 +9,7 @@ from worldprobe.report.blocks import View
 from worldprobe.report.charts import dots
 from worldprobe.report.facets import Facet, table
 from worldprobe.report.rows import Mark, Record, Rows
+from worldprobe.report.source import RunSource
 from worldprobe.report.styles import BLUE, BROWN, GREEN, GREY, INDIGO, ORANGE, PINK, RED, SKY, SLATE, Scale, Series
 from worldprobe.runs.folder import Run
 
@@ -52,10 +53,9 @@ Published = Mapping[Series, Mapping[str, Mark]]
 """For each of the paper's models and layers, its number for some of a facet's lines."""
 
 
-class Source:
+class Source(RunSource):
     def __init__(self, run: Run) -> None:
-        self._run = run
-        self.rows = Rows.of(run.measurements)
+        super().__init__(run)
         self.layers: list[int] = sorted(run.record["settings"]["layers"])
         self.depth: int = run.record["model"]["depth"]
         self.phrases: dict[str, dict[str, str]] = run.record["phrases"]
@@ -72,12 +72,6 @@ class Source:
     def if_papers(self, shown: T) -> T | None:
         """The paper's numbers and remarks belong beside its own world only."""
         return shown if self.world["is_papers"] else None
-
-    def measured(self, experiment: str, **labels: Any) -> Rows:
-        return self.rows.where(experiment=experiment, **labels)
-
-    def exhibit(self, name: str, **labels: Any) -> Rows:
-        return Rows.of(self._run.exhibits.get(name)).where(**labels)
 
     def by_layer(self, rows: Rows, view: Callable[[Rows, int], View], choice: str | None = None) -> list[View]:
         """A view of each layer's rows."""

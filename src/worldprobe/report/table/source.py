@@ -1,10 +1,12 @@
 """A table run as the sections see it, and the look of its probes."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from worldprobe.report.facets import Facet
 from worldprobe.report.rows import Mark, Rows
+from worldprobe.report.source import RunSource
 from worldprobe.report.styles import BLUE, GREEN, GREY, ORANGE, SKY, Scale, Series
 from worldprobe.runs.folder import Run
 
@@ -21,16 +23,12 @@ PROBES = {
 }
 
 
-class Source:
+class Source(RunSource):
     def __init__(self, run: Run) -> None:
-        self.record, self._exhibits = run.record, run.exhibits
-        self.rows = Rows.of(run.measurements.astype({"site": str}))
+        super().__init__(replace(run, measurements=run.measurements.astype({"site": str})))
         self.targets: list[dict[str, Any]] = run.record["table"]["targets"]
         self.sites: list[int | str] = run.record["settings"]["layers"]
-        self.decoded = self.rows.where(experiment="decode")
-
-    def exhibit(self, name: str, **labels: Any) -> Rows:
-        return Rows.of(self._exhibits.get(name)).where(**labels)
+        self.decoded = self.measured("decode")
 
     def chosen_sites(self, target: str) -> dict[tuple[str, str], str]:
         return {(one["condition"], one["probe"]): one["site"] for one in self.exhibit("chosen", target=target)}

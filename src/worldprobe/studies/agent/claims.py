@@ -9,9 +9,8 @@ from worldprobe.studies.agent.history import best_site
 from worldprobe.studies.agent.splits import Reading
 from worldprobe.studies.agent.steering import Nightfall
 from worldprobe.studies.agent.study import Study
-from worldprobe.studies.verdicts import FEWEST_OBJECTS, Comparison, Evidence
+from worldprobe.studies.verdicts import FEWEST_OBJECTS, LEAD, MLP_MAY_ADD, READABLE, Comparison, Evidence
 
-_READABLE, _MLP_MAY_ADD, _LEAD = 0.05, 0.05, 0.02
 _DARKENING, _EXTRA_ERROR = 0.1, 0.01
 
 
@@ -25,7 +24,7 @@ def _readable(study: Study, target: str, site: str) -> list[Comparison]:
     floors: dict[str, Estimate | float] = {"a constant": 0, "shuffled episodes": readings[f"shuffled {target}"].r2()}
     if target == "position":
         floors["the step number alone"] = study.baselines["step"][target].r2()
-    return [Comparison(f"{name}, in R²", score - floor, _READABLE) for name, floor in floors.items()]
+    return [Comparison(f"{name}, in R²", score - floor, READABLE) for name, floor in floors.items()]
 
 
 def _presuming(study: Study, target: str, site: str, comparisons: list[Comparison], finding: str) -> Evidence:
@@ -51,13 +50,13 @@ def linear(study: Study, target: str) -> Evidence:
     site, score = _best(study, target)
     mlp = _chosen(study.mlp(study.model, one, target) for one in study.model.sites)
     finding = f"Ridge reaches R² {score.value:z.2f} and the MLP {mlp.value:z.2f}, each at its best site"
-    return _presuming(study, target, site, [Comparison("the MLP", score - mlp, -_MLP_MAY_ADD)], finding)
+    return _presuming(study, target, site, [Comparison("the MLP", score - mlp, -MLP_MAY_ADD)], finding)
 
 
 def _ahead_of(study: Study, target: str, rivals: dict[str, Estimate]) -> Evidence:
     site, score = _best(study, target)
     others = " and ".join(f"{rival.value:z.2f} for {name}" for name, rival in rivals.items())
-    comparisons = [Comparison(name, score - rival, _LEAD) for name, rival in rivals.items()]
+    comparisons = [Comparison(name, score - rival, LEAD) for name, rival in rivals.items()]
     return _presuming(study, target, site, comparisons, f"R² is {score.value:z.2f} at {site}, against {others}")
 
 

@@ -1,65 +1,38 @@
 """Running the agent study into a folder: checks, then the recording, then whichever experiments are not finished."""
 
 import logging
-import math
 import time
 from collections.abc import Sequence
 from dataclasses import asdict
 from functools import lru_cache, partial
 from pathlib import Path
 
-import psutil
 import torch
 
-from worldprobe.dreamer.agent import Agent, new_agent, weight_shapes
+from worldprobe.dreamer.agent import Agent, count_weights, new_agent
 from worldprobe.dreamer.checkpoints import load_checkpoint
 from worldprobe.dreamer.distributions import stream, stream_seed
 from worldprobe.dreamer.episodes import Episodes, record
 from worldprobe.dreamer.inference import site_widths
 from worldprobe.dreamer.playing import AgentPolicy, wandering_policy
 from worldprobe.dreamer.recording import Recording
-from worldprobe.errors import InputError
+from worldprobe.runs.devices import require_memory
 from worldprobe.runs.files import digest
 from worldprobe.runs.folder import RunFolder
+from worldprobe.studies.agent.costs import agent_costs
 from worldprobe.studies.agent.experiments import CLAIMS, EXPERIMENTS, run_experiment
 from worldprobe.studies.agent.presets import PRESETS, Settings
 from worldprobe.studies.agent.source import Source, file_key
 from worldprobe.studies.agent.study import Study
-from worldprobe.studies.agent.subjects import POOLED, Subjects
+from worldprobe.studies.agent.subjects import Subjects
 from worldprobe.studies.agent.targets import MOVE_ACTIONS
-from worldprobe.studies.costs import Costs
 from worldprobe.studies.running import code_key, run_unfinished
 from worldprobe.studies.verdicts import not_run
+from worldprobe.worlds import SPLITS
 
 log = logging.getLogger("worldprobe")
 
-_USUAL_STEPS = 200
-# For the estimate: what a step costs, in matmul operations that would take as long.
-_PLAYING_COST, _PASS_COST, _RIDGE_COST, _MLP_COST = 1e8, 10, 8, 40_000
 _FEWEST_KEPT_FRAMES = 100
-
-
-def _require_room(
-    source: Source, settings: Settings, experiments: Sequence[str], folder: Path, device: torch.device
-) -> None:
-    widths, agents = site_widths(source.shape).values(), len(source.snapshots)
-    weights = 4 * sum(map(math.prod, weight_shapes(source.shape).values()))
-    # A decomposition holds four float64 matrices.
-    memory, free = 2 * weights + 32 * max(widths) ** 2 + 2**30, psutil.virtual_memory().available
-    if memory > free:
-        raise InputError(
-            f"This study needs about {memory / 2**30:.1f} GiB of memory, and {free / 2**30:.1f} is free. "
-            "Free some, or give a smaller agent."
-        )
-    captures = (agents + 1) * (list(experiments) != ["paper"]) + agents * ("protocols" in experiments)
-    step_bytes = 3 * 64 * 64 + 4 * (3 * POOLED**2 + captures * sum(widths))
-    lone_bytes = PRESETS[settings.preset].lone_frames * 4 * (agents + 1) * sum(widths)
-    steps = settings.episodes * _USUAL_STEPS
-    probing = sum(_RIDGE_COST * width**2 + _MLP_COST * width for width in widths)
-    operations = steps * (_PLAYING_COST + captures * (_PASS_COST * weights + probing))
-    costs = Costs(operations, memory, steps * step_bytes + lone_bytes)
-    costs.require_disk(folder, ", or lower --episodes or --checkpoints")
-    costs.tell(device)
 
 
 def _lone_frames(source: Source, episodes: Episodes, settings: Settings) -> tuple[Recording, str]:
@@ -81,9 +54,12 @@ def run_study(
     folder.require_study("agent")
     folder.require_same("settings", asdict(settings))
     folder.require_same("model", identity)
-    _require_room(source, settings, experiments, folder.path, device)
+    costs = agent_costs(source, settings, experiments)
+    require_memory(costs.memory, "This study", "Free some, or give a smaller agent.")
+    costs.require_disk(folder.path, ", or lower --episodes or --checkpoints")
+    costs.tell(device)
     model = {"name": source.given, "updates": source.snapshots[-1].updates, "widths": site_widths(source.shape)}
-    model["parameters"] = sum(map(math.prod, weight_shapes(source.shape).values()))
+    model["parameters"] = count_weights(source.shape)
     folder.begin(
         study="agent", settings=asdict(settings), seed=settings.seed, model=model | identity, device=device.type
     )
@@ -112,7 +88,7 @@ def run_study(
         settings.seed,
         PRESETS[settings.preset].draws,
     )
-    split = {name: study.split.episodes[getattr(study.split, name)] for name in ("train", "validation", "test")}
+    split = {name: study.split.episodes[getattr(study.split, name)] for name in SPLITS}
     folder.begin(
         frames={"steps": len(episodes.rows), "lone": len(lone.rows), "lone_from": origin},
         episodes={name: members.unique().tolist() for name, members in split.items()},

@@ -10,7 +10,7 @@ from worldprobe.analysis.jackknife import Estimate
 from worldprobe.analysis.readout import Readout, classify
 from worldprobe.studies.notes import Notes
 from worldprobe.studies.spatial.answers import ask
-from worldprobe.studies.spatial.probes import best_layer
+from worldprobe.studies.spatial.probes import accuracy_of, at_best_layer
 from worldprobe.studies.spatial.study import Condition, Reading, Study, codes, flags, per_layer, read
 from worldprobe.studies.verdicts import Comparison, Evidence
 
@@ -28,18 +28,10 @@ def side_probe(study: Study, condition: Condition, layer: int) -> Readout:
     return classify(reading.states(layer), side_codes(reading, condition), reading.train, reading.validation)
 
 
-def _accuracy(study: Study, condition: Condition, layer: int) -> Estimate:
-    reading = read(study, condition, "questions")
-    right = side_probe(study, condition, layer).labels == side_codes(reading, condition)
-    return reading.jackknife.rate(right[reading.test])
-
-
 def best_accuracy(study: Study, condition: Condition) -> tuple[int, Estimate]:
-    """The layer that validation objects choose, and its accuracy on test objects."""
     reading = read(study, condition, "questions")
     probe = partial(side_probe, study, condition)
-    layer = best_layer(study.every_layer, probe, side_codes(reading, condition), reading.validation)
-    return layer, _accuracy(study, condition, layer)
+    return at_best_layer(study.every_layer, probe, reading, side_codes(reading, condition))
 
 
 def _transfer(study: Study, condition: Condition, layer: int, notes: Notes) -> None:
@@ -92,8 +84,9 @@ def run(study: Study, notes: Notes) -> None:
         test_rows, sides = reading.rows[reading.test.numpy()], side_codes(reading, condition)
         for layer in study.every_layer:
             here = notes.under(condition=condition.name, site=layer, probe="ridge")
-            here.add("accuracy", _accuracy(study, condition, layer), variant="layers")
-            _by_role(test_rows, (side_probe(study, condition, layer).labels == sides)[reading.test], reading, here)
+            readout = side_probe(study, condition, layer)
+            here.add("accuracy", accuracy_of(readout, reading, sides), variant="layers")
+            _by_role(test_rows, (readout.labels == sides)[reading.test], reading, here)
         best, _ = best_accuracy(study, condition)
         notes.exhibit("best_layers", condition=condition.name, site=best)
         for layer in sorted({*study.layers, best}):

@@ -7,8 +7,8 @@ from functools import cached_property, partial
 import pandas as pd
 
 from worldprobe.studies.spatial.presets import Grid, Preset
-from worldprobe.worlds import questions, scenes, sentences
-from worldprobe.worlds.objects import SPLITS, draw_pairs, split_objects
+from worldprobe.worlds import SPLITS, questions, scenes, sentences
+from worldprobe.worlds.objects import draw_pairs, split_objects
 from worldprobe.worlds.relations import Pair, World
 
 

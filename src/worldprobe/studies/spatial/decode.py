@@ -10,7 +10,7 @@ from worldprobe.analysis.ridge import RidgeProbe, fit_least_squares
 from worldprobe.analysis.trained import MLPProbe, fit_mlp
 from worldprobe.studies.notes import Notes
 from worldprobe.studies.spatial.probes import (
-    best_layer,
+    at_best_layer,
     code_probe,
     code_split,
     paper_probe,
@@ -83,11 +83,9 @@ def run(study: Study, notes: Notes) -> None:
 
 
 def best_accuracy(study: Study, condition: Condition) -> tuple[int, Estimate]:
-    """The layer that validation objects choose, and its accuracy on test objects."""
     reading = statements(study, condition)
-    labels = relation_codes(reading, condition)
-    layer = best_layer(study.every_layer, partial(ridge_probe, study, condition), labels, reading.validation)
-    return layer, reading.jackknife.rate((ridge_probe(study, condition, layer).labels == labels)[reading.test])
+    probe = partial(ridge_probe, study, condition)
+    return at_best_layer(study.every_layer, probe, reading, relation_codes(reading, condition))
 
 
 def decodable(study: Study) -> Evidence:

@@ -74,6 +74,10 @@ CLAIMS = {
 }
 
 
+def tables_of(experiments: Sequence[str]) -> list[str]:
+    return sorted({table for name in experiments for table in EXPERIMENTS[name].tables})
+
+
 def lack(world: World, name: str) -> str | None:
     """What an experiment or a claim needs, that the world does not have."""
     name, wants_antonyms = CLAIMS[name].experiment if name in CLAIMS else name, name == "specific"

@@ -12,10 +12,8 @@ def _locate(study: Study, condition: Condition, layer: int, dimensions: int, not
     names, subspace = condition.world.names[: 2 * dimensions], paper_subspace(study, condition, layer, dimensions)
     means = {}
     for mention in ("first", "second", "first mention"):
-        reading, here = (
-            read(study, condition, "mentions").where(read=mention, relation=names),
-            notes.under(tokens=mention),
-        )
+        reading = read(study, condition, "mentions").where(read=mention, relation=names)
+        here = notes.under(tokens=mention)
         states, stated, jackknife = reading.states(layer), relation_codes(reading, condition), reading.jackknife
         # The second object is on the side opposite to the stated one.
         sides = stated ^ 1 if mention == "second" else stated

@@ -1,6 +1,9 @@
-"""How much text each experiment gets."""
+"""How much text each experiment gets, and what makes one run another."""
 
+import os
+import shlex
 from dataclasses import dataclass
+from pathlib import Path
 from typing import NamedTuple
 
 
@@ -65,6 +68,29 @@ PRESETS = {
 }
 
 _PAPER_LAYERS, _PAPER_DEPTH = (8, 16, 24), 28
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The experiments are not among them: more can be added to a run later."""
+
+    model: str
+    revision: str | None
+    preset: str
+    seed: int
+    layers: list[int]
+    dtype: str
+    controls: bool
+    relations: str
+
+    def command(self, experiment: str, out: Path | None, controls: bool) -> str:
+        words = ["worldprobe", "spatial", "--model", self.model, "--preset", self.preset, "--seed", str(self.seed)]
+        words += ["--layers", ",".join(map(str, self.layers)), "--experiments", experiment]
+        words += ["--relations", self.relations] if self.relations != "space" else []
+        words += ["--revision", self.revision] if self.revision else []
+        words += ["--dtype", self.dtype] if self.dtype != "float32" else []
+        words += [] if controls else ["--no-controls"]
+        return shlex.join(words + (["--out", os.fspath(out)] if out else []))
 
 
 def default_layers(depth: int) -> list[int]:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from worldprobe.analysis.geometry import principal_components, unit
+from worldprobe.analysis.jackknife import Estimate
 from worldprobe.analysis.readout import Readout, classify
 from worldprobe.analysis.trained import SoftmaxProbe, fit_softmax
 from worldprobe.studies.spatial.study import Condition, Reading, Study, codes, per_layer, read, remembered
@@ -75,10 +76,17 @@ def paper_subspace(study: Study, condition: Condition, layer: int, dimensions: i
     return Subspace.of(paper_probe(study, condition, layer).weights.T, dimensions)
 
 
-def best_layer(layers: Iterable[int], readout: Callable[[int], Readout], labels: Tensor, validation: Tensor) -> int:
-    """The most accurate on the validation rows, and among equals the one with the least error."""
+def accuracy_of(readout: Readout, reading: Reading, labels: Tensor) -> Estimate:
+    return reading.jackknife.rate((readout.labels == labels)[reading.test])
+
+
+def at_best_layer(
+    layers: Iterable[int], readout: Callable[[int], Readout], reading: Reading, labels: Tensor
+) -> tuple[int, Estimate]:
+    """The layer that is most accurate on validation objects, or among equals errs least, and its test accuracy."""
 
     def merit(layer: int) -> tuple[int, float]:
-        return int((readout(layer).labels == labels)[validation].sum()), -readout(layer).validation_error
+        return int((readout(layer).labels == labels)[reading.validation].sum()), -readout(layer).validation_error
 
-    return max(layers, key=merit)
+    layer = max(layers, key=merit)
+    return layer, accuracy_of(readout(layer), reading, labels)

@@ -4,14 +4,13 @@ from typing import Any
 
 from worldprobe.analysis.jackknife import Estimate
 from worldprobe.studies.table.questions import Question
-from worldprobe.studies.verdicts import Comparison, Evidence, judge, not_run
+from worldprobe.studies.verdicts import LEAD, MLP_MAY_ADD, READABLE, Comparison, Evidence, judge, not_run
 
 _STATEMENTS = {
     "decodable": "A linear probe reads {} on held-out rows.",
     "linear": "An MLP reads {} little better than a linear probe.",
     "learned": "Reading {} takes a trained network.",
 }
-_READABLE, _MLP_MAY_ADD, _LEAD = 0.05, 0.05, 0.02
 _RIVALS = {"untrained": "the untrained network", "embeddings": "the input embeddings alone"}
 _METRICS = {"accuracy": "an accuracy of", "r2": "R²", "skill": "a skill of"}
 
@@ -27,9 +26,9 @@ def _evidence(question: Question) -> dict[str, Evidence]:
     if question.has("shuffled"):
         floors["shuffled labels"] = question.score("shuffled")
     rivals = {words: question.score(name) for name, words in _RIVALS.items() if question.has(name)}
-    readable = [Comparison(name, score - floor, _READABLE) for name, floor in floors.items()]
+    readable = [Comparison(name, score - floor, READABLE) for name, floor in floors.items()]
     if question.headline == "r2":  # Where the sides differ, the training mean scores far below 0.
-        readable[0] = Comparison("an R² of 0", score, _READABLE)
+        readable[0] = Comparison("an R² of 0", score, READABLE)
 
     def found(others: dict[str, Estimate], presumes: bool = True) -> str:
         against = " and ".join(f"{other.value:z.2f} for {name}" for name, other in others.items())
@@ -40,11 +39,11 @@ def _evidence(question: Question) -> dict[str, Evidence]:
     evidence = {
         "decodable": Evidence(readable, found(floors, presumes=False), site),
         "linear": Evidence(
-            [Comparison("the MLP", score - mlp, -_MLP_MAY_ADD), *readable], found({"the MLP": mlp}), site
+            [Comparison("the MLP", score - mlp, -MLP_MAY_ADD), *readable], found({"the MLP": mlp}), site
         ),
     }
     if rivals:
-        leads = [Comparison(name, score - rival, _LEAD) for name, rival in rivals.items()]
+        leads = [Comparison(name, score - rival, LEAD) for name, rival in rivals.items()]
         evidence["learned"] = Evidence(leads + readable, found(rivals), site)
     return evidence
 

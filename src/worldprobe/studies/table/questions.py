@@ -12,7 +12,8 @@ from worldprobe.analysis.globe import kilometres
 from worldprobe.analysis.jackknife import Estimate, Jackknife
 from worldprobe.analysis.ridge import RidgeProbe
 from worldprobe.studies.table.coding import Coding
-from worldprobe.worlds.table.dataset import SIDES, Dataset
+from worldprobe.worlds import SPLITS
+from worldprobe.worlds.table.dataset import Dataset
 from worldprobe.worlds.table.targets import Target
 
 _MOST_REPLICATES = 100
@@ -41,7 +42,7 @@ class Question:
 
     def __init__(self, dataset: Dataset, target: Target, seed: int, is_block: bool) -> None:
         self.name, self.is_block, self._seed = target.name, is_block, seed
-        self.train, self.validation, self.test = (torch.from_numpy(dataset.side(side, target)) for side in SIDES)
+        self.train, self.validation, self.test = (torch.from_numpy(dataset.side(side, target)) for side in SPLITS)
         self.coding = Coding.of(target, self.train.numpy())
         self.values = torch.from_numpy(target.values)
         self.goal = self.coding.encode(self.values)

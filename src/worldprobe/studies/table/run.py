@@ -3,23 +3,18 @@
 from dataclasses import asdict
 from typing import Any
 
-from worldprobe.language.loading import Description
 from worldprobe.runs.files import digest, write_whole
 from worldprobe.runs.findings import Findings
 from worldprobe.runs.folder import PREDICTIONS, RunFolder
 from worldprobe.runs.spreadsheets import csv_bytes
-from worldprobe.studies.costs import Costs, distinct_words
 from worldprobe.studies.running import code_key, run_unfinished
 from worldprobe.studies.table.measure import measure
 from worldprobe.studies.table.predictions import prediction_table
-from worldprobe.studies.table.presets import PRESETS, Settings
+from worldprobe.studies.table.presets import Settings
 from worldprobe.studies.table.saved import FILE, Saved
 from worldprobe.studies.table.subjects import Subject
 from worldprobe.worlds.table.dataset import Dataset
 from worldprobe.worlds.table.splits import Splitting
-
-# For the estimate. Names are rare words, and the probes' costs are in matmul operations that would take as long.
-_TOKENS_A_WORD, _RIDGE_COST, _MLP_COST = 2.2, 8, 20_000
 
 
 def table_identity(dataset: Dataset) -> dict[str, str]:
@@ -27,15 +22,6 @@ def table_identity(dataset: Dataset) -> dict[str, str]:
     content = [dataset.rows.filter(["text", "start", "end"]).to_numpy().tolist()]
     content += [[target.name, target.kind, target.classes, target.values.tolist()] for target in dataset.targets]
     return {"content": digest(content), "sides": digest(dataset.rows[["split", "unit"]].to_numpy().tolist())}
-
-
-def table_costs(dataset: Dataset, settings: Settings, shape: Description, memory: int) -> Costs:
-    texts, layers, copies = dataset.rows.loc[dataset.readable, "text"], settings.layers, 1 + settings.controls
-    tokens = _TOKENS_A_WORD * distinct_words(texts)
-    reading = 2 * shape.block_weights * max(map(int, layers)) / shape.depth * tokens * copies
-    mlps = len(dataset.targets) * len(PRESETS[settings.preset].decays)
-    probing = len(layers) * len(texts) * shape.width * (_RIDGE_COST * shape.width * copies + _MLP_COST * mlps)
-    return Costs(reading + probing, memory + 2**30, 4 * len(texts) * shape.width * len(layers) * copies)
 
 
 def _table_record(dataset: Dataset, settings: Settings) -> dict[str, Any]:

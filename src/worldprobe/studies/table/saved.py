@@ -1,24 +1,20 @@
 """The chosen probes as one file, and what they predict."""
 
-import json
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import save
 from torch import Tensor
 
 from worldprobe.analysis.ridge import RidgeProbe
 from worldprobe.analysis.streaming import in_order
 from worldprobe.errors import InputError
 from worldprobe.runs.activations import Activations, Site
-from worldprobe.runs.files import versioned, write_whole
+from worldprobe.runs.tensors import open_tensors, write_tensors
 from worldprobe.studies.table.coding import Coding
 
-FORMAT = 1
 FILE = "probe.safetensors"
 
 
@@ -53,24 +49,20 @@ class Saved:
     def save(self, path: Path) -> None:
         targets = [asdict(one.coding) | {"site": one.site, "alpha": one.ridge.alpha} for one in self.probes]
         tensors = {
-            f"{number}/{part}": getattr(one.ridge, part).contiguous()
+            f"{number}/{part}": getattr(one.ridge, part)
             for number, one in enumerate(self.probes)
             for part in ("weights", "bias")
         }
-        record = {"format": FORMAT, "kind": "probe", "targets": targets, "source": self.source}
-        write_whole(path, save(tensors, metadata={"worldprobe": json.dumps(record)}))
+        write_tensors(path, "probe", tensors, targets=targets, source=self.source)
 
     @classmethod
     def load(cls, path: Path) -> "Saved":
-        try:
-            with safe_open(path, framework="pt") as file:
-                record, probes = versioned(json.loads(file.metadata()["worldprobe"]), FORMAT, path), []
-                for number, target in enumerate(record["targets"]):
-                    site, alpha = target.pop("site"), target.pop("alpha")
-                    ridge = RidgeProbe(file.get_tensor(f"{number}/weights"), file.get_tensor(f"{number}/bias"), alpha)
-                    probes.append(Chosen(Coding(**target), site, ridge))
-        except (OSError, SafetensorError, KeyError, TypeError) as error:
-            raise InputError(
-                f"{path} is not a saved probe. Give the folder of a finished `worldprobe probe`."
-            ) from error
-        return cls(probes, record["source"])
+        if not path.is_file():
+            raise InputError(f"{path} is not a saved probe. Give the folder of a finished `worldprobe probe`.")
+        with open_tensors(path, "probe") as stored:
+            probes = []
+            for number, target in enumerate(stored.record["targets"]):
+                site, alpha = target.pop("site"), target.pop("alpha")
+                ridge = RidgeProbe(stored[f"{number}/weights"], stored[f"{number}/bias"], alpha)
+                probes.append(Chosen(Coding(**target), site, ridge))
+            return cls(probes, stored.record["source"])

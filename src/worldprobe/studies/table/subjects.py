@@ -1,17 +1,14 @@
-"""Where a table's activations come from: a language model and its controls, or the user's arrays."""
+"""Where a table's activations come from: their common form, and a language model with its controls."""
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import pandas as pd
-import torch
-
 from worldprobe.errors import InputError
 from worldprobe.language.model import LanguageModel
 from worldprobe.language.neurons import Neurons, neuron_weights
 from worldprobe.language.tokens import encode
-from worldprobe.runs.activations import Activations, Blocks, Site, in_memory
+from worldprobe.runs.activations import Activations, in_memory
 from worldprobe.studies.readers import LanguageReader, bag_of_embeddings
 from worldprobe.studies.table.presets import READINGS, Settings
 from worldprobe.worlds.table.dataset import Dataset
@@ -50,15 +47,3 @@ def language_subject(reader: LanguageReader, dataset: Dataset, settings: Setting
         conditions["untrained"] = lambda: reader.untrained(settings.seed).capture("untrained-table", *how)
         conditions["embeddings"] = lambda: in_memory(rows, {0: bag_of_embeddings(reader.lm, rows)}, "bag")
     return Subject(conditions, reader.record, reader.identity, reader.lm.device.type, lambda: neuron_weights(reader.lm))
-
-
-def readable_part(activations: Activations, sites: list[Site], dataset: Dataset) -> Activations:
-    kept = torch.from_numpy(dataset.readable.copy())
-    renumbered = kept.cumsum(dim=0) - 1
-
-    def read(site: Site) -> Blocks:
-        for numbers, block in activations.blocks(site):
-            if (chosen := kept[numbers]).any():
-                yield renumbered[numbers[chosen]], block[chosen]
-
-    return Activations(pd.DataFrame(index=range(int(kept.sum()))), sites, read, activations.method)

@@ -8,12 +8,12 @@ import numpy as np
 import pandas as pd
 
 from worldprobe.errors import InputError
+from worldprobe.worlds import SPLITS
 from worldprobe.worlds.table.prompts import Prompting
 from worldprobe.worlds.table.sheet import Sheet, folded
 from worldprobe.worlds.table.splits import Splitting, same_numbers
 from worldprobe.worlds.table.targets import Spelling, Target, read_targets
 
-SIDES = ("train", "validation", "test")
 _FEWEST_ROWS = {"train": 4, "validation": 1, "test": 2}
 _TOTALS = ("total", "totals", "grand total", "sum")
 
@@ -22,7 +22,7 @@ _TOTALS = ("total", "totals", "grand total", "sum")
 class Dataset:
     """`rows` has `row` (from 1, in the table), `split`, `unit` and, given text, `name`, `text`, `start` and `end`.
 
-    `split` is one of SIDES, or says why the row is in none. `notes` are for the user.
+    `split` is one of SPLITS, or says why the row is in none. `notes` are for the user.
     """
 
     name: str
@@ -65,7 +65,7 @@ def _seen_later(texts: np.ndarray, sides: np.ndarray) -> np.ndarray:
 
 def count_leaks(texts: np.ndarray, sides: np.ndarray) -> int:
     """The test rows whose text, as a number, a probe has been fitted on."""
-    return int(np.isin(texts[sides == "test"], texts[np.isin(sides, SIDES[:2])]).sum())
+    return int(np.isin(texts[sides == "test"], texts[np.isin(sides, SPLITS[:2])]).sum())
 
 
 def make_dataset(
@@ -144,9 +144,9 @@ def _warnings(sheet: Sheet, targets: Sequence[Target], prompting: Prompting, spl
 
 
 def _require_enough(dataset: Dataset, target: Target, how: str) -> None:
-    counts = {side: int(dataset.side(side, target).sum()) for side in SIDES}
-    if any(counts[side] < _FEWEST_ROWS[side] for side in SIDES):
-        found, needed = (", ".join(f"{one[side]} {side}" for side in SIDES) for one in (counts, _FEWEST_ROWS))
+    counts = {side: int(dataset.side(side, target).sum()) for side in SPLITS}
+    if any(counts[side] < _FEWEST_ROWS[side] for side in SPLITS):
+        found, needed = (", ".join(f"{one[side]} {side}" for side in SPLITS) for one in (counts, _FEWEST_ROWS))
         raise InputError(
             f"Split {how}, {dataset.name} has too few rows with {target.name}: {found}, where the least is {needed}. "
             "Give more rows, or split another way."

@@ -1,4 +1,4 @@
-"""Our one kind of binary file: safetensors, with a versioned JSON record in its header."""
+"""Files that stand alone, such as a checkpoint: safetensors, with a versioned JSON record in the header."""
 
 import json
 from collections.abc import Iterator, Mapping
@@ -12,8 +12,9 @@ from torch import Tensor
 
 from worldprobe.errors import InputError
 from worldprobe.runs.files import write_whole
+from worldprobe.runs.records import versioned
 
-FORMATS = {"agent": 1, "recording": 1, "training state": 1, "replay": 1}
+FORMATS = {"agent": 1, "recording": 1, "training state": 1, "replay": 1, "probe": 1}
 
 
 def write_tensors(path: Path, kind: str, tensors: Mapping[str, Tensor], **record: Any) -> None:
@@ -47,13 +48,9 @@ def open_tensors(path: Path, kind: str) -> Iterator[Stored]:
     with file:
         try:
             record = json.loads(file.metadata()["worldprobe"])
-            found, version = record["kind"], int(record["format"])
+            found, record["format"] = record["kind"], int(record["format"])
         except (TypeError, KeyError, ValueError):
             found = None
         if found != kind:
             raise InputError(f"{path} is not a worldprobe {kind} file. Check the path.")
-        if version > FORMATS[kind]:
-            raise InputError(
-                f"{path} has format {version}, and this release reads up to {FORMATS[kind]}. Upgrade worldprobe."
-            )
-        yield Stored(file, record)
+        yield Stored(file, versioned(record, FORMATS[kind], path))

@@ -1,4 +1,4 @@
-"""Keeping the memory that one update frees for the next."""
+"""Keeping the memory that one step of the work frees for the next."""
 
 import ctypes
 import platform
@@ -12,7 +12,7 @@ _LARGEST_BLOCK = 2**25
 
 @contextmanager
 def reusing_memory() -> Iterator[None]:
-    """glibc hands freed pages back to the system, and faulting them in again takes a tenth or more of a CPU update."""
+    """glibc hands freed pages back to the system, and faulting them in again takes up to a tenth of the time."""
     if platform.libc_ver()[0] != "glibc":
         yield
         return
