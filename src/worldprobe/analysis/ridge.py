@@ -9,14 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from worldprobe.analysis.band import solve_shifted
 from worldprobe.analysis.inputs import as_floats, as_labels, as_matrix, as_queries, as_targets, centre, like
 from worldprobe.analysis.leave_out import held_out_errors
 from worldprobe.analysis.mixed import is_worthwhile, solve_mixed
-from worldprobe.analysis.spectrum import decompose, solve_each
+from worldprobe.analysis.spectrum import apply, decompose, gram
 from worldprobe.errors import InputError
-
-_FEW_PENALTIES = 12
-_NEGLIGIBLE_SHARE = 1e-8
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,16 +58,15 @@ def fit_least_squares(X: Any, Y: Any) -> RidgeProbe:
 
 
 def ridge_path(X: Any, Y: Any, shares: Sequence[float]) -> list[RidgeProbe]:
-    """A probe for each penalty `share * trace(Xc.T @ Xc) / d`, with Xc the centred `X`. Share 0 is least squares."""
+    """A probe for each penalty `share * trace(Xc.T @ Xc) / d`, with Xc the centred `X`. Shares are 1e-8 or more."""
     problem = _Problem.of(X, Y)
-    relative = _penalties(shares, "shares").to(problem.X.device)
-    penalties = relative * problem.squares.mean()
     if problem.is_constant:
-        return [problem.flat_probe(0.0) for _ in penalties]
-    if len(penalties) <= _FEW_PENALTIES and relative.min() >= _NEGLIGIBLE_SHARE:
-        path = solve_each(problem.X, problem.Y, penalties)
-    else:
-        path = decompose(problem.X).weights(problem.Y, penalties, problem.precision)
+        return [problem.flat_probe(0.0) for _ in shares]
+    X, Y, penalties = problem.X, problem.Y, problem.squares.new_tensor(shares) * problem.squares.mean()
+    wide = len(X) < X.shape[1]
+    lower = gram(X.T if wide else X).tril_()
+    solutions = solve_shifted(lower + lower.tril(-1).T, Y if wide else X.T @ Y, penalties)
+    path = apply(X.T, solutions) if wide else solutions
     return [problem.probe(weights, alpha) for weights, alpha in zip(path, penalties.tolist(), strict=True)]
 
 

@@ -74,19 +74,6 @@ def decompose(X: Tensor, smallest_penalty: float = torch.inf) -> Spectrum:
     return Spectrum(X, values.where(values > floor * values.max(), 0), left, right)
 
 
-def solve_each(X: Tensor, Y: Tensor, alphas: Tensor) -> Tensor:
-    """Weights (a, d, k) by a Cholesky factor for each of `alphas` (a,), none negligible. One eigh costs a dozen."""
-    wide = len(X) < X.shape[1]
-    product, sides = (gram(X.T), Y) if wide else (gram(X), X.T @ Y)
-    diagonal, solutions = product.diagonal().clone(), []
-    for alpha in alphas:
-        product.diagonal().copy_(diagonal + alpha)
-        factor = torch.linalg.cholesky(product)
-        half = torch.linalg.solve_triangular(factor, sides, upper=False)
-        solutions.append(torch.linalg.solve_triangular(factor.T, half, upper=True))
-    return apply(X.T, torch.stack(solutions)) if wide else torch.stack(solutions)
-
-
 def _reflect(rows: Tensor) -> Tensor:
     """The Householder reflection that swaps the constant direction with the first row's. It is its own inverse."""
     normal = rows.new_full((len(rows),), len(rows) ** -0.5)

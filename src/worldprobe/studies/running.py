@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from worldprobe.errors import require_known
+from worldprobe.runs.allocator import reusing_memory
 from worldprobe.runs.findings import Findings
 from worldprobe.runs.folder import RunFolder
 
@@ -31,6 +32,7 @@ def run_unfinished(folder: RunFolder, experiments: Sequence[str], key: str, run:
     for number, name in enumerate(experiments, start=1):
         start, finished = time.monotonic(), Findings.key_of(folder.part(name)) == key
         if not finished:
-            run(name).save(folder.part(name), key)
+            with reusing_memory():
+                run(name).save(folder.part(name), key)
         outcome = "kept from before" if finished else f"{time.monotonic() - start:.0f} s"
         log.info("[%d/%d] %s: %s", number, len(experiments), name, outcome)

@@ -1,0 +1,61 @@
+"""Solving one symmetric system at many penalties.
+
+An eigendecomposition would serve every penalty too, but half of its work is matrix-vector products. Reducing the
+matrix only as far as a band of blocks is all matmuls, and the band is then cheap to solve at each penalty.
+"""
+
+import torch
+from torch import Tensor
+
+_BLOCK = 32
+
+
+def solve_shifted(matrix: Tensor, sides: Tensor, alphas: Tensor) -> Tensor:
+    """(a, n, k): the solutions of (`matrix` + alpha I) x = `sides` (n, k), for positive `alphas` (a,).
+
+    `matrix` (n, n) is positive semidefinite. It is overwritten.
+    """
+    b, sides = _BLOCK, sides.clone()
+    shifts = alphas[:, None, None] * torch.eye(b).to(matrix)
+    # What eliminating the block before takes from this one and from its sides, at each penalty.
+    taken, taken_from_sides = torch.zeros_like(shifts), shifts.new_zeros(len(alphas), b, sides.shape[1])
+    steps = []
+    while len(matrix) > b:
+        vectors, weights, coupling = _reflectors(matrix[b:, :b])
+        both = torch.cat([coupling.T.expand(len(alphas), -1, -1), sides[:b] - taken_from_sides], dim=2)
+        solved = torch.linalg.solve(matrix[:b, :b] + shifts - taken, both)
+        steps.append((vectors, weights, solved))
+        taken, taken_from_sides = (coupling @ solved).tensor_split([len(coupling)], dim=2)
+        matrix, sides = matrix[b:, b:], sides[b:]
+        _reflect_both_sides(matrix, vectors, weights)
+        sides -= vectors @ (weights.T @ (vectors.T @ sides))
+
+    n = len(matrix)
+    first = torch.linalg.solve(matrix + shifts[:, :n, :n] - taken[:, :n, :n], sides - taken_from_sides[:, :n])
+    # A column for each penalty and side, so that one product reflects them all.
+    solution = matrix.new_empty(b * len(steps) + n, len(alphas), sides.shape[1])
+    solution[-n:] = first.transpose(0, 1)
+    for vectors, weights, solved in reversed(steps):
+        n, rest = first.shape[1], solution[-len(vectors) :].flatten(1)
+        rest.addmm_(vectors, weights @ (vectors.T @ rest), alpha=-1)
+        first = solved[:, :, n:] - solved[:, :, :n] @ first
+        solution[-len(vectors) - b : -len(vectors)] = first.transpose(0, 1)
+    return solution.transpose(0, 1)
+
+
+def _reflectors(panel: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The QR of `panel` (m, b), as Q = I - V @ T @ V.T: V (m, r), T (r, r), and R (r, b) with r = min(m, b)."""
+    packed, scales = torch.geqrf(panel)
+    vectors = packed[:, : len(scales)].tril(-1)
+    vectors.diagonal().fill_(1)
+    # T's inverse is V.T @ V above the diagonal, and 1 / scale on it. This form also allows a scale of 0.
+    overlaps = scales[:, None] * (vectors.T @ vectors)
+    weights = torch.linalg.solve_triangular(overlaps, scales.diag(), upper=True, unitriangular=True)
+    return vectors, weights, packed[: len(scales)].triu()
+
+
+def _reflect_both_sides(matrix: Tensor, vectors: Tensor, weights: Tensor) -> None:
+    """Q.T @ `matrix` @ Q in place, as one update of rank 2r."""
+    image = matrix @ vectors @ weights
+    image -= vectors @ (weights.T @ (vectors.T @ image)) / 2
+    matrix.addmm_(torch.cat([vectors, image], dim=1), torch.cat([image, vectors], dim=1).T, alpha=-1)
