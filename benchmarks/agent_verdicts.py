@@ -1,14 +1,8 @@
 """How often each claim about an agent is supported of simulated ones, where it is true and where it is false."""
 
-import argparse
 import sys
-from concurrent.futures import ProcessPoolExecutor
-from multiprocessing import get_context
 
-import pandas as pd
-import torch
-
-from benchmarks.verdicts import LEAST_TRUE_SUPPORT, MOST_FALSE_SUPPORT
+from benchmarks.seeds import LEAST_TRUE_SUPPORT, MOST_FALSE_SUPPORT, over_seeds
 from tests.simulated_agent import SUBJECTS, verdicts_of
 
 
@@ -21,18 +15,10 @@ def one_seed(seed: int) -> list[dict]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seeds", type=int, default=40)
-    parser.add_argument("--first-seed", type=int, default=1000)
-    parser.add_argument("--workers", type=int, default=torch.get_num_threads())
-    options = parser.parse_args()
-    seeds = range(options.first_seed, options.first_seed + options.seeds)
-    with ProcessPoolExecutor(options.workers, get_context("spawn"), torch.set_num_threads, (1,)) as pool:
-        trials = pd.DataFrame([row for rows in pool.map(one_seed, seeds) for row in rows])
-
+    trials, seeds = over_seeds(one_seed, 40, __doc__)
     shares = trials.groupby(["claim", "subject"], sort=False).mean()
     is_true = shares["true"] > 0
-    print(f"The share of {options.seeds} seeds in which a claim is supported. A star marks one that is false.")
+    print(f"The share of {seeds} seeds in which a claim is supported. A star marks one that is false.")
     print((shares["supported"].map("{:.3f}".format) + is_true.map({True: " ", False: "*"})).unstack().to_string())
     worst_false, worst_true = shares["supported"][~is_true].max(), shares["supported"].xs("integrator", level=1).min()
     print(f"False claims: at most {worst_false:.1%}. True claims of the integrator: at least {worst_true:.1%}.")

@@ -1,18 +1,12 @@
 """How often each claim is supported of impostors, where it is false, and of planted world models, where it is true."""
 
-import argparse
 import sys
-from concurrent.futures import ProcessPoolExecutor
-from multiprocessing import get_context
 
-import pandas as pd
-import torch
-
+from benchmarks.seeds import LEAST_TRUE_SUPPORT, MOST_FALSE_SUPPORT, over_seeds
 from tests.simulated import IMPOSTORS, NOISE, Planted, study_of, verdicts_of
 from worldprobe.studies.spatial.decode import best_accuracy
 from worldprobe.studies.spatial.experiments import CLAIMS
 
-MOST_FALSE_SUPPORT, LEAST_TRUE_SUPPORT = 0.03, 0.9
 OTHER_NOISES = (0.2, 0.3, 0.5, 0.65, 0.9, 1.5)
 # The curve against noise takes every so many seeds.
 CURVE_STEP = 8
@@ -31,16 +25,7 @@ def one_seed(seed: int) -> list[dict]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seeds", type=int, default=200)
-    # The rules were settled on lower seeds.
-    parser.add_argument("--first-seed", type=int, default=1000)
-    parser.add_argument("--workers", type=int, default=torch.get_num_threads())
-    options = parser.parse_args()
-    seeds = range(options.first_seed, options.first_seed + options.seeds)
-    with ProcessPoolExecutor(options.workers, get_context("spawn"), torch.set_num_threads, (1,)) as pool:
-        trials = pd.DataFrame([row for rows in pool.map(one_seed, seeds) for row in rows])
-
+    trials, _ = over_seeds(one_seed, 200, __doc__)
     groups = trials.groupby(["subject", "noise"])
     shares = groups.mean().assign(seeds=groups.size())
     print("The share of seeds in which each claim is supported. A star marks a claim that is false of the subject.")

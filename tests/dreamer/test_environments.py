@@ -101,5 +101,5 @@ def test_recall_hides_its_cue_until_the_answer_and_pays_for_naming_it():
 def test_a_missing_extra_says_how_to_install_it(monkeypatch, package):
     monkeypatch.delitem(sys.modules, "worldprobe.dreamer.environments.crafter")
     monkeypatch.setitem(sys.modules, package, None)
-    with pytest.raises(InputError, match=rf"^[^\n]*{package}[^\n]*pip install '\.\[crafter\]'$"):
+    with pytest.raises(InputError, match=rf"^[^\n]*{package}[^\n]*pip install 'worldprobe\[crafter\]'$"):
         make_environment("crafter")

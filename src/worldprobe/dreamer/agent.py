@@ -35,7 +35,7 @@ class Head(nn.Module):
 
 
 class Agent(nn.Module):
-    """Get one from `new_agent` or `load_agent`."""
+    """Get one from `new_agent` or `agent_from`."""
 
     def __init__(self, shape: Architecture) -> None:
         super().__init__()

@@ -29,7 +29,7 @@ def on_workers(address: str, work: Callable[..., T], jobs: Mapping[K, tuple]) ->
     try:
         from distributed import Client, as_completed
     except ImportError:
-        raise InputError("A scheduler needs Dask. Run pip install '.[cluster]' in worldprobe's folder.") from None
+        raise InputError("A scheduler needs Dask. Run: pip install 'worldprobe[cluster]'") from None
     try:
         client = Client(address, timeout=_CONNECT_SECONDS, set_as_default=False)
     except (OSError, ValueError) as error:

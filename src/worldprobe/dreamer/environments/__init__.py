@@ -11,9 +11,7 @@ def _crafter() -> Environment:
     try:
         from worldprobe.dreamer.environments.crafter import Crafter
     except ModuleNotFoundError as error:
-        raise InputError(
-            f"Crafter needs the package {error.name}. In worldprobe's folder, run: pip install '.[crafter]'"
-        ) from error
+        raise InputError(f"Crafter needs the package {error.name}. Run: pip install 'worldprobe[crafter]'") from error
     return Crafter()
 
 

@@ -56,10 +56,8 @@ def _by_means(study: Study, condition: Condition, layer: int, notes: Notes) -> N
             atoms = _centred_means(reading.where(vocabulary=simple), layer, world.names[: 2 * dimensions])
             phrases = reading.where(vocabulary=diagonal, relation=names)
             composed, rows = _centred_means(phrases, layer, names), len(phrases.rows)
-            here, subspace = (
-                notes.under(variant=variant, dimensions=dimensions),
-                paper_subspace(study, condition, layer, dimensions),
-            )
+            here = notes.under(variant=variant, dimensions=dimensions)
+            subspace = paper_subspace(study, condition, layer, dimensions)
             _compare(world, atoms, composed, rows, here.under(space="raw"))
             _compare(world, subspace.project(atoms), subspace.project(composed), rows, here.under(space="pca"))
 

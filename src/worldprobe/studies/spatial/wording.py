@@ -47,6 +47,7 @@ def _any_axis(study: Study, condition: Condition, layer: int, reading: Reading) 
 
 
 def run(study: Study, notes: Notes) -> None:
+    has_antonyms = bool(study.controls and study.model.world.antonyms)
     for condition in study.conditions:
         for layer in study.layers:
             here = notes.under(variant="carry", condition=condition.name, site=layer, probe="ridge")
@@ -56,12 +57,7 @@ def run(study: Study, notes: Notes) -> None:
             for wording in condition.world.wordings:
                 reworded = read(study, condition, "reworded").where(split="test", wording=wording)
                 here.add("carry", _own_axis(study, condition, layer, reworded), wording)
-            if (
-                study.controls
-                and study.model.world.antonyms
-                and condition.reader is study.subject
-                and not condition.shuffled
-            ):
+            if has_antonyms and condition.reader is study.subject and not condition.shuffled:
                 other = study.control("antonyms") if condition is study.model else study.model
                 foreign = statements(study, other).where(split="test")
                 here.add("carry", _any_axis(study, condition, layer, foreign), "other antonyms")

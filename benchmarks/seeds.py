@@ -1,0 +1,24 @@
+"""Running a trial at many seeds, and the error rates that verdicts are held to."""
+
+import argparse
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
+
+import pandas as pd
+import torch
+
+MOST_FALSE_SUPPORT, LEAST_TRUE_SUPPORT = 0.03, 0.9
+
+
+def over_seeds(one_seed: Callable[[int], list[dict]], usual: int, description: str | None) -> tuple[pd.DataFrame, int]:
+    """All rows, and the number of seeds, which the command line may change."""
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--seeds", type=int, default=usual)
+    # The rules were settled on lower seeds.
+    parser.add_argument("--first-seed", type=int, default=1000)
+    parser.add_argument("--workers", type=int, default=torch.get_num_threads())
+    options = parser.parse_args()
+    seeds = range(options.first_seed, options.first_seed + options.seeds)
+    with ProcessPoolExecutor(options.workers, get_context("spawn"), torch.set_num_threads, (1,)) as pool:
+        return pd.DataFrame([row for rows in pool.map(one_seed, seeds) for row in rows]), options.seeds
