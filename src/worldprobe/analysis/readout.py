@@ -10,6 +10,16 @@ from worldprobe.analysis.jackknife import Jackknife
 from worldprobe.analysis.ridge import RidgeProbe, ridge_path
 
 PENALTY_SHARES = tuple(10.0 ** (half_power / 2) for half_power in range(-8, 7))
+_TIE = 1e-9
+
+
+def best_class(output: Tensor) -> Tensor:
+    """(n,) for a regression's `output` (n, k) on one-hot targets. Ties go by a fixed draw.
+
+    States that say nothing tie exactly. Rounding would then favour one class, and a different one on each machine.
+    """
+    draw = torch.rand(output.shape, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
+    return (output + _TIE * draw.to(output.device)).argmax(dim=1)
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,7 +32,7 @@ class Readout:
 
     @property
     def labels(self) -> Tensor:
-        return self.output.argmax(dim=1)
+        return best_class(self.output)
 
 
 def regress(states: Tensor, targets: Tensor, train: Tensor, validation: Tensor) -> Readout:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from worldprobe.analysis.geometry import cosine
 from worldprobe.analysis.jackknife import Estimate
-from worldprobe.analysis.readout import Readout, classify
+from worldprobe.analysis.readout import Readout, best_class, classify
 from worldprobe.studies.notes import Notes
 from worldprobe.studies.spatial.answers import ask
 from worldprobe.studies.spatial.probes import accuracy_of, at_best_layer
@@ -38,7 +38,7 @@ def _transfer(study: Study, condition: Condition, layer: int, notes: Notes) -> N
     retold, probe = read(study, condition, "retold"), side_probe(study, condition, layer).probe
     for telling in retold.rows["telling"].unique():
         reading = retold.where(telling=telling)
-        right = probe.predict(reading.states(layer)).argmax(dim=1) == side_codes(reading, condition)
+        right = best_class(probe.predict(reading.states(layer))) == side_codes(reading, condition)
         notes.add("accuracy", reading.jackknife.rate(right), telling, variant="transfer", probe="ridge")
 
 

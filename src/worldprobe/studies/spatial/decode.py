@@ -6,6 +6,7 @@ from torch import Tensor
 from torch.nn.functional import one_hot
 
 from worldprobe.analysis.jackknife import Estimate
+from worldprobe.analysis.readout import best_class
 from worldprobe.analysis.ridge import RidgeProbe, fit_least_squares
 from worldprobe.analysis.trained import MLPProbe, fit_mlp
 from worldprobe.studies.notes import Notes
@@ -43,8 +44,8 @@ def _predictions(study: Study, condition: Condition, layer: int, states: Tensor)
     return {
         "softmax": paper_probe(study, condition, layer).predict(states),
         "mlp": _mlp_probe(study, condition, layer).predict(states),
-        "least_squares": least_squares_probe(study, condition, layer).predict(states).argmax(dim=1),
-        "ridge": ridge_probe(study, condition, layer).probe.predict(states).argmax(dim=1),
+        "least_squares": best_class(least_squares_probe(study, condition, layer).predict(states)),
+        "ridge": best_class(ridge_probe(study, condition, layer).probe.predict(states)),
     }
 
 
