@@ -3,7 +3,7 @@ BIN := .venv/bin
 
 .PHONY: setup demo demo-agent test lint bench bench-capture bench-ridge bench-steering bench-verdicts bench-untrained
 .PHONY: bench-dreamer bench-dreamer-update bench-dreamer-memory bench-dreamer-agent
-.PHONY: bench-agent-verdicts bench-agent-wide bench-sweep
+.PHONY: bench-agent-verdicts bench-agent-wide bench-sweep bench-demo
 
 # Compiling only what is imported saves minutes of installing, as long as Python may keep the result.
 unexport PYTHONDONTWRITEBYTECODE
@@ -44,7 +44,7 @@ bench: bench-dreamer bench-agent-verdicts bench-agent-wide bench-sweep
 bench-capture: setup .venv-peers/installed
 	$(BIN)/python -m benchmarks.capture .venv-peers/bin/python
 
-bench-ridge bench-steering bench-verdicts bench-untrained bench-sweep: bench-%: setup
+bench-ridge bench-steering bench-verdicts bench-untrained bench-sweep bench-demo: bench-%: setup
 	$(BIN)/python -m benchmarks.$*
 
 bench-dreamer: bench-dreamer-update bench-dreamer-memory bench-dreamer-agent

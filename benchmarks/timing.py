@@ -19,7 +19,11 @@ def take_turns(contenders: Mapping[str, Callable[[], float]], rounds: int) -> di
     return {name: statistics.median(turn[name] for turn in times) for name in contenders}
 
 
-def print_machine() -> None:
+def matmul_rate() -> float:
+    """In GFLOP/s, at the best of five."""
     square = torch.randn(2048, 2048)
-    rate = 2 * 2048**3 / min(seconds(lambda: square @ square) for _ in range(5)) / 1e9
-    print(f"{torch.get_num_threads()} threads; a 2048 x 2048 float32 matmul runs at {rate:.0f} GFLOP/s")
+    return 2 * 2048**3 / min(seconds(lambda: square @ square) for _ in range(5)) / 1e9
+
+
+def print_machine() -> None:
+    print(f"{torch.get_num_threads()} threads; a 2048 x 2048 float32 matmul runs at {matmul_rate():.0f} GFLOP/s")
