@@ -3,6 +3,7 @@
 import hashlib
 import os
 from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -136,13 +137,17 @@ class Capture:
             start, tokens = stop, 0
         return shards
 
-    def key(self, weights: str) -> str:
-        """Everything that determines the stored rows, given the model's `fingerprint`."""
+    @cached_property
+    def _work_hash(self) -> str:
         work = hashlib.sha256(self.rows.to_json().encode())
         for request, _ in self._work:
             work.update(repr((request.tokens, request.reads, [edit.positions for edit in request.edits])).encode())
+        return work.hexdigest()
+
+    def key(self, weights: str) -> str:
+        """Everything that determines the stored rows, given the model's `fingerprint`."""
         plan = [(shard[0].start, shard[-1].stop) for shard in self._shards]
-        return digest(weights, work.hexdigest(), self.layers, steering_key(self.lm), self.lm.device.type, plan)
+        return digest(weights, self._work_hash, self.layers, steering_key(self.lm), self.lm.device.type, plan)
 
     def _compute(
         self, wanted: Sequence[int], label: str, weights: str = "", scheduler: str | None = None
