@@ -1,12 +1,18 @@
 """The quick version of `make bench-verdicts`, and the rules that turn comparisons into a verdict."""
 
+import re
+
 import pytest
 import torch
 
-from tests.simulated import IMPOSTORS, Planted, Simulated, study_of, verdicts_of
+from tests.simulated import IMPOSTORS, Planted, SimilarAntonyms, Simulated, study_of, verdicts_of
+from tests.space import SPACE
 from worldprobe.analysis.jackknife import Jackknife
-from worldprobe.studies.spatial import binding, decode
+from worldprobe.studies.spatial import axes, binding, decode
+from worldprobe.studies.spatial.corpus import Corpus
 from worldprobe.studies.spatial.experiments import CLAIMS
+from worldprobe.studies.spatial.presets import PRESETS
+from worldprobe.studies.spatial.study import Study
 from worldprobe.studies.verdicts import Comparison, Evidence, judge
 
 
@@ -26,6 +32,16 @@ def test_a_planted_model_earns_every_claim_and_no_impostor_a_false_one(seed):
 def test_the_planted_model_is_as_noisy_as_stated():
     study = study_of(Planted(0))
     assert decode.best_accuracy(study, study.model)[1].value == pytest.approx(0.8, abs=0.05)
+
+
+def test_axes_that_a_refit_on_few_objects_loses_are_still_reported():
+    def finding(preset):
+        study = Study(SimilarAntonyms(0, noise=0.1), Corpus(SPACE, PRESETS[preset], 0), [], layers=[1])
+        return axes.geometric(study).finding
+
+    on_training, on_test, _ = map(float, re.findall(r"\d\.\d\d", finding("paper")))
+    assert on_test < 0.1 and on_training > 0.6
+    assert "training" not in finding("quick")
 
 
 def test_the_best_of_many_layers_of_noise_is_at_chance():

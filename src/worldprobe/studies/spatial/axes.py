@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from itertools import combinations
 
 from torch import Tensor
@@ -31,7 +32,7 @@ from worldprobe.studies.spatial.probes import (
     statements,
 )
 from worldprobe.studies.spatial.study import Condition, Study, per_layer
-from worldprobe.studies.verdicts import Comparison, Evidence
+from worldprobe.studies.verdicts import FEWEST_OBJECTS, Comparison, Evidence
 
 _SMALLEST_MARGIN = 0.4
 _SMALLEST_LEAD = 0.1
@@ -149,12 +150,23 @@ def _margin(directions: _Directions) -> Estimate:
     return Estimate(frame_margin(directions.vectors), directions.rows)
 
 
-def _best_margin(study: Study, condition: Condition) -> tuple[int, Estimate]:
-    def on_training_objects(layer: int) -> float:
-        return float(frame_margin(ridge_probe(study, condition, layer).probe.weights.T))
+def _training_margin(study: Study, condition: Condition, layer: int) -> float:
+    return float(frame_margin(ridge_probe(study, condition, layer).probe.weights.T))
 
-    layer = max(study.layers, key=on_training_objects)
+
+def _best_margin(study: Study, condition: Condition) -> tuple[int, Estimate]:
+    layer = max(study.layers, key=partial(_training_margin, study, condition))
     return layer, _margin(_held_out_ridge(study, condition, layer))
+
+
+def _with_caveat(finding: str, study: Study, layer: int, margin: Estimate) -> str:
+    """On a handful of objects even planted axes can score 0. That must not read as a finding."""
+    if margin.objects >= FEWEST_OBJECTS:
+        return finding
+    return (
+        f"On the training objects the model's axes score {_training_margin(study, study.model, layer):.2f}. "
+        f"The next scores are from a refit on a few test objects, which can lose real axes. {finding}"
+    )
 
 
 def geometric(study: Study) -> Evidence:
@@ -164,7 +176,8 @@ def geometric(study: Study) -> Evidence:
         f"On a scale where opposed, orthogonal axes score 1, the probe's weights at layer {layer} score "
         f"{margin.value:.2f} beyond wrong pairings, and the class means {means.value:.2f}"
     )
-    return Evidence([Comparison("wrong pairings", margin, _SMALLEST_MARGIN)], finding, layer)
+    comparison = Comparison("wrong pairings", margin, _SMALLEST_MARGIN)
+    return Evidence([comparison], _with_caveat(finding, study, layer, margin), layer)
 
 
 def learned(study: Study) -> Evidence:
@@ -181,4 +194,4 @@ def learned(study: Study) -> Evidence:
         f"The model's axes score {margin.value:.2f}, against {untrained.value:.2f} for the untrained network and "
         f"{bag.value:.2f} for a bag of its input embeddings"
     )
-    return Evidence(comparisons, finding, layer)
+    return Evidence(comparisons, _with_caveat(finding, study, layer, margin), layer)
