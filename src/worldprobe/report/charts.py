@@ -15,6 +15,7 @@ from worldprobe.report.styles import SLATE, Scale, Series
 Plot = dict[str, Any]
 
 _DODGE_PIXELS, _GAP_PIXELS = 8, 16
+_MOST_LOG_TICKS = 9
 
 
 def figure(plots: Sequence[Plot], key: Iterable[Series], narrowest: int, most_columns: int = 3) -> Figure | None:
@@ -134,8 +135,7 @@ def curves(facets: Sequence[Facet], across: str, layers: bool = False, logarithm
             traces.append(trace(series, 6, mode="lines+markers", hovertext=hover, **points))
         xaxis: dict[str, Any] = {"title": {"text": across}, "showgrid": False, "tickangle": 0}
         if logarithmic:
-            doublings = [at for at in facet.lines if at.as_integer_ratio()[0].bit_count() == 1]
-            ticks = doublings if len(doublings) > 2 else list(facet.lines)
+            ticks = _log_ticks(sorted(at for at in facet.lines if at > 0))
             xaxis |= {"type": "log", "tickvals": ticks, "ticktext": list(map(label_text, ticks))}
         if layers:
             xaxis |= _layer_axis(list(facet.lines))
@@ -143,6 +143,16 @@ def curves(facets: Sequence[Facet], across: str, layers: bool = False, logarithm
         plots.append(plot | {"shapes": _guide(facet, "y", "x"), "height": 260, "layers": layers})
     shown = figure(plots, [], 300, 2)
     return shown and shown | {"legend": [trace(series, mode="lines+markers") for series in series_of(facets)]}
+
+
+def _log_ticks(places: Sequence[float]) -> list[float]:
+    """The doublings among ascending `places`, or else all, but none so near the last that their labels would meet."""
+    doublings = [at for at in places if at.as_integer_ratio()[0].bit_count() == 1]
+    ticks: list[float] = []
+    for at in doublings if len(doublings) > 2 else places:
+        if not ticks or at / ticks[-1] >= (places[-1] / places[0]) ** (1 / _MOST_LOG_TICKS):
+            ticks.append(at)
+    return ticks
 
 
 def _layer_axis(layers: Sequence[float]) -> dict[str, Any]:
