@@ -67,6 +67,17 @@ PRESETS = {
     ),
     "paper": Settings(),
 }
+# As many steps as the second paper's agent took, in what one core does overnight.
+PRESETS["long"] = replace(
+    PRESETS["quick"],
+    lanes=16,
+    batch_size=16,
+    replay_gib=5.0,
+    log_every=10_000,
+    steps=1_600_000,
+    checkpoint_every=50_000,
+    save_seconds=600.0,
+)
 
 
 def choose_settings(preset: str, **changes: Any) -> Settings:
