@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: setup demo demo-agent test lint bench bench-capture bench-ridge bench-steering bench-verdicts bench-untrained
+.PHONY: setup demo demo-agent test conformance lint bench bench-capture bench-ridge bench-steering bench-verdicts bench-untrained
 .PHONY: bench-dreamer bench-dreamer-update bench-dreamer-memory bench-dreamer-agent
 .PHONY: bench-agent-verdicts bench-agent-wide bench-sweep bench-demo
 
@@ -12,7 +12,7 @@ setup: .venv/installed
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable '.[cluster,crafter,dev]'
+	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable '.[cluster,crafter,dev,peft]'
 	touch $@
 
 # The peers pin their own transformers, so they get an environment of their own.
@@ -29,6 +29,9 @@ demo-agent: setup
 
 test: setup
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses 2 --dist loadgroup
+
+conformance: setup
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses 2 -m "" tests/conformance
 
 lint: setup
 	$(BIN)/ruff check .

@@ -8,7 +8,7 @@ from unittest.mock import patch
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedTokenizerFast
 
 from tests.space import ANTONYMS, OBJECTS, PAPER_OBJECTS, SHAPES, SPACE, UNRELATED_TEXTS, state
 from worldprobe.language.loading import load_model
@@ -33,6 +33,15 @@ _LLAMA3_ROPE = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 64,
 }
+_SECTIONED_ROPE = {"rope_type": "default", "rope_theta": 10000.0, "mrope_section": [2, 1, 1]}
+# The vision tower is deeper and larger than the text model, so size alone picks the wrong one.
+_VISION = _ENCODER | {"num_hidden_layers": 6, "intermediate_size": 128, "image_size": 16, "patch_size": 8}
+_VISION_SETTINGS = {
+    "gemma3": {"vision_config": _VISION, "mm_tokens_per_image": 4},
+    "smolvlm": {"vision_config": _VISION, "pad_token_id": 0},
+    "mistral3": {"vision_config": _VISION | {"head_dim": 8}},
+    "qwen2_5_vl": {"vision_config": _VISION | {"depth": 6, "num_heads": 4, "out_hidden_size": 32}},
+}
 
 # For each family: its model type, and the settings that make it small.
 FAMILIES: dict[str, tuple[str, dict[str, Any]]] = {
@@ -46,6 +55,10 @@ FAMILIES: dict[str, tuple[str, dict[str, Any]]] = {
     "gemma2": ("gemma2", _LLAMA | {"query_pre_attn_scalar": 8}),
     "gemma3": ("gemma3_text", _LLAMA | {"query_pre_attn_scalar": 8, "sliding_window_pattern": 2}),
     "gemma3_multimodal": ("gemma3", _LLAMA | {"query_pre_attn_scalar": 8, "sliding_window_pattern": 2}),
+    "qwen2_5_vl": ("qwen2_5_vl", _LLAMA | {"rope_parameters": _SECTIONED_ROPE}),
+    "smolvlm": ("smolvlm", _LLAMA | {"model_type": "llama"}),
+    "mistral3": ("mistral3", _LLAMA | {"model_type": "mistral"}),
+    "gpt_oss": ("gpt_oss", _LLAMA | {"num_local_experts": 4, "num_experts_per_tok": 2}),
     "olmo2": ("olmo2", _LLAMA),
     "phi": ("phi", _ENCODER),
     "phi3": ("phi3", _LLAMA),
@@ -57,6 +70,10 @@ FAMILIES: dict[str, tuple[str, dict[str, Any]]] = {
         _COMMON | {"num_layers": 4, "attention_types": [[["global", "local"], 2]], "window_size": 8},
     ),
     "opt": ("opt", _COMMON | {"ffn_dim": 64, "word_embed_proj_dim": 32}),
+    "opt_narrow_head": (
+        "opt",
+        _COMMON | {"ffn_dim": 64, "word_embed_proj_dim": 16, "do_layer_norm_before": False},  # As in OPT-350M.
+    ),
     "falcon": ("falcon", _COMMON),
     "bloom": ("bloom", _COMMON),
     "mamba": ("mamba", {"hidden_size": 32, "num_hidden_layers": 4, "state_size": 4}),
@@ -100,22 +117,23 @@ def tiny_tokenizer() -> PreTrainedTokenizerFast:
     )
 
 
-def tiny_model(family: str = "llama", seed: int = 0, **config_overrides: Any) -> LanguageModel:
+def tiny_network(family: str = "llama", seed: int = 0, **config_overrides: Any) -> torch.nn.Module:
     """A new model of one of the `FAMILIES`: 4 blocks of width 32, with a context of 512 tokens."""
-    tokenizer = tiny_tokenizer()
     kind, settings = FAMILIES[family]
-    tokens = {"vocab_size": len(tokenizer), "bos_token_id": 0, "eos_token_id": 0, "pad_token_id": 0}
+    tokens = {"vocab_size": _trained().get_vocab_size(), "bos_token_id": 0, "eos_token_id": 0, "pad_token_id": 0}
     # At the usual 0.02, so narrow a model attends evenly, and a wrong position would hardly show.
-    settings = copy.deepcopy(tokens | {"initializer_range": 0.15} | settings | config_overrides)
-    if kind == "gemma3":
-        # The vision tower is deeper and larger than the text model, so size alone picks the wrong one.
-        vision = _ENCODER | {"num_hidden_layers": 6, "intermediate_size": 128, "image_size": 16, "patch_size": 8}
-        settings = {"text_config": settings, "vision_config": vision, "mm_tokens_per_image": 4}
+    settings = tokens | {"initializer_range": 0.15} | settings | config_overrides
+    auto_class = AutoModelForCausalLM
+    if kind in _VISION_SETTINGS:
+        settings, auto_class = {"text_config": settings, **_VISION_SETTINGS[kind]}, AutoModelForImageTextToText
     # Importing some architectures makes transformers look for kernels on the hub.
     with torch.random.fork_rng(devices=[]), patch("huggingface_hub.constants.HF_HUB_OFFLINE", True):
         torch.default_generator.manual_seed(seed)
-        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **settings))
-    return load_model(model.eval(), tokenizer=tokenizer)
+        return auto_class.from_config(AutoConfig.for_model(kind, **copy.deepcopy(settings))).eval()
+
+
+def tiny_model(family: str = "llama", seed: int = 0, **config_overrides: Any) -> LanguageModel:
+    return load_model(tiny_network(family, seed, **config_overrides), tokenizer=tiny_tokenizer())
 
 
 def save_tiny(folder: str | Path, family: str = "llama", seed: int = 0, **config_overrides: Any) -> Path:

@@ -21,6 +21,10 @@ def did_you_mean(given: object, known: Iterable[str]) -> str:
     return "".join(f" Did you mean {names[near]}?" for near in get_close_matches(str(given).casefold(), names, n=1))
 
 
+def quoted(text: str) -> str:
+    return repr(text if len(text) <= 60 else text[:57] + "...")
+
+
 def require_known(kind: str, given: object, known: Iterable[str], where: str = "") -> None:
     names = list(known)
     if given not in names:

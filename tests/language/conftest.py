@@ -1,8 +1,11 @@
 import socket
 
+import huggingface_hub
 import pytest
 import torch
+from huggingface_hub.utils import _http
 
+from tests.language.hub import httpx
 from tests.tiny import tiny_model
 from worldprobe.language import capture, generation, stage
 
@@ -17,6 +20,17 @@ def small_packs(monkeypatch):
     """A few short texts then fill many packs, batches and shards."""
     for module in (capture, generation, stage):
         monkeypatch.setattr(module, "pack_tokens", lambda _: 8)
+
+
+@pytest.fixture
+def hub(monkeypatch, tmp_path):
+    """Sets the function that answers the hub's requests, inside this process."""
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+    monkeypatch.setattr(_http.time, "sleep", lambda _: None)
+    yield lambda answer: _http.set_client_factory(lambda: httpx.Client(transport=httpx.MockTransport(answer)))
+    _http.set_client_factory(_http.default_client_factory)
 
 
 @pytest.fixture(autouse=True)

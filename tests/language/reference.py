@@ -8,6 +8,7 @@ from operator import attrgetter
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedModel
 
 from tests.space import SPACE, state
 
@@ -26,6 +27,9 @@ _STACKS = {
     "opt": "model.decoder.layers",
     "mamba": "backbone.layers",
     "gemma3": "model.language_model.layers",
+    "qwen2_5_vl": "model.language_model.layers",
+    "mistral3": "model.language_model.layers",
+    "smolvlm": "model.text_model.layers",
 }
 
 Push = tuple[int, slice, Tensor]
@@ -33,7 +37,8 @@ Push = tuple[int, slice, Tensor]
 
 
 def blocks(lm) -> torch.nn.ModuleList:
-    return attrgetter(_STACKS.get(lm.model.config.model_type, "model.layers"))(lm.model)
+    base = next(module for module in lm.model.modules() if isinstance(module, PreTrainedModel))
+    return attrgetter(_STACKS.get(base.config.model_type, "model.layers"))(base)
 
 
 def ids(lm, text: str) -> list[int]:
@@ -49,6 +54,7 @@ def forward(lm, tokens: Sequence[int], pushes: Sequence[Push] = ()) -> tuple[Ten
     seen = []
 
     def note(layer: int, states: Tensor) -> None:
+        states = states[:, -len(tokens) :]  # Prompt tuning puts states of its own first.
         for where, positions, push in pushes:
             if where == layer:
                 states[0, positions] += push.to(states)
@@ -57,12 +63,13 @@ def forward(lm, tokens: Sequence[int], pushes: Sequence[Push] = ()) -> tuple[Ten
     def after(layer: int, _, __, output) -> None:
         note(layer, output if isinstance(output, Tensor) else output[0])
 
-    with ExitStack() as hooks, torch.no_grad():
+    with ExitStack() as hooks, torch.no_grad(), torch.compiler.set_stance("force_eager"):
         hooks.enter_context(blocks(lm)[0].register_forward_pre_hook(lambda _, args: note(0, args[0])))
         for layer, block in enumerate(blocks(lm), start=1):
             hooks.enter_context(block.register_forward_hook(partial(after, layer)))
-        logits = lm.model(input_ids=torch.tensor([tokens], device=lm.device), use_cache=False).logits
-    return torch.stack(seen), logits[0].float().cpu()
+        batch = torch.tensor([tokens], device=lm.device)
+        logits = lm.model(input_ids=batch, attention_mask=torch.ones_like(batch), use_cache=False).logits
+    return torch.stack(seen), logits[0, -len(tokens) :].float().cpu()
 
 
 def last_states(lm, texts: Sequence[str], pushes: Sequence[Push] = ()) -> Tensor:

@@ -1,4 +1,4 @@
-"""Every architecture gives what transformers gives: through the tree where that is right, and else in plain batches."""
+"""The prefix tree is used where it is right, and plain batches where it is not."""
 
 import pytest
 import torch
@@ -11,34 +11,12 @@ from tests.language.reference import (
     greedy,
     ids,
     last_states,
-    log_probability,
     stacked,
-    vector,
 )
-from tests.tiny import FAMILIES, tiny_model
+from tests.tiny import tiny_model
 
-PLAIN = {"gpt_neo", "bloom", "mamba", "lfm2"}
 LONG = ["The cup is above the book. " * 5 + sentence for sentence in SENTENCES[:4]]
 LONG_ROPE = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 4, "long_factor": [4.0] * 4}
-
-
-@pytest.mark.parametrize("family", FAMILIES)
-def test_capture_generate_and_score_equal_transformers(family, caplog):
-    lm, texts = tiny_model(family), SENTENCES + LONG
-    activations = wp.capture(lm, texts)
-    assert activations.method == ("plain" if family in PLAIN else "tree")
-    assert ("plain batches" in caplog.text) == (family in PLAIN)
-    wanted = last_states(lm, texts)
-    assert_same(stacked(activations), wanted)
-    assert_same(stacked(wp.capture(lm, texts, method="plain")), wanted)
-
-    prompts, pushes = SENTENCES[:3], [(2, slice(1, 2), vector(scale=3))]
-    with wp.steer(lm, 2, vector(), strength=3, at=[1]):
-        steered, continued = wp.capture(lm, texts), wp.generate(lm, prompts, 4)
-        scores = wp.score(lm, prompts, [" in front of"] * 3)
-    assert_same(stacked(steered), last_states(lm, texts, pushes))
-    assert continued == [greedy(lm, ids(lm, prompt), 4, pushes) for prompt in prompts]
-    assert scores.tolist() == pytest.approx([log_probability(lm, p, " in front of", pushes) for p in prompts], abs=1e-3)
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2", "gemma2", "opt"])

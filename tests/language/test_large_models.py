@@ -1,12 +1,19 @@
 """What large models need: half precision, sharding, and smaller packs when memory runs out."""
 
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import pandas as pd
+import psutil
 import pytest
 import torch
 
 import worldprobe as wp
 from tests.language.reference import SENTENCES
-from worldprobe.language.model import fingerprint
+from tests.tiny import tiny_model
 from worldprobe.language.untrained import untrained_twin
+from worldprobe.language.weights import fingerprint
 
 # With no second device here, the disk stands in for one: its weights too arrive through accelerate's hooks.
 SHARDED = {"model.embed_tokens": "disk", "model.rotary_emb": "cpu", "model.norm": "cpu", "lm_head": "disk"}
@@ -52,3 +59,31 @@ def test_a_model_that_never_fits_says_so(lm, tmp_path):
     short_of_memory(lm, 0)
     with pytest.raises(wp.InputError, match=r"out of memory.*bfloat16"):
         wp.spatial(lm, preset="smoke", out=tmp_path)
+
+
+@pytest.mark.parametrize("family", ["llama3.2", "mixtral"])
+def test_a_twin_that_does_not_fit_is_the_same_one_on_disk(family, tmp_path, monkeypatch):
+    lm = tiny_model(family)
+    in_memory = untrained_twin(lm, 1, tmp_path)
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=0))
+    on_disk = untrained_twin(lm, 1, tmp_path)
+    assert fingerprint(on_disk) == fingerprint(in_memory)
+    torch.testing.assert_close(wp.capture(on_disk, SENTENCES)[4], wp.capture(in_memory, SENTENCES)[4])
+    assert not list(tmp_path.iterdir())
+    if sys.platform == "linux":
+        mapped = [
+            line.split()[0].split("-")
+            for line in Path("/proc/self/maps").read_text().splitlines()
+            if str(tmp_path) in line
+        ]
+        for weight in on_disk.model.parameters():
+            assert any(int(start, 16) <= weight.data_ptr() < int(end, 16) for start, end in mapped)
+
+
+def test_a_study_asks_for_the_memory_of_one_model(tiny_folder, tmp_path, monkeypatch):
+    size = 4 * wp.load_model(tiny_folder).model.num_parameters()
+    options = {"preset": "smoke", "experiments": "objects"}
+    roomy = wp.spatial(tiny_folder, out=tmp_path / "roomy", **options)
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=2**29 + size))
+    tight = wp.spatial(tiny_folder, out=tmp_path / "tight", **options)
+    pd.testing.assert_frame_equal(tight.measurements, roomy.measurements, atol=1e-4)

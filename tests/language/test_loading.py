@@ -1,4 +1,3 @@
-import json
 from types import SimpleNamespace
 
 import huggingface_hub
@@ -10,14 +9,14 @@ from huggingface_hub.utils import _http
 from safetensors.torch import load_file, save_file
 
 import worldprobe as wp
+from tests.language.hub import edit_json, httpx
 from tests.language.reference import SENTENCES, assert_same, blocks, last_states, stacked
 from tests.tiny import save_tiny, tiny_model, tiny_tokenizer
 from worldprobe.language.description import describe
-from worldprobe.language.model import fingerprint
+from worldprobe.language.sources import find_source
 from worldprobe.language.untrained import untrained_twin
+from worldprobe.language.weights import fingerprint
 
-# The hub's client has moved from one to the other.
-httpx = getattr(_http, "httpx2", None) or _http.httpx
 SMALL = {"vocab_size": 1200, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
 
 
@@ -26,26 +25,11 @@ def folder(tmp_path):
     return save_tiny(tmp_path / "model")
 
 
-@pytest.fixture
-def hub(monkeypatch, tmp_path):
-    """Sets the function that answers the hub's requests, inside this process."""
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
-    monkeypatch.setattr(_http.time, "sleep", lambda _: None)
-    yield lambda answer: _http.set_client_factory(lambda: httpx.Client(transport=httpx.MockTransport(answer)))
-    _http.set_client_factory(_http.default_client_factory)
-
-
-def edit_json(path, **changes):
-    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
-
-
-@pytest.mark.parametrize("family", ["llama", "gpt2", "gemma3_multimodal", "mamba"])
+@pytest.mark.parametrize("family", ["llama", "gpt2", "gemma3_multimodal", "mamba", "qwen2_5_vl", "smolvlm", "mistral3"])
 def test_a_saved_model_loads_as_it_was(family, tmp_path):
     original, lm = tiny_model(family), wp.load_model(save_tiny(tmp_path, family), device="cpu")
     assert_same(stacked(wp.capture(lm, SENTENCES[:4])), last_states(original, SENTENCES[:4]))
-    shape = describe(str(tmp_path), None, False)
+    shape = describe(find_source(str(tmp_path), None, False))
     assert (shape.weights, shape.depth, shape.width) == (original.model.num_parameters(), 4, 32)
     assert sum(weight.numel() for weight in blocks(original).parameters()) < shape.block_weights < shape.weights
 
@@ -124,7 +108,7 @@ def test_a_models_own_code_runs_only_when_asked(folder, tmp_path, monkeypatch):
 
 
 def test_too_little_memory_is_known_before_the_weights_are_read(folder, monkeypatch):
-    weights = describe(str(folder), None, False).weights
+    weights = describe(find_source(str(folder), None, False)).weights
     monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=3 * weights))
     assert wp.load_model(folder, device="cpu", dtype="bfloat16").depth == 4
     (folder / "model.safetensors").unlink()
@@ -160,7 +144,7 @@ def test_bad_arguments_are_refused(lm, folder):
     for arguments, message in [
         ({"model": folder / "absent"}, "no folder"),
         ({"model": folder, "device": "cuda:99"}, "no device"),
-        ({"model": folder, "dtype": "float16"}, "not supported"),
+        ({"model": folder, "dtype": "int8"}, "no dtype 'int8'"),
         ({"model": lm.model}, "needs its tokenizer"),
         ({"model": lm.model.model, "tokenizer": lm.tokenizer}, "no language-model head"),
     ]:

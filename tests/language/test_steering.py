@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from transformers import LlamaTokenizer
 
 import worldprobe as wp
 from tests.language.reference import (
@@ -19,9 +20,10 @@ from tests.language.reference import (
     vector,
 )
 from tests.space import SPACE
-from tests.tiny import tiny_model
+from tests.tiny import tiny_model, tiny_network
 from worldprobe.language.generation import Prompt, continue_prompts, log_probabilities
 from worldprobe.language.requests import ONWARD, Add, Edit
+from worldprobe.language.tokens import decode_continuation
 from worldprobe.worlds.questions import questions
 
 QUESTIONS = questions(SPACE, {"test": [("cup", "book")]})["text"].tolist()
@@ -183,12 +185,59 @@ def test_no_prompts_give_no_results(lm):
         ({"at": None}, "Cannot steer at"),
         ({"at": []}, "Cannot steer at"),
         ({"at": [1.5]}, "Cannot steer at"),
+        ({"at": [(0, 5)]}, r"holds pairs.*spans=\[\(start, end\)\]"),
+        ({"at": torch.tensor([[0, 1], [0, 1]])}, "holds pairs"),
+        ({"spans": (0, 3)}, "pair of integers"),
+        ({"spans": [(0, 3), (4, 7)]}, "2 spans to steer and 1 prompts"),
+        ({"spans": [(0, 3)], "at": "last"}, "not both"),
         ({"at": [2]}, "position 2 of a prompt of 2 tokens"),
     ],
 )
 def test_bad_steering_is_refused(lm, arguments, message):
     with pytest.raises(wp.InputError, match=message), wp.steer(lm, **{"layer": 1, "vector": vector()} | arguments):
         wp.generate(lm, ["The cup"], 1)
+
+
+def test_characters_are_steered_by_spans_and_tokens_by_flat_integers(lm):
+    texts = ["The cup is above the book", "The book is above the cup"]
+    with wp.steer(lm, 1, vector(), spans=[(4, 7), (18, 25)]):
+        own = stacked(wp.capture(lm, texts))
+    for number, tokens in enumerate([slice(1, 2), slice(4, 6)]):
+        assert_same(own[:, number], last_states(lm, [texts[number]], [(1, tokens, vector())])[:, 0])
+    with wp.steer(lm, 1, vector(), spans=[(0, 3)]):
+        continued = wp.generate(lm, texts, 3)
+    assert continued == [greedy(lm, ids(lm, text), 3, [(1, slice(1), vector())]) for text in texts]
+    with wp.steer(lm, 1, vector(), at=(0, 5)):
+        flat = stacked(wp.capture(lm, texts))
+    assert_same(flat, last_states(lm, texts, [(1, slice(0, 6, 5), vector())]))
+
+
+@pytest.mark.parametrize("layer", [2, 3, 4])
+@pytest.mark.parametrize("at", [0, 2, 3, "last"])
+def test_steering_is_reported_exactly_where_it_has_no_effect(lm, layer, at, caplog):
+    text = ["The cup is above"]
+    for call in (
+        lambda: wp.capture(lm, text, 3, at=[(8, 10)])[3],
+        lambda: wp.capture(lm, text, 4)[4],
+        lambda: wp.score(lm, text, [" the book"]),
+        lambda: torch.tensor(list(wp.generate(lm, text, 3)[0].ljust(60).encode()[:60])).float(),
+    ):
+        before = call()
+        caplog.clear()
+        with wp.steer(lm, layer, vector(), strength=30, at=at):
+            unchanged = torch.allclose(call(), before, atol=1e-4)
+        assert caplog.text.count("has no effect") == unchanged
+
+
+def test_a_character_made_of_byte_tokens_is_generated_whole():
+    pieces = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), *"▁fish:"]
+    tokenizer = LlamaTokenizer(vocab={piece: i for i, piece in enumerate(pieces)}, merges=[], add_bos_token=True)
+    lm = wp.load_model(tiny_network(vocab_size=len(pieces)), tokenizer)
+    for prompt, rest in [("fish: 鯨鮭", "鯛鰻"), ("fish: 🐟🐟", " fish"), ("鯨", "é")]:
+        known = ids(lm, prompt)
+        new = ids(lm, prompt + rest)[len(known) :]
+        assert decode_continuation(lm, known, new) == rest
+    assert decode_continuation(lm, ids(lm, "鯨鮭"), [pieces.index("<0xE9>")]) == "\ufffd"
 
 
 def test_bad_prompts_are_refused(lm):

@@ -3,6 +3,7 @@ import torch
 from torch import nn
 
 import worldprobe as wp
+from tests.tiny import tiny_model
 
 
 def test_rows_add_up_over_batches_and_survive_a_step_that_works_in_place():
@@ -46,3 +47,43 @@ def test_rows_that_would_not_match_the_inputs_are_refused():
         wp.Recorder(network, "1")["1"]
     with pytest.raises(wp.InputError, match="Did you mean encoder"):
         wp.Recorder(nn.ModuleDict({"encoder": network}), "encodr")
+
+
+def test_a_compiled_module_gives_every_row():
+    network, x = nn.Sequential(nn.Linear(4, 6), nn.ReLU(), nn.Linear(6, 2)), torch.randn(21, 4)
+    compiled = torch.compile(network, backend="eager")
+    compiled(x[:8])
+    with wp.Recorder(network, "0", pool=None) as recorded:
+        for batch in x.split(8):
+            compiled(batch)
+    torch.testing.assert_close(recorded["0"], network[0](x))
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+@pytest.mark.parametrize("pool", ["last", "mean"])
+def test_padding_is_left_out(pool, side):
+    lm, texts = tiny_model(), ["The cup", "The cup is above the book"]
+    with wp.Recorder(lm.model, "model.layers.1", pool) as recorded:
+        lm.model(**lm.tokenizer(texts, padding=True, padding_side=side, return_tensors="pt"))
+    torch.testing.assert_close(recorded["model.layers.1"], wp.capture(lm, texts, 2, at=pool)[2], atol=1e-4, rtol=1e-4)
+
+
+def test_a_capture_is_not_taken_for_the_users_own_calls():
+    lm = tiny_model()
+    with wp.Recorder(lm.model, "model.layers.0", "last") as recorded:
+        wp.capture(lm, ["The cup is above the book", "The cup"])
+    with pytest.raises(wp.InputError, match="packs and reorders"):
+        recorded["model.layers.0"]
+
+
+def test_a_part_that_misses_a_pass_is_refused():
+    class Gated(nn.Sequential):
+        def forward(self, x):
+            return self[0](x) if x.sum() > 0 else x
+
+    network = Gated(nn.Tanh())
+    with wp.Recorder(network, "0") as recorded:
+        network(torch.ones(2, 3))
+        network(-torch.ones(2, 3))
+    with pytest.raises(wp.InputError, match="did not run in every pass"):
+        recorded["0"]

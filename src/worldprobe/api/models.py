@@ -3,7 +3,6 @@
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,13 +10,10 @@ import torch
 
 from worldprobe.errors import InputError
 from worldprobe.language.description import Description, describe, description_of
-from worldprobe.language.loading import (
-    TOO_LARGE,
-    check_device_map,
-    choose_dtype,
-    load_model,
-)
+from worldprobe.language.loading import TOO_LARGE, check_device_map, load_source
 from worldprobe.language.model import LanguageModel
+from worldprobe.language.precision import choose_dtype
+from worldprobe.language.sources import find_source
 from worldprobe.runs.devices import choose_device, require_memory
 from worldprobe.runs.files import folder_name
 
@@ -46,14 +42,15 @@ class ModelChoice:
     def label(self) -> str:
         return folder_name(Path(self.name).resolve().name)
 
-    def memory(self, controls: bool) -> int:
-        return self.shape.weights * (1 + controls) * self.dtype.itemsize + _WORKING_MEMORY
+    @property
+    def memory(self) -> int:
+        """The untrained twin needs none: where it does not fit beside the model, it runs from the disk."""
+        return self.shape.size(self.dtype) + _WORKING_MEMORY
 
-    def require_memory(self, controls: bool) -> None:
-        fix = " The untrained control is a second copy of the model; --no-controls leaves it out." if controls else ""
-        needed = self.memory(controls) - self.is_loaded * self.shape.weights * self.dtype.itemsize
+    def require_memory(self) -> None:
         if not self.is_sharded:
-            require_memory(needed, f"The study of {self.name}", TOO_LARGE + fix, self.device)
+            needed = _WORKING_MEMORY if self.is_loaded else self.memory
+            require_memory(needed, f"The study of {self.name}", TOO_LARGE, self.device)
 
 
 def choose_model(
@@ -69,14 +66,22 @@ def choose_model(
             raise InputError("The model is loaded already. Give device, dtype and revision to load_model instead.")
         if model._steering:
             raise InputError("The model is being steered. Run the study outside the `steer` block.")
-        shape, sharded = description_of(model.model), bool(getattr(model.model, "hf_device_map", None))
+        shape, sharded = description_of(model), bool(getattr(model._blocks.base, "hf_device_map", None))
         return ModelChoice(model.name, shape, model.device, model.dtype, lambda: model, True, sharded)
     if not isinstance(model, str | os.PathLike):
         raise InputError("Give a hub id, a folder, or load_model(model, tokenizer=tokenizer).")
     check_device_map(device, device_map)
-    name, place, precision = os.fspath(model), choose_device(device), choose_dtype(dtype)
-    options: dict[str, Any] = {"revision": revision, "trust_remote_code": trust_remote_code, "device_map": device_map}
-    load = partial(load_model, name, device=device, dtype=precision, **options)
-    return ModelChoice(
-        name, describe(name, revision, trust_remote_code), place, precision, load, False, bool(device_map)
-    )
+    place, precision = choose_device(device), choose_dtype(dtype)
+    source = find_source(os.fspath(model), revision, trust_remote_code)
+    shape = describe(source)
+
+    def load() -> LanguageModel:
+        lm = load_source(source, None, device, device_map, precision)
+        if lm.depth != shape.depth:
+            raise InputError(
+                f"The config of {lm.name} gives {shape.depth} blocks, and {lm.depth} run. "
+                "In Python, open it with load_model, and study what that returns."
+            )
+        return lm
+
+    return ModelChoice(source.name, shape, place, precision, load, False, bool(device_map))

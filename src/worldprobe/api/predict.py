@@ -12,7 +12,8 @@ from worldprobe.api.tables import Table, open_sheet
 from worldprobe.errors import InputError
 from worldprobe.language.capture import Capture
 from worldprobe.language.loading import load_model
-from worldprobe.language.model import LanguageModel, fingerprint
+from worldprobe.language.model import LanguageModel
+from worldprobe.language.weights import fingerprint
 from worldprobe.runs.activations import Activations
 from worldprobe.runs.arrays import Survey, open_arrays
 from worldprobe.runs.files import write_whole
@@ -77,7 +78,8 @@ class TableProbe:
             if fingerprint(lm) != source["weights"]:
                 raise InputError(
                     f"{lm.name} has other weights than the model that the probe was fitted on. "
-                    f"Give that one: {source['model']}, in {source['dtype']}."
+                    f"Give that one as --model: {source['model']} in {source['dtype']}, with any adapter or pruning "
+                    "that it had."
                 )
             self._lm = lm
         return self._lm

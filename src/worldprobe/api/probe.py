@@ -97,7 +97,7 @@ def probe(
         choice = choose_model(model or DEFAULT_MODEL, device, dtype, revision, trust_remote_code, device_map)
         chosen = checked_layers(range(choice.shape.depth + 1) if given is None else given, choice.shape.depth)
         settings = replace(settings, model=choice.name, dtype=choice.dtype_name, layers=list(chosen))
-        choice.require_memory(settings.controls)
+        choice.require_memory()
         label, make_subject = choice.label, partial(_model_subject, choice, dataset, settings, scheduler)
     else:
         dataset, sites, subject = given_subject(dataset, activations, untrained if controls else None, given)
@@ -122,7 +122,7 @@ def probe(
 def _model_subject(
     choice: ModelChoice, dataset: Dataset, settings: Settings, scheduler: str | None, folder: RunFolder
 ) -> Subject:
-    costs = table_costs(dataset, settings, choice.shape, choice.memory(settings.controls))
+    costs = table_costs(dataset, settings, choice.shape, choice.memory)
     costs.require_disk(folder.path, ", fewer --layers or fewer --rows")
     costs.tell(choice.device, choice.dtype)
     return language_subject(

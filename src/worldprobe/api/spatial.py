@@ -58,14 +58,14 @@ def spatial(
     settings = Settings(
         choice.name, revision, preset, corpus.seed, depths, choice.dtype_name, bool(controls), os.fspath(relations)
     )
-    choice.require_memory(settings.controls)
+    choice.require_memory()
 
     path = _default_folder(choice.label, settings) if out is None else Path(out)
     with open_run(path) as folder, memory_explained(LESS_MEMORY):
         folder.require_study("spatial")
         folder.require_same("settings", asdict(settings))
         folder.require_same("world", {"relations_key": relations_key(world)})
-        costs = spatial_costs(corpus, settings, chosen, choice.shape, choice.memory(settings.controls))
+        costs = spatial_costs(corpus, settings, chosen, choice.shape, choice.memory)
         costs.require_disk(folder.path, " or a smaller --preset")
         log.info("Studying %s at layers %s, into %s", choice.name, ", ".join(map(str, depths)), folder.path)
         if preset == "quick" and len(corpus.objects["test"]) < FEWEST_OBJECTS:

@@ -6,7 +6,7 @@ import typer
 
 Device = Annotated[str | None, typer.Option(help="cpu, cuda or cuda:N.", show_default="the best present")]
 DeviceMap = Annotated[str | None, typer.Option(help="auto shards the model over all GPUs, and then the CPU.")]
-Dtype = Annotated[str | None, typer.Option(help="float32 or bfloat16.", show_default="float32")]
+Dtype = Annotated[str | None, typer.Option(help="float32, bfloat16, float16 or float64.", show_default="float32")]
 Revision = Annotated[str | None, typer.Option(help="A branch, tag or commit of the hub model.")]
 Trust = Annotated[bool, typer.Option("--trust-remote-code", help="Run the model's own code.")]
 Preset = Annotated[str, typer.Option(help="smoke (seconds), quick (minutes) or paper (its full size).")]

@@ -1,8 +1,7 @@
-"""Finding a model's blocks by structure, and running a range of them."""
+"""Running a range of a model's blocks."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
-from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
@@ -11,12 +10,15 @@ from accelerate.utils import has_offloaded_params
 from torch import Tensor, nn
 
 from worldprobe.errors import InputError
+from worldprobe.language.structure import cache_slot, find_blocks, states_of
+from worldprobe.language.wrappers import base_model, without_replicas
+from worldprobe.runs.devices import is_out_of_memory
+from worldprobe.runs.passes import own_pass, uncompiled
 
 Visit = Callable[[int, Tensor], Tensor]
 """Sees a layer's number and its states (batch, tokens, d), and returns the states to go on with."""
 
-own_pass: ContextVar[bool] = ContextVar("own_pass", default=False)
-"""True while worldprobe runs the model, as opposed to a user calling it directly."""
+_SAMPLE_TOKENS = 3
 
 
 class _Reached(Exception):
@@ -26,49 +28,45 @@ class _Reached(Exception):
 class Blocks:
     """The text blocks of a model. Layer k is the output of the k-th, and layer 0 is the input of the first."""
 
-    def __init__(self, model: Any) -> None:
-        self.model = model
-        self._outputs: dict[nn.Module, Any] = {}
-        stacks = [module for module in model.modules() if isinstance(module, nn.ModuleList) and len(module)]
-        tokens = torch.arange(3, device=self.device)[None]
-        # Only the text blocks run on text alone, which tells them from a vision tower of any depth.
-        with ExitStack() as hooks, self._inference():
-            for block in {block for stack in stacks for block in stack}:
-                hooks.enter_context(block.register_forward_hook(self._note_output))
-            model(input_ids=tokens, attention_mask=torch.ones_like(tokens), use_cache=False)
-        residual = [stack for stack in stacks if all(self._yields_states(block) for block in stack)]
-        if not residual:
+    def __init__(self, model: nn.Module) -> None:
+        self.model, self.base = without_replicas(model), base_model(model)
+        self._outputs = find_blocks(self.base, self._run_sample, _SAMPLE_TOKENS)
+        self.stack = list(self._outputs)
+        self.cache_slots = [cache_slot(block, place) for place, block in enumerate(self.stack)]
+        _, positions, self.width = states_of(self._outputs[self.stack[0]]).shape
+        # Prompt tuning puts states of its own before the text's. They are neither read nor edited.
+        self._prepended = positions - _SAMPLE_TOKENS
+
+    def _run_sample(self) -> None:
+        try:
+            self.own_logits(torch.arange(_SAMPLE_TOKENS)[None])
+        except Exception as error:  # A wrapper or a model's own code can fail in any way.
+            if is_out_of_memory(error):
+                raise
             raise InputError(
-                f"{type(model).__name__} has no list of blocks that pass on one state for each token, "
-                "so it has no layers to read. Choose another model."
-            )
-        self.stack = max(residual, key=lambda stack: sum(weight.numel() for weight in stack.parameters()))
-        self.width = int(_states_of(self._outputs[self.stack[0]]).shape[-1])
-
-    def _note_output(self, block: nn.Module, _: Any, output: Any) -> None:
-        self._outputs[block] = output
-
-    def _yields_states(self, block: nn.Module) -> bool:
-        states = _states_of(self._outputs.get(block))
-        return isinstance(states, Tensor) and states.ndim == 3 and states.shape[:2] == (1, 3)
+                f"{type(self.model).__name__} fails on text alone ({type(error).__name__}: {error}). It must take "
+                "input_ids, attention_mask and use_cache, and return an output that has `logits`."
+            ) from error
 
     def __len__(self) -> int:
         return len(self.stack)
 
     @property
     def device(self) -> torch.device:
-        embeddings = self.model.get_input_embeddings()
-        offloaded = has_offloaded_params(embeddings)
-        return torch.device(embeddings._hf_hook.execution_device) if offloaded else embeddings.weight.device
+        embeddings = self.base.get_input_embeddings()
+        for part in embeddings.modules():
+            if has_offloaded_params(part):
+                return torch.device(part._hf_hook.execution_device)
+        return embeddings.weight.device
 
     @contextmanager
-    def _inference(self) -> Iterator[None]:
+    def inference(self) -> Iterator[None]:
         training = [module for module in self.model.modules() if module.training]
         token = own_pass.set(True)
         try:
             for module in training:
                 module.training = False
-            with torch.no_grad():
+            with torch.no_grad(), uncompiled():
                 yield
         finally:
             own_pass.reset(token)
@@ -77,15 +75,21 @@ class Blocks:
 
     @contextmanager
     def visiting(self, visit: Visit, layers: range) -> Iterator[None]:
+        def visit_text(layer: int, states: Tensor) -> Tensor:
+            # With a key-value cache, the steps after the first have no prepended states.
+            if not 0 < self._prepended < states.shape[1]:
+                return visit(layer, states)
+            return torch.cat([states[:, : self._prepended], visit(layer, states[:, self._prepended :])], dim=1)
+
         def before_first(_: nn.Module, args: tuple, kwargs: dict) -> tuple[tuple, dict]:
             if args:
-                return (visit(0, args[0]), *args[1:]), kwargs
-            return args, kwargs | {"hidden_states": visit(0, kwargs["hidden_states"])}
+                return (visit_text(0, args[0]), *args[1:]), kwargs
+            return args, kwargs | {"hidden_states": visit_text(0, kwargs["hidden_states"])}
 
         def after(layer: int, _: nn.Module, __: Any, output: Any) -> Any:
-            return _with_states(output, visit(layer, _states_of(output)))
+            return _with_states(output, visit_text(layer, states_of(output)))
 
-        with ExitStack() as hooks:
+        with ExitStack() as hooks, uncompiled():
             for layer in layers:
                 hooks.enter_context(
                     self.stack[layer - 1].register_forward_hook(partial(after, layer))
@@ -114,31 +118,40 @@ class Blocks:
 
     def run(self, inputs: Mapping[str, Any], visit: Visit, first: int, last: int) -> None:
         """Visit layers `first` to `last` and compute nothing else. If `first` > 0, `visit` must supply its states."""
+        layers, visited = range(first, last + 1), []
 
         def visit_then_stop(layer: int, states: Tensor) -> Tensor:
+            visited.append(layer)
             states = visit(layer, states)
             if layer == last:
                 raise _Reached
             return states
 
-        layers = range(first, last + 1)
-        with self._inference(), self._skipping(first), self.visiting(visit_then_stop, layers), suppress(_Reached):
+        with self.inference(), self._skipping(first), self.visiting(visit_then_stop, layers), suppress(_Reached):
             self.model(**inputs)
+        if visited != list(layers):
+            raise InputError(
+                f"{type(self.base).__name__} now runs other blocks than when it was loaded. If you changed them, pass "
+                "it to load_model again. A model that chooses its blocks by the input cannot be read."
+            )
+
+    def own_logits(self, tokens: Tensor) -> Tensor:
+        """What the model itself gives for `tokens` (batch, n): (batch, n, vocabulary)."""
+        with self.inference():
+            return self.model(**plain_inputs(tokens.to(self.device))).logits[:, -tokens.shape[1] :]
 
     def logits(self, states: Tensor, skip_blocks: bool) -> Tensor:
         """Last-layer states (n, d) to logits (n, vocabulary), with whatever norm, scale and cap the model applies."""
-        tokens = torch.zeros(len(states), 1, dtype=torch.long, device=self.device)
         last = range(len(self), len(self) + 1)
         with (
-            self._inference(),
             self._skipping(len(self) if skip_blocks else 0),
             self.visiting(lambda _, old: states[:, None].to(old), last),
         ):
-            return self.model(input_ids=tokens, attention_mask=torch.ones_like(tokens), use_cache=False).logits[:, 0]
+            return self.own_logits(torch.zeros(len(states), 1, dtype=torch.long))[:, 0]
 
 
-def _states_of(output: Any) -> Any:
-    return output[0] if isinstance(output, tuple | list) else output
+def plain_inputs(tokens: Tensor) -> dict[str, Any]:
+    return {"input_ids": tokens, "attention_mask": torch.ones_like(tokens), "use_cache": False}
 
 
 def _with_states(output: Any, states: Tensor) -> Any:

@@ -1,26 +1,27 @@
 """Reading a model's activations for many texts, into memory or a store."""
 
 import hashlib
+import json
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor
 
 from worldprobe.errors import InputError, require_known
 from worldprobe.language.checking import tree_fault
-from worldprobe.language.model import LanguageModel, checked_layers, fingerprint
+from worldprobe.language.model import LanguageModel, checked_layers
 from worldprobe.language.plain import rescaling_length
 from worldprobe.language.requests import ONWARD, Request, shared_length
 from worldprobe.language.shards import Method, Shard, compute_here, compute_on_workers
 from worldprobe.language.sizes import batch_tokens, pack_tokens
 from worldprobe.language.steering import active_edits, steering_key
-from worldprobe.language.tokens import Encoded, check_texts, encode
+from worldprobe.language.tokens import Encoded, Text, check_texts, checked_spans, encode, own_text
+from worldprobe.language.weights import fingerprint
 from worldprobe.runs.activations import MANIFEST, Activations, Store, in_memory, load_activations
 from worldprobe.runs.files import claim, digest, require_disk
 from worldprobe.runs.progress import progress
@@ -34,7 +35,7 @@ _WORTH_A_TRUNK = 16
 
 def capture(
     lm: LanguageModel,
-    texts: Sequence[str],
+    texts: Sequence[Text],
     layers: Iterable[int] | int | None = None,
     at: str | Sequence[tuple[int, int]] = "last",
     *,
@@ -46,19 +47,23 @@ def capture(
     """Read `layers` (default: all) for each text. The result gives a float32 tensor (len(texts), d) for each layer.
 
     `at` is "last", "mean" (over the text's own tokens), or one (start, end) character span for each text, whose
-    tokens are averaged. With `chat`, each text is a user's turn, and "last" is the token before the model's answer.
+    tokens are averaged. A text may be a list of messages, and with `chat` a string is a user's turn. Then "last" is
+    the token before the model's answer, and the others count within the last message.
     With `out`, rows stream to that folder, and the same call resumes after an interruption.
     `method` is "auto", "tree" (an error where the tree would be wrong) or "plain".
     With the address of a Dask `scheduler`, its workers share the rows. That needs `out`.
     """
     if scheduler and out is None:
         raise InputError("A capture on a cluster streams to a folder. Give out as well.")
-    rows = pd.DataFrame({"text": check_texts(texts)})
+    texts = check_texts(texts)
+    rows = pd.DataFrame({"text": [own_text(text) for text in texts]})
+    if not all(isinstance(text, str) for text in texts):
+        rows["messages"] = [None if isinstance(text, str) else json.dumps(text, default=dict) for text in texts]
     if not isinstance(at, str):
-        spans = np.asarray(list(at) if isinstance(at, Iterable) else at, dtype=object)
-        if spans.shape != (len(rows), 2) or not all(hasattr(end, "__index__") for end in spans.flat):
+        if len(spans := checked_spans(at)) != len(rows):
             raise InputError(f"Give one (start, end) pair of integers for each of the {len(rows)} texts.")
-        rows[["start", "end"]], at = spans.astype(np.int64), "span"
+        rows[["start", "end"]] = spans
+        at = "span"
     elif at not in ("last", "mean"):
         raise InputError(f'Cannot read at {at!r}. Give "last", "mean", or a (start, end) span for each text.')
     job = Capture(lm, rows, layers, at, chat, method)
@@ -73,7 +78,7 @@ class _Row(NamedTuple):
 class Capture:
     """One capture of `rows`, which has the column `text`, and `start` and `end` if `at` is "span" or "span end".
 
-    "span end" reads only the span's last token.
+    "span end" reads only the span's last token. A column `messages` holds the JSON of rows that are conversations.
     """
 
     def __init__(
@@ -84,9 +89,13 @@ class Capture:
         self.layers = checked_layers(range(lm.depth + 1) if layers is None else layers, lm.depth)
 
         spans = zip(rows["start"], rows["end"], strict=True) if at.startswith("span") else [at] * len(rows)
-        texts = zip(encode(lm, rows["text"].tolist(), chat), spans, strict=True)
+        given = rows["text"].tolist()
+        for number, messages in enumerate(rows.get("messages", ())):
+            if isinstance(messages, str):
+                given[number] = json.loads(messages)
+        texts = zip(encode(lm, given, chat), spans, strict=True)
         self._rescaled_past = rescaling_length(lm) or ONWARD
-        self._work = [_Row(self._request(text, span), number) for number, (text, span) in enumerate(texts)]
+        self._work = [_Row(self._request(text, span, number), number) for number, (text, span) in enumerate(texts)]
         self._work.sort(key=lambda row: row.request.tokens)
         self.tree = method != "plain" and (method == "tree" or self._saving() >= _WORTH_A_TREE)
         if self.tree and (fault := tree_fault(lm, max(len(row.request.tokens) for row in self._work))):
@@ -98,7 +107,7 @@ class Capture:
         self.method = "tree" if self.tree else "plain"
         self._shards = self._plan()
 
-    def _request(self, text: Encoded, at: Any) -> Request:
+    def _request(self, text: Encoded, at: Any, number: int) -> Request:
         length = len(text.tokens)
         read = (
             range(length - 1, length) if at == "last" else text.positions((0, len(text.text)) if at == "mean" else at)
@@ -106,7 +115,8 @@ class Capture:
         read = read[-1:] if self._only_last else read
         later_tokens_matter = length > self._rescaled_past
         tokens = text.tokens if later_tokens_matter else text.tokens[: read.stop]
-        return Request(tokens, (read,), active_edits(self.lm, length))
+        edits = active_edits(self.lm, text, length, number, len(self.rows), self.layers[-1], read)
+        return Request(tokens, (read,), edits)
 
     def _new_tokens(self, shared: bool) -> Iterator[int]:
         before: tuple[int, ...] = ()

@@ -1,20 +1,18 @@
 """Deciding whether the prefix tree is right for a loaded model. A doubt means plain batches."""
 
 import inspect
-import logging
 from collections.abc import Iterable, Sequence
 
 import torch
 
-from worldprobe.errors import InputError
-from worldprobe.language.model import LanguageModel, context_length, text_setting
+from worldprobe.language.model import LanguageModel, context_length, text_setting, vocabulary_size, warn_once
 from worldprobe.language.plain import PlainBatches, rescaling_length
-from worldprobe.language.requests import ONWARD, Add, Edit, Request, Runner
+from worldprobe.language.precision import is_coarse
+from worldprobe.language.requests import ONWARD, Add, Edit, NotFinite, Request, Runner
 from worldprobe.language.sizes import pack_tokens
 from worldprobe.language.tree import PrefixTree
+from worldprobe.language.wrappers import virtual_tokens
 from worldprobe.runs.devices import is_out_of_memory
-
-log = logging.getLogger("worldprobe")
 
 _SHORTEST_TRIAL = 32
 _NOT_FINITE = "a trial gave states that were not finite"
@@ -32,15 +30,14 @@ def tree_fault(lm: LanguageModel, longest: int) -> str | None:
         fault: str | None = f"its attention or positions change past {window} tokens"
     else:
         fault = _structural_fault(lm) or _tried(lm, longest, min(window, context_length(lm) or ONWARD))
-    if fault and fault not in lm._faults_told:
-        lm._faults_told.add(fault)
-        log.warning("%s runs in plain batches, not as a prefix tree: %s.", lm.name, fault)
+    if fault:
+        warn_once(lm, f"{lm.name} runs in plain batches, not as a prefix tree: {fault}.")
     return fault
 
 
 def _tried(lm: LanguageModel, longest: int, limit: int) -> str | None:
     """A trial's verdict. Passing covers all shorter prompts, and lengths grow by half, so there are few trials."""
-    trials = lm._trials.setdefault((lm.dtype, lm.device, text_setting(lm, "_attn_implementation")), {})
+    trials = lm._trials.setdefault((lm.dtype, lm.device, is_coarse(lm), text_setting(lm, "_attn_implementation")), {})
     if any(length >= longest and fault is None for length, fault in trials.items()):
         return None
     length = _SHORTEST_TRIAL
@@ -54,7 +51,11 @@ def _tried(lm: LanguageModel, longest: int, limit: int) -> str | None:
 
 def _structural_fault(lm: LanguageModel) -> str | None:
     """Faults that the rounding of half precision could hide from the trial."""
-    if text_setting(lm, "alibi") or "position_ids" not in inspect.signature(lm.model.forward).parameters:
+    if virtual_tokens(lm.model):
+        return "its adapter puts virtual tokens before each text"
+    if len(set(lm._blocks.cache_slots)) < lm.depth:
+        return "two of its blocks have one layer_idx, and so one place in the cache"
+    if text_setting(lm, "alibi") or "position_ids" not in inspect.signature(lm._blocks.base.forward).parameters:
         return "it does not take positions from position ids"
     if text_setting(lm, "attention_layers"):  # GPT-Neo, whose own mask is a table of fixed size.
         return "its attention counts places in the input, not positions"
@@ -65,7 +66,7 @@ def _structural_fault(lm: LanguageModel) -> str | None:
 def _trial_fault(lm: LanguageModel, length: int) -> str | None:
     """Run both paths on random prompts that use all of the tree: branches, a carried prefix, an edit, the head."""
     generator = torch.Generator().manual_seed(0)
-    vocabulary = min(len(lm.tokenizer), len(lm.model.get_input_embeddings().weight))
+    vocabulary = min(len(lm.tokenizer), vocabulary_size(lm))
 
     def draw(count: int) -> tuple[int, ...]:
         return tuple(torch.randint(vocabulary, (count,), generator=generator).tolist())
@@ -83,20 +84,20 @@ def _trial_fault(lm: LanguageModel, length: int) -> str | None:
     plain, tree = PlainBatches(lm, layers), PrefixTree(lm, layers, [middle], gap=3 * pack_tokens(lm) // 2)
     try:
         wanted = plain.read(checked)
-    except InputError:  # The layer at fault may be deeper than any that the caller reads.
+    except NotFinite:  # The layer at fault may be deeper than any that the caller reads.
         return _NOT_FINITE
     wanted[-1] = plain.logits(wanted[lm.depth][-2:]).float()
     try:
         tree.read([Request(tokens, (range(1),)) for tokens in short])
         got = tree.read(checked)
         got[-1] = tree.logits(wanted[lm.depth][-2:]).float()
-    except InputError:
+    except NotFinite:
         return _NOT_FINITE
     except Exception as error:  # An architecture can reject the mask or the cache in any way that it likes.
         if is_out_of_memory(error):
             raise
         return f"it does not accept a tree mask with a shared cache ({type(error).__name__})"
     errors = torch.cat([((got[at] - rows).norm(dim=1) / rows.norm(dim=1)).cpu() for at, rows in wanted.items()])
-    # In half precision, rounding alone can reroute a token to another expert, so single rows may stray.
-    error_size, allowed = (errors.max(), 2e-4) if lm.dtype.itemsize >= 4 else (errors.quantile(0.9), 5e-2)
+    # In coarse arithmetic, rounding alone can reroute a token to another expert, so single rows may stray.
+    error_size, allowed = (errors.quantile(0.9), 5e-2) if is_coarse(lm) else (errors.max(), 2e-4)
     return None if error_size <= allowed else f"in a trial its states were off by {error_size:.1e} of their norm"

@@ -8,11 +8,12 @@ from torch import Tensor
 
 from worldprobe.errors import InputError, checked_count
 from worldprobe.language.checking import make_runner, tree_fault
+from worldprobe.language.exactness import require_exact_head
 from worldprobe.language.model import LanguageModel
-from worldprobe.language.requests import Edit, Request, Runner, shared_length
+from worldprobe.language.requests import ONWARD, Edit, Request, Runner, shared_length
 from worldprobe.language.sizes import pack_tokens, shrunk
 from worldprobe.language.steering import active_edits
-from worldprobe.language.tokens import check_texts, encode
+from worldprobe.language.tokens import Text, check_texts, decode_continuation, encode, encode_rendered, render
 from worldprobe.runs.progress import progress
 
 # The keys and values of this many packs are held at once.
@@ -25,24 +26,44 @@ class Prompt(NamedTuple):
     edits: tuple[Edit, ...] = ()
 
 
-def generate(lm: LanguageModel, prompts: Sequence[str], max_new_tokens: int = 20, *, chat: bool = False) -> list[str]:
-    """Continue each prompt greedily, up to an end token. With `chat`, each prompt is a user's turn."""
+def generate(lm: LanguageModel, prompts: Sequence[Text], max_new_tokens: int = 20, *, chat: bool = False) -> list[str]:
+    """Continue each prompt greedily, up to an end token.
+
+    A prompt is a text or a list of messages. With `chat`, a text is a user's turn.
+    """
     max_new_tokens = checked_count("max_new_tokens", max_new_tokens)
-    texts = encode(lm, check_texts(prompts), chat, room=max_new_tokens)
-    return continue_prompts(lm, [Prompt(t.tokens, active_edits(lm, len(t.tokens))) for t in texts], max_new_tokens)
+    prompts, edited = check_texts(prompts), []
+    for number, text in enumerate(encode(lm, prompts, chat, room=max_new_tokens)):
+        length = len(text.tokens)
+        edits = active_edits(lm, text, length, number, len(prompts), lm.depth, range(length - 1, ONWARD))
+        edited.append(Prompt(text.tokens, edits))
+    return continue_prompts(lm, edited, max_new_tokens)
 
 
-def score(lm: LanguageModel, prompts: Sequence[str], continuations: Sequence[str]) -> Tensor:
-    """The log-probability (len(prompts),) of each prompt's continuation, such as " left", summed over its tokens."""
-    prompts, continuations = check_texts(prompts), check_texts(continuations)
-    if len(prompts) != len(continuations):
-        raise InputError(f"There are {len(prompts)} prompts and {len(continuations)} continuations. Give one each.")
+def score(lm: LanguageModel, prompts: Sequence[Text], continuations: Sequence[str], *, chat: bool = False) -> Tensor:
+    """The log-probability (len(prompts),) of each prompt's continuation, such as " left", summed over its tokens.
+
+    A prompt is a text or a list of messages. With `chat`, a text is a user's turn.
+    """
+    prompts, endings = check_texts(prompts), check_texts(continuations)
+    if len(prompts) != len(endings):
+        raise InputError(f"There are {len(prompts)} prompts and {len(endings)} continuations. Give one each.")
+    if not all(isinstance(ending, str) for ending in endings):
+        raise InputError("A continuation is a list of messages. Give the text of the answer alone.")
+    rendered = [render(lm, prompt, chat) for prompt in prompts]
     # Tokenized as one text: alone, a continuation can gain a space token or a start token.
-    texts = list(encode(lm, [prompt + rest for prompt, rest in zip(prompts, continuations, strict=True)]))
-    starts = [text.positions((len(prompt), len(text.text))).start for text, prompt in zip(texts, prompts, strict=True)]
-    if 0 in starts:
-        raise InputError(f"Prompt {starts.index(0)} and its continuation merge into one token. Put a space between.")
-    edited = [Prompt(text.tokens, active_edits(lm, start)) for text, start in zip(texts, starts, strict=True)]
+    joined = [one._replace(whole=f"{one.whole}{ending}") for one, ending in zip(rendered, endings, strict=True)]
+    edited, starts = [], []
+    for number, (text, prompt) in enumerate(zip(encode_rendered(lm, joined), rendered, strict=True)):
+        prompt_end = len(prompt.whole) - prompt.start
+        start = next((at for at, (_, stop) in enumerate(text.offsets) if stop > prompt_end), None)
+        if start is None:
+            raise InputError(f"Continuation {number} has no tokens. Remove it.")
+        if start == 0:
+            raise InputError(f"Prompt {number} and its continuation merge into one token. Put a space between.")
+        scored = range(start - 1, len(text.tokens) - 1)
+        edited.append(Prompt(text.tokens, active_edits(lm, text, start, number, len(prompts), lm.depth, scored)))
+        starts.append(start)
     return log_probabilities(lm, edited, starts)
 
 
@@ -50,6 +71,7 @@ def _groups(lm: LanguageModel, prompts: Sequence[Prompt], room: int, label: str)
     """Prompts that share the most, a bounded number at a time, with a runner that still holds their common prefix."""
     if not prompts:
         return
+    require_exact_head(lm)
     tree = tree_fault(lm, max(len(prompt.tokens) for prompt in prompts) + room) is None
     runner = make_runner(lm, [lm.depth], {edit.layer for prompt in prompts for edit in prompt.edits}, tree)
     order = sorted(range(len(prompts)), key=lambda number: prompts[number].tokens)
@@ -80,7 +102,7 @@ def _logits(lm: LanguageModel, runner: Runner, requests: Sequence[Request]) -> I
 
 
 def _end_tokens(lm: LanguageModel) -> set[int]:
-    ends = getattr(getattr(lm.model, "generation_config", None), "eos_token_id", None)
+    ends = getattr(getattr(lm._blocks.base, "generation_config", None), "eos_token_id", None)
     return {*(ends if isinstance(ends, list) else [ends]), lm.tokenizer.eos_token_id} - {None}
 
 
@@ -96,10 +118,7 @@ def continue_prompts(
     new: list[tuple[int, ...]] = [()] * len(prompts)
 
     def text_of(number: int) -> str:
-        # Decoded after the prompt's last tokens: alone, SentencePiece drops a leading space.
-        tail = prompts[number].tokens[-4:]
-        before, after = (lm.tokenizer.decode(tokens, skip_special_tokens=True) for tokens in (tail, tail + new[number]))
-        return after[len(before) :]
+        return decode_continuation(lm, prompts[number].tokens, new[number])
 
     for runner, active in _groups(lm, prompts, max_new_tokens, label):
         for _ in range(max_new_tokens):

@@ -1,23 +1,24 @@
 """Loading a model, with a clear refusal for each way that it can go wrong."""
 
 import os
+import warnings
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
-from transformers import AutoModelForCausalLM, AutoTokenizer
-from transformers.utils.hub import cached_file, extract_commit_hash
 
 from worldprobe.errors import InputError, require_known
 from worldprobe.language.description import describe
+from worldprobe.language.exactness import require_exact
 from worldprobe.language.model import LanguageModel, Origin
+from worldprobe.language.precision import cast_weights, choose_dtype, warn_of_rounded_positions
 from worldprobe.language.refusals import NOT_CAUSAL, explained
+from worldprobe.language.sources import ModelSource, find_source
 from worldprobe.language.untrained import untrained_twin
+from worldprobe.language.wrappers import base_model, require_causal_adapters
 from worldprobe.runs.devices import choose_device, require_memory
 
-DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16}
 TOO_LARGE = "Use --dtype bfloat16, --device-map auto, a smaller model or another device."
 _DEVICE_MAPS = ("auto", "balanced", "balanced_low_0", "sequential")
 
@@ -32,51 +33,84 @@ def load_model(
     revision: str | None = None,
     trust_remote_code: bool = False,
 ) -> LanguageModel:
-    """Load a causal language model from a hub id or a folder, or wrap one that is loaded already.
+    """Load a causal language model or a PEFT adapter from a hub id or a folder, or wrap a model that is loaded already.
 
-    `device` defaults to the best one present and `dtype` ("float32" or "bfloat16") to float32. A loaded model stays
-    as it is unless they are given. A model's own code runs only with `trust_remote_code`. A `device_map`, such as
-    "auto", shards the model as transformers does.
+    `device` defaults to the best one present and `dtype` to float32. A loaded model stays as it is unless they are
+    given. A model's own code runs only with `trust_remote_code`. A `device_map`, such as "auto", shards the model as
+    transformers does.
     """
     check_device_map(device, device_map)
     if isinstance(model, torch.nn.Module):
         if device_map is not None:
             raise InputError("The model is loaded already. Give device_map to from_pretrained instead.")
         return _wrap(model, tokenizer, device, dtype)
-    name = os.fspath(model)
-    place, precision = choose_device(device), choose_dtype(dtype)
-    size = describe(name, revision, trust_remote_code).weights * precision.itemsize
+    source = find_source(os.fspath(model), revision, trust_remote_code)
+    return load_source(source, tokenizer, device, device_map, choose_dtype(dtype))
+
+
+def load_source(
+    source: ModelSource, tokenizer: Any, device: str | torch.device | None, device_map: Any, dtype: torch.dtype
+) -> LanguageModel:
+    name, place, size = source.name, choose_device(device), describe(source).size(dtype)
     if device_map is None:
         require_memory(size, name, TOO_LARGE, place)
-    options: dict[str, Any] = {"revision": revision, "trust_remote_code": trust_remote_code}
     with explained(name):
-        if tokenizer is None:
-            tokenizer = AutoTokenizer.from_pretrained(name, **options)
-        loaded: Any = AutoModelForCausalLM.from_pretrained(
-            name,
-            dtype=precision,
-            device_map=device_map or place,
-            output_loading_info=True,
-            ignore_mismatched_sizes=True,
-            **options,
-        )
-        commit = extract_commit_hash(cached_file(name, "config.json", revision=revision), None)
-    network, loading = loaded
+        tokenizer = source.tokenizer() if tokenizer is None else tokenizer
+        network = _load_weights(source.base or source, dtype, device_map or place)
+        if source.base:
+            network = _with_adapter(network, source, len(tokenizer))
+    lm = _checked(network, tokenizer, name, source.commit)
+    found_at = str(Path(name).resolve()) if Path(name).is_dir() else name
+    sharding = "auto" if isinstance(device_map, dict) else device_map
+    lm._origin = Origin(
+        found_at, source.commit, dtype, source.trust_remote_code, str(device) if device else None, sharding
+    )
+    return lm
+
+
+def _load_weights(source: ModelSource, dtype: torch.dtype, device_map: Any) -> Any:
+    network, loading = source.model_class.from_pretrained(
+        source.name,
+        config=source.config,
+        revision=source.commit,
+        trust_remote_code=False,  # The source has found the model's own class already, if it may.
+        dtype=dtype,
+        device_map=device_map,
+        output_loading_info=True,
+        ignore_mismatched_sizes=True,
+    )
     if loading["mismatched_keys"]:
         raise InputError(
-            f"The weights of {name} do not fit its config, such as {min(loading['mismatched_keys'])[0]}. "
-            "Save the model again with save_pretrained."
+            f"The weights of {source.name} do not fit its config, such as {min(loading['mismatched_keys'])[0]}. "
+            "Set the sizes in its config.json to those of the weights."
         )
     if loading["missing_keys"]:
         raise InputError(
-            f"{name} lacks weights, such as {min(loading['missing_keys'])}, which would be left random. "
-            "Save the whole causal language model, with its head."
+            f"{source.name} lacks weights, such as {min(loading['missing_keys'])}, which would be left random. "
+            "Save the whole causal language model, with its head. If blocks were removed, give their new number in "
+            "its config.json."
         )
-    lm = _checked(network, tokenizer, name, commit)
-    found_at = str(Path(name).resolve()) if Path(name).is_dir() else name
-    sharding = "auto" if isinstance(device_map, dict) else device_map
-    lm._origin = Origin(found_at, commit, precision, trust_remote_code, str(device) if device else None, sharding)
-    return lm
+    return network
+
+
+def _with_adapter(network: Any, source: ModelSource, vocabulary: int) -> Any:
+    from peft import PeftModel
+
+    # An adapter that was trained with added tokens brings their embeddings.
+    if source.has("tokenizer_config.json") and vocabulary > len(network.get_input_embeddings().weight):
+        network.resize_token_embeddings(vocabulary, mean_resizing=False)
+    try:
+        with warnings.catch_warnings():
+            # PEFT would only warn, and leave those parts of the adapter untrained.
+            warnings.filterwarnings("error", "Found missing adapter keys")
+            return PeftModel.from_pretrained(network, source.name, revision=source.commit)
+    except (UserWarning, RuntimeError) as error:
+        if not any(sign in str(error) for sign in ("missing adapter keys", "size mismatch")):
+            raise
+        raise InputError(
+            f"The adapter {source.name} does not fit {network.name_or_path}: its weights have other names or shapes. "
+            "Set base_model_name_or_path in its adapter_config.json to the model that it was trained on."
+        ) from error
 
 
 def load_again(origin: Origin) -> LanguageModel:
@@ -94,37 +128,28 @@ def check_device_map(device: Any, device_map: Any) -> None:
 
 
 def _wrap(model: Any, tokenizer: Any, device: Any, dtype: Any) -> LanguageModel:
-    name = getattr(model, "name_or_path", "") or type(model).__name__
+    base = base_model(model)
+    name = getattr(base, "name_or_path", "") or type(base).__name__
     if tokenizer is None:
         raise InputError("A loaded model needs its tokenizer: load_model(model, tokenizer=tokenizer).")
-    if not hasattr(model, "get_output_embeddings") or model.get_output_embeddings() is None:
+    if base.get_output_embeddings() is None:
         raise InputError(f"{name} has no language-model head. Load it with AutoModelForCausalLM.")
-    if model.config.is_encoder_decoder:
+    if base.config.is_encoder_decoder:
         raise InputError(NOT_CAUSAL.format(name))
+    if dtype is not None and getattr(base, "is_quantized", False):
+        raise InputError(f"{name} is quantised, so its dtype cannot change. Give dtype to from_pretrained instead.")
     if device is not None:
         model.to(choose_device(device))
     if dtype is not None:
-        model.to(choose_dtype(dtype))
+        cast_weights(model, base, choose_dtype(dtype))
     return _checked(model, tokenizer, name, None)
 
 
 def _checked(model: Any, tokenizer: Any, name: str, revision: str | None) -> LanguageModel:
     if not tokenizer("the", add_special_tokens=False)["input_ids"]:
         raise InputError(f"{name} has no tokenizer files. Save its tokenizer beside it with save_pretrained.")
+    require_causal_adapters(model, name)
     lm = LanguageModel(model, tokenizer, name, revision)
-    # BERT and its kin load as "causal" models, but their tokens see the ones that follow.
-    tokens = torch.tensor([[1, 2, 3, 4], [1, 2, 5, 6]], device=lm.device)
-    seen: dict[int, Tensor] = {}
-    inputs = {"input_ids": tokens, "attention_mask": torch.ones_like(tokens), "use_cache": False}
-    lm._blocks.run(inputs, lambda layer, states: seen.setdefault(layer, states), 0, lm.depth)
-    one, other = seen[lm.depth][:, 1].float()
-    if (one - other).norm() > (1e-4 if lm.dtype.itemsize >= 4 else 2e-2) * one.norm():
-        raise InputError(NOT_CAUSAL.format(name))
+    require_exact(lm)
+    warn_of_rounded_positions(lm)
     return lm
-
-
-def choose_dtype(dtype: str | torch.dtype | None) -> torch.dtype:
-    name = str(dtype or "float32").removeprefix("torch.")
-    if name not in DTYPES:
-        raise InputError(f"The dtype {name!r} is not supported. Choose {' or '.join(DTYPES)}.")
-    return DTYPES[name]

@@ -1,16 +1,16 @@
 """A loaded language model."""
 
-import hashlib
+import logging
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from accelerate.utils import align_module_device
-from torch import Tensor, nn
 
 from worldprobe.errors import InputError, as_list
 from worldprobe.language.blocks import Blocks
-from worldprobe.runs.files import digest
+from worldprobe.language.wrappers import virtual_tokens
+
+log = logging.getLogger("worldprobe")
 
 
 @dataclass(frozen=True)
@@ -40,8 +40,9 @@ class LanguageModel:
         self._blocks = Blocks(model)
         self._steering: list[Any] = []
         self._trials: dict[tuple, dict[int, str | None]] = {}
-        self._faults_told: set[str] = set()
+        self._warned: set[str] = set()
         self._origin: Origin | None = None
+        self._head_error: float | None = None  # How far its logits are from following from its last layer.
         self._halvings = 0  # Of its packs and batches, after running out of memory.
 
     @property
@@ -58,7 +59,7 @@ class LanguageModel:
 
     @property
     def dtype(self) -> torch.dtype:
-        return self.model.get_input_embeddings().weight.dtype
+        return self._blocks.base.get_input_embeddings().weight.dtype
 
     def __repr__(self) -> str:
         return f"LanguageModel({self.name!r}, {self.depth} layers of width {self.width}, {self.dtype}, {self.device})"
@@ -66,12 +67,22 @@ class LanguageModel:
 
 def text_setting(lm: LanguageModel, name: str) -> Any:
     """A setting of the text model, which a multimodal model nests. None if it has no such setting."""
-    return getattr(lm.model.config.get_text_config(), name, None)
+    return getattr(lm._blocks.base.config.get_text_config(), name, None)
 
 
 def context_length(lm: LanguageModel) -> int | None:
     length = text_setting(lm, "max_position_embeddings") or text_setting(lm, "max_seq_len")
-    return length if length and length > 0 else None
+    return length - virtual_tokens(lm.model) if length and length > 0 else None
+
+
+def vocabulary_size(lm: LanguageModel) -> int:
+    return len(lm._blocks.base.get_input_embeddings().weight)
+
+
+def warn_once(lm: LanguageModel, message: str) -> None:
+    if message not in lm._warned:
+        lm._warned.add(message)
+        log.warning("%s", message)
 
 
 def check_layer(layer: Any, depth: int) -> int:
@@ -86,23 +97,3 @@ def checked_layers(layers: Any, depth: int) -> list[int]:
     if not chosen:
         raise InputError(f"There are no layers to read. Choose from 0 to {depth}.")
     return chosen
-
-
-def weight_of(module: nn.Module, name: str = "weight") -> Tensor:
-    """Also where a device map has offloaded it."""
-    with align_module_device(module):
-        return getattr(module, name).detach()
-
-
-def fingerprint(lm: LanguageModel) -> str:
-    """A key for every weight and setting that activations depend on. It reads all the weights."""
-    weights = hashlib.sha256()
-    for name, weight in lm.model.state_dict().items():
-        if weight.is_meta:
-            owner, _, own_name = name.rpartition(".")
-            weight = weight_of(lm.model.get_submodule(owner), own_name)
-        weights.update(name.encode())
-        weights.update(weight.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data)
-    incidental = ("_name_or_path", "transformers_version", "architectures", "dtype")
-    settings = {name: value for name, value in lm.model.config.to_diff_dict().items() if name not in incidental}
-    return digest(weights.hexdigest(), settings)

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
+from worldprobe.language.blocks import plain_inputs
 from worldprobe.language.model import LanguageModel, text_setting
 from worldprobe.language.requests import Change, Request, changed, mean_rows
 from worldprobe.language.sizes import batch_tokens, shrink_after, shrunk
@@ -81,8 +82,7 @@ class PlainBatches:
                 result[layer] = mean_rows(flat, reads, layer)
             return flat.view(states.shape)
 
-        inputs = {"input_ids": tokens, "attention_mask": torch.ones_like(tokens), "use_cache": False}
-        self.lm._blocks.run(inputs, visit, 0, max(self.layers))
+        self.lm._blocks.run(plain_inputs(tokens), visit, 0, max(self.layers))
         return result
 
     def keep_only(self, request: Request | None) -> None:

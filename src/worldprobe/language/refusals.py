@@ -23,6 +23,8 @@ def explained(name: str) -> Iterator[None]:
         yield
     except InputError:
         raise
+    except ImportError as error:  # Of a quantiser, or of what the model's own code uses. It says what to install.
+        raise InputError(f"{name} needs a package that is missing. {' '.join(str(error).split())}") from error
     except (OSError, ValueError, SafetensorError, StrictDataclassError) as error:
         raise InputError(_explain(name, error)) from error
 

@@ -16,6 +16,10 @@ Change = Callable[[Tensor], Tensor]
 ONWARD = sys.maxsize
 
 
+class NotFinite(InputError):
+    """A layer holds inf or NaN."""
+
+
 class Edit(NamedTuple):
     layer: int
     positions: range
@@ -62,10 +66,11 @@ def mean_rows(states: Tensor, groups: Sequence[Sequence[int]], layer: int) -> Te
     index = torch.tensor([row for group in groups for row in group], dtype=torch.long, device=states.device)
     means = states[index].float()
     if len(index) > len(groups):
-        lengths = torch.tensor([len(group) for group in groups], device=states.device)
+        means = means if means.is_cuda else means.cpu()  # Only those two have this reduction.
+        lengths = torch.tensor([len(group) for group in groups], device=means.device)
         means = torch.segment_reduce(means, "mean", lengths=lengths)
     if not means.isfinite().all():
-        raise InputError(
+        raise NotFinite(
             f"Layer {layer} holds inf or NaN in {str(states.dtype).removeprefix('torch.')}. "
             "Load the model in float32, lower any steering strength, and check its weights."
         )

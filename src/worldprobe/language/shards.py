@@ -11,8 +11,9 @@ from torch import Tensor
 from worldprobe.errors import InputError
 from worldprobe.language.checking import make_runner
 from worldprobe.language.loading import load_again
-from worldprobe.language.model import LanguageModel, Origin, fingerprint
+from worldprobe.language.model import LanguageModel, Origin
 from worldprobe.language.requests import Request
+from worldprobe.language.weights import fingerprint
 from worldprobe.runs.cluster import on_workers
 
 States = dict[int, Tensor]

@@ -14,7 +14,7 @@ _LARGE_GPU = 32 * 2**30
 
 
 def _is_large_gpu(device: torch.device) -> bool:
-    return torch.cuda.get_device_properties(device).total_memory >= _LARGE_GPU
+    return device.type == "cuda" and torch.cuda.get_device_properties(device).total_memory >= _LARGE_GPU
 
 
 def pack_tokens(lm: LanguageModel) -> int:

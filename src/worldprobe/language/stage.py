@@ -60,10 +60,11 @@ class Stage:
         self.states = {layer: _Rows() for layer in kept}
         self._numbers: dict[Node, int] = {}
         self._computed = 0
-        self._keys = {block: _Rows() for block in range(first, last)}
-        self._values = {block: _Rows() for block in range(first, last)}
+        self._keys = {slot: _Rows() for slot in lm._blocks.cache_slots[first:last]}
+        self._values = {slot: _Rows() for slot in lm._blocks.cache_slots[first:last]}
         # transformers is renaming this argument.
-        self._cache_name = "cache" if "cache" in inspect.signature(lm.model.forward).parameters else "past_key_values"
+        arguments = inspect.signature(lm._blocks.base.forward).parameters
+        self._cache_name = "cache" if "cache" in arguments else "past_key_values"
 
     def add(self, node: Node) -> int:
         number = self._numbers.setdefault(node, len(self.nodes))
@@ -142,9 +143,9 @@ class Stage:
         cache: Any = DynamicCache()
         past = context + context[-1:] * self.gap
         index = torch.tensor(past, dtype=torch.long)
-        for block in self._keys if past else ():
-            keys, values = (rows[block].take(index).transpose(0, 1)[None] for rows in (self._keys, self._values))
-            cache.update(keys, values, block)
+        for slot in self._keys if past else ():
+            keys, values = (rows[slot].take(index).transpose(0, 1)[None] for rows in (self._keys, self._values))
+            cache.update(keys, values, slot)
 
         def visit(layer: int, states: Tensor) -> Tensor:
             if layer == self.first and self.below:
@@ -161,6 +162,6 @@ class Stage:
             self._cache_name: cache,
         }
         self.lm._blocks.run(inputs, visit, self.first, self.last)
-        for block in self._keys:
-            self._keys[block].put(pack.start, cache.layers[block].keys[0, :, len(past) :].transpose(0, 1))
-            self._values[block].put(pack.start, cache.layers[block].values[0, :, len(past) :].transpose(0, 1))
+        for slot in self._keys:
+            self._keys[slot].put(pack.start, cache.layers[slot].keys[0, :, len(past) :].transpose(0, 1))
+            self._values[slot].put(pack.start, cache.layers[slot].values[0, :, len(past) :].transpose(0, 1))

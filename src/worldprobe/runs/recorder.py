@@ -10,13 +10,21 @@ import torch
 from torch import Tensor, nn
 
 from worldprobe.errors import InputError, as_list, require_known
+from worldprobe.runs.passes import own_pass, uncompiled
 
-_POOLS: dict[str, Callable[[Tensor], Tensor]] = {
-    "flatten": lambda output: output,
-    "mean": lambda output: output.mean(dim=1) if output.ndim > 2 else output,
-    "last": lambda output: output[:, -1] if output.ndim > 2 else output,
-    "channels": lambda output: output.flatten(2).mean(dim=2) if output.ndim > 2 else output,
-}
+_POOLS = ("flatten", "mean", "last", "channels")
+
+
+def _pooled(output: Tensor, pool: str, mask: Tensor | None) -> Tensor:
+    """`mask` (rows, tokens) is 0 at padding."""
+    if pool == "flatten" or output.ndim <= 2:
+        return output
+    if pool == "channels":
+        return output.flatten(2).mean(dim=2)
+    if mask is None or mask.shape != output.shape[:2]:
+        return output.mean(dim=1) if pool == "mean" else output[:, -1]
+    kept = zip(output, mask.to(output.device, torch.bool), strict=True)
+    return torch.stack([row[real].mean(dim=0) if pool == "mean" else row[real][-1] for row, real in kept])
 
 
 class Recorder(Mapping[str, Tensor]):
@@ -24,44 +32,64 @@ class Recorder(Mapping[str, Tensor]):
 
     `names` are as in `module.named_modules()`. An output's first axis is its rows, and `pool` reduces the others:
     "flatten"; "mean" or "last" over the second, as for tokens; "channels", the mean over all but the second, as for
-    images; or a function of the output. Without a function, an output of several parts gives its first.
+    images; or a function of the output. Without a function, an output of several parts gives its first, and "mean"
+    and "last" leave out the padding that the keyword `attention_mask` marks.
     """
 
     def __init__(
-        self, module: nn.Module, names: Iterable[str] | str, pool: str | Callable[[Any], Tensor] = "flatten"
+        self, module: nn.Module, names: Iterable[str] | str, pool: str | Callable[[Any], Tensor] | None = "flatten"
     ) -> None:
         parts = dict(module.named_modules(remove_duplicate=False))
         self._rows: dict[str, list[Tensor]] = {name: [] for name in as_list(names)}
         for name in self._rows:
             require_known("submodule", name, parts)
-        if isinstance(pool, str):
-            require_known("pool", pool, _POOLS)
-        self._module, self._parts, self._pool = module, parts, pool
-        self._hooks, self._calls, self._inside = ExitStack(), Counter[str](), False
+            if isinstance(parts[name], torch.jit.ScriptModule):
+                raise InputError(f"{name} is TorchScript, which takes no hooks. Record the module that it was made of.")
+        self._pool = "flatten" if pool is None else pool
+        if not callable(self._pool):
+            require_known("pool", self._pool, _POOLS)
+        self._module = module
+        self._parts = parts
+        self._hooks = ExitStack()
+        self._calls: Counter[str] | None = None  # In the pass that is under way.
+        self._mask: Tensor | None = None
+        self._skipped: set[str] = set()
+        self._saw_own_pass = False
 
     def __enter__(self) -> Self:
-        self._hooks.enter_context(self._module.register_forward_pre_hook(lambda *_: self._mark(inside=True)))
+        self._hooks.enter_context(uncompiled())
+        self._hooks.enter_context(self._module.register_forward_pre_hook(self._begin_pass, with_kwargs=True))
         for name in self._rows:
             self._hooks.enter_context(self._parts[name].register_forward_hook(partial(self._keep, name)))
-        leave = self._module.register_forward_hook(lambda *_: self._mark(inside=False), always_call=True)
-        self._hooks.enter_context(leave)
+        self._hooks.enter_context(self._module.register_forward_hook(self._end_pass, always_call=True))
         return self
 
     def __exit__(self, *_: object) -> None:
         self._hooks.close()
 
-    def _mark(self, inside: bool) -> None:
-        self._inside = inside
-        self._calls.clear()
+    def _begin_pass(self, _: nn.Module, __: tuple, keywords: dict[str, Any]) -> None:
+        self._saw_own_pass |= own_pass.get()
+        self._calls = Counter()
+        self._mask = mask if isinstance(mask := keywords.get("attention_mask"), Tensor) else None
+
+    def _end_pass(self, *_: object) -> None:
+        self._skipped.update(name for name in self._rows if self._calls is not None and not self._calls[name])
+        self._calls = self._mask = None
 
     def _keep(self, name: str, _: nn.Module, __: Any, output: Any) -> None:
-        self._calls[name] += self._inside
-        if self._calls[name] > 1:
-            raise InputError(f"{name} runs twice in one pass, so its rows would not match the inputs. Name another.")
+        if own_pass.get():
+            self._saw_own_pass = True
+            return
+        if self._calls is not None:
+            self._calls[name] += 1
+            if self._calls[name] > 1:
+                raise InputError(
+                    f"{name} runs twice in one pass, so its rows would not match the inputs. Name another."
+                )
         if isinstance(self._pool, str):
             output = next(iter(output.values())) if isinstance(output, Mapping) else output
             output = output[0] if isinstance(output, tuple | list) else output
-            output = _POOLS[self._pool](output.float()) if isinstance(output, Tensor) else output
+            output = _pooled(output.float(), self._pool, self._mask) if isinstance(output, Tensor) else output
         else:
             output = self._pool(output)
         if not isinstance(output, Tensor) or not output.ndim:
@@ -76,6 +104,13 @@ class Recorder(Mapping[str, Tensor]):
         earlier.append(rows)
 
     def __getitem__(self, name: str) -> Tensor:
+        if self._saw_own_pass:
+            raise InputError(
+                "worldprobe ran the model inside this Recorder's block, and it packs and reorders its texts, so the "
+                "rows would not match them. Use what capture returns, or call the model yourself inside the block."
+            )
+        if self._rows[name] and name in self._skipped:
+            raise InputError(f"{name} did not run in every pass, so its rows would not match the inputs. Name another.")
         if not self._rows[name]:
             raise InputError(
                 f"{name} has not run. Call the module inside the `with` block, or name a part that it calls."

@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 
 from worldprobe.language.capture import Capture
-from worldprobe.language.model import LanguageModel, fingerprint, weight_of
+from worldprobe.language.model import LanguageModel
 from worldprobe.language.tokens import encode
 from worldprobe.language.untrained import untrained_twin
+from worldprobe.language.weights import fingerprint, input_embeddings
 from worldprobe.runs.activations import Activations
 from worldprobe.runs.files import digest
 
@@ -40,13 +41,15 @@ class LanguageReader:
     @property
     def record(self) -> dict[str, Any]:
         lm = self.lm
-        sizes = {"depth": lm.depth, "width": lm.width, "parameters": lm.model.num_parameters()}
+        sizes = {"depth": lm.depth, "width": lm.width, "parameters": lm._blocks.base.num_parameters()}
         return {"name": lm.name, "revision": lm.revision} | sizes | self.identity
 
     def untrained(self, seed: int) -> Self:
         # Derived, since a user's own untrained model is likely to have been drawn from a small seed.
         own_seed = int(digest("untrained", seed)[:8], 16)
-        return type(self)(lambda: untrained_twin(self.lm, own_seed), self.depth, self._store, self._scheduler)
+        return type(self)(
+            lambda: untrained_twin(self.lm, own_seed, self._store), self.depth, self._store, self._scheduler
+        )
 
     def capture(self, name: str, rows: pd.DataFrame, layers: Sequence[int], at: str = "span") -> Activations:
         job = Capture(self.lm, rows, layers, at)
@@ -55,7 +58,7 @@ class LanguageReader:
 
 def bag_of_embeddings(lm: LanguageModel, rows: pd.DataFrame) -> Tensor:
     """(rows, d): the mean input embedding of all tokens up to each row's `end`. The words, without their order."""
-    table = weight_of(lm.model.get_input_embeddings())
+    table = input_embeddings(lm)
     texts = zip(encode(lm, rows["text"].tolist()), rows["start"], rows["end"], strict=True)
     # Sorted, so that the same words in another order give the very same sum.
     bags = (sorted(text.tokens[: text.positions((start, end)).stop]) for text, start, end in texts)

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from worldprobe.errors import InputError
+from worldprobe.language.exactness import require_exact_head
 from worldprobe.language.tokens import encode
 from worldprobe.runs.files import digest
 from worldprobe.runs.folder import RunFolder
@@ -48,6 +49,8 @@ def run_study(
 ) -> None:
     folder.require_same("model", subject.identity)
     _require_context(subject, corpus, experiments)
+    if asking := [name for name in experiments if EXPERIMENTS[name].asking]:
+        require_exact_head(subject.lm, f"Leave these out with --experiments: {', '.join(asking)}.")
     others = controls(subject, subject.untrained(settings.seed), BagOfEmbeddings(subject.lm), corpus)
     study, world = Study(subject, corpus, others if settings.controls else [], settings.layers), corpus.world
     folder.begin(

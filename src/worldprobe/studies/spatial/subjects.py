@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from worldprobe.language.generation import Prompt, continue_prompts, log_probabilities
-from worldprobe.language.model import LanguageModel, weight_of
+from worldprobe.language.model import LanguageModel
 from worldprobe.language.requests import ONWARD, Change, Edit
 from worldprobe.language.tokens import Encoded, encode
+from worldprobe.language.weights import logit_directions
 from worldprobe.studies.readers import LanguageReader, bag_of_embeddings
 from worldprobe.worlds.phrasing import is_unspaced
 from worldprobe.worlds.questions import is_answered
@@ -91,8 +92,7 @@ class LanguageSubject(LanguageReader):
             encode(self.lm, [word if is_unspaced(word) else f"is {word}" for word in words]), words, strict=True
         )
         tokens = [one.tokens[one.positions((len(one.text) - len(word), len(one.text))).start] for one, word in texts]
-        head = weight_of(self.lm.model.get_output_embeddings())
-        return (head[tokens].float() - head.mean(dim=0, dtype=torch.float32)).cpu()
+        return logit_directions(self.lm, tokens)
 
 
 def _on_tokens(text: Encoded, edit: TextEdit) -> Edit:

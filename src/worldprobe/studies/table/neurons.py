@@ -1,6 +1,7 @@
 """The single neurons whose weights lie closest to a probe's direction, and how well each reads the target alone."""
 
 from collections.abc import Iterable
+from itertools import chain
 from typing import NamedTuple
 
 import torch
@@ -24,7 +25,8 @@ class _Match(NamedTuple):
 def _closest(directions: Tensor, neurons: Iterable[Neurons] | None) -> list[list[_Match]]:
     """For each of `directions` (k, d). With no `neurons`, the site's own units stand in."""
     directions, best = unit(directions), [list[_Match]() for _ in directions]
-    for place, weights in neurons or [Neurons("", torch.empty(0))]:
+    others = iter(neurons or ())
+    for place, weights in chain([next(others, Neurons("", torch.empty(0)))], others):
         cosines = directions @ unit(weights).T if place else directions
         for matches, row in zip(best, cosines, strict=True):
             for index in row.abs().topk(min(_CLOSEST, len(row))).indices.tolist():
