@@ -4,7 +4,7 @@ import os
 import pytest
 
 from worldprobe.errors import InputError
-from worldprobe.runs.files import claim, digest, write_whole
+from worldprobe.runs.files import claim, digest, folder_name, write_whole
 from worldprobe.runs.records import read_versioned, write_json
 
 
@@ -63,3 +63,51 @@ def test_our_own_files_do_not_block_a_claim(tmp_path, names):
         (tmp_path / name).touch()
     with claim(tmp_path, "marker"):
         assert all((tmp_path / name).exists() for name in names)
+
+
+@pytest.mark.parametrize("name", [".DS_Store", "._notes", "Thumbs.db", "desktop.ini", "Desktop.ini", ".directory"])
+def test_what_a_desktop_leaves_behind_does_not_block_a_claim(tmp_path, name):
+    (tmp_path / name).write_text("theirs")
+    with claim(tmp_path, "marker"):
+        assert (tmp_path / name).read_text() == "theirs"
+
+
+@pytest.mark.parametrize("name", ["w" * 255, "é" * 127, os.fsdecode(b"\xe9" * 255)], ids=["ascii", "utf-8", "latin-1"])
+def test_the_longest_name_can_be_written(tmp_path, name):
+    write_whole(tmp_path / name, b"new")
+    assert {path.name: path.read_bytes() for path in tmp_path.iterdir()} == {name: b"new"}
+
+
+def test_long_names_give_short_folders_that_stay_apart():
+    one, other = (folder_name("é" * 200 + end) for end in "ab")
+    assert one != other
+    assert len(one.encode()) <= 100
+
+
+@pytest.mark.parametrize(
+    ("name", "advice"),
+    [
+        ("w" * 256, "shorter name"),
+        ("folder", "away the folder"),
+        ("file/new", "away the file"),
+        ("file/a/b", "through"),
+    ],
+    ids=["long", "folder", "file", "below a file"],
+)
+def test_a_failed_write_gets_the_advice_for_its_cause(tmp_path, name, advice):
+    (tmp_path / "folder").mkdir()
+    (tmp_path / "file").touch()
+    with pytest.raises(InputError, match=advice):
+        write_whole(tmp_path / name, b"new")
+
+
+@pytest.mark.parametrize(
+    ("code", "advice"), [(errno.EACCES, "Get permission"), (errno.EROFS, "can be written"), (errno.EDQUOT, "quota")]
+)
+def test_a_disk_that_refuses_gets_the_advice_for_its_cause(tmp_path, monkeypatch, code, advice):
+    def refuse(_):
+        raise OSError(code, os.strerror(code))
+
+    monkeypatch.setattr(os, "fsync", refuse)
+    with pytest.raises(InputError, match=advice):
+        write_whole(tmp_path / "file", b"new")

@@ -2,12 +2,14 @@
 
 import os
 from collections.abc import Collection
+from dataclasses import replace
 from pathlib import Path
 from typing import TypeAlias
 
 import pandas as pd
 
 from worldprobe.errors import InputError
+from worldprobe.runs.files import readable
 from worldprobe.worlds.table.cities import cities
 from worldprobe.worlds.table.files import read_sheet
 from worldprobe.worlds.table.sheet import Sheet, from_frame
@@ -26,4 +28,7 @@ def open_sheet(
         return from_frame(table)
     if not isinstance(table, str | os.PathLike):
         raise InputError(f"The table is a {type(table).__name__}. Give a pandas DataFrame, or the path of a file.")
-    return cities(most_cities) if is_cities(table) else read_sheet(Path(table).expanduser(), wanted, sheet, encoding)
+    if is_cities(table):
+        return cities(most_cities)
+    cells = read_sheet(Path(table).expanduser(), wanted, sheet, encoding)
+    return replace(cells, name=readable(cells.name))

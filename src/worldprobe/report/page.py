@@ -9,6 +9,7 @@ from plotly.offline import get_plotlyjs
 from worldprobe.report.blocks import Contents
 from worldprobe.report.claims import Claim, read_claims
 from worldprobe.report.studies import reporter
+from worldprobe.runs.files import readable
 from worldprobe.runs.folder import Run
 
 _SCRIPTS = ("charts.js", "space.js", "page.js")
@@ -33,7 +34,7 @@ def render(contents: Contents, summary: Sequence[str], claims: Sequence[Claim]) 
     )
     templates.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
     sections = [section for section in contents.sections if section.panels]
-    return templates.get_template("page.html").render(
+    page = templates.get_template("page.html").render(
         contents=contents,
         sections=sections,
         anchors={name: section.name for section in sections for name in section.experiments},
@@ -42,3 +43,4 @@ def render(contents: Contents, summary: Sequence[str], claims: Sequence[Claim]) 
         style=_asset("page.css"),
         scripts=[get_plotlyjs(), *map(_asset, _SCRIPTS)],
     )
+    return readable(page)

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
-from zipfile import BadZipFile
+from zipfile import BadZipFile, ZipFile, is_zipfile
 
 import numpy as np
 import pandas as pd
@@ -18,6 +18,7 @@ from torch import Tensor
 
 from worldprobe.errors import InputError
 from worldprobe.runs.activations import MANIFEST, Activations, Blocks, Site, load_activations
+from worldprobe.runs.files import openable
 
 WIDEST = 16_384
 _BLOCK_NUMBERS = 2**23
@@ -64,14 +65,38 @@ def _load(path: Path) -> Any:
         raise InputError(f"There is no file {path}. Give activations as .npy, .npz or .safetensors.")
     if path.name.startswith("shard-") and (path.parent / MANIFEST).exists():
         raise InputError(f"{path.name} is one part of a capture, in another order. Give its folder, {path.parent}.")
-    if path.suffix.lower() not in (".npy", ".npz", ".safetensors"):
-        raise InputError(f"{path.name} is not .npy, .npz or .safetensors. Save the activations with numpy.save.")
     try:
-        return load_file(path) if path.suffix.lower() == ".safetensors" else np.load(path, mmap_mode="r")
+        _require_arrays(path)
+        if path.suffix.lower() != ".safetensors":
+            return np.load(path, mmap_mode="r")
+        with openable(path) as same:
+            return load_file(same)
+    except InputError:
+        raise
+    except PermissionError as error:
+        raise InputError(f"There is no permission to read {path}. Get it, or give a copy that you may read.") from error
     except (OSError, ValueError, EOFError, BadZipFile, SafetensorError) as error:
         raise InputError(
             f"{path.name} is damaged, or holds Python objects. Save plain arrays of numbers, all rows of one length."
         ) from error
+
+
+def _require_arrays(path: Path) -> None:
+    """PyTorch's files and .npz files are both zip archives, so their members tell them apart."""
+    suffix, members = path.suffix.lower(), []
+    with path.open("rb") as file:
+        # The numbers in another format can happen to end as a zip archive does.
+        if file.read(2) == b"PK" and is_zipfile(file):
+            members = ZipFile(file).namelist()
+    if suffix in (".pt", ".pth") or any(name.endswith("data.pkl") for name in members):
+        raise InputError(
+            f"{path.name} is a file of torch.save, which is a pickle and is never loaded. Save the tensors with "
+            "safetensors.torch.save_file, or pass them to wp.probe in Python."
+        )
+    if members and (suffix == ".zip" or not any(name.endswith(".npy") for name in members)):
+        raise InputError(f"{path.name} is a zip archive. Unpack it, and give a .npy, .npz or .safetensors file.")
+    if suffix not in (".npy", ".npz", ".safetensors"):
+        raise InputError(f"{path.name} is not .npy, .npz or .safetensors. Save the activations with numpy.save.")
 
 
 def _array(source: Any, key: Any) -> Any:

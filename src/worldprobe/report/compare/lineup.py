@@ -10,6 +10,7 @@ from typing import Any
 
 from worldprobe.report.studies import reporter
 from worldprobe.report.styles import PALETTE, SHAPES, Series
+from worldprobe.runs.files import readable
 from worldprobe.runs.folder import Run
 
 
@@ -62,7 +63,7 @@ def _labels(runs: Sequence[Run]) -> list[str]:
         pairs = [(label, detail(run)) for label, run in zip(labels, runs, strict=True)]
         kinds = Counter(label for label, _ in set(pairs))
         labels = [f"{label}, {own}" if own and kinds[label] > 1 else label for label, own in pairs]
-    return labels
+    return [readable(label) for label in labels]
 
 
 def line_up(runs: Sequence[Run], unreadable: Mapping[str, str]) -> Lineup:
@@ -75,6 +76,7 @@ def line_up(runs: Sequence[Run], unreadable: Mapping[str, str]) -> Lineup:
             kept.append(run)
     looks = zip(kept, _labels(kept), cycle(PALETTE), cycle(SHAPES))
     entrants = [
-        Entrant(run, Series(label, colour, symbol, meaning=str(run.path))) for run, label, colour, symbol in looks
+        Entrant(run, Series(label, colour, symbol, meaning=readable(str(run.path))))
+        for run, label, colour, symbol in looks
     ]
     return Lineup(entrants, left_out)

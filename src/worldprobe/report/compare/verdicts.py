@@ -14,6 +14,7 @@ from worldprobe.report.compare.lineup import Entrant, Lineup
 from worldprobe.report.facets import Facet, table, word_table
 from worldprobe.report.rows import Mark
 from worldprobe.report.styles import Scale, Series
+from worldprobe.runs.files import readable
 
 _FIGURES = ["comparator", "effect", "low", "high", "smallest"]
 
@@ -30,7 +31,8 @@ def effects_table(lineup: Lineup) -> pd.DataFrame:
     rows = []
     for entrant in lineup.entrants:
         record = entrant.run.record
-        subject = {"run": str(entrant.run.path), "label": entrant.label, "model": record["model"]["name"]}
+        subject = {"run": readable(str(entrant.run.path)), "label": entrant.label}
+        subject |= {"model": record["model"]["name"] and readable(record["model"]["name"])}
         subject |= {"revision": record["model"].get("revision"), "seed": record["seed"]}
         subject |= {"parameters": entrant.parameters, "step": entrant.step}
         for claim in _claims(lineup):
