@@ -1,6 +1,7 @@
 """What an experiment yields: measurements, points to draw, directions, sample answers and verdicts."""
 
 import json
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,8 @@ from safetensors import safe_open
 from safetensors.torch import save
 from torch import Tensor
 
-from worldprobe.runs.files import write_whole
+from worldprobe.runs.files import openable, write_whole
+from worldprobe.runs.spreadsheets import read_csv
 
 FORMAT = 1
 VALUES = ["value", "low", "high", "n"]
@@ -18,6 +20,15 @@ CORE = ["experiment", "variant", "condition", "site", "item", "metric"]
 FURTHER = ["probe", "space", "dimensions", "source", "tokens", "strength", "hops", "split"]
 FURTHER += ["checkpoint", "steps", "units"]
 WHOLE_NUMBERS = dict.fromkeys(["n", "dimensions", "checkpoint", "steps", "units"], "Int64")
+FRACTIONS = dict.fromkeys(["value", "low", "high", "strength"], float)
+
+
+def read_measurements(path: Path) -> pd.DataFrame:
+    """Labels stay text, so that the sites 1.1 and 1.10 stay two. Sites are numbers only if all of them are layers."""
+    table = read_csv(path, WHOLE_NUMBERS | FRACTIONS)
+    if all(re.fullmatch(r"0|[1-9][0-9]*", site) for site in table["site"].dropna().unique()):
+        table["site"] = table["site"].map(int, na_action="ignore")
+    return table
 
 
 @dataclass
@@ -60,12 +71,12 @@ class Findings:
     def key_of(path: Path) -> str | None:
         if not path.exists():
             return None
-        with safe_open(path, framework="pt") as file:
+        with openable(path) as same, safe_open(same, framework="pt") as file:
             return file.metadata()["key"]
 
     @classmethod
     def load(cls, path: Path) -> "Findings":
-        with safe_open(path, framework="pt") as file:
+        with openable(path) as same, safe_open(same, framework="pt") as file:
             names = file.keys()
             return cls(
                 directions={name: file.get_tensor(name) for name in names}, **json.loads(file.metadata()["records"])

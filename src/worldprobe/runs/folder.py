@@ -12,9 +12,9 @@ import pandas as pd
 
 from worldprobe.errors import InputError
 from worldprobe.runs.files import claim, write_whole
-from worldprobe.runs.findings import WHOLE_NUMBERS, Findings
+from worldprobe.runs.findings import Findings, read_measurements
 from worldprobe.runs.records import library_versions, read_versioned, require_same, write_json
-from worldprobe.runs.spreadsheets import csv_bytes, read_csv
+from worldprobe.runs.spreadsheets import csv_bytes
 
 FORMAT = 1
 RECORD = "run.json"
@@ -39,7 +39,7 @@ def read_run(path: str | os.PathLike[str]) -> Run:
     if not record.get("experiments"):
         raise InputError(f"The run in {path} is unfinished. Run the command that started it again to resume it.")
     try:
-        measurements = read_csv(path / "measurements.csv", {"item": str, "hops": str, **WHOLE_NUMBERS})
+        measurements = read_measurements(path / "measurements.csv")
         exhibits = json.loads((path / "exhibits.json").read_bytes())["exhibits"]
     except FileNotFoundError as error:
         raise InputError(f"{error.filename} is missing. Run the command that made this run again.") from error

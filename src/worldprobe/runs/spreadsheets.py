@@ -1,6 +1,7 @@
 """CSV in which text stays text. A cell that a spreadsheet would run as a formula gets an apostrophe in front."""
 
 import re
+from collections import defaultdict
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -29,6 +30,9 @@ def csv_bytes(table: pd.DataFrame, digits: int = 6) -> bytes:
 
 
 def read_csv(path: Path, dtype: Mapping[str, Any]) -> pd.DataFrame:
-    """What `csv_bytes` was given. Only an empty cell is missing, so "NA" is a name."""
-    table = pd.read_csv(path, dtype=dtype, keep_default_na=False, na_values=[""])
+    """What `csv_bytes` was given. Only an empty cell is missing, so "NA" is a name.
+
+    A column that is not in `dtype` is text, whatever it looks like.
+    """
+    table = pd.read_csv(path, dtype=defaultdict(lambda: str, dtype), keep_default_na=False, na_values=[""])
     return table.assign(**{name: table[name].map(_unguarded) for name in _texts(table)})

@@ -1,5 +1,6 @@
 """A table run as the sections see it, and the look of its probes."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -51,4 +52,4 @@ def facet(title: str, scale: Scale, lines: Mapping[Any, Rows], guide: float | No
 
 
 def site_name(site: int | str) -> str:
-    return f"layer {site}" if str(site).isdigit() else str(site)
+    return f"layer {site}" if re.fullmatch(r"0|[1-9][0-9]*", str(site)) else str(site)
