@@ -48,7 +48,7 @@ def probe(
     decimal: Annotated[str | None, _option(_FILE, "A point or a comma, where the numbers leave a doubt.")] = None,
     date_order: Annotated[str | None, _option(_FILE, "dmy or mdy, where the dates leave a doubt.")] = None,
     out: Annotated[Path | None, typer.Option(help="The run folder.", show_default="runs/probe-TABLE-MODEL-KEY")] = None,
-    preset: Annotated[str, typer.Option(help="smoke (300 rows), quick (all) or paper (four MLPs a layer).")] = "quick",
+    preset: Annotated[str, typer.Option(help="smoke (a sample), quick (all) or paper (four MLPs a layer).")] = "quick",
     controls: Controls = True,
     seed: Annotated[int, typer.Option(help="Fixes the split, the probes and the controls.")] = 0,
     device: Device = None,

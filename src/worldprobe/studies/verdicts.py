@@ -42,6 +42,17 @@ class Evidence:
     obstacle: str | None = None
 
 
+def _too_little_data(effect: Estimate, resampled: str) -> str | None:
+    """`effect.objects` counts only the replicates that are defined, and R² on a single row is not."""
+    count = len(effect.replicates) - 1
+    if count < FEWEST_OBJECTS:
+        subject = f"1 test {resampled.removesuffix('s')} is" if count == 1 else f"{count} test {resampled} are"
+        return f"{subject} too few to judge by ({FEWEST_OBJECTS} are needed)"
+    if effect.objects < FEWEST_OBJECTS:
+        return f"the score is undefined on these {count} test {resampled}, as when they all have the same true value"
+    return None
+
+
 def judge(evidence: Evidence, resampled: str = "objects") -> dict[str, Any]:
     """The verdict, with the effect and one-sided 99% bounds of the comparison that decides it."""
     order = ("not supported", "inconclusive", "supported")
@@ -49,9 +60,7 @@ def judge(evidence: Evidence, resampled: str = "objects") -> dict[str, Any]:
         evidence.comparisons, key=lambda one: (order.index(one.verdict), one.effect.bounds(TAIL)[0] - one.smallest)
     )
     record = deciding.record() | {"site": evidence.site, "sentence": f"{evidence.finding}."}
-    obstacle, objects = evidence.obstacle, deciding.effect.objects
-    if objects < FEWEST_OBJECTS:
-        obstacle = f"{objects} test {resampled} are too few to judge by ({FEWEST_OBJECTS} are needed)"
+    obstacle = _too_little_data(deciding.effect, resampled) or evidence.obstacle
     if obstacle:
         record |= {"verdict": "inconclusive", "sentence": f"{evidence.finding}, but {obstacle}."}
     return record | {"comparisons": [comparison.record() for comparison in evidence.comparisons]}

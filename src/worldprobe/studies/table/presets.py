@@ -11,7 +11,7 @@ class Preset:
 
 
 PRESETS = {
-    "smoke": Preset(most_rows=300, cities=300, decays=(0.1,)),
+    "smoke": Preset(most_rows=300, cities=4_000, decays=(0.1,)),
     "quick": Preset(most_rows=None, cities=4_000, decays=(0.1,)),
     "paper": Preset(most_rows=None, cities=None, decays=(0.01, 0.03, 0.1, 0.3)),
 }
