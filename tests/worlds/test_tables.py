@@ -14,8 +14,8 @@ from worldprobe import InputError
 from worldprobe.api.tables import open_sheet
 from worldprobe.worlds.table import sheet as sheets
 from worldprobe.worlds.table.dataset import make_dataset
+from worldprobe.worlds.table.dates import date_text, year_of
 from worldprobe.worlds.table.prompts import Prompting
-from worldprobe.worlds.table.quantities import date_text, year_of
 from worldprobe.worlds.table.splits import Splitting
 from worldprobe.worlds.table.targets import Spelling, read_targets
 

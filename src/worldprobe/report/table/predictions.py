@@ -36,7 +36,7 @@ def _on_map(places: Points) -> Points:
 
 def _map(title: str, traces: list[dict[str, Any]], every: Points) -> Plot:
     across, up = (_span(values) for values in zip(*every, strict=True))
-    xaxis = {"range": [max(across[0], -200), min(across[1], 380)], "title": {"text": "Longitude"}}
+    xaxis = {"range": [max(across[0], -380), min(across[1], 380)], "title": {"text": "Longitude"}}
     yaxis = {"range": [max(up[0], -100), min(up[1], 100)]}
     return {"title": title, "traces": traces, "xaxis": xaxis, "yaxis": yaxis, "height": 380}
 

@@ -7,7 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from worldprobe.worlds.table.quantities import date_text
+from worldprobe.worlds.table.dates import date_text
+from worldprobe.worlds.table.longitudes import wrapped
 from worldprobe.worlds.table.targets import Target
 
 
@@ -21,6 +22,7 @@ class Coding:
     classes: list[str]
     mean: list[float]
     scale: float
+    crosses_180: bool = False
 
     @classmethod
     def of(cls, target: Target, train: np.ndarray) -> "Coding":
@@ -28,7 +30,8 @@ class Coding:
         mean, scale = (
             (values.mean(axis=0).tolist(), values.var(axis=0).mean() ** 0.5) if not target.classes else ([], 1)
         )
-        return cls(target.name, target.kind, list(target.columns), list(target.classes), mean, float(scale))
+        columns, classes = list(target.columns), list(target.classes)
+        return cls(target.name, target.kind, columns, classes, mean, float(scale), target.crosses_180)
 
     def encode(self, values: Tensor) -> Tensor:
         """(n, len(columns)) to float32 (n, k). A missing value becomes 0."""
@@ -44,6 +47,9 @@ class Coding:
 
     def cells(self, values: Tensor) -> dict[str, list[Any]]:
         """Each column as a user writes it, with None where it is missing."""
+        if self.crosses_180:
+            values = values.clone()
+            values[:, -1] = torch.from_numpy(wrapped(values[:, -1].numpy()))
         write: Any = {"class": lambda code: self.classes[int(code)], "date": date_text}.get(self.kind, float)
         columns = zip(self.columns, values.T.tolist(), strict=True)
         return {name: [write(value) if value == value else None for value in column] for name, column in columns}

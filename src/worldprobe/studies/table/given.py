@@ -13,9 +13,11 @@ from worldprobe.errors import InputError, require_known
 from worldprobe.runs.activations import Activations, Blocks, Site
 from worldprobe.runs.arrays import Survey, open_arrays
 from worldprobe.runs.devices import require_memory
+from worldprobe.runs.files import readable
 from worldprobe.studies.costs import ridge_memory
 from worldprobe.studies.table.subjects import Subject
 from worldprobe.worlds.table.dataset import Dataset, count_leaks, counted
+from worldprobe.worlds.table.splits import Splitting
 
 
 def given_subject(
@@ -37,7 +39,7 @@ def given_subject(
 
     untrained_key = None if untrained is None else surveys["untrained"].key
     identity = {"activations": surveys["model"].key, "untrained": untrained_key}
-    name = Path(activations).name if isinstance(activations, str | os.PathLike) else "Given activations"
+    name = readable(Path(activations).name) if isinstance(activations, str | os.PathLike) else "Given activations"
     record = {"name": name, "widths": {str(site): width for site, width in surveys["model"].widths.items()}}
     conditions = {condition: partial(parts.__getitem__, condition) for condition in parts}
     subject = Subject(conditions, record | identity, identity, "cpu")
@@ -57,9 +59,19 @@ def _with_leaks(dataset: Dataset, survey: Survey) -> Dataset:
         return dataset
     note = (
         f"{counted(leaks, 'test row has', 'test rows have')} the same activations as a row that the probe is "
-        "fitted on. To keep equal rows on one side, give --text or --group."
+        f"fitted on. {_leak_advice(dataset.splitting)}"
     )
     return replace(dataset, leaks=leaks, notes=[*dataset.notes, note])
+
+
+def _leak_advice(splitting: Splitting) -> str:
+    if splitting.split:
+        return f"Give equal rows the same {splitting.split}, or drop the repeats."
+    if splitting.hold_out:
+        return "They lie both inside and outside the block. Name the rows with --text, or drop the repeats."
+    if splitting.group:
+        return f"They differ in {splitting.group}. Give equal rows the same {splitting.group}, or drop the repeats."
+    return "To keep equal rows on one side, give --text or --group."
 
 
 def _readable_part(activations: Activations, sites: list[Site], dataset: Dataset) -> Activations:

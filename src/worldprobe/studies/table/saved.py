@@ -48,12 +48,14 @@ class Saved:
 
     def save(self, path: Path) -> None:
         targets = [asdict(one.coding) | {"site": one.site, "alpha": one.ridge.alpha} for one in self.probes]
+        # This stands apart because an earlier release, which reads the same format, fails on a new key in a target.
+        crossing = [target.pop("crosses_180") for target in targets]
         tensors = {
             f"{number}/{part}": getattr(one.ridge, part)
             for number, one in enumerate(self.probes)
             for part in ("weights", "bias")
         }
-        write_tensors(path, "probe", tensors, targets=targets, source=self.source)
+        write_tensors(path, "probe", tensors, targets=targets, source=self.source, crosses_180=crossing)
 
     @classmethod
     def load(cls, path: Path) -> "Saved":
@@ -63,6 +65,8 @@ class Saved:
             probes = []
             for number, target in enumerate(stored.record["targets"]):
                 site, alpha = target.pop("site"), target.pop("alpha")
+                if "crosses_180" in stored.record:
+                    target["crosses_180"] = stored.record["crosses_180"][number]
                 ridge = RidgeProbe(stored[f"{number}/weights"], stored[f"{number}/bias"], alpha)
                 probes.append(Chosen(Coding(**target), site, ridge))
             return cls(probes, stored.record["source"])

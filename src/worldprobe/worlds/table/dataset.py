@@ -31,6 +31,7 @@ class Dataset:
     notes: list[str]
     leaks: int
     credit: str
+    splitting: Splitting
 
     def side(self, side: str, target: Target) -> np.ndarray:
         return (self.rows["split"] == side).to_numpy() & target.known
@@ -109,8 +110,10 @@ def make_dataset(
     sides[~has_text] = "no text"
 
     rows = rows.assign(row=np.arange(1, len(sheet) + 1), split=sides, unit=units)
+    if named:
+        notes += _white_space_notes(sheet, prompting, rows)
     notes += _warnings(sheet, targets, prompting, splitting)
-    dataset = Dataset(sheet.name, rows, targets, notes, leaks, sheet.credit)
+    dataset = Dataset(sheet.name, rows, targets, notes, leaks, sheet.credit, splitting)
     for target in targets:
         _require_enough(dataset, target, splitting.describe(named))
     return dataset
@@ -125,12 +128,29 @@ def _refuse_total(sheet: Sheet, targets: Sequence[Target]) -> None:
         raise InputError(f"{sheet.name}, {sheet.place(len(sheet) - 1)}: this is the total of the rows. Remove it.")
 
 
+def _white_space_notes(sheet: Sheet, prompting: Prompting, rows: pd.DataFrame) -> list[str]:
+    """White space at a text's end is a token of its own, so the user is told both where it stays and where it goes."""
+    kept = np.array([name[-1:].isspace() for name in rows["name"]])
+    read = "in white space, which is read as part of it"
+    notes = _note(sheet, kept, f"row has a text that ends {read}", f"rows have a text that ends {read}")
+    if sheet.padded:
+        columns = [sheet.values(slot) for slot in prompting.resolved(sheet).slots]
+        trimmed = np.any([[str(cell) != str(cell).strip(" ") for cell in cells] for cells in columns], axis=0)
+        trimmed &= (rows["text"] != "").to_numpy()
+        lost = "the spaces around a text trimmed, which Parquet and JSON Lines would keep"
+        notes += _note(sheet, trimmed, f"row has {lost}", f"rows have {lost}")
+    return notes
+
+
 def _warnings(sheet: Sheet, targets: Sequence[Target], prompting: Prompting, splitting: Splitting) -> list[str]:
     shown = prompting.resolved(sheet).slots if prompting.text or prompting.template else ()
     notes = []
     for target in targets:
         if {*shown} & {*target.columns}:
             notes.append(f"The prompt holds {target.name} itself, so a probe may only be copying it.")
+        if target.crosses_180:
+            west, east = np.nanmin(target.values[:, -1]), np.nanmax(target.values[:, -1])
+            notes.append(f"The places lie across 180°, so their longitudes are probed as {west:.0f}° to {east:.0f}°.")
         spellings = Counter(map(folded, target.classes))
         if alike := [name for name in target.classes if spellings[folded(name)] > 1]:
             notes.append(f"These count as different classes of {target.name}: {', '.join(map(repr, alike[:6]))}.")

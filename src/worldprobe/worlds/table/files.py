@@ -8,6 +8,7 @@ from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 from typing import Any
+from zipfile import BadZipFile
 
 import pandas as pd
 import pyarrow
@@ -15,10 +16,13 @@ from pyarrow import parquet
 from python_calamine import CalamineError, CalamineWorkbook
 
 from worldprobe.errors import InputError, require_known
+from worldprobe.worlds.table import workbooks
 from worldprobe.worlds.table.sheet import MOST_ROWS, Sheet, as_text, folded, from_frame, require_few_rows
 
 MOST_BYTES = 2**30
-_WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
+_ARCHIVES = (".zip", ".gz", ".tgz", ".bz2", ".xz", ".zst", ".7z", ".rar", ".tar")
+_ARRAYS = (".npy", ".npz", ".safetensors", ".pt", ".pth", ".ckpt")
+_PICKLES = (".pkl", ".pickle")
 _DELIMITERS = ",;\t|"
 _HEADER_WITHIN = 50
 
@@ -28,31 +32,54 @@ Numbered = tuple[int, Sequence[Any]]
 def read_sheet(path: Path, wanted: Collection[str], sheet: str | None = None, encoding: str | None = None) -> Sheet:
     """`wanted` are names that the header is expected to hold."""
     names, suffix = {folded(name) for name in wanted}, path.suffix.lower()
-    if not path.is_file():
-        raise InputError(f"There is no file {path}. Give a CSV, TSV, Excel, Parquet or JSON Lines file, or cities.")
-    if sheet is not None and suffix not in _WORKBOOKS:
-        raise InputError(f"{path.name} is not a workbook, so it has no sheets. Leave out --sheet.")
-    if path.stat().st_size > MOST_BYTES:
-        raise InputError(f"{path.name} is over the limit of 1 GiB. Keep only the columns and rows that you need.")
     try:
-        if suffix in _WORKBOOKS:
+        _require_table(path, sheet)
+        # calamine and pyarrow get an open file, since they cannot open one whose name is not UTF-8.
+        if suffix in workbooks.SUFFIXES:
             return _workbook(path, names, sheet)
         if suffix in (".parquet", ".pq"):
-            require_few_rows(parquet.read_metadata(path).num_rows, path.name)
-            return from_frame(pd.read_parquet(path), path.name)
+            return _parquet(path)
         text = path.read_text(encoding=encoding or "utf-8-sig")
+    except PermissionError as error:
+        raise InputError(f"There is no permission to read {path}. Get it, or give a copy that you may read.") from error
     except UnicodeError as error:
         raise InputError(
             f"{path.name} is not {encoding or 'UTF-8'} text. Save it as CSV UTF-8, or name its --encoding, such as "
-            "cp1252 or utf-16."
+            "cp1252, utf-16 or utf-16-le."
         ) from error
     except LookupError as error:
         raise InputError(f"There is no encoding {encoding!r}. Give one such as utf-8, cp1252 or utf-16.") from error
-    except (OSError, CalamineError, pyarrow.ArrowException) as error:
+    except (OSError, BadZipFile, CalamineError, pyarrow.ArrowException) as error:
+        if isinstance(error, OSError) and error.strerror:
+            raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
         raise InputError(f"Cannot read {path.name} as a {suffix} file: {error}. Save it again.") from error
     if suffix in (".jsonl", ".ndjson", ".json"):
         return _json_lines(path.name, text)
     return _delimited(path.name, text, names)
+
+
+def _require_table(path: Path, sheet: str | None) -> None:
+    suffix, formats = path.suffix.lower(), "a CSV, TSV, Excel, Parquet or JSON Lines file"
+    if not path.is_file():
+        raise InputError(f"There is no file {path}. Give {formats}, or cities.")
+    if suffix in _ARCHIVES:
+        raise InputError(f"{path.name} is an archive. Unpack it, and give the table that is in it.")
+    if suffix in _ARRAYS:
+        raise InputError(f"{path.name} is a file of arrays, not a table. Give {formats}; arrays go in --activations.")
+    if suffix in _PICKLES:
+        raise InputError(f"{path.name} is a pickle, which could run code and is never loaded. Save it as {formats}.")
+    if sheet is not None and suffix not in workbooks.SUFFIXES:
+        raise InputError(f"{path.name} is not a workbook, so it has no sheets. Leave out --sheet.")
+    if path.stat().st_size > MOST_BYTES:
+        raise InputError(f"{path.name} is over the limit of 1 GiB. Keep only the columns and rows that you need.")
+
+
+def _parquet(path: Path) -> Sheet:
+    with path.open("rb") as file:
+        stored = parquet.ParquetFile(file)
+        require_few_rows(stored.metadata.num_rows, path.name)
+        # Python's own dates start at the year 1.
+        return from_frame(stored.read().to_pandas(date_as_object=False), path.name)
 
 
 def _header(rows: Iterable[Numbered], names: set[str]) -> tuple[tuple[int, int], int]:
@@ -104,7 +131,11 @@ def _records(name: str, text: str, delimiter: str) -> Iterator[Numbered]:
 
 def _delimited(name: str, text: str, names: set[str]) -> Sheet:
     if "\0" in text:
-        raise InputError(f"{name} is not UTF-8 text. Save it as CSV UTF-8, or name its --encoding, such as utf-16.")
+        line = text.count("\n", 0, text.index("\0")) + 1
+        raise InputError(
+            f"{name}, line {line}: there is a NUL character (a byte of 0). Remove it. If every line has them, the "
+            "file is UTF-16: give --encoding utf-16-le or utf-16-be."
+        )
 
     def opening(delimiter: str) -> Iterator[Numbered]:
         with suppress(InputError):  # Quotes seem unpaired under the wrong delimiter.
@@ -120,11 +151,11 @@ def _delimited(name: str, text: str, names: set[str]) -> Sheet:
         cells = _below_header(name, _records(name, text, delimiter), headers[delimiter][1], "line")
     finally:
         csv.field_size_limit(usual)
-    return Sheet(name, cells, "line", delimiter)
+    return Sheet(name, cells, "line", delimiter, padded=True)
 
 
 def _workbook(path: Path, names: set[str], sheet: str | None) -> Sheet:
-    with CalamineWorkbook.from_path(path) as book:
+    with path.open("rb") as file, CalamineWorkbook.from_filelike(file) as book:
 
         def rows(title: str, most: int) -> Iterator[Numbered]:
             return enumerate(book.get_sheet_by_name(title).to_python(skip_empty_area=False, nrows=most), start=1)
@@ -138,7 +169,8 @@ def _workbook(path: Path, names: set[str], sheet: str | None) -> Sheet:
         if len(alike) > 1:
             raise InputError(f"Several sheets of {path.name} have these columns: {', '.join(alike)}. Give a --sheet.")
         cells = _below_header(path.name, rows(best, MOST_ROWS + 2 * _HEADER_WITHIN), headers[best][1], "row")
-    return Sheet(path.name, cells)
+    workbooks.restore_early_dates(path, best, cells, names)
+    return Sheet(path.name, cells, padded=True)
 
 
 def _json_lines(name: str, text: str) -> Sheet:

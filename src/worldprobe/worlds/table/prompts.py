@@ -42,13 +42,14 @@ class Prompting:
         template, rows = self.resolved(sheet), []
         last_place = {slot: place for place, slot in enumerate(template.slots)}
         named = self.text and sheet.find(self.text)
-        for position, cells in enumerate(zip(*map(sheet.texts, last_place), strict=True)):
+        closing_space = template.words[-1].removeprefix(template.words[-1].rstrip())
+        for position, cells in enumerate(zip(*map(sheet.exact_texts, last_place), strict=True)):
             values = dict(zip(last_place, cells, strict=True))
             text = template.fill(values) if all(cells) else ""
             if len(text) > MOST_CHARACTERS:
                 problem = f"which makes a prompt of {len(text):,} characters. The limit is {MOST_CHARACTERS:,}."
                 raise sheet.fault(max(values, key=lambda slot: len(values[slot])), position, f"{problem} Shorten it.")
-            name = values[named] if named else text.rstrip()
+            name = values[named] if named else text.removesuffix(closing_space)
             start = len(template.before(last_place[named], values)) if named else 0
             rows.append((name, text, start, start + len(name)))
         return pd.DataFrame(rows, columns=["name", "text", "start", "end"])

@@ -19,14 +19,20 @@ def folded(name: str) -> str:
     return re.sub(r"[\s_\ufeff\u200b]+", " ", unicodedata.normalize("NFC", name)).strip().casefold()
 
 
+def _unpadded(text: str) -> str:
+    return unicodedata.normalize("NFC", text.replace("\N{NO-BREAK SPACE}", " ").strip(" \u200b\ufeff"))
+
+
 def as_text(cell: Any) -> str:
     """A cell as a person would read it. An empty one gives ""."""
     if isinstance(cell, str):
-        return unicodedata.normalize("NFC", cell.replace("\N{NO-BREAK SPACE}", " ").strip().strip("\u200b\ufeff"))
+        return _unpadded(cell.strip()).strip()
     if pd.isna(cell) is True:
         return ""
     if isinstance(cell, float | np.floating) and float(cell).is_integer():
         return str(int(cell))
+    if isinstance(cell, pd.Timestamp) and not datetime.min.year <= cell.year <= datetime.max.year:
+        return f"{cell.year:+05}-{cell.month:02}-{cell.day:02}" + (f" {cell.time()}" if cell.time() != time() else "")
     if isinstance(cell, datetime) and cell.time() == time():
         return cell.date().isoformat()
     return str(cell)
@@ -39,13 +45,17 @@ def require_few_rows(rows: int, name: str) -> None:
 
 @dataclass(frozen=True)
 class Sheet:
-    """The index of `cells` holds each row's number in the file, which counts in `unit`s."""
+    """The index of `cells` holds each row's number in the file, which counts in `unit`s.
+
+    The text of a `padded` sheet may have been typed or pasted into cells, where spaces around it cannot be seen.
+    """
 
     name: str
     cells: pd.DataFrame
     unit: str = "row"
     delimiter: str | None = None
     credit: str = ""
+    padded: bool = False
 
     @property
     def columns(self) -> list[str]:
@@ -72,6 +82,16 @@ class Sheet:
 
     def texts(self, name: str) -> list[str]:
         return [as_text(cell) for cell in self.values(name)]
+
+    def exact_texts(self, name: str) -> list[str]:
+        """For a model to read, to which a last line break is a token. Only padding goes, and a blank cell gives ""."""
+        texts = []
+        for cell in self.values(name):
+            text = as_text(cell)
+            if text and isinstance(cell, str):
+                text = _unpadded(cell) if self.padded else cell
+            texts.append(text)
+        return texts
 
     def place(self, position: int) -> str:
         return f"{self.unit} {self.cells.index[position]}"

@@ -8,7 +8,10 @@ import numpy as np
 import pandas as pd
 
 from worldprobe.errors import InputError, require_known
-from worldprobe.worlds.table.quantities import DECIMALS, number_of, year_of
+from worldprobe.worlds.table.dates import DATE_ORDERS, year_of
+from worldprobe.worlds.table.degrees import degrees_of, read_degrees
+from worldprobe.worlds.table.longitudes import degrees_east
+from worldprobe.worlds.table.quantities import DECIMALS, number_of
 from worldprobe.worlds.table.sheet import Sheet, folded
 from worldprobe.worlds.table.targets import Spelling, kind_of, read_column
 
@@ -107,18 +110,38 @@ def _block(sheet: Sheet, hold_out: str, spelling: Spelling) -> np.ndarray:
         chosen = set(map(folded, values))
         return np.array([folded(text) in chosen for text in texts])
 
-    kind = "date" if kind_of(sheet, column) == "date" else "number"
-    numbers = read_column(sheet, column, kind, spelling).values[:, 0]
-    low, _, high = (end.strip() for end in wanted.partition(".."))
-    return (numbers >= _end(low, kind, spelling, last=False)) & (numbers <= _end(high, kind, spelling, last=True))
+    kind = kind_of(sheet, column)
+    if kind in ("latitude", "longitude"):
+        numbers = read_degrees(sheet, column, kind, spelling.decimal)
+    else:
+        kind = "date" if kind == "date" else "number"
+        numbers = read_column(sheet, column, kind, spelling).values[:, 0]
+    first, _, final = (end.strip() for end in wanted.partition(".."))
+    low, high = _end(first, kind, spelling, last=False), _end(final, kind, spelling, last=True)
+    if kind == "longitude" and first and final and high - low < 360:
+        # The block runs east from its first end, whichever way the longitudes are written.
+        return degrees_east(numbers, low) <= degrees_east(np.array(high), low)
+    return (numbers >= low) & (numbers <= high)
 
 
 def _end(text: str, kind: str, spelling: Spelling, last: bool) -> float:
     if not text:
         return math.inf if last else -math.inf
-    if kind == "date" and text.isdigit():  # A year alone stands for all of it.
-        return math.nextafter(int(text) + 1, 0) if last else int(text)
-    value = year_of(text, spelling.date_order or "dmy") if kind == "date" else number_of(text, DECIMALS[0])
+    if kind == "date":
+        return _date_end(text, spelling.date_order, last)
+    value = number_of(text, DECIMALS[0]) if kind == "number" else degrees_of(text, kind)
     if value is None:
-        raise InputError(f"{text!r} in --hold-out is not a {kind}. Give a range such as 1990..1999, ..1900 or 2000..")
+        raise InputError(f"{text!r} in --hold-out is not a {kind}. Give a range such as 10..20, ..10 or 20..")
     return value
+
+
+def _date_end(text: str, order: str | None, last: bool) -> float:
+    """A year, a month or a day stands for all of it."""
+    whole = text.zfill(4) if text.isdigit() else text
+    values = {year_of(whole, one, last) for one in ([order] if order else DATE_ORDERS)}
+    readings = [value for value in values if value is not None]
+    if not readings:
+        raise InputError(f"{text!r} in --hold-out is not a date. Give a range such as 1990..1999, ..44 BC or 2000..")
+    if len(readings) > 1:
+        raise InputError(f"{text!r} in --hold-out may have its day or its month first. Give --date-order dmy or mdy.")
+    return readings[0]

@@ -8,15 +8,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from worldprobe.errors import InputError, require_known
-from worldprobe.worlds.table.quantities import (
-    DATE_ORDERS,
-    DECIMALS,
-    is_missing,
-    number_of,
-    read_dates,
-    read_numbers,
-    year_of,
-)
+from worldprobe.worlds.table.dates import DATE_ORDERS, has_era, read_dates, year_of
+from worldprobe.worlds.table.degrees import axis_of, degrees_of, read_degrees
+from worldprobe.worlds.table.longitudes import unwrapped
+from worldprobe.worlds.table.quantities import DECIMALS, is_missing, number_of, read_numbers
 from worldprobe.worlds.table.sheet import Sheet, folded
 
 KINDS = ("number", "date", "class", "latitude", "longitude")
@@ -43,13 +38,17 @@ class Spelling:
 
 @dataclass(frozen=True, eq=False)
 class Target:
-    """`values` is (rows, len(columns)), NaN where missing. A date is in years, and a class a place in `classes`."""
+    """`values` is (rows, len(columns)), NaN where missing. A date is in years, and a class a place in `classes`.
+
+    If it `crosses_180`, its last column holds longitudes that run on past 180° and do not jump there.
+    """
 
     name: str
     kind: str  # "number", "date", "class" or "place"
     columns: tuple[str, ...]
     values: np.ndarray
     classes: tuple[str, ...] = ()
+    crosses_180: bool = False
 
     @property
     def known(self) -> np.ndarray:
@@ -79,12 +78,40 @@ def _columns(sheet: Sheet, specs: Sequence[str]) -> dict[str, str | None]:
     return kinds
 
 
+def _sample(texts: list[str]) -> list[str]:
+    present = [text for text in texts if not is_missing(text)]
+    return present[:: len(present) // _SAMPLE + 1]
+
+
+def _written_axis(sheet: Sheet, column: str) -> str | None:
+    """Which of latitude and longitude most cells are, by their hemispheres."""
+    axes = [axis_of(text) for text in _sample(sheet.texts(column))]
+    return next((axis for axis in _COORDINATES if 2 * axes.count(axis) > len(axes)), None)
+
+
+def _is_named(column: str, axis: str) -> bool:
+    return bool({*re.findall(r"\w+", folded(column))} & {*_COORDINATES[axis]})
+
+
+def _lone_axis(sheet: Sheet, column: str, sample: list[str]) -> str | None:
+    """With no partner to bear it out, a name such as "long jump" does not make a coordinate."""
+    for axis, (low, high) in _RANGES.items():
+        if axis in folded(column).split() or folded(column) in {*_COORDINATES[axis]} - {"long"}:
+            angles = [degrees_of(text, axis) for text in sample]
+            read = [angle for angle in angles if angle is not None]
+            if 2 * len(read) > len(sample) and all(low <= angle <= high for angle in read):
+                return axis
+    return _written_axis(sheet, column)
+
+
 def kind_of(sheet: Sheet, column: str) -> str:
     """By what most cells look like, so that one slip gets an error and does not turn numbers into classes."""
     texts = [text for text in sheet.texts(column) if not is_missing(text)]
     if not texts:
         raise InputError(f"The column {column} of {sheet.name} is empty. Choose another target.")
-    sample = texts[:: -(-len(texts) // _SAMPLE)]
+    sample = _sample(texts)
+    if axis := _lone_axis(sheet, column, sample):
+        return axis
     numbers = [text for text in sample if any(number_of(text, mark) is not None for mark in DECIMALS)]
     dates = [
         text
@@ -93,6 +120,10 @@ def kind_of(sheet: Sheet, column: str) -> str:
     ]
     compact = all(re.fullmatch(r"(1\d|20)\d{6}", text) for text in texts) and len(dates) == len(sample)
     if compact or (set(dates) - set(numbers) and len(dates) >= len(numbers) and 2 * len(dates) > len(sample)):
+        return "date"
+    readable = {*numbers, *dates}
+    mostly_years = 2 * sum(text in readable for text in sample) > len(sample)
+    if mostly_years and any(has_era(text) and year_of(text, DATE_ORDERS[0]) is not None for text in texts):
         return "date"
     with_units = sum(bool(re.match(r"\W{0,3}\d", text)) for text in sample)
     return "number" if 2 * max(len(numbers), with_units) > len(sample) else "class"
@@ -117,12 +148,16 @@ def read_column(sheet: Sheet, column: str, kind: str, spelling: Spelling) -> Tar
         return _classes(sheet, column)
     if kind == "date":
         return Target(column, kind, (column,), read_dates(sheet, column, spelling.date_order)[:, None])
-    values = read_numbers(sheet, column, spelling.decimal)
-    low, high = _RANGES.get(kind, (-np.inf, np.inf))
+    if kind == "number":
+        return Target(column, kind, (column,), read_numbers(sheet, column, spelling.decimal)[:, None])
+    values = read_degrees(sheet, column, kind, spelling.decimal)
+    low, high = _RANGES[kind]
     if (outside := (values < low) | (values > high)).any():
         problem = f"which is no {kind}. Check the columns' order, or give {column}:number if these are not degrees."
         raise sheet.fault(column, int(outside.argmax()), problem)
-    return Target(column, "number", (column,), values[:, None])
+    if kind == "longitude":
+        values = unwrapped(values)
+    return Target(column, "number", (column,), values[:, None], crosses_180=bool((np.abs(values) > 180).any()))
 
 
 def read_targets(sheet: Sheet, specs: Sequence[str], spelling: Spelling) -> list[Target]:
@@ -130,15 +165,20 @@ def read_targets(sheet: Sheet, specs: Sequence[str], spelling: Spelling) -> list
     kinds, pair = _columns(sheet, specs), {}
     if not kinds:
         raise InputError(f"No target is given. Name one or more with --target, from: {', '.join(sheet.columns)}.")
-    for kind, names in _COORDINATES.items():
-        said = [column for column in kinds if kinds[column] == kind]
-        named = [column for column in kinds if not kinds[column] and {*re.findall(r"\w+", folded(column))} & {*names}]
-        if len(said or named) == 1:
-            pair[kind] = (said or named)[0]
+    unsaid = [column for column in kinds if not kinds[column]]
+    for axis in _COORDINATES:
+        candidates = (
+            [column for column in kinds if kinds[column] == axis]
+            or [column for column in unsaid if _is_named(column, axis)]
+            or [column for column in unsaid if _written_axis(sheet, column) == axis]
+        )
+        if len(candidates) == 1:
+            pair[axis] = candidates[0]
     targets = []
     if len({*pair.values()}) == 2:
-        values = np.hstack([read_column(sheet, column, kind, spelling).values for kind, column in pair.items()])
+        latitude, longitude = (read_column(sheet, column, axis, spelling) for axis, column in pair.items())
+        values = np.hstack([latitude.values, longitude.values])
         name = "place" if "place" not in kinds else " and ".join(pair.values())
-        targets.append(Target(name, "place", tuple(pair.values()), values))
+        targets.append(Target(name, "place", tuple(pair.values()), values, crosses_180=longitude.crosses_180))
         kinds = {column: kind for column, kind in kinds.items() if column not in pair.values()}
     return targets + [read_column(sheet, name, kind or kind_of(sheet, name), spelling) for name, kind in kinds.items()]
