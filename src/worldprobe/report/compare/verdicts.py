@@ -31,7 +31,7 @@ def effects_table(lineup: Lineup) -> pd.DataFrame:
     rows = []
     for entrant in lineup.entrants:
         record = entrant.run.record
-        subject = {"run": readable(str(entrant.run.path)), "label": entrant.label}
+        subject: dict[str, Any] = {"run": readable(str(entrant.run.path)), "label": entrant.label}
         subject |= {"model": record["model"]["name"] and readable(record["model"]["name"])}
         subject |= {"revision": record["model"].get("revision"), "seed": record["seed"]}
         subject |= {"parameters": entrant.parameters, "step": entrant.step}
