@@ -12,7 +12,8 @@ from worldprobe import InputError
 from worldprobe.dreamer.agent import new_agent, weight_shapes
 from worldprobe.dreamer.architecture import SIZES, Architecture, architecture_of
 from worldprobe.dreamer.checkpoints import list_checkpoints, load_checkpoint, save_checkpoint
-from worldprobe.dreamer.official import _architecture, read_config, read_pickle
+from worldprobe.dreamer.official import _architecture, read_config
+from worldprobe.dreamer.pickles import read_pickle
 from worldprobe.dreamer.settings import PRESETS, Settings
 from worldprobe.runs import tensors
 from worldprobe.runs.tensors import open_tensors
@@ -70,14 +71,15 @@ def test_small_numbers_in_the_config_are_numbers(official_run):
     assert (settings["opt"]["eps"], settings["advnorm"]["limit"]) == (1e-20, 1e-8)
 
 
-def test_only_numeric_arrays_are_unpickled(copy, tmp_path):
+@pytest.mark.parametrize("protocol", [4, 5])
+def test_only_numeric_arrays_are_unpickled(copy, tmp_path, protocol):
     class MakesAFile:
         def __reduce__(self):
             return open, (str(tmp_path / "made"), "w")
 
     original = read_pickle(next(copy.glob("ckpt/*/agent.pkl")))
     for extra, named in ((MakesAFile(), "open"), (np.array([None]), "arrays of object")):
-        next(copy.glob("ckpt/*/agent.pkl")).write_bytes(pickle.dumps(original | {"extra": extra}, protocol=4))
+        next(copy.glob("ckpt/*/agent.pkl")).write_bytes(pickle.dumps(original | {"extra": extra}, protocol=protocol))
         with pytest.raises(InputError, match=f"asks for .*{named}"):
             load_checkpoint(copy)
     assert not (tmp_path / "made").exists()

@@ -60,20 +60,16 @@ def list_checkpoints(source: str | os.PathLike[str] | None = None) -> list[Path]
         return [path]
     if not path.is_dir():
         raise InputError(f"There is no {path}. Give a run folder or a checkpoint, ours or official.")
-    if (path / official.WEIGHTS).exists():
-        return [path / official.WEIGHTS]
     run = path.parent if path.name == FOLDER else path
     if steps := checkpoint_steps(run):
         return [checkpoint_path(run, step) for step in steps]
-    # Official folders are named by their time, and marked once they are complete.
-    done = sorted([*path.glob("ckpt/*/done"), *path.glob("*/done")])
-    if found := [mark.with_name(official.WEIGHTS) for mark in done if mark.with_name(official.WEIGHTS).exists()]:
+    if found := official.official_files(path):
         return found
-    for name in official.OLDER_FILES:
-        if (path / name).exists():
-            raise InputError(
-                f"{path} has an older layout: one {name}, and no ckpt/*/{official.WEIGHTS}. {official.SUPPORTED}"
-            )
+    if (path / official.OLDER_FILE).exists():
+        raise InputError(
+            f"{path} has an older layout: one {official.OLDER_FILE}, and no ckpt/*/{official.WEIGHTS}. "
+            f"{official.SUPPORTED}"
+        )
     raise InputError(
         f"{path} holds no finished checkpoint: neither {FOLDER}/step-*.safetensors nor ckpt/*/{official.WEIGHTS}. "
         "Give the folder of a training run."

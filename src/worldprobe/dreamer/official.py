@@ -1,7 +1,6 @@
 """Checkpoints of the official JAX implementation (github.com/danijar/dreamerv3), read without JAX."""
 
 import math
-import pickle
 import re
 from collections.abc import Iterable
 from pathlib import Path
@@ -13,14 +12,17 @@ import yaml
 
 from worldprobe.dreamer.agent import Agent, agent_from, weight_shapes
 from worldprobe.dreamer.architecture import Architecture
+from worldprobe.dreamer.pickles import read_pickle
 from worldprobe.errors import InputError
 
 WEIGHTS = "agent.pkl"
-# Earlier releases kept a whole run's state in one of these files.
-OLDER_FILES = ("checkpoint.ckpt", "checkpoint.pkl")
+# At commit f8817c4 a whole run's state is one file, with the same networks under the key `agent`.
+WHOLE_RUN = "checkpoint.pkl"
+# Releases before that have other networks.
+OLDER_FILE = "checkpoint.ckpt"
 SUPPORTED = (
-    "worldprobe reads the layout of official commit e3f0224, with one 64 x 64 image, one discrete action and the "
-    "default layers at any width. Train with that commit, or with `worldprobe dreamer train`."
+    "worldprobe reads the layouts of official commits e3f0224 and f8817c4, with one 64 x 64 image, one discrete "
+    "action and the default layers at any width. Train with one of them, or with `worldprobe dreamer train`."
 )
 _TRAINING_STATE = ("opt/", "retnorm/", "valnorm/", "advnorm/", "slowval_count/")
 # Every official size has this many.
@@ -47,42 +49,20 @@ _ConfigLoader.add_implicit_resolver(
 )
 
 
-def _numeric_dtype(code: str, *flags: bool) -> np.dtype:
-    if np.dtype(code).kind not in "biuf":
-        raise _Refused(f"arrays of {np.dtype(code).name}")
-    return np.dtype(code, copy=True)
+def official_files(folder: Path) -> list[Path]:
+    """The files of weights in a run folder or in one of its parts, oldest first."""
+    if (folder / WEIGHTS).exists():
+        return [folder / WEIGHTS]
+    # With `--script parallel`, the agent, the logger and the replay each have a folder under ckpt.
+    for place in (folder / "ckpt", folder / "ckpt/agent", folder / "agent", folder):
+        if found := _finished(place, WEIGHTS):
+            return found
+    return [folder / WHOLE_RUN] if (folder / WHOLE_RUN).exists() else []
 
 
-class _Refused(pickle.UnpicklingError):
-    pass
-
-
-class _ArraysOnly(pickle.Unpickler):
-    """Builds plain containers and numeric arrays. It imports nothing, so a file cannot run code."""
-
-    def find_class(self, module: str, name: str) -> Any:
-        if name == "_reconstruct" and module in ("numpy.core.multiarray", "numpy._core.multiarray"):
-            return lambda *_: np.empty(0, np.int8)
-        if (module, name) == ("numpy", "dtype"):
-            return _numeric_dtype
-        if (module, name) == ("numpy", "ndarray"):
-            return None  # only ever an argument of _reconstruct
-        raise _Refused(f"{module}.{name}")
-
-
-def read_pickle(path: Path) -> Any:
-    try:
-        with path.open("rb") as file:
-            return _ArraysOnly(file).load()
-    except _Refused as error:
-        raise InputError(
-            f"{path} asks for {error}, and only numeric numpy arrays are unpickled, since anything else can run code. "
-            f"{SUPPORTED}"
-        ) from None
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
-    except Exception as error:  # a broken pickle can raise nearly anything
-        raise InputError(f"{path} is cut short, damaged or not a checkpoint. Copy it again from its source.") from error
+def _finished(place: Path, name: str) -> list[Path]:
+    """Official folders are named by their time, and marked once they are complete."""
+    return sorted(mark.with_name(name) for mark in place.glob("*/done") if mark.with_name(name).exists())
 
 
 def read_config(path: Path) -> dict[str, Any]:
@@ -98,8 +78,12 @@ def read_config(path: Path) -> dict[str, Any]:
 
 
 def read_official(path: Path) -> tuple[Agent, str | None, int, int]:
-    """From an `agent.pkl`: the agent, its task if a `config.yaml` names one, and its steps and updates."""
+    """From a file of weights: the agent, its task if a `config.yaml` names one, and its steps and updates."""
     content = read_pickle(path)
+    step = None
+    if isinstance(content, dict) and isinstance(content.get("agent"), dict) and "params" in content["agent"]:
+        step = content.get("step")
+        content = content["agent"]
     if not isinstance(content, dict) or not isinstance(content.get("params"), dict):
         found = f"the keys {_some(content)}" if isinstance(content, dict) else f"a {type(content).__name__}"
         raise InputError(f"{path} has an older or unknown layout: it holds {found}, and no `params`. {SUPPORTED}")
@@ -111,18 +95,42 @@ def read_official(path: Path) -> tuple[Agent, str | None, int, int]:
     shape = _architecture(path, shapes, _setting(config, "agent.dyn.rssm.stoch", None))
 
     counters = content.get("counters", {})
-    step_path = path.with_name("step.pkl")
-    step = read_pickle(step_path) if step_path.exists() else counters.get("actions", 0)
+    if step is None:
+        step = _step_beside(path.absolute())
+    if step is None:
+        step = counters.get("actions", 0) * _steps_an_action(config)
     agent = agent_from(
         shape, {name: torch.from_numpy(np.require(array, np.float32, ["C", "W"])) for name, array in arrays.items()}
     )
     return agent, config.get("task"), int(step), int(counters.get("updates", 0))
 
 
+def _step_beside(path: Path) -> int | None:
+    """With `--script parallel` the logger counts the steps. It saves them as often as the agent, by its own clock."""
+    if path.with_name("step.pkl").exists():
+        return read_pickle(path.with_name("step.pkl"))
+    if path.with_name("logger.pkl").exists():
+        return read_pickle(path.with_name("logger.pkl"))["step"]
+    agents = _finished(path.parent.parent, WEIGHTS) if path.parent.parent.name == "agent" else []
+    steps = _finished(path.parent.parent.parent / "logger", "step.pkl")
+    partner = dict(zip(reversed(agents), reversed(steps), strict=False)).get(path)
+    return read_pickle(partner) if partner else None
+
+
+def _steps_an_action(config: dict[str, Any]) -> int:
+    """The counter `actions` counts calls of the policy, each of which acts in several environments."""
+    environments = _setting(config, "run.envs", 1)
+    if config.get("script") != "parallel":
+        return environments
+    batch = _setting(config, "run.actor_batch", -1)
+    return batch if batch > 0 else max(1, environments // 2)
+
+
 def _config_of(path: Path) -> dict[str, Any]:
-    """In a run folder the weights are ckpt/NAME/agent.pkl. A lone file may have its settings beside it."""
+    """In a run folder the weights are in ckpt/NAME or ckpt/agent/NAME. A lone file may have its settings beside it."""
     folder = path.absolute().parent
-    for place in [folder, folder.parent.parent] if folder.parent.name == "ckpt" else [folder]:
+    runs = [above.parent for above in folder.parents[:2] if above.name == "ckpt"]
+    for place in [folder, *runs]:
         if (place / "config.yaml").exists():
             config = read_config(place / "config.yaml")
             _require_default_layers(place / "config.yaml", config)
