@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-Device = Annotated[str | None, typer.Option(help="cpu, cuda or cuda:N.", show_default="the best present")]
+Device = Annotated[str | None, typer.Option(help="cpu, cuda, cuda:N or mps.", show_default="cuda if present, else cpu")]
 DeviceMap = Annotated[str | None, typer.Option(help="auto shards the model over all GPUs, and then the CPU.")]
 Dtype = Annotated[str | None, typer.Option(help="float32 or bfloat16.", show_default="float32")]
 Revision = Annotated[str | None, typer.Option(help="A branch, tag or commit of the hub model.")]
