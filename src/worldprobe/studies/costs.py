@@ -19,9 +19,10 @@ _EFFICIENCY = 0.65
 
 @dataclass(frozen=True)
 class Costs:
-    """Floating-point `operations`, and bytes."""
+    """Floating-point operations, and bytes. Probes and environments run on the CPU, wherever the model is."""
 
-    operations: float
+    model_operations: float
+    cpu_operations: float
     memory: int
     disk: int
 
@@ -29,8 +30,12 @@ class Costs:
         stored = sum(path.stat().st_size for path in folder.rglob("*.safetensors"))
         require_disk(folder, self.disk - stored, f"Free some, or choose another --out{fix}.")
 
+    def seconds(self, model_rate: float, cpu_rate: float) -> float:
+        return (self.model_operations / model_rate + self.cpu_operations / cpu_rate) / _EFFICIENCY
+
     def tell(self, device: torch.device, dtype: torch.dtype = torch.float32) -> None:
-        minutes = self.operations / (_EFFICIENCY * matmul_rate(device, dtype)) / 60
+        log.info("The model runs on %s in %s, and the probes on cpu", device, str(dtype).removeprefix("torch."))
+        minutes = self.seconds(matmul_rate(device, dtype), matmul_rate(torch.device("cpu"), torch.float32)) / 60
         duration = (
             "under a minute" if minutes < 1 else f"{minutes:.0f} min" if minutes < 120 else f"{minutes / 60:.1f} h"
         )

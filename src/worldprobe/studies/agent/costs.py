@@ -21,5 +21,9 @@ def agent_costs(source: Source, settings: Settings, experiments: Sequence[str]) 
     step_bytes = 3 * 64 * 64 + 4 * (3 * POOLED**2 + captures * sum(widths))
     lone_bytes = PRESETS[settings.preset].lone_frames * 4 * (agents + 1) * sum(widths)
     probing = sum(_RIDGE_COST * width**2 + _MLP_COST * width for width in widths)
-    operations = steps * (_PLAYING_COST + captures * (_PASS_COST * weights + probing))
-    return Costs(operations, 2 * weights + ridge_memory(max(widths)) + 2**30, steps * step_bytes + lone_bytes)
+    return Costs(
+        model_operations=steps * captures * _PASS_COST * weights,
+        cpu_operations=steps * (_PLAYING_COST + captures * probing),
+        memory=2 * weights + ridge_memory(max(widths)) + 2**30,
+        disk=steps * step_bytes + lone_bytes,
+    )

@@ -24,4 +24,4 @@ def spatial_costs(
     asking = sum(EXPERIMENTS[name].asking for name in experiments)
     tokens += asking * len(corpus.question_pairs["test"]) * corpus.world.axes / 3
     probing = _RIDGE_COST * states * shape.width**2
-    return Costs(2 * shape.block_weights * tokens + probing, memory + 2**29, 4 * shape.width * states)
+    return Costs(2 * shape.block_weights * tokens, probing, memory + 2**29, 4 * shape.width * states)

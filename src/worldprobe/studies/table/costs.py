@@ -15,4 +15,4 @@ def table_costs(dataset: Dataset, settings: Settings, shape: Description, memory
     reading = 2 * shape.block_weights * max(map(int, layers)) / shape.depth * tokens * copies
     mlps = len(dataset.targets) * len(PRESETS[settings.preset].decays)
     probing = len(layers) * len(texts) * shape.width * (_RIDGE_COST * shape.width * copies + _MLP_COST * mlps)
-    return Costs(reading + probing, memory + 2**30, 4 * len(texts) * shape.width * len(layers) * copies)
+    return Costs(reading, probing, memory + 2**30, 4 * len(texts) * shape.width * len(layers) * copies)
