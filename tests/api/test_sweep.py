@@ -2,14 +2,18 @@
 
 import json
 import shutil
+import subprocess
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pandas as pd
 import psutil
 import pytest
 import torch
 from distributed import Client, LocalCluster
+from filelock import FileLock
 
 import worldprobe as wp
 from tests.tables import towns
@@ -63,6 +67,26 @@ def test_a_cluster_gives_the_local_measurements_though_a_worker_is_killed(cluste
         local = wp.spatial(tiny_folder, seed=seed, out=tmp_path / f"local{seed}", **OPTIONS)
         assert (path / "measurements.csv").read_bytes() == (local.path / "measurements.csv").read_bytes()
     assert done.comparison.table["label"].unique().tolist() == ["tiny, seed 0", "tiny, seed 1"]
+
+
+@pytest.mark.parametrize("where", ["here", "on a worker"])
+def test_a_job_ends_with_its_killed_sweep(where, request, tmp_path):
+    random = np.random.default_rng(0)
+    pd.DataFrame({"y": random.normal(size=200)}).to_csv(tmp_path / "table.csv", index=False)
+    # With so many layers, the job is far from done when its sweep is killed.
+    np.save(tmp_path / "layers.npy", random.normal(size=(200, 300, 8)))
+    file, out = tmp_path / "sweep.toml", tmp_path / "out"
+    file.write_text('study = "probe"\n[options]\ntable = "table.csv"\ntarget = "y"\nactivations = "layers.npy"')
+    command = [sys.executable, "-m", "worldprobe", "sweep", file, "--out", out]
+    if where == "on a worker":
+        command += ["--scheduler", request.getfixturevalue("cluster").scheduler_address]
+    with subprocess.Popen(command) as sweep:
+        while not (record := next(out.glob("*/run.json"), None)):
+            assert sweep.poll() is None
+            time.sleep(0.05)
+        sweep.kill()
+    with FileLock(record.with_name(".worldprobe.lock")):
+        assert not record.with_name("report.html").exists()
 
 
 def test_a_capture_split_among_workers_is_the_local_one(cluster, tiny_folder, tmp_path, monkeypatch, one_thread):

@@ -1,4 +1,4 @@
-"""One job of a sweep: running it in this process or in one of its own, and the record that it leaves."""
+"""One job of a sweep: running it in a process of its own, here or on a worker, and the record that it leaves."""
 
 import json
 import logging
@@ -6,11 +6,13 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import torch
 
@@ -19,11 +21,13 @@ from worldprobe.api.probe import probe
 from worldprobe.api.results import REPORT, Results
 from worldprobe.api.spatial import spatial
 from worldprobe.errors import InputError
+from worldprobe.runs.cluster import hand_back, is_still_wanted
 from worldprobe.runs.files import digest
 from worldprobe.runs.records import read_versioned, write_json
 
 STUDIES: dict[str, Callable[..., Results]] = {"spatial": spatial, "probe": probe, "dreamer probe": probe_dreamer}
 FORMAT = 1
+_POLL_SECONDS = 0.2
 
 log = logging.getLogger("worldprobe")
 
@@ -64,14 +68,13 @@ class Job:
         write_json(self.record(sweep), {"format": FORMAT, "key": self.key, "cause": cause, "seconds": seconds})
 
 
-def run_job(job: Job, sweep: Path) -> None:
-    if not job.log(sweep).parent.is_dir():
-        raise InputError(f"This worker cannot see {sweep}. Give an --out on storage that all workers share.")
-    start, cause, level, threads = time.monotonic(), None, log.level, torch.get_num_threads()
+def _run_here(job: Job, sweep: Path) -> None:
+    start = time.monotonic()
+    cause = None
     handler = logging.FileHandler(job.log(sweep), encoding="utf-8")
     log.addHandler(handler)
     log.setLevel(logging.INFO)
-    torch.set_num_threads(job.threads or threads)
+    torch.set_num_threads(job.threads or torch.get_num_threads())
     try:
         STUDIES[job.study](**job.arguments, out=sweep / job.name)
     except InputError as error:
@@ -79,26 +82,54 @@ def run_job(job: Job, sweep: Path) -> None:
     except Exception as error:  # Whatever one job does, the others go on.
         log.exception("The job failed.")
         cause = f"{type(error).__name__}: {error}. The traceback is in {job.log(sweep)}."
-    finally:
-        torch.set_num_threads(threads)
-        log.setLevel(level)
-        log.removeHandler(handler)
-        handler.close()
     job.note(sweep, cause, round(time.monotonic() - start, 1))
 
 
 def run_apart(job: Job, sweep: Path) -> Exception | None:
     """In a process of its own, which the system may kill for its memory without ending the sweep."""
-    order = json.dumps({"job": asdict(job), "sweep": str(sweep)}, default=str)
-    status = subprocess.run([sys.executable, "-m", __name__], input=order, text=True).returncode
+    status = _run_in_process(job, sweep, is_wanted=lambda: True)
     if status == -signal.SIGINT:
         raise KeyboardInterrupt
+    return _failure(status)
+
+
+def run_on_worker(job: Job, sweep: Path) -> Exception | None:
+    """In a process of its own too, because a worker cannot stop one of its threads when the sweep has gone."""
+    if not job.log(sweep).parent.is_dir():
+        raise InputError(f"This worker cannot see {sweep}. Give an --out on storage that all workers share.")
+    with job.log(sweep).open("ab") as errors:
+        status = _run_in_process(job, sweep, is_still_wanted, errors)
+    if status in (-signal.SIGINT, -signal.SIGTERM):
+        hand_back()  # The worker is being stopped, as at the end of its time under Slurm, and the job is not at fault.
+    return _failure(status)
+
+
+def _run_in_process(job: Job, sweep: Path, is_wanted: Callable[[], bool], errors: IO[bytes] | None = None) -> int:
+    """The exit status. The process lives only while its standard input is open, which leaving this block closes."""
+    order = json.dumps({"job": asdict(job), "sweep": str(sweep)}, default=str)
+    command = [sys.executable, "-m", __name__]
+    environment = {"HF_HUB_DISABLE_PROGRESS_BARS": "1", **os.environ}
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stderr=errors, env=environment, text=True) as process:
+        print(order, file=process.stdin, flush=True)
+        while process.poll() is None and is_wanted():
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(_POLL_SECONDS)
+    return process.returncode
+
+
+def _failure(status: int) -> Exception | None:
     ending = f"was killed by signal {-status}, perhaps for its memory" if status < 0 else f"exited with status {status}"
     return InputError(f"Its process {ending}.") if status else None
 
 
+def _exit_when_input_closes() -> None:
+    """Every system closes a process's pipes however it dies, so this also follows a sweep that got kill -9."""
+    os.read(sys.stdin.fileno(), 1)
+    os._exit(1)
+
+
 if __name__ == "__main__":
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # Files are written whole, so there is nothing to tidy.
-    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-    received = json.load(sys.stdin)
-    run_job(Job(**received["job"]), Path(received["sweep"]))
+    received = json.loads(sys.stdin.readline())
+    threading.Thread(target=_exit_when_input_closes, daemon=True).start()
+    _run_here(Job(**received["job"]), Path(received["sweep"]))

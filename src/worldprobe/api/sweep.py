@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from worldprobe.api.compare import Comparison, compare
-from worldprobe.api.jobs import FORMAT, run_apart, run_job
+from worldprobe.api.jobs import FORMAT, run_apart, run_on_worker
 from worldprobe.api.sweep_files import read_jobs
 from worldprobe.runs.cluster import on_workers
 from worldprobe.runs.files import claim, folder_name
@@ -51,7 +51,7 @@ def sweep(
         missing, shared = {job.name: job for job in jobs if not job.is_finished(folder)}, folder.resolve()
         log.info("%d of %d jobs to run, into %s. Their logs are in jobs/ there.", len(missing), len(jobs), folder)
         endings = (
-            on_workers(scheduler, run_job, {name: (job, shared) for name, job in missing.items()})
+            on_workers(scheduler, run_on_worker, {name: (job, shared) for name, job in missing.items()})
             if scheduler
             else ((name, run_apart(job, shared)) for name, job in missing.items())
         )
