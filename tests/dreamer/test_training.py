@@ -1,4 +1,3 @@
-import json
 import os
 import shutil
 import signal
@@ -11,6 +10,7 @@ import torch
 from safetensors.torch import load_file
 
 import worldprobe as wp
+from tests.dreamer.runs import assert_same_run, lines
 from tests.processes import heed_ctrl_c
 from worldprobe.dreamer import losses
 from worldprobe.dreamer.checkpoints import checkpoint_steps
@@ -31,20 +31,6 @@ def command(out):
     return subprocess.Popen(
         arguments, stderr=subprocess.PIPE, text=True, env=os.environ | threads, preexec_fn=heed_ctrl_c
     )
-
-
-def lines(run):
-    return [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
-
-
-def assert_same_run(one, other):
-    assert [line | {"update_seconds": 0} for line in lines(one)] == [
-        line | {"update_seconds": 0} for line in lines(other)
-    ]
-    assert checkpoint_steps(one) == checkpoint_steps(other)
-    for name in ("resume/state.safetensors", "probing.safetensors"):
-        ours, theirs = load_file(one / name), load_file(other / name)
-        assert all(torch.equal(ours[key], theirs[key]) for key in theirs), name
 
 
 @pytest.fixture(scope="module")

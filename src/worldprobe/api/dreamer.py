@@ -10,8 +10,9 @@ import pandas as pd
 
 from worldprobe.dreamer.checkpoints import load_checkpoint
 from worldprobe.dreamer.environments import make_environment
+from worldprobe.dreamer.restarts import Start
 from worldprobe.dreamer.settings import PRESETS, SCHEDULE, Settings, choose_settings
-from worldprobe.dreamer.training import train
+from worldprobe.dreamer.training import find_start, train
 from worldprobe.errors import checked_count
 from worldprobe.report.agent.evaluation import describe_evaluation
 from worldprobe.runs.devices import choose_device, memory_explained
@@ -40,13 +41,19 @@ def train_dreamer(
     reward_weight: float | None = None,
     replay_gib: float | None = None,
     checkpoint_every: int | None = None,
+    start_from: str | os.PathLike[str] | None = None,
 ) -> Path:
     """Train an agent, and return its run folder. A setting that is None takes the preset's value.
 
-    The same call resumes, and a call with more `steps` extends a finished run.
+    The same call resumes, and a call with more `steps` extends a finished run. `start_from` is a run folder or a
+    checkpoint, ours or official, whose weights a new run trains further. `steps` then includes those it has taken.
     """
+    place = choose_device(device)
+    folder = None if out is None else Path(out)
+    start = None if start_from is None else find_start(Path(start_from), environment, folder)
     settings = choose_settings(
         preset,
+        start,
         environment=environment,
         size=size,
         steps=steps,
@@ -60,9 +67,9 @@ def train_dreamer(
         replay_gib=replay_gib,
         checkpoint_every=checkpoint_every,
     )
-    folder = _default_folder(preset, settings) if out is None else Path(out)
+    folder = folder or _default_folder(preset, settings, start)
     with memory_explained("Free some and run the same command again, or lower --size, --batch-size or --replay-gib."):
-        train(settings, folder, choose_device(device))
+        train(settings, folder, place, start)
     return folder
 
 
@@ -79,15 +86,22 @@ def evaluate_dreamer(
     make = partial(make_environment, loaded.require_environment())
     loaded.require_actions()
     trained = f"{loaded.step:,} steps and {loaded.updates:,} updates"
-    log.info("Evaluating %s (%s) on %d episodes of %s", loaded.path, trained, episodes, loaded.environment)
+    log.info(
+        "Evaluating %s (%s) on %d episodes of %s, on %s", loaded.path, trained, episodes, loaded.environment, place
+    )
     with memory_explained("Free some, or choose another --device."):
         return evaluate(loaded.agent.to(place), make, episodes, seed)
 
 
-def _default_folder(preset: str, settings: Settings) -> Path:
+def _default_folder(preset: str, settings: Settings, start: Start | None) -> Path:
     """Named after whatever makes the run another run, so that two commands never meet in one folder."""
     named = ("environment", "size", "seed", *SCHEDULE)
     usual = asdict(PRESETS[preset])
     changes = {name: value for name, value in asdict(settings).items() if name not in named and value != usual[name]}
-    extras = [f"seed{settings.seed}"] * bool(settings.seed) + [digest(changes)[:6]] * bool(changes)
+    extras = [f"seed{settings.seed}"] if settings.seed else []
+    if start:
+        extras.append(f"from{start.step}")
+        changes["start"] = start.weights
+    if changes:
+        extras.append(digest(changes)[:6])
     return Path("runs", "-".join(["dreamer", settings.environment, settings.size, preset, *extras]))

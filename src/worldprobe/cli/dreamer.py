@@ -28,9 +28,16 @@ def train(
         Path | None, typer.Option(help="The run folder.", show_default="runs/dreamer-ENVIRONMENT-SIZE-PRESET")
     ] = None,
     preset: Annotated[
-        str, typer.Option(help="smoke (seconds), quick (under an hour) or paper (the official settings, for a GPU).")
+        str,
+        typer.Option(
+            help="smoke (seconds), quick (under an hour), long (1.6 million steps, overnight on one core) "
+            "or paper (the official settings, for a GPU)."
+        ),
     ] = "quick",
-    environment: Annotated[str, typer.Option(help="crafter, or recall (a small test of memory).")] = "crafter",
+    environment: Annotated[
+        str | None,
+        typer.Option(help="crafter, or recall (a small test of memory).", show_default="crafter, or the checkpoint's"),
+    ] = None,
     size: Annotated[str | None, _overrides("1m, 12m, 25m, 50m, 100m, 200m or 400m; or tiny.")] = None,
     steps: Annotated[int | None, _overrides("Steps of the environment. More extend a finished run.")] = None,
     seed: Annotated[int, typer.Option(help="Fixes the weights, the maps and every draw.")] = 0,
@@ -43,6 +50,13 @@ def train(
     reward_weight: Annotated[float | None, _overrides("Of the reward's loss, where the image's is 1.")] = None,
     replay_gib: Annotated[float | None, _overrides("The most memory for the replay. Old steps leave first.")] = None,
     checkpoint_every: Annotated[int | None, _overrides("Steps between the checkpoints that are kept.")] = None,
+    start_from: Annotated[
+        Path | None,
+        typer.Option(
+            help="A run folder or a checkpoint, ours or official, to train further. --steps includes its steps.",
+            show_default="new weights",
+        ),
+    ] = None,
 ) -> None:
     """Train an agent. Run it again to carry on after an interruption."""
     from worldprobe.api.dreamer import train_dreamer
@@ -63,6 +77,7 @@ def train(
         reward_weight=reward_weight,
         replay_gib=replay_gib,
         checkpoint_every=checkpoint_every,
+        start_from=start_from,
     )
     print(f"\nTo see how well it plays: worldprobe dreamer evaluate {shlex.quote(str(folder))}")
 

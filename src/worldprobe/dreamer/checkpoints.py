@@ -1,7 +1,8 @@
 """Saving an agent, and opening one from any of the places where it can be."""
 
 import os
-from dataclasses import asdict, dataclass
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,8 @@ class Checkpoint:
     environment: str | None  # None where an official checkpoint does not say
     step: int
     updates: int
+    settings: dict[str, Any] | None = None  # None for an official checkpoint
+    restarts: list[dict[str, Any]] = field(default_factory=list)
 
     def require_environment(self) -> str:
         if self.environment not in ENVIRONMENTS:
@@ -47,10 +50,12 @@ def checkpoint_steps(run: Path) -> list[int]:
     return sorted(int(path.stem.removeprefix("step-")) for path in run.glob(f"{FOLDER}/step-{'[0-9]' * 9}.safetensors"))
 
 
-def save_checkpoint(path: Path, agent: Agent, settings: dict[str, Any], step: int, updates: int) -> None:
+def save_checkpoint(
+    path: Path, agent: Agent, settings: dict[str, Any], step: int, updates: int, restarts: Sequence[dict[str, Any]] = ()
+) -> None:
     """The trained weights. The slow critic only serves training, so it is kept with the optimiser."""
     record = {"architecture": asdict(agent.shape), "settings": settings, "step": step, "updates": updates}
-    write_tensors(path, "agent", agent.trained(), **record)
+    write_tensors(path, "agent", agent.trained(), **record, restarts=list(restarts))
 
 
 def list_checkpoints(source: str | os.PathLike[str] | None = None) -> list[Path]:
@@ -87,4 +92,7 @@ def load_checkpoint(source: str | os.PathLike[str] | None = None) -> Checkpoint:
         record, weights = stored.record, {name: tensor.clone() for name, tensor in stored.items()}
     weights |= {f"slow{name}": tensor.clone() for name, tensor in weights.items() if name.startswith("val/")}
     agent = agent_from(Architecture(**record["architecture"]), weights)
-    return Checkpoint(agent, path, record["settings"]["environment"], record["step"], record["updates"])
+    settings = record["settings"]
+    return Checkpoint(
+        agent, path, settings["environment"], record["step"], record["updates"], settings, record.get("restarts", [])
+    )

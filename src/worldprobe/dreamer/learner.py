@@ -1,13 +1,13 @@
 """One update of the agent, and everything that carries over from one update to the next."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from worldprobe.dreamer.agent import Agent
-from worldprobe.dreamer.losses import ENTROPY_BONUS, WEIGHTS, Batch, Luck, all_losses
+from worldprobe.dreamer.losses import ENTROPY_BONUS, WEIGHTS, Batch, Luck, all_losses, outer_percentiles
 from worldprobe.dreamer.optimiser import Optimiser
 
 FIGURES = (*(f"loss_{name}" for name in WEIGHTS), "entropy")
@@ -54,6 +54,15 @@ class Learner:
             torch._foreach_lerp_(list(self.agent.slowval.parameters()), list(self.agent.val.parameters()), _SLOW_RATE)
             figures = [*(losses.terms[name].mean() for name in WEIGHTS), losses.behaviour.entropy.mean()]
             return Outcome(torch.stack(figures), losses.states.deter.detach(), losses.states.stoch.detach())
+
+    @torch.no_grad()
+    def measure_return_scale(self, samples: Iterable[tuple[Batch, Luck]]) -> None:
+        """For a trained agent. From zero, the running percentiles would inflate its advantages for many updates."""
+        returns = [
+            all_losses(self.agent, batch, luck, self.percentiles, dtype=self.dtype).behaviour.returns
+            for batch, luck in samples
+        ]
+        self.percentiles.copy_(torch.stack([outer_percentiles(part) for part in returns]).mean(0))
 
     def tensors(self) -> dict[str, Tensor]:
         """All of the state, not copied."""

@@ -131,7 +131,7 @@ def imagine(agent: Agent, start: State, luck: Luck) -> Rollout:
 
 def behaviour_losses(rollout: Rollout, percentiles: Tensor, entropy_bonus: float) -> Behaviour:
     returns = _lambda_returns(rollout.reward, rollout.cont, torch.full_like(rollout.cont, LAMBDA), rollout.value)
-    percentiles = percentiles.lerp(_outer_percentiles(returns), 0.01)
+    percentiles = percentiles.lerp(outer_percentiles(returns), 0.01)
     advantage = (returns - rollout.value[:-1]) / (percentiles[1] - percentiles[0]).clamp_min(1)
     weight = rollout.cont[:-1].cumprod(0)
     log_policy = rollout.policy_logits.log_softmax(-1)
@@ -160,7 +160,7 @@ def _lambda_returns(reward: Tensor, discount: Tensor, trust: Tensor, value: Tens
     return torch.stack(returns[:0:-1])
 
 
-def _outer_percentiles(values: Tensor) -> Tensor:
+def outer_percentiles(values: Tensor) -> Tensor:
     """The 5th and the 95th, from positions known ahead, so that a CUDA graph can hold this."""
     ordered = values.flatten().sort().values
     places = [divmod(share * (len(ordered) - 1), 1) for share in (0.05, 0.95)]

@@ -81,6 +81,10 @@ class Replay:
         )
         return batch, places[1:]
 
+    def skip_fresh(self) -> None:
+        """Leave the windows so far to the uniform draws. A long queue of fresh ones would be learned in its order."""
+        self._fresh = self.added // (self.window * self.lanes) * self.lanes
+
     def set_context(self, places: np.ndarray, states: State) -> None:
         classes = states.stoch.unflatten(-1, (self.shape.latents, -1)).argmax(-1)
         self.columns["deter"][places] = states.deter.half().cpu().numpy()

@@ -5,7 +5,7 @@ from pathlib import Path
 import torch
 
 from worldprobe.dreamer.agent import count_weights
-from worldprobe.dreamer.architecture import Architecture, architecture_of
+from worldprobe.dreamer.architecture import Architecture
 from worldprobe.dreamer.losses import HORIZON
 from worldprobe.dreamer.replay import row_bytes
 from worldprobe.dreamer.settings import Settings
@@ -14,18 +14,22 @@ from worldprobe.runs.devices import require_memory
 from worldprobe.runs.files import require_disk
 
 
-def require_room(settings: Settings, actions: int, folder: Path, done: int, device: torch.device) -> None:
-    shape = architecture_of(settings.size, actions)
+def require_room(
+    settings: Settings, shape: Architecture, folder: Path, first_step: int, step: int, device: torch.device
+) -> None:
+    """For a run that began at `first_step`, and is now at `step`."""
     weights = 4 * count_weights(shape)
-    rows = replay_rows(settings, shape)
+    rows = replay_rows(settings, shape, first_step)
     replay = rows * row_bytes(shape)
-    # Weights, gradients, two moments, and the optimiser's two temporaries. On a GPU the host only copies them to save.
-    update = 6 * weights + (_activation_bytes(shape, settings) if device.type == "cpu" else 0)
+    # Weights, gradients, two moments, and the optimiser's two temporaries. With CUDA the host only copies them to save.
+    update = 6 * weights + (_activation_bytes(shape, settings) if device.type != "cuda" else 0)
     what = f"With {replay / 2**30:.1f} GiB for its replay, this run"
     require_memory(replay + update, what, "Lower --replay-gib, --size or --batch-size.")
-    checkpoints = (settings.steps - done) // settings.checkpoint_every + 2
+    checkpoints = (settings.steps - step) // settings.checkpoint_every + 2
     # During a save, the old state and the old context lie beside the new.
-    needed = (rows - min(done, rows)) * row_bytes(shape) + rows * 2 * shape.deter + (checkpoints + 6) * weights
+    needed = (
+        (rows - min(step - first_step, rows)) * row_bytes(shape) + rows * 2 * shape.deter + (checkpoints + 6) * weights
+    )
     require_disk(folder, needed, "Lower --replay-gib, raise --checkpoint-every, or choose another --out.")
 
 

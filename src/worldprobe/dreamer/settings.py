@@ -6,7 +6,8 @@ from typing import Any
 
 from worldprobe.dreamer.architecture import SIZES
 from worldprobe.dreamer.losses import ENTROPY_BONUS, WEIGHTS
-from worldprobe.errors import checked_amount, checked_count, require_known
+from worldprobe.dreamer.restarts import Start
+from worldprobe.errors import InputError, checked_amount, checked_count, require_known
 
 # They say when to stop and what to keep. They change nothing that is learned, so they may change when a run resumes.
 SCHEDULE = ("steps", "checkpoint_every", "save_seconds")
@@ -80,14 +81,30 @@ PRESETS["long"] = replace(
 )
 
 
-def choose_settings(preset: str, **changes: Any) -> Settings:
-    """A preset, with those of `changes` that are not None."""
+def choose_settings(preset: str, start: Start | None = None, **changes: Any) -> Settings:
+    """A preset, with those of `changes` that are not None. A `start` fixes the size and the environment."""
     require_known("preset", preset, PRESETS)
     given = {name: _checked(name, value) for name, value in changes.items() if value is not None}
     settings = replace(PRESETS[preset], **given)
     require_known("size", settings.size, SIZES)
+    first_step = 0
+    if start is not None:
+        _require_fit(start, settings.steps, given.get("size", start.size))
+        settings = replace(settings, size=start.size, environment=start.environment)
+        first_step = start.step
     # The lanes step together.
-    return replace(settings, steps=math.ceil(settings.steps / settings.lanes) * settings.lanes)
+    rounds = math.ceil((settings.steps - first_step) / settings.lanes)
+    return replace(settings, steps=first_step + rounds * settings.lanes)
+
+
+def _require_fit(start: Start, steps: int, size: str) -> None:
+    if size != start.size:
+        raise InputError(f"{start.file} has the size {start.size}, not {size}. Leave out --size.")
+    if steps <= start.step:
+        raise InputError(
+            f"{start.file} has already taken {start.step:,} steps, and the run would end at {steps:,}. "
+            f"The count includes those, so give --steps above {start.step}."
+        )
 
 
 def _checked(name: str, value: Any) -> Any:

@@ -15,16 +15,18 @@ from worldprobe.dreamer.distributions import stream, stream_seed
 from worldprobe.dreamer.dynamics import State
 from worldprobe.dreamer.environments.interface import Environment
 from worldprobe.dreamer.learner import FIGURES, Learner
-from worldprobe.dreamer.losses import Luck
+from worldprobe.dreamer.losses import Batch, Luck
 from worldprobe.dreamer.metrics import Metrics
 from worldprobe.dreamer.playing import AgentPolicy, Frame, Place, Player
 from worldprobe.dreamer.replay import Replay, row_bytes
+from worldprobe.dreamer.restarts import Start
 from worldprobe.dreamer.settings import Settings
 from worldprobe.errors import InputError
 from worldprobe.runs.tensors import open_tensors, write_tensors
 
 STATE = "state.safetensors"
 _MOST_ROWS = 5_000_000
+_RETURN_SCALE_BATCHES = 16
 
 
 def rows_before_learning(settings: Settings) -> int:
@@ -32,7 +34,11 @@ def rows_before_learning(settings: Settings) -> int:
     return (settings.batch_size + settings.lanes) * settings.batch_length
 
 
-def replay_rows(settings: Settings, shape: Architecture) -> int:
+def shape_of(settings: Settings, actions: int, start: Start | None) -> Architecture:
+    return start.shape if start else architecture_of(settings.size, actions)
+
+
+def replay_rows(settings: Settings, shape: Architecture, first_step: int = 0) -> int:
     rows = _MOST_ROWS
     if settings.replay_gib is not None:
         rows = min(rows, int(settings.replay_gib * 2**30) // row_bytes(shape))
@@ -42,26 +48,38 @@ def replay_rows(settings: Settings, shape: Architecture) -> int:
             f"Give --replay-gib {math.ceil(least * row_bytes(shape) / 2**30 * 1000) / 1000} or more."
         )
     # A ring that never fills holds the same rows in the same places at any size, so a run can be extended.
-    return min(rows, settings.steps)
+    return min(rows, settings.steps - first_step)
 
 
 class Trainer:
-    def __init__(self, settings: Settings, environments: Sequence[Environment], device: torch.device) -> None:
-        shape = architecture_of(settings.size, len(environments[0].actions))
+    """With a `start`, its counts go on from there. The caller loads its weights, or restores a saved state."""
+
+    def __init__(
+        self, settings: Settings, environments: Sequence[Environment], device: torch.device, start: Start | None = None
+    ) -> None:
+        shape = shape_of(settings, len(environments[0].actions), start)
         self.settings = settings
+        self.start = start
+        self.first_step = start.step if start else 0
+        self.first_update = start.updates if start else 0
+        self.rows_before_learning = max(rows_before_learning(settings), start.refill if start else 0)
+        # With the same seed, a restarted run would meet the maps that its agent has already played.
+        self.seed = stream_seed(settings.seed, f"restart {len(start.restarts)}", start.step) if start else settings.seed
         self.agent = new_agent(shape, settings.seed).to(device)
         self.learner = Learner(
             self.agent, settings.learning_rate, settings.warmup, settings.entropy_bonus, settings.reward_weight
         )
-        self.replay = Replay(shape, replay_rows(settings, shape), settings.batch_length, settings.lanes)
+        self.replay = Replay(
+            shape, replay_rows(settings, shape, self.first_step), settings.batch_length, settings.lanes
+        )
         self.policy = AgentPolicy(self.agent)
-        self.player = Player(environments, self.policy, settings.seed, "training")
+        self.player = Player(environments, self.policy, self.seed, "training")
         self.metrics = Metrics()
-        self.updates = 0
+        self.updates = self.first_update
 
     @property
     def step(self) -> int:
-        return self.replay.added
+        return self.first_step + self.replay.added
 
     def advance(self) -> list[Frame]:
         """One step in each lane, and the updates that fall due with them."""
@@ -69,26 +87,39 @@ class Trainer:
         self.replay.add(frames, self.policy.state)
         for frame in frames:
             self.metrics.add_step(frame.row)
-        replayed = (self.step - rows_before_learning(settings)) * settings.train_ratio
-        while self.updates * settings.batch_size * settings.batch_length <= replayed:
+        replayed = (self.replay.added - self.rows_before_learning) * settings.train_ratio
+        while (self.updates - self.first_update) * settings.batch_size * settings.batch_length <= replayed:
+            if self.start and self.updates == self.first_update:
+                self._prepare_to_go_on()
             self.update()
         return frames
 
+    def _prepare_to_go_on(self) -> None:
+        """The optimiser needs nothing here: its count starts at zero, so it warms up as in any run."""
+        self.replay.skip_fresh()
+        draws = (self._draw("scale replay", "scale luck", index) for index in range(_RETURN_SCALE_BATCHES))
+        self.learner.measure_return_scale((batch, luck) for batch, luck, _ in draws)
+
+    def _draw(self, replay_purpose: str, luck_purpose: str, index: int) -> tuple[Batch, Luck, np.ndarray]:
+        """A batch, its sampling noise, and its places in the replay."""
+        random = np.random.default_rng(stream_seed(self.seed, replay_purpose, index))
+        batch, places = self.replay.sample(self.settings.batch_size, random, self.agent.device)
+        generator = stream(self.seed, luck_purpose, index, self.agent.device)
+        return batch, Luck.draw(generator, self.agent.shape, *places.shape), places
+
     def update(self) -> None:
-        start, settings, device = time.perf_counter(), self.settings, self.agent.device
-        random = np.random.default_rng(stream_seed(settings.seed, "replay", self.updates))
-        batch, places = self.replay.sample(settings.batch_size, random, device)
-        generator = stream(settings.seed, "update", self.updates, device)
-        outcome = self.learner.update(batch, Luck.draw(generator, self.agent.shape, *places.shape))
+        began = time.perf_counter()
+        batch, luck, places = self._draw("replay", "update", self.updates)
+        outcome = self.learner.update(batch, luck)
         figures = dict(zip(FIGURES, outcome.figures.tolist(), strict=True))
         if broken := [name for name, value in figures.items() if not math.isfinite(value)]:
             raise InputError(
                 f"Training diverged: {broken[0]} is {figures[broken[0]]} at update {self.updates + 1:,}. "
-                f"Start another run with a --learning-rate below {settings.learning_rate:g}."
+                f"Start another run with a --learning-rate below {self.settings.learning_rate:g}."
             )
         self.replay.set_context(places, State(outcome.deter, outcome.stoch))
         self.updates += 1
-        self.metrics.add_update(figures | {"update_seconds": time.perf_counter() - start})
+        self.metrics.add_update(figures | {"update_seconds": time.perf_counter() - began})
 
     def save(self, folder: Path) -> None:
         """The state file names the replay's files, so writing it is the one act that commits a save."""
@@ -113,8 +144,8 @@ class Trainer:
         self.updates, self.metrics = record["updates"], Metrics(**record["metrics"])
 
 
-def saved_step(folder: Path) -> int | None:
+def saved_step(folder: Path, first_step: int = 0) -> int | None:
     if not (folder / STATE).exists():
         return None
     with open_tensors(folder / STATE, "training state") as stored:
-        return stored.record["replay"]["added"]
+        return first_step + stored.record["replay"]["added"]

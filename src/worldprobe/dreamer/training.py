@@ -2,6 +2,7 @@
 
 import json
 import logging
+import shlex
 import signal
 import threading
 import time
@@ -13,14 +14,15 @@ from typing import Any
 
 import torch
 
-from worldprobe.dreamer.checkpoints import checkpoint_path, checkpoint_steps, save_checkpoint
+from worldprobe.dreamer.checkpoints import checkpoint_path, checkpoint_steps, load_checkpoint, save_checkpoint
 from worldprobe.dreamer.environments import make_environment
 from worldprobe.dreamer.learner import FIGURES
 from worldprobe.dreamer.playing import Frame
 from worldprobe.dreamer.recording import Recording
 from worldprobe.dreamer.resources import require_room
+from worldprobe.dreamer.restarts import Start, read_start
 from worldprobe.dreamer.settings import SCHEDULE, Settings
-from worldprobe.dreamer.trainer import Trainer, saved_step
+from worldprobe.dreamer.trainer import Trainer, saved_step, shape_of
 from worldprobe.errors import InputError
 from worldprobe.runs.allocator import reusing_memory
 from worldprobe.runs.files import claim, write_whole
@@ -29,20 +31,59 @@ from worldprobe.runs.records import library_versions, read_versioned, require_sa
 
 log = logging.getLogger("worldprobe")
 
-FORMAT = 1
+# Format 2 adds `start`. A run without one is still written as format 1, which earlier releases can resume.
+FORMAT = 2
 RECORD = "training.json"
 PROBING_SET = "probing.safetensors"
 PROBE_EVERY = 100
 _RESUME = "resume"
 
 
-def train(settings: Settings, folder: Path, device: torch.device) -> None:
+def find_start(source: Path, environment: str | None, folder: Path | None) -> Start:
+    """A run that has begun from `source` no longer needs it, so it resumes though that has since changed or gone."""
+    source = source.expanduser().absolute()
+    if folder is not None and (folder / RECORD).exists() and saved_step(folder / _RESUME) is not None:
+        held = _held_start(folder)
+        if held and held.source == str(source) and environment in (None, held.environment):
+            return held
+    return read_start(source, environment)
+
+
+def _held_start(folder: Path) -> Start | None:
+    record = read_versioned(folder / RECORD, FORMAT)
+    return Start.from_record(record["start"]) if "start" in record else None
+
+
+def _require_same_run(folder: Path, settings: Settings, start: Start | None) -> None:
+    held = _held_start(folder)
+    if held and not (start and start.weights == held.weights):
+        raise InputError(
+            f"{folder} holds a run that started from step {held.step:,} of {held.source}. "
+            f"To resume it give --start-from {shlex.quote(held.source)}, or choose another folder with --out."
+        )
+    if start and not held:
+        raise InputError(
+            f"{folder} holds a run that started from new weights. "
+            "To resume it leave out --start-from, or choose another folder with --out."
+        )
+    fixed = {name: value for name, value in asdict(settings).items() if name not in SCHEDULE}
+    require_same(folder, read_versioned(folder / RECORD, FORMAT).get("settings", {}), fixed)
+
+
+def _write_record(folder: Path, settings: Settings, device: torch.device, start: Start | None) -> None:
+    record = {"format": 1, "settings": asdict(settings), "device": str(device), "threads": torch.get_num_threads()}
+    if start:
+        record |= {"format": FORMAT, "start": asdict(start)}
+    write_json(folder / RECORD, record | {"versions": library_versions("torch", "numpy")})
+
+
+def train(settings: Settings, folder: Path, device: torch.device, start: Start | None = None) -> None:
     environments = [make_environment(settings.environment) for _ in range(settings.lanes)]
+    first_step = start.step if start else 0
     with claim(folder, RECORD):
         if (folder / RECORD).exists():
-            fixed = {name: value for name, value in asdict(settings).items() if name not in SCHEDULE}
-            require_same(folder, read_versioned(folder / RECORD, FORMAT).get("settings", {}), fixed)
-        saved, kept = saved_step(folder / _RESUME), checkpoint_steps(folder)
+            _require_same_run(folder, settings, start)
+        saved, kept = saved_step(folder / _RESUME, first_step), checkpoint_steps(folder)
         if settings.steps in kept and saved in (None, kept[-1]):
             log.info("%s has already trained for %s steps. Give more --steps to go on.", folder, f"{kept[-1]:,}")
             return
@@ -50,18 +91,28 @@ def train(settings: Settings, folder: Path, device: torch.device) -> None:
             raise InputError(f"{folder} has lost its {_RESUME} folder, and cannot go on. Choose another with --out.")
         if saved is not None and saved > settings.steps:
             raise InputError(f"{folder} is already at step {saved:,}. Give more --steps, or another folder with --out.")
-        require_room(settings, len(environments[0].actions), folder, saved or 0, device)
-        record = {"settings": asdict(settings), "device": str(device), "threads": torch.get_num_threads()}
-        write_json(folder / RECORD, {"format": FORMAT, **record, "versions": library_versions("torch", "numpy")})
+        shape = shape_of(settings, len(environments[0].actions), start)
+        require_room(settings, shape, folder, first_step, saved or first_step, device)
+        _write_record(folder, settings, device, start)
 
-        run = _Run(Trainer(settings, environments, device), folder)
+        run = _Run(Trainer(settings, environments, device, start), folder)
         what = f"size {settings.size} on {settings.environment}, on {device}, in {folder}"
         if saved is None:
-            log.info("Training for %s steps: %s", f"{settings.steps:,}", what)
+            log.info("Training for %s steps: %s", f"{settings.steps - first_step:,}", what)
+            if start:
+                run.trainer.agent.load_state_dict(load_checkpoint(start.file).agent.state_dict())
             run.save()
         else:
             log.info("Resuming at step %s of %s: %s", f"{saved:,}", f"{settings.steps:,}", what)
             run.restore()
+        if start:
+            learns_at = first_step + run.trainer.rows_before_learning
+            log.info(
+                "Its first weights are step %s of %s. It refills its replay, and learns from step %s.",
+                f"{first_step:,}",
+                start.file,
+                f"{learns_at:,}",
+            )
         with reusing_memory():
             run.finish()
 
@@ -103,7 +154,7 @@ class _Run:
 
     def restore(self) -> None:
         self.trainer.restore(self.folder / _RESUME)
-        if frames := self.trainer.step // PROBE_EVERY:
+        if frames := self.trainer.step // PROBE_EVERY - self.trainer.first_step // PROBE_EVERY:
             self.probing = Recording.load(self.folder / PROBING_SET).frames()[:frames]
         self._write_metrics()
 
@@ -112,9 +163,10 @@ class _Run:
 
     def _keep_checkpoint_if_due(self) -> None:
         trainer = self.trainer
-        if self._due(self.settings.checkpoint_every):
+        if self._due(self.settings.checkpoint_every) or trainer.step == trainer.first_step:
+            restarts = trainer.start.restarts if trainer.start else []
             path = checkpoint_path(self.folder, trainer.step)
-            save_checkpoint(path, trainer.agent, asdict(self.settings), trainer.step, trainer.updates)
+            save_checkpoint(path, trainer.agent, asdict(self.settings), trainer.step, trainer.updates, restarts)
 
     def _write_metrics(self) -> None:
         lines = "".join(json.dumps(line) + "\n" for line in self.trainer.metrics.lines)
