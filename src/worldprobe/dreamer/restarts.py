@@ -1,7 +1,7 @@
 """Starting a new run from the weights of a checkpoint."""
 
 import hashlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -30,7 +30,7 @@ class Start:
 
     @classmethod
     def from_record(cls, record: dict[str, Any]) -> "Start":
-        return cls(**record | {"shape": Architecture(**record["shape"])})
+        return replace(cls(**record), shape=Architecture(**record["shape"]))
 
     @property
     def size(self) -> str:
