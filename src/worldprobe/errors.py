@@ -2,7 +2,9 @@
 
 import math
 import os
+import re
 from collections.abc import Iterable
+from contextvars import ContextVar
 from difflib import get_close_matches
 from numbers import Real
 from typing import Any
@@ -11,8 +13,36 @@ _MOST_LISTED = 30
 _SEEDS = 2**31
 
 
+# A message names an option as --flag or --flag=value. Text in quotes is the user's own, and matches only to be kept.
+_OPTION = re.compile(
+    r"""(?<![\w=])'[^']*'(?!\w)|(?<![^\s(])--(?P<flag>[a-z]+(-[a-z]+)*)(=(?P<value>'[^']*'|\S*[^\s.,;]))?(?![\w=-])"""
+)
+_SWITCHES = {"no-controls": "controls=False", "trust-remote-code": "trust_remote_code=True"}
+_FLAGS_OF_DASK = ("nthreads", "memory-limit")
+
+on_command_line: ContextVar[bool] = ContextVar("on_command_line", default=False)
+
+
+def with_options(message: str) -> str:
+    """The message with its options as the caller writes them: flags on the command line, and keywords in Python."""
+
+    def keyword(match: re.Match[str]) -> str:
+        flag, value = match["flag"], match["value"]
+        if flag is None or flag in _FLAGS_OF_DASK:
+            return match[0]
+        name = flag.replace("-", "_")
+        if value is None:
+            return _SWITCHES.get(flag, f"`{name}`")
+        return f"{name}={value}" if re.fullmatch(r"[\d.]+|'.*'", value) else f"{name}={value!r}"
+
+    return message if on_command_line.get() else _OPTION.sub(keyword, message)
+
+
 class InputError(ValueError):
     """Something that the user can put right. The message names the cause and the fix."""
+
+    def __init__(self, *args: object) -> None:
+        super().__init__(*(with_options(part) if isinstance(part, str) else part for part in args))
 
 
 def did_you_mean(given: object, known: Iterable[str]) -> str:

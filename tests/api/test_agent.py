@@ -90,7 +90,7 @@ def test_what_cannot_work_is_refused_before_any_recording(tmp_path):
     assert load_checkpoint(recall).environment == "recall"
     with pytest.raises(wp.InputError, match="no map and no days"):
         wp.probe_dreamer(recall, out=tmp_path / "run")
-    with pytest.raises(wp.InputError, match="lower --episodes"):
+    with pytest.raises(wp.InputError, match="lower `episodes`"):
         wp.probe_dreamer(out=tmp_path / "run", episodes=10**9)
     assert not list(tmp_path.glob("run/[!.]*"))
 

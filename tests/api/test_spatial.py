@@ -142,7 +142,7 @@ def test_too_little_memory_or_disk_is_refused_before_the_weights_load(tiny_folde
         with pytest.raises(wp.InputError, match="--no-controls leaves it out"):
             smoke(tiny_folder, tmp_path / "run", device="cpu")
     monkeypatch.setattr("shutil.disk_usage", lambda _: SimpleNamespace(free=1000))
-    with pytest.raises(wp.InputError, match="smaller --preset"):
+    with pytest.raises(wp.InputError, match="smaller `preset`"):
         smoke(tiny_folder, tmp_path / "run")
 
 

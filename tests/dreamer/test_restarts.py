@@ -92,12 +92,12 @@ def test_an_official_agent_of_any_widths_refills_its_replay_and_then_learns(offi
 
 def test_a_start_that_does_not_fit_is_refused(first, second, tmp_path):
     for options, message in (
-        ({"start_from": first, "steps": 200}, "already taken 200 steps.*--steps above 200"),
+        ({"start_from": first, "steps": 200}, "already taken 200 steps.*`steps` above 200"),
         ({"start_from": first, "size": "1m"}, "has the size tiny, not 1m"),
         ({"start_from": first, "environment": "crafter"}, "actions, and crafter has 17"),
         ({"start_from": first, "out": first}, "started from new weights"),
         ({"start_from": checkpoint_path(first, 100), "out": second}, "started from step 200"),
-        ({"environment": "recall", "out": second}, "To resume it give --start-from"),
+        ({"environment": "recall", "out": second}, "To resume it give start_from="),
         ({"start_from": first, "out": second, "seed": 1}, "seed is 0, not 1"),
     ):
         with pytest.raises(wp.InputError, match=message):

@@ -124,7 +124,7 @@ def test_a_folder_is_never_overwritten(unbroken, tmp_path):
         ({"seed": -1}, "0 or more"),
         ({"batch_length": 1}, "2 or more"),
         ({"learning_rate": float("nan")}, "learning_rate is nan"),
-        ({"replay_gib": 1e-5}, "--replay-gib 0.001 or more"),
+        ({"replay_gib": 1e-5}, "replay_gib=0.001 or more"),
         ({"size": "400m", "batch_size": 10_000, "replay_gib": 100}, "GiB of memory"),
     ],
 )
@@ -135,7 +135,7 @@ def test_bad_settings_are_refused_and_leave_the_folder_usable(tmp_path, change, 
 
 
 def test_divergence_stops_the_run(tmp_path):
-    with pytest.raises(wp.InputError, match=r"diverged.*--learning-rate"):
+    with pytest.raises(wp.InputError, match=r"diverged.*`learning_rate`"):
         wp.train_dreamer(out=tmp_path, **RECALL, learning_rate=1e30)
 
 

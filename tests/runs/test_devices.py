@@ -24,7 +24,7 @@ def test_mps_is_taken_only_when_asked_for(monkeypatch):
 
 def test_a_build_without_cuda_is_named(monkeypatch):
     monkeypatch.setattr(torch.backends.cuda, "is_built", lambda: False)
-    with pytest.raises(InputError, match=r"built without CUDA.*pytorch\.org.*--device cpu"):
+    with pytest.raises(InputError, match=r"built without CUDA.*pytorch\.org.*device='cpu'"):
         choose_device("cuda:0")
 
 

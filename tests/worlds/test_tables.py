@@ -115,13 +115,13 @@ def test_numbers_and_dates_as_people_write_them(tmp_path, cells, delimiter, want
 @pytest.mark.parametrize(
     ("cells", "delimiter", "message"),
     [
-        (["1,234", "12"], ",", "line 2: v is '1,234', which may be 1234 or 1.234. Give --decimal"),
+        (["1,234", "12"], ",", "line 2: v is '1,234', which may be 1234 or 1.234. Give decimal='.' or decimal=','"),
         (["1.234", "5.678"], ";", "may be 1.234 or 1234"),
         (["1.5", "2,5", "3.5"], ";", "line 3: v is '2,5', which is not a number"),
         (["1", "2", "three", "4"], ",", "line 4: v is 'three'"),
         (["12 km", "5 km", "12 km"], ",", "give v:class"),
         (["1", "inf", "2"], ",", "line 3"),
-        (["01/02/2001", "03/04/2001"], ",", "may be 2001-02-01 or 2001-01-02. Give --date-order"),
+        (["01/02/2001", "03/04/2001"], ",", "may be 2001-02-01 or 2001-01-02. Give date_order='dmy' or mdy"),
         (["13/02/2001", "02/13/2001"], ",", "not a date"),
         (["1/2/01", "13/2/01"], ",", "year of four digits"),
         (["2001-02-30", "2001-02-03", "2001-02-04"], ",", "line 2"),

@@ -19,7 +19,7 @@ from worldprobe.runs.files import folder_name
 
 LESS_MEMORY = (
     "Free some and run the same command again, which keeps finished work; "
-    "or use --dtype bfloat16, --no-controls or a smaller model."
+    "or use --dtype=bfloat16, --no-controls or a smaller model."
 )
 _WORKING_MEMORY = 2**29
 

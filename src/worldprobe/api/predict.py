@@ -116,7 +116,7 @@ def predict_table(
     """The predictions as CSV, or if they are written to `out`, a line that says so."""
     if (table is None) == (activations is None):
         raise InputError("Give a table of new texts or --activations, and not both.")
-    if out is not None and out.exists():
+    if out is not None and os.path.lexists(out):
         raise InputError(f"{out} exists already. Choose another --out.")
     if table is None:
         predicted = saved.predict_activations(activations)

@@ -12,7 +12,7 @@ from worldprobe.api import DEFAULT_MODEL
 from worldprobe.api.models import LESS_MEMORY, ModelChoice, choose_model
 from worldprobe.api.results import Results, write_report
 from worldprobe.api.tables import Table, is_cities, open_sheet
-from worldprobe.errors import InputError, as_list, checked_count, checked_seed, require_known
+from worldprobe.errors import InputError, as_list, checked_count, checked_seed, require_known, with_options
 from worldprobe.language.model import LanguageModel, checked_layers
 from worldprobe.runs.devices import memory_explained
 from worldprobe.runs.files import digest, folder_name
@@ -114,7 +114,7 @@ def probe(
             "Probing %s in %s of %s, into %s", kinds, counted(len(cells), "row", "rows"), dataset.name, folder.path
         )
         for note in dataset.notes:
-            log.warning("%s", note)
+            log.warning("%s", with_options(note))
         run_study(dataset, make_subject(folder), settings, folder)
         return write_report(folder.path)
 

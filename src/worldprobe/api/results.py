@@ -11,7 +11,7 @@ from torch import Tensor
 
 from worldprobe.report.page import render_page
 from worldprobe.report.summary import summary_text
-from worldprobe.runs.files import write_whole
+from worldprobe.runs.files import openable, write_whole
 from worldprobe.runs.folder import PREDICTIONS, Run, read_run
 
 REPORT = "report.html"
@@ -47,14 +47,16 @@ class Results:
     @property
     def directions(self) -> dict[str, Tensor]:
         """Probe weights, subspaces and steering vectors, named `experiment/what/site`, and for an agent `/step`."""
-        return load_file(self.path / "directions.safetensors")
+        with openable(self.path / "directions.safetensors") as path:
+            return load_file(path)
 
     @property
     def predictions(self) -> pd.DataFrame:
         """Of a table run: for each row of the table, its side of the split, its targets and their predictions."""
         if not (self.path / PREDICTIONS).exists():
             raise AttributeError(f"{self.path} has no {PREDICTIONS}. Only a run of `probe` makes predictions.")
-        return pd.read_parquet(self.path / PREDICTIONS)
+        with (self.path / PREDICTIONS).open("rb") as file:
+            return pd.read_parquet(file)
 
     @property
     def summary(self) -> str:

@@ -8,6 +8,7 @@ from pathlib import Path
 from worldprobe.api.compare import Comparison, compare
 from worldprobe.api.jobs import FORMAT, run_apart, run_on_worker
 from worldprobe.api.sweep_files import read_jobs
+from worldprobe.errors import with_options
 from worldprobe.runs.cluster import on_workers
 from worldprobe.runs.files import claim, folder_name
 from worldprobe.runs.folder import SWEEP
@@ -60,7 +61,8 @@ def sweep(
             if error is not None:
                 missing[name].note(folder, str(error))
             outcome = missing[name].outcome(folder)
-            if cause := outcome.get("cause", "Its worker wrote elsewhere. Give an --out on storage that all share."):
+            unseen = with_options("Its worker wrote elsewhere. Give an --out on storage that all share.")
+            if cause := outcome.get("cause", unseen):
                 failures[name] = cause
             log.info("[%d/%d] %s: %s", number, len(missing), name, "failed" if cause else f"{outcome['seconds']:.0f} s")
         runs = {job.name: folder / job.name for job in jobs if job.name not in failures}

@@ -8,7 +8,7 @@ import sys
 import typer
 
 from worldprobe.cli import dreamer, runs, spatial, table
-from worldprobe.errors import InputError
+from worldprobe.errors import InputError, on_command_line
 
 app = typer.Typer(
     help="Does a neural network hold a linear model of space and time, where, and does it use it?",
@@ -29,8 +29,11 @@ def main() -> None:
     log = logging.getLogger("worldprobe")
     log.setLevel(logging.INFO)
     log.addHandler(logging.StreamHandler())
+    spelling = on_command_line.set(True)
     try:
         app()
     except InputError as error:
         print(f"Error: {error}", file=sys.stderr)
         sys.exit(2)
+    finally:
+        on_command_line.reset(spelling)

@@ -1,5 +1,6 @@
 """The commands for a user's own table."""
 
+import re
 from pathlib import Path
 from typing import Annotated
 
@@ -70,7 +71,7 @@ def probe(
         activations=activations,
         untrained=untrained,
         at=at,
-        layers=layers and [int(word) if word.isdecimal() else word for word in words(layers)],
+        layers=layers and [int(word) if re.fullmatch("0|[1-9][0-9]*", word) else word for word in words(layers)],
         split=split,
         group=group,
         hold_out=hold_out,

@@ -45,7 +45,7 @@ def replay_rows(settings: Settings, shape: Architecture, first_step: int = 0) ->
     if rows < (least := rows_before_learning(settings)):
         raise InputError(
             f"A replay of {settings.replay_gib} GiB holds {rows:,} steps, and learning needs {least:,}. "
-            f"Give --replay-gib {math.ceil(least * row_bytes(shape) / 2**30 * 1000) / 1000} or more."
+            f"Give --replay-gib={math.ceil(least * row_bytes(shape) / 2**30 * 1000) / 1000} or more."
         )
     # A ring that never fills holds the same rows in the same places at any size, so a run can be extended.
     return min(rows, settings.steps - first_step)

@@ -2,7 +2,6 @@
 
 import json
 import logging
-import shlex
 import signal
 import threading
 import time
@@ -23,7 +22,7 @@ from worldprobe.dreamer.resources import require_room
 from worldprobe.dreamer.restarts import Start, read_start
 from worldprobe.dreamer.settings import SCHEDULE, Settings
 from worldprobe.dreamer.trainer import Trainer, saved_step, shape_of
-from worldprobe.errors import InputError
+from worldprobe.errors import InputError, with_options
 from worldprobe.runs.allocator import reusing_memory
 from worldprobe.runs.files import claim, write_whole
 from worldprobe.runs.progress import progress
@@ -59,7 +58,7 @@ def _require_same_run(folder: Path, settings: Settings, start: Start | None) -> 
     if held and not (start and start.weights == held.weights):
         raise InputError(
             f"{folder} holds a run that started from step {held.step:,} of {held.source}. "
-            f"To resume it give --start-from {shlex.quote(held.source)}, or choose another folder with --out."
+            f"To resume it give --start-from={held.source!r}, or choose another folder with --out."
         )
     if start and not held:
         raise InputError(
@@ -85,7 +84,8 @@ def train(settings: Settings, folder: Path, device: torch.device, start: Start |
             _require_same_run(folder, settings, start)
         saved, kept = saved_step(folder / _RESUME, first_step), checkpoint_steps(folder)
         if settings.steps in kept and saved in (None, kept[-1]):
-            log.info("%s has already trained for %s steps. Give more --steps to go on.", folder, f"{kept[-1]:,}")
+            advice = with_options("Give more --steps to go on.")
+            log.info("%s has already trained for %s steps. %s", folder, f"{kept[-1]:,}", advice)
             return
         if saved is None and kept:
             raise InputError(f"{folder} has lost its {_RESUME} folder, and cannot go on. Choose another with --out.")

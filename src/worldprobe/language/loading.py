@@ -19,7 +19,7 @@ from worldprobe.language.untrained import untrained_twin
 from worldprobe.language.wrappers import base_model, require_causal_adapters
 from worldprobe.runs.devices import choose_device, require_memory
 
-TOO_LARGE = "Use --dtype bfloat16, --device-map auto, a smaller model or another device."
+TOO_LARGE = "Use --dtype=bfloat16, --device-map=auto, a smaller model or another device."
 _DEVICE_MAPS = ("auto", "balanced", "balanced_low_0", "sequential")
 
 

@@ -12,7 +12,7 @@ from safetensors.torch import save
 from torch import Tensor
 
 from worldprobe.errors import InputError
-from worldprobe.runs.files import write_whole
+from worldprobe.runs.files import openable, write_whole
 from worldprobe.runs.records import read_versioned, write_json
 
 FORMAT = 1
@@ -109,14 +109,15 @@ def load_activations(folder: str | os.PathLike[str]) -> Activations:
     if not all(path.exists() for path in [*shards, folder / "rows.parquet"]):
         raise InputError(f"The capture in {folder} is unfinished. Run the command that made it again to resume it.")
     try:
-        rows = pd.read_parquet(folder / "rows.parquet")
+        with (folder / "rows.parquet").open("rb") as file:
+            rows = pd.read_parquet(file)
     except (OSError, ValueError) as error:
         raise _damaged(folder / "rows.parquet") from error
 
     def read(site: Site) -> Blocks:
         for path in shards:
             try:
-                with safe_open(path, framework="pt") as shard:
+                with openable(path) as same, safe_open(same, framework="pt") as shard:
                     part, numbers = shard.get_tensor(str(site)), shard.get_tensor("row")
             except SafetensorError as error:
                 raise _damaged(path) from error

@@ -33,7 +33,7 @@ def choose_device(device: str | torch.device | None) -> torch.device:
     kind = str(device).partition(":")[0]
     if kind in _WHY_ABSENT and kind not in present:
         raise InputError(
-            f"There is no device {str(device)!r} that PyTorch can use. {_WHY_ABSENT[kind]()} Or give --device cpu."
+            f"There is no device {str(device)!r} that PyTorch can use. {_WHY_ABSENT[kind]()} Or give --device=cpu."
         )
     raise InputError(f"There is no device {str(device)!r} here. Choose from: {', '.join(present)}.")
 

@@ -11,7 +11,7 @@ from safetensors.torch import save
 from torch import Tensor
 
 from worldprobe.errors import InputError
-from worldprobe.runs.files import write_whole
+from worldprobe.runs.files import openable, write_whole
 from worldprobe.runs.records import versioned
 
 FORMATS = {"agent": 1, "recording": 1, "training state": 1, "replay": 1, "probe": 1}
@@ -42,7 +42,8 @@ class Stored(Mapping[str, Tensor]):
 @contextmanager
 def open_tensors(path: Path, kind: str) -> Iterator[Stored]:
     try:
-        file = safe_open(path, framework="pt")
+        with openable(path) as same:
+            file = safe_open(same, framework="pt")
     except (OSError, SafetensorError) as error:
         raise InputError(f"{path} is missing or damaged. Check the path, or restore the file from a copy.") from error
     with file:

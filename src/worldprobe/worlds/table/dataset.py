@@ -156,7 +156,7 @@ def _warnings(sheet: Sheet, targets: Sequence[Target], prompting: Prompting, spl
             notes.append(f"These count as different classes of {target.name}: {', '.join(map(repr, alike[:6]))}.")
     if not splitting.columns:
         notes += [
-            f"The column {column} is not used. To split by it, give --split {column}."
+            f"The column {column} is not used. To split by it, give --split={column!r}."
             for column in sheet.columns
             if folded(column) in ("is test", "is train", "split")
         ]

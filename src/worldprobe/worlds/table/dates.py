@@ -150,5 +150,5 @@ def read_dates(sheet: Sheet, column: str, order: str | None) -> np.ndarray:
     readings = read_each_way(sheet, column, sheet.texts(column), ways, problem)
     if (position := disagreement(readings)) is not None:
         one, other = (date_text(values[position]) for values in readings.values())
-        raise sheet.fault(column, position, f"which may be {one} or {other}. Give --date-order dmy or mdy.")
+        raise sheet.fault(column, position, f"which may be {one} or {other}. Give --date-order=dmy or mdy.")
     return next(iter(readings.values()))

@@ -134,7 +134,7 @@ def _delimited(name: str, text: str, names: set[str]) -> Sheet:
         line = text.count("\n", 0, text.index("\0")) + 1
         raise InputError(
             f"{name}, line {line}: there is a NUL character (a byte of 0). Remove it. If every line has them, the "
-            "file is UTF-16: give --encoding utf-16-le or utf-16-be."
+            "file is UTF-16: give --encoding=utf-16-le or utf-16-be."
         )
 
     def opening(delimiter: str) -> Iterator[Numbered]:

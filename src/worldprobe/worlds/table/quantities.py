@@ -74,7 +74,7 @@ def read_numbers(sheet: Sheet, column: str, decimal: str | None) -> np.ndarray:
         written_by_a_program = sheet.delimiter != ";" and all("." in text for text in texts if not is_missing(text))
         if not written_by_a_program:
             one, other = (f"{values[position]:g}" for values in readings.values())
-            raise sheet.fault(column, position, f"which may be {one} or {other}. Give --decimal . or --decimal ,")
+            raise sheet.fault(column, position, f"which may be {one} or {other}. Give --decimal='.' or --decimal=','.")
     values = next(iter(readings.values()))
     values[typed] = [cell for cell, known in zip(cells, typed, strict=True) if known]
     if np.isinf(values).any():

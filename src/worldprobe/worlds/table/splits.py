@@ -93,7 +93,7 @@ def _given(sheet: Sheet, column: str, usable: np.ndarray) -> np.ndarray:
     sides = np.array([meaning.get(folded(text), "") for text in sheet.texts(column)], dtype=object)
     if (unknown := usable & (sides == "")).any():
         problem = f"which names no side. Write train, validation or test, or true for {marked} rows and false for the"
-        raise sheet.fault(column, int(unknown.argmax()), f"{problem} rest; or give --hold-out {column}=VALUE.")
+        raise sheet.fault(column, int(unknown.argmax()), f"{problem} rest; or give --hold-out='{column}=VALUE'.")
     return sides
 
 
@@ -143,5 +143,5 @@ def _date_end(text: str, order: str | None, last: bool) -> float:
     if not readings:
         raise InputError(f"{text!r} in --hold-out is not a date. Give a range such as 1990..1999, ..44 BC or 2000..")
     if len(readings) > 1:
-        raise InputError(f"{text!r} in --hold-out may have its day or its month first. Give --date-order dmy or mdy.")
+        raise InputError(f"{text!r} in --hold-out may have its day or its month first. Give --date-order=dmy or mdy.")
     return readings[0]
