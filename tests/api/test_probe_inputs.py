@@ -108,7 +108,7 @@ def test_a_nul_is_named_with_its_line_and_utf_16_with_its_option(probe, tmp_path
     with pytest.raises(wp.InputError, match="line 2: there is a NUL"):
         probe(tmp_path / "t.csv")
     (tmp_path / "t.csv").write_text(text, "utf-16-le")
-    with pytest.raises(wp.InputError, match="--encoding utf-16-le"):
+    with pytest.raises(wp.InputError, match="encoding='utf-16-le'"):
         probe(tmp_path / "t.csv")
     assert probe(tmp_path / "t.csv", encoding="utf-16-le").predictions["true_y"].tolist() == TABLE["y"].tolist()
 

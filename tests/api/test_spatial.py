@@ -117,7 +117,7 @@ def test_someone_elses_files_are_left_alone(tiny_folder, tmp_path):
         ({"experiments": "bindng"}, "Did you mean binding"),
         ({"preset": "fast"}, "smoke, quick, paper"),
         ({"seed": -1}, "whole number"),
-        ({"dtype": "int8"}, "float32 or bfloat16"),
+        ({"dtype": "int8"}, "float32, bfloat16"),
         ({"device": "abacus"}, "abacus"),
     ],
 )
@@ -136,10 +136,10 @@ def test_a_short_context_is_refused_before_the_first_experiment(tmp_path):
 
 
 def test_too_little_memory_or_disk_is_refused_before_the_weights_load(tiny_folder, tmp_path, monkeypatch):
-    monkeypatch.setattr("worldprobe.api.models.load_model", lambda *_, **__: pytest.fail("The weights were loaded."))
+    monkeypatch.setattr("worldprobe.api.models.load_source", lambda *_, **__: pytest.fail("The weights were loaded."))
     with monkeypatch.context() as patch:
         patch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=2**20))
-        with pytest.raises(wp.InputError, match="--no-controls leaves it out"):
+        with pytest.raises(wp.InputError, match="The study of .* needs about .* GiB"):
             smoke(tiny_folder, tmp_path / "run", device="cpu")
     monkeypatch.setattr("shutil.disk_usage", lambda _: SimpleNamespace(free=1000))
     with pytest.raises(wp.InputError, match="smaller `preset`"):
