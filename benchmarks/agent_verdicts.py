@@ -10,7 +10,7 @@ def one_seed(seed: int) -> list[dict]:
     return [
         {"subject": name, "claim": claim, "true": claim in kind.true_claims, "supported": one["verdict"] == "supported"}
         for name, kind in SUBJECTS.items()
-        for claim, one in verdicts_of(kind(seed).study()).items()
+        for claim, one in verdicts_of(kind(seed)).items()
     ]
 
 

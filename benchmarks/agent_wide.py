@@ -8,13 +8,23 @@ from tempfile import TemporaryDirectory
 
 import torch
 
-from tests.simulated_agent import Integrator, truth_of, wander
-from worldprobe.dreamer.episodes import PER_SHARD
-from worldprobe.runs.activations import Store, load_activations
-from worldprobe.studies.agent.study import Condition
+import worldprobe as wp
+from tests.simulated_agent import Episodes, study_of, truth_of, wander
+from worldprobe.store.activations import Store, load_activations
+from worldprobe.subjects.dreamer.episodes import PER_SHARD
 
 WIDTH, EPISODES, LONGEST = 8_192, 600, 205
 ALLOWED_GIB = 8
+
+
+class Stored(wp.Subject):
+    sites = ("deter",)
+
+    def __init__(self, folder: str) -> None:
+        self.folder = folder
+
+    def capture(self, dataset: wp.Dataset, prefix: Path) -> wp.Activations:
+        return load_activations(self.folder)
 
 
 def peak_gib() -> float:
@@ -33,14 +43,10 @@ def main() -> None:
             store.write(shard, numbers, {"deter": states})
         print(f"{len(rows):,} steps x {WIDTH:,} units: {len(rows) * WIDTH * 4 / 2**30:.1f} GiB on disk")
 
-        study, stored = Integrator(seed=0, episodes=1).study(), load_activations(folder)
-        study.rows, model = rows, Condition("model", lambda view: stored)
-        probes = {
-            "ridge, all targets": lambda: study.ridge(model, "deter")["position"],
-            "MLP, four decays": lambda: study.mlp(model, "deter", "position"),
-        }
-        for name, fit in probes.items():
-            start, score = time.perf_counter(), fit().r2().value
+        study, context = study_of(Stored(folder), Episodes(rows, truth), seed=0)
+        study.controls = {}
+        for name, probe in {"ridge, all targets": "ridge", "MLP, four decays": "mlp"}.items():
+            start, score = time.perf_counter(), context.model.scan("position", probe=probe).score().value
             print(f"{name}: {time.perf_counter() - start:.0f} s, position R² {score:.3f}, peak {peak_gib():.2f} GiB")
     sys.exit(int(peak_gib() > ALLOWED_GIB))
 

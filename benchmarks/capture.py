@@ -17,7 +17,7 @@ from safetensors.torch import load_file
 import worldprobe as wp
 from benchmarks.timing import print_machine, seconds, take_turns
 from tests.space import PAPER_OBJECTS, SPACE
-from worldprobe.language.checking import tree_fault
+from worldprobe.subjects.language.checking import tree_fault
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LAYERS = [9, 17, 26]

@@ -14,10 +14,10 @@ from pathlib import Path
 import torch
 
 from benchmarks.timing import print_machine, seconds
-from worldprobe.dreamer.environments import make_environment
-from worldprobe.dreamer.settings import Settings
-from worldprobe.dreamer.trainer import Trainer, rows_before_learning
-from worldprobe.runs.allocator import reusing_memory
+from worldprobe.machine.allocator import reusing_memory
+from worldprobe.subjects.dreamer.environments import make_environment
+from worldprobe.subjects.dreamer.settings import TrainingSettings
+from worldprobe.subjects.dreamer.trainer import Trainer, rows_before_learning
 
 ROUNDS = {"1m": 9, "12m": 3}
 # The official JAX code at size 1m, measured once, on two cores with this matmul rate.
@@ -31,7 +31,7 @@ def matmul_rate() -> float:
 
 def measure(size: str) -> tuple[list[float], float, int]:
     """Each update's seconds, the peak memory in GiB, and the number of trained weights."""
-    settings = Settings(size=size, lanes=8, steps=2_000)
+    settings = TrainingSettings(size=size, lanes=8, steps=2_000)
     trainer = Trainer(settings, [make_environment("crafter") for _ in range(settings.lanes)], torch.device("cpu"))
     with reusing_memory():
         while trainer.step < rows_before_learning(settings):

@@ -11,9 +11,10 @@ from torch import Tensor
 import worldprobe as wp
 from benchmarks.timing import print_machine, seconds, take_turns
 from tests.space import OBJECTS, SPACE
-from worldprobe.language.checking import tree_fault
-from worldprobe.language.generation import Prompt, continue_prompts
-from worldprobe.language.requests import ONWARD, Add, Edit
+from worldprobe.analysis.changes import Add
+from worldprobe.subjects.language.checking import tree_fault
+from worldprobe.subjects.language.generation import Prompt, continue_prompts
+from worldprobe.subjects.language.requests import ONWARD, Edit
 from worldprobe.worlds.objects import draw_pairs
 from worldprobe.worlds.questions import questions
 

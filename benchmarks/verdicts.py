@@ -3,9 +3,9 @@
 import sys
 
 from benchmarks.seeds import LEAST_TRUE_SUPPORT, MOST_FALSE_SUPPORT, over_seeds
-from tests.simulated import IMPOSTORS, NOISE, Planted, study_of, verdicts_of
-from worldprobe.studies.spatial.decode import best_accuracy
-from worldprobe.studies.spatial.experiments import CLAIMS
+from tests.simulated import IMPOSTORS, NOISE, Planted, context_of, verdicts_of
+from worldprobe.studies.spatial.probes import relation_scan
+from worldprobe.studies.spatial.study import CLAIMS
 
 OTHER_NOISES = (0.2, 0.3, 0.5, 0.65, 0.9, 1.5)
 # The curve against noise takes every so many seeds.
@@ -17,9 +17,9 @@ def one_seed(seed: int) -> list[dict]:
     subjects += [("planted", Planted(seed, noise)) for noise in OTHER_NOISES if seed % CURVE_STEP == 0]
     rows = []
     for name, subject in subjects:
-        study = study_of(subject)
-        supported = {claim: found["verdict"] == "supported" for claim, found in verdicts_of(study).items()}
-        accuracy = best_accuracy(study, study.model)[1].value
+        context = context_of(subject)
+        supported = {claim: found["verdict"] == "supported" for claim, found in verdicts_of(context).items()}
+        accuracy = relation_scan(context, context.model).score().value
         rows.append({"subject": name, "noise": subject.noise, "accuracy": accuracy} | supported)
     return rows
 

@@ -6,10 +6,13 @@ from dataclasses import fields, is_dataclass
 from typer.main import get_command
 
 import worldprobe as wp
+from worldprobe import analysis
 from worldprobe.cli import app
 
 # Users get these from a call, and their constructors take private types.
 _MADE_BY_US = {"Activations", "Comparison", "LanguageModel", "Results", "Sweep", "TableProbe"}
+_MADE_BY_US |= {"Condition", "Context", "MeasurementLog", "Observations", "Scan"}
+_MADE_BY_US |= {"analysis.Eraser", "analysis.Jackknife", "analysis.Moments", "analysis.Whitening"}
 
 
 def _arguments(name, function):
@@ -42,8 +45,9 @@ def _flags(name, command):
 
 def interface():
     lines = list(_flags("worldprobe", get_command(app)))
-    for name in wp.__all__:
-        thing = getattr(wp, name)
+    public = {name: getattr(wp, name) for name in wp.__all__}
+    public |= {f"analysis.{name}": getattr(analysis, name) for name in analysis.__all__}
+    for name, thing in public.items():
         lines += [name, *(_members if inspect.isclass(thing) else _arguments)(name, thing)]
     return lines
 

@@ -6,17 +6,20 @@ Each is a stack of layers whose states are a signal, plus a vector for each obje
 import zlib
 from collections import namedtuple
 from functools import cache, lru_cache
+from pathlib import Path
 
 import numpy as np
 import torch
 from sklearn.feature_extraction.text import CountVectorizer
 
+import worldprobe as wp
 from tests.space import ANTONYMS, SPACE
+from worldprobe.core.claims import judge
+from worldprobe.store.activations import Activations
+from worldprobe.store.findings import Findings
 from worldprobe.studies.spatial.corpus import Corpus
-from worldprobe.studies.spatial.experiments import CLAIMS
-from worldprobe.studies.spatial.presets import PRESETS
-from worldprobe.studies.spatial.study import Study, controls
-from worldprobe.studies.verdicts import judge
+from worldprobe.studies.spatial.presets import PRESETS, SpatialSettings
+from worldprobe.studies.spatial.study import CLAIMS, spatial_study
 
 WIDTH = 64
 DEPTH = 3
@@ -25,6 +28,7 @@ NOISE = 0.40
 PLACES = np.array([relation.vector for relation in SPACE.relations], dtype=float)
 NUMBER = {name: number for number, name in enumerate(SPACE.names)}
 Case = namedtuple("Case", "first second relation asked side word_start")
+Edit = namedtuple("Edit", "layer start change")
 OBJECT_VECTORS = 2048
 OBJECT_COLUMNS = ("first", "second", "object")
 
@@ -67,10 +71,14 @@ def object_counts(table):
     return counts, [zlib.crc32(kind.encode()) % OBJECT_VECTORS for kind in kinds]
 
 
-class Simulated:
+def edits_of(dataset, trial, row):
+    return [Edit(one.site.layer, dataset.spans[one.site.position][row, 0], one.change_for(row)) for one in trial]
+
+
+class Simulated(wp.Subject):
     """Holds nothing but objects and noise, and answers from the text whatever is done to its states."""
 
-    layered, depth, true_claims = True, DEPTH, frozenset()
+    sites, true_claims = range(DEPTH + 1), frozenset()
 
     def __init__(self, seed, noise=NOISE):
         self.seed, self.noise, self._vectors = seed, noise, {}
@@ -97,7 +105,8 @@ class Simulated:
             counts @ self.draw("objects").standard_normal((OBJECT_VECTORS, WIDTH), dtype=np.float32)[kinds] / WIDTH**0.5
         )
 
-    def read(self, name, rows, layers):
+    def capture(self, dataset, prefix):
+        name, rows = prefix.name, dataset.rows
         condition, table = name.split("-")
         signal = self.signal(table, rows, condition == "antonyms") + self.noise * self.objects(rows)
 
@@ -106,16 +115,27 @@ class Simulated:
             noise = self.draw(name, layer).standard_normal(signal.shape, dtype=np.float32)
             return torch.from_numpy(signal + self.noise * noise).float()
 
-        return states
+        numbers = torch.arange(len(rows))
+        return Activations(rows, self.sites_of(dataset), lambda layer: iter([(numbers, states(layer))]), "plain")
 
     def believed(self, row, edits):
         """The side that it takes the named object to be on."""
         return NUMBER[row.side]
 
-    def answer(self, rows, edits, relations):
-        cases = map(Case, *(rows[column].tolist() for column in Case._fields))
-        sides = [self.believed(row, its) for row, its in zip(cases, edits, strict=True)]
-        return [f" {SPACE.relations[side].phrase}" for side in sides]
+    def generate(self, dataset, trials, max_new_tokens, is_complete):
+        cases = list(map(Case, *(dataset.rows[column].tolist() for column in Case._fields)))
+        return [
+            [self.answer(case, edits_of(dataset, trial, row)) for row, case in enumerate(cases)] for trial in trials
+        ]
+
+    def answer(self, row, edits):
+        return f" {SPACE.relations[self.believed(row, edits)].phrase}"
+
+    def longest_phrase(self, phrases):
+        return 1
+
+    def token_costs(self, tokens):
+        return wp.Costs()
 
     def edited_relation(self, row, edits, codes):
         """The relation whose code (6, WIDTH) is nearest to the noisy state at the relation's word, once edited."""
@@ -127,10 +147,10 @@ class Simulated:
                 state = edit.change(torch.from_numpy(state)[None])[0].numpy()
         return int(((codes - state) ** 2).sum(axis=1).argmin())
 
-    def untrained(self):
+    def untrained(self, seed):
         return WordSums(self.seed + 10**6, self.noise)
 
-    def bag(self):
+    def embeddings(self):
         return WordSums(self.seed, self.noise)
 
 
@@ -170,7 +190,7 @@ class SimilarAntonyms(WordSums):
             return 0.5 * self.vector(word) + self.vector(("topic", self._TOPICS[word]))
         return 0.2 * self.vector(word)
 
-    def bag(self):
+    def embeddings(self):
         return SimilarAntonyms(self.seed, self.noise)
 
 
@@ -208,15 +228,26 @@ IMPOSTORS = {"noise": Simulated, "word sums": WordSums, "similar antonyms": Simi
 
 
 @lru_cache(maxsize=2)
-def corpus_of(seed):
-    return Corpus(SPACE, PRESETS["quick"], seed)
+def corpus_of(seed, preset):
+    return Corpus(SPACE, PRESETS[preset], seed)
 
 
-def study_of(subject):
-    space = corpus_of(subject.seed)
-    others = controls(subject, subject.untrained(), subject.bag(), space)
-    return Study(subject, space, others, layers=range(1, DEPTH + 1))
+def study_of(subject, layers=range(1, DEPTH + 1), preset="quick"):
+    """The study and its context."""
+    corpus = corpus_of(subject.seed, preset)
+    settings = SpatialSettings("simulated", None, preset, subject.seed, list(layers), "float32", True, "space")
+    study = spatial_study(corpus, settings, subject, Path())
+    return study, wp.Context(study, subject, Path(), subject.seed)
 
 
-def verdicts_of(study):
-    return {title: judge(claim.evidence(study)) for title, claim in CLAIMS.items()}
+def context_of(subject, **options):
+    return study_of(subject, **options)[1]
+
+
+def verdict_of(context, title):
+    log = wp.MeasurementLog(Findings(), {"experiment": CLAIMS[title].experiment})
+    return judge(title, CLAIMS[title], CLAIMS[title].evidence(context), log, "objects")
+
+
+def verdicts_of(context):
+    return {title: verdict_of(context, title) for title in CLAIMS}

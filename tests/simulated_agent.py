@@ -1,12 +1,16 @@
 """Agents whose states are planted, in a world that is quick to make. Each says which claims are true of it."""
 
+from pathlib import Path
+
 import numpy as np
 import pandas as pd
 import torch
 
-from worldprobe.runs.activations import in_memory
-from worldprobe.studies.agent.experiments import CLAIMS, run_experiment
-from worldprobe.studies.agent.study import Condition, Study
+import worldprobe as wp
+from worldprobe.core.loop import run_experiment
+from worldprobe.store.activations import in_memory
+from worldprobe.studies.agent.presets import AgentSettings
+from worldprobe.studies.agent.study import CLAIMS, agent_study
 from worldprobe.studies.agent.targets import MOVE_ACTIONS, STEPS, columns
 
 LONGEST = 70
@@ -49,11 +53,40 @@ def render(truth):
     return (0.7 - 0.15 * truth[:, 3:] + torch.cat([shift, -shift], 1)).clamp(0, 1).view(-1, 2, 2, 1).expand(-1, 2, 2, 3)
 
 
-class Integrator:
+class Held(wp.Subject):
+    def __init__(self, states):
+        self.states, self.sites = states, list(states)
+
+    def capture(self, dataset, prefix):
+        return in_memory(dataset.rows, self.states, dataset.at)
+
+
+class Episodes:
+    def __init__(self, rows, truth):
+        self.rows, self.truth, self.key = rows, truth, len(rows)
+
+    def __len__(self):
+        return len(self.rows)
+
+    def images(self, rows):
+        return (255 * render(self.truth[rows])).byte()
+
+    def terrain(self, episode):
+        return torch.zeros(64, 64, 3, dtype=torch.uint8)
+
+
+def study_of(subject, episodes, seed):
+    """The study and its context."""
+    study = agent_study(lambda: episodes, None, AgentSettings("quick", "wander", 0, 1, seed), None, Path())
+    return study, wp.Context(study, subject, Path(), seed)
+
+
+class Integrator(Held):
     """Holds position and time linearly among other things, and draws its dreams from them."""
 
     true_claims = frozenset(CLAIMS)
     width, blur = 160, 0.2
+    checkpoint = 1
 
     def __init__(self, seed, episodes=120):
         self.seed, self.rows = seed, wander(episodes, seed)
@@ -73,36 +106,27 @@ class Integrator:
     def code(self):
         return self.truth
 
-    def untrained(self):
-        return self.screen
+    def untrained(self, seed):
+        return Held({"deter": self.screen})
 
-    def shown(self, state):
-        return (state.deter @ self.basis.T)[:, :4]
+    def embeddings(self):
+        return Held({"pixels": self.screen})
 
-    def frames(self, start, actions, steps, edit=None):
-        states = [start]
+    def shown(self, deter):
+        return (deter @ self.basis.T)[:, :4]
+
+    def imagine(self, start, actions, steps, held):
+        states = [start["deter"]]
         for _ in actions:
-            states.append(start._replace(deter=edit(states[-1].deter)) if edit else start)
+            states.append(held[0].change(states[-1]) if held else states[0])
         return torch.stack([render(self.shown(states[step])) for step in steps])
 
     def policy(self, state):
-        return self.shown(state)
+        return self.shown(state["deter"])
 
-    def study(self, draws=100):
-        def condition(name, sites, **more):
-            return Condition(name, lambda view: in_memory(self.rows, sites, view), **more)
-
-        sites = {"encoder": self.screen, "deter": self.deter, "stoch": self.noise(len(self.rows), 2)}
-        return Study(
-            self.rows,
-            lambda rows: (255 * render(self.truth[rows])).byte(),
-            lambda episode: torch.zeros(64, 64, 3, dtype=torch.uint8),
-            [condition("model", sites, checkpoint=1, imagination=self)],
-            condition("untrained", {"deter": self.untrained()}),
-            condition("pixels", {"pixels": self.screen}),
-            self.seed,
-            draws,
-        )
+    def study(self):
+        super().__init__({"encoder": self.screen, "deter": self.deter, "stoch": self.noise(len(self.rows), 2)})
+        return study_of(self, Episodes(self.rows, self.truth), self.seed)
 
 
 def _without(*kinds):
@@ -114,11 +138,11 @@ class Bystander(Integrator):
 
     true_claims = _without("learned", "causal")
 
-    def untrained(self):
-        return self.deter
+    def untrained(self, seed):
+        return Held({"deter": self.deter})
 
-    def shown(self, state):
-        return (state.deter @ self.basis.T)[:, 4:8]
+    def shown(self, deter):
+        return (deter @ self.basis.T)[:, 4:8]
 
 
 class Mirror(Integrator):
@@ -158,6 +182,7 @@ class Walks(Integrator):
 SUBJECTS = {kind.__name__.lower(): kind for kind in (Integrator, Bystander, Mirror, Folded, Walks)}
 
 
-def verdicts_of(study):
+def verdicts_of(subject):
     experiments = dict.fromkeys(claim.experiment for claim in CLAIMS.values())
-    return {claim: found for name in experiments for claim, found in run_experiment(study, name).verdicts.items()}
+    study, context = subject.study()
+    return {claim: one for name in experiments for claim, one in run_experiment(study, context, name).verdicts.items()}

@@ -11,8 +11,8 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedTokenizerFast
 
 from tests.space import ANTONYMS, OBJECTS, PAPER_OBJECTS, SHAPES, SPACE, UNRELATED_TEXTS, state
-from worldprobe.language.loading import load_model
-from worldprobe.language.model import LanguageModel
+from worldprobe.subjects.language.loading import load_model
+from worldprobe.subjects.language.model import LanguageModel
 from worldprobe.worlds.questions import questions, worked_examples
 from worldprobe.worlds.scenes import scenes
 

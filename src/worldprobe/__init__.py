@@ -1,15 +1,17 @@
 """Does a neural network hold a linear model of space and time, where, and does it use it?
 
-The names in `__all__` are the public interface. Every submodule is private.
+The names in `__all__`, and those of `worldprobe.analysis`, are the public interface. Every other submodule is private.
 """
 
+import typing as _typing
 from importlib import import_module as _import_module
-from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 from worldprobe.errors import InputError
 
-if _TYPE_CHECKING:
+if _typing.TYPE_CHECKING:
+    from worldprobe.analysis.erasure import fit_eraser
     from worldprobe.analysis.estimators import MLPEstimator, RidgeEstimator, SoftmaxEstimator
+    from worldprobe.analysis.jackknife import Estimate
     from worldprobe.analysis.ridge import RidgeProbe, fit_least_squares, fit_ridge
     from worldprobe.analysis.trained import MLPProbe, SoftmaxProbe, fit_mlp, fit_softmax
     from worldprobe.api.agent import probe_dreamer
@@ -18,34 +20,106 @@ if _TYPE_CHECKING:
     from worldprobe.api.predict import TableProbe, load_probe
     from worldprobe.api.probe import probe
     from worldprobe.api.results import Results, load_run, write_report
+    from worldprobe.api.run import run
+    from worldprobe.api.scan import scan
     from worldprobe.api.spatial import spatial
     from worldprobe.api.sweep import Sweep, sweep
-    from worldprobe.language.capture import capture
-    from worldprobe.language.generation import generate, score
-    from worldprobe.language.loading import load_model
-    from worldprobe.language.model import LanguageModel
-    from worldprobe.language.steering import steer
-    from worldprobe.runs.activations import Activations, load_activations
-    from worldprobe.runs.recorder import Recorder
+    from worldprobe.core.claims import Claim, Contrast, Evidence
+    from worldprobe.core.context import Condition, Context, Observations
+    from worldprobe.core.controls import standard_controls
+    from worldprobe.core.costs import Costs
+    from worldprobe.core.dataset import Dataset
+    from worldprobe.core.log import MeasurementLog
+    from worldprobe.core.scan import Scan
+    from worldprobe.core.sites import Intervention, Site
+    from worldprobe.core.splits import split_clusters
+    from worldprobe.core.standard import decode, standard_claims
+    from worldprobe.core.study import Experiment, Study
+    from worldprobe.core.subject import Subject
+    from worldprobe.core.targets import Target
+    from worldprobe.store.activations import Activations, load_activations
+    from worldprobe.subjects.language.capture import capture
+    from worldprobe.subjects.language.generation import generate, score
+    from worldprobe.subjects.language.loading import load_model
+    from worldprobe.subjects.language.model import LanguageModel
+    from worldprobe.subjects.language.steering import steer
+    from worldprobe.subjects.recorder import Recorder
 
+# Imported on first use, so that `worldprobe --help` loads no PyTorch, and arrays load no transformers.
+_MODULES = {
+    "analysis.erasure": ("fit_eraser",),
+    "analysis.estimators": ("MLPEstimator", "RidgeEstimator", "SoftmaxEstimator"),
+    "analysis.jackknife": ("Estimate",),
+    "analysis.ridge": ("RidgeProbe", "fit_least_squares", "fit_ridge"),
+    "analysis.trained": ("MLPProbe", "SoftmaxProbe", "fit_mlp", "fit_softmax"),
+    "api.agent": ("probe_dreamer",),
+    "api.compare": ("Comparison", "compare"),
+    "api.dreamer": ("evaluate_dreamer", "train_dreamer"),
+    "api.predict": ("TableProbe", "load_probe"),
+    "api.probe": ("probe",),
+    "api.results": ("Results", "load_run", "write_report"),
+    "api.run": ("run",),
+    "api.scan": ("scan",),
+    "api.spatial": ("spatial",),
+    "api.sweep": ("Sweep", "sweep"),
+    "core.claims": ("Claim", "Contrast", "Evidence"),
+    "core.context": ("Condition", "Context", "Observations"),
+    "core.controls": ("standard_controls",),
+    "core.costs": ("Costs",),
+    "core.dataset": ("Dataset",),
+    "core.log": ("MeasurementLog",),
+    "core.scan": ("Scan",),
+    "core.sites": ("Intervention", "Site"),
+    "core.splits": ("split_clusters",),
+    "core.standard": ("decode", "standard_claims"),
+    "core.study": ("Experiment", "Study"),
+    "core.subject": ("Subject",),
+    "core.targets": ("Target",),
+    "store.activations": ("Activations", "load_activations"),
+    "subjects.language.capture": ("capture",),
+    "subjects.language.generation": ("generate", "score"),
+    "subjects.language.loading": ("load_model",),
+    "subjects.language.model": ("LanguageModel",),
+    "subjects.language.steering": ("steer",),
+    "subjects.recorder": ("Recorder",),
+}
 __all__ = [
     "Activations",
+    "Claim",
     "Comparison",
+    "Condition",
+    "Context",
+    "Contrast",
+    "Costs",
+    "Dataset",
+    "Estimate",
+    "Evidence",
+    "Experiment",
     "InputError",
+    "Intervention",
     "LanguageModel",
     "MLPEstimator",
     "MLPProbe",
+    "MeasurementLog",
+    "Observations",
     "Recorder",
     "Results",
     "RidgeEstimator",
     "RidgeProbe",
+    "Scan",
+    "Site",
     "SoftmaxEstimator",
     "SoftmaxProbe",
+    "Study",
+    "Subject",
     "Sweep",
     "TableProbe",
+    "Target",
     "capture",
     "compare",
+    "decode",
     "evaluate_dreamer",
+    "fit_eraser",
     "fit_least_squares",
     "fit_mlp",
     "fit_ridge",
@@ -57,40 +131,25 @@ __all__ = [
     "load_run",
     "probe",
     "probe_dreamer",
+    "run",
+    "scan",
     "score",
     "spatial",
+    "split_clusters",
+    "standard_claims",
+    "standard_controls",
     "steer",
     "sweep",
     "train_dreamer",
     "write_report",
 ]
 
-# Imported on first use, so that `worldprobe --help` loads no PyTorch.
-_MODULES = {
-    "analysis.estimators": ("MLPEstimator", "RidgeEstimator", "SoftmaxEstimator"),
-    "analysis.ridge": ("RidgeProbe", "fit_least_squares", "fit_ridge"),
-    "analysis.trained": ("MLPProbe", "SoftmaxProbe", "fit_mlp", "fit_softmax"),
-    "api.agent": ("probe_dreamer",),
-    "api.compare": ("Comparison", "compare"),
-    "api.dreamer": ("evaluate_dreamer", "train_dreamer"),
-    "api.predict": ("TableProbe", "load_probe"),
-    "api.probe": ("probe",),
-    "api.results": ("Results", "load_run", "write_report"),
-    "api.spatial": ("spatial",),
-    "api.sweep": ("Sweep", "sweep"),
-    "language.capture": ("capture",),
-    "language.generation": ("generate", "score"),
-    "language.loading": ("load_model",),
-    "language.model": ("LanguageModel",),
-    "language.steering": ("steer",),
-    "runs.activations": ("Activations", "load_activations"),
-    "runs.recorder": ("Recorder",),
-}
-
 
 def __getattr__(name: str) -> object:
     if name == "__version__":
         return _import_module("importlib.metadata").version("worldprobe")
+    if name == "analysis":
+        return _import_module("worldprobe.analysis")
     for module, names in _MODULES.items():
         if name in names:
             return getattr(_import_module(f"worldprobe.{module}"), name)

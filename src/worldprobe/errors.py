@@ -55,9 +55,9 @@ def quoted(text: str) -> str:
     return repr(text if len(text) <= 60 else text[:57] + "...")
 
 
-def require_known(kind: str, given: object, known: Iterable[str], where: str = "") -> None:
-    names = list(known)
-    if given not in names:
+def require_known(kind: str, given: object, known: Iterable[object], where: str = "") -> None:
+    if given not in (known := list(known)):
+        names = list(map(str, known))
         listed = ", ".join(names[:_MOST_LISTED]) + ", ..." * (len(names) > _MOST_LISTED)
         raise InputError(f"There is no {kind} {given!r}{where}.{did_you_mean(given, names)} Choose from: {listed}.")
 

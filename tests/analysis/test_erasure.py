@@ -5,7 +5,11 @@ from sklearn.covariance import ledoit_wolf
 from sklearn.linear_model import LogisticRegression
 
 from worldprobe import InputError
-from worldprobe.analysis.erasure import fit_eraser, random_eraser
+from worldprobe.analysis.erasure import Whitening, fit_eraser
+
+
+def random_eraser(X, rank, seed):
+    return Whitening.of(X).random_eraser(rank, seed)
 
 
 def planted(n, d):

@@ -5,8 +5,7 @@ from scipy.stats import binomtest, ttest_1samp
 from sklearn.linear_model import Ridge
 from sklearn.metrics import r2_score
 
-from worldprobe.analysis.jackknife import Jackknife, wilson
-from worldprobe.analysis.readout import classify, jackknife_weights, regress
+from worldprobe.analysis.jackknife import Jackknife, jackknife_weights, wilson
 from worldprobe.worlds.objects import draw_pairs
 
 PAIRS = np.repeat(np.array(draw_pairs(range(40), 24, 3)), 6, axis=0)
@@ -77,15 +76,3 @@ def test_jackknifed_weights_are_those_of_a_fit_without_the_object():
     for found, kept in zip(weights, without_each_object(), strict=True):
         expected = Ridge(3.0, fit_intercept=False).fit(states[kept], targets[kept]).coef_
         np.testing.assert_allclose(found, expected, atol=1e-9)
-
-
-def test_a_readout_never_looks_at_test_targets_and_finds_only_what_is_planted():
-    generator = torch.Generator().manual_seed(0)
-    labels, noise = torch.arange(600) % 6, torch.randn(600, 30, generator=generator)
-    states = noise + 5 * torch.eye(30)[labels]
-    train, validation, test = (torch.arange(600) // 200 == part for part in range(3))
-    assert (classify(states, labels, train, validation).labels == labels)[test].float().mean() > 0.95
-    assert (classify(noise, labels, train, validation).labels == labels)[test].float().mean() < 0.25
-    targets = torch.eye(6)[labels]
-    spoilt = targets + 100 * test[:, None] * noise[:, :6]
-    assert torch.equal(*(regress(states, one, train, validation).output for one in (targets, spoilt)))

@@ -15,11 +15,20 @@ from worldprobe import InputError, fit_least_squares, fit_ridge
 from worldprobe.analysis.inputs import centre
 from worldprobe.analysis.leave_out import held_out_errors
 from worldprobe.analysis.mixed import _clear_winner, is_worthwhile, solve_mixed
-from worldprobe.analysis.ridge import ridge_path
+from worldprobe.analysis.ridge_path import ridge_path
 from worldprobe.analysis.spectrum import decompose
+from worldprobe.analysis.streaming import Moments
 
 ALPHAS = np.logspace(-2, 4, 12)
 SHAPES = [(30, 80), (40, 40), (41, 40), (42, 40), (150, 10)]
+
+
+def path_of(X, Y, alphas):
+    def rows():
+        return zip(torch.arange(len(X)).split(37), torch.tensor(X).split(37), strict=True)
+
+    Y = torch.tensor(Y)
+    return ridge_path(rows, Moments.of(rows, Y), Y, torch.tensor(alphas, dtype=torch.float64))
 
 
 def planted(n, d, k=3, seed=0):
@@ -129,9 +138,10 @@ def test_offset_and_huge_dimensions(shape, huge):
 def test_constant_inputs_predict_the_mean(shape):
     X, Y = np.full(shape, 0.1), planted(*shape)[1]
     fits = [fit_ridge(X, Y), fit_ridge(X, Y, ALPHAS, standardize=True), fit_least_squares(X, Y)]
-    for probe in fits + ridge_path(X, Y, [0.1, 1]):
+    for probe in fits:
         assert not probe.weights.any()
         np.testing.assert_allclose(probe.bias, Y.mean(0))
+    assert not path_of(X, Y, [0.1, 1]).any()
 
 
 def test_standardize_takes_raw_inputs():
@@ -183,9 +193,9 @@ def test_path_agrees_with_single_fits(shape, degenerate):
     (X, Y), shares = planted(*shape), np.logspace(-4, 3, 8).tolist()
     if degenerate:  # Repeated rows, a block of constant columns, and a huge one.
         X[5:25], X[:, : shape[1] // 2], X[:, -1] = X[4], 1.0, 1e3 * X[:, -1]
-    for share, probe in zip(shares, ridge_path(X, Y, shares), strict=True):
-        assert probe.alpha == pytest.approx(share * len(X) * X.var(0).mean())
-        np.testing.assert_allclose(probe.weights, Ridge(probe.alpha).fit(X, Y).coef_.T, atol=1e-8)
+    alphas = [share * len(X) * X.var(0).mean() for share in shares]
+    for alpha, weights in zip(alphas, path_of(X, Y, alphas), strict=True):
+        np.testing.assert_allclose(weights, Ridge(alpha).fit(X, Y).coef_.T, atol=1e-8)
 
 
 def test_float32_products_give_float64_results():

@@ -4,10 +4,16 @@ import torch
 from sklearn.linear_model import Ridge
 from sklearn.metrics import r2_score
 
-from worldprobe.analysis import streamed_mlp
-from worldprobe.analysis.readout import PENALTY_SHARES
+from worldprobe.analysis import RidgeSearch, streamed_mlp
 from worldprobe.analysis.streamed_mlp import fit_streamed_mlp
-from worldprobe.analysis.streaming import fit_streamed_ridge, only
+from worldprobe.analysis.streaming import only
+
+PENALTY_SHARES = np.logspace(-4, 3, 15)
+
+
+def fit_ridges(X, train, targets):
+    every = streams(X, torch.ones_like(train))[0]
+    return {name: one.probe for name, one in RidgeSearch(-4, refit=False).fit(every, train, ~train, targets).items()}
 
 
 def streams(X, train):
@@ -25,9 +31,9 @@ def normal(seed, *shape):
 def test_streamed_ridge_is_scikit_learns_at_the_best_penalty(rows, width):
     X, train = 100 + normal(0, rows, width), torch.arange(rows) % 3 > 0
     targets = {"signal": X[:, :2] + 0.3 * normal(1, rows, 2), "noise": normal(2, rows, 1)}
-    probes = fit_streamed_ridge(*streams(X, train), targets)
+    probes = fit_ridges(X, train, targets)
     inputs = X.double().numpy()
-    alphas = np.array(PENALTY_SHARES) * inputs[train].var(0).mean() * int(train.sum())
+    alphas = PENALTY_SHARES * inputs[train].var(0).mean() * int(train.sum())
     for name, target in targets.items():
         fits = [Ridge(alpha).fit(inputs[train], target[train].double()) for alpha in alphas]
         guesses = [fit.predict(inputs[~train]).reshape(target[~train].shape) for fit in fits]
@@ -40,7 +46,7 @@ def test_streamed_ridge_is_scikit_learns_at_the_best_penalty(rows, width):
 def test_rows_that_differ_only_by_rounding_give_the_mean():
     Y, train = normal(0, 300, 1), torch.arange(300) < 200
     X = normal(1, 1, 8) * (1 + 2e-7 * Y.sign())
-    ridge = fit_streamed_ridge(*streams(X, train), {"y": Y})["y"]
+    ridge = fit_ridges(X, train, {"y": Y})["y"]
     mlp = fit_streamed_mlp(*streams(X, train), Y, [0.1], seed=0)
     torch.testing.assert_close(ridge.predict(X), Y[train].mean().expand(300, 1))
     assert mlp.predict(X).std() < 1e-6
@@ -56,7 +62,7 @@ def test_the_mlp_reads_a_product_that_ridge_cannot_and_finds_nothing_in_noise(mo
         return r2_score(Y[2_500:], probe.predict(X[2_500:]))
 
     assert score(fit_streamed_mlp(*parts, product, [0.01, 0.3], seed=0), product) > 0.95
-    assert score(fit_streamed_ridge(*parts, {"y": product})["y"], product) < 0.05
+    assert score(fit_ridges(X[:2_500], train, {"y": product[:2_500]})["y"], product) < 0.05
     assert score(fit_streamed_mlp(*parts, noise, [0.01], seed=0), noise) < 0.02
 
 

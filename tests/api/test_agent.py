@@ -7,20 +7,19 @@ from sklearn.linear_model import RidgeCV
 from sklearn.metrics import r2_score
 
 import worldprobe as wp
-from worldprobe.dreamer.checkpoints import list_checkpoints, load_checkpoint
-from worldprobe.dreamer.episodes import record
-from worldprobe.dreamer.inference import SITES
-from worldprobe.dreamer.playing import wandering_policy
-from worldprobe.dreamer.recording import Recording
-from worldprobe.runs.folder import read_run
-from worldprobe.studies.agent import run as running
-from worldprobe.studies.agent.splits import Split
+from worldprobe.store.folder import read_run
+from worldprobe.studies.agent.conditions import by_rows
 from worldprobe.studies.agent.targets import MOVE_ACTIONS
+from worldprobe.subjects.dreamer.checkpoints import list_checkpoints, load_checkpoint
+from worldprobe.subjects.dreamer.episodes import record
+from worldprobe.subjects.dreamer.inference import SITES
+from worldprobe.subjects.dreamer.playing import wandering_policy
+from worldprobe.subjects.dreamer.recording import Recording
 
 
 def test_every_experiment_measures_every_checkpoint(agent_run):
     results = wp.load_run(agent_run)
-    model = results.measurements.query("condition == 'model'")
+    model = results.measurements.query("condition == 'model' and experiment != 'claims'")
     experiments = {"decode", "protocols", "neurons", "inverse", "orthogonal", "compose", "steer", "erase"}
     assert model.groupby("checkpoint")["experiment"].agg(set).to_dict() == {0: experiments, 300: experiments}
     assert set(model.query("variant == 'paper'")["site"]) == set(SITES)
@@ -40,7 +39,7 @@ def test_deter_is_constant_on_lone_frames_and_not_with_history(agent_run):
 
 def test_the_papers_ridge_is_ridge_cv_on_four_fifths(agent_run):
     acts = wp.load_activations(next(agent_run.glob("activations/model-300-paper-*")))
-    X, Y, test = acts["encoder"].double().numpy(), acts.rows[["x", "y"]].to_numpy(), Split(acts.rows, "rows", 0).test
+    X, Y, test = acts["encoder"].double().numpy(), acts.rows[["x", "y"]].to_numpy(), by_rows(len(acts), 0) == "test"
     fit = RidgeCV(alphas=[10 ** (0.8 + 0.3 * step) for step in range(12)]).fit(X[~test], Y[~test])
     ours = wp.load_run(agent_run).measurements.query(
         "variant == 'paper' and checkpoint == 300 and site == 'encoder' and probe == 'ridge' and item == 'position'"
@@ -64,7 +63,7 @@ def test_the_papers_frames_come_from_the_probing_set_where_there_is_one(agent_ru
     frames = Recording.load(next(agent_run.glob("recordings/*"))).take(torch.arange(0, 300, 3))
     frames.rows["episode"] += 1_000
     frames.save(training / "probing.safetensors")
-    monkeypatch.setattr(running, "record", lambda folder, *rest: record(agent_run / "recordings", *rest))
+    monkeypatch.setattr("worldprobe.api.agent.record", lambda folder, *rest: record(agent_run / "recordings", *rest))
     results = wp.probe_dreamer(training, out=tmp_path / "run", preset="smoke", checkpoints=1, experiments="paper")
     rows = wp.load_activations(next(results.path.glob("activations/model-300-paper-*"))).rows
     assert (len(rows), rows["episode"].min()) == (100, 1_000)

@@ -19,7 +19,6 @@ import worldprobe as wp
 from tests.language.reference import forward
 from tests.tables import AWKWARD, holding, noise, towns
 from tests.tiny import tiny_model
-from worldprobe.studies.table import decode
 
 TOWNS = towns(1200)
 SIZE = holding(TOWNS["size"])
@@ -114,14 +113,13 @@ def test_every_score_is_that_of_the_saved_predictions(probe):
     assert right > 0.9
 
 
-def test_every_kind_of_file_gives_the_same_measurements(probe, tmp_path, monkeypatch):
+def test_every_kind_of_file_gives_the_same_measurements(probe, tmp_path):
     table, layers = TOWNS[:200], [torch.tensor(states[:200]).bfloat16() for states in (noise(1200, 1), SIZE)]
     stacked = torch.stack(layers).float().numpy()
     np.save(tmp_path / "layers first.npy", stacked.astype(">f8"))
     np.savez_compressed(tmp_path / "named.npz", **{"1": stacked[1], "0": stacked[0], "labels": np.arange(200)})
     save_file(dict(zip("01", layers, strict=True)), tmp_path / "half.safetensors")
     wanted = probe(tuple(layers), table).measurements
-    monkeypatch.setattr(decode, "_HELD_NUMBERS", 0)
     for path in sorted(tmp_path.iterdir()):
         pd.testing.assert_frame_equal(probe(path, table).measurements, wanted)
 
@@ -231,7 +229,7 @@ def test_text_stays_text_in_every_csv(table_run):
 def test_the_same_call_resumes_and_another_table_is_refused(tmp_path, monkeypatch):
     options = {"activations": SIZE[:100], "target": "size", "out": tmp_path}
     first = wp.probe(TOWNS[:100], **options)
-    monkeypatch.setattr("worldprobe.studies.table.run.measure", lambda *_: pytest.fail("It was measured again."))
+    monkeypatch.setattr("worldprobe.core.loop.run_experiment", lambda *_: pytest.fail("It was measured again."))
     assert wp.probe(TOWNS[:100], **options).verdicts == first.verdicts
     with pytest.raises(wp.InputError, match="another run"):
         wp.probe(TOWNS[100:200], **options)

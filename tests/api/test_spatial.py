@@ -9,7 +9,7 @@ import torch
 
 import worldprobe as wp
 from tests.tiny import save_tiny, tiny_model
-from worldprobe.studies.spatial import run as study_run
+from worldprobe.core import loop
 
 
 def smoke(model, out, **options):
@@ -51,16 +51,16 @@ def test_a_notebook_shows_the_report_and_a_terminal_the_summary(smoke_run):
 
 
 def test_an_interrupted_run_resumes_to_the_result_of_an_unbroken_one(tiny_folder, tmp_path, monkeypatch):
-    experiments, begun, run_experiment = ["inverse", "binding"], [], study_run.run_experiment
+    experiments, begun, run_experiment = ["inverse", "binding"], [], loop.run_experiment
     unbroken = smoke(tiny_folder, tmp_path / "unbroken", experiments=experiments)
 
-    def stops_once(study, name):
+    def stops_once(study, context, name):
         begun.append(name)
         if begun == experiments:
             raise KeyboardInterrupt
-        return run_experiment(study, name)
+        return run_experiment(study, context, name)
 
-    monkeypatch.setattr(study_run, "run_experiment", stops_once)
+    monkeypatch.setattr(loop, "run_experiment", stops_once)
     with pytest.raises(KeyboardInterrupt):
         smoke(tiny_folder, tmp_path / "broken", experiments=experiments)
     with pytest.raises(wp.InputError, match="unfinished"):
@@ -75,7 +75,7 @@ def test_further_experiments_join_a_run(tiny_folder, tmp_path):
     first = smoke(tiny_folder, tmp_path / "run")
     assert first.verdicts["bound"]["verdict"] == "not run"
     both = smoke(tiny_folder, tmp_path / "run", experiments="binding")
-    assert set(both.measurements["experiment"]) == {"inverse", "binding"}
+    assert set(both.measurements["experiment"]) == {"inverse", "binding", "claims"}
     assert both.verdicts["geometric"] == first.verdicts["geometric"]
     assert both.verdicts["bound"]["verdict"] == "inconclusive"
 
@@ -136,10 +136,12 @@ def test_a_short_context_is_refused_before_the_first_experiment(tmp_path):
 
 
 def test_too_little_memory_or_disk_is_refused_before_the_weights_load(tiny_folder, tmp_path, monkeypatch):
-    monkeypatch.setattr("worldprobe.api.models.load_source", lambda *_, **__: pytest.fail("The weights were loaded."))
+    monkeypatch.setattr(
+        "worldprobe.subjects.language.subject.load_source", lambda *_, **__: pytest.fail("The weights were loaded.")
+    )
     with monkeypatch.context() as patch:
         patch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=2**20))
-        with pytest.raises(wp.InputError, match="The study of .* needs about .* GiB"):
+        with pytest.raises(wp.InputError, match=r"The study of .* needs about .* GiB"):
             smoke(tiny_folder, tmp_path / "run", device="cpu")
     monkeypatch.setattr("shutil.disk_usage", lambda _: SimpleNamespace(free=1000))
     with pytest.raises(wp.InputError, match="smaller `preset`"):

@@ -16,11 +16,11 @@ from distributed import Client, LocalCluster
 from filelock import FileLock
 
 import worldprobe as wp
-from tests.tables import towns
+from tests.tables import holding, towns
 from tests.tiny import save_tiny
 from worldprobe.api import sweep as sweeping
 from worldprobe.api.sweep_files import read_jobs
-from worldprobe.language import capture
+from worldprobe.subjects.language import capture
 
 OPTIONS = {"preset": "smoke", "experiments": ["decode", "inverse", "binding"], "layers": [2]}
 
@@ -93,8 +93,10 @@ def test_a_capture_split_among_workers_is_the_local_one(cluster, tiny_folder, tm
     monkeypatch.setattr(capture, "_SHARD_BYTES", 40 * 4 * 32)
     options = {"text": "name", "template": "The town of {name}", "target": "size", "model": tiny_folder, "layers": 3}
     local = wp.probe(towns(200), out=tmp_path / "local", **options)
-    monkeypatch.setattr(capture, "compute_here", lambda *_: pytest.fail("It was computed here."))
+    computed_here, compute = [], capture.compute_here
+    monkeypatch.setattr(capture, "compute_here", lambda *job: computed_here.append(job) or compute(*job))
     split = wp.probe(towns(200), out=tmp_path / "split", scheduler=cluster.scheduler_address, **options)
+    assert len(computed_here) == 1  # The sample of a few rows, by which the run knows its subject.
     assert len(list(split.path.glob("activations/untrained-*/shard-*"))) == 5
     pd.testing.assert_frame_equal(split.measurements, local.measurements)
 
@@ -175,3 +177,39 @@ def test_runs_that_asked_another_question_are_named(smoke_run, table_run, tmp_pa
     assert table["step"].tolist()[-1] == 3000
     wanted = [one["effect"] for one in wp.load_run(smoke_run).verdicts["bound"]["comparisons"]]
     assert table["effect"].tolist() == pytest.approx(wanted * 2, abs=1e-6)
+
+
+def test_the_same_sweep_mends_a_job_whose_table_changed_or_whose_run_is_damaged(tmp_path):
+    table, out = towns(200), tmp_path / "out"
+    np.save(tmp_path / "states.npy", holding(table["size"]))
+    (file := tmp_path / "sweep.toml").write_text(
+        'study = "probe"\n[options]\ntable = "towns.csv"\ntarget = "size"\nactivations = "states.npy"'
+    )
+
+    def swept():
+        (folder,) = wp.sweep(file, out=out).runs.values()
+        return wp.load_run(folder)
+
+    table.to_csv(tmp_path / "towns.csv")
+    first = swept()
+    (first.path / "directions.safetensors").write_bytes(b"cut")
+    assert swept().directions
+    table.assign(size=table["size"][::-1].to_numpy()).to_csv(tmp_path / "towns.csv")
+    assert swept().verdicts["size_decodable"]["verdict"] != first.verdicts["size_decodable"]["verdict"] == "supported"
+    assert wp.load_run(next(out.glob("replaced/*"))).verdicts == first.verdicts
+
+
+def test_runs_on_the_same_test_rows_compare_under_given_names(tiny_folder, tmp_path):
+    table = towns(120)
+    runs = {
+        "a model": wp.probe(table, model=tiny_folder, text="name", target="size", layers=[1], out=tmp_path / "model"),
+        "arrays": wp.probe(
+            table, activations=holding(table["size"]), text="name", target="size", out=tmp_path / "given"
+        ),
+        "other rows": wp.probe(
+            table[:90], activations=holding(table["size"][:90]), target="size", out=tmp_path / "few"
+        ),
+    }
+    compared = wp.compare({name: run.path for name, run in runs.items()}, out=tmp_path / "out")
+    assert compared.table["label"].unique().tolist() == ["a model", "arrays"]
+    assert list(compared.left_out) == [str(tmp_path / "few")]

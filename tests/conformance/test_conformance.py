@@ -19,7 +19,7 @@ from tests.language.reference import (
     vector,
 )
 from tests.space import OBJECTS
-from worldprobe.language.untrained import untrained_twin
+from worldprobe.subjects.language.untrained import untrained_twin
 
 TEXTS = SENTENCES + ["The cup is above the book. " * 5 + sentence for sentence in SENTENCES[:4]]
 

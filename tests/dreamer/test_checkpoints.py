@@ -9,14 +9,14 @@ import torch
 from safetensors.torch import save_file
 
 from worldprobe import InputError
-from worldprobe.dreamer.agent import new_agent, weight_shapes
-from worldprobe.dreamer.architecture import SIZES, Architecture, architecture_of
-from worldprobe.dreamer.checkpoints import list_checkpoints, load_checkpoint, save_checkpoint
-from worldprobe.dreamer.official import _architecture, read_config
-from worldprobe.dreamer.pickles import read_pickle
-from worldprobe.dreamer.settings import PRESETS, Settings
-from worldprobe.runs import tensors
-from worldprobe.runs.tensors import open_tensors
+from worldprobe.store import tensors
+from worldprobe.store.tensors import open_tensors
+from worldprobe.subjects.dreamer.agent import new_agent, weight_shapes
+from worldprobe.subjects.dreamer.architecture import SIZES, Architecture, architecture_of
+from worldprobe.subjects.dreamer.checkpoints import list_checkpoints, load_checkpoint, save_checkpoint
+from worldprobe.subjects.dreamer.official import _architecture, read_config
+from worldprobe.subjects.dreamer.pickles import read_pickle
+from worldprobe.subjects.dreamer.settings import PRESETS, TrainingSettings
 
 
 @pytest.fixture
@@ -165,4 +165,4 @@ def test_the_shipped_agent_is_small_and_was_made_by_the_default_command():
     assert (shipped.environment, shipped.step) == ("crafter", 100_000)
     assert shipped.updates >= 5_000
     with open_tensors(shipped.path, "agent") as stored:
-        assert Settings(**stored.record["settings"]) == PRESETS["quick"]
+        assert TrainingSettings(**stored.record["settings"]) == PRESETS["quick"]

@@ -5,11 +5,11 @@ import torch
 from typer.testing import CliRunner
 
 import worldprobe as wp
+from worldprobe.analysis.seeds import generator_for
 from worldprobe.cli import app
-from worldprobe.dreamer.distributions import stream
-from worldprobe.dreamer.metrics import Metrics, crafter_score
-from worldprobe.dreamer.recording import Recording
-from worldprobe.studies.agent.evaluation import play_rows, prediction_errors
+from worldprobe.subjects.dreamer.evaluation import play_rows, prediction_errors
+from worldprobe.subjects.dreamer.metrics import Metrics, crafter_score
+from worldprobe.subjects.dreamer.recording import Recording
 
 
 def test_the_score_is_a_geometric_mean_of_percentages():
@@ -47,7 +47,7 @@ def test_predictions_see_the_actions_and_not_the_frames_ahead(agent):
     rows = pd.DataFrame({"action": 1, "is_first": np.arange(16) == 0})
 
     def errors(images=ramp, rows=rows):
-        return prediction_errors(agent, Recording(images, rows), torch.zeros(64, 64, 3), stream(0, "test"))
+        return prediction_errors(agent, Recording(images, rows), torch.zeros(64, 64, 3), generator_for(0, "test"))
 
     plain = errors()
     assert plain[5, "last frame"] == pytest.approx([(10 / 255) ** 2] * 2)

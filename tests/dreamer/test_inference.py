@@ -2,19 +2,19 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from worldprobe.dreamer import inference
-from worldprobe.dreamer.distributions import stream
-from worldprobe.dreamer.dynamics import State
-from worldprobe.dreamer.inference import dream, follow, read_sites, site_widths
+from worldprobe.analysis.seeds import generator_for
+from worldprobe.subjects.dreamer import inference
+from worldprobe.subjects.dreamer.dynamics import State
+from worldprobe.subjects.dreamer.inference import follow, imagine_rollout, read_sites, site_widths
 
 
 def sites_of(agent, recording, **options):
-    return read_sites(agent, recording, stream(0, "test"), **options)
+    return read_sites(agent, recording, generator_for(0, "test"), **options)
 
 
 def force(monkeypatch, lucks):
     remaining = iter(lucks)
-    monkeypatch.setattr(inference, "draw_luck", lambda generator, *shape: next(remaining).reshape(shape))
+    monkeypatch.setattr(inference, "draw_noise", lambda generator, *shape: next(remaining).reshape(shape))
 
 
 def test_sites_with_history_are_the_official_ones(agent, sequence, reference_episodes, monkeypatch):
@@ -38,8 +38,8 @@ def test_acting_carries_the_official_state(agent, sequence):
     state = agent.dyn.blank(1)
     for step in range(24):
         image, previous, is_first = (sequence[name][step : step + 1] for name in ("image", "prev_action", "is_first"))
-        luck = torch.cat([sequence["stoch"][step].round().flatten(), torch.ones(17)])
-        state, action = agent.act(state, image, previous, is_first, luck[None])
+        noise = torch.cat([sequence["stoch"][step].round().flatten(), torch.ones(17)])
+        state, action = agent.act(state, image, previous, is_first, noise[None])
         torch.testing.assert_close(state.deter[0], sequence["deter"][step], atol=1e-5, rtol=0)
         assert action == sequence["policy_logits"][step].argmax()
 
@@ -50,14 +50,14 @@ def test_a_dream_is_the_official_rollout(agent, sequence, update, monkeypatch, g
     for_actions = F.one_hot(torch.zeros_like(actions) if given else actions, 17)
     force(monkeypatch, torch.cat([latents.flatten(2), for_actions], 2).float())
     start = State(sequence["deter"], sequence["stoch"].flatten(1))
-    dreamt = dream(agent, start, list(actions) if given else [None] * 15, stream(0, "test"))
-    torch.testing.assert_close(dreamt.deter[-1], update["imag_last_deter"], atol=1e-5, rtol=0)
+    imagined = imagine_rollout(agent, start, list(actions) if given else [None] * 15, generator_for(0, "test"))
+    torch.testing.assert_close(imagined.deter[-1], update["imag_last_deter"], atol=1e-5, rtol=0)
 
 
 def test_an_edit_moves_a_dream_by_its_vector_and_carries_on(agent, reference_episodes):
-    start = follow(agent, reference_episodes, stream(0, "test"))
+    start = follow(agent, reference_episodes, generator_for(0, "test"))
     plain, pushed = (
-        dream(agent, start, [None] * 2, stream(1, "test"), edit).deter
+        imagine_rollout(agent, start, [None] * 2, generator_for(1, "test"), edit).deter
         for edit in (None, lambda state: state._replace(deter=state.deter + 0.5))
     )
     torch.testing.assert_close(pushed[0], plain[0] + 0.5)

@@ -4,22 +4,22 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from worldprobe.dreamer import vision
-from worldprobe.dreamer.distributions import bins, divergence, latent_probabilities, two_hot_loss, two_hot_mean
-from worldprobe.dreamer.dynamics import State
-from worldprobe.dreamer.learner import Learner
-from worldprobe.dreamer.losses import (
+from worldprobe.subjects.dreamer import vision
+from worldprobe.subjects.dreamer.distributions import bins, divergence, latent_probabilities, two_hot_loss, two_hot_mean
+from worldprobe.subjects.dreamer.dynamics import State
+from worldprobe.subjects.dreamer.learner import Learner
+from worldprobe.subjects.dreamer.losses import (
     Batch,
-    Luck,
     Rollout,
+    SamplingNoise,
     all_losses,
     behaviour_losses,
     imagine,
     replay_returns,
     replay_value_loss,
 )
-from worldprobe.dreamer.official import read_pickle
-from worldprobe.dreamer.optimiser import Optimiser
+from worldprobe.subjects.dreamer.official import read_pickle
+from worldprobe.subjects.dreamer.optimiser import Optimiser
 
 # Three times what the reference's README gives for an independent float32 computation.
 OUTPUT, IMAGE_LOSS, LOSS, GRADIENT = 9e-6, 9e-4, 2.1e-5, 2.1e-4
@@ -43,9 +43,9 @@ def batch(agent, sequence):
 
 
 @pytest.fixture
-def luck(sequence, update):
+def noise(sequence, update):
     """Forces the official draws."""
-    return Luck(
+    return SamplingNoise(
         sequence["stoch"].round().unsqueeze(1),
         F.one_hot(update["imag_action"].T[:-1], 17).float(),
         F.one_hot(update["imag_stoch_index"].transpose(0, 1), 5).float(),
@@ -63,10 +63,10 @@ def percentiles(stored):
 
 
 @pytest.mark.parametrize("gradients", [True, False])
-def test_network_outputs(agent, sequence, batch, luck, gradients):
+def test_network_outputs(agent, sequence, batch, noise, gradients):
     with torch.set_grad_enabled(gradients):
         tokens = agent.enc(batch.image)
-        states, logits = agent.dyn.observe(agent.dyn.blank(1), tokens, batch.previous, batch.is_first, luck.posterior)
+        states, logits = agent.dyn.observe(agent.dyn.blank(1), tokens, batch.previous, batch.is_first, noise.posterior)
         features, prior, shown = states.features(), agent.dyn.prior(states.deter), sequence["recon_steps"]
         ours = {
             "tokens": tokens,
@@ -90,8 +90,8 @@ def test_network_outputs(agent, sequence, batch, luck, gradients):
     close(bins(torch.device("cpu")), sequence["bins"], 1e-6 * sequence["bins"].max().item())
 
 
-def test_imagination(agent, sequence, update, luck):
-    rollout = imagine(agent, State(sequence["deter"], sequence["stoch"].flatten(1)), luck)
+def test_imagination(agent, sequence, update, noise):
+    rollout = imagine(agent, State(sequence["deter"], sequence["stoch"].flatten(1)), noise)
     assert torch.equal(rollout.action.T, update["imag_action"][:, :-1])
     close(rollout.reward.T, update["imag_reward"], OUTPUT)
     close(rollout.cont.T, update["imag_cont"], OUTPUT)
@@ -99,13 +99,13 @@ def test_imagination(agent, sequence, update, luck):
     close(rollout.slow_value.T, update["imag_slow_value"][:, :-1], OUTPUT)
 
     state = State(sequence["deter"], sequence["stoch"].flatten(1))
-    for action, prior in zip(rollout.action, luck.prior, strict=True):
+    for action, prior in zip(rollout.action, noise.prior, strict=True):
         state = agent.dyn.imagine(state, action, prior)
     close(state.deter, update["imag_last_deter"], OUTPUT)
 
 
-def test_each_loss_and_all_90_gradients(agent, sequence, update, batch, luck, percentiles):
-    losses = all_losses(agent, batch, luck, percentiles)
+def test_each_loss_and_all_90_gradients(agent, sequence, update, batch, noise, percentiles):
+    losses = all_losses(agent, batch, noise, percentiles)
     close(losses.terms["image"], sequence["loss_image"], IMAGE_LOSS)
     for name in ("rew", "con", "dyn", "rep"):
         close(losses.terms[name], sequence[f"loss_{name}"], LOSS)
@@ -123,8 +123,8 @@ def test_each_loss_and_all_90_gradients(agent, sequence, update, batch, luck, pe
         assert (weight.grad - official).norm() < GRADIENT * official.norm(), name
 
 
-def test_bfloat16_gradients_point_the_same_way(agent, update, batch, luck, percentiles):
-    losses = all_losses(agent, batch, luck, percentiles, dtype=torch.bfloat16)
+def test_bfloat16_gradients_point_the_same_way(agent, update, batch, noise, percentiles):
+    losses = all_losses(agent, batch, noise, percentiles, dtype=torch.bfloat16)
     assert losses.states.deter.dtype == torch.bfloat16
     assert losses.terms["image"].dtype == torch.float32
     losses.total.backward()
@@ -136,7 +136,7 @@ def test_bfloat16_gradients_point_the_same_way(agent, update, batch, luck, perce
 
 
 def test_an_update_applies_the_official_gradients_and_moves_the_slow_critic(
-    agent, update, batch, luck, stored, percentiles
+    agent, update, batch, noise, stored, percentiles
 ):
     learner = Learner(agent, learning_rate=3e-3, warmup=20)
     state = {"count": stored["opt/step/value"], "percentiles": percentiles}
@@ -149,7 +149,7 @@ def test_an_update_applies_the_official_gradients_and_moves_the_slow_critic(
     expected.momenta = [state[f"momenta/{name}"].clone() for name in agent.trained()]
     expected.step([update[f"grad/{name}"] for name in agent.trained()])
 
-    learner.update(batch, luck)
+    learner.update(batch, noise)
     for (name, weight), wanted in zip(agent.trained().items(), expected.weights, strict=True):
         assert (weight - wanted).norm() < 0.01 * (wanted - stored[name]).norm(), name
         if name.startswith("val/"):

@@ -3,13 +3,13 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from worldprobe.dreamer import replay as module
-from worldprobe.dreamer.architecture import architecture_of
-from worldprobe.dreamer.dynamics import State
-from worldprobe.dreamer.playing import Frame
-from worldprobe.dreamer.replay import Replay
-from worldprobe.dreamer.settings import Settings
-from worldprobe.dreamer.trainer import replay_rows
+from worldprobe.subjects.dreamer import replay as module
+from worldprobe.subjects.dreamer.architecture import architecture_of
+from worldprobe.subjects.dreamer.dynamics import State
+from worldprobe.subjects.dreamer.playing import Frame
+from worldprobe.subjects.dreamer.replay import Replay
+from worldprobe.subjects.dreamer.settings import TrainingSettings
+from worldprobe.subjects.dreamer.trainer import replay_rows
 
 SHAPE = architecture_of("tiny", actions=1000)
 CPU = torch.device("cpu")
@@ -77,5 +77,5 @@ def test_a_save_writes_what_changed_and_spares_the_last_until_pruned(tmp_path, m
 
 def test_the_ring_fills_its_budget_and_no_more():
     shape = architecture_of("200m", 17)
-    replay = Replay(shape, replay_rows(Settings(replay_gib=0.25), shape), length=64, lanes=1)
+    replay = Replay(shape, replay_rows(TrainingSettings(replay_gib=0.25), shape), length=64, lanes=1)
     assert 0.249 < sum(column.nbytes for column in replay.columns.values()) / 2**30 <= 0.25

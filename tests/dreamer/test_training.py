@@ -12,13 +12,13 @@ from safetensors.torch import load_file
 import worldprobe as wp
 from tests.dreamer.runs import assert_same_run, lines
 from tests.processes import heed_ctrl_c
-from worldprobe.dreamer import losses
-from worldprobe.dreamer.checkpoints import checkpoint_steps
-from worldprobe.dreamer.environments.recall import Recall
-from worldprobe.dreamer.recording import Recording
-from worldprobe.dreamer.settings import PRESETS
-from worldprobe.dreamer.trainer import Trainer
-from worldprobe.runs import tensors
+from worldprobe.store import tensors
+from worldprobe.subjects.dreamer import losses
+from worldprobe.subjects.dreamer.checkpoints import checkpoint_steps
+from worldprobe.subjects.dreamer.environments.recall import Recall
+from worldprobe.subjects.dreamer.recording import Recording
+from worldprobe.subjects.dreamer.settings import PRESETS
+from worldprobe.subjects.dreamer.trainer import Trainer
 
 # The replay is so small that it wraps round.
 RECALL = {"preset": "smoke", "environment": "recall", "device": "cpu", "steps": 400, "replay_gib": 0.002}

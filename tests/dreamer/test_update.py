@@ -6,19 +6,20 @@ import pytest
 import torch
 
 import worldprobe as wp
-from worldprobe.dreamer.agent import new_agent
-from worldprobe.dreamer.architecture import Architecture
-from worldprobe.dreamer.checkpoints import load_checkpoint
-from worldprobe.dreamer.distributions import draw_luck, latent_probabilities, sample, stream
-from worldprobe.dreamer.learner import Learner
-from worldprobe.dreamer.losses import Batch, Luck
+from worldprobe.analysis.seeds import generator_for
+from worldprobe.subjects.dreamer.agent import new_agent
+from worldprobe.subjects.dreamer.architecture import Architecture
+from worldprobe.subjects.dreamer.checkpoints import load_checkpoint
+from worldprobe.subjects.dreamer.distributions import draw_noise, latent_probabilities, sample
+from worldprobe.subjects.dreamer.learner import Learner
+from worldprobe.subjects.dreamer.losses import Batch, SamplingNoise
 
 SHAPE = Architecture(actions=5, deter=32, hidden=16, classes=16, depth=2, units=16, latents=4)
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 
 
 def inputs(index, device):
-    generator, (length, size) = stream(0, "test", index), (4, 2)
+    generator, (length, size) = generator_for(0, "test", index), (4, 2)
     flags = [torch.rand(length, size, generator=generator) < 0.2 for _ in range(3)]
     batch = Batch(
         torch.randint(256, (length, size, 64, 64, 3), generator=generator, dtype=torch.uint8),
@@ -28,15 +29,15 @@ def inputs(index, device):
         torch.zeros(size, SHAPE.deter),
         torch.zeros(size, SHAPE.stoch),
     )
-    luck = Luck.draw(generator, SHAPE, length, size)
-    return Batch(*(part.to(device) for part in batch)), Luck(*(part.to(device) for part in luck))
+    noise = SamplingNoise.draw(generator, SHAPE, length, size)
+    return Batch(*(part.to(device) for part in batch)), SamplingNoise(*(part.to(device) for part in noise))
 
 
 @pytest.mark.parametrize("classes", [4, 16])
 def test_draws_follow_the_mixed_probabilities(classes):
     logits = torch.linspace(-6, 2, classes).expand(100_000, 1, classes)
     wanted = 0.99 * logits[0, 0].softmax(0) + 0.01 / classes
-    drawn = sample(latent_probabilities(logits), draw_luck(stream(0, "test"), *logits.shape)).mean((0, 1))
+    drawn = sample(latent_probabilities(logits), draw_noise(generator_for(0, "test"), *logits.shape)).mean((0, 1))
     assert ((drawn - wanted).abs() < 4 * (wanted / len(logits)).sqrt()).all()
 
 

@@ -7,7 +7,7 @@ from huggingface_hub.utils import _http
 
 from tests.language.hub import httpx
 from tests.tiny import tiny_model
-from worldprobe.language import capture, generation, stage
+from worldprobe.subjects.language import capture, generation, stage
 
 
 @pytest.fixture

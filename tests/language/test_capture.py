@@ -19,7 +19,7 @@ from tests.language.reference import (
 )
 from tests.space import OBJECTS, SPACE, UNRELATED_TEXTS
 from tests.tiny import tiny_model
-from worldprobe.language import capture, plain
+from worldprobe.subjects.language import capture, plain
 from worldprobe.worlds.questions import questions
 
 METHODS = ["tree", "plain"]

@@ -93,7 +93,7 @@ def reject_the_mask(lm):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("quirk", [ignore_positions, overwrite_the_mask, hide_a_window, reject_the_mask])
-def test_the_trial_finds_what_no_setting_tells(lm, quirk, dtype, caplog):
+def test_the_self_check_finds_what_no_setting_tells(lm, quirk, dtype, caplog):
     quirk(lm)
     lm.model.to(dtype)
     with pytest.raises(wp.InputError, match="prefix tree is wrong"):
@@ -104,7 +104,7 @@ def test_the_trial_finds_what_no_setting_tells(lm, quirk, dtype, caplog):
     assert_same(stacked(activations), last_states(lm, SENTENCES), 1e-4 if dtype == torch.float32 else 0.1)
 
 
-def test_longer_prompts_get_a_trial_of_their_own(lm):
+def test_longer_prompts_get_a_self_check_of_their_own(lm):
     def wrap_positions(_, args, kwargs):
         if kwargs.get("position_ids") is not None:
             return args, kwargs | {"position_ids": kwargs["position_ids"] % 34}

@@ -12,8 +12,8 @@ import torch
 import worldprobe as wp
 from tests.language.reference import SENTENCES
 from tests.tiny import tiny_model
-from worldprobe.language.untrained import untrained_twin
-from worldprobe.language.weights import fingerprint
+from worldprobe.subjects.language.untrained import untrained_twin
+from worldprobe.subjects.language.weights import fingerprint
 
 # With no second device here, the disk stands in for one: its weights too arrive through accelerate's hooks.
 SHARDED = {"model.embed_tokens": "disk", "model.rotary_emb": "cpu", "model.norm": "cpu", "lm_head": "disk"}

@@ -12,10 +12,10 @@ import worldprobe as wp
 from tests.language.hub import edit_json, httpx
 from tests.language.reference import SENTENCES, assert_same, blocks, last_states, stacked
 from tests.tiny import save_tiny, tiny_model, tiny_tokenizer
-from worldprobe.language.description import describe
-from worldprobe.language.sources import find_source
-from worldprobe.language.untrained import untrained_twin
-from worldprobe.language.weights import fingerprint
+from worldprobe.subjects.language.description import describe
+from worldprobe.subjects.language.sources import find_source
+from worldprobe.subjects.language.untrained import untrained_twin
+from worldprobe.subjects.language.weights import fingerprint
 
 SMALL = {"vocab_size": 1200, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
 

@@ -8,8 +8,8 @@ from tests.language.hub import edit_json
 from tests.language.reference import SENTENCES, assert_same, last_states, stacked
 from tests.tables import towns
 from tests.tiny import save_tiny, tiny_network, tiny_tokenizer
-from worldprobe.language.description import describe
-from worldprobe.language.sources import find_source
+from worldprobe.subjects.language.description import describe
+from worldprobe.subjects.language.sources import find_source
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])

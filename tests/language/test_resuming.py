@@ -16,9 +16,9 @@ import worldprobe as wp
 from tests.language.reference import SENTENCES, counting_work, stacked, vector
 from tests.space import SPACE
 from tests.tiny import save_tiny, tiny_model
-from worldprobe.language import capture
-from worldprobe.runs.activations import MANIFEST
-from worldprobe.runs.files import claim
+from worldprobe.store.activations import MANIFEST
+from worldprobe.store.files import claim
+from worldprobe.subjects.language import capture
 from worldprobe.worlds.questions import questions
 
 TEXTS = questions(SPACE, {"test": [("cup", "book"), ("pen", "lamp")]})["text"].tolist()
@@ -27,7 +27,7 @@ KILLED_WHILE_WRITING = f"""
 import json, os, signal, sys
 import torch
 import worldprobe as wp
-from worldprobe.language import capture
+from worldprobe.subjects.language import capture
 
 model, out, texts = sys.argv[1:]
 torch.set_num_threads(1)

@@ -6,7 +6,7 @@ from transformers.utils import chat_template_utils
 
 import worldprobe as wp
 from tests.language.reference import assert_same, forward, greedy, ids, last_states, stacked
-from worldprobe.language.tokens import encode
+from worldprobe.subjects.language.tokens import encode
 
 
 def covered(lm, text, span, chat=False):

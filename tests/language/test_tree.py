@@ -12,11 +12,12 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from tests.language.reference import assert_same, forward, vector
 from tests.tiny import tiny_model
-from worldprobe.language import stage
-from worldprobe.language.mask import TreeMask, tree_mask
-from worldprobe.language.plain import PlainBatches
-from worldprobe.language.requests import ONWARD, Add, Edit, Request
-from worldprobe.language.tree import PrefixTree
+from worldprobe.analysis.changes import Add
+from worldprobe.subjects.language import stage
+from worldprobe.subjects.language.mask import TreeMask, tree_mask
+from worldprobe.subjects.language.plain import PlainBatches
+from worldprobe.subjects.language.requests import ONWARD, Edit, Request
+from worldprobe.subjects.language.tree import PrefixTree
 
 CHANGES = [Add(vector(seed)) for seed in range(2)]
 model = cache(tiny_model)

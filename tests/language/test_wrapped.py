@@ -10,9 +10,9 @@ from tests.conformance.models import adapted, load, with_blocks
 from tests.language.hub import edit_json
 from tests.language.reference import SENTENCES, assert_same, blocks, last_states, stacked, vector
 from tests.tiny import save_tiny, tiny_model, tiny_network, tiny_tokenizer
-from worldprobe.language import sources
-from worldprobe.language.neurons import neuron_weights
-from worldprobe.language.weights import fingerprint, input_embeddings, logit_directions
+from worldprobe.subjects.language import sources
+from worldprobe.subjects.language.neurons import neuron_weights
+from worldprobe.subjects.language.weights import fingerprint, input_embeddings, logit_directions
 
 
 def save_adapter(model, tmp_path):

@@ -11,7 +11,7 @@ _EMPTY_FIGURES = """async () => {
     return plots.length > 0 && plots.every(inked);
   };
   const empty = [];
-  for (const panel of document.querySelectorAll(".panel")) {
+  for (const panel of document.querySelectorAll(".panel:not(#every-row)")) {
     const figure = panel.querySelector(".view:not([hidden]) .figure");
     panel.scrollIntoView();
     for (let tries = 0; figure && !drawn(figure) && tries < 500; tries++) await new Promise((go) => setTimeout(go, 10));

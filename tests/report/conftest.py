@@ -6,7 +6,7 @@ from playwright.sync_api import sync_playwright
 
 from tests.report.browsing import Report
 from worldprobe.report.page import render_page
-from worldprobe.runs.folder import read_run
+from worldprobe.store.folder import read_run
 
 FLAGS = [
     "--disable-background-networking",

@@ -4,7 +4,7 @@ import pytest
 
 from worldprobe.report.page import render_page
 from worldprobe.report.summary import summary_text
-from worldprobe.runs.folder import read_run
+from worldprobe.store.folder import read_run
 
 
 @pytest.fixture(scope="module")

@@ -6,7 +6,7 @@ import worldprobe as wp
 from tests.relation_files import CHINESE, FIVE_AXES, saved
 from tests.tables import holding, noise, towns
 from tests.tiny import tiny_model
-from worldprobe.runs.folder import read_run
+from worldprobe.store.folder import read_run
 
 
 def test_a_tables_figures_are_drawn_and_its_text_stays_text(open_report, table_run):

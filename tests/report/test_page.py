@@ -6,17 +6,16 @@ import pandas as pd
 import pytest
 
 from tests.report.changes import only
-from worldprobe.errors import InputError
-from worldprobe.report.page import render_page
+from worldprobe.report.page import contents_of, render_page
 from worldprobe.report.rows import Rows
 from worldprobe.report.spatial import published
 from worldprobe.report.spatial.contents import spatial_contents
-from worldprobe.report.spatial.source import CONDITIONS, OWN_ANSWERS
-from worldprobe.studies.spatial.experiments import EXPERIMENTS
+from worldprobe.report.spatial.view import CONDITIONS, OWN_ANSWERS
+from worldprobe.studies.spatial.study import EXPERIMENTS
 
 
 def _cells(run):
-    for section in spatial_contents(run).sections:
+    for section in contents_of(run).sections[:-1]:  # The last is the plain table.
         for panel in section.panels:
             for view in panel.views:
                 for table in view.tables:
@@ -56,7 +55,7 @@ def test_numbers_stand_under_their_own_condition_and_layer(run, cells):
 def test_every_kind_of_measurement_is_shown(run, cells):
     kinds = ["experiment", "variant", "condition", "metric"]
     shown = run.measurements.iloc[[cell.row for *_, cell in cells if cell.row is not None]]
-    measured = run.measurements.dropna(subset="value")
+    measured = run.measurements.dropna(subset="value").query("experiment != 'claims'")  # Those are on the cards.
     missing = set(measured[kinds].itertuples(index=False)) - set(shown[kinds].itertuples(index=False))
     # Unsteered accuracy is given in a sentence.
     assert {(kind.condition, kind.metric) for kind in missing} == {("unsteered", "accuracy")}
@@ -115,6 +114,6 @@ def test_an_ambiguous_look_up_is_refused(run):
         Rows.of(run.measurements[:2]).mark()
 
 
-def test_an_unknown_study_is_bad_input(run):
-    with pytest.raises(InputError, match="no report"):
-        render_page(replace(run, record=run.record | {"study": "future"}))
+def test_a_study_without_figures_of_its_own_gets_cards_scores_and_the_table(run):
+    page = render_page(replace(run, record=run.record | {"study": "future"}))
+    assert [name for name in ("claim-decodable", "scores-1", "every-row") if f'id="{name}"' not in page] == []

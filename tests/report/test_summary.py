@@ -37,8 +37,8 @@ def test_a_claim_is_asserted_only_when_it_is_supported(run):
 
 
 def test_the_summary_quotes_the_measurements(run):
-    tuned = run.measurements.eval("experiment == 'steer100' and variant == 'tuned' and condition == 'model'")
     changed = only(run, *run.record["experiments"])
+    tuned = changed.measurements.eval("experiment == 'steer100' and variant == 'tuned' and condition == 'model'")
     changed.measurements.loc[tuned, "value"] = 0.87
     assert "in 87% of cases" in spatial_summary(changed)[-1]
     assert "steering" not in summary_text(only(run, "decode"))

@@ -4,20 +4,18 @@ import pytest
 import torch
 from sklearn.metrics import mean_absolute_error, r2_score, root_mean_squared_error
 
-from tests.simulated_agent import SUBJECTS, Integrator, Walks, verdicts_of, wander
-from worldprobe.runs.findings import Findings
-from worldprobe.studies.agent.experiments import run_experiment
-from worldprobe.studies.agent.splits import Split
-from worldprobe.studies.agent.targets import MOVE_ACTIONS, MOVES, baselines_of, borrowed_rows, targets_of
-from worldprobe.studies.notes import Notes
+from tests.simulated_agent import SUBJECTS, Episodes, Integrator, Walks, truth_of, verdicts_of, wander
+from worldprobe.core.loop import run_experiment
+from worldprobe.studies.agent.conditions import papers_frames, with_history
+from worldprobe.studies.agent.targets import MOVE_ACTIONS, MOVES, baselines_of, circular_shift, targets_of
 
 
 def measured(subject, experiment):
-    return run_experiment(subject.study(), experiment).table()
+    return run_experiment(*subject.study(), experiment).table()
 
 
 def supported_of(subject):
-    return {claim for claim, found in verdicts_of(subject.study()).items() if found["verdict"] == "supported"}
+    return {claim for claim, found in verdicts_of(subject).items() if found["verdict"] == "supported"}
 
 
 def test_a_planted_path_integrator_earns_every_claim_and_unrelated_walks_earn_none():
@@ -31,7 +29,7 @@ def test_an_impostor_is_decodable_and_earns_no_false_claim(name, target):
 
 
 def test_too_few_episodes_settle_nothing():
-    verdicts = run_experiment(Integrator(seed=0, episodes=40).study(), "steer").verdicts
+    verdicts = run_experiment(*Integrator(seed=0, episodes=40).study(), "steer").verdicts
     assert verdicts["time_causal"]["verdict"] == "inconclusive"
     assert "10 test episodes are too few" in verdicts["time_causal"]["sentence"]
 
@@ -46,7 +44,7 @@ def test_unrelated_walks_seem_to_hold_position_only_when_rows_are_split_at_rando
 def test_planted_units_are_ranked_first_and_suffice():
     subject = Integrator(seed=1, episodes=60)
     subject.deter = (subject.deter @ subject.basis.T).roll(7, 1)
-    findings = run_experiment(subject.study(), "neurons")
+    findings = run_experiment(*subject.study(), "neurons")
     units = [one for one in findings.exhibits["units"] if (one["site"], one["item"]) == ("deter", "position")]
     assert {one["unit"] for one in units[:2]} == {7, 8}
     along = np.array(units[0]["bins"])[:, units[0]["unit"] - 7]
@@ -61,7 +59,7 @@ def test_an_integrator_has_the_geometry_and_unrelated_move_codes_do_not():
 
     class Labels(Exact):
         def code(self):
-            return targets_of(self.rows)["move"]
+            return targets_of(self.rows)["move"].encoded
 
     def cosines(subject, source):
         table = measured(subject, "moves").query("condition == 'model' and space == 'raw' and source == @source")
@@ -74,10 +72,11 @@ def test_an_integrator_has_the_geometry_and_unrelated_move_codes_do_not():
 
 def test_scores_agree_with_scikit_learn():
     rows = wander(20, seed=0)
-    split, truth, findings = Split(rows, "episodes", 0), targets_of(rows)["position"], Findings()
+    split = with_history(Episodes(rows, truth_of(rows)), 0)
+    truth = split.truth["position"].encoded
     guess = truth + torch.randn(truth.shape, generator=torch.Generator().manual_seed(0)) * torch.tensor([1, 5])
-    split.reading(guess[~split.train], truth).note(Notes(findings), "position")
-    ours = findings.table().set_index(["item", "metric"])["value"]
+    scores = split.truth["position"].scores(guess, split.test, split.jackknife)
+    ours = {(column or "position", metric): one.value for (column, metric), one in scores.items()}
     truth, guess = truth[split.test], guess[split.test]
     assert ours["position", "r2"] == pytest.approx(r2_score(truth, guess), abs=1e-5)
     assert ours["y", "mae"] == pytest.approx(mean_absolute_error(truth[:, 1], guess[:, 1]), abs=1e-5)
@@ -86,7 +85,7 @@ def test_scores_agree_with_scikit_learn():
 
 def test_splits_keep_episodes_whole_and_have_their_shares():
     rows = wander(40, seed=0)
-    by_episode, by_row = Split(rows, "episodes", 0), Split(rows, "rows", 0)
+    by_episode, by_row = (make(Episodes(rows, truth_of(rows)), 0) for make in (with_history, papers_frames))
     parts = [set(rows["episode"][part.numpy()]) for part in (by_episode.train, by_episode.validation, by_episode.test)]
     assert [len(part) for part in parts] == [24, 6, 10]
     assert by_row.test.float().mean() == pytest.approx(0.2, abs=1e-3)
@@ -95,7 +94,7 @@ def test_splits_keep_episodes_whole_and_have_their_shares():
 def test_the_null_borrows_a_whole_other_episode_and_tells_no_time():
     rows = wander(300, seed=0)
     groups = torch.tensor(rows["episode"].to_numpy() % 2)
-    lent = rows.iloc[borrowed_rows(rows, groups, torch.Generator().manual_seed(0))].reset_index()
+    lent = rows.iloc[circular_shift(rows, groups, torch.Generator().manual_seed(0))].reset_index()
     assert (lent["episode"] != rows["episode"]).all()
     assert (lent["episode"] % 2 == rows["episode"] % 2).all()
     assert (lent.groupby(rows["episode"])["episode"].nunique() == 1).all()
@@ -107,6 +106,6 @@ def test_targets_and_baselines_stay_within_an_episode():
     targets, implied = targets_of(rows), baselines_of(rows)["actions"]["position"]
     episode = rows[rows["episode"] == 1]
     place, steps = episode[["x", "y"]], dict(zip(MOVE_ACTIONS, MOVES.values(), strict=True))
-    assert np.array_equal(targets["displacement 4"][episode.index], place - place.shift(4).fillna(32))
+    assert np.array_equal(targets["displacement 4"].encoded[episode.index], place - place.shift(4).fillna(32))
     assert np.array_equal(implied[episode.index], np.cumsum([(0, 0), *episode["action"].map(steps)[:-1]], 0))
     assert [crafter.constants.actions[action] for action in MOVE_ACTIONS] == [f"move_{name}" for name in MOVES]

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 import torch
 
-from tests.simulated import NUMBER, PLACES, OneHopSums, Planted, WordSums, study_of
+from tests.simulated import NUMBER, PLACES, OneHopSums, Planted, WordSums, context_of, edits_of, study_of
 from tests.space import SPACE
-from worldprobe.studies.spatial.experiments import run_experiment
+from worldprobe.core.loop import run_experiment
 from worldprobe.studies.spatial.presets import default_layers
 from worldprobe.studies.spatial.steering_vectors import steering_cases
 
@@ -33,18 +33,19 @@ class Spatial(Planted):
             state = edit.change(state) if edit.layer == STEERED_LAYER else state
         return int((codes @ state[0].numpy()).argmax())
 
-    def loss(self, texts, edits):
-        return torch.tensor([1.0 + sum(float(edit.change.vector.norm()) for edit in its) for its in edits])
+    def loss(self, dataset, trials):
+        def one(trial, row):
+            return 1.0 + sum(float(edit.change.vector.norm()) for edit in edits_of(dataset, trial, row))
 
-    def output_directions(self, words):
-        return torch.from_numpy(np.array([self.vector(word) for word in words]))
+        return torch.tensor([[one(trial, row) for row in range(len(dataset))] for trial in trials])
+
+    def logit_directions(self, texts, starts):
+        return torch.from_numpy(np.array([self.vector(text[at:]) for text, at in zip(texts, starts, strict=True)]))
 
 
 def measure(subject, experiment):
     """Returns a look-up of the measurements by a query."""
-    study = study_of(subject)
-    study.layers = [STEERED_LAYER]
-    table = run_experiment(study, experiment).table()
+    table = run_experiment(*study_of(subject, [STEERED_LAYER]), experiment).table().query("experiment != 'claims'")
     return lambda query, column="value": table.query(query)[column]
 
 
@@ -135,12 +136,12 @@ def test_steering_finds_the_layer_that_is_used_and_its_controls_fail(planted):
 
 
 def test_steering_cases_are_distinct_and_never_ask_for_the_stated_relation(planted):
-    study = study_of(planted)
-    cases = steering_cases(study, "test", 100)
+    context = context_of(planted)
+    cases = steering_cases(context, "test", 100)
     assert cases["target"].value_counts().to_dict() == dict.fromkeys(SPACE.names, 100)
     assert not cases.duplicated(["text", "target"]).any()
     assert (cases["target"] != cases["relation"]).all()
-    assert {*cases["first"], *cases["second"]} <= set(study.corpus.objects["test"])
+    assert {*cases["first"], *cases["second"]} <= set(context.shared.corpus.objects["test"])
 
 
 def test_an_edit_that_changes_one_word_is_no_edit_of_the_scene(planted):

@@ -3,10 +3,9 @@ from collections import Counter
 import pytest
 
 from tests.relation_files import CHINESE, FIVE_AXES, SHORT, saved
-from worldprobe import InputError
+from worldprobe import Contrast, InputError
 from worldprobe.studies.spatial.corpus import Corpus
 from worldprobe.studies.spatial.presets import PRESETS
-from worldprobe.studies.verdicts import FEWEST_OBJECTS
 from worldprobe.worlds.questions import named_relation, worked_examples
 from worldprobe.worlds.relation_files import load_world, shipped_worlds
 
@@ -17,7 +16,7 @@ def test_a_shipped_world_has_enough_unseen_objects_for_verdicts(name):
     assert name in shipped_worlds()
     for rows in (corpus.statements, corpus.questions):
         tested = {*rows.query("split == 'test'")[["first", "second"]].to_numpy().ravel()}
-        assert len(tested) >= FEWEST_OBJECTS
+        assert len(tested) >= Contrast.fewest_clusters
         assert not tested & {name for example in corpus.world.examples for name in example.pair}
 
 

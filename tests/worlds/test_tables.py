@@ -13,8 +13,8 @@ from tests.tables import AWKWARD, towns
 from worldprobe import InputError
 from worldprobe.api.tables import open_sheet
 from worldprobe.worlds.table import sheet as sheets
-from worldprobe.worlds.table.dataset import make_dataset
 from worldprobe.worlds.table.dates import date_text, year_of
+from worldprobe.worlds.table.prepared import prepare_table
 from worldprobe.worlds.table.prompts import Prompting
 from worldprobe.worlds.table.splits import Splitting
 from worldprobe.worlds.table.targets import Spelling, read_targets
@@ -26,7 +26,7 @@ CSV = TOWNS.to_csv(index=False)
 
 def dataset(table, targets=TARGETS, text="name", template=None, seed=0, sheet=None, encoding=None, **split):
     cells = open_sheet(table, {text, *targets}, sheet, encoding)
-    return make_dataset(cells, targets, Prompting(text, template), Splitting(**split), Spelling(), None, seed)
+    return prepare_table(cells, targets, Prompting(text, template), Splitting(**split), Spelling(), None, seed)
 
 
 def column(tmp_path, cells, delimiter=",", spec="v", **spelling):

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from worldprobe.analysis.inputs import as_matrix, as_targets, centre
+from worldprobe.analysis.inputs import as_floats, as_matrix, as_targets, centre, like
 from worldprobe.errors import InputError, checked_count
 
 # Relative sizes below this are float32 rounding, not a further dimension of the concept.
@@ -26,8 +26,10 @@ class Eraser:
     def rank(self) -> int:
         return len(self.write)
 
-    def __call__(self, states: Tensor) -> Tensor:
-        """Erased `states` (..., d), with their device and, if it is a floating one, their dtype."""
+    def __call__(self, states: Any) -> Any:
+        """Erased `states` (..., d), of their type, with their device and, if it is a floating one, their dtype."""
+        if not isinstance(states, Tensor):
+            return like(self(as_floats(states, "The states")), states)
         if states.shape[-1:] != self.mean.shape:
             raise InputError(
                 f"The states have shape {tuple(states.shape)}. This eraser needs (rows, {len(self.mean)})."
@@ -42,11 +44,6 @@ def fit_eraser(X: Any, Z: Any) -> Eraser:
     return Whitening.of(X).concept_eraser(Z)
 
 
-def random_eraser(X: Any, rank: int, seed: int) -> Eraser:
-    """Removes a random subspace of the whitened `X` (n, d), of `rank` dimensions or as many as vary."""
-    return Whitening.of(X).random_eraser(rank, seed)
-
-
 @dataclass(frozen=True)
 class Whitening:
     """The shrunk covariance of the v columns that vary. They are standardised first, so huge ones do not set it.
@@ -54,12 +51,12 @@ class Whitening:
     It is the costly part of an eraser, and serves any number of them.
     """
 
-    mean: Tensor  # (d,)
-    varies: Tensor  # (d,) mask
-    scale: Tensor  # (v,)
-    standard: Tensor  # (n, v)
-    root: Tensor  # (v, v), the Cholesky factor of the shrunk correlation
-    dtype: torch.dtype  # of the erasers
+    _mean: Tensor  # (d,)
+    _varies: Tensor  # (d,) mask
+    _scale: Tensor  # (v,)
+    _standard: Tensor  # (n, v)
+    _root: Tensor  # (v, v), the Cholesky factor of the shrunk correlation
+    _dtype: torch.dtype  # of the erasers
 
     @classmethod
     def of(cls, X: Any) -> "Whitening":
@@ -71,27 +68,29 @@ class Whitening:
         return cls(mean, varies, scale[varies], standard, torch.linalg.cholesky(_shrunk_correlation(standard)), X.dtype)
 
     def concept_eraser(self, Z: Any) -> Eraser:
-        rows = len(self.standard)
-        concept, _ = centre(as_targets(Z, self.standard, "Z").reshape(rows, -1))
+        rows = len(self._standard)
+        concept, _ = centre(as_targets(Z, self._standard, "Z").reshape(rows, -1))
         # An orthonormal basis makes the rank independent of the concept's units, and drops a one-hot's spare column.
         concept = _span(concept / concept.norm(dim=0).clamp_min(torch.finfo(concept.dtype).tiny))
-        covariance = self.standard.T @ concept / rows**0.5
-        return self._eraser(_span(torch.linalg.solve_triangular(self.root, covariance, upper=False)))
+        covariance = self._standard.T @ concept / rows**0.5
+        return self._eraser(_span(torch.linalg.solve_triangular(self._root, covariance, upper=False)))
 
     def random_eraser(self, rank: int, seed: int) -> Eraser:
         checked_count("rank", rank, least=0)
-        if rank > len(self.mean):
-            raise InputError(f"Cannot erase {rank} of {len(self.mean)} dimensions. Give a lower rank.")
+        if rank > len(self._mean):
+            raise InputError(f"Cannot erase {rank} of {len(self._mean)} dimensions. Give a lower rank.")
         generator = torch.Generator().manual_seed(int(seed))
-        draws = torch.randn(len(self.root), rank, dtype=torch.float64, generator=generator)
-        return self._eraser(torch.linalg.qr(draws.to(self.root.device)).Q)
+        draws = torch.randn(len(self._root), rank, dtype=torch.float64, generator=generator)
+        return self._eraser(torch.linalg.qr(draws.to(self._root.device)).Q)
 
     def _eraser(self, subspace: Tensor) -> Eraser:
         """Whiten, remove the orthonormal `subspace` (v, r), and undo the whitening."""
-        read, write = self.mean.new_zeros(2, len(self.mean), subspace.shape[1])
-        read[self.varies] = torch.linalg.solve_triangular(self.root.T, subspace, upper=True) / self.scale[:, None]
-        write[self.varies] = self.root @ subspace * self.scale[:, None]
-        return Eraser(self.mean.to(self.dtype), read.to(self.dtype).contiguous(), write.T.to(self.dtype).contiguous())
+        read, write = self._mean.new_zeros(2, len(self._mean), subspace.shape[1])
+        read[self._varies] = torch.linalg.solve_triangular(self._root.T, subspace, upper=True) / self._scale[:, None]
+        write[self._varies] = self._root @ subspace * self._scale[:, None]
+        return Eraser(
+            self._mean.to(self._dtype), read.to(self._dtype).contiguous(), write.T.to(self._dtype).contiguous()
+        )
 
 
 def _shrunk_correlation(standard: Tensor) -> Tensor:

@@ -15,6 +15,8 @@ _LARGEST_FLOAT32_INTEGER = 2**24
 def as_floats(values: Any, name: str) -> Tensor:
     """A finite tensor of the same shape: float32 where that loses nothing, otherwise float64. It may share memory."""
     tensor = values.detach() if isinstance(values, Tensor) else _from_array(values, name)
+    if tensor.is_mps:  # It has no float64, which the probes are solved in.
+        tensor = tensor.cpu()
     if tensor.is_complex():
         raise InputError(f"{name} holds complex numbers. Give real ones.")
     if tensor.layout != torch.strided:

@@ -1,19 +1,22 @@
-"""Intervals that resample objects, by leaving each one out in turn, wherever it stands in a row.
+"""Intervals that resample clusters of rows, by leaving each one out in turn.
 
-A statistic is computed 1 + J times, along a leading axis: on all rows, then without each of the J objects.
-For an agent, the objects are episodes. A row with two objects is left out twice, so the intervals err on the wide side.
+A statistic is computed 1 + J times, along a leading axis: on all rows, then without each of the J clusters. Those are
+episodes for an agent, and objects for sentences. A row in two clusters is left out twice, so intervals err wide.
 """
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 import torch
 from scipy.special import ndtri, stdtrit
 from torch import Tensor
 
-_FEWEST_OBJECTS = 3
+from worldprobe.errors import InputError
+
+_FEWEST_CLUSTERS = 3
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,21 +26,26 @@ class Estimate:
     replicates: Tensor
     rows: int
     is_rate: bool = False
+    labels: Mapping[str, Any] = field(default_factory=dict)  # Of the measurement that it is.
+
+    def labelled(self, **labels: Any) -> "Estimate":
+        """The same, named as in the table of measurements, so that a verdict can point to its row."""
+        return replace(self, labels={**self.labels, **labels})
 
     @property
     def value(self) -> float:
         return float(self.replicates[0])
 
     @property
-    def objects(self) -> int:
+    def clusters(self) -> int:
         return int(self.replicates[1:].isfinite().sum())
 
     @property
     def error(self) -> float:
-        if self.objects < _FEWEST_OBJECTS:
+        if self.clusters < _FEWEST_CLUSTERS:
             return math.inf
         partial = self.replicates[1:][self.replicates[1:].isfinite()]
-        return math.sqrt((self.objects - 1) * float(partial.var(correction=0)))
+        return math.sqrt((self.clusters - 1) * float(partial.var(correction=0)))
 
     def bounds(self, tail: float = 0.025) -> tuple[float, float]:
         """Bounds with the probability `tail` outside each: Student's, or Wilson's for a rate."""
@@ -46,12 +54,14 @@ class Estimate:
             return -math.inf, math.inf
         if self.is_rate:
             spread = self.value * (1 - self.value)
-            independent_rows = spread / error**2 if error > 1e-9 else self.objects
+            independent_rows = spread / error**2 if error > 1e-9 else self.clusters
             return wilson(self.value, min(self.rows, independent_rows), tail)
-        reach = error * float(stdtrit(self.objects - 1, 1 - tail))
+        reach = error * float(stdtrit(self.clusters - 1, 1 - tail))
         return self.value - reach, self.value + reach
 
     def __sub__(self, other: "Estimate | float") -> "Estimate":
+        if isinstance(other, Estimate) and len(other.replicates) != len(self.replicates):
+            raise InputError("The two estimates leave out different clusters. Make both with the same Jackknife.")
         return Estimate(self.replicates - (other.replicates if isinstance(other, Estimate) else other), self.rows)
 
     def __mul__(self, factor: float) -> "Estimate":
@@ -72,7 +82,7 @@ class Jackknife:
 
     @classmethod
     def over(cls, *slots: Sequence[object]) -> "Jackknife":
-        """Each of `slots` names one object for every row."""
+        """Each of `slots` names one cluster for every row."""
         names, codes = np.unique(np.asarray(slots, dtype=str), return_inverse=True)
         kept = torch.ones(1 + len(names), len(slots[0]), dtype=torch.float64)
         kept[1 + torch.from_numpy(codes.reshape(len(slots), -1)), torch.arange(kept.shape[1])] = 0
@@ -112,3 +122,19 @@ class Jackknife:
         """`states` (n, d) and `labels` (n,) to (1 + J, classes, d)."""
         members = [labels == label for label in range(classes)]
         return torch.stack([Jackknife(self.kept[:, rows]).average(states[rows]) for rows in members], dim=1)
+
+
+def jackknife_weights(states: Tensor, targets: Tensor, alpha: float, jackknife: Jackknife) -> Tensor:
+    """Ridge weights (1 + J, k, d) for `states` (n, d) and `targets` (n, k), both centred once, on all rows.
+
+    One inverse serves every replicate: leaving rows out is a small correction to the dual solution.
+    """
+    states, targets = (values.double() - values.double().mean(dim=0) for values in (states, targets))
+    kernel = states @ states.T
+    kernel.diagonal().add_(max(alpha, 1e-10 * float(kernel.trace()), 1e-30))
+    inverse = torch.cholesky_inverse(torch.linalg.cholesky(kernel))
+    dual = inverse @ targets
+    duals = [
+        dual - inverse[:, out] @ torch.linalg.solve(inverse[out][:, out], dual[out]) for out in jackknife.kept == 0
+    ]
+    return torch.stack(duals).mT @ states

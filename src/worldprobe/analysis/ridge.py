@@ -2,18 +2,16 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from worldprobe.analysis.band import solve_shifted
 from worldprobe.analysis.inputs import as_floats, as_labels, as_matrix, as_queries, as_targets, centre, like
 from worldprobe.analysis.leave_out import held_out_errors
 from worldprobe.analysis.mixed import is_worthwhile, solve_mixed
-from worldprobe.analysis.spectrum import apply, decompose, gram
+from worldprobe.analysis.spectrum import decompose
 from worldprobe.errors import InputError
 
 
@@ -55,19 +53,6 @@ def fit_ridge(X: Any, Y: Any, alphas: Any = None, groups: Any = None, *, standar
 def fit_least_squares(X: Any, Y: Any) -> RidgeProbe:
     """Least squares with an intercept. Where many weights fit equally well, those of least norm are taken."""
     return fit_ridge(X, Y, alphas=0)
-
-
-def ridge_path(X: Any, Y: Any, shares: Sequence[float]) -> list[RidgeProbe]:
-    """A probe for each penalty `share * trace(Xc.T @ Xc) / d`, with Xc the centred `X`. Shares are 1e-8 or more."""
-    problem = _Problem.of(X, Y)
-    if problem.is_constant:
-        return [problem.flat_probe(0.0) for _ in shares]
-    X, Y, penalties = problem.X, problem.Y, problem.squares.new_tensor(shares) * problem.squares.mean()
-    wide = len(X) < X.shape[1]
-    lower = gram(X.T if wide else X).tril_()
-    solutions = solve_shifted(lower + lower.tril(-1).T, Y if wide else X.T @ Y, penalties)
-    path = apply(X.T, solutions) if wide else solutions
-    return [problem.probe(weights, alpha) for weights, alpha in zip(path, penalties.tolist(), strict=True)]
 
 
 @dataclass(frozen=True)

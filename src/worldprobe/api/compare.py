@@ -1,20 +1,21 @@
 """Runs side by side, in one call."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 import pandas as pd
 
 from worldprobe.api.results import REPORT, framed
 from worldprobe.errors import InputError, as_list
+from worldprobe.keys import digest
 from worldprobe.report.compare.contents import comparison_page
-from worldprobe.report.compare.lineup import Lineup, line_up
+from worldprobe.report.compare.runs import RunSet, comparable_runs
 from worldprobe.report.compare.verdicts import comparison_text, effects_table
-from worldprobe.runs.files import claim, digest, write_whole
-from worldprobe.runs.folder import SWEEP, read_run
-from worldprobe.runs.records import read_versioned, write_json
-from worldprobe.runs.spreadsheets import csv_bytes
+from worldprobe.store.files import claim, write_whole
+from worldprobe.store.folder import SWEEP, read_run
+from worldprobe.store.records import read_versioned, write_json
+from worldprobe.store.spreadsheets import csv_bytes
 
 FORMAT = 1
 RECORD = "comparison.json"
@@ -23,8 +24,8 @@ RECORD = "comparison.json"
 class Comparison:
     """Runs side by side. In a notebook it shows its report."""
 
-    def __init__(self, path: Path, lineup: Lineup) -> None:
-        self.path, self._lineup = path, lineup
+    def __init__(self, path: Path, compared: RunSet) -> None:
+        self.path, self._compared = path, compared
 
     @property
     def report(self) -> Path:
@@ -33,18 +34,18 @@ class Comparison:
     @property
     def table(self) -> pd.DataFrame:
         """A row for each run, claim and comparator, with the verdict, the effect and its bounds."""
-        return effects_table(self._lineup)
+        return effects_table(self._compared)
 
     @property
     def left_out(self) -> dict[str, str]:
         """The runs that could not be compared, each with the reason."""
-        return dict(self._lineup.left_out)
+        return dict(self._compared.left_out)
 
     def __repr__(self) -> str:
-        return f"{comparison_text(self._lineup)}\n\nReport: {self.report}"
+        return f"{comparison_text(self._compared)}\n\nReport: {self.report}"
 
     def _repr_html_(self) -> str:
-        return framed(comparison_page(self._lineup))
+        return framed(comparison_page(self._compared))
 
 
 def _folders(given: Iterable[str | os.PathLike[str]]) -> Iterator[Path]:
@@ -58,9 +59,11 @@ def compare(
 ) -> Comparison:
     """Write one report and one table on `runs`: run folders, or the folders of sweeps.
 
-    The largest set that asked one question is compared. The others are named, with the reason.
+    A mapping gives each run a name. The largest set that asked one question, or has the same test rows, is compared.
+    The others are named, with the reason.
     """
-    folders = {path.resolve(): path for path in _folders(as_list(runs))}
+    names = {Path(path): str(name) for name, path in runs.items()} if isinstance(runs, Mapping) else {}
+    folders = {path.resolve(): path for path in _folders(names or as_list(runs))}
     opened, unreadable = [], {}
     for path in folders.values():
         try:
@@ -69,11 +72,13 @@ def compare(
             unreadable[str(path)] = str(error)
     if not opened:
         raise InputError(next(iter(unreadable.values()), "There are no runs to compare. Give their folders."))
-    lineup = line_up(opened, unreadable)
-    comparison = Comparison(Path("runs", f"compare-{digest(list(folders))[:6]}") if out is None else Path(out), lineup)
+    compared = comparable_runs(opened, names, unreadable)
+    comparison = Comparison(
+        Path("runs", f"compare-{digest(list(folders))[:6]}") if out is None else Path(out), compared
+    )
     with claim(comparison.path, RECORD):
-        compared = {entrant.label: str(entrant.run.path) for entrant in lineup.entrants}
-        write_json(comparison.path / RECORD, {"format": FORMAT, "runs": compared, "left_out": lineup.left_out})
+        labelled = {member.label: str(member.run.path) for member in compared.compared}
+        write_json(comparison.path / RECORD, {"format": FORMAT, "runs": labelled, "left_out": compared.left_out})
         write_whole(comparison.path / "comparison.csv", csv_bytes(comparison.table))
-        write_whole(comparison.report, comparison_page(lineup).encode())
+        write_whole(comparison.report, comparison_page(compared).encode())
     return comparison

@@ -8,16 +8,16 @@ from pathlib import Path
 
 import pandas as pd
 
-from worldprobe.dreamer.checkpoints import load_checkpoint
-from worldprobe.dreamer.environments import make_environment
-from worldprobe.dreamer.restarts import Start
-from worldprobe.dreamer.settings import PRESETS, SCHEDULE, Settings, choose_settings
-from worldprobe.dreamer.training import find_start, train
 from worldprobe.errors import checked_count
+from worldprobe.keys import digest
+from worldprobe.machine.devices import choose_device, memory_explained
 from worldprobe.report.agent.evaluation import describe_evaluation
-from worldprobe.runs.devices import choose_device, memory_explained
-from worldprobe.runs.files import digest
-from worldprobe.studies.agent.evaluation import evaluate
+from worldprobe.subjects.dreamer.checkpoints import load_checkpoint
+from worldprobe.subjects.dreamer.environments import make_environment
+from worldprobe.subjects.dreamer.evaluation import evaluate
+from worldprobe.subjects.dreamer.restarts import Start
+from worldprobe.subjects.dreamer.settings import PRESETS, SCHEDULE, TrainingSettings, choose_settings
+from worldprobe.subjects.dreamer.training import find_start, train
 
 __all__ = ["describe_evaluation", "evaluate_dreamer", "train_dreamer"]
 
@@ -93,7 +93,7 @@ def evaluate_dreamer(
         return evaluate(loaded.agent.to(place), make, episodes, seed)
 
 
-def _default_folder(preset: str, settings: Settings, start: Start | None) -> Path:
+def _default_folder(preset: str, settings: TrainingSettings, start: Start | None) -> Path:
     """Named after whatever makes the run another run, so that two commands never meet in one folder."""
     named = ("environment", "size", "seed", *SCHEDULE)
     usual = asdict(PRESETS[preset])

@@ -11,21 +11,20 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict, dataclass
+from itertools import count
 from pathlib import Path
 from typing import IO, Any
 
 import torch
 
-from worldprobe.api.agent import probe_dreamer
-from worldprobe.api.probe import probe
-from worldprobe.api.results import REPORT, Results
-from worldprobe.api.spatial import spatial
+from worldprobe.api.results import REPORT
+from worldprobe.api.study_files import study_call
 from worldprobe.errors import InputError
-from worldprobe.runs.cluster import hand_back, is_still_wanted
-from worldprobe.runs.files import digest
-from worldprobe.runs.records import read_versioned, write_json
+from worldprobe.keys import digest
+from worldprobe.machine.cluster import hand_back, is_still_wanted
+from worldprobe.store.folder import is_whole
+from worldprobe.store.records import AnotherRun, read_versioned, write_json
 
-STUDIES: dict[str, Callable[..., Results]] = {"spatial": spatial, "probe": probe, "dreamer probe": probe_dreamer}
 FORMAT = 1
 _POLL_SECONDS = 0.2
 
@@ -40,6 +39,7 @@ class Job:
     study: str
     arguments: dict[str, Any]
     threads: int | None
+    code: str = ""  # A key of the code that measures.
 
     def record(self, sweep: Path) -> Path:
         return sweep / "jobs" / f"{self.name}.json"
@@ -50,22 +50,39 @@ class Job:
     @property
     def key(self) -> str:
         """It changes with any file that the job reads, so that a finished job is never stale."""
-        paths = [
-            Path(value) for value in self.arguments.values() if isinstance(value, str) and Path(value).is_absolute()
-        ]
+        named = (self.study, *self.arguments.values())
+        paths = [Path(value) for value in named if isinstance(value, str) and Path(value).is_absolute()]
         files = sorted(file for path in paths for file in [path, *path.rglob("*")] if file.is_file())
-        return digest(self.study, self.arguments, [(file, file.stat().st_size, file.stat().st_mtime) for file in files])
+        states = [(file, file.stat().st_size, file.stat().st_mtime) for file in files]
+        return digest(self.study, self.arguments, states, self.code)
 
     def outcome(self, sweep: Path) -> dict[str, Any]:
-        return read_versioned(self.record(sweep), FORMAT) if self.record(sweep).exists() else {}
+        with suppress(AnotherRun):  # A damaged record only means that the job runs again.
+            return read_versioned(self.record(sweep), FORMAT) if self.record(sweep).exists() else {}
+        return {}
 
     def is_finished(self, sweep: Path) -> bool:
         held = self.outcome(sweep)
-        return held.get("key") == self.key and not held["cause"] and (sweep / self.name / REPORT).exists()
+        is_current = held.get("key") == self.key and not held["cause"]
+        return is_current and is_whole(sweep / self.name) and (sweep / self.name / REPORT).exists()
 
     def note(self, sweep: Path, cause: str | None, seconds: float | None = None) -> None:
         """With no `cause`, it finished."""
         write_json(self.record(sweep), {"format": FORMAT, "key": self.key, "cause": cause, "seconds": seconds})
+
+
+def _run_or_replace(job: Job, sweep: Path) -> None:
+    """A run from before its table or model changed is moved aside, and not lost."""
+    call, out = study_call(job.study), sweep / job.name
+    try:
+        call(**job.arguments, out=out)
+    except AnotherRun:
+        places = (sweep / "replaced" / f"{job.name}-{number}" for number in count(1))
+        aside = next(place for place in places if not place.exists())
+        log.info("The job's inputs have changed, or its record is damaged. Its earlier run is now in %s.", aside)
+        aside.parent.mkdir(exist_ok=True)
+        out.rename(aside)
+        call(**job.arguments, out=out)
 
 
 def _run_here(job: Job, sweep: Path) -> None:
@@ -76,7 +93,7 @@ def _run_here(job: Job, sweep: Path) -> None:
     log.setLevel(logging.INFO)
     torch.set_num_threads(job.threads or torch.get_num_threads())
     try:
-        STUDIES[job.study](**job.arguments, out=sweep / job.name)
+        _run_or_replace(job, sweep)
     except InputError as error:
         cause = str(error)
     except Exception as error:  # Whatever one job does, the others go on.

@@ -3,45 +3,63 @@
 import os
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import pandas as pd
 from torch import Tensor
 
-from worldprobe.api.tables import Table, open_sheet
+from worldprobe.analysis.ridge import RidgeProbe
+from worldprobe.analysis.streaming import in_order
+from worldprobe.api.tables import TableSource, open_sheet
 from worldprobe.errors import InputError
-from worldprobe.language.capture import Capture
-from worldprobe.language.loading import load_model
-from worldprobe.language.model import LanguageModel
-from worldprobe.language.weights import fingerprint
-from worldprobe.runs.activations import Activations
-from worldprobe.runs.arrays import Survey, open_arrays
-from worldprobe.runs.files import write_whole
-from worldprobe.runs.spreadsheets import csv_bytes
-from worldprobe.studies.table.presets import READINGS
-from worldprobe.studies.table.saved import FILE, Saved
-from worldprobe.studies.table.subjects import PROMPT
+from worldprobe.store.activations import Activations, SiteName
+from worldprobe.store.files import write_whole
+from worldprobe.store.spreadsheets import csv_bytes
+from worldprobe.store.tensors import open_tensors
+from worldprobe.studies.table.study import PROMPT
+from worldprobe.subjects.arrays import Survey, open_arrays
+from worldprobe.worlds.table.encoder import TargetEncoder
 from worldprobe.worlds.table.prompts import Prompting
 from worldprobe.worlds.table.sheet import Sheet, from_frame
+
+if TYPE_CHECKING:
+    from worldprobe.subjects.language.model import LanguageModel
+
+
+class _SavedProbe(NamedTuple):
+    encoder: TargetEncoder
+    site: SiteName
+    ridge: RidgeProbe
 
 
 class TableProbe:
     """For each target of a table run, the ridge probe at its chosen site. Get one from `load_probe`."""
 
-    def __init__(self, saved: Saved, model: Any, options: dict[str, Any]) -> None:
-        self._saved, self._model, self._options = saved, model, options
-        self._prompting = Prompting(saved.source["text"], saved.source["template"])
+    def __init__(self, path: Path, model: Any, options: dict[str, Any]) -> None:
+        if not path.is_file():
+            raise InputError(f"{path} is not a saved probe. Give the folder of a finished `worldprobe probe`.")
+        self._probes = []
+        with open_tensors(path, "probe") as stored:
+            self._source = stored.record["source"]  # How the activations were made: the model, prompt and tokens.
+            for number, target in enumerate(stored.record["targets"]):
+                site, alpha = target.pop("site"), target.pop("alpha")
+                if "crosses_180" in stored.record:
+                    target["crosses_180"] = stored.record["crosses_180"][number]
+                ridge = RidgeProbe(stored[f"{number}/weights"], stored[f"{number}/bias"], alpha)
+                self._probes.append(_SavedProbe(TargetEncoder(**target), site, ridge))
+        self._model, self._options = model, options
+        self._prompting = Prompting(self._source["text"], self._source["template"])
         self._lm: LanguageModel | None = None
 
     @property
     def sites(self) -> dict[str, int | str]:
         """For each target, the layer or site that its probe reads."""
-        return {one.coding.name: one.site for one in self._saved.probes}
+        return {one.encoder.name: one.site for one in self._probes}
 
     @property
     def directions(self) -> dict[str, Tensor]:
         """For each target, weights (k, d) in its own units: a row for each of its columns, or each sorted class."""
-        return {one.coding.name: one.ridge.weights.T * one.coding.scale for one in self._saved.probes}
+        return {one.encoder.name: one.ridge.weights.T * one.encoder.scale for one in self._probes}
 
     def predict(self, texts: Iterable[str] | pd.DataFrame) -> pd.DataFrame:
         """A column `predicted_NAME` for each target column. Give a DataFrame if the template has several slots."""
@@ -62,12 +80,22 @@ class TableProbe:
         if lacking := [site for site in sites if str(site) not in names]:
             raise InputError(f"The probe reads the site {lacking[0]!r}, and the activations have: {', '.join(names)}.")
         Survey(arrays, [names[str(site)] for site in sites], None)
-        return self._saved.predictions(
-            Activations(arrays.rows, sites, lambda site: arrays.blocks(names[str(site)]), "given")
-        )
+        return self._predictions(Activations(arrays.rows, sites, lambda site: arrays.blocks(names[str(site)]), "given"))
 
-    def _language_model(self) -> LanguageModel:
-        source = self._saved.source
+    def _predictions(self, activations: Activations) -> pd.DataFrame:
+        columns: dict[str, Any] = {}
+        for encoder, site, ridge in self._probes:
+            (output,) = in_order(activations.stream(site), len(activations), [ridge.predict])
+            columns |= encoder.cells(encoder.decode(output), "predicted_")
+        return pd.DataFrame(columns)
+
+    def _language_model(self) -> "LanguageModel":
+        # Only a language model needs transformers, which takes seconds to import.
+        from worldprobe.subjects.language.loading import load_model
+        from worldprobe.subjects.language.model import LanguageModel
+        from worldprobe.subjects.language.weights import fingerprint
+
+        source = self._source
         if source["model"] is None:
             raise InputError("This probe was fitted on given activations, so it cannot read text. Give activations.")
         if self._lm is None:
@@ -86,13 +114,15 @@ class TableProbe:
 
     def _predict_sheet(self, sheet: Sheet) -> pd.DataFrame:
         """A row with no text gets no prediction."""
+        from worldprobe.subjects.language.capture import Capture
+
         lm, prompts = self._language_model(), self._prompting.prompts(sheet)
         rows = prompts.loc[prompts["text"] != "", PROMPT]
         if rows.empty:
             raise InputError(f"No row of {sheet.name} has a text. Give at least one.")
-        at = READINGS[self._saved.source["at"]]
+        at = "span" if self._source["at"] == "mean" else "span end"
         read = Capture(lm, rows.reset_index(drop=True), set(self.sites.values()), at).in_memory()
-        return self._saved.predictions(read).set_axis(rows.index).reindex(prompts.index)
+        return self._predictions(read).set_axis(rows.index).reindex(prompts.index)
 
     def __repr__(self) -> str:
         return f"TableProbe({self.sites})"
@@ -100,18 +130,18 @@ class TableProbe:
 
 def load_probe(
     run: str | os.PathLike[str],
-    model: str | os.PathLike[str] | LanguageModel | None = None,
+    model: "str | os.PathLike[str] | LanguageModel | None" = None,
     *,
     device: str | None = None,
     trust_remote_code: bool = False,
 ) -> TableProbe:
     """From a table run's folder, or its `probe.safetensors`. The model is loaded by its recorded name, unless given."""
-    saved = Saved.load(Path(run, FILE) if Path(run).is_dir() else Path(run))
-    return TableProbe(saved, model, {"device": device, "trust_remote_code": trust_remote_code})
+    path = Path(run, "probe.safetensors") if Path(run).is_dir() else Path(run)
+    return TableProbe(path, model, {"device": device, "trust_remote_code": trust_remote_code})
 
 
 def predict_table(
-    saved: TableProbe, table: Table | None, activations: Path | None, out: Path | None, **reading: str | None
+    saved: TableProbe, table: TableSource | None, activations: Path | None, out: Path | None, **reading: str | None
 ) -> str:
     """The predictions as CSV, or if they are written to `out`, a line that says so."""
     if (table is None) == (activations is None):

@@ -2,42 +2,41 @@
 
 import logging
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import asdict, replace
-from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from worldprobe.api import DEFAULT_MODEL
-from worldprobe.api.models import LESS_MEMORY, ModelChoice, choose_model
 from worldprobe.api.results import Results, write_report
-from worldprobe.api.tables import Table, is_cities, open_sheet
+from worldprobe.api.run import subject_label
+from worldprobe.api.tables import TableSource, is_cities, open_sheet
+from worldprobe.core.loop import run_study
+from worldprobe.core.subject import Subject
 from worldprobe.errors import InputError, as_list, checked_count, checked_seed, require_known, with_options
-from worldprobe.language.model import LanguageModel, checked_layers
-from worldprobe.runs.devices import memory_explained
-from worldprobe.runs.files import digest, folder_name
-from worldprobe.runs.folder import RunFolder, open_run
-from worldprobe.studies.readers import LanguageReader
-from worldprobe.studies.table.costs import table_costs
-from worldprobe.studies.table.given import given_subject
-from worldprobe.studies.table.presets import PRESETS, READINGS, Settings
-from worldprobe.studies.table.run import run_study, table_identity
-from worldprobe.studies.table.subjects import Subject, language_subject
-from worldprobe.worlds.table.dataset import Dataset, counted, make_dataset
+from worldprobe.keys import digest
+from worldprobe.store.files import folder_name
+from worldprobe.studies.table.presets import PRESETS, TableSettings
+from worldprobe.studies.table.study import table_study
+from worldprobe.subjects.given import GivenActivations
+from worldprobe.worlds.table.prepared import counted, prepare_table, with_equal_activations
 from worldprobe.worlds.table.prompts import Prompting
 from worldprobe.worlds.table.splits import Splitting
 from worldprobe.worlds.table.targets import Spelling, possible_columns
+
+if TYPE_CHECKING:
+    from worldprobe.subjects.language.model import LanguageModel
 
 log = logging.getLogger("worldprobe")
 
 
 def probe(
-    table: Table,
+    table: TableSource,
     *,
     target: Iterable[str] | str = (),
     text: str | None = None,
     template: str | None = None,
-    model: str | os.PathLike[str] | LanguageModel | None = None,
+    model: "str | os.PathLike[str] | LanguageModel | None" = None,
     activations: Any = None,
     untrained: Any = None,
     at: str | None = None,
@@ -80,51 +79,51 @@ def probe(
     elif not (text or template):
         raise InputError("Name the column of text with --text, or give --activations.")
     else:
-        require_known("token to read", at := at or "last", READINGS)
+        require_known("token to read", at := at or "last", ("last", "mean"))
 
     prompting, splitting = Prompting(text, template), Splitting(split, group, hold_out)
     spelling = Spelling(decimal, date_order)
     wanted = {*prompting.columns, *splitting.columns, *possible_columns(targets)}
     cells = open_sheet(table, wanted, sheet, encoding, PRESETS[preset].cities)
-    dataset = make_dataset(cells, targets, prompting, splitting, spelling, most_rows, seed)
+    prepared = prepare_table(cells, targets, prompting, splitting, spelling, most_rows, seed)
     given = None if layers is None else as_list(layers)
-    settings = Settings(
+    settings = TableSettings(
         None, revision, None, at, text, template, split, group, hold_out, most_rows, [], preset, seed, bool(controls)
     )
 
-    make_subject: Callable[[RunFolder], Subject]
+    subject: Subject
     if activations is None:
-        choice = choose_model(model or DEFAULT_MODEL, device, dtype, revision, trust_remote_code, device_map)
-        chosen = checked_layers(range(choice.shape.depth + 1) if given is None else given, choice.shape.depth)
-        settings = replace(settings, model=choice.name, dtype=choice.dtype_name, layers=list(chosen))
-        choice.require_memory()
-        label, make_subject = choice.label, partial(_model_subject, choice, dataset, settings, scheduler)
+        # Only a language model needs transformers, which takes seconds to import.
+        from worldprobe.subjects.language.model import checked_layers
+        from worldprobe.subjects.language.subject import language_subject
+
+        loading: dict[str, Any] = {
+            "device_map": device_map,
+            "revision": revision,
+            "trust_remote_code": trust_remote_code,
+        }
+        subject = language_subject(model or DEFAULT_MODEL, device=device, dtype=dtype, scheduler=scheduler, **loading)
+        sites = checked_layers(subject.sites if given is None else given, subject.shape.depth)
+        settings = replace(settings, model=subject.name, dtype=subject._dtype_name, layers=list(sites))
+        label, width = subject_label(subject), subject.shape.width
     else:
-        dataset, sites, subject = given_subject(dataset, activations, untrained if controls else None, given)
-        settings, label, make_subject = replace(settings, layers=sites), digest(subject.identity)[:6], lambda _: subject
+        subject = GivenActivations(activations, prepared.readable, given, untrained if controls else None)
+        prepared = with_equal_activations(prepared, subject.survey.row_keys)
+        settings = replace(settings, layers=list(subject.sites))
+        label, width = digest(subject.key)[:6], max(subject.survey.widths.values())
 
-    identity = table_identity(dataset)
-    name = f"probe-{folder_name(Path(dataset.name).stem)}-{label}-{digest(asdict(settings), identity)[:6]}"
-    with open_run(Path("runs", name) if out is None else Path(out)) as folder, memory_explained(LESS_MEMORY):
-        folder.require_study("table")
-        folder.require_same("settings", asdict(settings))
-        folder.require_same("table", identity)
-        kinds = ", ".join(f"{one.name} ({one.kind})" for one in dataset.targets)
-        log.info(
-            "Probing %s in %s of %s, into %s", kinds, counted(len(cells), "row", "rows"), dataset.name, folder.path
-        )
-        for note in dataset.notes:
-            log.warning("%s", with_options(note))
-        run_study(dataset, make_subject(folder), settings, folder)
-        return write_report(folder.path)
-
-
-def _model_subject(
-    choice: ModelChoice, dataset: Dataset, settings: Settings, scheduler: str | None, folder: RunFolder
-) -> Subject:
-    costs = table_costs(dataset, settings, choice.shape, choice.memory)
-    costs.require_disk(folder.path, ", fewer --layers or fewer --rows")
-    costs.tell(choice.device, choice.dtype)
-    return language_subject(
-        LanguageReader(choice.load, choice.shape.depth, folder.activations, scheduler), dataset, settings
+    kinds = ", ".join(f"{one.name} ({one.kind})" for one in prepared.targets)
+    log.info("Probing %s in %s of %s", kinds, counted(len(cells), "row", "rows"), prepared.name)
+    for note in prepared.notes:
+        log.warning("%s", with_options(note))
+    name = f"probe-{folder_name(Path(prepared.name).stem)}-{label}-{digest(asdict(settings), prepared.identity)[:6]}"
+    folder = Path("runs", name) if out is None else Path(out)
+    run_study(
+        table_study(prepared, settings, subject, width),
+        subject,
+        folder,
+        seed,
+        ["decode"],
+        "give fewer --layers or --rows",
     )
+    return write_report(folder)

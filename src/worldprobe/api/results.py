@@ -11,8 +11,8 @@ from torch import Tensor
 
 from worldprobe.report.page import render_page
 from worldprobe.report.summary import summary_text
-from worldprobe.runs.files import openable, write_whole
-from worldprobe.runs.folder import PREDICTIONS, Run, read_run
+from worldprobe.store.files import openable, write_whole
+from worldprobe.store.folder import PREDICTIONS, Run, checked_file, read_predictions, read_run
 
 REPORT = "report.html"
 
@@ -47,16 +47,15 @@ class Results:
     @property
     def directions(self) -> dict[str, Tensor]:
         """Probe weights, subspaces and steering vectors, named `experiment/what/site`, and for an agent `/step`."""
-        with openable(self.path / "directions.safetensors") as path:
+        with checked_file(self.path, self._run.record, "directions.safetensors") as file, openable(file) as path:
             return load_file(path)
 
     @property
     def predictions(self) -> pd.DataFrame:
-        """Of a table run: for each row of the table, its side of the split, its targets and their predictions."""
-        if not (self.path / PREDICTIONS).exists():
+        """Of a table run: for each row of the table, its split, its targets and their predictions."""
+        if PREDICTIONS not in self._run.record["files"] and self._run.record["study"] != "table":
             raise AttributeError(f"{self.path} has no {PREDICTIONS}. Only a run of `probe` makes predictions.")
-        with (self.path / PREDICTIONS).open("rb") as file:
-            return pd.read_parquet(file)
+        return read_predictions(self._run)
 
     @property
     def summary(self) -> str:

@@ -3,26 +3,21 @@
 import logging
 import os
 from collections.abc import Iterable
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from worldprobe.api import DEFAULT_MODEL
-from worldprobe.api.models import LESS_MEMORY, choose_model
 from worldprobe.api.results import Results, write_report
-from worldprobe.errors import as_list, checked_seed, require_known
-from worldprobe.language.model import LanguageModel, checked_layers
-from worldprobe.runs.devices import memory_explained
-from worldprobe.runs.files import folder_name
-from worldprobe.runs.folder import open_run
+from worldprobe.api.run import subject_label
+from worldprobe.core.claims import Contrast
+from worldprobe.core.loop import run_study
+from worldprobe.errors import checked_seed, require_known
+from worldprobe.store.files import folder_name
 from worldprobe.studies.spatial.corpus import Corpus
-from worldprobe.studies.spatial.costs import spatial_costs
-from worldprobe.studies.spatial.experiments import choose_experiments
-from worldprobe.studies.spatial.presets import PRESETS, Settings, default_layers
-from worldprobe.studies.spatial.record import relations_key
-from worldprobe.studies.spatial.run import run_study
-from worldprobe.studies.spatial.subjects import LanguageSubject
-from worldprobe.studies.verdicts import FEWEST_OBJECTS
+from worldprobe.studies.spatial.presets import PRESETS, SpatialSettings, default_layers
+from worldprobe.studies.spatial.study import choose_experiments, spatial_study
+from worldprobe.subjects.language.model import LanguageModel, checked_layers
+from worldprobe.subjects.language.subject import language_subject
 from worldprobe.worlds.relation_files import load_world
 
 log = logging.getLogger("worldprobe")
@@ -49,35 +44,31 @@ def spatial(
     `relations` is "space", "compass", "time" or a TOML file. The same call resumes, and a call with further
     `experiments` adds them to the run.
     """
-    world = load_world(relations)
-    chosen = choose_experiments(as_list(experiments), world)
     require_known("preset", preset, PRESETS)
-    corpus = Corpus(world, PRESETS[preset], checked_seed(seed))
-    choice = choose_model(model, device, dtype, revision, trust_remote_code, device_map)
-    depths = default_layers(choice.shape.depth) if layers is None else checked_layers(layers, choice.shape.depth)
-    settings = Settings(
-        choice.name, revision, preset, corpus.seed, depths, choice.dtype_name, bool(controls), os.fspath(relations)
+    corpus = Corpus(load_world(relations), PRESETS[preset], checked_seed(seed))
+    subject = language_subject(
+        model, device=device, device_map=device_map, dtype=dtype, revision=revision, trust_remote_code=trust_remote_code
     )
-    choice.require_memory()
-
-    path = _default_folder(choice.label, settings) if out is None else Path(out)
-    with open_run(path) as folder, memory_explained(LESS_MEMORY):
-        folder.require_study("spatial")
-        folder.require_same("settings", asdict(settings))
-        folder.require_same("world", {"relations_key": relations_key(world)})
-        costs = spatial_costs(corpus, settings, chosen, choice.shape, choice.memory)
-        costs.require_disk(folder.path, " or a smaller --preset")
-        log.info("Studying %s at layers %s, into %s", choice.name, ", ".join(map(str, depths)), folder.path)
-        if preset == "quick" and len(corpus.objects["test"]) < FEWEST_OBJECTS:
-            log.warning("With only %d objects, every verdict will be inconclusive. 50 are enough.", len(world.objects))
-        costs.tell(choice.device, choice.dtype)
-        run_study(
-            LanguageSubject(choice.load, choice.shape.depth, folder.activations), corpus, settings, chosen, folder
+    depths = default_layers(subject.shape.depth) if layers is None else checked_layers(layers, subject.shape.depth)
+    settings = SpatialSettings(
+        subject.name, revision, preset, corpus.seed, depths, subject._dtype_name, bool(controls), os.fspath(relations)
+    )
+    folder = _default_folder(subject_label(subject), settings) if out is None else Path(out)
+    study = spatial_study(corpus, settings, subject, folder)
+    chosen = choose_experiments(study, experiments)
+    log.info("The study's layers are %s", ", ".join(map(str, depths)))
+    if preset == "quick" and len(corpus.objects["test"]) < Contrast.fewest_clusters:
+        log.warning(
+            "With only %d objects, every verdict will be inconclusive. 50 are enough.", len(corpus.world.objects)
         )
-        return write_report(folder.path)
+    run_study(study, subject, folder, corpus.seed, chosen, "choose a smaller --preset")
+    return write_report(folder)
 
 
-def _default_folder(model: str, settings: Settings) -> Path:
-    extras = [folder_name(Path(settings.relations).stem)] * (settings.relations != "space")
-    extras += [f"seed{settings.seed}"] * bool(settings.seed) + ["no-controls"] * (not settings.controls)
-    return Path("runs", "-".join(["spatial", model, settings.preset, *extras]))
+def _default_folder(model: str, settings: SpatialSettings) -> Path:
+    parts = ["spatial", model, settings.preset]
+    if settings.relations != "space":
+        parts.append(folder_name(Path(settings.relations).stem))
+    if settings.seed:
+        parts.append(f"seed{settings.seed}")
+    return Path("runs", "-".join(parts if settings.controls else [*parts, "no-controls"]))

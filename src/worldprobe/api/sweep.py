@@ -9,10 +9,10 @@ from worldprobe.api.compare import Comparison, compare
 from worldprobe.api.jobs import FORMAT, run_apart, run_on_worker
 from worldprobe.api.sweep_files import read_jobs
 from worldprobe.errors import with_options
-from worldprobe.runs.cluster import on_workers
-from worldprobe.runs.files import claim, folder_name
-from worldprobe.runs.folder import SWEEP
-from worldprobe.runs.records import read_versioned, write_json
+from worldprobe.machine.cluster import on_workers
+from worldprobe.store.files import claim, folder_name
+from worldprobe.store.folder import SWEEP
+from worldprobe.store.records import read_versioned, write_json
 
 log = logging.getLogger("worldprobe")
 

@@ -6,27 +6,32 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
-from worldprobe.api.jobs import STUDIES, Job
-from worldprobe.errors import checked_seed, require_known
-from worldprobe.runs.files import digest, folder_name
+from worldprobe.api.jobs import Job
+from worldprobe.api.study_files import study_call
+from worldprobe.core.fingerprints import package_key
+from worldprobe.errors import checked_seed
+from worldprobe.keys import digest
+from worldprobe.store.files import folder_name
 from worldprobe.tomlfiles import Entry, read_toml
 
 MOST_JOBS = 10_000
 _CROSSED = ("model", "revision", "checkpoint", "seed", "out", "scheduler")
-_PATHS = ("model", "checkpoint", "table", "relations", "activations", "untrained")
+_PATHS = ("study", "model", "checkpoint", "table", "relations", "activations", "untrained")
 
 
 def read_jobs(path: Path) -> list[Job]:
     known = ("study", "models", "revisions", "checkpoints", "seeds", "threads", "options")
     top = read_toml(path).table(known, required=["study"])
     study = top["study"].text()
-    require_known("study", study, STUDIES, f" for {path.name}")
-    takes = inspect.signature(STUDIES[study]).parameters
+    found = _located("study", study, path) if study.endswith(".py") else study
+    takes = inspect.signature(study_call(found)).parameters
     for key in ("models", "revisions", "checkpoints"):
         if key in top and key.removesuffix("s") not in takes:
             raise top[key].fault(f"does not apply to the study {study}. Remove it.")
+    if "model" in takes and takes["model"].default is takes["model"].empty and "models" not in top:
+        raise Entry(None, path.name).fault(f"has no models. List those that {study} is to study.")
     given = top.get("options", Entry({}, path.name, "options"))
-    required = [name for name, one in takes.items() if one.default is one.empty]
+    required = [name for name, one in takes.items() if one.default is one.empty and name != "model"]
     options = {key: entry.value for key, entry in given.table(set(takes) - set(_CROSSED), required).items()}
     threads = top["threads"].of_type(int) if "threads" in top else None
     if threads is not None and threads < 1:
@@ -41,7 +46,7 @@ def read_jobs(path: Path) -> list[Job]:
         # The last part tells apart two subjects with one name, and gives changed options a folder of their own.
         label = "-".join(folder_name(Path(part).name) for part in subject.values()) or folder_name(study)
         name = f"{label}-seed{seed}-{digest(study, options, subject)[:6]}"
-        jobs[name] = Job(name, study, arguments, threads)
+        jobs[name] = Job(name, found, arguments, threads, package_key("studies"))
     return list(jobs.values())
 
 

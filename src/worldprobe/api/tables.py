@@ -9,20 +9,20 @@ from typing import TypeAlias
 import pandas as pd
 
 from worldprobe.errors import InputError
-from worldprobe.runs.files import readable
+from worldprobe.store.files import readable
 from worldprobe.worlds.table.cities import cities
 from worldprobe.worlds.table.files import read_sheet
 from worldprobe.worlds.table.sheet import Sheet, from_frame
 
-Table: TypeAlias = str | os.PathLike[str] | pd.DataFrame
+TableSource: TypeAlias = str | os.PathLike[str] | pd.DataFrame
 
 
-def is_cities(table: Table) -> bool:
+def is_cities(table: TableSource) -> bool:
     return isinstance(table, str) and table == "cities" and not Path(table).is_file()
 
 
 def open_sheet(
-    table: Table, wanted: Collection[str], sheet: str | None, encoding: str | None, most_cities: int | None = None
+    table: TableSource, wanted: Collection[str], sheet: str | None, encoding: str | None, most_cities: int | None = None
 ) -> Sheet:
     if isinstance(table, pd.DataFrame):
         return from_frame(table)

@@ -16,7 +16,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (spatial.spatial, table.probe, table.predict, runs.sweep, runs.compare, runs.report):
+for command in (spatial.spatial, table.probe, table.predict, runs.run, runs.sweep, runs.compare, runs.report):
     app.command()(command)
 app.add_typer(dreamer.app, name="dreamer")
 

@@ -2,7 +2,7 @@
 
 import shlex
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -59,26 +59,10 @@ def train(
     ] = None,
 ) -> None:
     """Train an agent. Run it again to carry on after an interruption."""
+    options = dict(locals())
     from worldprobe.api.dreamer import train_dreamer
 
-    folder = train_dreamer(
-        out=out,
-        preset=preset,
-        environment=environment,
-        size=size,
-        steps=steps,
-        seed=seed,
-        device=device,
-        batch_size=batch_size,
-        batch_length=batch_length,
-        train_ratio=train_ratio,
-        learning_rate=learning_rate,
-        entropy_bonus=entropy_bonus,
-        reward_weight=reward_weight,
-        replay_gib=replay_gib,
-        checkpoint_every=checkpoint_every,
-        start_from=start_from,
-    )
+    folder = train_dreamer(**options)
     print(f"\nTo see how well it plays: worldprobe dreamer evaluate {shlex.quote(str(folder))}")
 
 
@@ -108,17 +92,7 @@ def probe(
     device: Device = None,
 ) -> None:
     """Find where a Crafter agent keeps space and time. Run it again to resume, or to add experiments."""
+    options: dict[str, Any] = locals() | {"experiments": words(experiments or ["all"])}
     from worldprobe.api.agent import probe_dreamer
 
-    results = probe_dreamer(
-        checkpoint,
-        out=out,
-        preset=preset,
-        policy=policy,
-        episodes=episodes,
-        checkpoints=checkpoints,
-        experiments=words(experiments or ["all"]),
-        seed=seed,
-        device=device,
-    )
-    print(f"\n{results}")
+    print(f"\n{probe_dreamer(**options)}")

@@ -5,6 +5,32 @@ from typing import Annotated
 
 import typer
 
+from worldprobe.api import DEFAULT_MODEL
+from worldprobe.cli.options import Controls, Device, DeviceMap, Dtype, Revision, Trust, words
+from worldprobe.errors import InputError
+
+
+def run(
+    study: Annotated[Path, typer.Argument(help="A Python file that defines `study`.")],
+    model: Annotated[str, typer.Option(help="A hub id, a folder, or a file of activations.")] = DEFAULT_MODEL,
+    out: Annotated[Path | None, typer.Option(help="The run folder.", show_default="runs/STUDY-MODEL-KEY")] = None,
+    experiments: Annotated[
+        list[str] | None, typer.Option(help="Separate them with commas.", show_default="all")
+    ] = None,
+    controls: Controls = True,
+    seed: Annotated[int, typer.Option(help="Fixes the split, the probes and the controls.")] = 0,
+    device: Device = None,
+    device_map: DeviceMap = None,
+    dtype: Dtype = None,
+    revision: Revision = None,
+    trust_remote_code: Trust = False,
+) -> None:
+    """Run a study of your own. Run it again to resume, or to add experiments."""
+    options = locals() | {"experiments": words(experiments or ["all"])}
+    from worldprobe.api.study_files import study_call
+
+    print(f"\n{study_call(str(options.pop('study')))(**options)}")
+
 
 def report(run: Annotated[Path, typer.Argument(help="A run folder.")]) -> None:
     """Write a run's report again, from its folder alone."""
@@ -21,9 +47,9 @@ def sweep(
     out: Annotated[Path | None, typer.Option(help="The sweep's folder.", show_default="runs/sweep-FILE")] = None,
 ) -> None:
     """Run a study on many subjects, and compare them. Run it again to do what is missing."""
-    from worldprobe.api.sweep import sweep as run
+    from worldprobe.api.sweep import sweep as run_sweep
 
-    done = run(file, scheduler=scheduler, out=out)
+    done = run_sweep(file, scheduler=scheduler, out=out)
     print(f"\n{done}")
     raise typer.Exit(1 if done.failures else 0)
 
@@ -31,8 +57,11 @@ def sweep(
 def compare(
     runs: Annotated[list[Path], typer.Argument(help="Run folders, or the folders of sweeps.")],
     out: Annotated[Path | None, typer.Option(help="A folder for the report.", show_default="runs/compare-KEY")] = None,
+    name: Annotated[list[str] | None, typer.Option(help="What to call each run, in their order. Repeat it.")] = None,
 ) -> None:
     """Set runs side by side, in one report and one table."""
-    from worldprobe.api.compare import compare as run
+    if name and len(set(name)) != len(runs):
+        raise InputError(f"There are {len(runs)} runs and {len(set(name))} different names. Give --name once for each.")
+    from worldprobe.api.compare import compare as compare_runs
 
-    print(run(runs, out=out))
+    print(compare_runs(dict(zip(name, runs, strict=False)) if name else runs, out=out))

@@ -1,7 +1,7 @@
 """The command for the spatial study."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -33,25 +33,11 @@ def spatial(
     trust_remote_code: Trust = False,
 ) -> None:
     """Test a language model for a linear model of space. Run it again to resume, or to add experiments."""
+    options: dict[str, Any] = locals() | {"experiments": words(experiments or ["default"])}
     try:
-        numbers = None if layers is None else [int(word) for word in words(layers)]
+        options["layers"] = None if layers is None else [int(word) for word in words(layers)]
     except ValueError:
         raise InputError(f"--layers is {' '.join(layers or [])!r}. Give whole numbers, such as 9,18,27.") from None
     from worldprobe.api.spatial import spatial as run
 
-    results = run(
-        model,
-        relations=relations,
-        out=out,
-        preset=preset,
-        layers=numbers,
-        experiments=words(experiments or ["default"]),
-        controls=controls,
-        seed=seed,
-        device=device,
-        device_map=device_map,
-        dtype=dtype,
-        revision=revision,
-        trust_remote_code=trust_remote_code,
-    )
-    print(f"\n{results}")
+    print(f"\n{run(**options)}")

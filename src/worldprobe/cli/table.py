@@ -60,38 +60,14 @@ def probe(
     scheduler: Annotated[str | None, typer.Option(help="A Dask scheduler, whose workers share the rows.")] = None,
 ) -> None:
     """Test whether a network holds a linear model of a table's columns. Run it again to resume."""
+    options = dict(locals())
+    options["target"] = [*(target or []), *(options.pop("more_targets") or [])]
+    options["layers"] = layers and [
+        int(word) if re.fullmatch("0|[1-9][0-9]*", word) else word for word in words(layers)
+    ]
     from worldprobe.api.probe import probe as run
 
-    results = run(
-        table,
-        target=[*(target or []), *(more_targets or [])],
-        text=text,
-        template=template,
-        model=model,
-        activations=activations,
-        untrained=untrained,
-        at=at,
-        layers=layers and [int(word) if re.fullmatch("0|[1-9][0-9]*", word) else word for word in words(layers)],
-        split=split,
-        group=group,
-        hold_out=hold_out,
-        rows=rows,
-        sheet=sheet,
-        encoding=encoding,
-        decimal=decimal,
-        date_order=date_order,
-        out=out,
-        preset=preset,
-        controls=controls,
-        seed=seed,
-        device=device,
-        device_map=device_map,
-        dtype=dtype,
-        revision=revision,
-        trust_remote_code=trust_remote_code,
-        scheduler=scheduler,
-    )
-    print(f"\n{results}")
+    print(f"\n{run(**options)}")
 
 
 def predict(

@@ -78,18 +78,17 @@ class Section:
 
 @dataclass(frozen=True)
 class Contents:
-    """A study's part of the page. `key` lists the series to explain, and `method` how the run was made.
-
-    `layers` are what the reader chooses among, and `layer_name` says what they are: layers, or steps of training.
+    """A study's part of the page. `key` lists series to explain beyond its conditions,
+    and `method` how the run was made. `layers` are what the reader chooses among: layers, or steps of training.
     """
 
-    question: str
     subject: str
     layers: Sequence[int]
-    key: Sequence[Series]
     sections: Sequence[Section]
     method: dict[str, str]
     layer_name: str = "Layer"
+    key: Sequence[Series] = ()
+    question: str = ""
     key_note: str = (
         "Controls go through the same steps as the model, and keep one colour and shape throughout. A result means "
         "little where a control matches it. Bars, ribbons and the small numbers in tables are 95% intervals."

@@ -1,16 +1,19 @@
 """The report as one page that works offline."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from importlib.resources import files
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from plotly.offline import get_plotlyjs
 
 from worldprobe.report.blocks import Contents
-from worldprobe.report.claims import Claim, read_claims
-from worldprobe.report.studies import reporter
-from worldprobe.runs.files import readable
-from worldprobe.runs.folder import Run
+from worldprobe.report.cards import Card, read_cards
+from worldprobe.report.figures import figures_of
+from worldprobe.report.general import with_general_parts
+from worldprobe.report.scores import panel_name
+from worldprobe.report.view import RunView
+from worldprobe.store.files import readable
+from worldprobe.store.folder import Run
 
 _SCRIPTS = ("charts.js", "space.js", "page.js")
 
@@ -19,12 +22,32 @@ def _asset(name: str) -> str:
     return (files("worldprobe.report") / "assets" / name).read_text(encoding="utf-8")
 
 
+def contents_of(run: Run) -> Contents:
+    figures = figures_of(run)
+    return with_general_parts(run, figures.contents(run), figures.legend)
+
+
 def render_page(run: Run) -> str:
-    study = reporter(run)
-    return render(study.contents(run), study.summary(run), read_claims(run.record["verdicts"]))
+    contents, cards, scans = contents_of(run), read_cards(run.record["verdicts"]), RunView(run).scans()
+    sections = {name: section.name for section in contents.sections if section.panels for name in section.experiments}
+
+    def evidence(card: Card) -> str | None:
+        """The scan that holds the card's first measurement, or else its experiment's section."""
+        if card.verdict == "not run":
+            return None
+        for number, scan in enumerate(scans):
+            for row in card.measurements[:1]:
+                labels = {name: row.get(name) for name in ("experiment", "variant", "item", "metric")}
+                if (row["item"], row["metric"]) == (scan.item, scan.metric) and scan.rows.where(**labels):
+                    return panel_name(number)
+        return sections.get(card.experiment) or sections.get("measurements" if card.measurements else "scores")
+
+    return render(contents, figures_of(run).summary(run), cards, {card.name: evidence(card) for card in cards})
 
 
-def render(contents: Contents, summary: Sequence[str], claims: Sequence[Claim]) -> str:
+def render(
+    contents: Contents, summary: Sequence[str], claims: Sequence[Card], anchors: Mapping[str, str | None]
+) -> str:
     templates = Environment(
         loader=PackageLoader("worldprobe.report", "assets"),
         autoescape=True,
@@ -37,7 +60,7 @@ def render(contents: Contents, summary: Sequence[str], claims: Sequence[Claim]) 
     page = templates.get_template("page.html").render(
         contents=contents,
         sections=sections,
-        anchors={name: section.name for section in sections for name in section.experiments},
+        anchors=anchors,
         summary=summary,
         claims=claims,
         style=_asset("page.css"),

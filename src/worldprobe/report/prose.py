@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from worldprobe.report.claims import VERDICTS
+from worldprobe.report.cards import VERDICTS
 
 _OPENINGS = {
     "supported": ("shows", "that", "and"),
@@ -32,6 +32,8 @@ def _listed(parts: Sequence[str], conjunction: str) -> str:
 def tally(claims: dict[str, list[str]]) -> str:
     total = sum(map(len, claims.values()))
     counts = [(len(names), verdict) for verdict, names in claims.items() if names]
+    if total == 1:
+        return f"The one claim is {counts[0][1]}."
     if len(counts) == 1:
         return _UNANIMOUS[counts[0][1]].format(total)
     parts = []

@@ -2,9 +2,9 @@
 
 from textwrap import fill
 
-from worldprobe.report.claims import Claim, read_claims
-from worldprobe.report.studies import reporter
-from worldprobe.runs.folder import Run
+from worldprobe.report.cards import Card, read_cards
+from worldprobe.report.figures import figures_of
+from worldprobe.store.folder import Run
 
 _WIDTH = 100
 _INDENT = "    "
@@ -16,7 +16,7 @@ def _wrapped(text: str, first: str = "", rest: str = "") -> str:
     )
 
 
-def _claim_text(claim: Claim) -> str:
+def _claim_text(claim: Card) -> str:
     lines = [
         _wrapped(f"{claim.name}: {claim.verdict.upper()}. {claim.statement}", rest=_INDENT),
         _wrapped(claim.sentence, _INDENT, _INDENT),
@@ -26,5 +26,5 @@ def _claim_text(claim: Claim) -> str:
 
 
 def summary_text(run: Run) -> str:
-    claims = "\n".join(map(_claim_text, read_claims(run.record["verdicts"])))
-    return "\n\n".join([*map(_wrapped, reporter(run).summary(run)), claims]).rstrip()
+    claims = "\n".join(map(_claim_text, read_cards(run.record["verdicts"])))
+    return "\n\n".join([*map(_wrapped, figures_of(run).summary(run)), claims]).rstrip()

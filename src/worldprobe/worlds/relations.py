@@ -1,9 +1,10 @@
 """A world of relations between two objects: its axes, its words for them, and the sentences that tell them."""
 
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from itertools import combinations
 from typing import NamedTuple
 
+from worldprobe.keys import digest
 from worldprobe.worlds.phrasing import Phrasing
 
 Vector = tuple[int, ...]
@@ -83,6 +84,10 @@ class World:
     @property
     def coordinates(self) -> list[str]:
         return coordinate_names(len(self.relations[0].vector))
+
+    @property
+    def key(self) -> str:
+        return digest(asdict(self))
 
     def opposite(self, relation: Relation) -> Relation:
         return self.relations[self.names.index(relation.name) ^ 1]

@@ -5,12 +5,13 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import cycle
 
-from worldprobe.report.agent.source import AGENT, MLPS, Source, at_step
+from worldprobe.report.agent.view import AGENT
 from worldprobe.report.blocks import Panel, View
 from worldprobe.report.charts import curves, dots
 from worldprobe.report.facets import Facet, label_text, table
 from worldprobe.report.rows import Rows
 from worldprobe.report.styles import PALETTE, SHAPES, Series
+from worldprobe.report.view import RunView, at_step
 
 Facets = Callable[[Rows], list[Facet]]
 
@@ -26,11 +27,11 @@ class Chart:
     choices: Mapping[str, Facets]
     across: str | None = None
     doubling: bool = False
-    own: Sequence[Series] = (AGENT, MLPS["model"])
+    own: Sequence[Series] = (AGENT,)
     note: str = ""
     columns: int = 3
 
-    def panel(self, source: Source) -> Panel:
+    def panel(self, source: RunView) -> Panel:
         def view(facets_of: Facets, rows: Rows) -> View:
             facets = facets_of(rows)
             figure = (
@@ -41,7 +42,7 @@ class Chart:
         views = [source.by_step(self.rows, partial(view, facets), choice) for choice, facets in self.choices.items()]
         return Panel(self.name, self.title, self.reading, [one for each in views for one in each])
 
-    def training_panel(self, source: Source) -> Panel:
+    def training_panel(self, source: RunView) -> Panel:
         views = []
         for choice, facets_of in self.choices.items():
             by_step = [facets_of(at_step(self.rows, step)) for step in source.steps]

@@ -4,12 +4,13 @@ from functools import partial
 from typing import Any
 
 from worldprobe.report import pictures, planes
-from worldprobe.report.agent.source import CONDITIONS, Source
+from worldprobe.report.agent.view import CONDITIONS
 from worldprobe.report.blocks import Panel, View
 from worldprobe.report.charts import figure
 from worldprobe.report.facets import Facet, table
 from worldprobe.report.rows import Record, Rows
 from worldprobe.report.styles import INK, NUMBER, SHARE, SLATE, Series
+from worldprobe.report.view import RunView
 
 _TRUE = Series("True path", INK, "circle")
 _START = Series("Start", INK, "star")
@@ -37,7 +38,7 @@ def _paths(world: Record, rows: Rows) -> View:
     return View(figure(plots, key, 150, 4), note=f"Each square is {side:.0f} tiles wide.")
 
 
-def paths_panel(source: Source) -> Panel:
+def paths_panel(source: RunView) -> Panel:
     paths = source.exhibit("paths")
     views = [
         source.by_step(paths.where(episode=world["episode"]), partial(_paths, world), f"Episode {world['episode']}")
@@ -51,7 +52,7 @@ def paths_panel(source: Source) -> Panel:
     )
 
 
-def coverage_panel(source: Source) -> Panel:
+def coverage_panel(source: RunView) -> Panel:
     views, rows = [], source.measured("coverage")
     if record := source.exhibit("coverage").one():
         counts = [[count or None for count in line] for line in record["episodes"]]

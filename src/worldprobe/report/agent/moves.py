@@ -4,12 +4,13 @@ from functools import partial
 
 from worldprobe.report import planes
 from worldprobe.report.agent.chart import Chart, Topic
-from worldprobe.report.agent.source import CONDITIONS, Source, facet
+from worldprobe.report.agent.view import CONDITIONS, facet
 from worldprobe.report.blocks import Panel, View
 from worldprobe.report.charts import figure
 from worldprobe.report.facets import Facet
 from worldprobe.report.rows import Rows
 from worldprobe.report.styles import BROWN, COSINE, INDIGO, ORANGE, SKY, Series
+from worldprobe.report.view import RunView
 
 _SOURCES = {"means": "Mean state after a move", "changes": "Mean change of state", "probe": "Probe weights"}
 _MOVES = (
@@ -49,7 +50,7 @@ def _arrows(rows: Rows) -> View:
     return View(figure(plots, _MOVES, 140, 4))
 
 
-def moves_topic(source: Source) -> Topic:
+def moves_topic(source: RunView) -> Topic:
     arrows = [source.by_step(source.exhibit("moves", source=one), _arrows, name) for one, name in _SOURCES.items()]
     parts: list[Chart | Panel] = [
         Panel(

@@ -4,19 +4,20 @@ from functools import partial
 
 from worldprobe.report import pictures
 from worldprobe.report.agent.chart import Chart, Topic
-from worldprobe.report.agent.source import AGENT, R2, SITES, TARGETS, Source, facet
+from worldprobe.report.agent.view import AGENT, R2, SITES, TARGETS, facet
 from worldprobe.report.blocks import Panel, View
 from worldprobe.report.charts import curves
 from worldprobe.report.facets import Facet
 from worldprobe.report.rows import Mark, Record, Rows
 from worldprobe.report.styles import NUMBER
+from worldprobe.report.view import RunView
 
 _SITES = sorted(SITES, key=lambda site: site != "deter")
 _DEVIATIONS = 1  # at the ends of the colour bar
 
 
 def _title(unit: Record) -> str:
-    return f"Unit {unit['unit']}: tie {unit['tie']:.2f}, on test {unit['test_tie']:.2f}"
+    return f"Unit {unit['unit']}: R² {unit['tie']:.2f}, on test {unit['test_tie']:.2f}"
 
 
 def _maps(units: Rows) -> View:
@@ -44,7 +45,7 @@ def _counts(site: str, rows: Rows) -> list[Facet]:
     return [facet(f"{name}: R²", R2, rows.where(site=site, item=item).along("units")) for item, name in TARGETS.items()]
 
 
-def neurons_topic(source: Source) -> Topic:
+def neurons_topic(source: RunView) -> Topic:
     def views(item: str) -> list[View]:
         units, view = source.exhibit("units", item=item), _maps if item == "position" else _tuning
         return [one for site in _SITES for one in source.by_step(units.where(site=site), view, site)]
@@ -74,7 +75,7 @@ def neurons_topic(source: Source) -> Topic:
         ),
     ]
     opening = (
-        "A unit's tie is the share of its variance that is linear in the target. Units are ranked by it on training "
+        "A unit's own R² is the share of its variance that is linear in the target. Units are ranked by it on training "
         "episodes, and drawn on test episodes, wherever two or more of those went."
     )
     return Topic("neurons", "Neurons", opening, parts)

@@ -4,10 +4,11 @@ from dataclasses import replace
 from functools import partial
 
 from worldprobe.report.agent.chart import Chart, Topic
-from worldprobe.report.agent.source import R2, SITES, TARGETS, Source, by_site, facet
+from worldprobe.report.agent.view import R2, SITES, TARGETS, by_site, facet
 from worldprobe.report.facets import Facet
 from worldprobe.report.rows import Mark, Rows
 from worldprobe.report.styles import BLUE, INK, NUMBER, RED, SLATE, Series
+from worldprobe.report.view import RunView
 
 CITATION = "Nonaka, Imadate and Ogawa, “Investigating the Understanding of Spatio-temporal Information in World Models”"
 PAPER = (
@@ -77,7 +78,7 @@ def _protocols(rows: Rows) -> list[Facet]:
     ]
 
 
-def constant_sites(source: Source) -> str:
+def constant_sites(source: RunView) -> str:
     """Which of the agent's sites are the same for every lone frame, and why. Empty if none is."""
     sites, sentences = source.exhibit("constant", condition="model").distinct("site"), []
     if "deter" in sites:
@@ -90,7 +91,7 @@ def constant_sites(source: Source) -> str:
     return " ".join(sentences)
 
 
-def paper_topic(source: Source) -> Topic:
+def paper_topic(source: RunView) -> Topic:
     frames = source.record["frames"]
     origin = {
         "training": "kept during training, one in every 100 steps",
@@ -112,7 +113,7 @@ def paper_topic(source: Source) -> Topic:
     return Topic("paper", "The paper's protocol", opening, [tables])
 
 
-def protocols_topic(source: Source) -> Topic:
+def protocols_topic(source: RunView) -> Topic:
     chart = Chart(
         "changes",
         "From the paper's protocol to ours",

@@ -3,9 +3,10 @@
 from collections import defaultdict
 
 from worldprobe.report.agent.paper import constant_sites
-from worldprobe.report.agent.source import TARGETS, Source, at_step
+from worldprobe.report.agent.view import TARGETS
 from worldprobe.report.prose import by_verdict, findings, tally
-from worldprobe.runs.folder import Run
+from worldprobe.report.view import RunView, at_step
+from worldprobe.store.folder import Run
 
 _CLAUSES = {
     "decodable": "{} can be read from the agent's states",
@@ -30,7 +31,7 @@ def _answer(claims: dict[str, list[str]]) -> str:
     return "A probe reads {both} from the agent, but not clearly better than from every baseline."
 
 
-def _protocols(source: Source) -> str:
+def _protocols(source: RunView) -> str:
     rows = at_step(source.measured("decode", condition="model", site="deter", probe="ridge"), source.steps[-1])
     marks = [rows.where(variant="history", item=item, metric="r2").mark() for item in TARGETS]
     sentences = [constant_sites(source)]
@@ -53,5 +54,5 @@ def agent_summary(run: Run) -> list[str]:
             clauses = {kind: clause.format(target) for kind, clause in _CLAUSES.items()}
             details.append(findings(claims, clauses))
     answers = [answer.format(both=" and ".join(names), either=" or ".join(names)) for answer, names in about.items()]
-    paragraphs = [" ".join([*answers, tally(by_verdict(verdicts))]), *details, _protocols(Source(run))]
+    paragraphs = [" ".join([*answers, tally(by_verdict(verdicts))]), *details, _protocols(RunView(run))]
     return [paragraph for paragraph in paragraphs if paragraph]

@@ -4,12 +4,13 @@ from functools import partial
 
 from worldprobe.report import pictures
 from worldprobe.report.agent.chart import Chart, Topic
-from worldprobe.report.agent.source import TARGETS, Source, facet
+from worldprobe.report.agent.view import TARGETS, facet
 from worldprobe.report.blocks import Panel, View
 from worldprobe.report.charts import figure
 from worldprobe.report.facets import Facet
 from worldprobe.report.rows import Rows
 from worldprobe.report.styles import Scale
+from worldprobe.report.view import RunView
 
 _SHARE = Scale(1, None, 100, "%")
 _LINES = {"real": "What happened", "unsteered": "Dream", "model": "Pushed to night", "random": "Pushed at random"}
@@ -43,7 +44,7 @@ def _doses(rows: Rows) -> list[Facet]:
     return [facet(title, _SHARE, rows.where(variant=name).along("strength"), 1) for name, title in _PUSHES.items()]
 
 
-def steering_topic(source: Source) -> Topic:
+def steering_topic(source: RunView) -> Topic:
     rows, strips = source.measured("steer"), source.exhibit("dreams")
     views = [source.by_step(strips, partial(_strip, one), f"Episode {one}") for one in strips.distinct("episode")]
     parts: list[Chart | Panel] = [
@@ -83,7 +84,7 @@ def _losses(rows: Rows) -> list[Facet]:
     ]
 
 
-def erasure_topic(source: Source) -> Topic:
+def erasure_topic(source: RunView) -> Topic:
     chart = Chart(
         "erasure",
         "What erasure costs",

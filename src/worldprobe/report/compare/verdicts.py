@@ -10,91 +10,103 @@ import pandas as pd
 
 from worldprobe.report.blocks import Panel, Section, View
 from worldprobe.report.charts import curves, dots
-from worldprobe.report.compare.lineup import Entrant, Lineup
+from worldprobe.report.compare.runs import ComparedRun, RunSet
 from worldprobe.report.facets import Facet, table, word_table
 from worldprobe.report.rows import Mark
 from worldprobe.report.styles import Scale, Series
-from worldprobe.runs.files import readable
+from worldprobe.store.files import readable
 
+_ABOUT = ("run", "label", "model", "revision", "seed", "parameters", "step", "claim", "verdict", "site")
 _FIGURES = ["comparator", "effect", "low", "high", "smallest"]
 
 
-def _claims(lineup: Lineup) -> dict[str, str]:
-    return {name: one["claim"] for entrant in lineup.entrants for name, one in entrant.run.record["verdicts"].items()}
+def _claims(runs: RunSet) -> dict[str, str]:
+    return {name: one["claim"] for member in runs.compared for name, one in member.run.record["verdicts"].items()}
 
 
-def _verdict(entrant: Entrant, claim: str) -> dict[str, Any]:
-    return entrant.run.record["verdicts"].get(claim, {"verdict": "not run"})
+def _verdict(member: ComparedRun, claim: str) -> dict[str, Any]:
+    return member.run.record["verdicts"].get(claim, {"verdict": "not run"})
 
 
-def effects_table(lineup: Lineup) -> pd.DataFrame:
+def effects_table(runs: RunSet) -> pd.DataFrame:
     rows = []
-    for entrant in lineup.entrants:
-        record = entrant.run.record
-        subject: dict[str, Any] = {"run": readable(str(entrant.run.path)), "label": entrant.label}
+    for member in runs.compared:
+        record = member.run.record
+        subject: dict[str, Any] = {"run": readable(str(member.run.path)), "label": member.label}
         subject |= {"model": record["model"]["name"] and readable(record["model"]["name"])}
         subject |= {"revision": record["model"].get("revision"), "seed": record["seed"]}
-        subject |= {"parameters": entrant.parameters, "step": entrant.step}
-        for claim in _claims(lineup):
-            verdict = _verdict(entrant, claim)
+        subject |= {"parameters": member.parameters, "step": member.step}
+        for claim in _claims(runs):
+            verdict = _verdict(member, claim)
             judged = {"claim": claim, "verdict": verdict["verdict"], "site": str(verdict.get("site", ""))}
             rows += [
                 subject | judged | {name: one.get(name) for name in _FIGURES}
                 for one in verdict.get("comparisons", [{}])
             ]
-    return pd.DataFrame(rows).astype({"parameters": "Int64", "step": "Int64"} | dict.fromkeys(_FIGURES[1:], float))
+    table = pd.DataFrame(rows, columns=[*_ABOUT, *_FIGURES])
+    return table.astype({"parameters": "Int64", "step": "Int64"} | dict.fromkeys(_FIGURES[1:], float))
 
 
-def summary(lineup: Lineup) -> list[str]:
-    count, groups = len(lineup.entrants), defaultdict(list)
-    for claim in _claims(lineup):
-        verdicts = {_verdict(entrant, claim)["verdict"] for entrant in lineup.entrants}
+def summary(runs: RunSet) -> list[str]:
+    count, groups = len(runs.compared), defaultdict(list)
+    for claim in _claims(runs):
+        verdicts = {_verdict(member, claim)["verdict"] for member in runs.compared}
         agreed = f"Always {verdicts.pop()}" if len(verdicts) == 1 else None
         groups[agreed or "The runs differ on"].append(claim)
-    lead = f"{count} runs of the {lineup.study} study are compared." if count > 1 else "Only one run can be shown."
+    lead = (
+        f"{count} runs of the {runs.study} study are compared."
+        if count > 1
+        else "There is only one run to show, so nothing is compared."
+    )
     paragraphs = [" ".join([lead, *(f"{opening}: {', '.join(names)}." for opening, names in groups.items())])]
-    return paragraphs + [f"Not compared: {path}. {reason}" for path, reason in lineup.left_out.items()]
+    for claim in _claims(runs):
+        # Format 1 does not record its rules, which are each claim's first.
+        rules = {one.get("rule", 1) for member in runs.compared if "effect" in (one := _verdict(member, claim))}
+        if len(rules) > 1:
+            versions = " and ".join(map(str, sorted(rules)))
+            paragraphs.append(f"{claim} was judged by versions {versions} of its rule. Run the older runs again.")
+    return paragraphs + [f"Not compared: {path}. {reason}" for path, reason in runs.left_out.items()]
 
 
-def comparison_text(lineup: Lineup) -> str:
-    grid = {one.label: {claim: _verdict(one, claim)["verdict"] for claim in _claims(lineup)} for one in lineup.entrants}
-    return "\n\n".join([*summary(lineup), pd.DataFrame(grid).T.to_string()])
+def comparison_text(runs: RunSet) -> str:
+    grid = {one.label: {claim: _verdict(one, claim)["verdict"] for claim in _claims(runs)} for one in runs.compared}
+    return "\n\n".join([*summary(runs), pd.DataFrame(grid).T.to_string()])
 
 
-def _facets(lineup: Lineup, claim: str, place: Callable[[Entrant], Any]) -> list[Facet]:
+def _facets(runs: RunSet, claim: str, place: Callable[[ComparedRun], Any]) -> list[Facet]:
     """One for each comparator. `place` gives a run's line."""
     lines: dict[tuple[str, float], dict[Any, dict[Series, Mark]]] = defaultdict(lambda: defaultdict(dict))
-    for entrant in lineup.entrants:
-        for one in _verdict(entrant, claim).get("comparisons", ()):
-            if one["effect"] is not None and (at := place(entrant)) is not None:
+    for member in runs.compared:
+        for one in _verdict(member, claim).get("comparisons", ()):
+            if one["effect"] is not None and (at := place(member)) is not None:
                 mark = Mark(round(one["effect"], 3), one["low"], one["high"])
-                lines[one["comparator"], one["smallest"]][at][entrant.series] = mark
+                lines[one["comparator"], one["smallest"]][at][member.series] = mark
     return [Facet(f"Beyond {name}", Scale(3), dict(sorted(own.items())), least) for (name, least), own in lines.items()]
 
 
-def verdicts_section(lineup: Lineup) -> Section:
-    claims, entrants = _claims(lineup), lineup.entrants
-    lines = [[one.label, *(_verdict(one, claim)["verdict"] for claim in claims)] for one in entrants]
+def verdicts_section(runs: RunSet) -> Section:
+    claims, compared = _claims(runs), runs.compared
+    lines = [[one.label, *(_verdict(one, claim)["verdict"] for claim in claims)] for one in compared]
     tables = [
         word_table("Verdicts", ["Run", *(claim.replace("_", " ") for claim in claims)], lines),
         word_table("The claims", ["Claim", "What it says"], list(claims.items())),
     ]
     bars = "Each bar ends at one-sided 99% bounds, and must lie beyond the dotted line for the claim to be supported."
 
-    def views(draw: Callable[[list[Facet]], Any], place: Callable[[Entrant], Any], corner: str) -> list[View]:
-        facets = {claim: _facets(lineup, claim, place) for claim in claims}
+    def views(draw: Callable[[list[Facet]], Any], place: Callable[[ComparedRun], Any], corner: str) -> list[View]:
+        facets = {claim: _facets(runs, claim, place) for claim in claims}
         return [View(draw(own), [table("The numbers", own, corner)], choice=claim) for claim, own in facets.items()]
 
     panels = [
         Panel("verdicts", "Verdicts by model", "Each run's own report has the evidence.", [View(tables=tables)]),
         Panel("effects", "Effects", bars, views(lambda facets: dots(facets, 2), lambda _: "Effect", "")),
     ]
-    trends: list[tuple[str, str, Callable[[Entrant], Any], bool]] = [
+    trends: list[tuple[str, str, Callable[[ComparedRun], Any], bool]] = [
         ("size", "Millions of parameters", lambda one: one.parameters and float(f"{one.parameters / 1e6:.3g}"), True),
         ("training", "Training step", attrgetter("step"), False),
     ]
     for name, across, place, log in trends:
-        if len({place(entrant) for entrant in entrants} - {None}) > 1:
+        if len({place(member) for member in compared} - {None}) > 1:
             shown = views(partial(curves, across=across, logarithmic=log), place, across)
             panels.append(Panel(f"by-{name}", f"Effects against {name}", bars, shown))
     opening = "An effect is a model's score less that of a comparator, such as its untrained twin."

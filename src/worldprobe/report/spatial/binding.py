@@ -1,13 +1,9 @@
 """Which side the named object is on."""
 
-from dataclasses import replace
-
 from worldprobe.report.blocks import Panel, Section, View
-from worldprobe.report.charts import curves
-from worldprobe.report.facets import table
 from worldprobe.report.rows import Rows
 from worldprobe.report.spatial.decoding import wording_name
-from worldprobe.report.spatial.source import CONDITIONS, OWN_ANSWERS, Source, compared, facet, per_condition
+from worldprobe.report.spatial.view import CONDITIONS, SpatialView, compared, facet, per_condition
 from worldprobe.report.styles import COSINE, SHARE
 
 _WORDS_ALONE = 0.5
@@ -15,19 +11,7 @@ _ROLES = {"all": "Either object", "first": "The first object", "second": "The se
 _CHOSEN, _BEST = "At the chosen layer", "At the best layer"
 
 
-def _layers(rows: Rows) -> View:
-    rows = rows.where(variant="layers", item="all")
-    probes = facet("Accuracy of a ridge probe", SHARE, rows.where(probe="ridge").along("site"), _WORDS_ALONE)
-    tables, note = [table("Accuracy by layer", [probes], "Layer")], ""
-    if answers := rows.where(probe="answers").mark():
-        # The answers belong to no one layer, so their line spans them all.
-        ends = (min(probes.lines), max(probes.lines))
-        lines = {at: {**marks, OWN_ANSWERS: answers} if at in ends else marks for at, marks in probes.lines.items()}
-        probes, note = replace(probes, lines=lines), f"The model's own answers are {SHARE.value(answers)} right."
-    return View(curves([probes], "Layer", layers=True), tables, note)
-
-
-def binding_section(source: Source) -> Section:
+def binding_section(source: SpatialView) -> Section:
     rows = source.measured("binding")
     answers, probed = rows.where(probe="answers"), Rows([row for row in rows if row["probe"] != "answers"])
     best = {name: record["site"] for name, record in per_condition(source.exhibit("best_layers"))}
@@ -35,14 +19,14 @@ def binding_section(source: Source) -> Section:
     which = ", ".join(f"{CONDITIONS[name].name.lower()} {layer}" for name, layer in best.items())
     best_note = f"The best layers, chosen on validation objects: {which}."
 
-    tellings = source.world["shapes"] | {"converse": source.world["converse"]}
+    templates = source.world["shapes"] | {"converse": source.world["converse"]}
     stated, same_scene, same_words = map(source.quoted, ("statement", "converse", "swapped"))
 
     def transfer(here: Rows, layer: int | None = None) -> View:
         here += answers
         retold = here.where(variant="transfer")
         names = {
-            item: wording_name(source, item) if item in source.phrases else f"“{tellings[item]}”"
+            item: wording_name(source, item) if item in source.phrases else f"“{templates[item]}”"
             for item in retold.distinct("item")
         }
         facets = [
@@ -58,13 +42,6 @@ def binding_section(source: Source) -> Section:
         return compared(f"Cosine with {stated}", facets, best_note if layer is None else "")
 
     panels = [
-        Panel(
-            "binding-layers",
-            "The named object's side, at every layer",
-            "Knowing only the relation's word gives 50%, the dotted line, so a curve above it has tied the relation "
-            "to the right object.",
-            [_layers(rows)],
-        ),
         Panel(
             "transfer",
             "The probe beside the model's answers, and on new wordings",

@@ -9,10 +9,10 @@ from worldprobe.report.charts import dots, figure
 from worldprobe.report.facets import Facet, table
 from worldprobe.report.rows import Rows
 from worldprobe.report.spatial.published import COMPOSITION, LLAMA_3B, alignments
-from worldprobe.report.spatial.source import (
+from worldprobe.report.spatial.view import (
     CONDITIONS,
     SIDE_STYLES,
-    Source,
+    SpatialView,
     compared,
     facet,
     items,
@@ -36,7 +36,7 @@ _SCALES = {"cosine": COSINE, "angle": ANGLE, "distance": NUMBER}
 _MEAN = "Mean"
 
 
-def _variants(source: Source) -> dict[str, _Variant]:
+def _variants(source: SpatialView) -> dict[str, _Variant]:
     world, (one, _, other, *_) = source.world, [*source.relations, ""]
     spelled_out = f"“{world['composite']}” against “{one}” plus “{other}”, by centred mean states."
     variants = {f"Paper, {size}-D": _Variant("paper", size, spelled_out) for size in sorted({2, 3, source.axes})}
@@ -49,7 +49,7 @@ def _variants(source: Source) -> dict[str, _Variant]:
     return variants | {"Authors' code": _Variant("code", 2, note)}
 
 
-def _scores(source: Source, variant: _Variant, rows: Rows, layer: int) -> View:
+def _scores(source: SpatialView, variant: _Variant, rows: Rows, layer: int) -> View:
     def facets(metric: str) -> list[Facet]:
         made = []
         for space, title in _SPACES.items():
@@ -90,7 +90,7 @@ def _drawn(rows: Rows, layer: int) -> View:
     return View(figure(plots, key, 140, 5))
 
 
-def composition_section(source: Source) -> Section:
+def composition_section(source: SpatialView) -> Section:
     rows, flat = source.measured("compose"), source.exhibit("sums", dimensions=2)
     variants = _variants(source)
     panels = [

@@ -1,18 +1,18 @@
 """Reading the stated relation, and carrying its axes over to other words."""
 
 from worldprobe.report.blocks import Panel, Section, View
-from worldprobe.report.charts import curves, dots, heatmaps
+from worldprobe.report.charts import dots, heatmaps
 from worldprobe.report.facets import Facet, table, word_table
 from worldprobe.report.rows import Mark, Rows
 from worldprobe.report.spatial.published import ACCURACY, LLAMA_3B
-from worldprobe.report.spatial.source import CONDITIONS, Source, compared, facet, items
+from worldprobe.report.spatial.view import CONDITIONS, SpatialView, compared, facet, items
 from worldprobe.report.styles import NUMBER, SHARE
 
 _LINEAR, _MLP = "Linear (softmax)", "Non-linear (MLP)"
 _PROBES = {"softmax": _LINEAR, "least_squares": "Linear (least squares)", "ridge": "Linear (ridge)", "mlp": _MLP}
 
 
-def _probes(source: Source) -> Panel:
+def _probes(source: SpatialView) -> Panel:
     def view(rows: Rows, layer: int) -> View:
         theirs = LLAMA_3B.nearest(ACCURACY, layer / source.depth)
         paper = {LLAMA_3B.series(theirs): dict(zip((_LINEAR, _MLP), map(Mark, ACCURACY[theirs]), strict=True))}
@@ -40,9 +40,8 @@ def _probes(source: Source) -> Panel:
     )
 
 
-def _layers(source: Source) -> list[Panel]:
+def _layers(source: SpatialView) -> Panel:
     rows = source.measured("decode", variant="layers")
-    overall = [facet("Accuracy of a ridge probe", SHARE, rows.where(item="all").along("site"), source.chance)]
     grids = {
         series.name: {
             name: {layer: cell.mark() for layer, cell in own.where(item=name).along("site").items()}
@@ -56,38 +55,30 @@ def _layers(source: Source) -> list[Panel]:
         return View(tables=[table("Accuracy by relation", [facet("", SHARE, items(here, "All"))])])
 
     note = f"The paper's Figure 7, for {LLAMA_3B.name}, has high accuracy at every layer past the third."
-    return [
-        Panel(
-            "decode-layers",
-            "Accuracy at every layer",
-            "Each curve shows at what depth the relation becomes readable; layer 0 is the input embeddings.",
-            [View(curves(overall, "Layer", layers=True), [table("Accuracy by layer", overall, "Layer")])],
-        ),
-        Panel(
-            "decode-heatmap",
-            "Each relation at every layer",
-            "Lighter is more accurate, so a dark row is a relation that the probe tends to miss.",
-            [View(heatmaps(grids, SHARE), note=source.if_papers(note) or ""), *source.by_layer(rows, by_relation)],
-        ),
-    ]
+    return Panel(
+        "decode-heatmap",
+        "Each relation at every layer",
+        "Lighter is more accurate, so a dark row is a relation that the probe tends to miss.",
+        [View(heatmaps(grids, SHARE), note=source.if_papers(note) or ""), *source.by_layer(rows, by_relation)],
+    )
 
 
-def decoding_section(source: Source) -> Section:
+def decoding_section(source: SpatialView) -> Section:
     return Section(
         ["decode"],
         "Reading the relation",
         f"A probe sees the model's state at the last word of {source.quoted('statement')}, and names the relation. "
         "It is tested on objects that it never saw. The answer is a word of the sentence, so this is the easy test.",
-        [_probes(source), *_layers(source)],
+        [_probes(source), _layers(source)],
     )
 
 
-def wording_name(source: Source, wording: str) -> str:
+def wording_name(source: SpatialView, wording: str) -> str:
     """A wording, by its first two phrases."""
     return "“{}”, “{}”, …".format(*source.phrases[wording].values())
 
 
-def wording_section(source: Source) -> Section:
+def wording_section(source: SpatialView) -> Section:
     others = [name for name in source.phrases if name not in ("space", "antonyms")]
     names = {"same words": "The same words"} | {name: wording_name(source, name) for name in others}
     headings = {"space": "The same words"} | {name: f"Other wording {at}" for at, name in enumerate(others, start=1)}

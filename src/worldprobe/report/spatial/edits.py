@@ -6,7 +6,7 @@ from worldprobe.report.blocks import Panel, Section, View
 from worldprobe.report.charts import dots
 from worldprobe.report.facets import table, word_table
 from worldprobe.report.rows import Record, Rows
-from worldprobe.report.spatial.source import Source, compared, facet
+from worldprobe.report.spatial.view import SpatialView, compared, facet
 from worldprobe.report.styles import POINTS, SHARE
 
 _OPERATIONS = {"add": "Add a direction", "swap": "Swap in another scene"}
@@ -33,7 +33,7 @@ def _methods(rows: Rows) -> dict[str, Rows]:
     }
 
 
-def _tests(source: Source) -> View:
+def _tests(source: SpatialView) -> View:
     rows = source.measured("edit", split="test")
     plain, samples = rows.where(condition="unedited"), source.exhibit("edits")
     methods = {f"{name} ({_setting(own.records[0])})": own + plain for name, own in _methods(rows).items()}
@@ -52,7 +52,7 @@ def _tests(source: Source) -> View:
     return View(dots(facets, 2), tables, note)
 
 
-def edits_section(source: Source) -> Section:
+def edits_section(source: SpatialView) -> Section:
     search = [
         facet(name, SHARE, {_setting(one).capitalize(): Rows([one]) for one in sorted(own, key=_order)})
         for name, own in _methods(source.measured("edit", split="validation")).items()
@@ -95,7 +95,7 @@ def _erased(rows: Rows, layer: int) -> View:
     return View(dots([accuracy]), [table("Answers after erasure", [accuracy, lost, beyond])])
 
 
-def erasure_section(source: Source) -> Section:
+def erasure_section(source: SpatialView) -> Section:
     panel = Panel(
         "erasure",
         "Answers after erasure",

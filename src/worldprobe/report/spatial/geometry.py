@@ -8,7 +8,7 @@ from worldprobe.report.charts import dots, figure
 from worldprobe.report.facets import Facet, table
 from worldprobe.report.rows import Rows
 from worldprobe.report.spatial.published import LLAMA_3B, PAIRS, PCA_DIMENSIONS, alignments
-from worldprobe.report.spatial.source import CONDITIONS, Source, compared, facet, items, per_condition, spaced
+from worldprobe.report.spatial.view import CONDITIONS, SpatialView, compared, facet, items, per_condition, spaced
 from worldprobe.report.styles import ANGLE, COSINE, NUMBER, SHARE
 
 _DIRECTIONS = {
@@ -26,7 +26,7 @@ _SCORES = {
 }
 
 
-def _pair_facets(source: Source, rows: Rows, share: float, metric: str, guide: float) -> list[Facet]:
+def _pair_facets(source: SpatialView, rows: Rows, share: float, metric: str, guide: float) -> list[Facet]:
     facets = []
     for dimensions in [None, *sorted(rows.distinct("dimensions"))]:
         title = f"{dimensions}-D PCA" if dimensions else "Full space"
@@ -41,7 +41,7 @@ def _pair_facets(source: Source, rows: Rows, share: float, metric: str, guide: f
     return facets
 
 
-def _pairs(source: Source, experiment: str, ideal: float, drawn: list[str] | None = None) -> list[View]:
+def _pairs(source: SpatialView, experiment: str, ideal: float, drawn: list[str] | None = None) -> list[View]:
     """`drawn` limits the figure to some lines. The tables have them all."""
 
     def view(rows: Rows, layer: int) -> View:
@@ -75,7 +75,7 @@ def _weights_and_means(rows: Rows, layer: int) -> View:
     return compared("Weights and means", facets, note, columns=2)
 
 
-def _in_the_plane(source: Source, rows: Rows, layer: int) -> View:
+def _in_the_plane(source: SpatialView, rows: Rows, layer: int) -> View:
     plots = [
         planes.plane(CONDITIONS[name].name, list(map(planes.spoke, source.sides, record["points"])), 1.15)
         for name, record in per_condition(rows)
@@ -83,7 +83,7 @@ def _in_the_plane(source: Source, rows: Rows, layer: int) -> View:
     return View(figure(plots, source.sides[:4], 140, 5))
 
 
-def _boundaries(source: Source, rows: Rows, layer: int) -> View:
+def _boundaries(source: SpatialView, rows: Rows, layer: int) -> View:
     plots = []
     for name, record in per_condition(rows):
         vectors, points = record["vectors"], record["points"]
@@ -100,7 +100,7 @@ def _boundaries(source: Source, rows: Rows, layer: int) -> View:
     return View(figure(plots, source.sides[:4], 140, 5), tables, source.if_papers(note) or "")
 
 
-def geometry_section(source: Source) -> Section:
+def geometry_section(source: SpatialView) -> Section:
     flat, names = source.exhibit("vectors", dimensions=2), source.relations
     published_pairs = [*(spaced(f"{one}/{other}") for one, other in zip(names, names[2:4], strict=False)), _MEAN_SIZE]
     panels = [

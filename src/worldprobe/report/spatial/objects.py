@@ -9,13 +9,13 @@ from worldprobe.report.charts import dots, figure
 from worldprobe.report.facets import table
 from worldprobe.report.rows import Mark, Rows
 from worldprobe.report.spatial.published import LLAMA_3B, OBJECT_ABOVE_COSINE, OBJECT_PURITY, OBJECTS_LAYER
-from worldprobe.report.spatial.source import CONDITIONS, Source, facet, items, per_condition
+from worldprobe.report.spatial.view import CONDITIONS, SpatialView, facet, items, per_condition
 from worldprobe.report.styles import COSINE, SHARE
 
 _MENTIONS = {"first": "First object", "second": "Second object", "first mention": "Before the relation (null)"}
 
 
-def _clouds(source: Source, rows: Rows, layer: int) -> View:
+def _clouds(source: SpatialView, rows: Rows, layer: int) -> View:
     plots = []
     for name, record in per_condition(rows):
         traces = []
@@ -27,7 +27,7 @@ def _clouds(source: Source, rows: Rows, layer: int) -> View:
     return View(figure(plots, source.sides[:4], 140, 5))
 
 
-def _scores(source: Source, dimensions: int, rows: Rows, layer: int) -> View:
+def _scores(source: SpatialView, dimensions: int, rows: Rows, layer: int) -> View:
     cosines, above = rows.where(metric="cosine"), f"{_MENTIONS['first']}, {source.relations[0]}"
     series = LLAMA_3B.series(OBJECTS_LAYER)
     numbers = {above: Mark(OBJECT_ABOVE_COSINE)}, {_MENTIONS["first"]: Mark(OBJECT_PURITY)}
@@ -53,7 +53,7 @@ def _scores(source: Source, dimensions: int, rows: Rows, layer: int) -> View:
     )
 
 
-def objects_section(source: Source) -> Section:
+def objects_section(source: SpatialView) -> Section:
     flat, rows = source.exhibit("objects", dimensions=2), source.measured("objects")
     panels = [
         Panel(
@@ -85,7 +85,7 @@ def objects_section(source: Source) -> Section:
     return Section(["objects"], "Where the objects are", opening, panels)
 
 
-def _space(source: Source, condition: str, rows: Rows, layer: int) -> View:
+def _space(source: SpatialView, condition: str, rows: Rows, layer: int) -> View:
     """The figure that `space.js` draws. Each dot is [x, y, z, side, hollow, name]."""
     tips = rows.where(experiment="inverse").one()
     points: list[list[Any]] = []
@@ -98,7 +98,7 @@ def _space(source: Source, condition: str, rows: Rows, layer: int) -> View:
     return View({"kind": "space", "sides": sides, "arrows": tips["points"] if tips else [], "dots": points})
 
 
-def space_section(source: Source) -> Section:
+def space_section(source: SpatialView) -> Section:
     rows = source.exhibit("vectors", variant="paper", source="softmax") + source.exhibit("objects")
     panel = Panel(
         "space",

@@ -7,7 +7,7 @@ from worldprobe.report.blocks import Panel, Section, View
 from worldprobe.report.charts import dots, figure
 from worldprobe.report.facets import table
 from worldprobe.report.rows import Rows
-from worldprobe.report.spatial.source import CONDITIONS, SIDE_STYLES, Source, compared, facet, per_condition
+from worldprobe.report.spatial.view import CONDITIONS, SIDE_STYLES, SpatialView, compared, facet, per_condition
 from worldprobe.report.styles import FAINT, INK, NUMBER, SHARE, Scale, Series
 
 _HOPS = {"1": "1 hop", "2": "2 hops", "3": "3 hops", "4+": "4 or more", "2+": "2 or more (the claim)"}
@@ -60,7 +60,7 @@ def _drawn(rows: Rows, layer: int) -> View:
     return View(figure(plots, key, 140), note=f"“{scene['text']}”")
 
 
-def scenes_section(source: Source) -> Section:
+def scenes_section(source: SpatialView) -> Section:
     rows, drawn = source.measured("scenes"), source.exhibit("scenes")
     panels = [
         Panel(

@@ -5,7 +5,7 @@ from worldprobe.report.charts import curves, dots
 from worldprobe.report.facets import table, word_table
 from worldprobe.report.rows import Record, Rows
 from worldprobe.report.spatial.published import LLAMA_3B, STEERING
-from worldprobe.report.spatial.source import Source, compared, facet, items
+from worldprobe.report.spatial.view import SpatialView, compared, facet, items
 from worldprobe.report.styles import NUMBER, SHARE
 
 _SOURCES = {
@@ -28,7 +28,7 @@ def _setting(record: Record) -> str:
     return f"{_place(record)}, strength {record['strength']:g}"
 
 
-def _protocol(source: Source, experiment: str, variant: str) -> list[View]:
+def _protocol(source: SpatialView, experiment: str, variant: str) -> list[View]:
     rows = source.measured(experiment, variant=variant)
     method = rows.where(condition="model", metric="damage").one()
     if not method:
@@ -95,7 +95,7 @@ def _search(rows: Rows) -> list[View]:
     return views
 
 
-def _section(source: Source, experiment: str, title: str, opening: str) -> Section:
+def _section(source: SpatialView, experiment: str, title: str, opening: str) -> Section:
     rows = source.measured(experiment)
     panels = [
         Panel(
@@ -129,7 +129,7 @@ def _section(source: Source, experiment: str, title: str, opening: str) -> Secti
     return Section([experiment], title, opening, panels)
 
 
-def steering_sections(source: Source) -> list[Section]:
+def steering_sections(source: SpatialView) -> list[Section]:
     opening = (
         "A relation's direction is added to the model's state while it answers. The target is never the relation "
         "that was stated, and a case succeeds when the answer names the target. The layer is chosen on validation "

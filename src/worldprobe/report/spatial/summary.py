@@ -3,7 +3,7 @@
 from worldprobe.report.prose import by_verdict, findings, tally
 from worldprobe.report.rows import Rows
 from worldprobe.report.spatial.published import LLAMA_3B, STEERING
-from worldprobe.runs.folder import Run
+from worldprobe.store.folder import Run
 
 _CLAUSES = {
     "decodable": "the stated relation can be read from the model's states",

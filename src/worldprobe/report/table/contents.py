@@ -1,11 +1,15 @@
 """The table study's page: its sections in order, its key, and how the run was made."""
 
+from typing import Any
+
+from worldprobe.errors import InputError
+from worldprobe.keys import digest
 from worldprobe.report.blocks import Contents
-from worldprobe.report.provenance import language_model_facts, versions
+from worldprobe.report.provenance import language_model_facts
+from worldprobe.report.table.neurons import neurons_section
 from worldprobe.report.table.predictions import predictions_section
-from worldprobe.report.table.scores import neurons_section, scores_section
-from worldprobe.report.table.source import PROBES, Source
-from worldprobe.runs.folder import Run
+from worldprobe.report.view import RunView
+from worldprobe.store.folder import Run, read_predictions
 
 _TOKENS = {"last": "the name's last token", "mean": "the mean over the name's tokens"}
 
@@ -26,16 +30,31 @@ def _method(run: Run) -> dict[str, str]:
         "Rows": ", ".join(f"{side}: {count:,}" for side, count in table["rows"].items()),
         "Split": table["split"],
         "Preset": settings["preset"],
-        "Seed": str(settings["seed"]),
         "Intervals": f"95%, by leaving out test rows, with those of one {settings['group'] or 'text'} together",
-        "Versions": versions(run),
+        "Method": "That of Gurnee and Tegmark, “Language Models Represent Space and Time”",
     }
 
 
 def table_contents(run: Run) -> Contents:
-    source = Source(run)
-    key = [series for (name, probe), series in PROBES.items() if source.decoded.where(condition=name, probe=probe)]
-    sections = [scores_section(source), predictions_section(source), neurons_section(source)]
-    question = f"Does it hold a linear model of {' and '.join(target['name'] for target in source.targets)}?"
-    subject = f"{run.record['model']['name']}, on {run.record['table']['name']}"
-    return Contents(question, subject, [], key, sections, _method(run))
+    view, subject = RunView(run), f"{run.record['model']['name']}, on {run.record['table']['name']}"
+    return Contents(subject, [], [predictions_section(view), neurons_section(view)], _method(run))
+
+
+def terms(run: Run) -> dict[str, Any]:
+    table, settings = run.record["table"], run.record["settings"]
+    return {
+        "list of targets": ", ".join(target["name"] for target in table["targets"]),
+        "key of prompts and values": table["content"][:6],
+        "split": table["split"],
+        "sample": settings["rows"] or "all rows",
+        "reading": settings["at"] or "given activations",
+    }
+
+
+def test_rows(run: Run) -> str | None:
+    """A key of their true values, however the rows were chosen, and whatever read them."""
+    try:
+        truth = read_predictions(run).query("split == 'test'").filter(regex="^true_")
+    except InputError:
+        return None
+    return digest(run.record["settings"]["hold_out"] is None, truth.to_json(orient="records"))

@@ -10,7 +10,7 @@ from worldprobe.report.charts import Plot, figure
 from worldprobe.report.facets import word_table
 from worldprobe.report.rows import Record
 from worldprobe.report.styles import BLUE, FAINT, INK, RED, SLATE, Series
-from worldprobe.report.table.source import Source, site_name
+from worldprobe.report.view import RunView, site_name
 
 _ROW = Series("A test row", BLUE, "circle")
 _TRUE, _PREDICTED = Series("True", INK, "circle"), Series("Predicted", RED, "x")
@@ -88,7 +88,7 @@ def _confusion(record: Record) -> Figure | None:
     return pictures.coloured([plot], 0, 1, 300, 1)
 
 
-def _predicted(source: Source, target: dict[str, Any]) -> View:
+def _predicted(source: RunView, target: dict[str, Any]) -> View:
     name = target["name"]
     if confusion := source.exhibit("confusion", target=name).one():
         note = f"The commonest classes among the test rows, at {site_name(confusion['site'])}."
@@ -106,7 +106,7 @@ def _cell(values: Sequence[Any]) -> str:
     return ", ".join(value if isinstance(value, str) else f"{value:,.6g}" for value in values)
 
 
-def _misses(source: Source, target: dict[str, Any]) -> View:
+def _misses(source: RunView, target: dict[str, Any]) -> View:
     (misses,) = source.exhibit("misses", target=target["name"])
     names, shown = list(map(_short, misses["names"])), None
     columns = [names, *(map(_cell, zip(*misses[side], strict=True)) for side in ("true_cells", "predicted_cells"))]
@@ -126,19 +126,19 @@ def _misses(source: Source, target: dict[str, Any]) -> View:
     return View(shown, [word_table("The rows", headings, list(zip(*columns, strict=True)))], choice=target["name"])
 
 
-def predictions_section(source: Source) -> Section:
+def predictions_section(source: RunView) -> Section:
     panels = [
         Panel(
             "predicted",
             "Predicted beside true",
             "A probe that knows little puts every row near the mean, or in the commonest class.",
-            [_predicted(source, target) for target in source.targets],
+            [_predicted(source, target) for target in source.record["table"]["targets"]],
         ),
         Panel(
             "misses",
             "The worst misses",
             "Look here for names that mean two things, and for slips in the table. Wrong classes are drawn at random.",
-            [_misses(source, target) for target in source.targets],
+            [_misses(source, target) for target in source.record["table"]["targets"]],
         ),
     ]
     opening = "These are the ridge probe's predictions at its best layer. predictions.csv has them for every row."

@@ -3,8 +3,8 @@
 from typing import Any
 
 from worldprobe.report.prose import by_verdict, tally
-from worldprobe.report.table.source import Source
-from worldprobe.runs.folder import Run
+from worldprobe.report.view import RunView
+from worldprobe.store.folder import Run
 
 
 def _answer(name: str, verdicts: dict[str, Any]) -> str:
@@ -22,8 +22,9 @@ def _answer(name: str, verdicts: dict[str, Any]) -> str:
     return f"A linear probe reads {name}{against[learned]}." + " An MLP reads it better." * (linear == "not supported")
 
 
-def _error(source: Source, target: dict[str, Any]) -> str:
-    rows = source.at_chosen_sites(target["name"]).where(item=target["name"], condition="model", probe="ridge")
+def _error(source: RunView, target: dict[str, Any]) -> str:
+    (scan,) = (scan for scan in source.scans() if scan.item == target["name"])
+    rows = scan.at_chosen_sites.where(item=target["name"], condition="model", probe="ridge")
     if median := rows.where(metric="median_km").mark():
         return f"Half of the test places are put within {median.value:,.0f} km."
     if mean := rows.where(metric="mae").mark():
@@ -33,13 +34,13 @@ def _error(source: Source, target: dict[str, Any]) -> str:
 
 
 def table_summary(run: Run) -> list[str]:
-    source, verdicts, table = Source(run), run.record["verdicts"], run.record["table"]
-    answers = [_answer(target["name"], verdicts) for target in source.targets]
+    source, verdicts, table = RunView(run), run.record["verdicts"], run.record["table"]
+    answers = [_answer(target["name"], verdicts) for target in table["targets"]]
     counts = table["rows"]
     split = (
         f"Split {table['split']}: {counts['train']:,} training, {counts['validation']:,} validation and "
         f"{counts['test']:,} test rows."
     )
-    errors = [_error(source, target) for target in source.targets]
+    errors = [_error(source, target) for target in table["targets"]]
     paragraphs = [[*answers, tally(by_verdict(verdicts))], [split, *errors], table["notes"], [table["credit"]]]
     return [text for sentences in paragraphs if (text := " ".join(filter(None, sentences)))]

@@ -1,95 +1,85 @@
 """The evidence for five claims, about position and about time. Each of the last four presumes the first."""
 
-from collections.abc import Iterable
-from operator import attrgetter
+import worldprobe as wp
+from worldprobe.studies.agent.conditions import AgentContext, baseline_scans, null_scan
 
-from worldprobe.analysis.jackknife import Estimate
-from worldprobe.studies.agent.erasure import Loss
-from worldprobe.studies.agent.history import best_site
-from worldprobe.studies.agent.splits import Reading
-from worldprobe.studies.agent.steering import Nightfall
-from worldprobe.studies.agent.study import Study
-from worldprobe.studies.verdicts import FEWEST_OBJECTS, LEAD, MLP_MAY_ADD, READABLE, Comparison, Evidence
-
+# In R²: above a floor, the most that an MLP may add, and ahead of a rival.
+_READABLE, _MLP_MAY_ADD, _LEAD = 0.05, 0.05, 0.02
 _DARKENING, _EXTRA_ERROR = 0.1, 0.01
 
 
-def _chosen(readings: Iterable[Reading]) -> Estimate:
-    return min(readings, key=attrgetter("validation_error")).r2()
-
-
-def _readable(study: Study, target: str, site: str) -> list[Comparison]:
-    readings = study.ridge(study.model, site)
-    score = readings[target].r2()
-    floors: dict[str, Estimate | float] = {"a constant": 0, "shuffled episodes": readings[f"shuffled {target}"].r2()}
+def _readable(context: AgentContext, target: str, site: int | str) -> list[wp.Contrast]:
+    floors: dict[str, wp.Estimate | float] = {"a constant": 0}
+    floors["shuffled episodes"] = null_scan(context.model, target).score(site)
     if target == "position":
-        floors["the step number alone"] = study.baselines["step"][target].r2()
-    return [Comparison(f"{name}, in R²", score - floor, READABLE) for name, floor in floors.items()]
+        floors["the step number alone"] = baseline_scans(context)["step"][target].score()
+    score = context.model.scan(target).score(site)
+    return [wp.Contrast(f"{name}, in R²", score, floor, _READABLE) for name, floor in floors.items()]
 
 
-def _presuming(study: Study, target: str, site: str, comparisons: list[Comparison], finding: str) -> Evidence:
-    readable = _readable(study, target, site)
-    if readable[0].effect.objects >= FEWEST_OBJECTS and any(one.verdict != "supported" for one in readable):
+def _presuming(
+    context: AgentContext, target: str, site: int | str, contrasts: list[wp.Contrast], finding: str
+) -> wp.Evidence:
+    readable = _readable(context, target, site)
+    is_judged = readable[0].effect.clusters >= wp.Contrast.fewest_clusters
+    if is_judged and any(one.verdict != "supported" for one in readable):
         finding += f", and {target} is not shown to be readable there"
-    return Evidence(comparisons + readable, finding, site)
+    return wp.Evidence(contrasts + readable, finding, site)
 
 
-def _best(study: Study, target: str) -> tuple[str, Estimate]:
-    site = best_site(study, study.model, target)
-    return site, study.ridge(study.model, site)[target].r2()
+def decodable(context: AgentContext, target: str) -> wp.Evidence:
+    scan = context.model.scan(target)
+    score, null = scan.score().value, null_scan(context.model, target).score(scan.site).value
+    finding = f"Ridge reads {target} from {scan.site} with R² {score:z.2f}, against {null:z.2f} when shuffled"
+    return wp.Evidence(_readable(context, target, scan.site), finding, scan.site)
 
 
-def decodable(study: Study, target: str) -> Evidence:
-    site, score = _best(study, target)
-    null = study.ridge(study.model, site)[f"shuffled {target}"].r2()
-    finding = f"Ridge reads {target} from {site} with R² {score.value:z.2f}, against {null.value:z.2f} when shuffled"
-    return Evidence(_readable(study, target, site), finding, site)
+def linear(context: AgentContext, target: str) -> wp.Evidence:
+    scan, mlp = context.model.scan(target), context.model.scan(target, probe="mlp").score()
+    finding = f"Ridge reaches R² {scan.score().value:z.2f} and the MLP {mlp.value:z.2f}, each at its best site"
+    return _presuming(context, target, scan.site, [wp.Contrast("the MLP", scan.score(), mlp, -_MLP_MAY_ADD)], finding)
 
 
-def linear(study: Study, target: str) -> Evidence:
-    site, score = _best(study, target)
-    mlp = _chosen(study.mlp(study.model, one, target) for one in study.model.sites)
-    finding = f"Ridge reaches R² {score.value:z.2f} and the MLP {mlp.value:z.2f}, each at its best site"
-    return _presuming(study, target, site, [Comparison("the MLP", score - mlp, -MLP_MAY_ADD)], finding)
-
-
-def _ahead_of(study: Study, target: str, rivals: dict[str, Estimate]) -> Evidence:
-    site, score = _best(study, target)
+def _ahead_of(context: AgentContext, target: str, rivals: dict[str, wp.Estimate]) -> wp.Evidence:
+    scan = context.model.scan(target)
     others = " and ".join(f"{rival.value:z.2f} for {name}" for name, rival in rivals.items())
-    comparisons = [Comparison(name, score - rival, LEAD) for name, rival in rivals.items()]
-    return _presuming(study, target, site, comparisons, f"R² is {score.value:z.2f} at {site}, against {others}")
+    contrasts = [wp.Contrast(name, scan.score(), rival, _LEAD) for name, rival in rivals.items()]
+    finding = f"R² is {scan.score().value:z.2f} at {scan.site}, against {others}"
+    return _presuming(context, target, scan.site, contrasts, finding)
 
 
-def learned(study: Study, target: str) -> Evidence:
-    untrained = study.untrained
-    rivals = {"the untrained agent": _chosen(study.ridge(untrained, site)[target] for site in untrained.sites)}
+def learned(context: AgentContext, target: str) -> wp.Evidence:
+    rivals = {"the untrained agent": context.controls["untrained"].scan(target).score()}
     if target == "position":
-        rivals["the sum of the actions"] = study.baselines["actions"][target].r2()
-    return _ahead_of(study, target, rivals)
+        rivals["the sum of the actions"] = baseline_scans(context)["actions"][target].score()
+    return _ahead_of(context, target, rivals)
 
 
-def beyond_screen(study: Study, target: str) -> Evidence:
-    screens = {"the pixels": (study.pixels, "pixels"), "the agent's encoder": (study.model, "encoder")}
-    rivals = {name: _chosen([study.ridge(*one)[target], study.mlp(*one, target)]) for name, one in screens.items()}
-    return _ahead_of(study, target, rivals)
+def beyond_screen(context: AgentContext, target: str) -> wp.Evidence:
+    def better_probe(condition: wp.Condition, site: str) -> wp.Estimate:
+        scans = [condition.scan(target, probe=probe) for probe in ("ridge", "mlp")]
+        return max(scans, key=lambda scan: scan.merit(site)).score(site)
+
+    pixels, encoder = better_probe(context.controls["pixels"], "pixels"), better_probe(context.model, "encoder")
+    return _ahead_of(context, target, {"the pixels": pixels, "the agent's encoder": encoder})
 
 
-def time_causal(study: Study, found: Nightfall) -> Evidence:
-    control = f"the darkest of {study.draws} random pushes"
-    push = "One push on deter" if found.variant == "once" else "A push on deter at every step"
+def time_causal(context: AgentContext) -> wp.Evidence:
+    found, control = context.outcome, f"the darkest of {context.shared} random pushes"
+    steering = "One push on deter" if found.variant == "once" else "A push on deter at every step"
     finding = (
-        f"{push} darkens the dream by {found.darkening.value:z.0%} of a real nightfall, against "
+        f"{steering} darkens the dream by {found.darkening.value:z.0%} of a real nightfall, against "
         f"{found.darkest_random.value:z.0%} for {control}"
     )
-    comparison = Comparison(control, found.darkening - found.darkest_random, _DARKENING)
-    return _presuming(study, "time", "deter", [comparison], finding)
+    contrast = wp.Contrast(control, found.darkening, found.darkest_random, _DARKENING)
+    return _presuming(context, "time", "deter", [contrast], finding)
 
 
-def position_causal(study: Study, loss: Loss) -> Evidence:
-    control = f"the worst of {study.draws} other erasures"
+def position_causal(context: AgentContext) -> wp.Evidence:
+    loss, control = context.outcome, f"the worst of {context.shared} other erasures"
     finding = (
         f"Erasing position from deter changes the prediction error by {loss.erased.value:+z.1%}, against "
         f"{loss.strongest_control.value:+z.1%} for {control}"
     )
-    comparison = Comparison(control, loss.erased - loss.strongest_control, _EXTRA_ERROR)
-    return _presuming(study, "position", "deter", [comparison], finding)
+    contrast = wp.Contrast(control, loss.erased, loss.strongest_control, _EXTRA_ERROR)
+    return _presuming(context, "position", "deter", [contrast], finding)

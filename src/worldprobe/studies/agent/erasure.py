@@ -5,13 +5,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from worldprobe.analysis.erasure import Eraser, Whitening
-from worldprobe.analysis.jackknife import Estimate
-from worldprobe.analysis.streaming import collect, only
-from worldprobe.dreamer.distributions import stream_seed
-from worldprobe.studies.agent.dreams import Dreams
-from worldprobe.studies.agent.study import Condition, Study
-from worldprobe.studies.notes import Notes
+import worldprobe as wp
+from worldprobe.analysis import Eraser, Whitening, collect, derive_seed, only
+from worldprobe.studies.agent.conditions import AgentContext, blocks_of, null_rows, sample_rows, truth
+from worldprobe.studies.agent.rollouts import Rollouts
 
 HORIZON = 5
 _CONCEPTS = {"position": ("position",), "time": ("time", "time_of_day")}
@@ -20,47 +17,49 @@ _FITTED_NUMBERS = 2**26
 
 
 @dataclass(frozen=True)
-class Loss:
+class ErasureLoss:
     """The rise in prediction error, as a share of the unedited error."""
 
-    erased: Estimate
-    strongest_control: Estimate
+    erased: wp.Estimate
+    strongest_control: wp.Estimate
 
 
-def run(study: Study, notes: Notes) -> Loss:
+def run(context: AgentContext, log: wp.MeasurementLog) -> ErasureLoss:
     """Returns the newest checkpoint's loss from erasing position."""
-    notes = notes.under(variant="history", site="deter", split="episodes")
-    return [_erase(study, model, model.label(notes)) for model in study.models][-1]["position"]
+    log = log.under(variant="history", site="deter", split="episodes")
+    return [_erase(context, model, log.under(**model.labels)) for model in context.models][-1]["position"]
 
 
-def _erase(study: Study, model: Condition, notes: Notes) -> dict[str, Loss]:
-    dreams = Dreams.of(study, model, study.split.test, HORIZON, _STARTS)
-    fitted = study.sample(study.split.train, _FITTED_NUMBERS // dreams.start.deter.shape[1], "erasure")
-    whitening = Whitening.of(collect(only(model.states("deter"), fitted)))
-    truth, mean = study.images(dreams.rows + HORIZON) / 255, dreams.jackknife.mean
-    policy = dreams.imagination.policy(dreams.start).log_softmax(1)
+def _erase(context: AgentContext, model: wp.Condition, log: wp.MeasurementLog) -> dict[str, ErasureLoss]:
+    dataset = model.dataset()
+    rollouts = Rollouts(model, dataset.test, HORIZON, _STARTS)
+    fitted = sample_rows(dataset.train, _FITTED_NUMBERS // rollouts.start["deter"].shape[1], context.seed, "erasure")
+    whitening = Whitening.of(collect(only(blocks_of(model, "deter"), fitted)))
+    real, mean = dataset.inputs.images(rollouts.rows + HORIZON) / 255, rollouts.jackknife.mean
+    policy = rollouts.log_policy()
 
     def outcome(eraser: Eraser | None) -> Tensor:
         """(2, N): the squared error of a pixel, and the divergence from the unedited policy."""
-        changed = dreams.imagination.policy(dreams.edited(eraser)).log_softmax(1) if eraser else policy
-        error = (dreams.frames([HORIZON], eraser)[0] - truth).square().flatten(1).mean(1)
+        changed = rollouts.log_policy(eraser)
+        error = (rollouts.frames([HORIZON], eraser)[0] - real).square().flatten(1).mean(1)
         return torch.stack([error, (policy.exp() * (policy - changed)).sum(1)])
 
     unedited, losses = mean(outcome(None)[0]), {}
-    notes.add("mse", unedited, condition="unedited")
+    log.add("mse", unedited, condition="unedited")
 
-    def extra(errors: Tensor) -> Estimate:
-        return dreams.jackknife.estimate(mean(errors).replicates / unedited.replicates - 1)
+    def extra(errors: Tensor) -> wp.Estimate:
+        return rollouts.jackknife.estimate(mean(errors).replicates / unedited.replicates - 1)
 
     for item, names in _CONCEPTS.items():
-        concept = torch.cat([study.targets[name] for name in names], 1)
+        concept = torch.cat([truth(context, name) for name in names], 1)
         eraser = whitening.concept_eraser(concept[fitted])
-        notes.keep(item, eraser.write)
-        draws = range(study.draws // 2)
-        seeds = [stream_seed(study.seed, "subspace", draw) for draw in draws]
+        log.save(item, eraser.write)
+        draws = range(context.shared // 2)
+        seeds = [derive_seed(context.seed, "subspace", draw) for draw in draws]
         random = [outcome(whitening.random_eraser(eraser.rank, seed)) for seed in seeds]
         # Slow labels line up by chance with the states' largest directions, which a random subspace mostly misses.
-        shuffled = [outcome(whitening.concept_eraser(concept[study.null_rows(draw)][fitted])) for draw in draws]
+        nulls = (concept[null_rows(dataset, context.seed, draw)] for draw in draws)
+        shuffled = [outcome(whitening.concept_eraser(null[fitted])) for null in nulls]
         outcomes = {
             "model": outcome(eraser),
             "random": torch.stack(random).mean(0),
@@ -68,9 +67,12 @@ def _erase(study: Study, model: Condition, notes: Notes) -> dict[str, Loss]:
             "strongest": max(random + shuffled, key=lambda one: float(one[0].mean())),
         }
         for condition, (errors, divergences) in outcomes.items():
-            here = notes.under(condition=condition, dimensions=eraser.rank)
+            here = log.under(condition=condition, dimensions=eraser.rank)
             here.add("mse", mean(errors), item)
             here.add("extra_error", extra(errors), item)
             here.add("divergence", mean(divergences), item)
-        losses[item] = Loss(extra(outcomes["model"][0]), extra(outcomes["strongest"][0]))
+        labels = log.labels | {"item": item, "metric": "extra_error"}
+        losses[item] = ErasureLoss(
+            *(extra(outcomes[name][0]).labelled(**labels | {"condition": name}) for name in ("model", "strongest"))
+        )
     return losses

@@ -1,92 +1,92 @@
 """The sound protocol: whole episodes with the state carried, split by episode. And what each of those changes does."""
 
-from collections.abc import Mapping
+from itertools import product
 
 import torch
 
-from worldprobe.analysis.geometry import cosine, degrees
+import worldprobe as wp
+from worldprobe.studies.agent.conditions import (
+    MAIN,
+    RIDGE,
+    AgentContext,
+    baseline_scans,
+    by_rows,
+    episode_numbers,
+    null_scan,
+    truth,
+)
 from worldprobe.studies.agent.pictures import png
-from worldprobe.studies.agent.splits import Reading, Split
-from worldprobe.studies.agent.study import MAIN, Condition, Study, View, read_by_ridge
-from worldprobe.studies.agent.targets import LAGS, STEPS, displacement_name
-from worldprobe.studies.notes import Notes
+from worldprobe.studies.agent.targets import LAGS, displacement_name
 
 _DRAWN_PATHS = 4
-_VIEWS: dict[View, str] = {"lone": "lone_frames", "history": "with_history"}
+_VIEWS = {"lone": "lone_frames", "history": "with_history"}
 
 
-def best_site(study: Study, condition: Condition, target: str) -> str:
-    return min(condition.sites, key=lambda site: study.ridge(condition, site)[target].validation_error)
-
-
-def run(study: Study, notes: Notes) -> None:
-    notes = notes.under(experiment="decode", variant="history", split="episodes")
-    for condition, site, here in study.each_site(notes, study.conditions):
-        readings = study.ridge(condition, site)
-        _note_all(readings, here.under(probe="ridge"))
+def run(context: AgentContext, log: wp.MeasurementLog) -> None:
+    log = log.under(experiment="decode", variant="history", split="episodes")
+    for condition in context.conditions:
+        _log_all({target: condition.scan(target) for target in condition.dataset().truth}, log)
         for target in MAIN:
-            if condition in study.models:
-                readings[f"shuffled {target}"].note(here.under(condition="shuffled", probe="ridge"), target)
-            if condition is not study.untrained:
-                study.mlp(condition, site, target).note(here.under(probe="mlp"), target)
-        for target in (*MAIN, "time_of_day", "facing"):
-            here.keep(target, readings[target].direction())
-    for name, readings in study.baselines.items():
-        _note_all(readings, notes.under(condition=name, site=name, probe="ridge"))
-    _coverage(study, notes.under(experiment="coverage", condition="recording", site="all", split=None))
-    _paths(study, notes)
+            if condition in context.models:
+                log.add_scan(null_scan(condition, target))
+            if condition.name != "untrained":
+                log.add_scan(condition.scan(target, probe="mlp"))
+        for target, site in product((*MAIN, "time_of_day", "facing"), condition.subject.sites):
+            log.under(**condition.labels, site=site).save(target, condition.scan(target).probe(site).weights.T)
+    for scans in baseline_scans(context).values():
+        _log_all(scans, log)
+    _coverage(context, log.under(experiment="coverage", condition="recording", site="all", split=None))
+    _paths(context, log)
 
 
-def _note_all(readings: Mapping[str, Reading], notes: Notes) -> None:
-    for target in MAIN:
-        if target in readings:
-            readings[target].note(notes, target)
-    for lag in LAGS:
-        if reading := readings.get(displacement_name(lag)):
-            notes.add("r2", reading.r2(), "displacement", steps=lag)
-    if facing := readings.get("facing"):
-        right = (STEPS[(facing.output @ STEPS.T).argmax(1)] == facing.truth).all(1)
-        notes.add("r2", facing.r2(), "facing")
-        notes.add("accuracy", facing.jackknife.rate(right), "facing")
-    if hour := readings.get("time_of_day"):
-        notes.add("r2", hour.r2(), "time_of_day")
-        notes.add("angle", hour.jackknife.mean(degrees(cosine(hour.output, hour.truth))), "time_of_day")
+def _log_all(scans: dict[str, wp.Scan], log: wp.MeasurementLog) -> None:
+    lags = {displacement_name(lag): lag for lag in LAGS}
+    for target, scan in scans.items():
+        if target in MAIN:
+            log.add_scan(scan)
+        for site in scan.sites:
+            here = log.under(**scan.labels, site=site)
+            if target in lags:
+                here.add("r2", scan.score(site), "displacement", steps=lags[target])
+            elif target in ("facing", "time_of_day"):
+                for (_, metric), estimate in scan.scores(site).items():
+                    here.add(metric, estimate, target)
 
 
-def _coverage(study: Study, notes: Notes) -> None:
-    rows, (height, width, _) = study.rows, study.terrain(0).shape
+def _coverage(context: AgentContext, log: wp.MeasurementLog) -> None:
+    dataset = context.model.dataset()
+    rows, (height, width, _) = dataset.rows, dataset.inputs.terrain(0).shape
     visited = rows.drop_duplicates(["episode", "x", "y"])
     visits = torch.tensor((visited["y"] * width + visited["x"]).to_numpy()).bincount(minlength=height * width)
-    notes.exhibit("coverage", episodes=visits.view(height, width).tolist())
-    notes.add_value("share_visited", float((visits > 0).float().mean()), len(rows), "position")
+    log.plot_data("coverage", episodes=visits.view(height, width).tolist())
+    log.add_value("share_visited", float((visits > 0).float().mean()), len(rows), "position")
     for name, item in (("x", "x"), ("y", "y"), ("episode_step", "time")):
-        notes.add_value("deviation", rows[name].std(), len(rows), item)
+        log.add_value("deviation", rows[name].std(), len(rows), item)
 
 
-def _paths(study: Study, notes: Notes) -> None:
+def _paths(context: AgentContext, log: wp.MeasurementLog) -> None:
     """The first few test episodes, whatever their scores."""
-    episodes = study.split.episodes[study.split.test]
-    for episode in episodes.unique()[:_DRAWN_PATHS].tolist():
-        own, actions = episodes == episode, study.baselines["actions"]["position"]
-        notes.exhibit("maps", episode=episode, terrain=png(study.terrain(episode)), path=actions.truth[own])
-        notes.exhibit("paths", episode=episode, condition="actions", site="actions", path=actions.output[own])
-        for condition in study.conditions:
-            site = best_site(study, condition, "position")
-            path = study.ridge(condition, site)["position"].output[own]
-            condition.label(notes, site=site).exhibit("paths", episode=episode, path=path)
+    dataset = context.model.dataset()
+    episodes = episode_numbers(dataset)
+    drawn = episodes[dataset.test].unique()[:_DRAWN_PATHS].tolist()
+    for episode in drawn:
+        path = truth(context, "position")[episodes == episode]
+        log.plot_data("maps", episode=episode, terrain=png(dataset.inputs.terrain(episode)), path=path)
+    for scan in [baseline_scans(context)["actions"]["position"], *(one.scan("position") for one in context.conditions)]:
+        here, decoded = log.under(**scan.labels, site=scan.site), scan.predict()
+        for episode in drawn:
+            here.plot_data("paths", episode=episode, path=decoded[episodes == episode])
 
 
-def run_protocols(study: Study, notes: Notes) -> None:
+def run_protocols(context: AgentContext, log: wp.MeasurementLog) -> None:
     """The same frames and probe under all four protocols."""
-    targets, splits = {name: study.targets[name] for name in MAIN}, (Split(study.rows, "rows", study.seed), study.split)
-    for condition, site, here in study.each_site(notes.under(probe="ridge"), [*study.models, study.pixels]):
-        for view, variant in _VIEWS.items():
-            for split in splits:
-                known = view == "history" and split is study.split
-                readings = (
-                    study.ridge(condition, site)
-                    if known
-                    else read_by_ridge(condition.states(site, view), targets, split)
-                )
-                for target in MAIN:
-                    here.add("r2", readings[target].r2(), target, variant=variant, split=split.by)
+    dataset = context.model.dataset()
+    targets = {name: dataset.truth[name] for name in MAIN}
+    splits = {"rows": by_rows(len(dataset), context.seed), "episodes": dataset.split}
+    for condition, view, split in product([*context.models, context.controls["pixels"]], _VIEWS, splits):
+        if (view, split) == ("history", "episodes"):
+            scans = {target: condition.scan(target) for target in MAIN}
+        else:
+            scans = condition.read(view).replace(truth=targets, split=splits[split]).scan(RIDGE)
+        for site, (target, scan) in product(condition.subject.sites, scans.items()):
+            log.add("r2", scan.score(site), target, site=site, variant=_VIEWS[view], split=split, **scan.labels)

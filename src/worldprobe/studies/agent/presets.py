@@ -10,18 +10,22 @@ FEWEST_EPISODES = 6
 
 
 @dataclass(frozen=True)
-class Preset:
+class AgentPreset:
     episodes: int
-    lone_frames: int
+    single_frames: int
     checkpoints: int
     draws: int  # of the controls that an edit must beat. With 100, a meaningless edit comes first under 1% of the time.
 
 
-PRESETS = {"smoke": Preset(6, 200, 2, 4), "quick": Preset(200, 3_000, 4, 100), "paper": Preset(600, 9_712, 12, 100)}
+PRESETS = {
+    "smoke": AgentPreset(6, 200, 2, 4),
+    "quick": AgentPreset(200, 3_000, 4, 100),
+    "paper": AgentPreset(600, 9_712, 12, 100),
+}
 
 
 @dataclass(frozen=True)
-class Settings:
+class AgentSettings:
     """The experiments are not among them: more can be added to a run later."""
 
     preset: str

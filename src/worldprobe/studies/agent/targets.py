@@ -1,10 +1,11 @@
 """What the probes read, and the baselines that need no network. `rows` are whole Crafter episodes, in order."""
 
-import math
-
 import pandas as pd
 import torch
 from torch import Tensor
+
+import worldprobe as wp
+from worldprobe.analysis import Jackknife
 
 DAY = 300
 LAGS = (1, 2, 4, 8, 16, 32, 64)
@@ -32,18 +33,29 @@ def _displacements(rows: pd.DataFrame, position: Tensor) -> dict[str, Tensor]:
     return {displacement_name(lag): position - position[earlier(rows, lag)] for lag in LAGS}
 
 
-def targets_of(rows: pd.DataFrame) -> dict[str, Tensor]:
-    """Each is (n, k). `move` marks the step just taken, and is all zero where the agent stayed."""
+class _Facing(wp.Target):
+    """A step in one of four directions, which is read rightly if it is the nearest to the probe's output."""
+
+    def scores(self, output: Tensor, test: Tensor, jackknife: Jackknife) -> dict[tuple[str | None, str], wp.Estimate]:
+        right = (STEPS[(output @ STEPS.T).argmax(1)] == self.encoded).all(1)
+        return {
+            (None, "r2"): super().scores(output, test, jackknife)[None, "r2"],
+            (None, "accuracy"): jackknife.rate(right[test]),
+        }
+
+
+def targets_of(rows: pd.DataFrame) -> dict[str, wp.Target]:
+    """`move` marks the step just taken, and is all zero where the agent stayed."""
     position, time = columns(rows, "x", "y"), columns(rows, "episode_step")
-    angle, displacements = 2 * math.pi * time / DAY, _displacements(rows, position)
-    return displacements | {
-        "position": position,
-        "time": time,
-        "time_of_day": torch.cat([angle.cos(), angle.sin()], 1),
-        "darkness": 1 - columns(rows, "daylight"),
-        "facing": columns(rows, "facing_x", "facing_y"),
-        "move": (displacements[displacement_name(1)][:, None] == STEPS).all(2).float(),
-    }
+    displacements = _displacements(rows, position)
+    return {
+        "position": wp.Target(position, columns=("x", "y")),
+        "time": wp.Target(time),
+        "time_of_day": wp.Target(time[:, 0], period=DAY),
+        "darkness": wp.Target(1 - columns(rows, "daylight")),
+        "facing": _Facing(columns(rows, "facing_x", "facing_y")),
+        "move": wp.Target((displacements[displacement_name(1)][:, None] == STEPS).all(2).float()),
+    } | {name: wp.Target(values) for name, values in displacements.items()}
 
 
 def baselines_of(rows: pd.DataFrame) -> dict[str, dict[str, Tensor]]:
@@ -63,7 +75,7 @@ def baselines_of(rows: pd.DataFrame) -> dict[str, dict[str, Tensor]]:
     }
 
 
-def borrowed_rows(rows: pd.DataFrame, groups: Tensor, generator: torch.Generator) -> Tensor:
+def circular_shift(rows: pd.DataFrame, groups: Tensor, generator: torch.Generator) -> Tensor:
     """The null: row numbers (n,) that give each episode the labels of another in its group (n,).
 
     They are read in a circle from a random step. So they change as slowly as real labels, and tell no time.

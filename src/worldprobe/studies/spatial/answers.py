@@ -1,19 +1,30 @@
-"""Putting questions to the model, with or without edits, and judging its answers by lexical match."""
+"""Putting questions to the model, with or without interventions, and judging its answers by lexical match."""
 
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
+from functools import partial
+from typing import Any, TypeVar
 
 import pandas as pd
 from torch import Tensor
 
-from worldprobe.analysis.jackknife import Jackknife
-from worldprobe.studies.spatial.study import Study, flags, over_objects
-from worldprobe.studies.spatial.subjects import Edits
-from worldprobe.worlds.questions import named_relation
+import worldprobe as wp
+from worldprobe.analysis import Jackknife
+from worldprobe.studies.spatial.conditions import SpatialContext, flags, over_objects, world_of
+from worldprobe.worlds.questions import is_answered, named_relation
 from worldprobe.worlds.relations import Relation
 
 K = TypeVar("K", bound=Hashable)
+
+_FEWEST_ANSWER_TOKENS = 5
+# The parts of a question that can be changed, by the columns of their ends. "never" runs on through the answer.
+_SPANS = {
+    "word": ["word_start", "word_end"],
+    "after": ["word_end", "question_start"],
+    "question": ["question_start", "never"],
+    "last": ["start", "end"],
+    "onward": ["start", "never"],
+}
 
 
 @dataclass(frozen=True)
@@ -28,21 +39,25 @@ class Answers:
         return flags([named == one for named, one in zip(self.named, wanted, strict=True)])
 
 
-def sweep(
-    study: Study, rows: pd.DataFrame, trials: Mapping[K, Sequence[Edits]], relations: Sequence[Relation] = ()
+def answer_tokens(subject: Any, relations: Sequence[Relation]) -> int:
+    """What the longest phrase takes to reach the end of its word, and a little more."""
+    stems = [f" {relation.phrase[: relation.word_start + len(relation.word)]}" for relation in relations]
+    return max(_FEWEST_ANSWER_TOKENS, 1 + subject.longest_phrase(stems))
+
+
+def ask(
+    context: SpatialContext,
+    rows: pd.DataFrame,
+    trials: Mapping[K, Sequence[wp.Intervention]],
+    relations: Sequence[Relation] = (),
 ) -> dict[K, Answers]:
-    """Ask `rows` under each trial's edits. They go in one call, so that trials share what comes before an edit."""
-    relations, count, jackknife = relations or study.model.world.relations, len(rows), over_objects(rows)
-    edits = [one for trial in trials.values() for one in trial]
-    texts = study.subject.answer(rows.iloc[list(range(count)) * len(trials)], edits, relations)
-    names = {text: named_relation(text, relations) for text in set(texts)}
-    parts = {key: texts[number * count : (number + 1) * count] for number, key in enumerate(trials)}
-    return {key: Answers(part, [names[text] for text in part], jackknife) for key, part in parts.items()}
-
-
-def unedited(rows: pd.DataFrame) -> list[Edits]:
-    return [()] * len(rows)
-
-
-def ask(study: Study, rows: pd.DataFrame, relations: Sequence[Relation] = ()) -> Answers:
-    return sweep(study, rows, {None: unedited(rows)}, relations)[None]
+    """Ask `rows` under each trial's interventions, whose positions are the names of parts of a question."""
+    relations, subject, ends = relations or world_of(context).relations, context.model.subject, rows.assign(never=-1)
+    questions = wp.Dataset(rows["text"], spans={name: ends[columns] for name, columns in _SPANS.items()}, rows=rows)
+    is_complete, jackknife = partial(is_answered, relations=relations), over_objects(rows)
+    answers = subject.generate(questions, list(trials.values()), answer_tokens(subject, relations), is_complete)
+    names = {text: named_relation(text, relations) for text in {text for texts in answers for text in texts}}
+    return {
+        key: Answers(texts, [names[text] for text in texts], jackknife)
+        for key, texts in zip(trials, answers, strict=True)
+    }

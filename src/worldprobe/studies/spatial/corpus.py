@@ -6,7 +6,7 @@ from functools import cached_property, partial
 
 import pandas as pd
 
-from worldprobe.studies.spatial.presets import Grid, Preset
+from worldprobe.studies.spatial.presets import Grid, SpatialPreset
 from worldprobe.worlds import SPLITS, questions, scenes, sentences
 from worldprobe.worlds.objects import draw_pairs, split_objects
 from worldprobe.worlds.relations import Pair, World
@@ -17,7 +17,7 @@ def _stacked(column: str, tables: dict[str, pd.DataFrame]) -> pd.DataFrame:
 
 
 class Corpus:
-    def __init__(self, world: World, preset: Preset, seed: int) -> None:
+    def __init__(self, world: World, preset: SpatialPreset, seed: int) -> None:
         self.world, self.preset, self.seed = world, preset, seed
         self.objects = split_objects(
             world, (preset.paper_objects and world.paper_objects) or world.objects, preset.held_out, seed

@@ -15,7 +15,7 @@ class Grid(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Preset:
+class SpatialPreset:
     """Each triple is for the training, validation and test objects."""
 
     held_out: tuple[int, int]  # The most validation and test objects. The rest are for training.
@@ -31,7 +31,7 @@ class Preset:
 
 
 PRESETS = {
-    "smoke": Preset(
+    "smoke": SpatialPreset(
         held_out=(32, 40),
         statements=(Grid(4, 3), Grid(2, 2), Grid(2, 2)),
         questions=(Grid(2, 2), Grid(1, 2), Grid(1, 2)),
@@ -42,7 +42,7 @@ PRESETS = {
         steering_cases=(1, 2),
         edit_cases=(2, 6),
     ),
-    "quick": Preset(
+    "quick": SpatialPreset(
         held_out=(32, 40),
         statements=(Grid(28, 6), Grid(12, 3), Grid(24, 3)),
         questions=(Grid(22, 2), Grid(8, 2), Grid(18, 2)),
@@ -53,7 +53,7 @@ PRESETS = {
         steering_cases=(10, 30),
         edit_cases=(30, 72),
     ),
-    "paper": Preset(
+    "paper": SpatialPreset(
         held_out=(5, 5),
         statements=(Grid(42, 41), Grid(5, 4), Grid(5, 4)),
         questions=(Grid(42, 6), Grid(5, 4), Grid(5, 4)),
@@ -71,7 +71,7 @@ _PAPER_LAYERS, _PAPER_DEPTH = (8, 16, 24), 28
 
 
 @dataclass(frozen=True)
-class Settings:
+class SpatialSettings:
     """The experiments are not among them: more can be added to a run later."""
 
     model: str

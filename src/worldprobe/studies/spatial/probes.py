@@ -1,41 +1,37 @@
 """The probes for the stated relation, and the subspace that they span. Most experiments start from these."""
 
-from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from worldprobe.analysis.geometry import principal_components, unit
-from worldprobe.analysis.jackknife import Estimate
-from worldprobe.analysis.readout import Readout, classify
-from worldprobe.analysis.trained import SoftmaxProbe, fit_softmax
-from worldprobe.studies.spatial.study import Condition, Reading, Study, codes, per_layer, read, remembered
+import worldprobe as wp
+from worldprobe.analysis import principal_components, unit
+from worldprobe.studies.spatial.conditions import RIDGE, SpatialContext, codes, per_layer, remembered, world_of
 
 CODE_BATCH = 1024
 
 
 @remembered
-def statements(study: Study, condition: Condition, token: str = "last") -> Reading:
-    return read(study, condition, "statements").where(read=token)
+def statements(context: SpatialContext, condition: wp.Condition, token: str = "last") -> wp.Observations:
+    return condition.read("statements").where(read=token)
 
 
-def relation_codes(reading: Reading, condition: Condition) -> Tensor:
-    return codes(reading.rows["relation"].tolist(), condition.world.names)
+def relation_codes(context: SpatialContext, data: wp.Dataset) -> Tensor:
+    return codes(data.rows["relation"].tolist(), world_of(context).names)
+
+
+@remembered
+def relation_scan(context: SpatialContext, condition: wp.Condition) -> wp.Scan:
+    return statements(context, condition).scan(RIDGE)["all"]
 
 
 @per_layer
-def ridge_probe(study: Study, condition: Condition, layer: int) -> Readout:
-    reading = statements(study, condition)
-    return classify(reading.states(layer), relation_codes(reading, condition), reading.train, reading.validation)
-
-
-@per_layer
-def paper_probe(study: Study, condition: Condition, layer: int) -> SoftmaxProbe:
-    reading = statements(study, condition)
-    states, labels = reading.states(layer), relation_codes(reading, condition)
-    held_out = (states[reading.validation], labels[reading.validation])
-    return fit_softmax(states[reading.train], labels[reading.train], validation=held_out, seed=study.seed)
+def paper_probe(context: SpatialContext, condition: wp.Condition, layer: int) -> wp.SoftmaxProbe:
+    data = statements(context, condition)
+    states, labels = data.states(layer), relation_codes(context, data)
+    held_out = (states[data.validation], labels[data.validation])
+    return wp.fit_softmax(states[data.train], labels[data.train], validation=held_out, seed=context.seed)
 
 
 def code_split(rows: int, seed: int) -> Tensor:
@@ -44,11 +40,11 @@ def code_split(rows: int, seed: int) -> Tensor:
 
 
 @per_layer
-def code_probe(study: Study, condition: Condition, layer: int) -> SoftmaxProbe:
-    reading = statements(study, condition, "period")
-    train = code_split(len(reading.rows), study.seed)
-    states, labels = reading.states(layer)[train], relation_codes(reading, condition)[train]
-    return fit_softmax(states, labels, bias=False, batch_size=CODE_BATCH, seed=study.seed)
+def code_probe(context: SpatialContext, condition: wp.Condition, layer: int) -> wp.SoftmaxProbe:
+    data = statements(context, condition, "period")
+    train = code_split(len(data.rows), context.seed)
+    states, labels = data.states(layer)[train], relation_codes(context, data)[train]
+    return wp.fit_softmax(states, labels, bias=False, batch_size=CODE_BATCH, seed=context.seed)
 
 
 @dataclass(frozen=True)
@@ -72,21 +68,5 @@ class Subspace:
         return self.vectors @ self.basis
 
 
-def paper_subspace(study: Study, condition: Condition, layer: int, dimensions: int) -> Subspace:
-    return Subspace.of(paper_probe(study, condition, layer).weights.T, dimensions)
-
-
-def accuracy_of(readout: Readout, reading: Reading, labels: Tensor) -> Estimate:
-    return reading.jackknife.rate((readout.labels == labels)[reading.test])
-
-
-def at_best_layer(
-    layers: Iterable[int], readout: Callable[[int], Readout], reading: Reading, labels: Tensor
-) -> tuple[int, Estimate]:
-    """The layer that is most accurate on validation objects, or among equals errs least, and its test accuracy."""
-
-    def merit(layer: int) -> tuple[int, float]:
-        return int((readout(layer).labels == labels)[reading.validation].sum()), -readout(layer).validation_error
-
-    layer = max(layers, key=merit)
-    return layer, accuracy_of(readout(layer), reading, labels)
+def paper_subspace(context: SpatialContext, condition: wp.Condition, layer: int, dimensions: int) -> Subspace:
+    return Subspace.of(paper_probe(context, condition, layer).weights.T, dimensions)

@@ -1,17 +1,11 @@
 """What a run's record says of its world. The report has no other way to know it."""
 
-from dataclasses import asdict
 from typing import Any
 
-from worldprobe.runs.files import digest
 from worldprobe.worlds.relation_files import load_world
 from worldprobe.worlds.relations import World
 
 _SHOWN = ("cup", "book")
-
-
-def relations_key(world: World) -> str:
-    return digest(asdict(world))
 
 
 def world_record(world: World) -> dict[str, Any]:
@@ -19,7 +13,6 @@ def world_record(world: World) -> dict[str, Any]:
     first, second = _SHOWN if {*_SHOWN} <= {*world.objects} else world.objects[:2]
     shapes = {name: phrasing.state((first, second), relation.phrase, one) for name, one in phrasing.shapes.items()}
     return {
-        "relations_key": relations_key(world),
         "topic": world.topic,
         "is_papers": world == load_world(),
         "examples": len(world.examples),

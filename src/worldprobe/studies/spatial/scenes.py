@@ -1,14 +1,22 @@
 """Is the offset between two objects read from the difference of their states, however many sentences part them?"""
 
+from collections.abc import Mapping
+
 import pandas as pd
 import torch
 from torch import Tensor
 
-from worldprobe.analysis.jackknife import Estimate, Jackknife
-from worldprobe.analysis.readout import Readout, regress
-from worldprobe.studies.notes import Notes
-from worldprobe.studies.spatial.study import Condition, Study, flags, over_objects, per_layer, read, remembered
-from worldprobe.studies.verdicts import Comparison, Evidence
+import worldprobe as wp
+from worldprobe.analysis import Jackknife
+from worldprobe.studies.spatial.conditions import (
+    RIDGE,
+    SpatialContext,
+    corpus_of,
+    flags,
+    over_objects,
+    remembered,
+    world_of,
+)
 
 _SMALLEST_GAIN = 0.02
 _DRAWN_SCENES = 4
@@ -28,45 +36,62 @@ def _still(pairs: pd.DataFrame, split: str) -> Tensor:
     return flags((pairs["read"] == "still") & (pairs["split"] == split))
 
 
-def _fit(pairs: pd.DataFrame, states: Tensor) -> Readout:
-    differences = states[_numbers(pairs, "a")] - states[_numbers(pairs, "b")]
-    return regress(differences, _places(pairs), _still(pairs, "train"), _still(pairs, "validation"))
+class _Offsets(wp.Target):
+    """A layer is chosen by the pairs that are never mentioned together."""
+
+    def __init__(self, pairs: pd.DataFrame) -> None:
+        super().__init__(_places(pairs))
+        self.far = flags(pairs["hops"] >= 2)
+
+    def merit(self, output: Tensor, validation: Tensor) -> float:
+        return super().merit(output, validation & self.far)
 
 
-@per_layer
-def _offset_probe(study: Study, condition: Condition, layer: int) -> Readout:
-    return _fit(condition.corpus.scene_pairs, read(study, condition, "scenes").states(layer))
+def _scan(pairs: pd.DataFrame, states: Mapping[int, Tensor]) -> wp.Scan:
+    """On the differences between the two objects' `states`, which have a row for each row of the scenes."""
+    split = pairs["split"].where(pairs["read"] == "still", "unused")
+    dataset = wp.Dataset(None, {"offset": _Offsets(pairs)}, groups=pairs[["first", "second"]], split=split)
+    differences = {layer: own[_numbers(pairs, "a")] - own[_numbers(pairs, "b")] for layer, own in states.items()}
+    return wp.scan(differences, dataset, probe=RIDGE)["offset"]
+
+
+def _offset_scan(context: SpatialContext, condition: wp.Condition) -> wp.Scan:
+    """Not remembered, since it holds the differences of all pairs."""
+    states = {layer: condition.read("scenes").states(layer) for layer in context.shared.layers}
+    return _scan(corpus_of(context, condition).scene_pairs, states)
 
 
 @remembered
-def _one_hop_probe(study: Study, condition: Condition) -> Readout:
+def _one_hop_output(context: SpatialContext) -> Tensor:
     """The same probe on objects that hold only the sum of the relations stated about them, and the mean."""
-    rows = condition.corpus.scenes
-    sums = _places(rows, "sum_")
-    return _fit(condition.corpus.scene_pairs, torch.cat([sums, sums / _numbers(rows, "links")[:, None]], dim=1))
+    corpus = context.shared.corpus
+    sums = _places(corpus.scenes, "sum_")
+    return _scan(
+        corpus.scene_pairs, {0: torch.cat([sums, sums / _numbers(corpus.scenes, "links")[:, None]], 1)}
+    ).predict()
 
 
-def _r2(pairs: pd.DataFrame, readout: Readout, chosen: Tensor) -> Estimate:
+def _r2(pairs: pd.DataFrame, output: Tensor, chosen: Tensor) -> wp.Estimate:
     part = pairs[chosen.numpy()]
-    return over_objects(part).r2(readout.output[chosen], _places(part))
+    return over_objects(part).r2(output[chosen], _places(part))
 
 
 def _far(pairs: pd.DataFrame, split: str) -> Tensor:
     return _still(pairs, split) & flags(pairs["hops"] >= 2)
 
 
-def _by_hops(pairs: pd.DataFrame, readout: Readout, notes: Notes) -> None:
-    notes, test = notes.under(variant="still"), _still(pairs, "test")
-    notes.add("r2", _r2(pairs, readout, test), "offset", hops="all")
+def _by_hops(pairs: pd.DataFrame, output: Tensor, log: wp.MeasurementLog) -> None:
+    log, test = log.under(variant="still"), _still(pairs, "test")
+    log.add("r2", _r2(pairs, output, test), "offset", hops="all")
     for hops, (fewest, most) in _HOPS.items():
         if (chosen := test & flags(pairs["hops"].between(fewest, most))).any():
-            notes.add("r2", _r2(pairs, readout, chosen), "offset", hops=hops)
+            log.add("r2", _r2(pairs, output, chosen), "offset", hops=hops)
     for dimensions in sorted(set(pairs["dimensions"])):
         if (chosen := _far(pairs, "test") & flags(pairs["dimensions"] == dimensions)).any():
-            notes.add("r2", _r2(pairs, readout, chosen), "offset", hops="2+", dimensions=dimensions)
+            log.add("r2", _r2(pairs, output, chosen), "offset", hops="2+", dimensions=dimensions)
 
 
-def _after_a_move(pairs: pd.DataFrame, readout: Readout, notes: Notes) -> None:
+def _after_a_move(pairs: pd.DataFrame, output: Tensor, log: wp.MeasurementLog) -> None:
     """On test pairs that a move changed: does the probe, which saw no move in training, follow?"""
     test = pairs.assign(pair=range(len(pairs))).query("split == 'test'")
     both = test.query("read == 'moved'").merge(
@@ -75,28 +100,33 @@ def _after_a_move(pairs: pd.DataFrame, readout: Readout, notes: Notes) -> None:
     truth = _places(pairs)
     both = both[(truth[_numbers(both, "pair")] != truth[_numbers(both, "pair_before")]).any(dim=1).numpy()]
     now, before, jackknife = _numbers(both, "pair"), _numbers(both, "pair_before"), over_objects(both)
-    notes = notes.under(variant="moved")
-    notes.add("r2", jackknife.r2(readout.output[now], truth[now]), "new offset")
-    notes.add("r2", jackknife.r2(readout.output[now], truth[before]), "old offset")
-    _add_following(readout.output[now] - readout.output[before], truth[now] - truth[before], jackknife, notes)
+    log = log.under(variant="moved")
+    log.add("r2", jackknife.r2(output[now], truth[now]), "new offset")
+    log.add("r2", jackknife.r2(output[now], truth[before]), "old offset")
+    _add_following(output[now] - output[before], truth[now] - truth[before], jackknife, log)
 
 
-def _add_following(decoded: Tensor, true: Tensor, jackknife: Jackknife, notes: Notes) -> None:
+def _add_following(decoded: Tensor, true: Tensor, jackknife: Jackknife, log: wp.MeasurementLog) -> None:
     along = (decoded * true).sum(dim=1)
-    notes.add("share_followed", jackknife.mean(along / true.square().sum(dim=1)), "move")
-    notes.add("accuracy", jackknife.rate(along > 0), "move")
+    log.add("share_followed", jackknife.mean(along / true.square().sum(dim=1)), "move")
+    log.add("accuracy", jackknife.rate(along > 0), "move")
 
 
-def _draw(study: Study, condition: Condition, layer: int, notes: Notes) -> None:
+def _draw(
+    context: SpatialContext, condition: wp.Condition, layer: int, probe: wp.RidgeProbe, log: wp.MeasurementLog
+) -> None:
     """The first large test scenes that have a move, if any do, whatever the probe makes of them."""
-    reading = read(study, condition, "scenes")
-    places = _offset_probe(study, condition, layer).probe.predict(reading.states(layer))
-    kind, large = "moved" if condition.world.phrasing.move else "still", min(4, len(condition.corpus.objects["test"]))
-    moved = reading.rows.query(f"split == 'test' and read == '{kind}' and size >= {large}")
-    drawn = reading.rows[reading.rows["scene"].isin(moved["scene"].unique()[:_DRAWN_SCENES])]
+    data = condition.read("scenes")
+    places = probe.predict(data.states(layer))
+    kind, large = (
+        "moved" if world_of(context, condition).phrasing.move else "still",
+        min(4, len(corpus_of(context, condition).objects["test"])),
+    )
+    moved = data.rows.query(f"split == 'test' and read == '{kind}' and size >= {large}")
+    drawn = data.rows[data.rows["scene"].isin(moved["scene"].unique()[:_DRAWN_SCENES])]
     for (scene, state), rows in drawn.groupby(["scene", "read"], sort=False):
         true, decoded = _places(rows), places[torch.tensor(rows.index.tolist())]
-        notes.exhibit(
+        log.plot_data(
             "scenes",
             scene=int(scene),
             state=state,
@@ -108,30 +138,30 @@ def _draw(study: Study, condition: Condition, layer: int, notes: Notes) -> None:
         )
 
 
-def run(study: Study, notes: Notes) -> None:
-    for layer in study.layers:
-        baseline = notes.under(condition="one_hop", site=layer, probe="ridge")
-        _by_hops(study.corpus.scene_pairs, _one_hop_probe(study, study.model), baseline)
-        for condition in study.conditions:
-            here = baseline.under(condition=condition.name)
-            pairs, readout = condition.corpus.scene_pairs, _offset_probe(study, condition, layer)
-            _by_hops(pairs, readout, here)
-            if condition.world.phrasing.move:
-                _after_a_move(pairs, readout, here)
-            _draw(study, condition, layer, here)
-            here.keep("ridge_weights", readout.probe.weights.T)
+def run(context: SpatialContext, log: wp.MeasurementLog) -> None:
+    log = log.under(probe="ridge")
+    for layer in context.shared.layers:
+        _by_hops(
+            context.shared.corpus.scene_pairs, _one_hop_output(context), log.under(condition="one_hop", site=layer)
+        )
+    for condition in context.conditions:
+        pairs, scan = corpus_of(context, condition).scene_pairs, _offset_scan(context, condition)
+        for layer in context.shared.layers:
+            here, output = log.under(condition=condition.name, site=layer), scan.predict(layer)
+            _by_hops(pairs, output, here)
+            if world_of(context, condition).phrasing.move:
+                _after_a_move(pairs, output, here)
+            _draw(context, condition, layer, scan.probe(layer), here)
+            here.save("ridge_weights", scan.probe(layer).weights.T)
 
 
-def relational(study: Study) -> Evidence:
-    pairs = study.corpus.scene_pairs
-
-    def score(layer: int, split: str) -> Estimate:
-        return _r2(pairs, _offset_probe(study, study.model, layer), _far(pairs, split))
-
-    layer = max(study.layers, key=lambda layer: score(layer, "validation").value)
-    r2, baseline = score(layer, "test"), _r2(pairs, _one_hop_probe(study, study.model), _far(pairs, "test"))
+def relational(context: SpatialContext) -> wp.Evidence:
+    pairs, scan = context.shared.corpus.scene_pairs, _offset_scan(context, context.model)
+    layer, labels = scan.site, {"variant": "still", "site": scan.site, "item": "offset", "hops": "2+", "metric": "r2"}
+    r2 = _r2(pairs, scan.predict(), _far(pairs, "test")).labelled(condition="model", **labels)
+    baseline = _r2(pairs, _one_hop_output(context), _far(pairs, "test")).labelled(condition="one_hop", **labels)
     finding = (
         f"At layer {layer}, offsets between objects that are never mentioned together are read with an R² of "
         f"{r2.value:.2f}, against {baseline.value:.2f} from adding up what was said of each object"
     )
-    return Evidence([Comparison("the one-hop baseline", r2 - baseline, _SMALLEST_GAIN)], finding, layer)
+    return wp.Evidence([wp.Contrast("the one-hop baseline", r2, baseline, _SMALLEST_GAIN)], finding, layer)

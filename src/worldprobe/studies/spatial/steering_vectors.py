@@ -7,24 +7,24 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from worldprobe.analysis.geometry import centred, unit
-from worldprobe.language.requests import Add
-from worldprobe.studies.spatial.binding import side_codes, side_probe
+import worldprobe as wp
+from worldprobe.analysis import Add, centred, unit
+from worldprobe.studies.spatial.binding import side_codes, side_scan
+from worldprobe.studies.spatial.conditions import SpatialContext, codes, opposites, remembered, world_of
 from worldprobe.studies.spatial.probes import Subspace, paper_subspace
-from worldprobe.studies.spatial.study import Condition, Study, read, remembered
-from worldprobe.studies.spatial.subjects import Edits, TextEdit
+from worldprobe.worlds.phrasing import is_unspaced
 
 SOURCES = ("pca", "probe", "means", "contrast")
 CONTROLS = ("random", "answer_word")
 # The last token and all that are generated; the last token alone; the whole question and all that follows.
 TOKENS = ("onward", "last", "question")
 _RANDOM_DRAWS = 5
-# Opposites have similar means, so a mean alone pushes toward its axis more than toward its own end of it.
+# Opposites have similar means, so a mean alone points toward its axis more than toward its own end of it.
 _OPPOSITE_SHARE = 0.5
 
 
 @dataclass(frozen=True)
-class Method:
+class SteeringMethod:
     """`strength` is the vector's length, as a share of the median norm of the states that it is added to."""
 
     source: str  # "paper", or one of SOURCES or CONTROLS.
@@ -40,48 +40,49 @@ class Method:
 
 
 @remembered
-def directions(study: Study, model: Condition, source: str, layer: int) -> Tensor:
+def directions(context: SpatialContext, model: wp.Condition, source: str, layer: int) -> Tensor:
     """(draws, relations, d), of the median norm. All but the paper's are fitted where the answer is about to come."""
-    train, names = read(study, model, "questions").where(split="train"), model.world.names
+    train, names = model.read("questions").where(split="train"), world_of(context, model).names
     states = train.states(layer).double()
     if source == "paper":
-        found = paper_subspace(study, model, layer, model.world.axes).directions
+        found = paper_subspace(context, model, layer, world_of(context, model).axes).directions
     elif source == "pca":
-        found = Subspace.of(side_probe(study, model, layer).probe.weights.T, model.world.axes).directions
+        found = Subspace.of(side_scan(model).probe(layer).weights.T, world_of(context, model).axes).directions
     elif source == "probe":
-        found = side_probe(study, model, layer).probe.weights.T
+        found = side_scan(model).probe(layer).weights.T
     elif source in ("means", "contrast"):
-        sides = side_codes(train, model)
+        sides = side_codes(context, train)
         found = centred(torch.stack([states[sides == side].mean(dim=0) for side in range(len(names))]))
         if source == "contrast":
-            found = found - _OPPOSITE_SHARE * found[torch.arange(len(names)) ^ 1]
+            found = found - _OPPOSITE_SHARE * found[opposites(world_of(context))]
     elif source == "answer_word":
-        found = study.subject.output_directions([relation.word for relation in model.world.relations])
+        # A word's first token is another after a space than at the start of a text.
+        words = [relation.word for relation in world_of(context).relations]
+        openings = ["" if is_unspaced(word) else "is " for word in words]
+        texts = [opening + word for opening, word in zip(openings, words, strict=True)]
+        found = model.subject.logit_directions(texts, list(map(len, openings)))
     else:
-        generator = torch.Generator().manual_seed(study.seed)
+        generator = torch.Generator().manual_seed(context.seed)
         found = torch.randn(_RANDOM_DRAWS, len(names), states.shape[1], generator=generator)
     return (unit(found.double()) * states.norm(dim=1).median()).float().reshape(-1, len(names), states.shape[1])
 
 
-def pushes(study: Study, method: Method) -> list[list[Add]]:
+def steering_vectors(context: SpatialContext, method: SteeringMethod) -> list[list[Add]]:
     """For each draw, for each relation."""
-    vectors = method.strength * directions(study, study.model, method.source, method.layer)
+    vectors = method.strength * directions(context, context.model, method.source, method.layer)
     return [[Add(vector) for vector in draw] for draw in vectors]
 
 
-def steering_edits(study: Study, method: Method, cases: pd.DataFrame) -> list[Edits]:
-    draws, names, edits = pushes(study, method), study.model.world.names, list[Edits]()
-    for number, case in enumerate(cases.itertuples()):
-        start = case.question_start if method.tokens == "question" else case.start
-        push = draws[number % len(draws)][names.index(case.target)]
-        edits.append((TextEdit(method.layer, start, case.end if method.tokens == "last" else None, push),))
-    return edits
+def steering(context: SpatialContext, method: SteeringMethod, cases: pd.DataFrame) -> wp.Intervention:
+    draws, targets = steering_vectors(context, method), codes(cases["target"], world_of(context).names).tolist()
+    vectors = [draws[number % len(draws)][target] for number, target in enumerate(targets)]
+    return wp.Intervention(wp.Site(method.layer, method.tokens), vectors)
 
 
-def steering_cases(study: Study, split: str, count: int) -> pd.DataFrame:
+def steering_cases(context: SpatialContext, split: str, count: int) -> pd.DataFrame:
     """Questions about the first object: up to `count` for each `target`, which is never the stated relation."""
-    names = study.model.world.names
-    rows = study.corpus.questions.query("split == @split and asked == 'first'")
+    names = world_of(context).names
+    rows = context.shared.corpus.questions.query("split == @split and asked == 'first'")
     pairs, others = min(len(rows) // len(names), -(-count // 2)), len(names) - 1
     chosen, targets = [], []
     for target, name in enumerate(names):

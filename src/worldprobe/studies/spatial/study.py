@@ -1,162 +1,136 @@
-"""What every experiment works from: the model and its controls, and the states that they give."""
+"""The spatial study: its experiments, and the claims that each one settles."""
 
-from collections.abc import Callable, Hashable, Iterable, Sequence
-from dataclasses import dataclass, field
-from functools import cached_property, wraps
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from collections.abc import Callable, Iterable
+from dataclasses import asdict, replace
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
 
-import numpy as np
-import pandas as pd
-import torch
-from torch import Tensor
-
-from worldprobe.analysis.jackknife import Jackknife
+import worldprobe as wp
+from worldprobe.studies.spatial import (
+    axes,
+    binding,
+    compose,
+    decode,
+    edits,
+    erasure,
+    objects,
+    scenes,
+    steering,
+    wording,
+)
+from worldprobe.studies.spatial.answers import answer_tokens
+from worldprobe.studies.spatial.conditions import RIDGE, Sentences, Setup, SpatialContext, controls
 from worldprobe.studies.spatial.corpus import Corpus
-from worldprobe.studies.spatial.subjects import Reader, States, Subject
+from worldprobe.studies.spatial.presets import SpatialSettings
+from worldprobe.studies.spatial.record import phrases_record, world_record
 from worldprobe.worlds.relations import World
 
-P = ParamSpec("P")
-T = TypeVar("T")
 
-# Tables that are read at every layer. The others are read at the study's layers.
-EVERY_LAYER = ("statements", "questions", "retold")
-
-
-@dataclass(frozen=True, eq=False)
-class Condition:
-    """The model, or a control: the same experiment on another reader or world, or with its labels shuffled."""
-
-    name: str
-    reader: Reader
-    corpus: Corpus
-    shuffled: bool = False
-
-    @property
-    def world(self) -> World:
-        return self.corpus.world
+class _Plan(NamedTuple):
+    run: Callable[[SpatialContext, wp.MeasurementLog], None]
+    tables: tuple[str, ...]
+    # For the estimate: the tokens that it generates or reads again, for each pair of objects in a test question.
+    asking: int = 0
 
 
-def controls(model: Subject, untrained: Reader, embeddings: Reader, corpus: Corpus) -> list[Condition]:
-    return [
-        Condition("untrained", untrained, corpus),
-        Condition("embeddings", embeddings, corpus),
-        *([Condition("antonyms", model, corpus.antonyms)] if corpus.antonyms else []),
-        Condition("shuffled", model, corpus, shuffled=True),
-    ]
+EXPERIMENTS = {
+    "decode": _Plan(decode.run, ("statements", "continued")),
+    "inverse": _Plan(axes.run_inverse, ("statements",)),
+    "orthogonal": _Plan(axes.run_orthogonal, ("statements",)),
+    "compose": _Plan(compose.run, ("statements", "composed")),
+    "objects": _Plan(objects.run, ("statements", "mentions")),
+    "wording": _Plan(wording.run, ("statements", "reworded")),
+    "binding": _Plan(binding.run, ("questions", "retold"), 120),
+    "steer": _Plan(steering.run, ("statements", "questions"), 250),
+    "edit": _Plan(edits.run, ("told",), 300),
+    "erase": _Plan(erasure.run, ("questions", "told"), 150),
+    "scenes": _Plan(scenes.run, ("scenes",)),
+    "dose": _Plan(steering.run_coefficients, ("statements", "questions"), 300),
+    "steer100": _Plan(steering.run_hundred_cases, ("statements", "questions"), 400),
+}
+_ON_REQUEST = ("scenes", "dose", "steer100")
+_GROUPS = {
+    "default": [name for name in EXPERIMENTS if name not in _ON_REQUEST],
+    "paper": ["decode", "inverse", "orthogonal", "compose", "objects", "steer"],
+}
+CLAIMS = {
+    "decodable": wp.Claim("The relation is read on unseen objects.", decode.decodable, "decode"),
+    "geometric": wp.Claim("Opposites are opposed, and the axes are orthogonal.", axes.geometric, "inverse"),
+    "learned": wp.Claim("That geometry beats an untrained network and a bag of words.", axes.learned, "inverse"),
+    "specific": wp.Claim(
+        "The axes carry over to other words for them, and only to those.", wording.specific, "wording"
+    ),
+    "bound": wp.Claim("The side of the named object is read on unseen objects.", binding.bound, "binding"),
+    "relational": wp.Claim("Offsets of two or more hops beat the one-hop baseline.", scenes.relational, "scenes"),
+    "causal": wp.Claim("Editing the scene flips the answers about both objects.", edits.causal, "edit"),
+}
+_NEED_CONTROLS = ("decodable", "learned", "specific", "bound")
 
 
-def flags(values: Any) -> Tensor:
-    """A column of booleans as a tensor."""
-    return torch.from_numpy(np.array(values, dtype=bool))
-
-
-def codes(values: Iterable[str], names: Sequence[str]) -> Tensor:
-    numbers = {name: number for number, name in enumerate(names)}
-    return torch.tensor([numbers[value] for value in values])
-
-
-def over_objects(rows: pd.DataFrame) -> Jackknife:
-    return Jackknife.over(rows["first"].tolist(), rows["second"].tolist())
-
-
-@dataclass(frozen=True, eq=False)
-class Reading:
-    """A table, and its `states` (len(rows), d) at a layer."""
-
-    rows: pd.DataFrame
-    states: States
-
-    def where(self, **values: str | Sequence[str]) -> "Reading":
-        chosen = torch.ones(len(self.rows), dtype=torch.bool)
-        for column, wanted in values.items():
-            chosen &= flags(self.rows[column].isin([wanted] if isinstance(wanted, str) else wanted))
-        return Reading(self.rows[chosen.numpy()].reset_index(drop=True), lambda layer: self.states(layer)[chosen])
-
-    @cached_property
-    def train(self) -> Tensor:
-        return flags(self.rows["split"] == "train")
-
-    @cached_property
-    def validation(self) -> Tensor:
-        return flags(self.rows["split"] == "validation")
-
-    @cached_property
-    def test(self) -> Tensor:
-        return flags(self.rows["split"] == "test")
-
-    @cached_property
-    def jackknife(self) -> Jackknife:
-        """Over the test rows."""
-        return over_objects(self.rows[self.test.numpy()])
-
-
-@dataclass(eq=False)
-class Study:
-    subject: Subject
-    corpus: Corpus
-    controls: Sequence[Condition]
-    layers: Sequence[int]
-    memory: dict[Hashable, Any] = field(default_factory=dict)
-
-    @cached_property
-    def model(self) -> Condition:
-        return Condition("model", self.subject, self.corpus)
-
-    @property
-    def conditions(self) -> list[Condition]:
-        return [self.model, *self.controls]
-
-    @property
-    def every_layer(self) -> range:
-        return range(self.subject.depth + 1)
-
-    @property
-    def seed(self) -> int:
-        return self.corpus.seed
-
-    def control(self, name: str) -> Condition:
-        return next(condition for condition in self.controls if condition.name == name)
-
-
-def remembered(
-    work: Callable[Concatenate[Study, Condition, P], T],
-) -> Callable[Concatenate[Study, Condition, P], T]:
-    """Experiments share their fits. Pass arguments by position."""
-
-    @wraps(work)
-    def recall(study: Study, condition: Condition, /, *args: P.args, **kwargs: P.kwargs) -> T:
-        key = (work, condition, args, tuple(kwargs.items()))
-        if key not in study.memory:
-            study.memory[key] = work(study, condition, *args, **kwargs)
-        return study.memory[key]
-
-    return recall
-
-
-def per_layer(work: Callable[[Study, Condition, int], T]) -> Callable[[Study, Condition, int], T]:
-    """Remembered, and done only once where all layers are alike."""
-    recall = remembered(work)
-    return lambda study, condition, layer: recall(
-        study, condition, layer if condition.reader.layered else study.layers[0]
+def spatial_study(corpus: Corpus, settings: SpatialSettings, subject: Any, out: Path) -> wp.Study:
+    world, experiments, claims = corpus.world, {}, {}
+    for name, plan in EXPERIMENTS.items():
+        costs = subject.token_costs(plan.asking * len(corpus.question_pairs["test"]) * world.axes / 3)
+        experiments[name] = wp.Experiment(plan.run, plan.tables, costs, partial(_require_fit, plan))
+    for name, claim in CLAIMS.items():
+        if lacks := lack(world, name):
+            claims[name] = replace(claim, lacks=lacks)
+        elif name in _NEED_CONTROLS and not settings.controls:
+            claims[name] = replace(claim, lacks="the controls", command=settings.command(claim.experiment, None, True))
+        else:
+            claims[name] = replace(claim, command=settings.command(claim.experiment, out, settings.controls))
+    tables = [table for plan in EXPERIMENTS.values() for table in plan.tables]
+    return wp.Study(
+        "spatial",
+        {table: partial(Sentences, corpus, table, settings.layers) for table in tables},
+        question=f"Does it hold a linear model of {world.topic}?",
+        controls=controls(corpus) if settings.controls else {},
+        experiments=experiments,
+        claims=claims,
+        probes={"ridge": RIDGE},
+        clusters="objects",
+        shared=Setup(corpus, settings.layers),
+        settings=asdict(settings),
+        identity={"world": {"relations_key": world.key}},
+        describe=lambda _: {"world": world_record(world), "objects": corpus.objects, "phrases": phrases_record(world)},
     )
 
 
-@remembered
-def read(study: Study, condition: Condition, table: str) -> Reading:
-    """One of the corpus's tables, by name."""
-    if condition.shuffled:
-        true = read(study, study.model, table)
-        order = _shuffled_order(true.rows, study.seed)
-        return Reading(true.rows, lambda layer: true.states(layer)[order])
-    rows = getattr(condition.corpus, table)
-    layers = study.every_layer if table in EVERY_LAYER else study.layers
-    return Reading(rows, condition.reader.read(f"{condition.name}-{table}", rows, layers))
+def _require_fit(plan: _Plan, context: SpatialContext) -> None:
+    subject = context.model.subject
+    room = answer_tokens(subject, context.shared.corpus.world.relations)
+    for table in plan.tables:
+        try:
+            next(subject.count_tokens([max(context.dataset(table).inputs, key=len)], room))
+        except wp.InputError as error:
+            names = ", ".join(name for name, other in EXPERIMENTS.items() if table in other.tables)
+            raise wp.InputError(
+                f"The context of {subject.name} is too short for the prompts of: {names}. "
+                "Leave those out with --experiments, or choose a model with a longer context."
+            ) from error
+    if plan.asking:
+        names = ", ".join(name for name, other in EXPERIMENTS.items() if other.asking)
+        subject.require_head(f"Leave these out with --experiments: {names}.")
 
 
-def _shuffled_order(rows: pd.DataFrame, seed: int) -> Tensor:
-    """Rows trade places only with their like, so that splits stay apart and only the truth is lost."""
-    draw, order = np.random.default_rng(seed), np.arange(len(rows))
-    alike = [column for column in ("split", "read", "vocabulary", "wording", "telling") if column in rows]
-    for members in rows.groupby(alike).indices.values():
-        order[members] = draw.permutation(members)
-    return torch.from_numpy(order)
+def lack(world: World, name: str) -> str | None:
+    """What an experiment or a claim needs, that the world does not have."""
+    name, wants_antonyms = CLAIMS[name].experiment if name in CLAIMS else name, name == "specific"
+    if name in ("inverse", "orthogonal", "compose") and world.axes < 2:
+        return "two axes or more, since a probe for just two classes opposes them whatever the states are"
+    if name == "compose" and not (world.phrasing.composition or world.diagonals):
+        return "a composition template or diagonals in the relations file"
+    if name == "wording" and not world.wordings:
+        return "paraphrases in the relations file"
+    return "antonyms in the relations file" if wants_antonyms and not world.antonyms else None
+
+
+def choose_experiments(study: wp.Study, names: Iterable[str] | str) -> list[str]:
+    """A group leaves out those that the world cannot give."""
+    world, names = study.shared.corpus.world, [names] if isinstance(names, str) else list(names)
+    chosen = study.choose(names, _GROUPS)
+    for name in names:
+        if needed := lack(world, name):
+            raise wp.InputError(f"The experiment {name} needs {needed}. Add to the file, or leave it out.")
+    return [name for name in chosen if not lack(world, name)]

@@ -1,17 +1,15 @@
 """The single neurons whose weights lie closest to a probe's direction, and how well each reads the target alone."""
 
-from collections.abc import Iterable
+from collections.abc import Iterator
 from itertools import chain
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from worldprobe.analysis.geometry import unit
-from worldprobe.analysis.streaming import Stream, in_order, only
-from worldprobe.language.neurons import Neurons
-from worldprobe.studies.notes import Notes
-from worldprobe.studies.table.questions import Question, ranks
+import worldprobe as wp
+from worldprobe.analysis import unit
+from worldprobe.studies.table.targets import ranks
 
 _CLOSEST, _COMMONEST_CLASSES = 5, 8
 
@@ -22,11 +20,10 @@ class _Match(NamedTuple):
     weights: Tensor  # (d,)
 
 
-def _closest(directions: Tensor, neurons: Iterable[Neurons] | None) -> list[list[_Match]]:
+def _closest(directions: Tensor, neurons: Iterator[tuple[str, Tensor]]) -> list[list[_Match]]:
     """For each of `directions` (k, d). With no `neurons`, the site's own units stand in."""
     directions, best = unit(directions), [list[_Match]() for _ in directions]
-    others = iter(neurons or ())
-    for place, weights in chain([next(others, Neurons("", torch.empty(0)))], others):
+    for place, weights in chain([next(neurons, ("", torch.empty(0)))], neurons):
         cosines = directions @ unit(weights).T if place else directions
         for matches, row in zip(best, cosines, strict=True):
             for index in row.abs().topk(min(_CLOSEST, len(row))).indices.tolist():
@@ -37,22 +34,22 @@ def _closest(directions: Tensor, neurons: Iterable[Neurons] | None) -> list[list
     return best
 
 
-def note_neurons(question: Question, states: Stream, neurons: Iterable[Neurons] | None, notes: Notes) -> None:
-    """At the chosen site, whose `states` these are: for the model's direction, and that for shuffled labels."""
-    site, conditions = question.best().site, filter(question.has, ("model", "shuffled"))
-    probes = {condition: question.readings[condition, "ridge"][site].probe.weights for condition in conditions}
-    coding, jackknife = question.coding, question.jackknife
-    commonest = question.goal[question.train].sum(dim=0).argsort(descending=True, stable=True)[:_COMMONEST_CLASSES]
-    columns = commonest.tolist() if coding.classes else list(range(len(coding.columns)))
-    found = iter(_closest(torch.cat([weights.T[columns] for weights in probes.values()]), neurons))
+def log_neurons(context: wp.Context, scan: wp.Scan, log: wp.MeasurementLog) -> None:
+    """At the scan's chosen site: for the model's direction, and that for shuffled labels."""
+    conditions = [one for one in context.conditions if one.name in ("model", "shuffled")]
+    probes = {one.name: one.scan(scan.name).probe(scan.site).weights for one in conditions}
+    target, data = scan.target, context.model.read()
+    train, test = data.train & target.known, data.test & target.known
+    commonest = target.encoded[train].sum(dim=0).argsort(descending=True, stable=True)[:_COMMONEST_CLASSES]
+    columns = commonest.tolist() if target.classes else list(range(target.encoded.shape[1]))
+    directions = torch.cat([weights.T[columns] for weights in probes.values()])
+    found, jackknife = iter(_closest(directions, context.model.subject.neurons())), data.jackknife_over(test)
+    states = data.take(test).states(scan.site)
     for condition in probes:
         for column, matches in zip(columns, found, strict=False):
-            item = f"{coding.name}: {coding.classes[column]}" if coding.classes else coding.columns[column]
-            along = torch.stack([match.weights * (-1 if match.cosine < 0 else 1) for match in matches], dim=1)
-            read = in_order(only(states, question.test), len(question.goal), along.__rmatmul__)[question.test]
-            for match, alone in zip(matches, read.T, strict=True):
-                here = notes.under(condition=condition, source=match.name)
-                here.add_value("cosine", match.cosine, int(question.train.sum()), item)
-                here.add(
-                    "spearman", jackknife.correlation(ranks(alone), ranks(question.goal[question.test, column])), item
-                )
+            item = f"{scan.name}: {target.classes[column]}" if target.classes else target.encoder.columns[column]
+            for match in matches:
+                alone = states @ match.weights * (-1 if match.cosine < 0 else 1)
+                here = log.under(condition=condition, source=match.name)
+                here.add_value("cosine", match.cosine, int(train.sum()), item)
+                here.add("spearman", jackknife.correlation(ranks(alone), ranks(target.encoded[test, column])), item)

@@ -4,22 +4,21 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
-class Preset:
+class TablePreset:
     most_rows: int | None
     cities: int | None
     decays: tuple[float, ...]  # Of the MLP's weights, to choose among.
 
 
 PRESETS = {
-    "smoke": Preset(most_rows=300, cities=4_000, decays=(0.1,)),
-    "quick": Preset(most_rows=None, cities=4_000, decays=(0.1,)),
-    "paper": Preset(most_rows=None, cities=None, decays=(0.01, 0.03, 0.1, 0.3)),
+    "smoke": TablePreset(most_rows=300, cities=4_000, decays=(0.1,)),
+    "quick": TablePreset(most_rows=None, cities=4_000, decays=(0.1,)),
+    "paper": TablePreset(most_rows=None, cities=None, decays=(0.01, 0.03, 0.1, 0.3)),
 }
-READINGS = {"last": "span end", "mean": "span"}
 
 
 @dataclass(frozen=True)
-class Settings:
+class TableSettings:
     """`model`, `revision`, `dtype` and `at` are None where the user gave the activations."""
 
     model: str | None

@@ -37,7 +37,7 @@ class Spelling:
 
 
 @dataclass(frozen=True, eq=False)
-class Target:
+class TargetColumns:
     """`values` is (rows, len(columns)), NaN where missing. A date is in years, and a class a place in `classes`.
 
     If it `crosses_180`, its last column holds longitudes that run on past 180° and do not jump there.
@@ -129,7 +129,7 @@ def kind_of(sheet: Sheet, column: str) -> str:
     return "number" if 2 * max(len(numbers), with_units) > len(sample) else "class"
 
 
-def _classes(sheet: Sheet, column: str) -> Target:
+def _classes(sheet: Sheet, column: str) -> TargetColumns:
     texts = sheet.texts(column)
     counts = Counter(filter(None, texts))
     if len(counts) > MOST_CLASSES or 2 * len(counts) > max(counts.total(), 4):
@@ -140,16 +140,18 @@ def _classes(sheet: Sheet, column: str) -> Target:
             f"Give numbers, dates, or up to {MOST_CLASSES:,} classes that come up again.",
         )
     codes = {name: code for code, name in enumerate(sorted(counts))}
-    return Target(column, "class", (column,), np.array([[codes.get(text, np.nan)] for text in texts]), tuple(codes))
+    return TargetColumns(
+        column, "class", (column,), np.array([[codes.get(text, np.nan)] for text in texts]), tuple(codes)
+    )
 
 
-def read_column(sheet: Sheet, column: str, kind: str, spelling: Spelling) -> Target:
+def read_column(sheet: Sheet, column: str, kind: str, spelling: Spelling) -> TargetColumns:
     if kind == "class":
         return _classes(sheet, column)
     if kind == "date":
-        return Target(column, kind, (column,), read_dates(sheet, column, spelling.date_order)[:, None])
+        return TargetColumns(column, kind, (column,), read_dates(sheet, column, spelling.date_order)[:, None])
     if kind == "number":
-        return Target(column, kind, (column,), read_numbers(sheet, column, spelling.decimal)[:, None])
+        return TargetColumns(column, kind, (column,), read_numbers(sheet, column, spelling.decimal)[:, None])
     values = read_degrees(sheet, column, kind, spelling.decimal)
     low, high = _RANGES[kind]
     if (outside := (values < low) | (values > high)).any():
@@ -157,10 +159,10 @@ def read_column(sheet: Sheet, column: str, kind: str, spelling: Spelling) -> Tar
         raise sheet.fault(column, int(outside.argmax()), problem)
     if kind == "longitude":
         values = unwrapped(values)
-    return Target(column, "number", (column,), values[:, None], crosses_180=bool((np.abs(values) > 180).any()))
+    return TargetColumns(column, "number", (column,), values[:, None], crosses_180=bool((np.abs(values) > 180).any()))
 
 
-def read_targets(sheet: Sheet, specs: Sequence[str], spelling: Spelling) -> list[Target]:
+def read_targets(sheet: Sheet, specs: Sequence[str], spelling: Spelling) -> list[TargetColumns]:
     """Each spec is COLUMN or COLUMN:KIND. A latitude and a longitude together make one target, "place"."""
     kinds, pair = _columns(sheet, specs), {}
     if not kinds:
@@ -179,6 +181,6 @@ def read_targets(sheet: Sheet, specs: Sequence[str], spelling: Spelling) -> list
         latitude, longitude = (read_column(sheet, column, axis, spelling) for axis, column in pair.items())
         values = np.hstack([latitude.values, longitude.values])
         name = "place" if "place" not in kinds else " and ".join(pair.values())
-        targets.append(Target(name, "place", tuple(pair.values()), values, crosses_180=longitude.crosses_180))
+        targets.append(TargetColumns(name, "place", tuple(pair.values()), values, crosses_180=longitude.crosses_180))
         kinds = {column: kind for column, kind in kinds.items() if column not in pair.values()}
     return targets + [read_column(sheet, name, kind or kind_of(sheet, name), spelling) for name, kind in kinds.items()]

@@ -1,0 +1,15 @@
+"""Choosing a class where a probe's outputs may tie."""
+
+import torch
+from torch import Tensor
+
+_TIE = 1e-9
+
+
+def best_class(output: Tensor) -> Tensor:
+    """(n,) for a regression's `output` (n, k) on one-hot targets. Ties go by a fixed draw.
+
+    States that say nothing tie exactly. Rounding would then favour one class, and a different one on each machine.
+    """
+    draw = torch.rand(output.shape, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
+    return (output + _TIE * draw.to(output.device)).argmax(dim=1)

@@ -1,0 +1,98 @@
+"""Any study on any subject, in one call."""
+
+import copy
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from torch import nn
+
+from worldprobe.api.results import Results, write_report
+from worldprobe.core.loop import run_study
+from worldprobe.core.splits import warn_of_leaks
+from worldprobe.core.study import Study
+from worldprobe.core.subject import Subject, as_subject
+from worldprobe.errors import InputError, checked_seed
+from worldprobe.keys import digest
+from worldprobe.report.figures import FIGURES
+from worldprobe.store.files import folder_name
+from worldprobe.subjects.given import GivenActivations
+
+
+def run(
+    study: Study,
+    subject: Any,
+    *,
+    out: str | os.PathLike[str] | None = None,
+    experiments: Iterable[str] | str = "all",
+    controls: bool = True,
+    seed: int = 0,
+    device: str | None = None,
+    device_map: str | dict[str, Any] | None = None,
+    dtype: str | None = None,
+    revision: str | None = None,
+    trust_remote_code: bool = False,
+) -> Results:
+    """Run `study` on `subject`, and write the report to `out`. The same call resumes.
+
+    `subject` is a language model (a hub id, a folder, or the result of `load_model`), a `Subject`, or activations in
+    any form that `probe` takes, with a row for each row of the study's one dataset.
+    """
+    if not isinstance(study, Study):
+        raise InputError(f"The study is a {type(study).__name__}. Give a Study first, and then the subject.")
+    if study.name in FIGURES:
+        raise InputError(f"{study.name} is the name of one of worldprobe's own studies. Give yours another.")
+    chosen, seed = study.choose(experiments), checked_seed(seed)
+    loading: dict[str, Any] = {"device": device, "device_map": device_map, "dtype": dtype, "revision": revision}
+    if _is_language_model(subject):
+        # Only a language model needs transformers, which takes seconds to import.
+        from worldprobe.subjects.language.subject import language_subject
+
+        subject = language_subject(subject, trust_remote_code=trust_remote_code, **loading)
+    elif given := [name for name, value in loading.items() if value is not None]:
+        raise InputError(f"{given[0]} is for loading a language model, and the subject is not one. Leave it out.")
+    else:
+        subject = _other_subject(subject, study)
+
+    for dataset in map(study.dataset, study.datasets):
+        warn_of_leaks(dataset._split, dataset.clusters)
+    study = copy.copy(study)
+    study.controls = study.controls if controls else {}
+    study.settings = study.settings | {"seed": seed, "controls": bool(controls), "revision": revision}
+    study.settings["dtype"] = subject._dtype_name
+    if out is None:
+        key = digest(study.settings, subject.identity, [study.dataset(name).key for name in study.datasets])
+        out = Path("runs", f"{folder_name(study.name)}-{subject_label(subject)}-{key[:6]}")
+    run_study(study, subject, Path(out), seed, chosen, "read fewer rows or sites")
+    return write_report(out)
+
+
+def subject_label(subject: Subject) -> str:
+    """For the name of a folder."""
+    return folder_name(Path(subject.name).resolve().name)
+
+
+def _is_language_model(subject: Any) -> bool:
+    if not isinstance(subject, str | os.PathLike):
+        return hasattr(subject, "tokenizer") and hasattr(subject, "depth") and not isinstance(subject, Subject)
+    is_array_file = Path(subject).suffix.lower() in (".npy", ".npz", ".safetensors")
+    return not is_array_file and not Path(subject, "activations.json").exists()
+
+
+def _other_subject(given: Any, study: Study) -> Subject:
+    if isinstance(given, Subject) or hasattr(given, "read"):
+        if lacking := [name for name in ("key", "sites") if not hasattr(given, name)]:
+            raise InputError(f"{type(given).__name__} has no `{lacking[0]}`. Give it `key`, `sites` and `read`.")
+        return as_subject(given)
+    if isinstance(given, nn.Module):
+        raise InputError(
+            "A bare module is not a subject. Give load_model(model, tokenizer), a Recorder's activations, "
+            "or a Subject whose `read` runs it."
+        )
+    if len(study.datasets) > 1:
+        raise InputError(f"Given activations serve one dataset, and {study.name} has several. Give a Subject.")
+    activations = GivenActivations(given, np.ones(len(study.dataset()), dtype=bool))
+    activations.dataset = study.dataset()
+    return activations

@@ -1,0 +1,28 @@
+"""A scan on its own, with no run folder."""
+
+import copy
+from typing import Any
+
+from worldprobe.core.dataset import Dataset
+from worldprobe.core.scan import Scan, Search, scan_targets
+from worldprobe.core.splits import warn_of_leaks
+from worldprobe.errors import InputError, require_known
+from worldprobe.subjects.arrays import finite_blocks, open_arrays
+
+
+def scan(activations: Any, dataset: Dataset, *, probe: str | Search = "ridge", **labels: Any) -> dict[str, Scan]:
+    """For each target of `dataset`, a `probe` ("ridge", "mlp" or a search) at every site of the `activations`.
+
+    They are in any form that `probe` takes, with a row for each row of the dataset. The `labels` name the scores.
+    """
+    if not isinstance(dataset, Dataset):
+        raise InputError("Give the truth as a dataset: scan(activations, Dataset(inputs, truth={name: values})).")
+    arrays = copy.copy(open_arrays(activations, len(dataset)))
+    warn_of_leaks(dataset._split, dataset.clusters)
+    for site in dataset.sites or ():
+        require_known("site", site, arrays.sites, " in the activations")
+    arrays.sites = tuple(dataset.sites or arrays.sites)
+    for site in arrays.sites:
+        for _ in finite_blocks(arrays, site, dataset.train | dataset.validation | dataset.test):
+            pass
+    return scan_targets(arrays, dataset, probe, labels)

@@ -1,0 +1,208 @@
+"""Inputs with known truth."""
+
+import copy
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from worldprobe.analysis.jackknife import Jackknife
+from worldprobe.core.fingerprints import content_key
+from worldprobe.core.splits import checked_split, linked, split_clusters
+from worldprobe.core.targets import Target
+from worldprobe.errors import InputError, require_known
+
+_PARTS = ("inputs", "truth", "groups", "split", "spans", "at", "sites", "rows", "blocks", "seed", "permutation")
+_DERIVED = ("train", "validation", "test", "jackknife", "_inputs_key", "key", "split", "clusters")
+
+
+class Dataset:
+    """A row for each example, or for each step of one. `inputs` are texts, an array, or whatever a subject reads.
+
+    `truth` maps names to `Target`s, or to their values. `groups` labels the rows that splits and intervals must keep
+    together, with several columns if a row belongs to several. `split` names "train", "validation", "test" or "unused"
+    for each row. Otherwise it is drawn from the run's seed, and equal inputs stay together too.
+
+    `spans` names character ranges (n, 2) of texts, where an end of -1 runs on through all that is generated. A subject
+    reads its `sites` (by default all) in the span "read" (by default the whole text), `at` its "last" token or "mean".
+    `rows` holds any further labels. Intervals leave out `blocks` of clusters, or with None each cluster alone.
+    """
+
+    inputs: Any
+    truth: dict[str, Target]
+    spans: dict[str, np.ndarray]
+    _groups: np.ndarray | None
+    _split: np.ndarray | None
+
+    def __init__(
+        self,
+        inputs: Any,
+        truth: Mapping[str, Any] | None = None,
+        *,
+        groups: Any = None,
+        split: Any = None,
+        spans: Mapping[str, Any] | None = None,
+        at: str = "last",
+        sites: Sequence[int | str] | None = None,
+        rows: pd.DataFrame | None = None,
+        blocks: int | None = 100,
+    ) -> None:
+        if isinstance(inputs, str):
+            raise InputError("Give a list of texts, not one string: [text].")
+        self._set(inputs=inputs, truth=truth, spans=spans, groups=groups, split=split)
+        parts = dict(self.inputs) if isinstance(self.inputs, Mapping) else {"inputs": self.inputs}
+        parts |= {**self.truth, **self.spans, "groups": groups, "split": split, "rows": rows}
+        lengths = {name: len(part) for name, part in parts.items() if part is not None}
+        if len(set(lengths.values())) != 1 or 0 in lengths.values():
+            found = ", ".join(f"{name} has {length:,}" for name, length in lengths.items()) or "there are none"
+            raise InputError(f"Give the same rows in each part of a dataset: {found}.")
+        if odd := [name for name, pairs in self.spans.items() if pairs.shape[1:] != (2,)]:
+            raise InputError(f"The span {odd[0]} has shape {self.spans[odd[0]].shape}. Give (start, end) for each row.")
+        self.numbers = torch.arange(max(lengths.values()))  # Each row's place before any `take`.
+        self.rows = pd.DataFrame({"row": range(len(self))}) if rows is None else rows.reset_index(drop=True)
+        self.at, self.sites, self.blocks = at, sites, blocks
+        self.seed = 0
+        self.permutation: Tensor | None = None  # For a null: each row gets the activations of the row named here.
+
+    def __len__(self) -> int:
+        return len(self.numbers)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({len(self):,} rows, truth {list(self.truth)})"
+
+    def _set(self, **parts: Any) -> None:
+        for name, part in parts.items():
+            vars(self)[f"_{name}" if name in ("groups", "split") else name] = _checked(name, part)
+
+    def replace(self, **changes: Any) -> Self:
+        """A copy with other values for some of its arguments, or another `seed` or `permutation`."""
+        changed = copy.copy(self)
+        for name in changes:
+            require_known("part of a dataset", name, _PARTS)
+        for name in _DERIVED:
+            vars(changed).pop(name, None)
+        changed._set(**changes)
+        return changed
+
+    def take(self, rows: Any) -> Self:
+        """The rows with these numbers, or those that a mask marks. Each stays in its split."""
+        rows = torch.as_tensor(rows) if isinstance(rows, Tensor) else torch.tensor(np.asarray(rows))
+        rows = rows.nonzero()[:, 0] if rows.dtype == torch.bool else rows
+        index = rows.numpy()
+        part = self.replace(
+            inputs=rows_of(self.inputs, index),
+            truth={name: target.take(rows) for name, target in self.truth.items()},
+            spans={name: pairs[index] for name, pairs in self.spans.items()},
+            rows=self.rows.iloc[index].reset_index(drop=True),
+        )
+        part._groups, part._split, part.numbers = self.clusters[index], self.split[index], self.numbers[rows]
+        return part
+
+    def _places_of(self, part: "Dataset") -> Tensor:
+        """Where the rows of a `part` that was taken from this one stand in it: (len(part),)."""
+        if torch.equal(self.numbers, part.numbers):
+            return torch.arange(len(self))
+        places = self.numbers.new_zeros(int(self.numbers.max()) + 1)
+        places[self.numbers] = torch.arange(len(self))
+        return places[part.numbers]
+
+    def where(self, **labels: Any) -> Self:
+        """The rows whose `split`, or column of `rows`, has the given value or one of a list of them."""
+        chosen = np.ones(len(self), dtype=bool)
+        for name, wanted in labels.items():
+            column = pd.Series(self.split) if name == "split" else self.rows[name]
+            wanted = list(wanted) if isinstance(wanted, list | tuple | set) else [wanted]
+            chosen &= column.isin(checked_split(wanted) if name == "split" else wanted).to_numpy()
+        return self.take(chosen)
+
+    @cached_property
+    def clusters(self) -> np.ndarray:
+        """(n, k): the groups, or without any, a number that equal inputs share."""
+        if self._groups is None:
+            return self._equal_inputs()
+        if self._split is None and self._groups.shape[1] == 1:
+            return linked([self._groups, self._equal_inputs()])[:, None]
+        return self._groups
+
+    def _equal_inputs(self) -> np.ndarray:
+        if self.inputs is None:
+            return np.arange(len(self))[:, None]
+        keys = [content_key(rows_of(self.inputs, [row])) for row in range(len(self))]
+        return pd.factorize(np.array(keys))[0][:, None]
+
+    @cached_property
+    def split(self) -> np.ndarray:
+        if self._split is not None:
+            return self._split
+        return split_clusters(linked([self.clusters, self._equal_inputs()]), self.seed)
+
+    @cached_property
+    def train(self) -> Tensor:
+        """A mask (n,), as are the next two."""
+        return torch.from_numpy(self.split == "train")
+
+    @cached_property
+    def validation(self) -> Tensor:
+        return torch.from_numpy(self.split == "validation")
+
+    @cached_property
+    def test(self) -> Tensor:
+        return torch.from_numpy(self.split == "test")
+
+    @cached_property
+    def jackknife(self) -> Jackknife:
+        """Over the test rows."""
+        return self.jackknife_over(self.test)
+
+    def jackknife_over(self, chosen: Tensor) -> Jackknife:
+        """Over the rows that the mask `chosen` (n,) marks."""
+        clusters = self.clusters[chosen.numpy()]
+        if self.blocks is not None:
+            names, member = np.unique(clusters, return_inverse=True)
+            block = np.random.default_rng(self.seed).permutation(len(names)) % self.blocks
+            clusters = block[member].reshape(clusters.shape)
+        return Jackknife.over(*clusters.T.tolist())
+
+    @cached_property
+    def _inputs_key(self) -> str:
+        """For all that decides what a subject reads."""
+        return content_key([self.inputs, self.numbers, self.spans.get("read"), self.at, self.sites])
+
+    @cached_property
+    def key(self) -> str:
+        """For all that it was given. The run's seed is not among that."""
+        return content_key(
+            [self._inputs_key, self.truth, self.spans, self._groups, self._split, self.rows, self.blocks]
+        )
+
+
+def rows_of(inputs: Any, index: Any) -> Any:
+    if isinstance(inputs, Mapping):
+        return {name: rows_of(part, index) for name, part in inputs.items()}
+    if isinstance(inputs, pd.DataFrame | pd.Series):
+        return inputs.iloc[index].reset_index(drop=True)
+    if isinstance(inputs, Sequence):
+        return [inputs[at] for at in index]
+    return None if inputs is None else inputs[index]
+
+
+def _checked(name: str, part: Any) -> Any:
+    """An argument, in the form that a dataset holds it."""
+    if name in ("truth", "spans"):
+        if not isinstance(part, Mapping | pd.DataFrame | None):
+            raise InputError(f"Give the dataset's {name} by name: {name}={{name: values}}.")
+        named = {} if part is None else dict(part.items())
+        if name == "spans":
+            return {key: np.asarray(pairs, dtype=np.int64) for key, pairs in named.items()}
+        return {str(key): one if isinstance(one, Target) else Target(one) for key, one in named.items()}
+    if name == "groups" and part is not None:
+        labels = np.asarray(part).reshape(len(part), -1)
+        # Labels of mixed types cannot be sorted.
+        return labels.astype(str) if labels.dtype.hasobject else labels
+    if name == "split" and part is not None:
+        return checked_split(part)
+    return part.tolist() if isinstance(part, pd.Series) else part

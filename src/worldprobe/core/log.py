@@ -1,0 +1,124 @@
+"""Writing measurements down, under labels that nest."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from worldprobe.analysis.jackknife import Estimate
+from worldprobe.core.scan import Scan
+from worldprobe.errors import InputError
+from worldprobe.store.findings import VALUES, Findings
+from worldprobe.store.spreadsheets import csv_bytes
+from worldprobe.store.tensors import tensor_file
+
+# By the last word of a metric's name. A symmetric interval can reach beyond what is possible.
+_RANGES = {"cosine": (-1, 1), "angle": (0, 180), "distance": (0, math.inf), "margin": (0, 1), "r2": (-math.inf, 1)}
+_RANGES |= {"spearman": (-1, 1), "skill": (-math.inf, 1), "km": (0, math.inf)}
+_VARIED_IN_A_SCAN = ("condition", "probe", "site", "checkpoint")
+
+
+@dataclass(frozen=True)
+class MeasurementLog:
+    """All that is added carries its `labels`, which may have any name. Their values are text, numbers or None."""
+
+    _findings: Findings
+    labels: dict[str, Any] = field(default_factory=dict)
+
+    def under(self, **labels: Any) -> "MeasurementLog":
+        return MeasurementLog(self._findings, self.labels | labels)
+
+    def add(self, metric: str, estimate: Estimate, item: str = "all", **labels: Any) -> Estimate:
+        """With its 95% interval. Returns it labelled, so that a verdict that rests on it points to this row."""
+        if not isinstance(estimate, Estimate):
+            raise InputError(f"The {metric} is not an Estimate. Log a plain number with add_value.")
+        least, most = _RANGES.get(metric.rpartition("_")[2], (-math.inf, math.inf))
+        low, high = (min(max(bound, least), most) if math.isfinite(bound) else bound for bound in estimate.bounds())
+        self.add_value(metric, estimate.value, estimate.rows, item, (low, high), **labels)
+        return estimate.labelled(**self.labels | labels | {"item": item, "metric": metric})
+
+    def add_value(
+        self,
+        metric: str,
+        value: float,
+        rows: int,
+        item: str = "all",
+        interval: tuple[float, float] = (math.nan, math.nan),
+        **labels: Any,
+    ) -> None:
+        labels = self.labels | labels | {"item": item, "metric": metric}
+        if taken := labels.keys() & set(VALUES):
+            raise InputError(f"The label {min(taken)} is a column of every measurement. Give it another name.")
+        figures = {"value": finite(value), "low": finite(interval[0]), "high": finite(interval[1]), "n": int(rows)}
+        labels = {name: _plain(label) for name, label in labels.items()}
+        if odd := [name for name, label in labels.items() if not isinstance(label, str | int | float | None)]:
+            raise InputError(f"The label {odd[0]} is {labels[odd[0]]!r}. Give text or a number.")
+        self._findings.measurements.append(labels | figures)
+
+    def add_scan(
+        self, scan: Scan, item: str | None = None, title: str | None = None, chance: float | None = None
+    ) -> None:
+        """Every score at every site. The report draws them beside those of the same scan on the controls."""
+        here, item = self.under(**scan.labels), item or scan.name
+        for site in scan.sites:
+            for (column, metric), estimate in scan.scores(site).items():
+                here.add(metric, estimate, column or item, site=site)
+        here.show_by_site(title or scan.name, scan.target.metric, scan.site, item, scan.target.columns, chance)
+
+    def show_by_site(
+        self,
+        title: str,
+        metric: str,
+        chosen: int | str,
+        item: str = "all",
+        columns: Sequence[str] = (),
+        chance: float | None = None,
+    ) -> None:
+        """Have the report, and `compare`, follow the measurements with these labels from site to site."""
+        where = {name: label for name, label in self.labels.items() if name not in _VARIED_IN_A_SCAN}
+        shown = {"title": title, "metric": metric, "item": item, "columns": list(columns), "chance": chance}
+        here = self.under(condition=self.labels.get("condition", "model"))
+        here.plot_data("scans", where=where, site=str(chosen), **shown)
+
+    def plot(self, title: str, points: Any, labels: Sequence[Any], caption: str = "") -> None:
+        """A figure for the report: `points` (m, 2) on equal axes, coloured by their `labels`, for this condition."""
+        if np.shape(points) != (len(labels), 2):
+            raise InputError(f"{title} has points of shape {np.shape(points)}. Give ({len(labels)}, 2), one a label.")
+        self.plot_data("plots", title=title, points=points, names=[str(label) for label in labels], caption=caption)
+
+    def plot_data(self, name: str, /, **record: Any) -> None:
+        """Anything else that a figure needs. Arrays are rounded to three decimals."""
+        self._findings.exhibit(name, **{key: _plain(value) for key, value in (self.labels | record).items()})
+
+    def save(self, name: str, directions: Any) -> None:
+        """Save the model's own directions for reuse, as `experiment/name/site`, and for a checkpoint `/step`."""
+        if self.labels.get("condition", "model") == "model":
+            place = [str(self.labels[label]) for label in ("site", "checkpoint") if label in self.labels]
+            self._findings.directions["/".join([self.labels["experiment"], name, *place])] = torch.as_tensor(directions)
+
+    def save_predictions(self, table: pd.DataFrame) -> None:
+        """As the run's `predictions`."""
+        self._findings.files["predictions.parquet"] = table.to_parquet(index=False)
+        self._findings.files["predictions.csv"] = csv_bytes(table, digits=10)
+
+    def save_probes(self, tensors: Mapping[str, Tensor], **record: Any) -> None:
+        """As the run's probe.safetensors."""
+        self._findings.files["probe.safetensors"] = tensor_file("probe", tensors, **record)
+
+
+def finite(value: float) -> float | None:
+    """JSON has no NaN or infinity."""
+    return float(value) if math.isfinite(value) else None
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return value.double().nan_to_num().round(decimals=3).tolist()
+    if isinstance(value, np.ndarray | pd.DataFrame):
+        return np.nan_to_num(np.asarray(value)).round(3).tolist()
+    return value.item() if isinstance(value, np.generic) else value

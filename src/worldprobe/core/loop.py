@@ -1,0 +1,143 @@
+"""The one run loop: checks and estimates first, and then whichever experiments the folder does not yet hold."""
+
+import json
+import logging
+import time
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from worldprobe.core.claims import judge, with_positive_controls
+from worldprobe.core.context import Context
+from worldprobe.core.costs import Costs, require_room, tell
+from worldprobe.core.fingerprints import code_key, content_key, package_key
+from worldprobe.core.log import MeasurementLog
+from worldprobe.core.study import Study
+from worldprobe.core.subject import Subject
+from worldprobe.errors import InputError
+from worldprobe.keys import digest
+from worldprobe.machine.allocator import reusing_memory
+from worldprobe.machine.devices import memory_explained
+from worldprobe.store.findings import Findings
+from worldprobe.store.folder import RunFolder, open_run
+
+log = logging.getLogger("worldprobe")
+
+_LESS_MEMORY = (
+    "Free some and run the same command again, which keeps finished work. "
+    "For a language model, --dtype=bfloat16 takes half as much."
+)
+
+
+def run_study(
+    study: Study,
+    subject: Subject,
+    out: Path,
+    seed: int,
+    experiments: Sequence[str],
+    smaller: str,
+    costs: Costs | None = None,
+) -> None:
+    """`smaller` says how to make the run take less disk.
+
+    `costs` replaces the estimate from the datasets, for a study that must not make them before it is known to fit.
+    """
+    with open_run(out) as folder, memory_explained(_LESS_MEMORY):
+        context: Context = Context(study, subject, folder.activations, seed)
+        identity = study.identity
+        if identity is None:
+            identity = {"datasets": {name: study.dataset(name).key for name in study.datasets}}
+        sections = _as_json({"settings": study.settings, **identity})
+        folder.require_same(study.name, sections)
+        # What the folder holds already is brought up to date too, so that no part of a run is older than the rest.
+        names = [name for name in study.experiments if name in experiments or folder.has_part(name)]
+
+        device = torch.device(subject.device)
+        costs = costs or _estimate(study, context, names)
+        require_room(costs, folder.path, f"Free some, choose another --out, or {smaller}.")
+        log.info("Studying %s, into %s", subject.name, folder.path)
+        tell(costs, device, subject.dtype)
+
+        folder.require_same(study.name, {"model": _as_json(subject.identity)})
+        for name in names:
+            if check := study.experiments[name].check:
+                check(context)
+        about = {"study": study.name, "question": study.question, "seed": seed, "device": device.type}
+        folder.begin(about | sections | {"model": _as_json(subject.record)})
+        reading_code = digest(package_key(), code_key(subject), folder.versions | {"python": None})
+        sample = subject.sample(context.dataset(context.first_dataset))
+        sample = folder.require_same_sample(sample, subject.tolerance, reading_code)
+
+        subjects = [(one.labels, one.subject.identity) for one in context.conditions]
+        shared_key = digest(about, sections, subjects, content_key(sample), reading_code)
+        keys = {name: _key(study, context, name, shared_key) for name in names}
+        for number, name in enumerate(names, start=1):
+            log.info(
+                "[%d/%d] %s: %s", number, len(names), name, _bring_up_to_date(study, context, folder, name, keys[name])
+            )
+        whole = Findings.joined(Findings.load(folder.part(name)) for name in names)
+        whole.verdicts = with_positive_controls(study.claims, whole.verdicts)
+        folder.finish(names, whole, _as_json(study.describe(context)) if study.describe else {})
+
+
+def run_experiment(study: Study, context: Context, name: str) -> Findings:
+    """Its measurements, and the verdicts that it settles."""
+    findings = Findings()
+    measurements = MeasurementLog(findings, {"experiment": name})
+    context.outcome = study.experiments[name].run(context, measurements)
+    for title, claim in study.claims.items():
+        if claim.experiment == name and not claim.lacks:
+            verdict = judge(title, claim, claim.evidence(context), measurements, study.clusters)
+            checkpoint = context.model.subject.checkpoint
+            findings.verdicts[title] = verdict | ({} if checkpoint is None else {"checkpoint": checkpoint})
+    context.outcome = None  # Another experiment must not rely on it, since this one may be kept from before.
+    return findings
+
+
+def _bring_up_to_date(study: Study, context: Context, folder: RunFolder, name: str, key: str) -> str:
+    """Returns what was done, in words."""
+    start, held = time.monotonic(), Findings.key_of(folder.part(name))
+    if held == key:
+        return "kept from before"
+    if folder.has_part(name):
+        reason = "is missing or damaged" if held is None else "came from other code, data or libraries"
+        log.info("The stored result of %s %s, so it is measured afresh.", name, reason)
+    with reusing_memory():
+        findings = run_experiment(study, context, name)
+    findings.table()  # It refuses two measurements with the same labels, before they are stored.
+    findings.save(folder.part(name), key)
+    return f"{time.monotonic() - start:.0f} s"
+
+
+def _datasets_of(study: Study, names: Iterable[str]) -> list[str]:
+    return sorted({dataset for name in names for dataset in study.experiments[name].datasets or study.datasets})
+
+
+def _key(study: Study, context: Context, name: str, shared_key: str) -> str:
+    datasets = [context.dataset(dataset) for dataset in _datasets_of(study, [name])]
+    claims = {title: claim for title, claim in study.claims.items() if claim.experiment == name}
+    code = [study.experiments[name].run, *study.controls.values(), *study.probes.values()]
+    code += [claim.evidence for claim in claims.values()]
+    targets = [target for dataset in datasets for target in dataset.truth.values()]
+    wording = [(title, claim.statement, claim.lacks, claim.rule) for title, claim in claims.items()]
+    data = content_key([datasets, code, list(study.controls), list(study.probes), study.shared])
+    return digest(shared_key, code_key(*code, *targets), data, wording, study.clusters)
+
+
+def _estimate(study: Study, context: Context, names: Sequence[str]) -> Costs:
+    total = sum((study.experiments[name].costs for name in names), Costs())
+    for name in _datasets_of(study, names):
+        pairs = (condition._apply(name) for condition in context.conditions)
+        for subject, dataset in {(id(pair[0]), pair[1]._inputs_key): pair for pair in pairs if pair}.values():
+            total += subject.costs(dataset)
+    return total
+
+
+def _as_json(record: Mapping[str, Any]) -> dict[str, Any]:
+    """As it will be when it is read again, so that the two compare."""
+    try:
+        return json.loads(json.dumps(record, allow_nan=False))
+    except (TypeError, ValueError) as error:
+        raise InputError(f"A study's settings and a subject's key must be plain values. {error}.") from error

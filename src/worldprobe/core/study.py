@@ -1,0 +1,104 @@
+"""A study is a value: datasets, controls, experiments and claims."""
+
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from worldprobe.core.claims import Claim
+from worldprobe.core.context import Context
+from worldprobe.core.controls import Control, standard_controls
+from worldprobe.core.costs import Costs
+from worldprobe.core.dataset import Dataset
+from worldprobe.core.log import MeasurementLog
+from worldprobe.core.scan import Search
+from worldprobe.core.standard import decode, standard_claims
+from worldprobe.errors import InputError, as_list, require_known
+
+
+@dataclass(frozen=True)
+class Experiment:
+    """`run(context, log)` measures. It reads the `datasets` that are named, or any, and has further `costs`.
+
+    `check(context)` may refuse it before any experiment has begun.
+    """
+
+    run: Callable[[Context, MeasurementLog], Any]
+    datasets: Sequence[str] | None = None
+    costs: Costs = field(default_factory=Costs)
+    check: Callable[[Context], None] | None = None
+
+
+class Study:
+    """`datasets` is one `Dataset`, or a mapping of names to them or to functions that make them when first needed.
+
+    By default it has the standard `controls`, the experiment `decode`, and the standard `claims` on each target of the
+    first dataset. An experiment may be a bare function. `probes` maps names to searches, in place of "ridge" or "mlp".
+    `clusters` is the word for what intervals leave out, and `shared` is anything that the experiments have in common.
+
+    A folder takes only the run that has the same `settings` and `identity`. That is a mapping of sections of the run's
+    record to their values, by default the datasets' keys. `describe(context)` adds to the record.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        datasets: Dataset | Mapping[str, Dataset | Callable[[], Dataset]],
+        *,
+        question: str | None = None,
+        controls: Mapping[str, Control] | None = None,
+        experiments: Mapping[str, Experiment | Callable[[Context, MeasurementLog], Any]] | None = None,
+        claims: Mapping[str, Claim] | None = None,
+        probes: Mapping[str, Search] | None = None,
+        clusters: str = "groups",
+        shared: Any = None,
+        settings: Mapping[str, Any] | None = None,
+        identity: Mapping[str, Mapping[str, Any]] | None = None,
+        describe: Callable[[Context], Mapping[str, Any]] | None = None,
+    ) -> None:
+        self.name, self.clusters, self.shared = name, clusters, shared
+        self.question = question or f"What does it hold of {name}?"
+        self.datasets = {"data": datasets} if isinstance(datasets, Dataset) else datasets
+        if not isinstance(self.datasets, Mapping) or not self.datasets:
+            raise InputError(f"The study {name} has no dataset. Give a Dataset, or a dict of them.")
+        self._made: dict[str, Dataset] = {}
+        self.controls = standard_controls() if controls is None else dict(controls)
+        self.experiments = {
+            title: one if isinstance(one, Experiment) else Experiment(one)
+            for title, one in ({"decode": decode} if experiments is None else experiments).items()
+        }
+        if claims is None:
+            claims = standard_claims(self.dataset().truth) if "decode" in self.experiments else {}
+        self.claims, self.probes, self.settings = dict(claims), dict(probes or {}), dict(settings or {})
+        self.identity, self.describe = identity, describe
+        self._check()
+
+    def _check(self) -> None:
+        for title in (self.name, *self.experiments):
+            if not re.fullmatch(r"\w[\w .-]*", title):
+                raise InputError(f"{title!r} cannot name a file. Use letters, digits, spaces, dots and dashes.")
+        if "model" in self.controls:
+            raise InputError('"model" is the subject itself. Give the control another name.')
+        for place, (title, claim) in enumerate(self.claims.items()):
+            require_known("experiment", claim.experiment, self.experiments, f" for the claim {title}")
+            for other in claim.requires:
+                require_known("earlier claim", other, list(self.claims)[:place], f" for {title} to require")
+
+    def dataset(self, name: str | None = None) -> Dataset:
+        """By default the first."""
+        name = name or next(iter(self.datasets))
+        if name not in self._made:
+            require_known("dataset", name, self.datasets)
+            self._made[name] = given() if callable(given := self.datasets[name]) else given
+        return self._made[name]
+
+    def choose(self, names: Iterable[str] | str, groups: Mapping[str, Sequence[str]] | None = None) -> list[str]:
+        """Experiments, and `groups` of them such as "all", to experiments in the order that they run."""
+        groups = {"all": list(self.experiments), **(groups or {})}
+        for name in (names := as_list(names)) or [""]:
+            require_known("experiment", name, [*self.experiments, *groups])
+        wanted = {member for name in names for member in groups.get(name, [name])}
+        return [name for name in self.experiments if name in wanted]
+
+    def __repr__(self) -> str:
+        return f"Study({self.name!r}, experiments {list(self.experiments)}, claims {list(self.claims)})"

@@ -1,0 +1,130 @@
+"""What a study reads."""
+
+import copy
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from worldprobe.analysis.inputs import as_floats
+from worldprobe.core.costs import Costs
+from worldprobe.core.dataset import Dataset
+from worldprobe.core.sites import Intervention
+from worldprobe.errors import InputError, require_known
+from worldprobe.keys import digest
+from worldprobe.machine.progress import progress
+from worldprobe.store.activations import Activations, SiteName, Store, load_activations
+
+_BATCH_ROWS, _SAMPLE_ROWS = 1_024, 8
+
+
+class Subject:
+    """Give it a `key`, its `sites` and `read`. All else has a default, or is a control that it may lack.
+
+    `key` tells it from other subjects, as a hash of its weights would. It is a string, or a dict that JSON can hold.
+    """
+
+    key: Any
+    sites: Sequence[SiteName]
+    name = "A subject"
+    device = torch.device("cpu")
+    dtype = torch.float32
+    tolerance = 1e-4  # How far a row may move between two readings, as a share of its norm.
+    checkpoint: int | None = None  # Its step of training.
+    earlier: Sequence["Subject"] = ()  # Earlier checkpoints, which are measured beside it.
+
+    def read(self, dataset: Dataset) -> Mapping[Any, Any]:
+        """An array (len(dataset), d) for each site."""
+        raise NotImplementedError
+
+    def run(self, dataset: Dataset, interventions: Sequence[Intervention] = ()) -> Any:
+        """Its outputs for each row, under the `interventions`."""
+        raise InputError(f"{self.name} cannot be intervened on. Give a subject that has `run`.")
+
+    def untrained(self, seed: int) -> "Subject | None":
+        """The same architecture with freshly drawn weights."""
+        return None
+
+    def embeddings(self) -> "Subject | None":
+        """What its inputs hold before it has worked on them."""
+        return None
+
+    @property
+    def _dtype_name(self) -> str:
+        return str(self.dtype).removeprefix("torch.")
+
+    @property
+    def identity(self) -> dict[str, Any]:
+        if not hasattr(self, "key"):
+            raise InputError(f"{type(self).__name__} has no `key`. Give it one that tells it from other subjects.")
+        return dict(self.key) if isinstance(self.key, Mapping) else {"key": self.key}
+
+    @property
+    def record(self) -> dict[str, Any]:
+        """What a run's record says of it."""
+        return {"name": self.name} | self.identity
+
+    def sites_of(self, dataset: Dataset) -> list[SiteName]:
+        for site in dataset.sites or ():
+            require_known("site", site, self.sites, f" in {self.name}")
+        return list(dataset.sites or self.sites)
+
+    def batches(self, dataset: Dataset) -> Sequence[Tensor]:
+        """The row numbers that are read, and stored, together."""
+        return torch.arange(len(dataset)).split(_BATCH_ROWS)
+
+    def read_batch(self, dataset: Dataset, number: int, rows: Tensor) -> dict[SiteName, Tensor]:
+        """Float32 (len(rows), d) for each site."""
+        found, states = self.read(dataset.take(rows)), {}
+        for site in self.sites_of(dataset):
+            require_known("site", site, found, f" in what {self.name} read")
+            states[site] = as_floats(found[site], f"The site {site}").to("cpu", torch.float32, copy=True).contiguous()
+            if states[site].ndim != 2 or len(states[site]) != len(rows):
+                shape = tuple(states[site].shape)
+                raise InputError(
+                    f"The site {site} has shape {shape} for {len(rows)} rows. Read it as (rows, features)."
+                )
+        return states
+
+    def capture(self, dataset: Dataset, prefix: Path) -> Activations:
+        """Stored in a folder whose name starts with `prefix`. What is there is kept if a batch of it still holds."""
+        key, batches = digest(self.key, dataset._inputs_key), self.batches(dataset)
+        store = Store(prefix.with_name(f"{prefix.name}-{key[:8]}"), key, is_ours=True)
+        store.begin(dataset.rows, self.sites_of(dataset), len(batches), dataset.at)
+        if (held := next(filter(store.has, range(len(batches))), None)) is not None:
+            store.verify(held, batches[held], self.read_batch(dataset, held, batches[held]), self.tolerance)
+        with progress(f"Reading {prefix.name}", len(batches)) as advance:
+            for number, rows in enumerate(batches):
+                if not store.has(number):
+                    store.write(number, rows, self.read_batch(dataset, number, rows))
+                advance(1)
+        return load_activations(store.folder)
+
+    def sample(self, dataset: Dataset) -> dict[str, Tensor]:
+        """What it computes for a few rows, each (m, d). A run resumes only while that stays the same."""
+        states = self.read_batch(dataset, 0, spread_rows(len(dataset)))
+        return {str(site): values for site, values in states.items()}
+
+    def costs(self, dataset: Dataset) -> Costs:
+        """Of reading and probing `dataset`. By default the cost of its own passes is not known, and is left out."""
+        return Costs.of_probing(len(dataset), [states.shape[1] for states in self.sample(dataset).values()])
+
+    def neurons(self) -> Iterator[tuple[str, Tensor]]:
+        """Named sets of weights (neurons, d) by which its neurons read or write the states at its sites."""
+        return iter(())
+
+
+def as_subject(given: Any) -> Subject:
+    """Any object with `key`, `sites` and `read` will do. A copy of it gets the defaults for all that it lacks."""
+    if isinstance(given, Subject):
+        return given
+    subject = copy.copy(given)
+    subject.__class__ = type(type(given).__name__, (type(given), Subject), {})
+    return subject
+
+
+def spread_rows(count: int) -> Tensor:
+    """A few row numbers, from the first to the last."""
+    return torch.linspace(0, count - 1, _SAMPLE_ROWS, dtype=torch.float64).long().unique()

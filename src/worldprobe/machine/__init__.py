@@ -1,0 +1,1 @@
+"""What any work runs on: devices, memory, workers and progress bars."""

@@ -1,0 +1,86 @@
+"""Which runs asked the same question, and what to call each."""
+
+import re
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import cycle
+from pathlib import Path, PurePath
+from typing import Any
+
+from worldprobe.report.figures import figures_of
+from worldprobe.report.styles import PALETTE, SHAPES, Series
+from worldprobe.store.files import readable
+from worldprobe.store.folder import Run
+
+
+@dataclass(frozen=True, eq=False)
+class ComparedRun:
+    run: Run
+    series: Series
+
+    @property
+    def label(self) -> str:
+        return self.series.name
+
+    @property
+    def parameters(self) -> int | None:
+        return self.run.record["model"].get("parameters")
+
+    @property
+    def step(self) -> int | None:
+        """Of training: an agent's newest, or the number in a revision or folder named like step1000."""
+        model, revision = self.run.record["model"], self.run.record["settings"].get("revision")
+        if "steps" in model:
+            return model["steps"][-1]
+        named = re.search(r"(?:step|checkpoint)[-_]?(\d+)(k?)", revision or PurePath(model["name"]).name, re.IGNORECASE)
+        return int(named[1]) * (1000 if named[2] else 1) if named else None
+
+
+@dataclass(frozen=True)
+class RunSet:
+    compared: list[ComparedRun]
+    left_out: dict[str, str]
+
+    @property
+    def study(self) -> str:
+        return self.compared[0].run.record["study"]
+
+
+def _terms(run: Run) -> dict[str, Any]:
+    return {"study": run.record["study"]} | figures_of(run).terms(run)
+
+
+def _labels(runs: Sequence[Run]) -> list[str]:
+    """The subject's name, and as much else as it takes to tell the runs apart."""
+    labels = [PurePath(run.record["model"]["name"] or "The agent in the package").name for run in runs]
+    for detail in (
+        lambda run: run.record["settings"].get("revision"),
+        lambda run: f"seed {run.record['seed']}",
+        lambda run: run.record["settings"].get("dtype"),
+        lambda run: str(run.path),
+    ):
+        pairs = [(label, detail(run)) for label, run in zip(labels, runs, strict=True)]
+        kinds = Counter(label for label, _ in set(pairs))
+        labels = [f"{label}, {own}" if own and kinds[label] > 1 else label for label, own in pairs]
+    return [readable(label) for label in labels]
+
+
+def comparable_runs(runs: Sequence[Run], names: Mapping[Path, str], unreadable: Mapping[str, str]) -> RunSet:
+    """The largest set that asked one question, or that was tested on the same rows. `names` are the user's own."""
+    terms, tested = [_terms(run) for run in runs], [figures_of(run).test_rows(run) for run in runs]
+
+    def alike(one: int) -> list[int]:
+        return [at for at in range(len(runs)) if terms[at] == terms[one] or tested[at] == (tested[one] or "")]
+
+    centre = max(range(len(runs)), key=lambda one: len(alike(one)))
+    kept, usual, left_out = [runs[at] for at in alike(centre)], terms[centre], dict(unreadable)
+    for at in set(range(len(runs))) - set(alike(centre)):
+        name = next(name for name in usual if terms[at][name] != usual[name])
+        left_out[str(runs[at].path)] = f"Its {name} is {terms[at][name]}, and that of the others {usual[name]}."
+    looks = zip(kept, _labels(kept), cycle(PALETTE), cycle(SHAPES))
+    compared = [
+        ComparedRun(run, Series(names.get(run.path, label), colour, symbol, meaning=readable(str(run.path))))
+        for run, label, colour, symbol in looks
+    ]
+    return RunSet(compared, left_out)

@@ -1,0 +1,81 @@
+"""What the report shows of any run, from its folder alone. A study's own figures go between."""
+
+from dataclasses import replace
+from itertools import cycle
+
+from worldprobe.report import planes
+from worldprobe.report.blocks import Cell, Contents, Line, Panel, Section, Table, View
+from worldprobe.report.cards import labels_text, value_cell
+from worldprobe.report.charts import figure
+from worldprobe.report.legend import Legend
+from worldprobe.report.prose import by_verdict, tally
+from worldprobe.report.provenance import language_model_facts
+from worldprobe.report.rows import Rows
+from worldprobe.report.scores import scores_section
+from worldprobe.report.styles import PALETTE, SHAPES, Series
+from worldprobe.report.view import RunView, site_name
+from worldprobe.store.folder import Run
+
+_MOST_LISTED = 1_000
+_EVERY_RUNS = ("seed", "controls", "revision", "dtype")
+
+
+def plain_contents(run: Run) -> Contents:
+    """For a study that has no figures of its own."""
+    record, view = run.record, RunView(run)
+    facts = language_model_facts(run) if "depth" in record["model"] else {"Subject": record["model"]["name"]}
+    facts |= {f"Setting: {name}": str(value) for name, value in record["settings"].items() if name not in _EVERY_RUNS}
+    return Contents(record["model"]["name"], view.steps if len(view.steps) > 1 else [], [], facts, "Training step")
+
+
+def plain_summary(run: Run) -> list[str]:
+    claims = by_verdict(run.record["verdicts"])
+    groups = [f"{verdict.capitalize()}: {', '.join(names)}." for verdict, names in claims.items() if names]
+    return [" ".join([tally(claims), *groups])] if groups else ["The study makes no claim, and only measures."]
+
+
+def with_general_parts(run: Run, own: Contents, legend: Legend | None) -> Contents:
+    view, record = RunView(run), run.record
+    drawn = Rows([row for row in view.rows if row["experiment"] != "claims"])
+    legend = legend or Legend.of(drawn)
+    facts = {
+        "Seed": str(record["seed"]),
+        "Experiments": ", ".join(record["experiments"]),
+        "Versions": ", ".join(f"{name} {version}" for name, version in record["versions"].items()),
+    }
+    return replace(
+        own,
+        question=record["question"],
+        key=[*legend.key(drawn), *own.key],
+        sections=[scores_section(view, legend), *own.sections, _plots_section(view), _table_section(view)],
+        method=own.method | facts,
+    )
+
+
+def _plots_section(run: RunView) -> Section:
+    every, panels = run.exhibit("plots"), []
+    for number, title in enumerate(every.distinct("title")):
+        records, plots = every.where(title=title), []
+        names = dict.fromkeys(name for record in records for name in record["names"])
+        looks = [Series(*look) for look in zip(names, cycle(PALETTE), cycle(SHAPES))]
+        for record in records:
+            pairs = list(zip(record["points"], record["names"], strict=True))
+            clouds = [planes.cloud(one, [at for at, name in pairs if name == one.name], 9) for one in looks]
+            place = [record.get("condition"), None if record.get("site") is None else site_name(record["site"])]
+            plots.append(planes.plane(", ".join(filter(None, place)), clouds, planes.reach(record["points"])))
+        panels.append(
+            Panel(f"plot-{number + 1}", title, records.records[0]["caption"], [View(figure(plots, looks, 220))])
+        )
+    return Section(["plots"], "The study's figures", "Each is on axes of equal scale, about the origin.", panels)
+
+
+def _table_section(run: RunView) -> Section:
+    groups: dict[str, list[Line]] = {}
+    for row in run.rows.records[:_MOST_LISTED]:
+        groups.setdefault(row["experiment"], []).append(
+            Line(labels_text(row), [value_cell(row), Cell(f"{row['n']:,}")])
+        )
+    cut = f"These are the first {_MOST_LISTED:,} of {len(run.rows):,}. " if len(run.rows) > _MOST_LISTED else ""
+    listed = View(tables=[Table("The table", ["Value", "Rows"], groups, "Measurement")])
+    panel = Panel("every-row", "Row by row", f"{cut}measurements.csv has them all.", [listed])
+    return Section(["measurements"], "The measurements", "Every figure and verdict is drawn from this table.", [panel])

@@ -1,0 +1,101 @@
+"""Each scan's scores by site, beside the controls."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from itertools import cycle
+
+from worldprobe.report.blocks import Panel, Section, View
+from worldprobe.report.charts import curves, dots
+from worldprobe.report.facets import Facet, series_of, table
+from worldprobe.report.legend import Legend
+from worldprobe.report.rows import Rows
+from worldprobe.report.styles import PALETTE, SHAPES, SHARE, Scale, Series
+from worldprobe.report.view import RunView, ScanRows, site_name
+
+_FINE = Scale(3)
+METRICS = {
+    "accuracy": ("Accuracy", SHARE),
+    "skill": ("Skill: R² about the training mean", _FINE),
+    "r2": ("R²", _FINE),
+    "frame_margin": ("Score as opposed, orthogonal axes", _FINE),
+    "spearman": ("Rank correlation", _FINE),
+    "angle": ("Mean error, in degrees of the circle", Scale(1)),
+    "km": ("Mean error, in kilometres", Scale(0)),
+    "median_km": ("Median error, in kilometres", Scale(0)),
+    "mae": ("Mean absolute error, in the target's units", _FINE),
+}
+_MOST_PLOTS = 4
+
+
+def _metrics(scan: ScanRows, rows: Rows) -> Iterator[tuple[str, Scale, Rows, float | None]]:
+    """The one that claims rest on comes first."""
+    for metric in dict.fromkeys([scan.metric, *METRICS]):
+        if own := rows.where(metric=metric):
+            title, scale = METRICS.get(metric, (metric, _FINE))
+            if metric == "mae":
+                largest = max(row["value"] or 0 for row in own) or 1
+                scale = Scale(max(0, 2 - math.floor(math.log10(largest))))
+            yield title, scale, own, scan.chance if metric == scan.metric else None
+
+
+def _spanning(facet: Facet) -> Facet:
+    """What belongs to no one layer, as the embeddings do, is a level line across them all."""
+    ends = (min(facet.lines), max(facet.lines))
+    level = {one: mark for one in series_of([facet]) if len(own := facet.marks(one)) == 1 for mark in own.values()}
+    lines = {at: {one: mark for one, mark in marks.items() if one not in level} for at, marks in facet.lines.items()}
+    return replace(facet, lines={at: marks | level if at in ends else marks for at, marks in lines.items()})
+
+
+def _every_site(scan: ScanRows, legend: Legend, rows: Rows) -> View:
+    sites = rows.distinct("site")
+    numbered = all(isinstance(site, int) for site in sites)
+    facets = [
+        legend.facet(title, scale, {at: own.where(site=at) for at in (sorted(sites) if numbered else sites)}, guide)
+        for title, scale, own, guide in _metrics(scan, rows.where(item=scan.item))
+    ]
+    drawn = [facet for facet in facets if facet.lines][:_MOST_PLOTS]
+    figure = curves(list(map(_spanning, drawn)), "Layer", layers=True) if numbered else dots(drawn, 2)
+    return View(figure, [table("The numbers", facets, "Layer" if numbered else "Site")])
+
+
+def _chosen_sites(scan: ScanRows, legend: Legend, rows: Rows) -> View:
+    items = {scan.item: scan.title.capitalize() if scan.item == "all" else scan.item} | {at: at for at in scan.columns}
+    facets = [
+        legend.facet(title, scale, own.each("item", items), guide)
+        for title, scale, own, guide in _metrics(scan, Rows([row for row in rows if row["item"] in items]))
+    ]
+    chosen = [
+        f"{series.name}: {site_name(rows.records[0]['site'])}"
+        for series, rows in legend.grouped(rows.where(item=scan.item)).items()
+    ]
+    return View(dots(facets, 2), [table("The numbers", facets)], f"Chosen on validation rows. {'. '.join(chosen)}.")
+
+
+def _across_training(scan: ScanRows) -> View:
+    rows = scan.rows.where(item=scan.item, condition="model", probe="ridge")
+    looks = zip(rows.distinct("site"), cycle(PALETTE), cycle(SHAPES))
+    legend = Legend({site: Series(site_name(site), colour, symbol) for site, colour, symbol in looks}, {})
+    by_site = Rows([row | {"condition": row["site"]} for row in rows])
+    facets = [legend.facet(title, scale, own.along("checkpoint")) for title, scale, own, _ in _metrics(scan, by_site)]
+    return View(curves(facets, "Training step"), [table("The numbers", facets, "Training step")], choice="In training")
+
+
+def panel_name(number: int) -> str:
+    return f"scores-{number + 1}"
+
+
+def scores_section(run: RunView, legend: Legend) -> Section:
+    panels = []
+    for number, scan in enumerate(run.scans()):
+        views = run.by_step(scan.rows, partial(_every_site, scan, legend), "At every site")
+        views += run.by_step(scan.at_chosen_sites, partial(_chosen_sites, scan, legend), "At the chosen site")
+        views += [_across_training(scan)] if len(run.steps) > 1 else []
+        reading = "Each score is on the test rows, and means little where a control matches it."
+        panels.append(Panel(panel_name(number), f"Reading {scan.title}", reading, views))
+    opening = (
+        "At each site, a probe learns the target from the activations of the training rows. Validation rows choose "
+        "its penalty and the best site, and it is scored on rows that it never saw. A dotted line is chance."
+    )
+    return Section(["scores"], "Scores by site", opening, panels)

@@ -1,0 +1,72 @@
+"""A run as a report's sections see it. A study's own figures may add look-ups."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from worldprobe.report.blocks import View
+from worldprobe.report.rows import Rows
+from worldprobe.store.folder import Run
+
+
+@dataclass(frozen=True)
+class ScanRows:
+    """One target's scores at every site: its `rows` under all conditions, and the site that each has `chosen`."""
+
+    title: str
+    item: str
+    metric: str
+    columns: list[str]
+    chance: float | None
+    rows: Rows
+    chosen: Rows
+
+    @property
+    def at_chosen_sites(self) -> Rows:
+        def place(row: dict[str, Any]) -> tuple:
+            return row["condition"], row.get("probe"), row.get("checkpoint"), str(row["site"])
+
+        chosen = set(map(place, self.chosen))
+        return Rows([row for row in self.rows if place(row) in chosen])
+
+
+class RunView:
+    def __init__(self, run: Run) -> None:
+        self.record, self._exhibits = run.record, run.exhibits
+        self.rows = Rows.of(run.measurements)
+        self.steps: list[int] = sorted(self.rows.distinct("checkpoint"))
+
+    def measured(self, experiment: str, **labels: Any) -> Rows:
+        return self.rows.where(experiment=experiment, **labels)
+
+    def exhibit(self, name: str, **labels: Any) -> Rows:
+        return Rows.of(self._exhibits.get(name)).where(**labels)
+
+    def scans(self) -> list[ScanRows]:
+        every, scans = self.exhibit("scans"), []
+        for title, where in dict.fromkeys((one["title"], tuple(one["where"].items())) for one in every):
+            chosen = every.where(title=title, where=dict(where))
+            item, metric, columns, chance = [
+                chosen.records[0][name] for name in ("item", "metric", "columns", "chance")
+            ]
+            # Rows with a label that only other scans have belong to those.
+            others = dict.fromkeys(name for one in every if one["where"].items() >= set(where) for name in one["where"])
+            if rows := self.rows.where(**others | dict(where)):
+                scans.append(ScanRows(title, item, metric, columns, chance, rows, chosen))
+        return scans
+
+    def by_step(self, rows: Rows, view: Callable[[Rows], View], choice: str | None = None) -> list[View]:
+        """A view for each checkpoint, if there are several."""
+        if len(self.steps) < 2:
+            return [view(rows).at(None, choice)] if rows else []
+        return [view(at_step(rows, step)).at(step, choice) for step in self.steps if rows]
+
+
+def at_step(rows: Rows, step: int) -> Rows:
+    """One checkpoint's rows, and those of the controls that all checkpoints share."""
+    return Rows([row for row in rows if row.get("checkpoint") in (step, None)])
+
+
+def site_name(site: int | str) -> str:
+    is_layer = str(site).isdecimal() and str(int(site)) == str(site)
+    return f"layer {site}" if is_layer else str(site)

@@ -1,1 +1,0 @@
-"""What is on disk: activations, measurements, and the folder that holds them."""

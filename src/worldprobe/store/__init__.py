@@ -1,0 +1,1 @@
+"""What is on disk: activations, measurements, and the record of a run."""

@@ -1,0 +1,104 @@
+"""The table study: the standard experiment and claims, and then what the chosen probes show."""
+
+from dataclasses import asdict, replace
+from functools import partial
+from typing import Any
+
+import worldprobe as wp
+from worldprobe.analysis import MLPSearch
+from worldprobe.studies.table.neurons import log_neurons
+from worldprobe.studies.table.predictions import log_predictions, prediction_table
+from worldprobe.studies.table.presets import PRESETS, TableSettings
+from worldprobe.studies.table.targets import TableTarget
+from worldprobe.worlds import SPLITS
+from worldprobe.worlds.table.encoder import TargetEncoder
+from worldprobe.worlds.table.prepared import PreparedTable
+
+PROMPT = ["text", "start", "end"]
+# In matmul operations that would take as long, for each number that one MLP sees.
+_MLP_COST = 20_000
+
+
+def table_study(table: PreparedTable, settings: TableSettings, subject: wp.Subject, width: int) -> wp.Study:
+    dataset, decays = _dataset(table.take(table.readable), settings), PRESETS[settings.preset].decays
+    claims = wp.standard_claims(dataset.truth)
+    if not (settings.controls and subject.untrained(settings.seed)):
+        lacks = "an untrained network's activations, as --untrained" if settings.controls else "the controls"
+        claims |= {f"{name}_learned": replace(claims[f"{name}_learned"], lacks=lacks) for name in dataset.truth}
+    mlps = len(dataset.truth) * len(decays) * len(settings.layers)
+    costs = wp.Costs(cpu_operations=_MLP_COST * mlps * len(dataset) * width)
+    check = partial(_require_readable, table) if settings.model else None
+    return wp.Study(
+        "table",
+        {"table": dataset},
+        question=f"Does it hold a linear model of {' and '.join(dataset.truth)}?",
+        controls=None if settings.controls else {},
+        experiments={"decode": wp.Experiment(partial(_measure, table, settings), costs=costs, check=check)},
+        claims=claims,
+        probes={"mlp": MLPSearch(decays, settings.seed)},
+        clusters="groups" if settings.group else "texts" if "text" in table.rows else "rows",
+        settings=asdict(settings),
+        identity={"table": table.identity},
+        describe=lambda _: {"table": _record(table)},
+    )
+
+
+def _dataset(table: PreparedTable, settings: TableSettings) -> wp.Dataset:
+    """`table` has only the readable rows."""
+    rows, truth = table.rows, {}
+    for columns in table.targets:
+        encoder = TargetEncoder.of(columns, table.in_split("train", columns))
+        truth[columns.name] = TableTarget(columns, encoder, bool(settings.hold_out))
+    split = rows["split"].where(rows["split"].isin(SPLITS), "unused")
+    make = partial(wp.Dataset, truth=truth, groups=rows["unit"], split=split, sites=settings.layers)
+    if not settings.model:
+        return make(None)
+    return make(rows["text"], spans={"read": rows[["start", "end"]]}, at=str(settings.at), rows=rows[PROMPT])
+
+
+def _require_readable(table: PreparedTable, context: wp.Context) -> None:
+    rows = table.rows[table.readable]
+    lengths = context.model.subject.count_tokens(rows["text"].tolist())
+    for number in rows["row"]:
+        try:
+            next(lengths)
+        except wp.InputError as error:
+            raise wp.InputError(f"{table.name}, row {number} below the header. {error}") from error
+
+
+def _measure(table: PreparedTable, settings: TableSettings, context: wp.Context, log: wp.MeasurementLog) -> None:
+    log, rows = log.under(variant=settings.at or "given"), table.rows[table.readable]
+    wp.decode(context, log)
+    names = rows["text"].tolist() if "text" in rows else [f"row {row}" for row in rows["row"]]
+    dataset = context.model.dataset()
+    scans = [context.model.scan(name) for name in dataset.truth]
+    predicted = [scan.target.encoder.decode(scan.predict()) for scan in scans]
+    for scan, values in zip(scans, predicted, strict=True):
+        here = log.under(condition="model", site=scan.site)
+        log_predictions(scan.target, dataset, values, names, here.under(target=scan.name))
+        log_neurons(context, scan, here.under(experiment="neurons"))
+    log.save_predictions(prediction_table(table, [scan.target for scan in scans], predicted))
+
+    source = {name: getattr(settings, name) for name in ("model", "dtype", "at", "text", "template")}
+    source |= {"revision": context.model.subject.record.get("revision")} | context.model.subject.identity
+    targets = [asdict(scan.target.encoder) | {"site": scan.site, "alpha": scan.probe().alpha} for scan in scans]
+    # This stands apart because an earlier release, which reads the same format, fails on a new key in a target.
+    crossing = [target.pop("crosses_180") for target in targets]
+    parts = ("weights", "bias")
+    tensors = {f"{number}/{part}": getattr(scan.probe(), part) for number, scan in enumerate(scans) for part in parts}
+    log.save_probes(tensors, targets=targets, source=source, crosses_180=crossing)
+
+
+def _record(table: PreparedTable) -> dict[str, Any]:
+    return {
+        "name": table.name,
+        "rows": table.rows["split"].value_counts().to_dict(),
+        "split": table.splitting.describe(named="name" in table.rows),
+        "leaks": table.leaks,
+        "notes": table.notes,
+        "credit": table.credit,
+        "targets": [
+            {"name": target.name, "kind": target.kind, "columns": target.columns, "missing": int((~target.known).sum())}
+            for target in table.targets
+        ],
+    }

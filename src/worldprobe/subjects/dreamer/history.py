@@ -1,0 +1,69 @@
+"""The checkpoints that a study is about, and the frames that their training kept."""
+
+import hashlib
+import os
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from worldprobe.errors import InputError
+from worldprobe.subjects.dreamer.architecture import Architecture
+from worldprobe.subjects.dreamer.checkpoints import FOLDER, list_checkpoints, load_checkpoint
+from worldprobe.subjects.dreamer.training import PROBING_SET
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    path: Path
+    weights: str  # a key for them
+    step: int
+    updates: int
+
+
+@dataclass(frozen=True)
+class TrainingHistory:
+    given: str | None  # None for the agent in the package
+    shape: Architecture
+    snapshots: list[Snapshot]  # oldest first
+
+    @property
+    def probing_set(self) -> Path | None:
+        folder = self.snapshots[-1].path.absolute().parent
+        path = folder.parent / PROBING_SET
+        return path if folder.name == FOLDER and path.exists() else None
+
+    @cached_property
+    def identity(self) -> dict[str, Any]:
+        return {
+            "steps": [snapshot.step for snapshot in self.snapshots],
+            "weights": [snapshot.weights for snapshot in self.snapshots],
+            "probing_set": self.probing_set and _file_key(self.probing_set),
+        }
+
+
+def _file_key(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()[:16]
+
+
+def open_history(given: str | os.PathLike[str] | None, most: int) -> TrainingHistory:
+    """The newest checkpoint, and up to `most` in all, evenly spaced back to the first."""
+    paths, snapshots, shapes = list_checkpoints(given), {}, set()
+    for index in sorted(set(np.linspace(len(paths) - 1, 0, min(most, len(paths))).round().astype(int))):
+        loaded = load_checkpoint(paths[index])
+        if loaded.require_environment() != "crafter":
+            raise InputError(
+                f"{loaded.path} was trained on {loaded.environment}, which has no map and no days. "
+                "Give an agent for Crafter."
+            )
+        loaded.require_actions()
+        shapes.add(loaded.agent.shape)
+        snapshots[loaded.step] = Snapshot(loaded.path, _file_key(loaded.path), loaded.step, loaded.updates)
+    if len(shapes) > 1:
+        raise InputError(f"{given} holds agents of different sizes. Give one checkpoint, or the folder of one run.")
+    return TrainingHistory(
+        given if given is None else os.fspath(given), shapes.pop(), [snapshots[at] for at in sorted(snapshots)]
+    )

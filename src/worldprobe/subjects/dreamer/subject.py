@@ -1,0 +1,128 @@
+"""An agent, and the pixels that it sees, as subjects. A dataset's inputs are `Episodes` or `SingleFrames`."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict
+from functools import lru_cache, partial
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from worldprobe.analysis.seeds import derive_seed, generator_for
+from worldprobe.core.dataset import Dataset
+from worldprobe.core.sites import Intervention
+from worldprobe.core.subject import Subject
+from worldprobe.errors import InputError
+from worldprobe.keys import digest
+from worldprobe.store.activations import SiteName
+from worldprobe.subjects.dreamer.agent import Agent, count_weights, new_agent
+from worldprobe.subjects.dreamer.checkpoints import load_checkpoint
+from worldprobe.subjects.dreamer.dynamics import State
+from worldprobe.subjects.dreamer.episodes import SingleFrames
+from worldprobe.subjects.dreamer.history import TrainingHistory
+from worldprobe.subjects.dreamer.inference import SITES, imagine_rollout, read_sites, site_widths
+
+POOLED = 16
+
+
+class _FrameSubject(Subject):
+    def batches(self, dataset: Dataset) -> Sequence[Tensor]:
+        return dataset.inputs.numbers
+
+    def sample(self, dataset: Dataset) -> dict[str, Tensor]:
+        """It comes from a file, so nothing but its key and worldprobe's own code decides what it computes."""
+        return {}
+
+
+class Pixels(_FrameSubject):
+    """The frame itself, pooled."""
+
+    key, sites = POOLED, ("pixels",)
+
+    def read_batch(self, dataset: Dataset, number: int, rows: Tensor) -> dict[SiteName, Tensor]:
+        pooled = F.adaptive_avg_pool2d(dataset.inputs.shard(number).images.permute(0, 3, 1, 2) / 255, POOLED)
+        return {"pixels": pooled.flatten(1).contiguous()}
+
+
+class AgentSubject(_FrameSubject):
+    """It carries its state from frame to frame in a dataset that is read `at` "history"."""
+
+    sites = SITES
+
+    def __init__(self, load: Callable[[], Agent], weights: str, seed: int, device: torch.device) -> None:
+        self.load, self.seed, self.device = load, seed, device
+        self.key = [weights, seed, device.type]
+
+    def read_batch(self, dataset: Dataset, number: int, rows: Tensor) -> dict[SiteName, Tensor]:
+        purpose = "paper" if isinstance(dataset.inputs, SingleFrames) else dataset.at
+        generator = generator_for(self.seed, f"{purpose} sites", number)
+        found = read_sites(self.load(), dataset.inputs.shard(number), generator, dataset.at == "history")
+        if broken := [site for site, values in found.items() if not values.isfinite().all()]:
+            raise InputError(f"The agent's {broken[0]} is not finite. Give a checkpoint that has not diverged.")
+        return {site: values.cpu() for site, values in found.items()}
+
+    @torch.no_grad()
+    def imagine(
+        self, start: Mapping[str, Tensor], actions: Tensor, steps: Sequence[int], held: Sequence[Intervention] = ()
+    ) -> Tensor:
+        """The imagined rollout from the states `start` (N, ...) under `actions` (H, N), as frames at some `steps`.
+
+        They are (steps, N, rows, columns, 3), in [0, 1]. Every call makes the same draws, and the interventions that
+        are `held` apply after every step.
+        """
+
+        def change(state: State) -> State:
+            for one in held:
+                state = state._replace(**{str(one.site.layer): one.change_for(0)(getattr(state, str(one.site.layer)))})
+            return state
+
+        agent, generator = self.load(), generator_for(self.seed, "dreaming")
+        states = imagine_rollout(agent, self._state(start), list(actions), generator, change)
+        return torch.stack([agent.dec(states.deter[step - 1], states.stoch[step - 1]).cpu() for step in steps])
+
+    @torch.no_grad()
+    def policy(self, state: Mapping[str, Tensor]) -> Tensor:
+        """Logits (N, A)."""
+        return self.load().pol(self._state(state).features()).cpu()
+
+    def _state(self, sites: Mapping[str, Tensor]) -> State:
+        return State(*(sites[name].to(self.device) for name in State._fields))
+
+
+class TrainedAgent(AgentSubject):
+    """The newest checkpoint of a training run, with the `earlier` ones."""
+
+    def __init__(self, history: TrainingHistory, seed: int, device: torch.device) -> None:
+        untrained_seed = derive_seed(seed, "untrained")
+
+        @lru_cache(1)
+        def load(path: Path | None) -> Agent:
+            """One agent at a time is in memory. None is the untrained one."""
+            return (load_checkpoint(path).agent if path else new_agent(history.shape, untrained_seed)).to(device)
+
+        *earlier, newest = history.snapshots
+        super().__init__(partial(load, newest.path), newest.weights, seed, device)
+        self.name, self.checkpoint, self._history = history.given or "the agent in the package", newest.step, history
+        self.earlier = [AgentSubject(partial(load, one.path), one.weights, seed, device) for one in earlier]
+        for subject, snapshot in zip(self.earlier, earlier, strict=True):
+            subject.checkpoint = snapshot.step
+        self._twin = AgentSubject(partial(load, None), digest(asdict(history.shape), untrained_seed), seed, device)
+        self._pixels = Pixels()
+
+    def untrained(self, seed: int) -> Subject:
+        return self._twin
+
+    def embeddings(self) -> Subject:
+        return self._pixels
+
+    @property
+    def identity(self) -> dict[str, Any]:
+        return self._history.identity
+
+    @property
+    def record(self) -> dict[str, Any]:
+        history = self._history
+        sizes = {"widths": site_widths(history.shape), "parameters": count_weights(history.shape)}
+        return {"name": history.given, "updates": history.snapshots[-1].updates} | sizes | self.identity

@@ -1,0 +1,223 @@
+"""Reading a model's activations for many texts, into memory or a store."""
+
+import hashlib
+import json
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import nullcontext
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import pandas as pd
+import torch
+from torch import Tensor
+
+from worldprobe.core.subject import spread_rows
+from worldprobe.errors import InputError, require_known
+from worldprobe.keys import digest
+from worldprobe.machine.progress import progress
+from worldprobe.store.activations import MANIFEST, Activations, Store, in_memory, load_activations
+from worldprobe.store.files import claim, require_disk
+from worldprobe.subjects.language.checking import tree_fault
+from worldprobe.subjects.language.model import LanguageModel, checked_layers
+from worldprobe.subjects.language.plain import PlainBatches, rescaling_length
+from worldprobe.subjects.language.precision import is_coarse
+from worldprobe.subjects.language.requests import ONWARD, Request, shared_length
+from worldprobe.subjects.language.shards import CapturePlan, Shard, compute_here, compute_on_workers
+from worldprobe.subjects.language.sizes import batch_tokens, pack_tokens
+from worldprobe.subjects.language.steering import active_edits, steering_key
+from worldprobe.subjects.language.tokens import Encoded, Text, check_texts, checked_spans, encode, own_text
+from worldprobe.subjects.language.weights import fingerprint
+
+_SHARD_BYTES = 48 * 2**20
+_SHARD_BATCHES = 8
+# A pack's masked-out attention costs about this much, so the tree must save more.
+_WORTH_A_TREE = 0.12
+_WORTH_A_SHARED_PREFIX = 16
+
+
+def capture(
+    lm: LanguageModel,
+    texts: Sequence[Text],
+    layers: Iterable[int] | int | None = None,
+    at: str | Sequence[tuple[int, int]] = "last",
+    *,
+    chat: bool = False,
+    out: str | os.PathLike[str] | None = None,
+    method: str = "auto",
+    scheduler: str | None = None,
+) -> Activations:
+    """Read `layers` (default: all) for each text. The result gives a float32 tensor (len(texts), d) for each layer.
+
+    `at` is "last", "mean" (over the text's own tokens), or one (start, end) character span for each text, whose
+    tokens are averaged. A text may be a list of messages, and with `chat` a string is a user's turn. Then "last" is
+    the token before the model's answer, and the others count within the last message.
+    With `out`, rows stream to that folder, and the same call resumes after an interruption.
+    `method` is "auto", "tree" (an error where the tree would be wrong) or "plain".
+    With the address of a Dask `scheduler`, its workers share the rows. That needs `out`.
+    """
+    if scheduler and out is None:
+        raise InputError("A capture on a cluster streams to a folder. Give out as well.")
+    rows = text_rows(texts)
+    if not isinstance(at, str):
+        if len(spans := checked_spans(at)) != len(rows):
+            raise InputError(f"Give one (start, end) pair of integers for each of the {len(rows)} texts.")
+        rows[["start", "end"]] = spans
+        at = "span"
+    elif at not in ("last", "mean"):
+        raise InputError(f'Cannot read at {at!r}. Give "last", "mean", or a (start, end) span for each text.')
+    job = Capture(lm, rows, layers, at, chat, method)
+    return job.in_memory() if out is None else job.stored(Path(out), fingerprint(lm), scheduler=scheduler)
+
+
+def text_rows(texts: Sequence[Text]) -> pd.DataFrame:
+    texts = check_texts(texts)
+    rows = pd.DataFrame({"text": [own_text(text) for text in texts]})
+    if not all(isinstance(text, str) for text in texts):
+        rows["messages"] = [None if isinstance(text, str) else json.dumps(text, default=dict) for text in texts]
+    return rows
+
+
+class _Row(NamedTuple):
+    request: Request
+    number: int
+
+
+class Capture:
+    """One capture of `rows`, which has the column `text`, and `start` and `end` if `at` is "span" or "span end".
+
+    "span end" reads only the span's last token. A column `messages` holds the JSON of rows that are conversations.
+    """
+
+    def __init__(
+        self, lm: LanguageModel, rows: pd.DataFrame, layers: Any, at: str, chat: bool = False, method: str = "auto"
+    ) -> None:
+        require_known("method", method, ("auto", "tree", "plain"))
+        self.lm, self.rows, self._only_last = lm, rows, at == "span end"
+        self.layers = checked_layers(range(lm.depth + 1) if layers is None else layers, lm.depth)
+
+        spans = zip(rows["start"], rows["end"], strict=True) if at.startswith("span") else [at] * len(rows)
+        given = rows["text"].tolist()
+        for number, messages in enumerate(rows.get("messages", ())):
+            if isinstance(messages, str):
+                given[number] = json.loads(messages)
+        texts = zip(encode(lm, given, chat), spans, strict=True)
+        self._rescaled_past = rescaling_length(lm) or ONWARD
+        self._work = [_Row(self._request(text, span, number), number) for number, (text, span) in enumerate(texts)]
+        self._work.sort(key=lambda row: row.request.tokens)
+        self.tree = method != "plain" and (method == "tree" or self._saving() >= _WORTH_A_TREE)
+        if self.tree and (fault := tree_fault(lm, max(len(row.request.tokens) for row in self._work))):
+            if method == "tree":
+                raise InputError(f'The prefix tree is wrong for {lm.name}: {fault}. Use method="auto".')
+            self.tree = False
+        if not self.tree:
+            self._work.sort(key=lambda row: len(row.request.tokens))
+        self.method = "tree" if self.tree else "plain"
+        self._shards = self._plan()
+
+    def _request(self, text: Encoded, at: Any, number: int) -> Request:
+        length = len(text.tokens)
+        read = (
+            range(length - 1, length) if at == "last" else text.positions((0, len(text.text)) if at == "mean" else at)
+        )
+        read = read[-1:] if self._only_last else read
+        later_tokens_matter = length > self._rescaled_past
+        tokens = text.tokens if later_tokens_matter else text.tokens[: read.stop]
+        edits = active_edits(self.lm, text, length, number, len(self.rows), self.layers[-1], read)
+        return Request(tokens, (read,), edits)
+
+    def _new_tokens(self, shared: bool) -> Iterator[int]:
+        before: tuple[int, ...] = ()
+        for row in self._work:
+            yield len(row.request.tokens) - (shared_length(before, row.request.tokens) if shared else 0)
+            before = row.request.tokens
+
+    def _saving(self) -> float:
+        return 1 - sum(self._new_tokens(shared=True)) / sum(self._new_tokens(shared=False))
+
+    def _plan(self) -> list[list[range]]:
+        """Shards, each a list of batches, each a range of the sorted work."""
+        counts = list(self._new_tokens(self.tree))
+        ideal = pack_tokens(self.lm) if self.tree else 4 * batch_tokens(self.lm)
+        # Even batches: a small last one would read all the weights for a few tokens.
+        batch_size = sum(counts) / max(1, round(sum(counts) / ideal))
+        shard_rows = max(1, _SHARD_BYTES // (4 * self.lm.width * len(self.layers)))
+        shards: list[list[range]] = []
+        start = shard_start = tokens = 0
+        for stop, new in enumerate(counts, start=1):
+            tokens += new
+            if tokens < batch_size and stop - start < shard_rows and stop < len(self._work):
+                continue
+            if not shards or len(shards[-1]) == _SHARD_BATCHES or stop - shard_start > shard_rows:
+                shards.append([])
+                shard_start = start
+            shards[-1].append(range(start, stop))
+            start, tokens = stop, 0
+        return shards
+
+    @cached_property
+    def _work_hash(self) -> str:
+        work = hashlib.sha256(self.rows.to_json().encode())
+        for request, _ in self._work:
+            work.update(repr((request.tokens, request.reads, [edit.positions for edit in request.edits])).encode())
+        return work.hexdigest()
+
+    def key(self, weights: str) -> str:
+        """Everything that determines the stored rows, given the model's `fingerprint`."""
+        plan = [(shard[0].start, shard[-1].stop) for shard in self._shards]
+        return digest(weights, self._work_hash, self.layers, steering_key(self.lm), self.lm.device.type, plan)
+
+    def _compute(
+        self, wanted: Sequence[int], label: str, weights: str = "", scheduler: str | None = None
+    ) -> Iterator[tuple[int, Tensor, dict[int, Tensor]]]:
+        """For each shard `wanted`: its number, its row numbers (m,), and (m, d) for each layer."""
+        first, last = self._work[0].request, self._work[-1].request
+        common = shared_length(first.tokens, last.tokens)
+        shared_prefix = first._replace(tokens=first.tokens[:common]) if common >= _WORTH_A_SHARED_PREFIX else None
+        plan = CapturePlan(self.layers, [edit.layer for edit in first.edits], self.tree, shared_prefix)
+        shards = {
+            number: Shard(
+                [self._work[place].number for batch in self._shards[number] for place in batch],
+                [[self._work[place].request for place in batch] for batch in self._shards[number]],
+            )
+            for number in wanted
+        }
+        waiting = sum(len(shard.numbers) for shard in shards.values())
+        with progress(f"Reading {label}", len(self._work), len(self._work) - waiting) as advance:
+            for number, states in (
+                compute_on_workers(self.lm, weights, plan, shards, advance, scheduler)
+                if scheduler
+                else compute_here(self.lm, plan, shards, advance)
+            ):
+                yield number, torch.tensor(shards[number].numbers), states
+
+    def in_memory(self) -> Activations:
+        values: dict[Any, Tensor] = {layer: torch.empty(len(self.rows), self.lm.width) for layer in self.layers}
+        for _, numbers, part in self._compute(range(len(self._shards)), "texts"):
+            for layer in self.layers:
+                values[layer][numbers] = part[layer]
+        return in_memory(self.rows, values, self.method)
+
+    def _verify(self, store: Store, shard: int) -> None:
+        """A few of its rows are read again. The tolerance allows for what the tree and a batch round differently."""
+        first, last = self._shards[shard][0].start, self._shards[shard][-1].stop
+        rows = [self._work[first + at] for at in spread_rows(last - first)]
+        fresh = PlainBatches(self.lm, self.layers).read([row.request for row in rows])
+        store.verify(shard, torch.tensor([row.number for row in rows]), fresh, 0.25 if is_coarse(self.lm) else 5e-4)
+
+    def stored(
+        self, folder: Path, weights: str, label: str = "texts", scheduler: str | None = None, is_ours: bool = False
+    ) -> Activations:
+        """`weights` is the model's `fingerprint`. A folder that `is_ours` lies inside a run."""
+        with nullcontext() if is_ours else claim(folder, MANIFEST):
+            store = Store(folder, self.key(weights), is_ours)
+            if (held := next(filter(store.has, range(len(self._shards))), None)) is not None:
+                self._verify(store, held)
+            missing = [shard for shard in range(len(self._shards)) if not store.has(shard)]
+            waiting = sum(len(batch) for shard in missing for batch in self._shards[shard])
+            require_disk(folder, 4 * waiting * self.lm.width * len(self.layers), "Free some, or read fewer layers.")
+            store.begin(self.rows, self.layers, len(self._shards), self.method)
+            for shard, numbers, part in self._compute(missing, label, weights, scheduler):
+                store.write(shard, numbers, part)
+        return load_activations(folder)

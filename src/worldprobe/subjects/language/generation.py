@@ -1,0 +1,169 @@
+"""Greedy generation and scoring, for many prompts and edits at once."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from worldprobe.errors import InputError, checked_count
+from worldprobe.machine.progress import progress
+from worldprobe.subjects.language.checking import make_runner, tree_fault
+from worldprobe.subjects.language.exactness import require_exact_head
+from worldprobe.subjects.language.model import LanguageModel
+from worldprobe.subjects.language.requests import ONWARD, Edit, Request, Runner, shared_length
+from worldprobe.subjects.language.sizes import pack_tokens, shrunk
+from worldprobe.subjects.language.steering import active_edits
+from worldprobe.subjects.language.tokens import Text, check_texts, decode_continuation, encode, encode_rendered, render
+
+# The keys and values of this many packs are held at once.
+_GROUP_PACKS = 4
+_HEAD_ROWS = 256
+
+
+class Prompt(NamedTuple):
+    tokens: tuple[int, ...]
+    edits: tuple[Edit, ...] = ()
+
+
+def generate(lm: LanguageModel, prompts: Sequence[Text], max_new_tokens: int = 20, *, chat: bool = False) -> list[str]:
+    """Continue each prompt greedily, up to an end token.
+
+    A prompt is a text or a list of messages. With `chat`, a text is a user's turn.
+    """
+    max_new_tokens = checked_count("max_new_tokens", max_new_tokens)
+    prompts, edited = check_texts(prompts), []
+    for number, text in enumerate(encode(lm, prompts, chat, room=max_new_tokens)):
+        length = len(text.tokens)
+        edits = active_edits(lm, text, length, number, len(prompts), lm.depth, range(length - 1, ONWARD))
+        edited.append(Prompt(text.tokens, edits))
+    return continue_prompts(lm, edited, max_new_tokens)
+
+
+def score(lm: LanguageModel, prompts: Sequence[Text], continuations: Sequence[str], *, chat: bool = False) -> Tensor:
+    """The log-probability (len(prompts),) of each prompt's continuation, such as " left", summed over its tokens.
+
+    A prompt is a text or a list of messages. With `chat`, a text is a user's turn.
+    """
+    prompts, endings = check_texts(prompts), check_texts(continuations)
+    if len(prompts) != len(endings):
+        raise InputError(f"There are {len(prompts)} prompts and {len(endings)} continuations. Give one each.")
+    if not all(isinstance(ending, str) for ending in endings):
+        raise InputError("A continuation is a list of messages. Give the text of the answer alone.")
+    rendered = [render(lm, prompt, chat) for prompt in prompts]
+    # Tokenized as one text: alone, a continuation can gain a space token or a start token.
+    joined = [one._replace(whole=f"{one.whole}{ending}") for one, ending in zip(rendered, endings, strict=True)]
+    edited, starts = [], []
+    for number, (text, prompt) in enumerate(zip(encode_rendered(lm, joined), rendered, strict=True)):
+        prompt_end = len(prompt.whole) - prompt.start
+        start = next((at for at, (_, stop) in enumerate(text.offsets) if stop > prompt_end), None)
+        if start is None:
+            raise InputError(f"Continuation {number} has no tokens. Remove it.")
+        if start == 0:
+            raise InputError(f"Prompt {number} and its continuation merge into one token. Put a space between.")
+        scored = range(start - 1, len(text.tokens) - 1)
+        edited.append(Prompt(text.tokens, active_edits(lm, text, start, number, len(prompts), lm.depth, scored)))
+        starts.append(start)
+    return log_probabilities(lm, edited, starts)
+
+
+def _groups(lm: LanguageModel, prompts: Sequence[Prompt], room: int, label: str) -> Iterator[tuple[Runner, list[int]]]:
+    """Prompts that share the most, a bounded number at a time, with a runner that still holds their common prefix."""
+    if not prompts:
+        return
+    require_exact_head(lm)
+    tree = tree_fault(lm, max(len(prompt.tokens) for prompt in prompts) + room) is None
+    runner = make_runner(lm, [lm.depth], {edit.layer for prompt in prompts for edit in prompt.edits}, tree)
+    order = sorted(range(len(prompts)), key=lambda number: prompts[number].tokens)
+    group: list[int] = []
+    cost = 0.0
+    with progress(label, len(prompts)) as advance:
+        for place, number in enumerate(order):
+            tokens, edits = prompts[number]
+            shared = shared_length(prompts[order[place - 1]].tokens, tokens) if place else 0
+            edited_from = min([shared, *(edit.positions.start for edit in edits)])
+            share_above = 1 - min((edit.layer for edit in edits), default=0) / (lm.depth + 1)
+            # New tokens count in full: edits can make them differ, and then no layer shares them.
+            cost += len(tokens) - shared + (shared - edited_from) * share_above + room
+            group.append(number)
+            if cost >= _GROUP_PACKS * shrunk(lm, pack_tokens(lm)) or place == len(order) - 1:
+                yield runner, group
+                if place < len(order) - 1:
+                    unedited = min([len(tokens), *(edit.positions.start for edit in edits)])
+                    runner.keep_only(Request(tokens[:unedited], ()) if unedited else None)
+                advance(len(group))
+                group, cost = [], 0.0
+
+
+def _logits(lm: LanguageModel, runner: Runner, requests: Sequence[Request]) -> Iterator[Tensor]:
+    """Float32 (rows, vocabulary), a few hundred rows at a time."""
+    for states in runner.read(requests)[lm.depth].split(_HEAD_ROWS):
+        yield runner.logits(states).float()
+
+
+def _end_tokens(lm: LanguageModel) -> set[int]:
+    ends = getattr(getattr(lm._blocks.base, "generation_config", None), "eos_token_id", None)
+    return {*(ends if isinstance(ends, list) else [ends]), lm.tokenizer.eos_token_id} - {None}
+
+
+def continue_prompts(
+    lm: LanguageModel,
+    prompts: Sequence[Prompt],
+    max_new_tokens: int,
+    is_complete: Callable[[str], bool] | None = None,
+    label: str = "Generating",
+) -> list[str]:
+    """Greedy continuations. One stops early at an end token, or once `is_complete` says so of its text."""
+    ends = _end_tokens(lm)
+    new: list[tuple[int, ...]] = [()] * len(prompts)
+
+    def text_of(number: int) -> str:
+        return decode_continuation(lm, prompts[number].tokens, new[number])
+
+    for runner, active in _groups(lm, prompts, max_new_tokens, label):
+        for _ in range(max_new_tokens):
+            sequences = [prompts[number].tokens + new[number] for number in active]
+            requests = [
+                Request(tokens, (range(len(tokens) - 1, len(tokens)),), prompts[number].edits)
+                for tokens, number in zip(sequences, active, strict=True)
+            ]
+            chosen = torch.cat([logits.argmax(dim=1) for logits in _logits(lm, runner, requests)]).tolist()
+            going_on = []
+            for number, token in zip(active, chosen, strict=True):
+                if token not in ends:
+                    new[number] += (token,)
+                    if not (is_complete and is_complete(text_of(number))):
+                        going_on.append(number)
+            if not (active := going_on):
+                break
+    return [text_of(number) for number in range(len(prompts))]
+
+
+def next_logits(lm: LanguageModel, prompts: Sequence[Prompt]) -> Tensor:
+    """For the token after each prompt: float32 (len(prompts), vocabulary), on the CPU."""
+    found: dict[int, Tensor] = {}
+    for runner, group in _groups(lm, prompts, 0, "Running"):
+        asked = [prompts[number] for number in group]
+        requests = [Request(tokens, (range(len(tokens) - 1, len(tokens)),), edits) for tokens, edits in asked]
+        found |= zip(group, torch.cat([logits.cpu() for logits in _logits(lm, runner, requests)]), strict=True)
+    return torch.stack([found[number] for number in range(len(prompts))])
+
+
+def log_probabilities(
+    lm: LanguageModel, prompts: Sequence[Prompt], starts: Sequence[int], label: str = "Scoring"
+) -> Tensor:
+    """For each prompt, the summed log-probability of its tokens from position `start` on: (len(prompts),)."""
+    totals = torch.zeros(len(prompts))
+    for runner, group in _groups(lm, prompts, 0, label):
+        requests, owners = [], []
+        targets: list[int] = []
+        for number in group:
+            tokens, edits = prompts[number]
+            scored = range(starts[number], len(tokens))
+            requests.append(Request(tokens[:-1], tuple(range(at - 1, at) for at in scored), edits))
+            owners += [number] * len(scored)
+            targets += tokens[scored.start :]
+        chunks = zip(_logits(lm, runner, requests), torch.tensor(targets).split(_HEAD_ROWS), strict=True)
+        picked = [logits.log_softmax(1).gather(1, ids[:, None].to(logits.device))[:, 0].cpu() for logits, ids in chunks]
+        totals.index_add_(0, torch.tensor(owners), torch.cat(picked))
+    return totals

@@ -1,0 +1,155 @@
+"""Loading a model, with a clear refusal for each way that it can go wrong."""
+
+import os
+import warnings
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from worldprobe.errors import InputError, require_known
+from worldprobe.machine.devices import choose_device, require_memory
+from worldprobe.subjects.language.description import describe
+from worldprobe.subjects.language.exactness import require_exact
+from worldprobe.subjects.language.model import LanguageModel, Origin
+from worldprobe.subjects.language.precision import cast_weights, choose_dtype, warn_of_rounded_positions
+from worldprobe.subjects.language.refusals import NOT_CAUSAL, explained
+from worldprobe.subjects.language.sources import ModelSource, find_source
+from worldprobe.subjects.language.untrained import untrained_twin
+from worldprobe.subjects.language.wrappers import base_model, require_causal_adapters
+
+TOO_LARGE = "Use --dtype=bfloat16, --device-map=auto, a smaller model or another device."
+_DEVICE_MAPS = ("auto", "balanced", "balanced_low_0", "sequential")
+
+
+def load_model(
+    model: str | os.PathLike[str] | torch.nn.Module,
+    tokenizer: Any = None,
+    *,
+    device: str | torch.device | None = None,
+    device_map: str | dict[str, Any] | None = None,
+    dtype: str | torch.dtype | None = None,
+    revision: str | None = None,
+    trust_remote_code: bool = False,
+) -> LanguageModel:
+    """Load a causal language model or a PEFT adapter from a hub id or a folder, or wrap a model that is loaded already.
+
+    `device` defaults to the best one present and `dtype` to float32. A loaded model stays as it is unless they are
+    given. A model's own code runs only with `trust_remote_code`. A `device_map`, such as "auto", shards the model as
+    transformers does.
+    """
+    check_device_map(device, device_map)
+    if isinstance(model, torch.nn.Module):
+        if device_map is not None:
+            raise InputError("The model is loaded already. Give device_map to from_pretrained instead.")
+        return _wrap(model, tokenizer, device, dtype)
+    source = find_source(os.fspath(model), revision, trust_remote_code)
+    return load_source(source, tokenizer, device, device_map, choose_dtype(dtype))
+
+
+def load_source(
+    source: ModelSource, tokenizer: Any, device: str | torch.device | None, device_map: Any, dtype: torch.dtype
+) -> LanguageModel:
+    name, place, size = source.name, choose_device(device), describe(source).size(dtype)
+    if device_map is None:
+        require_memory(size, name, TOO_LARGE, place)
+    with explained(name):
+        tokenizer = source.tokenizer() if tokenizer is None else tokenizer
+        network = _load_weights(source.base or source, dtype, device_map or place)
+        if source.base:
+            network = _with_adapter(network, source, len(tokenizer))
+    lm = _checked(network, tokenizer, name, source.commit)
+    found_at = str(Path(name).resolve()) if Path(name).is_dir() else name
+    sharding = "auto" if isinstance(device_map, dict) else device_map
+    lm._origin = Origin(
+        found_at, source.commit, dtype, source.trust_remote_code, str(device) if device else None, sharding
+    )
+    return lm
+
+
+def _load_weights(source: ModelSource, dtype: torch.dtype, device_map: Any) -> Any:
+    network, loading = source.model_class.from_pretrained(
+        source.name,
+        config=source.config,
+        revision=source.commit,
+        trust_remote_code=False,  # The source has found the model's own class already, if it may.
+        dtype=dtype,
+        device_map=device_map,
+        output_loading_info=True,
+        ignore_mismatched_sizes=True,
+    )
+    if loading["mismatched_keys"]:
+        raise InputError(
+            f"The weights of {source.name} do not fit its config, such as {min(loading['mismatched_keys'])[0]}. "
+            "Set the sizes in its config.json to those of the weights."
+        )
+    if loading["missing_keys"]:
+        raise InputError(
+            f"{source.name} lacks weights, such as {min(loading['missing_keys'])}, which would be left random. "
+            "Save the whole causal language model, with its head. If blocks were removed, give their new number in "
+            "its config.json."
+        )
+    return network
+
+
+def _with_adapter(network: Any, source: ModelSource, vocabulary: int) -> Any:
+    from peft import PeftModel
+
+    # An adapter that was trained with added tokens brings their embeddings.
+    if source.has("tokenizer_config.json") and vocabulary > len(network.get_input_embeddings().weight):
+        network.resize_token_embeddings(vocabulary, mean_resizing=False)
+    try:
+        with warnings.catch_warnings():
+            # PEFT would only warn, and leave those parts of the adapter untrained.
+            warnings.filterwarnings("error", "Found missing adapter keys")
+            return PeftModel.from_pretrained(network, source.name, revision=source.commit)
+    except (UserWarning, RuntimeError) as error:
+        if not any(sign in str(error) for sign in ("missing adapter keys", "size mismatch")):
+            raise
+        raise InputError(
+            f"The adapter {source.name} does not fit {network.name_or_path}: its weights have other names or shapes. "
+            "Set base_model_name_or_path in its adapter_config.json to the model that it was trained on."
+        ) from error
+
+
+def load_again(origin: Origin) -> LanguageModel:
+    options = asdict(origin)
+    name, seed = options.pop("name"), options.pop("seed")
+    lm = load_model(name, **options)
+    return lm if seed is None else untrained_twin(lm, seed)
+
+
+def check_device_map(device: Any, device_map: Any) -> None:
+    if device_map is not None and device is not None:
+        raise InputError("A device map places the model by itself. Give a device or a device map, not both.")
+    if device_map is not None and not isinstance(device_map, dict):
+        require_known("device map", device_map, _DEVICE_MAPS)
+
+
+def _wrap(model: Any, tokenizer: Any, device: Any, dtype: Any) -> LanguageModel:
+    base = base_model(model)
+    name = getattr(base, "name_or_path", "") or type(base).__name__
+    if tokenizer is None:
+        raise InputError("A loaded model needs its tokenizer: load_model(model, tokenizer=tokenizer).")
+    if base.get_output_embeddings() is None:
+        raise InputError(f"{name} has no language-model head. Load it with AutoModelForCausalLM.")
+    if base.config.is_encoder_decoder:
+        raise InputError(NOT_CAUSAL.format(name))
+    if dtype is not None and getattr(base, "is_quantized", False):
+        raise InputError(f"{name} is quantised, so its dtype cannot change. Give dtype to from_pretrained instead.")
+    if device is not None:
+        model.to(choose_device(device))
+    if dtype is not None:
+        cast_weights(model, base, choose_dtype(dtype))
+    return _checked(model, tokenizer, name, None)
+
+
+def _checked(model: Any, tokenizer: Any, name: str, revision: str | None) -> LanguageModel:
+    if not tokenizer("the", add_special_tokens=False)["input_ids"]:
+        raise InputError(f"{name} has no tokenizer files. Save its tokenizer beside it with save_pretrained.")
+    require_causal_adapters(model, name)
+    lm = LanguageModel(model, tokenizer, name, revision)
+    require_exact(lm)
+    warn_of_rounded_positions(lm)
+    return lm

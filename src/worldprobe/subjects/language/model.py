@@ -1,0 +1,99 @@
+"""A loaded language model."""
+
+import logging
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from worldprobe.errors import InputError, as_list
+from worldprobe.subjects.language.blocks import Blocks
+from worldprobe.subjects.language.wrappers import virtual_tokens
+
+log = logging.getLogger("worldprobe")
+
+
+@dataclass(frozen=True)
+class Origin:
+    """How another process gets the same model. With a `seed`, it is that model's untrained twin."""
+
+    name: str
+    revision: str | None
+    dtype: torch.dtype
+    trust_remote_code: bool
+    device: str | None
+    device_map: str | None
+    seed: int | None = None
+
+
+class LanguageModel:
+    """A Hugging Face causal `model` and its `tokenizer`. Get one from `load_model`.
+
+    Its layers run from 0, the embeddings, to `depth`, the last block's output before the final norm.
+    """
+
+    def __init__(self, model: Any, tokenizer: Any, name: str, revision: str | None = None) -> None:
+        self.model = model
+        self.tokenizer = tokenizer
+        self.name = name
+        self.revision = revision
+        self._blocks = Blocks(model)
+        self._steering: list[Any] = []
+        self._self_checks: dict[tuple, dict[int, str | None]] = {}
+        self._warned: set[str] = set()
+        self._origin: Origin | None = None
+        self._head_error: float | None = None  # How far its logits are from following from its last layer.
+        self._halvings = 0  # Of its packs and batches, after running out of memory.
+
+    @property
+    def depth(self) -> int:
+        return len(self._blocks)
+
+    @property
+    def width(self) -> int:
+        return self._blocks.width
+
+    @property
+    def device(self) -> torch.device:
+        return self._blocks.device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self._blocks.base.get_input_embeddings().weight.dtype
+
+    def __repr__(self) -> str:
+        return f"LanguageModel({self.name!r}, {self.depth} layers of width {self.width}, {self.dtype}, {self.device})"
+
+
+def text_setting(lm: LanguageModel, name: str) -> Any:
+    """A setting of the text model, which a multimodal model nests. None if it has no such setting."""
+    return getattr(lm._blocks.base.config.get_text_config(), name, None)
+
+
+def context_length(lm: LanguageModel) -> int | None:
+    length = text_setting(lm, "max_position_embeddings") or text_setting(lm, "max_seq_len")
+    return length - virtual_tokens(lm.model) if length and length > 0 else None
+
+
+def vocabulary_size(lm: LanguageModel) -> int:
+    return len(lm._blocks.base.get_input_embeddings().weight)
+
+
+def warn_once(lm: LanguageModel, message: str) -> None:
+    if message not in lm._warned:
+        lm._warned.add(message)
+        log.warning("%s", message)
+
+
+def check_layer(layer: Any, depth: int) -> int:
+    if not hasattr(layer, "__index__") or not 0 <= int(layer) <= depth:
+        raise InputError(f"There is no layer {layer!r}. Choose from 0 (the embeddings) to {depth} (the last block).")
+    return int(layer)
+
+
+def checked_layers(layers: Any, depth: int) -> list[int]:
+    """One layer or several, in order and each once."""
+    chosen = sorted({check_layer(layer, depth) for layer in as_list(layers)})
+    if not chosen:
+        raise InputError(f"There are no layers to read. Choose from 0 to {depth}.")
+    return chosen

@@ -1,0 +1,168 @@
+"""One range of layers of a prefix tree: its nodes, their keys and values, and the packs that compute them."""
+
+import inspect
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import DynamicCache
+
+from worldprobe.analysis.changes import Change
+from worldprobe.subjects.language.mask import tree_mask
+from worldprobe.subjects.language.model import LanguageModel
+from worldprobe.subjects.language.requests import changed
+from worldprobe.subjects.language.sizes import pack_tokens, shrink_after, shrunk
+
+ROOT = -1
+
+
+class Node(NamedTuple):
+    """A token in its context. Equal nodes have equal states, so each is computed once."""
+
+    parent: int
+    token: int
+    position: int
+    source: int  # The same token's node in the stage below, or ROOT in the lowest.
+    changes: tuple[Change, ...]  # Edits to the state that comes up from there.
+
+
+class _GrowingTensor:
+    """A tensor with a row for each node. It grows by doubling, so that appending does not copy it each time."""
+
+    def __init__(self) -> None:
+        self.data = torch.empty(0)
+
+    def put(self, first: int, rows: Tensor) -> None:
+        stop = first + len(rows)
+        if stop > len(self.data):
+            old, self.data = self.data, rows.new_empty(2 * stop, *rows.shape[1:])
+            if first:
+                self.data[:first] = old[:first]
+        self.data[first:stop] = rows
+
+    def take(self, numbers: Tensor) -> Tensor:
+        return self.data.index_select(0, numbers.to(self.data.device))
+
+
+class Stage:
+    """Computes layers `first` to `last`, and keeps the states of the layers in `kept`.
+
+    A `gap` puts that many masked-out keys between each pack and the nodes before it, as a far larger pack would.
+    """
+
+    def __init__(
+        self, lm: LanguageModel, first: int, last: int, kept: set[int], below: "Stage | None", gap: int = 0
+    ) -> None:
+        self.lm, self.first, self.last, self.below, self.gap = lm, first, last, below, gap
+        self.nodes: list[Node] = []
+        self.states = {layer: _GrowingTensor() for layer in kept}
+        self._numbers: dict[Node, int] = {}
+        self._computed = 0
+        self._keys = {slot: _GrowingTensor() for slot in lm._blocks.cache_slots[first:last]}
+        self._values = {slot: _GrowingTensor() for slot in lm._blocks.cache_slots[first:last]}
+        # transformers is renaming this argument.
+        arguments = inspect.signature(lm._blocks.base.forward).parameters
+        self._cache_name = "cache" if "cache" in arguments else "past_key_values"
+
+    def add(self, node: Node) -> int:
+        number = self._numbers.setdefault(node, len(self.nodes))
+        if number == len(self.nodes):
+            self.nodes.append(node)
+        return number
+
+    def path(self, leaf: int, start: int = 0) -> list[int]:
+        """The nodes from position `start` to `leaf`."""
+        path = []
+        while leaf != ROOT and self.nodes[leaf].position >= start:
+            path.append(leaf)
+            leaf = self.nodes[leaf].parent
+        return path[::-1]
+
+    def keep_path(self, leaf: int) -> None:
+        """Drop every node off the path to `leaf`. Each survivor's number becomes its position, in every stage."""
+        path = self.path(leaf)
+        if path and path[-1] >= len(path):
+            index = torch.tensor(path)
+            for rows in [*self.states.values(), *self._keys.values(), *self._values.values()]:
+                rows.put(0, rows.take(index))
+        self.nodes = [
+            self.nodes[old]._replace(parent=new - 1, source=new if self.below else ROOT) for new, old in enumerate(path)
+        ]
+        self._numbers = {node: number for number, node in enumerate(self.nodes)}
+        self._computed = len(path)
+
+    def compute(self) -> None:
+        for pack, context in self._packs():
+            try:
+                self._run(pack, context)
+                self._computed = pack.stop
+            except (RuntimeError, MemoryError) as error:
+                shrink_after(self.lm, error)
+
+    def _packs(self) -> Iterator[tuple[range, list[int]]]:
+        """Runs of new nodes, each with the earlier nodes that it attends to. Parents always come before children."""
+        while waiting := len(self.nodes) - self._computed:
+            size = shrunk(self.lm, pack_tokens(self.lm))
+            start = stop = self._computed
+            even_share = -(-waiting // max(1, round(waiting / size)))
+            context: set[int] = set()
+            while stop < start + even_share and len(context) <= 2 * size + self.nodes[start].position:
+                ancestor = self.nodes[stop].parent
+                while ROOT < ancestor < start and ancestor not in context:
+                    context.add(ancestor)
+                    ancestor = self.nodes[ancestor].parent
+                stop += 1
+            yield range(start, stop), sorted(context)
+
+    def _mask(self, pack: range, context: list[int], gap: int) -> Tensor:
+        """Additive, (1, 1, pack, context + gap + pack): each node sees itself and its ancestors."""
+        columns = {number: column for column, number in enumerate([*context, *pack])}
+        sees = np.eye(len(columns), dtype=bool)
+        for number, column in columns.items():
+            if (parent := self.nodes[number].parent) != ROOT:
+                sees[column] |= sees[columns[parent]]
+        sees = sees[len(context) :]
+        if gap:
+            sees = np.insert(sees, [len(context)] * gap, False, axis=1)
+        return tree_mask(sees, self.lm.dtype, self.lm.device)
+
+    def _entering(self, nodes: Sequence[Node], below: "Stage") -> Tensor:
+        states = below.states[self.first].take(torch.tensor([node.source for node in nodes]))
+        edited = defaultdict(list)
+        for row, node in enumerate(nodes):
+            edited[node.changes].append(row)
+        for changes, rows in edited.items():
+            for change in changes:
+                states = changed(states, rows, change)
+        return states
+
+    def _run(self, pack: range, context: list[int]) -> None:
+        nodes = self.nodes[pack.start : pack.stop]
+        cache: Any = DynamicCache()
+        past = context + context[-1:] * self.gap
+        index = torch.tensor(past, dtype=torch.long)
+        for slot in self._keys if past else ():
+            keys, values = (rows[slot].take(index).transpose(0, 1)[None] for rows in (self._keys, self._values))
+            cache.update(keys, values, slot)
+
+        def visit(layer: int, states: Tensor) -> Tensor:
+            if layer == self.first and self.below:
+                states = self._entering(nodes, self.below)[None].to(states)
+            if layer in self.states:
+                self.states[layer].put(pack.start, states[0])
+            return states
+
+        inputs = {
+            "input_ids": torch.tensor([[node.token for node in nodes]], device=self.lm.device),
+            "position_ids": torch.tensor([[node.position for node in nodes]], device=self.lm.device),
+            "attention_mask": self._mask(pack, context, len(past) - len(context)),
+            "use_cache": True,
+            self._cache_name: cache,
+        }
+        self.lm._blocks.run(inputs, visit, self.first, self.last)
+        for slot in self._keys:
+            self._keys[slot].put(pack.start, cache.layers[slot].keys[0, :, len(past) :].transpose(0, 1))
+            self._values[slot].put(pack.start, cache.layers[slot].values[0, :, len(past) :].transpose(0, 1))
