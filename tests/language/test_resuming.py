@@ -79,11 +79,13 @@ def test_resuming_after_a_full_disk_gives_the_same_rows(lm, method, tmp_path, mo
     assert_resumes(lm, tmp_path, method)
 
 
-def test_a_finished_capture_is_not_computed_again(lm, tmp_path):
+def test_of_a_finished_capture_only_a_few_rows_are_computed_again(lm, tmp_path):
     first = stacked(wp.capture(lm, TEXTS, out=tmp_path))
+    written = {path: path.stat().st_mtime_ns for path in tmp_path.glob("shard-*")}
     with counting_work(lm) as work:
         assert torch.equal(stacked(wp.capture(lm, TEXTS, out=tmp_path)), first)
-    assert not work
+    assert 0 < work[1] <= 8 * max(map(len, lm.tokenizer(TEXTS)["input_ids"]))
+    assert written == {path: path.stat().st_mtime_ns for path in tmp_path.glob("shard-*")}
 
 
 def test_too_little_disk_is_known_at_once_and_fewer_layers_then_fit(lm, tmp_path, monkeypatch):

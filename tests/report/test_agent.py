@@ -15,16 +15,17 @@ def run(agent_run):
 def test_every_figure_is_drawn_and_follows_the_checkpoint(run, open_report):
     report = open_report(run)
     assert report.empty_figures() == []
-    assert report.page.locator("#training .panel").count() == 11
+    assert report.page.locator("#training .panel").count() == 10
     rows = run.measurements.query(
         "experiment == 'decode' and variant == 'history' and condition == 'model' and probe == 'ridge'"
         " and item == 'position' and metric == 'r2'"
     )
     for step in (0, 300):
         report.choose_layer(step)
-        drawn = report.shown("scores", ".js-plotly-plot").evaluate("plot => plot.data[0].x")
+        drawn = report.shown("scores-1", ".js-plotly-plot").evaluate("plot => plot.data[0].x")
         assert drawn == pytest.approx(rows[rows["checkpoint"] == step]["value"].tolist())
-    curve = report.shown("training-scores", ".js-plotly-plot").evaluate(
+    report.choose("scores-1", "In training")
+    curve = report.shown("scores-1", ".js-plotly-plot").evaluate(
         "plot => plot.data.find(one => one.name == 'deter' && one.hovertext)"
     )
     assert (curve["x"], curve["y"]) == ([0, 300], pytest.approx(rows[rows["site"] == "deter"]["value"].tolist()))

@@ -12,9 +12,9 @@ from worldprobe.store.folder import read_run
 def test_a_tables_figures_are_drawn_and_its_text_stays_text(open_report, table_run):
     report = open_report(read_run(table_run))
     assert report.empty_figures() == []
-    for target in ("founded", "size", "=zone"):
-        for panel in ("layers", "chosen", "predicted"):
-            report.choose(panel, target)
+    for number, target in enumerate(("founded", "size", "=zone"), start=2):
+        report.choose(f"scores-{number}", "At the chosen site")
+        report.choose("predicted", target)
         assert report.empty_figures() == []
     assert "<b>wet</b>" in report.shown("predicted", ".figure").text_content()
     report.choose("misses", "=zone")
