@@ -17,12 +17,14 @@ if _typing.TYPE_CHECKING:
     from worldprobe.api.agent import probe_dreamer
     from worldprobe.api.compare import Comparison, compare
     from worldprobe.api.dreamer import evaluate_dreamer, train_dreamer
+    from worldprobe.api.examine import examine
     from worldprobe.api.predict import TableProbe, load_probe
     from worldprobe.api.probe import probe
     from worldprobe.api.results import Results, load_run, write_report
     from worldprobe.api.run import run
     from worldprobe.api.scan import scan
     from worldprobe.api.spatial import spatial
+    from worldprobe.api.subspace import fit_subspace
     from worldprobe.api.sweep import Sweep, sweep
     from worldprobe.core.claims import Claim, Contrast, Evidence
     from worldprobe.core.context import Condition, Context, Observations
@@ -33,9 +35,10 @@ if _typing.TYPE_CHECKING:
     from worldprobe.core.scan import Scan
     from worldprobe.core.sites import Intervention, Site
     from worldprobe.core.splits import split_clusters
-    from worldprobe.core.standard import decode, standard_claims
+    from worldprobe.core.standard import decode, standard_claims, standard_experiments
     from worldprobe.core.study import Experiment, Study
     from worldprobe.core.subject import Subject
+    from worldprobe.core.subspace import Subspace
     from worldprobe.core.targets import Target
     from worldprobe.store.activations import Activations, load_activations
     from worldprobe.subjects.language.capture import capture
@@ -55,12 +58,14 @@ _MODULES = {
     "api.agent": ("probe_dreamer",),
     "api.compare": ("Comparison", "compare"),
     "api.dreamer": ("evaluate_dreamer", "train_dreamer"),
+    "api.examine": ("examine",),
     "api.predict": ("TableProbe", "load_probe"),
     "api.probe": ("probe",),
     "api.results": ("Results", "load_run", "write_report"),
     "api.run": ("run",),
     "api.scan": ("scan",),
     "api.spatial": ("spatial",),
+    "api.subspace": ("fit_subspace",),
     "api.sweep": ("Sweep", "sweep"),
     "core.claims": ("Claim", "Contrast", "Evidence"),
     "core.context": ("Condition", "Context", "Observations"),
@@ -71,9 +76,10 @@ _MODULES = {
     "core.scan": ("Scan",),
     "core.sites": ("Intervention", "Site"),
     "core.splits": ("split_clusters",),
-    "core.standard": ("decode", "standard_claims"),
+    "core.standard": ("decode", "standard_claims", "standard_experiments"),
     "core.study": ("Experiment", "Study"),
     "core.subject": ("Subject",),
+    "core.subspace": ("Subspace",),
     "core.targets": ("Target",),
     "store.activations": ("Activations", "load_activations"),
     "subjects.language.capture": ("capture",),
@@ -112,6 +118,7 @@ __all__ = [
     "SoftmaxProbe",
     "Study",
     "Subject",
+    "Subspace",
     "Sweep",
     "TableProbe",
     "Target",
@@ -119,11 +126,13 @@ __all__ = [
     "compare",
     "decode",
     "evaluate_dreamer",
+    "examine",
     "fit_eraser",
     "fit_least_squares",
     "fit_mlp",
     "fit_ridge",
     "fit_softmax",
+    "fit_subspace",
     "generate",
     "load_activations",
     "load_model",
@@ -138,6 +147,7 @@ __all__ = [
     "split_clusters",
     "standard_claims",
     "standard_controls",
+    "standard_experiments",
     "steer",
     "sweep",
     "train_dreamer",

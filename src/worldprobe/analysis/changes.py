@@ -1,12 +1,30 @@
 """Changes that an intervention makes to states. An eraser is one too."""
 
-from collections.abc import Callable
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
+import torch
 from torch import Tensor
 
 Change = Callable[[Tensor], Tensor]
 """Maps states (n, d) to changed states (n, d), row by row. Inputs that use one such object share its work."""
+
+
+class RowChanges(Sequence[Change]):
+    """A change for each row of a dataset, which can be made to many rows in one step."""
+
+    @abstractmethod
+    def apply(self, states: Tensor, rows: Tensor) -> Tensor:
+        """`states` (m, d) belong to the `rows` (m,)."""
+
+    def __getitem__(self, row: Any) -> Any:
+        return partial(self._apply_to_one, range(len(self))[row])
+
+    def _apply_to_one(self, row: int, states: Tensor) -> Tensor:
+        return self.apply(states, torch.full((len(states),), row))
 
 
 @dataclass(frozen=True, eq=False)
@@ -17,3 +35,18 @@ class Add:
 
     def __call__(self, states: Tensor) -> Tensor:
         return states + self.vector.to(states)
+
+
+@dataclass(frozen=True, eq=False)
+class Swap(RowChanges):
+    """Within the span of the orthonormal `basis` (d, r), each row takes the state of its own of the `donors` (n, d)."""
+
+    basis: Tensor
+    donors: Tensor
+
+    def __len__(self) -> int:
+        return len(self.donors)
+
+    def apply(self, states: Tensor, rows: Tensor) -> Tensor:
+        basis = self.basis.to(states)
+        return states + (self.donors[rows.to(self.donors.device)].to(states) - states) @ basis @ basis.T

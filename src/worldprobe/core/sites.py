@@ -3,7 +3,10 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from worldprobe.analysis.changes import Change
+import torch
+from torch import Tensor
+
+from worldprobe.analysis.changes import Change, RowChanges
 
 
 class Site(NamedTuple):
@@ -21,3 +24,15 @@ class Intervention(NamedTuple):
 
     def change_for(self, row: int) -> Change:
         return self.change if callable(self.change) else self.change[row]
+
+
+def changed_rows(change: Change | Sequence[Change], states: Tensor, rows: Tensor) -> Tensor:
+    """An intervention's `change`, made to `states` (m, d) that belong to the `rows` (m,) of its dataset."""
+    if callable(change):
+        return change(states)
+    if isinstance(change, RowChanges):
+        return change.apply(states, rows)
+    changed = torch.empty_like(states)
+    for row in rows.unique().tolist():
+        changed[rows == row] = change[row](states[rows == row])
+    return changed
