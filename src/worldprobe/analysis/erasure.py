@@ -59,13 +59,15 @@ class Whitening:
     _dtype: torch.dtype  # of the erasers
 
     @classmethod
-    def of(cls, X: Any) -> "Whitening":
+    def of(cls, X: Any, least_shrinkage: float = _LEAST_SHRINKAGE) -> "Whitening":
+        """More shrinkage, up to 1, gives erasers that change more, and that magnify unusual states less."""
         X = as_matrix(X)
         centred, mean = centre(X)
         scale = centred.square().mean(0).sqrt()
         varies = scale > 0
         standard = centred[:, varies] / scale[varies]
-        return cls(mean, varies, scale[varies], standard, torch.linalg.cholesky(_shrunk_correlation(standard)), X.dtype)
+        root = torch.linalg.cholesky(_shrunk_correlation(standard, least_shrinkage))
+        return cls(mean, varies, scale[varies], standard, root, X.dtype)
 
     def concept_eraser(self, Z: Any) -> Eraser:
         rows = len(self._standard)
@@ -93,13 +95,13 @@ class Whitening:
         )
 
 
-def _shrunk_correlation(standard: Tensor) -> Tensor:
+def _shrunk_correlation(standard: Tensor, least: float) -> Tensor:
     """Ledoit and Wolf's estimate: towards the identity, by the share of the distance that is sampling noise."""
     n, v = standard.shape
     sample = standard.T @ standard / n
     size = float(sample.square().sum())
     noise = (float(standard.square().sum(1).square().mean()) - size) / n
-    shrinkage = min(1.0, max(_LEAST_SHRINKAGE, noise / max(size - v, 1e-12)))
+    shrinkage = min(1.0, max(least, noise / max(size - v, 1e-12)))
     sample.mul_(1 - shrinkage).diagonal().add_(shrinkage)
     return sample
 

@@ -11,7 +11,7 @@ from worldprobe.analysis.ridge import RidgeProbe
 from worldprobe.analysis.ridge_path import ridge_path
 from worldprobe.analysis.spectrum import apply
 from worldprobe.analysis.streamed_mlp import MLPRegressor, fit_streamed_mlp
-from worldprobe.analysis.streaming import Moments, Stream, only, robust_scaler
+from worldprobe.analysis.streaming import Moments, Stream, in_order, only, robust_scaler
 
 K = TypeVar("K", bound=Hashable)
 
@@ -95,6 +95,34 @@ class MLPSearch:
             probe = _ScaledMLP(scale, network)
             fitted[name] = Fitted(probe, probe)
         return fitted
+
+
+@dataclass(frozen=True)
+class NonlinearSearch:
+    """Ridge, with an MLP added that learns what ridge leaves. The validation rows choose how much of it to add."""
+
+    seed: int = 0
+    name = "nonlinear"
+    shares_work = False
+
+    def fit(self, states: Stream, train: Tensor, validation: Tensor, targets: Mapping[K, Tensor]) -> dict[K, Fitted]:
+        fitted = {}
+        for name, (linear, tuned) in RidgeSearch().fit(states, train, validation, targets).items():
+            left = targets[name] - in_order(states, len(train), [tuned.predict])[0]
+            mlp = MLPSearch(seed=self.seed).fit(states, train, validation, {name: left})[name].probe
+            added = in_order(only(states, validation), len(train), [mlp.predict])[0][validation]
+            share = float(((added * left[validation]).sum() / added.square().sum()).nan_to_num().clamp(0, 1))
+            fitted[name] = Fitted(_Sum(linear, mlp, share), _Sum(tuned, mlp, share))
+        return fitted
+
+
+class _Sum(NamedTuple):
+    linear: RidgeProbe
+    further: Any
+    share: float
+
+    def predict(self, states: Tensor) -> Tensor:
+        return self.linear.predict(states) + self.share * self.further.predict(states)
 
 
 class _ScaledMLP(NamedTuple):

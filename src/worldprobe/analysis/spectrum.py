@@ -74,6 +74,15 @@ def decompose(X: Tensor, smallest_penalty: float = torch.inf) -> Spectrum:
     return Spectrum(X, values.where(values > floor * values.max(), 0), left, right)
 
 
+def principal_axes(X: Tensor, count: int) -> Tensor:
+    """Up to `count` orthonormal axes (d, r) of `X` (n, d), from the one along which it varies most."""
+    spectrum = decompose(X.double() - X.double().mean(dim=0))
+    order = spectrum.values.argsort(descending=True)[: min(count, int((spectrum.values > 0).sum()))]
+    if spectrum.right is not None:
+        return spectrum.right[:, order].to(X.dtype)
+    return (spectrum.X.T @ spectrum.left_vectors()[:, order] * spectrum.values[order].rsqrt()).to(X.dtype)
+
+
 def _reflect(rows: Tensor) -> Tensor:
     """The Householder reflection that swaps the constant direction with the first row's. It is its own inverse."""
     normal = rows.new_full((len(rows),), len(rows) ** -0.5)

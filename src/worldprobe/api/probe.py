@@ -123,7 +123,7 @@ def probe(
         subject,
         folder,
         seed,
-        ["decode"],
+        ["decode", "locate"],
         "give fewer --layers or --rows",
     )
     return write_report(folder)

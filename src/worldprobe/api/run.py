@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from torch import nn
 
+from worldprobe.api.networks import is_loaded_language_model
 from worldprobe.api.results import Results, write_report
 from worldprobe.core.loop import run_study
 from worldprobe.core.splits import warn_of_leaks
@@ -17,6 +18,7 @@ from worldprobe.core.subject import Subject, as_subject
 from worldprobe.errors import InputError, checked_seed
 from worldprobe.keys import digest
 from worldprobe.report.figures import FIGURES
+from worldprobe.store.activations import MANIFEST
 from worldprobe.store.files import folder_name
 from worldprobe.subjects.given import GivenActivations
 
@@ -76,23 +78,19 @@ def subject_label(subject: Subject) -> str:
 
 def _is_language_model(subject: Any) -> bool:
     if not isinstance(subject, str | os.PathLike):
-        return hasattr(subject, "tokenizer") and hasattr(subject, "depth") and not isinstance(subject, Subject)
+        return is_loaded_language_model(subject)
     is_array_file = Path(subject).suffix.lower() in (".npy", ".npz", ".safetensors")
-    return not is_array_file and not Path(subject, "activations.json").exists()
+    return not is_array_file and not Path(subject, MANIFEST).exists()
 
 
 def _other_subject(given: Any, study: Study) -> Subject:
     if isinstance(given, Subject) or hasattr(given, "read"):
-        if lacking := [name for name in ("key", "sites") if not hasattr(given, name)]:
-            raise InputError(f"{type(given).__name__} has no `{lacking[0]}`. Give it `key`, `sites` and `read`.")
         return as_subject(given)
     if isinstance(given, nn.Module):
         raise InputError(
-            "A bare module is not a subject. Give load_model(model, tokenizer), a Recorder's activations, "
-            "or a Subject whose `read` runs it."
+            "A bare module is not a subject. Give it to `examine`. Or give load_model(model, tokenizer), a Recorder's "
+            "activations, or a Subject whose `read` runs it."
         )
     if len(study.datasets) > 1:
         raise InputError(f"Given activations serve one dataset, and {study.name} has several. Give a Subject.")
-    activations = GivenActivations(given, np.ones(len(study.dataset()), dtype=bool))
-    activations.dataset = study.dataset()
-    return activations
+    return GivenActivations(given, np.ones(len(study.dataset()), dtype=bool), dataset=study.dataset())

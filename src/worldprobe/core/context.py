@@ -91,7 +91,8 @@ class Condition:
 
     def scan(self, target: str | None = None, dataset: str | None = None, probe: str = "ridge") -> Scan:
         """Of `target`, by default the first, with one of the study's probes. It is fitted once, whoever asks."""
-        name, context = dataset or self._context.first_dataset, self._context
+        context = self._context
+        name = dataset or context._dataset_of(target)
         target = target or next(iter(self.dataset(name).truth), "")
         require_known("target", target, self.dataset(name).truth, f" in the dataset {name}")
         if (name, probe, target) not in self._scans:
@@ -131,6 +132,14 @@ class Context(Generic[Shared]):
         """The study's own, before any control."""
         given = self._study.dataset(name)
         return self.once(lambda: given if given.seed == self.seed else given.replace(seed=self.seed), (Dataset, name))
+
+    @property
+    def _targets(self) -> list[str]:
+        """Those of the first dataset, whether it has them for each step or for each example."""
+        return list(self._study._targets)
+
+    def _dataset_of(self, target: str | None) -> str:
+        return self._study._targets.get(target, self.first_dataset)
 
     @cached_property
     def controls(self) -> dict[str, Condition]:

@@ -1,24 +1,40 @@
 """A control is a function from a subject and a dataset to another such pair, or to None where it cannot apply."""
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
 
+from worldprobe.analysis.seeds import derive_seed
 from worldprobe.core.dataset import Dataset
+from worldprobe.core.steps import Steps
 from worldprobe.core.subject import Subject
+from worldprobe.errors import checked_count
 
 Controlled = tuple[Subject, Dataset] | None
 Control = Callable[[Subject, Dataset], Controlled]
 
 
-def untrained(subject: Subject, dataset: Dataset) -> Controlled:
-    twin = subject.untrained(dataset.seed)
+def untrained(subject: Subject, dataset: Dataset, number: int = 1) -> Controlled:
+    twin = subject.untrained(dataset.seed if number == 1 else derive_seed(dataset.seed, "twin", number))
     return None if twin is None else (twin, dataset)
 
 
+def _without_layers(features: Subject | None, dataset: Dataset) -> Controlled:
+    return None if features is None else (features, dataset.replace(sites=None))
+
+
 def embeddings(subject: Subject, dataset: Dataset) -> Controlled:
-    inputs = subject.embeddings()
-    return None if inputs is None else (inputs, dataset.replace(sites=None))
+    """A bag of words stands for a whole text, and not for each step of it."""
+    return None if isinstance(dataset.inputs, Steps) else _without_layers(subject.embeddings(), dataset)
+
+
+def inputs(subject: Subject, dataset: Dataset) -> Controlled:
+    return _without_layers(subject.history(), dataset)
+
+
+def outputs(subject: Subject, dataset: Dataset) -> Controlled:
+    return _without_layers(subject.outputs(), dataset)
 
 
 def shuffled(subject: Subject, dataset: Dataset) -> Controlled:
@@ -32,6 +48,9 @@ def shuffled(subject: Subject, dataset: Dataset) -> Controlled:
     return subject, dataset.replace(truth=truth)
 
 
-def standard_controls() -> dict[str, Control]:
-    """The subject's untrained twin, its input embeddings alone, and shuffled labels."""
-    return {"untrained": untrained, "embeddings": embeddings, "shuffled": shuffled}
+def standard_controls(twins: int = 1) -> dict[str, Control]:
+    """So many untrained `twins`, the input embeddings, the inputs so far, the outputs, and shuffled labels."""
+    numbers = range(2, checked_count("twins", twins) + 1)
+    further: dict[str, Control] = {f"untrained {number}": partial(untrained, number=number) for number in numbers}
+    others: dict[str, Control] = {"embeddings": embeddings, "inputs": inputs, "outputs": outputs, "shuffled": shuffled}
+    return {"untrained": untrained} | further | others

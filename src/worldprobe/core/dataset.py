@@ -13,11 +13,12 @@ from torch import Tensor
 from worldprobe.analysis.jackknife import Jackknife
 from worldprobe.core.fingerprints import content_key
 from worldprobe.core.splits import checked_split, linked, split_clusters
+from worldprobe.core.steps import Steps
 from worldprobe.core.targets import Target
 from worldprobe.errors import InputError, require_known
 
-_PARTS = ("inputs", "truth", "groups", "split", "spans", "at", "sites", "rows", "blocks", "seed", "permutation")
-_DERIVED = ("train", "validation", "test", "jackknife", "_inputs_key", "key", "split", "clusters")
+_PARTS = ("inputs", "truth", "groups", "split", "mask", "spans", "at", "sites", "rows", "blocks", "seed", "permutation")
+_DERIVED = ("train", "validation", "test", "jackknife", "_inputs_key", "key", "split", "clusters", "_equal_inputs")
 
 
 class Dataset:
@@ -26,6 +27,7 @@ class Dataset:
     `truth` maps names to `Target`s, or to their values. `groups` labels the rows that splits and intervals must keep
     together, with several columns if a row belongs to several. `split` names "train", "validation", "test" or "unused"
     for each row. Otherwise it is drawn from the run's seed, and equal inputs stay together too.
+    `mask` (n, steps) marks the steps of each example that are not padding.
 
     `spans` names character ranges (n, 2) of texts, where an end of -1 runs on through all that is generated. A subject
     reads its `sites` (by default all) in the span "read" (by default the whole text), `at` its "last" token or "mean".
@@ -35,6 +37,7 @@ class Dataset:
     inputs: Any
     truth: dict[str, Target]
     spans: dict[str, np.ndarray]
+    mask: Tensor | None
     _groups: np.ndarray | None
     _split: np.ndarray | None
 
@@ -45,6 +48,7 @@ class Dataset:
         *,
         groups: Any = None,
         split: Any = None,
+        mask: Any = None,
         spans: Mapping[str, Any] | None = None,
         at: str = "last",
         sites: Sequence[int | str] | None = None,
@@ -53,15 +57,16 @@ class Dataset:
     ) -> None:
         if isinstance(inputs, str):
             raise InputError("Give a list of texts, not one string: [text].")
-        self._set(inputs=inputs, truth=truth, spans=spans, groups=groups, split=split)
+        self._set(inputs=inputs, truth=truth, spans=spans, groups=groups, split=split, mask=mask)
         parts = dict(self.inputs) if isinstance(self.inputs, Mapping) else {"inputs": self.inputs}
-        parts |= {**self.truth, **self.spans, "groups": groups, "split": split, "rows": rows}
+        parts |= {**self.truth, **self.spans, "groups": groups, "split": split, "mask": mask, "rows": rows}
         lengths = {name: len(part) for name, part in parts.items() if part is not None}
         if len(set(lengths.values())) != 1 or 0 in lengths.values():
             found = ", ".join(f"{name} has {length:,}" for name, length in lengths.items()) or "there are none"
             raise InputError(f"Give the same rows in each part of a dataset: {found}.")
         if odd := [name for name, pairs in self.spans.items() if pairs.shape[1:] != (2,)]:
             raise InputError(f"The span {odd[0]} has shape {self.spans[odd[0]].shape}. Give (start, end) for each row.")
+        self.mask = _real_steps(self.truth, self.mask)
         self.numbers = torch.arange(max(lengths.values()))  # Each row's place before any `take`.
         self.rows = pd.DataFrame({"row": range(len(self))}) if rows is None else rows.reset_index(drop=True)
         self.at, self.sites, self.blocks = at, sites, blocks
@@ -98,9 +103,30 @@ class Dataset:
             truth={name: target.take(rows) for name, target in self.truth.items()},
             spans={name: pairs[index] for name, pairs in self.spans.items()},
             rows=self.rows.iloc[index].reset_index(drop=True),
+            mask=None if self.mask is None else self.mask[rows],
         )
         part._groups, part._split, part.numbers = self.clusters[index], self.split[index], self.numbers[rows]
         return part
+
+    def by_step(self, chosen: Any = None, targets: Sequence[str] | None = None) -> "Dataset":
+        """A row for each real step, or for each that the mask `chosen` (n, steps) marks. Examples stay whole.
+
+        Its truth is the `targets`, by default those that are given for each step.
+        """
+        if self.mask is None:
+            raise InputError("The dataset has no steps. Give it a mask, or a Target with per_step=True.")
+        example, step = (self.mask if chosen is None else self.mask & torch.as_tensor(chosen)).nonzero().T.contiguous()
+        names = [name for name, target in self.truth.items() if target.per_step] if targets is None else targets
+        steps = Dataset(
+            Steps(self, example, step),
+            {name: self.truth[name]._at_steps(example, step) for name in names},
+            sites=self.sites,
+            rows=pd.DataFrame({"example": example, "step": step}),
+            blocks=self.blocks,
+        )
+        index, steps.seed = example.numpy(), self.seed
+        steps._groups, steps._split = (None if part is None else part[index] for part in (self._groups, self._split))
+        return steps
 
     def _places_of(self, part: "Dataset") -> Tensor:
         """Where the rows of a `part` that was taken from this one stand in it: (len(part),)."""
@@ -123,12 +149,15 @@ class Dataset:
     def clusters(self) -> np.ndarray:
         """(n, k): the groups, or without any, a number that equal inputs share."""
         if self._groups is None:
-            return self._equal_inputs()
+            return self._equal_inputs
         if self._split is None and self._groups.shape[1] == 1:
-            return linked([self._groups, self._equal_inputs()])[:, None]
+            return linked([self._groups, self._equal_inputs])[:, None]
         return self._groups
 
+    @cached_property
     def _equal_inputs(self) -> np.ndarray:
+        if isinstance(self.inputs, Steps):
+            return self.inputs.examples._equal_inputs[self.inputs.example.numpy()]
         if self.inputs is None:
             return np.arange(len(self))[:, None]
         keys = [content_key(rows_of(self.inputs, [row])) for row in range(len(self))]
@@ -138,7 +167,7 @@ class Dataset:
     def split(self) -> np.ndarray:
         if self._split is not None:
             return self._split
-        return split_clusters(linked([self.clusters, self._equal_inputs()]), self.seed)
+        return split_clusters(linked([self.clusters, self._equal_inputs]), self.seed)
 
     @cached_property
     def train(self) -> Tensor:
@@ -167,10 +196,14 @@ class Dataset:
             clusters = block[member].reshape(clusters.shape)
         return Jackknife.over(*clusters.T.tolist())
 
+    def _jackknife_at(self, rows: Tensor) -> Jackknife:
+        """The replicates of `jackknife`, over the test rows with these numbers (m,), which may repeat."""
+        return Jackknife(self.jackknife.kept[:, self.test.cumsum(0)[rows] - 1])
+
     @cached_property
     def _inputs_key(self) -> str:
         """For all that decides what a subject reads."""
-        return content_key([self.inputs, self.numbers, self.spans.get("read"), self.at, self.sites])
+        return content_key([self.inputs, self.numbers, self.spans.get("read"), self.at, self.sites, self.mask])
 
     @cached_property
     def key(self) -> str:
@@ -190,6 +223,30 @@ def rows_of(inputs: Any, index: Any) -> Any:
     return None if inputs is None else inputs[index]
 
 
+def _real_steps(truth: Mapping[str, Target], mask: Tensor | None) -> Tensor | None:
+    """(n, steps), where anything has steps. Lists of unequal length imply it."""
+    targets = {name: target for name, target in truth.items() if target.per_step}
+    shapes = {name: tuple(target.values.shape) for name, target in targets.items()}
+    shapes |= {} if mask is None else {"the mask": tuple(mask.shape)}
+    if len({shape[1] for shape in shapes.values()}) > 1:
+        found = ", ".join(f"{name} has shape {shape}" for name, shape in shapes.items())
+        raise InputError(f"Give the same steps in each part of a dataset, as (examples, steps, ...): {found}.")
+    for target in targets.values():
+        steps = torch.arange(target.values.shape[1])
+        own = torch.full((len(target),), len(steps)) if target._lengths is None else target._lengths
+        mask = (steps < own[:, None]) if mask is None else mask & (steps < own[:, None])
+    if mask is not None and len(empty := (~mask.any(dim=1)).nonzero()):
+        raise InputError(f"Example {int(empty[0])} has no real step. The mask is True at real steps, not at padding.")
+    return mask
+
+
+def named_target(name: str, given: Any) -> Target:
+    try:
+        return given if isinstance(given, Target) else Target(given)
+    except InputError as error:
+        raise InputError(f"In the truth, {name}: {error}") from None
+
+
 def _checked(name: str, part: Any) -> Any:
     """An argument, in the form that a dataset holds it."""
     if name in ("truth", "spans"):
@@ -198,11 +255,16 @@ def _checked(name: str, part: Any) -> Any:
         named = {} if part is None else dict(part.items())
         if name == "spans":
             return {key: np.asarray(pairs, dtype=np.int64) for key, pairs in named.items()}
-        return {str(key): one if isinstance(one, Target) else Target(one) for key, one in named.items()}
+        return {str(key): named_target(key, one) for key, one in named.items()}
     if name == "groups" and part is not None:
-        labels = np.asarray(part).reshape(len(part), -1)
+        labels = np.asarray(part.cpu() if isinstance(part, Tensor) else part).reshape(len(part), -1)
         # Labels of mixed types cannot be sorted.
         return labels.astype(str) if labels.dtype.hasobject else labels
+    if name == "mask" and part is not None:
+        mask = part.detach().cpu() if isinstance(part, Tensor) else torch.tensor(np.asarray(part))
+        if mask.ndim != 2 or not (mask.dtype == torch.bool or ((mask == 0) | (mask == 1)).all()):
+            raise InputError(f"The mask has shape {tuple(mask.shape)}. Give (examples, steps), True at real steps.")
+        return mask.bool()
     if name == "split" and part is not None:
         return checked_split(part)
     return part.tolist() if isinstance(part, pd.Series) else part

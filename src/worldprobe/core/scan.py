@@ -10,7 +10,7 @@ import pandas as pd
 from torch import Tensor
 
 from worldprobe.analysis.jackknife import Estimate, Jackknife
-from worldprobe.analysis.searches import Fitted, MLPSearch, RidgeSearch
+from worldprobe.analysis.searches import Fitted, MLPSearch, NonlinearSearch, RidgeSearch
 from worldprobe.analysis.streaming import Stream, in_order, only
 from worldprobe.core.dataset import Dataset
 from worldprobe.core.targets import Scores
@@ -33,8 +33,9 @@ class Search(Protocol):
 def search_for(probe: str | Search, seed: int) -> Search:
     if not isinstance(probe, str):
         return probe
-    require_known("probe", probe, ("ridge", "mlp"))
-    return RidgeSearch() if probe == "ridge" else MLPSearch(seed=seed)
+    searches: dict[str, Any] = {"ridge": RidgeSearch(), "mlp": MLPSearch(seed=seed), "nonlinear": NonlinearSearch(seed)}
+    require_known("probe", probe, searches)
+    return searches[probe]
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,6 +46,8 @@ class Task:
     name: str
 
     def __post_init__(self) -> None:
+        if self.dataset.truth[self.name].per_step:
+            raise InputError(f"{self.name} is given for each step. Scan dataset.by_step(), with a row for each step.")
         self.masks  # noqa: B018  (It refuses an empty split before any work.)
 
     @cached_property
@@ -150,6 +153,13 @@ class Scan:
         masks, encoded, metric = self._task.masks, self.target.encoded, self.target.metric
         constant = encoded[masks["train"]].mean(dim=0).expand_as(encoded)
         return self.target.scores(constant, masks["test"], self._task.jackknife)[None, metric]
+
+    def _readable_sites(self) -> list[SiteName]:
+        """Those that explain at least half as much of the validation rows as the best does."""
+        encoded, masks = self.target.encoded, self._task.masks
+        floor = self.target.merit(encoded[masks["train"]].mean(dim=0).expand_as(encoded), masks["validation"])
+        half = floor + (self.merit() - floor) / 2
+        return [site for site in self.sites if site == self.site or self.merit(site) >= half]
 
     def predict(self, site: SiteName | None = None) -> Tensor:
         """The probe's output for every row: (n, k), as the target is `encoded`."""

@@ -2,35 +2,23 @@
 
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from worldprobe.core.claims import Claim
 from worldprobe.core.context import Context
 from worldprobe.core.controls import Control, standard_controls
-from worldprobe.core.costs import Costs
 from worldprobe.core.dataset import Dataset
+from worldprobe.core.experiment import Experiment
 from worldprobe.core.log import MeasurementLog
 from worldprobe.core.scan import Search
 from worldprobe.core.standard import decode, standard_claims
 from worldprobe.errors import InputError, as_list, require_known
 
 
-@dataclass(frozen=True)
-class Experiment:
-    """`run(context, log)` measures. It reads the `datasets` that are named, or any, and has further `costs`.
-
-    `check(context)` may refuse it before any experiment has begun.
-    """
-
-    run: Callable[[Context, MeasurementLog], Any]
-    datasets: Sequence[str] | None = None
-    costs: Costs = field(default_factory=Costs)
-    check: Callable[[Context], None] | None = None
-
-
 class Study:
     """`datasets` is one `Dataset`, or a mapping of names to them or to functions that make them when first needed.
+    One dataset is named "data". Its truth for each step, if it has any, goes to another, which is named "steps".
 
     By default it has the standard `controls`, the experiment `decode`, and the standard `claims` on each target of the
     first dataset. An experiment may be a bare function. `probes` maps names to searches, in place of "ridge" or "mlp".
@@ -58,7 +46,8 @@ class Study:
     ) -> None:
         self.name, self.clusters, self.shared = name, clusters, shared
         self.question = question or f"What does it hold of {name}?"
-        self.datasets = {"data": datasets} if isinstance(datasets, Dataset) else datasets
+        self._examples = datasets if isinstance(datasets, Dataset) else None
+        self.datasets = _by_kind_of_truth(datasets) if isinstance(datasets, Dataset) else datasets
         if not isinstance(self.datasets, Mapping) or not self.datasets:
             raise InputError(f"The study {name} has no dataset. Give a Dataset, or a dict of them.")
         self._made: dict[str, Dataset] = {}
@@ -68,7 +57,8 @@ class Study:
             for title, one in ({"decode": decode} if experiments is None else experiments).items()
         }
         if claims is None:
-            claims = standard_claims(self.dataset().truth) if "decode" in self.experiments else {}
+            standard = standard_claims(self._targets, use=True) if "decode" in self.experiments else {}
+            claims = {title: claim for title, claim in standard.items() if claim.experiment in self.experiments}
         self.claims, self.probes, self.settings = dict(claims), dict(probes or {}), dict(settings or {})
         self.identity, self.describe = identity, describe
         self._check()
@@ -80,7 +70,8 @@ class Study:
         if "model" in self.controls:
             raise InputError('"model" is the subject itself. Give the control another name.')
         for place, (title, claim) in enumerate(self.claims.items()):
-            require_known("experiment", claim.experiment, self.experiments, f" for the claim {title}")
+            if not claim.lacks:
+                require_known("experiment", claim.experiment, self.experiments, f" for the claim {title}")
             for other in claim.requires:
                 require_known("earlier claim", other, list(self.claims)[:place], f" for {title} to require")
 
@@ -92,6 +83,13 @@ class Study:
             self._made[name] = given() if callable(given := self.datasets[name]) else given
         return self._made[name]
 
+    @cached_property
+    def _targets(self) -> dict[str, str]:
+        """The targets that the standard experiments measure, each with the name of its dataset."""
+        if self._examples is None:
+            return dict.fromkeys(self.dataset().truth, next(iter(self.datasets)))
+        return {name: "steps" if target.per_step else "data" for name, target in self._examples.truth.items()}
+
     def choose(self, names: Iterable[str] | str, groups: Mapping[str, Sequence[str]] | None = None) -> list[str]:
         """Experiments, and `groups` of them such as "all", to experiments in the order that they run."""
         groups = {"all": list(self.experiments), **(groups or {})}
@@ -102,3 +100,10 @@ class Study:
 
     def __repr__(self) -> str:
         return f"Study({self.name!r}, experiments {list(self.experiments)}, claims {list(self.claims)})"
+
+
+def _by_kind_of_truth(examples: Dataset) -> dict[str, Dataset]:
+    whole = {name: target for name, target in examples.truth.items() if not target.per_step}
+    if len(whole) == len(examples.truth):
+        return {"data": examples}
+    return {"steps": examples.by_step()} | ({"data": examples.replace(truth=whole)} if whole else {})

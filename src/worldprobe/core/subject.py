@@ -1,23 +1,28 @@
 """What a study reads."""
 
 import copy
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from worldprobe.analysis.changes import Change
 from worldprobe.analysis.inputs import as_floats
 from worldprobe.core.costs import Costs
 from worldprobe.core.dataset import Dataset
-from worldprobe.core.sites import Intervention
+from worldprobe.core.sites import Intervention, Site
+from worldprobe.core.steps import Steps, even_parts
 from worldprobe.errors import InputError, require_known
 from worldprobe.keys import digest
 from worldprobe.machine.progress import progress
 from worldprobe.store.activations import Activations, SiteName, Store, load_activations
 
-_BATCH_ROWS, _SAMPLE_ROWS = 1_024, 8
+_BATCH_ROWS, _BATCH_STEPS, _SAMPLE_ROWS = 1_024, 4_096, 8
+
+Resume = Callable[[Tensor, Sequence[Change]], Any]
+"""From some rows' numbers (m,) and a change for each of them, to the outputs, with their gradient."""
 
 
 class Subject:
@@ -40,8 +45,16 @@ class Subject:
         raise NotImplementedError
 
     def run(self, dataset: Dataset, interventions: Sequence[Intervention] = ()) -> Any:
-        """Its outputs for each row, under the `interventions`."""
+        """Its outputs for each example, under the `interventions`. In a dataset of steps, they change those steps."""
         raise InputError(f"{self.name} cannot be intervened on. Give a subject that has `run`.")
+
+    def _run_each(self, dataset: Dataset, trials: Sequence[Sequence[Intervention]]) -> Iterator[Any]:
+        """`run` under each set of interventions, for a subject that can share work among them."""
+        return (self.run(dataset, interventions) for interventions in trials)
+
+    def _resumed(self, dataset: Dataset, site: Site) -> Resume:
+        """For training an intervention. A subject may keep all that comes before the `site`."""
+        return lambda rows, change: self.run(dataset.take(rows), [Intervention(site, change)])
 
     def untrained(self, seed: int) -> "Subject | None":
         """The same architecture with freshly drawn weights."""
@@ -51,14 +64,20 @@ class Subject:
         """What its inputs hold before it has worked on them."""
         return None
 
+    def history(self) -> "Subject | None":
+        """The inputs that it has been given so far."""
+        return None
+
+    def outputs(self) -> "Subject | None":
+        """What it gives out, with the softmax of that."""
+        return None
+
     @property
     def _dtype_name(self) -> str:
         return str(self.dtype).removeprefix("torch.")
 
     @property
     def identity(self) -> dict[str, Any]:
-        if not hasattr(self, "key"):
-            raise InputError(f"{type(self).__name__} has no `key`. Give it one that tells it from other subjects.")
         return dict(self.key) if isinstance(self.key, Mapping) else {"key": self.key}
 
     @property
@@ -73,7 +92,9 @@ class Subject:
 
     def batches(self, dataset: Dataset) -> Sequence[Tensor]:
         """The row numbers that are read, and stored, together."""
-        return torch.arange(len(dataset)).split(_BATCH_ROWS)
+        if isinstance(dataset.inputs, Steps):
+            return dataset.inputs.batches(max(1, _BATCH_STEPS // dataset.inputs.examples.mask.shape[1]))
+        return even_parts(torch.arange(len(dataset)), _BATCH_ROWS)
 
     def read_batch(self, dataset: Dataset, number: int, rows: Tensor) -> dict[SiteName, Tensor]:
         """Float32 (len(rows), d) for each site."""
@@ -118,6 +139,9 @@ class Subject:
 
 def as_subject(given: Any) -> Subject:
     """Any object with `key`, `sites` and `read` will do. A copy of it gets the defaults for all that it lacks."""
+    # A key is not computed here, since that may load a model.
+    if lacking := [name for name in ("key", "sites") if name not in dir(given)]:
+        raise InputError(f"{type(given).__name__} has no `{lacking[0]}`. Give it `key`, `sites` and `read`.")
     if isinstance(given, Subject):
         return given
     subject = copy.copy(given)

@@ -9,7 +9,6 @@ import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor
-from torch.nn.functional import one_hot
 
 from worldprobe.analysis.geometry import cosine, degrees
 from worldprobe.analysis.jackknife import Estimate, Jackknife
@@ -19,10 +18,13 @@ from worldprobe.errors import InputError, checked_amount, require_known
 Scores = dict[tuple[str | None, str], Estimate]
 """By column, where None is the whole target, and by metric."""
 
+_MOST_ENCODED_NUMBERS = 2**29
+
 
 class Target:
-    """`values` has a number, a vector or a class for each row. NaN or None marks a row that lacks it.
+    """`values` has a number, a vector, a class or a grid of classes for each row. NaN or None marks a missing one.
 
+    With `per_step` it has one for each step of each example: (n, steps, ...), or lists of unequal length.
     `kind` is "number", "class" or "angle". By default text is a class, and a number with a `period` an angle.
     `classes` fixes the classes and their order. `columns` names a vector's parts, each of which is then scored too.
 
@@ -31,58 +33,96 @@ class Target:
     """
 
     scale = 1.0  # What one unit of `encoded` is in the target's own units.
+    per_step = False
+    grid: tuple[int, ...] = ()  # The shape of a row's classes, such as a board's.
+    _lengths: Tensor | None = None  # Of lists of steps that had to be padded.
 
     def __init__(
         self,
         values: Any,
         *,
+        per_step: bool = False,
         kind: str | None = None,
         period: float | None = None,
         classes: Sequence[Any] | None = None,
         columns: Sequence[str] = (),
     ) -> None:
+        if per_step and isinstance(values, list | tuple | pd.Series):
+            values, self._lengths = _padded(values)
         array = _as_array(values)
         is_numeric = array.dtype.kind in "iuf"
         has_classes = classes is not None or isinstance(getattr(values, "dtype", None), pd.CategoricalDtype)
         self.kind = kind or ("angle" if period else "number" if is_numeric and not has_classes else "class")
         require_known("kind of target", self.kind, ("number", "class", "angle"))
-        if array.ndim not in ((1, 2) if self.kind == "number" else (1,)) or not array.size:
-            raise InputError(f"The target has shape {array.shape}. Give one {self.kind} for each row.")
+        self.per_step = bool(per_step)
+        self._require_shape(array.shape)
         if self.kind != "class" and not is_numeric:
             raise InputError(f'The target holds {array.dtype}. Give numbers, with NaN where missing, or kind="class".')
-        self.columns, self.classes = list(columns), list[Any]()
+        self._period = checked_amount("The period of an angle", period) if self.kind == "angle" else 1.0
+        self.columns, self.classes = list(columns), [] if classes is None else list(classes)
+
+        self._is_coded = array.dtype.kind not in "biuf"
+        if self._is_coded:
+            self.classes = self.classes or _distinct(array)
+            self.values = _codes(array, self.classes)
+        elif isinstance(values, Tensor):
+            self.values = values.detach().cpu()
+        else:
+            self.values = torch.from_numpy(array.astype(np.int64 if array.dtype.kind == "u" else array.dtype.type))
+        if not per_step:
+            self._encode()
+
+    def _require_shape(self, shape: tuple[int, ...]) -> None:
+        leading = 2 if self.per_step else 1
+        if 0 in shape or len(shape) < leading or (self.kind != "class" and len(shape) > leading + 1):
+            wanted = "(examples, steps) or (examples, steps, k)" if self.per_step else "(rows,) or (rows, k)"
+            others = "" if self.per_step else " If it changes from step to step, give Target(values, per_step=True)."
+            raise InputError(f'The target has shape {shape}. Give {wanted}, or for a grid kind="class".{others}')
+
+    def _encode(self) -> None:
         if self.kind == "class":
-            self.classes = sorted(set(array[pd.notna(array)].tolist()), key=str) if classes is None else list(classes)
-            codes = torch.from_numpy(pd.Index(self.classes).get_indexer(array)).long()
-            self.known = codes >= 0
-            if len(unlisted := array[pd.notna(array) & ~self.known.numpy()]):
-                raise InputError(f"The target holds {unlisted[0]!r}, which is not among its classes. Add it to them.")
-            # Only float64 keeps the ties of states that say nothing.
-            self.encoded = one_hot(codes.clamp_min(0), len(self.classes)).double()
+            self._encode_classes()
             return
-        numbers = torch.tensor(
-            array.reshape(len(array), -1), dtype=None if array.dtype == np.float32 else torch.float64
-        )
-        if self.columns and len(columns) != numbers.shape[1]:
-            raise InputError(f"The target has {numbers.shape[1]} columns and {len(columns)} names. Name each once.")
+        numbers = self.values.reshape(len(self), -1)
+        numbers = numbers if numbers.dtype == torch.float32 else numbers.double()
+        if self.columns and len(self.columns) != numbers.shape[1]:
+            raise InputError(
+                f"The target has {numbers.shape[1]} columns and {len(self.columns)} names. Name each once."
+            )
         if self.kind == "angle":
-            radians = 2 * math.pi * numbers / checked_amount("The period of an angle", period)
+            radians = 2 * math.pi * numbers / self._period
             numbers = torch.cat([radians.cos(), radians.sin()], dim=1)
         self.known = numbers.isfinite().all(dim=1)
         self.encoded = numbers.where(self.known[:, None], 0)
 
+    def _encode_classes(self) -> None:
+        codes, self.grid = self.values, tuple(self.values.shape[1:])
+        if not self._is_coded:
+            self.classes = self.classes or _distinct(_as_array(codes))
+            codes = _codes(_as_array(codes), self.classes)
+        codes = codes.reshape(len(codes), -1, 1)
+        if codes.numel() * len(self.classes) > _MOST_ENCODED_NUMBERS:
+            raise InputError(
+                f"The target has {len(self.classes):,} classes in {codes.numel():,} places, which is too many to "
+                'hold. If they are amounts, give kind="number". Otherwise give fewer rows.'
+            )
+        self.known = (codes >= 0).flatten(1).all(dim=1)
+        # Only float64 keeps the ties of states that say nothing. A grid is too large for it, and averages them out.
+        one_hot = codes.clamp_min(0) == torch.arange(len(self.classes))
+        self.encoded = one_hot.flatten(1).to(torch.float32 if self.grid else torch.float64)
+
     def __len__(self) -> int:
-        return len(self.encoded)
+        return len(self.values)
 
     @property
     def codes(self) -> Tensor:
-        """Each row's place in `classes`: (n,)."""
-        return self.encoded.argmax(dim=1)
+        """Each row's place in `classes`: (n,), or (n, *grid)."""
+        return self.encoded.unflatten(1, (*self.grid, -1)).argmax(dim=-1)
 
     @property
     def metric(self) -> str:
         """The score that claims rest on."""
-        return "accuracy" if self.classes else "r2"
+        return "accuracy" if self.kind == "class" else "r2"
 
     def take(self, rows: Tensor) -> Self:
         """With every tensor that it holds cut to these row numbers (m,)."""
@@ -90,18 +130,34 @@ class Target:
         vars(part).update({name: held[rows] for name, held in vars(self).items() if isinstance(held, Tensor)})
         return part
 
+    def _at_steps(self, example: Tensor, step: Tensor) -> Self:
+        """With a row for each of these examples (m,), at its own step (m,)."""
+        if not self.per_step:
+            return self.take(example)
+        part = copy.copy(self)
+        part.values, part.per_step, part._lengths = self.values[example, step], False, None
+        part._encode()
+        return part
+
     def merit(self, output: Tensor, validation: Tensor) -> Any:
         """Of a probe's `output` (n, k), which is given only on the `validation` (n,) rows. The greatest is chosen."""
         return -float((output[validation] - self.encoded[validation]).square().mean())
 
+    def _predicted_codes(self, output: Tensor) -> Tensor:
+        """For a probe's `output` (n, k), shaped as `codes` are."""
+        return best_class(output.reshape(-1, len(self.classes))).view(len(output), *self.grid)
+
     def scores(self, output: Tensor, test: Tensor, jackknife: Jackknife) -> Scores:
         """Of a probe's `output` (n, k) on the `test` (n,) rows, which are those of the `jackknife`."""
+        if self.grid:
+            right = self._predicted_codes(output[test]) == self.take(test).codes
+            return {(None, "accuracy"): jackknife.mean(right.flatten(1).double().mean(dim=1))}
         if self.classes:
             return {(None, "accuracy"): jackknife.rate((best_class(output) == self.codes)[test])}
         output, truth = output[test], self.encoded[test]
         if self.kind == "angle":
-            error = jackknife.mean(degrees(cosine(output, truth)))
-            return {(None, "r2"): _mean_r2(output, truth, jackknife), (None, "angle"): error}
+            errors = degrees(cosine(*(both.unflatten(1, (2, -1)).mT for both in (output, truth))))
+            return {(None, "r2"): _mean_r2(output, truth, jackknife), (None, "angle"): jackknife.mean(errors.mean(1))}
         parts = {None: slice(None)} | {name: slice(at, at + 1) for at, name in enumerate(self.columns)}
         scores: Scores = {}
         for name, columns in parts.items():
@@ -116,17 +172,48 @@ def _as_array(values: Any) -> np.ndarray:
     """Numbers stay numbers beside None, and NaN stays missing beside text."""
     if isinstance(values, Tensor):
         return (values.float() if values.dtype == torch.bfloat16 else values).detach().cpu().numpy()
-    array = np.asarray(values)
-    if array.dtype.kind not in "OU" or array.ndim != 1:
+    try:
+        array = np.asarray(values)
+    except ValueError:
+        raise InputError(
+            "The target's rows differ in length. If they are steps, give Target(values, per_step=True)."
+        ) from None
+    if array.dtype.kind not in "OU":
         return array
-    column = pd.Series(list(values), dtype=object)
-    if pd.api.types.infer_dtype(column.dropna()) in ("integer", "floating", "mixed-integer-float"):
-        return column.to_numpy(dtype=float, na_value=np.nan)
-    return column.to_numpy()
+    cells = pd.Series(np.asarray(values, dtype=object).ravel(), dtype=object)
+    if pd.api.types.infer_dtype(cells.dropna()) in ("integer", "floating", "mixed-integer-float"):
+        return cells.to_numpy(dtype=float, na_value=np.nan).reshape(array.shape)
+    return cells.to_numpy().reshape(array.shape)
+
+
+def _padded(examples: Any) -> tuple[Any, Tensor | None]:
+    """Lists of steps, each filled up to the longest with its last step. Their lengths (n,) too, if those differ."""
+    arrays = [_as_array(steps) for steps in examples]
+    if not all(array.ndim and len(array) for array in arrays) or len({array.shape[1:] for array in arrays}) != 1:
+        raise InputError("With per_step, give each example a list of one or more steps, all of one shape.")
+    lengths = torch.tensor([len(array) for array in arrays])
+    steps = np.arange(int(lengths.max()))
+    whole = np.stack([array[steps.clip(max=len(array) - 1)] for array in arrays])
+    return whole, lengths if lengths.min() < lengths.max() else None
+
+
+def _distinct(array: np.ndarray) -> list[Any]:
+    return sorted(pd.unique(array[pd.notna(array)]).tolist(), key=str)
+
+
+def _codes(array: np.ndarray, classes: Sequence[Any]) -> Tensor:
+    """Each value's place in `classes`, or -1 where it is missing."""
+    codes = pd.Index(classes).get_indexer(array.ravel()).reshape(array.shape)
+    if len(unlisted := array[pd.notna(array) & (codes < 0)]):
+        raise InputError(f"The target holds {unlisted[0]!r}, which is not among its classes. Add it to them.")
+    return torch.from_numpy(codes).long()
 
 
 def _mean_r2(output: Tensor, truth: Tensor, jackknife: Jackknife) -> Estimate:
     """The mean of the columns' scores. A column that never changes has none."""
-    pairs = zip(output.split(1, dim=1), truth.split(1, dim=1), strict=True)
-    scores = torch.stack([jackknife.r2(*pair).replicates for pair in pairs])
-    return jackknife.estimate(scores.where(scores.isfinite(), torch.nan).nanmean(dim=0))
+    truth = truth.double()
+    # About one of the rows, a constant column is exactly zero.
+    spread = truth - truth[0]
+    variance = jackknife.average(spread.square()) - jackknife.average(spread).square()
+    scores = 1 - jackknife.average((output - truth).square()) / variance
+    return jackknife.estimate(scores.where(scores.isfinite(), torch.nan).nanmean(dim=1))

@@ -160,8 +160,10 @@ def _layer_axis(layers: Sequence[float]) -> dict[str, Any]:
     return {"range": [min(layers) - 0.5, max(layers) + 0.5], "tick0": 0, "dtick": step}
 
 
-def heatmaps(grids: dict[str, dict[str, dict[float, Mark | None]]], scale: Scale) -> Figure | None:
-    """For each title, a row of cells for each label, with a cell for each layer."""
+def heatmaps(
+    grids: dict[str, dict[str, dict[float, Mark | None]]], scale: Scale, across: str = "Layer"
+) -> Figure | None:
+    """For each title, a row of cells for each label, with a cell for each layer, or whatever else runs `across`."""
     plots = []
     for title, grid in grids.items():
         layers, rows = list(next(iter(grid.values()))), list(range(len(grid)))
@@ -171,15 +173,18 @@ def heatmaps(grids: dict[str, dict[str, dict[float, Mark | None]]], scale: Scale
             "y": rows,
             "z": [[mark and mark.value for mark in line.values()] for line in grid.values()],
             "hovertext": [
-                [f"{label}, layer {layer}: {scale.value(mark)}" if mark else "" for layer, mark in line.items()]
+                [
+                    f"{label}, {across.lower()} {layer}: {scale.value(mark)}" if mark else ""
+                    for layer, mark in line.items()
+                ]
                 for label, line in grid.items()
             ],
             "coloraxis": "coloraxis",
             "ygap": 1,
         }
-        xaxis = {"title": {"text": "Layer"}, "showgrid": False, "tickangle": 0} | _layer_axis(layers)
+        xaxis = {"title": {"text": across}, "showgrid": False, "tickangle": 0} | _layer_axis(layers)
         yaxis = {"range": [len(grid) - 0.5, -0.5], "tickvals": rows, "ticktext": list(grid), "showgrid": False}
         plot = {"title": title, "traces": [cells], "xaxis": xaxis, "yaxis": yaxis}
-        plots.append(plot | {"height": 18 * len(grid), "layers": True})
+        plots.append(plot | {"height": 18 * len(grid), "layers": across == "Layer"})
     shown, (low, high) = figure(plots, [], 250), scale.span or (None, None)
     return shown and shown | {"colours": {"cmin": low, "cmax": high, "tickformat": ".0%" if scale.unit == "%" else ""}}

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from worldprobe.report import examine
 from worldprobe.report.agent import contents as agent
 from worldprobe.report.agent import view as agent_view
 from worldprobe.report.agent.summary import agent_summary
@@ -29,6 +30,7 @@ class StudyFigures(NamedTuple):
 FIGURES = {
     "spatial": StudyFigures(spatial_summary, spatial.spatial_contents, spatial.terms, legend=spatial_view.LEGEND),
     "agent": StudyFigures(agent_summary, agent.agent_contents, agent.terms, legend=agent_view.LEGEND),
+    "examine": StudyFigures(examine.examine_summary, examine.examine_contents, examine.terms),
     "table": StudyFigures(table_summary, table.table_contents, table.terms, table.test_rows),
 }
 

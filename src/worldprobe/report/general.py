@@ -8,11 +8,13 @@ from worldprobe.report.blocks import Cell, Contents, Line, Panel, Section, Table
 from worldprobe.report.cards import labels_text, value_cell
 from worldprobe.report.charts import figure
 from worldprobe.report.legend import Legend
+from worldprobe.report.locating import locating_section
 from worldprobe.report.prose import by_verdict, tally
 from worldprobe.report.provenance import language_model_facts
 from worldprobe.report.rows import Rows
 from worldprobe.report.scores import scores_section
 from worldprobe.report.styles import PALETTE, SHAPES, Series
+from worldprobe.report.use import use_section
 from worldprobe.report.view import RunView, site_name
 from worldprobe.store.folder import Run
 
@@ -37,6 +39,8 @@ def plain_summary(run: Run) -> list[str]:
 def with_general_parts(run: Run, own: Contents, legend: Legend | None) -> Contents:
     view, record = RunView(run), run.record
     drawn = Rows([row for row in view.rows if row["experiment"] != "claims"])
+    # A table draws its own predictions.
+    with_readings = not (view.exhibit("points") or view.exhibit("confusion"))
     legend = legend or Legend.of(drawn)
     facts = {
         "Seed": str(record["seed"]),
@@ -47,7 +51,14 @@ def with_general_parts(run: Run, own: Contents, legend: Legend | None) -> Conten
         own,
         question=record["question"],
         key=[*legend.key(drawn), *own.key],
-        sections=[scores_section(view, legend), *own.sections, _plots_section(view), _table_section(view)],
+        sections=[
+            scores_section(view, legend),
+            *own.sections,
+            locating_section(view, legend, with_readings),
+            use_section(view, legend),
+            _plots_section(view),
+            _table_section(view),
+        ],
         method=own.method | facts,
     )
 

@@ -31,12 +31,16 @@ def render_page(run: Run) -> str:
     contents, cards, scans = contents_of(run), read_cards(run.record["verdicts"]), RunView(run).scans()
     sections = {name: section.name for section in contents.sections if section.panels for name in section.experiments}
 
+    panels = {panel.name for section in contents.sections if "use" in section.experiments for panel in section.panels}
+
     def evidence(card: Card) -> str | None:
-        """The scan that holds the card's first measurement, or else its experiment's section."""
+        """The panel that holds the card's first measurement, or else its experiment's section."""
         if card.verdict == "not run":
             return None
         for number, scan in enumerate(scans):
             for row in card.measurements[:1]:
+                if row["item"] == scan.item and (own := f"{row['experiment']}-{number + 1}") in panels:
+                    return own
                 labels = {name: row.get(name) for name in ("experiment", "variant", "item", "metric")}
                 if (row["item"], row["metric"]) == (scan.item, scan.metric) and scan.rows.where(**labels):
                     return panel_name(number)

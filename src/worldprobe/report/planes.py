@@ -1,5 +1,6 @@
 """Square plots of points and arrows, for `charts.figure`."""
 
+import colorsys
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -33,6 +34,21 @@ def segment(one: Point, other: Point, colour: str, dash: str = "solid") -> dict[
 def reach(points: Sequence[Point]) -> float:
     """Half the side of a square about the origin that holds the points, with a margin."""
     return 1.15 * (max((abs(value) for point in points for value in point), default=0) or 1)
+
+
+def span(values: Sequence[float]) -> list[float]:
+    margin = 0.05 * (max(values) - min(values)) or 1
+    return [min(values) - margin, max(values) + margin]
+
+
+def colours_by_place(places: Sequence[Point]) -> list[str]:
+    """Hue runs from left to right, and the top is darker."""
+    (west, east), (south, north) = (span(values) for values in zip(*places, strict=True))
+    shades = [
+        colorsys.hls_to_rgb(0.9 * (x - west) / (east - west), 0.68 - 0.45 * (y - south) / (north - south), 0.8)
+        for x, y in places
+    ]
+    return ["#" + bytes(round(255 * part) for part in shade).hex() for shade in shades]
 
 
 def bisector(one: Point, other: Point, length: float, colour: str) -> list[dict[str, Any]]:

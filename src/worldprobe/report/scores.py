@@ -1,7 +1,7 @@
 """Each scan's scores by site, beside the controls."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 from functools import partial
 from itertools import cycle
@@ -29,21 +29,25 @@ METRICS = {
 _MOST_PLOTS = 4
 
 
+def metric_of(name: str) -> tuple[str, Scale]:
+    return METRICS.get(name, (name, _FINE))
+
+
 def _metrics(scan: ScanRows, rows: Rows) -> Iterator[tuple[str, Scale, Rows, float | None]]:
     """The one that claims rest on comes first."""
     for metric in dict.fromkeys([scan.metric, *METRICS]):
         if own := rows.where(metric=metric):
-            title, scale = METRICS.get(metric, (metric, _FINE))
+            title, scale = metric_of(metric)
             if metric == "mae":
                 largest = max(row["value"] or 0 for row in own) or 1
                 scale = Scale(max(0, 2 - math.floor(math.log10(largest))))
             yield title, scale, own, scan.chance if metric == scan.metric else None
 
 
-def _spanning(facet: Facet) -> Facet:
+def _spanning(facet: Facet, layered: Collection[Series]) -> Facet:
     """What belongs to no one layer, as the embeddings do, is a level line across them all."""
     ends = (min(facet.lines), max(facet.lines))
-    level = {one: mark for one in series_of([facet]) if len(own := facet.marks(one)) == 1 for mark in own.values()}
+    level = {one: mark for one in series_of([facet]) if one not in layered for mark in facet.marks(one).values()}
     lines = {at: {one: mark for one, mark in marks.items() if one not in level} for at, marks in facet.lines.items()}
     return replace(facet, lines={at: marks | level if at in ends else marks for at, marks in lines.items()})
 
@@ -56,7 +60,16 @@ def _every_site(scan: ScanRows, legend: Legend, rows: Rows) -> View:
         for title, scale, own, guide in _metrics(scan, rows.where(item=scan.item))
     ]
     drawn = [facet for facet in facets if facet.lines][:_MOST_PLOTS]
-    figure = curves(list(map(_spanning, drawn)), "Layer", layers=True) if numbered else dots(drawn, 2)
+    of_layers = [
+        row
+        for name in rows.distinct("condition")
+        if len((own := rows.where(condition=name)).distinct("site")) > 1
+        for row in own
+    ]
+    layered = legend.key(Rows(of_layers))
+    figure = (
+        curves([_spanning(facet, layered) for facet in drawn], "Layer", layers=True) if numbered else dots(drawn, 2)
+    )
     return View(figure, [table("The numbers", facets, "Layer" if numbered else "Site")])
 
 
@@ -69,6 +82,7 @@ def _chosen_sites(scan: ScanRows, legend: Legend, rows: Rows) -> View:
     chosen = [
         f"{series.name}: {site_name(rows.records[0]['site'])}"
         for series, rows in legend.grouped(rows.where(item=scan.item)).items()
+        if rows.records[0]["condition"].split()[0] not in ("inputs", "outputs", "baseline")
     ]
     return View(dots(facets, 2), [table("The numbers", facets)], f"Chosen on validation rows. {'. '.join(chosen)}.")
 

@@ -20,11 +20,20 @@ from worldprobe.subjects.arrays import Survey, open_arrays
 
 
 class GivenActivations(Subject):
-    """A row for each of those that are `used` (rows,). The same from an `untrained` network is its twin."""
+    """A row for each of those that are `used` (rows,). The same from an `untrained` network is its twin.
 
-    dataset: Dataset | None = None  # The one whose rows they are, where it may have been taken from another.
+    `dataset` is the one whose rows they are, where it may have been taken from another.
+    """
 
-    def __init__(self, source: Any, used: np.ndarray, layers: list[Any] | None = None, untrained: Any = None) -> None:
+    def __init__(
+        self,
+        source: Any,
+        used: np.ndarray,
+        layers: list[Any] | None = None,
+        untrained: Any = None,
+        dataset: Dataset | None = None,
+    ) -> None:
+        self._dataset = dataset
         arrays = open_arrays(source, len(used))
         for layer in [] if layers is None else layers or [""]:
             require_known("layer", str(layer), map(str, arrays.sites), " in the activations")
@@ -50,9 +59,13 @@ class GivenActivations(Subject):
 
     def capture(self, dataset: Dataset, prefix: Path) -> Activations:
         places = dataset.numbers
-        if self.dataset is not None:
-            places = self.dataset._places_of(dataset)
-            ours, theirs = rows_of(self.dataset.inputs, places.numpy()), rows_of(dataset.inputs, np.arange(len(places)))
+        if self._dataset is not None:
+            places = self._dataset._places_of(dataset)
+        if self._dataset is not None and dataset.inputs is not self._dataset.inputs:
+            ours, theirs = (
+                rows_of(self._dataset.inputs, places.numpy()),
+                rows_of(dataset.inputs, np.arange(len(places))),
+            )
             if content_key(ours) != content_key(theirs):
                 raise InputError("A control changes the inputs, and given activations cannot follow. Give a Subject.")
         rows = self._activations.take(places)

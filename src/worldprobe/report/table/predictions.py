@@ -1,6 +1,5 @@
 """The test rows' predictions: a map, a timeline or a table of confusions, and the worst misses."""
 
-import colorsys
 from collections.abc import Sequence
 from typing import Any
 
@@ -25,35 +24,23 @@ def _short(name: str) -> str:
     return name if len(name) <= _LONGEST_LABEL else name[: _LONGEST_LABEL - 1] + "…"
 
 
-def _span(values: Sequence[float]) -> list[float]:
-    margin = 0.05 * (max(values) - min(values)) or 1
-    return [min(values) - margin, max(values) + margin]
-
-
 def _on_map(places: Points) -> Points:
     return [(round(longitude, 3), round(latitude, 3)) for latitude, longitude in places]
 
 
 def _map(title: str, traces: list[dict[str, Any]], every: Points) -> Plot:
-    across, up = (_span(values) for values in zip(*every, strict=True))
+    across, up = (planes.span(values) for values in zip(*every, strict=True))
     xaxis = {"range": [max(across[0], -380), min(across[1], 380)], "title": {"text": "Longitude"}}
     yaxis = {"range": [max(up[0], -100), min(up[1], 100)]}
     return {"title": title, "traces": traces, "xaxis": xaxis, "yaxis": yaxis, "height": 380}
 
 
-def _colours(places: Points) -> list[str]:
-    """Hue follows the longitude, and the north is darker."""
-    (west, east), (south, north) = (_span(values) for values in zip(*places, strict=True))
-    shades = [
-        colorsys.hls_to_rgb(0.9 * (x - west) / (east - west), 0.68 - 0.45 * (y - south) / (north - south), 0.8)
-        for x, y in places
-    ]
-    return ["#" + bytes(round(255 * part) for part in shade).hex() for shade in shades]
-
-
 def _maps(points: Record) -> Figure | None:
     true, predicted = _on_map(points["true"]), _on_map(points["predicted"])
-    look = {"marker": {"color": _colours(true), "size": 4}, "hovertext": list(map(_short, points["names"]))}
+    look = {
+        "marker": {"color": planes.colours_by_place(true), "size": 4},
+        "hovertext": list(map(_short, points["names"])),
+    }
     sides = {"Where the probe puts them": predicted, "Where they are": true}
     plots = [_map(title, [planes.cloud(_ROW, own, **look)], [*true, *predicted]) for title, own in sides.items()]
     return figure(plots, [], 300, 1)
@@ -64,7 +51,7 @@ def _against_truth(record: Record) -> Points:
 
 
 def _line(target: dict[str, Any], traces: list[dict[str, Any]], every: Points) -> Plot:
-    span, unit = _span([value for point in every for value in point]), ", as a year" * (target["kind"] == "date")
+    span, unit = planes.span([value for point in every for value in point]), ", as a year" * (target["kind"] == "date")
     diagonal = planes.segment([span[0]] * 2, [span[1]] * 2, SLATE, "dot")
     xaxis = {"range": span, "title": {"text": f"True {target['name']}{unit}"}}
     title = f"Predicted {target['name']}{unit}"

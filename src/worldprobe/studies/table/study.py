@@ -1,11 +1,12 @@
-"""The table study: the standard experiment and claims, and then what the chosen probes show."""
+"""A table as a way into the general study, with an MLP at every layer and what the chosen probes show."""
 
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from functools import partial
 from typing import Any
 
 import worldprobe as wp
 from worldprobe.analysis import MLPSearch
+from worldprobe.studies.examine import examine_study
 from worldprobe.studies.table.neurons import log_neurons
 from worldprobe.studies.table.predictions import log_predictions, prediction_table
 from worldprobe.studies.table.presets import PRESETS, TableSettings
@@ -21,20 +22,18 @@ _MLP_COST = 20_000
 
 def table_study(table: PreparedTable, settings: TableSettings, subject: wp.Subject, width: int) -> wp.Study:
     dataset, decays = _dataset(table.take(table.readable), settings), PRESETS[settings.preset].decays
-    claims = wp.standard_claims(dataset.truth)
-    if not (settings.controls and subject.untrained(settings.seed)):
-        lacks = "an untrained network's activations, as --untrained" if settings.controls else "the controls"
-        claims |= {f"{name}_learned": replace(claims[f"{name}_learned"], lacks=lacks) for name in dataset.truth}
+    lacks = {} if settings.controls else dict.fromkeys(["learned", "beyond_output"], "the controls")
+    if settings.controls and not subject.untrained(settings.seed):
+        lacks["learned"] = "an untrained network's activations, as --untrained"
     mlps = len(dataset.truth) * len(decays) * len(settings.layers)
     costs = wp.Costs(cpu_operations=_MLP_COST * mlps * len(dataset) * width)
     check = partial(_require_readable, table) if settings.model else None
-    return wp.Study(
+    return examine_study(
         "table",
         {"table": dataset},
-        question=f"Does it hold a linear model of {' and '.join(dataset.truth)}?",
-        controls=None if settings.controls else {},
+        controls=wp.standard_controls() if settings.controls else {},
         experiments={"decode": wp.Experiment(partial(_measure, table, settings), costs=costs, check=check)},
-        claims=claims,
+        lacks=lacks,
         probes={"mlp": MLPSearch(decays, settings.seed)},
         clusters="groups" if settings.group else "texts" if "text" in table.rows else "rows",
         settings=asdict(settings),
@@ -74,6 +73,7 @@ def _measure(table: PreparedTable, settings: TableSettings, context: wp.Context,
     scans = [context.model.scan(name) for name in dataset.truth]
     predicted = [scan.target.encoder.decode(scan.predict()) for scan in scans]
     for scan, values in zip(scans, predicted, strict=True):
+        log.add_scan(context.model.scan(scan.name, probe="mlp"))
         here = log.under(condition="model", site=scan.site)
         log_predictions(scan.target, dataset, values, names, here.under(target=scan.name))
         log_neurons(context, scan, here.under(experiment="neurons"))

@@ -1,7 +1,7 @@
 """A language model as the subject of a study."""
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -9,15 +9,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from worldprobe.analysis.streaming import only
 from worldprobe.core.costs import Costs
 from worldprobe.core.dataset import Dataset
-from worldprobe.core.sites import Intervention
-from worldprobe.core.subject import Subject
+from worldprobe.core.sites import Intervention, Site
+from worldprobe.core.steps import Steps, even_parts
+from worldprobe.core.subject import Resume, Subject
 from worldprobe.errors import InputError, require_known
 from worldprobe.keys import digest
 from worldprobe.machine.devices import choose_device, require_memory
 from worldprobe.store.activations import Activations, SiteName, in_memory
+from worldprobe.subjects.features import Features, places_in, with_softmax
 from worldprobe.subjects.language.capture import Capture, text_rows
+from worldprobe.subjects.language.checking import tree_fault
 from worldprobe.subjects.language.description import Description, describe, description_of
 from worldprobe.subjects.language.exactness import require_exact_head
 from worldprobe.subjects.language.generation import Prompt, continue_prompts, log_probabilities, next_logits
@@ -26,7 +30,9 @@ from worldprobe.subjects.language.model import LanguageModel, check_layer, check
 from worldprobe.subjects.language.neurons import neuron_weights
 from worldprobe.subjects.language.precision import choose_dtype, is_coarse
 from worldprobe.subjects.language.requests import ONWARD, Edit, shared_length
+from worldprobe.subjects.language.resuming import Resumption
 from worldprobe.subjects.language.sources import find_source
+from worldprobe.subjects.language.steps import embeddings_so_far, every_logit, own_next_logits, read_steps, tokens_read
 from worldprobe.subjects.language.tokens import Encoded, encode, own_text
 from worldprobe.subjects.language.untrained import untrained_twin
 from worldprobe.subjects.language.weights import fingerprint, input_embeddings, logit_directions
@@ -36,6 +42,7 @@ Trials = Sequence[Sequence[Intervention]]
 
 _WORKING_MEMORY = 2**29
 _CHARACTERS_A_TOKEN = 4
+_BATCH_TEXTS, _BATCH_LOGITS = 256, 512
 
 
 class LanguageSubject(Subject):
@@ -53,8 +60,10 @@ class LanguageSubject(Subject):
         self._make, self._scheduler = make, scheduler
         self.name, self.shape, self.device, self.dtype = name, shape, device, dtype
         self.sites = range(shape.depth + 1)
-        self._controls: dict[int | None, Subject] = {}
+        self._controls: dict[int, LanguageSubject] = {}
         self._scratch: Path | None = None
+        self._last_layers: dict[str, Activations] = {}
+        self.steps: int | None = None  # If truth is given for each token, `run` gives the logits after so many.
 
     @cached_property
     def lm(self) -> LanguageModel:
@@ -85,10 +94,29 @@ class LanguageSubject(Subject):
                 *(f"{self.name} (untrained)", self.shape, self.device, self.dtype, self._scheduler),
             )
             self._controls[seed] = twin
+        self._controls[seed].steps = self.steps
         return self._controls[seed]
 
+    @cached_property
+    def _features(self) -> dict[str, Subject]:
+        inputs = Features("inputs", "inputs", lambda dataset: embeddings_so_far(self.lm, dataset), self)
+        return {"embeddings": BagOfEmbeddings(self), "inputs": inputs, "outputs": _NextTokens(self)}
+
     def embeddings(self) -> Subject:
-        return self._controls.setdefault(None, BagOfEmbeddings(self))
+        return self._features["embeddings"]
+
+    def history(self) -> Subject:
+        return self._features["inputs"]
+
+    def outputs(self) -> Subject:
+        return self._features["outputs"]
+
+    def batches(self, dataset: Dataset) -> Sequence[Tensor]:
+        """Few enough for their logits to fit in memory."""
+        examples = dataset.inputs.examples if isinstance(dataset.inputs, Steps) else dataset
+        tokens = self.steps or (examples.mask.shape[1] if examples is not dataset else 1)
+        size = max(2, min(_BATCH_TEXTS, _BATCH_LOGITS // tokens))
+        return even_parts(torch.arange(len(dataset)), size) if examples is dataset else dataset.inputs.batches(size)
 
     def _capture(self, dataset: Dataset, method: str = "auto") -> Capture:
         require_known("token to read", dataset.at, ("last", "mean"))
@@ -98,15 +126,23 @@ class LanguageSubject(Subject):
             at = "span" if at == "mean" else "span end"
         return Capture(self.lm, rows, self.sites_of(dataset), at, method=method)
 
-    def read(self, dataset: Dataset) -> dict[SiteName, Tensor]:
+    def read(self, dataset: Dataset) -> Mapping[Any, Tensor]:
+        if isinstance(dataset.inputs, Steps):
+            return read_steps(self.lm, dataset, [int(layer) for layer in self.sites_of(dataset)])
         activations = self._capture(dataset, "plain").in_memory()
         return {layer: activations[layer] for layer in activations}
 
     def capture(self, dataset: Dataset, prefix: Path) -> Activations:
         self._scratch = prefix.parent
-        job, weights = self._capture(dataset), self.key["weights"]
-        folder = prefix.with_name(f"{prefix.name}-{job.key(weights)[:8]}")
-        return job.stored(folder, weights, prefix.name, self._scheduler, is_ours=True)
+        if isinstance(dataset.inputs, Steps):
+            activations = super().capture(dataset, prefix)
+        else:
+            job, weights = self._capture(dataset), self.key["weights"]
+            folder = prefix.with_name(f"{prefix.name}-{job.key(weights)[:8]}")
+            activations = job.stored(folder, weights, prefix.name, self._scheduler, is_ours=True)
+        if self.shape.depth in activations.sites:
+            self._last_layers[dataset.replace(sites=None)._inputs_key] = activations
+        return activations
 
     def sample(self, dataset: Dataset) -> dict[str, Tensor]:
         """Every layer, and the head's output too, since any of them can reach an answer."""
@@ -115,7 +151,8 @@ class LanguageSubject(Subject):
 
     def costs(self, dataset: Dataset) -> Costs:
         layers = self.sites_of(dataset)
-        ordered = sorted({own_text(text) for text in dataset.inputs})
+        texts = dataset.inputs.examples.inputs if isinstance(dataset.inputs, Steps) else dataset.inputs
+        ordered = sorted({own_text(text) for text in texts})
         # A prefix tree of characters needs no tokenizer.
         new = sum(
             len(text) - shared_length(before, text) for before, text in zip(["", *ordered], ordered, strict=False)
@@ -143,6 +180,8 @@ class LanguageSubject(Subject):
         require_exact_head(self.lm, fix)
 
     def _prompts(self, dataset: Dataset, trials: Trials, room: int = 0) -> list[Prompt]:
+        if isinstance(dataset.inputs, Steps):
+            return [prompt for interventions in trials for prompt in self._prompts_by_step(dataset, interventions)]
         distinct = {repr(text): text for text in dataset.inputs}
         encoded = dict(zip(distinct, encode(self.lm, list(distinct.values()), room=room), strict=True))
         texts = [encoded[repr(text)] for text in dataset.inputs]
@@ -152,10 +191,23 @@ class LanguageSubject(Subject):
             for row, text in enumerate(texts)
         ]
 
+    def _prompts_by_step(self, dataset: Dataset, interventions: Sequence[Intervention]) -> list[Prompt]:
+        tokens, place, step = tokens_read(self.lm, dataset)
+        edits: list[list[Edit]] = [[] for _ in tokens]
+        for one in interventions:
+            layer = check_layer(one.site.layer, self.shape.depth)
+            for row, (at, position) in enumerate(zip(place.tolist(), step.tolist(), strict=True)):
+                edits[at].append(Edit(layer, range(position, position + 1), one.change_for(row)))
+        return [Prompt(own, tuple(made)) for own, made in zip(tokens, edits, strict=True)]
+
     def _edit(self, intervention: Intervention, dataset: Dataset, row: int, text: Encoded) -> Edit:
         layer, position = intervention.site
         length = len(text.tokens)
-        if isinstance(position, str):
+        if position == "read":
+            span = tuple(dataset.spans["read"][row].tolist()) if "read" in dataset.spans else (0, len(text.text))
+            whole = range(length) if dataset.at == "last" and "read" not in dataset.spans else text.positions(span)
+            positions = whole[-1:] if dataset.at == "last" else whole
+        elif isinstance(position, str):
             require_known("span", position, dataset.spans, " in the dataset")
             start, end = dataset.spans[position][row].tolist()
             positions = text.positions((start, len(text.text) if end == -1 else end))
@@ -169,8 +221,21 @@ class LanguageSubject(Subject):
         return Edit(check_layer(layer, self.shape.depth), positions, intervention.change_for(row))
 
     def run(self, dataset: Dataset, interventions: Sequence[Intervention] = ()) -> Tensor:
-        """The logits for the token after each text: (n, vocabulary)."""
-        return next_logits(self.lm, self._prompts(dataset, [interventions]))
+        """The logits for the token after each text: (n, vocabulary). With `steps`, (n, steps, vocabulary)."""
+        return next(self._run_each(dataset, [interventions]))
+
+    def _run_each(self, dataset: Dataset, trials: Trials) -> Iterator[Tensor]:
+        together = max(1, 4 * _BATCH_LOGITS // len(places_in(dataset)[0]) // (self.steps or 1))
+        for start in range(0, len(trials), together):
+            some = trials[start : start + together]
+            prompts = self._prompts(dataset, some)
+            logits = next_logits(self.lm, prompts) if self.steps is None else every_logit(self.lm, prompts, self.steps)
+            yield from logits.tensor_split(len(some))
+
+    def _resumed(self, dataset: Dataset, site: Site) -> Resume:
+        prompts = self._prompts(dataset, [[Intervention(site, torch.clone)]])
+        edited = [prompt.edits[0].positions for prompt in prompts]
+        return Resumption(self.lm, [prompt.tokens for prompt in prompts], edited, int(site.layer), self.steps)
 
     def generate(
         self, dataset: Dataset, trials: Trials, max_new_tokens: int, is_complete: Callable[[str], bool] | None = None
@@ -197,6 +262,33 @@ class _Twin(LanguageSubject):
     def identity(self) -> dict[str, Any]:
         """The model and the seed determine it. Its key would build it, which a finished run has no need of."""
         return {}
+
+
+class _NextTokens(Features):
+    """The logits at the token that is read, from the last layer as it is stored."""
+
+    def __init__(self, model: LanguageSubject) -> None:
+        super().__init__("outputs", "outputs", self._logits, model)
+        self._language = model
+
+    def capture(self, dataset: Dataset, prefix: Path) -> Activations:
+        model, key = self._language, dataset.replace(sites=None)._inputs_key
+        if key not in model._last_layers:
+            model.capture(dataset.replace(sites=[model.shape.depth]), prefix.with_name(f"{prefix.name}-last-layer"))
+        self._dataset = dataset
+        self._states = model._last_layers[key].stream(model.shape.depth)
+        self.key = ["outputs", model.key]
+        return super().capture(dataset, prefix)
+
+    def _logits(self, dataset: Dataset) -> Tensor:
+        lm = self._language.lm
+        if lm._head_error:
+            return with_softmax(own_next_logits(lm, dataset))
+        rows = self._dataset._places_of(dataset)
+        wanted = torch.zeros(len(self._dataset), dtype=torch.bool).index_fill_(0, rows, True)
+        numbers, states = (torch.cat(part) for part in zip(*only(self._states, wanted)(), strict=True))
+        states = states[numbers.argsort()][rows.argsort().argsort()]
+        return with_softmax(lm._blocks.logits(states, skip_blocks=tree_fault(lm, 1) is None)).cpu()
 
 
 class BagOfEmbeddings(Subject):

@@ -1,0 +1,122 @@
+"""Any network, in one call."""
+
+import os
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from worldprobe.api.examples import checked_baseline
+from worldprobe.api.networks import subject_and_examples
+from worldprobe.api.results import Results, write_report
+from worldprobe.api.run import subject_label
+from worldprobe.core.controls import Control, Controlled, standard_controls
+from worldprobe.core.dataset import Dataset
+from worldprobe.core.fingerprints import content_key
+from worldprobe.core.loop import run_study
+from worldprobe.core.subject import Subject
+from worldprobe.core.task_loss import Loss
+from worldprobe.errors import InputError, checked_count, checked_seed
+from worldprobe.keys import digest
+from worldprobe.studies.examine import examine_study
+from worldprobe.subjects.features import Features, baseline_rows
+
+# A smaller network gets three twins, and a larger one gets one.
+_SMALL_NETWORK = 1_000_000
+
+
+def examine(
+    network: Any,
+    inputs: Any,
+    truth: Mapping[str, Any],
+    *,
+    loss: Loss | None = None,
+    baselines: Mapping[str, Any] | None = None,
+    out: str | os.PathLike[str] | None = None,
+    mask: Any = None,
+    groups: Any = None,
+    split: Any = None,
+    sites: Iterable[int | str] | int | str | None = None,
+    seed: int = 0,
+    untrained: Callable[[], nn.Module] | None = None,
+    twins: int | None = None,
+    experiments: Iterable[str] | str = "all",
+    checkpoint: int | None = None,
+    at: str = "last",
+    device: str | None = None,
+    dtype: str | None = None,
+    revision: str | None = None,
+    trust_remote_code: bool = False,
+) -> Results:
+    """Does `network` hold each target of `truth`, where, and does it use it? The report goes to `out`.
+
+    `network` is a `torch.nn.Module`, a loaded model or a hub id. `inputs` is a tensor with a row for each example, a
+    mapping of them, or texts. A target has a value for each example, or is `Target(values, per_step=True)`.
+    `loss(outputs, truth)` gives (n,) or (n, steps), and is needed to test use. The same call resumes.
+
+        results = examine(net, moves, {"position": Target(xy, per_step=True)}, loss=loss)
+        results.verdicts["position_needed"]["verdict"]
+    """
+    seed = checked_seed(seed)
+    if not isinstance(baselines or {}, Mapping):
+        raise InputError('Give the baselines by name, as in baselines={"counts": counts}.')
+    data = {"mask": mask, "groups": groups, "split": split, "sites": sites, "untrained": untrained, "at": at}
+    loading = {"device": device, "dtype": dtype, "revision": revision, "trust_remote_code": trust_remote_code}
+    with subject_and_examples(network, inputs, truth, seed=seed, **data, **loading) as (subject, examples):
+        subject.checkpoint = None if checkpoint is None else checked_count("checkpoint", checkpoint, least=0)
+        if twins is None:
+            twins = 3 if subject.record["parameters"] < _SMALL_NETWORK else 1
+        controls = {name: one for name, one in standard_controls(twins).items() if name != "embeddings"}
+        for name, values in (baselines or {}).items():
+            controls[f"baseline {name}"] = _baseline(
+                f"baseline {name}", *checked_baseline(name, values, examples), subject
+            )
+        settings = {"seed": seed, "controls": True, "revision": revision, "dtype": subject._dtype_name}
+        study = examine_study(
+            "examine",
+            examples,
+            loss=loss,
+            controls=controls,
+            clusters="examples" if groups is None else "groups",
+            settings=settings | {"checkpoint": subject.checkpoint},
+            describe=lambda _: {"examples": _record(examples)},
+        )
+        _require_sites_with_steps(subject, examples, study.datasets.get("steps"))
+        if out is None:
+            key = digest(study.settings, subject.identity, examples.key)
+            out = Path("runs", f"examine-{subject_label(subject)}-{key[:6]}")
+        run_study(study, subject, Path(out), seed, study.choose(experiments), "give fewer `sites` or examples")
+    return write_report(out)
+
+
+def _baseline(name: str, values: Any, has_steps: bool, model: Subject) -> Control:
+    features = Features(name, content_key(values), partial(baseline_rows, values, has_steps), model)
+    return partial(_with_features, features)
+
+
+def _with_features(features: Subject, _: Subject, dataset: Dataset) -> Controlled:
+    return features, dataset.replace(sites=None)
+
+
+def _require_sites_with_steps(subject: Subject, examples: Dataset, steps: Any) -> None:
+    if steps is not None and not subject.sites_of(steps):
+        name = next(iter(steps.truth))
+        shape = tuple(examples.truth[name].values.shape)
+        found = ", ".join(f"{site} has {reading}" for site, reading in subject.record["readings"].items())
+        raise InputError(
+            f"The target {name} has shape {shape}, and no site has {shape[1]} steps: {found}. Give a value for each "
+            "step that the network takes, name other `sites`, or leave out per_step."
+        )
+
+
+def _record(examples: Dataset) -> dict[str, Any]:
+    """`content` covers the inputs and the truth, so that `compare` can tell the runs on the same examples."""
+    targets = [
+        {"name": name, "kind": target.kind, "per_step": target.per_step, "shape": list(target.values.shape)}
+        for name, target in examples.truth.items()
+    ]
+    counts = {split: int((examples.split == split).sum()) for split in ("train", "validation", "test")}
+    content = content_key([examples.inputs, examples.truth, examples.mask])
+    return {"targets": targets, "split": counts, "has_groups": examples._groups is not None, "content": content}

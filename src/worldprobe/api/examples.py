@@ -1,0 +1,120 @@
+"""From what a user gives `examine` to a dataset, with every fault found before the network runs."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from worldprobe.analysis.inputs import as_floats
+from worldprobe.core.dataset import Dataset, named_target
+from worldprobe.core.splits import SPLITS
+from worldprobe.core.targets import Target
+from worldprobe.errors import InputError
+
+_FEWEST_EXAMPLES = 10
+
+
+def are_texts(inputs: Any) -> bool:
+    """Or conversations."""
+    is_list = isinstance(inputs, list | tuple | pd.Series) or (isinstance(inputs, np.ndarray) and inputs.ndim == 1)
+    first = next(iter(inputs), None) if is_list else inputs
+    return isinstance(first, str) or (isinstance(first, list) and isinstance(next(iter(first), None), Mapping))
+
+
+def _tensor(name: str, given: Any) -> Tensor:
+    if isinstance(given, list) and given and isinstance(given[0], Tensor):
+        if len(shapes := {tuple(part.shape) for part in given}) > 1:
+            raise InputError(
+                f"The examples in {name} have the shapes {min(shapes)} to {max(shapes)}. Pad them to one shape, and "
+                "mark the real steps with `mask`."
+            )
+        given = torch.stack(given)
+    try:
+        tensor = given.detach().cpu() if isinstance(given, Tensor) else torch.from_numpy(np.array(given, order="C"))
+    except (TypeError, ValueError) as error:
+        raise InputError(
+            f"Cannot read {name}, a {type(given).__name__}, as numbers. Give a tensor with a row for each example, "
+            "padded to one shape, or a dict of such tensors."
+        ) from error
+    if not tensor.ndim:
+        raise InputError(f"{name} is a single value. Give a row for each example, or wrap the network to supply it.")
+    return as_floats(tensor, name).to(tensor.dtype) if tensor.is_floating_point() else tensor
+
+
+def as_tensors(inputs: Any) -> Tensor | dict[Any, Tensor]:
+    """A tuple of arrays is the network's arguments, and becomes a dict by their places."""
+    if isinstance(inputs, tuple) and all(isinstance(part, Tensor | np.ndarray) for part in inputs):
+        inputs = dict(enumerate(inputs))
+    if isinstance(inputs, Mapping) and inputs:
+        return {name: _tensor(f"inputs[{name!r}]", part) for name, part in inputs.items()}
+    return _tensor("inputs", inputs)
+
+
+def _shape(part: Any) -> tuple[int, ...]:
+    return tuple(part.values.shape) if isinstance(part, Target) else getattr(part, "shape", None) or (len(part),)
+
+
+def checked_examples(inputs: Any, truth: Any, mask: Any, groups: Any, split: Any) -> Dataset:
+    if not isinstance(truth, Mapping | pd.DataFrame) or not len(truth.keys()):
+        raise InputError('Give the truth by name, as in truth={"position": positions}.')
+    targets = {str(name): named_target(name, values) for name, values in truth.items()}
+    parts = (
+        {f"inputs[{name!r}]": part for name, part in inputs.items()} if isinstance(inputs, dict) else {"inputs": inputs}
+    )
+    (first, count), *_ = ((name, len(part)) for name, part in parts.items())
+    given = parts | targets | {"mask": mask, "groups": groups, "split": split}
+    for name, part in given.items():
+        if isinstance(part, str) or not (part is None or hasattr(part, "__len__")):
+            raise InputError(f"{name} is {part!r}. Give a value for each of the {count:,} examples.")
+        if part is not None and len(part) != count:
+            shape, theirs = tuple(_shape(part)), tuple(_shape(parts[first]))
+            turn = " Put the examples first, even for a network that takes its steps first." * (
+                len(part) in theirs[1:2] or count in shape[1:2]
+            )
+            raise InputError(
+                f"{name} has shape {shape}, and {first} has {theirs}. Give it the shape {(count, *shape[1:])}, with a "
+                f"row for each of the {count:,} examples.{turn}"
+            )
+    if count < _FEWEST_EXAMPLES:
+        raise InputError(f"There are {count} examples. Give at least {_FEWEST_EXAMPLES}, and better several hundred.")
+    return Dataset(inputs, targets, groups=groups, split=split, mask=mask)
+
+
+def require_sound_truth(examples: Dataset) -> None:
+    """Every real step has every target, and no target is constant in any split."""
+    for name, given in examples.truth.items():
+        rows = examples.by_step(targets=[name]) if given.per_step else examples
+        target = rows.truth[name]
+        if len(missing := (~target.known).nonzero()):
+            place = ", ".join(f"{axis} {at}" for axis, at in rows.rows.iloc[int(missing[0])].items())
+            fix = "leave out those steps with `mask`" if given.per_step else "leave out those examples"
+            raise InputError(
+                f"The target {name} is NaN, infinite or missing at {place.replace('row', 'example')}, and in "
+                f"{len(missing):,} places in all. Fill them in, or {fix}."
+            )
+        for split in ("all", *SPLITS):
+            encoded = target.encoded if split == "all" else target.encoded[getattr(rows, split)]
+            if not len(encoded):
+                raise InputError(f"No example is in the split {split}. Give `split` all three, or leave it out.")
+            if (encoded == encoded[0]).all():
+                where = "every example" if split == "all" else f"all of the {split} examples"
+                raise InputError(
+                    f"The target {name}, of shape {_shape(given)}, is constant: it is the same in {where}, so there is "
+                    "nothing to read. Give examples in which it varies."
+                )
+
+
+def checked_baseline(name: str, given: Any, examples: Dataset) -> tuple[Tensor, bool]:
+    """Its values, and whether they have steps."""
+    values = _tensor(f"The baseline {name}", given)
+    steps = None if examples.mask is None else examples.mask.shape[1]
+    if len(values) != len(examples):
+        wanted = f"({len(examples)}, k)" + ("" if steps is None else f" or ({len(examples)}, {steps}, k)")
+        raise InputError(f"The baseline {name} has shape {tuple(values.shape)}. Give {wanted}.")
+    has_steps = values.shape[1:2] == (steps,) and (
+        values.ndim > 2 or any(one.per_step for one in examples.truth.values())
+    )
+    return values, has_steps

@@ -1,0 +1,67 @@
+"""A learned subspace on its own, with no run folder."""
+
+import tempfile
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from worldprobe.api.networks import subject_and_examples
+from worldprobe.core.context import Context
+from worldprobe.core.controls import untrained as untrained_control
+from worldprobe.core.interchange import Interchange
+from worldprobe.core.study import Study
+from worldprobe.core.subspace import Subspace, SubspaceSearch, search_subspace, tested_subspace
+from worldprobe.core.task_loss import Loss, task_loss
+from worldprobe.errors import InputError, as_list, checked_seed, require_known
+from worldprobe.machine.allocator import reusing_memory
+
+
+def fit_subspace(
+    network: Any,
+    inputs: Any,
+    truth: Mapping[str, Any],
+    loss: Loss,
+    *,
+    target: str | None = None,
+    sites: Iterable[int | str] | int | str | None = None,
+    ranks: Iterable[int] | int | None = None,
+    mask: Any = None,
+    groups: Any = None,
+    split: Any = None,
+    seed: int = 0,
+    untrained: Callable[[], nn.Module] | None = None,
+    controls: bool = True,
+    steps: int = SubspaceSearch.steps,
+    batch_size: int = SubspaceSearch.batch_size,
+) -> Subspace:
+    """The subspace in which a swap of `target`, by default the first, best makes the outputs follow the donor.
+
+    The arguments that `examine` has too mean the same. Validation examples choose among the `sites` and `ranks`, and
+    the scores are on test examples. With `controls`, random subspaces and the same search on a twin are scored too.
+
+        subspace = fit_subspace(net, moves, {"position": Target(xy, per_step=True)}, loss)
+        subspace.site, subspace.basis, subspace.table
+    """
+    seed, search = checked_seed(seed), SubspaceSearch(None if ranks is None else as_list(ranks), steps, batch_size)
+    data = {"mask": mask, "groups": groups, "split": split, "sites": sites, "untrained": untrained}
+    with (
+        subject_and_examples(network, inputs, truth, seed=seed, **data) as (subject, examples),
+        tempfile.TemporaryDirectory() as store,
+        reusing_memory(),
+    ):
+        target = next(iter(examples.truth)) if target is None else target
+        require_known("target", target, examples.truth)
+        study = Study("subspace", examples, controls={"untrained": untrained_control}, experiments={}, claims={})
+        context: Context = Context(study, subject, Path(store), seed)
+        checked_loss = task_loss(context, loss)
+        swaps = Interchange(context.model, target, checked_loss)
+        if not swaps.moves_the_loss:
+            raise InputError(f"The loss does not depend on {target}. Give one that reads truth[{target!r}].")
+        if controls:
+            return tested_subspace(swaps, Interchange(context.controls["untrained"], target, checked_loss), search)
+        found = search_subspace(swaps, search)
+        return Subspace(
+            found.site, found.basis, {"model": swaps.scores(swaps.losses("test", found.site, [found.basis])[0])}
+        )

@@ -1,0 +1,22 @@
+"""One part of a study, which is stored and resumed as a whole."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from worldprobe.core.context import Context
+from worldprobe.core.costs import Costs
+from worldprobe.core.log import MeasurementLog
+
+
+@dataclass(frozen=True)
+class Experiment:
+    """`run(context, log)` measures. It reads the `datasets` that are named, or any, and has further `costs`.
+
+    `check(context)` may refuse it before any experiment has begun.
+    """
+
+    run: Callable[[Context, MeasurementLog], Any]
+    datasets: Sequence[str] | None = None
+    costs: Costs = field(default_factory=Costs)
+    check: Callable[[Context], Any] | None = None

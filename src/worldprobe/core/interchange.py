@@ -1,0 +1,169 @@
+"""Interchange interventions: part of one example's state is swapped for a donor's, and the outputs should follow.
+
+A swap that merely ruins the state also brings a confident network's loss closer to any donor's truth. So the outputs
+are held against the donor's truth and against an unrelated example's, and only the difference counts.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from worldprobe.analysis.changes import Swap
+from worldprobe.analysis.jackknife import Estimate, Jackknife
+from worldprobe.analysis.seeds import generator_for
+from worldprobe.core.context import Condition
+from worldprobe.core.sites import Intervention, Site
+from worldprobe.core.steps import Steps, example_numbers, last_steps
+from worldprobe.core.task_loss import TaskLoss
+from worldprobe.errors import InputError
+from worldprobe.store.activations import SiteName
+
+_MOST_PAIRS = {"train": 2_000, "validation": 400, "test": 1_000}
+_TRAINING_DONORS = 8
+
+
+class _Pairs(NamedTuple):
+    """Row numbers. No two `rows` are of one example, and each has donors from other examples, at its own step."""
+
+    rows: Tensor  # (m,)
+    donors: Tensor  # (m, several)
+
+
+class SwapLosses(NamedTuple):
+    """Of each pair (m,): against its `own` truth, its `donor`'s, and that of an `unrelated` example."""
+
+    own: Tensor
+    donor: Tensor
+    unrelated: Tensor
+
+    @property
+    def preference(self) -> Tensor:
+        return self.unrelated - self.donor
+
+
+class Interchange:
+    """Swaps of one target, in the model or its twin. The seed fixes the pairs, so both get the same."""
+
+    def __init__(self, condition: Condition, target: str, loss: TaskLoss) -> None:
+        self.scan, self.subject = condition.scan(target), condition.subject
+        self.data = condition.read(condition._context._dataset_of(target))
+        self._target, self._loss, self._example = target, loss, example_numbers(self.data)
+        self._is_per_step = isinstance(self.data.inputs, Steps)
+        self._step = self.data.inputs.step if self._is_per_step else torch.zeros_like(self._example)
+        self.pairs = {split: self._draw(split) for split in _MOST_PAIRS}
+        self._donors: dict[tuple[str, SiteName], Tensor] = {}
+        self._unedited: dict[str, SwapLosses] = {}
+
+    def _draw(self, split: str) -> _Pairs:
+        generator = generator_for(self.data.seed, f"{split} pairs")
+        rows = self.scan._task.masks[split].nonzero()[:, 0]
+        rows = rows[torch.randperm(len(rows), generator=generator)]
+        # In a random order within each step, a row's donors are the rows that follow it.
+        rows = rows[self._step[rows].argsort(stable=True)]
+        _, group, counts = self._step[rows].unique_consecutive(return_inverse=True, return_counts=True)
+        first, count = (counts.cumsum(0) - counts)[group], counts[group]
+        may_receive = count > 2
+        if self._is_per_step and not self._loss.has_steps and self._loss.mask is not None:
+            # Such a loss cannot score one step alone, and only a swap at the last leaves the others as they were.
+            may_receive &= self._step[rows] == last_steps(self._loss.mask)[self._example[rows]]
+        places = may_receive.nonzero()[:, 0]
+        if not len(places):
+            raise InputError(f"No three {split} examples share a step, so none can be swapped. Give more examples.")
+        places = places[torch.randperm(len(places), generator=generator)]
+        places = places[self._example[rows[places]].argsort(stable=True)]
+        _, runs = self._example[rows[places]].unique_consecutive(return_counts=True)
+        places = places[runs.cumsum(0) - 1]
+        places = places[torch.randperm(len(places), generator=generator)[: _MOST_PAIRS[split]].sort().values, None]
+        ahead = 1 + torch.arange(_TRAINING_DONORS if split == "train" else 2) % (count[places] - 1)
+        return _Pairs(rows[places[:, 0]], rows[first[places] + (places - first[places] + ahead) % count[places]])
+
+    def _donor_states(self, split: str, site: SiteName) -> Tensor:
+        """(m, several, d)."""
+        if (split, site) not in self._donors:
+            rows, places = self.pairs[split].donors.unique(return_inverse=True)
+            self._donors[split, site] = self.data.activations.take(rows)[site][places]
+        return self._donors[split, site]
+
+    def _loss_against(self, outputs: Any, rows: Tensor, sources: Tensor) -> Tensor:
+        """(b,), for the outputs of `rows` (b,), if the target were as it is in the rows `sources` (b,)."""
+        examples, name = self._example[rows], self._target
+        truth, theirs = self._loss.truth_of(examples), self._loss.truth_of(self._example[sources])[name]
+        place = (torch.arange(len(rows)), self._step[rows]) if self._is_per_step else slice(None)
+        truth[name][place] = theirs[place]
+        losses = self._loss(outputs, examples, truth)
+        return (
+            losses[place] if self._is_per_step and losses.ndim == 2 else self._loss.for_each_example(losses, examples)
+        )
+
+    def losses(self, split: str, site: SiteName | None, bases: Sequence[Tensor]) -> list[SwapLosses]:
+        """After a swap at `site` within each of the `bases` (d, r). With no site, one result with no swap."""
+        (rows, donors), found = self.pairs[split], []
+        part = self.data.take(rows)
+        for batch in self.subject.batches(part):
+            trials: list[list[Intervention]] = [[]]
+            if site is not None:
+                states = self._donor_states(split, site)[batch, 0]
+                trials = [[Intervention(Site(site, "read"), Swap(basis, states))] for basis in bases]
+            sources = (rows[batch], donors[batch, 0], donors[batch, 1])
+            scored = [
+                torch.stack([self._loss_against(outputs, rows[batch], one) for one in sources])
+                for outputs in self.subject._run_each(part.take(batch), trials)
+            ]
+            found.append(torch.stack(scored))
+        return [SwapLosses(*three) for three in torch.cat(found, dim=2)]
+
+    def unedited(self, split: str) -> SwapLosses:
+        if split not in self._unedited:
+            self._unedited[split] = self.losses(split, None, [])[0]
+        return self._unedited[split]
+
+    @property
+    def moves_the_loss(self) -> bool:
+        own, donor, unrelated = self.unedited("validation")
+        return not (torch.equal(own, donor) and torch.equal(own, unrelated))
+
+    def merits(self, site: SiteName, bases: Sequence[Tensor]) -> list[float]:
+        """How far the outputs move towards the donors' truth, on the validation pairs."""
+        before = self.unedited("validation").preference
+        moved = [(one.preference - before).mean() for one in self.losses("validation", site, bases)]
+        return torch.stack(moved).nan_to_num(-torch.inf).tolist()
+
+    def training_loss(self, site: SiteName) -> Callable[[Tensor, Tensor, Tensor], Tensor]:
+        """The mean loss against the donors' truth, of a basis (d, r), training pairs (b,) and a donor for each."""
+        (rows, donors), states = self.pairs["train"], self._donor_states("train", site)
+        resume = self.subject._resumed(self.data.take(rows), Site(site, "read"))
+
+        def loss(basis: Tensor, pairs: Tensor, donor: Tensor) -> Tensor:
+            outputs = resume(pairs, Swap(basis, states[pairs, donor]))
+            return self._loss_against(outputs, rows[pairs], donors[pairs, donor]).mean()
+
+        return loss
+
+    @cached_property
+    def jackknife(self) -> Jackknife:
+        """Over the test pairs. One is left out with its own cluster, and with its donor's."""
+        rows, donors = self.pairs["test"]
+        return Jackknife(self.data._jackknife_at(rows).kept * self.data._jackknife_at(donors[:, 0]).kept)
+
+    @cached_property
+    def full_move(self) -> Estimate:
+        """How much better the unedited outputs fit their own truth than another example's."""
+        own, donor, unrelated = self.unedited("test")
+        return self.jackknife.mean((donor + unrelated) / 2 - own)
+
+    def scores(self, losses: SwapLosses) -> dict[str, Estimate]:
+        """Of a swap on the test pairs, by metric."""
+        moved = self.jackknife.mean(losses.preference - self.unedited("test").preference)
+        return {
+            "share_followed": self.jackknife.estimate(moved.replicates / self.full_move.replicates),
+            "donor_preference": self._rate_below(losses.donor, losses.unrelated),
+            "interchange_accuracy": self._rate_below(losses.donor, losses.own),
+            "loss": self.jackknife.mean(losses.donor),
+        }
+
+    def _rate_below(self, one: Tensor, other: Tensor) -> Estimate:
+        """Among the pairs whose two truths differ to the loss."""
+        return self.jackknife.only(one != other).rate(one < other)

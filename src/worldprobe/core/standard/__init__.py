@@ -1,0 +1,60 @@
+"""The experiments and claims that ask whether a network holds a target, where, and whether it uses it."""
+
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import NamedTuple
+
+from worldprobe.core.claims import Claim, Evidence
+from worldprobe.core.context import Context
+from worldprobe.core.experiment import Experiment
+from worldprobe.core.standard import decoding, erasing, swapping
+from worldprobe.core.standard.decoding import decode
+from worldprobe.core.standard.locating import locate
+from worldprobe.core.task_loss import Loss, task_loss
+from worldprobe.errors import as_list
+
+__all__ = ["decode", "standard_claims", "standard_experiments"]
+
+
+class _Standard(NamedTuple):
+    evidence: Callable[[Context, str], Evidence]
+    statement: str
+    experiment: str
+    rule: int
+
+
+_CLAIMS = {
+    "decodable": _Standard(decoding.decodable, "A linear probe reads {} on held-out rows.", "decode", 1),
+    "linear": _Standard(decoding.linear, "An MLP adds little to a linear probe's reading of {}.", "decode", 2),
+    "learned": _Standard(decoding.learned, "Reading {} takes a trained network.", "decode", 2),
+    "beyond_output": _Standard(decoding.beyond_output, "It holds more of {} than its outputs show.", "decode", 1),
+    "needed": _Standard(erasing.needed, "Erasing {} hurts the task.", "erase", 1),
+    "steerable": _Standard(
+        swapping.steerable, "When {} is swapped for another example's, the outputs follow.", "swap", 1
+    ),
+}
+
+
+def standard_experiments(loss: Loss | None = None) -> dict[str, Experiment]:
+    """`decode` and `locate`, and with a `loss` of (outputs, truth) also `erase` and `swap`."""
+    experiments = {"decode": Experiment(decode), "locate": Experiment(locate)}
+    if loss is None:
+        return experiments
+    uses = {"erase": erasing.erase, "swap": swapping.swap}
+    check = partial(task_loss, function=loss)
+    return experiments | {name: Experiment(partial(run, function=loss), check=check) for name, run in uses.items()}
+
+
+def standard_claims(targets: Iterable[str] | str, use: bool = False) -> dict[str, Claim]:
+    """For each target, `TARGET_decodable`, `_linear`, `_learned` and `_beyond_output`, which rest on `decode`.
+
+    With `use` also `_needed` and `_steerable`, which rest on `erase` and `swap`.
+    """
+    return {
+        f"{target}_{kind}": Claim(
+            one.statement.format(target), partial(one.evidence, target=target), one.experiment, rule=one.rule
+        )
+        for target in as_list(targets)
+        for kind, one in _CLAIMS.items()
+        if use or one.experiment == "decode"
+    }

@@ -1,0 +1,175 @@
+"""Where is the target held? In all sites together, in how many dimensions, and at which steps."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from worldprobe.analysis.jackknife import Jackknife
+from worldprobe.analysis.seeds import generator_for
+from worldprobe.analysis.spectrum import principal_axes
+from worldprobe.analysis.streaming import in_order, only
+from worldprobe.core.context import Condition, Context
+from worldprobe.core.dataset import Dataset
+from worldprobe.core.log import MeasurementLog
+from worldprobe.core.scan import Scan, scan_targets
+from worldprobe.core.splits import SPLITS
+from worldprobe.core.steps import Steps, last_steps, sample_examples
+from worldprobe.store.activations import SiteName, in_memory
+from worldprobe.store.files import folder_name
+
+_WIDEST, _MOST_DIMENSIONS = 2_048, 256
+_HELD_NUMBERS = 2**26
+_MOST_SCORED_STEPS, _MOST_FITTED_STEPS, _MOST_EXAMPLES_BY_STEP = 32, 12, 4_000
+_DRAWN_ROWS, _DRAWN_GRIDS = 1_500, 4
+
+
+def locate(context: Context, log: MeasurementLog) -> None:
+    """For the model and its first twin, and by step also for the inputs."""
+    networks = [context.model, *(one for name, one in context.controls.items() if name == "untrained")]
+    inputs = [one for name, one in context.controls.items() if name == "inputs"]
+    for dataset in dict.fromkeys(map(context._dataset_of, context._targets)):
+        for condition in networks:
+            _log_spread(condition, dataset, log.under(**condition.labels))
+        data = context.dataset(dataset)
+        for condition in networks + inputs:
+            here = log.under(variant="by step", **condition.labels)
+            if isinstance(data.inputs, Steps):
+                _log_scores_by_step(condition, data, here)
+            elif data.mask is not None:
+                _log_probes_by_step(condition, dataset, here)
+    for name in context._targets:
+        _plot_readings(context.model.scan(name), log)
+
+
+def _scans(states: Mapping[Any, Tensor], dataset: Dataset) -> dict[str, Scan]:
+    return scan_targets(in_memory(dataset.rows, states, "derived"), dataset, "ridge", {})
+
+
+def _fills_splits(data: Dataset) -> bool:
+    """A sample of a dataset may not."""
+    return all((getattr(data, split) & target.known).any() for target in data.truth.values() for split in SPLITS)
+
+
+def _log_spread(condition: Condition, dataset: str, log: MeasurementLog) -> None:
+    """All sites side by side, and the chosen site's leading principal components. Both are held in memory."""
+    data = condition.read(dataset)
+    widths = {site: next(data.activations.blocks(site))[1].shape[1] for site in data.activations.sites}
+    most_rows = _HELD_NUMBERS // max(min(sum(widths.values()), _WIDEST), *widths.values())
+    if len(data) > most_rows:
+        examples = len(data.inputs.examples) if isinstance(data.inputs, Steps) else len(data)
+        everything, generator = torch.ones(len(data), dtype=torch.bool), generator_for(data.seed, "locate")
+        data = data.take(sample_examples(data, everything, examples * most_rows // len(data), generator))
+    if not _fills_splits(data):
+        return
+
+    if len(widths) > 1:
+        is_whole = sum(widths.values()) <= _WIDEST or len(data) <= min(_WIDEST, _HELD_NUMBERS // sum(widths.values()))
+        parts = []
+        for site, width in widths.items():
+            states, share = data.states(site), _WIDEST // len(widths)
+            parts.append(states if is_whole or width <= share else states @ principal_axes(states[data.train], share))
+        # Deep layers are often far larger than early ones, and would otherwise take all of the penalty's attention.
+        together = torch.cat([part / part[data.train].var(dim=0).sum().sqrt().clamp_min(1e-30) for part in parts], 1)
+        for name, scan in _scans({"all": together}, data).items():
+            here = log.under(variant="together", dimensions=together.shape[1], space=None if is_whole else "components")
+            here.add(scan.target.metric, scan.score("all"), name)
+
+    for name in data.truth:
+        site = condition.scan(name).site
+        states = data.states(site)
+        components = states @ principal_axes(states[data.train], _MOST_DIMENSIONS)
+        counts = [count for count in (2**power for power in range(9)) if count <= components.shape[1]]
+        kept = {count: components[:, :count] for count in counts if count < states.shape[1]}
+        scan = _scans(kept | {states.shape[1]: states}, data.replace(truth={name: data.truth[name]}))[name]
+        for count in scan.sites:
+            log.add(scan.target.metric, scan.score(count), name, variant="dimensions", site=site, dimensions=count)
+
+
+def _evenly(values: Tensor, most: int) -> list[int]:
+    distinct = values.unique()
+    return distinct[torch.linspace(0, len(distinct) - 1, min(most, len(distinct))).round().long()].tolist()
+
+
+def _test_readings(scan: Scan, site: SiteName) -> tuple[Tensor, Tensor]:
+    """The numbers (m,) of the test rows, and the probe's output (m, k) for them."""
+    test, activations = scan._task.masks["test"], scan._fits.activations
+    (output,) = in_order(only(lambda: activations.blocks(site), test), len(test), [scan.probe(site).predict])
+    return test.nonzero()[:, 0], output[test]
+
+
+def _log_scores_by_step(condition: Condition, data: Dataset, log: MeasurementLog) -> None:
+    """One probe serves all steps, and is scored on each."""
+    for name in data.truth:
+        scan = condition.scan(name)
+        for site in scan.sites if condition.name == "model" else [scan.site]:
+            rows, output = _test_readings(scan, site)
+            steps = data.inputs.step[rows]
+            for step in _evenly(steps, _MOST_SCORED_STEPS):
+                at = steps == step
+                jackknife = Jackknife(scan._task.jackknife.kept[:, at])
+                scores = scan.target.take(rows[at]).scores(output[at], at[at], jackknife)
+                log.add(scan.target.metric, scores[None, scan.target.metric], name, site=site, steps=step)
+
+
+def _by_position(data: Dataset) -> tuple[Dataset, Tensor]:
+    """Some steps of some examples as a dataset, and each row's position.
+
+    Where lengths differ, positions count back from the end, since that is where the target is read.
+    """
+    assert data.mask is not None
+    last = last_steps(data.mask)
+    position = torch.arange(data.mask.shape[1]) - (0 if last.min() == last.max() else last[:, None] + 1)
+    position = position.expand_as(data.mask)
+    # A position that few examples reach could not be split three ways.
+    values, counts = position[data.mask].unique(return_counts=True)
+    chosen = torch.isin(position, torch.tensor(_evenly(values[2 * counts >= len(data)], _MOST_FITTED_STEPS)))
+    drawn = torch.randperm(len(data), generator=generator_for(data.seed, "positions")) < _MOST_EXAMPLES_BY_STEP
+    steps = data.replace(split=data.split).by_step(chosen & drawn[:, None], list(data.truth))
+    return steps, position[steps.inputs.example, steps.inputs.step]
+
+
+def _log_probes_by_step(condition: Condition, dataset: str, log: MeasurementLog) -> None:
+    """A target of the whole example may lie elsewhere at each step, so each gets a probe of its own."""
+    steps, position = _by_position(condition.dataset(dataset))
+    if not condition.subject.sites_of(steps):
+        return
+    prefix = condition._context._store / folder_name("-".join(map(str, [*condition.labels.values(), "positions"])))
+    activations = condition.subject.capture(steps, prefix)
+    parts = {at: steps.take(position == at) for at in position.unique().tolist()}
+    chosen = {condition.scan(name).site for name in steps.truth} & set(activations.sites) or {activations.sites[-1]}
+    for site in activations.sites:
+        if condition.name == "model" or site in chosen:
+            states = activations[site]
+            for at, part in parts.items():
+                if _fills_splits(part):
+                    for name, scan in _scans({site: states[position == at]}, part).items():
+                        log.add(scan.target.metric, scan.score(site), name, site=site, steps=at)
+
+
+def _plot_readings(scan: Scan, log: MeasurementLog) -> None:
+    """What the probe reads on some test rows, beside the truth."""
+    rows, output = _test_readings(scan, scan.site)
+    drawn = torch.randperm(len(rows), generator=generator_for(0, "drawn rows"))[:_DRAWN_ROWS]
+    target, here = scan.target.take(rows), log.under(target=scan.name, site=str(scan.site))
+    if target.grid:
+        true, read = (
+            codes.reshape(len(rows), -1, target.grid[-1]) for codes in (target.codes, target._predicted_codes(output))
+        )
+        shown = {"true": true[drawn[:_DRAWN_GRIDS]], "read": read[drawn[:_DRAWN_GRIDS]]}
+        here.plot_data(
+            "grids", classes=list(map(str, target.classes)), accuracy=(true == read).double().mean(dim=0), **shown
+        )
+    elif not target.classes:
+        true, read = target.encoded[drawn].double(), output[drawn].double()
+        # More than two columns are drawn in the plane in which the truth varies most.
+        plane = principal_axes(true, 2) if true.shape[1] > 2 else torch.eye(true.shape[1]).double()
+        size = 10 ** true.std(dim=0).max().clamp_min(1e-30).log10().floor()
+        here.plot_data(
+            "readings",
+            true=true @ plane / size,
+            read=read @ plane / size,
+            unit=float(size),
+            is_projected=true.shape[1] > 2,
+        )

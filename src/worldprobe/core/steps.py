@@ -1,0 +1,57 @@
+"""The steps of examples, as the rows of a dataset."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from worldprobe.core.fingerprints import content_key
+
+
+@dataclass(frozen=True, eq=False)
+class Steps:
+    """The inputs of a dataset of steps. Row i is `step[i]` of the row `example[i]` of the dataset `examples`."""
+
+    examples: Any
+    example: Tensor  # (m,)
+    step: Tensor  # (m,)
+
+    def __len__(self) -> int:
+        return len(self.example)
+
+    def __getitem__(self, rows: Any) -> "Steps":
+        return Steps(self.examples, self.example[rows], self.step[rows])
+
+    @property
+    def key(self) -> str:
+        return content_key([self.examples._inputs_key, self.example, self.step])
+
+    def batches(self, size: int) -> list[Tensor]:
+        """Row numbers, with all those of about `size` examples together."""
+        _, counts = self.example.unique(return_counts=True)
+        sizes = [int(part.sum()) for part in even_parts(counts, size)]
+        return list(self.example.argsort(stable=True).split(sizes))
+
+
+def even_parts(values: Tensor, most: int) -> list[Tensor]:
+    """None has a single row unless all do, since many networks squeeze the axis of such a batch away."""
+    return list(values.tensor_split(max(1, min(-(-len(values) // most), len(values) // 2))))
+
+
+def last_steps(mask: Tensor) -> Tensor:
+    """(n,) for a `mask` (n, steps)."""
+    return (mask * torch.arange(mask.shape[1])).argmax(dim=1)
+
+
+def example_numbers(dataset: Any) -> Tensor:
+    """Which example each row is, or is a step of: (len(dataset),)."""
+    return dataset.inputs.example if isinstance(dataset.inputs, Steps) else torch.arange(len(dataset))
+
+
+def sample_examples(dataset: Any, among: Tensor, most: int, generator: torch.Generator) -> Tensor:
+    """The numbers of the rows that the mask `among` marks, for at most `most` examples that are drawn at random."""
+    example = example_numbers(dataset)
+    present = example[among].unique()
+    chosen = present[torch.randperm(len(present), generator=generator)[:most]]
+    return (among & torch.isin(example, chosen)).nonzero()[:, 0]

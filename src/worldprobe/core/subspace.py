@@ -1,0 +1,162 @@
+"""Learning the subspace of a swap from the loss: distributed alignment search (Geiger and others, 2024)."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import pandas as pd
+import torch
+from torch import Tensor
+
+from worldprobe.analysis.changes import Swap
+from worldprobe.analysis.jackknife import Estimate
+from worldprobe.analysis.seeds import generator_for
+from worldprobe.analysis.streaming import Moments, only
+from worldprobe.core.interchange import Interchange
+from worldprobe.errors import InputError, checked_count
+from worldprobe.machine.progress import progress
+from worldprobe.store.activations import SiteName
+
+RANDOM_CONTROLS = 20
+_TRAINED_SITES, _HIGHEST_RANK = 3, 64
+# A higher rank must do this much better, since it could always do as well.
+_WORTH_A_RANK = 1.02
+# In units of a basis vector's typical entry.
+_LEARNING_RATE = 0.5
+
+
+@dataclass(frozen=True)
+class SubspaceSearch:
+    """Adam's `steps` and `batch_size`, and the `ranks` to try: by default the probe's, and two and four times that."""
+
+    ranks: Sequence[int] | None = None
+    steps: int = 80
+    batch_size: int = 48
+
+    def __post_init__(self) -> None:
+        checked_count("steps", self.steps, least=0)
+        checked_count("batch_size", self.batch_size, least=2)
+        for rank in [1] if self.ranks is None else self.ranks or [None]:  # type: ignore[list-item]
+            checked_count("rank", rank)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Subspace:
+    """An orthonormal `basis` (d, rank) at a `site`. `scores` has those of the test pairs, by condition and metric."""
+
+    site: SiteName
+    basis: Tensor
+    scores: dict[str, dict[str, Estimate]] = field(default_factory=dict)
+
+    @property
+    def rank(self) -> int:
+        return self.basis.shape[1]
+
+    def swap(self, donors: Tensor) -> Swap:
+        """The change that gives each row its own of the `donors` (n, d), within this subspace."""
+        return Swap(self.basis, donors)
+
+    @property
+    def table(self) -> pd.DataFrame:
+        """Each score with its 95% interval."""
+        rows = [
+            (condition, metric, estimate.value, *estimate.bounds())
+            for condition, scores in self.scores.items()
+            for metric, estimate in scores.items()
+        ]
+        return pd.DataFrame(rows, columns=["condition", "metric", "value", "low", "high"])
+
+    def __repr__(self) -> str:
+        scores = pd.DataFrame({name: {key: one.value for key, one in own.items()} for name, own in self.scores.items()})
+        shown = scores.T.to_string(float_format="{:.3f}".format, na_rep="")
+        return f"Subspace of rank {self.rank} at {self.site}\n{shown}"
+
+
+def probe_subspace(swaps: Interchange, site: SiteName) -> Tensor:
+    """(d, r): the directions along which the training states move with the probe's reading, the strongest first.
+
+    The probe's weights would not do. They favour directions with little noise, and so little to swap.
+    """
+    probe, train = swaps.scan.probe(site), swaps.scan._task.masks["train"]
+    states = only(swaps.data.activations.stream(site), train)
+    readings = torch.zeros_like(swaps.scan.target.encoded)
+    for rows, block in states():
+        readings[rows] = probe.predict(block).to(readings)
+    covariance = Moments.of(states, readings / readings[train].std(dim=0).clamp_min(1e-30)).covariance
+    directions, sizes, _ = torch.linalg.svd(covariance, full_matrices=False)
+    return directions[:, : max(1, min(int((sizes > 1e-4 * sizes[0]).sum()), len(directions) // 2))].float()
+
+
+def random_subspaces(like: Tensor, count: int, seed: int) -> list[Tensor]:
+    generator = generator_for(seed, "random subspaces")
+    return [torch.linalg.qr(torch.randn(like.shape, generator=generator)).Q for _ in range(count)]
+
+
+def _of_rank(basis: Tensor, rank: int, seed: int) -> Tensor:
+    """Cut, or widened with random directions."""
+    if rank > len(basis):
+        raise InputError(f"The rank is {rank}, and the site has {len(basis)} units. Give a lower rank.")
+    further = torch.randn(len(basis), rank, generator=generator_for(seed, "further directions"))
+    return torch.linalg.qr(torch.cat([basis, further], dim=1)[:, :rank]).Q
+
+
+def _trained(swaps: Interchange, site: SiteName, start: Tensor, search: SubspaceSearch) -> Tensor:
+    """It stays at the `start` (d, r) if no gradient reaches the site from the loss."""
+    pairs, donors = swaps.pairs["train"].donors.shape
+    generator, loss_of = generator_for(swaps.data.seed, "alignment search"), swaps.training_loss(site)
+    weights = start.clone().requires_grad_()
+    optimiser = torch.optim.Adam([weights], _LEARNING_RATE / len(start) ** 0.5)
+    schedule = torch.optim.lr_scheduler.LinearLR(optimiser, 1.0, 0.0, search.steps)
+    with torch.enable_grad(), progress(f"Learning a subspace at {site}", search.steps) as advance:
+        for _ in range(search.steps):
+            batch = torch.randperm(pairs, generator=generator)[: search.batch_size].sort().values
+            loss = loss_of(torch.linalg.qr(weights).Q, batch, torch.randint(donors, batch.shape, generator=generator))
+            weights.grad = torch.autograd.grad(loss, weights, allow_unused=True)[0] if loss.requires_grad else None
+            if weights.grad is None or not weights.grad.isfinite().all():
+                break
+            optimiser.step()
+            schedule.step()
+            advance(1)
+    return torch.linalg.qr(weights.detach()).Q
+
+
+def search_subspace(swaps: Interchange, search: SubspaceSearch) -> Subspace:
+    """Among the sites that read the target well. The validation pairs choose the site first, and then the rank."""
+    seed, starts = swaps.data.seed, {site: probe_subspace(swaps, site) for site in swaps.scan._readable_sites()}
+
+    def ranks(site: SiteName) -> list[int]:
+        width, least = starts[site].shape
+        higher = [rank for rank in (2 * least, 4 * least) if rank <= min(width // 4, _HIGHEST_RANK)]
+        return sorted(search.ranks or [least, *higher])
+
+    def attempt(site: SiteName, rank: int) -> tuple[float, Subspace]:
+        start = _of_rank(starts[site], rank, seed)
+        bases = [start, _trained(swaps, site, start, search)]
+        *merits, at_random = swaps.merits(site, [*bases, *random_subspaces(start, 1, seed)])
+        return max(merits) - at_random, Subspace(site, bases[merits.index(max(merits))])
+
+    sites = list(starts)
+    if len(sites) > _TRAINED_SITES:
+        sites = sorted(sites, key=lambda site: -swaps.merits(site, [starts[site]])[0])[:_TRAINED_SITES]
+    merit, best = max((attempt(site, ranks(site)[0]) for site in sites), key=lambda found: found[0])
+    for rank in ranks(best.site)[1:]:
+        wider_merit, wider = attempt(best.site, rank)
+        if wider_merit > max(merit, _WORTH_A_RANK * merit):
+            merit, best = wider_merit, wider
+    return best
+
+
+def tested_subspace(swaps: Interchange, twin: Interchange | None, search: SubspaceSearch) -> Subspace:
+    """The model's, with its scores beside the best random subspace's and those of the same search on the `twin`."""
+    found = search_subspace(swaps, search)
+    randoms = random_subspaces(found.basis, RANDOM_CONTROLS, swaps.data.seed)
+    merits = swaps.merits(found.site, randoms)
+    learned, at_random = swaps.losses("test", found.site, [found.basis, randoms[merits.index(max(merits))]])
+    scores = {"model": swaps.scores(learned), "random": swaps.scores(at_random)}
+    if twin is not None:
+        theirs = search_subspace(twin, search)
+        own = twin.scores(twin.losses("test", theirs.site, [theirs.basis])[0])
+        # A twin's outputs hardly depend on the truth, so there is no whole to take a share of.
+        scores["untrained"] = {metric: one for metric, one in own.items() if metric != "share_followed"}
+    unedited = swaps.scores(swaps.unedited("test"))
+    scores["unedited"] = {metric: one for metric, one in unedited.items() if metric != "share_followed"}
+    return Subspace(found.site, found.basis, scores)

@@ -1,0 +1,157 @@
+"""The user's loss, on any examples, against their own truth or another's."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from worldprobe.core.context import Context
+from worldprobe.core.dataset import Dataset
+from worldprobe.core.layouts import Layout, Place, TrialBatches, map_tensors, tensors_in
+from worldprobe.core.subject import Subject
+from worldprobe.errors import InputError
+
+Loss = Callable[[Any, dict[str, Tensor]], Tensor]
+"""From a network's outputs and the truth, to how wrong they are: (n,) or (n, steps)."""
+
+
+class TaskLoss:
+    """`function` is checked on a few of the `examples`, as `subject` answers them."""
+
+    def __init__(self, function: Loss, subject: Subject, examples: Dataset) -> None:
+        if not callable(function):
+            raise InputError(f"The loss is a {type(function).__name__}. Give a function of (outputs, truth).")
+        self._function, self.mask = function, examples.mask
+        self._truth = {name: target.values for name, target in examples.truth.items()}
+        self._count = len(examples)
+        trial = TrialBatches.of(len(examples), examples.mask)
+        small, large = (subject.run(examples.take(rows)) for rows in (trial.small, trial.large))
+        self._layouts = _output_layouts(trial, small, large)
+        self._device = tensors_in(large)[next(iter(self._layouts))].device
+        self._needs_all_examples = False
+        self.has_steps = self._checked(large, trial.large).ndim == 2
+        if not self.has_steps:  # Then an output (n, k) holds classes, even if there are as many steps.
+            flat = [place for place, tensor in tensors_in(large).items() if tensor.ndim == 2 and place in self._layouts]
+            self._layouts |= {at: Layout(self._layouts[at].examples) for at in flat if not self._layouts[at].merged}
+
+    def _checked(self, outputs: Any, rows: Tensor) -> Tensor:
+        try:
+            found = self._call(outputs, self.truth_of(rows))
+            # One that looks up labels of its own has a row for every example, and so must be given them all.
+            self._needs_all_examples = self._count > len(rows) and getattr(found, "shape", ())[:1] == (self._count,)
+        except Exception as error:  # The user's code can fail in any way.
+            self._needs_all_examples = True
+            try:
+                found = self(outputs, rows, self.truth_of(rows))
+            except Exception:
+                shapes = ", ".join(f"{name} {tuple(values.shape)}" for name, values in self.truth_of(rows).items())
+                given = ", ".join(str(tuple(tensor.shape)) for tensor in tensors_in(outputs).values())
+                raise InputError(
+                    f"loss(outputs, truth) fails on {len(rows)} examples ({type(error).__name__}: {error}). "
+                    f"It was given outputs of shape {given}, and the truth {shapes}."
+                ) from error
+        else:
+            found = self(outputs, rows, self.truth_of(rows)) if self._needs_all_examples else found
+        wanted = [(len(rows),), *([] if self.mask is None else [(len(rows), self.mask.shape[1])])]
+        if not isinstance(found, Tensor) or found.shape not in wanted:
+            what = f"shape {tuple(found.shape)}" if isinstance(found, Tensor) else f"a {type(found).__name__}"
+            raise InputError(
+                f"For {len(rows)} examples the loss gives {what}. Return a tensor of shape "
+                f"{' or '.join(map(str, wanted))}: use reduction='none', and average over any further axis."
+            )
+        if not self.for_each_example(found.cpu(), rows).isfinite().all():
+            raise InputError("The loss gives inf or NaN on the network's own outputs. Mend it, or mask those steps.")
+        return found
+
+    def truth_of(self, examples: Tensor) -> dict[str, Tensor]:
+        """Copies, for these example numbers (b,)."""
+        return {name: values[examples] for name, values in self._truth.items()}
+
+    def _call(self, outputs: Any, truth: Mapping[str, Tensor]) -> Tensor:
+        # NumPy's numbers are float64, which PyTorch's losses will not mix with a network's float32.
+        is_double = any(tensor.dtype == torch.float64 for tensor in tensors_in(outputs).values())
+        given = {name: one if is_double or one.dtype != torch.float64 else one.float() for name, one in truth.items()}
+        return self._function(outputs, {name: values.to(self._device, copy=True) for name, values in given.items()})
+
+    def __call__(self, outputs: Any, examples: Tensor, truth: Mapping[str, Tensor]) -> Tensor:
+        """(b,) or (b, steps) on the CPU, for the `outputs` of these `examples` (b,), if the `truth` were theirs."""
+        if not self._needs_all_examples:
+            return self._call(outputs, truth).float().cpu()
+        place = torch.zeros(self._count, dtype=torch.long).index_copy(0, examples, torch.arange(len(examples)))
+        whole = self._mapped(outputs, len(examples), lambda _, view: view[place.to(view.device)])
+        found = self._call(whole, {name: self._truth[name].index_copy(0, examples, truth[name]) for name in truth})
+        return found.float().cpu()[examples] if found.ndim else found
+
+    def for_each_example(self, losses: Tensor, examples: Tensor) -> Tensor:
+        """(b,): the mean over real steps."""
+        if losses.ndim == 1 or self.mask is None:
+            return losses
+        return losses.where(self.mask[examples], 0).sum(dim=1) / self.mask[examples].sum(dim=1)
+
+    def true_loss(self, outputs: Any, examples: Tensor) -> Tensor:
+        """(b,)."""
+        return self.for_each_example(self(outputs, examples, self.truth_of(examples)), examples)
+
+    def _mapped(self, outputs: Any, count: int, change: Callable[[Place, Tensor], Tensor]) -> Any:
+        """With a `change` to each tensor that has examples, which it sees as (examples, steps, ...)."""
+
+        def changed(place: Place, tensor: Tensor) -> Tensor:
+            layout = self._layouts.get(place)
+            return tensor if layout is None else layout.restore(change(place, layout.view(tensor, count)))
+
+        return map_tensors(changed, outputs)
+
+    def best_constant(self, outputs: Any, examples: Tensor) -> Callable[[Any, int], Any]:
+        """Of the averages of these `outputs`, the one with the least loss. It takes the place of any others.
+
+        A search by gradient would leave the range of outputs that the loss is meant for, such as probabilities.
+        """
+        averages: dict[Place, list[Tensor]] = {}
+
+        def average(place: Place, view: Tensor) -> Tensor:
+            has_steps = self.mask is not None and self._layouts[place].steps is not None
+            rows = view[self.mask[examples, : view.shape[1]].to(view.device)] if has_steps else view[:, 0]  # type: ignore[index]
+            averages[place] = list(_averages(rows.float()))
+            return view
+
+        def constant(kind: int) -> Callable[[Any, int], Any]:
+            return lambda given, count: self._mapped(
+                given, count, lambda place, view: averages[place][kind].to(view).expand_as(view)
+            )
+
+        def loss_of(candidate: Callable[[Any, int], Any]) -> float:
+            try:
+                losses = self.true_loss(candidate(outputs, len(examples)), examples)
+            except (RuntimeError, ValueError):  # A loss on probabilities refuses an average that is made for logits.
+                return torch.inf
+            return float(losses.mean().nan_to_num(torch.inf))
+
+        self._mapped(outputs, len(examples), average)
+        return min(map(constant, range(len(next(iter(averages.values()))))), key=loss_of)
+
+
+def task_loss(context: Context, function: Loss) -> TaskLoss:
+    examples = context._study._examples or context.dataset(context.first_dataset)
+    with torch.no_grad():
+        return context.once(lambda: TaskLoss(function, context.model.subject, examples), (TaskLoss, id(function)))
+
+
+def _averages(rows: Tensor) -> Iterator[Tensor]:
+    """Of outputs (m, ...): as amounts, as logits of separate events, and as logits of one choice."""
+    yield rows.mean(dim=0)
+    yield rows.median(dim=0).values
+    yield rows.sigmoid().mean(dim=0).logit(1e-7)
+    yield rows.softmax(dim=-1).mean(dim=0).clamp_min(1e-30).log() if rows.ndim > 1 else rows.mean(dim=0)
+
+
+def _output_layouts(trial: TrialBatches, small: Any, large: Any) -> dict[Place, Layout]:
+    layouts, larger = {}, tensors_in(large)
+    for place, tensor in tensors_in(small).items():
+        for layout in trial.layouts(tensor, larger.get(place, tensor)):
+            if trial.agree(layout.view(tensor, 2), layout.view(larger[place], 3), layout.steps is not None):
+                layouts[place] = layout
+                break
+    if not layouts:
+        raise InputError("The outputs hold no tensor with a row for each example. Return one, such as the logits.")
+    return layouts

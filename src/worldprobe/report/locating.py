@@ -1,0 +1,135 @@
+"""Where each target is held: in all sites together, in how many dimensions, and at which steps."""
+
+from collections.abc import Iterator
+
+from worldprobe.report import planes
+from worldprobe.report.blocks import Figure, Panel, Section, View
+from worldprobe.report.charts import Plot, curves, dots, figure, heatmaps
+from worldprobe.report.facets import table
+from worldprobe.report.legend import Legend
+from worldprobe.report.rows import Mark, Record, Rows
+from worldprobe.report.scores import metric_of
+from worldprobe.report.styles import BLUE, PALETTE, SHAPES, SHARE, SLATE, Scale, Series
+from worldprobe.report.view import RunView, ScanRows, site_name
+
+_ROW = Series("A test row", BLUE, "circle")
+
+
+def _together(scan: ScanRows, legend: Legend, rows: Rows) -> View:
+    if not rows:
+        return View()
+    title, scale = metric_of(scan.metric)
+    alone = scan.at_chosen_sites.where(item=scan.item, metric=scan.metric, probe="ridge")
+    alone = Rows([row for row in alone if row["condition"] in rows.distinct("condition")])
+    facets = [legend.facet(title, scale, {"The best site": alone, "All sites together": rows})]
+    note = "A code that is spread over several sites is read better from all of them together."
+    if rows.distinct("space"):
+        note += f" Each site gives its leading principal components, {rows.records[0]['dimensions']:,} in all."
+    return View(dots(facets), [table("The numbers", facets)], note, choice="All sites together")
+
+
+def _dimensions(scan: ScanRows, legend: Legend, rows: Rows) -> View:
+    facets = [legend.facet(*metric_of(scan.metric), rows.along("dimensions"))]
+    note = "A probe on the leading principal components of the chosen site. The last point is the whole site."
+    shown = curves(facets, "Dimensions kept", logarithmic=True)
+    return View(shown, [table("The numbers", facets, "Dimensions")], note, choice="By dimensions kept")
+
+
+def _by_step(scan: ScanRows, legend: Legend, rows: Rows) -> Iterator[View]:
+    if not rows:
+        return
+    (title, scale), model = metric_of(scan.metric), rows.where(condition="model")
+    sites = model.distinct("site")
+    chosen = scan.chosen.where(condition="model", probe="ridge").distinct("site")
+    site = next((site for site in sites if str(site) in chosen), sites[-1] if sites else None)
+    shown = model.where(site=site)
+    for condition in rows.distinct("condition"):
+        if condition != "model":
+            own, theirs = rows.where(condition=condition), scan.chosen.where(condition=condition).distinct("site")
+            shown += own.where(site=max(own.distinct("site"), key=lambda one, theirs=theirs: str(one) in theirs))
+    steps = sorted(rows.distinct("steps"))
+    across = "Step, counted back from the end" if steps[0] < 0 else "Step"
+    facets = [legend.facet(title, scale, shown.along("steps"))]
+    note = f"The model is read at {site_name(site)}. A step at which the target never varies has no score."
+    yield View(curves(facets, across), [table("The numbers", facets, "Step")], note, choice="By step")
+    if len(sites) > 1:
+        grid = {site_name(one): {step: model.where(site=one, steps=step).mark() for step in steps} for one in sites}
+        yield View(
+            heatmaps({title: grid}, Scale(scale.digits, (0, 1), scale.factor, scale.unit), across),
+            choice="By site and step",
+        )
+
+
+def _readings(record: Record) -> tuple[Figure | None, str]:
+    true, read = ([[value * record["unit"] for value in row] for row in record[name]] for name in ("true", "read"))
+    if len(true[0]) == 1:
+        points = [(one, other) for (one,), (other,) in zip(true, read, strict=True)]
+        span = planes.span([value for point in points for value in point])
+        traces = [planes.segment([span[0]] * 2, [span[1]] * 2, SLATE, "dot"), planes.cloud(_ROW, points, 4)]
+        axes = {"xaxis": {"range": span, "title": {"text": "True"}}, "yaxis": {"range": span}}
+        return figure([{"title": "Read by the probe", "traces": traces, "height": 300} | axes], [], 300), ""
+    middle = [sum(planes.span(values)) / 2 for values in zip(*true, strict=True)]
+    true, read = ([(x - middle[0], y - middle[1]) for x, y in points] for points in (true, read))
+    marker = {"color": planes.colours_by_place(true), "size": 4}
+    sides = {"The truth": true, "Read by the probe": read}
+    plots = [
+        planes.plane(title, [planes.cloud(_ROW, own, marker=marker)], 1.2 * planes.reach(true))
+        for title, own in sides.items()
+    ]
+    note = "A row has the same colour in both. " + (
+        "The plane is the one in which the truth varies most." if record["is_projected"] else ""
+    )
+    return figure(plots, [], 150, 2), note
+
+
+def _board(title: str, codes: list[list[float]], looks: list[Series]) -> Plot:
+    side = max(len(codes), len(codes[0]))
+    cells = [
+        (x - (len(row) - 1) / 2, (len(codes) - 1) / 2 - y, code)
+        for y, row in enumerate(codes)
+        for x, code in enumerate(row)
+    ]
+    clouds = [
+        planes.cloud(look, [(x, y) for x, y, code in cells if code == number], min(16, 90 / side), opacity=1)
+        for number, look in enumerate(looks)
+    ]
+    plot = planes.plane(title, clouds, side / 2)
+    return plot | {axis: plot[axis] | {"zeroline": False} for axis in ("xaxis", "yaxis")}
+
+
+def _grids(record: Record) -> Iterator[View]:
+    looks = [
+        Series(name, PALETTE[at % len(PALETTE)], list(SHAPES)[at % len(SHAPES)])
+        for at, name in enumerate(record["classes"])
+    ]
+    plots = [
+        _board(f"{side} {number + 1}", record[name][number], looks)
+        for number in range(len(record["true"]))
+        for side, name in (("True", "true"), ("Read", "read"))
+    ]
+    yield View(figure(plots, looks, 130, 4), note="Test rows, drawn at random.", choice="What the probe reads")
+    rows = {f"Row {y}": {x: Mark(value) for x, value in enumerate(row)} for y, row in enumerate(record["accuracy"])}
+    yield View(heatmaps({"Accuracy in each cell": rows}, SHARE, "Column"), choice="By cell")
+
+
+def locating_section(run: RunView, legend: Legend, with_readings: bool = True) -> Section:
+    panels = []
+    for number, scan in enumerate(run.scans()):
+        rows, views = run.measured("locate", item=scan.item, metric=scan.metric), list[View]()
+        for record in run.exhibit("readings", target=scan.item) if with_readings else ():
+            shown, note = _readings(record)
+            views.append(
+                View(
+                    shown, note=f"Test rows, read at {site_name(record['site'])}. {note}", choice="What the probe reads"
+                )
+            )
+        for record in run.exhibit("grids", target=scan.item):
+            views += _grids(record)
+        views += _by_step(scan, legend, rows.where(variant="by step"))
+        views += [
+            _together(scan, legend, rows.where(variant="together")),
+            _dimensions(scan, legend, rows.where(variant="dimensions")),
+        ]
+        reading = "None of this decides a verdict. It shows how the code is laid out."
+        panels.append(Panel(f"where-{number + 1}", f"Where {scan.title} is held", reading, views))
+    return Section(["locate"], "Where it is held", "Each score is on the test rows.", panels)

@@ -1,0 +1,88 @@
+"""Where each target is used: what erasing it costs, and whether the outputs follow a swap."""
+
+from worldprobe.report.blocks import Panel, Section, View
+from worldprobe.report.charts import curves, dots
+from worldprobe.report.facets import Facet, table
+from worldprobe.report.legend import Legend
+from worldprobe.report.rows import Rows
+from worldprobe.report.scores import metric_of
+from worldprobe.report.styles import Scale
+from worldprobe.report.view import RunView, ScanRows, site_name
+
+_SHARE, _RATE, _LOSS = Scale(1, None, 100, "%"), Scale(1, (0, 1), 100, "%"), Scale(4)
+_TITLES = {
+    "share_lost": ("Needed: the share of its lead over a constant output that is lost", _SHARE),
+    "share_followed": ("Steerable: the share of the way to the donor's outputs", _SHARE),
+    "donor_preference": ("Swaps that fit the donor better than an unrelated example", _RATE),
+    "interchange_accuracy": ("Swaps that fit the donor better than their own example", _RATE),
+}
+
+
+def _by_site(run: RunView, scan: ScanRows, legend: Legend) -> View:
+    held = scan.rows.where(item=scan.item, metric=scan.metric, condition="model", probe="ridge")
+    used = run.rows.where(variant="by site", item=scan.item)
+    if not used:
+        return View()
+    title, scale = metric_of(scan.metric)
+    parts = [(f"Held: the probe's {title if title == 'R²' else title.lower()}", scale, held)]
+    parts += [(*_TITLES[metric], used.where(metric=metric)) for metric in ("share_lost", "share_followed")]
+    sites = held.distinct("site")
+    facets = [
+        legend.facet(title, scale, {site: rows.where(site=site) for site in sites}) for title, scale, rows in parts
+    ]
+    numbered = all(isinstance(site, int) for site in sites)
+    judged = [site_name(site) for record in run.exhibit("judged", target=scan.item) for site in record["sites"]]
+    note = "The swaps here are in the probe's own subspace, and the random controls are typical ones."
+    if 0 < len(judged) < len(sites):
+        note += f" Only sites that read it at least half as well as the best count for a verdict: {', '.join(judged)}."
+    shown = curves(facets, "Layer", layers=True) if numbered else dots(facets)
+    return View(shown, [table("The numbers", facets, "Layer" if numbered else "Site")], note)
+
+
+def _chosen(rows: Rows, legend: Legend, loss_title: str, note: str) -> View:
+    if not rows:
+        return View()
+    model = rows.where(condition="model").records[0]
+    place = f"{site_name(model['site'])}, rank {model['dimensions']}"
+    titles = _TITLES | {"loss": (loss_title, _LOSS)}
+    facets: list[Facet] = [legend.facet(*titles[metric], {place: rows.where(metric=metric)}) for metric in titles]
+    return View(dots(facets, 2), [table("The numbers", facets)], note)
+
+
+def use_section(run: RunView, legend: Legend) -> Section:
+    panels = []
+    for number, scan in enumerate(run.scans(), start=1):
+        erased, swapped = (run.measured(name, variant="chosen", item=scan.item) for name in ("erase", "swap"))
+        panels += [
+            Panel(
+                f"use-{number}",
+                f"Where {scan.title} is held, and where it is used",
+                "A site can hold a target that nothing downstream reads.",
+                [_by_site(run, scan, legend)],
+            ),
+            Panel(
+                f"erase-{number}",
+                f"Erasing {scan.title}",
+                "The erasure is the least change that leaves a linear probe nothing to read.",
+                [
+                    _chosen(
+                        erased, legend, "The loss", "Validation examples chose the site, and the worst random erasure."
+                    )
+                ],
+            ),
+            Panel(
+                f"swap-{number}",
+                f"Swapping {scan.title}",
+                "Within a learned subspace, the state of one example is replaced by that of another, its donor.",
+                [
+                    _chosen(
+                        swapped,
+                        legend,
+                        "The loss against the donor's truth",
+                        "Validation examples chose the site, the rank, and the best random subspace.",
+                    )
+                ],
+            ),
+        ]
+    opening = "The states are changed while the network runs, and your loss says what that does to its outputs."
+    return Section(["use", "erase", "swap"], "Whether it is used", opening, panels)

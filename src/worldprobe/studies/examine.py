@@ -1,0 +1,36 @@
+"""The general study: does a network hold the truth of a dataset, where, and does it use it?"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
+
+import worldprobe as wp
+
+_NO_LOSS = "a loss, given to `examine`, which says how wrong the outputs are"
+
+
+def examine_study(
+    name: str,
+    dataset: wp.Dataset | Mapping[str, wp.Dataset],
+    *,
+    loss: Callable[..., Any] | None = None,
+    controls: Mapping[str, Any],
+    experiments: Mapping[str, wp.Experiment] | None = None,
+    lacks: Mapping[str, str] | None = None,
+    **description: Any,
+) -> wp.Study:
+    """`experiments` take the place of standard ones. `lacks` says what some kinds of claim would need."""
+    truth = (dataset if isinstance(dataset, wp.Dataset) else next(iter(dataset.values()))).truth
+    claims = wp.standard_claims(truth, use=True)
+    missing = {} if loss else dict.fromkeys(["needed", "steerable"], _NO_LOSS)
+    for kind, needed in (missing | dict(lacks or {})).items():
+        claims |= {f"{target}_{kind}": replace(claims[f"{target}_{kind}"], lacks=needed) for target in truth}
+    return wp.Study(
+        name,
+        dataset,
+        question=f"Does it hold a linear model of {' and '.join(truth)}, where, and does it use it?",
+        controls=controls,
+        experiments=wp.standard_experiments(loss) | dict(experiments or {}),
+        claims=claims,
+        **description,
+    )

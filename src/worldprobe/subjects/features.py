@@ -1,0 +1,142 @@
+"""Controls that have no layers: the inputs so far, the outputs, and a user's baselines."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from worldprobe.analysis.seeds import generator_for
+from worldprobe.core.costs import Costs
+from worldprobe.core.dataset import Dataset
+from worldprobe.core.steps import Steps, last_steps
+from worldprobe.core.subject import Subject
+from worldprobe.store.activations import SiteName
+from worldprobe.subjects.pooling import WIDEST_ROW, Pooling
+
+WIDEST_OUTPUTS = 1_024
+_WIDEST_STEP, _WIDEST_HISTORY, _MOST_STEP_CODES = 512, 1_536, 256
+
+
+class Features(Subject):
+    """`compute` gives (len(dataset), d). Its one site is its name, or 0 beside a `model` of numbered layers."""
+
+    def __init__(self, name: str, key: Any, compute: Callable[[Dataset], Tensor], model: Subject) -> None:
+        self.name, self.key, self._compute, self._model = name, key, compute, model
+        self.sites = [0 if isinstance(model.sites[0], int) else name.split()[0]]
+
+    @property
+    def tolerance(self) -> float:  # type: ignore[override]
+        return 10 * self._model.tolerance
+
+    def read(self, dataset: Dataset) -> dict[SiteName, Tensor]:
+        return {self.sites[0]: self._compute(dataset)}
+
+    def batches(self, dataset: Dataset) -> Sequence[Tensor]:
+        return self._model.batches(dataset)
+
+    def costs(self, dataset: Dataset) -> Costs:
+        """Its true width would take a loaded model to find."""
+        return Costs.of_probing(len(dataset), [_WIDEST_STEP])
+
+
+def places_in(dataset: Dataset) -> tuple[Dataset, Tensor, Tensor | None]:
+    """The examples that its rows belong to, each row's place (m,) among them, and its step (m,) if they have steps.
+
+    A whole example stands at its last real step.
+    """
+    if isinstance(dataset.inputs, Steps):
+        numbers, place = dataset.inputs.example.unique(return_inverse=True)
+        return dataset.inputs.examples.take(numbers), place, dataset.inputs.step
+    return dataset, torch.arange(len(dataset)), None if dataset.mask is None else last_steps(dataset.mask)
+
+
+@cache
+def _sketch(columns: int, width: int) -> tuple[Tensor, Tensor]:
+    generator = generator_for(0, "sketch")
+    return torch.randperm(columns, generator=generator) % width, torch.randint(
+        2, (columns,), generator=generator
+    ) * 2.0 - 1
+
+
+def narrowed(rows: Tensor, width: int) -> Tensor:
+    """Rows (m, k) that are wider are projected at random, by a count sketch, which nearly keeps their distances."""
+    if rows.shape[1] <= width:
+        return rows
+    buckets, signs = (part.to(rows.device) for part in _sketch(rows.shape[1], width))
+    return rows.new_zeros(len(rows), width).index_add_(1, buckets, rows * signs)
+
+
+def with_softmax(outputs: Tensor) -> Tensor:
+    """(m, ...) to (m, d). The softmax is over the last axis."""
+    outputs = outputs.float().reshape(len(outputs), -1, outputs.shape[-1] if outputs.ndim > 1 else 1)
+    finite = outputs.isfinite()
+    # A forbidden choice may have the logit -inf.
+    amounts = outputs if finite.all() else outputs.where(finite, outputs.where(finite, math.inf).amin(-1, keepdim=True))
+    amounts, shares = (narrowed(part.flatten(1), WIDEST_OUTPUTS) for part in (amounts, outputs.softmax(dim=-1)))
+    return torch.cat([amounts, shares], dim=1).nan_to_num(0, 0, 0)
+
+
+class InputEncoder:
+    """Turns one of a network's inputs into rows of numbers. Integers are classes, unless they are an image's bytes."""
+
+    def __init__(self, every: Tensor, steps: int | None) -> None:
+        self.has_steps = every.shape[1:2] == (steps,)
+        self._shape = tuple(every.shape[1 + self.has_steps :])
+        self._widest = _WIDEST_STEP if self.has_steps else WIDEST_ROW
+        self._are_classes = not every.is_floating_point() and every.dtype not in (torch.uint8, torch.bool)
+        self._least = int(every.min()) if self._are_classes else 0
+        self._classes = int(every.max()) - self._least + 1 if self._are_classes else 0
+
+    def __call__(self, values: Tensor) -> Tensor:
+        """(b, steps, k), or (b, k) for an input that has no steps."""
+        flat = values.reshape(-1, *self._shape or (1,))
+        if self._are_classes:
+            codes = flat.flatten(1).long() - self._least + self._classes * torch.arange(math.prod(self._shape))
+            # 509 and 4,093 are primes, so that few codes collide.
+            width = min(self._classes * math.prod(self._shape), self._widest - 3)
+            rows = torch.zeros(len(flat), width).scatter_add_(1, codes % width, torch.ones(codes.shape))
+        else:
+            channels_last = flat.ndim == 4 and flat.shape[-1] <= 4
+            rows = narrowed(Pooling(tuple(flat.shape[1:]), channels_last, self._widest).rows(flat), self._widest)
+        return rows.unflatten(0, values.shape[:2]) if self.has_steps else rows
+
+
+def history(
+    features: Tensor, mask: Tensor, place: Tensor, step: Tensor, steps: int, looks_ahead: bool = False
+) -> Tensor:
+    """(m, d), for the examples `place` (m,) at their `step` (m,), of `features` (b, steps, k) under a `mask`.
+
+    It holds the latest steps side by side, the sum and the mean of all so far, and which of so many `steps` it is.
+    For a network that `looks_ahead` it also holds the next steps, and the sum of all.
+    """
+    features = features.where(mask[..., None], 0)
+    reach = min(steps, max(2, _WIDEST_HISTORY // features.shape[2] // (2 if looks_ahead else 1)))
+    padded = torch.nn.functional.pad(features, (0, 0, reach, reach))
+    window = reach + step[:, None] + torch.arange(1 - reach, reach if looks_ahead else 1)
+    sums, counts = features.cumsum(dim=1)[place, step], mask.cumsum(dim=1)[place, step]
+    codes = min(steps, _MOST_STEP_CODES)
+    parts = [padded[place[:, None], window].flatten(1), sums, sums / counts[:, None]]
+    parts.append(torch.nn.functional.one_hot(step.clamp(max=steps - 1) * codes // steps, codes).float())
+    return torch.cat([*parts, features.sum(dim=1)[place]] if looks_ahead else parts, dim=1)
+
+
+def inputs_so_far(encoders: Mapping[Any, InputEncoder], looks_ahead: bool, dataset: Dataset) -> Tensor:
+    examples, place, step = places_in(dataset)
+    inputs = examples.inputs if isinstance(examples.inputs, Mapping) else {0: examples.inputs}
+    encoded = {name: encode(inputs[name]) for name, encode in encoders.items()}
+    parts = [rows[place] for name, rows in encoded.items() if not encoders[name].has_steps]
+    if step is not None and examples.mask is not None:
+        by_step = [rows for name, rows in encoded.items() if encoders[name].has_steps]
+        features = torch.cat(by_step, dim=2) if by_step else torch.ones(*examples.mask.shape, 1)
+        parts.append(history(features, examples.mask, place, step, examples.mask.shape[1], looks_ahead))
+    return torch.cat(parts, dim=1)
+
+
+def baseline_rows(values: Tensor, has_steps: bool, dataset: Dataset) -> Tensor:
+    """`values` is (n, ...), or with `has_steps` (n, steps, ...)."""
+    examples, place, step = places_in(dataset)
+    numbers = examples.numbers[place]
+    return (values[numbers, step] if has_steps else values[numbers]).reshape(len(dataset), -1).float()
