@@ -15,9 +15,8 @@ from worldprobe import InputError, fit_least_squares, fit_ridge
 from worldprobe.analysis.inputs import centre
 from worldprobe.analysis.leave_out import held_out_errors
 from worldprobe.analysis.mixed import _clear_winner, is_worthwhile, solve_mixed
-from worldprobe.analysis.ridge_path import ridge_path
+from worldprobe.analysis.ridge_path import RidgePath
 from worldprobe.analysis.spectrum import decompose
-from worldprobe.analysis.streaming import Moments
 
 ALPHAS = np.logspace(-2, 4, 12)
 SHAPES = [(30, 80), (40, 40), (41, 40), (42, 40), (150, 10)]
@@ -28,7 +27,9 @@ def path_of(X, Y, alphas):
         return zip(torch.arange(len(X)).split(37), torch.tensor(X).split(37), strict=True)
 
     Y = torch.tensor(Y)
-    return ridge_path(rows, Moments.of(rows, Y), Y, torch.tensor(alphas, dtype=torch.float64))
+    solver = RidgePath(Y)
+    solver.add(rows)
+    return solver.weights(torch.tensor(alphas, dtype=torch.float64))
 
 
 def planted(n, d, k=3, seed=0):

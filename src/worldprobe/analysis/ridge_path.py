@@ -5,29 +5,45 @@ from torch import Tensor
 
 from worldprobe.analysis.band import solve_shifted
 from worldprobe.analysis.spectrum import apply, gram
-from worldprobe.analysis.streaming import Moments, Stream
+from worldprobe.analysis.streaming import RunningSums, Stream
 
 _HELD_NUMBERS = 2**26
 
 
-def ridge_path(rows: Stream, moments: Moments, Y: Tensor, alphas: Tensor) -> Tensor:
-    """Float64 weights (a, d, k) for `alphas` (a,). `Y` (n, k) has a row for every row number, and `moments` are theirs.
+class RidgePath:
+    """Takes in rows, and can be solved after any of them. `Y` (n, k) has a row for every row number.
 
     Fewer rows than columns are held in memory, if they fit, and solved through their kernel. Otherwise they stream
     into a Gram matrix, so that memory grows with their width and not with their number.
     """
-    width = len(moments.mean)
-    if not moments.varies.any():
-        return alphas.new_zeros(len(alphas), *moments.covariance.shape)
-    if moments.count < width and moments.count * width <= _HELD_NUMBERS:
-        numbers, states = (torch.cat(part) for part in zip(*rows(), strict=True))
-        centred = states - moments.mean
-        return apply(centred.T, solve_shifted(_mirrored(gram(centred.T)), Y[numbers] - moments.target_mean, alphas))
-    product = alphas.new_zeros(width, width)
-    for _, block in rows():
-        gram(block - moments.mean, onto=product)
-    return solve_shifted(_mirrored(product), moments.covariance * moments.count, alphas)
+
+    def __init__(self, Y: Tensor) -> None:
+        self._Y, self._sums = Y, RunningSums(Y)
+        self._held: list[tuple[Tensor, Tensor]] = []
+        self._gram: Tensor | None = None
+
+    def add(self, stream: Stream) -> None:
+        for rows, block in stream():
+            self._held.append((rows, self._sums.add(rows, block)))
+            count, width = self._sums.count, block.shape[1]
+            if count >= width or count * width > _HELD_NUMBERS:
+                for _, shifted in self._held:
+                    self._gram = gram(shifted, onto=self._gram)
+                self._held.clear()
+        self.moments = self._sums.moments()
+
+    def weights(self, alphas: Tensor) -> Tensor:
+        """Float64 (a, d, k) for `alphas` (a,)."""
+        moments, shift = self.moments, self.moments.mean - self._sums.origin
+        if not moments.varies.any():
+            return alphas.new_zeros(len(alphas), *moments.covariance.shape)
+        if self._gram is None:
+            numbers, shifted = (torch.cat(part) for part in zip(*self._held, strict=True))
+            centred, sides = shifted.sub_(shift), self._Y[numbers] - moments.target_mean
+            return apply(centred.T, solve_shifted(_mirrored(gram(centred.T)), sides, alphas))
+        product = _mirrored(self._gram).addr_(shift, shift, alpha=-moments.count)
+        return solve_shifted(product, moments.covariance * moments.count, alphas)
 
 
 def _mirrored(lower: Tensor) -> Tensor:
-    return lower.tril_().add_(lower.tril(-1).T)
+    return lower.tril().add_(lower.tril(-1).T)

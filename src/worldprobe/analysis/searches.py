@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from worldprobe.analysis.ridge import RidgeProbe
-from worldprobe.analysis.ridge_path import ridge_path
+from worldprobe.analysis.ridge_path import RidgePath
 from worldprobe.analysis.spectrum import apply
 from worldprobe.analysis.streamed_mlp import MLPRegressor, fit_streamed_mlp
 from worldprobe.analysis.streaming import Moments, Stream, in_order, only, robust_scaler
@@ -42,14 +42,16 @@ class RidgeSearch:
         """A probe for each of the `targets` (n, k), in the target's dtype. `train` and `validation` are masks (n,)."""
         Y, widths = torch.cat(list(targets.values()), 1), [target.shape[1] for target in targets.values()]
         columns = dict(zip(targets, torch.arange(Y.shape[1]).split(widths), strict=True))
-        moments = Moments.of(only(states, train), Y)
+        solver = RidgePath(Y)
+        solver.add(only(states, train))
+        moments = solver.moments
         shares = 10 ** (torch.arange(2 * self.least_power, 7, dtype=torch.float64) / 2)
         alphas = shares * moments.count * moments.variance.mean()
-        path = ridge_path(only(states, train), moments, Y, alphas)
+        path = solver.weights(alphas)
 
         errors = path.new_zeros(len(alphas), Y.shape[1])
         for rows, block in only(states, validation)():
-            errors += (apply(block - moments.mean, path) + moments.target_mean - Y[rows]).square().sum(1)
+            errors += (apply(block.double() - moments.mean, path) + moments.target_mean - Y[rows]).square().sum(1)
         best = [int(errors[:, own].sum(1).argmin()) for own in columns.values()]
 
         def probes(moments: Moments, weights: Sequence[Tensor]) -> Iterator[RidgeProbe]:
@@ -60,9 +62,8 @@ class RidgeSearch:
 
         final = tuned = list(probes(moments, [path[at] for at in best]))
         if self.refit:
-            both = only(states, train | validation)
-            moments = Moments.of(both, Y)
-            final = list(probes(moments, ridge_path(both, moments, Y, alphas[best]).unbind()))
+            solver.add(only(states, validation & ~train))
+            final = list(probes(solver.moments, solver.weights(alphas[best]).unbind()))
         return dict(zip(targets, map(Fitted, final, tuned), strict=True))
 
 

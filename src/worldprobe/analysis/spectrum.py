@@ -8,7 +8,7 @@ from torch import Tensor
 _EPSILON = torch.finfo(torch.float64).eps
 # Eigenvalues of a Gram matrix err by about _EPSILON times the largest, so one this small still has five digits.
 _RESOLVED = 1e-11
-_PANEL = 256
+_PANEL = 128
 
 
 @dataclass(frozen=True)

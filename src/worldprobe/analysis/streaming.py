@@ -19,8 +19,8 @@ def only(stream: Stream, chosen: Tensor) -> Stream:
 
     def blocks() -> Iterator[tuple[Tensor, Tensor]]:
         for rows, block in stream():
-            if (kept := chosen[rows]).any():
-                yield rows[kept], block[kept]
+            if len(kept := chosen[rows].nonzero()[:, 0]):
+                yield rows[kept], block.index_select(0, kept)
 
     return blocks
 
@@ -65,20 +65,36 @@ class Moments:
     @classmethod
     def of(cls, stream: Stream, Y: Tensor) -> "Moments":
         """`Y` has a row for every row number."""
-        origin, count = torch.empty(0), 0
-        sums: list[Tensor] = []
+        sums = RunningSums(Y)
         for rows, block in stream():
-            # Sums about one of the rows do not cancel, and leave a constant column exactly zero.
-            origin = origin if count else block[0].double()
-            x, y = block - origin, Y[rows].double()
-            parts = [x.sum(0), x.square().sum(0), y.sum(0), x.T @ y]
-            sums = [total + part for total, part in zip(sums, parts, strict=True)] if count else parts
-            count += len(rows)
-        shift, squares, target_mean, products = (total / count for total in sums)
-        variance = (squares - shift.square()).clamp_min(0)
-        return cls(origin + shift, variance, target_mean, products - shift.outer(target_mean), count)
+            sums.add(rows, block)
+        return sums.moments()
 
     @property
     def varies(self) -> Tensor:
         """(d,) mask."""
         return self.variance > _ROUNDING**2 * (self.variance + self.mean.square()).mean()
+
+
+class RunningSums:
+    """Towards `Moments`. They are about the first block's mean, so they do not cancel, and a constant column is 0."""
+
+    def __init__(self, Y: Tensor) -> None:
+        self._Y, self._sums = Y, list[Tensor]()
+        self.origin, self.count = torch.empty(0), 0
+
+    def add(self, rows: Tensor, block: Tensor) -> Tensor:
+        """Returns the `block` (m, d) less the origin, in float64."""
+        x, y = block.to(torch.float64, copy=True), self._Y[rows].double()
+        if not self.count:
+            self.origin = x[0] + (x - x[0]).mean(dim=0)
+        x -= self.origin
+        parts = [x.sum(0), torch.linalg.vecdot(x, x, dim=0), y.sum(0), (y.T @ x).T]
+        self._sums = [total + part for total, part in zip(self._sums, parts, strict=True)] if self.count else parts
+        self.count += len(rows)
+        return x
+
+    def moments(self) -> Moments:
+        shift, squares, target_mean, products = (total / self.count for total in self._sums)
+        variance = (squares - shift.square()).clamp_min(0)
+        return Moments(self.origin + shift, variance, target_mean, products - shift.outer(target_mean), self.count)

@@ -3,16 +3,19 @@
 import importlib.util
 import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from importlib import import_module
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from worldprobe.api.examine import examine
 from worldprobe.api.results import Results
 from worldprobe.api.run import run
 from worldprobe.core.study import Study
 from worldprobe.errors import InputError, did_you_mean
+from worldprobe.report.compare.runs import step_in
+from worldprobe.subjects.module.calls import own_random_state
 
 _COMMANDS = {"spatial": "spatial", "probe": "probe", "dreamer probe": "probe_dreamer"}
 
@@ -21,7 +24,8 @@ def study_call(name: str) -> Callable[..., Results]:
     """It takes keywords, which its signature lists.
 
     A file has a `study`: a Study, or a function of options that returns one. It may have a function `subject`, which
-    makes a subject from what is given as `model`.
+    makes a subject from what is given as `model`. Or it has a function `examination` of a `checkpoint`'s path and
+    options, which returns the arguments of `examine`.
     """
     if name in _COMMANDS:
         return getattr(import_module("worldprobe"), _COMMANDS[name])
@@ -29,9 +33,14 @@ def study_call(name: str) -> Callable[..., Results]:
         choices = f"{', '.join(_COMMANDS)}, or a Python file that defines `study`"
         raise InputError(f"There is no study {name!r}.{did_you_mean(name, _COMMANDS)} Choose from: {choices}.")
     module = _imported(Path(name))
+    if callable(getattr(module, "examination", None)):
+        return _examining(module.examination)
     given: Any = getattr(module, "study", None)
     if not (isinstance(given, Study) or callable(given)):
-        raise InputError(f"{name} defines no `study`. Set it to a Study, or to a function that returns one.")
+        raise InputError(
+            f"{name} defines no `study`. Set it to a Study, or to a function that returns one. "
+            "To examine checkpoints, define `examination`."
+        )
     options = {} if isinstance(given, Study) else inspect.signature(given).parameters
     running = {key: one for key, one in inspect.signature(run).parameters.items() if one.kind == one.KEYWORD_ONLY}
 
@@ -44,6 +53,25 @@ def study_call(name: str) -> Callable[..., Results]:
 
     parameters = {**inspect.signature(call).parameters, **running, **options}
     del parameters["arguments"]
+    return _taking(call, parameters)
+
+
+def _examining(examination: Callable[..., Any]) -> Callable[..., Results]:
+    def call(*, out: Path | None = None, seed: int = 0, **options: Any) -> Results:
+        # Whatever examples it draws must be the same for every checkpoint.
+        with own_random_state(seed):
+            given = examination(**options)
+        if not isinstance(given, Mapping):
+            raise InputError(f"examination gives a {type(given).__name__}. Return a dict of `examine`'s arguments.")
+        step = step_in(Path(options.get("checkpoint", "")).name)
+        return examine(**{"checkpoint": step, **given, "out": out, "seed": seed})
+
+    parameters = {**inspect.signature(call).parameters, **inspect.signature(examination).parameters}
+    del parameters["options"]
+    return _taking(call, parameters)
+
+
+def _taking(call: Callable[..., Results], parameters: Mapping[str, inspect.Parameter]) -> Callable[..., Results]:
     keywords = [one.replace(kind=one.KEYWORD_ONLY) for one in parameters.values()]
     call.__signature__ = inspect.Signature(keywords)  # type: ignore[attr-defined]
     return call

@@ -30,8 +30,10 @@ def read_jobs(path: Path) -> list[Job]:
             raise top[key].fault(f"does not apply to the study {study}. Remove it.")
     if "model" in takes and takes["model"].default is takes["model"].empty and "models" not in top:
         raise Entry(None, path.name).fault(f"has no models. List those that {study} is to study.")
+    if "checkpoint" in takes and takes["checkpoint"].default is takes["checkpoint"].empty and "checkpoints" not in top:
+        raise Entry(None, path.name).fault(f"has no checkpoints. List those that {study} is to study.")
     given = top.get("options", Entry({}, path.name, "options"))
-    required = [name for name, one in takes.items() if one.default is one.empty and name != "model"]
+    required = [name for name, one in takes.items() if one.default is one.empty and name not in _CROSSED]
     options = {key: entry.value for key, entry in given.table(set(takes) - set(_CROSSED), required).items()}
     threads = top["threads"].of_type(int) if "threads" in top else None
     if threads is not None and threads < 1:

@@ -1,5 +1,6 @@
 """The commands that work on whole runs."""
 
+import inspect
 from pathlib import Path
 from typing import Annotated
 
@@ -29,7 +30,12 @@ def run(
     options = locals() | {"experiments": words(experiments or ["all"])}
     from worldprobe.api.study_files import study_call
 
-    print(f"\n{study_call(str(options.pop('study')))(**options)}")
+    call = study_call(str(options.pop("study")))
+    if "model" not in inspect.signature(call).parameters:
+        raise InputError(
+            f"{study} examines checkpoints. List them in a TOML file, and run that with `worldprobe sweep`."
+        )
+    print(f"\n{call(**options)}")
 
 
 def report(run: Annotated[Path, typer.Argument(help="A run folder.")]) -> None:

@@ -53,6 +53,8 @@ def _members(value: Any) -> Sequence[Any] | None:
     if isinstance(value, pd.DataFrame | pd.Series):
         return [value.to_json(double_precision=15, default_handler=str)]
     if isinstance(value, np.ndarray):
+        if value.dtype.hasobject and pd.api.types.infer_dtype(value.ravel(), skipna=False) == "string":
+            return [repr(value.tolist())]
         return [value.tolist()] if value.dtype.hasobject else [value.dtype.str, value.shape, value.tobytes()]
     if isinstance(value, Tensor):
         raw = value.detach().cpu().contiguous().reshape(-1).view(torch.uint8)

@@ -126,10 +126,10 @@ class Interchange:
         return not (torch.equal(own, donor) and torch.equal(own, unrelated))
 
     def merits(self, site: SiteName, bases: Sequence[Tensor]) -> list[float]:
-        """How far the outputs move towards the donors' truth, on the validation pairs."""
-        before = self.unedited("validation").preference
-        moved = [(one.preference - before).mean() for one in self.losses("validation", site, bases)]
-        return torch.stack(moved).nan_to_num(-torch.inf).tolist()
+        """How far each swap lowers the loss against the donors' truth, on the validation pairs."""
+        before = self.unedited("validation").donor
+        lowered = [(before - one.donor).mean() for one in self.losses("validation", site, bases)]
+        return torch.stack(lowered).nan_to_num(-torch.inf).tolist()
 
     def training_loss(self, site: SiteName) -> Callable[[Tensor, Tensor, Tensor], Tensor]:
         """The mean loss against the donors' truth, of a basis (d, r), training pairs (b,) and a donor for each."""

@@ -1,5 +1,6 @@
 """Learning the subspace of a swap from the loss: distributed alignment search (Geiger and others, 2024)."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -15,6 +16,8 @@ from worldprobe.core.interchange import Interchange
 from worldprobe.errors import InputError, checked_count
 from worldprobe.machine.progress import progress
 from worldprobe.store.activations import SiteName
+
+log = logging.getLogger("worldprobe")
 
 RANDOM_CONTROLS = 20
 _TRAINED_SITES, _HIGHEST_RANK = 3, 64
@@ -112,6 +115,7 @@ def _trained(swaps: Interchange, site: SiteName, start: Tensor, search: Subspace
             loss = loss_of(torch.linalg.qr(weights).Q, batch, torch.randint(donors, batch.shape, generator=generator))
             weights.grad = torch.autograd.grad(loss, weights, allow_unused=True)[0] if loss.requires_grad else None
             if weights.grad is None or not weights.grad.isfinite().all():
+                log.info("No finite gradient of the loss reaches %s, so its subspace is trained no further.", site)
                 break
             optimiser.step()
             schedule.step()
@@ -149,8 +153,9 @@ def tested_subspace(swaps: Interchange, twin: Interchange | None, search: Subspa
     """The model's, with its scores beside the best random subspace's and those of the same search on the `twin`."""
     found = search_subspace(swaps, search)
     randoms = random_subspaces(found.basis, RANDOM_CONTROLS, swaps.data.seed)
-    merits = swaps.merits(found.site, randoms)
-    learned, at_random = swaps.losses("test", found.site, [found.basis, randoms[merits.index(max(merits))]])
+    preferences = torch.stack([one.preference.mean() for one in swaps.losses("validation", found.site, randoms)])
+    best_random = randoms[int(preferences.nan_to_num(-torch.inf).argmax())]
+    learned, at_random = swaps.losses("test", found.site, [found.basis, best_random])
     scores = {"model": swaps.scores(learned), "random": swaps.scores(at_random)}
     if twin is not None:
         theirs = search_subspace(twin, search)

@@ -22,7 +22,7 @@ log = logging.getLogger("worldprobe")
 FORMAT = 1
 MANIFEST = "activations.json"
 _HELD_NUMBERS = 2**26
-_BLOCK_ROWS = 4_096
+_BLOCK_ROWS = 2_048
 
 SiteName = int | str
 Blocks = Iterator[tuple[Tensor, Tensor]]

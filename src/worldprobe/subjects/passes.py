@@ -1,6 +1,7 @@
 """Forward passes that hooks are to watch."""
 
-from contextlib import AbstractContextManager
+import sys
+from contextlib import AbstractContextManager, nullcontext
 from contextvars import ContextVar
 
 import torch
@@ -11,4 +12,5 @@ own_pass: ContextVar[bool] = ContextVar("own_pass", default=False)
 
 def uncompiled() -> AbstractContextManager[None]:
     """Compiled code skips the hooks that were added after it was compiled, so it is set aside while they are on."""
-    return torch.compiler.set_stance("force_eager")
+    # Nothing is compiled unless the compiler has been imported, which takes seconds.
+    return nullcontext() if "torch._dynamo" not in sys.modules else torch.compiler.set_stance("force_eager")

@@ -1,9 +1,9 @@
 """Which runs asked the same question, and what to call each."""
 
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import cycle
 from pathlib import Path, PurePath
 from typing import Any
@@ -29,12 +29,19 @@ class ComparedRun:
 
     @property
     def step(self) -> int | None:
-        """Of training: an agent's newest, or the number in a revision or folder named like step1000."""
-        model, revision = self.run.record["model"], self.run.record["settings"].get("revision")
+        """Of training: the one that was given, an agent's newest, or the number in a name such as step1000."""
+        model, settings = self.run.record["model"], self.run.record["settings"]
         if "steps" in model:
             return model["steps"][-1]
-        named = re.search(r"(?:step|checkpoint)[-_]?(\d+)(k?)", revision or PurePath(model["name"]).name, re.IGNORECASE)
-        return int(named[1]) * (1000 if named[2] else 1) if named else None
+        if isinstance(settings.get("checkpoint"), int):
+            return settings["checkpoint"]
+        named = step_in(settings.get("revision") or PurePath(model["name"]).name)
+        return step_in(self.run.path.name) if named is None else named
+
+
+def step_in(name: str) -> int | None:
+    named = re.search(r"(?:step|checkpoint|ckpt|epoch|iter)s?[-_=]?(\d+)(k?)", name, re.IGNORECASE)
+    return int(named[1]) * (1000 if named[2] else 1) if named else None
 
 
 @dataclass(frozen=True)
@@ -46,6 +53,22 @@ class RunSet:
     def study(self) -> str:
         return self.compared[0].run.record["study"]
 
+    def over_training(self) -> dict[ComparedRun, Series]:
+        """Runs on checkpoints of one network, with one seed, share a series, and so make one curve."""
+        families: dict[tuple, list[ComparedRun]] = defaultdict(list)
+        for member in self.compared:
+            record = member.run.record
+            # An agent's run has several checkpoints of its own.
+            name = member.label if "steps" in record["model"] else re.sub(r"\d+", "", record["model"]["name"])
+            families[name, member.parameters, record["seed"]].append(member)
+        looks = {}
+        for (*_, seed), members in families.items():
+            name = PurePath(members[0].run.record["model"]["name"] or "").name
+            shared = replace(members[0].series, name=name if len(families) == 1 else f"{name}, seed {seed}")
+            is_one_curve = len({member.step for member in members}) == len(members) > 1
+            looks |= {member: shared if is_one_curve else member.series for member in members}
+        return looks
+
 
 def _terms(run: Run) -> dict[str, Any]:
     return {"study": run.record["study"]} | figures_of(run).terms(run)
@@ -56,6 +79,7 @@ def _labels(runs: Sequence[Run]) -> list[str]:
     labels = [PurePath(run.record["model"]["name"] or "The agent in the package").name for run in runs]
     for detail in (
         lambda run: run.record["settings"].get("revision"),
+        lambda run: isinstance(step := run.record["settings"].get("checkpoint"), int) and f"step {step:,}",
         lambda run: f"seed {run.record['seed']}",
         lambda run: run.record["settings"].get("dtype"),
         lambda run: str(run.path),

@@ -73,14 +73,15 @@ def comparison_text(runs: RunSet) -> str:
     return "\n\n".join([*summary(runs), pd.DataFrame(grid).T.to_string()])
 
 
-def _facets(runs: RunSet, claim: str, place: Callable[[ComparedRun], Any]) -> list[Facet]:
-    """One for each comparator. `place` gives a run's line."""
+def _facets(runs: RunSet, claim: str, place: Callable[[ComparedRun], Any], joined: bool) -> list[Facet]:
+    """One for each comparator. `place` gives a run's line. Checkpoints of one network may be `joined` as a curve."""
+    looks = runs.over_training() if joined else {}
     lines: dict[tuple[str, float], dict[Any, dict[Series, Mark]]] = defaultdict(lambda: defaultdict(dict))
     for member in runs.compared:
         for one in _verdict(member, claim).get("comparisons", ()):
             if one["effect"] is not None and (at := place(member)) is not None:
                 mark = Mark(round(one["effect"], 3), one["low"], one["high"])
-                lines[one["comparator"], one["smallest"]][at][member.series] = mark
+                lines[one["comparator"], one["smallest"]][at][looks.get(member, member.series)] = mark
     return [Facet(f"Beyond {name}", Scale(3), dict(sorted(own.items())), least) for (name, least), own in lines.items()]
 
 
@@ -94,7 +95,7 @@ def verdicts_section(runs: RunSet) -> Section:
     bars = "Each bar ends at one-sided 99% bounds, and must lie beyond the dotted line for the claim to be supported."
 
     def views(draw: Callable[[list[Facet]], Any], place: Callable[[ComparedRun], Any], corner: str) -> list[View]:
-        facets = {claim: _facets(runs, claim, place) for claim in claims}
+        facets = {claim: _facets(runs, claim, place, corner == "Training step") for claim in claims}
         return [View(draw(own), [table("The numbers", own, corner)], choice=claim) for claim, own in facets.items()]
 
     panels = [

@@ -70,6 +70,9 @@ class _Trial:
     def __init__(self, call: Caller, inputs: Any, batches: TrialBatches, is_guess: bool) -> None:
         self.call, self.batches, self._is_guess = call, batches, is_guess
         small = rows_of(inputs, batches.small)
+        # Otherwise a later axis that is as long as the steps is so by chance, and holds units.
+        sizes = [size for part in tensors_in(small).values() for size in part.shape[1:]]
+        self._steps_may_be_late = not is_guess and any(map(batches.is_length, sizes))
         self.small, again = _trace(call, small), _trace(call, small)
         for key, calls in self.small.tensors.items():
             if len(calls) != len(again.tensors[key]) or not all(map(nearly_equal, calls, again.tensors[key])):
@@ -120,7 +123,7 @@ class _Trial:
         return [
             one
             for one in layouts
-            if one.steps is None or (small.ndim + one.merged >= least and not (self._is_guess and one.steps > 1))
+            if one.steps is None or (small.ndim + one.merged >= least and (one.steps < 2 or self._steps_may_be_late))
         ]
 
     def _tap(self, tap: Tap, traces: list[list[Tensor]]) -> tuple[Tap, Tensor] | None:
