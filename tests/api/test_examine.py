@@ -17,7 +17,7 @@ from worldprobe.store import activations as store
 
 COUNT = 240
 MOVES = torch.randint(4, (COUNT, STEPS), generator=torch.Generator().manual_seed(0))
-NOISE = torch.randn(400, 12, generator=torch.Generator().manual_seed(0))
+NOISE = 2 * torch.rand(600, 12, generator=torch.Generator().manual_seed(0)) - 1
 
 
 def stored(results, name):

@@ -62,8 +62,20 @@ def examine(
     seed = checked_seed(seed)
     if not isinstance(baselines or {}, Mapping):
         raise InputError('Give the baselines by name, as in baselines={"counts": counts}.')
-    data = {"mask": mask, "groups": groups, "split": split, "sites": sites, "untrained": untrained, "at": at}
-    loading = {"device": device, "dtype": dtype, "revision": revision, "trust_remote_code": trust_remote_code}
+    data: dict[str, Any] = {
+        "mask": mask,
+        "groups": groups,
+        "split": split,
+        "sites": sites,
+        "untrained": untrained,
+        "at": at,
+    }
+    loading: dict[str, Any] = {
+        "device": device,
+        "dtype": dtype,
+        "revision": revision,
+        "trust_remote_code": trust_remote_code,
+    }
     with subject_and_examples(network, inputs, truth, seed=seed, **data, **loading) as (subject, examples):
         subject.checkpoint = None if checkpoint is None else checked_count("checkpoint", checkpoint, least=0)
         if twins is None:

@@ -22,7 +22,8 @@ from worldprobe.errors import InputError
 from worldprobe.store.activations import SiteName
 
 _MOST_PAIRS = {"train": 2_000, "validation": 400, "test": 1_000}
-_TRAINING_DONORS = 8
+# In training any of them is the donor. Otherwise the first is, and the others are unrelated examples.
+_DONORS = 8
 
 
 class _Pairs(NamedTuple):
@@ -33,15 +34,16 @@ class _Pairs(NamedTuple):
 
 
 class SwapLosses(NamedTuple):
-    """Of each pair (m,): against its `own` truth, its `donor`'s, and that of an `unrelated` example."""
+    """Of each pair (m,): against its `own` truth, its `donor`'s, an `unrelated` example's, and a `typical` one."""
 
     own: Tensor
     donor: Tensor
     unrelated: Tensor
+    typical: Tensor
 
     @property
     def preference(self) -> Tensor:
-        return self.unrelated - self.donor
+        return self.typical - self.donor
 
 
 class Interchange:
@@ -77,13 +79,14 @@ class Interchange:
         _, runs = self._example[rows[places]].unique_consecutive(return_counts=True)
         places = places[runs.cumsum(0) - 1]
         places = places[torch.randperm(len(places), generator=generator)[: _MOST_PAIRS[split]].sort().values, None]
-        ahead = 1 + torch.arange(_TRAINING_DONORS if split == "train" else 2) % (count[places] - 1)
+        ahead = 2 + torch.arange(-1, _DONORS - 1) % (count[places] - 2)
+        ahead[:, 0] = 1
         return _Pairs(rows[places[:, 0]], rows[first[places] + (places - first[places] + ahead) % count[places]])
 
     def _donor_states(self, split: str, site: SiteName) -> Tensor:
         """(m, several, d)."""
         if (split, site) not in self._donors:
-            rows, places = self.pairs[split].donors.unique(return_inverse=True)
+            rows, places = self.pairs[split].donors[:, : _DONORS if split == "train" else 1].unique(return_inverse=True)
             self._donors[split, site] = self.data.activations.take(rows)[site][places]
         return self._donors[split, site]
 
@@ -107,13 +110,16 @@ class Interchange:
             if site is not None:
                 states = self._donor_states(split, site)[batch, 0]
                 trials = [[Intervention(Site(site, "read"), Swap(basis, states))] for basis in bases]
-            sources = (rows[batch], donors[batch, 0], donors[batch, 1])
+            sources = (rows[batch], *donors[batch].T)
             scored = [
                 torch.stack([self._loss_against(outputs, rows[batch], one) for one in sources])
                 for outputs in self.subject._run_each(part.take(batch), trials)
             ]
             found.append(torch.stack(scored))
-        return [SwapLosses(*three) for three in torch.cat(found, dim=2)]
+        return [
+            SwapLosses(own, donor, others[0], torch.stack(others).mean(dim=0))
+            for own, donor, *others in torch.cat(found, dim=2)
+        ]
 
     def unedited(self, split: str) -> SwapLosses:
         if split not in self._unedited:
@@ -122,8 +128,8 @@ class Interchange:
 
     @property
     def moves_the_loss(self) -> bool:
-        own, donor, unrelated = self.unedited("validation")
-        return not (torch.equal(own, donor) and torch.equal(own, unrelated))
+        own, *others = self.unedited("validation")
+        return not all(torch.allclose(own, other, atol=0) for other in others)
 
     def merits(self, site: SiteName, bases: Sequence[Tensor]) -> list[float]:
         """How far each swap lowers the loss against the donors' truth, on the validation pairs."""
@@ -151,8 +157,8 @@ class Interchange:
     @cached_property
     def full_move(self) -> Estimate:
         """How much better the unedited outputs fit their own truth than another example's."""
-        own, donor, unrelated = self.unedited("test")
-        return self.jackknife.mean((donor + unrelated) / 2 - own)
+        own, donor, _, typical = self.unedited("test")
+        return self.jackknife.mean((donor + typical) / 2 - own)
 
     def scores(self, losses: SwapLosses) -> dict[str, Estimate]:
         """Of a swap on the test pairs, by metric."""

@@ -4,7 +4,7 @@ A plot has a `title`, Plotly `traces`, `xaxis` and `yaxis`, a `height` in pixels
 `shapes` and `annotations`. With `layers`, its x axis counts layers and the chosen one is ruled.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from worldprobe.report.blocks import Figure
@@ -161,7 +161,7 @@ def _layer_axis(layers: Sequence[float]) -> dict[str, Any]:
 
 
 def heatmaps(
-    grids: dict[str, dict[str, dict[float, Mark | None]]], scale: Scale, across: str = "Layer"
+    grids: Mapping[str, Mapping[str, Mapping[Any, Mark | None]]], scale: Scale, across: str = "Layer"
 ) -> Figure | None:
     """For each title, a row of cells for each label, with a cell for each layer, or whatever else runs `across`."""
     plots = []

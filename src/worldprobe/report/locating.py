@@ -40,13 +40,13 @@ def _by_step(scan: ScanRows, legend: Legend, rows: Rows) -> Iterator[View]:
         return
     (title, scale), model = metric_of(scan.metric), rows.where(condition="model")
     sites = model.distinct("site")
-    chosen = scan.chosen.where(condition="model", probe="ridge").distinct("site")
-    site = next((site for site in sites if str(site) in chosen), sites[-1] if sites else None)
-    shown = model.where(site=site)
+    shown = Rows([])
     for condition in rows.distinct("condition"):
-        if condition != "model":
-            own, theirs = rows.where(condition=condition), scan.chosen.where(condition=condition).distinct("site")
-            shown += own.where(site=max(own.distinct("site"), key=lambda one, theirs=theirs: str(one) in theirs))
+        own, chosen = rows.where(condition=condition), scan.chosen.where(condition=condition).distinct("site")
+        # The chosen site may come after the steps are pooled, and then the last that has them stands in.
+        places = own.distinct("site")
+        shown += own.where(site=next((site for site in places if str(site) in chosen), places[-1]))
+    site = shown.records[0]["site"]
     steps = sorted(rows.distinct("steps"))
     across = "Step, counted back from the end" if steps[0] < 0 else "Step"
     facets = [legend.facet(title, scale, shown.along("steps"))]
@@ -69,7 +69,7 @@ def _readings(record: Record) -> tuple[Figure | None, str]:
         axes = {"xaxis": {"range": span, "title": {"text": "True"}}, "yaxis": {"range": span}}
         return figure([{"title": "Read by the probe", "traces": traces, "height": 300} | axes], [], 300), ""
     middle = [sum(planes.span(values)) / 2 for values in zip(*true, strict=True)]
-    true, read = ([(x - middle[0], y - middle[1]) for x, y in points] for points in (true, read))
+    true, read = ([[x - middle[0], y - middle[1]] for x, y in points] for points in (true, read))
     marker = {"color": planes.colours_by_place(true), "size": 4}
     sides = {"The truth": true, "Read by the probe": read}
     plots = [

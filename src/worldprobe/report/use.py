@@ -2,7 +2,7 @@
 
 from worldprobe.report.blocks import Panel, Section, View
 from worldprobe.report.charts import curves, dots
-from worldprobe.report.facets import Facet, table
+from worldprobe.report.facets import table
 from worldprobe.report.legend import Legend
 from worldprobe.report.rows import Rows
 from worldprobe.report.scores import metric_of
@@ -45,7 +45,9 @@ def _chosen(rows: Rows, legend: Legend, loss_title: str, note: str) -> View:
     model = rows.where(condition="model").records[0]
     place = f"{site_name(model['site'])}, rank {model['dimensions']}"
     titles = _TITLES | {"loss": (loss_title, _LOSS)}
-    facets: list[Facet] = [legend.facet(*titles[metric], {place: rows.where(metric=metric)}) for metric in titles]
+    facets = [
+        legend.facet(title, scale, {place: rows.where(metric=metric)}) for metric, (title, scale) in titles.items()
+    ]
     return View(dots(facets, 2), [table("The numbers", facets)], note)
 
 

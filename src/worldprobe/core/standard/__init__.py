@@ -5,7 +5,6 @@ from functools import partial
 from typing import NamedTuple
 
 from worldprobe.core.claims import Claim, Evidence
-from worldprobe.core.context import Context
 from worldprobe.core.experiment import Experiment
 from worldprobe.core.standard import decoding, erasing, swapping
 from worldprobe.core.standard.decoding import decode
@@ -17,7 +16,7 @@ __all__ = ["decode", "standard_claims", "standard_experiments"]
 
 
 class _Standard(NamedTuple):
-    evidence: Callable[[Context, str], Evidence]
+    evidence: Callable[..., Evidence]
     statement: str
     experiment: str
     rule: int

@@ -61,7 +61,7 @@ class RunSet:
             # An agent's run has several checkpoints of its own.
             name = member.label if "steps" in record["model"] else re.sub(r"\d+", "", record["model"]["name"])
             families[name, member.parameters, record["seed"]].append(member)
-        looks = {}
+        looks: dict[ComparedRun, Series] = {}
         for (*_, seed), members in families.items():
             name = PurePath(members[0].run.record["model"]["name"] or "").name
             shared = replace(members[0].series, name=name if len(families) == 1 else f"{name}, seed {seed}")

@@ -113,10 +113,10 @@ class LanguageSubject(Subject):
 
     def batches(self, dataset: Dataset) -> Sequence[Tensor]:
         """Few enough for their logits to fit in memory."""
-        examples = dataset.inputs.examples if isinstance(dataset.inputs, Steps) else dataset
-        tokens = self.steps or (examples.mask.shape[1] if examples is not dataset else 1)
-        size = max(2, min(_BATCH_TEXTS, _BATCH_LOGITS // tokens))
-        return even_parts(torch.arange(len(dataset)), size) if examples is dataset else dataset.inputs.batches(size)
+        size = max(2, min(_BATCH_TEXTS, _BATCH_LOGITS // (self.steps or 1)))
+        if isinstance(dataset.inputs, Steps):
+            return dataset.inputs.batches(size)
+        return even_parts(torch.arange(len(dataset)), size)
 
     def _capture(self, dataset: Dataset, method: str = "auto") -> Capture:
         require_known("token to read", dataset.at, ("last", "mean"))

@@ -18,6 +18,7 @@ VisitStep = Callable[[str, Tensor], Tensor]
 """Sees a state's name and its values at the next step (examples, d), and returns the states to go on with."""
 
 OUTPUT = ""
+_WEIGHTS = ("weight_ih", "bias_ih", "weight_hh", "bias_hh", "weight_hr")
 
 
 def can_unroll(module: nn.Module) -> bool:
@@ -44,7 +45,7 @@ def unrolled(rnn: Any, visit: VisitStep, input: Tensor | PackedSequence, hx: Any
     is_lstm, count = isinstance(rnn, nn.LSTM), states.shape[1]
     last_hidden, last_cell = [], []
     for layer in range(rnn.num_layers):
-        own = {name: getattr(rnn, f"{name}_l{layer}", None) for name in _WEIGHTS}
+        own: dict[str, Any] = {name: getattr(rnn, f"{name}_l{layer}", None) for name in _WEIGHTS}
         hidden = states.new_zeros(count, rnn.proj_size or rnn.hidden_size)
         cell = states.new_zeros(count, rnn.hidden_size)
         if hx is not None:
@@ -77,6 +78,3 @@ def unrolled(rnn: Any, visit: VisitStep, input: Tensor | PackedSequence, hx: Any
     if isinstance(input, PackedSequence):
         return packed_like(input, states.transpose(0, 1)), final
     return states.transpose(0, 1) if rnn.batch_first else states, final
-
-
-_WEIGHTS = ("weight_ih", "bias_ih", "weight_hh", "bias_hh", "weight_hr")

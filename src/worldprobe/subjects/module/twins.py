@@ -70,7 +70,7 @@ def _initialise(module: nn.Module) -> None:
         _initialise(child)
     # In transformers, `init_weights` skips whatever has been loaded, and `_init_weights` is what it would call.
     names = [name for name in _INITIALISERS if name != "init_weights" or not hasattr(module, "_init_weights")]
-    for method in filter(callable, (getattr(module, name, None) for name in names)):
+    for method in (getattr(module, name) for name in names if callable(getattr(module, name, None))):
         needed = [one for one in inspect.signature(method).parameters.values() if one.default is one.empty]
         if not needed:
             method()
