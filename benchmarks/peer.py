@@ -7,7 +7,7 @@ import json
 import sys
 import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import redirect_stdout
 
 import torch
@@ -59,9 +59,14 @@ class Peers:
         return elapsed
 
 
-if __name__ == "__main__":
+def serve(make: Callable[..., Callable[..., float]]) -> None:
+    """The first line holds the arguments of `make`. Each later one is a job, whose seconds are the answer."""
     answers = sys.stdout
     with redirect_stdout(sys.stderr):
-        peers = Peers(**json.loads(input()))
+        work = make(**json.loads(input()))
         for line in sys.stdin:
-            print(peers.capture(**json.loads(line)), file=answers, flush=True)
+            print(work(**json.loads(line)), file=answers, flush=True)
+
+
+if __name__ == "__main__":
+    serve(lambda **settings: Peers(**settings).capture)

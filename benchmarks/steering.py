@@ -11,10 +11,6 @@ from torch import Tensor
 import worldprobe as wp
 from benchmarks.timing import print_machine, seconds, take_turns
 from tests.space import OBJECTS, SPACE
-from worldprobe.analysis.changes import Add
-from worldprobe.subjects.language.checking import tree_fault
-from worldprobe.subjects.language.generation import Prompt, continue_prompts
-from worldprobe.subjects.language.requests import ONWARD, Edit
 from worldprobe.worlds.objects import draw_pairs
 from worldprobe.worlds.questions import questions
 
@@ -26,7 +22,7 @@ NEW_TOKENS = 5
 
 class Case(NamedTuple):
     text: str
-    change: Add
+    vector: Tensor
 
 
 def sweep(lm: wp.LanguageModel) -> list[Case]:
@@ -34,17 +30,13 @@ def sweep(lm: wp.LanguageModel) -> list[Case]:
     rows = questions(SPACE, {"train": draw_pairs(OBJECTS, subjects=2, partners=1)})
     states = wp.capture(lm, rows["text"].tolist(), LAYER)[LAYER]
     means = torch.stack([states[torch.tensor((rows["side"] == name).tolist())].mean(dim=0) for name in SPACE.names])
-    changes = [Add(strength * axis) for axis, strength in product(means[::2] - means[1::2], STRENGTHS)]
-    return [Case(text, change) for text, change in product(rows["text"][rows["asked"] == "second"], changes)]
+    vectors = [strength * axis for axis, strength in product(means[::2] - means[1::2], STRENGTHS)]
+    return [Case(text, vector) for text, vector in product(rows["text"][rows["asked"] == "second"], vectors)]
 
 
 def with_worldprobe(lm: wp.LanguageModel, cases: list[Case]) -> list[str]:
-    tokens = lm.tokenizer([case.text for case in cases])["input_ids"]
-    prompts = [
-        Prompt(tuple(ids), (Edit(LAYER, range(len(ids) - 1, ONWARD), case.change),))
-        for ids, case in zip(tokens, cases, strict=True)
-    ]
-    return continue_prompts(lm, prompts, NEW_TOKENS)
+    with wp.intervene(lm, LAYER, add=torch.stack([case.vector for case in cases]), at="last"):
+        return wp.generate(lm, [case.text for case in cases], NEW_TOKENS)
 
 
 def with_hooks(lm: wp.LanguageModel, cases: list[Case], batch_size: int) -> list[str]:
@@ -61,7 +53,7 @@ def with_hooks(lm: wp.LanguageModel, cases: list[Case], batch_size: int) -> list
         for part in torch.tensor(rows).tensor_split(-(-len(rows) // batch_size)):
             batch = part.tolist()
             ids = torch.tensor([tokens[row] for row in batch])
-            vectors = torch.stack([cases[row].change.vector for row in batch])
+            vectors = torch.stack([cases[row].vector for row in batch])
             with lm.model.model.layers[LAYER - 1].register_forward_hook(partial(add, vectors)):
                 whole = lm.model.generate(
                     ids, attention_mask=torch.ones_like(ids), max_new_tokens=NEW_TOKENS, do_sample=False
@@ -73,9 +65,11 @@ def with_hooks(lm: wp.LanguageModel, cases: list[Case], batch_size: int) -> list
 def main() -> None:
     print_machine()
     lm = wp.load_model(MODEL, device="cpu")
-    longest = max(map(len, lm.tokenizer(questions(SPACE, {"train": [("cup", "book")]})["text"].tolist())["input_ids"]))
-    check = seconds(lambda: tree_fault(lm, longest + NEW_TOKENS))
     cases = sweep(lm)
+    longest = max(map(len, lm.tokenizer([case.text for case in cases])["input_ids"]))
+    unchecked = wp.load_model(lm.model, lm.tokenizer)
+    first = seconds(lambda: with_worldprobe(unchecked, cases))
+    with_worldprobe(lm, cases[:1])
     # This warms the hooks up, and gives them their best batch size.
     size = min((12, 24, 48), key=lambda size: seconds(lambda: with_hooks(lm, cases[:48], size)))
     ours: list[str] = []
@@ -91,10 +85,10 @@ def main() -> None:
     prompts = len({case.text for case in cases})
     print(f"Steering layer {LAYER} of {lm.depth}: {prompts} prompts of up to {longest} tokens", end=" ")
     print(f"x {len(cases) // prompts} vectors, {NEW_TOKENS} new tokens each")
-    print(f"  worldprobe {times['ours']:.1f} s; its one-time check of the tree, {check:.1f} s more")
+    print(f"  worldprobe {times['ours']:.1f} s; as a model's first call, which checks the tree, {first:.1f} s")
     print(f"  hooks around generate {times['hooks']:.1f} s in batches of {size} prompts")
     print(f"  all {len(cases)} texts are the same; {len(set(ours))} are distinct")
-    print(f"  speed against hooks: {times['hooks'] / times['ours']:.1f}x")
+    print(f"  speed against hooks: {times['hooks'] / times['ours']:.1f}x (the target is 20x)")
 
 
 if __name__ == "__main__":

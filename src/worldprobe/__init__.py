@@ -18,6 +18,8 @@ if _typing.TYPE_CHECKING:
     from worldprobe.api.compare import Comparison, compare
     from worldprobe.api.dreamer import evaluate_dreamer, train_dreamer
     from worldprobe.api.examine import examine
+    from worldprobe.api.intervene import intervene
+    from worldprobe.api.patch import Patching, patch
     from worldprobe.api.predict import TableProbe, load_probe
     from worldprobe.api.probe import probe
     from worldprobe.api.results import Results, load_run, write_report
@@ -59,6 +61,8 @@ _MODULES = {
     "api.compare": ("Comparison", "compare"),
     "api.dreamer": ("evaluate_dreamer", "train_dreamer"),
     "api.examine": ("examine",),
+    "api.intervene": ("intervene",),
+    "api.patch": ("Patching", "patch"),
     "api.predict": ("TableProbe", "load_probe"),
     "api.probe": ("probe",),
     "api.results": ("Results", "load_run", "write_report"),
@@ -108,6 +112,7 @@ __all__ = [
     "MLPProbe",
     "MeasurementLog",
     "Observations",
+    "Patching",
     "Recorder",
     "Results",
     "RidgeEstimator",
@@ -134,10 +139,12 @@ __all__ = [
     "fit_softmax",
     "fit_subspace",
     "generate",
+    "intervene",
     "load_activations",
     "load_model",
     "load_probe",
     "load_run",
+    "patch",
     "probe",
     "probe_dreamer",
     "run",

@@ -1,7 +1,7 @@
 """What transformers gives for one text at a time, with no batch, mask or cache, and none of our code."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from operator import attrgetter
@@ -32,13 +32,48 @@ _STACKS = {
     "smolvlm": "model.text_model.layers",
 }
 
-Push = tuple[int, slice, Tensor]
-"""A layer, positions, and the vector to add there."""
+# For each model type: the attention's output projection, and the module whose output is the MLP's.
+_PARTS = {
+    "gpt2": ("attn.c_proj", "mlp"),
+    "gptj": ("attn.out_proj", "mlp"),
+    "gpt_neo": ("attn.attention.out_proj", "mlp"),
+    "gpt_neox": ("attention.dense", "mlp"),
+    "phi": ("self_attn.dense", "mlp"),
+    "opt": ("self_attn.out_proj", "fc2"),
+    "falcon": ("self_attention.dense", "mlp"),
+    "bloom": ("self_attention.dense", "mlp.dense_4h_to_h"),
+    "lfm2": ("self_attn.out_proj", "feed_forward"),
+}
+_HEAD_WIDTH = 8
+
+Push = tuple[int | str, slice, Tensor | Callable[[Tensor], Tensor]]
+"""A site, positions, and the vector to add there or a function of the states."""
+
+
+def _base(lm) -> PreTrainedModel:
+    return next(module for module in lm.model.modules() if isinstance(module, PreTrainedModel))
 
 
 def blocks(lm) -> torch.nn.ModuleList:
-    base = next(module for module in lm.model.modules() if isinstance(module, PreTrainedModel))
-    return attrgetter(_STACKS.get(base.config.model_type, "model.layers"))(base)
+    return attrgetter(_STACKS.get(_base(lm).config.model_type, "model.layers"))(_base(lm))
+
+
+def hook(lm, site: int | str, see: Callable[[Tensor], None]):
+    """`see` gets the states (tokens, d) of one text at a site, and may change them in place."""
+
+    def after(_, __, output) -> None:
+        see((output if isinstance(output, Tensor) else output[0]).flatten(0, -2))
+
+    if site == 0:
+        return blocks(lm)[0].register_forward_pre_hook(lambda _, args: see(args[0][0]))
+    if isinstance(site, int):
+        return blocks(lm)[site - 1].register_forward_hook(after)
+    number, kind, *head = site.split(".")
+    projection, mlp = _PARTS.get(_base(lm).config.model_type, ("self_attn.o_proj", "mlp"))
+    module = attrgetter(mlp if kind == "mlp" else projection)(blocks(lm)[int(number) - 1])
+    if head:
+        return module.register_forward_pre_hook(lambda _, args: see(args[0][0].split(_HEAD_WIDTH, 1)[int(head[0])]))
+    return module.register_forward_hook(after)
 
 
 def ids(lm, text: str) -> list[int]:
@@ -49,27 +84,38 @@ def vector(seed: int = 0, scale: float = 1.0) -> Tensor:
     return scale * torch.randn(32, generator=torch.Generator().manual_seed(seed))
 
 
-def forward(lm, tokens: Sequence[int], pushes: Sequence[Push] = ()) -> tuple[Tensor, Tensor]:
-    """States (layers, tokens, d) and logits (tokens, vocabulary), in float32."""
-    seen = []
+def run(lm, tokens: Sequence[int], pushes: Sequence[Push], sites: Sequence[int | str]) -> tuple[dict, Tensor]:
+    """States (tokens, d) for each site, and logits (tokens, vocabulary), in float32."""
+    seen = {}
 
-    def note(layer: int, states: Tensor) -> None:
-        states = states[:, -len(tokens) :]  # Prompt tuning puts states of its own first.
+    def note(site: int | str, states: Tensor) -> None:
+        states = states[-len(tokens) :]  # Prompt tuning puts states of its own first.
         for where, positions, push in pushes:
-            if where == layer:
-                states[0, positions] += push.to(states)
-        seen.append(states[0].float().cpu().clone())
-
-    def after(layer: int, _, __, output) -> None:
-        note(layer, output if isinstance(output, Tensor) else output[0])
+            if where == site and callable(push):
+                states[positions] = push(states[positions].float()).to(states)
+            elif where == site:
+                states[positions] += push.to(states)
+        seen[site] = states.float().cpu().clone()
 
     with ExitStack() as hooks, torch.no_grad(), torch.compiler.set_stance("force_eager"):
-        hooks.enter_context(blocks(lm)[0].register_forward_pre_hook(lambda _, args: note(0, args[0])))
-        for layer, block in enumerate(blocks(lm), start=1):
-            hooks.enter_context(block.register_forward_hook(partial(after, layer)))
+        for site in {*sites, *(push[0] for push in pushes)}:
+            hooks.enter_context(hook(lm, site, partial(note, site)))
         batch = torch.tensor([tokens], device=lm.device)
         logits = lm.model(input_ids=batch, attention_mask=torch.ones_like(batch), use_cache=False).logits
-    return torch.stack(seen), logits[0, -len(tokens) :].float().cpu()
+    return seen, logits[0, -len(tokens) :].float().cpu()
+
+
+def forward(lm, tokens: Sequence[int], pushes: Sequence[Push] = ()) -> tuple[Tensor, Tensor]:
+    """States (layers, tokens, d) and logits (tokens, vocabulary), in float32."""
+    layers = range(len(blocks(lm)) + 1)
+    seen, logits = run(lm, tokens, pushes, layers)
+    return torch.stack([seen[layer] for layer in layers]), logits
+
+
+def patched(lm, base: Sequence[int], source: Sequence[int], site: int | str, at: list, donors: list) -> Tensor:
+    """The logits (tokens, vocabulary) of `base`, whose positions `at` get the states of the `donors` in `source`."""
+    states = run(lm, source, [], [site])[0][site]
+    return run(lm, base, [(site, at, lambda _: states[donors])], [])[1]
 
 
 def last_states(lm, texts: Sequence[str], pushes: Sequence[Push] = ()) -> Tensor:

@@ -89,7 +89,7 @@ def test_direct_calls_are_steered_or_refused(lm):
     with wp.steer(lm, 2, vector(), strength=5):
         direct = [transformers_generate(lm, SENTENCES[0], 5, use_cache=cache) for cache in (True, False)]
     assert direct == [greedy(lm, ids(lm, SENTENCES[0]), 5, [(2, slice(None), 5 * vector())])] * 2
-    with wp.steer(lm, 2, vector(), at="last"), pytest.raises(wp.InputError, match="direct call"):
+    with wp.steer(lm, 2, vector(), spans=[(0, 1)]), pytest.raises(wp.InputError, match="direct call"):
         lm.model(torch.tensor([[1, 2]]))
 
 
@@ -182,14 +182,14 @@ def test_no_prompts_give_no_results(lm):
         ({"vector": torch.ones(31)}, r"shape \(31,\)"),
         ({"vector": torch.full((32,), torch.nan)}, "inf or NaN"),
         ({"strength": torch.inf}, "inf or NaN"),
-        ({"at": "first"}, "Cannot steer at"),
-        ({"at": None}, "Cannot steer at"),
-        ({"at": []}, "Cannot steer at"),
-        ({"at": [1.5]}, "Cannot steer at"),
+        ({"at": "first"}, "Cannot intervene at"),
+        ({"at": None}, "Cannot intervene at"),
+        ({"at": []}, "Cannot intervene at"),
+        ({"at": [1.5]}, "Cannot intervene at"),
         ({"at": [(0, 5)]}, r"holds pairs.*spans=\[\(start, end\)\]"),
         ({"at": torch.tensor([[0, 1], [0, 1]])}, "holds pairs"),
         ({"spans": (0, 3)}, "pair of integers"),
-        ({"spans": [(0, 3), (4, 7)]}, "2 spans to steer and 1 prompts"),
+        ({"spans": [(0, 3), (4, 7)]}, "2 spans and 1 prompts"),
         ({"spans": [(0, 3)], "at": "last"}, "not both"),
         ({"at": [2]}, "position 2 of a prompt of 2 tokens"),
     ],

@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -35,6 +35,54 @@ class Add:
 
     def __call__(self, states: Tensor) -> Tensor:
         return states + self.vector.to(states)
+
+
+@dataclass(frozen=True, eq=False)
+class Replace:
+    """Puts the state of a `donor` (d,) in place of each."""
+
+    donor: Tensor
+
+    def __call__(self, states: Tensor) -> Tensor:
+        return self.donor.to(states).expand_as(states).clone()
+
+
+@dataclass(frozen=True, eq=False)
+class Multiply:
+    """Scales the states by a `factor` (1,)."""
+
+    factor: Tensor
+
+    def __call__(self, states: Tensor) -> Tensor:
+        return states * self.factor.to(states)
+
+
+@dataclass(frozen=True, eq=False)
+class ByRow(RowChanges):
+    """A change of one `kind`, such as `Add`, which each row makes with its own of the `values` (n, k)."""
+
+    kind: Callable[[Tensor], Change]
+    values: Tensor
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    @property
+    def key(self) -> tuple[Any, Tensor]:
+        return self.kind, self.values
+
+    def apply(self, states: Tensor, rows: Tensor) -> Tensor:
+        return self.kind(self.values[rows.to(self.values.device)])(states)
+
+    def __getitem__(self, row: Any) -> Any:
+        return self._each[row]
+
+    @cached_property
+    def _each(self) -> list[Change]:
+        """Rows with equal values get one object, so that they share their work."""
+        distinct, places = self.values.detach().cpu().unique(dim=0, return_inverse=True)
+        changes = [self.kind(value) for value in distinct]
+        return [changes[place] for place in places.tolist()]
 
 
 @dataclass(frozen=True, eq=False)

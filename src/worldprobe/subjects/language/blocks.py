@@ -1,9 +1,10 @@
 """Running a range of a model's blocks."""
 
-from collections.abc import Callable, Iterator, Mapping
+import inspect
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from accelerate.utils import has_offloaded_params
@@ -15,10 +16,18 @@ from worldprobe.subjects.language.structure import cache_slot, find_blocks, stat
 from worldprobe.subjects.language.wrappers import base_model, without_replicas
 from worldprobe.subjects.passes import own_pass, uncompiled
 
-Visit = Callable[[int, Tensor], Tensor]
-"""Sees a layer's number and its states (batch, tokens, d), and returns the states to go on with."""
+Visit = Callable[[Any, Tensor], Tensor]
+"""Sees a layer's number or a part's name, and its states (batch, tokens, d), and returns the states to go on with."""
 
 _SAMPLE_TOKENS = 3
+
+
+class Part(NamedTuple):
+    """A site inside a `block`: the output of a `module`, or these `columns` of its input."""
+
+    block: nn.Module
+    module: nn.Module
+    columns: slice | None = None
 
 
 class _Reached(Exception):
@@ -33,6 +42,9 @@ class Blocks:
         self._outputs = find_blocks(self.base, self._run_sample, _SAMPLE_TOKENS)
         self.stack = list(self._outputs)
         self.cache_slots = [cache_slot(block, place) for place, block in enumerate(self.stack)]
+        self.arguments = set(inspect.signature(self.base.forward).parameters)
+        # transformers is renaming this argument.
+        self.cache_argument = next(filter(self.arguments.__contains__, ("cache", "cache_params")), "past_key_values")
         _, positions, self.width = states_of(self._outputs[self.stack[0]]).shape
         # Prompt tuning puts states of its own before the text's. They are neither read nor edited.
         self._prepended = positions - _SAMPLE_TOKENS
@@ -74,12 +86,12 @@ class Blocks:
                 module.training = True
 
     @contextmanager
-    def visiting(self, visit: Visit, layers: range) -> Iterator[None]:
-        def visit_text(layer: int, states: Tensor) -> Tensor:
+    def visiting(self, visit: Visit, layers: Iterable[int], parts: Mapping[str, Part] | None = None) -> Iterator[None]:
+        def visit_text(site: int | str, states: Tensor) -> Tensor:
             # With a key-value cache, the steps after the first have no prepended states.
             if not 0 < self._prepended < states.shape[1]:
-                return visit(layer, states)
-            return torch.cat([states[:, : self._prepended], visit(layer, states[:, self._prepended :])], dim=1)
+                return visit(site, states)
+            return torch.cat([states[:, : self._prepended], visit(site, states[:, self._prepended :])], dim=1)
 
         def before_first(_: nn.Module, args: tuple, kwargs: dict) -> tuple[tuple, dict]:
             if args:
@@ -96,6 +108,8 @@ class Blocks:
                     if layer
                     else self.stack[0].register_forward_pre_hook(before_first, with_kwargs=True)
                 )
+            for name, part in (parts or {}).items():
+                hooks.enter_context(_visiting_part(part, partial(visit_text, name)))
             yield
 
     @contextmanager
@@ -104,30 +118,27 @@ class Blocks:
             sample = self._outputs[block]
             return hidden_states if isinstance(sample, Tensor) else (hidden_states, *[None] * (len(sample) - 1))
 
-        # A sharded model already has a `forward` of its own on each block, which must come back.
-        own = {block: block.__dict__.get("forward") for block in self.stack[:count]}
-        try:
-            for block in own:
-                block.__dict__["forward"] = partial(hand_on, block)
+        with standing_in({block: partial(hand_on, block) for block in self.stack[:count]}):
             yield
-        finally:
-            for block, forward in own.items():
-                del block.__dict__["forward"]
-                if forward is not None:
-                    block.__dict__["forward"] = forward
 
-    def run(self, inputs: Mapping[str, Any], visit: Visit, first: int, last: int) -> None:
-        """Visit layers `first` to `last` and compute nothing else. If `first` > 0, `visit` must supply its states."""
+    def run(
+        self, inputs: Mapping[str, Any], visit: Visit, first: int, last: int, parts: Mapping[str, Part] | None = None
+    ) -> None:
+        """Visit layers `first` to `last`, and any `parts` of the blocks between them, and compute nothing else.
+
+        If `first` > 0, `visit` must supply its states.
+        """
         layers, visited = range(first, last + 1), []
 
-        def visit_then_stop(layer: int, states: Tensor) -> Tensor:
-            visited.append(layer)
-            states = visit(layer, states)
-            if layer == last:
+        def visit_then_stop(site: int | str, states: Tensor) -> Tensor:
+            if not isinstance(site, str):
+                visited.append(site)
+            states = visit(site, states)
+            if site == last:
                 raise _Reached
             return states
 
-        with self.inference(), self._skipping(first), self.visiting(visit_then_stop, layers), suppress(_Reached):
+        with self.inference(), self._skipping(first), self.visiting(visit_then_stop, layers, parts), suppress(_Reached):
             self.model(**inputs)
         if visited != list(layers):
             raise InputError(
@@ -148,6 +159,54 @@ class Blocks:
             self.visiting(lambda _, old: states[:, None].to(old), last),
         ):
             return self.own_logits(torch.zeros(len(states), 1, dtype=torch.long))[:, 0]
+
+
+@contextmanager
+def standing_in(forwards: Mapping[nn.Module, Callable[..., Any]]) -> Iterator[None]:
+    """Each module computes its function in place of its `forward`. Its hooks still run."""
+    # A sharded model already has a `forward` of its own on each block, which must come back.
+    own = {module: module.__dict__.get("forward") for module in forwards}
+    try:
+        for module, stand_in in forwards.items():
+            module.__dict__["forward"] = stand_in
+        yield
+    finally:
+        for module, forward in own.items():
+            del module.__dict__["forward"]
+            if forward is not None:
+                module.__dict__["forward"] = forward
+
+
+@contextmanager
+def _visiting_part(part: Part, visit: Callable[[Tensor], Tensor]) -> Iterator[None]:
+    batch_shape: tuple[int, ...] = ()
+
+    def before_block(_: nn.Module, args: tuple, kwargs: dict) -> None:
+        # Some blocks, such as OPT's, flatten the batch for their MLP.
+        nonlocal batch_shape
+        batch_shape = (args[0] if args else kwargs["hidden_states"]).shape[:2]
+
+    def after(_: nn.Module, __: Any, output: Any) -> Any:
+        states = states_of(output)
+        return _with_states(output, visit(states.reshape(*batch_shape, -1)).reshape(states.shape))
+
+    def before(_: nn.Module, args: tuple) -> tuple | None:
+        states = args[0][..., part.columns]
+        if (changed := visit(states)) is states:
+            return None
+        whole = args[0].clone()
+        whole[..., part.columns] = changed
+        return whole, *args[1:]
+
+    if part.columns:
+        with part.module.register_forward_pre_hook(before):
+            yield
+    else:
+        with (
+            part.block.register_forward_pre_hook(before_block, with_kwargs=True),
+            part.module.register_forward_hook(after),
+        ):
+            yield
 
 
 def plain_inputs(tokens: Tensor) -> dict[str, Any]:

@@ -17,16 +17,17 @@ from worldprobe.core.subject import spread_rows
 from worldprobe.errors import InputError, require_known
 from worldprobe.keys import digest
 from worldprobe.machine.progress import progress
-from worldprobe.store.activations import MANIFEST, Activations, Store, in_memory, load_activations
+from worldprobe.store.activations import MANIFEST, Activations, SiteName, Store, in_memory, load_activations
 from worldprobe.store.files import claim, require_disk
 from worldprobe.subjects.language.checking import tree_fault
-from worldprobe.subjects.language.model import LanguageModel, checked_layers
+from worldprobe.subjects.language.interventions import active_edits, interventions_key
+from worldprobe.subjects.language.model import LanguageModel
+from worldprobe.subjects.language.parts import checked_sites, widths
 from worldprobe.subjects.language.plain import PlainBatches, rescaling_length
 from worldprobe.subjects.language.precision import is_coarse
 from worldprobe.subjects.language.requests import ONWARD, Request, shared_length
 from worldprobe.subjects.language.shards import CapturePlan, Shard, compute_here, compute_on_workers
 from worldprobe.subjects.language.sizes import batch_tokens, pack_tokens
-from worldprobe.subjects.language.steering import active_edits, steering_key
 from worldprobe.subjects.language.tokens import Encoded, Text, check_texts, checked_spans, encode, own_text
 from worldprobe.subjects.language.weights import fingerprint
 
@@ -40,7 +41,7 @@ _WORTH_A_SHARED_PREFIX = 16
 def capture(
     lm: LanguageModel,
     texts: Sequence[Text],
-    layers: Iterable[int] | int | None = None,
+    layers: Iterable[SiteName] | SiteName | None = None,
     at: str | Sequence[tuple[int, int]] = "last",
     *,
     chat: bool = False,
@@ -50,6 +51,7 @@ def capture(
 ) -> Activations:
     """Read `layers` (default: all) for each text. The result gives a float32 tensor (len(texts), d) for each layer.
 
+    A block's part may stand for a layer, as in `intervene`: "3.attention", "3.mlp" or "3.head.0".
     `at` is "last", "mean" (over the text's own tokens), or one (start, end) character span for each text, whose
     tokens are averaged. A text may be a list of messages, and with `chat` a string is a user's turn. Then "last" is
     the token before the model's answer, and the others count within the last message.
@@ -95,7 +97,8 @@ class Capture:
     ) -> None:
         require_known("method", method, ("auto", "tree", "plain"))
         self.lm, self.rows, self._only_last = lm, rows, at == "span end"
-        self.layers = checked_layers(range(lm.depth + 1) if layers is None else layers, lm.depth)
+        self.layers = checked_sites(lm, range(lm.depth + 1) if layers is None else layers)
+        self._widths = widths(lm, self.layers)
 
         spans = zip(rows["start"], rows["end"], strict=True) if at.startswith("span") else [at] * len(rows)
         given = rows["text"].tolist()
@@ -142,7 +145,7 @@ class Capture:
         ideal = pack_tokens(self.lm) if self.tree else 4 * batch_tokens(self.lm)
         # Even batches: a small last one would read all the weights for a few tokens.
         batch_size = sum(counts) / max(1, round(sum(counts) / ideal))
-        shard_rows = max(1, _SHARD_BYTES // (4 * self.lm.width * len(self.layers)))
+        shard_rows = max(1, _SHARD_BYTES // (4 * sum(self._widths.values())))
         shards: list[list[range]] = []
         start = shard_start = tokens = 0
         for stop, new in enumerate(counts, start=1):
@@ -166,11 +169,11 @@ class Capture:
     def key(self, weights: str) -> str:
         """Everything that determines the stored rows, given the model's `fingerprint`."""
         plan = [(shard[0].start, shard[-1].stop) for shard in self._shards]
-        return digest(weights, self._work_hash, self.layers, steering_key(self.lm), self.lm.device.type, plan)
+        return digest(weights, self._work_hash, self.layers, interventions_key(self.lm), self.lm.device.type, plan)
 
     def _compute(
         self, wanted: Sequence[int], label: str, weights: str = "", scheduler: str | None = None
-    ) -> Iterator[tuple[int, Tensor, dict[int, Tensor]]]:
+    ) -> Iterator[tuple[int, Tensor, dict[SiteName, Tensor]]]:
         """For each shard `wanted`: its number, its row numbers (m,), and (m, d) for each layer."""
         first, last = self._work[0].request, self._work[-1].request
         common = shared_length(first.tokens, last.tokens)
@@ -193,7 +196,7 @@ class Capture:
                 yield number, torch.tensor(shards[number].numbers), states
 
     def in_memory(self) -> Activations:
-        values: dict[Any, Tensor] = {layer: torch.empty(len(self.rows), self.lm.width) for layer in self.layers}
+        values = {site: torch.empty(len(self.rows), width) for site, width in self._widths.items()}
         for _, numbers, part in self._compute(range(len(self._shards)), "texts"):
             for layer in self.layers:
                 values[layer][numbers] = part[layer]
@@ -216,7 +219,7 @@ class Capture:
                 self._verify(store, held)
             missing = [shard for shard in range(len(self._shards)) if not store.has(shard)]
             waiting = sum(len(batch) for shard in missing for batch in self._shards[shard])
-            require_disk(folder, 4 * waiting * self.lm.width * len(self.layers), "Free some, or read fewer layers.")
+            require_disk(folder, 4 * waiting * sum(self._widths.values()), "Free some, or read fewer layers.")
             store.begin(self.rows, self.layers, len(self._shards), self.method)
             for shard, numbers, part in self._compute(missing, label, weights, scheduler):
                 store.write(shard, numbers, part)

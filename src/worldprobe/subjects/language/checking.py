@@ -1,15 +1,15 @@
 """Deciding whether the prefix tree is right for a loaded model. A doubt means plain batches."""
 
-import inspect
 from collections.abc import Iterable, Sequence
 
 import torch
 
 from worldprobe.analysis.changes import Add
 from worldprobe.machine.devices import is_out_of_memory
+from worldprobe.store.activations import SiteName
 from worldprobe.subjects.language.model import LanguageModel, context_length, text_setting, vocabulary_size, warn_once
 from worldprobe.subjects.language.plain import PlainBatches, rescaling_length
-from worldprobe.subjects.language.precision import is_coarse
+from worldprobe.subjects.language.precision import arithmetic, is_coarse
 from worldprobe.subjects.language.requests import ONWARD, Edit, NotFinite, Request, Runner
 from worldprobe.subjects.language.sizes import pack_tokens
 from worldprobe.subjects.language.tree import PrefixTree
@@ -19,7 +19,7 @@ _SHORTEST_CHECK = 32
 _NOT_FINITE = "a self-check gave states that were not finite"
 
 
-def make_runner(lm: LanguageModel, layers: Sequence[int], edit_layers: Iterable[int], tree: bool) -> Runner:
+def make_runner(lm: LanguageModel, layers: Sequence[SiteName], edit_layers: Iterable[SiteName], tree: bool) -> Runner:
     return PrefixTree(lm, layers, edit_layers) if tree else PlainBatches(lm, layers)
 
 
@@ -38,9 +38,7 @@ def tree_fault(lm: LanguageModel, longest: int) -> str | None:
 
 def _self_checked(lm: LanguageModel, longest: int, limit: int) -> str | None:
     """Passing covers all shorter prompts, and lengths grow by half, so there are few self-checks."""
-    checks = lm._self_checks.setdefault(
-        (lm.dtype, lm.device, is_coarse(lm), text_setting(lm, "_attn_implementation")), {}
-    )
+    checks = lm._self_checks.setdefault(arithmetic(lm), {})
     if any(length >= longest and fault is None for length, fault in checks.items()):
         return None
     length = _SHORTEST_CHECK
@@ -58,7 +56,7 @@ def _structural_fault(lm: LanguageModel) -> str | None:
         return "its adapter puts virtual tokens before each text"
     if len(set(lm._blocks.cache_slots)) < lm.depth:
         return "two of its blocks have one layer_idx, and so one place in the cache"
-    if text_setting(lm, "alibi") or "position_ids" not in inspect.signature(lm._blocks.base.forward).parameters:
+    if text_setting(lm, "alibi") or "position_ids" not in lm._blocks.arguments:
         return "it does not take positions from position ids"
     if text_setting(lm, "attention_layers"):  # GPT-Neo, whose own mask is a table of fixed size.
         return "its attention counts places in the input, not positions"

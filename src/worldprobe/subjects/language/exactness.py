@@ -35,11 +35,15 @@ def require_exact(lm: LanguageModel) -> None:
             "alone. Remove any hook, wrapper or dynamic quantiser that looks at the whole batch or its last position."
         )
 
-    logits = lm._blocks.logits(alone[lm.depth][0], skip_blocks=False).float()
+    lm._head_error = logit_error(lm, lm._blocks.logits(alone[lm.depth][0], skip_blocks=False), own_logits)
+
+
+def logit_error(lm: LanguageModel, logits: Tensor, own_logits: Tensor) -> float | None:
+    """How far `logits` (n, vocabulary) are from the model's own, or None if that is only rounding."""
     # Some models forbid tokens by a huge negative logit, and a shift of all logits changes no probability.
     allowed = (own_logits > -1e4).all(dim=0)
-    got, wanted = (rows[:, allowed] - rows[:, allowed].mean(dim=1, keepdim=True) for rows in (logits, own_logits))
-    lm._head_error = _error_beyond_rounding(lm, got, wanted)
+    got, wanted = (rows[:, allowed].float() for rows in (logits, own_logits))
+    return _error_beyond_rounding(lm, *(rows - rows.mean(dim=1, keepdim=True) for rows in (got, wanted)))
 
 
 def require_exact_head(lm: LanguageModel, fix: str = "Use capture alone, or choose another model.") -> None:

@@ -1,29 +1,33 @@
 """Greedy generation and scoring, for many prompts and edits at once."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from worldprobe.errors import InputError, checked_count
 from worldprobe.machine.progress import progress
+from worldprobe.subjects.language.cached import cache_padding, continue_with_cache
 from worldprobe.subjects.language.checking import make_runner, tree_fault
 from worldprobe.subjects.language.exactness import require_exact_head
+from worldprobe.subjects.language.interventions import active_edits
 from worldprobe.subjects.language.model import LanguageModel
-from worldprobe.subjects.language.requests import ONWARD, Edit, Request, Runner, shared_length
+from worldprobe.subjects.language.parts import layer_before
+from worldprobe.subjects.language.requests import ONWARD, Prompt, Request, Runner, shared_length
 from worldprobe.subjects.language.sizes import pack_tokens, shrunk
-from worldprobe.subjects.language.steering import active_edits
-from worldprobe.subjects.language.tokens import Text, check_texts, decode_continuation, encode, encode_rendered, render
+from worldprobe.subjects.language.tokens import (
+    Encoded,
+    Text,
+    check_texts,
+    decode_continuation,
+    encode,
+    encode_rendered,
+    render,
+)
 
 # The keys and values of this many packs are held at once.
-_GROUP_PACKS = 4
+GROUP_PACKS = 4
 _HEAD_ROWS = 256
-
-
-class Prompt(NamedTuple):
-    tokens: tuple[int, ...]
-    edits: tuple[Edit, ...] = ()
 
 
 def generate(lm: LanguageModel, prompts: Sequence[Text], max_new_tokens: int = 20, *, chat: bool = False) -> list[str]:
@@ -45,6 +49,19 @@ def score(lm: LanguageModel, prompts: Sequence[Text], continuations: Sequence[st
 
     A prompt is a text or a list of messages. With `chat`, a text is a user's turn.
     """
+    edited, starts = [], []
+    texts = encode_continued(lm, prompts, continuations, chat)
+    for number, (text, start) in enumerate(texts):
+        scored = range(start - 1, len(text.tokens) - 1)
+        edited.append(Prompt(text.tokens, active_edits(lm, text, start, number, len(texts), lm.depth, scored)))
+        starts.append(start)
+    return log_probabilities(lm, edited, starts)
+
+
+def encode_continued(
+    lm: LanguageModel, prompts: Sequence[Text], continuations: Sequence[str], chat: bool
+) -> list[tuple[Encoded, int]]:
+    """Each prompt with its continuation, and the position at which that starts."""
     prompts, endings = check_texts(prompts), check_texts(continuations)
     if len(prompts) != len(endings):
         raise InputError(f"There are {len(prompts)} prompts and {len(endings)} continuations. Give one each.")
@@ -53,7 +70,7 @@ def score(lm: LanguageModel, prompts: Sequence[Text], continuations: Sequence[st
     rendered = [render(lm, prompt, chat) for prompt in prompts]
     # Tokenized as one text: alone, a continuation can gain a space token or a start token.
     joined = [one._replace(whole=f"{one.whole}{ending}") for one, ending in zip(rendered, endings, strict=True)]
-    edited, starts = [], []
+    texts = []
     for number, (text, prompt) in enumerate(zip(encode_rendered(lm, joined), rendered, strict=True)):
         prompt_end = len(prompt.whole) - prompt.start
         start = next((at for at, (_, stop) in enumerate(text.offsets) if stop > prompt_end), None)
@@ -61,10 +78,8 @@ def score(lm: LanguageModel, prompts: Sequence[Text], continuations: Sequence[st
             raise InputError(f"Continuation {number} has no tokens. Remove it.")
         if start == 0:
             raise InputError(f"Prompt {number} and its continuation merge into one token. Put a space between.")
-        scored = range(start - 1, len(text.tokens) - 1)
-        edited.append(Prompt(text.tokens, active_edits(lm, text, start, number, len(prompts), lm.depth, scored)))
-        starts.append(start)
-    return log_probabilities(lm, edited, starts)
+        texts.append((text, start))
+    return texts
 
 
 def _groups(lm: LanguageModel, prompts: Sequence[Prompt], room: int, label: str) -> Iterator[tuple[Runner, list[int]]]:
@@ -82,11 +97,11 @@ def _groups(lm: LanguageModel, prompts: Sequence[Prompt], room: int, label: str)
             tokens, edits = prompts[number]
             shared = shared_length(prompts[order[place - 1]].tokens, tokens) if place else 0
             edited_from = min([shared, *(edit.positions.start for edit in edits)])
-            share_above = 1 - min((edit.layer for edit in edits), default=0) / (lm.depth + 1)
+            share_above = 1 - min((layer_before(edit.layer) for edit in edits), default=0) / (lm.depth + 1)
             # New tokens count in full: edits can make them differ, and then no layer shares them.
             cost += len(tokens) - shared + (shared - edited_from) * share_above + room
             group.append(number)
-            if cost >= _GROUP_PACKS * shrunk(lm, pack_tokens(lm)) or place == len(order) - 1:
+            if cost >= GROUP_PACKS * shrunk(lm, pack_tokens(lm)) or place == len(order) - 1:
                 yield runner, group
                 if place < len(order) - 1:
                     unedited = min([len(tokens), *(edit.positions.start for edit in edits)])
@@ -95,10 +110,10 @@ def _groups(lm: LanguageModel, prompts: Sequence[Prompt], room: int, label: str)
                 group, cost = [], 0.0
 
 
-def _logits(lm: LanguageModel, runner: Runner, requests: Sequence[Request]) -> Iterator[Tensor]:
-    """Float32 (rows, vocabulary), a few hundred rows at a time."""
-    for states in runner.read(requests)[lm.depth].split(_HEAD_ROWS):
-        yield runner.logits(states).float()
+def logits_of(runner: Runner, states: Tensor) -> Iterator[Tensor]:
+    """Last-layer `states` (n, d) to float32 (rows, vocabulary), a few hundred rows at a time."""
+    for some in states.split(_HEAD_ROWS):
+        yield runner.logits(some).float()
 
 
 def _end_tokens(lm: LanguageModel) -> set[int]:
@@ -120,23 +135,30 @@ def continue_prompts(
     def text_of(number: int) -> str:
         return decode_continuation(lm, prompts[number].tokens, new[number])
 
-    for runner, active in _groups(lm, prompts, max_new_tokens, label):
-        for _ in range(max_new_tokens):
-            sequences = [prompts[number].tokens + new[number] for number in active]
-            requests = [
-                Request(tokens, (range(len(tokens) - 1, len(tokens)),), prompts[number].edits)
-                for tokens, number in zip(sequences, active, strict=True)
-            ]
-            chosen = torch.cat([logits.argmax(dim=1) for logits in _logits(lm, runner, requests)]).tolist()
-            going_on = []
-            for number, token in zip(active, chosen, strict=True):
-                if token not in ends:
-                    new[number] += (token,)
-                    if not (is_complete and is_complete(text_of(number))):
-                        going_on.append(number)
-            if not (active := going_on):
-                break
+    def goes_on(number: int, token: int) -> bool:
+        if token in ends:
+            return False
+        new[number] += (token,)
+        return len(new[number]) < max_new_tokens and not (is_complete and is_complete(text_of(number)))
+
+    if not prompts:
+        return []
+    require_exact_head(lm)
+    longest = max(len(prompt.tokens) for prompt in prompts) + max_new_tokens
+    if tree_fault(lm, longest) and (padding := cache_padding(lm)):
+        continue_with_cache(lm, prompts, max_new_tokens, padding, goes_on, label)
+    else:
+        for runner, active in _groups(lm, prompts, max_new_tokens, label):
+            while active:
+                asked = [Prompt(prompts[number].tokens + new[number], prompts[number].edits) for number in active]
+                chosen = torch.cat([logits.argmax(dim=1) for logits in _last_logits(lm, runner, asked)]).tolist()
+                active = [number for number, token in zip(active, chosen, strict=True) if goes_on(number, token)]
     return [text_of(number) for number in range(len(prompts))]
+
+
+def _last_logits(lm: LanguageModel, runner: Runner, prompts: Sequence[Prompt]) -> Iterator[Tensor]:
+    requests = [Request(tokens, (range(len(tokens) - 1, len(tokens)),), edits) for tokens, edits in prompts]
+    return logits_of(runner, runner.read(requests)[lm.depth])
 
 
 def next_logits(lm: LanguageModel, prompts: Sequence[Prompt]) -> Tensor:
@@ -144,8 +166,7 @@ def next_logits(lm: LanguageModel, prompts: Sequence[Prompt]) -> Tensor:
     found: dict[int, Tensor] = {}
     for runner, group in _groups(lm, prompts, 0, "Running"):
         asked = [prompts[number] for number in group]
-        requests = [Request(tokens, (range(len(tokens) - 1, len(tokens)),), edits) for tokens, edits in asked]
-        found |= zip(group, torch.cat([logits.cpu() for logits in _logits(lm, runner, requests)]), strict=True)
+        found |= zip(group, torch.cat([logits.cpu() for logits in _last_logits(lm, runner, asked)]), strict=True)
     return torch.stack([found[number] for number in range(len(prompts))])
 
 
@@ -163,7 +184,8 @@ def log_probabilities(
             requests.append(Request(tokens[:-1], tuple(range(at - 1, at) for at in scored), edits))
             owners += [number] * len(scored)
             targets += tokens[scored.start :]
-        chunks = zip(_logits(lm, runner, requests), torch.tensor(targets).split(_HEAD_ROWS), strict=True)
+        states = runner.read(requests)[lm.depth]
+        chunks = zip(logits_of(runner, states), torch.tensor(targets).split(_HEAD_ROWS), strict=True)
         picked = [logits.log_softmax(1).gather(1, ids[:, None].to(logits.device))[:, 0].cpu() for logits, ids in chunks]
         totals.index_add_(0, torch.tensor(owners), torch.cat(picked))
     return totals

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from worldprobe.errors import InputError, as_list
-from worldprobe.subjects.language.blocks import Blocks
+from worldprobe.subjects.language.blocks import Blocks, Part
 from worldprobe.subjects.language.wrappers import virtual_tokens
 
 log = logging.getLogger("worldprobe")
@@ -38,8 +38,10 @@ class LanguageModel:
         self.name = name
         self.revision = revision
         self._blocks = Blocks(model)
-        self._steering: list[Any] = []
+        self._steering: list[Any] = []  # The interventions that are on.
+        self._parts: tuple[list[Any], dict[str, Part]] | None = None  # With the modules that they were found among.
         self._self_checks: dict[tuple, dict[int, str | None]] = {}
+        self._cache_checks: dict[tuple, Any] = {}
         self._warned: set[str] = set()
         self._origin: Origin | None = None
         self._head_error: float | None = None  # How far its logits are from following from its last layer.
@@ -97,3 +99,8 @@ def checked_layers(layers: Any, depth: int) -> list[int]:
     if not chosen:
         raise InputError(f"There are no layers to read. Choose from 0 to {depth}.")
     return chosen
+
+
+def require_language_model(lm: object) -> None:
+    if not isinstance(lm, LanguageModel):
+        raise InputError(f"The model is a {type(lm).__name__}. Give what load_model returns.")

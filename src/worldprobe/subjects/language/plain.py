@@ -1,15 +1,15 @@
 """Plain batches: right for every causal architecture, and the reference for the prefix tree."""
 
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor
 
-from worldprobe.analysis.changes import Change
+from worldprobe.store.activations import SiteName
 from worldprobe.subjects.language.blocks import plain_inputs
 from worldprobe.subjects.language.model import LanguageModel, text_setting
-from worldprobe.subjects.language.requests import Request, changed, mean_rows
+from worldprobe.subjects.language.parts import block_of, locate, widths
+from worldprobe.subjects.language.requests import ONWARD, BatchEdits, Request, edits_at, mean_rows
 from worldprobe.subjects.language.sizes import batch_tokens, shrink_after, shrunk
 
 
@@ -21,69 +21,69 @@ def rescaling_length(lm: LanguageModel) -> int | None:
     return None
 
 
+def like_lengths(
+    lm: LanguageModel, lengths: Mapping[int, int], most_rows: Callable[[int], int], most_padding: int
+) -> Iterator[list[int]]:
+    """Batches of the keys of `lengths`, shortest first. `most_rows` is given the longest length in a batch."""
+    rescaled_past = rescaling_length(lm) or ONWARD
+    batch: list[int] = []
+    for number in sorted(lengths, key=lengths.__getitem__):
+        length = lengths[number]
+        padding = length * len(batch) - sum(lengths[earlier] for earlier in batch)
+        would_rescale = bool(batch) and lengths[batch[0]] <= rescaled_past < length
+        if batch and (len(batch) >= most_rows(length) or padding > most_padding or would_rescale):
+            yield batch
+            batch = []
+        batch.append(number)
+    yield batch
+
+
 class PlainBatches:
     """Texts of like length, padded on the right. No causal model can see that padding."""
 
-    def __init__(self, lm: LanguageModel, layers: Sequence[int]) -> None:
+    def __init__(self, lm: LanguageModel, layers: Sequence[SiteName]) -> None:
         self.lm = lm
         self.layers = layers
 
-    def read(self, requests: Sequence[Request]) -> dict[int, Tensor]:
+    def read(self, requests: Sequence[Request], sites: Sequence[SiteName] | None = None) -> dict[SiteName, Tensor]:
         while True:
             try:
-                return self._read(requests)
+                return self._read(requests, sites or self.layers)
             except (RuntimeError, MemoryError) as error:
                 shrink_after(self.lm, error)
 
-    def _read(self, requests: Sequence[Request]) -> dict[int, Tensor]:
+    def _read(self, requests: Sequence[Request], sites: Sequence[SiteName]) -> dict[SiteName, Tensor]:
         starts = [0]
         for request in requests:
             starts.append(starts[-1] + len(request.reads))
-        result = {layer: torch.empty(starts[-1], self.lm.width) for layer in self.layers}
+        result = {site: torch.empty(starts[-1], width) for site, width in widths(self.lm, sites).items()}
         for batch in self._batches(requests):
             rows = [row for number in batch for row in range(starts[number], starts[number + 1])]
-            for layer, means in self._run([requests[number] for number in batch]).items():
-                result[layer][rows] = means
+            for site, means in self._run([requests[number] for number in batch], sites).items():
+                result[site][rows] = means
         return result
 
     def _batches(self, requests: Sequence[Request]) -> Iterator[list[int]]:
-        lengths = [len(request.tokens) for request in requests]
-        budget, rescaled_past = shrunk(self.lm, batch_tokens(self.lm)), rescaling_length(self.lm) or max(lengths)
-        batch: list[int] = []
-        for number in sorted(range(len(requests)), key=lengths.__getitem__):
-            length = lengths[number]
-            padding = length * len(batch) - sum(lengths[earlier] for earlier in batch)
-            would_rescale = bool(batch) and lengths[batch[0]] <= rescaled_past < length
-            if batch and (length * (len(batch) + 1) > budget or padding > budget // 32 or would_rescale):
-                yield batch
-                batch = []
-            batch.append(number)
-        yield batch
+        lengths = {number: len(request.tokens) for number, request in enumerate(requests)}
+        budget = shrunk(self.lm, batch_tokens(self.lm))
+        return like_lengths(self.lm, lengths, lambda length: budget // length, budget // 32)
 
-    def _run(self, batch: Sequence[Request]) -> dict[int, Tensor]:
+    def _run(self, batch: Sequence[Request], sites: Sequence[SiteName]) -> dict[SiteName, Tensor]:
         length = max(len(request.tokens) for request in batch)
         padded = [request.tokens + request.tokens[-1:] * (length - len(request.tokens)) for request in batch]
         tokens = torch.tensor(padded, device=self.lm.device)
         reads = [[i * length + at for at in read] for i, request in enumerate(batch) for read in request.reads]
-        # Keyed by its place among a request's edits too, so that edits apply in order and a repeated one counts twice.
-        edited: dict[tuple[int, int, Change], list[int]] = defaultdict(list)
-        for i, request in enumerate(batch):
-            for order, edit in enumerate(request.edits):
-                edited[order, edit.layer, edit.change] += [
-                    i * length + at for at in range(length) if at in edit.positions
-                ]
+        edits = BatchEdits(edits_at(request.edits, at) for request in batch for at in range(length))
+        parts = locate(self.lm, {*sites, *(edit.layer for request in batch for edit in request.edits)})
         result = {}
 
-        def visit(layer: int, states: Tensor) -> Tensor:
-            flat = states.flatten(0, 1)
-            for (_, where, change), rows in sorted(edited.items(), key=lambda entry: entry[0][0]):
-                if where == layer and rows:
-                    flat = changed(flat, rows, change)
-            if layer in self.layers:
-                result[layer] = mean_rows(flat, reads, layer)
-            return flat.view(states.shape)
+        def visit(site: SiteName, states: Tensor) -> Tensor:
+            states = edits.apply(site, states)
+            if site in sites:
+                result[site] = mean_rows(states.flatten(0, 1), reads, site)
+            return states
 
-        self.lm._blocks.run(plain_inputs(tokens), visit, 0, max(self.layers))
+        self.lm._blocks.run(plain_inputs(tokens), visit, 0, max(map(block_of, sites)), parts)
         return result
 
     def keep_only(self, request: Request | None) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from worldprobe.errors import require_known
-from worldprobe.subjects.language.model import LanguageModel
+from worldprobe.subjects.language.model import LanguageModel, text_setting
 
 log = logging.getLogger("worldprobe")
 
@@ -37,6 +37,11 @@ def warn_of_rounded_positions(lm: LanguageModel) -> None:
             "load_model instead.",
             lm.name,
         )
+
+
+def arithmetic(lm: LanguageModel) -> tuple:
+    """What a self-check holds for. If any of it changes, the check runs again."""
+    return lm.dtype, lm.device, is_coarse(lm), text_setting(lm, "_attn_implementation")
 
 
 def is_coarse(lm: LanguageModel) -> bool:

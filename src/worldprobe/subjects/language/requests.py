@@ -1,7 +1,8 @@
 """What is asked of a model: tokens, the positions to read, and edits to make on the way."""
 
 import sys
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple, Protocol
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from worldprobe.analysis.changes import Change
 from worldprobe.errors import InputError
+from worldprobe.store.activations import SiteName
 
 ONWARD = sys.maxsize
 
@@ -18,9 +20,14 @@ class NotFinite(InputError):
 
 
 class Edit(NamedTuple):
-    layer: int
+    layer: SiteName  # Or the name of a block's part.
     positions: range
     change: Change
+
+
+class Prompt(NamedTuple):
+    tokens: tuple[int, ...]
+    edits: tuple[Edit, ...] = ()
 
 
 class Request(NamedTuple):
@@ -34,8 +41,8 @@ class Request(NamedTuple):
 class Runner(Protocol):
     """Computes requests, as a prefix tree or as plain batches."""
 
-    def read(self, requests: Sequence[Request]) -> dict[int, Tensor]:
-        """For each layer, float32 (reads, d) on the CPU, in the order of the requests and their reads."""
+    def read(self, requests: Sequence[Request], sites: Sequence[SiteName] | None = None) -> dict[SiteName, Tensor]:
+        """For each of its sites, or only these: float32 (reads, d) on the CPU, in the order of the requests' reads."""
 
     def keep_only(self, request: Request | None) -> None:
         """Free whatever was remembered, except the work for `request`."""
@@ -44,13 +51,36 @@ class Runner(Protocol):
         """Last-layer states (n, d) to logits (n, vocabulary)."""
 
 
-def changed(states: Tensor, rows: Sequence[int], change: Change) -> Tensor:
-    """A copy of `states` (n, d) with `change` made to `rows`."""
-    index = torch.tensor(rows, device=states.device)
-    return states.index_copy(0, index, change(states[index].float()).to(states))
+TokenEdits = tuple[tuple[SiteName, Change], ...]
+"""What is done to one token, in order."""
 
 
-def mean_rows(states: Tensor, groups: Sequence[Sequence[int]], layer: int) -> Tensor:
+def edits_at(edits: Iterable[Edit], position: int) -> TokenEdits:
+    return tuple((edit.layer, edit.change) for edit in edits if position in edit.positions)
+
+
+class BatchEdits:
+    """The edits of each token in a batch, gathered so that a change is made to all of its tokens at once."""
+
+    def __init__(self, tokens: Iterable[TokenEdits]) -> None:
+        # Keyed by its place among a token's edits too, so that edits apply in order and a repeated one counts twice.
+        self._rows: dict[SiteName, dict[tuple[int, Change], list[int]]] = defaultdict(lambda: defaultdict(list))
+        for row, edits in enumerate(tokens):
+            for order, (site, change) in enumerate(edits):
+                self._rows[site][order, change].append(row)
+
+    def apply(self, site: SiteName, states: Tensor) -> Tensor:
+        """`states` (batch, tokens, d) hold the tokens in order. They are copied if any changes."""
+        if site not in self._rows:
+            return states
+        flat = states.flatten(0, 1).clone()
+        for (_, change), rows in sorted(self._rows[site].items(), key=lambda entry: entry[0][0]):
+            index = torch.tensor(rows, device=flat.device)
+            flat[index] = change(flat[index].float()).to(flat)
+        return flat.view(states.shape)
+
+
+def mean_rows(states: Tensor, groups: Sequence[Sequence[int]], layer: SiteName) -> Tensor:
     """The mean of `states` (n, d) over each group of rows, as float32 (groups, d) on the CPU."""
     index = torch.tensor([row for group in groups for row in group], dtype=torch.long, device=states.device)
     means = states[index].float()
@@ -58,12 +88,16 @@ def mean_rows(states: Tensor, groups: Sequence[Sequence[int]], layer: int) -> Te
         means = means if means.is_cuda else means.cpu()  # Only those two have this reduction.
         lengths = torch.tensor([len(group) for group in groups], device=means.device)
         means = torch.segment_reduce(means, "mean", lengths=lengths)
-    if not means.isfinite().all():
+    require_finite(means, layer, states.dtype)
+    return means.cpu()
+
+
+def require_finite(states: Tensor, layer: SiteName, dtype: torch.dtype) -> None:
+    if not states.isfinite().all():
         raise NotFinite(
-            f"Layer {layer} holds inf or NaN in {str(states.dtype).removeprefix('torch.')}. "
+            f"Layer {layer} holds inf or NaN in {str(dtype).removeprefix('torch.')}. "
             "Load the model in float32, lower any steering strength, and check its weights."
         )
-    return means.cpu()
 
 
 def shared_length(one: Sequence[object], other: Sequence[object]) -> int:

@@ -10,13 +10,14 @@ from torch import Tensor
 
 from worldprobe.errors import InputError
 from worldprobe.machine.cluster import on_workers
+from worldprobe.store.activations import SiteName
 from worldprobe.subjects.language.checking import make_runner
 from worldprobe.subjects.language.loading import load_again
 from worldprobe.subjects.language.model import LanguageModel, Origin
 from worldprobe.subjects.language.requests import Request
 from worldprobe.subjects.language.weights import fingerprint
 
-States = dict[int, Tensor]
+States = dict[SiteName, Tensor]
 """(m, d) for each layer."""
 
 
@@ -29,8 +30,8 @@ class Shard(NamedTuple):
 class CapturePlan:
     """What all shards of a capture have in common. The `shared_prefix` is a prefix of every request."""
 
-    layers: Sequence[int]
-    edit_layers: Sequence[int]
+    layers: Sequence[SiteName]
+    edit_layers: Sequence[SiteName]
     tree: bool
     shared_prefix: Request | None
 

@@ -1,8 +1,6 @@
 """One range of layers of a prefix tree: its nodes, their keys and values, and the packs that compute them."""
 
-import inspect
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,10 +8,11 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache
 
-from worldprobe.analysis.changes import Change
+from worldprobe.store.activations import SiteName
+from worldprobe.subjects.language.blocks import Part
 from worldprobe.subjects.language.mask import tree_mask
 from worldprobe.subjects.language.model import LanguageModel
-from worldprobe.subjects.language.requests import changed
+from worldprobe.subjects.language.requests import BatchEdits, TokenEdits
 from worldprobe.subjects.language.sizes import pack_tokens, shrink_after, shrunk
 
 ROOT = -1
@@ -26,7 +25,7 @@ class Node(NamedTuple):
     token: int
     position: int
     source: int  # The same token's node in the stage below, or ROOT in the lowest.
-    changes: tuple[Change, ...]  # Edits to the state that comes up from there.
+    edits: TokenEdits  # To the state that comes up from there, or inside the stage's first block.
 
 
 class _GrowingTensor:
@@ -48,14 +47,22 @@ class _GrowingTensor:
 
 
 class Stage:
-    """Computes layers `first` to `last`, and keeps the states of the layers in `kept`.
+    """Computes layers `first` to `last`, and keeps the states of the sites in `kept`. It visits the `parts`.
 
     A `gap` puts that many masked-out keys between each pack and the nodes before it, as a far larger pack would.
     """
 
     def __init__(
-        self, lm: LanguageModel, first: int, last: int, kept: set[int], below: "Stage | None", gap: int = 0
+        self,
+        lm: LanguageModel,
+        first: int,
+        last: int,
+        kept: set[SiteName],
+        parts: Mapping[str, Part],
+        below: "Stage | None",
+        gap: int = 0,
     ) -> None:
+        self._parts = parts
         self.lm, self.first, self.last, self.below, self.gap = lm, first, last, below, gap
         self.nodes: list[Node] = []
         self.states = {layer: _GrowingTensor() for layer in kept}
@@ -63,9 +70,6 @@ class Stage:
         self._computed = 0
         self._keys = {slot: _GrowingTensor() for slot in lm._blocks.cache_slots[first:last]}
         self._values = {slot: _GrowingTensor() for slot in lm._blocks.cache_slots[first:last]}
-        # transformers is renaming this argument.
-        arguments = inspect.signature(lm._blocks.base.forward).parameters
-        self._cache_name = "cache" if "cache" in arguments else "past_key_values"
 
     def add(self, node: Node) -> int:
         number = self._numbers.setdefault(node, len(self.nodes))
@@ -129,16 +133,6 @@ class Stage:
             sees = np.insert(sees, [len(context)] * gap, False, axis=1)
         return tree_mask(sees, self.lm.dtype, self.lm.device)
 
-    def _entering(self, nodes: Sequence[Node], below: "Stage") -> Tensor:
-        states = below.states[self.first].take(torch.tensor([node.source for node in nodes]))
-        edited = defaultdict(list)
-        for row, node in enumerate(nodes):
-            edited[node.changes].append(row)
-        for changes, rows in edited.items():
-            for change in changes:
-                states = changed(states, rows, change)
-        return states
-
     def _run(self, pack: range, context: list[int]) -> None:
         nodes = self.nodes[pack.start : pack.stop]
         cache: Any = DynamicCache()
@@ -148,11 +142,14 @@ class Stage:
             keys, values = (rows[slot].take(index).transpose(0, 1)[None] for rows in (self._keys, self._values))
             cache.update(keys, values, slot)
 
-        def visit(layer: int, states: Tensor) -> Tensor:
-            if layer == self.first and self.below:
-                states = self._entering(nodes, self.below)[None].to(states)
-            if layer in self.states:
-                self.states[layer].put(pack.start, states[0])
+        edits = BatchEdits(node.edits for node in nodes)
+
+        def visit(site: SiteName, states: Tensor) -> Tensor:
+            if site == self.first and self.below:
+                states = self.below.states[site].take(torch.tensor([node.source for node in nodes]))[None].to(states)
+            states = edits.apply(site, states)
+            if site in self.states:
+                self.states[site].put(pack.start, states[0])
             return states
 
         inputs = {
@@ -160,9 +157,9 @@ class Stage:
             "position_ids": torch.tensor([[node.position for node in nodes]], device=self.lm.device),
             "attention_mask": self._mask(pack, context, len(past) - len(context)),
             "use_cache": True,
-            self._cache_name: cache,
+            self.lm._blocks.cache_argument: cache,
         }
-        self.lm._blocks.run(inputs, visit, self.first, self.last)
+        self.lm._blocks.run(inputs, visit, self.first, self.last, self._parts)
         for slot in self._keys:
             self._keys[slot].put(pack.start, cache.layers[slot].keys[0, :, len(past) :].transpose(0, 1))
             self._values[slot].put(pack.start, cache.layers[slot].values[0, :, len(past) :].transpose(0, 1))

@@ -5,8 +5,10 @@ from itertools import pairwise
 
 from torch import Tensor
 
+from worldprobe.store.activations import SiteName
 from worldprobe.subjects.language.model import LanguageModel
-from worldprobe.subjects.language.requests import Edit, Request, mean_rows, shared_length
+from worldprobe.subjects.language.parts import block_of, layer_before, locate
+from worldprobe.subjects.language.requests import Edit, Request, TokenEdits, edits_at, mean_rows, shared_length
 from worldprobe.subjects.language.stage import ROOT, Node, Stage
 
 Leaves = tuple[int, ...]
@@ -15,22 +17,30 @@ Leaves = tuple[int, ...]
 
 class PrefixTree:
     """Cuts the model into stages at the layers that are edited. Each stage is a tree of its own, so prompts that
-    differ only in an edit are one branch below it and part ways above it.
+    differ only in an edit are one branch below it and part ways above it. An edit inside a block cuts at
+    the layer before that block.
 
     It remembers what it has computed: asking for a prompt with one more token costs one token.
     """
 
-    def __init__(self, lm: LanguageModel, layers: Sequence[int], edit_layers: Iterable[int] = (), gap: int = 0) -> None:
+    def __init__(
+        self, lm: LanguageModel, layers: Sequence[SiteName], edit_layers: Iterable[SiteName] = (), gap: int = 0
+    ) -> None:
         self.lm = lm
-        deepest = max(layers)
-        cuts = [0, *sorted({layer for layer in edit_layers if layer <= deepest}), deepest]
-        ranges = list(pairwise(cuts))
+        deepest = max(map(block_of, layers))
+        edited = {site for site in edit_layers if block_of(site) <= deepest}
+        ranges = list(pairwise([0, *sorted(set(map(layer_before, edited))), deepest]))
         # A layer at a cut is read in the stage above it, where the edit has been made.
-        self._reader = {layer: max(i for i, (first, _) in enumerate(ranges) if first <= layer) for layer in layers}
+        self._stage_of = {
+            site: max(i for i, (first, _) in enumerate(ranges) if first <= layer_before(site))
+            for site in {*layers, *edited}
+        }
+        self._layers, parts = layers, locate(lm, self._stage_of)
         self._stages: list[Stage] = []
         for i, (first, last) in enumerate(ranges):
-            kept = {layer for layer, reader in self._reader.items() if reader == i} | {last}
-            self._stages.append(Stage(lm, first, last, kept, self._stages[-1] if i else None, gap))
+            kept = {site for site in layers if self._stage_of[site] == i} | {last}
+            own_parts = {name: part for name, part in parts.items() if self._stage_of[name] == i}
+            self._stages.append(Stage(lm, first, last, kept, own_parts, self._stages[-1] if i else None, gap))
         self._forget_leaves()
 
     def _forget_leaves(self) -> None:
@@ -40,11 +50,13 @@ class PrefixTree:
         self._path: list[Leaves] = [(ROOT,) * len(self._stages)]
 
     def _step(self, leaves: Leaves, token: int, position: int, edits: tuple[Edit, ...]) -> Leaves:
+        by_stage: dict[int | None, TokenEdits] = {}
+        for edit in edits_at(edits, position):
+            place = self._stage_of.get(edit[0])
+            by_stage[place] = (*by_stage.get(place, ()), edit)
         grown, source = [], ROOT
-        for stage, parent in zip(self._stages, leaves, strict=True):
-            here = edits if stage.below else ()
-            changes = tuple(edit.change for edit in here if edit.layer == stage.first and position in edit.positions)
-            source = stage.add(Node(parent, token, position, source, changes))
+        for place, (stage, parent) in enumerate(zip(self._stages, leaves, strict=True)):
+            source = stage.add(Node(parent, token, position, source, by_stage.get(place, ())))
             grown.append(source)
         return tuple(grown)
 
@@ -74,19 +86,17 @@ class PrefixTree:
             stage.compute()
         return leaves
 
-    def read(self, requests: Sequence[Request]) -> dict[int, Tensor]:
-        leaves = self._compute(requests)
-        groups = {
-            reader: [
-                self._stages[reader].path(leaf[reader], read.start)[: len(read)]
-                for request, leaf in zip(requests, leaves, strict=True)
-                for read in request.reads
-            ]
-            for reader in set(self._reader.values())
-        }
+    def read(self, requests: Sequence[Request], sites: Sequence[SiteName] | None = None) -> dict[SiteName, Tensor]:
+        leaves, readers = self._compute(requests), {site: self._stage_of[site] for site in sites or self._layers}
+        groups: dict[int, list[list[int]]] = {reader: [] for reader in readers.values()}
+        for request, leaf in zip(requests, leaves, strict=True):
+            start = min((read.start for read in request.reads), default=0)
+            for reader, nodes in groups.items():
+                path = self._stages[reader].path(leaf[reader], start)
+                nodes += [path[read.start - start : read.stop - start] for read in request.reads]
         return {
-            layer: mean_rows(self._stages[reader].states[layer].data, groups[reader], layer)
-            for layer, reader in self._reader.items()
+            site: mean_rows(self._stages[reader].states[site].data, groups[reader], site)
+            for site, reader in readers.items()
         }
 
     def keep_only(self, request: Request | None) -> None:

@@ -1,0 +1,178 @@
+"""Changing a network's states for as long as a `with` block lasts."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from scipy.linalg import orth
+from torch import Tensor, nn
+
+from worldprobe.analysis.changes import Add, ByRow, Change, Multiply, Replace, RowChanges, Swap
+from worldprobe.analysis.erasure import Eraser
+from worldprobe.analysis.inputs import as_floats
+from worldprobe.core.sites import Site
+from worldprobe.errors import InputError
+
+if TYPE_CHECKING:
+    from worldprobe.subjects.language.model import LanguageModel
+
+Changes = Change | Sequence[Change]
+
+# Directions that add less than this share to the others' span are float32 rounding.
+_NEGLIGIBLE = 1e-5
+
+
+def intervene(
+    model: "LanguageModel | nn.Module",
+    site: int | str | Site,
+    change: Changes | None = None,
+    *,
+    add: Any = None,
+    replace: Any = None,
+    scale: Any = None,
+    erase: Any = None,
+    within: Any = None,
+    at: str | int | Sequence[int] = "all",
+    spans: Sequence[tuple[int, int]] | None = None,
+) -> AbstractContextManager[None]:
+    """Change the states at `site` in every `capture`, `generate`, `score`, `patch` and forward pass inside the block.
+
+    A language model's `site` is a layer, or a block's part: "3.attention", "3.mlp" or "3.head.0". Give one of:
+
+    - `add` or `replace`: a vector (d,), or (n, d) with one for each of the n prompts. With `within`, directions
+      (d, r), `replace` swaps only what lies in their span.
+    - `scale`: a number, or (n,).
+    - `erase`: an eraser from `fit_eraser`, or directions (d,) or (d, r) to project out.
+    - `change`: a function from states (m, d) to states (m, d), or a list with one for each prompt.
+
+    `at` is "all", "last" (the prompt's last token and every one after it), or token positions, which count from the
+    prompt's end if negative. In its place, `spans` gives characters as (start, end): one span for each prompt, or one
+    for all. Blocks may be nested, and the outer change comes first.
+    """
+    given = {"change": change, "add": add, "replace": replace, "scale": scale, "erase": erase}
+    kinds = [kind for kind, value in given.items() if value is not None]
+    if len(kinds) != 1:
+        raise InputError("Give exactly one of change, add, replace, scale and erase. To combine them, nest the blocks.")
+    if within is not None and replace is None:
+        raise InputError("`within` is the subspace in which `replace` swaps. Give replace too, or leave it out.")
+    if isinstance(site, Site):
+        at = _position_of(site, at)
+        site = site.layer
+
+    def change_for(width: int | None) -> Changes:
+        return _change(kinds[0], given[kinds[0]], within, width)
+
+    if isinstance(model, nn.Module):
+        raise InputError("Give a language model as load_model(model, tokenizer=tokenizer) returns it.")
+    return _on_language_model(model, site, change_for, at, spans)
+
+
+def _on_language_model(
+    lm: Any, site: Any, change_for: Callable[[int], Changes], at: Any, spans: Any
+) -> AbstractContextManager[None]:
+    # Imported here, so that a plain module needs no transformers.
+    from worldprobe.subjects.language.interventions import intervening
+    from worldprobe.subjects.language.model import require_language_model
+    from worldprobe.subjects.language.parts import checked_sites, widths
+
+    require_language_model(lm)
+    if np.ndim(site):
+        raise InputError(f"{site!r} is not one site. To intervene at several, nest a block for each.")
+    if not isinstance(at, str) and np.iterable(at) and any(map(np.iterable, at)):
+        raise InputError(
+            "`at` takes one flat list of token positions for all prompts. Where they differ from prompt to prompt, or "
+            "for characters, give spans=[(start, end), ...]."
+        )
+    ((site, width),) = widths(lm, checked_sites(lm, site)).items()
+    return intervening(lm, site, change_for(width), at, spans)
+
+
+def _position_of(site: Site, at: Any) -> Any:
+    if site.position is None:
+        return at
+    if isinstance(site.position, str):
+        raise InputError(f"Only a dataset knows the span {site.position!r}. Give its characters as `spans` instead.")
+    if not (isinstance(at, str) and at == "all"):
+        raise InputError("The site has a position already. Leave `at` out.")
+    return site.position
+
+
+def _change(kind: str, value: Any, within: Any, width: int | None) -> Changes:
+    """`width` is that of the site, where it is known before the network runs."""
+    if kind == "change":
+        return _checked_functions(value)
+    if kind == "erase":
+        if isinstance(value, Eraser):
+            _require_width(kind, value.mean.shape, value.mean.shape[0], width, "an eraser of width {}")
+            return value
+        basis = _basis(kind, value, width)
+        return Eraser(torch.zeros(len(basis)), basis, basis.T)
+    values = _finite(kind, value)
+    if kind == "scale":
+        if values.ndim > 1:
+            raise InputError(f"`scale` has shape {tuple(values.shape)}. Give a number, or one for each prompt.")
+        return _for_rows(Multiply, values.reshape(-1, 1))
+    _require_width(kind, values.shape, values.shape[-1] if values.ndim in (1, 2) else 0, width, "({0},) or (n, {0})")
+    rows = torch.atleast_2d(values)
+    if within is None:
+        return _for_rows(Add if kind == "add" else Replace, rows)
+    swap = Swap(_basis("within", within, rows.shape[1]), rows)
+    return swap if len(rows) > 1 else swap[0]
+
+
+def _for_rows(kind: Callable[[Tensor], Change], values: Tensor) -> Changes:
+    return kind(values[0]) if len(values) == 1 else ByRow(kind, values)
+
+
+def _finite(name: str, value: Any) -> Tensor:
+    """A tensor keeps its gradient, so that it can be trained through the network's own forward pass."""
+    if isinstance(value, list | tuple) and value and all(isinstance(row, Tensor) for row in value):
+        if len({row.shape for row in value}) > 1:
+            raise InputError(f"The rows of `{name}` differ in shape. Give rows of one width.")
+        value = torch.stack(list(value))
+    checked = as_floats(value, f"`{name}`")
+    return value if isinstance(value, Tensor) and value.requires_grad else checked
+
+
+def _require_width(name: str, shape: Sequence[int], found: int, width: int | None, needed: str) -> None:
+    if not found or width not in (None, found):
+        raise InputError(f"`{name}` has shape {tuple(shape)}. This site needs {needed.format(width or 'd')}.")
+
+
+def _basis(name: str, directions: Any, width: int | None) -> Tensor:
+    """Orthonormal columns (d, r) with the span of the `directions`."""
+    given = as_floats(directions, f"`{name}`").cpu()
+    found = len(given) if given.ndim in (1, 2) and given.numel() else 0
+    _require_width(name, given.shape, found, width, "({0},), or ({0}, r) with a direction in each column")
+    if not given.any():
+        raise InputError(f"`{name}` is all zeros, and so has no direction. Give one.")
+    columns = torch.nn.functional.normalize(given.double().reshape(len(given), -1), dim=0)
+    return torch.from_numpy(orth(columns.numpy(), _NEGLIGIBLE)).to(given.dtype)
+
+
+@dataclass(frozen=True, eq=False)
+class _OwnChange:
+    """A user's function. Its result could otherwise be broadcast over the states without a word."""
+
+    function: Change
+
+    def __call__(self, states: Tensor) -> Tensor:
+        changed = self.function(states)
+        if not isinstance(changed, Tensor) or changed.shape != states.shape:
+            found = f"shape {tuple(changed.shape)}" if isinstance(changed, Tensor) else type(changed).__name__
+            raise InputError(f"`change` got states {tuple(states.shape)} and returned {found}. Return their like.")
+        return changed
+
+
+def _checked_functions(change: Any) -> Changes:
+    if isinstance(change, RowChanges):
+        return change
+    if callable(change):
+        return _OwnChange(change)
+    if not isinstance(change, Sequence) or not change or not all(map(callable, change)):
+        raise InputError("`change` is a function of the states, or a list of them. Give a vector as add= or replace=.")
+    checked = {id(function): _OwnChange(function) for function in change}
+    return [checked[id(function)] for function in change]

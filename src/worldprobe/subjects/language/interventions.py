@@ -1,0 +1,150 @@
+"""Changing a model's states, for as long as a `with` block lasts."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from worldprobe.analysis.changes import Add, Change
+from worldprobe.core.fingerprints import content_key
+from worldprobe.core.sites import changed_rows
+from worldprobe.errors import InputError, quoted
+from worldprobe.store.activations import SiteName
+from worldprobe.subjects.language.direct import DirectCalls
+from worldprobe.subjects.language.model import LanguageModel
+from worldprobe.subjects.language.parts import block_of, locate, running_order
+from worldprobe.subjects.language.requests import ONWARD, Edit
+from worldprobe.subjects.language.tokens import Encoded, Span, checked_spans
+from worldprobe.subjects.passes import own_pass
+
+log = logging.getLogger("worldprobe")
+
+
+@dataclass(eq=False)
+class _Active:
+    """An intervention that is on. Its `change` is one for all prompts, or one for each."""
+
+    site: SiteName
+    change: Change | Sequence[Change]
+    at: str | tuple[int, ...]
+    spans: list[Span] | None
+    has_warned: bool = False
+
+    def require_rows(self, count: int) -> None:
+        if not callable(self.change) and len(self.change) != count:
+            raise InputError(f"The intervention has {len(self.change)} rows, for {count} prompts. Give one each.")
+        if self.spans is not None and len(self.spans) not in (1, count):
+            raise InputError(f"There are {len(self.spans)} spans and {count} prompts. Give one each.")
+
+    def positions(self, length: int) -> list[range]:
+        """Those that `at` names, in a prompt of `length` tokens."""
+        if isinstance(self.at, str):
+            return [range(0 if self.at == "all" else length - 1, ONWARD)]
+        if outside := [position for position in self.at if not -length <= position < length]:
+            raise InputError(
+                f"There is no position {outside[0]} of a prompt of {length} tokens. Choose an earlier one."
+            )
+        return [range(at, at + 1) for at in sorted({at % length for at in self.at})]
+
+    def warn_if_unseen(self, text: Encoded, edited: list[range], site: SiteName, read: range) -> None:
+        """A change reaches later tokens only through a block's attention, and never reaches earlier ones."""
+        before_the_end = [positions for positions in edited if positions.start < read.stop]
+        if running_order(self.site) > running_order(site):
+            reason = f"nothing past {_named(site)} is read. Choose an earlier layer"
+        elif not before_the_end:
+            reason = "only earlier tokens are read. Choose an earlier token"
+        elif block_of(self.site) == block_of(site) and all(one.stop <= read.start for one in before_the_end):
+            reason = "no block follows to pass it on to the tokens that are read. Choose an earlier layer"
+        else:
+            return
+        if not self.has_warned:
+            self.has_warned = True
+            log.warning("The change at %s has no effect on %s: %s.", _named(self.site), quoted(text.text), reason)
+
+    def in_direct_call(self, calls: DirectCalls, states: Tensor) -> Tensor:
+        """The changed `states` (batch, tokens, d) of a pass that the user runs."""
+        if self.spans is not None:
+            raise InputError("A direct call of the model has no characters. Give positions as `at`, in place of spans.")
+        self.require_rows(len(states))
+        if self.at == "all":
+            chosen = torch.ones(states.shape[:2], dtype=torch.bool)
+        elif calls.goes_on():  # These tokens come after the prompt.
+            chosen = torch.full(states.shape[:2], self.at == "last")
+        else:
+            chosen = torch.zeros(states.shape[:2], dtype=torch.bool)
+            for row, columns in enumerate(calls.prompt_columns(*states.shape[:2])):
+                for positions in self.positions(len(columns)):
+                    chosen[row, columns[positions.start : positions.stop]] = True
+        if not chosen.any():
+            return states
+        rows, columns = chosen.nonzero(as_tuple=True)
+        precise = states[rows, columns].to(torch.promote_types(states.dtype, torch.float32))
+        return states.index_put((rows, columns), changed_rows(self.change, precise, rows).to(states))
+
+
+def _named(site: SiteName) -> str:
+    return site if isinstance(site, str) else f"layer {site}"
+
+
+@contextmanager
+def intervening(
+    lm: LanguageModel, site: SiteName, change: Change | Sequence[Change], at: Any, spans: Sequence[Span] | None
+) -> Iterator[None]:
+    """Make `change` at a `site` that has been checked, in worldprobe's own passes and in direct calls of the model."""
+    active = _Active(site, change, checked_positions(at), None if spans is None else checked_spans(spans))
+    if spans is not None and active.at != "all":
+        raise InputError("Give token positions as `at`, or characters as `spans`, and not both.")
+    calls = DirectCalls(lm)
+
+    def visit(_: SiteName, states: Tensor) -> Tensor:
+        return states if own_pass.get() else active.in_direct_call(calls, states)
+
+    layers = range(0) if isinstance(site, str) else range(site, site + 1)
+    with calls.watching(), lm._blocks.visiting(visit, layers, locate(lm, [site])):
+        lm._steering.append(active)
+        try:
+            yield
+        finally:
+            lm._steering.remove(active)
+
+
+def checked_positions(at: Any) -> str | tuple[int, ...]:
+    if isinstance(at, str) and at in ("all", "last"):
+        return at
+    given = np.array(at.tolist() if isinstance(at, Tensor) else at, dtype=object)
+    if given.ndim > 1 and given.shape[-1] == 2:
+        raise InputError(
+            f"`at` takes token positions, and {at!r} holds pairs. For characters from start to end, give "
+            "spans=[(start, end)] in its place."
+        )
+    if not given.size or not all(hasattr(one, "__index__") and not isinstance(one, bool) for one in given.flat):
+        raise InputError(f'Cannot intervene at {at!r}. Give "all", "last", or a list of token positions.')
+    return tuple(map(int, given.flat))
+
+
+def active_edits(
+    lm: LanguageModel, text: Encoded, length: int, number: int, count: int, site: SiteName, read: range
+) -> tuple[Edit, ...]:
+    """For prompt `number` of `count`, the first `length` tokens of `text`. Positions `read` are read, up to `site`."""
+    edits = []
+    for active in lm._steering:
+        active.require_rows(count)
+        spans = active.spans
+        edited = [text.positions(spans[number % len(spans)])] if spans else active.positions(length)
+        active.warn_if_unseen(text, edited, site, read)
+        change = active.change if callable(active.change) else active.change[number]
+        edits += [Edit(active.site, positions, change) for positions in edited]
+    return tuple(edits)
+
+
+def interventions_key(lm: LanguageModel) -> list[Any]:
+    def key(change: Any) -> Any:
+        # Stored captures under steering are keyed by the vector itself.
+        return change.vector.tolist() if isinstance(change, Add) else content_key(change)
+
+    return [(active.site, active.at, key(active.change)) for active in lm._steering]

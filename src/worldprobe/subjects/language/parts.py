@@ -1,0 +1,141 @@
+"""The sites of a language model: its layers, and each block's attention, MLP and heads.
+
+A layer is its number. A part is named after its block, which counts from 1: "3.attention", "3.mlp" or "3.head.0".
+"""
+
+import inspect
+import re
+from collections.abc import Iterable
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import nn
+
+from worldprobe.errors import InputError, as_list
+from worldprobe.store.activations import SiteName
+from worldprobe.subjects.language.blocks import Part
+from worldprobe.subjects.language.model import LanguageModel, check_layer, text_setting
+from worldprobe.subjects.language.structure import states_of
+from worldprobe.subjects.language.weights import linear_shape
+
+_NAME = re.compile(r"(0|[1-9]\d*)\.(attention|mlp|head\.(0|[1-9]\d*))", re.ASCII)
+_KINDS_IN_ORDER = ("head", "attention", "mlp")
+# OPT has no module around its MLP, whose second map is fc2.
+_MLP_NAMES = ("mlp", "feed_forward", "ffn", "block_sparse_moe", "fc2")
+_HEAD_WIDTH_NAMES = ("v_head_dim", "head_dim", "head_size")
+
+
+def block_of(site: SiteName) -> int:
+    """The last block that must run for it."""
+    return int(site.partition(".")[0]) if isinstance(site, str) else site
+
+
+def layer_before(site: SiteName) -> int:
+    """The deepest layer from which it can be reached."""
+    return block_of(site) - 1 if isinstance(site, str) else site
+
+
+def running_order(site: SiteName) -> tuple[int, ...]:
+    if not isinstance(site, str):
+        return site, len(_KINDS_IN_ORDER)
+    block, kind, *head = site.split(".")
+    return int(block), _KINDS_IN_ORDER.index(kind), *map(int, head)
+
+
+def checked_sites(lm: LanguageModel, sites: Any) -> list[SiteName]:
+    """One site or several, in the order that they run and each once."""
+    chosen = {site if isinstance(site, str) else check_layer(site, lm.depth) for site in as_list(sites)}
+    if not chosen:
+        raise InputError(f"There are no layers to read. Choose from 0 to {lm.depth}.")
+    locate(lm, chosen)
+    return sorted(chosen, key=running_order)
+
+
+def widths(lm: LanguageModel, sites: Iterable[SiteName]) -> dict[SiteName, int]:
+    heads = {name: part.columns for name, part in locate(lm, sites).items() if part.columns}
+    return dict.fromkeys(sites, lm.width) | {name: columns.stop - columns.start for name, columns in heads.items()}
+
+
+def names_of(lm: LanguageModel, kind: str, blocks: Iterable[int]) -> list[SiteName]:
+    """The parts of one kind, "attention", "mlp" or "head", in those of the `blocks` that have one."""
+    wanted = set(blocks)
+    return [name for name in _all_parts(lm) if name.split(".")[1] == kind and block_of(name) in wanted]
+
+
+def locate(lm: LanguageModel, sites: Iterable[SiteName]) -> dict[str, Part]:
+    """Where each of the `sites` that is not a layer is found."""
+    names = [site for site in sites if isinstance(site, str)]
+    parts = _all_parts(lm) if names else {}
+    for name in names:
+        if name not in parts:
+            raise InputError(_why_missing(lm, name))
+    return {name: parts[name] for name in names}
+
+
+def _why_missing(lm: LanguageModel, name: str) -> str:
+    if not _NAME.fullmatch(name):
+        return f'There is no layer {name!r}. Give a number, or a part such as "3.attention", "3.mlp" or "3.head.0".'
+    block, kind = block_of(name), name.split(".")[1]
+    if not 1 <= block <= lm.depth:
+        return f"There is no site {name!r}. The blocks of {lm.name} count from 1 to {lm.depth}."
+    if kind == "head" and (count := len(names_of(lm, kind, [block]))):
+        return f"There is no site {name!r}. The heads of that block count from 0 to {count - 1}."
+    made_of = ", ".join(dict.fromkeys(type(part).__name__ for part in lm._blocks.stack[block - 1].children()))
+    lacking = {"head": "attention heads", "attention": "attention", "mlp": "MLP"}[kind]
+    return f"Block {block} of {lm.name} has no {lacking} among its parts ({made_of}). Choose a layer, or another block."
+
+
+def _all_parts(lm: LanguageModel) -> dict[str, Part]:
+    """They are found again once a module has been replaced, as by an adapter."""
+    modules = [module for block in lm._blocks.stack for module in block.modules()]
+    if lm._parts is None or lm._parts[0] != modules:
+        parts: dict[str, Part] = {}
+        writers = [module for module, width in _output_widths(lm, modules).items() if width == lm.width]
+        for number, block in enumerate(lm._blocks.stack, start=1):
+            found = _attention_parts(lm, block, writers) | _mlp_part(block, writers)
+            parts |= {f"{number}.{kind}": Part(block, *place) for kind, place in found.items()}
+        lm._parts = modules, parts
+    return lm._parts[1]
+
+
+def _output_widths(lm: LanguageModel, modules: list[nn.Module]) -> dict[nn.Module, int]:
+    """Of the modules that run on text, in the order that they finish."""
+    found: dict[nn.Module, int] = {}
+
+    def note(module: nn.Module, _: Any, output: Any) -> None:
+        if isinstance(states := states_of(output), torch.Tensor) and states.ndim:
+            found[module] = states.shape[-1]
+
+    with ExitStack() as hooks:
+        for module in modules:
+            hooks.enter_context(module.register_forward_hook(note))
+        lm._blocks.own_logits(torch.arange(2)[None])
+    return found
+
+
+def _last_map(owner: nn.Module, writers: list[nn.Module]) -> nn.Module | None:
+    """The linear map by which `owner` writes to the stream. An adapter finishes after the map that it wraps."""
+    inside = set(owner.modules())
+    return next((module for module in reversed(writers) if module in inside and linear_shape(module)), None)
+
+
+def _attention_parts(lm: LanguageModel, block: nn.Module, writers: list[nn.Module]) -> dict[str, tuple]:
+    """The output projection gives the attention's output, and takes the heads' side by side."""
+    candidates = (part for part in block.children() if "Attention" in type(part).__name__)
+    attention = next(candidates, None)
+    if attention is None or (projection := _last_map(attention, writers)) is None:
+        return {}
+    _, inputs = linear_shape(projection) or (0, 0)
+    stated = (getattr(part, name, None) for part in attention.modules() for name in _HEAD_WIDTH_NAMES)
+    width = next(filter(None, stated), None) or inputs // text_setting(lm, "num_attention_heads")
+    heads = {f"head.{head}": (projection, slice(head * width, (head + 1) * width)) for head in range(inputs // width)}
+    return heads | {"attention": (projection,)}
+
+
+def _mlp_part(block: nn.Module, writers: list[nn.Module]) -> dict[str, tuple]:
+    mlp: nn.Module | None = next((part for name, part in block.named_children() if name in _MLP_NAMES), None)
+    # Bloom's MLP adds the stream to its own output.
+    if mlp is not None and "residual" in inspect.signature(mlp.forward).parameters:
+        mlp = _last_map(mlp, writers)
+    return {"mlp": (mlp,)} if mlp in writers else {}

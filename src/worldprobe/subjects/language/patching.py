@@ -1,0 +1,189 @@
+"""Activation patching: a base prompt runs with some of its states taken from a source prompt."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from worldprobe.analysis.changes import Replace
+from worldprobe.machine.progress import progress
+from worldprobe.store.activations import SiteName
+from worldprobe.subjects.language.checking import make_runner, tree_fault
+from worldprobe.subjects.language.exactness import require_exact_head
+from worldprobe.subjects.language.generation import GROUP_PACKS, logits_of
+from worldprobe.subjects.language.head import narrowed_head
+from worldprobe.subjects.language.model import LanguageModel
+from worldprobe.subjects.language.parts import block_of, layer_before
+from worldprobe.subjects.language.plain import rescaling_length
+from worldprobe.subjects.language.requests import Edit, Prompt, Request, Runner, edits_at, shared_length
+from worldprobe.subjects.language.sizes import pack_tokens, shrunk
+
+Place = Sequence[tuple[int, int]]
+"""Tokens that are patched together: for each, its position in the base and its position in the source."""
+
+
+class PromptPair(NamedTuple):
+    """The metric is summed over the last `scored` tokens of a prompt. Every pair has as many `places`."""
+
+    base: Prompt
+    source: Prompt
+    places: Sequence[Place]
+    scored: int = 1
+
+
+class LogitMetric(NamedTuple):
+    """`of` maps logits (m, vocabulary), their pairs (m,) and which scored token each is (m,), to (m,).
+
+    If it reads only the logits of some `tokens`, the head may compute no others.
+    """
+
+    of: Callable[[Tensor, Tensor, Tensor], Tensor]
+    tokens: Sequence[int] | None = None
+
+
+class PatchedValues(NamedTuple):
+    base: Tensor  # (pairs,)
+    source: Tensor  # (pairs,)
+    patched: Tensor  # (pairs, sites, places)
+
+
+class _Patch(NamedTuple):
+    pair: int
+    site: int
+    place: int
+    prompt: Prompt
+    cost: float  # In tokens that pass through the whole model.
+
+
+def patch_grid(
+    lm: LanguageModel, pairs: Sequence[PromptPair], sites: Sequence[SiteName], metric: LogitMetric
+) -> PatchedValues:
+    """The metric of each pair, with each of its places patched at each site in turn.
+
+    On the prefix tree, a patch computes only the states above its site and from its first token on.
+    """
+    require_exact_head(lm)
+    prompts = [prompt for pair in pairs for prompt in (pair.base, pair.source)]
+    tree = tree_fault(lm, max(len(prompt.tokens) for prompt in prompts)) is None
+    edited = {*sites, *(edit.layer for prompt in prompts for edit in prompt.edits)}
+    runner = make_runner(lm, list(dict.fromkeys([*sites, lm.depth])), edited, tree)
+    head = narrowed_head(lm, runner, metric.tokens) if metric.tokens else nullcontext
+    shape = len(pairs), len(sites), len(pairs[0].places)
+    values = PatchedValues(torch.empty(len(pairs)), torch.empty(len(pairs)), torch.empty(shape))
+    pairs = [_without_shared_tokens(lm, pair) for pair in pairs]
+
+    def measure(numbers: Sequence[int], prompts: Sequence[Prompt]) -> Tensor:
+        return _measure(lm, runner, head, metric, numbers, prompts, [pairs[number].scored for number in numbers])
+
+    cells = values.patched[0].numel()
+    with progress("Patching", values.patched.numel()) as advance:
+        for group in _groups_of_pairs(lm, pairs, sites):
+            patches = list(_patches(lm, runner, {number: pairs[number] for number in group}, sites))
+            unpatched = [pairs[number].base for number in group] + [pairs[number].source for number in group]
+            values.base[group], values.source[group] = measure(group + group, unpatched).view(2, -1)
+            values.patched[group] = values.base[group][:, None, None]
+            advance(len(group) * cells - len(patches))
+            # A group with more patches than fit at once is a single pair, whose base is kept for them all.
+            base = Request(pairs[group[-1]].base.tokens, (), pairs[group[-1]].base.edits)
+            for some in _within_budget(lm, [patch.cost for patch in patches]):
+                numbers, rows, columns, asked, _ = zip(*(patches[place] for place in some), strict=True)
+                values.patched[numbers, rows, columns] = measure(numbers, asked)
+                runner.keep_only(base)
+                advance(len(some))
+            runner.keep_only(base)
+    return values
+
+
+def _without_shared_tokens(lm: LanguageModel, pair: PromptPair) -> PromptPair:
+    """Until the prompts first differ, their states are the same, and patching them changes nothing."""
+    base, source = (
+        [(token, edits_at(edits, at)) for at, token in enumerate(tokens)] for tokens, edits in (pair.base, pair.source)
+    )
+    shorter, longer = sorted([len(base), len(source)])
+    shared = 0 if shorter <= (rescaling_length(lm) or 0) < longer else shared_length(base, source)
+    places = [[(at, other) for at, other in place if at != other or at >= shared] for place in pair.places]
+    return pair._replace(places=places)
+
+
+def _cost(lm: LanguageModel, prompt: Prompt, site: SiteName, start: int) -> float:
+    return (len(prompt.tokens) - start) * (1 - layer_before(site) / (lm.depth + 1))
+
+
+def _within_budget(lm: LanguageModel, costs: Sequence[float]) -> Iterator[range]:
+    """Runs whose states, keys and values are held at once."""
+    start, total = 0, 0.0
+    for place, cost in enumerate(costs):
+        if place > start and total + cost > GROUP_PACKS * shrunk(lm, pack_tokens(lm)):
+            yield range(start, place)
+            start, total = place, 0.0
+        total += cost
+    if costs:
+        yield range(start, len(costs))
+
+
+def _groups_of_pairs(lm: LanguageModel, pairs: Sequence[PromptPair], sites: Sequence[SiteName]) -> Iterator[list[int]]:
+    """Neighbours share the most tokens. Several pairs together fill the packs that one alone would not."""
+    order, costs = sorted(range(len(pairs)), key=lambda number: pairs[number].base.tokens), []
+    before: tuple[int, ...] = ()
+    for base, source, places, _ in (pairs[number] for number in order):
+        new = len(base.tokens) - shared_length(before, base.tokens)
+        new += len(source.tokens) - shared_length(base.tokens, source.tokens)
+        costs.append(new + sum(_cost(lm, base, site, place[0][0]) for site in sites for place in places if place))
+        before = base.tokens
+    return (order[some.start : some.stop] for some in _within_budget(lm, costs))
+
+
+def _patches(
+    lm: LanguageModel, runner: Runner, pairs: dict[int, PromptPair], sites: Sequence[SiteName]
+) -> Iterator[_Patch]:
+    """Those that can change the metric. A state that is the same in both prompts cannot."""
+    pairs, requests = {number: pair for number, pair in pairs.items() if any(pair.places)}, []
+    if not pairs:
+        return
+    for base, source, places, _ in pairs.values():
+        own, other = zip(*(token for place in places for token in place), strict=True)
+        for prompt, positions in ((base, own), (source, other)):
+            requests.append(Request(prompt.tokens, tuple(range(at, at + 1) for at in positions), prompt.edits))
+    sizes = [len(request.reads) for request in requests]
+    read = {site: states.split(sizes) for site, states in runner.read(requests, sites).items()}
+    for i, (number, (base, _, places, scored)) in enumerate(pairs.items()):
+        for row, site in enumerate(sites):
+            held, donors = read[site][2 * i : 2 * i + 2]
+            differs = iter(enumerate((held != donors).any(dim=1).tolist()))
+            # After the last block's attention, a token's state reaches no other token.
+            first = len(base.tokens) - scored if block_of(site) == lm.depth else 0
+            for column, place in enumerate(places):
+                edits = [
+                    Edit(site, range(at, at + 1), Replace(donors[donor]))
+                    for (at, _), (donor, is_new) in zip(place, differs, strict=False)
+                    if is_new and at >= first
+                ]
+                if edits:
+                    cost = _cost(lm, base, site, edits[0].positions.start)
+                    yield _Patch(number, row, column, Prompt(base.tokens, (*base.edits, *edits)), cost)
+
+
+def _measure(
+    lm: LanguageModel,
+    runner: Runner,
+    head: Callable[[], AbstractContextManager[None]],
+    metric: LogitMetric,
+    numbers: Sequence[int],
+    prompts: Sequence[Prompt],
+    scored: Sequence[int],
+) -> Tensor:
+    """For each prompt, which belongs to the pair of its number: (len(prompts),)."""
+    requests = [
+        Request(tokens, tuple(range(at, at + 1) for at in range(len(tokens) - count, len(tokens))), edits)
+        for (tokens, edits), count in zip(prompts, scored, strict=True)
+    ]
+    states = runner.read(requests, [lm.depth])[lm.depth]
+    owners, steps = torch.tensor([(owner, step) for owner, count in enumerate(scored) for step in range(count)]).T
+    pairs, totals, done = torch.tensor(numbers)[owners], torch.zeros(len(prompts)), 0
+    with head():
+        for logits in logits_of(runner, states):
+            rows = slice(done, done := done + len(logits))
+            totals.index_add_(0, owners[rows], metric.of(logits.cpu(), pairs[rows], steps[rows]).float())
+    return totals
