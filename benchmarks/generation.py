@@ -25,8 +25,8 @@ def main() -> None:
     lm = wp.load_model(MODEL, device="cpu")
     lm.tokenizer.pad_token = lm.tokenizer.eos_token
     texts = list(UNRELATED_TEXTS)
-    parts = {"One prompt": texts[:1], "Short prompts": texts[:32]}
-    parts["Prompts of many lengths"] = [" ".join(texts[first : 2 * first + 1]) for first in range(12)]
+    parts = {"One prompt": texts[:1], "Short prompts": texts}
+    parts["Prompts of many lengths"] = [" ".join(texts[first:]) for first in range(len(texts))]
     for title, prompts in parts.items():
         calls = {
             "ours": partial(wp.generate, lm, prompts, NEW_TOKENS),

@@ -3,11 +3,9 @@
 The first argument is the Python of their environment. Further ones, such as "short", run only those prompts.
 """
 
-import json
-import subprocess
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -15,7 +13,7 @@ from typing import NamedTuple
 from safetensors.torch import load_file
 
 import worldprobe as wp
-from benchmarks.timing import print_machine, seconds, take_turns
+from benchmarks.timing import peer_process, print_machine, seconds, take_turns
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TOOLS = ("nnsight", "transformer_lens")
@@ -43,11 +41,9 @@ def first_name_changed(one: str, other: str) -> Pair:
     return Pair(STORY.format(one, other, other), STORY.format("Robert", other, other), f" {one}", " Robert")
 
 
-def compare(title: str, lm: wp.LanguageModel, pairs: Sequence[Pair], peer: subprocess.Popen, scratch: Path) -> None:
+def compare(title: str, lm: wp.LanguageModel, pairs: Sequence[Pair], peer: Callable, scratch: Path) -> None:
     def ask(tool: str, layers: Sequence[int], batch_tokens: int) -> float:
-        job = {"tool": tool, "pairs": pairs, "layers": list(layers), "batch_tokens": batch_tokens}
-        print(json.dumps(job | {"out": str(scratch / tool)}), file=peer.stdin, flush=True)
-        return float(peer.stdout.readline())
+        return peer(tool=tool, pairs=pairs, layers=list(layers), batch_tokens=batch_tokens, out=str(scratch / tool))
 
     def ours(model: wp.LanguageModel = lm) -> wp.Patching:
         return wp.patch(model, *zip(*pairs, strict=True))
@@ -79,12 +75,8 @@ def main() -> None:
         "worked": ("Behind six worked examples (the target is 15x)", [giver_swapped(*NAMES[0], examples)]),
         "early": ("Short prompts that differ early", [first_name_changed(*NAMES[0])]),
     }
-    command = [sys.argv[1], str(Path(__file__).with_name("patching_peer.py"))]
-    with (
-        subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as peer,
-        tempfile.TemporaryDirectory() as scratch,
-    ):
-        print(json.dumps({"name": MODEL}), file=peer.stdin, flush=True)
+    settings = {"name": MODEL, "task": "grid"}
+    with peer_process(sys.argv[1], "patching_peer.py", settings) as peer, tempfile.TemporaryDirectory() as scratch:
         for part in sys.argv[2:] or parts:
             title, pairs = parts[part]
             compare(title, lm, pairs, peer, Path(scratch))

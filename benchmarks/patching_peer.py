@@ -11,6 +11,7 @@ import torch
 from peer import Peers, serve
 from safetensors.torch import save_file
 from torch import Tensor
+from transformer_lens.patching import get_act_patch_attn_head_out_all_pos
 
 
 class PatchingPeers(Peers):
@@ -44,13 +45,28 @@ class PatchingPeers(Peers):
         hooks = [(self._hook_names()[layer], lambda _, hook: states)]
         return self.bridge.run_with_hooks(tokens, fwd_hooks=hooks, use_cache=False, logits_to_keep=1)[:, -1]
 
+    def _tokens(self, pairs: list[list[str]]) -> list[Tensor]:
+        return [self.tokenizer(list(side), return_tensors="pt")["input_ids"] for side in zip(*pairs, strict=True)]
+
     @torch.no_grad()
-    def patch(self, tool: str, pairs: list[list[str]], layers: list[int], batch_tokens: int, out: str) -> float:
+    def heads(self, pairs: list[list[str]], out: str) -> float:
+        """Saves the mean effects (blocks, heads), from TransformerLens's own function."""
+        start = time.perf_counter()
+        clean, corrupt, right, wrong = self._tokens(pairs)
+
+        def difference(logits: Tensor) -> Tensor:
+            return (logits[:, -1].gather(1, right) - logits[:, -1].gather(1, wrong)).mean()
+
+        _, cache = self.bridge.run_with_cache(clean)
+        patched = get_act_patch_attn_head_out_all_pos(self.bridge, corrupt, cache, difference)
+        save_file({"effects": patched - difference(self.bridge(corrupt))}, out)
+        return time.perf_counter() - start
+
+    @torch.no_grad()
+    def grid(self, tool: str, pairs: list[list[str]], layers: list[int], batch_tokens: int, out: str) -> float:
         """Saves the logit differences (pairs, layers, positions), with NaN where the prompts do not yet differ."""
         start = time.perf_counter()
-        clean, corrupt, right, wrong = (
-            self.tokenizer(list(side), return_tensors="pt")["input_ids"] for side in zip(*pairs, strict=True)
-        )
+        clean, corrupt, right, wrong = self._tokens(pairs)
         donors, own = map(getattr(self, f"{tool}_layers"), (clean, corrupt))
         patched = getattr(self, f"{tool}_patched")
         cells = ((clean != corrupt).cumsum(dim=1) > 0).nonzero()
@@ -68,4 +84,4 @@ class PatchingPeers(Peers):
 
 
 if __name__ == "__main__":
-    serve(lambda name: PatchingPeers(name, []).patch)
+    serve(lambda name, task: getattr(PatchingPeers(name, []), task))

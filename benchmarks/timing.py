@@ -1,8 +1,12 @@
 """Timing that the benchmarks share."""
 
+import json
 import statistics
+import subprocess
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
 
 import torch
 
@@ -17,6 +21,20 @@ def take_turns(contenders: Mapping[str, Callable[[], float]], rounds: int) -> di
     """The median of the seconds that each reports. They alternate, so that a busy moment hits all alike."""
     times = [{name: run() for name, run in contenders.items()} for _ in range(rounds)]
     return {name: statistics.median(turn[name] for turn in times) for name in contenders}
+
+
+@contextmanager
+def peer_process(python: str, script: str, settings: Mapping[str, object]) -> Iterator[Callable[..., float]]:
+    """Runs one of our scripts in the peers' environment. The function gives it a job, and returns its seconds."""
+    command = [python, str(Path(__file__).with_name(script))]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as peer:
+
+        def ask(**job: object) -> float:
+            print(json.dumps(job), file=peer.stdin, flush=True)
+            return float(peer.stdout.readline())
+
+        print(json.dumps(settings), file=peer.stdin, flush=True)
+        yield ask
 
 
 def matmul_rate() -> float:

@@ -109,7 +109,7 @@ def patch(
             one, other, places = other, one, [[token[::-1] for token in place] for place in places]
         pairs.append(PromptPair(one, other, places, scored))
     asked = [(pair.base.tokens, pair.source.tokens, pair.places) for pair in pairs]
-    key = content_key([asked, sites, list(columns), sides[0].answers, measure.tokens, metric, interventions_key(lm)])
+    key = content_key([asked, sites, list(columns), answers, wrong, metric, interventions_key(lm)])
     identity = {"model": lm.name, "over": over, "direction": direction, "metric": name, "key": key}
 
     folder = None if out is None else Path(out)
@@ -180,10 +180,12 @@ def _metric(
                 f"A logit difference needs answers of one token, and {lm.tokenizer.decode(answer)!r} has "
                 f"{len(answer)}. Choose other words, or leave `wrong` out for the log-probability."
             )
-    both = torch.cat([torch.tensor(right.answers), torch.tensor(other.answers)], dim=1)
-    return "logit difference", LogitMetric(
-        lambda logits, pairs, _: -logits.gather(1, both[pairs]).diff()[:, 0], both.flatten().tolist()
-    )
+    tokens, columns = torch.tensor([right.answers, other.answers]).unique(return_inverse=True)
+
+    def difference(logits: Tensor, pairs: Tensor, _: Tensor) -> Tensor:
+        return (logits.gather(1, columns[0, pairs]) - logits.gather(1, columns[1, pairs]))[:, 0]
+
+    return "logit difference", LogitMetric(difference, tokens)
 
 
 def _checked_values(values: Any, rows: int) -> Tensor:

@@ -1,6 +1,7 @@
 """Generating in plain batches, with the model's own cache."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from enum import Enum
 from typing import Any
 
@@ -36,17 +37,31 @@ class Padding(Enum):
 
 
 class _CachedBatch:
-    """`logits` (rows, vocabulary) are for each row's next token."""
+    """While it is `running`, `logits` (rows, vocabulary) are for each row's next token."""
 
     def __init__(self, lm: LanguageModel, prompts: Sequence[Prompt]) -> None:
         self.lm, self._edits = lm, [prompt.edits for prompt in prompts]
-        sites = {edit.layer for edits in self._edits for edit in edits}
-        self._layers, self._parts = {site for site in sites if not isinstance(site, str)}, locate(lm, sites)
+        self._virtual = virtual_tokens(lm.model)
         self._cache: Any = None
         length = max(len(prompt.tokens) for prompt in prompts)
+        self._padded = [tokens[:1] * (length - len(tokens)) + tokens for tokens, _ in prompts]
         # (rows, columns). Padding has negative positions, which no edit names.
         self._positions = torch.stack([torch.arange(len(tokens) - length, len(tokens)) for tokens, _ in prompts])
-        self.logits = self._run([tokens[:1] * (length - len(tokens)) + tokens for tokens, _ in prompts])
+
+    @contextmanager
+    def running(self) -> Iterator["_CachedBatch"]:
+        """The hooks stay on from step to step, since a step of one token is short enough for their cost to show."""
+        sites = {self.lm.depth, *(edit.layer for edits in self._edits for edit in edits)}
+        layers, parts = [site for site in sites if not isinstance(site, str)], locate(self.lm, sites)
+        with self.lm._blocks.inference(), self.lm._blocks.visiting(self._visit, layers, parts):
+            self.logits = self._run(self._padded)
+            yield self
+
+    def _visit(self, site: SiteName, states: Tensor) -> Tensor:
+        states = self._step_edits.apply(site, states)
+        if site == self.lm.depth:
+            require_finite(states[:, -1], site, states.dtype)
+        return states
 
     def advance(self, rows: Sequence[int], tokens: Sequence[int]) -> None:
         """Only these `rows` go on, each with its one of the `tokens`."""
@@ -59,30 +74,22 @@ class _CachedBatch:
     def _run(self, tokens: Sequence[Sequence[int]]) -> Tensor:
         blocks, positions = self.lm._blocks, self._positions[:, -len(tokens[0]) :]
         by_row = zip(self._edits, positions.tolist(), strict=True)
-        edits = BatchEdits(edits_at(own, position) for own, row in by_row for position in row)
-
-        def visit(site: SiteName, states: Tensor) -> Tensor:
-            states = edits.apply(site, states)
-            if site == self.lm.depth:
-                require_finite(states[:, -1], site, states.dtype)
-            return states
-
+        self._step_edits = BatchEdits(edits_at(own, position) for own, row in by_row for position in row)
         # An adapter would put its virtual tokens first again, and they are in the cache already.
-        virtual = 0 if self._cache is None else virtual_tokens(self.lm.model)
+        virtual = 0 if self._cache is None else self._virtual
         mask = torch.nn.functional.pad(self._positions >= 0, (virtual, 0), value=True)
         inputs = {"input_ids": torch.tensor(tokens)}
         # A model without attention needs the mask only to pass over the padding.
         if self._cache is None or not all(self._cache.is_linear):
             inputs["attention_mask"] = mask.long()
-        if "position_ids" in blocks.arguments and not virtual_tokens(self.lm.model):
+        if "position_ids" in blocks.arguments and not self._virtual:
             inputs["position_ids"] = positions.clamp_min(0)
         options: dict[str, Any] = {name: value.to(self.lm.device) for name, value in inputs.items()}
         if "logits_to_keep" in blocks.arguments:
             options["logits_to_keep"] = 1
         if self._cache is not None:
             options[blocks.cache_argument] = self._cache
-        with blocks.inference(), blocks.visiting(visit, self._layers | {self.lm.depth}, self._parts):
-            output = (blocks.base if virtual else blocks.model)(**options, use_cache=True)
+        output = (blocks.base if virtual else blocks.model)(**options, use_cache=True)
         self._cache = getattr(output, blocks.cache_argument)
         return output.logits[:, -1]
 
@@ -103,11 +110,11 @@ def _is_exact(lm: LanguageModel, padding: Padding) -> bool:
     """The first prompt drops out after one step, and the others are given two more tokens."""
     prompts = [tokens if padding is Padding.LEFT else tokens[:2] for tokens in _CHECKED_PROMPTS]
     try:
-        batch = _CachedBatch(lm, [Prompt(tokens) for tokens in prompts])
-        steps = [batch.logits[1:]]
-        for token, rows in zip(_CHECKED_TOKENS, ([1, 2], [0, 1]), strict=True):
-            batch.advance(rows, [token] * len(rows))
-            steps.append(batch.logits)
+        with _CachedBatch(lm, [Prompt(tokens) for tokens in prompts]).running() as batch:
+            steps = [batch.logits[1:]]
+            for token, rows in zip(_CHECKED_TOKENS, ([1, 2], [0, 1]), strict=True):
+                batch.advance(rows, [token] * len(rows))
+                steps.append(batch.logits)
     except Exception as error:  # A wrapper or an architecture can reject the cache in any way that it likes.
         if is_out_of_memory(error):
             raise
@@ -130,8 +137,7 @@ def continue_with_cache(
     """`goes_on` gets a prompt's number and its greedy next token, and says whether it needs another, up to `room`."""
     waiting, rescaled_past = dict(enumerate(prompts)), rescaling_length(lm) or ONWARD
 
-    def run(numbers: list[int], advance: Callable[[int], None]) -> None:
-        batch = _CachedBatch(lm, [waiting[number] for number in numbers])
+    def run(batch: _CachedBatch, numbers: list[int], advance: Callable[[int], None]) -> None:
         while True:
             for number, token in zip(numbers, batch.logits.argmax(dim=1).tolist(), strict=True):
                 tokens, edits = waiting.pop(number)
@@ -151,7 +157,8 @@ def continue_with_cache(
             lengths = {number: len(prompt.tokens) for number, prompt in waiting.items()}
             try:
                 for numbers in _batches(lm, lengths, room, padding):
-                    run(numbers, advance)
+                    with _CachedBatch(lm, [waiting[number] for number in numbers]).running() as batch:
+                        run(batch, numbers, advance)
             except (RuntimeError, MemoryError) as error:
                 shrink_after(lm, error)
 

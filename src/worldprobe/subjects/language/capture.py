@@ -130,18 +130,22 @@ class Capture:
         edits = active_edits(self.lm, text, length, number, len(self.rows), self.layers[-1], read)
         return Request(tokens, (read,), edits)
 
-    def _new_tokens(self, shared: bool) -> Iterator[int]:
-        before: tuple[int, ...] = ()
-        for row in self._work:
-            yield len(row.request.tokens) - (shared_length(before, row.request.tokens) if shared else 0)
-            before = row.request.tokens
+    def _new_tokens(self, shared: bool, above_edits: bool = False) -> Iterator[int]:
+        """Above the edits, two rows share nothing from where either takes a change of its own."""
+        before = Request((), ())
+        for request, _ in self._work:
+            common = shared_length(before.tokens, request.tokens) if shared else 0
+            if above_edits and {edit.change for edit in request.edits} != {edit.change for edit in before.edits}:
+                common = min([common, *(edit.positions.start for edit in request.edits)])
+            yield len(request.tokens) - common
+            before = request
 
     def _saving(self) -> float:
         return 1 - sum(self._new_tokens(shared=True)) / sum(self._new_tokens(shared=False))
 
     def _plan(self) -> list[list[range]]:
         """Shards, each a list of batches, each a range of the sorted work."""
-        counts = list(self._new_tokens(self.tree))
+        counts = list(self._new_tokens(self.tree, above_edits=True))
         ideal = pack_tokens(self.lm) if self.tree else 4 * batch_tokens(self.lm)
         # Even batches: a small last one would read all the weights for a few tokens.
         batch_size = sum(counts) / max(1, round(sum(counts) / ideal))

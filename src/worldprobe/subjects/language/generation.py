@@ -110,10 +110,10 @@ def _groups(lm: LanguageModel, prompts: Sequence[Prompt], room: int, label: str)
                 group, cost = [], 0.0
 
 
-def logits_of(runner: Runner, states: Tensor) -> Iterator[Tensor]:
+def logits_of(head: Callable[[Tensor], Tensor], states: Tensor) -> Iterator[Tensor]:
     """Last-layer `states` (n, d) to float32 (rows, vocabulary), a few hundred rows at a time."""
     for some in states.split(_HEAD_ROWS):
-        yield runner.logits(some).float()
+        yield head(some).float()
 
 
 def _end_tokens(lm: LanguageModel) -> set[int]:
@@ -158,7 +158,7 @@ def continue_prompts(
 
 def _last_logits(lm: LanguageModel, runner: Runner, prompts: Sequence[Prompt]) -> Iterator[Tensor]:
     requests = [Request(tokens, (range(len(tokens) - 1, len(tokens)),), edits) for tokens, edits in prompts]
-    return logits_of(runner, runner.read(requests)[lm.depth])
+    return logits_of(runner.logits, runner.read(requests)[lm.depth])
 
 
 def next_logits(lm: LanguageModel, prompts: Sequence[Prompt]) -> Tensor:
@@ -185,7 +185,7 @@ def log_probabilities(
             owners += [number] * len(scored)
             targets += tokens[scored.start :]
         states = runner.read(requests)[lm.depth]
-        chunks = zip(logits_of(runner, states), torch.tensor(targets).split(_HEAD_ROWS), strict=True)
+        chunks = zip(logits_of(runner.logits, states), torch.tensor(targets).split(_HEAD_ROWS), strict=True)
         picked = [logits.log_softmax(1).gather(1, ids[:, None].to(logits.device))[:, 0].cpu() for logits, ids in chunks]
         totals.index_add_(0, torch.tensor(owners), torch.cat(picked))
     return totals

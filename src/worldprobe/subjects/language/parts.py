@@ -66,19 +66,21 @@ def names_of(lm: LanguageModel, kind: str, blocks: Iterable[int]) -> list[SiteNa
 def locate(lm: LanguageModel, sites: Iterable[SiteName]) -> dict[str, Part]:
     """Where each of the `sites` that is not a layer is found."""
     names = [site for site in sites if isinstance(site, str)]
-    parts = _all_parts(lm) if names else {}
     for name in names:
-        if name not in parts:
-            raise InputError(_why_missing(lm, name))
+        if not _NAME.fullmatch(name):
+            raise InputError(
+                f'There is no layer {name!r}. Give a number, or a part such as "3.attention", "3.mlp" or "3.head.0".'
+            )
+        if not 1 <= block_of(name) <= lm.depth:
+            raise InputError(f"There is no site {name!r}. The blocks of {lm.name} count from 1 to {lm.depth}.")
+    parts = _all_parts(lm) if names else {}
+    if missing := [name for name in names if name not in parts]:
+        raise InputError(_why_missing(lm, min(missing)))
     return {name: parts[name] for name in names}
 
 
 def _why_missing(lm: LanguageModel, name: str) -> str:
-    if not _NAME.fullmatch(name):
-        return f'There is no layer {name!r}. Give a number, or a part such as "3.attention", "3.mlp" or "3.head.0".'
     block, kind = block_of(name), name.split(".")[1]
-    if not 1 <= block <= lm.depth:
-        return f"There is no site {name!r}. The blocks of {lm.name} count from 1 to {lm.depth}."
     if kind == "head" and (count := len(names_of(lm, kind, [block]))):
         return f"There is no site {name!r}. The heads of that block count from 0 to {count - 1}."
     made_of = ", ".join(dict.fromkeys(type(part).__name__ for part in lm._blocks.stack[block - 1].children()))

@@ -1,7 +1,6 @@
 """Activation patching: a base prompt runs with some of its states taken from a source prompt."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple
 
 import torch
@@ -13,7 +12,7 @@ from worldprobe.store.activations import SiteName
 from worldprobe.subjects.language.checking import make_runner, tree_fault
 from worldprobe.subjects.language.exactness import require_exact_head
 from worldprobe.subjects.language.generation import GROUP_PACKS, logits_of
-from worldprobe.subjects.language.head import narrowed_head
+from worldprobe.subjects.language.head import head_for
 from worldprobe.subjects.language.model import LanguageModel
 from worldprobe.subjects.language.parts import block_of, layer_before
 from worldprobe.subjects.language.plain import rescaling_length
@@ -36,11 +35,11 @@ class PromptPair(NamedTuple):
 class LogitMetric(NamedTuple):
     """`of` maps logits (m, vocabulary), their pairs (m,) and which scored token each is (m,), to (m,).
 
-    If it reads only the logits of some `tokens`, the head may compute no others.
+    If it takes only differences among the logits of some `tokens` (k,), it gets just those columns.
     """
 
     of: Callable[[Tensor, Tensor, Tensor], Tensor]
-    tokens: Sequence[int] | None = None
+    tokens: Tensor | None = None
 
 
 class PatchedValues(NamedTuple):
@@ -69,7 +68,7 @@ def patch_grid(
     tree = tree_fault(lm, max(len(prompt.tokens) for prompt in prompts)) is None
     edited = {*sites, *(edit.layer for prompt in prompts for edit in prompt.edits)}
     runner = make_runner(lm, list(dict.fromkeys([*sites, lm.depth])), edited, tree)
-    head = narrowed_head(lm, runner, metric.tokens) if metric.tokens else nullcontext
+    head = runner.logits if metric.tokens is None else head_for(lm, runner, metric.tokens)
     shape = len(pairs), len(sites), len(pairs[0].places)
     values = PatchedValues(torch.empty(len(pairs)), torch.empty(len(pairs)), torch.empty(shape))
     pairs = [_without_shared_tokens(lm, pair) for pair in pairs]
@@ -168,7 +167,7 @@ def _patches(
 def _measure(
     lm: LanguageModel,
     runner: Runner,
-    head: Callable[[], AbstractContextManager[None]],
+    head: Callable[[Tensor], Tensor],
     metric: LogitMetric,
     numbers: Sequence[int],
     prompts: Sequence[Prompt],
@@ -182,8 +181,8 @@ def _measure(
     states = runner.read(requests, [lm.depth])[lm.depth]
     owners, steps = torch.tensor([(owner, step) for owner, count in enumerate(scored) for step in range(count)]).T
     pairs, totals, done = torch.tensor(numbers)[owners], torch.zeros(len(prompts)), 0
-    with head():
-        for logits in logits_of(runner, states):
-            rows = slice(done, done := done + len(logits))
-            totals.index_add_(0, owners[rows], metric.of(logits.cpu(), pairs[rows], steps[rows]).float())
+    for logits in logits_of(head, states):
+        rows = slice(done, done + len(logits))
+        totals.index_add_(0, owners[rows], metric.of(logits.cpu(), pairs[rows], steps[rows]).float())
+        done = rows.stop
     return totals
