@@ -71,7 +71,7 @@ def main() -> None:
     first = seconds(lambda: with_worldprobe(unchecked, cases))
     with_worldprobe(lm, cases[:1])
     # This warms the hooks up, and gives them their best batch size.
-    size = min((12, 24, 48), key=lambda size: seconds(lambda: with_hooks(lm, cases[:48], size)))
+    size = min((6, 12, 24), key=lambda size: seconds(lambda: with_hooks(lm, cases[:24], size)))
     ours: list[str] = []
     theirs: list[str] = []
     contenders = {

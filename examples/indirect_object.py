@@ -1,4 +1,4 @@
-"""Which heads of GPT-2 find the indirect object? The task is that of Wang et al. (2022).
+"""Which heads of GPT-2 find the indirect object?
 
 python examples/indirect_object.py
 """
@@ -33,7 +33,7 @@ def investigate(lm, names, out):
     # Where is it known who gave? First at the giver's name, and from some layer on at the last token.
     print(wp.patch(lm, clean, corrupt, answers, wrong, out=out / "layers"), end="\n\n")
 
-    # Which heads carry it there? Blocks count from 1 here, so the paper's head 9.9 is "10.head.9".
+    # Which heads carry it there? Blocks count from 1 here, so TransformerLens's head 9.9 is "10.head.9".
     heads = wp.patch(lm, clean, corrupt, answers, wrong, over="heads", out=out / "heads")
     print(heads, end="\n\n")
 

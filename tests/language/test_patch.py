@@ -122,6 +122,7 @@ def test_a_grid_takes_the_blocks_that_have_the_part():
 def test_repeated_pairs_narrow_no_interval_and_equal_prompts_have_no_effect(lm):
     once, twice = (wp.patch(lm, CLEAN * times, CORRUPT * times, " left", layers=1).table for times in (1, 2))
     assert twice["low"].to_numpy() == pytest.approx(once["low"].to_numpy(), abs=1e-4)
+    assert wp.patch(lm, CLEAN[:2] + CORRUPT[:2], CORRUPT[:2] + CLEAN[:2], " left", layers=1).table["low"].isna().all()
     same = wp.patch(lm, CLEAN, CLEAN, " left")
     assert (same.table["effect"] == 0).all()
     assert same.table["share"].isna().all()

@@ -117,8 +117,8 @@ def patch(
         if folder and (folder / RECORD).exists():
             require_same(folder, read_versioned(folder / RECORD, FORMAT), identity)
         values = patch_grid(lm, pairs, sites, measure)
-        # A pair that is given twice is no new evidence.
-        jackknife = Jackknife.over([repr(one[:2]) for one in asked])
+        # A pair that is given twice, or also the other way round, is no new evidence.
+        jackknife = Jackknife.over([repr(sorted([pair.base.tokens, pair.source.tokens])) for pair in pairs])
         table = _table(values, jackknife, sites, _column_labels(lm, sides, columns))
         on_clean, on_corrupt = (values.source, values.base) if direction == "denoise" else (values.base, values.source)
         record: dict[str, Any] = {"format": FORMAT, **identity, "revision": lm.revision, "pairs": len(pairs)}
