@@ -1,7 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: setup demo demo-agent test conformance lint bench bench-capture bench-ridge bench-steering bench-verdicts bench-untrained
+.PHONY: bench-examine bench-walkers bench-patching bench-heads bench-generation bench-subspace
+.PHONY: setup demo demo-agent demo-examine test conformance lint bench bench-capture bench-ridge bench-steering bench-verdicts bench-untrained
 .PHONY: bench-dreamer bench-dreamer-update bench-dreamer-memory bench-dreamer-agent
 .PHONY: bench-agent-verdicts bench-agent-wide bench-sweep bench-demo
 
@@ -12,7 +13,7 @@ setup: .venv/installed
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable '.[cluster,crafter,dev,peft]'
+	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable '.[cluster,crafter,dev,peft,vision]'
 	touch $@
 
 # The peers pin their own transformers, so they get an environment of their own.
@@ -26,6 +27,9 @@ demo: setup
 
 demo-agent: setup
 	$(BIN)/worldprobe dreamer probe --out runs/demo-agent
+
+demo-examine: setup
+	$(BIN)/python examples/walker.py
 
 test: setup
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses 2 --dist loadgroup
@@ -42,10 +46,14 @@ lint: setup
 # One at a time, also under `make -j`: they would slow each other down.
 .NOTPARALLEL:
 bench: bench-capture bench-ridge bench-steering bench-verdicts bench-untrained
+bench: bench-examine bench-walkers bench-patching bench-heads bench-generation bench-subspace
 bench: bench-dreamer bench-agent-verdicts bench-agent-wide bench-sweep
 
-bench-capture: setup .venv-peers/installed
-	$(BIN)/python -m benchmarks.capture .venv-peers/bin/python
+bench-capture bench-patching bench-heads bench-subspace: bench-%: setup .venv-peers/installed
+	$(BIN)/python -m benchmarks.$* .venv-peers/bin/python
+
+bench-examine bench-walkers bench-generation: bench-%: setup
+	$(BIN)/python -m benchmarks.$*
 
 bench-ridge bench-steering bench-verdicts bench-untrained bench-sweep bench-demo: bench-%: setup
 	$(BIN)/python -m benchmarks.$*

@@ -10,6 +10,7 @@ import worldprobe as wp
 from worldprobe.cli import app
 
 ROOT = Path(__file__).parents[1]
+CLAIMS = ("decodable", "linear", "learned", "beyond_output", "needed", "steerable")
 
 
 def follow(page, model):
@@ -28,9 +29,16 @@ def follow(page, model):
 def test_from_a_table_to_a_verdict(tiny_folder, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     results = follow("docs/tutorial-table.md", tiny_folder)["results"]
-    assert list(results.verdicts) == ["place_decodable", "place_linear", "place_learned"]
+    assert list(results.verdicts) == [f"place_{claim}" for claim in CLAIMS]
     assert results.verdicts["place_learned"]["verdict"] != "supported"
     assert wp.load_run("runs/mine-by-country").settings["group"] == "country"
+
+
+def test_from_a_network_to_its_verdicts(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    verdicts = follow("docs/tutorial-examine.md", "")["results"].verdicts
+    assert list(verdicts) == [f"position_{claim}" for claim in CLAIMS]
+    assert {verdicts[f"position_{claim}"]["verdict"] for claim in CLAIMS if claim != "beyond_output"} == {"supported"}
 
 
 def test_from_capture_to_steering(tiny_folder, tmp_path, monkeypatch):

@@ -33,16 +33,18 @@ if _typing.TYPE_CHECKING:
     from worldprobe.core.controls import standard_controls
     from worldprobe.core.costs import Costs
     from worldprobe.core.dataset import Dataset
+    from worldprobe.core.experiment import Experiment
     from worldprobe.core.log import MeasurementLog
     from worldprobe.core.scan import Scan
     from worldprobe.core.sites import Intervention, Site
     from worldprobe.core.splits import split_clusters
     from worldprobe.core.standard import decode, standard_claims, standard_experiments
-    from worldprobe.core.study import Experiment, Study
+    from worldprobe.core.study import Study
     from worldprobe.core.subject import Subject
     from worldprobe.core.subspace import Subspace
     from worldprobe.core.targets import Target
     from worldprobe.store.activations import Activations, load_activations
+    from worldprobe.subjects.encoders.model import Encoder
     from worldprobe.subjects.language.capture import capture
     from worldprobe.subjects.language.generation import generate, score
     from worldprobe.subjects.language.loading import load_model
@@ -76,16 +78,18 @@ _MODULES = {
     "core.controls": ("standard_controls",),
     "core.costs": ("Costs",),
     "core.dataset": ("Dataset",),
+    "core.experiment": ("Experiment",),
     "core.log": ("MeasurementLog",),
     "core.scan": ("Scan",),
     "core.sites": ("Intervention", "Site"),
     "core.splits": ("split_clusters",),
     "core.standard": ("decode", "standard_claims", "standard_experiments"),
-    "core.study": ("Experiment", "Study"),
+    "core.study": ("Study",),
     "core.subject": ("Subject",),
     "core.subspace": ("Subspace",),
     "core.targets": ("Target",),
     "store.activations": ("Activations", "load_activations"),
+    "subjects.encoders.model": ("Encoder",),
     "subjects.language.capture": ("capture",),
     "subjects.language.generation": ("generate", "score"),
     "subjects.language.loading": ("load_model",),
@@ -102,6 +106,7 @@ __all__ = [
     "Contrast",
     "Costs",
     "Dataset",
+    "Encoder",
     "Estimate",
     "Evidence",
     "Experiment",

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from worldprobe.analysis.inputs import as_floats
 from worldprobe.core.dataset import Dataset, named_target
-from worldprobe.core.splits import SPLITS
+from worldprobe.core.splits import SPLITS, warn_of_leaks
 from worldprobe.core.targets import Target
 from worldprobe.errors import InputError
 
@@ -85,6 +85,7 @@ def checked_examples(inputs: Any, truth: Any, mask: Any, groups: Any, split: Any
 
 def require_sound_truth(examples: Dataset) -> None:
     """Every real step has every target, and no target is constant in any split."""
+    warn_of_leaks(examples._split, examples.clusters)
     for name, given in examples.truth.items():
         rows = examples.by_step(targets=[name]) if given.per_step else examples
         target = rows.truth[name]

@@ -13,8 +13,9 @@ from torch import Tensor, nn
 from worldprobe.analysis.changes import Add, ByRow, Change, Multiply, Replace, RowChanges, Swap
 from worldprobe.analysis.erasure import Eraser
 from worldprobe.analysis.inputs import as_floats
-from worldprobe.core.sites import Site
+from worldprobe.core.sites import Site, checked_positions
 from worldprobe.errors import InputError
+from worldprobe.subjects.module.intervening import intervening_in
 
 if TYPE_CHECKING:
     from worldprobe.subjects.language.model import LanguageModel
@@ -40,7 +41,8 @@ def intervene(
 ) -> AbstractContextManager[None]:
     """Change the states at `site` in every `capture`, `generate`, `score`, `patch` and forward pass inside the block.
 
-    A language model's `site` is a layer, or a block's part: "3.attention", "3.mlp" or "3.head.0". Give one of:
+    A language model's `site` is a layer, or a block's part: "3.attention", "3.mlp" or "3.head.0". A module's is the
+    name of a submodule, whose rows stand for prompts and whose steps for tokens. Give one of:
 
     - `add` or `replace`: a vector (d,), or (n, d) with one for each of the n prompts. With `within`, directions
       (d, r), `replace` swaps only what lies in their span.
@@ -62,11 +64,13 @@ def intervene(
         at = _position_of(site, at)
         site = site.layer
 
-    def change_for(width: int | None) -> Changes:
+    def change_for(width: int) -> Changes:
         return _change(kinds[0], given[kinds[0]], within, width)
 
     if isinstance(model, nn.Module):
-        raise InputError("Give a language model as load_model(model, tokenizer=tokenizer) returns it.")
+        if spans is not None:
+            raise InputError("A module's inputs have no characters. Give steps as `at`, in place of spans.")
+        return intervening_in(model, site, change_for, checked_positions(at))
     return _on_language_model(model, site, change_for, at, spans)
 
 
@@ -100,8 +104,7 @@ def _position_of(site: Site, at: Any) -> Any:
     return site.position
 
 
-def _change(kind: str, value: Any, within: Any, width: int | None) -> Changes:
-    """`width` is that of the site, where it is known before the network runs."""
+def _change(kind: str, value: Any, within: Any, width: int) -> Changes:
     if kind == "change":
         return _checked_functions(value)
     if kind == "erase":
@@ -137,12 +140,12 @@ def _finite(name: str, value: Any) -> Tensor:
     return value if isinstance(value, Tensor) and value.requires_grad else checked
 
 
-def _require_width(name: str, shape: Sequence[int], found: int, width: int | None, needed: str) -> None:
-    if not found or width not in (None, found):
-        raise InputError(f"`{name}` has shape {tuple(shape)}. This site needs {needed.format(width or 'd')}.")
+def _require_width(name: str, shape: Sequence[int], found: int, width: int, needed: str) -> None:
+    if found != width:
+        raise InputError(f"`{name}` has shape {tuple(shape)}. This site needs {needed.format(width)}.")
 
 
-def _basis(name: str, directions: Any, width: int | None) -> Tensor:
+def _basis(name: str, directions: Any, width: int) -> Tensor:
     """Orthonormal columns (d, r) with the span of the `directions`."""
     given = as_floats(directions, f"`{name}`").cpu()
     found = len(given) if given.ndim in (1, 2) and given.numel() else 0

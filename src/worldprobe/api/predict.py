@@ -10,6 +10,7 @@ from torch import Tensor
 
 from worldprobe.analysis.ridge import RidgeProbe
 from worldprobe.analysis.streaming import in_order
+from worldprobe.api.networks import is_loaded_model
 from worldprobe.api.tables import TableSource, open_sheet
 from worldprobe.errors import InputError
 from worldprobe.store.activations import Activations, SiteName
@@ -49,7 +50,7 @@ class TableProbe:
                 self._probes.append(_SavedProbe(TargetEncoder(**target), site, ridge))
         self._model, self._options = model, options
         self._prompting = Prompting(self._source["text"], self._source["template"])
-        self._lm: LanguageModel | None = None
+        self._lm: Any = None
 
     @property
     def sites(self) -> dict[str, int | str]:
@@ -89,21 +90,20 @@ class TableProbe:
             columns |= encoder.cells(encoder.decode(output), "predicted_")
         return pd.DataFrame(columns)
 
-    def _language_model(self) -> "LanguageModel":
+    def _loaded_model(self) -> Any:
         # Only a language model needs transformers, which takes seconds to import.
         from worldprobe.subjects.language.loading import load_model
-        from worldprobe.subjects.language.model import LanguageModel
-        from worldprobe.subjects.language.weights import fingerprint
+        from worldprobe.subjects.models import model_subject
 
         source = self._source
         if source["model"] is None:
             raise InputError("This probe was fitted on given activations, so it cannot read text. Give activations.")
         if self._lm is None:
             lm = self._model
-            if not isinstance(lm, LanguageModel):
+            if not is_loaded_model(lm):
                 revision = source["revision"] if lm is None else None
                 lm = load_model(lm or source["model"], dtype=source["dtype"], revision=revision, **self._options)
-            if fingerprint(lm) != source["weights"]:
+            if model_subject(lm).key["weights"] != source["weights"]:
                 raise InputError(
                     f"{lm.name} has other weights than the model that the probe was fitted on. "
                     f"Give that one as --model: {source['model']} in {source['dtype']}, with any adapter or pruning "
@@ -112,16 +112,22 @@ class TableProbe:
             self._lm = lm
         return self._lm
 
-    def _predict_sheet(self, sheet: Sheet) -> pd.DataFrame:
-        """A row with no text gets no prediction."""
+    def _predict_sheet(self, sheet: Sheet, folder: Path = Path()) -> pd.DataFrame:
+        """A row with no text gets no prediction. The names of image files count from `folder`."""
+        from worldprobe.subjects.encoders.capture import capture_encoder
+        from worldprobe.subjects.encoders.model import Encoder
         from worldprobe.subjects.language.capture import Capture
 
-        lm, prompts = self._language_model(), self._prompting.prompts(sheet)
+        lm, prompts = self._loaded_model(), self._prompting.prompts(sheet)
         rows = prompts.loc[prompts["text"] != "", PROMPT]
         if rows.empty:
             raise InputError(f"No row of {sheet.name} has a text. Give at least one.")
-        at = "span" if self._source["at"] == "mean" else "span end"
-        read = Capture(lm, rows.reset_index(drop=True), set(self.sites.values()), at).in_memory()
+        layers, at = set(self.sites.values()), self._source["at"]
+        if isinstance(lm, Encoder):
+            inputs = [folder / name for name in rows["text"]] if lm.reads_images else rows["text"].tolist()
+            read = capture_encoder(lm, inputs, layers, at, None, rows[["start", "end"]])
+        else:
+            read = Capture(lm, rows.reset_index(drop=True), layers, "span" if at == "mean" else "span end").in_memory()
         return self._predictions(read).set_axis(rows.index).reindex(prompts.index)
 
     def __repr__(self) -> str:
@@ -152,7 +158,7 @@ def predict_table(
         predicted = saved.predict_activations(activations)
     else:
         sheet = open_sheet(table, saved._prompting.columns, reading["sheet"], reading["encoding"])
-        predicted = saved._predict_sheet(sheet)
+        predicted = saved._predict_sheet(sheet, Path() if isinstance(table, pd.DataFrame) else Path(table).parent)
         predicted.insert(0, "text", saved._prompting.prompts(sheet)["name"])
     predicted.insert(0, "row", range(1, len(predicted) + 1))
     content = csv_bytes(predicted, digits=10)

@@ -7,12 +7,13 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import pandas as pd
+
 from worldprobe.api import DEFAULT_MODEL
 from worldprobe.api.results import Results, write_report
 from worldprobe.api.run import subject_label
 from worldprobe.api.tables import TableSource, is_cities, open_sheet
 from worldprobe.core.loop import run_study
-from worldprobe.core.subject import Subject
 from worldprobe.errors import InputError, as_list, checked_count, checked_seed, require_known, with_options
 from worldprobe.keys import digest
 from worldprobe.store.files import folder_name
@@ -62,9 +63,9 @@ def probe(
 ) -> Results:
     """Probe each `target` column of `table` (a DataFrame, a file, or "cities"), and write the report to `out`.
 
-    A language `model` reads the column `text`, inside the `template` if there is one. Or give `activations`, with a
-    row for each row of the table: a file, an array, a mapping of names to arrays, a `Recorder` or a capture.
-    The same call resumes.
+    A language `model` reads the column `text`, inside the `template` if there is one. For a vision model that column
+    names image files. Or give `activations`, with a row for each row of the table: a file, an array, a mapping of
+    names to arrays, a `Recorder` or a capture. The same call resumes.
     """
     require_known("preset", preset, PRESETS)
     most_rows, seed = PRESETS[preset].most_rows if rows is None else checked_count("rows", rows), checked_seed(seed)
@@ -79,7 +80,7 @@ def probe(
     elif not (text or template):
         raise InputError("Name the column of text with --text, or give --activations.")
     else:
-        require_known("token to read", at := at or "last", ("last", "mean"))
+        require_known("token to read", at := at or "last", ("last", "mean", "first"))
 
     prompting, splitting = Prompting(text, template), Splitting(split, group, hold_out)
     spelling = Spelling(decimal, date_order)
@@ -91,21 +92,28 @@ def probe(
         None, revision, None, at, text, template, split, group, hold_out, most_rows, [], preset, seed, bool(controls)
     )
 
-    subject: Subject
+    subject: Any
+    inputs = None
     if activations is None:
         # Only a language model needs transformers, which takes seconds to import.
         from worldprobe.subjects.language.model import checked_layers
-        from worldprobe.subjects.language.subject import language_subject
+        from worldprobe.subjects.models import model_subject
 
         loading: dict[str, Any] = {
             "device_map": device_map,
             "revision": revision,
             "trust_remote_code": trust_remote_code,
         }
-        subject = language_subject(model or DEFAULT_MODEL, device=device, dtype=dtype, scheduler=scheduler, **loading)
-        sites = checked_layers(subject.sites if given is None else given, subject.shape.depth)
+        subject = model_subject(model or DEFAULT_MODEL, device=device, dtype=dtype, scheduler=scheduler, **loading)
+        sites = checked_layers(subject.sites if given is None else given, len(subject.sites) - 1)
         settings = replace(settings, model=subject.name, dtype=subject._dtype_name, layers=list(sites))
-        label, width = subject_label(subject), subject.shape.width
+        label, width = subject_label(subject), subject.width
+        folder_of_images = Path() if isinstance(table, pd.DataFrame) else Path(table).expanduser().parent
+        inputs = subject.as_inputs(prepared.rows["text"][prepared.readable].tolist(), folder_of_images)
+        if at == "first" and not hasattr(subject, "encoder"):
+            raise InputError(
+                f"--at=first reads an encoder's class token, and {subject.name} has none. Give last or mean."
+            )
     else:
         subject = GivenActivations(activations, prepared.readable, given, untrained if controls else None)
         prepared = with_equal_activations(prepared, subject.survey.row_keys)
@@ -119,7 +127,7 @@ def probe(
     name = f"probe-{folder_name(Path(prepared.name).stem)}-{label}-{digest(asdict(settings), prepared.identity)[:6]}"
     folder = Path("runs", name) if out is None else Path(out)
     run_study(
-        table_study(prepared, settings, subject, width),
+        table_study(prepared, inputs, settings, subject, width),
         subject,
         folder,
         seed,

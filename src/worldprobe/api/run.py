@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from torch import nn
 
-from worldprobe.api.networks import is_loaded_language_model
+from worldprobe.api.networks import is_loaded_model
 from worldprobe.api.results import Results, write_report
 from worldprobe.core.loop import run_study
 from worldprobe.core.splits import warn_of_leaks
@@ -50,9 +50,9 @@ def run(
     loading: dict[str, Any] = {"device": device, "device_map": device_map, "dtype": dtype, "revision": revision}
     if _is_language_model(subject):
         # Only a language model needs transformers, which takes seconds to import.
-        from worldprobe.subjects.language.subject import language_subject
+        from worldprobe.subjects.models import model_subject
 
-        subject = language_subject(subject, trust_remote_code=trust_remote_code, **loading)
+        subject = model_subject(subject, trust_remote_code=trust_remote_code, **loading)
     elif given := [name for name, value in loading.items() if value is not None]:
         raise InputError(f"{given[0]} is for loading a language model, and the subject is not one. Leave it out.")
     else:
@@ -78,7 +78,7 @@ def subject_label(subject: Subject) -> str:
 
 def _is_language_model(subject: Any) -> bool:
     if not isinstance(subject, str | os.PathLike):
-        return is_loaded_language_model(subject)
+        return is_loaded_model(subject)
     is_array_file = Path(subject).suffix.lower() in (".npy", ".npz", ".safetensors")
     return not is_array_file and not Path(subject, MANIFEST).exists()
 

@@ -36,7 +36,9 @@ def probe(
         str | None, _option(_QUESTION, 'A prompt over the columns, such as "{creator}: {title}".')
     ] = None,
     model: Annotated[str | None, _option(_QUESTION, "A hub id, or a folder.", DEFAULT_MODEL)] = None,
-    at: Annotated[str | None, _option(_QUESTION, "The name's last token, or the mean of its tokens.", "last")] = None,
+    at: Annotated[
+        str | None, _option(_QUESTION, "The name's last token, the mean of its tokens, or an encoder's first.", "last")
+    ] = None,
     activations: _Activations = None,
     untrained: Annotated[Path | None, _option(_QUESTION, "The same from an untrained network, as the control.")] = None,
     layers: Annotated[list[str] | None, _option(_QUESTION, "Such as 9,18,27, or the names of arrays.", "all")] = None,

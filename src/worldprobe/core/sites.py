@@ -1,12 +1,14 @@
 """Where states are read or changed."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from worldprobe.analysis.changes import Change, RowChanges
+from worldprobe.errors import InputError
 
 
 class Site(NamedTuple):
@@ -24,6 +26,20 @@ class Intervention(NamedTuple):
 
     def change_for(self, row: int) -> Change:
         return self.change if callable(self.change) else self.change[row]
+
+
+def checked_positions(at: Any) -> str | tuple[int, ...]:
+    if isinstance(at, str) and at in ("all", "last"):
+        return at
+    given = np.array(at.tolist() if isinstance(at, Tensor) else at, dtype=object)
+    if given.ndim > 1 and given.shape[-1] == 2:
+        raise InputError(
+            f"`at` takes token positions, and {at!r} holds pairs. For characters from start to end, give "
+            "spans=[(start, end)] in its place."
+        )
+    if not given.size or not all(hasattr(one, "__index__") and not isinstance(one, bool) for one in given.flat):
+        raise InputError(f'Cannot intervene at {at!r}. Give "all", "last", or a list of token positions.')
+    return tuple(map(int, given.flat))
 
 
 def changed_rows(change: Change | Sequence[Change], states: Tensor, rows: Tensor) -> Tensor:

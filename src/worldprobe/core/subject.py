@@ -111,12 +111,16 @@ class Subject:
 
     def capture(self, dataset: Dataset, prefix: Path) -> Activations:
         """Stored in a folder whose name starts with `prefix`. What is there is kept if a batch of it still holds."""
-        key, batches = digest(self.key, dataset._inputs_key), self.batches(dataset)
+        key = digest(self.key, dataset._inputs_key)
         store = Store(prefix.with_name(f"{prefix.name}-{key[:8]}"), key, is_ours=True)
-        store.begin(dataset.rows, self.sites_of(dataset), len(batches), dataset.at)
+        return self._stored(dataset, store, prefix.name, dataset.at)
+
+    def _stored(self, dataset: Dataset, store: Store, label: str, method: str) -> Activations:
+        batches = self.batches(dataset)
+        store.begin(dataset.rows, self.sites_of(dataset), len(batches), method)
         if (held := next(filter(store.has, range(len(batches))), None)) is not None:
             store.verify(held, batches[held], self.read_batch(dataset, held, batches[held]), self.tolerance)
-        with progress(f"Reading {prefix.name}", len(batches)) as advance:
+        with progress(f"Reading {label}", len(batches)) as advance:
             for number, rows in enumerate(batches):
                 if not store.has(number):
                     store.write(number, rows, self.read_batch(dataset, number, rows))

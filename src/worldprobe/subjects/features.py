@@ -17,6 +17,7 @@ from worldprobe.store.activations import SiteName
 from worldprobe.subjects.pooling import WIDEST_ROW, Pooling
 
 WIDEST_OUTPUTS = 1_024
+STEPS_TOLD_APART = 16  # In texts, whose length has no bound.
 _WIDEST_STEP, _WIDEST_HISTORY, _MOST_STEP_CODES = 512, 1_536, 256
 
 

@@ -40,12 +40,12 @@ class Pooling:
         return math.prod(self.shape) // math.prod(self._places) * math.prod(self.grid)
 
     @cached_property
-    def _membership(self) -> Tensor:
-        """(places, cells), with a 1 for the cell of the grid that each place lies in."""
+    def _cells(self) -> Tensor:
+        """The cell of the grid that each place lies in: (places,)."""
         cell = torch.zeros(1, dtype=torch.long)
         for size, cells in zip(self._places, self.grid, strict=True):
             cell = (cell[:, None] * cells + torch.arange(size) * cells // size).flatten()
-        return torch.nn.functional.one_hot(cell).float()
+        return cell
 
     def _by_channel(self, maps: Tensor) -> Tensor:
         """(m, channels, places)."""
@@ -55,14 +55,15 @@ class Pooling:
         """(m, *shape) to float32 (m, width)."""
         if self.is_whole:
             return maps.reshape(len(maps), math.prod(self.shape)).float()
-        membership = self._membership.to(maps.device)
-        return (self._by_channel(maps).float() @ (membership / membership.sum(dim=0))).flatten(1)
+        values, cells = self._by_channel(maps).float(), self._cells.to(maps.device)
+        sums = values.new_zeros(*values.shape[:2], math.prod(self.grid)).scatter_add(2, cells.expand_as(values), values)
+        return (sums / cells.bincount()).flatten(1)
 
     def changed(self, maps: Tensor, change: Change) -> Tensor:
         """Maps whose rows are the changed ones. All places in a cell move alike."""
         rows = self.rows(maps)
         if self.is_whole:
             return change(rows).view(maps.shape).to(maps.dtype)
-        moved = (change(rows) - rows).unflatten(1, (-1, math.prod(self.grid))) @ self._membership.T.to(maps.device)
+        moved = (change(rows) - rows).unflatten(1, (-1, math.prod(self.grid)))[..., self._cells.to(maps.device)]
         moved = moved.unflatten(2, self._places)
         return maps + (moved.movedim(1, -1) if self.channels_last else moved).to(maps.dtype)

@@ -11,7 +11,10 @@ from worldprobe.report.table.predictions import predictions_section
 from worldprobe.report.view import RunView
 from worldprobe.store.folder import Run, read_predictions
 
-_TOKENS = {"last": "the name's last token", "mean": "the mean over the name's tokens"}
+_TOKENS = {"last": "the name's last token", "mean": "the mean over the name's tokens", "first": "the class token"}
+_PATCHES = dict.fromkeys(["last", "first"], "the class token, or without one the whole map") | {
+    "mean": "the mean over the patches"
+}
 
 
 def _method(run: Run) -> dict[str, str]:
@@ -19,7 +22,7 @@ def _method(run: Run) -> dict[str, str]:
     if settings["model"]:
         subject = language_model_facts(run) | {
             "Prompt": settings["template"] or f"{{{settings['text']}}}",
-            "Read at": _TOKENS[settings["at"]],
+            "Read at": (_PATCHES if model.get("reads") == "images" else _TOKENS)[settings["at"]],
         }
     else:
         widths = ", ".join(f"{site} ({width:,})" for site, width in model["widths"].items())

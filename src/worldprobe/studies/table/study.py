@@ -20,8 +20,11 @@ PROMPT = ["text", "start", "end"]
 _MLP_COST = 20_000
 
 
-def table_study(table: PreparedTable, settings: TableSettings, subject: wp.Subject, width: int) -> wp.Study:
-    dataset, decays = _dataset(table.take(table.readable), settings), PRESETS[settings.preset].decays
+def table_study(
+    table: PreparedTable, inputs: Any, settings: TableSettings, subject: wp.Subject, width: int
+) -> wp.Study:
+    """`inputs` are the texts or images of the readable rows, or None where the activations are given."""
+    dataset, decays = _dataset(table.take(table.readable), inputs, settings), PRESETS[settings.preset].decays
     lacks = {} if settings.controls else dict.fromkeys(["learned", "beyond_output"], "the controls")
     if settings.controls and not subject.untrained(settings.seed):
         lacks["learned"] = "an untrained network's activations, as --untrained"
@@ -42,7 +45,7 @@ def table_study(table: PreparedTable, settings: TableSettings, subject: wp.Subje
     )
 
 
-def _dataset(table: PreparedTable, settings: TableSettings) -> wp.Dataset:
+def _dataset(table: PreparedTable, inputs: Any, settings: TableSettings) -> wp.Dataset:
     """`table` has only the readable rows."""
     rows, truth = table.rows, {}
     for columns in table.targets:
@@ -52,7 +55,7 @@ def _dataset(table: PreparedTable, settings: TableSettings) -> wp.Dataset:
     make = partial(wp.Dataset, truth=truth, groups=rows["unit"], split=split, sites=settings.layers)
     if not settings.model:
         return make(None)
-    return make(rows["text"], spans={"read": rows[["start", "end"]]}, at=str(settings.at), rows=rows[PROMPT])
+    return make(inputs, spans={"read": rows[["start", "end"]]}, at=str(settings.at), rows=rows[PROMPT])
 
 
 def _require_readable(table: PreparedTable, context: wp.Context) -> None:

@@ -39,6 +39,7 @@ class Blocks:
 
     def __init__(self, model: nn.Module) -> None:
         self.model, self.base = without_replicas(model), base_model(model)
+        self._tracks_gradient = False
         self._outputs = find_blocks(self.base, self._run_sample, _SAMPLE_TOKENS)
         self.stack = list(self._outputs)
         self.cache_slots = [cache_slot(block, place) for place, block in enumerate(self.stack)]
@@ -72,13 +73,23 @@ class Blocks:
         return embeddings.weight.device
 
     @contextmanager
+    def with_gradient(self) -> Iterator[None]:
+        """Passes inside the block can be differentiated."""
+        self._tracks_gradient = True
+        try:
+            with torch.enable_grad():
+                yield
+        finally:
+            self._tracks_gradient = False
+
+    @contextmanager
     def inference(self) -> Iterator[None]:
         training = [module for module in self.model.modules() if module.training]
         token = own_pass.set(True)
         try:
             for module in training:
                 module.training = False
-            with torch.no_grad(), uncompiled():
+            with torch.set_grad_enabled(self._tracks_gradient), uncompiled():
                 yield
         finally:
             own_pass.reset(token)

@@ -19,6 +19,8 @@ from worldprobe.keys import digest
 from worldprobe.machine.progress import progress
 from worldprobe.store.activations import MANIFEST, Activations, SiteName, Store, in_memory, load_activations
 from worldprobe.store.files import claim, require_disk
+from worldprobe.subjects.encoders.capture import capture_encoder
+from worldprobe.subjects.encoders.model import Encoder
 from worldprobe.subjects.language.checking import tree_fault
 from worldprobe.subjects.language.interventions import active_edits, interventions_key
 from worldprobe.subjects.language.model import LanguageModel
@@ -39,8 +41,8 @@ _WORTH_A_SHARED_PREFIX = 16
 
 
 def capture(
-    lm: LanguageModel,
-    texts: Sequence[Text],
+    lm: LanguageModel | Encoder,
+    texts: Sequence[Any],
     layers: Iterable[SiteName] | SiteName | None = None,
     at: str | Sequence[tuple[int, int]] = "last",
     *,
@@ -58,7 +60,13 @@ def capture(
     With `out`, rows stream to that folder, and the same call resumes after an interruption.
     `method` is "auto", "tree" (an error where the tree would be wrong) or "plain".
     With the address of a Dask `scheduler`, its workers share the rows. That needs `out`.
+
+    An encoder takes texts or images. It always runs in plain batches, and `at` may also be "first", its class token.
     """
+    if isinstance(lm, Encoder):
+        if chat or scheduler or method == "tree":
+            raise InputError(f"{lm.name} is an encoder, so it has no chat template, prefix tree or cluster capture.")
+        return capture_encoder(lm, texts, layers, at, out)
     if scheduler and out is None:
         raise InputError("A capture on a cluster streams to a folder. Give out as well.")
     rows = text_rows(texts)

@@ -11,7 +11,7 @@ from worldprobe.subjects.language.cached import cache_padding, continue_with_cac
 from worldprobe.subjects.language.checking import make_runner, tree_fault
 from worldprobe.subjects.language.exactness import require_exact_head
 from worldprobe.subjects.language.interventions import active_edits
-from worldprobe.subjects.language.model import LanguageModel
+from worldprobe.subjects.language.model import LanguageModel, require_language_model
 from worldprobe.subjects.language.parts import layer_before
 from worldprobe.subjects.language.requests import ONWARD, Prompt, Request, Runner, shared_length
 from worldprobe.subjects.language.sizes import pack_tokens, shrunk
@@ -35,6 +35,7 @@ def generate(lm: LanguageModel, prompts: Sequence[Text], max_new_tokens: int = 2
 
     A prompt is a text or a list of messages. With `chat`, a text is a user's turn.
     """
+    require_language_model(lm)
     max_new_tokens = checked_count("max_new_tokens", max_new_tokens)
     prompts, edited = check_texts(prompts), []
     for number, text in enumerate(encode(lm, prompts, chat, room=max_new_tokens)):
@@ -49,6 +50,7 @@ def score(lm: LanguageModel, prompts: Sequence[Text], continuations: Sequence[st
 
     A prompt is a text or a list of messages. With `chat`, a text is a user's turn.
     """
+    require_language_model(lm)
     edited, starts = [], []
     texts = encode_continued(lm, prompts, continuations, chat)
     for number, (text, start) in enumerate(texts):

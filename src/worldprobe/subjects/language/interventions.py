@@ -6,13 +6,12 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from worldprobe.analysis.changes import Add, Change
 from worldprobe.core.fingerprints import content_key
-from worldprobe.core.sites import changed_rows
+from worldprobe.core.sites import changed_rows, checked_positions
 from worldprobe.errors import InputError, quoted
 from worldprobe.store.activations import SiteName
 from worldprobe.subjects.language.direct import DirectCalls
@@ -111,20 +110,6 @@ def intervening(
             yield
         finally:
             lm._steering.remove(active)
-
-
-def checked_positions(at: Any) -> str | tuple[int, ...]:
-    if isinstance(at, str) and at in ("all", "last"):
-        return at
-    given = np.array(at.tolist() if isinstance(at, Tensor) else at, dtype=object)
-    if given.ndim > 1 and given.shape[-1] == 2:
-        raise InputError(
-            f"`at` takes token positions, and {at!r} holds pairs. For characters from start to end, give "
-            "spans=[(start, end)] in its place."
-        )
-    if not given.size or not all(hasattr(one, "__index__") and not isinstance(one, bool) for one in given.flat):
-        raise InputError(f'Cannot intervene at {at!r}. Give "all", "last", or a list of token positions.')
-    return tuple(map(int, given.flat))
 
 
 def active_edits(

@@ -10,6 +10,8 @@ import torch
 
 from worldprobe.errors import InputError, require_known
 from worldprobe.machine.devices import choose_device, require_memory
+from worldprobe.subjects.encoders.loading import CAUSAL_HEADS, holds_encoder, is_encoder, load_encoder
+from worldprobe.subjects.encoders.model import Encoder
 from worldprobe.subjects.language.description import describe
 from worldprobe.subjects.language.exactness import require_exact
 from worldprobe.subjects.language.model import LanguageModel, Origin
@@ -32,8 +34,11 @@ def load_model(
     dtype: str | torch.dtype | None = None,
     revision: str | None = None,
     trust_remote_code: bool = False,
-) -> LanguageModel:
+) -> Any:
     """Load a causal language model or a PEFT adapter from a hub id or a folder, or wrap a model that is loaded already.
+
+    That gives a `LanguageModel`. A text encoder or a vision model gives an `Encoder`, and for a vision model the
+    `tokenizer` is its image processor.
 
     `device` defaults to the best one present and `dtype` to float32. A loaded model stays as it is unless they are
     given. A model's own code runs only with `trust_remote_code`. A `device_map`, such as "auto", shards the model as
@@ -45,7 +50,8 @@ def load_model(
             raise InputError("The model is loaded already. Give device_map to from_pretrained instead.")
         return _wrap(model, tokenizer, device, dtype)
     source = find_source(os.fspath(model), revision, trust_remote_code)
-    return load_source(source, tokenizer, device, device_map, choose_dtype(dtype))
+    load = load_encoder if holds_encoder(source) else load_source
+    return load(source, tokenizer, device, device_map, choose_dtype(dtype))
 
 
 def load_source(
@@ -127,11 +133,14 @@ def check_device_map(device: Any, device_map: Any) -> None:
         require_known("device map", device_map, _DEVICE_MAPS)
 
 
-def _wrap(model: Any, tokenizer: Any, device: Any, dtype: Any) -> LanguageModel:
+def _wrap(model: Any, tokenizer: Any, device: Any, dtype: Any) -> LanguageModel | Encoder:
     base = base_model(model)
     name = getattr(base, "name_or_path", "") or type(base).__name__
     if tokenizer is None:
         raise InputError("A loaded model needs its tokenizer: load_model(model, tokenizer=tokenizer).")
+    if is_encoder(base.config) and not type(base).__name__.endswith(CAUSAL_HEADS):
+        placed = model.to(device and choose_device(device), dtype and choose_dtype(dtype))
+        return Encoder(placed, tokenizer, name)
     if base.get_output_embeddings() is None:
         raise InputError(f"{name} has no language-model head. Load it with AutoModelForCausalLM.")
     if base.config.is_encoder_decoder:

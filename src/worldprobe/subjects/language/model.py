@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from worldprobe.errors import InputError, as_list
+from worldprobe.subjects.encoders.model import Encoder
 from worldprobe.subjects.language.blocks import Blocks, Part
 from worldprobe.subjects.language.wrappers import virtual_tokens
 
@@ -102,5 +103,9 @@ def checked_layers(layers: Any, depth: int) -> list[int]:
 
 
 def require_language_model(lm: object) -> None:
+    if isinstance(lm, Encoder):
+        raise InputError(
+            f"{lm.name} is an encoder, so it cannot generate, score, steer or patch. Use capture, probe or examine."
+        )
     if not isinstance(lm, LanguageModel):
         raise InputError(f"The model is a {type(lm).__name__}. Give what load_model returns.")

@@ -1,17 +1,31 @@
-"""Running a language model on from an edit, with the gradient."""
+"""Running a language model on from an edit, with the gradient, so that the edit can be trained.
+
+What comes before the edit is computed once, as a prefix tree: the layers below it, and the tokens before it.
+"""
 
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from worldprobe.analysis.changes import Change
 from worldprobe.core.sites import changed_rows
+from worldprobe.store.activations import SiteName
 from worldprobe.subjects.language.blocks import plain_inputs
+from worldprobe.subjects.language.checking import tree_fault
 from worldprobe.subjects.language.model import LanguageModel
+from worldprobe.subjects.language.stage import ROOT, Node, Stage
+
+_HELD_BYTES = 2**30
 
 
 class Resumption:
+    """Each prompt's `tokens` are changed at its `edited` positions in `layer`. Use it while the model is `borrowed`.
+
+    A call gives the logits after each prompt (b, vocabulary), or with `steps` after each token (b, steps, vocabulary).
+    """
+
     def __init__(
         self,
         lm: LanguageModel,
@@ -21,24 +35,82 @@ class Resumption:
         steps: int | None,
     ) -> None:
         self._lm, self._tokens, self._edited, self._layer, self._steps = lm, tokens, edited, layer, steps
+        self._uses_tree = tree_fault(lm, max(map(len, tokens))) is None
+        self._most_nodes = _HELD_BYTES // (2 * lm.depth * lm.width * lm.dtype.itemsize)
+        self._forget()
+
+    def _forget(self) -> None:
+        self._lower = Stage(self._lm, 0, self._layer, {self._layer}, {}, None)
+        self._upper = Stage(self._lm, self._layer, self._lm.depth, {self._lm.depth}, {}, self._lower)
+        self._paths: dict[int, tuple[list[int], list[int]]] = {}
+
+    def _path(self, row: int) -> tuple[list[int], list[int]]:
+        """The prompt's nodes below the edit, and above it those of the tokens before the edit."""
+        if row not in self._paths:
+            lower, upper = [ROOT], [ROOT]
+            for position, token in enumerate(self._tokens[row]):
+                lower.append(self._lower.add(Node(lower[-1], token, position, ROOT, ())))
+                if position < self._edited[row].start:
+                    upper.append(self._upper.add(Node(upper[-1], token, position, lower[-1], ())))
+            self._paths[row] = lower[1:], upper[1:]
+        return self._paths[row]
 
     def __call__(self, rows: Tensor, change: Sequence[Change]) -> Tensor:
-        lm = self._lm
-        tokens = [torch.tensor(self._tokens[row]) for row in rows]
-        padded = torch.nn.utils.rnn.pad_sequence(tokens, batch_first=True).to(lm.device)
-        chosen = torch.tensor([[at in self._edited[row] for at in range(padded.shape[1])] for row in rows])
-
-        def visit(_: int, states: Tensor) -> Tensor:
-            return states.index_put(
-                (chosen,), changed_rows(change, states[chosen].float(), chosen.nonzero()[:, 0]).to(states)
-            )
-
-        with (
-            lm._blocks.inference(),
-            torch.enable_grad(),
-            lm._blocks.visiting(visit, range(self._layer, self._layer + 1)),
-        ):
-            logits = lm.model(**plain_inputs(padded)).logits.float()
+        states = self._on_the_tree(rows.tolist(), change) if self._uses_tree else self._plainly(rows.tolist(), change)
+        wanted = torch.cat(states) if self._steps else torch.stack([own[-1] for own in states])
+        with self._lm._blocks.with_gradient():
+            logits = self._lm._blocks.logits(wanted, skip_blocks=self._uses_tree).float()
         if self._steps is None:
-            return logits[torch.arange(len(rows)), [len(own) - 1 for own in tokens]]
-        return torch.nn.functional.pad(logits, (0, 0, 0, self._steps - logits.shape[1]))
+            return logits
+        padded = pad_sequence(list(logits.split([len(own) for own in states])), batch_first=True)
+        return torch.nn.functional.pad(padded, (0, 0, 0, self._steps - padded.shape[1]))
+
+    def _changed(self, states: Tensor, owners: Sequence[int], change: Sequence[Change]) -> Tensor:
+        """`states` (m, d), each of which belongs to the change of its owner, or with -1 to none."""
+        rows = torch.tensor(owners)
+        places = (rows >= 0).nonzero()[:, 0]
+        changed = changed_rows(change, states[places].float(), rows[places])
+        return states.index_copy(0, places.to(states.device), changed.to(states))
+
+    def _on_the_tree(self, rows: list[int], change: Sequence[Change]) -> list[Tensor]:
+        """The last layer (tokens, d) of each prompt. Without `steps`, only from its edit on."""
+        if len(self._lower.nodes) > self._most_nodes:
+            self._forget()
+        paths = [self._path(row) for row in rows]
+        self._lower.compute()
+        self._upper.compute()
+        nodes, owners, counts = list[Node](), [], []
+        for owner, (row, (lower, upper)) in enumerate(zip(rows, paths, strict=True)):
+            parent = upper[-1] if upper else ROOT
+            for position in range(len(upper), len(lower)):
+                nodes.append(Node(parent, self._tokens[row][position], position, lower[position], ()))
+                parent = len(self._upper.nodes) + len(nodes) - 1
+                owners.append(owner if position in self._edited[row] else -1)
+            counts.append(len(lower) - len(upper))
+        with self._lm._blocks.with_gradient():
+            after = self._upper.try_out(nodes, lambda states: self._changed(states, owners, change)).split(counts)
+        if self._steps is None:
+            return list(after)
+        held = self._upper.states[self._lm.depth]
+        return [
+            torch.cat([held.take(torch.tensor(upper)), own]) if upper else own
+            for (_, upper), own in zip(paths, after, strict=True)
+        ]
+
+    def _plainly(self, rows: list[int], change: Sequence[Change]) -> list[Tensor]:
+        lm, last = self._lm, []
+        tokens = pad_sequence([torch.tensor(self._tokens[row]) for row in rows], batch_first=True)
+        owners = [
+            owner if at in self._edited[row] else -1 for owner, row in enumerate(rows) for at in range(tokens.shape[1])
+        ]
+
+        def visit(layer: SiteName, states: Tensor) -> Tensor:
+            if layer == self._layer:
+                states = self._changed(states.flatten(0, 1), owners, change).view(states.shape)
+            if layer == lm.depth:
+                last.extend(own[: len(self._tokens[row])] for own, row in zip(states, rows, strict=True))
+            return states
+
+        with lm._blocks.with_gradient():
+            lm._blocks.run(plain_inputs(tokens.to(lm.device)), visit, 0, lm.depth)
+        return last

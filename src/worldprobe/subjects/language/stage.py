@@ -1,6 +1,6 @@
 """One range of layers of a prefix tree: its nodes, their keys and values, and the packs that compute them."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache
 
+from worldprobe.analysis.changes import Change
 from worldprobe.store.activations import SiteName
-from worldprobe.subjects.language.blocks import Part
+from worldprobe.subjects.language.blocks import Part, Visit
 from worldprobe.subjects.language.mask import tree_mask
 from worldprobe.subjects.language.model import LanguageModel
 from worldprobe.subjects.language.requests import BatchEdits, TokenEdits
@@ -114,10 +115,7 @@ class Stage:
             even_share = -(-waiting // max(1, round(waiting / size)))
             context: set[int] = set()
             while stop < start + even_share and len(context) <= 2 * size + self.nodes[start].position:
-                ancestor = self.nodes[stop].parent
-                while ROOT < ancestor < start and ancestor not in context:
-                    context.add(ancestor)
-                    ancestor = self.nodes[ancestor].parent
+                self._context_of(stop, start, context)
                 stop += 1
             yield range(start, stop), sorted(context)
 
@@ -133,7 +131,46 @@ class Stage:
             sees = np.insert(sees, [len(context)] * gap, False, axis=1)
         return tree_mask(sees, self.lm.dtype, self.lm.device)
 
+    def _context_of(self, number: int, start: int, context: set[int]) -> None:
+        """Add the node's ancestors before `start` to `context`."""
+        ancestor = self.nodes[number].parent
+        while ROOT < ancestor < start and ancestor not in context:
+            context.add(ancestor)
+            ancestor = self.nodes[ancestor].parent
+
+    def try_out(self, nodes: Sequence[Node], change: Change) -> Tensor:
+        """The last layer (len(nodes), d) of further `nodes`, after a `change` to what comes up. Nothing is kept."""
+        start, context, found = len(self.nodes), set[int](), {}
+
+        def visit(site: SiteName, states: Tensor) -> Tensor:
+            found[site] = change(states[0]) if site == self.first else states[0]
+            return found[site][None]
+
+        self.nodes += nodes
+        try:
+            for number in range(start, len(self.nodes)):
+                self._context_of(number, start, context)
+            self._pass(range(start, len(self.nodes)), sorted(context), visit)
+        finally:
+            del self.nodes[start:]
+        return found[self.last]
+
     def _run(self, pack: range, context: list[int]) -> None:
+        edits = BatchEdits(node.edits for node in self.nodes[pack.start : pack.stop])
+
+        def visit(site: SiteName, states: Tensor) -> Tensor:
+            states = edits.apply(site, states)
+            if site in self.states:
+                self.states[site].put(pack.start, states[0])
+            return states
+
+        cache = self._pass(pack, context, visit)
+        for slot in self._keys:
+            self._keys[slot].put(pack.start, cache.layers[slot].keys[0, :, -len(pack) :].transpose(0, 1))
+            self._values[slot].put(pack.start, cache.layers[slot].values[0, :, -len(pack) :].transpose(0, 1))
+
+    def _pass(self, pack: range, context: list[int], visit: Visit) -> Any:
+        """Returns the cache, which ends with the pack's keys and values."""
         nodes = self.nodes[pack.start : pack.stop]
         cache: Any = DynamicCache()
         past = context + context[-1:] * self.gap
@@ -142,15 +179,10 @@ class Stage:
             keys, values = (rows[slot].take(index).transpose(0, 1)[None] for rows in (self._keys, self._values))
             cache.update(keys, values, slot)
 
-        edits = BatchEdits(node.edits for node in nodes)
-
-        def visit(site: SiteName, states: Tensor) -> Tensor:
+        def from_below(site: SiteName, states: Tensor) -> Tensor:
             if site == self.first and self.below:
                 states = self.below.states[site].take(torch.tensor([node.source for node in nodes]))[None].to(states)
-            states = edits.apply(site, states)
-            if site in self.states:
-                self.states[site].put(pack.start, states[0])
-            return states
+            return visit(site, states)
 
         inputs = {
             "input_ids": torch.tensor([[node.token for node in nodes]], device=self.lm.device),
@@ -159,7 +191,5 @@ class Stage:
             "use_cache": True,
             self.lm._blocks.cache_argument: cache,
         }
-        self.lm._blocks.run(inputs, visit, self.first, self.last, self._parts)
-        for slot in self._keys:
-            self._keys[slot].put(pack.start, cache.layers[slot].keys[0, :, len(past) :].transpose(0, 1))
-            self._values[slot].put(pack.start, cache.layers[slot].values[0, :, len(past) :].transpose(0, 1))
+        self.lm._blocks.run(inputs, from_below, self.first, self.last, self._parts)
+        return cache

@@ -10,7 +10,7 @@ import torch
 from worldprobe.analysis.changes import Add
 from worldprobe.errors import InputError
 from worldprobe.subjects.language.interventions import intervening
-from worldprobe.subjects.language.model import LanguageModel, check_layer
+from worldprobe.subjects.language.model import LanguageModel, check_layer, require_language_model
 from worldprobe.subjects.language.tokens import Span
 
 
@@ -30,6 +30,7 @@ def steer(
     count from its end if negative. In its place, `spans` gives characters as (start, end): one span for each prompt,
     or one for all. Blocks may be nested. It is `intervene` with `add`, for one vector at a layer.
     """
+    require_language_model(lm)
     layer = check_layer(layer, lm.depth)
     vector = torch.as_tensor(vector).detach().float()
     if vector.shape != (lm.width,):

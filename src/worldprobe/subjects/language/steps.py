@@ -7,7 +7,7 @@ from torch import Tensor
 
 from worldprobe.core.dataset import Dataset
 from worldprobe.core.steps import Steps
-from worldprobe.subjects.features import history, places_in
+from worldprobe.subjects.features import STEPS_TOLD_APART, history, places_in
 from worldprobe.subjects.language.checking import make_runner, tree_fault
 from worldprobe.subjects.language.generation import Prompt
 from worldprobe.subjects.language.model import LanguageModel
@@ -16,14 +16,6 @@ from worldprobe.subjects.language.tokens import encode
 from worldprobe.subjects.language.weights import input_embeddings
 
 Tokens = tuple[int, ...]
-
-_STEPS_TOLD_APART = 16
-
-
-def token_mask(lm: LanguageModel, texts: Sequence[str], steps: int = 0) -> Tensor:
-    """(len(texts), at least `steps`), True at each text's own tokens."""
-    lengths = torch.tensor([len(text.tokens) for text in encode(lm, texts)])
-    return torch.arange(max(steps, int(lengths.max()))) < lengths[:, None]
 
 
 def tokens_read(lm: LanguageModel, dataset: Dataset) -> tuple[list[Tokens], Tensor, Tensor]:
@@ -60,7 +52,7 @@ def embeddings_so_far(lm: LanguageModel, dataset: Dataset) -> Tensor:
     padded = torch.nn.utils.rnn.pad_sequence([torch.tensor(own) for own in tokens], batch_first=True, padding_value=-1)
     table = input_embeddings(lm)
     return history(
-        table[padded.clamp_min(0).to(table.device)].float().cpu(), padded >= 0, place, step, _STEPS_TOLD_APART
+        table[padded.clamp_min(0).to(table.device)].float().cpu(), padded >= 0, place, step, STEPS_TOLD_APART
     )
 
 

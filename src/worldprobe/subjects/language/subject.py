@@ -19,6 +19,7 @@ from worldprobe.errors import InputError, require_known
 from worldprobe.keys import digest
 from worldprobe.machine.devices import choose_device, require_memory
 from worldprobe.store.activations import Activations, SiteName, in_memory
+from worldprobe.subjects.encoders.model import Encoder
 from worldprobe.subjects.features import Features, places_in, with_softmax
 from worldprobe.subjects.language.capture import Capture, text_rows
 from worldprobe.subjects.language.checking import tree_fault
@@ -29,6 +30,7 @@ from worldprobe.subjects.language.loading import TOO_LARGE, check_device_map, lo
 from worldprobe.subjects.language.model import LanguageModel, check_layer, checked_layers
 from worldprobe.subjects.language.neurons import neuron_weights
 from worldprobe.subjects.language.precision import choose_dtype, is_coarse
+from worldprobe.subjects.language.refusals import NOT_CAUSAL
 from worldprobe.subjects.language.requests import ONWARD, Edit, shared_length
 from worldprobe.subjects.language.resuming import Resumption
 from worldprobe.subjects.language.sources import find_source
@@ -59,7 +61,7 @@ class LanguageSubject(Subject):
     ) -> None:
         self._make, self._scheduler = make, scheduler
         self.name, self.shape, self.device, self.dtype = name, shape, device, dtype
-        self.sites = range(shape.depth + 1)
+        self.sites, self.width = range(shape.depth + 1), shape.width
         self._controls: dict[int, LanguageSubject] = {}
         self._scratch: Path | None = None
         self._last_layers: dict[str, Activations] = {}
@@ -68,6 +70,10 @@ class LanguageSubject(Subject):
     @cached_property
     def lm(self) -> LanguageModel:
         return self._make()
+
+    @property
+    def network(self) -> torch.nn.Module:
+        return self.lm.model
 
     @cached_property
     def key(self) -> dict[str, str]:
@@ -166,6 +172,9 @@ class LanguageSubject(Subject):
 
     def neurons(self) -> Iterator[tuple[str, Tensor]]:
         return neuron_weights(self.lm)
+
+    def as_inputs(self, texts: Any, folder: Path = Path()) -> list[Any]:
+        return list(texts)
 
     def count_tokens(self, texts: Sequence[str], room: int = 0) -> Iterator[int]:
         """Of each text in turn. One is refused if it leaves no `room` in the context."""
@@ -332,6 +341,8 @@ def language_subject(
         if model._steering:
             raise InputError("The model is being steered. Run the study outside the `steer` block.")
         return LanguageSubject(lambda: model, model.name, description_of(model), model.device, model.dtype, scheduler)
+    if isinstance(model, Encoder):
+        raise InputError(NOT_CAUSAL.format(model.name))
     if not isinstance(model, str | os.PathLike):
         raise InputError("Give a hub id, a folder, or load_model(model, tokenizer=tokenizer).")
     check_device_map(device, device_map)

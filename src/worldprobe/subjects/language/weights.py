@@ -70,17 +70,21 @@ def logit_directions(lm: LanguageModel, tokens: list[int]) -> Tensor:
 
 def fingerprint(lm: LanguageModel) -> str:
     """A key for every weight and setting that activations depend on. It reads all the weights."""
+    return weights_key(lm.model, lm._blocks.base.config)
+
+
+def weights_key(model: nn.Module, config: Any) -> str:
     weights = hashlib.sha256()
-    for name, weight in lm.model.state_dict().items():
+    for name, weight in model.state_dict().items():
         if getattr(weight, "is_meta", False):
             owner, _, own_name = name.rpartition(".")
-            weight = weight_of(lm.model.get_submodule(owner), own_name)
+            weight = weight_of(model.get_submodule(owner), own_name)
         # Compiling renames the weights, and changes nothing that they compute.
         weights.update(name.replace("_orig_mod.", "").encode())
         for part in _stored_bytes(weight):
             weights.update(part)
     incidental = ("_name_or_path", "transformers_version", "architectures", "dtype")
-    settings = {name: value for name, value in lm._blocks.base.config.to_diff_dict().items() if name not in incidental}
+    settings = {name: value for name, value in config.to_diff_dict().items() if name not in incidental}
     return digest(weights.hexdigest(), settings)
 
 

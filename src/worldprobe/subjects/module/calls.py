@@ -33,6 +33,17 @@ def own_random_state(seed: int | None = None) -> Iterator[None]:
 
 
 @contextmanager
+def plain_attention() -> Iterator[None]:
+    """The fast path of PyTorch's transformer turns a padded batch into nested tensors, and skips hooks."""
+    was_fast = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(was_fast)
+
+
+@contextmanager
 def borrowed(network: nn.Module) -> Iterator[None]:
     """In evaluation mode, with no gradient for its weights. Its modes, buffers and the random state come back."""
     modes = {module: module.training for module in network.modules()}
@@ -42,17 +53,13 @@ def borrowed(network: nn.Module) -> Iterator[None]:
         for module in modes
         for name, buffer in module.named_buffers(recurse=False)
     ]
-    # That path turns a padded batch into nested tensors, and skips hooks.
-    fast_attention = torch.backends.mha.get_fastpath_enabled()
     try:
-        torch.backends.mha.set_fastpath_enabled(False)
         network.eval()
         for weight in learning:
             weight.requires_grad_(False)
-        with own_random_state(), torch.inference_mode(False), torch.no_grad(), uncompiled():
+        with own_random_state(), torch.inference_mode(False), torch.no_grad(), uncompiled(), plain_attention():
             yield
     finally:
-        torch.backends.mha.set_fastpath_enabled(fast_attention)
         for module, training in modes.items():
             module.training = training
         for weight in learning:

@@ -23,14 +23,14 @@ from worldprobe.subjects.module.calls import Caller
 from worldprobe.subjects.module.choice import MOST_SITES, default_sites, named_sites, thinned
 from worldprobe.subjects.module.survey import survey_network
 from worldprobe.subjects.module.taps import Tap, watching
-from worldprobe.subjects.module.twins import GIVE_FUNCTION, built_twin, drawn_twin
+from worldprobe.subjects.module.twins import built_twin, drawn_twin, undrawn_note
 from worldprobe.subjects.pooling import Pooling
 
 log = logging.getLogger("worldprobe")
 
 # What all submodules together may give out in one pass.
 _BATCH_NUMBERS = 2**25
-_MOST_EXAMPLES, _MOST_NAMED = 1_024, 8
+_MOST_EXAMPLES = 1_024
 _NOBODY = -1
 
 
@@ -194,13 +194,7 @@ class ModuleSubject(Subject):
                 (built_twin(network, self._build, own_seed), []) if self._build else drawn_twin(network, own_seed)
             )
             if undrawn:
-                names = ", ".join(undrawn[:_MOST_NAMED]) + (
-                    f" and {len(undrawn) - _MOST_NAMED} more" if len(undrawn) > _MOST_NAMED else ""
-                )
-                self._note(
-                    f"Nothing in the network draws {names} afresh, so the untrained twins have the trained entries "
-                    f"in a random order. {GIVE_FUNCTION}"
-                )
+                self._note(undrawn_note(undrawn))
             self._twins[seed] = self._on(replace(self._call, network=drawn))
         return self._twins[seed]
 

@@ -35,6 +35,12 @@ VisitTap = Callable[[Tap, Tensor, int], Tensor]
 """Sees a tap's states (examples, steps, ...) and the first step's number, and returns the states to go on with."""
 
 
+def replaced(module: nn.Module, output: Tensor, changed: Tensor) -> Tensor:
+    """Whoever calls a module that works in place may ignore what it returns, so there the `output` itself changes."""
+    works_in_place = getattr(module, "inplace", False) and "Dropout" not in type(module).__name__
+    return output.copy_(changed) if works_in_place and not output.requires_grad else changed
+
+
 class _Hook:
     """For one submodule, during one pass."""
 
@@ -59,10 +65,7 @@ class _Hook:
             view = due[place].layout.view(tensor, self._count)
             if (changed := self._visited(due[place], view)) is view:
                 return tensor
-            changed = due[place].layout.restore(changed)
-            # Whoever calls such a module may ignore what it returns.
-            works_in_place = getattr(module, "inplace", False) and not tensor.requires_grad
-            return tensor.copy_(changed) if works_in_place and "Dropout" not in type(module).__name__ else changed
+            return replaced(module, tensor, due[place].layout.restore(changed))
 
         return map_tensors(visit, output) if due else output
 

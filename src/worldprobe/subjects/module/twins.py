@@ -12,7 +12,8 @@ from worldprobe.subjects.module.calls import own_random_state
 
 # PyTorch's own layers come first, since a network's own scheme runs after theirs when it is built.
 _INITIALISERS = ("reset_parameters", "_reset_parameters", "init_weights", "_init_weights")
-GIVE_FUNCTION = "Give untrained=, a function that builds a new network."
+_GIVE_FUNCTION = "Give untrained=, a function that builds a new network."
+_MOST_NAMED = 8
 
 
 def built_twin(network: nn.Module, build: Callable[[], nn.Module], seed: int) -> nn.Module:
@@ -48,7 +49,7 @@ def drawn_twin(network: nn.Module, seed: int) -> tuple[nn.Module, list[str]]:
     try:
         twin = copy.deepcopy(network)
     except (TypeError, RuntimeError) as error:
-        raise InputError(f"The network cannot be copied for an untrained twin ({error}). {GIVE_FUNCTION}") from error
+        raise InputError(f"The network cannot be copied for an untrained twin ({error}). {_GIVE_FUNCTION}") from error
     trained = dict(network.named_parameters())
     with own_random_state(seed), torch.no_grad():
         # Whatever is still NaN afterwards was not drawn.
@@ -63,6 +64,14 @@ def drawn_twin(network: nn.Module, seed: int) -> tuple[nn.Module, list[str]]:
             entries = trained[name].flatten()
             twin.get_parameter(name).copy_(entries[torch.randperm(len(entries))].view_as(trained[name]))
     return twin.eval().requires_grad_(False), undrawn
+
+
+def undrawn_note(names: list[str]) -> str:
+    others = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
+    return (
+        f"Nothing in the network draws {', '.join(names[:_MOST_NAMED])}{others} afresh, so the untrained twins have "
+        f"the trained entries in a random order. {_GIVE_FUNCTION}"
+    )
 
 
 def _initialise(module: nn.Module) -> None:

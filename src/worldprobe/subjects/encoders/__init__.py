@@ -1,0 +1,1 @@
+"""Text encoders and vision models, in which every position sees all the others."""
