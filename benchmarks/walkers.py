@@ -27,9 +27,7 @@ def one_seed(seed: int) -> list[dict]:
 def main() -> None:
     table, seeds = over_seeds(one_seed, 10, __doc__)
     for kind, rows in table.groupby("walker", sort=False):
-        print(
-            f"{kind}: right at {rows['is_right'].sum()} of {seeds} seeds, in at most {rows['seconds'].max():.0f} s"
-        )
+        print(f"{kind}: right at {rows['is_right'].sum()} of {seeds} seeds, in at most {rows['seconds'].max():.0f} s")
         for claim in table.columns[3:]:
             print(f"    {claim}: {rows[claim].value_counts().to_dict()}")
     sys.exit(int(not table["is_right"].all()))

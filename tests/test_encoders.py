@@ -43,14 +43,19 @@ def folders(tmp_path_factory):
         kind = getattr(transformers, name)
         kind(kind.config_class(**settings)).save_pretrained(root / family)
         is_text = "vocab_size" in settings
-        (tokenizer() if is_text else transformers.ViTImageProcessorPil(size={"height": 16, "width": 16})).save_pretrained(root / family)
+        (
+            tokenizer() if is_text else transformers.ViTImageProcessorPil(size={"height": 16, "width": 16})
+        ).save_pretrained(root / family)
     return root
 
 
 def squares(count):
     """Images (count, 16, 16, 3) with one bright patch, and its number (count,)."""
     generator = np.random.default_rng(0)
-    images, patches = generator.integers(60, size=(count, 16, 16, 3), dtype=np.uint8), generator.integers(16, size=count)
+    images, patches = (
+        generator.integers(60, size=(count, 16, 16, 3), dtype=np.uint8),
+        generator.integers(16, size=count),
+    )
     for image, (row, column) in zip(images, 4 * np.stack(divmod(patches, 4), axis=1), strict=True):
         image[row : row + 4, column : column + 4] = 255
     return images, patches
@@ -125,7 +130,11 @@ def test_a_text_encoder_is_examined_with_its_own_head(folders, tmp_path):
     texts = [" ".join(generator.choice(WORDS, generator.integers(3, 7))) for _ in range(150)]
     truth = {"word": [text.split()[-1] for text in texts]}
     found = verdicts(wp.examine(folders / "bert", texts, truth, twins=1, experiments="decode", out=tmp_path))
-    assert [found[f"word_{claim}"] for claim in ("decodable", "learned", "beyond_output")] == ["supported", "not supported", "not supported"]
+    assert [found[f"word_{claim}"] for claim in ("decodable", "learned", "beyond_output")] == [
+        "supported",
+        "not supported",
+        "not supported",
+    ]
 
 
 def test_what_an_encoder_cannot_do_is_refused_in_one_line(folders):

@@ -18,7 +18,9 @@ TEXTS = ["The cup is above the pen", "The cup is left of the book", "A key", "Th
 def test_outputs_and_gradient_equal_those_of_plain_hooks(tiny_folder, uses_tree, steps, layer):
     lm = wp.load_model(tiny_folder)
     layer, tokens = layer % (lm.depth + 1), [tuple(lm.tokenizer(text)["input_ids"]) for text in TEXTS]
-    edited = [range(len(own) - back, len(own) - back + 1) for own, back in zip(tokens, (1, 3, len(tokens[2]), 2), strict=True)]
+    edited = [
+        range(len(own) - back, len(own) - back + 1) for own, back in zip(tokens, (1, 3, len(tokens[2]), 2), strict=True)
+    ]
     basis, donors = torch.randn(lm.width, 2).div(8).requires_grad_(), torch.randn(3, lm.width)
     rows = torch.tensor([0, 2, 3])
     with borrowed(lm.model):
