@@ -1,7 +1,7 @@
-"""Activation patching with nnsight and TransformerLens, each used well. It answers `benchmarks.patching`.
+"""Activation patching with nnsight and TransformerLens, each used well. It answers two of the benchmarks.
 
-Both get all the patches of a layer in even batches with no padding, no gradients, no cache, and logits for the last
-token only. Neither patches a position before the prompts differ. nnsight skips the blocks below the patch.
+For a grid, both get all the patches of a layer in even batches with no padding, no gradients, no cache, and logits for
+the last token only. Neither patches a position before the prompts differ. nnsight skips the blocks below the patch.
 TransformerLens cannot: with `start_at_layer` it runs them and discards the result.
 """
 

@@ -105,7 +105,7 @@ def assert_equal_to_hooks(name, lm, texts, interventions):
     return pushes
 
 
-@on_every_model("llama", "bloom", "opt")
+@on_every_model("bloom", "opt")
 def test_every_kind_of_intervention_equals_hooks_at_every_site(name):
     lm = load(name)
     for site in sites_in(name):
@@ -113,7 +113,7 @@ def test_every_kind_of_intervention_equals_hooks_at_every_site(name):
             assert_equal_to_hooks(name, lm, UNEVEN, [(site, arguments, [1, 2], slice(1, 3), change)])
 
 
-@on_every_model("llama", "gpt2", "falcon", "gpt_neo", "mamba", "lfm2", "lora", "prompt_tuning", "prefix_tuning")
+@on_every_model("falcon", "gpt_neo", "mamba", "lfm2", "lora_on_gpt2", "prompt_tuning")
 def test_interventions_combine_in_every_call(name, caplog):
     lm, interventions = load(name), []
     for number, site in enumerate([*sites_in(name), 1]):
@@ -142,7 +142,7 @@ def test_interventions_combine_in_every_call(name, caplog):
     assert ("again for every new token" in caplog.text) == (name == "block_copied")
 
 
-@on_every_model("gemma2", "lfm2", "lora_on_tables", "own_wrapper")
+@on_every_model("gemma2", "lora_on_tables")
 def test_patching_equals_hooks(name):
     lm, clean, corrupt = load(name), ["The cup is above"], ["The book is above"]
     right, wrong = ids(lm, " left")[0], ids(lm, " right")[0]

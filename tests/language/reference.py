@@ -85,7 +85,7 @@ def vector(seed: int = 0, scale: float = 1.0) -> Tensor:
 
 
 def run(lm, tokens: Sequence[int], pushes: Sequence[Push], sites: Sequence[int | str]) -> tuple[dict, Tensor]:
-    """States (tokens, d) for each site, and logits (tokens, vocabulary), in float32."""
+    """States (tokens, d) for each site that ran, in that order, and logits (tokens, vocabulary), in float32."""
     seen = {}
 
     def note(site: int | str, states: Tensor) -> None:
@@ -107,9 +107,8 @@ def run(lm, tokens: Sequence[int], pushes: Sequence[Push], sites: Sequence[int |
 
 def forward(lm, tokens: Sequence[int], pushes: Sequence[Push] = ()) -> tuple[Tensor, Tensor]:
     """States (layers, tokens, d) and logits (tokens, vocabulary), in float32."""
-    layers = range(len(blocks(lm)) + 1)
-    seen, logits = run(lm, tokens, pushes, layers)
-    return torch.stack([seen[layer] for layer in layers]), logits
+    seen, logits = run(lm, tokens, pushes, range(len(blocks(lm)) + 1))
+    return torch.stack([states for site, states in seen.items() if isinstance(site, int)]), logits
 
 
 def patched(lm, base: Sequence[int], source: Sequence[int], site: int | str, at: list, donors: list) -> Tensor:

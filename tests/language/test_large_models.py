@@ -28,7 +28,7 @@ def test_a_sharded_model_is_captured_stored_and_steered_like_a_whole_one(tiny_fo
     assert fingerprint(untrained_twin(sharded, 1)) == fingerprint(untrained_twin(whole, 1))
     results = []
     for number, lm in enumerate((whole, sharded)):
-        with wp.steer(lm, layer=2, vector=torch.ones(32), at="last"):
+        with wp.steer(lm, layer=2, vector=torch.ones(32), at="last"), wp.intervene(lm, "2.head.1", scale=0):
             captured = wp.capture(lm, SENTENCES, out=tmp_path / str(number), method="tree")
             results.append((captured[4], wp.generate(lm, SENTENCES[:4], 3)))
     assert torch.equal(results[0][0], results[1][0])

@@ -20,6 +20,7 @@ from worldprobe.subjects.language.requests import ONWARD, Edit, Request
 from worldprobe.subjects.language.tree import PrefixTree
 
 CHANGES = [Add(vector(seed)) for seed in range(2)]
+EDITED = [*range(5), "1.attention", "1.mlp", "3.attention", "4.mlp"]
 model = cache(tiny_model)
 
 
@@ -30,7 +31,7 @@ def requests(draw):
     starts = st.integers(0, len(tokens) - 1)
     reads = starts.flatmap(lambda start: st.builds(range, st.just(start), st.integers(start + 1, len(tokens))))
     positions = reads | st.builds(range, st.integers(0, len(tokens)), st.just(ONWARD))
-    edits = st.builds(Edit, st.integers(0, 4), positions, st.sampled_from(CHANGES))
+    edits = st.builds(Edit, st.sampled_from(EDITED), positions, st.sampled_from(CHANGES))
     return Request(
         tokens, tuple(draw(st.lists(reads, min_size=1, max_size=2))), tuple(draw(st.lists(edits, max_size=2)))
     )

@@ -138,8 +138,9 @@ def _sites(lm: LanguageModel, over: str, layers: Any) -> list[SiteName]:
         return list(chosen)
     sites = names_of(lm, kind, chosen)
     # A hybrid model has such parts in some blocks only. A block that was asked for must have one.
-    needed = chosen if layers is not None else [] if sites else [1]
-    locate(lm, [f"{block}.head.0" if kind == "head" else f"{block}.{kind}" for block in needed])
+    if layers is not None or not sites:
+        blocks = range(1, lm.depth + 1) if layers is None else chosen
+        locate(lm, [f"{block}.head.0" if kind == "head" else f"{block}.{kind}" for block in blocks])
     return sites
 
 

@@ -17,8 +17,8 @@ Leaves = tuple[int, ...]
 
 class PrefixTree:
     """Cuts the model into stages at the layers that are edited. Each stage is a tree of its own, so prompts that
-    differ only in an edit are one branch below it and part ways above it. An edit inside a block cuts at
-    the layer before that block.
+    differ only in an edit are one branch below it and part ways above it. An edit inside a block cuts at the layer
+    before that block.
 
     It remembers what it has computed: asking for a prompt with one more token costs one token.
     """
