@@ -167,7 +167,8 @@ def test_a_model_is_read_and_scored_as_plain_transformers_and_ridge_do(at, tmp_p
     results = wp.probe(table.assign(y=y), model=lm, at=at, out=tmp_path, **options)
     wanted = RidgeCV(np.logspace(-3, 4, 30)).fit(X[~test], y[~test]).score(X[test], y[test])
     assert figure(results, metric="r2") == pytest.approx(wanted, abs=0.01)
-    assert set(results.measurements["condition"]) == {"model", "untrained", "embeddings", "shuffled"}
+    controls = {"untrained", "embeddings", "inputs", "outputs", "shuffled"}
+    assert set(results.measurements["condition"]) == {"model", *controls}
 
     (store,) = (tmp_path / "activations").glob("model-*")
     shards = [load_numpy(path) for path in sorted(store.glob("*.safetensors"))]

@@ -65,7 +65,7 @@ def test_labels_stay_text(probe, tmp_path, sites):
     results = probe(
         TABLE.set_axis([sites[0]], axis=1), dict(zip(sites, [noise(ROWS, 2), STATES], strict=True)), sites[0]
     )
-    assert set(results.measurements["site"]) == set(sites)
+    assert set(results.measurements["site"].dropna()) == set(sites)
     assert set(results.measurements["item"]) == {sites[0]}
     assert f"Model: {sites[1]}." in results.report.read_text(encoding="utf-8")
     assert set(wp.compare(results.path, out=tmp_path).table["site"]) == {sites[1], ""}

@@ -39,7 +39,7 @@ def test_a_planted_number_earns_the_standard_claims_and_noise_earns_none(tmp_pat
 
 def test_without_a_twin_learned_is_not_run(tmp_path):
     results = wp.run(study(), Network().read(study().dataset()), out=tmp_path)
-    assert list(verdicts(results).values()) == ["supported", "supported", "not run"]
+    assert list(verdicts(results).values()) == ["supported", "supported", "not run", "not run"]
 
 
 @pytest.mark.parametrize(("strength", "verdict"), [(3.0, "not supported"), (0.0, "inconclusive")])

@@ -14,6 +14,7 @@ from worldprobe.analysis.changes import Add, ByRow, Change, Multiply, Replace, R
 from worldprobe.analysis.erasure import Eraser
 from worldprobe.analysis.inputs import as_floats
 from worldprobe.core.sites import Site, checked_positions
+from worldprobe.core.subspace import Subspace
 from worldprobe.errors import InputError
 from worldprobe.subjects.module.intervening import intervening_in
 
@@ -45,7 +46,7 @@ def intervene(
     name of a submodule, whose rows stand for prompts and whose steps for tokens. Give one of:
 
     - `add` or `replace`: a vector (d,), or (n, d) with one for each of the n prompts. With `within`, directions
-      (d, r), `replace` swaps only what lies in their span.
+      (d, r) or a `Subspace`, `replace` swaps only what lies in their span.
     - `scale`: a number, or (n,).
     - `erase`: an eraser from `fit_eraser`, or directions (d,) or (d, r) to project out.
     - `change`: a function from states (m, d) to states (m, d), or a list with one for each prompt.
@@ -147,7 +148,7 @@ def _require_width(name: str, shape: Sequence[int], found: int, width: int, need
 
 def _basis(name: str, directions: Any, width: int) -> Tensor:
     """Orthonormal columns (d, r) with the span of the `directions`."""
-    given = as_floats(directions, f"`{name}`").cpu()
+    given = as_floats(directions.basis if isinstance(directions, Subspace) else directions, f"`{name}`").cpu()
     found = len(given) if given.ndim in (1, 2) and given.numel() else 0
     _require_width(name, given.shape, found, width, "({0},), or ({0}, r) with a direction in each column")
     if not given.any():

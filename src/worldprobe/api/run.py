@@ -85,6 +85,9 @@ def _is_language_model(subject: Any) -> bool:
 
 def _other_subject(given: Any, study: Study) -> Subject:
     if isinstance(given, Subject) or hasattr(given, "read"):
+        # A key is not computed here, since that may load a model.
+        if lacking := [name for name in ("key", "sites") if name not in dir(given)]:
+            raise InputError(f"{type(given).__name__} has no `{lacking[0]}`. Give it `key`, `sites` and `read`.")
         return as_subject(given)
     if isinstance(given, nn.Module):
         raise InputError(

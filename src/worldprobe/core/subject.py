@@ -143,9 +143,6 @@ class Subject:
 
 def as_subject(given: Any) -> Subject:
     """Any object with `key`, `sites` and `read` will do. A copy of it gets the defaults for all that it lacks."""
-    # A key is not computed here, since that may load a model.
-    if lacking := [name for name in ("key", "sites") if name not in dir(given)]:
-        raise InputError(f"{type(given).__name__} has no `{lacking[0]}`. Give it `key`, `sites` and `read`.")
     if isinstance(given, Subject):
         return given
     subject = copy.copy(given)

@@ -139,7 +139,7 @@ const charts = (() => {
       const { tickformat, ...range } = figure.colours;
       const place = { x: 0.02, xanchor: "left", y: down(start), yanchor: "top", ypad: 2, len: 220, lenmode: "pixels" };
       const colorbar = { orientation: "h", thickness: 9, outlinewidth: 0, nticks: 3, tickformat, ...place };
-      layout.coloraxis = { ...range, colorscale: "Viridis", colorbar };
+      layout.coloraxis = { colorscale: "Viridis", ...range, colorbar };
     }
     return escaped({ data, layout });
   }

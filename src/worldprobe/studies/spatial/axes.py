@@ -21,7 +21,7 @@ from worldprobe.analysis import (
 from worldprobe.studies.spatial.conditions import SpatialContext, per_layer, world_of
 from worldprobe.studies.spatial.decode import least_squares_probe
 from worldprobe.studies.spatial.probes import (
-    Subspace,
+    SpatialSubspace,
     code_probe,
     code_split,
     paper_probe,
@@ -47,7 +47,7 @@ class _Directions:
     def in_pca(self, dimensions: int) -> Tensor:
         if self.variant == "code":
             return principal_components(self.vectors[:, : 2 * dimensions], dimensions)[0]
-        return Subspace.of(self.vectors, dimensions).vectors
+        return SpatialSubspace.of(self.vectors, dimensions).vectors
 
     def spaces(self, log: wp.MeasurementLog, spans: list[int]) -> Iterator[tuple[wp.MeasurementLog, Tensor]]:
         log = log.under(variant=self.variant, source=self.source)

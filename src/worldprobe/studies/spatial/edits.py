@@ -37,7 +37,7 @@ class _EditMethod:
 
 
 @dataclass(frozen=True, eq=False)
-class _Interchange:
+class _SceneSwap:
     """Moves states by what it takes to give them the coordinates `goal` (r,) in `read` (r, d), along `write`."""
 
     read: Tensor
@@ -87,7 +87,7 @@ def _change(space: _Space, method: _EditMethod, stated: int, target: int, case: 
     # A random edit moves each state exactly as far as the real one, in other directions.
     write = space.random if method.random else space.basis
     if method.operation == "swap":
-        return _Interchange(space.basis, write, space.scenes[target, case % space.scenes.shape[1]])
+        return _SceneSwap(space.basis, write, space.scenes[target, case % space.scenes.shape[1]])
     return Add(method.strength * (space.scenes[target] - space.scenes[stated]).mean(dim=0) @ write)
 
 

@@ -48,14 +48,14 @@ def code_probe(context: SpatialContext, condition: wp.Condition, layer: int) -> 
 
 
 @dataclass(frozen=True)
-class Subspace:
+class SpatialSubspace:
     """An orthonormal `basis` (dimensions, d), and the relations' `vectors` (2 * dimensions, dimensions) in it."""
 
     vectors: Tensor
     basis: Tensor
 
     @classmethod
-    def of(cls, directions: Tensor, dimensions: int) -> "Subspace":
+    def of(cls, directions: Tensor, dimensions: int) -> "SpatialSubspace":
         """A PCA of the unit `directions` (..., relations, d) of the first axes."""
         return cls(*principal_components(unit(directions[..., : 2 * dimensions, :].double()), dimensions))
 
@@ -68,5 +68,5 @@ class Subspace:
         return self.vectors @ self.basis
 
 
-def paper_subspace(context: SpatialContext, condition: wp.Condition, layer: int, dimensions: int) -> Subspace:
-    return Subspace.of(paper_probe(context, condition, layer).weights.T, dimensions)
+def paper_subspace(context: SpatialContext, condition: wp.Condition, layer: int, dimensions: int) -> SpatialSubspace:
+    return SpatialSubspace.of(paper_probe(context, condition, layer).weights.T, dimensions)

@@ -11,7 +11,7 @@ import worldprobe as wp
 from worldprobe.analysis import Add, centred, unit
 from worldprobe.studies.spatial.binding import side_codes, side_scan
 from worldprobe.studies.spatial.conditions import SpatialContext, codes, opposites, remembered, world_of
-from worldprobe.studies.spatial.probes import Subspace, paper_subspace
+from worldprobe.studies.spatial.probes import SpatialSubspace, paper_subspace
 from worldprobe.worlds.phrasing import is_unspaced
 
 SOURCES = ("pca", "probe", "means", "contrast")
@@ -47,7 +47,7 @@ def directions(context: SpatialContext, model: wp.Condition, source: str, layer:
     if source == "paper":
         found = paper_subspace(context, model, layer, world_of(context, model).axes).directions
     elif source == "pca":
-        found = Subspace.of(side_scan(model).probe(layer).weights.T, world_of(context, model).axes).directions
+        found = SpatialSubspace.of(side_scan(model).probe(layer).weights.T, world_of(context, model).axes).directions
     elif source == "probe":
         found = side_scan(model).probe(layer).weights.T
     elif source in ("means", "contrast"):

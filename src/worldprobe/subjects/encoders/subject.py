@@ -119,7 +119,7 @@ class EncoderSubject(Subject):
         require_known("place to read", dataset.at, ("last", "mean", "first"))
         if batch.texts:
             spans = dataset.spans.get("read", [(0, len(text.text)) for text in batch.texts])
-            own = [text.positions(tuple(span)) for text, span in zip(batch.texts, spans, strict=True)]
+            own = [text.positions((start, end)) for text, (start, end) in zip(batch.texts, spans, strict=True)]
             own = [{"last": tokens[-1:], "mean": tokens, "first": range(1)}[dataset.at] for tokens in own]
         elif dataset.at == "mean" or first_patch:
             own = [range(first_patch, count) if dataset.at == "mean" else range(1)] * len(rows)
@@ -145,7 +145,7 @@ class EncoderSubject(Subject):
             return states
 
         with borrowed(self.encoder.model):
-            self.encoder._run(batch.inputs, count, self.sites, stop=True)
+            self.encoder._run(batch.inputs, count, map(int, self.sites), stop=True)
         return found
 
     def sites_of(self, dataset: Dataset) -> list[SiteName]:
@@ -221,7 +221,9 @@ class EncoderSubject(Subject):
             embedded = (
                 self.encoder.model.get_input_embeddings()(batch.inputs["input_ids"].to(self.device)).float().cpu()
             )
-        rows, positions = self._positions(dataset, batch, embedded) or ()
+        places = self._positions(dataset, batch, embedded)
+        assert places is not None
+        rows, positions = places
         last = torch.zeros(len(dataset), dtype=torch.long).scatter_reduce(0, rows, positions, "amax")
         return history(embedded, batch.inputs["attention_mask"].bool(), batch.place, last, STEPS_TOLD_APART, True)
 

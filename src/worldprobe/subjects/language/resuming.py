@@ -98,7 +98,8 @@ class Resumption:
         ]
 
     def _plainly(self, rows: list[int], change: Sequence[Change]) -> list[Tensor]:
-        lm, last = self._lm, []
+        lm = self._lm
+        last: list[Tensor] = []
         tokens = pad_sequence([torch.tensor(self._tokens[row]) for row in rows], batch_first=True)
         owners = [
             owner if at in self._edited[row] else -1 for owner, row in enumerate(rows) for at in range(tokens.shape[1])

@@ -43,7 +43,7 @@ def read_steps(lm: LanguageModel, dataset: Dataset, layers: Sequence[int]) -> di
     requests = [Request(tokens[at], tuple(own)) for at, own in reads.items()]
     runner = make_runner(lm, layers, (), tree_fault(lm, max(map(len, tokens))) is None)
     back = torch.tensor(order).argsort()
-    return {layer: states[back] for layer, states in runner.read(requests).items()}
+    return {int(layer): states[back] for layer, states in runner.read(requests).items()}
 
 
 def embeddings_so_far(lm: LanguageModel, dataset: Dataset) -> Tensor:
