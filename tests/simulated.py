@@ -107,7 +107,7 @@ class Simulated(wp.Subject):
 
     def capture(self, dataset, prefix):
         name, rows = prefix.name, dataset.rows
-        condition, table = name.split("-")
+        condition, table = name.rsplit("-", 1)
         signal = self.signal(table, rows, condition == "antonyms") + self.noise * self.objects(rows)
 
         @cache
@@ -148,10 +148,10 @@ class Simulated(wp.Subject):
         return int(((codes - state) ** 2).sum(axis=1).argmin())
 
     def untrained(self, seed):
-        return WordSums(self.seed + 10**6, self.noise)
+        return WordSums(seed + 10**6, self.noise)
 
     def embeddings(self):
-        return WordSums(self.seed, self.noise)
+        return WordSums(self.seed, noise=0)
 
 
 class WordSums(Simulated):
@@ -191,7 +191,7 @@ class SimilarAntonyms(WordSums):
         return 0.2 * self.vector(word)
 
     def embeddings(self):
-        return SimilarAntonyms(self.seed, self.noise)
+        return SimilarAntonyms(self.seed, noise=0)
 
 
 class OneHopSums(Simulated):

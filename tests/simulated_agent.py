@@ -7,8 +7,9 @@ import pandas as pd
 import torch
 
 import worldprobe as wp
-from worldprobe.core.loop import run_experiment
+from worldprobe.core.claims import judge
 from worldprobe.store.activations import in_memory
+from worldprobe.store.findings import Findings
 from worldprobe.studies.agent.presets import AgentSettings
 from worldprobe.studies.agent.study import CLAIMS, agent_study
 from worldprobe.studies.agent.targets import MOVE_ACTIONS, STEPS, columns
@@ -182,7 +183,12 @@ class Walks(Integrator):
 SUBJECTS = {kind.__name__.lower(): kind for kind in (Integrator, Bystander, Mirror, Folded, Walks)}
 
 
-def verdicts_of(subject):
-    experiments = dict.fromkeys(claim.experiment for claim in CLAIMS.values())
-    study, context = subject.study()
-    return {claim: one for name in experiments for claim, one in run_experiment(study, context, name).verdicts.items()}
+def verdicts_of(subject, titles=CLAIMS):
+    """The claims on decoding fit their own probes, so their experiment, which only logs more, is not run."""
+    (study, context), verdicts = subject.study(), {}
+    for title in titles:
+        claim = CLAIMS[title]
+        log = wp.MeasurementLog(Findings(), {"experiment": claim.experiment})
+        context.outcome = claim.experiment == "history" or study.experiments[claim.experiment].run(context, log)
+        verdicts[title] = judge(title, claim, claim.evidence(context), log, "episodes")
+    return verdicts

@@ -29,6 +29,7 @@ if _typing.TYPE_CHECKING:
     from worldprobe.api.subspace import fit_subspace
     from worldprobe.api.sweep import Sweep, sweep
     from worldprobe.core.claims import Claim, Contrast, Evidence
+    from worldprobe.core.comparisons import against_floors, against_nonlinear, against_twins
     from worldprobe.core.context import Condition, Context, Observations
     from worldprobe.core.controls import standard_controls
     from worldprobe.core.costs import Costs
@@ -74,6 +75,7 @@ _MODULES = {
     "api.subspace": ("fit_subspace",),
     "api.sweep": ("Sweep", "sweep"),
     "core.claims": ("Claim", "Contrast", "Evidence"),
+    "core.comparisons": ("against_floors", "against_nonlinear", "against_twins"),
     "core.context": ("Condition", "Context", "Observations"),
     "core.controls": ("standard_controls",),
     "core.costs": ("Costs",),
@@ -132,6 +134,9 @@ __all__ = [
     "Sweep",
     "TableProbe",
     "Target",
+    "against_floors",
+    "against_nonlinear",
+    "against_twins",
     "capture",
     "compare",
     "decode",

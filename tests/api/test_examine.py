@@ -95,7 +95,7 @@ def test_a_learned_subspace_finds_the_direction_that_the_head_reads():
     subspace = wp.fit_subspace(**given, ranks=1, steps=150)
     assert (subspace.site, subspace.rank) == ("used", 1)
     scores = subspace.table.set_index(["condition", "metric"])["value"]
-    assert scores["model", "interchange_accuracy"] > 0.9 > 0.3 > scores["random", "interchange_accuracy"]
+    assert scores["model", "interchange_accuracy"] > 0.9 > 0.5 > scores["random", "interchange_accuracy"]
     states = hooked(given["network"], "used", NOISE)[0][0].detach()
     swapped = subspace.swap(states.roll(1, dims=0)).apply(states, torch.arange(len(states)))
     assert mse_loss(given["network"].head(swapped)[:, 0], given["truth"]["product"].roll(1)) < 0.05

@@ -31,7 +31,8 @@ def test_the_weakest_contrast_decides(effects, clusters, verdict, deciding):
 
 def test_a_planted_number_earns_the_standard_claims_and_noise_earns_none(tmp_path):
     planted = wp.run(study(), Network(), out=tmp_path / "planted")
-    assert verdicts(planted) == dict.fromkeys(["height_decodable", "height_linear", "height_learned"], "supported")
+    earned = dict.fromkeys(["height_decodable", "height_linear", "height_learned"], "supported")
+    assert verdicts(planted) == earned | {"height_beyond_output": "not run"}
     assert planted.verdicts["height_decodable"]["site"] == "late"
     assert planted.directions["decode/height/late"].abs().argmax() == 2
     assert "supported" not in verdicts(wp.run(study(), Network(0.0), out=tmp_path / "null")).values()

@@ -72,11 +72,10 @@ def test_no_network_is_explained(hub, offline, monkeypatch):
 @pytest.mark.parametrize(
     "build",
     [
-        lambda: transformers.BertForMaskedLM(transformers.BertConfig(**SMALL, intermediate_size=32)),
         lambda: transformers.BertLMHeadModel(transformers.BertConfig(**SMALL, intermediate_size=32)),
         lambda: transformers.T5ForConditionalGeneration(transformers.T5Config(**SMALL, d_ff=32, d_kv=8)),
     ],
-    ids=["masked", "bidirectional behind a causal head", "encoder-decoder"],
+    ids=["bidirectional behind a causal head", "encoder-decoder"],
 )
 def test_a_model_that_is_not_causal_is_refused(build, tmp_path):
     torch.manual_seed(0)

@@ -15,7 +15,7 @@ from worldprobe.analysis.geometry import (
 )
 from worldprobe.analysis.globe import kilometres
 from worldprobe.analysis.jackknife import Jackknife, jackknife_weights, wilson
-from worldprobe.analysis.searches import MLPSearch, RidgeSearch
+from worldprobe.analysis.searches import MLPSearch, NonlinearSearch, RidgeSearch
 from worldprobe.analysis.seeds import derive_seed, generator_for
 from worldprobe.analysis.streaming import Moments, collect, only
 from worldprobe.analysis.ties import best_class
@@ -26,6 +26,7 @@ __all__ = [
     "Jackknife",
     "MLPSearch",
     "Moments",
+    "NonlinearSearch",
     "RidgeSearch",
     "Whitening",
     "best_class",

@@ -17,16 +17,23 @@ from torch import Tensor
 from worldprobe.errors import InputError
 
 _FEWEST_CLUSTERS = 3
+# With this many, the bounds on a count near 0 are about the exact binomial ones.
+_UNSEEN_CASES = 4
 
 
 @dataclass(frozen=True, eq=False)
 class Estimate:
-    """`replicates` is (1 + J,). Estimates from the same rows subtract pair by pair, which keeps their covariance."""
+    """`replicates` is (1 + J,). Estimates from the same rows subtract pair by pair, which keeps their covariance.
+
+    `resolution` is how far one case would move a count. Replicates that all agree, as when no case of 72 succeeds, do
+    not show that none ever would, so bounds allow for a few cases that were not seen.
+    """
 
     replicates: Tensor
     rows: int
     is_rate: bool = False
     labels: Mapping[str, Any] = field(default_factory=dict)  # Of the measurement that it is.
+    resolution: float = 0
 
     def labelled(self, **labels: Any) -> "Estimate":
         """The same, named as in the table of measurements, so that a verdict can point to its row."""
@@ -56,16 +63,28 @@ class Estimate:
             spread = self.value * (1 - self.value)
             independent_rows = spread / error**2 if error > 1e-9 else self.clusters
             return wilson(self.value, min(self.rows, independent_rows), tail)
-        reach = error * float(stdtrit(self.clusters - 1, 1 - tail))
+        reach = math.hypot(error, math.sqrt(_UNSEEN_CASES) * self.resolution) * float(
+            stdtrit(self.clusters - 1, 1 - tail)
+        )
         return self.value - reach, self.value + reach
 
     def __sub__(self, other: "Estimate | float") -> "Estimate":
         if isinstance(other, Estimate) and len(other.replicates) != len(self.replicates):
             raise InputError("The two estimates leave out different clusters. Make both with the same Jackknife.")
-        return Estimate(self.replicates - (other.replicates if isinstance(other, Estimate) else other), self.rows)
+        if not isinstance(other, Estimate):
+            return Estimate(self.replicates - other, self.rows, resolution=self.resolution)
+        return Estimate(
+            self.replicates - other.replicates, self.rows, resolution=max(self.resolution, other.resolution)
+        )
 
     def __mul__(self, factor: float) -> "Estimate":
-        return Estimate(self.replicates * factor, self.rows)
+        return Estimate(self.replicates * factor, self.rows, resolution=self.resolution * abs(factor))
+
+
+def mean_of(estimates: Sequence[Estimate]) -> Estimate:
+    """Of estimates from the same rows."""
+    replicates = torch.stack([one.replicates for one in estimates]).mean(dim=0)
+    return Estimate(replicates, estimates[0].rows, resolution=estimates[0].resolution)
 
 
 def wilson(rate: float, cases: float, tail: float = 0.025) -> tuple[float, float]:
@@ -104,7 +123,14 @@ class Jackknife:
 
     def rate(self, successes: Tensor) -> Estimate:
         mean = self.mean(successes)
-        return Estimate(mean.replicates, mean.rows, is_rate=True)
+        return Estimate(mean.replicates, mean.rows, is_rate=True, resolution=1 / (mean.rows + _UNSEEN_CASES))
+
+    def mean_recall(self, found: Tensor, present: Tensor) -> Estimate:
+        """Of the classes that occur. `present` (n, classes) counts each row's cases, and `found` those read rightly."""
+        cases = self.kept @ present.double()
+        recall = (self.kept @ found.double() / cases).nanmean(dim=1)
+        seen = cases[0][cases[0] > 0]
+        return Estimate(recall, int(self.kept[0].sum()), resolution=1 / float(len(seen) * (seen.min() + _UNSEEN_CASES)))
 
     def r2(self, predicted: Tensor, truth: Tensor) -> Estimate:
         """The share of variance explained, pooled over the columns of (n, k)."""

@@ -32,17 +32,18 @@ class RidgePath:
                 self._held.clear()
         self.moments = self._sums.moments()
 
-    def weights(self, alphas: Tensor) -> Tensor:
-        """Float64 (a, d, k) for `alphas` (a,)."""
+    def weights(self, alphas: Tensor, gain: Tensor | None = None) -> Tensor:
+        """Float64 (a, d, k) for `alphas` (a,). With a `gain` (d,), the penalty falls on units that are scaled by it."""
         moments, shift = self.moments, self.moments.mean - self._sums.origin
         if not moments.varies.any():
             return alphas.new_zeros(len(alphas), *moments.covariance.shape)
+        gain = torch.ones_like(shift) if gain is None else gain
         if self._gram is None:
             numbers, shifted = (torch.cat(part) for part in zip(*self._held, strict=True))
-            centred, sides = shifted.sub_(shift), self._Y[numbers] - moments.target_mean
-            return apply(centred.T, solve_shifted(_mirrored(gram(centred.T)), sides, alphas))
-        product = _mirrored(self._gram).addr_(shift, shift, alpha=-moments.count)
-        return solve_shifted(product, moments.covariance * moments.count, alphas)
+            centred, sides = shifted.sub_(shift).mul_(gain), self._Y[numbers] - moments.target_mean
+            return gain[:, None] * apply(centred.T, solve_shifted(_mirrored(gram(centred.T)), sides, alphas))
+        product = _mirrored(self._gram).addr_(shift, shift, alpha=-moments.count).mul_(gain).mul_(gain[:, None])
+        return gain[:, None] * solve_shifted(product, gain[:, None] * moments.covariance * moments.count, alphas)
 
 
 def _mirrored(lower: Tensor) -> Tensor:

@@ -1,21 +1,27 @@
 """The probes that a scan fits: each is trained on the training rows, and tuned on the validation rows."""
 
-from collections.abc import Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import torch
+from scipy.optimize import nnls
 from torch import Tensor
 
+from worldprobe.analysis.logistic import fit_logistic
+from worldprobe.analysis.nonlinear import KernelFit, kernel_fits
 from worldprobe.analysis.ridge import RidgeProbe
 from worldprobe.analysis.ridge_path import RidgePath
 from worldprobe.analysis.spectrum import apply
 from worldprobe.analysis.streamed_mlp import MLPRegressor, fit_streamed_mlp
-from worldprobe.analysis.streaming import Moments, Stream, in_order, only, robust_scaler
+from worldprobe.analysis.streaming import Stream, gathered, in_order, only, robust_scaler, thinned
 
 K = TypeVar("K", bound=Hashable)
 
-_FEWEST_EPOCH_ROWS = 2_048
+_FEWEST_EPOCH_ROWS, _KERNEL_ROWS = 2_048, 8_192
+# Past these sizes, the fits that go through their rows many times take a sample.
+_HELD_NUMBERS, _HELD_OUTPUTS, _MLP_NUMBERS = 2**25, 2**21, 2**22
 
 
 class Fitted(NamedTuple):
@@ -25,46 +31,99 @@ class Fitted(NamedTuple):
     tuned: Any
 
 
+class _Choice(NamedTuple):
+    """A target's best penalty so far, with its validation error and its weights (d, k)."""
+
+    error: float
+    alpha: Tensor
+    gain: Tensor | None
+    weights: Tensor
+
+
 @dataclass(frozen=True)
 class RidgeSearch:
     """Ridge, at the best of two penalties a decade from 10^`least_power` to 1,000 times a unit's mean sum of squares.
 
     A first token can be a thousand times as large as the rest, and then the penalty that suits them is a tiny share.
-    With `refit`, the validation rows join the fit once they have chosen the penalty.
+    With `refit`, the validation rows join the fit once they have chosen the penalty. With `rescale`, units of very
+    unlike sizes are also tried standardised. With `logistic`, classes get logistic regression with a ridge penalty.
     """
 
     least_power: int = -8
     refit: bool = True
+    rescale: bool = True
+    logistic: bool = True
     name = "ridge"
     shares_work = True  # One decomposition serves any number of targets.
 
+    def _for_classes(self, classes: int) -> "RidgeSearch | LogisticSearch":
+        return LogisticSearch(classes, self) if self.logistic else self
+
     def fit(self, states: Stream, train: Tensor, validation: Tensor, targets: Mapping[K, Tensor]) -> dict[K, Fitted]:
         """A probe for each of the `targets` (n, k), in the target's dtype. `train` and `validation` are masks (n,)."""
+        solver, columns, chosen = self._tuned(states, train, validation, targets)
+
+        def probe(name: K, weights: Tensor) -> RidgeProbe:
+            own, moments = weights.to(targets[name].dtype), solver.moments
+            bias = moments.target_mean[columns[name]] - moments.mean @ own.double()
+            return RidgeProbe(own, bias.to(own.dtype), float(chosen[name].alpha))
+
+        tuned = {name: probe(name, choice.weights) for name, choice in chosen.items()}
+        final = dict(tuned)
+        if self.refit:
+            solver.add(only(states, validation & ~train))
+            for gain in {id(choice.gain): choice.gain for choice in chosen.values()}.values():
+                names = [name for name, choice in chosen.items() if choice.gain is gain]
+                alphas, places = torch.stack([chosen[name].alpha for name in names]).unique(return_inverse=True)
+                path = solver.weights(alphas, gain)
+                final |= {name: probe(name, path[at][:, columns[name]]) for name, at in zip(names, places, strict=True)}
+        return {name: Fitted(final[name], tuned[name]) for name in targets}
+
+    def _tuned(
+        self, states: Stream, train: Tensor, validation: Tensor, targets: Mapping[K, Tensor]
+    ) -> tuple[RidgePath, dict[K, Tensor], dict[K, _Choice]]:
+        """The solver with the training rows in it, each target's columns there, and the validation rows' choices."""
         Y, widths = torch.cat(list(targets.values()), 1), [target.shape[1] for target in targets.values()]
         columns = dict(zip(targets, torch.arange(Y.shape[1]).split(widths), strict=True))
-        solver = RidgePath(Y)
+        solver, chosen = RidgePath(Y), dict[K, _Choice]()
         solver.add(only(states, train))
         moments = solver.moments
         shares = 10 ** (torch.arange(2 * self.least_power, 7, dtype=torch.float64) / 2)
-        alphas = shares * moments.count * moments.variance.mean()
-        path = solver.weights(alphas)
+        standardising = moments.standardising_gain if self.rescale else None
+        for gain in [None] if standardising is None else [None, standardising]:
+            alphas = shares * moments.count * (moments.variance.mean() if gain is None else 1)
+            path = solver.weights(alphas, gain)
+            errors = path.new_zeros(len(alphas), Y.shape[1])
+            for rows, block in only(states, validation)():
+                errors += (apply(block.double() - moments.mean, path) + moments.target_mean - Y[rows]).square().sum(1)
+            for name, own in columns.items():
+                error, at = errors[:, own].sum(1).min(dim=0)
+                if name not in chosen or error < chosen[name].error:
+                    chosen[name] = _Choice(float(error), alphas[at], gain, path[at][:, own])
+        return solver, columns, chosen
 
-        errors = path.new_zeros(len(alphas), Y.shape[1])
-        for rows, block in only(states, validation)():
-            errors += (apply(block.double() - moments.mean, path) + moments.target_mean - Y[rows]).square().sum(1)
-        best = [int(errors[:, own].sum(1).argmin()) for own in columns.values()]
 
-        def probes(moments: Moments, weights: Sequence[Tensor]) -> Iterator[RidgeProbe]:
-            for name, every, at in zip(targets, weights, best, strict=True):
-                own = every[:, columns[name]].to(targets[name].dtype)
-                bias = moments.target_mean[columns[name]] - moments.mean @ own.double()
-                yield RidgeProbe(own, bias.to(own.dtype), float(alphas[at]))
+@dataclass(frozen=True)
+class LogisticSearch:
+    """For one-hot targets of so many `classes`. It starts from the penalty and the scaling that `ridge` chooses."""
 
-        final = tuned = list(probes(moments, [path[at] for at in best]))
-        if self.refit:
-            solver.add(only(states, validation & ~train))
-            final = list(probes(solver.moments, solver.weights(alphas[best]).unbind()))
-        return dict(zip(targets, map(Fitted, final, tuned), strict=True))
+    classes: int
+    ridge: RidgeSearch
+
+    def fit(self, states: Stream, train: Tensor, validation: Tensor, targets: Mapping[K, Tensor]) -> dict[K, Fitted]:
+        solver, _, chosen = self.ridge._tuned(states, train, validation, targets)
+        most = max(_HELD_OUTPUTS // max(target.shape[1] for target in targets.values()), 100 * self.classes)
+        most = min(most, _HELD_NUMBERS // len(solver.moments.mean))
+        rows, X = gathered(states, thinned(train, most) | thinned(validation, most // 4))
+        fitted = {}
+        for name, (_, alpha, gain, _) in chosen.items():
+            gain = torch.ones_like(solver.moments.mean) if gain is None else gain
+            # The logistic loss curves about this much less than the squared one.
+            start = float(alpha) * len(rows) / int((train | validation).sum()) / self.classes
+            probes = fit_logistic(X * gain, targets[name][rows], validation[rows], self.classes, start)
+            final, tuned = (replace(probe, weights=probe.weights * gain[:, None]) for probe in probes)
+            fitted[name] = Fitted(final if self.ridge.refit else tuned, tuned)
+        return fitted
 
 
 @dataclass(frozen=True)
@@ -93,42 +152,75 @@ class MLPSearch:
             network = fit_streamed_mlp(
                 scaled(train, passes), scaled(validation), target.float(), self.decays, self.seed
             )
-            probe = _ScaledMLP(scale, network)
+            probe = _Scaled(scale, network)
             fitted[name] = Fitted(probe, probe)
         return fitted
 
 
 @dataclass(frozen=True)
 class NonlinearSearch:
-    """Ridge, with an MLP added that learns what ridge leaves. The validation rows choose how much of it to add."""
+    """The `linear` probe, with non-linear fits of what it leaves added. The validation rows choose how much of each.
+
+    They are kernels on a few directions and, where there are enough rows for it, an MLP.
+    """
 
     seed: int = 0
+    linear: Any = RidgeSearch()
     name = "nonlinear"
     shares_work = False
 
+    def _for_classes(self, classes: int) -> "NonlinearSearch":
+        return replace(self, linear=self.linear._for_classes(classes))
+
     def fit(self, states: Stream, train: Tensor, validation: Tensor, targets: Mapping[K, Tensor]) -> dict[K, Fitted]:
-        fitted = {}
-        for name, (linear, tuned) in RidgeSearch().fit(states, train, validation, targets).items():
-            left = targets[name] - in_order(states, len(train), [tuned.predict])[0]
-            mlp = MLPSearch(seed=self.seed).fit(states, train, validation, {name: left})[name].probe
-            added = in_order(only(states, validation), len(train), [mlp.predict])[0][validation]
-            share = float(((added * left[validation]).sum() / added.square().sum()).nan_to_num().clamp(0, 1))
-            fitted[name] = Fitted(_Sum(linear, mlp, share), _Sum(tuned, mlp, share))
+        scale, width = robust_scaler(states, train), next(iter(states()))[1].shape[1]
+        rows, X = gathered(states, thinned(train, min(_KERNEL_ROWS, _HELD_NUMBERS // width)))
+        order = torch.randperm(len(rows), generator=torch.Generator().manual_seed(self.seed))
+        rows, X = rows[order], scale(X[order])
+        held_rows, held = gathered(states, thinned(validation, _KERNEL_ROWS // 4))
+        mean, fitted = X.mean(dim=0), {}
+
+        def centred(block: Tensor) -> Tensor:
+            return scale(block) - mean
+
+        for name, (linear, tuned) in self.linear.fit(states, train, validation, targets).items():
+            left = (targets[name] - in_order(states, len(train), [tuned.predict])[0]).float()
+            error = partial(_column_errors, centred(held), left[held_rows])
+            kernels = kernel_fits(X - mean, targets[name][rows].float(), left[rows], error)
+            parts = [_Scaled(centred, kernel) for kernel in kernels]
+            if train.sum() >= _FEWEST_EPOCH_ROWS:
+                some = thinned(train, max(_KERNEL_ROWS, _MLP_NUMBERS // width))
+                parts.append(MLPSearch(seed=self.seed).fit(states, some, validation, {name: left})[name].probe)
+            added = _helpful(parts, held, left[held_rows])
+            fitted[name] = Fitted(_Sum(linear, added), _Sum(tuned, added))
         return fitted
 
 
+def _column_errors(X: Tensor, wanted: Tensor, fit: KernelFit) -> Tensor:
+    """The `fit` gives several attempts at `wanted` (m, k), side by side."""
+    return (fit.predict(X).unflatten(1, (-1, wanted.shape[1])) - wanted[:, None]).square().sum(dim=0).flatten()
+
+
+def _helpful(parts: Sequence[Any], states: Tensor, left: Tensor) -> list[tuple[float, Any]]:
+    """The parts that help to fit what is `left` (m, k) of these `states` (m, d), each with its share."""
+    if not parts:
+        return []
+    outputs = torch.stack([part.predict(states).flatten() for part in parts], dim=1)
+    shares, _ = nnls(outputs.double(), left.flatten().double())
+    return [(float(share), part) for share, part in zip(shares, parts, strict=True) if share]
+
+
 class _Sum(NamedTuple):
-    linear: RidgeProbe
-    further: Any
-    share: float
+    linear: Any
+    added: list[tuple[float, Any]]
 
     def predict(self, states: Tensor) -> Tensor:
-        return self.linear.predict(states) + self.share * self.further.predict(states)
+        return sum((share * part.predict(states) for share, part in self.added), self.linear.predict(states))
 
 
-class _ScaledMLP(NamedTuple):
+class _Scaled(NamedTuple):
     scale: Any
-    network: MLPRegressor
+    fit: MLPRegressor | KernelFit
 
     def predict(self, states: Tensor) -> Tensor:
-        return self.network.predict(self.scale(states))
+        return self.fit.predict(self.scale(states))

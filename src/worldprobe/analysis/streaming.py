@@ -11,7 +11,8 @@ Stream = Callable[[], Iterable[tuple[Tensor, Tensor]]]
 
 # A spread this small, as a share of the rows' size, is float32 rounding.
 _ROUNDING = 1e-5
-_SAMPLED_ROWS, _FURTHEST = 2_048, 8
+_SAMPLED_ROWS, _FURTHEST = 1_024, 8
+_UNLIKE_SIZES = 100
 
 
 def only(stream: Stream, chosen: Tensor) -> Stream:
@@ -23,6 +24,21 @@ def only(stream: Stream, chosen: Tensor) -> Stream:
                 yield rows[kept], block.index_select(0, kept)
 
     return blocks
+
+
+def thinned(chosen: Tensor, most: int) -> Tensor:
+    """A mask (n,) of at most so many of the `chosen` (n,) rows. A fixed draw, since a stride could meet a period."""
+    rows = chosen.nonzero()[:, 0]
+    if len(rows) <= most:
+        return chosen
+    kept = rows[torch.randperm(len(rows), generator=torch.Generator().manual_seed(0))[:most]]
+    return torch.zeros_like(chosen).index_fill_(0, kept, True)
+
+
+def gathered(stream: Stream, chosen: Tensor) -> tuple[Tensor, Tensor]:
+    """The numbers (m,) of the `chosen` (n,) rows, in the order that they come, and those rows (m, d)."""
+    numbers, blocks = zip(*only(stream, chosen)(), strict=True)
+    return torch.cat(numbers), torch.cat(blocks)
 
 
 def collect(stream: Stream, transform: Callable[[Tensor], Tensor] | None = None) -> Tensor:
@@ -43,8 +59,7 @@ def in_order(stream: Stream, count: int, transforms: Sequence[Callable[[Tensor],
 
 def robust_scaler(stream: Stream, chosen: Tensor) -> Callable[[Tensor], Tensor]:
     """Scales by the bulk of the `chosen` (n,) rows, and clips, so that a few huge rows do not drown the rest."""
-    every = -(-int(chosen.sum()) // _SAMPLED_ROWS)
-    sample = collect(only(stream, chosen & (chosen.cumsum(0) % every == 0)))
+    sample = collect(only(stream, thinned(chosen, _SAMPLED_ROWS)))
     low, middle, high = sample.sort(dim=0).values[[round(share * (len(sample) - 1)) for share in (0.16, 0.5, 0.84)]]
     # A unit that is mostly silent has no bulk to go by.
     spread = ((high - low) / 2).where(high > low, sample.std(dim=0))
@@ -74,6 +89,15 @@ class Moments:
     def varies(self) -> Tensor:
         """(d,) mask."""
         return self.variance > _ROUNDING**2 * (self.variance + self.mean.square()).mean()
+
+    @property
+    def standardising_gain(self) -> Tensor | None:
+        """(d,) that gives each unit a variance of 1, or None if their sizes are too alike for that to matter."""
+        varies = self.variance > _ROUNDING**2 * self.mean.square()
+        variances = self.variance[varies]
+        if len(variances) < 2 or variances.max() < _UNLIKE_SIZES**2 * variances.min():
+            return None
+        return self.variance.rsqrt().where(varies, 0)
 
 
 class RunningSums:

@@ -1,5 +1,6 @@
 """Classifying probes that are trained with Adam: a softmax, and an MLP with one hidden layer."""
 
+import logging
 from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
@@ -74,18 +75,29 @@ def fit_softmax(
     max_epochs: int = 100,
     patience: int = 5,
     seed: int = 0,
+    warn: bool = True,
 ) -> SoftmaxProbe:
     """Train a linear classifier of `labels` (n,) on raw `X` (n, d), from zero weights.
 
     Training stops after `patience` epochs without a lower loss on `validation`, a pair (X, labels), and the best
-    epoch is kept. Without `validation`, a tenth of the rows is set aside for it.
+    epoch is kept. Without `validation`, a tenth of the rows is set aside for it. With `warn`, it says so if the
+    epochs ran out while it was still learning.
     """
     schedule = Schedule(batch_size, learning_rate, max_epochs, patience)
     generator = _generator(seed)
     classes, training, held_out = _examples(X, labels, validation, generator)
     network = Network([training.X.shape[1], len(classes)], training.X.device, bias)
     epochs = train(network, training, held_out, schedule, generator)
-    return SoftmaxProbe(*network.export(0), classes, epochs)
+    probe = SoftmaxProbe(*network.export(0), classes, epochs)
+    # Where classes are separable the loss falls for ever, so only a probe that still errs is unfinished.
+    right = float((probe._logits(training.X).argmax(dim=1) == training.codes).float().mean())
+    if warn and epochs > max_epochs - min(patience, max_epochs) and right < 1:
+        logging.getLogger("worldprobe").warning(
+            "The softmax probe has not converged: it was still learning after %d epochs, with %.0f%% of its training "
+            "rows right. Raise max_epochs or learning_rate, or use `scan`, which solves logistic regression.",
+            *(max_epochs, 100 * right),
+        )
+    return probe
 
 
 def fit_mlp(

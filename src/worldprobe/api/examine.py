@@ -38,6 +38,7 @@ def examine(
     mask: Any = None,
     groups: Any = None,
     split: Any = None,
+    time: Any = None,
     sites: Iterable[int | str] | int | str | None = None,
     seed: int = 0,
     untrained: Callable[[], nn.Module] | None = None,
@@ -66,6 +67,7 @@ def examine(
         "mask": mask,
         "groups": groups,
         "split": split,
+        "time": time,
         "sites": sites,
         "untrained": untrained,
         "at": at,
@@ -91,7 +93,7 @@ def examine(
             examples,
             loss=loss,
             controls=controls,
-            clusters="examples" if groups is None else "groups",
+            clusters="blocks of time" if time is not None else "examples" if groups is None else "groups",
             settings=settings | {"checkpoint": subject.checkpoint},
             describe=lambda _: {"examples": _record(examples)},
         )
@@ -131,4 +133,5 @@ def _record(examples: Dataset) -> dict[str, Any]:
     ]
     counts = {split: int((examples.split == split).sum()) for split in ("train", "validation", "test")}
     content = content_key([examples.inputs, examples.truth, examples.mask])
-    return {"targets": targets, "split": counts, "has_groups": examples._groups is not None, "content": content}
+    kept_whole = {"has_groups": examples._groups is not None, "has_time": examples._time is not None}
+    return {"targets": targets, "split": counts, "content": content} | kept_whole

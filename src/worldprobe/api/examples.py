@@ -57,7 +57,7 @@ def _shape(part: Any) -> tuple[int, ...]:
     return tuple(part.values.shape) if isinstance(part, Target) else getattr(part, "shape", None) or (len(part),)
 
 
-def checked_examples(inputs: Any, truth: Any, mask: Any, groups: Any, split: Any) -> Dataset:
+def checked_examples(inputs: Any, truth: Any, mask: Any, groups: Any, split: Any, time: Any) -> Dataset:
     if not isinstance(truth, Mapping | pd.DataFrame) or not len(truth.keys()):
         raise InputError('Give the truth by name, as in truth={"position": positions}.')
     targets = {str(name): named_target(name, values) for name, values in truth.items()}
@@ -65,7 +65,7 @@ def checked_examples(inputs: Any, truth: Any, mask: Any, groups: Any, split: Any
         {f"inputs[{name!r}]": part for name, part in inputs.items()} if isinstance(inputs, dict) else {"inputs": inputs}
     )
     (first, count), *_ = ((name, len(part)) for name, part in parts.items())
-    given = parts | targets | {"mask": mask, "groups": groups, "split": split}
+    given = parts | targets | {"mask": mask, "groups": groups, "split": split, "time": time}
     for name, part in given.items():
         if isinstance(part, str) or not (part is None or hasattr(part, "__len__")):
             raise InputError(f"{name} is {part!r}. Give a value for each of the {count:,} examples.")
@@ -80,7 +80,7 @@ def checked_examples(inputs: Any, truth: Any, mask: Any, groups: Any, split: Any
             )
     if count < _FEWEST_EXAMPLES:
         raise InputError(f"There are {count} examples. Give at least {_FEWEST_EXAMPLES}, and better several hundred.")
-    return Dataset(inputs, targets, groups=groups, split=split, mask=mask)
+    return Dataset(inputs, targets, groups=groups, split=split, time=time, mask=mask)
 
 
 def require_sound_truth(examples: Dataset) -> None:

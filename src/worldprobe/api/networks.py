@@ -29,6 +29,7 @@ def subject_and_examples(
     mask: Any,
     groups: Any,
     split: Any,
+    time: Any,
     sites: Any,
     untrained: Callable[[], nn.Module] | None,
     seed: int,
@@ -56,7 +57,7 @@ def subject_and_examples(
             if are_texts(inputs) or getattr(getattr(subject, "encoder", None), "reads_images", False):
                 if untrained is not None:
                     raise InputError(f"The twin of {subject.name} is drawn from its config. Leave out `untrained`.")
-                examples = checked_examples(subject.as_inputs(inputs), truth, mask, groups, split)
+                examples = checked_examples(subject.as_inputs(inputs), truth, mask, groups, split, time)
                 examples = examples_for(subject, examples.replace(at=at, seed=seed), sites)
                 with borrowed(subject.network):
                     yield subject, examples
@@ -70,7 +71,7 @@ def subject_and_examples(
     tensors = as_tensors(inputs)
     if mask is None and isinstance(tensors, dict) and "attention_mask" in tensors:
         mask = tensors["attention_mask"] if tensors["attention_mask"].ndim == 2 else None
-    examples = checked_examples(tensors, truth, mask, groups, split).replace(seed=seed)
+    examples = checked_examples(tensors, truth, mask, groups, split, time).replace(seed=seed)
     require_sound_truth(examples)
     with borrowed(network):
         subject = ModuleSubject(network, examples, sites, untrained)

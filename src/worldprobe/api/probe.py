@@ -3,7 +3,7 @@
 import logging
 import os
 from collections.abc import Iterable
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -45,6 +45,7 @@ def probe(
     split: str | None = None,
     group: str | None = None,
     hold_out: str | None = None,
+    time: str | None = None,
     rows: int | None = None,
     sheet: str | None = None,
     encoding: str | None = None,
@@ -82,14 +83,28 @@ def probe(
     else:
         require_known("token to read", at := at or "last", ("last", "mean", "first"))
 
-    prompting, splitting = Prompting(text, template), Splitting(split, group, hold_out)
+    prompting, splitting = Prompting(text, template), Splitting(split, group, hold_out, time)
     spelling = Spelling(decimal, date_order)
     wanted = {*prompting.columns, *splitting.columns, *possible_columns(targets)}
     cells = open_sheet(table, wanted, sheet, encoding, PRESETS[preset].cities)
     prepared = prepare_table(cells, targets, prompting, splitting, spelling, most_rows, seed)
     given = None if layers is None else as_list(layers)
     settings = TableSettings(
-        None, revision, None, at, text, template, split, group, hold_out, most_rows, [], preset, seed, bool(controls)
+        None,
+        revision,
+        None,
+        at,
+        text,
+        template,
+        split,
+        group,
+        hold_out,
+        most_rows,
+        [],
+        preset,
+        seed,
+        bool(controls),
+        time,
     )
 
     subject: Any
@@ -124,7 +139,7 @@ def probe(
     log.info("Probing %s in %s of %s", kinds, counted(len(cells), "row", "rows"), prepared.name)
     for note in prepared.notes:
         log.warning("%s", with_options(note))
-    name = f"probe-{folder_name(Path(prepared.name).stem)}-{label}-{digest(asdict(settings), prepared.identity)[:6]}"
+    name = f"probe-{folder_name(Path(prepared.name).stem)}-{label}-{digest(settings.record, prepared.identity)[:6]}"
     folder = Path("runs", name) if out is None else Path(out)
     run_study(
         table_study(prepared, inputs, settings, subject, width),

@@ -30,6 +30,7 @@ def fit_subspace(
     mask: Any = None,
     groups: Any = None,
     split: Any = None,
+    time: Any = None,
     seed: int = 0,
     untrained: Callable[[], nn.Module] | None = None,
     controls: bool = True,
@@ -45,7 +46,7 @@ def fit_subspace(
         subspace.site, subspace.basis, subspace.table
     """
     seed, search = checked_seed(seed), SubspaceSearch(None if ranks is None else as_list(ranks), steps, batch_size)
-    data = {"mask": mask, "groups": groups, "split": split, "sites": sites, "untrained": untrained}
+    data = {"mask": mask, "groups": groups, "split": split, "time": time, "sites": sites, "untrained": untrained}
     with (
         subject_and_examples(network, inputs, truth, seed=seed, **data) as (subject, examples),
         tempfile.TemporaryDirectory() as store,

@@ -45,6 +45,7 @@ def probe(
     split: Annotated[str | None, _option(_SPLIT, "Your own column, of train and test, or true and false.")] = None,
     group: Annotated[str | None, _option(_SPLIT, "A column whose equal rows stay on one side.")] = None,
     hold_out: Annotated[str | None, _option(_SPLIT, "A block to test on: country=France or year=1990..1999.")] = None,
+    time: Annotated[str | None, _option(_SPLIT, "A column of dates or numbers. The last quarter is the test.")] = None,
     rows: Annotated[int | None, _option(_SPLIT, "Study only a random sample of this many.", "all")] = None,
     sheet: _Sheet = None,
     encoding: _Encoding = None,

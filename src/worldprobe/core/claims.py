@@ -1,27 +1,43 @@
 """From contrasts to a verdict. A claim holds only if all of its contrasts do, so none needs correcting for."""
 
+import math
+import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any, ClassVar
 
-from worldprobe.analysis.jackknife import Estimate
+import numpy as np
+from scipy.special import ndtri, stdtrit
+
+from worldprobe.analysis.jackknife import Estimate, mean_of
 from worldprobe.core.log import MeasurementLog, finite
 from worldprobe.errors import InputError, with_options
 
 Verdict = dict[str, Any]
 
 _WORST_FIRST = ("not supported", "inconclusive", "supported")
+_MOST_TIMES = 100
 
 
 @dataclass(frozen=True)
 class Contrast:
-    """The model's `score` must lead `weight` times the `control`, which `comparator` names, by `smallest`."""
+    """The model's `score` must lead `weight` times the `control`, which `comparator` names, by `smallest`.
+
+    An `obstacle` says why it cannot be judged. Where the control comes from random `draws`, as twins do, their spread
+    is in the bounds. The score must then lead `any_draw` that might be made, or else their mean. If they are too few
+    to show their own standard deviation, give it as `spread`.
+    """
 
     comparator: str
     score: Estimate
     control: Estimate | float
     smallest: float
     weight: float = 1
+    _: KW_ONLY
+    obstacle: str | None = None
+    draws: Sequence[Estimate] = ()
+    spread: float | None = None
+    any_draw: bool = True
     tail: ClassVar[float] = 0.01  # Of each of its one-sided bounds.
     fewest_clusters: ClassVar[int] = 20
 
@@ -34,22 +50,50 @@ class Contrast:
         return self.score - self.control * self.weight
 
     @property
-    def verdict(self) -> str:
+    def bounds(self) -> tuple[float, float]:
+        """Of the effect."""
         low, high = self.effect.bounds(self.tail)
-        return "supported" if low > self.smallest else "not supported" if high < self.smallest else "inconclusive"
+        if not self.draws:
+            return low, high
+        values, count = np.array([draw.value for draw in self.draws]), len(self.draws)
+        level = 1 - self.tail / 2  # Stricter, since the bound is looked at again after each further draw.
+        if self.spread is None:
+            scatter = self.weight * values.std(ddof=1) * stdtrit(count - 1, level)
+        else:
+            scatter = self.weight * max(self.spread, np.ptp(values)) * ndtri(level)
+        lead = self.score - mean_of(self.draws) * self.weight
+        reach = math.hypot(lead.value - lead.bounds(self.tail)[0], scatter * math.sqrt(self.any_draw + 1 / count))
+        # One draw that does as well is enough to show that some draw can.
+        return min(lead.value - reach, self.effect.value), high if self.any_draw else lead.value + reach
+
+    @property
+    def _hangs_on_draws(self) -> bool:
+        """Whether it is inconclusive, and many more draws like these would settle it."""
+        if not self.draws or self.verdict != "inconclusive":
+            return False
+        return replace(self, draws=[*self.draws] * 100, spread=None).verdict != "inconclusive"
+
+    @property
+    def verdict(self) -> str:
+        low, high = self.bounds
+        if self.obstacle or not (low > self.smallest or high < self.smallest):
+            return "inconclusive"
+        return "supported" if low > self.smallest else "not supported"
 
 
 @dataclass(frozen=True)
 class Evidence:
     """What bears on one claim. `finding` gives it in plain words, and `obstacle` says why it cannot be judged.
 
-    With no `contrasts` the claim is not run, and `finding` names what it would need.
+    With no `contrasts` the claim is not run, and `finding` names what it would need. The contrasts that it `presumes`
+    are its positive control. They must hold too, and while one of them is inconclusive, so is the claim.
     """
 
     contrasts: Sequence[Contrast]
     finding: str
     site: int | str | None = None
     obstacle: str | None = None
+    presumes: Sequence[Contrast] = ()
 
 
 @dataclass(frozen=True)
@@ -79,26 +123,57 @@ def judge(title: str, claim: Claim, evidence: Evidence, log: MeasurementLog, clu
     """With the effect and bounds of the contrast that decides it. `clusters` names what intervals leave out."""
     if not evidence.contrasts:
         return not_run(claim, evidence.finding)
-    deciding = min(
-        evidence.contrasts,
-        key=lambda one: (_WORST_FIRST.index(one.verdict), one.effect.bounds(one.tail)[0] - one.smallest),
-    )
+    deciding, every = _worst(evidence.contrasts), [*evidence.contrasts, *evidence.presumes]
+    if evidence.presumes and (presumed := _worst(evidence.presumes)).verdict != "supported":
+        deciding = presumed
     verdict = _record(deciding) | {"site": evidence.site, "sentence": f"{evidence.finding}."}
-    if obstacle := _too_little_data(deciding.effect, clusters) or evidence.obstacle:
+    if obstacle := _too_little_data(deciding.effect, clusters) or evidence.obstacle or deciding.obstacle:
         verdict |= {"verdict": "inconclusive", "sentence": f"{evidence.finding}, but {obstacle}."}
+    elif deciding.verdict == "inconclusive":
+        verdict["sentence"] += f" {_what_would_settle(deciding, clusters)}."
     measurements: list[dict[str, Any]] = []
-    for contrast in evidence.contrasts:
-        for condition, term in (("model", contrast.score), (contrast.comparator, contrast.control)):
+    for contrast in every:
+        draws = ((f"draw {number}", draw) for number, draw in enumerate(contrast.draws, start=1))
+        for condition, term in (("model", contrast.score), (contrast.comparator, contrast.control), *draws):
             if isinstance(term, Estimate):
                 unlabelled = {"condition": condition, "item": title, "source": contrast.comparator}
                 row = _measurement(term, term.labels or unlabelled, log)
                 measurements += [] if row in measurements else [row]
     about = {"claim": claim.statement, "experiment": claim.experiment, "rule": claim.rule}
-    return verdict | about | {"comparisons": list(map(_record, evidence.contrasts)), "measurements": measurements}
+    return verdict | about | {"comparisons": list(map(_record, every)), "measurements": measurements}
+
+
+def _worst(contrasts: Sequence[Contrast]) -> Contrast:
+    """Among equals, one with an obstacle comes first, since more data would not remove that."""
+    return min(
+        contrasts, key=lambda one: (_WORST_FIRST.index(one.verdict), not one.obstacle, one.bounds[0] - one.smallest)
+    )
+
+
+def rounded_up(factor: float) -> int:
+    """To one digit, and at least 2."""
+    unit = 10 ** math.floor(math.log10(max(factor, 2)))
+    return math.ceil(max(factor, 2) / unit) * unit
+
+
+def _what_would_settle(contrast: Contrast, clusters: str) -> str:
+    """Bounds narrow with the root of the clusters. The factor gives four chances in five, if the effect holds."""
+    if contrast._hangs_on_draws or (contrast.draws and replace(contrast, draws=()).verdict != "inconclusive"):
+        if len(contrast.draws) == 1:
+            return "One untrained network is too few for so small a difference, since another draw might change it"
+        more = ". More of them could settle it" if contrast._hangs_on_draws else ""
+        least, most = (pick(draw.value for draw in contrast.draws) for pick in (min, max))
+        return f"The draws score from {least:z.3f} to {most:z.3f}, which leaves it open{more}"
+    effect, (low, high) = contrast.effect.value, contrast.effect.bounds(contrast.tail)
+    reach = effect - low if effect > contrast.smallest else high - effect
+    factor = (reach * (1 + ndtri(0.8) / ndtri(1 - contrast.tail)) / max(abs(effect - contrast.smallest), 1e-9)) ** 2
+    if not factor < _MOST_TIMES:
+        return f"The effect is so near the smallest that counts that {_MOST_TIMES} times the data might not settle it"
+    return f"About {rounded_up(factor)} times as many test {clusters} would settle it"
 
 
 def _record(contrast: Contrast) -> Verdict:
-    low, high = contrast.effect.bounds(contrast.tail)
+    low, high = contrast.bounds
     figures = {"effect": finite(contrast.effect.value), "low": finite(low), "high": finite(high)}
     bar = {"comparator": contrast.comparator, "smallest": float(contrast.smallest)}
     return {"verdict": contrast.verdict, **figures, **bar}
@@ -120,7 +195,8 @@ def _too_little_data(effect: Estimate, clusters: str) -> str | None:
     """`effect.clusters` counts only the replicates that are defined, and R² on a single row is not."""
     count = len(effect.replicates) - 1
     if count < Contrast.fewest_clusters:
-        subject = f"1 test {clusters.removesuffix('s')} is" if count == 1 else f"{count} test {clusters} are"
+        singular = re.sub(r"s\b", "", clusters, count=1)
+        subject = f"1 test {singular} is" if count == 1 else f"{count} test {clusters} are"
         return f"{subject} too few to judge by ({Contrast.fewest_clusters} are needed)"
     if effect.clusters < Contrast.fewest_clusters:
         return f"the score is undefined on these {count} test {clusters}, as when they all have the same true value"

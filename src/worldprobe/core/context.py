@@ -1,13 +1,13 @@
 """What an experiment works from: the model and its controls, and the activations and scans that they share."""
 
 from collections.abc import Callable, Hashable, Mapping
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Generic, Self, TypeVar
 
 from torch import Tensor
 
-from worldprobe.core.controls import Control
+from worldprobe.core.controls import Control, untrained
 from worldprobe.core.dataset import Dataset
 from worldprobe.core.scan import Fits, Scan, Search, Task, scan_targets, search_for
 from worldprobe.core.subject import Subject, as_subject
@@ -80,7 +80,7 @@ class Condition:
             subject, data = self._apply(name)
             capture = (id(subject), data._inputs_key)
             if capture not in context._captures:
-                first = next(one for one in context.conditions if self._reads_like(one, name))
+                first = next(one for one in [*context.conditions, self] if self._reads_like(one, name))
                 prefix = context._store / folder_name("-".join(map(str, [*first.labels.values(), name])))
                 context._captures[capture] = subject.capture(data, prefix)
             activations = context._captures[capture]
@@ -100,7 +100,7 @@ class Condition:
             # Conditions that differ only in their truth share a decomposition.
             alike = [
                 one
-                for one in context.conditions
+                for one in dict.fromkeys([*context.conditions, self])
                 if self._reads_like(one, name) and one.dataset(name).permutation is self.dataset(name).permutation
             ]
             tasks: dict[Any, Task] = {
@@ -150,6 +150,17 @@ class Context(Generic[Shared]):
     @property
     def conditions(self) -> list[Condition]:
         return [*self.models, *self.controls.values()]
+
+    def _further_twin(self, number: int) -> Condition | None:
+        """One beyond the study's own, if the subject can draw another. Only the claim that asks for it sees it."""
+        first, control = self.controls["untrained"].subject, partial(untrained, number=number)
+        twin = self.once(
+            lambda: Condition(self, f"untrained {number}", self.model.subject, control), (untrained, number)
+        )
+        if twin._apply(None) is None or twin.subject is first:
+            return None
+        first._release()
+        return twin
 
     def once(self, compute: Callable[[], Any], key: Hashable) -> Any:
         """Experiments share what is computed under one `key`."""

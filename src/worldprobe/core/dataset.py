@@ -16,7 +16,9 @@ from worldprobe.core.splits import checked_split, linked, split_clusters
 from worldprobe.core.steps import Steps
 from worldprobe.core.targets import Target
 from worldprobe.errors import InputError, require_known
+from worldprobe.timeline import split_of_blocks, time_blocks
 
+_NAMED_ROWS = 5
 _PARTS = ("inputs", "truth", "groups", "split", "mask", "spans", "at", "sites", "rows", "blocks", "seed", "permutation")
 _DERIVED = ("train", "validation", "test", "jackknife", "_inputs_key", "key", "split", "clusters", "_equal_inputs")
 
@@ -27,6 +29,7 @@ class Dataset:
     `truth` maps names to `Target`s, or to their values. `groups` labels the rows that splits and intervals must keep
     together, with several columns if a row belongs to several. `split` names "train", "validation", "test" or "unused"
     for each row. Otherwise it is drawn from the run's seed, and equal inputs stay together too.
+    With a `time` for each row, blocks of time are the groups, and the last quarter is the test.
     `mask` (n, steps) marks the steps of each example that are not padding.
 
     `spans` names character ranges (n, 2) of texts, where an end of -1 runs on through all that is generated. A subject
@@ -40,6 +43,7 @@ class Dataset:
     mask: Tensor | None
     _groups: np.ndarray | None
     _split: np.ndarray | None
+    _time: np.ndarray | None = None
 
     def __init__(
         self,
@@ -48,6 +52,7 @@ class Dataset:
         *,
         groups: Any = None,
         split: Any = None,
+        time: Any = None,
         mask: Any = None,
         spans: Mapping[str, Any] | None = None,
         at: str = "last",
@@ -59,13 +64,23 @@ class Dataset:
             raise InputError("Give a list of texts, not one string: [text].")
         self._set(inputs=inputs, truth=truth, spans=spans, groups=groups, split=split, mask=mask)
         parts = dict(self.inputs) if isinstance(self.inputs, Mapping) else {"inputs": self.inputs}
-        parts |= {**self.truth, **self.spans, "groups": groups, "split": split, "mask": mask, "rows": rows}
+        parts |= {
+            **self.truth,
+            **self.spans,
+            "groups": groups,
+            "split": split,
+            "time": time,
+            "mask": mask,
+            "rows": rows,
+        }
         lengths = {name: len(part) for name, part in parts.items() if part is not None}
         if len(set(lengths.values())) != 1 or 0 in lengths.values():
             found = ", ".join(f"{name} has {length:,}" for name, length in lengths.items()) or "there are none"
             raise InputError(f"Give the same rows in each part of a dataset: {found}.")
         if odd := [name for name, pairs in self.spans.items() if pairs.shape[1:] != (2,)]:
             raise InputError(f"The span {odd[0]} has shape {self.spans[odd[0]].shape}. Give (start, end) for each row.")
+        if time is not None:
+            self._split_by(time)
         self.mask = _real_steps(self.truth, self.mask)
         self.numbers = torch.arange(max(lengths.values()))  # Each row's place before any `take`.
         self.rows = pd.DataFrame({"row": range(len(self))}) if rows is None else rows.reset_index(drop=True)
@@ -82,6 +97,25 @@ class Dataset:
     def _set(self, **parts: Any) -> None:
         for name, part in parts.items():
             vars(self)[f"_{name}" if name in ("groups", "split") else name] = _checked(name, part)
+
+    def _split_by(self, time: Any) -> None:
+        """A `split` that was given stands, and so do the groups that came with it."""
+        self._time = np.asarray(time.cpu() if isinstance(time, Tensor) else time)
+        if self._time.ndim != 1 or self._time.dtype.kind not in "iufMm" or pd.isna(self._time).any():
+            raise InputError("Give `time` as one number or one datetime for each row, with none missing.")
+        blocks = time_blocks(self._time, None if self._groups is None else linked([self._groups]))
+        if self._split is None or self._groups is None:
+            self._groups = blocks[:, None]
+        if self._split is None:
+            self._split = split_of_blocks(blocks)
+
+    def _row_names(self, rows: Tensor) -> str:
+        """The first few of these row numbers (m,), as the user knows them."""
+        columns = [name for name in ("episode", "episode_step", "example", "step", "row") if name in self.rows]
+        named = self.rows[columns] if columns else pd.DataFrame({"row": self.numbers})
+        first = named.iloc[rows[:_NAMED_ROWS].numpy()].to_dict("records")
+        text = "; ".join(", ".join(f"{name} {at}" for name, at in row.items()) for row in first)
+        return text + (f"; and {len(rows) - _NAMED_ROWS:,} more" if len(rows) > _NAMED_ROWS else "")
 
     def replace(self, **changes: Any) -> Self:
         """A copy with other values for some of its arguments, or another `seed` or `permutation`."""
@@ -106,6 +140,7 @@ class Dataset:
             mask=None if self.mask is None else self.mask[rows],
         )
         part._groups, part._split, part.numbers = self.clusters[index], self.split[index], self.numbers[rows]
+        part._time = None if self._time is None else self._time[index]
         return part
 
     def by_step(self, chosen: Any = None, targets: Sequence[str] | None = None) -> "Dataset":
@@ -125,7 +160,8 @@ class Dataset:
             blocks=self.blocks,
         )
         index, steps.seed = example.numpy(), self.seed
-        steps._groups, steps._split = (None if part is None else part[index] for part in (self._groups, self._split))
+        given = (self._groups, self._split, self._time)
+        steps._groups, steps._split, steps._time = (None if part is None else part[index] for part in given)
         return steps
 
     def _places_of(self, part: "Dataset") -> Tensor:
@@ -208,8 +244,9 @@ class Dataset:
     @cached_property
     def key(self) -> str:
         """For all that it was given. The run's seed is not among that."""
+        order = None if self._time is None else self._time.argsort(kind="stable")
         return content_key(
-            [self._inputs_key, self.truth, self.spans, self._groups, self._split, self.rows, self.blocks]
+            [self._inputs_key, self.truth, self.spans, self._groups, self._split, self.rows, self.blocks, order]
         )
 
 

@@ -19,7 +19,7 @@ from worldprobe.store.tensors import tensor_file
 
 # By the last word of a metric's name. A symmetric interval can reach beyond what is possible.
 _RANGES = {"cosine": (-1, 1), "angle": (0, 180), "distance": (0, math.inf), "margin": (0, 1), "r2": (-math.inf, 1)}
-_RANGES |= {"spearman": (-1, 1), "skill": (-math.inf, 1), "km": (0, math.inf)}
+_RANGES |= {"spearman": (-1, 1), "skill": (-math.inf, 1), "km": (0, math.inf), "accuracy": (0, 1)}
 _VARIED_IN_A_SCAN = ("condition", "probe", "site", "checkpoint")
 
 

@@ -60,6 +60,9 @@ class Subject:
         """The same architecture with freshly drawn weights."""
         return None
 
+    def _release(self) -> None:
+        """A twin may give up its weights, if it can draw them again."""
+
     def embeddings(self) -> "Subject | None":
         """What its inputs hold before it has worked on them."""
         return None

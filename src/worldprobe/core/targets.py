@@ -3,6 +3,7 @@
 import copy
 import math
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
@@ -122,11 +123,18 @@ class Target:
     @property
     def metric(self) -> str:
         """The score that claims rest on."""
-        return "accuracy" if self.kind == "class" else "r2"
+        return "balanced_accuracy" if self.kind == "class" else "r2"
+
+    @cached_property
+    def _class_shares(self) -> np.ndarray:
+        """(classes,), among all rows and cells. A part that is taken keeps those of the whole."""
+        return self.encoded[self.known].view(-1, len(self.classes)).double().mean(dim=0).numpy()
 
     def take(self, rows: Tensor) -> Self:
         """With every tensor that it holds cut to these row numbers (m,)."""
         part = copy.copy(self)
+        if self.classes and not self.per_step:
+            part._class_shares = self._class_shares
         vars(part).update({name: held[rows] for name, held in vars(self).items() if isinstance(held, Tensor)})
         return part
 
@@ -147,13 +155,22 @@ class Target:
         """For a probe's `output` (n, k), shaped as `codes` are."""
         return best_class(output.reshape(-1, len(self.classes))).view(len(output), *self.grid)
 
+    def _class_scores(self, output: Tensor, one_hot: Tensor, jackknife: Jackknife) -> Scores:
+        """`accuracy` takes the likeliest class. `balanced_accuracy` is the mean of the classes' own accuracies, so it
+        takes the class that is likeliest for its size, and a rare one counts as much as any."""
+        present = one_hot.view(len(one_hot), -1, len(self.classes))
+        codes, shares = present.argmax(dim=2), torch.from_numpy(self._class_shares)
+        right = self._predicted_codes(output).view_as(codes) == codes
+        evenly = (output.view_as(present) / shares).where(shares > 0, -torch.inf)
+        found = present * (self._predicted_codes(evenly).view_as(codes) == codes)[:, :, None]
+        accuracy = jackknife.mean(right.double().mean(dim=1)) if self.grid else jackknife.rate(right[:, 0])
+        balanced = jackknife.mean_recall(found.sum(dim=1), present.sum(dim=1))
+        return {(None, "accuracy"): accuracy, (None, "balanced_accuracy"): balanced}
+
     def scores(self, output: Tensor, test: Tensor, jackknife: Jackknife) -> Scores:
         """Of a probe's `output` (n, k) on the `test` (n,) rows, which are those of the `jackknife`."""
-        if self.grid:
-            right = self._predicted_codes(output[test]) == self.take(test).codes
-            return {(None, "accuracy"): jackknife.mean(right.flatten(1).double().mean(dim=1))}
         if self.classes:
-            return {(None, "accuracy"): jackknife.rate((best_class(output) == self.codes)[test])}
+            return self._class_scores(output[test], self.encoded[test], jackknife)
         output, truth = output[test], self.encoded[test]
         if self.kind == "angle":
             errors = degrees(cosine(*(both.unflatten(1, (2, -1)).mT for both in (output, truth))))

@@ -9,6 +9,7 @@ from worldprobe.report.styles import NUMBER, Scale
 
 _NOT_LABELS = ("experiment", "value", "low", "high", "n", "row")
 VERDICTS = ("supported", "not supported", "inconclusive", "not run")
+_ERROR_RATE = 0.01
 _FINE = 0.05  # a threshold below this gets another digit
 
 
@@ -73,6 +74,18 @@ def labels_text(row: Mapping[str, Any]) -> str:
 def value_cell(row: Mapping[str, Any]) -> Cell:
     value, low, high = ("" if row[name] is None else f"{row[name]:z.4g}" for name in ("value", "low", "high"))
     return Cell(value, f"{low} to {high}" if low and high else "", row["n"])
+
+
+def chance_of_error(cards: Sequence[Card]) -> str:
+    """In words, for a run's verdicts as a whole."""
+    reached = sum(card.verdict in VERDICTS[:2] for card in cards)
+    if not reached:
+        return ""
+    return (
+        f"Each verdict is built to be wrong at most 1 time in 100, so of the {reached:,} reached here, expect at most "
+        f"{reached * _ERROR_RATE:.2f} to be false. Validation rows choose the site, so scanning many sites adds "
+        "nothing to that. Of the single scores in the figures, about 1 in 20 lies outside its interval."
+    )
 
 
 def read_cards(verdicts: Mapping[str, Mapping[str, Any]]) -> list[Card]:

@@ -65,7 +65,7 @@ def examine_contents(run: Run) -> Contents:
         f"{one['name']} ({one['kind']}, for each {'step' if one['per_step'] else 'example'}, {tuple(one['shape'])})"
         for one in examples["targets"]
     ]
-    together = "group" if examples["has_groups"] else "example"
+    together = "block of time" if examples["has_time"] else "group" if examples["has_groups"] else "example"
     facts |= {
         "Targets": ", ".join(targets),
         "Splits and intervals": f"Each {together} stays whole, and equal inputs stay together",

@@ -27,7 +27,7 @@ from worldprobe.report.styles import (
 )
 
 _USUAL = {
-    "model": Series("Model", BLUE, "circle", "solid", "The model under study. Probes are ridge unless marked."),
+    "model": Series("Model", BLUE, "circle", "solid", "The model under study. Probes are linear unless marked."),
     "untrained": Series(
         "Untrained", ORANGE, "square", "dash", "The same network with random weights: what needs no learning."
     ),
@@ -43,7 +43,9 @@ _USUAL = {
     "unedited": Series("Unedited", INK, "star", "solid", "The model, with no intervention."),
     "constant": Series("Constant", SLATE, "hourglass", "dot", "The best output that is the same for all examples."),
 }
-_NONLINEAR = Series("Model, with an MLP added", SKY, "hexagon", "dot", "Ridge, and an MLP that learns what it leaves.")
+_NONLINEAR = Series(
+    "Model, non-linear", SKY, "hexagon", "dot", "The linear probe, with non-linear fits of what it leaves added."
+)
 MLP = Series("Model, MLP", SKY, "circle-open", "dot", "A probe with one hidden layer, on the model.")
 
 

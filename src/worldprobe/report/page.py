@@ -7,7 +7,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from plotly.offline import get_plotlyjs
 
 from worldprobe.report.blocks import Contents
-from worldprobe.report.cards import Card, read_cards
+from worldprobe.report.cards import Card, chance_of_error, read_cards
 from worldprobe.report.figures import figures_of
 from worldprobe.report.general import with_general_parts
 from worldprobe.report.scores import panel_name
@@ -67,6 +67,7 @@ def render(
         anchors=anchors,
         summary=summary,
         claims=claims,
+        chance_of_error=chance_of_error(claims),
         style=_asset("page.css"),
         scripts=[get_plotlyjs(), *map(_asset, _SCRIPTS)],
     )

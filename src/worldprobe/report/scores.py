@@ -16,6 +16,7 @@ from worldprobe.report.view import RunView, ScanRows, site_name
 
 _FINE = Scale(3)
 METRICS = {
+    "balanced_accuracy": ("Balanced accuracy: the mean over classes", SHARE),
     "accuracy": ("Accuracy", SHARE),
     "skill": ("Skill: R² about the training mean", _FINE),
     "r2": ("R²", _FINE),

@@ -2,11 +2,12 @@
 
 from textwrap import fill
 
-from worldprobe.report.cards import Card, read_cards
+from worldprobe.report.cards import Card, chance_of_error, read_cards
 from worldprobe.report.figures import figures_of
 from worldprobe.store.folder import Run
 
 _WIDTH = 100
+_MANY_CLAIMS = 12
 _INDENT = "    "
 
 
@@ -26,5 +27,7 @@ def _claim_text(claim: Card) -> str:
 
 
 def summary_text(run: Run) -> str:
-    claims = "\n".join(map(_claim_text, read_cards(run.record["verdicts"])))
-    return "\n\n".join([*map(_wrapped, figures_of(run).summary(run)), claims]).rstrip()
+    cards = read_cards(run.record["verdicts"])
+    claims = "\n".join(map(_claim_text, cards))
+    caution = _wrapped(chance_of_error(cards)) if len(cards) >= _MANY_CLAIMS else ""
+    return "\n\n".join([*map(_wrapped, figures_of(run).summary(run)), claims, caution]).rstrip()

@@ -1,22 +1,34 @@
 """Does it hold the target? A probe at every site, beside the controls, and the four claims that rest on that."""
 
-from collections.abc import Mapping
+import logging
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
 
 from worldprobe.analysis.jackknife import Estimate
 from worldprobe.core.claims import Contrast, Evidence
-from worldprobe.core.context import Context
+from worldprobe.core.comparisons import against_floors, against_nonlinear, against_twins
+from worldprobe.core.context import Condition, Context
 from worldprobe.core.log import MeasurementLog
+from worldprobe.core.scan import Scan
+from worldprobe.core.standard.dependence import dependence_of
 from worldprobe.errors import InputError
 from worldprobe.store.activations import SiteName
 
-# In R² or accuracy: above a floor, the most that an MLP may add, and ahead of a rival.
-_READABLE, _MLP_MAY_ADD, _LEAD = 0.05, 0.05, 0.02
+# In R² or accuracy: above a floor, and ahead of a rival.
+_READABLE, _LEAD = 0.05, 0.02
+_FURTHER_TWINS = 7
 _RIVALS = {"embeddings": "the input embeddings alone", "inputs": "the inputs so far"}
-_METRICS = {"accuracy": "an accuracy of", "r2": "R²", "skill": "a skill of"}
+_METRICS = {
+    "accuracy": "an accuracy of",
+    "balanced_accuracy": "a balanced accuracy of",
+    "r2": "R²",
+    "skill": "a skill of",
+}
 
 
 def decode(context: Context, log: MeasurementLog) -> None:
-    """Ridge for every target, at every site of the model and its controls. At the chosen site, an MLP is added."""
+    """A linear probe at every site of the model and its controls. At the chosen site, non-linear parts are added."""
     targets = {name: context.dataset(context._dataset_of(name)).truth[name] for name in context._targets}
     items = [item for name, target in targets.items() for item in (name, *target.columns)]
     if repeated := [item for item in items if items.count(item) > 1]:
@@ -43,53 +55,97 @@ def _finding(context: Context, target: str, others: Mapping[str, Estimate]) -> s
     *earlier, last = [f"{other.value:z.{digits}f} for {name}" for name, other in others.items()]
     against = f"{', '.join(earlier)} and {last}" if earlier else last
     metric = _METRICS.get(scan.target.metric, scan.target.metric)
-    return f"At {site_words(scan.site)}, ridge has {metric} {scan.score().value:z.{digits}f}, against {against}"
+    return (
+        f"At {site_words(scan.site)}, a linear probe has {metric} {scan.score().value:z.{digits}f}, against {against}"
+    )
+
+
+def _outlier_note(scan: Scan) -> str:
+    """A sentence, with no full stop, on the rows that were left out at the chosen site."""
+    found, names = scan._at(None), scan._task.dataset._row_names
+    kinds = {"extreme targets": found.targets_left_out, "outlying activations": found.states_left_out}
+    parts = [f"{kind} ({names(rows.nonzero()[:, 0])})" for kind, rows in kinds.items() if rows.any()]
+    return f"Rows with {' or '.join(parts)} were left out" if parts else ""
 
 
 def decodable(context: Context, target: str) -> Evidence:
+    return context.once(lambda: _decodable(context, target), (decodable, target))
+
+
+def _decodable(context: Context, target: str) -> Evidence:
     scan = context.model.scan(target)
     constant = scan.constant_score().labelled(**{**scan.score().labels, "condition": "constant", "probe": None})
-    floors = {"the commonest class" if scan.target.classes else "a constant": constant}
+    others = {"always naming one class" if scan.target.classes else "a constant": constant}
     if "shuffled" in context.controls:
-        floors["shuffled labels"] = context.controls["shuffled"].scan(target).score()
-    contrasts = [Contrast(name, scan.score(), floor, _READABLE) for name, floor in floors.items()]
-    if scan.target.metric == "r2":  # Where the splits differ, the training mean scores far below 0.
-        contrasts[0] = Contrast("an R² of 0", scan.score(), 0, _READABLE)
-    return Evidence(contrasts, _finding(context, target, floors), scan.site)
+        others["shuffled labels"] = context.controls["shuffled"].scan(target)._score_without(scan._at(None).left_out)
+    floors: dict[str, Estimate | float] = dict(others)
+    if scan.target.classes:  # Chance is known exactly, and a draw of it would only add noise.
+        floors.pop("shuffled labels", None)
+    elif scan.target.metric == "r2":  # Where the splits differ, the training mean scores far below 0.
+        floors = {"an R² of 0": 0} | {name: floor for name, floor in others.items() if floor is not constant}
+    contrasts, finding = against_floors(scan, floors, _READABLE), _finding(context, target, others)
+    if note := _outlier_note(scan):
+        logging.getLogger("worldprobe").warning("For %s: %s.", target, note)
+        finding = f"{note}. {finding}"
+    if not any(one.verdict == "not supported" or one.obstacle for one in contrasts):
+        reason, is_binding = dependence_of(context, target, _READABLE)
+        if is_binding:
+            contrasts[0] = replace(contrasts[0], obstacle=reason)
+        elif reason:
+            finding += f". Beware that {reason}"
+    return Evidence(contrasts, finding, scan.site)
+
+
+def _is_decodable(context: Context, target: str) -> bool:
+    return all(contrast.verdict == "supported" for contrast in decodable(context, target).contrasts)
 
 
 def if_decodable(context: Context, target: str, evidence: Evidence) -> Evidence:
     """For a claim that presumes that the target is decodable."""
-    readable, finding = decodable(context, target).contrasts, evidence.finding
-    if any(contrast.verdict != "supported" for contrast in readable):
-        finding += f", and {target} is not shown to be readable"
-    return Evidence([*evidence.contrasts, *readable], finding, evidence.site, evidence.obstacle)
+    doubt = "" if _is_decodable(context, target) else f", and {target} is not shown to be readable"
+    return replace(evidence, finding=evidence.finding + doubt, presumes=decodable(context, target).contrasts)
 
 
-def _ahead_of(context: Context, target: str, rivals: Mapping[str, Estimate], smallest: float) -> Evidence:
-    scan = context.model.scan(target)
-    leads = [Contrast(name, scan.score(), rival, smallest) for name, rival in rivals.items()]
-    return if_decodable(context, target, Evidence(leads, _finding(context, target, rivals), scan.site))
+def _evidence(context: Context, target: str, contrasts: Sequence[Contrast]) -> Evidence:
+    others = {one.comparator: one.control for one in contrasts if isinstance(one.control, Estimate)}
+    finding = _finding(context, target, others)
+    return if_decodable(context, target, Evidence(contrasts, finding, context.model.scan(target).site))
+
+
+def _lead(scan: Scan, name: str, rival: Scan) -> Contrast:
+    """On the rows that are outlying for neither, so that a control which those would break gives no credit."""
+    left_out = scan._at(None).left_out | rival._at(None).left_out
+    return Contrast(name, scan._score_without(left_out), rival._score_without(left_out), _LEAD)
 
 
 def linear(context: Context, target: str) -> Evidence:
-    rival = context.model.scan(target, probe="nonlinear").score(context.model.scan(target).site)
-    return _ahead_of(context, target, {"ridge with an MLP added": rival}, -_MLP_MAY_ADD)
+    scan, rival = (context.model.scan(target, probe=probe) for probe in ("ridge", "nonlinear"))
+    return _evidence(context, target, [against_nonlinear(scan, rival)])
 
 
 def learned(context: Context, target: str) -> Evidence:
-    twins = [one.scan(target) for name, one in context.controls.items() if name.split()[0] == "untrained"]
-    rivals = {}
-    if twins:
-        words = "the untrained network" if len(twins) == 1 else f"the best of {len(twins)} untrained networks"
-        rivals[words] = max(twins, key=lambda scan: scan.merit()).score()
-    for name, control in context.controls.items():
-        if name in _RIVALS or name.startswith("baseline "):
-            rivals[_RIVALS.get(name, f"the {name}")] = control.scan(target).score()
-    return _ahead_of(context, target, rivals, _LEAD) if rivals else Evidence([], "an untrained control")
+    scan = context.model.scan(target)
+    leads = [
+        _lead(scan, _RIVALS.get(name, f"the {name}"), control.scan(target))
+        for name, control in context.controls.items()
+        if name in _RIVALS or name.startswith("baseline ")
+    ]
+    if "untrained" in context.controls:
+        left_out = scan._at(None).left_out | context.controls["untrained"].scan(target)._at(None).left_out
+
+        def measure(twin: Condition) -> tuple[Any, Estimate]:
+            return twin.scan(target).merit(), twin.scan(target)._score_without(left_out)
+
+        # Further twins are worth their time only where they would decide.
+        may_hold = _is_decodable(context, target) and all(lead.verdict == "supported" for lead in leads)
+        given = sum(name.split()[0] == "untrained" for name in context.controls)
+        most = given + _FURTHER_TWINS if may_hold else 0
+        leads.insert(0, against_twins(context, scan._score_without(left_out), measure, _LEAD, most=most))
+    return _evidence(context, target, leads) if leads else Evidence([], "an untrained control")
 
 
 def beyond_output(context: Context, target: str) -> Evidence:
     if "outputs" not in context.controls:
         return Evidence([], "the network's outputs, as a control")
-    return _ahead_of(context, target, {"the outputs": context.controls["outputs"].scan(target).score()}, _LEAD)
+    lead = _lead(context.model.scan(target), "the outputs", context.controls["outputs"].scan(target))
+    return _evidence(context, target, [lead])

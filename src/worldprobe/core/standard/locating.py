@@ -9,7 +9,6 @@ from torch import Tensor
 from worldprobe.analysis.jackknife import Jackknife
 from worldprobe.analysis.seeds import generator_for
 from worldprobe.analysis.spectrum import principal_axes
-from worldprobe.analysis.streaming import in_order, only
 from worldprobe.core.context import Condition, Context
 from worldprobe.core.dataset import Dataset
 from worldprobe.core.log import MeasurementLog
@@ -94,9 +93,8 @@ def _evenly(values: Tensor, most: int) -> list[int]:
 
 def _test_readings(scan: Scan, site: SiteName) -> tuple[Tensor, Tensor]:
     """The numbers (m,) of the test rows, and the probe's output (m, k) for them."""
-    test, activations = scan._task.masks["test"], scan._fits.activations
-    (output,) = in_order(only(lambda: activations.blocks(site), test), len(test), [scan.probe(site).predict])
-    return test.nonzero()[:, 0], output[test]
+    test = scan._task.scored("test", scan._at(site).left_out)
+    return test.nonzero()[:, 0], scan._test_output(site)[test]
 
 
 def _log_scores_by_step(condition: Condition, data: Dataset, log: MeasurementLog) -> None:
@@ -105,10 +103,10 @@ def _log_scores_by_step(condition: Condition, data: Dataset, log: MeasurementLog
         scan = condition.scan(name)
         for site in scan.sites if condition.name == "model" else [scan.site]:
             rows, output = _test_readings(scan, site)
-            steps = data.inputs.step[rows]
+            steps, places = data.inputs.step[rows], scan._task.masks["test"].cumsum(0)[rows] - 1
             for step in _evenly(steps, _MOST_SCORED_STEPS):
                 at = steps == step
-                jackknife = Jackknife(scan._task.jackknife.kept[:, at])
+                jackknife = Jackknife(scan._task.jackknife.kept[:, places[at]])
                 scores = scan.target.take(rows[at]).scores(output[at], at[at], jackknife)
                 log.add(scan.target.metric, scores[None, scan.target.metric], name, site=site, steps=step)
 

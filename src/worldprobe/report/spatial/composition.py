@@ -46,7 +46,14 @@ def _variants(source: SpatialView) -> dict[str, _Variant]:
         note = f"“{diagonals[0]}” against “{parts[0]}” plus “{parts[2]}”."
         variants["One word, and its own parts"] = _Variant("compass", 2, note)
     note = "The weights of one eight-way probe, with the PCA refitted on all eight."
-    return variants | {"Authors' code": _Variant("code", 2, note)}
+    if not source.measured("compose", variant="code_as_published"):  # In a run of format 1, `code` is as published.
+        return variants | {"Authors' code": _Variant("code", 2, note)}
+    mended = f"{note} It is trained to convergence, and diagonals and plain relations are centred apart."
+    artefact = f"{note} It is stopped after 100 steps and centred as a whole, so even exact sums can score below 0."
+    return variants | {
+        "Authors' probe, converged": _Variant("code", 2, mended),
+        "Authors' code": _Variant("code_as_published", 2, artefact),
+    }
 
 
 def _scores(source: SpatialView, variant: _Variant, rows: Rows, layer: int) -> View:
@@ -54,7 +61,7 @@ def _scores(source: SpatialView, variant: _Variant, rows: Rows, layer: int) -> V
         made = []
         for space, title in _SPACES.items():
             paper = {}
-            if source.if_papers(variant.name in ("paper", "code")):
+            if source.if_papers(variant.name in ("paper", "code", "code_as_published")):
                 theirs = COMPOSITION[variant.dimensions]
                 series, marks = alignments(LLAMA_3B, theirs, layer / source.depth, space, metric)
                 paper[series] = {_MEAN if item == "all" else spaced(item): mark for item, mark in marks.items()}

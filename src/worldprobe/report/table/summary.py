@@ -19,7 +19,9 @@ def _answer(name: str, verdicts: dict[str, Any]) -> str:
         "inconclusive": ", but not clearly better than from the controls",
         "not run": ", and no untrained control was run",
     }
-    return f"A linear probe reads {name}{against[learned]}." + " An MLP reads it better." * (linear == "not supported")
+    return f"A linear probe reads {name}{against[learned]}." + " Part of the code is not linear." * (
+        linear == "not supported"
+    )
 
 
 def _error(source: RunView, target: dict[str, Any]) -> str:

@@ -1,10 +1,12 @@
 """The evidence for five claims, about position and about time. Each of the last four presumes the first."""
 
+from typing import Any
+
 import worldprobe as wp
 from worldprobe.studies.agent.conditions import AgentContext, baseline_scans, null_scan
 
-# In R²: above a floor, the most that an MLP may add, and ahead of a rival.
-_READABLE, _MLP_MAY_ADD, _LEAD = 0.05, 0.05, 0.02
+# In R²: above a floor, and ahead of a rival.
+_READABLE, _LEAD = 0.05, 0.02
 _DARKENING, _EXTRA_ERROR = 0.1, 0.01
 
 
@@ -13,8 +15,8 @@ def _readable(context: AgentContext, target: str, site: int | str) -> list[wp.Co
     floors["shuffled episodes"] = null_scan(context.model, target).score(site)
     if target == "position":
         floors["the step number alone"] = baseline_scans(context)["step"][target].score()
-    score = context.model.scan(target).score(site)
-    return [wp.Contrast(f"{name}, in R²", score, floor, _READABLE) for name, floor in floors.items()]
+    named = {f"{name}, in R²": floor for name, floor in floors.items()}
+    return wp.against_floors(context.model.scan(target), named, _READABLE, site)
 
 
 def _presuming(
@@ -24,7 +26,7 @@ def _presuming(
     is_judged = readable[0].effect.clusters >= wp.Contrast.fewest_clusters
     if is_judged and any(one.verdict != "supported" for one in readable):
         finding += f", and {target} is not shown to be readable there"
-    return wp.Evidence(contrasts + readable, finding, site)
+    return wp.Evidence(contrasts, finding, site, presumes=readable)
 
 
 def decodable(context: AgentContext, target: str) -> wp.Evidence:
@@ -35,24 +37,34 @@ def decodable(context: AgentContext, target: str) -> wp.Evidence:
 
 
 def linear(context: AgentContext, target: str) -> wp.Evidence:
-    scan, mlp = context.model.scan(target), context.model.scan(target, probe="mlp").score()
-    finding = f"Ridge reaches R² {scan.score().value:z.2f} and the MLP {mlp.value:z.2f}, each at its best site"
-    return _presuming(context, target, scan.site, [wp.Contrast("the MLP", scan.score(), mlp, -_MLP_MAY_ADD)], finding)
+    scan, rival = (context.model.scan(target, probe=probe) for probe in ("ridge", "nonlinear"))
+    finding = (
+        f"At {scan.site}, ridge reaches R² {scan.score().value:z.2f}, and {rival.score(scan.site).value:z.2f} with "
+        "non-linear parts added"
+    )
+    return _presuming(context, target, scan.site, [wp.against_nonlinear(scan, rival)], finding)
 
 
-def _ahead_of(context: AgentContext, target: str, rivals: dict[str, wp.Estimate]) -> wp.Evidence:
+def _leads(context: AgentContext, target: str, rivals: dict[str, wp.Estimate]) -> list[wp.Contrast]:
+    return [wp.Contrast(name, context.model.scan(target).score(), rival, _LEAD) for name, rival in rivals.items()]
+
+
+def _ahead(context: AgentContext, target: str, leads: list[wp.Contrast]) -> wp.Evidence:
     scan = context.model.scan(target)
-    others = " and ".join(f"{rival.value:z.2f} for {name}" for name, rival in rivals.items())
-    contrasts = [wp.Contrast(name, scan.score(), rival, _LEAD) for name, rival in rivals.items()]
+    others = " and ".join(f"{(lead.score - lead.effect).value:z.2f} for {lead.comparator}" for lead in leads)
     finding = f"R² is {scan.score().value:z.2f} at {scan.site}, against {others}"
-    return _presuming(context, target, scan.site, contrasts, finding)
+    return _presuming(context, target, scan.site, leads, finding)
 
 
 def learned(context: AgentContext, target: str) -> wp.Evidence:
-    rivals = {"the untrained agent": context.controls["untrained"].scan(target).score()}
-    if target == "position":
-        rivals["the sum of the actions"] = baseline_scans(context)["actions"][target].score()
-    return _ahead_of(context, target, rivals)
+    def measure(twin: wp.Condition) -> tuple[Any, wp.Estimate]:
+        return twin.scan(target).merit(), twin.scan(target).score()
+
+    actions = baseline_scans(context)["actions"]
+    leads = _leads(context, target, {"the sum of the actions": actions[target].score()} if target in actions else {})
+    most = 4 if all(lead.verdict == "supported" for lead in leads) else 1
+    twins = wp.against_twins(context, context.model.scan(target).score(), measure, _LEAD, most=most)
+    return _ahead(context, target, [twins, *leads])
 
 
 def beyond_screen(context: AgentContext, target: str) -> wp.Evidence:
@@ -61,7 +73,7 @@ def beyond_screen(context: AgentContext, target: str) -> wp.Evidence:
         return max(scans, key=lambda scan: scan.merit(site)).score(site)
 
     pixels, encoder = better_probe(context.controls["pixels"], "pixels"), better_probe(context.model, "encoder")
-    return _ahead_of(context, target, {"the pixels": pixels, "the agent's encoder": encoder})
+    return _ahead(context, target, _leads(context, target, {"the pixels": pixels, "the agent's encoder": encoder}))
 
 
 def time_causal(context: AgentContext) -> wp.Evidence:

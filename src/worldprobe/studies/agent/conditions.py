@@ -12,7 +12,7 @@ from worldprobe.analysis import RidgeSearch, generator_for
 from worldprobe.studies.agent.targets import baselines_of, circular_shift, columns, targets_of
 
 MAIN = ("position", "time")
-RIDGE = RidgeSearch(least_power=-4, refit=False)
+RIDGE = RidgeSearch(least_power=-4, refit=False, rescale=False)
 
 AgentContext = wp.Context[int]
 """It shares the number of controls that are drawn for each intervention."""

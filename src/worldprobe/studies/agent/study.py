@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import worldprobe as wp
-from worldprobe.analysis import MLPSearch, derive_seed
+from worldprobe.analysis import MLPSearch, NonlinearSearch, derive_seed
 from worldprobe.studies.agent import claims, erasure, history, moves, neurons, paper, steering
 from worldprobe.studies.agent.conditions import (
     MAIN,
@@ -31,8 +31,8 @@ EXPERIMENTS = {
     "erase": wp.Experiment(erasure.run, ["history"]),
 }
 _CAUSAL = {
-    "position": wp.Claim("The agent's predictions rely on position.", claims.position_causal, "erase"),
-    "time": wp.Claim("A push along the time of day makes night fall in a dream.", claims.time_causal, "steer"),
+    "position": wp.Claim("The agent's predictions rely on position.", claims.position_causal, "erase", rule=2),
+    "time": wp.Claim("A push along the time of day makes night fall in a dream.", claims.time_causal, "steer", rule=2),
 }
 
 
@@ -41,11 +41,13 @@ def _claims_about(target: str) -> dict[str, wp.Claim]:
     rivals = "an untrained agent, or from the actions" if target == "position" else "an untrained agent"
     statements = {
         claims.decodable: f"{name} is read on unseen episodes.",
-        claims.linear: f"{name} is held linearly: an MLP adds little.",
+        claims.linear: f"{name} is held linearly: non-linear parts add little.",
         claims.learned: f"{name} is read better than from {rivals}.",
         claims.beyond_screen: f"The agent holds more of {target} than the screen shows.",
     }
-    read = {one.__name__: wp.Claim(text, partial(one, target=target), "history") for one, text in statements.items()}
+    read = {
+        one.__name__: wp.Claim(text, partial(one, target=target), "history", rule=2) for one, text in statements.items()
+    }
     return {f"{target}_{kind}": claim for kind, claim in (read | {"causal": _CAUSAL[target]}).items()}
 
 
@@ -70,7 +72,11 @@ def agent_study(
         claims={
             name: replace(one, command=settings.command(given, one.experiment, out)) for name, one in CLAIMS.items()
         },
-        probes={"ridge": RIDGE, "mlp": MLPSearch(WEIGHT_DECAYS, derive_seed(seed, "mlp"), robust=False)},
+        probes={
+            "ridge": RIDGE,
+            "mlp": MLPSearch(WEIGHT_DECAYS, derive_seed(seed, "mlp"), robust=False),
+            "nonlinear": NonlinearSearch(seed, RIDGE),
+        },
         clusters="episodes",
         shared=PRESETS[settings.preset].draws,
         settings=asdict(settings),

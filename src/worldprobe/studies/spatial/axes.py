@@ -1,7 +1,7 @@
 """Are opposites opposed, and axes orthogonal? The paper's Tables 1, 6 and 7, and its Figures 1 and 8."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import combinations
 
 from torch import Tensor
@@ -19,7 +19,7 @@ from worldprobe.analysis import (
     unit,
 )
 from worldprobe.studies.spatial.conditions import SpatialContext, per_layer, world_of
-from worldprobe.studies.spatial.decode import least_squares_probe
+from worldprobe.studies.spatial.decode import above_chance, least_squares_probe
 from worldprobe.studies.spatial.probes import (
     SpatialSubspace,
     code_probe,
@@ -33,6 +33,9 @@ from worldprobe.studies.spatial.probes import (
 
 _SMALLEST_MARGIN = 0.4
 _SMALLEST_LEAD = 0.1
+_BEYOND_A_JUMP = 0.15
+# Untrained draws of one real network have scored from 0.04 to 0.52, so a single one cannot stand for them.
+_TWINS_SPREAD, _MOST_TWINS = 0.25, 8
 
 
 @dataclass(frozen=True)
@@ -163,10 +166,11 @@ def _best_margin(context: SpatialContext, condition: wp.Condition) -> tuple[int,
     return layer, _margin(_held_out_ridge(context, condition, layer)).labelled(site=layer, **labels)
 
 
-def _best_jump(margin: wp.Estimate) -> wp.Estimate:
-    """Without a frame, a PCA can jump when one object is left out. A control is credited with its best jump."""
-    constant = margin.replicates.max().expand_as(margin.replicates)
-    return wp.Estimate(constant, margin.rows).labelled(**{**margin.labels, "metric": "greatest_margin"})
+def _with_bounded_jumps(margin: wp.Estimate) -> wp.Estimate:
+    """With no frame, a PCA can jump when one object is left out, and a jackknife would magnify that many times."""
+    moves, reach = margin.replicates - margin.value, margin.bounds(wp.Contrast.tail)[1] - margin.value
+    furthest = float(moves.abs().max()) + _BEYOND_A_JUMP
+    return replace(margin, replicates=margin.value + moves * furthest / max(reach, furthest))
 
 
 def _with_caveat(finding: str, context: SpatialContext, layer: int, margin: wp.Estimate) -> str:
@@ -188,20 +192,28 @@ def geometric(context: SpatialContext) -> wp.Evidence:
         f"{margin.value:.2f} beyond wrong pairings, and the class means {means.value:.2f}"
     )
     contrast = wp.Contrast("wrong pairings", margin, 0, _SMALLEST_MARGIN)
-    return wp.Evidence([contrast], _with_caveat(finding, context, layer, margin), layer)
+    return wp.Evidence([contrast], _with_caveat(finding, context, layer, margin), layer, presumes=above_chance(context))
 
 
 def learned(context: SpatialContext) -> wp.Evidence:
+    def measure(twin: wp.Condition) -> tuple[float, wp.Estimate]:
+        layer, margin = _best_margin(context, twin)
+        # With no frame its PCA jumps from one replicate to the next. The spread of the draws shows its noise better.
+        steady = replace(margin, replicates=margin.replicates[:1].expand_as(margin.replicates))
+        return _training_margin(relation_scan(context, twin).probe(layer)), steady
+
     layer, margin = _best_margin(context, context.model)
-    untrained, bag = (_best_margin(context, context.controls[name])[1] for name in ("untrained", "embeddings"))
+    bag = _with_bounded_jumps(_best_margin(context, context.controls["embeddings"])[1])
     contrasts = [
         # Two untrained networks differ by chance, so a lead counts only where there is a geometry to speak of.
         wp.Contrast("wrong pairings", margin, 0, _SMALLEST_MARGIN),
-        wp.Contrast("the untrained network", margin, _best_jump(untrained), _SMALLEST_LEAD),
-        wp.Contrast("the bag of embeddings", margin, _best_jump(bag), _SMALLEST_LEAD),
+        wp.Contrast("the bag of embeddings", margin, bag, _SMALLEST_LEAD),
     ]
+    most = _MOST_TWINS if all(one.verdict == "supported" for one in contrasts) else 1
+    twins = wp.against_twins(context, margin, measure, _SMALLEST_LEAD, spread=_TWINS_SPREAD, most=most, any_draw=False)
     finding = (
-        f"The model's axes score {margin.value:.2f}, against {untrained.value:.2f} for the untrained network and "
-        f"{bag.value:.2f} for a bag of its input embeddings"
+        f"The model's axes score {margin.value:.2f}, against {(margin - twins.effect).value:.2f} for "
+        f"{twins.comparator} and {bag.value:.2f} for a bag of its input embeddings"
     )
-    return wp.Evidence(contrasts, _with_caveat(finding, context, layer, margin), layer)
+    finding = _with_caveat(finding, context, layer, margin)
+    return wp.Evidence([*contrasts, twins], finding, layer, presumes=above_chance(context))

@@ -1,5 +1,7 @@
 """Which side is the named object on? That takes the relation and the object's role, so words alone give 0.5."""
 
+from typing import Any
+
 from torch import Tensor
 
 import worldprobe as wp
@@ -72,15 +74,16 @@ def run(context: SpatialContext, log: wp.MeasurementLog) -> None:
 
 
 def bound(context: SpatialContext) -> wp.Evidence:
-    layer, accuracy = side_scan(context.model).site, side_scan(context.model).score()
-    untrained, bag = (side_scan(context.controls[name]).score() for name in ("untrained", "embeddings"))
-    contrasts = [
-        wp.Contrast("the relation's word alone", accuracy, _WORDS_ALONE, _SMALLEST_GAIN),
-        wp.Contrast("the untrained network", accuracy, untrained, _SMALLEST_GAIN),
-        wp.Contrast("the bag of embeddings", accuracy, bag, _SMALLEST_GAIN),
-    ]
+    def measure(twin: wp.Condition) -> tuple[Any, wp.Estimate]:
+        return side_scan(twin).merit(), side_scan(twin).score()
+
+    scan, bag = side_scan(context.model), side_scan(context.controls["embeddings"]).score()
+    floors = {"the relation's word alone": _WORDS_ALONE, "the bag of embeddings": bag}
+    contrasts, accuracy = wp.against_floors(scan, floors, _SMALLEST_GAIN), scan.score()
+    is_read = all(one.verdict == "supported" for one in contrasts)
+    twins = wp.against_twins(context, accuracy, measure, _SMALLEST_GAIN, most=6 if is_read else 1)
     finding = (
-        f"At layer {layer}, the side of the named object is read in {accuracy.value:.0%} of questions about unseen "
-        f"objects, against {untrained.value:.0%} untrained and {bag.value:.0%} from a bag of embeddings"
+        f"At layer {scan.site}, the side of the named object is read in {accuracy.value:.0%} of questions about unseen "
+        f"objects, against {(accuracy - twins.effect).value:.0%} untrained and {bag.value:.0%} from a bag of embeddings"
     )
-    return wp.Evidence(contrasts, finding, layer)
+    return wp.Evidence([twins], finding, scan.site, presumes=contrasts)

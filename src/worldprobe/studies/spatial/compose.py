@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 import worldprobe as wp
-from worldprobe.analysis import centred, cosine, degrees, principal_components
+from worldprobe.analysis import RidgeSearch, centred, cosine, degrees, principal_components
 from worldprobe.studies.spatial.conditions import SpatialContext, codes, per_layer, world_of
 from worldprobe.studies.spatial.probes import CODE_BATCH, paper_subspace
 from worldprobe.worlds.relations import World
@@ -61,15 +61,21 @@ def _by_means(context: SpatialContext, condition: wp.Condition, layer: int, log:
 
 
 @per_layer
-def _eight_way_weights(context: SpatialContext, condition: wp.Condition, layer: int) -> tuple[Tensor, int]:
-    """The authors' code: one probe over the plane's relations and diagonals. (1, 8, d), and the rows that it saw."""
-    names = world_of(context, condition).names[:4] + [
-        composite.name for composite in world_of(context, condition).composites()[:4]
-    ]
+def _eight_way_weights(context: SpatialContext, condition: wp.Condition, layer: int) -> tuple[dict[str, Tensor], int]:
+    """One probe over the plane's relations and diagonals: (1, 8, d) for each variant, and the rows that it saw.
+
+    The authors' code takes at most 100 steps, and centres the eight vectors together. What parts diagonals from plain
+    relations then fills the plane, and even exact sums come out opposed. `code` mends both.
+    """
+    world = world_of(context, condition)
+    names = world.names[:4] + [composite.name for composite in world.composites()[:4]]
     data = condition.read("composed").where(read="period", relation=names)
-    labels = codes(data.rows["relation"], names)
-    probe = wp.fit_softmax(data.states(layer), labels, bias=False, batch_size=CODE_BATCH, seed=context.seed)
-    return probe.weights.T[None].double(), len(labels)
+    states, labels = data.states(layer), codes(data.rows["relation"], names)
+    theirs = wp.fit_softmax(states, labels, bias=False, batch_size=CODE_BATCH, seed=context.seed, warn=False).weights.T
+    rows = wp.Dataset(None, {"relation": wp.Target(labels, classes=range(len(names)))}).replace(seed=context.seed)
+    solved = wp.scan({layer: states}, rows, probe=RidgeSearch(rescale=False))["relation"].probe().weights.T
+    mended = torch.cat([centred(solved[:4]), centred(solved[4:])])
+    return {"code": mended[None], "code_as_published": theirs[None].double()}, len(labels)
 
 
 def run(context: SpatialContext, log: wp.MeasurementLog) -> None:
@@ -79,7 +85,8 @@ def run(context: SpatialContext, log: wp.MeasurementLog) -> None:
             _by_means(context, condition, layer, here.under(source="means"))
             if not world_of(context, condition).phrasing.composition:
                 continue
-            weights, rows = _eight_way_weights(context, condition, layer)
-            for space, vectors in [("raw", weights), ("pca", principal_components(weights, 2)[0])]:
-                code = here.under(variant="code", source="softmax", dimensions=2, space=space)
-                _compare(world_of(context, condition), vectors[:, :4], vectors[:, 4:], rows, code)
+            variants, rows = _eight_way_weights(context, condition, layer)
+            for variant, weights in variants.items():
+                for space, vectors in [("raw", weights), ("pca", principal_components(weights, 2)[0])]:
+                    code = here.under(variant=variant, source="softmax", dimensions=2, space=space)
+                    _compare(world_of(context, condition), vectors[:, :4], vectors[:, 4:], rows, code)

@@ -18,7 +18,8 @@ from worldprobe.worlds.relations import World
 P = ParamSpec("P")
 T = TypeVar("T")
 
-RIDGE = RidgeSearch(least_power=-4, refit=False)
+# The claims are about the geometry of least-squares weights, which rescaling the units would change.
+RIDGE = RidgeSearch(least_power=-4, refit=False, rescale=False, logistic=False)
 # Tables that are read at every layer. The others are read at the study's layers.
 _EVERY_LAYER = ("statements", "questions", "retold")
 
@@ -42,6 +43,11 @@ class Relations(wp.Target):
     def __init__(self, values: pd.Series, names: Sequence[str], parts: Mapping[str, pd.Series]) -> None:
         super().__init__(values, classes=names, columns=list(parts))
         self.parts = torch.stack([flags(part) for part in parts.values()], dim=1)
+
+    @property
+    def metric(self) -> str:
+        """The relations are equally common."""
+        return "accuracy"
 
     def merit(self, output: Tensor, validation: Tensor) -> Any:
         """The most accurate, and among equals the one that errs least."""

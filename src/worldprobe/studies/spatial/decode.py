@@ -71,15 +71,17 @@ def run(context: SpatialContext, log: wp.MeasurementLog) -> None:
             _table(context, condition, layer, log.under(condition=condition.name, site=layer))
 
 
+def above_chance(context: SpatialContext) -> list[wp.Contrast]:
+    """The positive control of the claims about the probe's weights. It needs none of the study's controls."""
+    chance = 1 / len(world_of(context).names)
+    return wp.against_floors(relation_scan(context, context.model), {"chance": chance}, _SMALLEST_GAIN)
+
+
 def decodable(context: SpatialContext) -> wp.Evidence:
-    scan = relation_scan(context, context.model)
-    layer, accuracy, shuffled = scan.site, scan.score(), relation_scan(context, context.controls["shuffled"]).score()
-    contrasts = [
-        wp.Contrast("shuffled labels", accuracy, shuffled, _SMALLEST_GAIN),
-        wp.Contrast("chance", accuracy, 1 / len(world_of(context).names), _SMALLEST_GAIN),
-    ]
+    scan, shuffled = relation_scan(context, context.model), relation_scan(context, context.controls["shuffled"]).score()
+    contrasts = [*wp.against_floors(scan, {"shuffled labels": shuffled}, _SMALLEST_GAIN), *above_chance(context)]
     finding = (
-        f"A linear probe at layer {layer} reads the relation in {accuracy.value:.0%} of sentences about unseen "
+        f"A linear probe at layer {scan.site} reads the relation in {scan.score().value:.0%} of sentences about unseen "
         f"objects, against {shuffled.value:.0%} with shuffled labels"
     )
-    return wp.Evidence(contrasts, finding, layer)
+    return wp.Evidence(contrasts, finding, scan.site)

@@ -1,4 +1,7 @@
-"""The probes for the stated relation, and the subspace that they span. Most experiments start from these."""
+"""The probes for the stated relation, and the subspace that they span. Most experiments start from these.
+
+The paper's probes keep its schedule whether or not they converge, so they give no warning. No verdict rests on them.
+"""
 
 from dataclasses import dataclass
 
@@ -31,7 +34,7 @@ def paper_probe(context: SpatialContext, condition: wp.Condition, layer: int) ->
     data = statements(context, condition)
     states, labels = data.states(layer), relation_codes(context, data)
     held_out = (states[data.validation], labels[data.validation])
-    return wp.fit_softmax(states[data.train], labels[data.train], validation=held_out, seed=context.seed)
+    return wp.fit_softmax(states[data.train], labels[data.train], validation=held_out, seed=context.seed, warn=False)
 
 
 def code_split(rows: int, seed: int) -> Tensor:
@@ -44,7 +47,7 @@ def code_probe(context: SpatialContext, condition: wp.Condition, layer: int) -> 
     data = statements(context, condition, "period")
     train = code_split(len(data.rows), context.seed)
     states, labels = data.states(layer)[train], relation_codes(context, data)[train]
-    return wp.fit_softmax(states, labels, bias=False, batch_size=CODE_BATCH, seed=context.seed)
+    return wp.fit_softmax(states, labels, bias=False, batch_size=CODE_BATCH, seed=context.seed, warn=False)
 
 
 @dataclass(frozen=True)

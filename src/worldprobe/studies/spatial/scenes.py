@@ -158,10 +158,20 @@ def run(context: SpatialContext, log: wp.MeasurementLog) -> None:
 def relational(context: SpatialContext) -> wp.Evidence:
     pairs, scan = context.shared.corpus.scene_pairs, _offset_scan(context, context.model)
     layer, labels = scan.site, {"variant": "still", "site": scan.site, "item": "offset", "hops": "2+", "metric": "r2"}
-    r2 = _r2(pairs, scan.predict(), _far(pairs, "test")).labelled(condition="model", **labels)
-    baseline = _r2(pairs, _one_hop_output(context), _far(pairs, "test")).labelled(condition="one_hop", **labels)
+    outputs = (scan.predict(), _one_hop_output(context))
+    r2, baseline = (_r2(pairs, output, _far(pairs, "test")) for output in outputs)
+    r2, baseline = r2.labelled(condition="model", **labels), baseline.labelled(condition="one_hop", **labels)
+    stated, readable = (_r2(pairs, output, _still(pairs, "test") & flags(pairs["hops"] == 1)) for output in outputs)
     finding = (
         f"At layer {layer}, offsets between objects that are never mentioned together are read with an R² of "
         f"{r2.value:.2f}, against {baseline.value:.2f} from adding up what was said of each object"
     )
-    return wp.Evidence([wp.Contrast("the one-hop baseline", r2, baseline, _SMALLEST_GAIN)], finding, layer)
+    contrast, obstacle = wp.Contrast("the one-hop baseline", r2, baseline, _SMALLEST_GAIN), None
+    # Stated offsets are the positive control. Where even they are not read, the probe has looked in the wrong place.
+    control = wp.Contrast("half the baseline, on stated offsets", stated, readable, 0, weight=0.5)
+    if contrast.verdict != "supported" and control.verdict != "supported":
+        obstacle = (
+            f"even the offsets that are stated are hardly read at this token, with an R² of {stated.value:.2f} where "
+            f"that sum has {readable.value:.2f}, so the scene may be held elsewhere"
+        )
+    return wp.Evidence([contrast], finding, layer, obstacle)

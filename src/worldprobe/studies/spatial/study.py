@@ -65,6 +65,7 @@ CLAIMS = {
     "relational": wp.Claim("Offsets of two or more hops beat the one-hop baseline.", scenes.relational, "scenes"),
     "causal": wp.Claim("Editing the scene flips the answers about both objects.", edits.causal, "edit"),
 }
+CLAIMS = {name: replace(claim, rule=2) for name, claim in CLAIMS.items()}
 _NEED_CONTROLS = ("decodable", "learned", "specific", "bound")
 
 

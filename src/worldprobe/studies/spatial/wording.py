@@ -9,6 +9,7 @@ from torch import Tensor
 
 import worldprobe as wp
 from worldprobe.studies.spatial.conditions import RIDGE, SpatialContext, over_objects, remembered, world_of
+from worldprobe.studies.spatial.decode import above_chance
 from worldprobe.studies.spatial.probes import relation_codes, statements
 
 _SMALLEST_TRANSFER = 0.1
@@ -75,10 +76,18 @@ def specific(context: SpatialContext) -> wp.Evidence:
         spatial.labelled(item="other words", **labels),
         antonyms.labelled(item="other antonyms", **labels),
     )
+    # The words alone may already lie along the axes, and then the network has added nothing.
+    bag = context.controls["embeddings"]
+    in_words = _own_axis(context, bag, layer, bag.read("reworded").where(split="test"))
+    in_words = in_words.labelled(item="other words", **labels | {"condition": bag.name})
     topic, (one, other, *_) = world_of(context).topic, world_of(context, context.controls["antonyms"]).relations
     finding = (
         f"At layer {layer}, other words for {topic} move a sentence {spatial.value:.2f} of a step along the axes, "
-        f"and antonyms such as {one.word} and {other.word} move it {antonyms.value:.2f}"
+        f"against {in_words.value:.2f} in a bag of embeddings, and antonyms such as {one.word} and {other.word} move "
+        f"it {antonyms.value:.2f}"
     )
-    contrast = wp.Contrast("twice other antonyms", spatial, antonyms, _SMALLEST_TRANSFER, _ANTONYM_WEIGHT)
-    return wp.Evidence([contrast], finding, layer)
+    contrasts = [
+        wp.Contrast("twice other antonyms", spatial, antonyms, _SMALLEST_TRANSFER, _ANTONYM_WEIGHT),
+        wp.Contrast("the bag of embeddings", spatial, in_words, _SMALLEST_TRANSFER),
+    ]
+    return wp.Evidence(contrasts, finding, layer, presumes=above_chance(context))

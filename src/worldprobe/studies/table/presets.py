@@ -1,6 +1,7 @@
 """How much the table study does, and what makes one of its runs another."""
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -35,3 +36,9 @@ class TableSettings:
     preset: str
     seed: int
     controls: bool
+    time: str | None
+
+    @property
+    def record(self) -> dict[str, Any]:
+        """`time` stands in it only if given, so that a run of an earlier release is still the same run."""
+        return {name: value for name, value in asdict(self).items() if name != "time" or value}

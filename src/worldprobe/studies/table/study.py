@@ -38,11 +38,17 @@ def table_study(
         experiments={"decode": wp.Experiment(partial(_measure, table, settings), costs=costs, check=check)},
         lacks=lacks,
         probes={"mlp": MLPSearch(decays, settings.seed)},
-        clusters="groups" if settings.group else "texts" if "text" in table.rows else "rows",
-        settings=asdict(settings),
+        clusters=_clusters(table, settings),
+        settings=settings.record,
         identity={"table": table.identity},
         describe=lambda _: {"table": _record(table)},
     )
+
+
+def _clusters(table: PreparedTable, settings: TableSettings) -> str:
+    if settings.time:
+        return "blocks of time"
+    return "groups" if settings.group else "texts" if "text" in table.rows else "rows"
 
 
 def _dataset(table: PreparedTable, inputs: Any, settings: TableSettings) -> wp.Dataset:
@@ -52,10 +58,12 @@ def _dataset(table: PreparedTable, inputs: Any, settings: TableSettings) -> wp.D
         encoder = TargetEncoder.of(columns, table.in_split("train", columns))
         truth[columns.name] = TableTarget(columns, encoder, bool(settings.hold_out))
     split = rows["split"].where(rows["split"].isin(SPLITS), "unused")
-    make = partial(wp.Dataset, truth=truth, groups=rows["unit"], split=split, sites=settings.layers)
+    make = partial(
+        wp.Dataset, truth=truth, groups=rows["unit"], split=split, time=rows.get("time"), sites=settings.layers
+    )
     if not settings.model:
-        return make(None)
-    return make(inputs, spans={"read": rows[["start", "end"]]}, at=str(settings.at), rows=rows[PROMPT])
+        return make(None, rows=rows[["row"]])
+    return make(inputs, spans={"read": rows[["start", "end"]]}, at=str(settings.at), rows=rows[["row", *PROMPT]])
 
 
 def _require_readable(table: PreparedTable, context: wp.Context) -> None:

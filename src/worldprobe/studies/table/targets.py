@@ -23,7 +23,7 @@ class TableTarget(wp.Target):
     @property
     def metric(self) -> str:
         """A block has little variance of its own, so there R² is taken about the training mean, as `skill`."""
-        return "accuracy" if self.classes else "skill" if self.is_block else "r2"
+        return "balanced_accuracy" if self.classes else "skill" if self.is_block else "r2"
 
     def errors(self, predicted: Tensor) -> Tensor:
         """(n,) for `predicted` (n, columns): kilometres, the distance, or 1 for a wrong class."""
@@ -33,9 +33,9 @@ class TableTarget(wp.Target):
         return distance.clamp(max=1) if self.classes else distance
 
     def scores(self, output: Tensor, test: Tensor, jackknife: Jackknife) -> dict[tuple[str | None, str], wp.Estimate]:
-        errors = self.errors(self.encoder.decode(output))[test]
         if self.classes:
-            return {(None, "accuracy"): jackknife.rate(errors == 0)}
+            return super().scores(output, test, jackknife)
+        errors = self.errors(self.encoder.decode(output))[test]
         scores: dict[tuple[str | None, str], wp.Estimate] = {}
         outputs, truths = output[test].double().T, self.encoded[test].double().T
         names: list[str | None] = [*self.columns] or [None]

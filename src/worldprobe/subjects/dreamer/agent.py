@@ -10,7 +10,7 @@ from worldprobe.subjects.dreamer.architecture import Architecture
 from worldprobe.subjects.dreamer.distributions import BINS
 from worldprobe.subjects.dreamer.dynamics import Dynamics, State
 from worldprobe.subjects.dreamer.layers import Dense, NormSiLU, Weights
-from worldprobe.subjects.dreamer.vision import Decoder, Encoder
+from worldprobe.subjects.dreamer.vision import Decoder, FrameEncoder
 
 
 class Head(nn.Module):
@@ -41,7 +41,7 @@ class Agent(nn.Module):
     def __init__(self, shape: Architecture) -> None:
         super().__init__()
         self.shape = shape
-        self.enc, self.dyn, self.dec = Encoder(shape), Dynamics(shape), Decoder(shape)
+        self.enc, self.dyn, self.dec = FrameEncoder(shape), Dynamics(shape), Decoder(shape)
         self.rew = Head(shape, 1, "logits", BINS, gain=0.0)
         self.con = Head(shape, 1, "logit", 1, gain=1.0)
         self.pol = Head(shape, 3, "action/logits", shape.actions, gain=0.01)

@@ -69,7 +69,7 @@ class _SquaredError(torch.autograd.Function):
         return ctx.saved_tensors[0] * (2 * outer).unsqueeze(1), None
 
 
-class Encoder(nn.Module):
+class FrameEncoder(nn.Module):
     def __init__(self, shape: Architecture) -> None:
         super().__init__()
         self.width = shape.channels[0]

@@ -33,7 +33,7 @@ _BATCH_SIZES = {"images": 16, "texts": 64}
 _USUAL_TOKENS = 16
 
 
-class _Batch(NamedTuple):
+class _EncodedBatch(NamedTuple):
     """The model's `inputs` for some examples, each row's `place` (m,) among those, and any `texts`."""
 
     inputs: dict[str, Tensor]
@@ -88,19 +88,19 @@ class EncoderSubject(Subject):
                 )
             yield len(tokens)
 
-    def _batch(self, dataset: Dataset) -> _Batch:
+    def _batch(self, dataset: Dataset) -> _EncodedBatch:
         examples, place, _ = places_in(dataset)
         if self.encoder.reads_images:
-            return _Batch({"pixel_values": pixel_values(self.encoder.processor, examples.inputs)}, place, [])
+            return _EncodedBatch({"pixel_values": pixel_values(self.encoder.processor, examples.inputs)}, place, [])
         longest = max([self.steps or 0, *self.count_tokens(examples.inputs)])
         options = {"padding": "max_length", "max_length": longest, "padding_side": "right", "return_tensors": "pt"}
         inputs = dict(self.encoder.processor(examples.inputs, return_offsets_mapping=True, **options))
         offsets = inputs.pop("offset_mapping").tolist()
-        return _Batch(
+        return _EncodedBatch(
             inputs, place, [Encoded(text, (), own) for text, own in zip(examples.inputs, offsets, strict=True)]
         )
 
-    def _patches(self, batch: _Batch, states: Tensor) -> int:
+    def _patches(self, batch: _EncodedBatch, states: Tensor) -> int:
         """How many of a layer's last positions are patches. Class and register tokens come before them."""
         if states.ndim == 4:
             return states.shape[2] * states.shape[3]
@@ -110,7 +110,7 @@ class EncoderSubject(Subject):
         )
         return min(states.shape[1], math.prod(pixels // side for pixels, side in sides))
 
-    def _positions(self, dataset: Dataset, batch: _Batch, states: Tensor) -> tuple[Tensor, Tensor] | None:
+    def _positions(self, dataset: Dataset, batch: _EncodedBatch, states: Tensor) -> tuple[Tensor, Tensor] | None:
         """The rows (k,) and positions (k,) of all states that are read. None means the whole map."""
         rows, count = torch.arange(len(dataset)), math.prod(states.shape[2:]) if states.ndim == 4 else states.shape[1]
         first_patch = count - self._patches(batch, states) if self.encoder.reads_images else 0
@@ -129,7 +129,7 @@ class EncoderSubject(Subject):
             [at for some in own for at in some]
         )
 
-    def _rows(self, dataset: Dataset, batch: _Batch, states: Tensor) -> Tensor:
+    def _rows(self, dataset: Dataset, batch: _EncodedBatch, states: Tensor) -> Tensor:
         """(len(dataset), d)."""
         if (found := self._positions(dataset, batch, states)) is None:
             return Pooling(tuple(states.shape[1:]), channels_last=states.ndim == 3).rows(states).cpu()

@@ -272,6 +272,9 @@ class _Twin(LanguageSubject):
         """The model and the seed determine it. Its key would build it, which a finished run has no need of."""
         return {}
 
+    def _release(self) -> None:
+        vars(self).pop("lm", None)
+
 
 class _NextTokens(Features):
     """The logits at the token that is read, from the last layer as it is stored."""

@@ -9,6 +9,7 @@ import pandas as pd
 
 from worldprobe.errors import InputError
 from worldprobe.keys import digest
+from worldprobe.timeline import time_blocks
 from worldprobe.worlds import SPLITS
 from worldprobe.worlds.table.prompts import Prompting
 from worldprobe.worlds.table.sheet import Sheet, folded
@@ -105,6 +106,11 @@ def prepare_table(
 
     names = rows["name"].tolist() if named else None
     units = splitting.units(sheet, names)
+    if splitting.time:
+        rows["time"] = times = splitting.times(sheet, sampled, spelling)
+        blocks = time_blocks(times[sampled], units[sampled] if splitting.group else None)
+        units = np.zeros_like(units)
+        units[sampled] = blocks
     sides, leaks = splitting.sides(sheet, units, sampled, spelling, seed), 0
     if names and splitting.split:
         if leaks := count_leaks(same_numbers(rows["text"].tolist()), sides):
@@ -141,7 +147,7 @@ def with_equal_activations(table: PreparedTable, keys: np.ndarray) -> PreparedTa
 def _leak_advice(splitting: Splitting) -> str:
     if splitting.split:
         return f"Give equal rows the same {splitting.split}, or drop the repeats."
-    if splitting.hold_out:
+    if splitting.hold_out or splitting.time:
         return "They lie both inside and outside the block. Name the rows with --text, or drop the repeats."
     if splitting.group:
         return f"They differ in {splitting.group}. Give equal rows the same {splitting.group}, or drop the repeats."

@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from worldprobe.errors import InputError, require_known
+from worldprobe.timeline import split_of_blocks
 from worldprobe.worlds.table.dates import DATE_ORDERS, year_of
 from worldprobe.worlds.table.degrees import degrees_of, read_degrees
 from worldprobe.worlds.table.longitudes import degrees_east
@@ -27,23 +28,29 @@ _WORDS = {
 
 @dataclass(frozen=True)
 class Splitting:
-    """The user's own `split` column, or a block to `hold_out` as COLUMN=VALUES, or else a draw by `group` or name."""
+    """The user's own `split` column, or a block to `hold_out` as COLUMN=VALUES, blocks of `time`, or else a draw by
+    `group` or name."""
 
     split: str | None = None
     group: str | None = None
     hold_out: str | None = None
+    time: str | None = None
 
     def __post_init__(self) -> None:
         if self.split and self.hold_out:
             raise InputError("--split and --hold-out both choose the test rows. Give one of them.")
+        if self.time and (self.split or self.hold_out):
+            raise InputError("--time chooses the test rows itself. Leave out --split and --hold-out.")
         if self.hold_out and "=" not in self.hold_out:
             raise InputError(f"--hold-out is {self.hold_out!r}. Give COLUMN=VALUE, or a range such as year=1990..1999.")
 
     @property
     def columns(self) -> list[str]:
-        return [name for name in (self.split, self.group, (self.hold_out or "").partition("=")[0]) if name]
+        return [name for name in (self.split, self.group, self.time, (self.hold_out or "").partition("=")[0]) if name]
 
     def describe(self, named: bool) -> str:
+        if self.time:
+            return f"by blocks of {self.time}, with the last quarter as the test"
         if self.split or self.hold_out:
             return f"by the column {self.split}" if self.split else f"by holding out {self.hold_out}"
         return f"at random, by {self.group or ('text' if named else 'row')}"
@@ -54,13 +61,24 @@ class Splitting:
             return np.arange(len(sheet)) if names is None else same_numbers(names)
         return same_numbers(sheet.texts(self.group))
 
+    def times(self, sheet: Sheet, usable: np.ndarray, spelling: Spelling) -> np.ndarray:
+        """(rows,) numbers. One that is not `usable` may lack a time, and then has the first."""
+        column = sheet.find(str(self.time))
+        kind = "date" if kind_of(sheet, column) == "date" else "number"
+        times = read_column(sheet, column, kind, spelling).values[:, 0]
+        if (lacking := usable & np.isnan(times)).any():
+            raise sheet.fault(column, int(lacking.argmax()), "so the row has no time. Give it one.")
+        return np.nan_to_num(times, nan=np.nanmin(times))
+
     def sides(self, sheet: Sheet, units: np.ndarray, usable: np.ndarray, spelling: Spelling, seed: int) -> np.ndarray:
-        """(rows,) of "train", "validation" or "test", and "" where a row is not `usable`."""
+        """(rows,) of "train", "validation" or "test", "unused" between blocks of time, and "" if not `usable`."""
         draw, sides = np.random.default_rng(seed), np.full(len(sheet), "train", dtype=object)
         if self.group and (lacking := usable & (np.array(sheet.texts(self.group), dtype=object) == "")).any():
             raise sheet.fault(sheet.find(self.group), int(lacking.argmax()), "so the row has no group. Give it one.")
         if self.split:
             sides = _given(sheet, sheet.find(self.split), usable)
+        elif self.time:
+            sides = split_of_blocks(units)
         elif self.hold_out:
             sides[_block(sheet, self.hold_out, spelling)] = "test"
         else:

@@ -1,0 +1,103 @@
+"""Logistic regression with a ridge penalty, for one choice among classes or for a grid of them.
+
+Least squares on one-hot targets cannot find a class that lies between two others. This can. It is solved by L-BFGS
+along the principal axes, each scaled by the loss's curvature there, so that correlated units do not slow it.
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from worldprobe.analysis.inputs import as_queries
+from worldprobe.analysis.spectrum import principal_axes
+
+_ITERATIONS, _MOST_PENALTIES, _PENALTY_STEP = 40, 10, 6
+# A weaker penalty must lower the validation loss by this share, and by this many nats.
+_WORTH_A_STEP, _NEGLIGIBLE_LOSS = 0.01, 1e-4
+
+
+@dataclass(frozen=True, eq=False)
+class LogisticProbe:
+    """Its logits are `X @ weights + bias`, with one run of `classes` columns for each cell."""
+
+    weights: Tensor  # (d, cells * classes)
+    bias: Tensor  # (cells * classes,)
+    alpha: float
+    classes: int
+
+    def predict(self, X: Tensor) -> Tensor:
+        """The probabilities (m, cells * classes) for `X` (m, d), in float64."""
+        logits = as_queries(X, self.weights).double() @ self.weights + self.bias
+        return logits.unflatten(1, (-1, self.classes)).softmax(dim=2).flatten(1)
+
+
+class _Rows:
+    """`inputs` (r + 1, m) are coordinates and a constant. Rows come last, which makes a softmax of few classes fast."""
+
+    def __init__(self, coordinates: Tensor, one_hot: Tensor, classes: int) -> None:
+        self.inputs = torch.nn.functional.pad(coordinates, (0, 1), value=1).T.contiguous()
+        self.one_hot = one_hot.T.float().contiguous().unflatten(0, (-1, classes))
+
+    def log_probabilities(self, weights: Tensor) -> Tensor:
+        """(cells, classes, m) for `weights` (cells * classes, r + 1). Denormal probabilities would be slow."""
+        return (weights @ self.inputs).view_as(self.one_hot).log_softmax(dim=1).clamp_min_(-50)
+
+    def mean_loss(self, weights: Tensor) -> float:
+        return -float((self.log_probabilities(weights) * self.one_hot).sum(dim=1).mean())
+
+    def fitted(self, start: Tensor, alpha: float) -> Tensor:
+        """The weights that minimise the summed loss plus alpha |weights|^2 / 2. The bias goes free."""
+        penalty = torch.full((len(self.inputs),), alpha).index_fill_(0, torch.tensor(-1), 0)
+        chances = self.log_probabilities(start).exp_().flatten(0, 1)
+        curvature = (chances * (1 - chances)).mean(dim=1, keepdim=True).clamp_min(1 / chances.shape[1])
+        scale = (curvature * self.inputs.square().sum(dim=1) + penalty).rsqrt()
+        step = torch.zeros_like(start)
+        optimiser = torch.optim.LBFGS(
+            [step], 1, _ITERATIONS, None, 1e-2, 1e-3, history_size=8, line_search_fn="strong_wolfe"
+        )
+
+        def loss() -> Tensor:
+            weights = start + scale * step
+            logs = self.log_probabilities(weights)
+            total = (penalty * weights.square()).sum() / 2 - (logs * self.one_hot).sum(dtype=torch.float64)
+            errors = logs.exp_().sub_(self.one_hot).flatten(0, 1)
+            step.grad = scale * (errors @ self.inputs.T + penalty * weights)
+            return total
+
+        optimiser.step(loss)
+        return start + scale * step
+
+
+def fit_logistic(
+    X: Tensor, one_hot: Tensor, validation: Tensor, classes: int, alpha: float
+) -> tuple[LogisticProbe, LogisticProbe]:
+    """A probe on all rows of `X` (n, d), and one without the `validation` (n,) rows, which choose the penalty.
+
+    `one_hot` is (n, cells * classes). The penalties fall from `alpha` for as long as that helps.
+    """
+    mean = X.double().mean(dim=0)
+    centred = X.double() - mean
+    size = float(centred.square().mean().sqrt()) or 1
+    axes = principal_axes(centred, X.shape[1]) / size
+    coordinates, alpha = (centred @ axes).float(), max(alpha / size**2, 1e-6)
+    training, held_out = (_Rows(coordinates[rows], one_hot[rows], classes) for rows in (~validation, validation))
+
+    weights = torch.zeros(one_hot.shape[1], axes.shape[1] + 1)
+    weights[:, -1] = (training.one_hot.sum(dim=2).flatten() + 1e-3).log()
+    tuned = training.fitted(weights, alpha)
+    least = held_out.mean_loss(tuned)
+    for _ in range(_MOST_PENALTIES):
+        weights = training.fitted(tuned, alpha / _PENALTY_STEP)
+        loss = held_out.mean_loss(weights)
+        if not loss < least:
+            break
+        gain, tuned, least, alpha = least - loss, weights, loss, alpha / _PENALTY_STEP
+        if gain < max(_WORTH_A_STEP * loss, _NEGLIGIBLE_LOSS):
+            break
+
+    def probe(weights: Tensor) -> LogisticProbe:
+        raw = axes @ weights[:, :-1].T.double()
+        return LogisticProbe(raw, weights[:, -1] - mean @ raw, alpha * size**2, classes)
+
+    return probe(_Rows(coordinates, one_hot, classes).fitted(tuned, alpha)), probe(tuned)

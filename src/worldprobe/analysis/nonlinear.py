@@ -1,0 +1,143 @@
+"""Finding what a linear probe leaves, where it is a function of a few directions among many.
+
+An MLP drowns in the unrelated units. So a few directions are found first, in three ways, and a kernel is fitted on each
+set. Inverse regression (Li, 1991) finds a code that traces a curve, such as a ring. Principal Hessian directions
+(Li, 1992) find one that is folded or multiplied. The leading principal components find one that fills the site.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+_MOST_COMPONENTS, _FEW_COMPONENTS, _LEADING = 512, 32, 8
+_MOST_COLUMNS, _HARMONICS, _HESSIAN_DIRECTIONS = 4, 4, 4
+_CENTRES, _REFINING_STEPS = 192, 40
+
+
+@dataclass(frozen=True, eq=False)
+class KernelFit:
+    """A sum of Gaussian bumps, in a few directions."""
+
+    directions: Tensor  # (d, r)
+    centres: Tensor  # (c, r)
+    weights: Tensor  # (c + 1, k)
+
+    def predict(self, X: Tensor) -> Tensor:
+        """(m, k) for centred `X` (m, d)."""
+        return (_bumps(X @ self.directions, self.centres) @ self.weights).float()
+
+
+def _bumps(points: Tensor, centres: Tensor) -> Tensor:
+    """Float64 (m, c + 1), with a constant."""
+    bumps = torch.cdist(points, centres).square_().clamp_max_(50).neg_().exp_()
+    return torch.nn.functional.pad(bumps, (0, 1), value=1).double()
+
+
+def _leading(values: Tensor, most: int) -> tuple[Tensor, Tensor]:
+    """The leading principal axes (k, r) of centred `values` (m, k), and the spread (r,) along each."""
+    if min(values.shape) > 2 * most + 256:
+        # This draws from the global generator.
+        with torch.random.fork_rng(devices=[]):
+            torch.manual_seed(0)
+            _, sizes, axes = torch.svd_lowrank(values, most, niter=2)
+    elif len(values) < values.shape[1]:
+        _, sizes, rows = torch.linalg.svd(values, full_matrices=False)
+        axes = rows.T
+    else:
+        squares, axes = torch.linalg.eigh((values.T @ values).double())
+        sizes, axes = squares.flip(0).clamp_min(0).sqrt().float(), axes.flip(1).float()
+    kept = (sizes > 1e-3 * sizes[0]).nonzero()[:most, 0]
+    return axes[:, kept], sizes[kept] / len(values) ** 0.5
+
+
+def _whitened(values: Tensor, most: int) -> Tensor:
+    centred = values - values.mean(dim=0)
+    axes, spreads = _leading(centred, most)
+    return centred @ axes / spreads
+
+
+def _inverse_regression(white: Tensor, spreads: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+    """Directions (r, h) that read waves of the target, and each row's reading (m, h) by a fit that leaves it out."""
+    columns = _whitened(target, _MOST_COLUMNS)
+    ranks = torch.searchsorted(columns.T.sort().values.contiguous(), columns.T.contiguous()).T / len(columns)
+    waves = torch.cat([(torch.pi * ranks * (1 + number)).cos() for number in range(_HARMONICS)], dim=1)
+    waves = waves - waves.mean(dim=0)
+    fits = []
+    for penalty in spreads.square().mean() * torch.logspace(-3, 1, 5):
+        gains = spreads.square() / (spreads.square() + penalty) / len(white)
+        directions, leverage = gains[:, None] * (white.T @ waves), (white.square() @ gains)[:, None].clamp_max(0.99)
+        fits.append((directions, (white @ directions - leverage * waves) / (1 - leverage)))
+    directions, readings = min(fits, key=lambda fit: float((fit[1] - waves).square().sum()))
+    # A wave that is not read would add only noise.
+    merit = (1 - (readings - waves).square().sum(dim=0) / waves.square().sum(dim=0)).nan_to_num().clamp_min(1e-3)
+    return directions * merit.sqrt(), readings * merit.sqrt()
+
+
+def _hessian_directions(white: Tensor, left: Tensor) -> Tensor:
+    """(r, h): those along which what is `left` (m, k) curves most."""
+    # Bounded weights keep a few large residuals from choosing the directions.
+    curvatures = torch.cat([white.T @ (white * (one - one.mean())[:, None]) for one in left.tanh().T])
+    axes, sizes = _leading(curvatures, _HESSIAN_DIRECTIONS)
+    return axes * sizes / sizes[:1]
+
+
+def _refined(white: Tensor, left: Tensor, start: Tensor) -> Tensor:
+    """The directions (r, h), moved so that a quadratic in them fits what is `left` (m, k) better."""
+    pairs, directions = torch.triu_indices(start.shape[1], start.shape[1]), start.clone()
+    optimiser = torch.optim.LBFGS([directions], 1, _REFINING_STEPS, history_size=8, line_search_fn="strong_wolfe")
+    forms = left.new_zeros(start.shape[1], start.shape[1], left.shape[1])
+
+    def loss() -> Tensor:
+        points = white @ directions
+        terms = points[:, pairs[0]] * points[:, pairs[1]]
+        terms -= terms.mean(dim=0)
+        product = (terms.T @ terms).double()
+        product.diagonal().mul_(1 + 1e-4).add_(1e-6)
+        forms[pairs[0], pairs[1]] = weights = torch.linalg.solve(product, (terms.T @ left).double()).float()
+        errors = terms @ weights - left
+        slopes = torch.einsum("mk,abk,mb->ma", errors, forms + forms.transpose(0, 1), points)
+        directions.grad = white.T @ slopes / len(white)
+        return errors.square().sum() / 2 / len(white)
+
+    optimiser.step(loss)
+    return directions.nan_to_num()
+
+
+def _direction_sets(X: Tensor, target: Tensor, left: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+    """Each as directions (d, h), with the training rows' places (m, h) along them."""
+    axes, spreads = _leading(X, min(_MOST_COMPONENTS, len(X) // 2))
+    left = _whitened(left, _MOST_COLUMNS)
+    if not len(spreads) or not left.shape[1] or not target.std(dim=0).any():
+        return
+    whitening = axes / spreads
+    white = X @ whitening
+    yield axes[:, :_LEADING], X @ axes[:, :_LEADING]
+    directions, readings = _inverse_regression(white, spreads, target)
+    yield whitening @ directions, readings
+    for count in sorted({min(_FEW_COMPONENTS, len(spreads)), len(spreads)}):
+        part = white[:, :count].contiguous()
+        curved = _hessian_directions(part, left)
+        # One product has two directions, and any others would only fit noise.
+        for directions in (curved, _refined(part, left, curved[:, :2])):
+            yield whitening[:, :count] @ directions, part @ directions
+
+
+def kernel_fits(X: Tensor, target: Tensor, left: Tensor, error: Callable[[KernelFit], Tensor]) -> list[KernelFit]:
+    """Several fits of what is `left` (m, k) of the `target` (m, k), from centred `X` (m, d) in a random order.
+
+    `error` chooses each one's penalty. It is given fits of several side by side, and returns their errors by column.
+    """
+    fits = []
+    for directions, points in _direction_sets(X, target, left):
+        if not (width := 1.5 * float(points.var(dim=0).sum().sqrt())) > 0:
+            continue
+        centres = points[:_CENTRES] / width
+        bumps = _bumps(points / width, centres)
+        squares, axes = torch.linalg.eigh(bumps.T @ bumps)
+        sides = axes.T @ (bumps.T @ left.double())
+        path = [axes @ (sides / (squares[:, None].clamp_min(0) + penalty)) for penalty in 10.0 ** torch.arange(-4, 3)]
+        errors = error(KernelFit(directions / width, centres, torch.cat(path, dim=1))).view(len(path), -1).sum(dim=1)
+        fits.append(KernelFit(directions / width, centres, path[int(errors.argmin())]))
+    return fits

@@ -1,0 +1,164 @@
+"""The contrasts that every study needs, each with the check that keeps its verdict honest.
+
+A probe that finds nothing may only be too weak for these rows. So before a verdict rests on that, a code is planted in
+the very same activations, and the same probe must find it.
+"""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from worldprobe.analysis.jackknife import Estimate, mean_of
+from worldprobe.analysis.searches import NonlinearSearch, RidgeSearch
+from worldprobe.analysis.seeds import generator_for
+from worldprobe.analysis.streaming import in_order, only, robust_scaler
+from worldprobe.core.claims import Contrast, rounded_up
+from worldprobe.core.context import Condition, Context
+from worldprobe.core.scan import Scan
+from worldprobe.store.activations import SiteName
+
+# Planted linear codes: how many, the share of variance that each explains, and how much of it a probe must find.
+_LINEAR_CODES, _LINEAR_SHARE, _LINEAR_FOUND = 8, 0.25, 0.4
+# Likewise for planted products, each just larger than a non-linear part may be.
+_NONLINEAR_CODES, _NONLINEAR_SHARE, _NONLINEAR_FOUND, _SURELY_FOUND = 3, 0.06, 0.7, 0.9
+_MAY_ADD = 0.05
+# Where no other can be drawn, a wider allowance would leave most verdicts open for good.
+_SPREAD_OF_A_GIVEN_TWIN = 0.05
+_FEW_ROWS, _FEWEST_TWINS = 0.02, 3
+
+
+def _random_readings(scan: Scan, site: SiteName, count: int, generator: torch.Generator) -> Tensor:
+    """(n, count): the states along random directions."""
+    states, train = scan._fits.activations.stream(site), scan._masks(site)["train"]
+    scale, width = robust_scaler(states, train), scan.probe(site).weights.shape[0]
+    directions = torch.randn(width, count, generator=generator)
+    return _standardised(in_order(states, len(train), [lambda block: scale(block) @ directions])[0], train)
+
+
+def _standardised(values: Tensor, train: Tensor) -> Tensor:
+    return (values - values[train].mean(dim=0)) / values[train].std(dim=0).clamp_min(1e-30)
+
+
+def _share_found(scan: Scan, site: SiteName, search: Any, code: Tensor, share: float, draw: torch.Generator) -> float:
+    """Of a `code` (n, k), where it explains that `share` of a target, and the rest is noise."""
+    states, (train, validation, test) = scan._fits.activations.stream(site), scan._masks(site).values()
+    if not code[test].any():  # States that never vary can hold no code, so none is missed.
+        return 1
+    noisy = code + math.sqrt(1 / share - 1) * torch.randn(code.shape, generator=draw)
+    probe = search.fit(only(states, train | validation), train, validation, {"planted": noisy})["planted"].probe
+    (output,) = in_order(only(states, test), len(test), [probe.predict])
+    return max(0.0, 1 - float((output - code)[test].square().sum() / code[test].square().sum()))
+
+
+def _more_rows(found: float, wanted: float) -> str:
+    """What a probe finds, over what it misses, grows about as the rows do."""
+    factor = 1.5 * wanted / (1 - wanted) * (1 - found) / max(found, 0.05)
+    return f"About {rounded_up(factor)} times as many rows{' or more' * (found < 0.05)} would settle it"
+
+
+def _why_nothing_is_shown(scan: Scan, site: SiteName) -> str | None:
+    """Why a low score does not show that the target is absent."""
+    if scan._at(site).targets_left_out.any():
+        return "the rows whose targets are extreme were left out, and a code may lie in those. Mend or transform them"
+    if not scan.target.classes:
+        test = scan._masks(site)["test"]
+        errors = (scan._test_output(site) - scan.target.encoded).square().sum(dim=1).where(test, 0)
+        worst = errors.topk(math.ceil(_FEW_ROWS * int(test.sum())))
+        if worst.values.sum() > errors.sum() / 2 and test.sum() >= Contrast.fewest_clusters:
+            named = scan._task.dataset._row_names(worst.indices)
+            return f"more than half of the error is in {named}. Mend those, or leave them out"
+    generator = generator_for(scan._task.dataset.seed, "planted linear code")
+    search = scan._fits.search if isinstance(scan._fits.search, RidgeSearch) else RidgeSearch()
+    code = _random_readings(scan, site, _LINEAR_CODES, generator)
+    if (found := _share_found(scan, site, search, code, _LINEAR_SHARE, generator)) >= _LINEAR_FOUND:
+        return None
+    return (
+        f"on these rows the probe also misses most of a planted code, of which it finds {found:.0%}. "
+        f"{_more_rows(found, _LINEAR_FOUND)}"
+    )
+
+
+def against_floors(
+    scan: Scan, floors: Mapping[str, Estimate | float], smallest: float, site: SiteName | None = None
+) -> list[Contrast]:
+    """The score at `site`, by default the chosen one, must lead each of the `floors` by `smallest`.
+
+    Falling short is "not supported" only where the probe finds a planted linear code, and no few rows decide it.
+    """
+    site = scan.site if site is None else site
+    contrasts = [Contrast(name, scan.score(site), floor, smallest) for name, floor in floors.items()]
+    if not any(one.verdict == "not supported" for one in contrasts):
+        return contrasts
+    obstacle = scan._once(lambda: _why_nothing_is_shown(scan, site), (against_floors, site))
+    return [replace(one, obstacle=obstacle) if one.verdict == "not supported" else one for one in contrasts]
+
+
+def _product_found(scan: Scan, number: int) -> float:
+    """The share that is found of a product of two directions, in as much noise as the linear probe leaves."""
+    seed = scan._task.dataset.seed
+    generator = generator_for(seed, "planted product", number)
+    product = _random_readings(scan, scan.site, 2, generator).prod(dim=1, keepdim=True)
+    code = _standardised(product.clamp(-4, 4), scan._masks(scan.site)["train"])
+    share = _NONLINEAR_SHARE / max(1 - scan.score().value, _NONLINEAR_SHARE)
+    return _share_found(scan, scan.site, NonlinearSearch(seed), code, share, generator)
+
+
+def against_nonlinear(scan: Scan, rival: Scan) -> Contrast:
+    """At the chosen site, the `rival`, a scan with the probe "nonlinear", may add at most 0.05 to the linear `scan`.
+
+    That is "supported" only where so much is not left to add, or the rival finds a planted product of two directions.
+    """
+    contrast = Contrast("the probe with non-linear parts added", scan.score(), rival.score(scan.site), -_MAY_ADD)
+    left = 1 - scan.score().bounds(contrast.tail)[0]
+    if contrast.verdict != "supported" or left < _MAY_ADD:
+        return contrast
+    # Near its limit the rival finds one code and misses the next, so the worst of several counts.
+    found = 1.0
+    for number in range(_NONLINEAR_CODES):
+        found = min(found, _product_found(scan, number))
+        if not _NONLINEAR_FOUND <= found < _SURELY_FOUND:
+            break
+    # Whatever the rival has added, it may have missed as large a share as it misses of the planted code.
+    if found >= _NONLINEAR_FOUND and -contrast.bounds[0] < _MAY_ADD * found:
+        return contrast
+    obstacle = (
+        f"on these rows the non-linear parts find only {found:.0%} of a planted code, so they could miss a real one. "
+        f"{_more_rows(found, 0.8)}"
+    )
+    return replace(contrast, obstacle=obstacle)
+
+
+def against_twins(
+    context: Context,
+    score: Estimate,
+    measure: Callable[[Condition], tuple[Any, Estimate]],
+    smallest: float,
+    *,
+    spread: float = 0.2,
+    most: int = 6,
+    any_draw: bool = True,
+) -> Contrast:
+    """The `score` must lead, by `smallest`, `any_draw` of an untrained twin that might be made, or else their mean.
+
+    `measure` gives a twin's merit on validation rows, and its test score. Under three twins are taken to vary
+    with a standard deviation of `spread`. While the twins' spread alone leaves the verdict open, up to `most` are drawn.
+    """
+    twins = [measure(one) for name, one in context.controls.items() if name.split()[0] == "untrained"]
+
+    def contrast(assumed: float) -> Contrast:
+        draws, pick = [estimate for _, estimate in twins], "best" if any_draw else "mean"
+        name = "the untrained network" if len(twins) == 1 else f"the {pick} of {len(twins)} untrained networks"
+        control = max(twins, key=lambda twin: twin[0])[1] if any_draw or len(twins) == 1 else mean_of(draws)
+        known = assumed if len(twins) < _FEWEST_TWINS else None
+        return Contrast(name, score, control, smallest, draws=draws, spread=known, any_draw=any_draw)
+
+    while len(twins) < most and contrast(spread)._hangs_on_draws:
+        if not (twin := context._further_twin(len(twins) + 1)):
+            return contrast(min(spread, _SPREAD_OF_A_GIVEN_TWIN))
+        twins.append(measure(twin))
+        twin.subject._release()
+    return contrast(spread)
