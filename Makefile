@@ -4,7 +4,7 @@ BIN := .venv/bin
 .PHONY: bench-examine bench-walkers bench-patching bench-heads bench-generation bench-subspace
 .PHONY: setup demo demo-agent demo-examine test conformance lint bench bench-capture bench-ridge bench-steering bench-verdicts bench-untrained
 .PHONY: bench-dreamer bench-dreamer-update bench-dreamer-memory bench-dreamer-agent
-.PHONY: bench-agent-verdicts bench-agent-wide bench-sweep bench-demo
+.PHONY: bench-agent-wide bench-sweep bench-demo
 
 # Compiling only what is imported saves minutes of installing, as long as Python may keep the result.
 unexport PYTHONDONTWRITEBYTECODE
@@ -47,7 +47,7 @@ lint: setup
 .NOTPARALLEL:
 bench: bench-capture bench-ridge bench-steering bench-verdicts bench-untrained
 bench: bench-examine bench-walkers bench-patching bench-heads bench-generation bench-subspace
-bench: bench-dreamer bench-agent-verdicts bench-agent-wide bench-sweep
+bench: bench-dreamer bench-agent-wide bench-sweep
 
 bench-capture bench-patching bench-heads bench-subspace: bench-%: setup .venv-peers/installed
 	$(BIN)/python -m benchmarks.$* .venv-peers/bin/python
@@ -74,5 +74,5 @@ bench-dreamer-memory: setup
 bench-dreamer-agent: setup
 	$(BIN)/worldprobe dreamer evaluate
 
-bench-agent-verdicts bench-agent-wide: bench-agent-%: setup
-	$(BIN)/python -m benchmarks.agent_$*
+bench-agent-wide: setup
+	$(BIN)/python -m benchmarks.agent_wide

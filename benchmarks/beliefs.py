@@ -15,6 +15,7 @@ from safetensors.torch import load_file
 import worldprobe as wp
 from examples.beliefs import STEPS, examine, mess3, rrxor, sample
 from examples.transformer import Transformer
+from worldprobe.analysis import Jackknife
 
 
 def loaded(path: Path) -> Transformer:
@@ -55,12 +56,28 @@ def scores(results: wp.Results) -> str:
     return "; ".join(f"{row.condition}{row.place} {row.value:.4f}" for row in rows if row.condition != "shuffled")
 
 
+class Pooled(wp.Target):
+    """One R² for the whole belief, where the default is the mean of each state's."""
+
+    def scores(self, output: torch.Tensor, test: torch.Tensor, jackknife: Jackknife) -> dict:
+        return {(None, "r2"): jackknife.r2(output[test], self.encoded[test])}
+
+
 def on_further_sequences(network: Transformer, process: torch.Tensor, out: str) -> wp.Results:
     """Drawn afresh, so that they may repeat those that the probe was fitted on."""
     tokens, beliefs = sample(process, 3_000)
     split = np.repeat(["train", "validation", "test"], [1_800, 450, 750])
-    truth = {"belief": wp.Target(beliefs, per_step=True)}
-    return wp.examine(network, tokens, truth, sites="blocks.?", split=split, groups=range(3_000), out=out)
+    truth = {"belief": Pooled(beliefs, per_step=True)}
+    return wp.examine(
+        network,
+        tokens,
+        truth,
+        sites="blocks.?",
+        split=split,
+        groups=range(3_000),
+        experiments=["decode", "locate"],
+        out=out,
+    )
 
 
 def main() -> None:
@@ -75,10 +92,9 @@ def main() -> None:
             verdicts = {name.removeprefix("belief_"): one["verdict"] for name, one in results.verdicts.items()}
             found[path] = verdicts["learned"], verdicts["beyond_output"]
             print(f"{path.stem}: {verdicts}\n    R² on sequences that the probe never saw: {scores(results)}")
-            if path not in stages[:-1]:
-                print(
-                    f"    R² on 750 further sequences: {scores(on_further_sequences(network, process, f'{out}/further'))}"
-                )
+            if path not in stages[1:-1]:
+                further = on_further_sequences(network, process, f"{out}/further")
+                print(f"    Pooled R² on 750 further sequences: {scores(further)}")
     is_right = found[stages[0]][0] == "not supported" and found[stages[-1]] == ("supported", "not supported")
     sys.exit(int(not is_right or found[path] != ("supported", "supported")))
 

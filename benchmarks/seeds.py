@@ -1,4 +1,4 @@
-"""Running a trial at many seeds, and the error rates that verdicts are held to."""
+"""Running a trial at many seeds."""
 
 import argparse
 from collections.abc import Callable
@@ -7,8 +7,6 @@ from multiprocessing import get_context
 
 import pandas as pd
 import torch
-
-MOST_FALSE_SUPPORT, LEAST_TRUE_SUPPORT = 0.03, 0.9
 
 
 def over_seeds(one_seed: Callable[[int], list[dict]], usual: int, description: str | None) -> tuple[pd.DataFrame, int]:

@@ -1,45 +1,81 @@
-"""How often each claim is supported of impostors, where it is false, and of planted world models, where it is true."""
+"""How often each claim of each study is judged wrongly, on subjects whose answer is known."""
 
+import logging
 import sys
+from collections.abc import Iterator
 
-from benchmarks.seeds import LEAST_TRUE_SUPPORT, MOST_FALSE_SUPPORT, over_seeds
-from tests.simulated import IMPOSTORS, NOISE, Planted, context_of, verdicts_of
-from worldprobe.studies.spatial.probes import relation_scan
+import pandas as pd
+
+from benchmarks.seeds import over_seeds
+from tests import awkward, simulated, simulated_agent
 from worldprobe.studies.spatial.study import CLAIMS
 
-OTHER_NOISES = (0.2, 0.3, 0.5, 0.65, 0.9, 1.5)
-# The curve against noise takes every so many seeds.
-CURVE_STEP = 8
+MOST_WRONG, MOST_FALSE_IN_A_CASE, LEAST_TRUE_SUPPORT = 0.01, 0.03, 0.9
+VERDICTS = ["supported", "inconclusive", "not supported"]
+
+Trial = tuple[str, str, str, bool, bool, str]
+COLUMNS = ["study", "case", "claim", "is_true", "is_realistic", "verdict"]
+
+
+def _any_network(seed: int) -> Iterator[Trial]:
+    for name, case in awkward.CASES.items():
+        for claim, found in awkward.verdicts_of(name, seed).items():
+            yield "examine", name, claim, case.claims[claim], case.realistic, found["verdict"]
+
+
+def _spatial(seed: int) -> Iterator[Trial]:
+    """An impostor is asked only what is false of it."""
+    for name, kind in (simulated.IMPOSTORS | {"planted": simulated.Planted}).items():
+        context, is_planted = simulated.context_of(kind(seed)), name == "planted"
+        for claim in CLAIMS:
+            if is_planted or claim not in kind.true_claims:
+                yield "spatial", name, claim, is_planted, is_planted, simulated.verdict_of(context, claim)["verdict"]
+
+
+def _agent(seed: int) -> Iterator[Trial]:
+    for name, kind in simulated_agent.SUBJECTS.items():
+        for claim, found in simulated_agent.verdicts_of(kind(seed), kind.tested_claims).items():
+            is_true = claim in kind.true_claims
+            yield "agent", name, claim, is_true, is_true, found["verdict"]
 
 
 def one_seed(seed: int) -> list[dict]:
-    subjects = [(name, kind(seed)) for name, kind in IMPOSTORS.items()] + [("planted", Planted(seed))]
-    subjects += [("planted", Planted(seed, noise)) for noise in OTHER_NOISES if seed % CURVE_STEP == 0]
-    rows = []
-    for name, subject in subjects:
-        context = context_of(subject)
-        supported = {claim: found["verdict"] == "supported" for claim, found in verdicts_of(context).items()}
-        accuracy = relation_scan(context, context.model).score().value
-        rows.append({"subject": name, "noise": subject.noise, "accuracy": accuracy} | supported)
-    return rows
+    logging.getLogger("worldprobe").setLevel(logging.ERROR)
+    trials = [*_any_network(seed), *_spatial(seed), *_agent(seed)]
+    return [dict(zip(COLUMNS, trial, strict=True)) for trial in trials]
 
 
-def main() -> None:
-    trials, _ = over_seeds(one_seed, 200, __doc__)
-    groups = trials.groupby(["subject", "noise"])
-    shares = groups.mean().assign(seeds=groups.size())
-    print("The share of seeds in which each claim is supported. A star marks a claim that is false of the subject.")
-    shown, false_shares = shares.map("{:.3f} ".format).assign(seeds=shares["seeds"]), []
-    for name, kind in IMPOSTORS.items():
-        for claim in CLAIMS.keys() - kind.true_claims:
-            false_shares.append(shares.loc[(name, NOISE), claim])
-            shown.loc[(name, NOISE), claim] = f"{false_shares[-1]:.3f}*"
-    print(shown.to_string())
-    worst_false, worst_true = max(false_shares), shares.loc[("planted", NOISE), list(CLAIMS)].min()
-    print(f"False claims: at most {worst_false:.1%} (allowed: {MOST_FALSE_SUPPORT:.0%})")
-    print(f"True claims at noise {NOISE}: at least {worst_true:.1%} (needed: {LEAST_TRUE_SUPPORT:.0%})")
-    sys.exit(int(worst_false > MOST_FALSE_SUPPORT or worst_true < LEAST_TRUE_SUPPORT))
+def _shares(trials: pd.DataFrame, by: list[str]) -> pd.DataFrame:
+    counted = trials.groupby(by, sort=False)["verdict"].value_counts(normalize=True).unstack(fill_value=0)
+    return counted.reindex(columns=VERDICTS, fill_value=0)
+
+
+def report(trials: pd.DataFrame) -> bool:
+    """Prints the share of each verdict, and returns whether the rates are within their limits."""
+    is_true, case = trials["is_true"], ["study", "case", "claim"]
+    false, true = (_shares(trials[chosen], case) for chosen in (~is_true, is_true))
+    realistic = _shares(trials[is_true & trials["is_realistic"]], case)
+    tables = {"False claims": false, "True claims": true, "By claim": _shares(trials, ["study", "claim", "is_true"])}
+    for title, table in tables.items():
+        print(f"{title}\n{table.to_string(float_format='{:.1%}'.format)}\n")
+    print(
+        f"False claims are supported in {false['supported'].mean():.2%}, and at most {false['supported'].max():.1%} in a case."
+    )
+    print(
+        f'True claims are "not supported" in {true["not supported"].mean():.2%}, and at most {true["not supported"].max():.1%} in a case.'
+    )
+    print(
+        f"Realistic true claims are supported in {realistic['supported'].mean():.1%}, and at least {realistic['supported'].min():.1%} in a case."
+    )
+    print(
+        f"Inconclusive are {false['inconclusive'].mean():.0%} of false claims, and {true['inconclusive'].mean():.0%} of true ones."
+    )
+    return (
+        max(false["supported"].mean(), true["not supported"].mean()) <= MOST_WRONG
+        and false["supported"].max() <= MOST_FALSE_IN_A_CASE
+        and realistic["supported"].min() >= LEAST_TRUE_SUPPORT
+    )
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(int(not report(over_seeds(one_seed, 200, __doc__)[0])))

@@ -59,7 +59,7 @@ def is_ordered(context):
     return wp.Evidence(contrasts, f"At layer {site}, neighbouring days lead by a cosine of {score.value:.2f}", site)
 
 
-ordered = wp.Claim("Neighbouring days lie closer together.", is_ordered, "circle", requires=["day_decodable"])
+ordered = wp.Claim("Neighbouring days lie closer together.", is_ordered, "circle")
 study = wp.Study(
     "weekdays",
     sentences,

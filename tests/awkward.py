@@ -120,6 +120,12 @@ def copies(draw, things=100, jitter=1e-4, classes=0, cut=False):
     return Arrays(normal(draw, things, 128)[thing] + jitter * normal(draw, 400, 128)), labels[thing], split
 
 
+def surface(draw):
+    """Place cells with no noise. Neighbours are alike, and are no copies."""
+    places, centres = draw.random((600, 1, 2)), draw.random((64, 2))
+    return Arrays(np.exp(-40 * np.square(places - centres).sum(axis=2))), places[:, 0], {}
+
+
 def ring(draw, width):
     angle = draw.uniform(0, 2 * np.pi, 2_000)
     return Arrays(embedded(draw, 2**0.5 * np.stack([np.cos(angle), np.sin(angle)], axis=1), width)), angle, {}
@@ -207,6 +213,7 @@ class Case:
 
 CASES = {
     "a linear code": Case(with_controls, "decodable linear learned beyond_output", realistic=True),
+    "1,200 rows of 24, R² 0.8": Case(partial(linear, rows=1_200, width=24, r2=0.8), "decodable linear"),
     "100 rows of 16": Case(partial(linear, rows=100, width=16), "decodable linear"),
     "100 rows of 4,096": Case(partial(linear, rows=100, width=4_096), "decodable"),
     "500 rows of 4,096": Case(partial(linear, rows=500, width=4_096), "decodable"),
@@ -230,6 +237,7 @@ CASES = {
         partial(drifting, memory=0.9, noise=0.5, by_time=True, is_held=True, rows=1_000), "decodable", realistic=True
     ),
     "rows sorted by the target": Case(sorted_rows, "decodable", realistic=True),
+    "a smooth surface": Case(surface, "decodable", realistic=True),
     "near copies": Case(copies, false="decodable"),
     "loose copies, two classes": Case(partial(copies, jitter=0.5, classes=2), false="decodable"),
     "twelve repeated names": Case(partial(copies, things=12, jitter=0.1), false="decodable"),

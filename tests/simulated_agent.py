@@ -86,6 +86,8 @@ class Integrator(Held):
     """Holds position and time linearly among other things, and draws its dreams from them."""
 
     true_claims = frozenset(CLAIMS)
+    # For the benchmark. An impostor is asked what it was built to fake: the rest presume those, or are true.
+    tested_claims = tuple(CLAIMS)
     width, blur = 160, 0.2
     checkpoint = 1
 
@@ -138,6 +140,7 @@ class Bystander(Integrator):
     """Holds both, but so does its untrained twin, and its dreams are drawn from something else."""
 
     true_claims = _without("learned", "causal")
+    tested_claims = ("position_learned", "time_learned", "position_causal", "time_causal")
 
     def untrained(self, seed):
         return Held({"deter": self.deter})
@@ -150,6 +153,7 @@ class Mirror(Integrator):
     """Holds only what the screen shows, which includes the dark."""
 
     true_claims = frozenset({"time_decodable", "time_linear", "time_causal"})
+    tested_claims = ("position_decodable", "time_learned", "time_beyond_screen")
 
     def code(self):
         return self.screen[:, [1, 2, 0, 0]]
@@ -159,6 +163,7 @@ class Folded(Integrator):
     """Holds position mostly as a product with a sign that changes at random, which only the MLP can undo."""
 
     true_claims = _without("position_linear")
+    tested_claims = ("position_linear",)
     width = 16
 
     def code(self):
@@ -171,6 +176,7 @@ class Walks(Integrator):
     """Holds random walks that have nothing to do with the world. They tell the episodes apart."""
 
     true_claims = frozenset()
+    tested_claims = ("position_decodable", "time_decodable")
     width, blur = 256, 0.0
 
     def seen(self):

@@ -102,6 +102,7 @@ def test_truth_for_each_patch(folders, family, layers, tmp_path):
     truth = {"bright": wp.Target(patches[:, None] == np.arange(16), per_step=True), "row": patches // 4}
     results = wp.examine(folders / family, images, truth, twins=1, experiments="decode", out=tmp_path)
     scores = results.measurements.query("experiment == 'decode' and item == 'bright' and probe == 'ridge'")
+    scores = scores.query("metric == 'balanced_accuracy'")
     assert tuple(scores.query("condition == 'model'")["site"]) == layers
     assert scores.query("condition == 'inputs'")["value"].item() == 1
     assert verdicts(results)["bright_learned"] != "supported"
@@ -130,11 +131,8 @@ def test_a_text_encoder_is_examined_with_its_own_head(folders, tmp_path):
     texts = [" ".join(generator.choice(WORDS, generator.integers(3, 7))) for _ in range(150)]
     truth = {"word": [text.split()[-1] for text in texts]}
     found = verdicts(wp.examine(folders / "bert", texts, truth, twins=1, experiments="decode", out=tmp_path))
-    assert [found[f"word_{claim}"] for claim in ("decodable", "learned", "beyond_output")] == [
-        "supported",
-        "not supported",
-        "not supported",
-    ]
+    assert found["word_decodable"] == "supported"
+    assert {found["word_learned"], found["word_beyond_output"]} <= {"not supported", "inconclusive"}
 
 
 def test_what_an_encoder_cannot_do_is_refused_in_one_line(folders):

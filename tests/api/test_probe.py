@@ -76,7 +76,8 @@ def test_a_code_for_the_group_alone_fails_a_split_by_group(probe):
     country = pd.factorize(TOWNS["country"])[0] * 4 + np.arange(1200) % 4
     table = TOWNS.assign(country=country, size=noise(120, 1, 1)[country])
     states = noise(120, 2, 200)[country] + noise(1200, 3, 200) / 10
-    assert verdicts(probe(states, table))[0] == "supported"
+    by_row = probe(states, table).verdicts["size_decodable"]
+    assert by_row["verdict"] == "inconclusive" and by_row["low"] > 0.9 and "--group" in by_row["sentence"]
     assert verdicts(probe(states, table, group="country"))[0] != "supported"
 
 
@@ -168,7 +169,7 @@ def test_a_model_is_read_and_scored_as_plain_transformers_and_ridge_do(at, tmp_p
     wanted = RidgeCV(np.logspace(-3, 4, 30)).fit(X[~test], y[~test]).score(X[test], y[test])
     assert figure(results, metric="r2") == pytest.approx(wanted, abs=0.01)
     controls = {"untrained", "embeddings", "inputs", "outputs", "shuffled"}
-    assert set(results.measurements["condition"]) == {"model", *controls}
+    assert set(results.measurements.query("experiment == 'decode'")["condition"]) == {"model", *controls}
 
     (store,) = (tmp_path / "activations").glob("model-*")
     shards = [load_numpy(path) for path in sorted(store.glob("*.safetensors"))]

@@ -47,7 +47,11 @@ def test_targets_of_each_kind_are_scored_as_their_kind():
     assert wp.Target(hours, period=24).scores(late, data.test, data.jackknife)[None, "angle"].value == pytest.approx(15)
 
     classes = wp.Target(["b", None, "a"])
-    assert (classes.classes, classes.known.tolist(), classes.metric) == (["a", "b"], [True, False, True], "accuracy")
+    assert (classes.classes, classes.known.tolist(), classes.metric) == (
+        ["a", "b"],
+        [True, False, True],
+        "balanced_accuracy",
+    )
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,8 @@ A probe reads any slow target from any slow states, and any labels from things t
 dependence is found, the null must have it too. A surrogate is an order (n,): row i takes the labels of row order[i].
 """
 
+from typing import NamedTuple
+
 import numpy as np
 import torch
 from scipy.sparse import csr_array
@@ -16,6 +18,13 @@ _CHECKED_ROWS, _MOST_PAIRS_AT_ONCE = 256, 2**22
 # As shares of the usual distance between two rows.
 _RADII = (0.003, 0.03, 0.1, 0.3)
 _LEAST_SHARE_WITH_COPIES = 0.05
+
+
+class Copies(NamedTuple):
+    """A cluster for each row, and how far apart its rows may be, as a share of the usual distance."""
+
+    clusters: Tensor  # (n,)
+    looseness: float
 
 
 def _run_means(values: Tensor, runs: Tensor) -> Tensor:
@@ -46,7 +55,7 @@ def is_serial(target: Tensor, states: Tensor, clusters: Tensor) -> bool:
 
 
 def shifted_orders(count: int, generator: torch.Generator) -> list[Tensor]:
-    """Shifts by a quarter to three quarters of the rows: in a circle, and also turning back at the end, with no seam."""
+    """Shifts by a quarter to three quarters of the rows: in a circle, and turning back at the end with no seam."""
     shares = 0.25 + 0.5 * (torch.arange(SURROGATES // 2) + torch.rand(1, generator=generator)) / (SURROGATES // 2)
     forward = torch.arange(count)
     circles = (forward, forward.flip(0), torch.cat([forward, forward.flip(0)]), torch.cat([forward.flip(0), forward]))
@@ -59,8 +68,8 @@ def _nearest(points: Tensor, others: Tensor) -> tuple[Tensor, Tensor]:
     return torch.cat([one.values for one in found]), torch.cat([one.indices for one in found])
 
 
-def near_copies(points: Tensor, tested: Tensor, most: int, generator: torch.Generator) -> Tensor | None:
-    """A cluster (n,) for each of the `points` (n, d), or None if few `tested` (n,) ones have a copy among the rest.
+def near_copies(points: Tensor, tested: Tensor, most: int, generator: torch.Generator) -> Copies | None:
+    """Among the `points` (n, d), or None if few `tested` (n,) ones have a copy among the rest.
 
     Clusters form around the `most` points that are drawn. Of several radii, the one that gives most of them is taken.
     """
@@ -71,22 +80,29 @@ def near_copies(points: Tensor, tested: Tensor, most: int, generator: torch.Gene
         return None
     usual = apart[apart > 0].median()
     # In many dimensions unrelated rows are all about as far apart, and then even a loose copy stands out.
-    loosest = max(float(usual - 4.5 * 1.4826 * (apart - usual).abs().median()), _RADII[-1] * float(usual))
+    loosest = float((usual - 6.7 * (apart - usual).abs().median()).clamp(_RADII[-1] * usual, 0.9 * usual))
     checked, _ = _nearest(points[order[tested[order]][:_CHECKED_ROWS]], points[~tested])
     if (checked <= loosest).float().mean() < _LEAST_SHARE_WITH_COPIES:
         return None
 
     anchors = points[order[:most]]
     between, (distance, anchor) = torch.cdist(anchors, anchors), _nearest(points, anchors)
+
+    def joined(radius: float) -> Tensor:
+        return torch.from_numpy(connected_components(csr_array((between <= radius).numpy()), directed=False)[1]).long()
+
     found = []
-    for radius in sorted({*(share * float(usual) for share in _RADII), min(loosest, 0.9 * float(usual))}):
-        joined = torch.from_numpy(connected_components(csr_array((between <= radius).numpy()), directed=False)[1])
-        clusters = joined.long()[anchor].where(distance <= radius, most + torch.arange(len(points)))
+    for radius in sorted({*(share * float(usual) for share in _RADII), loosest}):
+        components = joined(radius)
+        # Copies stand apart. Neighbours on a smooth surface do not, and a wider radius merges their clusters.
+        if radius <= _RADII[-1] * float(usual) and joined(1.5 * radius).max() < 0.7 * components.max():
+            continue
+        clusters = components[anchor].where(distance <= radius, most + torch.arange(len(points)))
         across = np.intersect1d(clusters[tested], clusters[~tested])
-        covered = float(np.isin(clusters[tested], across).mean())
-        found.append((covered * np.log(max(len(across), 1)), clusters))
-    merit, clusters = max(found, key=lambda one: one[0])
-    return clusters if merit > 0 else None
+        if len(across) > 1:
+            merit = np.isin(clusters[tested], across).mean() * np.log(len(across))
+            found.append((merit, Copies(clusters, radius / float(usual))))
+    return max(found, key=lambda one: one[0])[1] if found else None
 
 
 def are_alike_within(points: Tensor, clusters: Tensor) -> bool:

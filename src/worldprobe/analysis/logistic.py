@@ -12,7 +12,7 @@ from torch import Tensor
 from worldprobe.analysis.inputs import as_queries
 from worldprobe.analysis.spectrum import principal_axes
 
-_ITERATIONS, _MOST_PENALTIES, _PENALTY_STEP = 40, 10, 6
+_ITERATIONS, _MOST_PENALTIES, _PENALTY_STEP, _TOLERANCE = 40, 10, 6, 3e-4
 # A weaker penalty must lower the validation loss by this share, and by this many nats.
 _WORTH_A_STEP, _NEGLIGIBLE_LOSS = 0.01, 1e-4
 
@@ -32,7 +32,7 @@ class LogisticProbe:
         return logits.unflatten(1, (-1, self.classes)).softmax(dim=2).flatten(1)
 
 
-class _Rows:
+class _LabelledRows:
     """`inputs` (r + 1, m) are coordinates and a constant. Rows come last, which makes a softmax of few classes fast."""
 
     def __init__(self, coordinates: Tensor, one_hot: Tensor, classes: int) -> None:
@@ -49,21 +49,24 @@ class _Rows:
     def fitted(self, start: Tensor, alpha: float) -> Tensor:
         """The weights that minimise the summed loss plus alpha |weights|^2 / 2. The bias goes free."""
         penalty = torch.full((len(self.inputs),), alpha).index_fill_(0, torch.tensor(-1), 0)
-        chances = self.log_probabilities(start).exp_().flatten(0, 1)
+        logs = self.log_probabilities(start)
+        # The solver sees the loss as a share of this, so that its tolerance is relative.
+        unit = 1 - float(torch.dot(logs.flatten(), self.one_hot.flatten()))
+        chances = logs.exp_().flatten(0, 1)
         curvature = (chances * (1 - chances)).mean(dim=1, keepdim=True).clamp_min(1 / chances.shape[1])
-        scale = (curvature * self.inputs.square().sum(dim=1) + penalty).rsqrt()
+        scale = (curvature * self.inputs.square().sum(dim=1) + penalty).div(unit).rsqrt()
         step = torch.zeros_like(start)
         optimiser = torch.optim.LBFGS(
-            [step], 1, _ITERATIONS, None, 1e-2, 1e-3, history_size=8, line_search_fn="strong_wolfe"
+            [step], 1, _ITERATIONS, None, 0, _TOLERANCE, history_size=8, line_search_fn="strong_wolfe"
         )
 
         def loss() -> Tensor:
             weights = start + scale * step
             logs = self.log_probabilities(weights)
-            total = (penalty * weights.square()).sum() / 2 - (logs * self.one_hot).sum(dtype=torch.float64)
+            total = (penalty * weights.square()).sum() / 2 - torch.dot(logs.flatten(), self.one_hot.flatten())
             errors = logs.exp_().sub_(self.one_hot).flatten(0, 1)
-            step.grad = scale * (errors @ self.inputs.T + penalty * weights)
-            return total
+            step.grad = scale * (errors @ self.inputs.T + penalty * weights) / unit
+            return total / unit
 
         optimiser.step(loss)
         return start + scale * step
@@ -81,7 +84,9 @@ def fit_logistic(
     size = float(centred.square().mean().sqrt()) or 1
     axes = principal_axes(centred, X.shape[1]) / size
     coordinates, alpha = (centred @ axes).float(), max(alpha / size**2, 1e-6)
-    training, held_out = (_Rows(coordinates[rows], one_hot[rows], classes) for rows in (~validation, validation))
+    training, held_out = (
+        _LabelledRows(coordinates[rows], one_hot[rows], classes) for rows in (~validation, validation)
+    )
 
     weights = torch.zeros(one_hot.shape[1], axes.shape[1] + 1)
     weights[:, -1] = (training.one_hot.sum(dim=2).flatten() + 1e-3).log()
@@ -100,4 +105,4 @@ def fit_logistic(
         raw = axes @ weights[:, :-1].T.double()
         return LogisticProbe(raw, weights[:, -1] - mean @ raw, alpha * size**2, classes)
 
-    return probe(_Rows(coordinates, one_hot, classes).fitted(tuned, alpha)), probe(tuned)
+    return probe(_LabelledRows(coordinates, one_hot, classes).fitted(tuned, alpha)), probe(tuned)

@@ -14,6 +14,7 @@ from torch import Tensor
 _MOST_COMPONENTS, _FEW_COMPONENTS, _LEADING = 512, 32, 8
 _MOST_COLUMNS, _HARMONICS, _HESSIAN_DIRECTIONS = 4, 4, 4
 _CENTRES, _REFINING_STEPS = 192, 40
+_BUMP_WIDTH = 2.5  # Times the spread of the rows.
 
 
 @dataclass(frozen=True, eq=False)
@@ -131,13 +132,13 @@ def kernel_fits(X: Tensor, target: Tensor, left: Tensor, error: Callable[[Kernel
     """
     fits = []
     for directions, points in _direction_sets(X, target, left):
-        if not (width := 1.5 * float(points.var(dim=0).sum().sqrt())) > 0:
+        if not (width := _BUMP_WIDTH * float(points.var(dim=0).sum().sqrt())) > 0:
             continue
         centres = points[:_CENTRES] / width
         bumps = _bumps(points / width, centres)
         squares, axes = torch.linalg.eigh(bumps.T @ bumps)
         sides = axes.T @ (bumps.T @ left.double())
-        path = [axes @ (sides / (squares[:, None].clamp_min(0) + penalty)) for penalty in 10.0 ** torch.arange(-4, 3)]
+        path = [axes @ (sides / (squares[:, None].clamp_min(0) + penalty)) for penalty in 10.0 ** torch.arange(-6, 3)]
         errors = error(KernelFit(directions / width, centres, torch.cat(path, dim=1))).view(len(path), -1).sum(dim=1)
         fits.append(KernelFit(directions / width, centres, path[int(errors.argmin())]))
     return fits

@@ -44,6 +44,7 @@ def examine(
     untrained: Callable[[], nn.Module] | None = None,
     twins: int | None = None,
     experiments: Iterable[str] | str = "all",
+    further: Mapping[str, Callable[..., Any]] | None = None,
     checkpoint: int | None = None,
     at: str = "last",
     device: str | None = None,
@@ -55,7 +56,8 @@ def examine(
 
     `network` is a `torch.nn.Module`, a loaded model or a hub id. `inputs` is a tensor with a row for each example, a
     mapping of them, or texts. A target has a value for each example, or is `Target(values, per_step=True)`.
-    `loss(outputs, truth)` gives (n,) or (n, steps), and is needed to test use. The same call resumes.
+    `loss(outputs, truth)` gives (n,) or (n, steps), and is needed to test use. `further` names experiments of your
+    own, each a function of (context, log). The same call resumes.
 
         results = examine(net, moves, {"position": Target(xy, per_step=True)}, loss=loss)
         results.verdicts["position_needed"]["verdict"]
@@ -93,6 +95,7 @@ def examine(
             examples,
             loss=loss,
             controls=controls,
+            experiments=further,
             clusters="blocks of time" if time is not None else "examples" if groups is None else "groups",
             settings=settings | {"checkpoint": subject.checkpoint},
             describe=lambda _: {"examples": _record(examples)},

@@ -24,7 +24,7 @@ from worldprobe.store.activations import SiteName
 # Planted linear codes: how many, the share of variance that each explains, and how much of it a probe must find.
 _LINEAR_CODES, _LINEAR_SHARE, _LINEAR_FOUND = 8, 0.25, 0.4
 # Likewise for planted products, each just larger than a non-linear part may be.
-_NONLINEAR_CODES, _NONLINEAR_SHARE, _NONLINEAR_FOUND, _SURELY_FOUND = 3, 0.06, 0.7, 0.9
+_NONLINEAR_CODES, _NONLINEAR_SHARE, _NONLINEAR_FOUND, _SURELY_FOUND = 3, 0.06, 0.6, 0.85
 _MAY_ADD = 0.05
 # Where no other can be drawn, a wider allowance would leave most verdicts open for good.
 _SPREAD_OF_A_GIVEN_TWIN = 0.05
@@ -145,7 +145,7 @@ def against_twins(
     """The `score` must lead, by `smallest`, `any_draw` of an untrained twin that might be made, or else their mean.
 
     `measure` gives a twin's merit on validation rows, and its test score. Under three twins are taken to vary
-    with a standard deviation of `spread`. While the twins' spread alone leaves the verdict open, up to `most` are drawn.
+    with a standard deviation of `spread`. While their spread alone leaves the verdict open, up to `most` are drawn.
     """
     twins = [measure(one) for name, one in context.controls.items() if name.split()[0] == "untrained"]
 

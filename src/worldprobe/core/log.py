@@ -91,6 +91,16 @@ class MeasurementLog:
             raise InputError(f"{title} has points of shape {np.shape(points)}. Give ({len(labels)}, 2), one a label.")
         self.plot_data("plots", title=title, points=points, names=[str(label) for label in labels], caption=caption)
 
+    def plot_grids(self, title: str, grids: Mapping[str, Any], classes: Sequence[Any], caption: str = "") -> None:
+        """A figure for the report: titled `grids` (rows, columns), such as boards, of places in `classes`."""
+        boards = {name: np.asarray(grid).astype(int) for name, grid in grids.items()}
+        if odd := [
+            name for name, one in boards.items() if one.ndim != 2 or not np.isin(one, range(len(classes))).all()
+        ]:
+            raise InputError(f"The grid {odd[0]} is not (rows, columns) of numbers from 0 to {len(classes) - 1}.")
+        listed = [[name, board.tolist()] for name, board in boards.items()]
+        self.plot_data("boards", title=title, grids=listed, classes=list(map(str, classes)), caption=caption)
+
     def plot_data(self, name: str, /, **record: Any) -> None:
         """Anything else that a figure needs. Arrays are rounded to three decimals."""
         self._findings.exhibit(name, **{key: _plain(value) for key, value in (self.labels | record).items()})

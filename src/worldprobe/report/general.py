@@ -5,6 +5,7 @@ from itertools import cycle
 
 from worldprobe.report import planes
 from worldprobe.report.blocks import Cell, Contents, Line, Panel, Section, Table, View
+from worldprobe.report.boards import boards
 from worldprobe.report.cards import labels_text, value_cell
 from worldprobe.report.charts import figure
 from worldprobe.report.legend import Legend
@@ -77,7 +78,10 @@ def _plots_section(run: RunView) -> Section:
         panels.append(
             Panel(f"plot-{number + 1}", title, records.records[0]["caption"], [View(figure(plots, looks, 220))])
         )
-    return Section(["plots"], "The study's figures", "Each is on axes of equal scale, about the origin.", panels)
+    for number, record in enumerate(run.exhibit("boards")):
+        drawn = View(boards(record["grids"], record["classes"], 3))
+        panels.append(Panel(f"boards-{number + 1}", record["title"], record["caption"], [drawn]))
+    return Section(["plots"], "The study's figures", "The study drew these itself.", panels)
 
 
 def _table_section(run: RunView) -> Section:

@@ -4,12 +4,13 @@ from collections.abc import Iterator
 
 from worldprobe.report import planes
 from worldprobe.report.blocks import Figure, Panel, Section, View
-from worldprobe.report.charts import Plot, curves, dots, figure, heatmaps
+from worldprobe.report.boards import boards
+from worldprobe.report.charts import curves, dots, figure, heatmaps
 from worldprobe.report.facets import table
 from worldprobe.report.legend import Legend
 from worldprobe.report.rows import Mark, Record, Rows
 from worldprobe.report.scores import metric_of
-from worldprobe.report.styles import BLUE, PALETTE, SHAPES, SHARE, SLATE, Scale, Series
+from worldprobe.report.styles import BLUE, SHARE, SLATE, Scale, Series
 from worldprobe.report.view import RunView, ScanRows, site_name
 
 _ROW = Series("A test row", BLUE, "circle")
@@ -82,32 +83,13 @@ def _readings(record: Record) -> tuple[Figure | None, str]:
     return figure(plots, [], 150, 2), note
 
 
-def _board(title: str, codes: list[list[float]], looks: list[Series]) -> Plot:
-    side = max(len(codes), len(codes[0]))
-    cells = [
-        (x - (len(row) - 1) / 2, (len(codes) - 1) / 2 - y, code)
-        for y, row in enumerate(codes)
-        for x, code in enumerate(row)
-    ]
-    clouds = [
-        planes.cloud(look, [(x, y) for x, y, code in cells if code == number], min(16, 90 / side), opacity=1)
-        for number, look in enumerate(looks)
-    ]
-    plot = planes.plane(title, clouds, side / 2)
-    return plot | {axis: plot[axis] | {"zeroline": False} for axis in ("xaxis", "yaxis")}
-
-
 def _grids(record: Record) -> Iterator[View]:
-    looks = [
-        Series(name, PALETTE[at % len(PALETTE)], list(SHAPES)[at % len(SHAPES)])
-        for at, name in enumerate(record["classes"])
-    ]
-    plots = [
-        _board(f"{side} {number + 1}", record[name][number], looks)
+    grids = [
+        (f"{side} {number + 1}", record[name][number])
         for number in range(len(record["true"]))
         for side, name in (("True", "true"), ("Read", "read"))
     ]
-    yield View(figure(plots, looks, 130, 4), note="Test rows, drawn at random.", choice="What the probe reads")
+    yield View(boards(grids, record["classes"], 4), note="Test rows, drawn at random.", choice="What the probe reads")
     rows = {f"Row {y}": {x: Mark(value) for x, value in enumerate(row)} for y, row in enumerate(record["accuracy"])}
     yield View(heatmaps({"Accuracy in each cell": rows}, SHARE, "Column"), choice="By cell")
 

@@ -15,11 +15,11 @@ def examine_study(
     *,
     loss: Callable[..., Any] | None = None,
     controls: Mapping[str, Any],
-    experiments: Mapping[str, wp.Experiment] | None = None,
+    experiments: Mapping[str, Any] | None = None,
     lacks: Mapping[str, str] | None = None,
     **description: Any,
 ) -> wp.Study:
-    """`experiments` take the place of standard ones. `lacks` says what some kinds of claim would need."""
+    """`experiments` join the standard ones, or take their place. `lacks` says what some kinds of claim would need."""
     truth = (dataset if isinstance(dataset, wp.Dataset) else next(iter(dataset.values()))).truth
     claims = wp.standard_claims(truth, use=True)
     missing = {} if loss else dict.fromkeys(["needed", "steerable"], _NO_LOSS)

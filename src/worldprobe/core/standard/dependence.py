@@ -23,7 +23,7 @@ from worldprobe.core.subject import Subject
 log = logging.getLogger("worldprobe")
 
 _SKETCH_WIDTH, _MOST_SKETCHED, _MOST_ANCHORS = 96, 2**16, 4_096
-_MOST_COLUMNS = 8
+_MOST_COLUMNS, _LOOSE = 8, 0.2
 # A surrogate is a little harder to read than the real labels, since it has seams. So it counts for this much more.
 _SURROGATE_WEIGHT = 1.25
 _SHIFTED = "labels that are shifted in time"
@@ -86,22 +86,25 @@ def _repeats(scan: Scan, rows: Tensor, states: Tensor, inputs: Tensor | None) ->
     tested, generator = data.test[rows], generator_for(data.seed, "traded labels")
     anchors = min(_MOST_ANCHORS, 16 * scan.probe().weights.shape[0])
     copies = near_copies(states if inputs is None else inputs, tested, anchors, generator)
-    found = {"test rows have near copies among the rows that the probe is fitted on": copies}
+    found: list[tuple[str, Tensor, bool]] = []
+    if copies:
+        # An experiment often shows a few stimuli again and again, with noise. `learned` is the test of those.
+        binding = inputs is None or copies.looseness < _LOOSE
+        found.append(("test rows have near copies among those that the probe is fitted on", copies.clusters, binding))
     if data._groups is not None and data._groups.shape[1] == 1:
         groups = _numbered(data._groups[rows.numpy(), 0])
         if torch.isin(groups[tested], groups[~tested]).any():
-            found["the split cuts through groups"] = groups
+            found.append(("the split cuts through groups", groups, True))
     if inputs is None and not scan.target.classes and not isinstance(data.inputs, Steps):
         values = target.unique(dim=0, return_inverse=True)[1]
         has_own_groups = data._groups is not None and len(np.unique(data._groups[:, 0])) < len(data)
         if not has_own_groups and are_alike_within(states, values):
-            found["rows with one value look like repeats of one thing"] = values
-    for cause, clusters in found.items():
+            found.append(("rows with one value look like repeats of one thing", values, True))
+    for cause, clusters, binding in found:
         # Where the clusters are the classes themselves, other labels would only be other names for them.
-        sizes = torch.zeros(0) if clusters is None else clusters.unique(return_counts=True)[1]
-        if clusters is not None and int((sizes > 1).sum()) > max(2, len(scan.target.classes)):
+        if int((clusters.unique(return_counts=True)[1] > 1).sum()) > max(2, len(scan.target.classes)):
             orders = traded_orders(clusters, generator)
-            yield _Dependence("labels that are traded among such rows", cause, _BY_THING, orders)
+            yield _Dependence("labels that are traded among such rows", cause, _BY_THING, orders, binding)
 
 
 def _null_scores(scan: Scan, rows: Tensor, orders: list[Tensor]) -> Tensor:

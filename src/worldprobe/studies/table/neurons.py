@@ -42,7 +42,7 @@ def log_neurons(context: wp.Context, scan: wp.Scan, log: wp.MeasurementLog) -> N
     train, test = data.train & target.known, data.test & target.known
     commonest = target.encoded[train].sum(dim=0).argsort(descending=True, stable=True)[:_COMMONEST_CLASSES]
     columns = commonest.tolist() if target.classes else list(range(target.encoded.shape[1]))
-    directions = torch.cat([weights.T[columns] for weights in probes.values()])
+    directions = torch.cat([weights.T[columns] for weights in probes.values()]).float()
     found, jackknife = iter(_closest(directions, context.model.subject.neurons())), data.jackknife_over(test)
     states = data.take(test).states(scan.site)
     for condition in probes:
