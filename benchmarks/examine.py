@@ -49,7 +49,7 @@ def problem(count: int) -> tuple[Network, torch.Tensor, torch.Tensor, np.ndarray
 
 
 def with_worldprobe(count: int) -> dict[str, float]:
-    """It also stores the activations, fits an MLP, gives intervals and verdicts, and writes a report."""
+    """It also stores the activations, fits a non-linear rival, gives intervals and verdicts, and writes a report."""
     network, moves, positions, split = problem(count)
     truth = {"position": wp.Target(positions, per_step=True)}
     with TemporaryDirectory() as out:
@@ -61,17 +61,15 @@ def with_worldprobe(count: int) -> dict[str, float]:
 
 
 def with_hooks(count: int) -> dict[str, float]:
-    """The same sites and controls. Shuffled labels are further columns of one fit, so they cost almost nothing.
-
-    `RidgeCV` pays for each penalty, so it gets 7 where worldprobe tries 23.
-    """
+    """The same sites, controls and penalties. Shuffled labels are further columns of one fit, at almost no cost."""
     network, moves, positions, split = problem(count)
     tested, truth = np.repeat(split == "test", STEPS), positions.flatten(0, 1).numpy()
     both = np.hstack([truth[~tested], np.random.default_rng(0).permutation(truth[~tested])])
 
     def score(rows: torch.Tensor) -> float:
         states = rows.flatten(0, 1).numpy()
-        probe = RidgeCV(alphas=np.logspace(-1, 5, 7), alpha_per_target=True).fit(states[~tested], both)
+        alphas = np.logspace(-8, 3, 23) * (~tested).sum() * states[::10].var(axis=0).mean()
+        probe = RidgeCV(alphas=alphas, alpha_per_target=True).fit(states[~tested], both)
         return r2_score(truth[tested], probe.predict(states[tested])[:, :2])
 
     def scan(studied: Network) -> tuple[dict[str, float], torch.Tensor]:

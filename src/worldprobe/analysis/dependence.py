@@ -17,7 +17,6 @@ _COARSE_BLOCKS = 40
 _CHECKED_ROWS, _MOST_PAIRS_AT_ONCE = 256, 2**22
 # As shares of the usual distance between two rows.
 _RADII = (0.003, 0.03, 0.1, 0.3)
-_LEAST_SHARE_WITH_COPIES = 0.05
 
 
 class Copies(NamedTuple):
@@ -68,8 +67,10 @@ def _nearest(points: Tensor, others: Tensor) -> tuple[Tensor, Tensor]:
     return torch.cat([one.values for one in found]), torch.cat([one.indices for one in found])
 
 
-def near_copies(points: Tensor, tested: Tensor, most: int, generator: torch.Generator) -> Copies | None:
-    """Among the `points` (n, d), or None if few `tested` (n,) ones have a copy among the rest.
+def near_copies(
+    points: Tensor, tested: Tensor, most: int, least_share: float, generator: torch.Generator
+) -> Copies | None:
+    """Among the `points` (n, d), or None if under `least_share` of the `tested` (n,) have a copy among the rest.
 
     Clusters form around the `most` points that are drawn. Of several radii, the one that gives most of them is taken.
     """
@@ -82,7 +83,7 @@ def near_copies(points: Tensor, tested: Tensor, most: int, generator: torch.Gene
     # In many dimensions unrelated rows are all about as far apart, and then even a loose copy stands out.
     loosest = float((usual - 6.7 * (apart - usual).abs().median()).clamp(_RADII[-1] * usual, 0.9 * usual))
     checked, _ = _nearest(points[order[tested[order]][:_CHECKED_ROWS]], points[~tested])
-    if (checked <= loosest).float().mean() < _LEAST_SHARE_WITH_COPIES:
+    if (checked <= loosest).float().mean() < least_share:
         return None
 
     anchors = points[order[:most]]

@@ -19,7 +19,7 @@ from worldprobe.keys import digest
 from worldprobe.machine.progress import progress
 from worldprobe.store.activations import Activations, SiteName, Store, load_activations
 
-_BATCH_ROWS, _BATCH_STEPS, _SAMPLE_ROWS = 1_024, 4_096, 8
+_BATCH_ROWS, _BATCH_STEPS, _SAMPLE_ROWS = 1_024, 1_536, 8
 
 Resume = Callable[[Tensor, Sequence[Change]], Any]
 """From some rows' numbers (m,) and a change for each of them, to the outputs, with their gradient."""

@@ -85,7 +85,9 @@ def _repeats(scan: Scan, rows: Tensor, states: Tensor, inputs: Tensor | None) ->
     data, target = scan._task.dataset, scan.target.encoded[rows]
     tested, generator = data.test[rows], generator_for(data.seed, "traded labels")
     anchors = min(_MOST_ANCHORS, 16 * scan.probe().weights.shape[0])
-    copies = near_copies(states if inputs is None else inputs, tested, anchors, generator)
+    # Copies can explain no more of the score than their share of the rows.
+    least_share = max(scan.score().value - max(scan.constant_score().value, 0), 0.1) / 2
+    copies = near_copies(states if inputs is None else inputs, tested, anchors, least_share, generator)
     found: list[tuple[str, Tensor, bool]] = []
     if copies:
         # An experiment often shows a few stimuli again and again, with noise. `learned` is the test of those.
