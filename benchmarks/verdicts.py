@@ -58,18 +58,13 @@ def report(trials: pd.DataFrame) -> bool:
     tables = {"False claims": false, "True claims": true, "By claim": _shares(trials, ["study", "claim", "is_true"])}
     for title, table in tables.items():
         print(f"{title}\n{table.to_string(float_format='{:.1%}'.format)}\n")
-    print(
-        f"False claims are supported in {false['supported'].mean():.2%}, and at most {false['supported'].max():.1%} in a case."
-    )
-    print(
-        f'True claims are "not supported" in {true["not supported"].mean():.2%}, and at most {true["not supported"].max():.1%} in a case.'
-    )
-    print(
-        f"Realistic true claims are supported in {realistic['supported'].mean():.1%}, and at least {realistic['supported'].min():.1%} in a case."
-    )
-    print(
-        f"Inconclusive are {false['inconclusive'].mean():.0%} of false claims, and {true['inconclusive'].mean():.0%} of true ones."
-    )
+    wrong = {"False claims are supported": false["supported"], 'True ones are "not supported"': true["not supported"]}
+    for words, shares in wrong.items():
+        print(f"{words} in {shares.mean():.2%}, and at most {shares.max():.1%} in a case.")
+    found = realistic["supported"]
+    print(f"Realistic true claims are supported in {found.mean():.1%}, and at least {found.min():.1%} in a case.")
+    for kind, table in {"false": false, "true": true}.items():
+        print(f"Of {kind} claims, {table['inconclusive'].mean():.0%} are inconclusive.")
     return (
         max(false["supported"].mean(), true["not supported"].mean()) <= MOST_WRONG
         and false["supported"].max() <= MOST_FALSE_IN_A_CASE

@@ -237,6 +237,28 @@ def test_a_killed_run_resumes_without_reading_again(tmp_path, monkeypatch):
         wp.examine(**given | {"network": other}, out=tmp_path / "killed")
 
 
+SWEPT = """
+import torch
+from tests.api.test_examine import Planted, planted
+
+def examination(checkpoint):
+    given = planted(loss=None, twins=1, experiments="decode")
+    return given if torch.load(checkpoint) else given | {"network": Planted()}
+"""
+
+
+def test_checkpoints_are_swept_and_compared_as_curves(tmp_path):
+    for step in (0, 500):
+        torch.save(step, tmp_path / f"step{step}.pt")
+    (tmp_path / "study.py").write_text(SWEPT)
+    (tmp_path / "sweep.toml").write_text('study = "study.py"\ncheckpoints = ["step0.pt", "step500.pt"]')
+    done = wp.sweep(tmp_path / "sweep.toml", out=tmp_path / "sweep")
+    assert not done.failures
+    curve = done.comparison.table.query("claim == 'product_decodable' and comparator == 'an R² of 0'")
+    assert curve["step"].tolist() == [0, 500]
+    assert curve["effect"].tolist() == pytest.approx([0, 1], abs=0.1)
+
+
 class Noisy(Recurrent):
     def forward(self, moves):
         return super().forward(moves) + torch.randn(1)

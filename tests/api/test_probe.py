@@ -16,6 +16,7 @@ from sklearn.metrics import mean_absolute_error, r2_score
 from sklearn.metrics.pairwise import haversine_distances
 
 import worldprobe as wp
+from tests.awkward import drifting
 from tests.language.reference import forward
 from tests.tables import AWKWARD, holding, noise, towns
 from tests.tiny import tiny_model
@@ -40,6 +41,17 @@ def probe(tmp_path_factory):
         return wp.probe(table, activations=activations, target=target, out=tmp_path_factory.mktemp("run"), **options)
 
     return run
+
+
+def test_a_recording_is_judged_only_once_it_is_split_by_time(probe):
+    subject, y, _ = drifting(np.random.default_rng(0), memory=0.9, noise=0.5, is_held=True, rows=1_000)
+    table = pd.DataFrame({"size": y, "day": pd.date_range("2001-01-01", periods=len(y))})
+    results = probe(subject.states, table, time="day")
+    assert verdicts(results)[0] == "supported"
+    assert set(results.predictions["split"][750:]) == {"test"}
+    unrelated, y, _ = drifting(np.random.default_rng(0), rows=1_000)
+    found = probe(unrelated.states, table.assign(size=y)).verdicts["size_decodable"]
+    assert found["verdict"] == "inconclusive" and "--time" in found["sentence"]
 
 
 def test_a_planted_code_is_found_at_its_layer_and_unit(probe):

@@ -87,6 +87,8 @@ def test_word_sums_compose_only_where_the_phrase_holds_its_parts(planted):
     assert world(f"{means} and metric == 'identified'").min() == 1
     assert words(f"{means} and metric == 'cosine' and variant == 'paper'").min() > 0.7
     assert words(f"{means} and metric == 'cosine' and variant != 'paper'").max() < 0.3
+    code = "variant == 'code' and item == 'all' and metric == 'cosine' and space == 'pca' and condition =="
+    assert world(f"{code} 'model'").min() > 0.95 > world(f"{code} 'shuffled'").max() + 0.2
 
 
 def test_objects_mirror_only_if_each_holds_its_own_side(planted):

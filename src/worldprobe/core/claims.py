@@ -126,7 +126,7 @@ def judge(title: str, claim: Claim, evidence: Evidence, log: MeasurementLog, clu
     deciding, every = _worst(evidence.contrasts), [*evidence.contrasts, *evidence.presumes]
     if evidence.presumes and (presumed := _worst(evidence.presumes)).verdict != "supported":
         deciding = presumed
-    verdict = _record(deciding) | {"site": evidence.site, "sentence": f"{evidence.finding}."}
+    verdict: Verdict = _record(deciding) | {"site": evidence.site, "sentence": f"{evidence.finding}."}
     if obstacle := _too_little_data(deciding.effect, clusters) or evidence.obstacle or deciding.obstacle:
         verdict |= {"verdict": "inconclusive", "sentence": f"{evidence.finding}, but {obstacle}."}
     elif deciding.verdict == "inconclusive":

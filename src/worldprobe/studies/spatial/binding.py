@@ -78,7 +78,7 @@ def bound(context: SpatialContext) -> wp.Evidence:
         return side_scan(twin).merit(), side_scan(twin).score()
 
     scan, bag = side_scan(context.model), side_scan(context.controls["embeddings"]).score()
-    floors = {"the relation's word alone": _WORDS_ALONE, "the bag of embeddings": bag}
+    floors: dict[str, wp.Estimate | float] = {"the relation's word alone": _WORDS_ALONE, "the bag of embeddings": bag}
     contrasts, accuracy = wp.against_floors(scan, floors, _SMALLEST_GAIN), scan.score()
     is_read = all(one.verdict == "supported" for one in contrasts)
     twins = wp.against_twins(context, accuracy, measure, _SMALLEST_GAIN, most=6 if is_read else 1)

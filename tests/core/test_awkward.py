@@ -1,0 +1,66 @@
+"""The quick part of `make bench-verdicts`, and what a verdict on awkward data tells its reader."""
+
+import re
+
+import numpy as np
+import pytest
+import torch
+
+import worldprobe as wp
+from tests import awkward
+from worldprobe.analysis import Jackknife
+
+LARGE = ("10,000 rows", "4,096")
+
+
+@pytest.mark.parametrize("name", [name for name in awkward.CASES if not any(size in name for size in LARGE)])
+def test_no_case_gets_a_wrong_verdict(name):
+    case = awkward.CASES[name]
+    for claim, found in awkward.verdicts_of(name, seed=0).items():
+        assert found["verdict"] != ("not supported" if case.claims[claim] else "supported"), found["sentence"]
+        assert found["verdict"] == "supported" or not case.realistic, found["sentence"]
+
+
+@pytest.mark.parametrize(
+    ("name", "claim", "words"),
+    [
+        ("near copies", "decodable", "near copies.*--group"),
+        ("a split through groups", "decodable", "--group"),
+        ("unrelated walks", "decodable", "shifted in time.*--time"),
+        ("four huge rows", "decodable", r"outlying activations \(row \d+"),
+        ("two targets of -999", "decodable", r"extreme targets \(row \d+"),
+        ("100 rows of 4,096", "decodable", "times as many"),
+        ("leads of 0.04", "learned", "untrained networks"),
+    ],
+)
+def test_the_sentence_names_the_cause_and_the_remedy(name, claim, words):
+    assert re.search(words, awkward.verdicts_of(name, seed=0)[claim]["sentence"])
+
+
+def test_a_rate_of_nothing_against_nothing_has_an_interval():
+    never = Jackknife.over(range(72)).rate(torch.zeros(72, dtype=torch.bool))
+    low, high = wp.Contrast("random edits", never, never, 0.05).bounds
+    assert low < -0.03 and high > 0.03
+
+
+@pytest.mark.parametrize(
+    ("twins", "verdict"),
+    [
+        ([0.50, 0.51, 0.49, 0.50], "supported"),
+        ([0.2, 0.65, 0.4, 0.1], "inconclusive"),
+        ([0.1, 0.8, 0.4], "not supported"),
+    ],
+)
+def test_the_spread_of_twins_is_in_the_bounds(twins, verdict):
+    noise, jackknife = torch.linspace(-0.01, 0.01, 50), Jackknife.over(range(50))
+    draws = [jackknife.mean(twin - noise) for twin in twins]
+    best = max(draws, key=lambda draw: draw.value)
+    assert wp.Contrast("twins", jackknife.mean(0.7 + noise), best, 0.02, draws=draws).verdict == verdict
+
+
+def test_a_split_by_time_tests_the_latest_rows_whatever_their_order():
+    time = np.random.default_rng(0).permutation(1_000)
+    data = wp.Dataset(None, {"y": np.sin(time)}, time=time)
+    train, validation, test = (time[mask.numpy()] for mask in (data.train, data.validation, data.test))
+    assert train.max() < validation.min() and validation.max() + 10 < test.min()
+    assert len(test) == 250 and len(np.unique(data.clusters[data.test.numpy()])) == 25
