@@ -15,7 +15,7 @@ from torch.nn.functional import cross_entropy
 import worldprobe as wp
 from benchmarks.timing import peer_process, print_machine, seconds, take_turns
 
-MODEL, LAYER, RANK, STEPS, BATCH_SIZE = "HuggingFaceTB/SmolLM2-135M-Instruct", 26, 8, 60, 24
+MODEL, LAYER, RANK, STEPS, BATCH_SIZE = "HuggingFaceTB/SmolLM2-135M-Instruct", 26, 8, 80, 48
 NAMES = ["Mary", "John", "Tom", "Anna", "Paul", "Sarah", "Alice", "David"]
 TARGET_RATIO, ALLOWED_SHORTFALL = 3, 0.03
 

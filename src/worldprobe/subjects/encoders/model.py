@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from worldprobe.core.layouts import map_tensors, tensors_in
 from worldprobe.errors import InputError
-from worldprobe.subjects.passes import uncompiled
+from worldprobe.subjects.passes import faster_linear_layers, uncompiled
 
 VisitLayer = Callable[[int, Tensor], Tensor]
 """Sees a layer's number and its states, (batch, tokens, d) or (batch, d, rows, columns), and returns the next."""
@@ -69,7 +69,7 @@ class Encoder:
             return visited(layer, output)
 
         outputs = None
-        with ExitStack() as hooks, uncompiled(), suppress(_Deepest):
+        with ExitStack() as hooks, uncompiled(), faster_linear_layers(self.model), suppress(_Deepest):
             for layer in layers:
                 hooks.enter_context(
                     self._stack[layer - 1].register_forward_hook(partial(after, layer))

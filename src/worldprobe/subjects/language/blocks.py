@@ -14,7 +14,7 @@ from worldprobe.errors import InputError
 from worldprobe.machine.devices import is_out_of_memory
 from worldprobe.subjects.language.structure import cache_slot, find_blocks, states_of
 from worldprobe.subjects.language.wrappers import base_model, without_replicas
-from worldprobe.subjects.passes import own_pass, uncompiled
+from worldprobe.subjects.passes import faster_linear_layers, own_pass, standing_in, uncompiled
 
 Visit = Callable[[Any, Tensor], Tensor]
 """Sees a layer's number or a part's name, and its states (batch, tokens, d), and returns the states to go on with."""
@@ -89,7 +89,7 @@ class Blocks:
         try:
             for module in training:
                 module.training = False
-            with torch.set_grad_enabled(self._tracks_gradient), uncompiled():
+            with torch.set_grad_enabled(self._tracks_gradient), uncompiled(), faster_linear_layers(self.model):
                 yield
         finally:
             own_pass.reset(token)
@@ -170,22 +170,6 @@ class Blocks:
             self.visiting(lambda _, old: states[:, None].to(old), last),
         ):
             return self.own_logits(torch.zeros(len(states), 1, dtype=torch.long))[:, 0]
-
-
-@contextmanager
-def standing_in(forwards: Mapping[nn.Module, Callable[..., Any]]) -> Iterator[None]:
-    """Each module computes its function in place of its `forward`. Its hooks still run."""
-    # A sharded model already has a `forward` of its own on each block, which must come back.
-    own = {module: module.__dict__.get("forward") for module in forwards}
-    try:
-        for module, stand_in in forwards.items():
-            module.__dict__["forward"] = stand_in
-        yield
-    finally:
-        for module, forward in own.items():
-            del module.__dict__["forward"]
-            if forward is not None:
-                module.__dict__["forward"] = forward
 
 
 @contextmanager

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor, nn
 
 from worldprobe.machine.devices import is_out_of_memory
-from worldprobe.subjects.language.blocks import standing_in
 from worldprobe.subjects.language.exactness import logit_error
 from worldprobe.subjects.language.model import LanguageModel
 from worldprobe.subjects.language.requests import Runner
+from worldprobe.subjects.passes import standing_in
 
 # The check needs enough logits for their norm to be well above rounding, however few are asked for.
 _CHECKED_STATES, _CHECKED_TOKENS = 4, 16

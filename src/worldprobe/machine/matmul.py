@@ -1,0 +1,36 @@
+"""The faster of the two libraries in which PyTorch can multiply float32 matrices on a CPU.
+
+Its default, MKL, leaves the AVX-512 units of AMD's processors idle, and oneDNN is then twice as fast. The choice goes
+by the processor and not by timing, so that one machine always rounds the same way.
+"""
+
+from functools import cache
+
+import torch
+from torch import Tensor, nn
+
+# oneDNN compiles a kernel for each new shape, which a small product would not repay.
+_FEWEST_ROWS, _FEWEST_WEIGHTS = 8, 2**16
+
+
+@cache
+def _has_idle_units() -> bool:
+    processor = getattr(torch.cpu, "get_capabilities", dict)()  # Older releases cannot tell.
+    return bool(processor.get("avx512_f")) and "AMD" in str(processor.get("cpu_name"))
+
+
+def prefers_onednn() -> bool:
+    """`torch.backends.mkldnn.enabled = False` turns it off."""
+    return torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled and _has_idle_units()
+
+
+def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """As `torch.nn.functional.linear`: `inputs` (..., d) and `weight` (k, d) give (..., k)."""
+    is_large = weight.numel() >= _FEWEST_WEIGHTS and inputs.numel() >= _FEWEST_ROWS * weight.shape[-1]
+    # A quantised weight is a subclass, with arithmetic of its own.
+    are_plain = all(
+        type(one) in (Tensor, nn.Parameter) and one.is_cpu and one.dtype == torch.float32 for one in (inputs, weight)
+    )
+    if is_large and are_plain and prefers_onednn() and not torch.is_autocast_enabled("cpu"):
+        return nn.functional.linear(inputs.to_mkldnn(), weight, bias).to_dense()
+    return nn.functional.linear(inputs, weight, bias)
