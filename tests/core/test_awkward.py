@@ -9,6 +9,7 @@ import torch
 import worldprobe as wp
 from tests import awkward
 from worldprobe.analysis import Jackknife
+from worldprobe.analysis.dependence import traded_orders
 
 LARGE = ("10,000 rows", "4,096")
 
@@ -64,3 +65,10 @@ def test_a_split_by_time_tests_the_latest_rows_whatever_their_order():
     train, validation, test = (time[mask.numpy()] for mask in (data.train, data.validation, data.test))
     assert train.max() < validation.min() and validation.max() + 10 < test.min()
     assert len(test) == 250 and len(np.unique(data.clusters[data.test.numpy()])) == 25
+
+
+def test_no_cluster_keeps_its_own_labels_in_a_trade():
+    clusters = torch.tensor([0] * 30 + [1, 2, 2, 3])
+    for order in traded_orders(clusters, torch.Generator().manual_seed(0)):
+        assert (clusters[order] != clusters).all()
+        assert len(clusters[order][:30].unique()) == 1

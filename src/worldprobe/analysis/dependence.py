@@ -122,5 +122,7 @@ def traded_orders(clusters: Tensor, generator: torch.Generator) -> list[Tensor]:
     _, member, counts = clusters.unique(return_inverse=True, return_counts=True)
     by_cluster, starts = member.argsort(stable=True), counts.cumsum(0) - counts
     place = by_cluster.argsort() - starts[member]
-    donors = [torch.randperm(len(counts), generator=generator)[member] for _ in range(SURROGATES)]
+    # Each gives to the next in a random circle, since a large cluster that kept its own labels would be no null.
+    circles = [torch.randperm(len(counts), generator=generator) for _ in range(SURROGATES)]
+    donors = [circle.roll(1)[circle.argsort()][member] for circle in circles]
     return [by_cluster[starts[donor] + place % counts[donor]] for donor in donors]
