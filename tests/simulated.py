@@ -123,6 +123,8 @@ class Simulated(wp.Subject):
         return NUMBER[row.side]
 
     def generate(self, dataset, trials, max_new_tokens, is_complete):
+        if "side" not in dataset.rows:  # It has no answer to a question about a scene, or to an open prompt.
+            return [[""] * len(dataset) for _ in trials]
         cases = list(map(Case, *(dataset.rows[column].tolist() for column in Case._fields)))
         return [
             [self.answer(case, edits_of(dataset, trial, row)) for row, case in enumerate(cases)] for trial in trials
@@ -133,6 +135,12 @@ class Simulated(wp.Subject):
 
     def longest_phrase(self, phrases):
         return 1
+
+    def count_tokens(self, texts, room):
+        return iter([1])
+
+    def require_head(self, fix):
+        pass
 
     def token_costs(self, tokens):
         return wp.Costs()
@@ -200,7 +208,7 @@ class OneHopSums(Simulated):
     true_claims = frozenset({"decodable", "geometric", "learned", "specific", "bound"})
 
     def signal(self, table, rows, antonyms):
-        if table == "scenes":
+        if table in ("scenes", "primed"):
             # Far above the noise, so that it comes as near to the baseline as it can.
             return 30 * rows[["sum_x", "sum_y", "sum_z"]].to_numpy() @ self.frame("said")
         places = PLACES[numbers(rows["side" if table in ("questions", "retold") else "relation"])]
@@ -213,7 +221,7 @@ class Planted(OneHopSums):
     true_claims = frozenset(CLAIMS)
 
     def signal(self, table, rows, antonyms):
-        if table != "scenes":
+        if table not in ("scenes", "primed"):
             return super().signal(table, rows, antonyms)
         said = rows[["sum_x", "sum_y", "sum_z"]].to_numpy() @ self.frame("said")
         return said + rows[["x", "y", "z"]].to_numpy() @ self.frame("space")

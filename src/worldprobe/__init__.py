@@ -29,7 +29,7 @@ if _typing.TYPE_CHECKING:
     from worldprobe.api.subspace import fit_subspace
     from worldprobe.api.sweep import Sweep, sweep
     from worldprobe.core.claims import Claim, Contrast, Evidence
-    from worldprobe.core.comparisons import against_floors, against_nonlinear, against_twins
+    from worldprobe.core.comparisons import against_floors, against_nonlinear, against_twins, planted_code_found
     from worldprobe.core.context import Condition, Context, Observations
     from worldprobe.core.controls import standard_controls
     from worldprobe.core.costs import Costs
@@ -75,7 +75,7 @@ _MODULES = {
     "api.subspace": ("fit_subspace",),
     "api.sweep": ("Sweep", "sweep"),
     "core.claims": ("Claim", "Contrast", "Evidence"),
-    "core.comparisons": ("against_floors", "against_nonlinear", "against_twins"),
+    "core.comparisons": ("against_floors", "against_nonlinear", "against_twins", "planted_code_found"),
     "core.context": ("Condition", "Context", "Observations"),
     "core.controls": ("standard_controls",),
     "core.costs": ("Costs",),
@@ -155,6 +155,7 @@ __all__ = [
     "load_probe",
     "load_run",
     "patch",
+    "planted_code_found",
     "probe",
     "probe_dreamer",
     "run",

@@ -11,14 +11,19 @@ from worldprobe.errors import InputError, as_list, require_known
 from worldprobe.subjects.encoders.subject import EncoderSubject
 from worldprobe.subjects.language.model import checked_layers
 from worldprobe.subjects.language.subject import LanguageSubject
+from worldprobe.subjects.language.tokens import checked_spans
 
 
-def examples_for(subject: LanguageSubject | EncoderSubject, examples: Dataset, sites: Any) -> Dataset:
+def examples_for(subject: LanguageSubject | EncoderSubject, examples: Dataset, sites: Any, spans: Any) -> Dataset:
     """With its layers, and the mask of its tokens. The subject is told how many steps its outputs must have."""
     is_encoder = isinstance(subject, EncoderSubject)
     require_known("place to read", examples.at, ("last", "mean", "first") if is_encoder else ("last", "mean"))
     layers = None if sites is None else checked_layers(as_list(sites), len(subject.sites) - 1)
     examples, per_step = examples.replace(sites=layers), [name for name, one in examples.truth.items() if one.per_step]
+    if spans is not None:
+        if is_encoder or per_step or len(pairs := checked_spans(spans)) != len(examples):
+            raise InputError("Give `spans` as one (start, end) for each text of a language model, with truth per text.")
+        examples = examples.replace(spans={"read": pairs}, at="mean")
     if not per_step:  # Then no model has to be loaded for it.
         require_sound_truth(examples)
 

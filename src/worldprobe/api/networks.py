@@ -34,6 +34,7 @@ def subject_and_examples(
     untrained: Callable[[], nn.Module] | None,
     seed: int,
     at: str = "last",
+    spans: Any = None,
     **loading: Any,
 ) -> Iterator[tuple[Subject, Dataset]]:
     """The network is left as it was when the block ends. `loading` is for a model that is given by name."""
@@ -58,7 +59,7 @@ def subject_and_examples(
                 if untrained is not None:
                     raise InputError(f"The twin of {subject.name} is drawn from its config. Leave out `untrained`.")
                 examples = checked_examples(subject.as_inputs(inputs), truth, mask, groups, split, time)
-                examples = examples_for(subject, examples.replace(at=at, seed=seed), sites)
+                examples = examples_for(subject, examples.replace(at=at, seed=seed), sites, spans)
                 with borrowed(subject.network):
                     yield subject, examples
                 return
@@ -66,8 +67,8 @@ def subject_and_examples(
 
     if are_texts(inputs):
         raise InputError("Texts need a tokenizer. Give load_model(model, tokenizer=tokenizer), or give token ids.")
-    if at != "last":
-        raise InputError("`at` is for a model from load_model. Leave it out.")
+    if at != "last" or spans is not None:
+        raise InputError(f"`{'at' if spans is None else 'spans'}` is for a model from load_model. Leave it out.")
     tensors = as_tensors(inputs)
     if mask is None and isinstance(tensors, dict) and "attention_mask" in tensors:
         mask = tensors["attention_mask"] if tensors["attention_mask"].ndim == 2 else None

@@ -31,6 +31,7 @@ def fit_subspace(
     groups: Any = None,
     split: Any = None,
     time: Any = None,
+    spans: Any = None,
     seed: int = 0,
     untrained: Callable[[], nn.Module] | None = None,
     controls: bool = True,
@@ -41,6 +42,7 @@ def fit_subspace(
 
     The arguments that `examine` has too mean the same. Validation examples choose among the `sites` and `ranks`, and
     the scores are on test examples. With `controls`, random subspaces and the same search on a twin are scored too.
+    A language model is swapped at each text's last token, or in all tokens of its characters `spans` (n, 2).
 
         subspace = fit_subspace(net, moves, {"position": Target(xy, per_step=True)}, loss)
         subspace.site, subspace.basis, subspace.table
@@ -48,7 +50,7 @@ def fit_subspace(
     seed, search = checked_seed(seed), SubspaceSearch(None if ranks is None else as_list(ranks), steps, batch_size)
     data = {"mask": mask, "groups": groups, "split": split, "time": time, "sites": sites, "untrained": untrained}
     with (
-        subject_and_examples(network, inputs, truth, seed=seed, **data) as (subject, examples),
+        subject_and_examples(network, inputs, truth, seed=seed, spans=spans, **data) as (subject, examples),
         tempfile.TemporaryDirectory() as store,
         reusing_memory(),
     ):

@@ -87,6 +87,7 @@ class Evidence:
 
     With no `contrasts` the claim is not run, and `finding` names what it would need. The contrasts that it `presumes`
     are its positive control. They must hold too, and while one of them is inconclusive, so is the claim.
+    `positive_control` says in a clause what that gave, or whatever else shows that the test could have passed.
     """
 
     contrasts: Sequence[Contrast]
@@ -94,6 +95,7 @@ class Evidence:
     site: int | str | None = None
     obstacle: str | None = None
     presumes: Sequence[Contrast] = ()
+    positive_control: str | None = None
 
 
 @dataclass(frozen=True)
@@ -131,6 +133,8 @@ def judge(title: str, claim: Claim, evidence: Evidence, log: MeasurementLog, clu
         verdict |= {"verdict": "inconclusive", "sentence": f"{evidence.finding}, but {obstacle}."}
     elif deciding.verdict == "inconclusive":
         verdict["sentence"] += f" {_what_would_settle(deciding, clusters)}."
+    if evidence.positive_control:
+        verdict["sentence"] += f" As a positive control, {evidence.positive_control}."
     measurements: list[dict[str, Any]] = []
     for contrast in every:
         draws = ((f"draw {number}", draw) for number, draw in enumerate(contrast.draws, start=1))

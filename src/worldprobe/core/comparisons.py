@@ -60,6 +60,19 @@ def _more_rows(found: float, wanted: float) -> str:
     return f"About {rounded_up(factor)} times as many rows{' or more' * (found < 0.05)} would settle it"
 
 
+def planted_code_found(scan: Scan, site: SiteName | None = None) -> float:
+    """The share that the probe finds of linear codes that are planted at `site`, by default the chosen one."""
+    site = scan.site if site is None else site
+
+    def found() -> float:
+        generator = generator_for(scan._task.dataset.seed, "planted linear code")
+        search = scan._fits.search if isinstance(scan._fits.search, RidgeSearch) else RidgeSearch()
+        code = _random_readings(scan, site, _LINEAR_CODES, generator)
+        return _share_found(scan, site, search, code, _LINEAR_SHARE, generator)
+
+    return scan._once(found, (planted_code_found, site))
+
+
 def _why_nothing_is_shown(scan: Scan, site: SiteName) -> str | None:
     """Why a low score does not show that the target is absent."""
     if scan._at(site).targets_left_out.any():
@@ -71,10 +84,7 @@ def _why_nothing_is_shown(scan: Scan, site: SiteName) -> str | None:
         if worst.values.sum() > errors.sum() / 2 and test.sum() >= Contrast.fewest_clusters:
             named = scan._task.dataset._row_names(worst.indices)
             return f"more than half of the error is in {named}. Mend those, or leave them out"
-    generator = generator_for(scan._task.dataset.seed, "planted linear code")
-    search = scan._fits.search if isinstance(scan._fits.search, RidgeSearch) else RidgeSearch()
-    code = _random_readings(scan, site, _LINEAR_CODES, generator)
-    if (found := _share_found(scan, site, search, code, _LINEAR_SHARE, generator)) >= _LINEAR_FOUND:
+    if (found := planted_code_found(scan, site)) >= _LINEAR_FOUND:
         return None
     return (
         f"on these rows the probe also misses most of a planted code, of which it finds {found:.0%}. "
@@ -141,11 +151,13 @@ def against_twins(
     spread: float = 0.2,
     most: int = 6,
     any_draw: bool = True,
+    deepest: int | None = None,
 ) -> Contrast:
     """The `score` must lead, by `smallest`, `any_draw` of an untrained twin that might be made, or else their mean.
 
     `measure` gives a twin's merit on validation rows, and its test score. Under three twins are taken to vary
     with a standard deviation of `spread`. While their spread alone leaves the verdict open, up to `most` are drawn.
+    Where sites are numbered layers, those further twins are read no deeper than `deepest`.
     """
     twins = [measure(one) for name, one in context.controls.items() if name.split()[0] == "untrained"]
 
@@ -157,7 +169,7 @@ def against_twins(
         return Contrast(name, score, control, smallest, draws=draws, spread=known, any_draw=any_draw)
 
     while len(twins) < most and contrast(spread)._hangs_on_draws:
-        if not (twin := context._further_twin(len(twins) + 1)):
+        if not (twin := context._further_twin(len(twins) + 1, deepest)):
             return contrast(min(spread, _SPREAD_OF_A_GIVEN_TWIN))
         twins.append(measure(twin))
         twin.subject._release()

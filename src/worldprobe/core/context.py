@@ -1,7 +1,7 @@
 """What an experiment works from: the model and its controls, and the activations and scans that they share."""
 
 from collections.abc import Callable, Hashable, Mapping
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Generic, Self, TypeVar
 
@@ -151,12 +151,17 @@ class Context(Generic[Shared]):
     def conditions(self) -> list[Condition]:
         return [*self.models, *self.controls.values()]
 
-    def _further_twin(self, number: int) -> Condition | None:
+    def _further_twin(self, number: int, deepest: int | None) -> Condition | None:
         """One beyond the study's own, if the subject can draw another. Only the claim that asks for it sees it."""
-        first, control = self.controls["untrained"].subject, partial(untrained, number=number)
-        twin = self.once(
-            lambda: Condition(self, f"untrained {number}", self.model.subject, control), (untrained, number)
-        )
+
+        def control(subject: Subject, dataset: Dataset) -> Any:
+            dataset = self._study.controls["untrained"](subject, dataset)[1]
+            if deepest is not None:
+                dataset = dataset.replace(sites=[site for site in subject.sites_of(dataset) if int(site) <= deepest])
+            return untrained(subject, dataset, number)
+
+        first, name = self.controls["untrained"].subject, f"untrained {number}"
+        twin = self.once(lambda: Condition(self, name, self.model.subject, control), (untrained, number, deepest))
         if twin._apply(None) is None or twin.subject is first:
             return None
         first._release()

@@ -74,9 +74,10 @@ def run_study(
         shared_key = digest(about, sections, subjects, content_key(sample), reading_code)
         keys = {name: _key(study, context, name, shared_key) for name in names}
         for number, name in enumerate(names, start=1):
-            log.info(
-                "[%d/%d] %s: %s", number, len(names), name, _bring_up_to_date(study, context, folder, name, keys[name])
-            )
+            done = _bring_up_to_date(study, context, folder, name, keys[name])
+            log.info("[%d/%d] %s: %s", number, len(names), name, done)
+            if number < len(names):
+                _tell_verdicts(study, Findings.load(folder.part(name)))
         whole = Findings.joined(Findings.load(folder.part(name)) for name in names)
         whole.verdicts = with_positive_controls(study.claims, whole.verdicts)
         folder.finish(names, whole, _as_json(study.describe(context)) if study.describe else {})
@@ -109,6 +110,13 @@ def _bring_up_to_date(study: Study, context: Context, folder: RunFolder, name: s
     findings.table()  # It refuses two measurements with the same labels, before they are stored.
     findings.save(folder.part(name), key)
     return f"{time.monotonic() - start:.0f} s"
+
+
+def _tell_verdicts(study: Study, findings: Findings) -> None:
+    """While the rest is running. One that `requires` another claim may still change, and waits for the end."""
+    for title, verdict in findings.verdicts.items():
+        if not study.claims[title].requires and verdict["verdict"] != "not run":
+            log.info("    %s is %s. %s", title, verdict["verdict"], verdict["sentence"])
 
 
 def _datasets_of(study: Study, names: Iterable[str]) -> list[str]:

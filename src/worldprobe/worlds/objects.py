@@ -1,7 +1,7 @@
 """The splits of a world's objects, and the pairs drawn from each split."""
 
 import random
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from worldprobe.errors import InputError
 from worldprobe.worlds.relations import Pair, World
@@ -24,6 +24,20 @@ def split_objects(world: World, objects: Sequence[str], held_out: tuple[int, int
         )
     shuffled = random.Random(seed).sample(free, len(free)) + [name for name in objects if name in shown]
     return {"train": shuffled[validation + test :], "validation": shuffled[test:][:validation], "test": shuffled[:test]}
+
+
+def half_for_testing(split: Mapping[str, list[str]], world: World, half: int) -> dict[str, list[str]]:
+    """Half 0 or 1 of all the objects of a `split`, with a quarter of the others for validation."""
+    shown = {name for example in world.examples for name in example.pair}
+    every = [name for names in split.values() for name in names]
+    free = [name for name in every if name not in shown]
+    validation = free[1 - half :: 2][: max(_FEWEST_HELD_OUT, len(free) // 8)]
+    test = free[half::2]
+    return {
+        "train": [name for name in every if name not in {*validation, *test}],
+        "validation": validation,
+        "test": test,
+    }
 
 
 def draw_pairs(objects: Sequence[str], subjects: int, partners: int) -> list[Pair]:

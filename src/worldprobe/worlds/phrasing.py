@@ -32,6 +32,7 @@ class Phrasing:
     move: str = ""
     distractors: tuple[str, ...] = ()
     unrelated: tuple[str, ...] = ()
+    comparison: str = ""  # A question that names both objects before its answer.
 
     @property
     def gap(self) -> str:
@@ -62,6 +63,7 @@ class Phrasing:
 ENGLISH = Phrasing(
     statement="The {first} is {phrase} the {second}.",
     question="So the {first} is {phrase} the {second}.",
+    comparison="Compared with the {second}, the {first} is {phrase}.",
     composition="diagonally {one} and {other}",
     antonym_composition="both {one} and {other}",
     shapes={

@@ -66,6 +66,11 @@ def named_relation(answer: str, relations: Sequence[Relation]) -> str | None:
     return names[found[0]] if found else None
 
 
+def is_named_anywhere(text: str, relations: Sequence[Relation], name: str) -> bool:
+    """Whether the word of the relation with that `name` stands in the text, whatever else does."""
+    return any(_any_word((one.word.lower(),)).search(text.lower()) for one in relations if one.name == name)
+
+
 def is_answered(answer: str, relations: Sequence[Relation]) -> bool:
     """Whether further tokens are of no use."""
     return bool(_SENTENCE_END.search(answer)) or named_relation(answer, relations) is not None

@@ -5,7 +5,7 @@ from itertools import combinations
 from typing import NamedTuple
 
 from worldprobe.keys import digest
-from worldprobe.worlds.phrasing import Phrasing
+from worldprobe.worlds.phrasing import ENGLISH, Phrasing
 
 Vector = tuple[int, ...]
 Pair = tuple[str, str]
@@ -87,7 +87,9 @@ class World:
 
     @property
     def key(self) -> str:
-        return digest(asdict(self))
+        """The usual `comparison` is no part of it, so that a run of an earlier release is still the same run."""
+        usual = [("comparison", ""), ("comparison", ENGLISH.comparison)]
+        return digest(asdict(self, dict_factory=lambda parts: dict(part for part in parts if part not in usual)))
 
     def opposite(self, relation: Relation) -> Relation:
         return self.relations[self.names.index(relation.name) ^ 1]

@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
@@ -21,6 +21,7 @@ class Scene:
     positions: np.ndarray  # (objects, coordinates)
     links: list[tuple[int, int]]  # The pairs that are mentioned together.
     text: str
+    mentions: list[list[int]]  # For each object, the characters at which the statements name it.
 
 
 def _free_step(draw: random.Random, positions: np.ndarray, anchors: Sequence[int], steps: Sequence[Relation]) -> tuple:
@@ -39,13 +40,19 @@ def draw_scene(draw: random.Random, world: World, objects: Sequence[str], size: 
         links.append((new, anchor))
         tellings = [((names[new], names[anchor]), step), ((names[anchor], names[new]), world.opposite(step))]
         pair, relation = draw.choice(tellings)
-        sentences.append(phrasing.state(pair, relation.phrase))
+        starts = [len(phrasing.until(slot, pair, relation.phrase)) for slot in ("first", "second")]
+        sentences.append((phrasing.state(pair, relation.phrase), dict(zip(pair, starts, strict=True))))
     if phrasing.distractors:
-        sentences.append(
-            phrasing.distract(draw.choice(phrasing.distractors), draw.choice([*names, draw.choice(objects)]))
-        )
+        template = draw.choice(phrasing.distractors)
+        sentences.append((phrasing.distract(template, draw.choice([*names, draw.choice(objects)])), {}))
     draw.shuffle(sentences)
-    return Scene(names, positions, links, phrasing.gap.join(sentences))
+    mentions: dict[str, list[int]] = {name: [] for name in names}
+    told = 0
+    for sentence, named in sentences:
+        for name, start in named.items():
+            mentions[name].append(told + start)
+        told += len(sentence) + len(phrasing.gap)
+    return Scene(names, positions, links, phrasing.gap.join(text for text, _ in sentences), list(mentions.values()))
 
 
 def move_one(draw: random.Random, world: World, scene: Scene, dimensions: int) -> tuple[Scene, int]:
@@ -56,7 +63,7 @@ def move_one(draw: random.Random, world: World, scene: Scene, dimensions: int) -
     positions = scene.positions.copy()
     positions[mover] = positions[anchor] + step.vector
     told = world.phrasing.state((scene.names[mover], scene.names[anchor]), step.phrase, world.phrasing.move)
-    return Scene(scene.names, positions, scene.links, scene.text + world.phrasing.gap + told), mover
+    return replace(scene, positions=positions, text=scene.text + world.phrasing.gap + told), mover
 
 
 def _rows(world: World, scene: Scene, truth: Mapping[str, object], mover: int | None) -> list[dict]:
@@ -74,6 +81,7 @@ def _rows(world: World, scene: Scene, truth: Mapping[str, object], mover: int | 
         | coordinates(scene.positions[i].tolist())
         | coordinates(sums[i].tolist(), "sum_")
         | {"links": int(linked[i].sum()), "hops": hops[i].tolist()}
+        | {"first_named": scene.mentions[i][0], "last_named": scene.mentions[i][-1]}
         for i, (name, text) in enumerate(zip(scene.names, texts, strict=True))
     ]
 
@@ -84,7 +92,7 @@ def scenes(world: World, objects: Mapping[str, Sequence[str]], counts: Mapping[s
     `read` is "still" or, after a move in every third scene, "moved". `x`, `y`, `z` are the object's position, and
     the scene is the first `told` characters.
     In still rows, `sum_x`... add up the `links` relations stated about the object, and `hops` lists its distance in
-    sentences from each `member` of the scene.
+    sentences from each `member` of the scene. `first_named` and `last_named` are where the statements name it.
     """
     draw, rows, number = random.Random(seed), [], 0
     for split, count in counts.items():

@@ -48,6 +48,12 @@ def read_phrasing(entry: Entry | None) -> Phrasing:
                 raise one.fault("must be sentences of several words. Give some, or remove it.")
         elif key.endswith("composition"):
             templates[key] = _template(one, ("one", "other"))
+        elif key == "comparison":
+            templates[key] = _template(one, _SENTENCE)
+            if Template.of(templates[key]).slots[-1] != "phrase":
+                raise one.fault(
+                    "must name both objects before {phrase}, which is its answer. Move {phrase} to the end."
+                )
         else:
             templates[key] = _template(one, _SENTENCE, () if key == "move" else ("first", "phrase"))
     statement = templates.get("statement", ENGLISH.statement)

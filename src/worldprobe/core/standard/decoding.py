@@ -140,7 +140,11 @@ def learned(context: Context, target: str) -> Evidence:
         may_hold = _is_decodable(context, target) and all(lead.verdict == "supported" for lead in leads)
         given = sum(name.split()[0] == "untrained" for name in context.controls)
         most = given + _FURTHER_TWINS if may_hold else 0
-        leads.insert(0, against_twins(context, scan._score_without(left_out), measure, _LEAD, most=most))
+        # An untrained network mostly reads best near its input, and then its deep layers would be run for nothing.
+        best = context.controls["untrained"].scan(target).site
+        deepest = 2 * best + 1 if all(isinstance(site, int) for site in scan.sites) and isinstance(best, int) else None
+        score = scan._score_without(left_out)
+        leads.insert(0, against_twins(context, score, measure, _LEAD, most=most, deepest=deepest))
     return _evidence(context, target, leads) if leads else Evidence([], "an untrained control")
 
 

@@ -12,8 +12,10 @@ from worldprobe.report.spatial.edits import edits_section, erasure_section
 from worldprobe.report.spatial.geometry import geometry_section
 from worldprobe.report.spatial.objects import objects_section, space_section
 from worldprobe.report.spatial.published import CITATION, LLAMA_3B
+from worldprobe.report.spatial.readings import readings_section
 from worldprobe.report.spatial.scenes import scenes_section
 from worldprobe.report.spatial.steering import steering_sections
+from worldprobe.report.spatial.tracing import tracing_section
 from worldprobe.report.spatial.view import SpatialView
 from worldprobe.report.styles import Series
 from worldprobe.store.folder import Run
@@ -46,7 +48,9 @@ def spatial_contents(run: Run) -> Contents:
         objects_section(source),
         wording_section(source),
         binding_section(source),
+        tracing_section(source),
         *steering_sections(source),
+        readings_section(source),
         edits_section(source),
         erasure_section(source),
         scenes_section(source),

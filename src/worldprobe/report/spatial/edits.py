@@ -52,6 +52,17 @@ def _tests(source: SpatialView) -> View:
     return View(dots(facets, 2), tables, note)
 
 
+def _subspaces(rows: Rows) -> View:
+    lines = rows.each(
+        "source", {"learned": "Learned from the answers", "means": "The relations' means", None: "Random"}
+    )
+    facets = [
+        facet(title, SHARE, {name: own.where(item=item) for name, own in lines.items()})
+        for item, title in _OUTCOMES.items()
+    ]
+    return compared("Answers that follow the edit", facets, "".join(f"At layer {at}." for at in rows.distinct("site")))
+
+
 def edits_section(source: SpatialView) -> Section:
     search = [
         facet(name, SHARE, {_setting(one).capitalize(): Rows([one]) for one in sorted(own, key=_order)})
@@ -66,6 +77,13 @@ def edits_section(source: SpatialView) -> Section:
             [_tests(source)],
         ),
         Panel(
+            "edit-subspaces",
+            "A learned subspace beside that of the means",
+            "Each swaps the same tokens for the same training statement's. The learned one was trained, on other "
+            "objects, to make the answers follow, so it shows how much an edit of this rank can do at all.",
+            [_subspaces(source.measured("align"))],
+        ),
+        Panel(
             "edit-search",
             "The search on validation objects",
             "Each dot is the share of cases in which both answers followed; these chose the settings above, and are "
@@ -78,7 +96,7 @@ def edits_section(source: SpatialView) -> Section:
         "is now on another side, the other must be opposite. An edit that starts at the relation's word may simply "
         "replace that word; one that starts after it cannot. Layers are chosen on validation objects."
     )
-    return Section(["edit"], "Editing the scene", opening, panels)
+    return Section(["edit", "align"], "Editing the scene", opening, panels)
 
 
 def _order(record: Record) -> tuple[int, float]:

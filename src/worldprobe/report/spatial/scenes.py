@@ -4,13 +4,21 @@ from collections.abc import Sequence
 
 from worldprobe.report import planes
 from worldprobe.report.blocks import Panel, Section, View
-from worldprobe.report.charts import dots, figure
+from worldprobe.report.charts import curves, dots, figure
 from worldprobe.report.facets import table
+from worldprobe.report.legend import Legend
 from worldprobe.report.rows import Rows
 from worldprobe.report.spatial.view import CONDITIONS, SIDE_STYLES, SpatialView, compared, facet, per_condition
-from worldprobe.report.styles import FAINT, INK, NUMBER, SHARE, Scale, Series
+from worldprobe.report.styles import BLUE, FAINT, GREEN, INK, NUMBER, ORANGE, PINK, SHARE, SKY, Scale, Series
 
 _HOPS = {"1": "1 hop", "2": "2 hops", "3": "3 hops", "4+": "4 or more", "2+": "2 or more (the claim)"}
+_PLACES = {
+    "statement": Series("Its name in a statement", GREEN, "diamond"),
+    "mention": Series("A later mention", ORANGE, "square"),
+    "end": Series("The end of the scene", PINK, "triangle-up"),
+    "question": Series("A question", SKY, "triangle-down"),
+    "examples": Series("A question after worked examples", BLUE, "circle"),
+}
 _STATES = {"still": "Scene {}", "moved": "Scene {}, moved"}
 _SYMBOLS = ("circle", "square", "diamond", "triangle-up", "cross", "x")
 # A step toward the viewer is drawn down and to the left, at a slant that no whole steps can mimic.
@@ -23,6 +31,32 @@ def _hops(rows: Rows, layer: int) -> View:
     kinds = rows.each("dimensions", {size: f"{size}-D scenes, 2 or more hops" for size in rows.distinct("dimensions")})
     rest = facet("R² of other groups of pairs", NUMBER, kinds | {"All pairs": pooled.where(hops="all")})
     return View(dots([by_hops]), [table("R² by hops", [by_hops, rest])])
+
+
+def _search(source: SpatialView) -> list[View]:
+    rows, views = source.measured("scenes", variant="places"), []
+    legend = Legend(_PLACES | {"one_hop": CONDITIONS["one_hop"]}, {})
+    for hops, choice in {"2+": "Never mentioned together", "1": "Stated: the positive control"}.items():
+        own, baseline = (rows.where(hops=hops, condition=name) for name in ("model", "one_hop"))
+        by_place = Rows([row | {"condition": row["tokens"]} for row in own])
+        lines = {layer: here + baseline for layer, here in by_place.along("site").items()}
+        facets = [legend.facet("R² of the offset", NUMBER, lines, 0)]
+        best = source.exhibit("scene_places", hops=hops, is_best=True).one()
+        note = f"Validation scenes chose layer {best['site']}: {_PLACES[best['tokens']].name.lower()}." if best else ""
+        views.append(View(curves(facets, "Layer"), [table("R² by layer", facets, "Layer")], note, choice=choice))
+    return views
+
+
+def _answers(rows: Rows) -> list[View]:
+    return [
+        compared(
+            "Right answers",
+            [facet("Right answers", SHARE, own.each("hops", _HOPS | {"2+": "2 or more"}))],
+            f"The probe reads layer {own.records[0]['site']}.",
+        ).at(choice=_PLACES[place].name)
+        for place in ("examples", "question")
+        if (own := rows.where(tokens=place))
+    ]
 
 
 def _moves(rows: Rows, layer: int) -> View:
@@ -64,8 +98,22 @@ def scenes_section(source: SpatialView) -> Section:
     rows, drawn = source.measured("scenes"), source.exhibit("scenes")
     panels = [
         Panel(
+            "places",
+            "Where is the scene?",
+            "Every layer is probed at each place. A map of the scene would lie above the one-hop baseline for objects "
+            "that are never mentioned together. Where even stated offsets are not read, that place holds nothing.",
+            _search(source),
+        ),
+        Panel(
+            "scene-answers",
+            "The model's own answers, beside the probe's",
+            "An answer is right if its relation holds along its own axis, so distant objects have more right answers. "
+            "A probe answers with the axis on which it reads the longest offset.",
+            _answers(source.measured("scenes", variant="answers")),
+        ),
+        Panel(
             "hops",
-            "Offsets, by the number of hops between two objects",
+            "Offsets by hops, where the objects are named again",
             "An R² of 1 is perfect and 0 is no better than a constant; past one hop, the model has to beat the "
             "one-hop baseline.",
             source.by_layer(rows.where(variant="still"), _hops),
@@ -92,7 +140,8 @@ def scenes_section(source: SpatialView) -> Section:
     ]
     opening = (
         "Up to six objects are placed one step at a time, in shuffled order. A probe reads the offset between two "
-        "objects from the difference of their states. Objects two or more hops apart were never mentioned together. "
-        "The paper defines such a world, and does not test it."
+        "objects: from the difference of their states, or from one state at the end of the scene or of a question. "
+        "Objects two or more hops apart were never mentioned together. The paper defines such a world, and does not "
+        "test it."
     )
     return Section(["scenes"], "Whole scenes", opening, panels)

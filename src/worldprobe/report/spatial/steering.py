@@ -5,7 +5,7 @@ from worldprobe.report.charts import curves, dots
 from worldprobe.report.facets import table, word_table
 from worldprobe.report.rows import Record, Rows
 from worldprobe.report.spatial.published import LLAMA_3B, STEERING
-from worldprobe.report.spatial.view import SpatialView, compared, facet, items
+from worldprobe.report.spatial.view import CONDITIONS, SpatialView, compared, facet, items
 from worldprobe.report.styles import NUMBER, SHARE
 
 _SOURCES = {
@@ -37,6 +37,8 @@ def _protocol(source: SpatialView, experiment: str, variant: str) -> list[View]:
     success = [facet(_SUCCESS, SHARE, items(rows.where(metric="success"), _ALL), paper=source.if_papers(paper))]
     damage = [facet("", NUMBER, {"Extra nats per token": rows.where(metric="damage")})]
     note = f"Chosen on validation objects: {_SOURCES[method['source']]}, {_setting(method)}."
+    for one in rows.where(metric="damage", source=None):
+        note += f" {CONDITIONS[one['condition']].name}: {_setting(one)}."
     if able := rows.where(condition="unsteered", metric="accuracy").mark():
         note += f" Unsteered, the model gives the stated relation in {SHARE.value(able)} of these questions."
     samples = [
@@ -57,8 +59,9 @@ def _sources(rows: Rows) -> View:
         f"{_SOURCES[one['source']]} ({_setting(one)})": compared_rows.where(source=one["source"])
         for one in compared_rows.where(metric="damage")
     }
-    tuned = rows.where(variant="tuned")
-    lines["Controls, at the tuned method's setting"] = Rows([row for row in tuned if row["condition"] != "model"])
+    controls = rows.where(variant="tuned", source=None)
+    for one in controls.where(metric="damage"):
+        lines[f"{CONDITIONS[one['condition']].name} ({_setting(one)})"] = controls.where(condition=one["condition"])
     facets = [
         facet(title, scale, {name: own.where(metric=metric, item="all") for name, own in lines.items()})
         for title, scale, metric in [(_SUCCESS, SHARE, "success"), (_DAMAGE, NUMBER, "damage")]
@@ -76,7 +79,8 @@ def _doses(name: str, rows: Rows) -> Panel:
                 for title, scale, metric in [(_SUCCESS, SHARE, "success"), (_DAMAGE, NUMBER, "damage")]
             ]
             note = f"{kind}: {_place(own.records[0])}."
-            note += f" Controls: {_place(controls.records[0])}." if controls else ""
+            for control in controls.distinct("condition"):
+                note += f" {CONDITIONS[control].name}: {_place(controls.where(condition=control).records[0])}."
             shown = curves(facets, "Strength", logarithmic=True)
             views.append(View(shown, [table("By strength", facets, "Strength")], note, choice=kind))
     reading = (
@@ -88,7 +92,8 @@ def _doses(name: str, rows: Rows) -> Panel:
 
 def _search(rows: Rows) -> list[View]:
     views = []
-    for kind, own in rows.each("source", _SOURCES).items():
+    controls = rows.each("condition", {name: CONDITIONS[name].name for name in ("random", "answer_word")})
+    for kind, own in (rows.each("source", _SOURCES) | controls).items():
         tried = sorted(own, key=lambda one: (one["site"], one["tokens"], one["strength"]))
         lines = {_setting(one).capitalize(): Rows([one]) for one in tried}
         views.append(compared("Settings tried", [facet(_SUCCESS, SHARE, lines)]).at(choice=kind))
@@ -122,7 +127,8 @@ def _section(source: SpatialView, experiment: str, title: str, opening: str) -> 
         Panel(
             f"{experiment}-search",
             "The search on validation objects",
-            "These scores chose the settings above, so the best of them are too hopeful and are not results.",
+            "These scores chose the settings above, so the best of them are too hopeful and are not results. Only each "
+            "source's leaders met all the cases.",
             _search(rows.where(variant="search")),
         ),
     ]

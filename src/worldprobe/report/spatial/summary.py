@@ -14,6 +14,7 @@ _CLAUSES = {
     "relational": "the model places objects that were never mentioned together",
     "causal": "the model's answers can follow an edit to the scene",
 }
+_CONTROLS = {"random": "a random push", "answer_word": "a push on the answer word itself"}
 # What a network can pass by carrying words forward, with no model of the world.
 _EASY = {"decodable", "geometric"}
 
@@ -42,17 +43,17 @@ def _behaviour(run: Run) -> str:
     if answers := rows.where(experiment="binding", probe="answers").mark():
         sentences.append(f"Asked which side an object is on, the model is right {answers.value:.0%} of the time.")
     steered = (rows.where(experiment="steer100") or rows.where(experiment="steer")).where(metric="success")
-    tuned, random, word = (
-        steered.where(variant="tuned", condition=name).mark() for name in ("model", "random", "answer_word")
-    )
-    paper = steered.where(variant="paper", condition="model").mark()
-    published = f", and {STEERING['all'].value:.0%} as published for {LLAMA_3B.name}" * run.record["world"]["is_papers"]
-    if tuned and random and word and paper:
-        sentences.append(
-            f"Tuned steering makes it name a chosen relation in {tuned.value:.0%} of cases, against "
-            f"{random.value:.0%} for a random push and {word.value:.0%} for a push on the answer word itself, both at "
-            f"the same layer and strength. The paper's protocol reaches {paper.value:.0%} here{published}."
-        )
+    for variant, name in {"tuned": "Tuned steering", "paper": "The paper's protocol"}.items():
+        own, controls = steered.where(variant=variant, condition="model").mark(), steered.where(variant=variant)
+        marks = {words: mark for kind, words in _CONTROLS.items() if (mark := controls.where(condition=kind).mark())}
+        if own and marks:
+            strongest = max(marks, key=lambda words: marks[words].value)
+            sentences.append(
+                f"{name} makes it name a chosen relation in {own.value:.0%} of cases, against "
+                f"{marks[strongest].value:.0%} for the strongest control, {strongest}."
+            )
+    if steered and run.record["world"]["is_papers"]:
+        sentences.append(f"The paper reports {STEERING['all'].value:.0%} for {LLAMA_3B.name}.")
     return " ".join(sentences)
 
 

@@ -22,6 +22,8 @@ _SPANS = {
     "word": ["word_start", "word_end"],
     "after": ["word_end", "question_start"],
     "question": ["question_start", "never"],
+    "statement": ["word_start", "question_start"],
+    "every": ["opening", "never"],
     "last": ["start", "end"],
     "onward": ["start", "never"],
 }
@@ -45,6 +47,37 @@ def answer_tokens(subject: Any, relations: Sequence[Relation]) -> int:
     return max(_FEWEST_ANSWER_TOKENS, 1 + subject.longest_phrase(stems))
 
 
+def fits(context: SpatialContext, table: str) -> bool:
+    """Whether the table's texts, with an answer, fit into the model's context."""
+    subject, longest = context.model.subject, max(context.dataset(table).inputs, key=len)
+    try:
+        next(subject.count_tokens([longest], answer_tokens(subject, world_of(context).relations)))
+    except wp.InputError:
+        return False
+    return True
+
+
+def can_answer(context: SpatialContext) -> bool:
+    try:
+        context.model.subject.require_head("")
+    except wp.InputError:
+        return False
+    return True
+
+
+def _with_spans(rows: pd.DataFrame) -> wp.Dataset:
+    ends = rows.assign(opening=0, never=-1)
+    spans = {name: ends[columns] for name, columns in _SPANS.items() if {*columns} <= {*ends}}
+    return wp.Dataset(rows["text"], spans=spans, rows=rows)
+
+
+def continue_freely(
+    context: SpatialContext, rows: pd.DataFrame, trials: Sequence[Sequence[wp.Intervention]], tokens: int
+) -> list[list[str]]:
+    """For each trial, each row's next `tokens`, also past an answer."""
+    return context.model.subject.generate(_with_spans(rows), trials, tokens, None)
+
+
 def ask(
     context: SpatialContext,
     rows: pd.DataFrame,
@@ -52,10 +85,9 @@ def ask(
     relations: Sequence[Relation] = (),
 ) -> dict[K, Answers]:
     """Ask `rows` under each trial's interventions, whose positions are the names of parts of a question."""
-    relations, subject, ends = relations or world_of(context).relations, context.model.subject, rows.assign(never=-1)
-    questions = wp.Dataset(rows["text"], spans={name: ends[columns] for name, columns in _SPANS.items()}, rows=rows)
+    relations, subject = relations or world_of(context).relations, context.model.subject
     is_complete, jackknife = partial(is_answered, relations=relations), over_objects(rows)
-    answers = subject.generate(questions, list(trials.values()), answer_tokens(subject, relations), is_complete)
+    answers = subject.generate(_with_spans(rows), list(trials.values()), answer_tokens(subject, relations), is_complete)
     names = {text: named_relation(text, relations) for text in {text for texts in answers for text in texts}}
     return {
         key: Answers(texts, [names[text] for text in texts], jackknife)

@@ -19,7 +19,7 @@ from worldprobe.analysis import (
     unit,
 )
 from worldprobe.studies.spatial.conditions import SpatialContext, per_layer, world_of
-from worldprobe.studies.spatial.decode import above_chance, least_squares_probe
+from worldprobe.studies.spatial.decode import above_chance, least_squares_probe, relation_read
 from worldprobe.studies.spatial.probes import (
     SpatialSubspace,
     code_probe,
@@ -192,7 +192,13 @@ def geometric(context: SpatialContext) -> wp.Evidence:
         f"{margin.value:.2f} beyond wrong pairings, and the class means {means.value:.2f}"
     )
     contrast = wp.Contrast("wrong pairings", margin, 0, _SMALLEST_MARGIN)
-    return wp.Evidence([contrast], _with_caveat(finding, context, layer, margin), layer, presumes=above_chance(context))
+    return wp.Evidence(
+        [contrast],
+        _with_caveat(finding, context, layer, margin),
+        layer,
+        presumes=above_chance(context),
+        positive_control=relation_read(context),
+    )
 
 
 def learned(context: SpatialContext) -> wp.Evidence:
@@ -216,4 +222,6 @@ def learned(context: SpatialContext) -> wp.Evidence:
         f"{twins.comparator} and {bag.value:.2f} for a bag of its input embeddings"
     )
     finding = _with_caveat(finding, context, layer, margin)
-    return wp.Evidence([*contrasts, twins], finding, layer, presumes=above_chance(context))
+    return wp.Evidence(
+        [*contrasts, twins], finding, layer, presumes=above_chance(context), positive_control=relation_read(context)
+    )

@@ -7,10 +7,13 @@ from torch import Tensor
 import worldprobe as wp
 from worldprobe.analysis import best_class, cosine
 from worldprobe.studies.spatial.answers import ask
-from worldprobe.studies.spatial.conditions import SpatialContext, codes, flags, opposites, world_of
+from worldprobe.studies.spatial.conditions import SpatialContext, codes, conditions_on, flags, opposites, world_of
+from worldprobe.studies.spatial.decode import planted_code
 
 _WORDS_ALONE = 0.5
 _SMALLEST_GAIN = 0.05
+# Twins of real networks score from 0.47 to 0.50, which is what words alone give.
+_TWINS_SPREAD = 0.05
 
 
 def side_codes(context: SpatialContext, data: wp.Dataset) -> Tensor:
@@ -59,18 +62,21 @@ def _own_answers(context: SpatialContext, log: wp.MeasurementLog) -> None:
             log.add("accuracy", answers.jackknife.only(flags(rows["asked"] == role)).rate(right), role, variant=variant)
 
 
-def run(context: SpatialContext, log: wp.MeasurementLog) -> None:
-    for condition in context.conditions:
+def run(context: SpatialContext, log: wp.MeasurementLog, further: bool = False) -> None:
+    for condition in conditions_on(context, "questions", further):
         scan = side_scan(condition)
         log.under(variant="layers").add_scan(scan, title="the named object's side", chance=_WORDS_ALONE)
         log.plot_data("best_layers", condition=condition.name, site=scan.site)
+    for condition in conditions_on(context, "retold", further):
+        scan = side_scan(condition)
         for layer in sorted({*context.shared.layers, int(scan.site)}):
             here = log.under(condition=condition.name, site=layer)
             _transfer(context, condition, layer, here)
             _converse(context, condition, layer, here)
             here.save("ridge_weights", scan.probe(layer).weights.T)
             here.save("ridge_bias", scan.probe(layer).bias)
-    _own_answers(context, log.under(condition="model", site=context.model.subject.sites[-1], probe="answers"))
+    if not further:
+        _own_answers(context, log.under(condition="model", site=context.model.subject.sites[-1], probe="answers"))
 
 
 def bound(context: SpatialContext) -> wp.Evidence:
@@ -81,9 +87,9 @@ def bound(context: SpatialContext) -> wp.Evidence:
     floors: dict[str, wp.Estimate | float] = {"the relation's word alone": _WORDS_ALONE, "the bag of embeddings": bag}
     contrasts, accuracy = wp.against_floors(scan, floors, _SMALLEST_GAIN), scan.score()
     is_read = all(one.verdict == "supported" for one in contrasts)
-    twins = wp.against_twins(context, accuracy, measure, _SMALLEST_GAIN, most=6 if is_read else 1)
+    twins = wp.against_twins(context, accuracy, measure, _SMALLEST_GAIN, spread=_TWINS_SPREAD, most=6 if is_read else 1)
     finding = (
         f"At layer {scan.site}, the side of the named object is read in {accuracy.value:.0%} of questions about unseen "
         f"objects, against {(accuracy - twins.effect).value:.0%} untrained and {bag.value:.0%} from a bag of embeddings"
     )
-    return wp.Evidence([twins], finding, scan.site, presumes=contrasts)
+    return wp.Evidence([twins], finding, scan.site, presumes=contrasts, positive_control=planted_code(scan))

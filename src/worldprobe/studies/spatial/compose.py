@@ -5,7 +5,7 @@ from torch import Tensor
 
 import worldprobe as wp
 from worldprobe.analysis import RidgeSearch, centred, cosine, degrees, principal_components
-from worldprobe.studies.spatial.conditions import SpatialContext, codes, per_layer, world_of
+from worldprobe.studies.spatial.conditions import SpatialContext, codes, conditions_on, per_layer, world_of
 from worldprobe.studies.spatial.probes import CODE_BATCH, paper_subspace
 from worldprobe.worlds.relations import World
 
@@ -78,8 +78,8 @@ def _eight_way_weights(context: SpatialContext, condition: wp.Condition, layer: 
     return {"code": mended[None], "code_as_published": theirs[None].double()}, len(labels)
 
 
-def run(context: SpatialContext, log: wp.MeasurementLog) -> None:
-    for condition in context.conditions:
+def run(context: SpatialContext, log: wp.MeasurementLog, further: bool = False) -> None:
+    for condition in conditions_on(context, "composed", further):
         for layer in context.shared.layers:
             here = log.under(condition=condition.name, site=layer)
             _by_means(context, condition, layer, here.under(source="means"))

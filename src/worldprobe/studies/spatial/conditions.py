@@ -21,13 +21,19 @@ T = TypeVar("T")
 # The claims are about the geometry of least-squares weights, which rescaling the units would change.
 RIDGE = RidgeSearch(least_power=-4, refit=False, rescale=False, logistic=False)
 # Tables that are read at every layer. The others are read at the study's layers.
-_EVERY_LAYER = ("statements", "questions", "retold")
+_EVERY_LAYER = ("statements", "questions", "retold", "scenes", "primed")
+# No verdict and none of the paper's tables needs these controls on these tables, so they are read on request.
+_FURTHER = {
+    "untrained": ("reworded", "retold", "scenes"),
+    "antonyms": ("composed", "mentions", "reworded", "questions", "retold", "scenes"),
+}
 
 
 @dataclass(frozen=True)
 class Setup:
     corpus: Corpus
     layers: Sequence[int]
+    folds: Callable[[Any], list["SpatialContext"]]  # For a subject, a context on each of the corpus's halves.
 
     @property
     def key(self) -> Any:
@@ -71,7 +77,7 @@ class Sentences(wp.Dataset):
         super().__init__(
             rows["text"],
             truth,
-            groups=rows[["scene"] if table == "scenes" else ["first", "second"]],
+            groups=rows[["scene"] if table in ("scenes", "primed") else ["first", "second"]],
             split=rows["split"],
             spans={"read": rows[["start", "end"]]},
             at="mean",
@@ -82,18 +88,35 @@ class Sentences(wp.Dataset):
         self.table, self.seed = table, corpus.seed
 
 
-def controls(corpus: Corpus) -> dict[str, Any]:
-    def embeddings(subject: wp.Subject, dataset: wp.Dataset) -> Any:
+def controls(corpus: Corpus, layers: Sequence[int]) -> dict[str, Any]:
+    def shallow(subject: wp.Subject, dataset: Sentences) -> Sentences:
+        """A control is read no deeper than the study's layers, and in scenes only where objects are named again."""
+        if dataset.table == "scenes":
+            return dataset.where(read=["still", "moved"]).replace(sites=layers)
+        return dataset.replace(sites=[layer for layer in subject.sites_of(dataset) if int(layer) <= max(layers)])
+
+    def untrained(subject: wp.Subject, dataset: Sentences) -> Any:
+        return None if dataset.table == "primed" else twin(subject, shallow(subject, dataset))
+
+    def embeddings(subject: wp.Subject, dataset: Sentences) -> Any:
         """It is shown at every layer."""
+        dataset = shallow(subject, dataset) if dataset.table == "scenes" else dataset
         return subject.embeddings(), dataset.replace(sites=subject.sites_of(dataset))
 
     def antonyms(subject: wp.Subject, dataset: Sentences) -> Any:
-        if corpus.antonyms is None or (dataset.table == "reworded" and not corpus.antonyms.world.wordings):
+        if corpus.antonyms is None or dataset.table == "primed":
             return None
-        return subject, Sentences(corpus.antonyms, dataset.table, dataset.sites)  # type: ignore[arg-type]
+        if dataset.table == "reworded" and not corpus.antonyms.world.wordings:
+            return None
+        return subject, shallow(subject, Sentences(corpus.antonyms, dataset.table, layers))
 
-    untrained = wp.standard_controls()["untrained"]
+    twin = wp.standard_controls()["untrained"]
     return {"untrained": untrained, "embeddings": embeddings, "antonyms": antonyms, "shuffled": _shuffled}
+
+
+def conditions_on(context: SpatialContext, table: str, further: bool = False) -> list[wp.Condition]:
+    """Those that an experiment reads on this table, or else the `further` ones."""
+    return [one for one in context.conditions if (table in _FURTHER.get(one.name, ())) == further]
 
 
 def _shuffled(subject: wp.Subject, dataset: wp.Dataset) -> Any:

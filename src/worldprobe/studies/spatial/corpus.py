@@ -6,9 +6,9 @@ from functools import cached_property, partial
 
 import pandas as pd
 
-from worldprobe.studies.spatial.presets import Grid, SpatialPreset
-from worldprobe.worlds import SPLITS, questions, scenes, sentences
-from worldprobe.worlds.objects import draw_pairs, split_objects
+from worldprobe.studies.spatial.presets import PRESETS, Grid, SpatialPreset
+from worldprobe.worlds import SPLITS, questions, scene_places, scenes, sentences
+from worldprobe.worlds.objects import draw_pairs, half_for_testing, split_objects
 from worldprobe.worlds.relations import Pair, World
 
 
@@ -17,9 +17,11 @@ def _stacked(column: str, tables: dict[str, pd.DataFrame]) -> pd.DataFrame:
 
 
 class Corpus:
-    def __init__(self, world: World, preset: SpatialPreset, seed: int) -> None:
+    def __init__(
+        self, world: World, preset: SpatialPreset, seed: int, objects: dict[str, list[str]] | None = None
+    ) -> None:
         self.world, self.preset, self.seed = world, preset, seed
-        self.objects = split_objects(
+        self.objects = objects or split_objects(
             world, (preset.paper_objects and world.paper_objects) or world.objects, preset.held_out, seed
         )
         self.statement_pairs = self._pairs(preset.statements)
@@ -27,7 +29,12 @@ class Corpus:
 
     @cached_property
     def antonyms(self) -> "Corpus | None":
-        return Corpus(self.world.antonyms, self.preset, self.seed) if self.world.antonyms else None
+        return Corpus(self.world.antonyms, self.preset, self.seed, self.objects) if self.world.antonyms else None
+
+    def halves(self) -> list["Corpus"]:
+        """For cross-validation: each tests on half of the objects, with as much text as settles a claim."""
+        splits = (half_for_testing(self.objects, self.world, half) for half in range(2))
+        return [Corpus(self.world, PRESETS["quick"], self.seed, objects) for objects in splits]
 
     def _pairs(self, grids: Sequence[Grid]) -> dict[str, list[Pair]]:
         return {split: draw_pairs(self.objects[split], *grid) for split, grid in zip(SPLITS, grids, strict=True)}
@@ -98,9 +105,25 @@ class Corpus:
         )
 
     @cached_property
-    def scenes(self) -> pd.DataFrame:
+    def scene_objects(self) -> pd.DataFrame:
         return scenes.scenes(self.world, self.objects, dict(zip(SPLITS, self.preset.scenes, strict=True)), self.seed)
 
     @cached_property
     def scene_pairs(self) -> pd.DataFrame:
-        return scenes.object_pairs(self.world, self.scenes)
+        return scenes.object_pairs(self.world, self.scene_objects)
+
+    def _scene_questions(self, opening: str = "") -> pd.DataFrame:
+        return scene_places.scene_questions(self.world, self.scene_objects, self.scene_pairs, self.seed, opening)
+
+    @cached_property
+    def scenes(self) -> pd.DataFrame:
+        """The `scene_objects`, and after them the other places of the same texts, so that each scene runs once."""
+        tables = [self.scene_objects, scene_places.within_scenes(self.scene_objects)]
+        return pd.concat(
+            [*tables, *([self._scene_questions()] if self.world.phrasing.comparison else [])], ignore_index=True
+        )
+
+    @cached_property
+    def primed(self) -> pd.DataFrame:
+        """The questions about scenes, after worked examples."""
+        return self._scene_questions(scene_places.worked_scenes(self.world))

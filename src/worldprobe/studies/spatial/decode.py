@@ -77,6 +77,16 @@ def above_chance(context: SpatialContext) -> list[wp.Contrast]:
     return wp.against_floors(relation_scan(context, context.model), {"chance": chance}, _SMALLEST_GAIN)
 
 
+def relation_read(context: SpatialContext) -> str:
+    """What `above_chance` gave, in words."""
+    accuracy, chance = relation_scan(context, context.model).score().value, 1 / len(world_of(context).names)
+    return f"the stated relation is read in {accuracy:.0%} of sentences, where chance is {chance:.0%}"
+
+
+def planted_code(scan: wp.Scan) -> str:
+    return f"the probe finds {wp.planted_code_found(scan):.0%} of a weak code that is planted in the same states"
+
+
 def decodable(context: SpatialContext) -> wp.Evidence:
     scan, shuffled = relation_scan(context, context.model), relation_scan(context, context.controls["shuffled"]).score()
     contrasts = [*wp.against_floors(scan, {"shuffled labels": shuffled}, _SMALLEST_GAIN), *above_chance(context)]
@@ -84,4 +94,4 @@ def decodable(context: SpatialContext) -> wp.Evidence:
         f"A linear probe at layer {scan.site} reads the relation in {scan.score().value:.0%} of sentences about unseen "
         f"objects, against {shuffled.value:.0%} with shuffled labels"
     )
-    return wp.Evidence(contrasts, finding, scan.site)
+    return wp.Evidence(contrasts, finding, scan.site, positive_control=planted_code(scan))

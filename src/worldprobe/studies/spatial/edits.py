@@ -1,7 +1,8 @@
 """Edit the statement's tokens, and ask about both objects. The scene has changed only if both answers follow."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import product
 from typing import Any
 
@@ -14,8 +15,10 @@ from worldprobe.analysis import Add, principal_components
 from worldprobe.studies.spatial.answers import Answers, ask
 from worldprobe.studies.spatial.conditions import SpatialContext, codes, opposites, over_objects, remembered, world_of
 from worldprobe.studies.spatial.probes import relation_codes
+from worldprobe.studies.spatial.searching import Race
 
 _SMALLEST_GAIN = 0.05
+_OPENING_SHARE = 0.4
 _STRENGTHS = {"add": (1.0, 2.0), "swap": (1.0,)}
 # The relation's word and the rest of the statement, or only the rest, where no token names the relation.
 _PARTS = {"statement": ("word", "after"), "after": ("after",)}
@@ -37,7 +40,7 @@ class _EditMethod:
 
 
 @dataclass(frozen=True, eq=False)
-class _SceneSwap:
+class SceneSwap:
     """Moves states by what it takes to give them the coordinates `goal` (r,) in `read` (r, d), along `write`."""
 
     read: Tensor
@@ -67,7 +70,7 @@ def _space(context: SpatialContext, model: wp.Condition, part: str, layer: int) 
     return _Space(basis, torch.linalg.qr(noise).Q.T, by_relation @ basis.T)
 
 
-def _cases(context: SpatialContext, split: str, count: int) -> pd.DataFrame:
+def edit_cases(context: SpatialContext, split: str, count: int) -> pd.DataFrame:
     """Two rows for each case, one for each question, with the `target` relation and the `wanted` answer."""
     world, rows = world_of(context), context.shared.corpus.questions.query("split == @split")
     names = world.names
@@ -87,7 +90,7 @@ def _change(space: _Space, method: _EditMethod, stated: int, target: int, case: 
     # A random edit moves each state exactly as far as the real one, in other directions.
     write = space.random if method.random else space.basis
     if method.operation == "swap":
-        return _SceneSwap(space.basis, write, space.scenes[target, case % space.scenes.shape[1]])
+        return SceneSwap(space.basis, write, space.scenes[target, case % space.scenes.shape[1]])
     return Add(method.strength * (space.scenes[target] - space.scenes[stated]).mean(dim=0) @ write)
 
 
@@ -115,41 +118,51 @@ class _Trials:
         return over_objects(self.cases[::2]).rate(self.hits(method, column).all(dim=1))
 
 
-def _try(context: SpatialContext, split: str, count: int, methods: list[_EditMethod | None]) -> _Trials:
-    cases = _cases(context, split, count)
+def _try(context: SpatialContext, cases: pd.DataFrame, methods: Sequence[_EditMethod | None]) -> _Trials:
     trials = {method: _edits(context, method, cases) if method else [] for method in methods}
     return _Trials(cases, ask(context, cases, trials))
 
 
+def _is_of_kind(operation: str, tokens: str, method: _EditMethod) -> bool:
+    return (method.operation, method.tokens) == (operation, tokens)
+
+
 @remembered
-def _search(context: SpatialContext, model: wp.Condition) -> dict[_EditMethod, wp.Estimate]:
-    """Success on validation objects, best first. Among equals the weakest leads, and then the latest."""
-    methods = [
+def _search(context: SpatialContext) -> Race[_EditMethod]:
+    """On validation objects. Among equals the weakest leads, and then the latest."""
+    cases = edit_cases(context, "validation", context.shared.corpus.preset.edit_cases[0])
+
+    def succeeds(chosen: Tensor, methods: Sequence[_EditMethod]) -> dict[_EditMethod, Tensor]:
+        trials = _try(context, cases[chosen.repeat_interleave(2).numpy()], methods)
+        return {method: trials.hits(method).all(dim=1) for method in methods}
+
+    opening = torch.arange(len(cases) // 2) < max(2, _OPENING_SHARE * len(cases) / 2)
+    race = Race(cases[::2], opening, succeeds, lambda method: (-method.strength, method.layer))
+    race.enter(
         _EditMethod(operation, tokens, layer, strength)
         for operation, tokens, layer in product(_STRENGTHS, _PARTS, context.shared.layers)
         for strength in _STRENGTHS[operation]
-    ]
-    trials = _try(context, "validation", context.shared.corpus.preset.edit_cases[0], [*methods])
-    success = {method: trials.both(method) for method in methods}
-    return {m: success[m] for m in sorted(methods, key=lambda m: (-success[m].value, m.strength, -m.layer))}
+    )
+    race.finish([partial(_is_of_kind, *kind) for kind in product(_STRENGTHS, _PARTS)])
+    return race
+
+
+def chosen_edit(context: SpatialContext) -> _EditMethod:
+    return _search(context).ranked()[0]
 
 
 @remembered
-def _test(context: SpatialContext, model: wp.Condition) -> _Trials:
+def _test(context: SpatialContext) -> _Trials:
     """The best layer and strength for each operation and choice of tokens, each beside its random twin."""
-    best = {(method.operation, method.tokens): method for method in reversed(_search(context, model))}
+    best = {(method.operation, method.tokens): method for method in reversed(_search(context).ranked())}
     twins = [replace(method, random=random) for method in best.values() for random in (False, True)]
-    return _try(context, "test", context.shared.corpus.preset.edit_cases[1], [None, *twins])
+    return _try(context, edit_cases(context, "test", context.shared.corpus.preset.edit_cases[1]), [None, *twins])
 
 
 def run(context: SpatialContext, log: wp.MeasurementLog) -> None:
-    for method, success in _search(context, context.model).items():
-        log.add("success", success, "both", split="validation", **method.labels)
-    trials, chosen, world = (
-        _test(context, context.model),
-        next(iter(_search(context, context.model))),
-        world_of(context),
-    )
+    for method in _search(context).ranked():
+        log.add("success", _search(context).success(method), "both", split="validation", **method.labels)
+    trials, chosen, world = _test(context), chosen_edit(context), world_of(context)
     cases = trials.cases[::2]
     jackknife = over_objects(cases)
     reverses = opposites(world)[codes(cases["relation"], world.names)] == codes(cases["target"], world.names)
@@ -169,7 +182,7 @@ def run(context: SpatialContext, log: wp.MeasurementLog) -> None:
 
 
 def causal(context: SpatialContext) -> wp.Evidence:
-    method, trials = next(iter(_search(context, context.model))), _test(context, context.model)
+    method, trials = chosen_edit(context), _test(context)
     flipped, by_chance = (
         trials.both(one).labelled(split="test", item="both", metric="success", **one.labels)
         for one in (method, replace(method, random=True))
@@ -180,6 +193,7 @@ def causal(context: SpatialContext) -> wp.Evidence:
         f"of cases, against {by_chance.value:.0%} for random edits"
     )
     can_answer = able.bounds(wp.Contrast.tail)[0] > 1 / len(world_of(context).names)
-    obstacle = f"unedited, the model gets both answers right in only {able.value:.0%}, which guessing could match"
+    obstacle = None if can_answer else "the unedited model is not shown to answer better than by guessing"
+    gave = f"the unedited model gets both answers right in {able.value:.0%} of cases"
     contrasts = [wp.Contrast("random edits", flipped, by_chance, _SMALLEST_GAIN)]
-    return wp.Evidence(contrasts, finding, method.layer, None if can_answer else obstacle)
+    return wp.Evidence(contrasts, finding, method.layer, obstacle, positive_control=gave)

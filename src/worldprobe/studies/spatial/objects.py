@@ -2,7 +2,7 @@
 
 import worldprobe as wp
 from worldprobe.analysis import centred, cosine, in_majority, unit, variance_explained
-from worldprobe.studies.spatial.conditions import SpatialContext, opposites, world_of
+from worldprobe.studies.spatial.conditions import SpatialContext, conditions_on, opposites, world_of
 from worldprobe.studies.spatial.probes import paper_probe, paper_subspace, relation_codes
 
 
@@ -37,9 +37,9 @@ def _locate(
     log.add_value("variance_explained", float(variance_explained(weights, 3)), len(names))
 
 
-def run(context: SpatialContext, log: wp.MeasurementLog) -> None:
+def run(context: SpatialContext, log: wp.MeasurementLog, further: bool = False) -> None:
     log = log.under(variant="paper", source="softmax", space="pca")
-    for condition in context.conditions:
+    for condition in conditions_on(context, "mentions", further):
         for layer in context.shared.layers:
             for dimensions in world_of(context, condition).spans:
                 here = log.under(condition=condition.name, site=layer, dimensions=dimensions)

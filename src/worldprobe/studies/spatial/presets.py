@@ -28,6 +28,7 @@ class SpatialPreset:
     steering_cases: tuple[int, int]  # For each target relation: validation, test.
     edit_cases: tuple[int, int]  # In all: validation, test.
     paper_objects: bool = False  # Where the world lists them.
+    cross_validates: bool = False  # Its claims, since its own test objects are too few for them.
 
 
 PRESETS = {
@@ -64,6 +65,7 @@ PRESETS = {
         steering_cases=(30, 100),
         edit_cases=(60, 120),
         paper_objects=True,
+        cross_validates=True,
     ),
 }
 

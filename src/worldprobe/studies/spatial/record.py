@@ -14,7 +14,8 @@ def world_record(world: World) -> dict[str, Any]:
     shapes = {name: phrasing.state((first, second), relation.phrase, one) for name, one in phrasing.shapes.items()}
     return {
         "topic": world.topic,
-        "is_papers": world == load_world(),
+        # The paper's relations and sentences, with whatever objects.
+        "is_papers": (world.relations, world.phrasing) == (load_world().relations, load_world().phrasing),
         "examples": len(world.examples),
         "statement": phrasing.state((first, second), relation.phrase),
         "question": phrasing.until("phrase", (second, first), template=phrasing.question).rstrip(),

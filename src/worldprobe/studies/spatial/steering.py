@@ -1,30 +1,32 @@
 """Does adding a relation's direction make the model answer with that relation? The paper's Figure 4, and more."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
-from itertools import cycle, islice, product
+from itertools import product
 
 import pandas as pd
+from torch import Tensor
 
 import worldprobe as wp
-from worldprobe.analysis import Jackknife, wilson
+from worldprobe.analysis import wilson
 from worldprobe.studies.spatial.answers import Answers, ask
-from worldprobe.studies.spatial.conditions import SpatialContext, flags, remembered, world_of
+from worldprobe.studies.spatial.conditions import SpatialContext, flags, remembered
+from worldprobe.studies.spatial.searching import Race
 from worldprobe.studies.spatial.steering_vectors import (
     CONTROLS,
     SOURCES,
     TOKENS,
     SteeringMethod,
     directions,
+    loss_increase,
     steering,
     steering_cases,
-    steering_vectors,
 )
 
 _DEPTHS = (0.7, 0.85, 0.93)
 _FIRST_STRENGTH = 0.5
-_STRENGTHS = (0.25, 0.5, 1.0)
-_FEW_COEFFICIENTS = (0.125, 0.25, 0.5, 1.0)
+_STRENGTHS = (0.125, 0.25, 0.5, 1.0)
+_OPENING_SHARE = 0.3
 _ALL_COEFFICIENTS = (0.0625, 0.125, 0.25, 0.375, 0.5, 0.75, 1.0, 2.0)
 _FULL_CASES = (30, 100)
 
@@ -37,46 +39,48 @@ def _steer(
     return ask(context, cases, trials)
 
 
+class _SteeringSearch:
+    """Each source and each control chooses a layer, then a strength, and then the tokens, on validation objects."""
+
+    def __init__(self, context: SpatialContext, count: int) -> None:
+        cases = steering_cases(context, "validation", count)
+
+        def succeeds(chosen: Tensor, methods: Sequence[SteeringMethod]) -> dict[SteeringMethod, Tensor]:
+            some = cases[chosen.numpy()]
+            answers = _steer(context, some, methods)
+            return {method: answers[method].give(some["target"]) for method in methods}
+
+        late = sorted({max(1, round(share * context.model.subject.sites[-1])) for share in _DEPTHS})
+        self._options = {"paper": (context.shared.layers, TOKENS[:2]), "tuned": (late, TOKENS)}
+        opening = flags(cases.groupby("target").cumcount() < max(2, _OPENING_SHARE * count))
+        self.race = Race(cases, opening, succeeds, lambda method: method.preference)
+        entries = [*product(("paper", *CONTROLS), ["paper"]), *product((*SOURCES, *CONTROLS), ["tuned"])]
+        self.race.enter(
+            SteeringMethod(source, layer, "onward", _FIRST_STRENGTH)
+            for source, protocol in entries
+            for layer in self._options[protocol][0]
+        )
+        self.race.enter([replace(self.best(*entry), strength=one) for entry in entries for one in _STRENGTHS])
+        self.race.enter(
+            [replace(self.best(*entry), tokens=one) for entry in entries for one in self._options[entry[1]][1]]
+        )
+        self.race.finish([self._allowed([source], protocol) for source, protocol in entries])
+
+    def _allowed(self, sources: Sequence[str], protocol: str) -> Callable[[SteeringMethod], bool]:
+        layers, tokens = self._options[protocol]
+        return lambda method: method.source in sources and method.layer in layers and method.tokens in tokens
+
+    def best(self, source: str, protocol: str) -> SteeringMethod:
+        return self.race.ranked(self._allowed([source], protocol))[0]
+
+    @property
+    def tuned(self) -> SteeringMethod:
+        return self.race.ranked(self._allowed(SOURCES, "tuned"))[0]
+
+
 @remembered
-def _search(context: SpatialContext, model: wp.Condition, count: int) -> dict[SteeringMethod, wp.Estimate]:
-    """Success on validation objects: first by layer, then by tokens and strength at each source's best layer."""
-    cases, tried = steering_cases(context, "validation", count), dict[SteeringMethod, wp.Estimate]()
-
-    def attempt(methods: Sequence[SteeringMethod]) -> None:
-        answers = _steer(context, cases, [method for method in methods if method not in tried])
-        tried.update({m: a.jackknife.rate(a.give(cases["target"])) for m, a in answers.items() if m is not None})
-
-    late = sorted({max(1, round(share * context.model.subject.sites[-1])) for share in _DEPTHS})
-    layers = {"paper": context.shared.layers} | dict.fromkeys(SOURCES, late)
-    attempt([SteeringMethod(source, layer, "onward", _FIRST_STRENGTH) for source in layers for layer in layers[source]])
-    attempt(
-        [
-            replace(_best(tried, [source]), tokens=tokens, strength=strength)
-            for source in layers
-            for tokens, strength in product(TOKENS[:2] if source == "paper" else TOKENS, _STRENGTHS)
-        ]
-    )
-    return tried
-
-
-def _best(tried: dict[SteeringMethod, wp.Estimate], sources: Sequence[str]) -> SteeringMethod:
-    """The most successful; among equals the weakest, and then the latest."""
-    methods = [method for method in tried if method.source in sources]
-    return max(methods, key=lambda method: (tried[method].value, -method.strength, method.layer))
-
-
-def _loss_increase(context: SpatialContext, methods: Sequence[SteeringMethod]) -> dict[SteeringMethod, wp.Estimate]:
-    """Extra nats for each token of unrelated text, with a relation's vector added at every word but the first."""
-    texts = list(world_of(context).phrasing.unrelated)
-    trials: list[list[wp.Intervention]] = [[]]
-    for method in methods:
-        vectors = list(islice(cycle(steering_vectors(context, method)[0]), len(texts)))
-        trials.append([wp.Intervention(wp.Site(method.layer, "rest"), vectors)])
-    spans = {"rest": [(max(text.find(" "), 1), -1) for text in texts]}
-    losses = context.model.subject.loss(wp.Dataset(texts, spans=spans), trials)
-    return {
-        method: Jackknife.over(texts).mean(loss - losses[0]) for method, loss in zip(methods, losses[1:], strict=True)
-    }
+def _search(context: SpatialContext, count: int) -> _SteeringSearch:
+    return _SteeringSearch(context, count)
 
 
 def _add_success(cases: pd.DataFrame, answers: Answers, log: wp.MeasurementLog) -> None:
@@ -96,18 +100,17 @@ def _add_examples(cases: pd.DataFrame, plain: Answers, steered: Answers, log: wp
         log.plot_data("answers", question=case.text.splitlines()[-1], target=case.target, **answers)
 
 
-def _test(context: SpatialContext, counts: tuple[int, int], log: wp.MeasurementLog) -> SteeringMethod:
-    tried, cases = _search(context, context.model, counts[0]), steering_cases(context, "test", counts[1])
-    for method, success in tried.items():
-        log.add("success", success, variant="search", split="validation", **method.labels)
-    paper, chosen = _best(tried, ["paper"]), _best(tried, SOURCES)
+def _test(context: SpatialContext, counts: tuple[int, int], log: wp.MeasurementLog) -> None:
+    search, cases = _search(context, counts[0]), steering_cases(context, "test", counts[1])
+    for method in search.race.ranked():
+        log.add("success", search.race.success(method), variant="search", split="validation", **method.labels)
     variants = {
-        "paper": [paper, *(replace(paper, source=control) for control in CONTROLS)],
-        "tuned": [chosen, *(replace(chosen, source=control) for control in CONTROLS)],
-        "sources": [_best(tried, [source]) for source in SOURCES],
+        "paper": [search.best(source, "paper") for source in ("paper", *CONTROLS)],
+        "tuned": [search.tuned, *(search.best(control, "tuned") for control in CONTROLS)],
+        "sources": [search.best(source, "tuned") for source in SOURCES],
     }
     methods = list(dict.fromkeys(method for group in variants.values() for method in group))
-    answers, increase = _steer(context, cases, [None, *methods]), _loss_increase(context, methods)
+    answers, increase = _steer(context, cases, [None, *methods]), loss_increase(context, methods)
     plain = answers[None]
     for variant, group in variants.items():
         for method in group:
@@ -120,7 +123,6 @@ def _test(context: SpatialContext, counts: tuple[int, int], log: wp.MeasurementL
             here = log.under(variant=variant, split="test", condition="unsteered", site=group[0].layer)
             _add_success(cases, plain, here)
             here.add("accuracy", plain.jackknife.rate(plain.give(cases["side"])))
-    return chosen
 
 
 def _coefficient_curves(
@@ -132,7 +134,7 @@ def _coefficient_curves(
 ) -> None:
     cases = steering_cases(context, "test", count)
     scaled = [replace(method, strength=strength) for method in methods for strength in coefficients]
-    answers, increase = _steer(context, cases, scaled), _loss_increase(context, scaled)
+    answers, increase = _steer(context, cases, scaled), loss_increase(context, scaled)
     for method in scaled:
         here = log.under(variant="dose", split="test", **method.labels)
         here.add("success", answers[method].jackknife.rate(answers[method].give(cases["target"])))
@@ -141,10 +143,10 @@ def _coefficient_curves(
 
 def run(context: SpatialContext, log: wp.MeasurementLog) -> None:
     counts = context.shared.corpus.preset.steering_cases
-    chosen = _test(context, counts, log)
-    _coefficient_curves(
-        context, [chosen, *(replace(chosen, source=name) for name in CONTROLS)], _FEW_COEFFICIENTS, counts[0], log
-    )
+    _test(context, counts, log)
+    search = _search(context, counts[0])
+    methods = [search.tuned, *(search.best(control, "tuned") for control in CONTROLS)]
+    _coefficient_curves(context, methods, _STRENGTHS, counts[0], log)
 
 
 def run_hundred_cases(context: SpatialContext, log: wp.MeasurementLog) -> None:
@@ -153,7 +155,6 @@ def run_hundred_cases(context: SpatialContext, log: wp.MeasurementLog) -> None:
 
 def run_coefficients(context: SpatialContext, log: wp.MeasurementLog) -> None:
     counts = context.shared.corpus.preset.steering_cases
-    tried = _search(context, context.model, counts[0])
-    methods = [_best(tried, [source]) for source in ("paper", *SOURCES)]
-    methods += [replace(_best(tried, SOURCES), source=control) for control in CONTROLS]
+    search = _search(context, counts[0])
+    methods = [search.best("paper", "paper"), *(search.best(source, "tuned") for source in (*SOURCES, *CONTROLS))]
     _coefficient_curves(context, methods, _ALL_COEFFICIENTS, counts[1], log)

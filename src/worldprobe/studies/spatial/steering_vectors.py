@@ -1,6 +1,8 @@
 """Ways to steer an answer toward a relation: where the direction comes from, where it is added, and how strongly."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import cycle, islice
 from typing import Any
 
 import pandas as pd
@@ -8,7 +10,7 @@ import torch
 from torch import Tensor
 
 import worldprobe as wp
-from worldprobe.analysis import Add, centred, unit
+from worldprobe.analysis import Add, Jackknife, centred, unit
 from worldprobe.studies.spatial.binding import side_codes, side_scan
 from worldprobe.studies.spatial.conditions import SpatialContext, codes, opposites, remembered, world_of
 from worldprobe.studies.spatial.probes import SpatialSubspace, paper_subspace
@@ -37,6 +39,11 @@ class SteeringMethod:
         control = self.source in CONTROLS
         kind = {"condition": self.source} if control else {"condition": "model", "source": self.source}
         return kind | {"site": self.layer, "tokens": self.tokens, "strength": self.strength}
+
+    @property
+    def preference(self) -> tuple[float, int]:
+        """Among equally successful ones, the weakest is chosen, and then the latest."""
+        return -self.strength, self.layer
 
 
 @remembered
@@ -79,11 +86,29 @@ def steering(context: SpatialContext, method: SteeringMethod, cases: pd.DataFram
     return wp.Intervention(wp.Site(method.layer, method.tokens), vectors)
 
 
-def steering_cases(context: SpatialContext, split: str, count: int) -> pd.DataFrame:
-    """Questions about the first object: up to `count` for each `target`, which is never the stated relation."""
+def loss_increase(context: SpatialContext, methods: Sequence[SteeringMethod]) -> dict[SteeringMethod, wp.Estimate]:
+    """Extra nats for each token of unrelated text, with a relation's vector added at every word but the first."""
+    texts = list(world_of(context).phrasing.unrelated)
+    trials: list[list[wp.Intervention]] = [[]]
+    for method in methods:
+        vectors = list(islice(cycle(steering_vectors(context, method)[0]), len(texts)))
+        trials.append([wp.Intervention(wp.Site(method.layer, "rest"), vectors)])
+    spans = {"rest": [(max(text.find(" "), 1), -1) for text in texts]}
+    losses = context.model.subject.loss(wp.Dataset(texts, spans=spans), trials)
+    return {
+        method: Jackknife.over(texts).mean(loss - losses[0]) for method, loss in zip(methods, losses[1:], strict=True)
+    }
+
+
+def steering_cases(context: SpatialContext, split: str, count: int, distinct_pairs: bool = False) -> pd.DataFrame:
+    """Questions about the first object: up to `count` for each `target`, which is never the stated relation.
+
+    Two cases share a pair of objects, and so their work, unless they are to have `distinct_pairs` and first objects.
+    """
     names = world_of(context).names
     rows = context.shared.corpus.questions.query("split == @split and asked == 'first'")
-    pairs, others = min(len(rows) // len(names), -(-count // 2)), len(names) - 1
+    rows = rows[rows["second"] == rows.groupby("first")["second"].transform("first")] if distinct_pairs else rows
+    pairs, others = min(len(rows) // len(names), count if distinct_pairs else -(-count // 2)), len(names) - 1
     chosen, targets = [], []
     for target, name in enumerate(names):
         for case in range(min(count, pairs * others)):

@@ -14,14 +14,19 @@ from worldprobe.studies.spatial import (
     decode,
     edits,
     erasure,
+    learned_edits,
     objects,
+    paper_readings,
+    scene_search,
     scenes,
     steering,
+    tracing,
     wording,
 )
-from worldprobe.studies.spatial.answers import answer_tokens
+from worldprobe.studies.spatial.answers import fits
 from worldprobe.studies.spatial.conditions import RIDGE, Sentences, Setup, SpatialContext, controls
 from worldprobe.studies.spatial.corpus import Corpus
+from worldprobe.studies.spatial.folds import cross_validated
 from worldprobe.studies.spatial.presets import SpatialSettings
 from worldprobe.studies.spatial.record import phrases_record, world_record
 from worldprobe.worlds.relations import World
@@ -32,6 +37,14 @@ class _Plan(NamedTuple):
     tables: tuple[str, ...]
     # For the estimate: the tokens that it generates or reads again, for each pair of objects in a test question.
     asking: int = 0
+
+
+def _further_controls(context: SpatialContext, log: wp.MeasurementLog) -> None:
+    """The controls on which no verdict rests. Each row goes under the experiment that it belongs to."""
+    runs = {"compose": compose.run, "objects": objects.run, "wording": wording.run, "binding": binding.run}
+    for name, run in (runs | {"scenes": scenes.run}).items():
+        if not lack(context.shared.corpus.world, name):
+            run(context, log.under(experiment=name), further=True)
 
 
 EXPERIMENTS = {
@@ -45,11 +58,17 @@ EXPERIMENTS = {
     "steer": _Plan(steering.run, ("statements", "questions"), 250),
     "edit": _Plan(edits.run, ("told",), 300),
     "erase": _Plan(erasure.run, ("questions", "told"), 150),
-    "scenes": _Plan(scenes.run, ("scenes",)),
+    "scenes": _Plan(scenes.run, ("scenes", "primed")),
+    "trace": _Plan(tracing.run, ("questions",), 300),
+    "align": _Plan(learned_edits.run, ("told", "questions"), 600),
+    "readings": _Plan(paper_readings.run, ("statements", "questions"), 2_500),
     "dose": _Plan(steering.run_coefficients, ("statements", "questions"), 300),
     "steer100": _Plan(steering.run_hundred_cases, ("statements", "questions"), 400),
+    "further": _Plan(
+        _further_controls, ("statements", "composed", "mentions", "reworded", "questions", "retold", "scenes")
+    ),
 }
-_ON_REQUEST = ("scenes", "dose", "steer100")
+_ON_REQUEST = ("scenes", "trace", "align", "readings", "dose", "steer100", "further")
 _GROUPS = {
     "default": [name for name in EXPERIMENTS if name not in _ON_REQUEST],
     "paper": ["decode", "inverse", "orthogonal", "compose", "objects", "steer"],
@@ -62,7 +81,7 @@ CLAIMS = {
         "The axes carry over to other words for them, and only to those.", wording.specific, "wording"
     ),
     "bound": wp.Claim("The side of the named object is read on unseen objects.", binding.bound, "binding"),
-    "relational": wp.Claim("Offsets of two or more hops beat the one-hop baseline.", scenes.relational, "scenes"),
+    "relational": wp.Claim("Offsets of two or more hops beat the one-hop baseline.", scene_search.relational, "scenes"),
     "causal": wp.Claim("Editing the scene flips the answers about both objects.", edits.causal, "edit"),
 }
 CLAIMS = {name: replace(claim, rule=2) for name, claim in CLAIMS.items()}
@@ -73,43 +92,58 @@ def spatial_study(corpus: Corpus, settings: SpatialSettings, subject: Any, out: 
     world, experiments, claims = corpus.world, {}, {}
     for name, plan in EXPERIMENTS.items():
         costs = subject.token_costs(plan.asking * len(corpus.question_pairs["test"]) * world.axes / 3)
-        experiments[name] = wp.Experiment(plan.run, plan.tables, costs, partial(_require_fit, plan))
+        experiments[name] = wp.Experiment(plan.run, _tables(world, plan), costs, partial(_require_fit, plan))
     for name, claim in CLAIMS.items():
+        if corpus.preset.cross_validates:
+            claim = replace(claim, evidence=partial(cross_validated, claim.evidence))
         if lacks := lack(world, name):
             claims[name] = replace(claim, lacks=lacks)
         elif name in _NEED_CONTROLS and not settings.controls:
             claims[name] = replace(claim, lacks="the controls", command=settings.command(claim.experiment, None, True))
         else:
             claims[name] = replace(claim, command=settings.command(claim.experiment, out, settings.controls))
-    tables = [table for plan in EXPERIMENTS.values() for table in plan.tables]
+    tables = [table for plan in EXPERIMENTS.values() for table in _tables(world, plan)]
+
+    def folds(subject: Any) -> list[SpatialContext]:
+        studies = (spatial_study(half, settings, subject, out) for half in corpus.halves())
+        return [wp.Context(study, subject, out / "activations", corpus.seed) for study in studies]
+
     return wp.Study(
         "spatial",
         {table: partial(Sentences, corpus, table, settings.layers) for table in tables},
         question=f"Does it hold a linear model of {world.topic}?",
-        controls=controls(corpus) if settings.controls else {},
+        controls=controls(corpus, settings.layers) if settings.controls else {},
         experiments=experiments,
         claims=claims,
         probes={"ridge": RIDGE},
         clusters="objects",
-        shared=Setup(corpus, settings.layers),
+        shared=Setup(corpus, settings.layers, folds),
         settings=asdict(settings),
         identity={"world": {"relations_key": world.key}},
         describe=lambda _: {"world": world_record(world), "objects": corpus.objects, "phrases": phrases_record(world)},
     )
 
 
+def _tables(world: World, plan: _Plan) -> list[str]:
+    """Those that the world can give."""
+    lacking = {
+        "primed": not world.phrasing.comparison,
+        "composed": lack(world, "compose"),
+        "reworded": not world.wordings,
+    }
+    return [table for table in plan.tables if not lacking.get(table)]
+
+
 def _require_fit(plan: _Plan, context: SpatialContext) -> None:
     subject = context.model.subject
-    room = answer_tokens(subject, context.shared.corpus.world.relations)
-    for table in plan.tables:
-        try:
-            next(subject.count_tokens([max(context.dataset(table).inputs, key=len)], room))
-        except wp.InputError as error:
+    for table in _tables(context.shared.corpus.world, plan):
+        # Without room for worked examples, scenes are read at the other places.
+        if table != "primed" and not fits(context, table):
             names = ", ".join(name for name, other in EXPERIMENTS.items() if table in other.tables)
             raise wp.InputError(
                 f"The context of {subject.name} is too short for the prompts of: {names}. "
                 "Leave those out with --experiments, or choose a model with a longer context."
-            ) from error
+            )
     if plan.asking:
         names = ", ".join(name for name, other in EXPERIMENTS.items() if other.asking)
         subject.require_head(f"Leave these out with --experiments: {names}.")

@@ -8,8 +8,15 @@ import torch
 from torch import Tensor
 
 import worldprobe as wp
-from worldprobe.studies.spatial.conditions import RIDGE, SpatialContext, over_objects, remembered, world_of
-from worldprobe.studies.spatial.decode import above_chance
+from worldprobe.studies.spatial.conditions import (
+    RIDGE,
+    SpatialContext,
+    conditions_on,
+    over_objects,
+    remembered,
+    world_of,
+)
+from worldprobe.studies.spatial.decode import above_chance, relation_read
 from worldprobe.studies.spatial.probes import relation_codes, statements
 
 _SMALLEST_TRANSFER = 0.1
@@ -42,9 +49,9 @@ def _any_axis(context: SpatialContext, condition: wp.Condition, layer: int, data
     return wp.Estimate(_transfers(context, condition, layer, data).abs().amax(dim=2).mean(dim=1), len(data.rows))
 
 
-def run(context: SpatialContext, log: wp.MeasurementLog) -> None:
+def run(context: SpatialContext, log: wp.MeasurementLog, further: bool = False) -> None:
     has_antonyms = bool(context.controls and world_of(context).antonyms)
-    for condition in context.conditions:
+    for condition in conditions_on(context, "reworded", further):
         for layer in context.shared.layers:
             here = log.under(variant="carry", condition=condition.name, site=layer, probe="ridge")
             same = statements(context, condition).where(split="test")
@@ -90,4 +97,6 @@ def specific(context: SpatialContext) -> wp.Evidence:
         wp.Contrast("twice other antonyms", spatial, antonyms, _SMALLEST_TRANSFER, _ANTONYM_WEIGHT),
         wp.Contrast("the bag of embeddings", spatial, in_words, _SMALLEST_TRANSFER),
     ]
-    return wp.Evidence(contrasts, finding, layer, presumes=above_chance(context))
+    return wp.Evidence(
+        contrasts, finding, layer, presumes=above_chance(context), positive_control=relation_read(context)
+    )

@@ -260,10 +260,14 @@ class LanguageSubject(Subject):
         scored = torch.tensor([len(prompt.tokens) - 1 for prompt in prompts])
         return (-log_probabilities(self.lm, prompts, [1] * len(prompts)) / scored).view(-1, len(dataset))
 
-    def logit_directions(self, texts: Sequence[str], starts: Sequence[int]) -> Tensor:
-        """The direction in the last layer that raises the logit of the token at each text's character `start`."""
+    def tokens_at(self, texts: Sequence[str], starts: Sequence[int]) -> list[int]:
+        """The token at each text's character `start`."""
         encoded = zip(encode(self.lm, texts), starts, strict=True)
-        return logit_directions(self.lm, [one.tokens[one.positions((at, len(one.text))).start] for one, at in encoded])
+        return [one.tokens[one.positions((at, len(one.text))).start] for one, at in encoded]
+
+    def logit_directions(self, texts: Sequence[str], starts: Sequence[int]) -> Tensor:
+        """The direction in the last layer that raises the logit of each of `tokens_at`."""
+        return logit_directions(self.lm, self.tokens_at(texts, starts))
 
 
 class _Twin(LanguageSubject):

@@ -1,0 +1,37 @@
+"""Where the answer comes from: activation patching, by token and layer."""
+
+from worldprobe.report.blocks import Panel, Section, View
+from worldprobe.report.charts import heatmaps
+from worldprobe.report.facets import table
+from worldprobe.report.rows import Rows
+from worldprobe.report.spatial.view import SpatialView, facet
+from worldprobe.report.styles import NUMBER, Scale
+
+_CORRUPTIONS = {"relation": "The opposite relation", "roles": "The objects in the other order"}
+
+
+def _view(rows: Rows) -> View:
+    effects, gap = rows.where(metric="effect"), rows.where(metric="gap").mark()
+    by_token = {name.capitalize(): effects.where(tokens=name).along("site") for name in effects.distinct("tokens")}
+    grid = {name: {layer: own.mark() for layer, own in layers.items()} for name, layers in by_token.items()}
+    facets = [facet(name, NUMBER, layers) for name, layers in by_token.items()]
+    note = gap and (
+        f"In all, the clean prompt makes its answer {NUMBER.value(gap)} nats likelier ({NUMBER.interval(gap)}). "
+        "Where that is near 0, the model ignores this change, and there is nothing to trace."
+    )
+    scale = Scale(2, (0, max([1, *(row["value"] or 0 for row in effects)])))
+    return View(heatmaps({"Nats regained": grid}, scale), [table("Nats regained", facets, "Layer")], note or "")
+
+
+def tracing_section(source: SpatialView) -> Section:
+    views = [
+        _view(own).at(choice=name)
+        for name, own in source.measured("trace").each("variant", _CORRUPTIONS).items()
+        if own
+    ]
+    reading = "A dark cell is a token and layer whose state alone brings the first answer back."
+    opening = (
+        "The statement is changed so that the right answer turns into its opposite. Then one token's state at one "
+        "layer is put back as it was, and the log-probability of the first answer is measured."
+    )
+    return Section(["trace"], "Where the answer comes from", opening, [Panel("trace", "Patching", reading, views)])

@@ -1,0 +1,50 @@
+"""Cross-validation over the objects, for a preset whose own split leaves too few of them to test on."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+import worldprobe as wp
+from worldprobe.studies.spatial.conditions import SpatialContext, remembered
+
+
+@remembered
+def _folds(context: SpatialContext) -> list[SpatialContext]:
+    return context.shared.folds(context.model.subject)
+
+
+def _mean(terms: Sequence[Any]) -> Any:
+    """Of estimates from different objects. A replicate leaves one object out of its own fold."""
+    if not isinstance(terms[0], wp.Estimate):
+        return sum(terms) / len(terms)
+    value = torch.stack([one.replicates[:1] for one in terms]).mean(dim=0)
+    moves = [(one.replicates[1:] - one.value) / len(terms) for one in terms]
+    resolution = terms[0].resolution / len(terms)
+    replicates = torch.cat([value, value + torch.cat(moves)])
+    return wp.Estimate(replicates, sum(one.rows for one in terms), terms[0].is_rate, resolution=resolution)
+
+
+def _pooled(contrasts: Sequence[wp.Contrast]) -> wp.Contrast:
+    """It has as many twins as the fold that drew the fewest."""
+    return replace(
+        min(contrasts, key=lambda one: len(one.draws)),
+        score=_mean([one.score for one in contrasts]),
+        control=_mean([one.control for one in contrasts]),
+        draws=[_mean(draws) for draws in zip(*(one.draws for one in contrasts), strict=False)],
+        obstacle=next((one.obstacle for one in contrasts if one.obstacle), None),
+    )
+
+
+def cross_validated(evidence: Callable[[SpatialContext], wp.Evidence], context: SpatialContext) -> wp.Evidence:
+    """Each half of the objects is tested once, with probes, layers and strengths that the other half has chosen."""
+    one, other = map(evidence, _folds(context))
+    return wp.Evidence(
+        [_pooled(both) for both in zip(one.contrasts, other.contrasts, strict=True)],
+        f"Each half of the objects was tested in turn. First half: {one.finding}. Second half: {other.finding}",
+        one.site,
+        one.obstacle or other.obstacle,
+        [_pooled(both) for both in zip(one.presumes, other.presumes, strict=True)],
+        f"in the first half {one.positive_control}, and in the second {other.positive_control}",
+    )
