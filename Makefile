@@ -2,9 +2,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 
 .PHONY: bench-examine bench-walkers bench-patching bench-heads bench-generation bench-subspace
-.PHONY: setup demo demo-agent demo-examine test conformance lint bench bench-capture bench-ridge bench-steering bench-verdicts bench-untrained
+.PHONY: setup demo demo-agent demo-examine test conformance check-gpu lint bench bench-capture bench-ridge bench-steering bench-verdicts bench-untrained
 .PHONY: bench-dreamer bench-dreamer-update bench-dreamer-memory bench-dreamer-agent
-.PHONY: bench-agent-wide bench-sweep bench-demo
+.PHONY: bench-agent-wide bench-sweep bench-spatial bench-hops
 
 # Compiling only what is imported saves minutes of installing, as long as Python may keep the result.
 unexport PYTHONDONTWRITEBYTECODE
@@ -37,6 +37,10 @@ test: setup
 conformance: setup
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses 2 -m "" tests/conformance
 
+check-gpu: setup
+	HF_HUB_OFFLINE=1 $(BIN)/python -m benchmarks.check_gpu
+	HF_HUB_OFFLINE=1 $(BIN)/pytest -q tests/language/test_cuda.py tests/dreamer/test_update.py
+
 lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -47,7 +51,7 @@ lint: setup
 .NOTPARALLEL:
 bench: bench-capture bench-ridge bench-steering bench-verdicts bench-untrained
 bench: bench-examine bench-walkers bench-patching bench-heads bench-generation bench-subspace
-bench: bench-dreamer bench-agent-wide bench-sweep
+bench: bench-spatial bench-hops bench-dreamer bench-agent-wide bench-sweep
 
 bench-capture bench-patching bench-heads bench-subspace: bench-%: setup .venv-peers/installed
 	$(BIN)/python -m benchmarks.$* .venv-peers/bin/python
@@ -55,7 +59,7 @@ bench-capture bench-patching bench-heads bench-subspace: bench-%: setup .venv-pe
 bench-examine bench-walkers bench-generation: bench-%: setup
 	$(BIN)/python -m benchmarks.$*
 
-bench-ridge bench-steering bench-verdicts bench-untrained bench-sweep bench-demo: bench-%: setup
+bench-ridge bench-steering bench-verdicts bench-untrained bench-sweep bench-spatial bench-hops: bench-%: setup
 	$(BIN)/python -m benchmarks.$*
 
 bench-dreamer: bench-dreamer-update bench-dreamer-memory bench-dreamer-agent

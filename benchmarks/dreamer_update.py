@@ -20,13 +20,6 @@ from worldprobe.subjects.dreamer.settings import TrainingSettings
 from worldprobe.subjects.dreamer.trainer import Trainer, rows_before_learning
 
 ROUNDS = {"1m": 9, "12m": 3}
-# The official JAX code at size 1m, measured once, on two cores with this matmul rate.
-OFFICIAL_SECONDS, OFFICIAL_GFLOPS = 7.9, 120
-
-
-def matmul_rate() -> float:
-    square = torch.randn(2048, 2048)
-    return 2 * 2048**3 / min(seconds(lambda: square @ square) for _ in range(5)) / 1e9
 
 
 def measure(size: str) -> tuple[list[float], float, int]:
@@ -51,10 +44,6 @@ def main() -> None:
         medians[size] = statistics.median(times)
         spread = f"median of {len(times)}, {min(times):.2f} to {max(times):.2f}"
         print(f"size {size}: {medians[size]:.2f} s an update ({spread}), peak {peak:.2f} GiB, {weights:,} weights")
-        if size == "1m":
-            rate = matmul_rate()
-            official = OFFICIAL_SECONDS * OFFICIAL_GFLOPS / rate
-            print(f"  official, scaled to {rate:.0f} GFLOP/s: {official:.2f} s, {official / medians[size]:.1f} x ours")
     for python in sys.argv[1:]:
         script = Path(__file__).with_name("dreamer_peer.py")
         answer = subprocess.run([python, script], check=True, stdout=subprocess.PIPE, text=True).stdout

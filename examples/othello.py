@@ -65,11 +65,11 @@ def edit(context, log, network, games):
     shown = {"Before": (games.boards[:, EDITED_STEP], before), "Edited, by the rules": (boards, wanted)}
     shown["Edited, by the network"] = boards, moves(site, vectors)
     grids = {
-        f"{number + 1}. {title}": (board[game] % 3).masked_fill(marked[game].view(SIDE, SIDE), 3)
+        f"{number + 1}. {title}": ((board[game] - 1) % 3).masked_fill(marked[game].view(SIDE, SIDE), 3)
         for number, game in enumerate(test.nonzero()[:3, 0])
         for title, (board, marked) in shown.items()
     }
-    log.plot_grids("Turning one piece over", grids, ["empty", "mine", "yours", "a move"], "The first three test games.")
+    log.plot_grids("Turning one piece over", grids, ["mine", "yours", "empty", "a move"], "The first three test games.")
 
 
 def examine(network, count, **options):
@@ -91,4 +91,4 @@ if __name__ == "__main__":
     is_legal = games.legal.gather(2, network(games.moves).argmax(dim=2, keepdim=True))[games.legal.any(dim=2)]
     print(f"Its likeliest move is legal {is_legal.float().mean():.2%} of the time.")
     results = examine(network, 1_000, sites="blocks.?", twins=1, out="runs/othello")
-    print(results, results.measurements.query("experiment == 'edit'").dropna(axis=1), sep="\n")
+    print(results, results.measurements.query("experiment == 'edit'").dropna(axis=1).to_string(), sep="\n")

@@ -4,9 +4,21 @@ import numpy as np
 import pytest
 import torch
 
-from tests.simulated import NUMBER, PLACES, OneHopSums, Planted, WordSums, context_of, edits_of, study_of
+from tests.simulated import (
+    NUMBER,
+    PLACES,
+    OneHopSums,
+    Planted,
+    Simulated,
+    WordSums,
+    context_of,
+    edits_of,
+    study_of,
+    verdict_of,
+)
 from tests.space import SPACE
 from worldprobe.core.loop import run_experiment
+from worldprobe.store.activations import in_memory
 from worldprobe.studies.spatial.presets import default_layers
 from worldprobe.studies.spatial.steering_vectors import steering_cases
 
@@ -41,6 +53,25 @@ class Spatial(Planted):
 
     def logit_directions(self, texts, starts):
         return torch.from_numpy(np.array([self.vector(text[at:]) for text, at in zip(texts, starts, strict=True)]))
+
+
+class HoldsAtOnePlace(Simulated):
+    """Layer 2 holds the scene at one place, and all else is noise."""
+
+    def __init__(self, seed, place):
+        super().__init__(seed, QUIET)
+        self.place = place
+
+    def capture(self, dataset, prefix):
+        noise, rows = super().capture(dataset, prefix), dataset.rows
+        held = torch.zeros_like(noise[2])
+        if (self.place == "examples") == (dataset.table == "primed"):
+            read = {"mention": "still", "examples": "question"}.get(self.place, self.place)
+            held[:, :3] = torch.tensor(rows[["x", "y", "z"]].to_numpy() * (rows[["read"]] == read).to_numpy())
+        for end in rows[(rows["read"] == "end") & (self.place == "end")].itertuples():
+            objects = rows[(rows["scene"] == end.scene) & (rows["read"] == "still")].sort_values("first_named")
+            held[end.Index, : 3 * len(objects)] = torch.tensor(objects[["x", "y", "z"]].to_numpy().flatten())
+        return in_memory(rows, {layer: noise[layer] + (layer == 2) * held for layer in noise}, "plain")
 
 
 def measure(subject, experiment):
@@ -104,7 +135,7 @@ def test_objects_mirror_only_if_each_holds_its_own_side(planted):
 def test_axes_carry_to_other_wordings_and_not_to_antonyms(planted):
     found = measure(planted, "wording")
     assert found("condition == 'model' and item != 'other antonyms'").between(0.9, 1.1).all()
-    assert found("condition == 'untrained' and item in ['over', 'higher']").abs().max() < 0.3
+    assert measure(planted, "further")("condition == 'untrained' and item in ['over', 'higher']").abs().max() < 0.3
     assert found("condition == 'model' and item == 'other antonyms'").item() < 0.3
 
 
@@ -119,12 +150,69 @@ def test_binding_tells_the_same_scene_from_the_same_words(planted):
 
 def test_far_offsets_and_moves_are_read_from_positions_and_not_from_sums(planted):
     world, sums = measure(planted, "scenes"), measure(OneHopSums(0, QUIET), "scenes")
-    baseline = sums("condition == 'one_hop' and hops == '3'").item()
+    baseline = sums("condition == 'one_hop' and variant == 'still' and hops == '3'").item()
     assert world("condition == 'model' and variant == 'still'").min() > 0.95
-    assert 0.3 < sums("condition == 'model' and hops == '3'").item() < baseline + 0.02 < 0.9
+    assert 0.3 < sums("condition == 'model' and variant == 'still' and hops == '3'").item() < baseline + 0.02 < 0.9
     assert world("condition == 'shuffled' and variant == 'still'").max() < 0.05
     assert world("condition == 'model' and metric == 'share_followed'").item() == pytest.approx(1, abs=0.1)
     assert world("metric == 'r2'", "high").max() <= 1
+
+
+@pytest.mark.parametrize("place", ["statement", "mention", "end", "question", "examples"])
+def test_a_scene_is_found_at_the_one_place_and_layer_that_hold_it(place):
+    context = context_of(HoldsAtOnePlace(0, place))
+    found = verdict_of(context, "relational")
+    assert (found["verdict"], found["site"]) == ("supported", 2)
+    assert found["measurements"][0]["tokens"] == place and found["measurements"][0]["value"] > 0.95
+
+
+def test_a_probes_answers_are_scored_as_the_models_are(planted):
+    found = measure(planted, "scenes")
+    answers = "variant == 'answers' and tokens == 'question'"
+    assert found(f"{answers} and condition == 'model' and probe == 'ridge'").min() > 0.95
+    assert found(f"{answers} and probe == 'answers'").max() == 0
+    assert found(f"{answers} and condition == 'guess' and hops == '1'").item() == pytest.approx(1 / 6)
+
+
+def test_each_control_chooses_its_own_strength():
+    class Overshoots(Spatial):
+        """Its answer word's direction is the relation's, and works only where it is pushed gently."""
+
+        def logit_directions(self, texts, starts):
+            return torch.from_numpy(PLACES @ self.frame("space") + self.frame("gentle")[0])
+
+        def believed(self, row, edits):
+            pushes = [edit.change.vector for edit in edits if edit.layer == STEERED_LAYER]
+            along = [float(push.double() @ torch.from_numpy(self.frame("gentle")[0])) for push in pushes]
+            if any(0.05 < one < 0.15 for one in along):
+                return int((PLACES @ self.frame("space") @ pushes[0].numpy()).argmax())
+            return NUMBER[row.side] if any(one > 0.15 for one in along) else super().believed(row, edits)
+
+    found = measure(Overshoots(0, QUIET), "steer")
+    tuned = "variant == 'tuned' and metric == 'success' and item == 'all' and condition =="
+    assert found(f"{tuned} 'answer_word'").item() > 0.95
+    assert found(f"{tuned} 'answer_word'", "strength").item() < found(f"{tuned} 'model'", "strength").item()
+
+
+def test_the_readings_name_the_choice_that_matters():
+    class Mentions(Spatial):
+        """Steered at every token of an open prompt, it brings up the target's word, but not as its answer."""
+
+        def generate(self, dataset, trials, max_new_tokens, is_complete):
+            def output(row, edits):
+                if not edits or edits[0].start or "So" in dataset.inputs[row]:
+                    return " there."
+                return f" there. {SPACE.relations[(PLACES @ frame @ edits[0].change.vector.numpy()).argmax()].word}"
+
+            frame = self.frame("space")
+            return [[output(row, edits_of(dataset, trial, row)) for row in range(len(dataset))] for trial in trials]
+
+    found, tested = measure(Mentions(0, QUIET), "readings"), "split == 'test' and metric == 'success'"
+    works = "prompt == 'open' and tokens == 'every' and match == 'anywhere'"
+    assert len(found(f"{tested} and condition == 'model'")) == 18
+    assert found(f"{tested} and {works} and condition == 'model'").item() == 1
+    assert found(f"{tested} and {works} and condition == 'random'").item() < 0.4
+    assert found(f"{tested} and not ({works})").max() == 0
 
 
 def test_steering_finds_the_layer_that_is_used_and_its_controls_fail(planted):

@@ -6,10 +6,20 @@ from tests.tiny import save_tiny
 
 
 def test_a_transformer_that_answers_about_scenes_earns_bound(tmp_path):
-    results = wp.spatial(taught_model(), out=tmp_path / "run", experiments="binding")
+    results = wp.spatial(taught_model(), out=tmp_path / "run", experiments=["binding", "trace", "align"])
     answers = results.measurements.query("probe == 'answers' and variant == 'layers' and item == 'all'")
     assert answers["value"].item() > 0.9
     assert results.verdicts["bound"]["verdict"] == "supported"
+
+    traced = results.measurements.query("experiment == 'trace'").set_index(["variant", "metric", "tokens", "site"])[
+        "value"
+    ]
+    gap, effects = traced["relation", "gap"].item(), traced["relation", "effect"]
+    assert gap > 2
+    assert effects["last token"].iloc[-1] > 0.6 * gap and effects["relation"].iloc[0] > 0.6 * gap
+    assert effects["first object"].abs().max() == effects["relation"].iloc[-1] == 0
+    edited = results.measurements.query("experiment == 'align' and item == 'both'").set_index("source", drop=False)
+    assert edited.loc["learned", "value"] > 0.3 + edited.query("condition == 'random'")["value"].item()
 
 
 def test_an_untrained_transformer_earns_no_claim_that_takes_learning(tmp_path):

@@ -1,5 +1,7 @@
 """Where each target is used: what erasing it costs, and whether the outputs follow a swap."""
 
+from dataclasses import replace
+
 from worldprobe.report.blocks import Panel, Section, View
 from worldprobe.report.charts import curves, dots
 from worldprobe.report.facets import table
@@ -26,6 +28,8 @@ def _by_site(run: RunView, scan: ScanRows, legend: Legend) -> View:
     title, scale = metric_of(scan.metric)
     parts = [(f"Held: the probe's {title if title == 'R²' else title.lower()}", scale, held)]
     parts += [(*_TITLES[metric], used.where(metric=metric)) for metric in ("share_lost", "share_followed")]
+    # An erasure can lose many times the lead, and on one axis with it a swap's share could not be read.
+    parts[-1] = (parts[-1][0], replace(parts[-1][1], span=(0, 1)), parts[-1][2])
     sites = held.distinct("site")
     facets = [
         legend.facet(title, scale, {site: rows.where(site=site) for site in sites}) for title, scale, rows in parts

@@ -27,12 +27,14 @@ def _mean(terms: Sequence[Any]) -> Any:
 
 
 def _pooled(contrasts: Sequence[wp.Contrast]) -> wp.Contrast:
-    """It has as many twins as the fold that drew the fewest."""
+    """Where one fold needed more twins than the other, it is the closer call, and stands for both."""
+    if len({len(one.draws) for one in contrasts}) > 1:
+        return max(contrasts, key=lambda one: len(one.draws))
     return replace(
-        min(contrasts, key=lambda one: len(one.draws)),
+        contrasts[0],
         score=_mean([one.score for one in contrasts]),
         control=_mean([one.control for one in contrasts]),
-        draws=[_mean(draws) for draws in zip(*(one.draws for one in contrasts), strict=False)],
+        draws=[_mean(draws) for draws in zip(*(one.draws for one in contrasts), strict=True)],
         obstacle=next((one.obstacle for one in contrasts if one.obstacle), None),
     )
 
