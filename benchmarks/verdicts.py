@@ -28,6 +28,8 @@ def _spatial(seed: int) -> Iterator[Trial]:
     for name, kind in (simulated.IMPOSTORS | {"planted": simulated.Planted}).items():
         context, is_planted = simulated.context_of(kind(seed)), name == "planted"
         for claim in CLAIMS:
+            if claim == "relational" and issubclass(kind, simulated.WordSums):
+                continue  # The search is costly, and of scenes they hold no more than noise does.
             if is_planted or claim not in kind.true_claims:
                 yield "spatial", name, claim, is_planted, is_planted, simulated.verdict_of(context, claim)["verdict"]
 

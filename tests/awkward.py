@@ -126,6 +126,13 @@ def surface(draw):
     return Arrays(np.exp(-40 * np.square(places - centres).sum(axis=2))), places[:, 0], {}
 
 
+def bent_surface(draw):
+    """A dot on a grid of pixels, seen through a random layer. Its edges lie apart from the rest."""
+    places, pixels = draw.uniform(0, 7, (600, 1, 2)), np.indices((8, 8)).reshape(2, -1).T
+    images = np.exp(-np.square(places - pixels).sum(axis=2))
+    return Arrays(np.maximum(images @ normal(draw, 64, 128) + normal(draw, 128), 0)), places[:, 0, 0], {}
+
+
 def ring(draw, width):
     angle = draw.uniform(0, 2 * np.pi, 2_000)
     return Arrays(embedded(draw, 2**0.5 * np.stack([np.cos(angle), np.sin(angle)], axis=1), width)), angle, {}
@@ -238,8 +245,10 @@ CASES = {
     ),
     "rows sorted by the target": Case(sorted_rows, "decodable", realistic=True),
     "a smooth surface": Case(surface, "decodable", realistic=True),
+    "a bent surface": Case(bent_surface, "decodable", realistic=True),
     "near copies": Case(copies, false="decodable"),
     "loose copies, two classes": Case(partial(copies, jitter=0.5, classes=2), false="decodable"),
+    "looser copies, three classes": Case(partial(copies, jitter=0.8, classes=3), false="decodable"),
     "twelve repeated names": Case(partial(copies, things=12, jitter=0.1), false="decodable"),
     "twelve noisy names": Case(partial(copies, things=12, jitter=2), false="decodable"),
     "a split through groups": Case(partial(copies, jitter=1.5, cut=True), false="decodable"),

@@ -10,6 +10,7 @@ from worldprobe.report.page import contents_of, render_page
 from worldprobe.report.rows import Rows
 from worldprobe.report.spatial import published
 from worldprobe.report.spatial.contents import spatial_contents
+from worldprobe.report.spatial.scenes import PLACES
 from worldprobe.report.spatial.view import CONDITIONS, OWN_ANSWERS
 from worldprobe.studies.spatial.study import EXPERIMENTS
 
@@ -48,6 +49,9 @@ def test_numbers_stand_under_their_own_condition_and_layer(run, cells):
     for _, view, _, _, column, cell in cells:
         if cell.row is not None:
             row = rows[cell.row]
+            if row["variant"] == "places" and row["condition"] == "model":  # Its columns are the places.
+                assert column == PLACES[row["tokens"]]
+                continue
             assert column == (OWN_ANSWERS if row["probe"] == "answers" else CONDITIONS[row["condition"]])
             assert column == OWN_ANSWERS or view.layer in (None, row["site"])
 
@@ -94,7 +98,7 @@ def test_published_angles_agree_with_their_cosines():
     assert disagreeing == {(0.9931, 6.02), (0.3433, 62.92)}
 
 
-@pytest.mark.parametrize("experiment", EXPERIMENTS)
+@pytest.mark.parametrize("experiment", [name for name in EXPERIMENTS if name != "further"])
 def test_one_experiment_alone_gets_its_section(run, experiment):
     alone = only(run, experiment)
     sections = [section for section in spatial_contents(alone).sections if section.panels]

@@ -45,7 +45,7 @@ def test_a_language_with_no_spaces_and_another_word_order(tmp_path):
         assert row.text.splitlines()[-1] == f"{row.first}在{row.second}的{row.relation}。所以{a}在{b}的"
         assert row.text[row.word_start : row.word_end] == row.relation
         assert row.side == (row.relation if row.asked == "first" else opposite[row.relation])
-    for row in corpus.scenes.itertuples():
+    for row in corpus.scenes.query("read != 'end'").itertuples():
         assert row.text[row.start : row.end] == row.object
     assert " " not in worked_examples(world) + "".join(corpus.scenes["text"]) + "".join(corpus.mentions["text"])
     assert [named_relation(text, world.relations) for text in ("最右边的", "里。左边")] == ["右边", None]

@@ -92,13 +92,20 @@ def near_copies(
     def joined(radius: float) -> Tensor:
         return torch.from_numpy(connected_components(csr_array((between <= radius).numpy()), directed=False)[1]).long()
 
+    def stand_apart(radius: float) -> bool:
+        """Copies do. Neighbours on a smooth surface do not, and their clusters keep merging as the radius grows."""
+        if radius <= _RADII[-1] * float(usual):
+            return bool(joined(1.5 * radius).max() >= 0.7 * joined(radius).max())
+        # A wider radius would also merge loose copies. But those are all near each other, and form no long chains.
+        member = joined(radius)
+        return bool(between[(member[:, None] == member) & (between > 0)].median() <= 1.3 * radius)
+
     found = []
-    for radius in sorted({*(share * float(usual) for share in _RADII), loosest}):
-        components = joined(radius)
-        # Copies stand apart. Neighbours on a smooth surface do not, and a wider radius merges their clusters.
-        if radius <= _RADII[-1] * float(usual) and joined(1.5 * radius).max() < 0.7 * components.max():
-            continue
-        clusters = components[anchor].where(distance <= radius, most + torch.arange(len(points)))
+    for radius in filter(stand_apart, sorted({*(share * float(usual) for share in _RADII), loosest})):
+        alone = most + torch.arange(len(points))
+        clusters = joined(radius)[anchor].where(distance <= radius, alone)
+        # Most rows are not copies of one thing. They are a surface that the radius has joined up.
+        clusters = clusters.where(2 * clusters.bincount()[clusters] <= len(points), alone)
         across = np.intersect1d(clusters[tested], clusters[~tested])
         if len(across) > 1:
             merit = np.isin(clusters[tested], across).mean() * np.log(len(across))

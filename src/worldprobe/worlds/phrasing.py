@@ -63,7 +63,7 @@ class Phrasing:
 ENGLISH = Phrasing(
     statement="The {first} is {phrase} the {second}.",
     question="So the {first} is {phrase} the {second}.",
-    comparison="Compared with the {second}, the {first} is {phrase}.",
+    comparison="Compared with the {second}, the {first} is {phrase} it.",
     composition="diagonally {one} and {other}",
     antonym_composition="both {one} and {other}",
     shapes={

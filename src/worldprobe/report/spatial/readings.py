@@ -94,7 +94,9 @@ def readings_section(source: SpatialView) -> Section:
             "Every reading, on test objects",
             "Each reading and each control chose its own layer and strength on validation objects. A dotted line is "
             "the published figure.",
-            [_tested(source, rows.where(split="test"))] if rows else [],
+            [_tested(source, rows.where(split="test"))]
+            if rows.where(split="test", condition="model", metric="success").distinct("value")
+            else [],
         ),
         Panel(
             "readings-search",

@@ -12,7 +12,7 @@ from worldprobe.report.spatial.view import CONDITIONS, SIDE_STYLES, SpatialView,
 from worldprobe.report.styles import BLUE, FAINT, GREEN, INK, NUMBER, ORANGE, PINK, SHARE, SKY, Scale, Series
 
 _HOPS = {"1": "1 hop", "2": "2 hops", "3": "3 hops", "4+": "4 or more", "2+": "2 or more (the claim)"}
-_PLACES = {
+PLACES = {
     "statement": Series("Its name in a statement", GREEN, "diamond"),
     "mention": Series("A later mention", ORANGE, "square"),
     "end": Series("The end of the scene", PINK, "triangle-up"),
@@ -35,14 +35,14 @@ def _hops(rows: Rows, layer: int) -> View:
 
 def _search(source: SpatialView) -> list[View]:
     rows, views = source.measured("scenes", variant="places"), []
-    legend = Legend(_PLACES | {"one_hop": CONDITIONS["one_hop"]}, {})
+    legend = Legend(PLACES | {"one_hop": CONDITIONS["one_hop"]}, {})
     for hops, choice in {"2+": "Never mentioned together", "1": "Stated: the positive control"}.items():
         own, baseline = (rows.where(hops=hops, condition=name) for name in ("model", "one_hop"))
         by_place = Rows([row | {"condition": row["tokens"]} for row in own])
         lines = {layer: here + baseline for layer, here in by_place.along("site").items()}
         facets = [legend.facet("R² of the offset", NUMBER, lines, 0)]
         best = source.exhibit("scene_places", hops=hops, is_best=True).one()
-        note = f"Validation scenes chose layer {best['site']}: {_PLACES[best['tokens']].name.lower()}." if best else ""
+        note = f"Validation scenes chose layer {best['site']}: {PLACES[best['tokens']].name.lower()}." if best else ""
         views.append(View(curves(facets, "Layer"), [table("R² by layer", facets, "Layer")], note, choice=choice))
     return views
 
@@ -53,7 +53,7 @@ def _answers(rows: Rows) -> list[View]:
             "Right answers",
             [facet("Right answers", SHARE, own.each("hops", _HOPS | {"2+": "2 or more"}))],
             f"The probe reads layer {own.records[0]['site']}.",
-        ).at(choice=_PLACES[place].name)
+        ).at(choice=PLACES[place].name)
         for place in ("examples", "question")
         if (own := rows.where(tokens=place))
     ]

@@ -15,12 +15,17 @@ def _view(rows: Rows) -> View:
     by_token = {name.capitalize(): effects.where(tokens=name).along("site") for name in effects.distinct("tokens")}
     grid = {name: {layer: own.mark() for layer, own in layers.items()} for name, layers in by_token.items()}
     facets = [facet(name, NUMBER, layers) for name, layers in by_token.items()]
+    whole = facet("", NUMBER, {"Clean less corrupt, in nats": rows.where(metric="gap")})
     note = gap and (
         f"In all, the clean prompt makes its answer {NUMBER.value(gap)} nats likelier ({NUMBER.interval(gap)}). "
         "Where that is near 0, the model ignores this change, and there is nothing to trace."
     )
     scale = Scale(2, (0, max([1, *(row["value"] or 0 for row in effects)])))
-    return View(heatmaps({"Nats regained": grid}, scale), [table("Nats regained", facets, "Layer")], note or "")
+    return View(
+        heatmaps({"Nats regained": grid}, scale),
+        [table("Nats regained", facets, "Layer"), table("The gap", [whole], aside=True)],
+        note or "",
+    )
 
 
 def tracing_section(source: SpatialView) -> Section:

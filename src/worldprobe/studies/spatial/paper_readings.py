@@ -29,7 +29,7 @@ _NEW_TOKENS = 10
 _MOST_CASES = (2, 10)  # For each target: validation, test.
 
 
-class _Outcome(NamedTuple):
+class _Continuations(NamedTuple):
     texts: list[str]
     hits: dict[str, Tensor]  # (cases,) for each match rule.
 
@@ -49,7 +49,7 @@ def _cases(context: SpatialContext, prompt: str, split: str, count: int) -> pd.D
 
 def _outcomes(
     context: SpatialContext, cases: pd.DataFrame, methods: Sequence[SteeringMethod | None]
-) -> dict[SteeringMethod | None, _Outcome]:
+) -> dict[SteeringMethod | None, _Continuations]:
     relations, outcomes = world_of(context).relations, {}
     trials = [[steering(context, method, cases)] if method else [] for method in methods]
     for method, texts in zip(methods, continue_freely(context, cases, trials, _NEW_TOKENS), strict=True):
@@ -58,7 +58,7 @@ def _outcomes(
             "answer": flags([named_relation(text, relations) == target for text, target in pairs]),
             "anywhere": flags([is_named_anywhere(text, relations, target) for text, target in pairs]),
         }
-        outcomes[method] = _Outcome(texts, hits)
+        outcomes[method] = _Continuations(texts, hits)
     return outcomes
 
 
