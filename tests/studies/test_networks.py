@@ -11,9 +11,9 @@ def test_a_transformer_that_answers_about_scenes_earns_bound(tmp_path):
     assert answers["value"].item() > 0.9
     assert results.verdicts["bound"]["verdict"] == "supported"
 
-    traced = results.measurements.query("experiment == 'trace'").set_index(["variant", "metric", "tokens", "site"])[
-        "value"
-    ]
+    traced = results.measurements.query("experiment == 'trace' and item == 'second'").set_index(
+        ["variant", "metric", "tokens", "site"]
+    )["value"]
     gap, effects = traced["relation", "gap"].item(), traced["relation", "effect"]
     assert gap > 2
     assert effects["last token"].iloc[-1] > 0.6 * gap and effects["relation"].iloc[0] > 0.6 * gap

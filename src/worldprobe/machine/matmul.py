@@ -4,6 +4,7 @@ Its default, MKL, leaves the AVX-512 units of AMD's processors idle, and oneDNN 
 by the processor and not by timing, so that one machine always rounds the same way.
 """
 
+from collections.abc import Mapping
 from functools import cache
 
 import torch
@@ -15,13 +16,14 @@ _FEWEST_ROWS, _FEWEST_WEIGHTS = 8, 2**16
 
 @cache
 def _has_idle_units() -> bool:
-    processor = getattr(torch.cpu, "get_capabilities", dict)()  # Older releases cannot tell.
+    """Older releases of PyTorch cannot tell."""
+    processor: Mapping[str, object] = getattr(torch.cpu, "get_capabilities", dict)()
     return bool(processor.get("avx512_f")) and "AMD" in str(processor.get("cpu_name"))
 
 
 def prefers_onednn() -> bool:
     """`torch.backends.mkldnn.enabled = False` turns it off."""
-    return torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled and _has_idle_units()
+    return torch.backends.mkldnn.is_available() and bool(torch.backends.mkldnn.enabled) and _has_idle_units()
 
 
 def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

@@ -1,5 +1,7 @@
 """Where the answer comes from: activation patching, by token and layer."""
 
+from itertools import product
+
 from worldprobe.report.blocks import Panel, Section, View
 from worldprobe.report.charts import heatmaps
 from worldprobe.report.facets import table
@@ -30,9 +32,9 @@ def _view(rows: Rows) -> View:
 
 def tracing_section(source: SpatialView) -> Section:
     views = [
-        _view(own).at(choice=name)
-        for name, own in source.measured("trace").each("variant", _CORRUPTIONS).items()
-        if own
+        _view(own).at(choice=f"{change}, asking about the {role} object")
+        for (variant, change), role in product(_CORRUPTIONS.items(), ("first", "second"))
+        if (own := source.measured("trace", variant=variant, item=role))
     ]
     reading = "A dark cell is a token and layer whose state alone brings the first answer back."
     opening = (

@@ -1,6 +1,7 @@
 """Would a subspace that is learned from the answers edit the scene better than that of the relations' means?"""
 
 from collections import Counter
+from typing import Any
 
 import pandas as pd
 import torch
@@ -53,7 +54,13 @@ def _learned_basis(context: SpatialContext, layer: int, rank: int) -> Tensor:
         "relation": wp.Target(codes(rows["relation"], world.names), kind="class"),
         "question": torch.stack([torch.tensor(rows["start"].to_numpy()), flags(rows["asked"] == "second")], dim=1),
     }
-    search = {"sites": layer, "ranks": rank, "steps": _STEPS, "batch_size": _BATCH_SIZE, "controls": False}
+    search: dict[str, Any] = {
+        "sites": layer,
+        "ranks": rank,
+        "steps": _STEPS,
+        "batch_size": _BATCH_SIZE,
+        "controls": False,
+    }
     spans, lm = rows[["word_start", "question_start"]].to_numpy(), context.model.subject.lm
     texts, split = rows["text"].tolist(), rows["split"].to_numpy()
     return wp.fit_subspace(lm, texts, truth, loss, spans=spans, split=split, seed=context.seed, **search).basis

@@ -46,7 +46,7 @@ def _places(context: SpatialContext) -> list[str]:
 @remembered
 def _outputs(context: SpatialContext) -> dict[_Spot, Tensor]:
     """The offset (pairs, coordinates) that is read at each."""
-    corpus, found = context.shared.corpus, {}
+    corpus, found = context.shared.corpus, dict[_Spot, Tensor]()
     for place in _places(context):
         table, reader, _ = _PLACES[place]
         data = context.model.read(table)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import pandas as pd
 
 import worldprobe as wp
-from worldprobe.studies.spatial.conditions import SpatialContext, over_objects, world_of
+from worldprobe.studies.spatial.conditions import SpatialContext, flags, over_objects, world_of
 from worldprobe.worlds.questions import questions
 from worldprobe.worlds.relations import Pair, Relation, World
 
@@ -47,22 +47,27 @@ def run(context: SpatialContext, log: wp.MeasurementLog) -> None:
     """Either corruption turns the answer into its opposite: the other relation, or the objects in the other order."""
     world, pairs = world_of(context), _pairs(context)
     clean, corrupt, answers = [], {"relation": list[_Question](), "roles": list[_Question]()}, []
+    asks_first = []
     for number, pair in enumerate(pairs):
         lap, stated = divmod(number, len(world.relations))
-        relation, about = world.relations[stated], pair[lap % 2]
+        relation, about = world.relations[stated], pair[(lap + stated) % 2]
         side = relation if about == pair[0] else world.opposite(relation)
+        asks_first.append(about == pair[0])
         clean.append(_question(world, pair, relation, about))
         corrupt["relation"].append(_question(world, pair, world.opposite(relation), about))
         corrupt["roles"].append(_question(world, (pair[1], pair[0]), relation, about))
         answers.append(world.phrasing.gap + side.phrase[: side.word_start + len(side.word)])
     jackknife = over_objects(pd.DataFrame(pairs, columns=["first", "second"]))
+    # Apart, since in a model that only repeats the stated relation the two kinds of question would cancel.
+    roles = {"first": jackknife.only(flags(asks_first)), "second": jackknife.only(~flags(asks_first))}
     for variant, others in corrupt.items():
         spans = {
             name: ([one.spans[name] for one in clean], [one.spans[name] for one in others]) for name in clean[0].spans
         }
-        texts = ([one.text for one in side] for side in (clean, others))
-        found = wp.patch(context.model.subject.lm, *texts, answers, spans=spans)
+        texts, changed = ([one.text for one in side] for side in (clean, others))
+        found = wp.patch(context.model.subject.lm, texts, changed, answers, spans=spans)
         here = log.under(condition="model", variant=variant)
-        here.add("gap", jackknife.mean(found.clean - found.corrupt))
-        for cell, values in zip(found.table.itertuples(), found.values.T, strict=True):
-            here.add("effect", jackknife.mean(values - found.corrupt), site=cell.site, tokens=cell.position)
+        for role, own in roles.items():
+            here.add("gap", own.mean(found.clean - found.corrupt), role)
+            for cell, values in zip(found.table.itertuples(), found.values.T, strict=True):
+                here.add("effect", own.mean(values - found.corrupt), role, site=cell.site, tokens=cell.position)
