@@ -135,8 +135,11 @@ def search_subspace(swaps: Interchange, search: SubspaceSearch) -> Subspace:
     def attempt(site: SiteName, rank: int) -> tuple[float, Subspace]:
         start = _of_rank(starts[site], rank, seed)
         bases = [start, _trained(swaps, site, start, search)]
-        *merits, at_random = swaps.merits(site, [*bases, *random_subspaces(start, 1, seed)])
-        return max(merits) - at_random, Subspace(site, bases[merits.index(max(merits))])
+        *own, at_random = swaps.losses("validation", site, [*bases, *random_subspaces(start, 1, seed)])
+        best = int(torch.stack([one.donor.mean() for one in own]).nan_to_num(torch.inf).argmin())
+        # Not by the loss, which a wide swap also lowers by merely ruining the state.
+        merit = (own[best].preference - at_random.preference).mean().nan_to_num(-torch.inf)
+        return float(merit), Subspace(site, bases[best])
 
     sites = list(starts)
     if len(sites) > _TRAINED_SITES:

@@ -101,7 +101,7 @@ def scenes_section(source: SpatialView) -> Section:
             "places",
             "Where is the scene?",
             "Every layer is probed at each place. A map of the scene would lie above the one-hop baseline for objects "
-            "that are never mentioned together. Where even stated offsets are not read, that place holds nothing.",
+            "that are never mentioned together. Where even stated offsets are not read, a low score says little.",
             _search(source),
         ),
         Panel(

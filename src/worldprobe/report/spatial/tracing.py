@@ -22,7 +22,8 @@ def _view(rows: Rows) -> View:
         f"In all, the clean prompt makes its answer {NUMBER.value(gap)} nats likelier ({NUMBER.interval(gap)}). "
         "Where that is near 0, the model ignores this change, and there is nothing to trace."
     )
-    scale = Scale(2, (0, max([1, *(row["value"] or 0 for row in effects)])))
+    values = [0, 1, *(row["value"] or 0 for row in effects)]
+    scale = Scale(2, (min(values), max(values)))
     return View(
         heatmaps({"Nats regained": grid}, scale),
         [table("Nats regained", facets, "Layer"), table("The gap", [whole], aside=True)],
@@ -36,7 +37,7 @@ def tracing_section(source: SpatialView) -> Section:
         for (variant, change), role in product(_CORRUPTIONS.items(), ("first", "second"))
         if (own := source.measured("trace", variant=variant, item=role))
     ]
-    reading = "A dark cell is a token and layer whose state alone brings the first answer back."
+    reading = "A bright cell is a token and layer whose state alone brings the first answer back."
     opening = (
         "The statement is changed so that the right answer turns into its opposite. Then one token's state at one "
         "layer is put back as it was, and the log-probability of the first answer is measured."

@@ -34,7 +34,7 @@ CONDITIONS = {
     ),
     "unsteered": Series("Unsteered", SLATE, "circle-open", "dot", "The same questions, with nothing added."),
     "unedited": Series("Unedited", SLATE, "circle-open", "dot", "The same questions, with nothing edited or erased."),
-    "guess": Series("Guessing", SLATE, "hourglass", "dot", "A relation that is picked at random."),
+    "guess": Series("Guessing", SLATE, "circle-open", "dot", "A relation that is picked at random."),
     "one_hop": Series(
         "One-hop baseline", BROWN, "hexagon", "dash", "Each object holds only the sum of what was said about it."
     ),
