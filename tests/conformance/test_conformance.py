@@ -192,7 +192,7 @@ def test_the_spatial_study_runs_every_experiment(name, tmp_path):
     assert {verdict["verdict"] for verdict in results.verdicts.values()} == {"inconclusive"}
     assert {"untrained", "embeddings", "answer_word"} < set(results.measurements["condition"])
     (store,) = tmp_path.glob("activations/untrained-statements-*")
-    assert wp.load_activations(store).sites == tuple(range(len(blocks(lm)) + 1))
+    assert wp.load_activations(store).sites == tuple(range(max(results.settings["layers"]) + 1))
     (store,) = tmp_path.glob("activations/model-questions-*")
     questions = wp.load_activations(store)
     assert_same(stacked(questions)[:, :2], last_states(lm, questions.rows["text"][:2]), tolerance(name))

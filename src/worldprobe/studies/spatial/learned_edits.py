@@ -14,7 +14,7 @@ from worldprobe.studies.spatial import edits
 from worldprobe.studies.spatial.answers import ask
 from worldprobe.studies.spatial.conditions import SpatialContext, codes, flags, opposites, over_objects, world_of
 
-_STEPS, _BATCH_SIZE = 60, 24
+_BATCH_SIZE = 24
 _MOST_PAIRS = {"train": 16, "validation": 4, "test": 2}
 _NO_ANSWER = -100
 
@@ -57,7 +57,7 @@ def _learned_basis(context: SpatialContext, layer: int, rank: int) -> Tensor:
     search: dict[str, Any] = {
         "sites": layer,
         "ranks": rank,
-        "steps": _STEPS,
+        "steps": corpus.preset.alignment_steps,
         "batch_size": _BATCH_SIZE,
         "controls": False,
     }

@@ -24,7 +24,6 @@ from worldprobe.worlds.questions import is_named_anywhere, named_relation, worke
 PROMPTS = ("examples", "question", "open")
 TOKENS = ("onward", "last", "every")
 MATCHES = ("answer", "anywhere")
-_STRENGTHS = (0.25, 0.5, 1.0, 2.0, 4.0)
 _NEW_TOKENS = 10
 _MOST_CASES = (2, 10)  # For each target: validation, test.
 
@@ -66,7 +65,9 @@ def _choices(
     context: SpatialContext, cases: pd.DataFrame, log: wp.MeasurementLog
 ) -> dict[tuple[str, str, str], SteeringMethod]:
     """For each source, tokens and match rule, the layer and strength that do best on these validation `cases`."""
-    settings = product(("paper", *CONTROLS), context.shared.layers, TOKENS, _STRENGTHS)
+    settings = product(
+        ("paper", *CONTROLS), context.shared.layers, TOKENS, context.shared.corpus.preset.reading_strengths
+    )
     methods = [SteeringMethod(*setting) for setting in settings]
     outcomes, best = _outcomes(context, cases, methods), dict[tuple[str, str, str], SteeringMethod]()
     for match in MATCHES:

@@ -27,6 +27,8 @@ class SpatialPreset:
     transfer_pairs: int  # Also the pairs that erasure is tested on.
     steering_cases: tuple[int, int]  # For each target relation: validation, test.
     edit_cases: tuple[int, int]  # In all: validation, test.
+    reading_strengths: tuple[float, ...] = (0.25, 0.5, 1.0, 2.0, 4.0)
+    alignment_steps: int = 60
     paper_objects: bool = False  # Where the world lists them.
     cross_validates: bool = False  # Its claims, since its own test objects are too few for them.
 
@@ -42,6 +44,8 @@ PRESETS = {
         transfer_pairs=2,
         steering_cases=(1, 2),
         edit_cases=(2, 6),
+        reading_strengths=(1.0,),
+        alignment_steps=3,
     ),
     "quick": SpatialPreset(
         held_out=(32, 40),

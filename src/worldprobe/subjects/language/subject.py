@@ -250,6 +250,9 @@ class LanguageSubject(Subject):
         self, dataset: Dataset, trials: Trials, max_new_tokens: int, is_complete: Callable[[str], bool] | None = None
     ) -> list[list[str]]:
         """For each trial, each text's greedy continuation. One stops early once `is_complete` says so of it."""
+        # Generating takes the most working memory, and a twin can be drawn again if it is still needed.
+        for twin in self._controls.values():
+            twin._release()
         prompts = self._prompts(dataset, trials, max_new_tokens)
         texts = continue_prompts(self.lm, prompts, max_new_tokens, is_complete, "Asking")
         return [texts[start : start + len(dataset)] for start in range(0, len(texts), len(dataset))]
