@@ -9,12 +9,14 @@ import pandas as pd
 import torch
 
 
-def over_seeds(one_seed: Callable[[int], list[dict]], usual: int, description: str | None) -> tuple[pd.DataFrame, int]:
+def over_seeds(
+    one_seed: Callable[[int], list[dict]], usual: int, description: str | None, first: int = 1000
+) -> tuple[pd.DataFrame, int]:
     """All rows, and the number of seeds, which the command line may change."""
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--seeds", type=int, default=usual)
     # The rules were settled on lower seeds.
-    parser.add_argument("--first-seed", type=int, default=1000)
+    parser.add_argument("--first-seed", type=int, default=first)
     parser.add_argument("--workers", type=int, default=torch.get_num_threads())
     options = parser.parse_args()
     seeds = range(options.first_seed, options.first_seed + options.seeds)

@@ -34,9 +34,12 @@ class Pyvene:
         start = time.perf_counter()
         torch.manual_seed(0)
         inputs, labels = self.tokenizer(texts, return_tensors="pt")["input_ids"], torch.tensor(answers)
-        with torch.no_grad():
-            passes = (self.model(batch, output_hidden_states=True, use_cache=False) for batch in inputs.split(64))
-            states = torch.cat([one.hidden_states[layer][:, -1:] for one in passes])
+        # pyvene takes away the hooks on which `output_hidden_states` relies.
+        kept, block = [], self.model.model.layers[layer - 1]
+        with torch.no_grad(), block.register_forward_hook(lambda _, __, output: kept.append(output[:, -1:])):
+            for batch in inputs.split(64):
+                self.model(batch, use_cache=False)
+        states = torch.cat(kept)
         site = {"layer": layer - 1, "component": "block_output", "low_rank_dimension": rank}
         config = pyvene.IntervenableConfig([site], pyvene.LowRankRotatedSpaceIntervention)
         intervened = pyvene.IntervenableModel(config, self.model)

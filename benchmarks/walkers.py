@@ -25,7 +25,7 @@ def one_seed(seed: int) -> list[dict]:
 
 
 def main() -> None:
-    table, seeds = over_seeds(one_seed, 10, __doc__)
+    table, seeds = over_seeds(one_seed, 10, __doc__, first=2000)
     for kind, rows in table.groupby("walker", sort=False):
         print(f"{kind}: right at {rows['is_right'].sum()} of {seeds} seeds, in at most {rows['seconds'].max():.0f} s")
         for claim in table.columns[3:]:
