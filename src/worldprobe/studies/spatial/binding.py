@@ -12,7 +12,7 @@ from worldprobe.studies.spatial.decode import planted_code
 
 _WORDS_ALONE = 0.5
 _SMALLEST_GAIN = 0.05
-# Twins of real networks score from 0.47 to 0.50, which is what words alone give.
+# Twins of real networks score from 0.47 to 0.54, which is about what words alone give.
 _TWINS_SPREAD = 0.05
 
 
