@@ -19,7 +19,7 @@ def test_a_transformer_that_answers_about_scenes_earns_bound(tmp_path):
     assert effects["last token"].iloc[-1] > 0.6 * gap and effects["relation"].iloc[0] > 0.6 * gap
     assert effects["first object"].abs().max() == effects["relation"].iloc[-1] == 0
     edited = results.measurements.query("experiment == 'align' and item == 'both'").set_index("source", drop=False)
-    assert edited.loc["learned", "value"] > 0.3 + edited.query("condition == 'random'")["value"].item()
+    assert edited.loc["learned", "low"] > edited.query("condition == 'random'")["high"].item()
 
 
 def test_an_untrained_transformer_earns_no_claim_that_takes_learning(tmp_path):

@@ -9,7 +9,7 @@ from worldprobe.report.rows import Rows
 from worldprobe.report.spatial.view import SpatialView, facet
 from worldprobe.report.styles import NUMBER, Scale
 
-_CORRUPTIONS = {"relation": "The opposite relation", "roles": "The objects in the other order"}
+_CORRUPTIONS = {"relation": "Opposite relation", "roles": "Objects swapped"}
 
 
 def _view(rows: Rows) -> View:
@@ -33,11 +33,11 @@ def _view(rows: Rows) -> View:
 
 def tracing_section(source: SpatialView) -> Section:
     views = [
-        _view(own).at(choice=f"{change}, asking about the {role} object")
+        _view(own).at(choice=f"{change}: {role} object")
         for (variant, change), role in product(_CORRUPTIONS.items(), ("first", "second"))
         if (own := source.measured("trace", variant=variant, item=role))
     ]
-    reading = "A bright cell is a token and layer whose state alone brings the first answer back."
+    reading = "Choose the change, and the object that is asked about. A bright cell restores the answer."
     opening = (
         "The statement is changed so that the right answer turns into its opposite. Then one token's state at one "
         "layer is put back as it was, and the log-probability of the first answer is measured."
