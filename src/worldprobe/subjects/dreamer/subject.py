@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict
-from functools import lru_cache, partial
+from functools import cache, lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -95,12 +95,15 @@ class TrainedAgent(AgentSubject):
     """The newest checkpoint of a training run, with the `earlier` ones."""
 
     def __init__(self, history: TrainingHistory, seed: int, device: torch.device) -> None:
-        untrained_seed = derive_seed(seed, "untrained")
-
         @lru_cache(1)
-        def load(path: Path | None) -> Agent:
-            """One agent at a time is in memory. None is the untrained one."""
-            return (load_checkpoint(path).agent if path else new_agent(history.shape, untrained_seed)).to(device)
+        def load(source: Path | int) -> Agent:
+            """One agent at a time is in memory. A number is the seed of an untrained one."""
+            agent = new_agent(history.shape, source) if isinstance(source, int) else load_checkpoint(source).agent
+            return agent.to(device)
+
+        @cache
+        def twin(own_seed: int) -> Subject:
+            return AgentSubject(partial(load, own_seed), digest(asdict(history.shape), own_seed), seed, device)
 
         *earlier, newest = history.snapshots
         super().__init__(partial(load, newest.path), newest.weights, seed, device)
@@ -108,11 +111,10 @@ class TrainedAgent(AgentSubject):
         self.earlier = [AgentSubject(partial(load, one.path), one.weights, seed, device) for one in earlier]
         for subject, snapshot in zip(self.earlier, earlier, strict=True):
             subject.checkpoint = snapshot.step
-        self._twin = AgentSubject(partial(load, None), digest(asdict(history.shape), untrained_seed), seed, device)
-        self._pixels = Pixels()
+        self._twin, self._pixels = twin, Pixels()
 
     def untrained(self, seed: int) -> Subject:
-        return self._twin
+        return self._twin(derive_seed(seed, "untrained"))
 
     def embeddings(self) -> Subject:
         return self._pixels
