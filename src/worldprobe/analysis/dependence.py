@@ -4,6 +4,7 @@ A probe reads any slow target from any slow states, and any labels from things t
 dependence is found, the null must have it too. A surrogate is an order (n,): row i takes the labels of row order[i].
 """
 
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -89,6 +90,7 @@ def near_copies(
     anchors = points[order[:most]]
     between, (distance, anchor) = torch.cdist(anchors, anchors), _nearest(points, anchors)
 
+    @cache
     def joined(radius: float) -> Tensor:
         return torch.from_numpy(connected_components(csr_array((between <= radius).numpy()), directed=False)[1]).long()
 

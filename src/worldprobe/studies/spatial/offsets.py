@@ -35,15 +35,12 @@ def offset_r2(pairs: pd.DataFrame, output: Tensor, chosen: Tensor) -> wp.Estimat
     return over_objects(part).r2(output[chosen], coordinates(part))
 
 
-def _offset_dataset(pairs: pd.DataFrame, is_read: pd.Series) -> wp.Dataset:
-    split = pairs["split"].where(is_read, "unused")
-    return wp.Dataset(None, {"offset": coordinates(pairs)}, groups=pairs[["first", "second"]], split=split)
-
-
 def difference_scan(pairs: pd.DataFrame, states: Tensor) -> wp.Scan:
     """On the difference between the two objects' `states` (objects of all scenes, d). Its one site is 0."""
     differences = states[numbers(pairs, "a")] - states[numbers(pairs, "b")]
-    return wp.scan({0: differences}, _offset_dataset(pairs, pairs["read"] == "still"), probe=RIDGE)["offset"]
+    split = pairs["split"].where(pairs["read"] == "still", "unused")
+    dataset = wp.Dataset(None, {"offset": coordinates(pairs)}, groups=pairs[["first", "second"]], split=split)
+    return wp.scan({0: differences}, dataset, probe=RIDGE)["offset"]
 
 
 def at_mentions(rows: pd.DataFrame, pairs: pd.DataFrame) -> Reader:

@@ -11,11 +11,12 @@ _SHOWN = ("cup", "book")
 def world_record(world: World) -> dict[str, Any]:
     phrasing, relation = world.phrasing, world.relations[0]
     first, second = _SHOWN if {*_SHOWN} <= {*world.objects} else world.objects[:2]
+    papers = load_world()
     shapes = {name: phrasing.state((first, second), relation.phrase, one) for name, one in phrasing.shapes.items()}
     return {
         "topic": world.topic,
         # The paper's relations and sentences, with whatever objects.
-        "is_papers": (world.relations, world.phrasing) == (load_world().relations, load_world().phrasing),
+        "is_papers": (world.relations, world.phrasing) == (papers.relations, papers.phrasing),
         "examples": len(world.examples),
         "statement": phrasing.state((first, second), relation.phrase),
         "question": phrasing.until("phrase", (second, first), template=phrasing.question).rstrip(),

@@ -103,10 +103,9 @@ def run(context: SpatialContext, log: wp.MeasurementLog) -> None:
         here.add("r2", baseline, "offset", condition="one_hop", variant="places")
         for spot, output in _outputs(context).items():
             here.add("r2", offset_r2(pairs, output, chosen), "offset", condition="model", **spot.labels)
+        best = _best(context, hops)
         for place in _places(context):
-            here.plot_data(
-                "scene_places", **_best(context, hops, place).labels, is_best=_best(context, hops).place == place
-            )
+            here.plot_data("scene_places", **_best(context, hops, place).labels, is_best=best.place == place)
     for place in _places(context)[3:]:
         _add_answers(context, place, log)
 
