@@ -42,6 +42,7 @@ def train_dreamer(
     replay_gib: float | None = None,
     checkpoint_every: int | None = None,
     start_from: str | os.PathLike[str] | None = None,
+    dtype: str | None = None,
 ) -> Path:
     """Train an agent, and return its run folder. A setting that is None takes the preset's value.
 
@@ -66,6 +67,7 @@ def train_dreamer(
         reward_weight=reward_weight,
         replay_gib=replay_gib,
         checkpoint_every=checkpoint_every,
+        dtype=dtype,
     )
     folder = folder or _default_folder(preset, settings, start)
     with memory_explained("Free some and run the same command again, or lower --size, --batch-size or --replay-gib."):

@@ -57,6 +57,13 @@ def train(
             show_default="new weights",
         ),
     ] = None,
+    dtype: Annotated[
+        str | None,
+        typer.Option(
+            help="float32 or bfloat16, for the update. The weights stay float32.",
+            show_default="bfloat16 on a recent GPU, else float32",
+        ),
+    ] = None,
 ) -> None:
     """Train an agent. Run it again to carry on after an interruption."""
     options = dict(locals())

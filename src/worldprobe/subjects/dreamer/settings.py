@@ -4,6 +4,8 @@ import math
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
+import torch
+
 from worldprobe.errors import InputError, checked_amount, checked_count, require_known
 from worldprobe.subjects.dreamer.architecture import SIZES
 from worldprobe.subjects.dreamer.losses import ENTROPY_BONUS, WEIGHTS
@@ -11,6 +13,7 @@ from worldprobe.subjects.dreamer.restarts import Start
 
 # They say when to stop and what to keep. They change nothing that is learned, so they may change when a run resumes.
 SCHEDULE = ("steps", "checkpoint_every", "save_seconds")
+DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16}
 _LEAST = {"seed": 0, "warmup": 0, "entropy_bonus": 0, "batch_length": 2, "save_seconds": 0}
 
 
@@ -29,6 +32,7 @@ class TrainingSettings:
     warmup: int = 1000
     entropy_bonus: float = ENTROPY_BONUS
     reward_weight: float = WEIGHTS["rew"]
+    dtype: str | None = None  # of the update; None is bfloat16 on a recent GPU, and float32 elsewhere
     replay_gib: float | None = None  # None leaves only the official limit of five million rows
     log_every: int = 5_000
     steps: int = 1_100_000
@@ -108,6 +112,9 @@ def _require_fit(start: Start, steps: int, size: str) -> None:
 
 
 def _checked(name: str, value: Any) -> Any:
+    if name == "dtype":
+        require_known("dtype", value, DTYPES)
+        return value
     kind = {field.name: field.type for field in fields(TrainingSettings)}[name]
     if kind is int:
         return checked_count(name, value, _LEAST.get(name, 1))

@@ -22,7 +22,7 @@ from worldprobe.subjects.dreamer.metrics import Metrics
 from worldprobe.subjects.dreamer.playing import AgentPolicy, Frame, Place, Player
 from worldprobe.subjects.dreamer.replay import Replay, row_bytes
 from worldprobe.subjects.dreamer.restarts import Start
-from worldprobe.subjects.dreamer.settings import TrainingSettings
+from worldprobe.subjects.dreamer.settings import DTYPES, TrainingSettings
 
 STATE = "state.safetensors"
 _MOST_ROWS = 5_000_000
@@ -71,7 +71,12 @@ class Trainer:
         self.seed = derive_seed(settings.seed, f"restart {len(start.restarts)}", start.step) if start else settings.seed
         self.agent = new_agent(shape, settings.seed).to(device)
         self.learner = Learner(
-            self.agent, settings.learning_rate, settings.warmup, settings.entropy_bonus, settings.reward_weight
+            self.agent,
+            settings.learning_rate,
+            settings.warmup,
+            settings.entropy_bonus,
+            settings.reward_weight,
+            DTYPES[settings.dtype] if settings.dtype else None,
         )
         self.replay = Replay(
             shape, replay_rows(settings, shape, self.first_step), settings.batch_length, settings.lanes

@@ -1,6 +1,6 @@
 """Crafter (Hafner, 2021), with its truth recorded, and an episode fixed by its seed."""
 
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import crafter
@@ -59,9 +59,20 @@ class _Game(crafter.Env):
         self._item_view = lambda inventory, unit: remembered(tuple(inventory.items()), tuple(unit))
         self._sem_view = lambda: None
 
+    def reset(self) -> np.ndarray:
+        image = super().reset()
+        self._player.distance = partial(_distance, self._player)
+        return image
+
     def _balance_chunk(self, chunk: tuple[int, ...], objs: set[Any]) -> None:
         # Crafter draws the creature to remove from a set, whose order follows memory addresses.
         super()._balance_chunk(chunk, sorted(objs, key=lambda creature: tuple(creature.pos)))
+
+
+def _distance(player: Any, target: Any) -> int:
+    """The player's own measure, without NumPy's overhead: each step takes it to every creature on the map."""
+    (x, y), (other_x, other_y) = player.pos.tolist(), getattr(target, "pos", target).tolist()
+    return abs(x - other_x) + abs(y - other_y)
 
 
 class _QuickView(crafter.engine.LocalView):
@@ -74,16 +85,40 @@ class _QuickView(crafter.engine.LocalView):
     def __call__(self, player: Any, unit: np.ndarray) -> np.ndarray:
         (columns, rows), (left, top) = self._grid.tolist(), (player.pos - self._offset).tolist()
         size = tuple(unit.tolist())
-        cells = (self._world[left + x, top + y] for x in range(columns) for y in range(rows))
-        tiles = np.array([self._tile(ground, thing and thing.texture, size) for ground, thing in cells])
-        canvas = tiles.reshape(columns, rows, *size, 3).swapaxes(1, 2).reshape(columns * size[0], rows * size[1], 3)
+        grounds, things = (
+            _window(layer, left, top, columns, rows) for layer in (self._world._mat_map, self._world._obj_map)
+        )
+        names, objects = self._world._mat_names, self._world._objects
+        tiles = b"".join(
+            self._tile(names[ground], objects[thing].texture if thing else None, size)
+            for ground, thing in zip(grounds, things, strict=True)
+        )
+        canvas = np.frombuffer(tiles, np.uint8).reshape(columns, rows, *size, 3).swapaxes(1, 2)
+        canvas = canvas.reshape(columns * size[0], rows * size[1], 3)
         canvas = self._light(canvas, self._world.daylight)
         return self._sleep(canvas) if player.sleeping else canvas
 
-    def _draw_tile(self, ground: str | None, thing: str | None, size: tuple[int, int]) -> np.ndarray:
+    def _draw_tile(self, ground: str | None, thing: str | None, size: tuple[int, int]) -> bytes:
         tile = np.full((*size, 3), 127, np.uint8)
         if ground:
             crafter.engine._draw(tile, (0, 0), self._textures.get(ground, size))
         if thing:
             crafter.engine._draw_alpha(tile, (0, 0), self._textures.get(thing, size))
-        return tile
+        return tile.tobytes()
+
+    def _tint(self, canvas: np.ndarray, color: tuple[int, ...], amount: float) -> np.ndarray:
+        return (1 - amount) * canvas + _wash(canvas.shape, color, amount)
+
+
+@lru_cache
+def _wash(shape: tuple[int, ...], colour: tuple[int, ...], amount: float) -> np.ndarray:
+    """A whole canvas of one colour, because NumPy is slow to broadcast along an axis of three."""
+    return np.broadcast_to(amount * np.array(colour), shape).copy()
+
+
+def _window(layer: np.ndarray, left: int, top: int, columns: int, rows: int) -> list[int]:
+    """The cells of a map's `layer` that are in view, column by column, with 0 beyond its edges."""
+    inside = layer[max(left, 0) : left + columns, max(top, 0) : top + rows]
+    cells = np.zeros((columns, rows), layer.dtype)
+    cells[max(-left, 0) :, max(-top, 0) :][: inside.shape[0], : inside.shape[1]] = inside
+    return cells.ravel().tolist()
