@@ -13,7 +13,7 @@ setup: .venv/installed
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable '.[cluster,crafter,dev,peft,vision]'
+	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable '.[cluster,crafter,dev,docs,gymnasium,peft,vision]'
 	touch $@
 
 # The peers pin their own transformers, so they get an environment of their own.

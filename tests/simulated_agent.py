@@ -1,6 +1,7 @@
 """Agents whose states are planted, in a world that is quick to make. Each says which claims are true of it."""
 
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -12,7 +13,7 @@ from worldprobe.store.activations import in_memory
 from worldprobe.store.findings import Findings
 from worldprobe.studies.agent.presets import AgentSettings
 from worldprobe.studies.agent.study import CLAIMS, agent_study
-from worldprobe.studies.agent.targets import MOVE_ACTIONS, STEPS, columns
+from worldprobe.studies.agent.targets import MOVE_ACTIONS, STEPS, baselines_of, columns
 
 LONGEST = 70
 TILES = 8  # about the spread of the positions
@@ -54,9 +55,24 @@ def render(truth):
     return (0.7 - 0.15 * truth[:, 3:] + torch.cat([shift, -shift], 1)).clamp(0, 1).view(-1, 2, 2, 1).expand(-1, 2, 2, 3)
 
 
+class Painter(torch.nn.Module):
+    """It draws a frame from four directions of the states `start`."""
+
+    def __init__(self, start, directions):
+        super().__init__()
+        self.deter, self.start, self.directions = torch.nn.Identity(), start, directions
+
+    def forward(self, rows):
+        return render(self.deter(self.start[rows]) @ self.directions)
+
+
 class Held(wp.Subject):
     def __init__(self, states):
         self.states, self.sites = states, list(states)
+
+    def next_frame(self, start, actions):
+        """An untrained agent's frames have nothing to do with its states."""
+        return Painter(start["deter"], torch.zeros(start["deter"].shape[1], 4))
 
     def capture(self, dataset, prefix):
         return in_memory(dataset.rows, self.states, dataset.at)
@@ -78,7 +94,8 @@ class Episodes:
 
 def study_of(subject, episodes, seed):
     """The study and its context."""
-    study = agent_study(lambda: episodes, None, AgentSettings("quick", "wander", 0, 1, seed), None, Path())
+    recordings = SimpleNamespace(episodes=lambda: episodes)
+    study = agent_study(recordings, AgentSettings("quick", "wander", 0, 1, seed), None, Path())
     return study, wp.Context(study, subject, Path(), seed)
 
 
@@ -110,7 +127,7 @@ class Integrator(Held):
         return self.truth
 
     def untrained(self, seed):
-        return Held({"deter": self.screen})
+        return Held({"deter": torch.nn.functional.pad(self.screen, (0, self.width - 3)), "stoch": self.screen})
 
     def embeddings(self):
         return Held({"pixels": self.screen})
@@ -123,6 +140,9 @@ class Integrator(Held):
         for _ in actions:
             states.append(held[0].change(states[-1]) if held else states[0])
         return torch.stack([render(self.shown(states[step])) for step in steps])
+
+    def next_frame(self, start, actions):
+        return Painter(start["deter"], self.shown(torch.eye(self.width)))
 
     def policy(self, state):
         return self.shown(state["deter"])
@@ -139,11 +159,11 @@ def _without(*kinds):
 class Bystander(Integrator):
     """Holds both, but so does its untrained twin, and its dreams are drawn from something else."""
 
-    true_claims = _without("learned", "causal")
-    tested_claims = ("position_learned", "time_learned", "position_causal", "time_causal")
+    true_claims = _without("learned", "blocked", "causal", "steerable")
+    tested_claims = tuple(claim for claim in CLAIMS if claim.endswith(("learned", "blocked", "causal", "steerable")))
 
     def untrained(self, seed):
-        return Held({"deter": self.deter})
+        return Held({"deter": self.deter, "stoch": self.screen})
 
     def shown(self, deter):
         return (deter @ self.basis.T)[:, 4:8]
@@ -152,7 +172,7 @@ class Bystander(Integrator):
 class Mirror(Integrator):
     """Holds only what the screen shows, which includes the dark."""
 
-    true_claims = frozenset({"time_decodable", "time_linear", "time_causal"})
+    true_claims = frozenset({"time_decodable", "time_linear", "time_causal", "time_steerable"})
     tested_claims = ("position_decodable", "time_learned", "time_beyond_screen")
 
     def code(self):
@@ -172,6 +192,16 @@ class Folded(Integrator):
         return torch.cat([blurred, sign * self.truth[:, :2], sign], 1)
 
 
+class Counter(Integrator):
+    """Adds up the moves that it has tried, and never notices a wall."""
+
+    true_claims = _without("position_learned", "position_blocked")
+    tested_claims = ("position_learned", "position_blocked")
+
+    def code(self):
+        return torch.cat([baselines_of(self.rows)["actions"]["position"] / TILES, self.truth[:, 2:]], 1)
+
+
 class Walks(Integrator):
     """Holds random walks that have nothing to do with the world. They tell the episodes apart."""
 
@@ -186,15 +216,17 @@ class Walks(Integrator):
         return self.truth[:, :0]
 
 
-SUBJECTS = {kind.__name__.lower(): kind for kind in (Integrator, Bystander, Mirror, Folded, Walks)}
+SUBJECTS = {kind.__name__.lower(): kind for kind in (Integrator, Bystander, Mirror, Folded, Counter, Walks)}
 
 
 def verdicts_of(subject, titles=CLAIMS):
     """The claims on decoding fit their own probes, so their experiment, which only logs more, is not run."""
-    (study, context), verdicts = subject.study(), {}
+    (study, context), verdicts, outcomes = subject.study(), {}, {"history": None}
     for title in titles:
         claim = CLAIMS[title]
         log = wp.MeasurementLog(Findings(), {"experiment": claim.experiment})
-        context.outcome = claim.experiment == "history" or study.experiments[claim.experiment].run(context, log)
+        if claim.experiment not in outcomes:
+            outcomes[claim.experiment] = study.experiments[claim.experiment].run(context, log)
+        context.outcome = outcomes[claim.experiment]
         verdicts[title] = judge(title, claim, claim.evidence(context), log, "episodes")
     return verdicts

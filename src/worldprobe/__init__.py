@@ -17,6 +17,7 @@ if _typing.TYPE_CHECKING:
     from worldprobe.api.agent import probe_dreamer
     from worldprobe.api.compare import Comparison, compare
     from worldprobe.api.dreamer import evaluate_dreamer, train_dreamer
+    from worldprobe.api.episodes import record_episodes
     from worldprobe.api.examine import examine
     from worldprobe.api.intervene import intervene
     from worldprobe.api.patch import Patching, patch
@@ -63,6 +64,7 @@ _MODULES = {
     "api.agent": ("probe_dreamer",),
     "api.compare": ("Comparison", "compare"),
     "api.dreamer": ("evaluate_dreamer", "train_dreamer"),
+    "api.episodes": ("record_episodes",),
     "api.examine": ("examine",),
     "api.intervene": ("intervene",),
     "api.patch": ("Patching", "patch"),
@@ -158,6 +160,7 @@ __all__ = [
     "planted_code_found",
     "probe",
     "probe_dreamer",
+    "record_episodes",
     "run",
     "scan",
     "score",

@@ -20,10 +20,11 @@ from worldprobe.subjects.dreamer.recording import Recording
 def test_every_experiment_measures_every_checkpoint(agent_run):
     results = wp.load_run(agent_run)
     model = results.measurements.query("condition == 'model' and experiment != 'claims'")
-    experiments = {"decode", "protocols", "neurons", "inverse", "orthogonal", "compose", "steer", "erase"}
+    experiments = {"decode", "protocols", "neurons", "inverse", "orthogonal", "compose", "steer", "erase", "swap"}
+    experiments |= {"blocked", "starts", "players"}
     assert model.groupby("checkpoint")["experiment"].agg(set).to_dict() == {0: experiments, 300: experiments}
     assert set(model.query("variant == 'paper'")["site"]) == set(SITES)
-    assert [found["verdict"] for found in results.verdicts.values()] == ["inconclusive"] * 10
+    assert [found["verdict"] for found in results.verdicts.values()] == ["inconclusive"] * 13
     assert results.directions["decode/position/deter/300"].shape == (2, 64)
 
 
@@ -50,7 +51,7 @@ def test_the_papers_ridge_is_ridge_cv_on_four_fifths(agent_run):
 
 def test_an_interrupted_run_resumes_to_the_same_measurements(agent_run, crafter_run, tmp_path):
     folder = shutil.copytree(agent_run, tmp_path / "run")
-    for lost in ("recordings/*", "activations/model-300-history-*/shard-*", "experiments/erase.*", "measurements.csv"):
+    for lost in ("recordings/*.*", "activations/model-300-history-*/shard-*", "experiments/erase.*", "measurements.csv"):
         next(folder.glob(lost)).unlink()
     kept = (folder / "experiments" / "history.safetensors").stat().st_mtime_ns
     again = wp.probe_dreamer(crafter_run, out=folder, preset="smoke")
@@ -60,7 +61,7 @@ def test_an_interrupted_run_resumes_to_the_same_measurements(agent_run, crafter_
 
 def test_the_papers_frames_come_from_the_probing_set_where_there_is_one(agent_run, crafter_run, tmp_path, monkeypatch):
     training = shutil.copytree(crafter_run, tmp_path / "training")
-    frames = Recording.load(next(agent_run.glob("recordings/*"))).take(torch.arange(0, 300, 3))
+    frames = Recording.load(next(agent_run.glob("recordings/*.*"))).take(torch.arange(0, 300, 3))
     frames.rows["episode"] += 1_000
     frames.save(training / "probing.safetensors")
     monkeypatch.setattr("worldprobe.api.agent.record", lambda folder, *rest: record(agent_run / "recordings", *rest))

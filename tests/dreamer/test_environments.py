@@ -8,7 +8,7 @@ import pytest
 
 from worldprobe import InputError
 from worldprobe.subjects.dreamer.environments import make_environment
-from worldprobe.subjects.dreamer.environments.crafter import Crafter, _Game
+from worldprobe.subjects.dreamer.environments.crafter import Crafter, CrafterAnywhere, _Game
 from worldprobe.subjects.dreamer.environments.recall import Recall
 from worldprobe.subjects.dreamer.playing import random_policy
 from worldprobe.subjects.dreamer.recording import Recording, record_episodes
@@ -75,6 +75,16 @@ def test_recorded_labels_follow_the_actions(tmp_path):
     loaded = Recording.load(tmp_path / "episode.safetensors")
     assert loaded.rows.equals(rows)
     assert loaded.images.equal(first.images)
+
+
+def test_other_starts_untie_position_from_displacement_and_the_hour_from_the_step():
+    game = CrafterAnywhere()
+    starts = [game.reset(seed) for seed in (0, 1, 2, 2)]
+    assert len({(one.labels["x"], one.labels["y"]) for one in starts}) == len({one.labels["clock"] for one in starts}) == 3
+    assert np.array_equal(starts[2].image, starts[3].image)
+    after = game.step(0).labels
+    assert after["clock"] == (starts[3].labels["clock"] + 1) % 300
+    assert after["daylight"] == pytest.approx(1 - abs(np.cos(np.pi * (after["clock"] / 300 + 0.3))) ** 3)
 
 
 def test_the_time_limit_ends_an_episode_without_a_death():

@@ -14,7 +14,7 @@ from tests.dreamer.runs import assert_same_run, lines
 from tests.processes import heed_ctrl_c
 from worldprobe.store import tensors
 from worldprobe.subjects.dreamer import losses
-from worldprobe.subjects.dreamer.checkpoints import checkpoint_steps
+from worldprobe.subjects.dreamer.checkpoints import checkpoint_steps, load_checkpoint
 from worldprobe.subjects.dreamer.environments.recall import Recall
 from worldprobe.subjects.dreamer.recording import Recording
 from worldprobe.subjects.dreamer.settings import PRESETS
@@ -165,3 +165,13 @@ def test_it_learns_to_remember(monkeypatch):
             returns.append(trainer.metrics.close_line(trainer.step, trainer.updates, [])["return"])
     assert returns[0] < 0.7
     assert returns[-1] >= 0.9
+
+
+def test_an_update_in_bfloat16_learns_nearly_the_same_and_keeps_float32_weights(tmp_path):
+    options = {"preset": "smoke", "environment": "recall", "steps": 100}
+    plain, halved = (
+        load_checkpoint(wp.train_dreamer(out=tmp_path / dtype, dtype=dtype, **options)).agent.dec.imgout.kernel
+        for dtype in ("float32", "bfloat16")
+    )
+    assert halved.dtype == torch.float32
+    assert 0 < (plain - halved).norm() < 0.01 * plain.norm()

@@ -4,9 +4,10 @@ import pytest
 import torch
 from sklearn.metrics import mean_absolute_error, r2_score, root_mean_squared_error
 
-from tests.simulated_agent import SUBJECTS, Episodes, Integrator, Walks, truth_of, verdicts_of, wander
+from tests.simulated_agent import SUBJECTS, Episodes, Held, Integrator, Walks, truth_of, verdicts_of, walks, wander
 from worldprobe.core.loop import run_experiment
 from worldprobe.studies.agent.conditions import papers_frames, with_history
+from worldprobe.studies.agent.study import CLAIMS
 from worldprobe.studies.agent.targets import MOVE_ACTIONS, MOVES, baselines_of, circular_shift, targets_of
 
 
@@ -14,18 +15,42 @@ def measured(subject, experiment):
     return run_experiment(*subject.study(), experiment).table()
 
 
-def supported_of(subject):
-    return {claim for claim, found in verdicts_of(subject).items() if found["verdict"] == "supported"}
+def supported_of(subject, titles=CLAIMS):
+    return {claim for claim, found in verdicts_of(subject, titles).items() if found["verdict"] == "supported"}
 
 
 def test_a_planted_path_integrator_earns_every_claim_and_unrelated_walks_earn_none():
-    assert len(supported_of(Integrator(seed=0))) == 10
-    assert supported_of(Walks(seed=0)) == set()
+    assert supported_of(Integrator(seed=0)) == set(CLAIMS)
+    assert supported_of(Walks(seed=0), [claim for claim in CLAIMS if "steerable" not in claim]) == set()
 
 
-@pytest.mark.parametrize(("name", "target"), [("bystander", "position"), ("mirror", "time"), ("folded", "position")])
+@pytest.mark.parametrize(
+    ("name", "target"), [("bystander", "position"), ("mirror", "time"), ("folded", "position"), ("counter", "position")]
+)
 def test_an_impostor_is_decodable_and_earns_no_false_claim(name, target):
-    assert {f"{target}_decodable"} <= supported_of(SUBJECTS[name](seed=0)) <= SUBJECTS[name].true_claims
+    false_claims = [claim for claim in CLAIMS if claim not in SUBJECTS[name].true_claims]
+    assert supported_of(SUBJECTS[name](seed=0), [f"{target}_decodable", *false_claims]) == {f"{target}_decodable"}
+
+
+def test_only_a_model_of_the_world_stops_at_a_wall():
+    def advances(subject):
+        rows = measured(subject, "blocked").query("condition == 'model' and metric == 'advance'")
+        return rows.set_index("item")["value"][["free", "blocked"]].tolist()
+
+    assert advances(Integrator(seed=0)) == pytest.approx([1, 0], abs=0.15)
+    free, blocked = advances(SUBJECTS["counter"](seed=0))
+    assert free == pytest.approx(blocked, abs=0.1)
+    assert blocked > 0.25
+
+
+def test_each_checkpoint_gets_its_own_verdict():
+    subject = Integrator(seed=0)
+    early = Held({"deter": walks(subject.rows, 16, torch.Generator().manual_seed(1))})
+    early.checkpoint, subject.earlier = 0, [early]
+    verdict = run_experiment(*subject.study(), "blocked").verdicts["position_blocked"]
+    first, last = verdict["over_training"]
+    assert (first["checkpoint"], first["verdict"] != "supported") == (0, True)
+    assert (last["checkpoint"], last["verdict"], last["effect"]) == (1, "supported", verdict["effect"])
 
 
 def test_too_few_episodes_settle_nothing():

@@ -2,27 +2,68 @@
 
 import logging
 import os
-from collections.abc import Iterable
-from dataclasses import asdict
-from functools import cache
+from collections.abc import Callable, Iterable
+from dataclasses import asdict, dataclass
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 from worldprobe.api.results import Results, write_report
+from worldprobe.core.fingerprints import code_key, content_key
 from worldprobe.core.loop import run_study
-from worldprobe.errors import checked_count, require_known
+from worldprobe.core.study import Study
+from worldprobe.errors import InputError, as_list, checked_count, require_known
 from worldprobe.keys import digest
 from worldprobe.machine.devices import choose_device, require_memory
 from worldprobe.store.files import folder_name
-from worldprobe.studies.agent.presets import FEWEST_EPISODES, POLICIES, PRESETS, AgentSettings
+from worldprobe.studies.agent.any_environment import environment_study
+from worldprobe.studies.agent.presets import FEWEST_EPISODES, POLICIES, PRESETS, AgentSettings, other_policy
 from worldprobe.studies.agent.study import agent_study
 from worldprobe.studies.agent.targets import MOVE_ACTIONS
 from worldprobe.subjects.dreamer.costs import agent_costs
+from worldprobe.subjects.dreamer.environments import make_crafter, make_environment
+from worldprobe.subjects.dreamer.environments.interface import Environment
+from worldprobe.subjects.dreamer.environments.labelled import Labelled, Targets, recorded_truth
 from worldprobe.subjects.dreamer.episodes import Episodes, SingleFrames, record
 from worldprobe.subjects.dreamer.history import TrainingHistory, open_history
-from worldprobe.subjects.dreamer.playing import AgentPolicy, wandering_policy
+from worldprobe.subjects.dreamer.playing import AgentPolicy, random_policy, wandering_policy
+from worldprobe.subjects.dreamer.recording import record_episodes
 from worldprobe.subjects.dreamer.subject import TrainedAgent
 
 log = logging.getLogger("worldprobe")
+
+_LONGEST_EPISODE = 400
+
+
+@dataclass(frozen=True)
+class _Recordings:
+    """The frames that a study can ask for. Each set is played once, and then read from the run's folder."""
+
+    folder: Path
+    agent: TrainedAgent
+    history: TrainingHistory
+    settings: AgentSettings
+
+    def play(self, name: str, policy: str, episodes: int, make: Callable[[], Environment]) -> Episodes:
+        is_crafter = self.history.environment == "crafter"
+        moves = MOVE_ACTIONS if is_crafter else range(self.history.shape.actions)
+        player = wandering_policy(moves) if policy == "wander" else AgentPolicy(self.agent.load())
+        return record(self.folder / name, player, episodes, self.settings.seed, make)
+
+    def episodes(self, make: Callable[[], Environment] = make_crafter) -> Episodes:
+        return self.play("recordings", self.settings.policy, self.settings.episodes, make)
+
+    def single_frames(self) -> SingleFrames:
+        most = PRESETS[self.settings.preset].single_frames
+        return SingleFrames(self.history.probing_set, self.episodes(), most, self.settings.seed)
+
+    def started_anywhere(self) -> Episodes:
+        make = partial(make_crafter, anywhere=True)
+        return self.play("recordings/anywhere", self.settings.policy, self.settings.further_episodes, make)
+
+    def by_the_other_player(self) -> Episodes:
+        policy = other_policy(self.settings.policy)
+        return self.play(f"recordings/{policy}", policy, self.settings.further_episodes, make_crafter)
 
 
 def probe_dreamer(
@@ -36,11 +77,19 @@ def probe_dreamer(
     experiments: Iterable[str] | str = "all",
     seed: int = 0,
     device: str | None = None,
+    environment: str | None = None,
+    targets: Targets | None = None,
 ) -> Results:
-    """Study where a Crafter agent keeps space and time, and write the report to `out`.
+    """Study where a DreamerV3 agent keeps space and time, and write the report to `out`.
 
     `checkpoint` is a run folder or a checkpoint, ours or official; by default, the agent that comes with worldprobe.
     The same call resumes, and a call with further `experiments` adds them to the run.
+
+    Outside Crafter, give `targets`: names in the environment's `info` or of its attributes, or a function from
+    (env, info) to values by name. The `environment` is by default the one that the agent was trained on.
+
+        probe_dreamer(checkpoints=1).verdicts["position_learned"]["verdict"]
+        probe_dreamer("runs/minigrid", targets=lambda env, info: {"position": env.unwrapped.agent_pos})
     """
     require_known("preset", preset, PRESETS)
     require_known("policy", policy, POLICIES)
@@ -52,31 +101,49 @@ def probe_dreamer(
         usual.checkpoints if checkpoints is None else checked_count("checkpoints", checkpoints),
         checked_count("seed", seed, 0),
     )
-    place, history = choose_device(device), open_history(checkpoint, settings.checkpoints)
-    agent, folder = TrainedAgent(history, settings.seed, place), Path(out or _default_folder(history, settings))
+    place, history = choose_device(device), open_history(checkpoint, settings.checkpoints, environment)
+    if targets is None and history.environment != "crafter":
+        raise InputError(
+            f"This agent plays {history.environment}, which has no map and no days that worldprobe knows of. "
+            "Say what to read with --targets: names in the environment's info, or of its attributes."
+        )
+    world = {} if targets is None else {"name": history.environment, "targets": _key_of(targets)}
+    agent, folder = TrainedAgent(history, settings.seed, place), Path(out or _default_folder(history, settings, world))
+    recordings = _Recordings(folder, agent, history, settings)
+    if targets is None:
+        study = agent_study(recordings, settings, history.given, folder)
+    else:
+        study = _study_of_targets(recordings, targets, world)
 
-    @cache
-    def recorded() -> Episodes:
-        player = wandering_policy(MOVE_ACTIONS) if policy == "wander" else AgentPolicy(agent.load())
-        whole = record(folder / "recordings", player, settings.episodes, settings.seed)
-        log.info("%d episodes, %s steps", settings.episodes, f"{len(whole):,}")
-        return whole
-
-    def single_frames() -> SingleFrames:
-        return SingleFrames(history.probing_set, recorded(), usual.single_frames, settings.seed)
-
-    study = agent_study(recorded, single_frames, settings, history.given, folder)
     chosen, agents = study.choose(experiments), len(history.snapshots)
+    further = len({"starts", "players"} & set(chosen)) * settings.further_episodes
     captures = (0 if chosen == ["paper"] else agents + 1) + (agents if "protocols" in chosen else 0)
-    costs = agent_costs(history, settings.episodes, usual.single_frames, captures)
+    costs = agent_costs(history, settings.episodes + further, usual.single_frames, captures)
     require_memory(costs.memory, "This study", "Free some, or give a smaller agent.")
     log.info("The checkpoints are at steps %s", ", ".join(f"{one.step:,}" for one in history.snapshots))
     run_study(study, agent, folder, settings.seed, chosen, "lower --episodes or --checkpoints", costs)
     return write_report(folder)
 
 
-def _default_folder(source: TrainingHistory, settings: AgentSettings) -> Path:
+def _key_of(targets: Targets) -> Any:
+    return digest(code_key(targets), content_key(targets)) if callable(targets) else as_list(targets)
+
+
+def _study_of_targets(recordings: _Recordings, targets: Targets, world: dict[str, Any]) -> Study:
+    def make(most_frames: int = _LONGEST_EPISODE) -> Environment:
+        return Labelled(make_environment(world["name"]), targets, most_frames)
+
+    def recorded() -> tuple[Episodes, dict[str, Any]]:
+        episodes = recordings.episodes(make)
+        return episodes, recorded_truth(episodes.rows)
+
+    # Two frames show the targets' names, and any fault in them, before the folder is touched.
+    (first,) = record_episodes(partial(make, 2), random_policy(recordings.history.shape.actions), 1, seed=0)
+    return environment_study(recorded, tuple(recorded_truth(first.rows)), recordings.settings, world)
+
+
+def _default_folder(source: TrainingHistory, settings: AgentSettings, world: dict[str, Any]) -> Path:
     """Its last part covers the weights and settings, so that two commands never meet in one folder."""
     name = folder_name(Path(source.given).resolve().name) if source.given else "shipped"
-    key = digest(asdict(settings), [snapshot.weights for snapshot in source.snapshots])
+    key = digest(asdict(settings) | world, [snapshot.weights for snapshot in source.snapshots])
     return Path("runs", f"agent-{name}-{settings.preset}-{key[:6]}")

@@ -12,6 +12,7 @@ from worldprobe.errors import checked_count
 from worldprobe.keys import digest
 from worldprobe.machine.devices import choose_device, memory_explained
 from worldprobe.report.agent.evaluation import describe_evaluation
+from worldprobe.store.files import folder_name
 from worldprobe.subjects.dreamer.checkpoints import load_checkpoint
 from worldprobe.subjects.dreamer.environments import make_environment
 from worldprobe.subjects.dreamer.evaluation import evaluate
@@ -76,7 +77,12 @@ def train_dreamer(
 
 
 def evaluate_dreamer(
-    checkpoint: str | os.PathLike[str] | None = None, *, episodes: int = 100, seed: int = 0, device: str | None = None
+    checkpoint: str | os.PathLike[str] | None = None,
+    *,
+    episodes: int = 100,
+    seed: int = 0,
+    device: str | None = None,
+    environment: str | None = None,
 ) -> pd.DataFrame:
     """Play fresh episodes, and measure the agent's score, return and predictions beside their baselines.
 
@@ -85,14 +91,11 @@ def evaluate_dreamer(
     """
     episodes, seed = checked_count("episodes", episodes, 2), checked_count("seed", seed, 0)
     place, loaded = choose_device(device), load_checkpoint(checkpoint)
-    make = partial(make_environment, loaded.require_environment())
-    loaded.require_actions()
+    environment = loaded.require_environment(environment)
     trained = f"{loaded.step:,} steps and {loaded.updates:,} updates"
-    log.info(
-        "Evaluating %s (%s) on %d episodes of %s, on %s", loaded.path, trained, episodes, loaded.environment, place
-    )
+    log.info("Evaluating %s (%s) on %d episodes of %s, on %s", loaded.path, trained, episodes, environment, place)
     with memory_explained("Free some, or choose another --device."):
-        return evaluate(loaded.agent.to(place), make, episodes, seed)
+        return evaluate(loaded.agent.to(place), partial(make_environment, environment), episodes, seed)
 
 
 def _default_folder(preset: str, settings: TrainingSettings, start: Start | None) -> Path:
@@ -106,4 +109,4 @@ def _default_folder(preset: str, settings: TrainingSettings, start: Start | None
         changes["start"] = start.weights
     if changes:
         extras.append(digest(changes)[:6])
-    return Path("runs", "-".join(["dreamer", settings.environment, settings.size, preset, *extras]))
+    return Path("runs", "-".join(["dreamer", folder_name(settings.environment), settings.size, preset, *extras]))

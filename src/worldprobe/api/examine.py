@@ -30,7 +30,7 @@ _SMALL_NETWORK = 1_000_000
 def examine(
     network: Any,
     inputs: Any,
-    truth: Mapping[str, Any],
+    truth: Mapping[str, Any] | Iterable[str] | str,
     *,
     loss: Loss | None = None,
     baselines: Mapping[str, Any] | None = None,
@@ -56,6 +56,7 @@ def examine(
 
     `network` is a `torch.nn.Module`, a loaded model or a hub id. `inputs` is a tensor with a row for each example, a
     mapping of them, or texts. A target has a value for each example, or is `Target(values, per_step=True)`.
+    `inputs` may also be a `Dataset`, such as recorded episodes, and `truth` then names some of its targets.
     `loss(outputs, truth)` gives (n,) or (n, steps), and is needed to test use. `further` names experiments of your
     own, each a function of (context, log). The same call resumes.
 

@@ -1,7 +1,7 @@
 """From the network that a user gives, with its examples, to a subject."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -10,7 +10,7 @@ from torch import nn
 from worldprobe.api.examples import are_texts, as_tensors, checked_examples, require_sound_truth
 from worldprobe.core.dataset import Dataset
 from worldprobe.core.subject import Subject
-from worldprobe.errors import InputError
+from worldprobe.errors import InputError, as_list, require_known
 from worldprobe.subjects.module.calls import borrowed, own_random_state
 from worldprobe.subjects.module.subject import ModuleSubject
 
@@ -18,6 +18,12 @@ from worldprobe.subjects.module.subject import ModuleSubject
 def is_loaded_model(given: Any) -> bool:
     """Told without importing transformers."""
     return hasattr(given, "model") and hasattr(given, "depth") and not isinstance(given, Subject | nn.Module)
+
+
+def _targets_named(dataset: Dataset, names: Any) -> dict[str, Any]:
+    for name in as_list(names):
+        require_known("target", name, dataset.truth, " in the dataset")
+    return {name: dataset.truth[name] for name in as_list(names)}
 
 
 @contextmanager
@@ -46,6 +52,11 @@ def subject_and_examples(
             f"The network is a {type(network).__name__}. Give a torch.nn.Module, what load_model returns, or a hub id. "
             "For activations that you have already, use `probe` or `run`."
         )
+    if isinstance(inputs, Dataset):
+        truth = truth if isinstance(truth, Mapping) else _targets_named(inputs, truth)
+        given_parts, own_parts = (mask, groups, split, time), (inputs.mask, inputs._groups, inputs._split, inputs._time)
+        mask, groups, split, time = (own if one is None else one for one, own in zip(given_parts, own_parts, strict=True))
+        inputs = inputs.inputs
     if isinstance(inputs, str):
         raise InputError("Give a list of texts, not one string.")
     if not isinstance(network, nn.Module):

@@ -8,11 +8,16 @@ import typer
 
 from worldprobe.cli.options import Device, Preset, words
 
-_EXPERIMENTS = "all; or any of paper, history, protocols, neurons, moves, steer, erase. Separate them with commas."
+_EXPERIMENTS = "all; or any of paper, history, protocols, neurons, moves, blocked, starts, players, steer, erase, swap."
 
 _Checkpoint = Annotated[
     Path | None,
     typer.Argument(help="A run folder or a checkpoint, ours or official.", show_default="the agent in the package"),
+]
+
+_Environment = Annotated[
+    str | None,
+    typer.Option(help="A Gymnasium id, or MODULE:ID if your module registers it.", show_default="the checkpoint's"),
 ]
 
 app = typer.Typer(help="Train, evaluate and probe DreamerV3 agents.", no_args_is_help=True)
@@ -36,7 +41,10 @@ def train(
     ] = "quick",
     environment: Annotated[
         str | None,
-        typer.Option(help="crafter, or recall (a small test of memory).", show_default="crafter, or the checkpoint's"),
+        typer.Option(
+            help="crafter, recall (a small test of memory), or a Gymnasium id such as MiniGrid-FourRooms-v0.",
+            show_default="crafter, or the checkpoint's",
+        ),
     ] = None,
     size: Annotated[str | None, _overrides("1m, 12m, 25m, 50m, 100m, 200m or 400m; or tiny.")] = None,
     steps: Annotated[int | None, _overrides("Steps of the environment. More extend a finished run.")] = None,
@@ -79,11 +87,13 @@ def evaluate(
     episodes: Annotated[int, typer.Option(help="For the agent, and as many for a random policy.")] = 100,
     seed: Annotated[int, typer.Option(help="Fixes the maps and every draw.")] = 0,
     device: Device = None,
+    environment: _Environment = None,
 ) -> None:
     """Print an agent's score, return and prediction error on fresh episodes, beside their baselines."""
+    options = dict(locals())
     from worldprobe.api.dreamer import describe_evaluation, evaluate_dreamer
 
-    print(f"\n{describe_evaluation(evaluate_dreamer(checkpoint, episodes=episodes, seed=seed, device=device))}")
+    print(f"\n{describe_evaluation(evaluate_dreamer(**options))}")
 
 
 @app.command()
@@ -97,9 +107,17 @@ def probe(
     experiments: Annotated[list[str] | None, typer.Option(help=_EXPERIMENTS, show_default="all")] = None,
     seed: Annotated[int, typer.Option(help="Fixes the maps, the splits, the probes and the controls.")] = 0,
     device: Device = None,
+    environment: _Environment = None,
+    targets: Annotated[
+        list[str] | None,
+        typer.Option(
+            help="What to read: names in the environment's info, or of its attributes. Separate them with commas.",
+            show_default="Crafter's position and time",
+        ),
+    ] = None,
 ) -> None:
-    """Find where a Crafter agent keeps space and time. Run it again to resume, or to add experiments."""
-    options: dict[str, Any] = locals() | {"experiments": words(experiments or ["all"])}
+    """Find where an agent keeps space and time. Run it again to resume, or to add experiments."""
+    options: dict[str, Any] = locals() | {"experiments": words(experiments or ["all"]), "targets": targets and words(targets)}
     from worldprobe.api.agent import probe_dreamer
 
     print(f"\n{probe_dreamer(**options)}")

@@ -104,6 +104,7 @@ class Claim:
 
     It is inconclusive unless every claim that it `requires`, as a positive control, is supported. It is not run if the
     study `lacks` something, and `command` is what would run it. `rule` is the version of the way that it is judged.
+    With `each_checkpoint` it is also judged with each earlier checkpoint as `context.model`, for a curve over training.
     """
 
     statement: str
@@ -113,6 +114,7 @@ class Claim:
     lacks: str | None = None
     command: str | None = None
     rule: int = 1
+    each_checkpoint: bool = False
 
 
 def not_run(claim: Claim, needed: str) -> Verdict:

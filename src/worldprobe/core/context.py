@@ -1,5 +1,6 @@
 """What an experiment works from: the model and its controls, and the activations and scans that they share."""
 
+import copy
 from collections.abc import Callable, Hashable, Mapping
 from functools import cached_property
 from pathlib import Path
@@ -151,6 +152,12 @@ class Context(Generic[Shared]):
     def conditions(self) -> list[Condition]:
         return [*self.models, *self.controls.values()]
 
+    def _about(self, model: Condition) -> Self:
+        """The same context, with an earlier checkpoint as its `model`. The two share all of their work."""
+        earlier = copy.copy(self)
+        earlier.model, earlier.controls = model, self.controls
+        return earlier
+
     def _further_twin(self, number: int, deepest: int | None) -> Condition | None:
         """One beyond the study's own, if the subject can draw another. Only the claim that asks for it sees it."""
 
@@ -161,7 +168,8 @@ class Context(Generic[Shared]):
             return untrained(subject, dataset, number)
 
         first, name = self.controls["untrained"].subject, f"untrained {number}"
-        twin = self.once(lambda: Condition(self, name, self.model.subject, control), (untrained, number, deepest))
+        newest = self.models[-1].subject
+        twin = self.once(lambda: Condition(self, name, newest, control), (untrained, number, deepest))
         if twin._apply(None) is None or twin.subject is first:
             return None
         first._release()

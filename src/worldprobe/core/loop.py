@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from worldprobe.core.claims import judge, with_positive_controls
+from worldprobe.core.claims import Verdict, judge, with_positive_controls
 from worldprobe.core.context import Context
 from worldprobe.core.costs import Costs, require_room, tell
 from worldprobe.core.fingerprints import code_key, content_key, package_key
@@ -25,6 +25,7 @@ from worldprobe.store.folder import RunFolder, open_run
 
 log = logging.getLogger("worldprobe")
 
+_IN_A_CURVE = ("checkpoint", "verdict", "site", "comparator", "effect", "low", "high", "smallest", "comparisons")
 _LESS_MEMORY = (
     "Free some and run the same command again, which keeps finished work. "
     "For a language model, --dtype=bfloat16 takes half as much."
@@ -92,9 +93,22 @@ def run_experiment(study: Study, context: Context, name: str) -> Findings:
         if claim.experiment == name and not claim.lacks:
             verdict = judge(title, claim, claim.evidence(context), measurements, study.clusters)
             checkpoint = context.model.subject.checkpoint
-            findings.verdicts[title] = verdict | ({} if checkpoint is None else {"checkpoint": checkpoint})
+            verdict |= {} if checkpoint is None else {"checkpoint": checkpoint}
+            if claim.each_checkpoint and len(context.models) > 1 and "effect" in verdict:
+                verdict["over_training"] = _over_training(study, context, title, verdict)
+            findings.verdicts[title] = verdict
     context.outcome = None  # Another experiment must not rely on it, since this one may be kept from before.
     return findings
+
+
+def _over_training(study: Study, context: Context, title: str, newest: Verdict) -> list[dict[str, Any]]:
+    """The claim's verdict at each checkpoint, oldest first, with the contrast that decided it."""
+    claim, verdicts = study.claims[title], []
+    for model in context.models[:-1]:
+        unsaved = MeasurementLog(Findings(), {"experiment": claim.experiment})
+        verdict = judge(title, claim, claim.evidence(context._about(model)), unsaved, study.clusters)
+        verdicts.append(verdict | {"checkpoint": model.subject.checkpoint})
+    return [{name: verdict.get(name) for name in _IN_A_CURVE} for verdict in [*verdicts, newest]]
 
 
 def _bring_up_to_date(study: Study, context: Context, folder: RunFolder, name: str, key: str) -> str:
@@ -129,7 +143,7 @@ def _key(study: Study, context: Context, name: str, shared_key: str) -> str:
     code = [study.experiments[name].run, *study.controls.values(), *study.probes.values()]
     code += [claim.evidence for claim in claims.values()]
     targets = [target for dataset in datasets for target in dataset.truth.values()]
-    wording = [(title, claim.statement, claim.lacks, claim.rule) for title, claim in claims.items()]
+    wording = [(title, one.statement, one.lacks, one.rule, one.each_checkpoint) for title, one in claims.items()]
     data = content_key([datasets, code, list(study.controls), list(study.probes), study.shared])
     return digest(shared_key, code_key(*code, *targets), data, wording, study.clusters)
 

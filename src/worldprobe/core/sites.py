@@ -28,6 +28,10 @@ class Intervention(NamedTuple):
         return self.change if callable(self.change) else self.change[row]
 
 
+def site_words(site: int | str) -> str:
+    return f"layer {site}" if isinstance(site, int) else site
+
+
 def checked_positions(at: Any) -> str | tuple[int, ...]:
     if isinstance(at, str) and at in ("all", "last"):
         return at

@@ -12,7 +12,9 @@ from worldprobe.analysis.changes import Swap
 from worldprobe.analysis.jackknife import Estimate
 from worldprobe.analysis.seeds import generator_for
 from worldprobe.analysis.streaming import Moments, only
+from worldprobe.core.claims import Contrast, Evidence
 from worldprobe.core.interchange import Interchange
+from worldprobe.core.sites import site_words
 from worldprobe.errors import InputError, checked_count
 from worldprobe.machine.progress import progress
 from worldprobe.store.activations import SiteName
@@ -25,6 +27,8 @@ _TRAINED_SITES, _HIGHEST_RANK = 3, 64
 _WORTH_A_RANK = 1.02
 # In units of a basis vector's typical entry.
 _LEARNING_RATE = 0.5
+# The share of the way to the donor's outputs beyond a random subspace's, and the lead over a twin's preference.
+_SMALLEST_SHARE, _LEAD = 0.1, 0.05
 
 
 @dataclass(frozen=True)
@@ -49,6 +53,7 @@ class Subspace:
     site: SiteName
     basis: Tensor
     scores: dict[str, dict[str, Estimate]] = field(default_factory=dict)
+    _full_move: Estimate | None = None  # Known only where the controls were scored too.
 
     @property
     def rank(self) -> int:
@@ -67,6 +72,28 @@ class Subspace:
             for metric, estimate in scores.items()
         ]
         return pd.DataFrame(rows, columns=["condition", "metric", "value", "low", "high"])
+
+    def evidence(self) -> Evidence:
+        """That the outputs follow the swap: further than in random subspaces, and more surely than a twin's do."""
+        if self._full_move is None:
+            raise InputError("This subspace has no controls to be judged against. Fit it with controls=True.")
+        model, at_random = self.scores["model"], self.scores["random"]["share_followed"]
+        finding = (
+            f"A swap of rank {self.rank} at {site_words(self.site)} moves the outputs "
+            f"{model['share_followed'].value:z.0%} of the way to the donor's, against {at_random.value:z.0%} for the "
+            f"best of {RANDOM_CONTROLS} random subspaces"
+        )
+        contrasts = [Contrast("the best random subspace", model["share_followed"], at_random, _SMALLEST_SHARE)]
+        if "untrained" in self.scores:
+            ours, theirs = model["donor_preference"], self.scores["untrained"]["donor_preference"]
+            contrasts.append(Contrast("the same search on an untrained network", ours, theirs, _LEAD))
+            finding += (
+                f". They fit the donor better than another example in {ours.value:.0%} of swaps, against "
+                f"{theirs.value:.0%} for the same search on an untrained network"
+            )
+        follows_truth = self._full_move.bounds(Contrast.tail)[0] > 0
+        obstacle = None if follows_truth else "the unedited outputs are not shown to fit their own truth better than any"
+        return Evidence(contrasts, finding, self.site, obstacle)
 
     def __repr__(self) -> str:
         scores = pd.DataFrame({name: {key: one.value for key, one in own.items()} for name, own in self.scores.items()})
@@ -167,4 +194,4 @@ def tested_subspace(swaps: Interchange, twin: Interchange | None, search: Subspa
         scores["untrained"] = {metric: one for metric, one in own.items() if metric != "share_followed"}
     unedited = swaps.scores(swaps.unedited("test"))
     scores["unedited"] = {metric: one for metric, one in unedited.items() if metric != "share_followed"}
-    return Subspace(found.site, found.basis, scores)
+    return Subspace(found.site, found.basis, scores, swaps.full_move)

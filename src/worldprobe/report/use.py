@@ -1,6 +1,7 @@
 """Where each target is used: what erasing it costs, and whether the outputs follow a swap."""
 
 from dataclasses import replace
+from functools import partial
 
 from worldprobe.report.blocks import Panel, Section, View
 from worldprobe.report.charts import curves, dots
@@ -18,6 +19,8 @@ _TITLES = {
     "donor_preference": ("Swaps that fit the donor better than an unrelated example", _RATE),
     "interchange_accuracy": ("Swaps that fit the donor better than their own example", _RATE),
 }
+_SWAPPED_LOSS = "The loss against the donor's truth"
+_CHOSEN_FOR_A_SWAP = "the site, the rank, and the best random subspace"
 
 
 def _by_site(run: RunView, scan: ScanRows, legend: Legend) -> View:
@@ -43,16 +46,14 @@ def _by_site(run: RunView, scan: ScanRows, legend: Legend) -> View:
     return View(shown, [table("The numbers", facets, "Layer" if numbered else "Site")], note)
 
 
-def _chosen(rows: Rows, legend: Legend, loss_title: str, note: str) -> View:
-    if not rows:
-        return View()
+def _chosen(legend: Legend, loss_title: str, chosen: str, rows: Rows) -> View:
     model = rows.where(condition="model").records[0]
     place = f"{site_name(model['site'])}, rank {model['dimensions']}"
     titles = _TITLES | {"loss": (loss_title, _LOSS)}
     facets = [
         legend.facet(title, scale, {place: rows.where(metric=metric)}) for metric, (title, scale) in titles.items()
     ]
-    return View(dots(facets, 2), [table("The numbers", facets)], note)
+    return View(dots(facets, 2), [table("The numbers", facets)], f"Validation examples chose {chosen}.")
 
 
 def use_section(run: RunView, legend: Legend) -> Section:
@@ -70,24 +71,13 @@ def use_section(run: RunView, legend: Legend) -> Section:
                 f"erase-{number}",
                 f"Erasing {scan.title}",
                 "The erasure is the least change that leaves a linear probe nothing to read.",
-                [
-                    _chosen(
-                        erased, legend, "The loss", "Validation examples chose the site, and the worst random erasure."
-                    )
-                ],
+                run.by_step(erased, partial(_chosen, legend, "The loss", "the site, and the worst random erasure")),
             ),
             Panel(
                 f"swap-{number}",
                 f"Swapping {scan.title}",
                 "Within a learned subspace, the state of one example is replaced by that of another, its donor.",
-                [
-                    _chosen(
-                        swapped,
-                        legend,
-                        "The loss against the donor's truth",
-                        "Validation examples chose the site, the rank, and the best random subspace.",
-                    )
-                ],
+                run.by_step(swapped, partial(_chosen, legend, _SWAPPED_LOSS, _CHOSEN_FOR_A_SWAP)),
             ),
         ]
     opening = "The states are changed while the network runs, and your loss says what that does to its outputs."

@@ -11,9 +11,9 @@ from worldprobe.core.comparisons import against_floors, against_nonlinear, again
 from worldprobe.core.context import Condition, Context
 from worldprobe.core.log import MeasurementLog
 from worldprobe.core.scan import Scan
+from worldprobe.core.sites import site_words
 from worldprobe.core.standard.dependence import dependence_of
 from worldprobe.errors import InputError
-from worldprobe.store.activations import SiteName
 
 # In R² or accuracy: above a floor, and ahead of a rival.
 _READABLE, _LEAD = 0.05, 0.02
@@ -45,10 +45,6 @@ def decode(context: Context, log: MeasurementLog) -> None:
         here.show_by_site(name, rival.target.metric, site, name, rival.target.columns)
 
 
-def site_words(site: SiteName) -> str:
-    return f"layer {site}" if isinstance(site, int) else site
-
-
 def _finding(context: Context, target: str, others: Mapping[str, Estimate]) -> str:
     scan = context.model.scan(target)
     digits = 3 if scan.score().value > 0.95 else 2
@@ -69,7 +65,7 @@ def _outlier_note(scan: Scan) -> str:
 
 
 def decodable(context: Context, target: str) -> Evidence:
-    return context.once(lambda: _decodable(context, target), (decodable, target))
+    return context.once(lambda: _decodable(context, target), (decodable, context.model, target))
 
 
 def _decodable(context: Context, target: str) -> Evidence:

@@ -12,8 +12,8 @@ from worldprobe.analysis.seeds import derive_seed, generator_for
 from worldprobe.core.claims import Contrast, Evidence
 from worldprobe.core.context import Context
 from worldprobe.core.log import MeasurementLog
-from worldprobe.core.sites import Intervention, Site
-from worldprobe.core.standard.decoding import if_decodable, site_words
+from worldprobe.core.sites import Intervention, Site, site_words
+from worldprobe.core.standard.decoding import if_decodable
 from worldprobe.core.steps import example_numbers, sample_examples
 from worldprobe.core.subspace import RANDOM_CONTROLS
 from worldprobe.core.task_loss import Loss, TaskLoss, task_loss

@@ -1,5 +1,7 @@
-"""The evidence for five claims, about position and about time. Each of the last four presumes the first."""
+"""The evidence for the claims about position and about time in Crafter. All presume that their target is decodable."""
 
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import worldprobe as wp
@@ -7,7 +9,7 @@ from worldprobe.studies.agent.conditions import AgentContext, baseline_scans, nu
 
 # In R²: above a floor, and ahead of a rival.
 _READABLE, _LEAD = 0.05, 0.02
-_DARKENING, _EXTRA_ERROR = 0.1, 0.01
+_DARKENING, _TILES = 0.1, 0.05
 
 
 def _readable(context: AgentContext, target: str, site: int | str) -> list[wp.Contrast]:
@@ -77,7 +79,7 @@ def beyond_screen(context: AgentContext, target: str) -> wp.Evidence:
 
 
 def time_causal(context: AgentContext) -> wp.Evidence:
-    found, control = context.outcome, f"the darkest of {context.shared} random pushes"
+    found, control = context.outcome[context.model], f"the darkest of {context.shared} random pushes"
     steering = "One push on deter" if found.variant == "once" else "A push on deter at every step"
     finding = (
         f"{steering} darkens the dream by {found.darkening.value:z.0%} of a real nightfall, against "
@@ -87,11 +89,20 @@ def time_causal(context: AgentContext) -> wp.Evidence:
     return _presuming(context, "time", "deter", [contrast], finding)
 
 
-def position_causal(context: AgentContext) -> wp.Evidence:
-    loss, control = context.outcome, f"the worst of {context.shared} other erasures"
+def about_deter(evidence: Callable[..., wp.Evidence], context: AgentContext, target: str) -> wp.Evidence:
+    """The `evidence` of an intervention, which presumes that its target can be read where it was made."""
+    found = evidence(context, target)
+    return replace(_presuming(context, target, "deter", list(found.contrasts), found.finding), obstacle=found.obstacle)
+
+
+def position_blocked(context: AgentContext) -> wp.Evidence:
+    rivals = {"the sum of the actions": "actions", "the pixels": context.controls["pixels"]}
+    rivals["the untrained agent"] = context.controls["untrained"]
+    own = context.outcome[context.model]
+    contrasts = [wp.Contrast(name, own, context.outcome[rival], _TILES) for name, rival in rivals.items()]
+    *others, last = (f"{context.outcome[rival].value:z.2f} for {name}" for name, rival in rivals.items())
     finding = (
-        f"Erasing position from deter changes the prediction error by {loss.erased.value:+z.1%}, against "
-        f"{loss.strongest_control.value:+z.1%} for {control}"
+        f"The position that is read advances {own.value:z.2f} tiles further on a free move than on a blocked one, "
+        f"against {', '.join(others)} and {last}"
     )
-    contrast = wp.Contrast(control, loss.erased, loss.strongest_control, _EXTRA_ERROR)
-    return _presuming(context, "position", "deter", [contrast], finding)
+    return _presuming(context, "position", context.model.scan("position").site, contrasts, finding)

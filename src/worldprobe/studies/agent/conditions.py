@@ -29,10 +29,14 @@ def _frames(frames: Any, truth: dict[str, wp.Target], split: Any, at: str) -> wp
     return wp.Dataset(frames, truth, groups=rows["episode"], split=split, at=at, rows=rows, blocks=None)
 
 
+def by_episodes(episodes: Any, truth: dict[str, wp.Target], seed: int) -> wp.Dataset:
+    """Whole episodes with the state carried, split by episode."""
+    return _frames(episodes, truth, wp.split_clusters(episodes.rows["episode"], seed, "split by episodes"), "history")
+
+
 def with_history(episodes: Any, seed: int) -> wp.Dataset:
-    """Whole episodes with the state carried, split by episode. A null is a target, so each checkpoint has one."""
-    split = wp.split_clusters(episodes.rows["episode"], seed, "split by episodes")
-    dataset = _frames(episodes, targets_of(episodes.rows), split, "history")
+    """A null is a target, so each checkpoint has one."""
+    dataset = by_episodes(episodes, targets_of(episodes.rows), seed)
     null = null_rows(dataset, seed, 0)
     nulls = {f"shuffled {name}": dataset.truth[name].take(null) for name in (*MAIN, "move")}
     return dataset.replace(truth=dataset.truth | nulls)
@@ -91,6 +95,11 @@ def blocks_of(condition: wp.Condition, site: int | str) -> Callable[[], Iterable
 
 def episode_numbers(dataset: wp.Dataset) -> Tensor:
     return torch.tensor(dataset.rows["episode"].to_numpy())
+
+
+def episodes_by_split(dataset: wp.Dataset) -> dict[str, list[int]]:
+    splits = {"train": dataset.train, "validation": dataset.validation, "test": dataset.test}
+    return {name: episode_numbers(dataset)[rows].unique().tolist() for name, rows in splits.items()}
 
 
 def sample_rows(chosen: Tensor, most: int, seed: int, purpose: str) -> Tensor:

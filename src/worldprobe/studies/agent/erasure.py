@@ -1,5 +1,6 @@
-"""Removing position or time from `deter`, and what that costs the agent's predictions and does to its policy."""
+"""Removing a target from `deter`, and what that costs the agent's predictions and does to its policy."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -11,8 +12,8 @@ from worldprobe.studies.agent.conditions import AgentContext, blocks_of, null_ro
 from worldprobe.studies.agent.rollouts import Rollouts
 
 HORIZON = 5
-_CONCEPTS = {"position": ("position",), "time": ("time", "time_of_day")}
 _STARTS = 8
+_EXTRA_ERROR = 0.01
 _FITTED_NUMBERS = 2**26
 
 
@@ -24,13 +25,27 @@ class ErasureLoss:
     strongest_control: wp.Estimate
 
 
-def run(context: AgentContext, log: wp.MeasurementLog) -> ErasureLoss:
-    """Returns the newest checkpoint's loss from erasing position."""
+Concepts = Mapping[str, Sequence[str]]
+"""For each erasure, the targets that it removes together."""
+
+
+def run(concepts: Concepts, context: AgentContext, log: wp.MeasurementLog) -> dict[wp.Condition, dict[str, ErasureLoss]]:
     log = log.under(variant="history", site="deter", split="episodes")
-    return [_erase(context, model, log.under(**model.labels)) for model in context.models][-1]["position"]
+    return {model: _erase(concepts, context, model, log.under(**model.labels)) for model in context.models}
 
 
-def _erase(context: AgentContext, model: wp.Condition, log: wp.MeasurementLog) -> dict[str, ErasureLoss]:
+def needed(context: AgentContext, target: str) -> wp.Evidence:
+    loss, control = context.outcome[context.model][target], f"the worst of {context.shared} other erasures"
+    finding = (
+        f"Erasing {target} from deter changes the prediction error by {loss.erased.value:+z.1%}, against "
+        f"{loss.strongest_control.value:+z.1%} for {control}"
+    )
+    return wp.Evidence([wp.Contrast(control, loss.erased, loss.strongest_control, _EXTRA_ERROR)], finding, "deter")
+
+
+def _erase(
+    concepts: Concepts, context: AgentContext, model: wp.Condition, log: wp.MeasurementLog
+) -> dict[str, ErasureLoss]:
     dataset = model.dataset()
     rollouts = Rollouts(model, dataset.test, HORIZON, _STARTS)
     fitted = sample_rows(dataset.train, _FITTED_NUMBERS // rollouts.start["deter"].shape[1], context.seed, "erasure")
@@ -50,7 +65,7 @@ def _erase(context: AgentContext, model: wp.Condition, log: wp.MeasurementLog) -
     def extra(errors: Tensor) -> wp.Estimate:
         return rollouts.jackknife.estimate(mean(errors).replicates / unedited.replicates - 1)
 
-    for item, names in _CONCEPTS.items():
+    for item, names in concepts.items():
         concept = torch.cat([truth(context, name) for name in names], 1)
         eraser = whitening.concept_eraser(concept[fitted])
         log.save(item, eraser.write)

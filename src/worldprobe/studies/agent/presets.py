@@ -9,6 +9,10 @@ POLICIES = ("wander", "agent")
 FEWEST_EPISODES = 6
 
 
+def other_policy(policy: str) -> str:
+    return next(name for name in POLICIES if name != policy)
+
+
 @dataclass(frozen=True)
 class AgentPreset:
     episodes: int
@@ -33,6 +37,11 @@ class AgentSettings:
     episodes: int
     checkpoints: int
     seed: int
+
+    @property
+    def further_episodes(self) -> int:
+        """In each recording that takes a confound apart."""
+        return max(FEWEST_EPISODES, self.episodes // 2)
 
     def command(self, source: str | None, experiment: str, out: Path) -> str:
         words = ["worldprobe", "dreamer", "probe", *([source] if source else []), "--experiments", experiment]

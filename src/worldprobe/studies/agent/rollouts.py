@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 import worldprobe as wp
 from worldprobe.analysis import collect, derive_seed, only
@@ -38,6 +38,10 @@ class Rollouts:
         """(steps, N, rows, columns, 3). `change` is made to the start and, if it is `held`, to every later state."""
         interventions = [wp.Intervention(wp.Site("deter"), change)] if change and held else []
         return self._agent.imagine(self._changed(change), self._actions, steps, interventions)
+
+    def next_frame(self) -> nn.Module:
+        """From numbers (m,) of the starts, to the frames that are imagined one step on. Its submodule is `deter`."""
+        return self._agent.next_frame(self.start, self._actions[0])
 
     def log_policy(self, change: Change | None = None) -> Tensor:
         """(N, A), at the start."""

@@ -65,9 +65,9 @@ def _directions(context: AgentContext, model: wp.Condition) -> dict[str, Tensor]
     return {"means": change, "probe": unit(model.scan("darkness").probe("deter").weights[:, 0]) * change.norm()}
 
 
-def run(context: AgentContext, log: wp.MeasurementLog) -> Nightfall:
+def run(context: AgentContext, log: wp.MeasurementLog) -> dict[wp.Condition, Nightfall]:
     gap, log = _gap(context), log.under(site="deter", split="episodes")
-    return [_steer(context, model, gap, log.under(**model.labels)) for model in context.models][-1]
+    return {model: _steer(context, model, gap, log.under(**model.labels)) for model in context.models}
 
 
 def _random_vectors(context: AgentContext, like: Tensor, count: int, purpose: str) -> Tensor:

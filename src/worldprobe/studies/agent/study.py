@@ -1,6 +1,5 @@
-"""The agent study: its experiments, and the claims that each one settles."""
+"""The agent study on Crafter: its experiments, and the claims that each one settles."""
 
-from collections.abc import Callable
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
@@ -8,32 +7,38 @@ from typing import Any
 
 import worldprobe as wp
 from worldprobe.analysis import MLPSearch, NonlinearSearch, derive_seed
-from worldprobe.studies.agent import claims, erasure, history, moves, neurons, paper, steering
+from worldprobe.studies.agent import claims, confounds, erasure, history, moves, neurons, paper, steering, swapping
 from worldprobe.studies.agent.conditions import (
     MAIN,
     RIDGE,
     AgentContext,
-    episode_numbers,
+    episodes_by_split,
     papers_frames,
     pixels,
     with_history,
 )
-from worldprobe.studies.agent.presets import PRESETS, AgentSettings
+from worldprobe.studies.agent.presets import PRESETS, AgentSettings, other_policy
 
 WEIGHT_DECAYS = (0.01, 0.03, 0.1, 0.3)
-EXPERIMENTS = {
-    "paper": wp.Experiment(paper.run, ["paper"]),
-    "history": wp.Experiment(history.run, ["history"]),
-    "protocols": wp.Experiment(history.run_protocols, ["history", "lone"]),
-    "neurons": wp.Experiment(neurons.run, ["history"]),
-    "moves": wp.Experiment(moves.run, ["history"]),
-    "steer": wp.Experiment(steering.run, ["history"]),
-    "erase": wp.Experiment(erasure.run, ["history"]),
-}
-_CAUSAL = {
-    "position": wp.Claim("The agent's predictions rely on position.", claims.position_causal, "erase", rule=2),
-    "time": wp.Claim("A push along the time of day makes night fall in a dream.", claims.time_causal, "steer", rule=2),
-}
+_ERASED = {"position": ("position",), "time": ("time", "time_of_day")}
+
+
+def _experiments(policy: str) -> dict[str, wp.Experiment]:
+    return {
+        "paper": wp.Experiment(paper.run, ["paper"]),
+        "history": wp.Experiment(history.run, ["history"]),
+        "protocols": wp.Experiment(history.run_protocols, ["history", "lone"]),
+        "neurons": wp.Experiment(neurons.run, ["history"]),
+        "moves": wp.Experiment(moves.run, ["history"]),
+        "blocked": wp.Experiment(confounds.run_blocked, ["history"]),
+        "starts": wp.Experiment(confounds.run_starts, ["anywhere"]),
+        "players": wp.Experiment(
+            partial(confounds.run_players, (policy, other_policy(policy))), ["history", "other player"]
+        ),
+        "steer": wp.Experiment(steering.run, ["history"]),
+        "erase": wp.Experiment(partial(erasure.run, _ERASED), ["history"]),
+        "swap": wp.Experiment(partial(swapping.run, MAIN), ["history"]),
+    }
 
 
 def _claims_about(target: str) -> dict[str, wp.Claim]:
@@ -45,30 +50,42 @@ def _claims_about(target: str) -> dict[str, wp.Claim]:
         claims.learned: f"{name} is read better than from {rivals}.",
         claims.beyond_screen: f"The agent holds more of {target} than the screen shows.",
     }
-    read = {
+    own = {
         one.__name__: wp.Claim(text, partial(one, target=target), "history", rule=2) for one, text in statements.items()
     }
-    return {f"{target}_{kind}": claim for kind, claim in (read | {"causal": _CAUSAL[target]}).items()}
+    if target == "position":
+        needed = partial(claims.about_deter, erasure.needed, target=target)
+        own["blocked"] = wp.Claim("Its position stays where a move is blocked.", claims.position_blocked, "blocked")
+        own["causal"] = wp.Claim("The agent's predictions rely on position.", needed, "erase", rule=2)
+    else:
+        statement = "Steering the time of day makes night fall in what it imagines."
+        own["causal"] = wp.Claim(statement, claims.time_causal, "steer", rule=2)
+    follows = partial(claims.about_deter, swapping.steerable, target=target)
+    own["steerable"] = wp.Claim(f"When {target} is swapped, the frame that it imagines follows.", follows, "swap")
+    return {f"{target}_{kind}": replace(claim, each_checkpoint=True) for kind, claim in own.items()}
 
 
 CLAIMS = {title: claim for target in MAIN for title, claim in _claims_about(target).items()}
 
 
-def agent_study(
-    episodes: Callable[[], Any], single_frames: Callable[[], Any], settings: AgentSettings, given: str | None, out: Path
-) -> wp.Study:
-    """The frames are recorded when they are first needed. `given` is how the user named the agent."""
+def agent_study(recordings: Any, settings: AgentSettings, given: str | None, out: Path) -> wp.Study:
+    """`recordings` has a method for each set of frames, and records it when that is first called.
+
+    `given` is how the user named the agent.
+    """
     seed = settings.seed
     study: wp.Study = wp.Study(
         "agent",
         {
-            "history": lambda: with_history(episodes(), seed),
+            "history": lambda: with_history(recordings.episodes(), seed),
             "lone": lambda: study.dataset("history").replace(at="lone"),
-            "paper": lambda: papers_frames(single_frames(), seed),
+            "paper": lambda: papers_frames(recordings.single_frames(), seed),
+            "anywhere": lambda: confounds.started_anywhere(recordings.started_anywhere(), seed),
+            "other player": lambda: confounds.by_the_other_player(recordings.by_the_other_player(), seed),
         },
         question="Does it hold a linear model of space and time?",
         controls={"untrained": wp.standard_controls()["untrained"], "pixels": pixels},
-        experiments=EXPERIMENTS,
+        experiments=_experiments(settings.policy),
         claims={
             name: replace(one, command=settings.command(given, one.experiment, out)) for name, one in CLAIMS.items()
         },
@@ -88,8 +105,7 @@ def agent_study(
 
 def _describe(context: AgentContext) -> dict[str, Any]:
     whole, single = context.dataset("history"), context.dataset("paper")
-    splits = {"train": whole.train, "validation": whole.validation, "test": whole.test}
     return {
         "frames": {"steps": len(whole), "lone": len(single), "lone_from": single.inputs.origin},
-        "episodes": {name: episode_numbers(whole)[rows].unique().tolist() for name, rows in splits.items()},
+        "episodes": episodes_by_split(whole),
     }

@@ -58,9 +58,14 @@ def targets_of(rows: pd.DataFrame) -> dict[str, wp.Target]:
     } | {name: wp.Target(values) for name, values in displacements.items()}
 
 
+def tried_moves(rows: pd.DataFrame) -> Tensor:
+    """(n, 2): the step that each row's action asks for, which is 0 unless it is a move."""
+    return (columns(rows, "action") == torch.tensor(MOVE_ACTIONS)).float() @ STEPS
+
+
 def baselines_of(rows: pd.DataFrame) -> dict[str, dict[str, Tensor]]:
     """For each baseline, and each target that it is for, the features (n, d) that a probe gets."""
-    tried = (columns(rows, "action") == torch.tensor(MOVE_ACTIONS)).float() @ STEPS
+    tried = tried_moves(rows)
     # A row's action comes after its frame.
     total = tried.cumsum(0) - tried
     implied, time = total - total[earlier(rows, len(rows))], columns(rows, "episode_step")

@@ -11,7 +11,7 @@ from worldprobe.store.tensors import open_tensors, write_tensors
 from worldprobe.subjects.dreamer import official
 from worldprobe.subjects.dreamer.agent import Agent, agent_from
 from worldprobe.subjects.dreamer.architecture import Architecture
-from worldprobe.subjects.dreamer.environments import ENVIRONMENTS, make_environment
+from worldprobe.subjects.dreamer.environments import ENVIRONMENTS, is_gymnasium_id, make_environment
 
 SHIPPED = Path(__file__).with_name("shipped") / "crafter-1m.safetensors"
 FOLDER = "checkpoints"
@@ -28,18 +28,23 @@ class Checkpoint:
     settings: dict[str, Any] | None = None  # None for an official checkpoint
     restarts: list[dict[str, Any]] = field(default_factory=list)
 
-    def require_environment(self) -> str:
-        if self.environment not in ENVIRONMENTS:
-            task = f"the task {self.environment}" if self.environment else "a task that is not Crafter"
-            raise InputError(f"{self.path} was trained on {task}. Give an agent for: {', '.join(ENVIRONMENTS)}.")
-        return self.environment
-
-    def require_actions(self) -> None:
-        if (actions := len(make_environment(self.require_environment()).actions)) != self.agent.shape.actions:
+    def require_environment(self, given: str | None = None) -> str:
+        """The one that is `given`, or else its own. It must have the agent's actions."""
+        name = given or self._own_environment()
+        if (actions := len(make_environment(name).actions)) != self.agent.shape.actions:
+            fix = "Give the --environment that it was trained on"
             raise InputError(
-                f"{self.path} has {self.agent.shape.actions} actions, and {self.environment} has {actions}. "
-                "Check that the config.yaml beside it is its own."
+                f"{self.path} has {self.agent.shape.actions} actions, and {name} has {actions}. "
+                f"{fix if given or self.settings else 'Check that the config.yaml beside it is its own'}."
             )
+        return name
+
+    def _own_environment(self) -> str:
+        if self.environment in ENVIRONMENTS or (self.environment and is_gymnasium_id(self.environment)):
+            # A file must not choose a module to import, so only the user can give an id's `module:` part.
+            return self.environment.rpartition(":")[2]
+        task = f"the task {self.environment}" if self.environment else "a task that is not Crafter"
+        raise InputError(f"{self.path} was trained on {task}. Give its Gymnasium id, as --environment.")
 
 
 def checkpoint_path(run: Path, step: int) -> Path:

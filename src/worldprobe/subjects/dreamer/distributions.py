@@ -24,6 +24,11 @@ def sample(probabilities: Tensor, noise: Tensor) -> Tensor:
     return torch.zeros_like(probabilities).scatter_(-1, winner, 1.0)
 
 
+def straight_through(probabilities: Tensor, noise: Tensor) -> Tensor:
+    """The value of a draw, with the gradient of the probabilities."""
+    return sample(probabilities, noise) + (probabilities - probabilities.detach())
+
+
 def latent_probabilities(logits: Tensor) -> Tensor:
     """(..., S, C) to the same, mixed with a little of the uniform distribution."""
     classes = logits.shape[-1]

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from worldprobe.subjects.dreamer.architecture import Architecture
-from worldprobe.subjects.dreamer.distributions import latent_probabilities, sample
+from worldprobe.subjects.dreamer.distributions import latent_probabilities, sample, straight_through
 from worldprobe.subjects.dreamer.layers import Block, Dense, NormSiLU
 
 
@@ -67,9 +67,7 @@ class Dynamics(nn.Module):
             deter = advance(deter * keep_t, stoch * keep_t, acted_t)
             hidden = self.obs0norm(torch.addmm(seen_t, deter, from_deter))
             logits = torch.addmm(logit_bias, hidden, to_logits).view(noise_t.shape)
-            p = latent_probabilities(logits)
-            # Straight-through: the value of the draw, with the gradient of the probabilities.
-            stoch = (sample(p, noise_t) + (p - p.detach())).flatten(1).to(dtype)
+            stoch = straight_through(latent_probabilities(logits), noise_t).flatten(1).to(dtype)
             steps.append((deter, stoch, logits))
         deter, stoch, logits = (torch.stack(part) for part in zip(*steps, strict=True))
         return State(deter, stoch), logits
@@ -77,10 +75,13 @@ class Dynamics(nn.Module):
     @torch.no_grad()
     def imagine(self, state: State, action: Tensor, noise: Tensor) -> State:
         """One step with no image, from `state` (N, ...) under `action` (N,). `noise` is (N, S, C)."""
+        deter = self.advance(state, action)
+        return State(deter, sample(latent_probabilities(self.prior(deter)), noise).flatten(1).to(deter.dtype))
+
+    def advance(self, state: State, action: Tensor) -> Tensor:
+        """The next `deter` (N, D)."""
         dtype = state.deter.dtype
-        acted = self._embed(F.one_hot(action, self.shape.actions).to(dtype))
-        deter = self._core(dtype)(state.deter, state.stoch, acted)
-        return State(deter, sample(latent_probabilities(self.prior(deter)), noise).flatten(1).to(dtype))
+        return self._core(dtype)(state.deter, state.stoch, self._embed(F.one_hot(action, self.shape.actions).to(dtype)))
 
     def _embed(self, action: Tensor) -> Tensor:
         return self.dynin2norm(self.dynin2(action))

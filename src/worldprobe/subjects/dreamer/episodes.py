@@ -1,7 +1,7 @@
-"""Whole Crafter episodes, recorded once into shards, so that every subject sees the same frames."""
+"""Whole episodes, recorded once into shards, so that every subject sees the same frames."""
 
 import hashlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import cycle
 from pathlib import Path
 
@@ -14,7 +14,8 @@ from worldprobe.errors import InputError
 from worldprobe.keys import digest
 from worldprobe.machine.progress import progress
 from worldprobe.store.tensors import open_tensors
-from worldprobe.subjects.dreamer.environments import make_environment
+from worldprobe.subjects.dreamer.environments import make_crafter
+from worldprobe.subjects.dreamer.environments.interface import Environment
 from worldprobe.subjects.dreamer.playing import Policy
 from worldprobe.subjects.dreamer.recording import LANES, Recording, record_episodes
 
@@ -58,7 +59,7 @@ class Episodes:
                 yield self.shard(index).take(wanted - numbers[0])
 
     def terrain(self, episode: int) -> Tensor:
-        """The episode's map as it began: uint8 (y, x, 3)."""
+        """A Crafter episode's map as it began: uint8 (y, x, 3)."""
         from worldprobe.subjects.dreamer.environments.crafter import Crafter  # an extra, known by now to be installed
 
         game, (shard, within) = Crafter(), divmod(episode, PER_SHARD)
@@ -93,11 +94,13 @@ def _opens(path: Path) -> bool:
         return False
 
 
-def record(folder: Path, policy: Policy, episodes: int, seed: int) -> Episodes:
+def record(
+    folder: Path, policy: Policy, episodes: int, seed: int, make: Callable[[], Environment] = make_crafter
+) -> Episodes:
     """Whole shards that are already in `folder` are kept. Each has its own draws, so the rest come out the same."""
     firsts = range(0, episodes, PER_SHARD)
     paths = [folder / f"episodes-{shard:05d}.safetensors" for shard in range(len(firsts))]
-    environments = cycle([make_environment("crafter") for _ in range(LANES)])
+    environments = cycle([make() for _ in range(LANES)])
     with progress("Recording episodes", len(paths)) as advance:
         for shard, (first, path) in enumerate(zip(firsts, paths, strict=True)):
             if not _opens(path):

@@ -28,6 +28,7 @@ class TrainingHistory:
     given: str | None  # None for the agent in the package
     shape: Architecture
     snapshots: list[Snapshot]  # oldest first
+    environment: str
 
     @property
     def probing_set(self) -> Path | None:
@@ -49,21 +50,15 @@ def _file_key(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()[:16]
 
 
-def open_history(given: str | os.PathLike[str] | None, most: int) -> TrainingHistory:
+def open_history(given: str | os.PathLike[str] | None, most: int, environment: str | None = None) -> TrainingHistory:
     """The newest checkpoint, and up to `most` in all, evenly spaced back to the first."""
     paths, snapshots, shapes = list_checkpoints(given), {}, set()
     for index in sorted(set(np.linspace(len(paths) - 1, 0, min(most, len(paths))).round().astype(int))):
         loaded = load_checkpoint(paths[index])
-        if loaded.require_environment() != "crafter":
-            raise InputError(
-                f"{loaded.path} was trained on {loaded.environment}, which has no map and no days. "
-                "Give an agent for Crafter."
-            )
-        loaded.require_actions()
+        environment = loaded.require_environment(environment)
         shapes.add(loaded.agent.shape)
         snapshots[loaded.step] = Snapshot(loaded.path, _file_key(loaded.path), loaded.step, loaded.updates)
     if len(shapes) > 1:
         raise InputError(f"{given} holds agents of different sizes. Give one checkpoint, or the folder of one run.")
-    return TrainingHistory(
-        given if given is None else os.fspath(given), shapes.pop(), [snapshots[at] for at in sorted(snapshots)]
-    )
+    name, in_order = given if given is None else os.fspath(given), [snapshots[at] for at in sorted(snapshots)]
+    return TrainingHistory(name, shapes.pop(), in_order, str(environment))

@@ -3,11 +3,11 @@
 from collections.abc import Callable, Sequence
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from worldprobe.subjects.dreamer.agent import Agent
 from worldprobe.subjects.dreamer.architecture import Architecture
-from worldprobe.subjects.dreamer.distributions import draw_noise
+from worldprobe.subjects.dreamer.distributions import draw_noise, latent_probabilities, straight_through
 from worldprobe.subjects.dreamer.dynamics import State
 from worldprobe.subjects.dreamer.recording import Recording
 
@@ -87,3 +87,22 @@ def imagine_rollout(
         state = edit(state) if edit else state
         states.append(state)
     return State(*(torch.stack(part) for part in zip(*states, strict=True)))
+
+
+class NextFrame(nn.Module):
+    """From numbers (m,) of the N states `start`, to the frames (m, 64, 64, 3) that are imagined after `actions` (N,).
+
+    The recurrent state passes through the submodule `deter`, where it can be swapped, and the frames have a gradient.
+    """
+
+    def __init__(self, agent: Agent, start: State, actions: Tensor, generator: torch.Generator) -> None:
+        super().__init__()
+        self.deter, self.dynamics, self.decoder = nn.Identity(), agent.dyn, agent.dec
+        self.start, self.actions = start, actions.to(agent.device)
+        self.noise = draw_noise(generator, len(actions), agent.shape.latents, agent.shape.classes).to(agent.device)
+
+    def forward(self, rows: Tensor) -> Tensor:
+        state = State(self.deter(self.start.deter[rows]), self.start.stoch[rows])
+        deter = self.dynamics.advance(state, self.actions[rows])
+        stoch = straight_through(latent_probabilities(self.dynamics.prior(deter)), self.noise[rows])
+        return self.decoder(deter, stoch.flatten(1))

@@ -8,7 +8,6 @@ from typing import Any
 from worldprobe.errors import InputError
 from worldprobe.subjects.dreamer.architecture import SIZES, Architecture, architecture_of
 from worldprobe.subjects.dreamer.checkpoints import load_checkpoint
-from worldprobe.subjects.dreamer.environments import make_environment
 
 # About a hundred episodes of Crafter, which is too many to learn by heart in the first updates.
 _LONGEST_REFILL = 20_000
@@ -41,13 +40,7 @@ class Start:
 def read_start(source: Path, environment: str | None) -> Start:
     """From the newest checkpoint under `source`. With no `environment`, it goes on in its own."""
     loaded = load_checkpoint(source)
-    environment = environment or loaded.require_environment()
-    shape = loaded.agent.shape
-    if (actions := len(make_environment(environment).actions)) != shape.actions:
-        raise InputError(
-            f"{loaded.path} has {shape.actions} actions, and {environment} has {actions}. "
-            "Give the --environment that it was trained on, or start from another checkpoint."
-        )
+    environment = loaded.require_environment(environment)
     if not all(weight.isfinite().all() for weight in loaded.agent.parameters()):
         raise InputError(f"{loaded.path} has weights that are not finite. Start from an earlier checkpoint.")
     with loaded.path.open("rb") as file:
@@ -57,7 +50,7 @@ def read_start(source: Path, environment: str | None) -> Start:
         source=str(source),
         file=str(loaded.path),
         weights=weights,
-        shape=shape,
+        shape=loaded.agent.shape,
         environment=environment,
         step=loaded.step,
         updates=loaded.updates,

@@ -22,7 +22,7 @@ from worldprobe.subjects.dreamer.checkpoints import load_checkpoint
 from worldprobe.subjects.dreamer.dynamics import State
 from worldprobe.subjects.dreamer.episodes import SingleFrames
 from worldprobe.subjects.dreamer.history import TrainingHistory
-from worldprobe.subjects.dreamer.inference import SITES, imagine_rollout, read_sites, site_widths
+from worldprobe.subjects.dreamer.inference import SITES, NextFrame, imagine_rollout, read_sites, site_widths
 
 POOLED = 16
 
@@ -81,6 +81,10 @@ class AgentSubject(_FrameSubject):
         agent, generator = self.load(), generator_for(self.seed, "dreaming")
         states = imagine_rollout(agent, self._state(start), list(actions), generator, change)
         return torch.stack([agent.dec(states.deter[step - 1], states.stoch[step - 1]).cpu() for step in steps])
+
+    def next_frame(self, start: Mapping[str, Tensor], actions: Tensor) -> NextFrame:
+        """A module for `fit_subspace`, over the states `start` (N, ...) and the `actions` (N,) that were taken."""
+        return NextFrame(self.load(), self._state(start), actions, generator_for(self.seed, "dreaming"))
 
     @torch.no_grad()
     def policy(self, state: Mapping[str, Tensor]) -> Tensor:

@@ -9,6 +9,8 @@ import numpy as np
 
 from worldprobe.subjects.dreamer.environments.interface import ACHIEVED, Step
 
+_DAY = 300
+
 
 class Crafter:
     actions: tuple[str, ...] = tuple(crafter.constants.actions)
@@ -23,6 +25,10 @@ class Crafter:
     def step(self, action: int) -> Step:
         image, reward, over, info = self._game.step(action)
         return Step(np.ascontiguousarray(image), float(reward), bool(over), info["discount"] == 0, self._labels())
+
+    @property
+    def position(self) -> np.ndarray:
+        return self._game._player.pos
 
     def terrain(self) -> np.ndarray:
         """The whole map as it is now, with a pixel for each tile: uint8 (y, x, 3)."""
@@ -45,6 +51,22 @@ class Crafter:
             **{f"inventory_{name}": count for name, count in player.inventory.items()},
             **{ACHIEVED + name: count for name, count in player.achievements.items()},
         }
+
+
+class CrafterAnywhere(Crafter):
+    """It starts at any hour, and on any free tile of grass. The label `clock` counts the steps of the day."""
+
+    def reset(self, seed: int) -> Step:
+        super().reset(seed)
+        game, world, random = self._game, self._game._world, np.random.default_rng(seed)
+        free = np.argwhere((world._mat_map == world._mat_ids["grass"]) & (world._obj_map == 0))
+        world.move(game._player, random.choice(free))
+        game._step = int(random.integers(_DAY))
+        game._update_time()
+        return Step(np.ascontiguousarray(game._obs()), 0.0, False, False, self._labels())
+
+    def _labels(self) -> dict[str, int | float]:
+        return super()._labels() | {"clock": self._game._step % _DAY}
 
 
 class _Game(crafter.Env):

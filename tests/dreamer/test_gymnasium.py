@@ -1,0 +1,123 @@
+import sys
+
+import gymnasium
+import numpy as np
+import pytest
+import torch
+
+import worldprobe as wp
+from worldprobe.subjects.dreamer.environments import make_environment
+
+
+class Corridor(gymnasium.Env):
+    """A bright bar that steps left or right. Like many environments, it gives no info on a reset."""
+
+    observation_space = gymnasium.spaces.Box(0, 255, (32, 32), np.uint8)
+    action_space = gymnasium.spaces.Discrete(3, start=-1)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.place, self.left = int(self.np_random.integers(8)), int(self.np_random.integers(10, 16))
+        return self.frame(), {}
+
+    def step(self, action):
+        self.place, self.left = int(np.clip(self.place + action, 0, 7)), self.left - 1
+        return self.frame(), float(self.place == 7), False, not self.left, {"x": self.place, "mood": "calm"}
+
+    def frame(self):
+        return np.tile(255 * (np.arange(32) // 4 == self.place), (32, 1)).astype(np.uint8)
+
+
+gymnasium.register("Corridor-v0", Corridor)
+CORRIDOR = "Corridor-v0"
+
+
+@pytest.fixture(scope="module")
+def corridor_run(tmp_path_factory):
+    return wp.train_dreamer(out=tmp_path_factory.mktemp("corridor"), preset="smoke", environment=CORRIDOR, steps=100)
+
+
+def test_recorded_episodes_pair_each_frame_with_its_truth_and_the_action_before_it():
+    episodes = wp.record_episodes(CORRIDOR, ["x", "place"], episodes=12, steps=13)
+    images, actions, mask = episodes.inputs["image"], episodes.inputs["action"], episodes.mask
+    x, place = (episodes.truth[name].values[..., 0] for name in ("x", "place"))
+    assert images.shape == (12, 13, 64, 64, 3)
+    assert not mask[:, 0].any(), "the first step has no x"
+    assert mask[:, 1:10].all()
+    assert not mask[:, 12].all(), "some episodes end sooner"
+    assert torch.equal(images[..., 0, ::8, 0].argmax(dim=2)[mask], x[mask].long())
+    assert torch.equal((place[:, :-1] + actions[:, 1:] - 1).clamp(0, 7)[mask[:, 1:]], x[:, 1:][mask[:, 1:]])
+
+
+def test_another_agents_network_is_examined_on_them(tmp_path):
+    class Eye(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer = torch.nn.Linear(8, 16)
+
+        def forward(self, image, action):
+            return self.layer(image[:, :, 0, ::8, 0] / 255)
+
+    def truth(env, info):
+        return {"position": env.unwrapped.place, "left": env.unwrapped.left}
+
+    own = wp.record_episodes(CORRIDOR, truth, policy=lambda _, previous, first: (previous + 1) % 3, episodes=1)
+    assert own.inputs["action"][0, :5].tolist() == [0, 1, 2, 0, 1]
+    episodes = wp.record_episodes(CORRIDOR, truth, episodes=200, steps=10)
+    results = wp.examine(Eye(), episodes, "position", twins=1, experiments="decode", out=tmp_path)
+    assert results.verdicts["position_decodable"]["verdict"] == "supported"
+    assert results.verdicts["position_learned"]["verdict"] != "supported"
+    assert "left_decodable" not in results.verdicts
+
+
+def test_an_agent_is_trained_evaluated_and_studied(corridor_run, tmp_path):
+    assert "return" in set(wp.evaluate_dreamer(corridor_run, episodes=4)["metric"])
+    options = {"out": tmp_path, "preset": "smoke", "episodes": 100}
+    results = wp.probe_dreamer(corridor_run, targets="x", **options)
+    assert list(results.verdicts) == [f"x_{kind}" for kind in ("decodable", "linear", "learned", "needed", "steerable")]
+    assert [one["checkpoint"] for one in results.verdicts["x_needed"]["over_training"]] == [0, 100]
+    assert results.verdicts["x_decodable"]["verdict"] == "supported"
+    assert results.verdicts["x_learned"]["verdict"] != "supported", "the pixels show it all"
+    with pytest.raises(wp.InputError, match="targets"):
+        wp.probe_dreamer(corridor_run, targets="place", **options)
+
+
+def test_minigrid_shows_the_agents_own_view():
+    episodes = wp.record_episodes("MiniGrid-Empty-5x5-v0", ["agent_pos", "agent_dir"], episodes=2, steps=30)
+    assert episodes.truth["agent_pos"].values[0, 0].tolist() == [1, 1]
+    red = episodes.inputs["image"][episodes.mask].int() @ torch.tensor([1, -1, -1], dtype=torch.int32) > 100
+    assert red[:, 55:, 27:37].flatten(1).any(dim=1).all()
+    assert not red[:, :54].any()
+
+
+@pytest.mark.parametrize(
+    ("environment", "targets", "message"),
+    [
+        ("crafer", "x", "Did you mean crafter"),
+        ("Nowhere-v0", "x", "MODULE:Nowhere-v0"),
+        ("absent:Corridor-v0", "x", "needs the module absent"),
+        ("Pendulum-v1", "x", "Discrete"),
+        (CORRIDOR, "y", "Its info has: x, mood"),
+        (CORRIDOR, "mood", "Give a number or a vector"),
+        (CORRIDOR, lambda env, info: 3, "name: value"),
+    ],
+)
+def test_what_cannot_work_is_refused_with_its_fix(environment, targets, message):
+    with pytest.raises(wp.InputError, match=message):
+        wp.record_episodes(environment, targets, episodes=1)
+
+
+def test_a_checkpoint_cannot_import_a_module(tmp_path, monkeypatch):
+    (tmp_path / "my_envs.py").touch()
+    monkeypatch.syspath_prepend(tmp_path)
+    run = wp.train_dreamer(out=tmp_path / "run", preset="smoke", environment=f"my_envs:{CORRIDOR}", steps=2)
+    del sys.modules["my_envs"]
+    wp.evaluate_dreamer(run, episodes=2)
+    assert "my_envs" not in sys.modules
+
+
+def test_a_missing_extra_says_how_to_install_it(monkeypatch):
+    monkeypatch.delitem(sys.modules, "worldprobe.subjects.dreamer.environments.gymnasium", raising=False)
+    monkeypatch.setitem(sys.modules, "gymnasium", None)
+    with pytest.raises(wp.InputError, match=r"pip install 'worldprobe\[gymnasium\]'$"):
+        make_environment(CORRIDOR)
