@@ -3,10 +3,11 @@ from pathlib import Path
 import pytest
 
 import worldprobe as wp
+from tests.corridor import CORRIDOR
 from tests.tables import towns
 from tests.tiny import save_tiny
 
-_COSTLY = {"smoke_run", "table_run", "agent_run", "browser", "cluster"}
+_COSTLY = {"smoke_run", "table_run", "agent_run", "environment_run", "examined_run", "browser", "cluster"}
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -54,3 +55,15 @@ def crafter_run(tmp_path_factory):
 def agent_run(crafter_run, tmp_path_factory):
     """A finished study of two of that run's checkpoints. Copy it before changing it."""
     return wp.probe_dreamer(crafter_run, out=tmp_path_factory.mktemp("runs") / "agent", preset="smoke").path
+
+
+@pytest.fixture(scope="session")
+def corridor_run(tmp_path_factory):
+    return wp.train_dreamer(out=tmp_path_factory.mktemp("corridor"), preset="smoke", environment=CORRIDOR, steps=100)
+
+
+@pytest.fixture(scope="session")
+def environment_run(corridor_run, tmp_path_factory):
+    """A finished study of that agent, on a target from its environment's info."""
+    folder = tmp_path_factory.mktemp("runs") / "environment"
+    return wp.probe_dreamer(corridor_run, targets="x", out=folder, preset="smoke", episodes=80).path

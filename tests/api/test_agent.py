@@ -51,7 +51,12 @@ def test_the_papers_ridge_is_ridge_cv_on_four_fifths(agent_run):
 
 def test_an_interrupted_run_resumes_to_the_same_measurements(agent_run, crafter_run, tmp_path):
     folder = shutil.copytree(agent_run, tmp_path / "run")
-    for lost in ("recordings/*.*", "activations/model-300-history-*/shard-*", "experiments/erase.*", "measurements.csv"):
+    for lost in (
+        "recordings/*.*",
+        "activations/model-300-history-*/shard-*",
+        "experiments/erase.*",
+        "measurements.csv",
+    ):
         next(folder.glob(lost)).unlink()
     kept = (folder / "experiments" / "history.safetensors").stat().st_mtime_ns
     again = wp.probe_dreamer(crafter_run, out=folder, preset="smoke")

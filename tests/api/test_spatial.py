@@ -1,4 +1,3 @@
-import html
 import json
 import shutil
 from types import SimpleNamespace
@@ -46,7 +45,6 @@ def test_a_run_folder_holds_what_is_promised(smoke_run):
 
 def test_a_notebook_shows_the_report_and_a_terminal_the_summary(smoke_run):
     results = wp.load_run(smoke_run)
-    assert html.escape(results.report.read_text(encoding="utf-8")) in results._repr_html_()
     assert repr(results) == f"{results.summary}\n\nReport: {results.report}"
 
 

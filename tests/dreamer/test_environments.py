@@ -80,7 +80,9 @@ def test_recorded_labels_follow_the_actions(tmp_path):
 def test_other_starts_untie_position_from_displacement_and_the_hour_from_the_step():
     game = CrafterAnywhere()
     starts = [game.reset(seed) for seed in (0, 1, 2, 2)]
-    assert len({(one.labels["x"], one.labels["y"]) for one in starts}) == len({one.labels["clock"] for one in starts}) == 3
+    assert (
+        len({(one.labels["x"], one.labels["y"]) for one in starts}) == len({one.labels["clock"] for one in starts}) == 3
+    )
     assert np.array_equal(starts[2].image, starts[3].image)
     after = game.step(0).labels
     assert after["clock"] == (starts[3].labels["clock"] + 1) % 300

@@ -1,40 +1,11 @@
 import sys
 
-import gymnasium
-import numpy as np
 import pytest
 import torch
 
 import worldprobe as wp
+from tests.corridor import CORRIDOR
 from worldprobe.subjects.dreamer.environments import make_environment
-
-
-class Corridor(gymnasium.Env):
-    """A bright bar that steps left or right. Like many environments, it gives no info on a reset."""
-
-    observation_space = gymnasium.spaces.Box(0, 255, (32, 32), np.uint8)
-    action_space = gymnasium.spaces.Discrete(3, start=-1)
-
-    def reset(self, *, seed=None, options=None):
-        super().reset(seed=seed)
-        self.place, self.left = int(self.np_random.integers(8)), int(self.np_random.integers(10, 16))
-        return self.frame(), {}
-
-    def step(self, action):
-        self.place, self.left = int(np.clip(self.place + action, 0, 7)), self.left - 1
-        return self.frame(), float(self.place == 7), False, not self.left, {"x": self.place, "mood": "calm"}
-
-    def frame(self):
-        return np.tile(255 * (np.arange(32) // 4 == self.place), (32, 1)).astype(np.uint8)
-
-
-gymnasium.register("Corridor-v0", Corridor)
-CORRIDOR = "Corridor-v0"
-
-
-@pytest.fixture(scope="module")
-def corridor_run(tmp_path_factory):
-    return wp.train_dreamer(out=tmp_path_factory.mktemp("corridor"), preset="smoke", environment=CORRIDOR, steps=100)
 
 
 def test_recorded_episodes_pair_each_frame_with_its_truth_and_the_action_before_it():
@@ -70,16 +41,15 @@ def test_another_agents_network_is_examined_on_them(tmp_path):
     assert "left_decodable" not in results.verdicts
 
 
-def test_an_agent_is_trained_evaluated_and_studied(corridor_run, tmp_path):
+def test_an_agent_is_trained_evaluated_and_studied(corridor_run, environment_run):
     assert "return" in set(wp.evaluate_dreamer(corridor_run, episodes=4)["metric"])
-    options = {"out": tmp_path, "preset": "smoke", "episodes": 100}
-    results = wp.probe_dreamer(corridor_run, targets="x", **options)
-    assert list(results.verdicts) == [f"x_{kind}" for kind in ("decodable", "linear", "learned", "needed", "steerable")]
-    assert [one["checkpoint"] for one in results.verdicts["x_needed"]["over_training"]] == [0, 100]
-    assert results.verdicts["x_decodable"]["verdict"] == "supported"
-    assert results.verdicts["x_learned"]["verdict"] != "supported", "the pixels show it all"
+    verdicts = wp.load_run(environment_run).verdicts
+    assert list(verdicts) == [f"x_{kind}" for kind in ("decodable", "linear", "learned", "needed", "steerable")]
+    assert [one["checkpoint"] for one in verdicts["x_needed"]["over_training"]] == [0, 100]
+    assert verdicts["x_decodable"]["verdict"] == "supported"
+    assert verdicts["x_learned"]["verdict"] == "not supported", "the pixels show it all"
     with pytest.raises(wp.InputError, match="targets"):
-        wp.probe_dreamer(corridor_run, targets="place", **options)
+        wp.probe_dreamer(corridor_run, targets="place", out=environment_run, preset="smoke", episodes=80)
 
 
 def test_minigrid_shows_the_agents_own_view():

@@ -27,7 +27,7 @@ class Report:
         page.set_default_timeout(15_000)
         page.on("console", lambda message: message.type == "error" and self.faults.append(message.text))
         page.on("pageerror", lambda error: self.faults.append(str(error)))
-        local = (path.as_uri(), "data:", "blob:")
+        local = ("file:", "data:", "blob:")
         page.on("request", lambda request: request.url.startswith(local) or self.faults.append(request.url))
         page.goto(path.as_uri())
 

@@ -2,7 +2,7 @@ from dataclasses import replace
 
 import pytest
 
-from worldprobe.report.page import render_page
+from worldprobe.report.page import contents_of, render_page
 from worldprobe.report.summary import summary_text
 from worldprobe.store.folder import read_run
 
@@ -15,7 +15,7 @@ def run(agent_run):
 def test_every_figure_is_drawn_and_follows_the_checkpoint(run, open_report):
     report = open_report(run)
     assert report.empty_figures() == []
-    assert report.page.locator("#training .panel").count() == 10
+    assert report.page.locator("#training .panel").count() == 13
     rows = run.measurements.query(
         "experiment == 'decode' and variant == 'history' and condition == 'model' and probe == 'ridge'"
         " and item == 'position' and metric == 'r2'"
@@ -39,13 +39,23 @@ def test_the_published_figures_keep_their_digits(run):
     assert all(f">{number}<" in page for number in ("\N{MINUS SIGN}0.000056", "0.220", "75.60"))
 
 
+def test_paths_are_drawn_whole_and_in_order_of_time(run):
+    (panel,) = (one for section in contents_of(run).sections for one in section.panels if one.name == "paths")
+    for plot in (plot for view in panel.views for plot in view.figure["plots"]):
+        for path in plot["traces"][1:3]:
+            for axis in "xy":
+                low, high = sorted(plot[f"{axis}axis"]["range"])
+                assert low < min(path[axis]) <= max(path[axis]) < high
+            assert path["marker"]["size"] == sorted(path["marker"]["size"]) != path["marker"]["size"][::-1]
+
+
 @pytest.mark.parametrize(
     ("supported", "words"),
     [
-        ((), "too little sign of position or time"),
-        (("decodable", "linear", "learned"), "A probe reads time from the agent, but"),
-        (("decodable", "learned", "beyond_screen"), "parts of a linear model of time"),
-        (("decodable", "linear", "learned", "beyond_screen", "causal"), "every test here for a linear model of time"),
+        ((), "Time: No sign of it."),
+        (("decodable", "linear"), "Time: Readable, but a control does about as well."),
+        (("decodable", "learned", "causal"), "Time: By one test, but not by all."),
+        (("decodable", "learned", "causal", "steerable"), "Time: Yes. Steering"),
     ],
 )
 def test_the_summary_follows_the_verdicts(run, supported, words):
@@ -55,4 +65,5 @@ def test_the_summary_follows_the_verdicts(run, supported, words):
     }
     text = " ".join(summary_text(replace(run, record=run.record | {"verdicts": verdicts})).split())
     assert words in text
-    assert "too little sign of position" in text
+    assert "Position: No sign of it." in text
+    assert "That is little" in text

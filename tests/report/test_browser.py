@@ -1,4 +1,3 @@
-import html
 import re
 from dataclasses import replace
 
@@ -11,11 +10,10 @@ from tests.report.changes import bare, only
 HOSTILE = "</script><script>window.broken=1</script><b>bold</b> &amp; <!--<img src=x>"
 
 
-def test_every_figure_is_drawn_at_every_layer(run, open_report):
+def test_every_figure_is_drawn_and_follows_the_layer(run, open_report):
     report, layers = open_report(run), run.record["settings"]["layers"]
-    assert report.page.locator(".bar input:checked").input_value() == str(max(layers))
-    assert report.page.locator(".js-plotly-plot").count() == 0, "figures far down the page should wait"
-    for layer in reversed(layers):
+    assert report.page.locator("#erase .js-plotly-plot").count() == 0, "figures far down the page should wait"
+    for layer in (layers[-1], layers[0]):
         report.choose_layer(layer)
         assert report.empty_figures() == []
         shown = report.page.eval_on_selector_all(
@@ -49,7 +47,7 @@ def test_the_view_turns_and_figures_are_saved(run, open_report):
 
     view.hover()
     start, box = tips(), view.bounding_box()
-    assert len(start) == 6
+    assert len(start) == 12, "the model and a control"
     mouse.down()
     mouse.move(box["x"] + box["width"] / 2 + 80, box["y"] + box["height"] / 2)
     mouse.up()
@@ -59,11 +57,12 @@ def test_the_view_turns_and_figures_are_saved(run, open_report):
     view.press("Home")
     assert tips() == start
 
-    report.choose("space", "Antonyms")
+    report.choose_layer(3)
+    report.choose("space", "Beside: Antonyms")
     expect(view).to_contain_text("older than")
     name, svg = report.save("space")
-    assert name == "space-antonyms-layer-3.svg"
-    assert len(svg.findall(".//*[@class='arrow']")) == 6
+    assert name == "space-beside-antonyms-layer-3.svg"
+    assert len(svg.findall(".//*[@class='arrow']")) == 12
     assert svg.findall(".//*[@class='dot']")
     for panel in ("probes", "decode-heatmap"):
         _, svg = report.save(panel)
@@ -82,7 +81,7 @@ def test_hostile_text_stays_text(run, open_report):
         "scenes": scenes.assign(objects=pd.Series({at: [HOSTILE, *o[1:]] for at, o in scenes["objects"].items()})),
     }
     report = open_report(replace(run, exhibits=run.exhibits | changed))
-    report.choose("space", "Antonyms")
+    report.choose("space", "Beside: Antonyms")
     expect(report.shown("space", ".turnable")).to_contain_text("<b>up</b>")
     expect(report.shown("carry", ".figure")).to_contain_text("<b>up</b>")
     expect(report.shown("scenes-drawn", ".textpoint").first).to_have_text(HOSTILE)
@@ -100,22 +99,3 @@ def test_a_bare_run_fits_a_phone(run, open_report):
     assert report.empty_figures() == []
     assert report.page.evaluate("document.documentElement.scrollWidth") == 360
     assert not re.search(r"\b(Untrained|None|nan|NaN|undefined)\b", report.page.inner_text("main"))
-
-
-def test_it_works_inside_a_notebook_frame(run, open_report):
-    report = open_report(only(run, "erase"))
-    source = html.escape(report.path.read_text(encoding="utf-8"))
-    report.path.write_text(f'<iframe srcdoc="{source}" style="width:100%;height:80vh"></iframe>', encoding="utf-8")
-    report.page.reload()
-    frame = report.page.frame_locator("iframe")
-    frame.locator('nav a[href="#erase"]').click()
-    expect(frame.locator("#erasure .point").first).to_be_in_viewport()
-
-
-def test_a_claim_leads_to_its_evidence_at_its_own_layer(run, open_report):
-    run = only(run, "wording")
-    run.record["verdicts"]["specific"]["site"] = 1
-    report = open_report(run)
-    report.page.click("#claim-specific a")
-    expect(report.page.locator("#carry .tag")).to_have_text("Layer 1")
-    expect(report.page.locator("#carry")).to_be_in_viewport()

@@ -1,6 +1,7 @@
 """The reports on users' tables and relations, and on comparisons, in a browser."""
 
 import pytest
+from playwright.sync_api import expect
 
 import worldprobe as wp
 from tests.relation_files import CHINESE, FIVE_AXES, saved
@@ -22,12 +23,49 @@ def test_a_tables_figures_are_drawn_and_its_text_stays_text(open_report, table_r
     assert report.page.evaluate("window.hacked") is None
 
 
-def test_named_sites_are_drawn(open_report, tmp_path):
+def test_a_row_is_found_and_marked_on_a_map_with_coastlines(open_report, tmp_path):
+    table = towns(100).assign(name=["Zürich", "القاهرة", "Llanfair" * 30, *(f"Town {n}" for n in range(97))])
+    long_name = "מיקום_" + "x" * 80
+    sites = {"conv" * 20: holding(table[["lat", "lon"]]), "conv9": noise(100, 1)}
+    table[long_name] = table["lat"]
+    results = wp.probe(table, activations=sites, text="name", target=["lat", "lon", long_name], out=tmp_path / "run")
+    report = open_report(results.report, width=390)
+    assert report.empty_figures() == []
+    assert report.page.evaluate("document.documentElement.scrollWidth") == 390
+    for wanted, row in (("zurich", 0), ("القاهرة", 1)):
+        report.shown("predicted", "input").fill(wanted)
+        expect(report.shown("predicted", ".search td").first).to_have_text(table["name"][row])
+        traces = {
+            one.get("meta"): one for one in report.shown("predicted", ".js-plotly-plot").evaluate("plot => plot.data")
+        }
+        assert traces["found"]["y"] == pytest.approx(
+            [table["lat"][row], results.predictions["predicted_lat"][row]], abs=1e-3
+        )
+    assert len(traces["coastlines"]["x"]) > 100
+    assert len(traces["errors"]["x"]) == 3 * sum(results.predictions["split"] == "test")
+    report.shown("predicted", "input").fill("Atlantis")
+    expect(report.shown("predicted", "output")).to_have_text("No row has that name.")
+    assert "classes" not in report.page.inner_text("#predictions")
+
+
+def test_a_comparison_marks_what_differs_and_leads_to_each_run(open_report, tmp_path):
+    table = towns(400)
+    states = {"one": holding(table[["lat"]]), "two #2": holding(table[["lat"]]) + 1, "noise": noise(400, 1)}
+    runs = {
+        name: wp.probe(table, activations=one, target="lat", out=tmp_path / name).path for name, one in states.items()
+    }
+    page = open_report(wp.compare(runs, out=tmp_path / "compared").report).page
+    assert set(page.locator("tr:has(.differs) th").all_inner_texts()) == {"noise"}
+    page.get_by_role("link", name="two #2").click()
+    expect(page.locator("#claim-lat_decodable .badge")).to_have_text("Supported")
+    assert "Always" not in repr(wp.compare(runs["one"], out=tmp_path / "alone"))
+
+
+def test_named_sites_are_in_their_natural_order(tmp_path):
     table = towns(100)
     sites = {"conv10": holding(table[["lat", "lon"]]), "conv9": noise(100, 1)}
     results = wp.probe(table, activations=sites, target="lat,lon", out=tmp_path / "run")
     assert results.settings["layers"] == ["conv9", "conv10"]
-    assert open_report(read_run(results.path)).empty_figures() == []
 
 
 @pytest.mark.parametrize(

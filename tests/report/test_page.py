@@ -16,7 +16,7 @@ from worldprobe.studies.spatial.study import EXPERIMENTS
 
 
 def _cells(run):
-    for section in contents_of(run).sections[:-1]:  # The last is the plain table.
+    for section in contents_of(run).sections[1:-1]:  # The claims' evidence is first, and the plain table last.
         for panel in section.panels:
             for view in panel.views:
                 for table in view.tables:

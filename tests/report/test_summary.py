@@ -1,47 +1,47 @@
-from itertools import product
-
 import pytest
 
 from tests.report.changes import only, with_verdicts
-from worldprobe.report.spatial.summary import spatial_summary
+from worldprobe.report.answers import HOLDS, USES
+from worldprobe.report.spatial.summary import spatial_overview
 from worldprobe.report.summary import summary_text
 
 YES, NO, OPEN, SKIPPED = "supported", "not supported", "inconclusive", "not run"
 
 
 @pytest.mark.parametrize(
-    ("verdicts", "opening"),
+    ("verdicts", "holds", "uses", "tally"),
     [
-        ([YES] * 7, "passes every test here for a linear model of space. All 7 claims are supported."),
-        ([NO] * 7, "no evidence that the model holds a linear model of space. None of the 7 claims is supported."),
-        ([OPEN] * 7, "does not settle whether the model holds a linear model of space. All 7 claims are inconclusive."),
-        ([SKIPPED] * 7, "None of the 7 claims was tested."),
-        ([YES, YES] + [NO] * 5, "passes only tests that need no model of space. Of 7 claims, 2 are supported and 5"),
-        ([YES] + [SKIPPED] * 6, "the others are still open. Of 7 claims, 1 is supported and 6 were not run."),
-        ([YES] * 5 + [SKIPPED, YES], "the rest is still open. Of 7 claims, 6 are supported and 1 was not run."),
-        ([YES] * 4 + [NO, SKIPPED, OPEN], "but not the whole. Of 7 claims, 4 are supported, 1 is not supported, 1 is"),
+        ([YES] * 7, "Yes, by every test here", "Yes", "All 7 claims are supported."),
+        ([NO] * 7, "No sign of it", "No sign of it", "None of the 7 claims is supported."),
+        ([OPEN] * 7, "Not settled", "Not settled", "All 7 claims are inconclusive."),
+        ([YES, YES] + [NO] * 5, "only what the words give away", "No sign of it", "2 are supported and 5"),
+        ([YES] * 5 + [SKIPPED] * 2, "the rest is open", "Not tested", "5 are supported and 2 were not run."),
+        ([YES] * 4 + [NO, SKIPPED, OPEN], "but not the whole", "Not settled", "1 is not supported, 1 is"),
     ],
 )
-def test_the_opening_follows_the_verdicts(run, verdicts, opening):
-    assert opening in spatial_summary(with_verdicts(run, verdicts))[0]
+def test_the_answers_follow_the_verdicts(run, verdicts, holds, uses, tally):
+    overview = spatial_overview(with_verdicts(run, verdicts))
+    assert holds in overview.answers[HOLDS][0].headline
+    assert overview.answers[USES][0].headline == uses
+    assert tally in overview.paragraphs[-1]
+    assert ("It places objects" in overview.answers[HOLDS][0].reasons) == (verdicts[5] == YES)
 
 
-def test_a_claim_is_asserted_only_when_it_is_supported(run):
-    run = only(run, "erase")
-    verbs = {YES: "shows", NO: "too little sign", OPEN: "cannot tell", SKIPPED: "did not test"}
-    for rest, bound in product(verbs, repeat=2):
-        if rest != bound:
-            findings = spatial_summary(with_verdicts(run, [rest] * 4 + [bound] + [rest] * 2))[1]
-            (sentence,) = (one for one in findings.split(". ") if "which object is on which side" in one)
-            assert verbs[bound] in sentence
-
-
-def test_the_summary_quotes_the_measurements(run):
-    changed = only(run, *run.record["experiments"])
-    tuned = changed.measurements.eval("experiment == 'steer100' and variant == 'tuned' and condition == 'model'")
-    changed.measurements.loc[tuned, "value"] = 0.87
-    assert "in 87% of cases" in spatial_summary(changed)[-1]
-    assert "steering" not in summary_text(only(run, "decode"))
+def test_each_figure_stands_with_its_strongest_control(run):
+    changed = only(run, "decode", "steer100")
+    table = changed.measurements
+    for rows, value in [
+        ("variant == 'tuned' and condition == 'model'", 0.87),
+        ("variant == 'tuned' and condition == 'random'", 0.2),
+        ("variant == 'tuned' and condition == 'answer_word'", 0.7),
+        ("variant == 'layers' and condition == 'embeddings'", 0.1),
+        ("variant == 'layers' and condition == 'untrained'", 0.99),
+    ]:
+        table.loc[table.eval(rows), "value"] = value
+    text = " ".join(summary_text(changed).split())
+    assert "in 87% of cases. The strongest control, the answer word's own direction, does so in 70%" in text
+    assert "The strongest control, the same network untrained, has 99%" in text
+    assert "chosen relation" not in summary_text(only(run, "decode"))
 
 
 def test_the_terminal_text_wraps_all_but_commands(run):

@@ -6,12 +6,14 @@ from pathlib import Path
 
 import pandas as pd
 
-from worldprobe.api.results import REPORT, framed
 from worldprobe.errors import InputError, as_list
 from worldprobe.keys import digest
+from worldprobe.report.blocks import Overview
 from worldprobe.report.compare.contents import comparison_page
 from worldprobe.report.compare.runs import RunSet, comparable_runs
-from worldprobe.report.compare.verdicts import comparison_text, effects_table
+from worldprobe.report.compare.verdicts import comparison_text, effects_table, summary, verdicts_table
+from worldprobe.report.exports import notebook_summary
+from worldprobe.report.links import REPORT
 from worldprobe.store.files import claim, write_whole
 from worldprobe.store.folder import SWEEP, read_run
 from worldprobe.store.records import read_versioned, write_json
@@ -22,7 +24,7 @@ RECORD = "comparison.json"
 
 
 class Comparison:
-    """Runs side by side. In a notebook it shows its report."""
+    """Runs side by side. In a notebook it shows their verdicts, and links to its report."""
 
     def __init__(self, path: Path, compared: RunSet) -> None:
         self.path, self._compared = path, compared
@@ -45,7 +47,8 @@ class Comparison:
         return f"{comparison_text(self._compared)}\n\nReport: {self.report}"
 
     def _repr_html_(self) -> str:
-        return framed(comparison_page(self._compared))
+        verdicts = verdicts_table(self._compared, Path())
+        return notebook_summary(Overview(summary(self._compared)), None, [verdicts], self.report)
 
 
 def _folders(given: Iterable[str | os.PathLike[str]]) -> Iterator[Path]:
@@ -80,5 +83,5 @@ def compare(
         labelled = {member.label: str(member.run.path) for member in compared.compared}
         write_json(comparison.path / RECORD, {"format": FORMAT, "runs": labelled, "left_out": compared.left_out})
         write_whole(comparison.path / "comparison.csv", csv_bytes(comparison.table))
-        write_whole(comparison.report, comparison_page(compared).encode())
+        write_whole(comparison.report, comparison_page(compared, comparison.path).encode())
     return comparison

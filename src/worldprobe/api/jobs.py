@@ -17,11 +17,11 @@ from typing import IO, Any
 
 import torch
 
-from worldprobe.api.results import REPORT
 from worldprobe.api.study_files import study_call
 from worldprobe.errors import InputError
 from worldprobe.keys import digest
 from worldprobe.machine.cluster import hand_back, is_still_wanted
+from worldprobe.report.links import REPORT
 from worldprobe.store.folder import is_whole
 from worldprobe.store.records import AnotherRun, read_versioned, write_json
 

@@ -55,7 +55,9 @@ def subject_and_examples(
     if isinstance(inputs, Dataset):
         truth = truth if isinstance(truth, Mapping) else _targets_named(inputs, truth)
         given_parts, own_parts = (mask, groups, split, time), (inputs.mask, inputs._groups, inputs._split, inputs._time)
-        mask, groups, split, time = (own if one is None else one for one, own in zip(given_parts, own_parts, strict=True))
+        mask, groups, split, time = (
+            own if one is None else one for one, own in zip(given_parts, own_parts, strict=True)
+        )
         inputs = inputs.inputs
     if isinstance(inputs, str):
         raise InputError("Give a list of texts, not one string.")

@@ -12,10 +12,12 @@ import torch
 from torch import Tensor
 
 from worldprobe.analysis.jackknife import Estimate, Jackknife
-from worldprobe.api.results import REPORT, framed
 from worldprobe.core.fingerprints import content_key
 from worldprobe.errors import InputError, require_known
-from worldprobe.report.patching import patching_page
+from worldprobe.report.exports import notebook_summary
+from worldprobe.report.links import REPORT
+from worldprobe.report.page import render
+from worldprobe.report.patching import patching_contents
 from worldprobe.store.activations import SiteName
 from worldprobe.store.files import claim, write_whole
 from worldprobe.store.records import read_versioned, require_same, write_json
@@ -35,7 +37,7 @@ _KINDS = {"layers": None, "attention": "attention", "mlp": "mlp", "heads": "head
 
 
 class Patching:
-    """What `patch` found. In a notebook it shows its report.
+    """What `patch` found. In a notebook it shows its heatmap.
 
     `table` has a row for each site and position. `values` (pairs, rows of the table) is each pair's metric under that
     patch, and `clean` and `corrupt` (pairs,) are its metric without one. `report` is the page, if `out` was given.
@@ -55,7 +57,9 @@ class Patching:
         return f"The {self._record['metric']} is {unpatched}. The largest effects:\n{shown}{report}"
 
     def _repr_html_(self) -> str:
-        return framed(patching_page(self._record, self.table))
+        contents, overview = patching_contents(self._record, self.table)
+        view = contents.sections[0].panels[0].views[0]
+        return notebook_summary(overview, view.figure, view.tables, self.report)
 
 
 def patch(
@@ -127,7 +131,7 @@ def patch(
         if folder:
             write_json(folder / RECORD, record)
             write_whole(folder / TABLE, csv_bytes(table))
-            write_whole(folder / REPORT, patching_page(record, table).encode())
+            write_whole(folder / REPORT, render(*patching_contents(record, table)).encode())
     return Patching(table, values.patched.flatten(1), on_clean, on_corrupt, record, folder and folder / REPORT)
 
 

@@ -1,24 +1,26 @@
 """A finished run, from Python."""
 
-import html
 import os
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 from safetensors.torch import load_file
 from torch import Tensor
 
-from worldprobe.report.page import render_page
+from worldprobe.report import exports
+from worldprobe.report.links import REPORT
+from worldprobe.report.page import methods_of, render_page
 from worldprobe.report.summary import summary_text
 from worldprobe.store.files import openable, write_whole
 from worldprobe.store.folder import PREDICTIONS, Run, checked_file, read_predictions, read_run
 
-REPORT = "report.html"
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 
 class Results:
-    """A run folder's content. In a notebook it shows the report."""
+    """A run folder's content. In a notebook it shows a summary, which links to the report."""
 
     def __init__(self, run: Run) -> None:
         self._run = run
@@ -61,17 +63,30 @@ class Results:
     def summary(self) -> str:
         return summary_text(self._run)
 
+    @property
+    def methods(self) -> str:
+        """A paragraph that states the run's splits, controls and rules, with what to cite."""
+        return methods_of(self._run)
+
+    def plot(self, name: str, choice: str | None = None) -> "Figure":
+        """A Matplotlib figure, 3.4 inches wide, of a target, of a claim, or of any flat figure of the report.
+
+        The last is named as in the report's address, after the #. `choice` picks among its buttons.
+
+            results.plot("position").savefig("map.pdf")
+            results.plot("position_learned", "Over training")
+        """
+        return exports.plot(self._run, name, choice)
+
+    def to_latex(self) -> str:
+        """The table of verdicts, as a `tabular` for the package booktabs."""
+        return exports.latex_table(self._run)
+
     def __repr__(self) -> str:
         return f"{self.summary}\n\nReport: {self.report}"
 
     def _repr_html_(self) -> str:
-        return framed(render_page(self._run))
-
-
-def framed(page: str) -> str:
-    """For a notebook."""
-    size = "width:100%;height:80vh;border:0"
-    return f'<iframe title="worldprobe report" srcdoc="{html.escape(page)}" style="{size}"></iframe>'
+        return exports.run_summary(self._run, self.report)
 
 
 def load_run(path: str | os.PathLike[str]) -> Results:

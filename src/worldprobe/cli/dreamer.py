@@ -117,7 +117,10 @@ def probe(
     ] = None,
 ) -> None:
     """Find where an agent keeps space and time. Run it again to resume, or to add experiments."""
-    options: dict[str, Any] = locals() | {"experiments": words(experiments or ["all"]), "targets": targets and words(targets)}
+    options: dict[str, Any] = locals() | {
+        "experiments": words(experiments or ["all"]),
+        "targets": targets and words(targets),
+    }
     from worldprobe.api.agent import probe_dreamer
 
     print(f"\n{probe_dreamer(**options)}")

@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, replace
+from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any, ClassVar
 
 import numpy as np
@@ -17,6 +17,7 @@ Verdict = dict[str, Any]
 
 _WORST_FIRST = ("not supported", "inconclusive", "supported")
 _MOST_TIMES = 100
+_IN_A_FIGURE = ("value", "low", "high", "condition", "site", "probe")
 
 
 @dataclass(frozen=True)
@@ -88,6 +89,7 @@ class Evidence:
     With no `contrasts` the claim is not run, and `finding` names what it would need. The contrasts that it `presumes`
     are its positive control. They must hold too, and while one of them is inconclusive, so is the claim.
     `positive_control` says in a clause what that gave, or whatever else shows that the test could have passed.
+    `quoted` names the other numbers that those words give, so that the report draws them. A plain number is a share.
     """
 
     contrasts: Sequence[Contrast]
@@ -96,6 +98,7 @@ class Evidence:
     obstacle: str | None = None
     presumes: Sequence[Contrast] = ()
     positive_control: str | None = None
+    quoted: Mapping[str, Estimate | float] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -132,21 +135,40 @@ def judge(title: str, claim: Claim, evidence: Evidence, log: MeasurementLog, clu
         deciding = presumed
     verdict: Verdict = _record(deciding) | {"site": evidence.site, "sentence": f"{evidence.finding}."}
     if obstacle := _too_little_data(deciding.effect, clusters) or evidence.obstacle or deciding.obstacle:
-        verdict |= {"verdict": "inconclusive", "sentence": f"{evidence.finding}, but {obstacle}."}
+        verdict |= {"verdict": "inconclusive", "sentence": f"{evidence.finding}, but {obstacle}.", "obstacle": obstacle}
     elif deciding.verdict == "inconclusive":
         verdict["sentence"] += f" {_what_would_settle(deciding, clusters)}."
     if evidence.positive_control:
         verdict["sentence"] += f" As a positive control, {evidence.positive_control}."
-    measurements: list[dict[str, Any]] = []
-    for contrast in every:
-        draws = ((f"draw {number}", draw) for number, draw in enumerate(contrast.draws, start=1))
-        for condition, term in (("model", contrast.score), (contrast.comparator, contrast.control), *draws):
-            if isinstance(term, Estimate):
-                unlabelled = {"condition": condition, "item": title, "source": contrast.comparator}
-                row = _measurement(term, term.labels or unlabelled, log)
-                measurements += [] if row in measurements else [row]
     about = {"claim": claim.statement, "experiment": claim.experiment, "rule": claim.rule}
-    return verdict | about | {"comparisons": list(map(_record, every)), "measurements": measurements}
+    return verdict | about | {"comparisons": list(map(_record, every))} | _numbers_behind(title, evidence, log)
+
+
+def _numbers_behind(title: str, evidence: Evidence, log: MeasurementLog) -> Verdict:
+    """The rows of the table that a verdict rests on, and as `figures` every number that it gives, with its name."""
+    measurements: list[dict[str, Any]] = []
+    figures: dict[Any, dict[str, Any]] = {}
+
+    def add(name: str, term: Estimate | float, condition: str, source: str, metric: str | None) -> Any:
+        row: Mapping[str, Any] = {"value": finite(term)} if not isinstance(term, Estimate) else {}
+        if isinstance(term, Estimate):
+            row = _measurement(term, term.labels or {"condition": condition, "item": title, "source": source}, log)
+            measurements.extend([] if row in measurements else [dict(row)])
+            metric = term.labels.get("metric", metric)
+        figure = {label: row.get(label) for label in _IN_A_FIGURE} | {"name": name, "metric": metric}
+        # One number can stand in several contrasts. A control may also be as good as the model, to the last digit.
+        place = (*(figure[label] for label in ("value", "metric", "site", "probe")), figure["condition"] or name)
+        return figures.setdefault(place, figure)
+
+    for contrast in [*evidence.contrasts, *evidence.presumes]:
+        name, metric = contrast.comparator, contrast.score.labels.get("metric")
+        add("the model", contrast.score, "model", name, metric)
+        add(name, contrast.control, name, name, metric)
+        for number, draw in enumerate(contrast.draws, start=1):
+            add(f"draw {number}", draw, f"draw {number}", name, metric)
+    for name, term in evidence.quoted.items():
+        add(name, term, name, "quoted", None if isinstance(term, Estimate) else "share")["name"] = name
+    return {"measurements": measurements, "figures": list(figures.values())}
 
 
 def _worst(contrasts: Sequence[Contrast]) -> Contrast:

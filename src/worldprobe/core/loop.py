@@ -25,7 +25,7 @@ from worldprobe.store.folder import RunFolder, open_run
 
 log = logging.getLogger("worldprobe")
 
-_IN_A_CURVE = ("checkpoint", "verdict", "site", "comparator", "effect", "low", "high", "smallest", "comparisons")
+_IN_A_CURVE = ("checkpoint", "verdict", "site", "comparator", "effect", "low", "high", "smallest")
 _LESS_MEMORY = (
     "Free some and run the same command again, which keeps finished work. "
     "For a language model, --dtype=bfloat16 takes half as much."

@@ -92,7 +92,9 @@ class Subspace:
                 f"{theirs.value:.0%} for the same search on an untrained network"
             )
         follows_truth = self._full_move.bounds(Contrast.tail)[0] > 0
-        obstacle = None if follows_truth else "the unedited outputs are not shown to fit their own truth better than any"
+        obstacle = (
+            None if follows_truth else "the unedited outputs are not shown to fit their own truth better than any"
+        )
         return Evidence(contrasts, finding, self.site, obstacle)
 
     def __repr__(self) -> str:

@@ -1,7 +1,7 @@
 """What a page is made of. Every string here is plain text: the templates and scripts do all the escaping."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from worldprobe.report.styles import Series
@@ -17,11 +17,13 @@ class Cell(NamedTuple):
     interval: str = ""
     n: int | None = None
     row: int | None = None
+    differs: bool = False  # From most of its column.
 
 
 class Line(NamedTuple):
     label: str
     cells: Sequence[Cell]
+    link: str = ""
 
 
 @dataclass(frozen=True)
@@ -46,13 +48,14 @@ class Table:
 
 @dataclass(frozen=True)
 class View:
-    """Shown while its `layer` and its panel's `choice` are selected. None fits any."""
+    """Shown while its `layer` and its panel's `choice` are selected. None fits any. `search` is for `search.js`."""
 
     figure: Figure | None = None
     tables: Sequence[Table] = ()
     note: str = ""
     layer: int | None = None
     choice: str | None = None
+    search: dict[str, Any] | None = None
 
     def at(self, layer: int | None = None, choice: str | None = None) -> "View":
         return replace(self, layer=layer, choice=choice)
@@ -63,7 +66,9 @@ class Panel:
 
     def __init__(self, name: str, title: str, reading: str, views: Iterable[View]) -> None:
         self.name, self.title, self.reading = name, title, reading
-        self.views = [view for view in views if view.figure or any(table.length for table in view.tables)]
+        self.views = [
+            view for view in views if view.figure or view.search or any(table.length for table in view.tables)
+        ]
         self.choices = list(dict.fromkeys(view.choice for view in self.views if view.choice))
 
 
@@ -74,6 +79,24 @@ class Section:
         self.experiments, self.title, self.opening = experiments, title, opening
         self.name = experiments[0]
         self.panels = [panel for panel in panels if panel.views]
+
+
+class Answer(NamedTuple):
+    """To one of the three questions: a `headline` of a few words, coloured as the `verdict`, and its reasons."""
+
+    target: str
+    verdict: str
+    headline: str
+    reasons: str
+
+
+@dataclass(frozen=True)
+class Overview:
+    """What a reader sees first: `terms` that the rest needs, the `answers` by question, and further `paragraphs`."""
+
+    paragraphs: Sequence[str]
+    terms: str = ""
+    answers: Mapping[str, Sequence[Answer]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -89,8 +112,11 @@ class Contents:
     layer_name: str = "Layer"
     key: Sequence[Series] = ()
     question: str = ""
+    picture: Panel | None = None  # Of the finding, for the first screen.
+    methods_paragraph: str = ""
     key_note: str = (
         "Controls go through the same steps as the model, and keep one colour and shape throughout. A result means "
-        "little where a control matches it. Bars, ribbons and the small numbers in tables are 95% intervals."
+        "little where a control matches it. Bars, ribbons and the small numbers in tables are 95% intervals. Click "
+        "a name in a legend to hide its series. “Save SVG” saves a figure as it is shown."
     )
     files_note: str = "Every measurement is in measurements.csv, and the verdicts are in run.json, beside this page."

@@ -46,6 +46,19 @@ class Effect:
         return cls(record["comparator"], text, bounds, threshold, gauge)
 
 
+class Quoted(NamedTuple):
+    """A number that a verdict gives."""
+
+    name: str
+    value: float
+    low: float | None
+    high: float | None
+    metric: str | None
+    condition: str | None
+    site: int | str | None
+    probe: str | None
+
+
 @dataclass(frozen=True)
 class Card:
     """`deciding` is the comparison that gave the verdict, and `others` had to hold too."""
@@ -56,15 +69,31 @@ class Card:
     sentence: str
     experiment: str
     site: int | str | None
+    checkpoint: int | None
     command: str | None
     deciding: Effect | None
     others: list[Effect]
-    measurements: Sequence[Mapping[str, Any]]  # The rows of the table that it rests on. Format 1 has none.
+    record: Mapping[str, Any]
+
+    @property
+    def measurements(self) -> Sequence[Mapping[str, Any]]:
+        """The rows of the table that it rests on. Format 1 has none."""
+        return self.record.get("measurements", ())
+
+    @property
+    def numbers(self) -> list[Quoted]:
+        """The model's score comes first, and then its control. An earlier run has only its rows to go by."""
+        rows = (
+            {"name": "the model" if row["condition"] == "model" else row["condition"], **row}
+            for row in self.measurements
+        )
+        every = (Quoted(*map(one.get, Quoted._fields)) for one in self.record.get("figures", rows))
+        return [one for one in every if one.value is not None]
 
     @property
     def table(self) -> Table:
         lines = [Line(labels_text(row), [value_cell(row)]) for row in self.measurements]
-        return Table("The measurements behind it", ["Value"], {"": lines}, aside=True)
+        return Table("Its rows of measurements.csv", ["Value"], {"": lines}, aside=True)
 
 
 def labels_text(row: Mapping[str, Any]) -> str:
@@ -96,11 +125,12 @@ def read_cards(verdicts: Mapping[str, Mapping[str, Any]]) -> list[Card]:
             record["claim"],
             record["sentence"],
             record["experiment"],
-            record.get("checkpoint", record.get("site")),
+            record.get("site"),
+            record.get("checkpoint"),
             record.get("command"),
             Effect.of(record) if "comparator" in record else None,
             [Effect.of(one) for one in record.get("comparisons", ()) if one["comparator"] != record.get("comparator")],
-            record.get("measurements", ()),
+            record,
         )
         for name, record in verdicts.items()
     ]

@@ -1,20 +1,23 @@
 """Figures of measurements. Each is a list of plots that `charts.js` fits to the window, as one Plotly figure.
 
 A plot has a `title`, Plotly `traces`, `xaxis` and `yaxis`, a `height` in pixels (or is `square`), and may have
-`shapes` and `annotations`. With `layers`, its x axis counts layers and the chosen one is ruled.
+`shapes`, or an `aspect` that sets its height from its width. With `layers`, its x axis counts layers and the chosen one
+is ruled. With `is_cut`, an interval runs past its axis, and the page says so.
 """
 
+import operator
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from worldprobe.report.blocks import Figure
 from worldprobe.report.facets import Facet, label_text, series_of
 from worldprobe.report.rows import Mark
-from worldprobe.report.styles import SLATE, Scale, Series
+from worldprobe.report.styles import BAND, INK, SLATE, Scale, Series
 
 Plot = dict[str, Any]
 
-_DODGE_PIXELS, _GAP_PIXELS = 8, 16
+_DODGE_PIXELS, _GAP_PIXELS, _LABELLED_PIXELS = 8, 16, 36
 _MOST_LOG_TICKS = 9
 
 
@@ -55,11 +58,26 @@ def _value_axis(facet: Facet, facets: Sequence[Facet]) -> dict[str, Any]:
     values = [0, facet.guide or 0, *(facet.scale.span or ()), *(mark.value for mark in marks)]
     low, high = min(values), max(values)
     width = high - low or 1
-    if not facet.scale.span:
-        low = max(low - width / 4, min(low, *(_ends(mark)[0] for mark in marks)))
-        high = min(high + width / 4, max(high, *(_ends(mark)[1] for mark in marks)))
+    low = max(low - width, min(low, *(_ends(mark)[0] for mark in marks)))
+    high = min(high + width, max(high, *(_ends(mark)[1] for mark in marks)))
     ticks = {"tickformat": ".2~%"} if facet.scale.unit == "%" else {}
     return {"range": [low - 0.05 * width, high + 0.05 * width], "nticks": 7, "tickangle": 0} | ticks
+
+
+def _arrowheads(series: Series, marks: Mapping[float, Mark], axis: Mapping[str, Any], along: str) -> list[Plot]:
+    """Where an interval runs past an end of the value `axis`, which is `along` x or y. `marks` are by their places."""
+    traces, across = [], "y" if along == "x" else "x"
+    symbols = ("triangle-left", "triangle-right") if along == "x" else ("triangle-down", "triangle-up")
+    for side, (edge, symbol) in enumerate(zip(axis["range"], symbols, strict=True)):
+        is_beyond = operator.gt if side else operator.lt
+        if places := [at for at, mark in marks.items() if is_beyond(_ends(mark)[side], edge)]:
+            points = {along: [edge] * len(places), across: places, "cliponaxis": False, "hoverinfo": "skip"}
+            traces.append(trace(replace(series, symbol=f"{symbol}-open"), 6, meta="arrowhead", **points))
+    return traces
+
+
+def _with_cuts(plot: Plot) -> Plot:
+    return plot | {"is_cut": any(one.get("meta") == "arrowhead" for one in plot["traces"])}
 
 
 def _guide(facet: Facet, along: str, across: str) -> list[dict[str, Any]]:
@@ -70,46 +88,56 @@ def _guide(facet: Facet, along: str, across: str) -> list[dict[str, Any]]:
     return [{"type": "line", "spans": across, "layer": "above", "line": line} | place]
 
 
+def _banded(facet: Facet, traces: list[Plot], xaxis: dict[str, Any], pixels: int) -> Plot:
+    """A plot with a band, so many `pixels` high, for each of the facet's lines."""
+    labels = list(facet.lines)
+    band = {"type": "rect", "spans": "x", "x0": 0, "x1": 1, "fillcolor": BAND, "line": {"width": 0}}
+    bands = [band | {"y0": line - 0.5, "y1": line + 0.5} for line in range(0, len(labels), 2)]
+    yaxis = {"range": [len(labels) - 0.5, -0.5], "tickvals": list(range(len(labels))), "ticktext": labels}
+    plot = {"title": facet.title, "traces": traces, "xaxis": xaxis, "yaxis": yaxis | {"showgrid": False}}
+    return _with_cuts(plot | {"shapes": bands + _guide(facet, "x", "y"), "height": pixels * len(labels)})
+
+
+def _dots_of(series: Series, facet: Facet, shift: float, xaxis: Mapping[str, Any]) -> list[Plot]:
+    marks = facet.marks(series)
+    placed = {round(list(facet.lines).index(label) + shift, 3): mark for label, mark in marks.items()}
+    points = {"x": [mark.value for mark in marks.values()], "y": list(placed), "error_x": _bars(marks.values(), series)}
+    hover = [_hover(series, label, mark, facet.scale) for label, mark in marks.items()]
+    return [trace(series, hovertext=hover, **points), *_arrowheads(series, placed, xaxis, "x")]
+
+
 def dots(facets: Sequence[Facet], most_columns: int = 3) -> Figure | None:
     """A band for each line, and in it a dot with its interval for each series."""
     facets = [facet for facet in facets if facet.lines]
     every, plots = series_of(facets), []
     pixels = _DODGE_PIXELS * len(every) + _GAP_PIXELS + 6 * (len(every) == 1)
     for facet in facets:
-        labels, traces = list(facet.lines), []
+        xaxis, traces = _value_axis(facet, facets), []
         for number, series in enumerate(every):
-            if marks := facet.marks(series):
-                shift = (number - (len(every) - 1) / 2) * _DODGE_PIXELS / pixels
-                traces.append(
-                    trace(
-                        series,
-                        x=[mark.value for mark in marks.values()],
-                        y=[round(labels.index(label) + shift, 3) for label in marks],
-                        error_x=_bars(marks.values(), series),
-                        hovertext=[_hover(series, label, mark, facet.scale) for label, mark in marks.items()],
-                    )
-                )
-        band = {
-            "type": "rect",
-            "spans": "x",
-            "x0": 0,
-            "x1": 1,
-            "fillcolor": "rgba(27,36,48,0.04)",
-            "line": {"width": 0},
-        }
-        bands = [band | {"y0": line - 0.5, "y1": line + 0.5} for line in range(0, len(labels), 2)]
-        yaxis = {"range": [len(labels) - 0.5, -0.5], "tickvals": list(range(len(labels))), "ticktext": labels}
-        plots.append(
-            {
-                "title": facet.title,
-                "traces": traces,
-                "xaxis": _value_axis(facet, facets),
-                "yaxis": yaxis | {"showgrid": False},
-                "shapes": bands + _guide(facet, "x", "y"),
-                "height": pixels * len(labels),
-            }
-        )
+            if facet.marks(series):
+                traces += _dots_of(series, facet, (number - (len(every) - 1) / 2) * _DODGE_PIXELS / pixels, xaxis)
+        plots.append(_banded(facet, traces, xaxis, pixels))
     return figure(plots, every, 200, most_columns)
+
+
+def labelled_dots(facets: Sequence[Facet], most_columns: int = 2, with_intervals: bool = True) -> Figure | None:
+    """Each line is one named dot, with its number written above it. So it needs no legend."""
+    plots = []
+    for facet in (facet for facet in facets if facet.lines):
+        xaxis, traces = _value_axis(facet, [facet]), []
+        for series in series_of([facet]):
+            points, *arrowheads = _dots_of(series, facet, 0.2, xaxis)
+            marks, middle = facet.marks(series).values(), sum(xaxis["range"]) / 2
+            intervals = [facet.scale.interval(mark) if with_intervals else "" for mark in marks]
+            texts = [
+                f"{facet.scale.number(mark.value)}{facet.scale.unit}" + (f" ({interval})" if interval else "")
+                for mark, interval in zip(marks, intervals, strict=True)
+            ]
+            sides = ["top left" if mark.value > middle else "top right" for mark in marks]
+            label = {"text": texts, "textposition": sides, "textfont": {"size": 11, "color": INK}, "cliponaxis": False}
+            traces += [points | label | {"mode": "markers+text"}, *arrowheads]
+        plots.append(_banded(facet, traces, xaxis, _LABELLED_PIXELS))
+    return figure(plots, [], 260, most_columns)
 
 
 def _ribbon(series: Series, marks: dict[float, Mark], among: int) -> dict[str, Any]:
@@ -127,20 +155,22 @@ def curves(facets: Sequence[Facet], across: str, layers: bool = False, logarithm
     facets, plots = [facet for facet in facets if facet.lines], []
     for facet in facets:
         traces = [_ribbon(series, facet.marks(series), len(series_of([facet]))) for series in series_of([facet])]
+        yaxis = _value_axis(facet, facets)
         # Backwards, so that the first series is drawn on top.
         for series in reversed(series_of([facet])):
             marks = facet.marks(series)
             points = {"x": list(marks), "y": [mark.value for mark in marks.values()]}
             hover = [_hover(series, f"{across} {label_text(at)}", mark, facet.scale) for at, mark in marks.items()]
             traces.append(trace(series, 6, mode="lines+markers", hovertext=hover, **points))
+            traces += _arrowheads(series, marks, yaxis, "y")
         xaxis: dict[str, Any] = {"title": {"text": across}, "showgrid": False, "tickangle": 0}
         if logarithmic:
             ticks = _log_ticks(sorted(at for at in facet.lines if at > 0))
             xaxis |= {"type": "log", "tickvals": ticks, "ticktext": list(map(label_text, ticks))}
         if layers:
             xaxis |= _layer_axis(list(facet.lines))
-        plot = {"title": facet.title, "traces": traces, "xaxis": xaxis, "yaxis": _value_axis(facet, facets)}
-        plots.append(plot | {"shapes": _guide(facet, "y", "x"), "height": 260, "layers": layers})
+        plot = {"title": facet.title, "traces": traces, "xaxis": xaxis, "yaxis": yaxis}
+        plots.append(_with_cuts(plot | {"shapes": _guide(facet, "y", "x"), "height": 260, "layers": layers}))
     shown = figure(plots, [], 300, 2)
     return shown and shown | {"legend": [trace(series, mode="lines+markers") for series in series_of(facets)]}
 

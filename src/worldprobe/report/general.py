@@ -4,10 +4,13 @@ from dataclasses import replace
 from itertools import cycle
 
 from worldprobe.report import planes
-from worldprobe.report.blocks import Cell, Contents, Line, Panel, Section, Table, View
+from worldprobe.report.answers import RunFacts, standard_overview
+from worldprobe.report.blocks import Cell, Contents, Line, Overview, Panel, Section, Table, View
 from worldprobe.report.boards import boards
-from worldprobe.report.cards import labels_text, value_cell
+from worldprobe.report.cards import labels_text, read_cards, value_cell
 from worldprobe.report.charts import figure
+from worldprobe.report.evidence import evidence_section
+from worldprobe.report.finding import finding_panel
 from worldprobe.report.legend import Legend
 from worldprobe.report.locating import locating_section
 from worldprobe.report.prose import by_verdict, tally
@@ -31,14 +34,15 @@ def plain_contents(run: Run) -> Contents:
     return Contents(record["model"]["name"], view.steps if len(view.steps) > 1 else [], [], facts, "Training step")
 
 
-def plain_summary(run: Run) -> list[str]:
+def plain_overview(run: Run) -> Overview:
     claims = by_verdict(run.record["verdicts"])
     groups = [f"{verdict.capitalize()}: {', '.join(names)}." for verdict, names in claims.items() if names]
-    return [" ".join([tally(claims), *groups])] if groups else ["The study makes no claim, and only measures."]
+    paragraph = " ".join([tally(claims), *groups]) if groups else "The study makes no claim, and only measures."
+    return standard_overview(RunFacts(RunView(run)), [paragraph])
 
 
-def with_general_parts(run: Run, own: Contents, legend: Legend | None) -> Contents:
-    view, record = RunView(run), run.record
+def with_general_parts(view: RunView, own: Contents, legend: Legend | None, pictures: dict[str, View]) -> Contents:
+    record = view.record
     drawn = Rows([row for row in view.rows if row["experiment"] != "claims"])
     # A table draws its own predictions.
     with_readings = not (view.exhibit("points") or view.exhibit("confusion"))
@@ -51,8 +55,10 @@ def with_general_parts(run: Run, own: Contents, legend: Legend | None) -> Conten
     return replace(
         own,
         question=record["question"],
+        picture=finding_panel(view, legend, pictures),
         key=[*legend.key(drawn), *own.key],
         sections=[
+            evidence_section(read_cards(record["verdicts"]), legend),
             scores_section(view, legend),
             *own.sections,
             locating_section(view, legend, with_readings),

@@ -8,8 +8,8 @@ from worldprobe.report.boards import boards
 from worldprobe.report.charts import curves, dots, figure, heatmaps
 from worldprobe.report.facets import table
 from worldprobe.report.legend import Legend
+from worldprobe.report.metrics import metric_of
 from worldprobe.report.rows import Mark, Record, Rows
-from worldprobe.report.scores import metric_of
 from worldprobe.report.styles import BLUE, SHARE, SLATE, Scale, Series
 from worldprobe.report.view import RunView, ScanRows, site_name
 
@@ -61,7 +61,7 @@ def _by_step(scan: ScanRows, legend: Legend, rows: Rows) -> Iterator[View]:
         )
 
 
-def _readings(record: Record) -> tuple[Figure | None, str]:
+def readings(record: Record) -> tuple[Figure | None, str]:
     true, read = ([[value * record["unit"] for value in row] for row in record[name]] for name in ("true", "read"))
     if len(true[0]) == 1:
         points = [(one, other) for (one,), (other,) in zip(true, read, strict=True)]
@@ -74,7 +74,7 @@ def _readings(record: Record) -> tuple[Figure | None, str]:
     marker = {"color": planes.colours_by_place(true), "size": 4}
     sides = {"The truth": true, "Read by the probe": read}
     plots = [
-        planes.plane(title, [planes.cloud(_ROW, own, marker=marker)], 1.2 * planes.reach(true))
+        planes.plane(title, [planes.cloud(_ROW, own, marker=marker)], planes.reach(true + read))
         for title, own in sides.items()
     ]
     note = "A row has the same colour in both. " + (
@@ -83,13 +83,13 @@ def _readings(record: Record) -> tuple[Figure | None, str]:
     return figure(plots, [], 150, 2), note
 
 
-def _grids(record: Record) -> Iterator[View]:
-    grids = [
+def grids(record: Record) -> Iterator[View]:
+    drawn = [
         (f"{side} {number + 1}", record[name][number])
         for number in range(len(record["true"]))
         for side, name in (("True", "true"), ("Read", "read"))
     ]
-    yield View(boards(grids, record["classes"], 4), note="Test rows, drawn at random.", choice="What the probe reads")
+    yield View(boards(drawn, record["classes"], 4), note="Test rows, drawn at random.", choice="What the probe reads")
     rows = {f"Row {y}": {x: Mark(value) for x, value in enumerate(row)} for y, row in enumerate(record["accuracy"])}
     yield View(heatmaps({"Accuracy in each cell": rows}, SHARE, "Column"), choice="By cell")
 
@@ -99,14 +99,14 @@ def locating_section(run: RunView, legend: Legend, with_readings: bool = True) -
     for number, scan in enumerate(run.scans()):
         rows, views = run.measured("locate", item=scan.item, metric=scan.metric), list[View]()
         for record in run.exhibit("readings", target=scan.item) if with_readings else ():
-            shown, note = _readings(record)
+            shown, note = readings(record)
             views.append(
                 View(
                     shown, note=f"Test rows, read at {site_name(record['site'])}. {note}", choice="What the probe reads"
                 )
             )
         for record in run.exhibit("grids", target=scan.item):
-            views += _grids(record)
+            views += grids(record)
         views += _by_step(scan, legend, rows.where(variant="by step"))
         views += [
             _together(scan, legend, rows.where(variant="together")),

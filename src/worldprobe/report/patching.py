@@ -5,15 +5,14 @@ from typing import Any
 
 import pandas as pd
 
-from worldprobe.report.blocks import Cell, Contents, Line, Panel, Section, Table, View
+from worldprobe.report.blocks import Cell, Contents, Line, Overview, Panel, Section, Table, View
 from worldprobe.report.charts import Plot
-from worldprobe.report.page import render
 from worldprobe.report.pictures import cells, coloured, named_axis
 from worldprobe.report.rows import Mark, Record, Rows
-from worldprobe.report.styles import BLUE, RED, Scale
+from worldprobe.report.styles import BLUE, RED, WHITE, Scale
 
 _EFFECT, _SHARE = Scale(3), Scale(1, None, 100, "%")
-_DIVERGING = [[0, RED], [0.5, "#f7f7f7"], [1, BLUE]]
+_DIVERGING = [[0, RED], [0.5, WHITE], [1, BLUE]]
 _LARGEST = 12
 # So many positions are drawn before the first that has an effect. Worked examples would otherwise fill the figure.
 _CONTEXT = 12
@@ -121,7 +120,7 @@ def _summary(record: Mapping[str, Any], rows: Sequence[Record]) -> list[str]:
     return [*sentences, f"The largest effect is that of {_where(largest)}: {_text(effect, _EFFECT)}{of_gap}."]
 
 
-def patching_page(record: Mapping[str, Any], table: pd.DataFrame) -> str:
+def patching_contents(record: Mapping[str, Any], table: pd.DataFrame) -> tuple[Contents, Overview]:
     rows, over = list(Rows.of(table)), record["over"]
     base, source = ("corrupt", "clean") if record["direction"] == "denoise" else ("clean", "corrupt")
     opening = f"The {base} prompt runs with {_STATES[over]} taken from the {source} prompt, for one cell at a time."
@@ -150,4 +149,4 @@ def patching_page(record: Mapping[str, Any], table: pd.DataFrame) -> str:
         "three pairs or more. They are for each cell alone, so among many cells a few exclude zero by chance.",
         files_note="Every cell is in patching.csv, beside this page.",
     )
-    return render(contents, _summary(record, rows), [], {})
+    return contents, Overview(_summary(record, rows))

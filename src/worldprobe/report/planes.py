@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from worldprobe.report.charts import Plot, trace
-from worldprobe.report.styles import Series
+from worldprobe.report.styles import WHITE, Series
 
 Point = Sequence[float]
 
@@ -19,7 +19,7 @@ def cloud(series: Series, points: Sequence[Point], size: float = 6, /, **more: A
 def spoke(series: Series, tip: Point, dash: str = "solid", hollow: bool = False) -> dict[str, Any]:
     """A line from the origin, with the series' marker at its tip."""
     symbol = series.symbol + "-open" * hollow
-    edge = {"color": series.colour, "width": 1.6} if hollow else {"color": "white", "width": 1}
+    edge = {"color": series.colour, "width": 1.6} if hollow else {"color": WHITE, "width": 1}
     marker = {"color": series.colour, "symbol": symbol, "size": [0, 13], "opacity": 1, "line": edge}
     line = {"color": series.colour, "width": 2, "dash": dash}
     places = {"x": [0, tip[0]], "y": [0, tip[1]]}

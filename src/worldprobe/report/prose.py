@@ -5,12 +5,6 @@ from typing import Any
 
 from worldprobe.report.cards import VERDICTS
 
-_OPENINGS = {
-    "supported": ("shows", "that", "and"),
-    "not supported": ("finds too little sign", "that", "or"),
-    "inconclusive": ("cannot tell", "whether", "or"),
-    "not run": ("did not test", "whether", "or"),
-}
 _UNANIMOUS = {
     "supported": "All {} claims are supported.",
     "not supported": "None of the {} claims is supported.",
@@ -23,7 +17,7 @@ def by_verdict(verdicts: Mapping[str, Mapping[str, Any]]) -> dict[str, list[str]
     return {verdict: [name for name in verdicts if verdicts[name]["verdict"] == verdict] for verdict in VERDICTS}
 
 
-def _listed(parts: Sequence[str], conjunction: str) -> str:
+def listed(parts: Sequence[str], conjunction: str) -> str:
     if len(parts) < 3:
         return f" {conjunction} ".join(parts)
     return f"{', '.join(parts[:-1])}, {conjunction} {parts[-1]}"
@@ -40,13 +34,4 @@ def tally(claims: dict[str, list[str]]) -> str:
     for count, verdict in counts:
         verbs = ("was", "were") if verdict == "not run" else ("is", "are")
         parts.append(f"{count} {verbs[count > 1]} {verdict}")
-    return f"Of {total} claims, {_listed(parts, 'and')}."
-
-
-def findings(claims: dict[str, list[str]], wording: Mapping[str, str]) -> str:
-    """`wording` has a clause for each claim, which reads after "that" and after "whether"."""
-    sentences: list[str] = []
-    for verdict, (verb, link, conjunction) in _OPENINGS.items():
-        if clauses := [f"{link} {wording[name]}" for name in claims[verdict] if name in wording]:
-            sentences.append(f"{'It' if sentences else 'The run'} {verb} {_listed(clauses, conjunction)}.")
-    return " ".join(sentences)
+    return f"Of {total} claims, {listed(parts, 'and')}."

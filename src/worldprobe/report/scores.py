@@ -10,33 +10,17 @@ from worldprobe.report.blocks import Panel, Section, View
 from worldprobe.report.charts import curves, dots
 from worldprobe.report.facets import Facet, series_of, table
 from worldprobe.report.legend import Legend
+from worldprobe.report.metrics import OF_PROBES, metric_of
 from worldprobe.report.rows import Rows
-from worldprobe.report.styles import PALETTE, SHAPES, SHARE, Scale, Series
+from worldprobe.report.styles import PALETTE, SHAPES, Scale, Series
 from worldprobe.report.view import RunView, ScanRows, site_name
 
-_FINE = Scale(3)
-METRICS = {
-    "balanced_accuracy": ("Balanced accuracy: the mean over classes", SHARE),
-    "accuracy": ("Accuracy", SHARE),
-    "skill": ("Skill: R² about the training mean", _FINE),
-    "r2": ("R²", _FINE),
-    "frame_margin": ("Score as opposed, orthogonal axes", _FINE),
-    "spearman": ("Rank correlation", _FINE),
-    "angle": ("Mean error, in degrees of the circle", Scale(1)),
-    "km": ("Mean error, in kilometres", Scale(0)),
-    "median_km": ("Median error, in kilometres", Scale(0)),
-    "mae": ("Mean absolute error, in the target's units", _FINE),
-}
 _MOST_PLOTS = 4
-
-
-def metric_of(name: str) -> tuple[str, Scale]:
-    return METRICS.get(name, (name, _FINE))
 
 
 def _metrics(scan: ScanRows, rows: Rows) -> Iterator[tuple[str, Scale, Rows, float | None]]:
     """The one that claims rest on comes first."""
-    for metric in dict.fromkeys([scan.metric, *METRICS]):
+    for metric in dict.fromkeys([scan.metric, *OF_PROBES]):
         if own := rows.where(metric=metric):
             title, scale = metric_of(metric)
             if metric == "mae":
@@ -53,14 +37,14 @@ def _spanning(facet: Facet, layered: Collection[Series]) -> Facet:
     return replace(facet, lines={at: marks | level if at in ends else marks for at, marks in lines.items()})
 
 
-def _every_site(scan: ScanRows, legend: Legend, rows: Rows) -> View:
+def every_site(scan: ScanRows, legend: Legend, rows: Rows, most_plots: int = _MOST_PLOTS) -> View:
     sites = rows.distinct("site")
     numbered = all(isinstance(site, int) for site in sites)
     facets = [
         legend.facet(title, scale, {at: own.where(site=at) for at in (sorted(sites) if numbered else sites)}, guide)
         for title, scale, own, guide in _metrics(scan, rows.where(item=scan.item))
     ]
-    drawn = [facet for facet in facets if facet.lines][:_MOST_PLOTS]
+    drawn = [facet for facet in facets if facet.lines][:most_plots]
     of_layers = [
         row
         for name in rows.distinct("condition")
@@ -104,7 +88,7 @@ def panel_name(number: int) -> str:
 def scores_section(run: RunView, legend: Legend) -> Section:
     panels = []
     for number, scan in enumerate(run.scans()):
-        views = run.by_step(scan.rows, partial(_every_site, scan, legend), "At every site")
+        views = run.by_step(scan.rows, partial(every_site, scan, legend), "At every site")
         views += run.by_step(scan.at_chosen_sites, partial(_chosen_sites, scan, legend), "At the chosen site")
         views += [_across_training(scan)] if len(run.steps) > 1 else []
         reading = "Each score is on the test rows, and means little where a control matches it."

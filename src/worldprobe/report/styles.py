@@ -8,7 +8,23 @@ from worldprobe.report.rows import Mark
 BLUE, ORANGE, GREEN, PINK, RED, SKY = "#0072B2", "#E69F00", "#009E73", "#CC79A7", "#D55E00", "#56B4E9"
 INDIGO, BROWN = "#332288", "#7a4f01"
 INK, SLATE, GREY, FAINT = "#1b2430", "#55606e", "#8d949c", "#d5d9de"
+WHITE, GRID, BAND = "#ffffff", "#e8eaed", "rgba(27,36,48,0.04)"
 PALETTE = (BLUE, ORANGE, GREEN, PINK, RED, SKY, INDIGO, BROWN, SLATE, GREY)
+
+# What takes the place of each colour that is too dark, or too light, for a dark page.
+ON_DARK = {
+    BLUE: "#3f9fe0",
+    INDIGO: "#9d8df5",
+    BROWN: "#c9a15c",
+    INK: "#e6e9ee",
+    SLATE: "#a5aebb",
+    FAINT: "#454d59",
+    BAND: "rgba(230,233,238,0.06)",
+    GRID: "#323944",
+    WHITE: "#1d222a",
+    "#882255": "#d76aa5",
+    "#117733": "#49b56d",
+}
 
 # Plotly's markers as SVG paths about 10 wide, for drawing them outside Plotly.
 SHAPES = {
@@ -41,6 +57,11 @@ class Series:
     @property
     def path(self) -> str:
         return SHAPES[self.symbol.removesuffix("-open")]
+
+    @property
+    def either_colour(self) -> str:
+        """As CSS, for a light page and a dark one."""
+        return f"light-dark({self.colour}, {ON_DARK.get(self.colour, self.colour)})"
 
     @property
     def hollow(self) -> bool:

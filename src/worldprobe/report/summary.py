@@ -1,8 +1,11 @@
 """The report in plain words, for a terminal."""
 
+from collections.abc import Sequence
 from textwrap import fill
 
+from worldprobe.report.blocks import Answer
 from worldprobe.report.cards import Card, chance_of_error, read_cards
+from worldprobe.report.evidence import sentence_case
 from worldprobe.report.figures import figures_of
 from worldprobe.store.folder import Run
 
@@ -26,8 +29,16 @@ def _claim_text(claim: Card) -> str:
     return "\n".join(lines + ([_INDENT + claim.command] if claim.command else []))
 
 
+def _answers_text(question: str, answers: Sequence[Answer]) -> str:
+    lines = (f"{sentence_case(one.target)}: {one.headline}. {one.reasons}" for one in answers)
+    return "\n".join([question, *(_wrapped(line, _INDENT, _INDENT) for line in lines)])
+
+
 def summary_text(run: Run) -> str:
     cards = read_cards(run.record["verdicts"])
     claims = "\n".join(map(_claim_text, cards))
     caution = _wrapped(chance_of_error(cards)) if len(cards) >= _MANY_CLAIMS else ""
-    return "\n\n".join([*map(_wrapped, figures_of(run).summary(run)), claims, caution]).rstrip()
+    overview = figures_of(run).overview(run)
+    answers = [_answers_text(question, own) for question, own in overview.answers.items()]
+    paragraphs = [_wrapped(overview.terms), *answers, *map(_wrapped, overview.paragraphs), claims, caution]
+    return "\n\n".join(filter(None, paragraphs))

@@ -7,18 +7,11 @@ from worldprobe.report.blocks import Panel, Section, View
 from worldprobe.report.charts import curves, dots
 from worldprobe.report.facets import table
 from worldprobe.report.legend import Legend
+from worldprobe.report.metrics import metric_of
 from worldprobe.report.rows import Rows
-from worldprobe.report.scores import metric_of
-from worldprobe.report.styles import Scale
 from worldprobe.report.view import RunView, ScanRows, site_name
 
-_SHARE, _RATE, _LOSS = Scale(1, None, 100, "%"), Scale(1, (0, 1), 100, "%"), Scale(4)
-_TITLES = {
-    "share_lost": ("Needed: the share of its lead over a constant output that is lost", _SHARE),
-    "share_followed": ("Steerable: the share of the way to the donor's outputs", _SHARE),
-    "donor_preference": ("Swaps that fit the donor better than an unrelated example", _RATE),
-    "interchange_accuracy": ("Swaps that fit the donor better than their own example", _RATE),
-}
+_AT_THE_CHOSEN_SITE = ("share_lost", "share_followed", "donor_preference", "interchange_accuracy", "loss")
 _SWAPPED_LOSS = "The loss against the donor's truth"
 _CHOSEN_FOR_A_SWAP = "the site, the rank, and the best random subspace"
 
@@ -30,7 +23,7 @@ def _by_site(run: RunView, scan: ScanRows, legend: Legend) -> View:
         return View()
     title, scale = metric_of(scan.metric)
     parts = [(f"Held: the probe's {title if title == 'R²' else title.lower()}", scale, held)]
-    parts += [(*_TITLES[metric], used.where(metric=metric)) for metric in ("share_lost", "share_followed")]
+    parts += [(*metric_of(metric), used.where(metric=metric)) for metric in ("share_lost", "share_followed")]
     # An erasure can lose many times the lead, and on one axis with it a swap's share could not be read.
     parts[-1] = (parts[-1][0], replace(parts[-1][1], span=(0, 1)), parts[-1][2])
     sites = held.distinct("site")
@@ -49,7 +42,8 @@ def _by_site(run: RunView, scan: ScanRows, legend: Legend) -> View:
 def _chosen(legend: Legend, loss_title: str, chosen: str, rows: Rows) -> View:
     model = rows.where(condition="model").records[0]
     place = f"{site_name(model['site'])}, rank {model['dimensions']}"
-    titles = _TITLES | {"loss": (loss_title, _LOSS)}
+    titles = {metric: metric_of(metric) for metric in _AT_THE_CHOSEN_SITE}
+    titles["loss"] = (loss_title, titles["loss"][1])
     facets = [
         legend.facet(title, scale, {place: rows.where(metric=metric)}) for metric, (title, scale) in titles.items()
     ]
@@ -80,5 +74,5 @@ def use_section(run: RunView, legend: Legend) -> Section:
                 run.by_step(swapped, partial(_chosen, legend, _SWAPPED_LOSS, _CHOSEN_FOR_A_SWAP)),
             ),
         ]
-    opening = "The states are changed while the network runs, and your loss says what that does to its outputs."
+    opening = "The activations are changed while the network runs, and a loss says what that does to its outputs."
     return Section(["use", "erase", "swap"], "Whether it is used", opening, panels)

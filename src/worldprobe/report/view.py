@@ -55,6 +55,9 @@ class RunView:
                 scans.append(ScanRows(title, item, metric, columns, chance, rows, chosen))
         return scans
 
+    def newest(self, rows: Rows) -> Rows:
+        return at_step(rows, self.steps[-1]) if self.steps else rows
+
     def by_step(self, rows: Rows, view: Callable[[Rows], View], choice: str | None = None) -> list[View]:
         """A view for each checkpoint, if there are several."""
         if len(self.steps) < 2:

@@ -45,10 +45,16 @@ def decode(context: Context, log: MeasurementLog) -> None:
         here.show_by_site(name, rival.target.metric, site, name, rival.target.columns)
 
 
+def _elsewhere(control: Estimate, scan: Scan) -> str:
+    """A twin, or the model under shuffled labels, has the model's sites and chooses among them for itself."""
+    site, kind = control.labels.get("site", scan.site), str(control.labels.get("condition")).split()[0]
+    return f" at {site_words(site)}" if kind in ("untrained", "shuffled") and site != scan.site else ""
+
+
 def _finding(context: Context, target: str, others: Mapping[str, Estimate]) -> str:
     scan = context.model.scan(target)
     digits = 3 if scan.score().value > 0.95 else 2
-    *earlier, last = [f"{other.value:z.{digits}f} for {name}" for name, other in others.items()]
+    *earlier, last = [f"{one.value:z.{digits}f} for {name}{_elsewhere(one, scan)}" for name, one in others.items()]
     against = f"{', '.join(earlier)} and {last}" if earlier else last
     metric = _METRICS.get(scan.target.metric, scan.target.metric)
     return (
@@ -89,7 +95,7 @@ def _decodable(context: Context, target: str) -> Evidence:
             contrasts[0] = replace(contrasts[0], obstacle=reason)
         elif reason:
             finding += f". Beware that {reason}"
-    return Evidence(contrasts, finding, scan.site)
+    return Evidence(contrasts, finding, scan.site, quoted=others)
 
 
 def _is_decodable(context: Context, target: str) -> bool:

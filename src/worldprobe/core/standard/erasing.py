@@ -23,6 +23,7 @@ from worldprobe.store.activations import SiteName
 CURVE_CONTROLS = 2
 _MOST_EXAMPLES = {"train": 1_000, "validation": 400, "test": 1_000}
 _MOST_FITTED_ROWS = 20_000
+_LOSSES = ("with nothing erased", "with the target erased", "after the worst random erasure", "a constant output")
 _SMALLEST_SHARE, _RUINOUS_SHARE = 0.1, 0.5
 # An eraser magnifies directions in which the states hardly vary. Without a bound, a recurrent state feeds on that.
 _LEAST_SHRINKAGE = 0.1
@@ -138,4 +139,5 @@ def needed(context: Context, target: str) -> Evidence:
         obstacle = "the network is not shown to beat a constant output, so it has nothing to lose"
     elif contrast.verdict == "not supported" and min(found.share.value, found.random_share.value) > _RUINOUS_SHARE:
         obstacle = "any erasure of that rank can ruin the task, so this one shows nothing"
-    return if_decodable(context, target, Evidence([contrast], finding, found.site, obstacle))
+    quoted = dict(zip(_LOSSES, found.losses.values(), strict=True))
+    return if_decodable(context, target, Evidence([contrast], finding, found.site, obstacle, quoted=quoted))

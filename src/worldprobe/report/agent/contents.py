@@ -1,9 +1,11 @@
 """The agent study's page: its sections in order, its key, and how the run was made."""
 
+from collections.abc import Callable, Sequence
 from pathlib import PurePath
 from typing import Any
 
-from worldprobe.report.agent.chart import Chart
+from worldprobe.report.agent.chart import Chart, Topic
+from worldprobe.report.agent.confounds import blocked_topic, players_topic, starts_topic
 from worldprobe.report.agent.decoding import decoding_topic
 from worldprobe.report.agent.moves import moves_topic
 from worldprobe.report.agent.neurons import neurons_topic
@@ -13,8 +15,20 @@ from worldprobe.report.blocks import Contents, Section
 from worldprobe.report.view import RunView
 from worldprobe.store.folder import Run
 
-_TOPICS = (decoding_topic, protocols_topic, paper_topic, neurons_topic, moves_topic, steering_topic, erasure_topic)
-_POLICIES = {"wander": "a policy that holds a direction for several steps", "agent": "the newest checkpoint"}
+DREAMER = "Hafner and others, “Mastering Diverse Domains through World Models”"
+_TOPICS = (
+    decoding_topic,
+    blocked_topic,
+    starts_topic,
+    players_topic,
+    protocols_topic,
+    paper_topic,
+    neurons_topic,
+    moves_topic,
+    steering_topic,
+    erasure_topic,
+)
+_POLICIES = {"wander": "a policy that holds an action for several steps", "agent": "the newest checkpoint"}
 
 
 def _method(run: Run) -> dict[str, str]:
@@ -25,6 +39,7 @@ def _method(run: Run) -> dict[str, str]:
         "Checkpoints": "at steps " + "; ".join(f"{step:,}" for step in model["steps"]),
         "Fingerprints of the weights": ", ".join(model["weights"]),
         "Widths of the sites": ", ".join(f"{site} {width:,}" for site, width in model["widths"].items()),
+        "Environment": record.get("environment", {}).get("name", "Crafter"),
         "Preset": settings["preset"],
         "Episodes": f"{episodes}; {record['frames']['steps']:,} steps, played by {_POLICIES[settings['policy']]}",
         "Device": record["device"],
@@ -32,9 +47,22 @@ def _method(run: Run) -> dict[str, str]:
     }
 
 
-def agent_contents(run: Run) -> Contents:
+def splits(run: Run) -> str:
+    counts = {split: len(members) for split, members in run.record["episodes"].items()}
+    return (
+        f"The agent watched {sum(counts.values())} episodes, played by {_POLICIES[run.record['settings']['policy']]}: "
+        "{train} for training, {validation} for validation and {test} for testing. Intervals leave out one test "
+        "episode at a time.".format(**counts)
+    )
+
+
+def environment_contents(run: Run) -> Contents:
+    return agent_contents(run, [erasure_topic])
+
+
+def agent_contents(run: Run, makers: Sequence[Callable[[RunView], Topic]] = _TOPICS) -> Contents:
     source = RunView(run)
-    topics, several = [topic(source) for topic in _TOPICS], len(source.steps) > 1
+    topics, several = [topic(source) for topic in makers], len(source.steps) > 1
     sections = [
         Section(
             [topic.experiment],
@@ -58,4 +86,5 @@ def agent_contents(run: Run) -> Contents:
 
 def terms(run: Run) -> dict[str, Any]:
     settings = run.record["settings"]
-    return {"preset": settings["preset"], "policy": settings["policy"], "number of episodes": settings["episodes"]}
+    shared = {"preset": settings["preset"], "policy": settings["policy"], "number of episodes": settings["episodes"]}
+    return shared | run.record.get("environment", {})

@@ -62,12 +62,13 @@ def decoding_topic(source: RunView) -> Topic:
         "The agent watches whole episodes with its state carried. Probes are fitted on some episodes, tuned on others "
         "and scored on the rest, so each test map is new. The sites are "
         + "; ".join(f"{site}, {meaning}" for site, meaning in SITES.items())
-        + ".",
+        + ". The recurrent state has taken in the last action, but not yet the current frame.",
         [
             Panel(
                 "sites",
                 "Each target at each site",
-                "Each cell is a ridge probe's R², so lighter is better read; displacement is over so many past steps.",
+                "Each cell is a ridge probe's R², so lighter is better read, and all below 0 are darkest. "
+                "Displacement is over so many past steps.",
                 source.by_step(rows.where(metric="r2", probe="ridge"), _heatmap),
             ),
             paths_panel(source),

@@ -15,16 +15,20 @@ from worldprobe.report.view import RunView
 _TRUE = Series("True path", INK, "circle")
 _START = Series("Start", INK, "star")
 _RECORDING = Series("The recording", SLATE, "circle")
-_MARGIN = 4  # tiles
+_MARGIN = 2  # tiles
 
 
 def _line(series: Series, path: list[list[float]]) -> dict[str, Any]:
-    return planes.cloud(series, path, mode="lines", opacity=1, line={"color": series.colour, "width": 2})
+    """Its dots grow with time."""
+    marker = {"color": series.colour, "size": [round(1 + 6 * step / len(path), 1) for step in range(len(path))]}
+    look = {"marker": marker | {"line": {"width": 0}, "opacity": 1}, "line": {"color": series.colour, "width": 1}}
+    hover = [f"{series.name}, step {step}" for step in range(len(path))]
+    return planes.cloud(series, path, mode="lines+markers", opacity=0.85, hovertext=hover, **look)
 
 
 def _paths(world: Record, rows: Rows) -> View:
     true = world["path"]
-    xs, ys = zip(*true, strict=True)
+    xs, ys = zip(*true, *(point for decoded in rows for point in decoded["path"]), strict=True)
     side = max(max(xs) - min(xs), max(ys) - min(ys)) + 2 * _MARGIN
     left, top = ((max(along) + min(along) - side) / 2 for along in (xs, ys))
     plots, key = [], [_TRUE, _START]
@@ -35,7 +39,9 @@ def _paths(world: Record, rows: Rows) -> View:
             title = series.name if decoded["site"] == name else f"{series.name}, at {decoded['site']}"
             plots.append(pictures.square(title, traces, left, top, side))
             key.append(series)
-    return View(figure(plots, key, 150, 4), note=f"Each square is {side:.0f} tiles wide.")
+    return View(
+        figure(plots, key, 150, 4), note=f"Each square is {side:.0f} tiles wide. The dots of a path grow with time."
+    )
 
 
 def paths_panel(source: RunView) -> Panel:
@@ -70,6 +76,8 @@ def coverage_panel(source: RunView) -> Panel:
             )
         ]
         # Every episode starts on one tile, which would take the whole colour bar.
-        views.append(View(pictures.coloured([plot], 0, visited[-len(visited) // 20], 200), [table("Coverage", facets)]))
-    reading = "Episodes start in the middle, and white tiles were never reached, so the probes say nothing of those."
+        most = visited[-len(visited) // 20]
+        note = f"Tiles that more than {most} episodes reached have the lightest colour."
+        views.append(View(pictures.coloured([plot], 0, most, 200), [table("Coverage", facets)], note))
+    reading = "Episodes start in the middle, and blank tiles were never reached, so the probes say nothing of those."
     return Panel("coverage", "How much of the map was seen", reading, views)

@@ -55,7 +55,7 @@ def neurons_topic(source: RunView) -> Topic:
             "unit-maps",
             "Maps of the units most tied to position",
             "Colour is the mean activity in squares of 4 tiles, in standard deviations; a unit that codes for "
-            "position shades steadily across the map.",
+            "position shades steadily across the map. Activity beyond one deviation has the end colour.",
             views("position"),
         ),
         Panel(

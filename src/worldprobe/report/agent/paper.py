@@ -46,9 +46,9 @@ _TABLES = {
     "Episode, MLP (Table 6)": ("mlp", "episode"),
 }
 _PROTOCOLS = {
-    ("lone_frames", "rows"): Series("Lone frames, random rows (the paper's)", RED, "square-open"),
+    ("lone_frames", "rows"): Series("Single frames, random rows (the paper's)", RED, "square-open"),
     ("with_history", "rows"): Series("History, random rows", BLUE, "circle-open"),
-    ("lone_frames", "episodes"): Series("Lone frames, by episode", RED, "square"),
+    ("lone_frames", "episodes"): Series("Single frames, by episode", RED, "square"),
     ("with_history", "episodes"): Series("History, by episode (ours)", BLUE, "circle"),
 }
 
@@ -78,12 +78,12 @@ def _protocols(rows: Rows) -> list[Facet]:
     ]
 
 
-def constant_sites(source: RunView) -> str:
-    """Which of the agent's sites are the same for every lone frame, and why. Empty if none is."""
+def _constant_sites(source: RunView) -> str:
+    """Which of the agent's sites are the same for every single frame, and why. Empty if none is."""
     sites, sentences = source.exhibit("constant", condition="model").distinct("site"), []
     if "deter" in sites:
         sentences.append(
-            "On lone frames deter is constant, because it is computed before the frame is seen. "
+            "On single frames deter is constant, because it is computed before the frame is seen. "
             "Its R² of about 0 there says nothing about the agent."
         )
     if others := [site for site in sites if site != "deter"]:
@@ -108,7 +108,7 @@ def paper_topic(source: RunView) -> Topic:
     )
     opening = (
         f"The agent sees {frames['lone']:,} frames one by one, with no history. They were {origin}. "
-        f"Rows are split 80/20 at random. {constant_sites(source)}"
+        f"Rows are split 80/20 at random. {_constant_sites(source)}"
     )
     return Topic("paper", "The paper's protocol", opening, [tables])
 

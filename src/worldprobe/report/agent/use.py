@@ -1,4 +1,4 @@
-"""Does the agent use what it holds? Steered dreams, and erasure."""
+"""Does the agent use what it holds? Steered rollouts, and erasure."""
 
 from functools import partial
 
@@ -13,8 +13,8 @@ from worldprobe.report.styles import Scale
 from worldprobe.report.view import RunView
 
 _SHARE = Scale(1, None, 100, "%")
-_LINES = {"real": "What happened", "unsteered": "Dream", "model": "Pushed to night", "random": "Pushed at random"}
-_PUSHES = {"once": "One push", "held": "A push at every step"}
+_LINES = {"real": "What happened", "unsteered": "Imagined", "model": "Steered to night", "random": "At random"}
+_PUSHES = {"once": "Steered once", "held": "Steered at every step"}
 _SOURCES = {"means": "the change in the mean state", "probe": "the probe's weights"}
 _FRAME_PIXELS = 110
 
@@ -50,21 +50,21 @@ def steering_topic(source: RunView) -> Topic:
     parts: list[Chart | Panel] = [
         Panel(
             "dreams",
-            "Steered dreams",
-            "All three dreams take the real actions and make the same draws, so they differ only by the push.",
+            "Steered rollouts",
+            "All three rollouts take the real actions and make the same draws, so they differ only by the steering.",
             [view for each in views for view in each],
         ),
         Chart(
             "nightfall",
-            "Darkening through the dream",
+            "Darkening through the rollout",
             "At the chosen setting; 100% is as much darker as real midnight is than real noon.",
             rows,
             {"Chosen": lambda own: [facet("Darkening", _SHARE, own.along("steps"), 1)]},
-            "Steps dreamt",
+            "Steps imagined",
         ),
         Chart(
             "doses",
-            "Darkening against the strength of the push",
+            "Darkening against the strength of the steering",
             "This is the mean over steps 5, 10 and 15; a strength of 1 is as far as the mean state moves from noon "
             "to midnight.",
             rows.where(steps=None),
@@ -73,14 +73,15 @@ def steering_topic(source: RunView) -> Topic:
             doubling=True,
         ),
     ]
-    opening = "Starting by day, deter is pushed along the direction of night. The agent then dreams on with no frames."
+    opening = "Starting by day, deter is steered along the direction of night. The agent then imagines what follows."
     return Topic("steer", "Does night fall?", opening, parts)
 
 
 def _losses(rows: Rows) -> list[Facet]:
+    items = {item: TARGETS.get(item, item) for item in rows.distinct("item")}
     return [
-        facet("Rise in the prediction error", _SHARE, rows.where(metric="extra_error").each("item", TARGETS)),
-        facet("Change in the policy (KL, nats)", Scale(4), rows.where(metric="divergence").each("item", TARGETS)),
+        facet("Rise in the prediction error", _SHARE, rows.where(metric="extra_error").each("item", items)),
+        facet("Change in the policy (KL, nats)", Scale(4), rows.where(metric="divergence").each("item", items)),
     ]
 
 
@@ -93,8 +94,8 @@ def erasure_topic(source: RunView) -> Topic:
         {"Both": _losses},
     )
     opening = (
-        "LEACE removes what is linear in position or in time from deter, at the start and at each step of a dream. "
+        "LEACE removes what is linear in a target from deter, at the start and at each step of an imagined rollout. "
         "The error is that of the frame 5 steps on. The controls remove a random subspace of the same rank, or the "
         "one that fits the labels of other episodes."
     )
-    return Topic("erase", "Erasing position and time", opening, [chart])
+    return Topic("erase", "Erasing each target", opening, [chart])

@@ -19,7 +19,7 @@ CONDITIONS = {
     "actions": Series("Actions", BROWN, "hexagon", "dash", "The sum of the moves that were tried, blocked or not."),
     "step": Series("Step number", PINK, "triangle-up", "dashdot", "The step within the episode, and nothing else."),
     "last_move": Series("Last move", SLATE, "triangle-left", "dot", "The last step and the facing: no memory at all."),
-    "random": usual("random", meaning="As many units, or a push or subspace as large, drawn at random."),
+    "random": usual("random", meaning="As many units, or a steering vector or subspace as large, drawn at random."),
     "strongest": Series(
         "Strongest control", INDIGO, "bowtie", "dot", "The one control draw that changes the frames most."
     ),
@@ -33,12 +33,12 @@ LEGEND = Legend(
     },
 )
 SITES = {
-    "encoder": "the tokens made from the current frame",
-    "deter": "the recurrent state, which has not yet seen that frame",
-    "stoch": "the one-hot sample of the latents",
-    "logits": "the posterior's logits",
+    "encoder": "the encoding of the current frame",
+    "deter": "the recurrent state",
+    "stoch": "the sampled latents",
+    "logits": "the latents' logits",
     "policy": "the actor's last hidden layer",
-    "decoder": "the 4 by 4 map that the decoder starts from",
+    "decoder": "the decoder's first feature map",
 }
 TARGETS = {"position": "Position", "time": "Time in the episode"}
 R2 = Scale(3)

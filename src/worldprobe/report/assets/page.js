@@ -1,103 +1,79 @@
-// The choice of layer, each panel's own choice, and drawing figures only as they come near the window.
+// Keeping the reader's place: through links, Back, a reload, and a change of layer.
 "use strict";
 
 (() => {
-  const KINDS = { plots: charts, space };
-  const panels = [...document.querySelectorAll(".panel")];
-  const near = new Set();
-  const layerName = document.querySelector(".bar .pills")?.ariaLabel;
-  const checked = (scope) => scope.querySelector(".pills input:checked")?.value;
-  const figureOf = (element) => JSON.parse(element.nextElementSibling.textContent);
-  const shownFigure = (panel) => panel.querySelector(".view:not([hidden]) .figure");
+  const bar = document.querySelector(".bar");
+  const [radios, folds, links] = [".pills input", "main details", 'a[href^="#"]'].map((all) => [...document.querySelectorAll(all)]);
+  const placesOf = (all, isOn) => all.flatMap((one, at) => (isOn(one) ? [at] : []));
 
-  function chosenLayer() {
-    const value = checked(document.querySelector(".bar"));
-    return value === undefined ? null : Number(value);
+  // Each entry of the browser's history holds the choices, the open tables, the scroll and the link that was followed.
+  function remember(followed = history.state?.followed) {
+    const [chosen, open] = [placesOf(radios, (one) => one.checked), placesOf(folds, (one) => one.open)];
+    history.replaceState({ size: [radios.length, folds.length].join(), chosen, open, top: scrollY, followed }, "");
   }
 
-  async function draw(panel) {
-    const element = shownFigure(panel);
-    const state = `${chosenLayer()} ${element?.clientWidth}`;
-    if (!element?.clientWidth || element.dataset.drawn === state) return;
-    element.dataset.drawn = state;
-    const figure = figureOf(element);
-    await KINDS[figure.kind].draw(element, figure, chosenLayer());
-    element.style.height = "";
+  // A report that has been written again may have other parts, and then the old entry no longer fits it.
+  function restore(state) {
+    if (state?.size !== [radios.length, folds.length].join()) return false;
+    for (const at of state.chosen) radios[at].checked = true;
+    panels.showAll();
+    folds.forEach((one, at) => (one.open = state.open.includes(at)));
+    scrollTo(0, state.top);
+    links[state.followed]?.focus({ preventScroll: true });
+    return true;
   }
 
-  function show(panel) {
-    const [layer, choice, old] = [String(chosenLayer()), checked(panel), shownFigure(panel)];
-    const height = old?.offsetHeight;
-    const open = new Map();
-    const caption = (table) => table.querySelector("summary").firstChild.textContent;
-    const tables = () => panel.querySelectorAll(".view:not([hidden]) .table");
-    for (const table of tables()) open.set(caption(table), table.open);
-    for (const view of panel.querySelectorAll(".view")) {
-      view.hidden = (view.dataset.layer ?? layer) !== layer || (choice !== undefined && (view.dataset.choice ?? choice) !== choice);
-    }
-    for (const table of tables()) table.open = open.get(caption(table)) ?? table.open;
-
-    const now = shownFigure(panel);
-    if (old && old !== now) {
-      // The next figure takes this one's height until it is drawn, so that the page does not jump.
-      if (now) now.style.height = `${height}px`;
-      if (old.dataset.drawn) KINDS[figureOf(old).kind].clear(old);
-      delete old.dataset.drawn;
-    }
-    const tag = panel.querySelector(".tag");
-    tag.hidden = !panel.querySelector(".view[data-layer]:not([hidden])");
-    tag.textContent = `${layerName} ${layer}`;
-    panel.querySelector(".save").hidden = !now;
-    if (near.has(panel)) draw(panel);
+  function goToAnchor() {
+    const target = document.getElementById(decodeURIComponent(location.hash.slice(1)));
+    if (!target) return;
+    target.tabIndex = -1;
+    target.focus({ preventScroll: true });
+    target.scrollIntoView();
   }
 
-  async function save(panel) {
-    const element = shownFigure(panel);
-    const { layer, choice } = element.parentElement.dataset;
-    const details = [choice, layer && `${layerName.toLowerCase()} ${layer}`].filter(Boolean);
-    const subject = document.querySelector(".subject").textContent;
-    const heading = `${panel.querySelector("h3").textContent} (${[subject, ...details].join("; ")})`;
-    const figure = figureOf(element);
-    const text = await KINDS[figure.kind].svg(element, figure, chosenLayer(), heading);
-    const link = document.createElement("a");
-    link.href = URL.createObjectURL(new Blob([text], { type: "image/svg+xml" }));
-    link.download = `${[panel.id, ...details].join("-").toLowerCase().replace(/[^a-z0-9]+/g, "-")}.svg`;
-    link.click();
-    setTimeout(() => URL.revokeObjectURL(link.href), 60000);
-  }
-
-  const approaching = new IntersectionObserver(
-    (entries) => {
-      for (const { target, isIntersecting } of entries) {
-        near[isIntersecting ? "add" : "delete"](target);
-        if (isIntersecting) draw(target);
-      }
-    },
-    { rootMargin: "500px 0px" },
-  );
-  for (const panel of panels) {
-    show(panel);
-    approaching.observe(panel);
-    panel.addEventListener("change", () => show(panel));
-    panel.querySelector(".save").addEventListener("click", () => save(panel));
-  }
-  document.querySelector(".bar").addEventListener("change", () => panels.forEach(show));
-  document.querySelector(".bar input:checked")?.scrollIntoView({ block: "nearest", inline: "nearest" });
-  addEventListener("resize", () => near.forEach(draw));
-  addEventListener("beforeprint", () => panels.forEach(draw));
-
-  // Inside a notebook's frame, a plain link to an anchor would load the notebook itself.
-  document.addEventListener("click", async (event) => {
+  document.addEventListener("click", (event) => {
     const link = event.target.closest('a[href^="#"]');
-    if (!link) return;
+    if (!link || event.ctrlKey || event.metaKey || event.shiftKey) return;
     event.preventDefault();
-    // A verdict's evidence is at the verdict's own layer.
-    [...document.querySelectorAll(".bar input")].find((input) => input.value === link.dataset.site)?.click();
-    const section = document.getElementById(link.getAttribute("href").slice(1));
-    // Figures just above the section would push it down if they were drawn after the jump.
-    await Promise.all([...(section.previousElementSibling?.querySelectorAll(".panel") ?? [])].slice(-2).map(draw));
-    section.scrollIntoView();
+    bar.querySelector(".menu").open = false;
+    remember(links.indexOf(link));
+    history.pushState(null, "", link.getAttribute("href"));
+    // A verdict's further figures are at its own layer, and its evidence opens at the verdict itself.
+    const ownLayer = [...bar.querySelectorAll("input")].find((input) => input.value === link.dataset.site);
+    const firstChoice = link.closest(".claim") && document.getElementById(decodeURIComponent(link.hash.slice(1))).querySelector("input");
+    for (const input of [ownLayer, firstChoice].filter(Boolean)) input.checked = true;
+    panels.showAll();
+    goToAnchor();
+    remember();
   });
+
+  // Panels above the window may change their height, so the first one in sight is held still.
+  bar.addEventListener("change", () => {
+    const held = [...document.querySelectorAll("main h2, .claim, .panel")].find((one) => one.getBoundingClientRect().bottom > bar.offsetHeight);
+    const before = held?.getBoundingClientRect().top;
+    panels.showAll();
+    if (held) scrollBy(0, held.getBoundingClientRect().top - before);
+  });
+
+  // Safari refuses more than a hundred entries in a few seconds.
+  let waiting;
+  function rememberSoon() {
+    clearTimeout(waiting);
+    waiting = setTimeout(remember, 150);
+  }
+  addEventListener("scroll", rememberSoon, { passive: true });
+  document.addEventListener("toggle", rememberSoon, true);
+  document.addEventListener("change", () => remember());
+  addEventListener("beforeunload", () => remember());
+  addEventListener("popstate", (event) => restore(event.state) || goToAnchor());
+
+  history.scrollRestoration = "manual";
+  if (!restore(history.state)) {
+    panels.showAll();
+    goToAnchor();
+  }
+  const chosenLayer = bar.querySelector("input:checked")?.parentElement;
+  if (chosenLayer) chosenLayer.parentElement.scrollLeft = chosenLayer.offsetLeft - chosenLayer.parentElement.offsetLeft;
 
   const reading = new IntersectionObserver(
     (entries) => {

@@ -6,6 +6,8 @@ const space = (() => {
   const KEYS = { ArrowLeft: [-1, 0], ArrowRight: [1, 0], ArrowUp: [0, -1], ArrowDown: [0, 1] };
   // Shared by all views, so that another layer or condition is seen from the same side.
   const camera = { ...START };
+  const [NARROWEST, WIDEST, SAVED_WIDTH] = [300, 480, 960];
+  let isDark = false;
 
   const dot = (a, b) => a[0] * b[0] + a[1] * b[1] + a[2] * b[2];
   const less = (a, b, times = 1) => a.map((value, at) => value - times * b[at]);
@@ -14,7 +16,7 @@ const space = (() => {
   function node(parent, tag, attributes, text) {
     const made = document.createElementNS("http://www.w3.org/2000/svg", tag);
     for (const [name, value] of Object.entries(attributes)) {
-      made.setAttribute(name, typeof value === "number" ? +value.toFixed(2) : value);
+      made.setAttribute(name, typeof value === "number" ? +value.toFixed(2) : shade(value, isDark));
     }
     if (text) made.textContent = text;
     parent?.append(made);
@@ -62,7 +64,7 @@ const space = (() => {
         point.splice(axis, 0, 0);
         return place(point).slice(0, 2).map((value) => value.toFixed(1));
       });
-      node(svg, "polygon", { points: points.join(" "), fill: axis === 1 ? "#f4f6f8" : "none", "fill-opacity": 0.6, stroke: "#d5d9de" });
+      node(svg, "polygon", { points: points.join(" "), fill: axis === 1 ? GRID : "none", "fill-opacity": 0.3, stroke: FAINT });
     }
   }
 
@@ -81,21 +83,17 @@ const space = (() => {
       box.x = Math.min(Math.max(box.x, half + 2), width - half - 2);
       while (taken.some((old) => Math.abs(old.x - box.x) < old.half + half + 4 && Math.abs(old.y - box.y) < 15)) box.y += 4;
       taken.push(box);
-      const halo = { stroke: "white", "stroke-width": 4, "stroke-linejoin": "round", "paint-order": "stroke" };
+      const halo = { stroke: WHITE, "stroke-width": 4, "stroke-linejoin": "round", "paint-order": "stroke" };
       const type = { "text-anchor": "middle", "font-size": 14, "font-weight": 600, fill: INK };
       node(svg, "text", { x: box.x, y: box.y, ...type, ...halo }, sides[at].name);
     }
   }
 
-  function paint(svg, figure, width, heading = []) {
-    svg.replaceChildren();
-    node(svg, "rect", { width: "100%", height: "100%", fill: "white" });
-    heading.forEach((line, at) => node(svg, "text", { x: 4, y: 18 * at + 16, "font-size": 14, "font-weight": 600, fill: INK }, line));
-    const top = paintKey(svg, figure, width, heading.length * 22);
-    const side = Math.min(width, 520);
-    const frame = { width, height: top + side, viewBox: `0 0 ${width} ${top + side}`, "font-family": FONT, "font-size": 12 };
-    for (const [name, value] of Object.entries(frame)) svg.setAttribute(name, value);
-
+  // Returns its height.
+  function paintScene(svg, figure, width) {
+    node(svg, "text", { x: 4, y: 14, "font-size": 13, "font-weight": 600, fill: INK }, figure.title);
+    const top = paintKey(svg, figure, width, 20);
+    const side = Math.min(width, WIDEST);
     const [stand, radius] = [upright(figure.arrows), side / 2 - 42];
     const place = (point) => {
       const [x, y, depth] = turned(point);
@@ -107,7 +105,7 @@ const space = (() => {
     const marks = figure.dots.map(([x, y, z, which, hollow, name]) => {
       const [left, down, depth] = place(stand([x, y, z].map((value) => (1.1 * value) / farthest)));
       const { colour, path, name: where } = figure.sides[which];
-      const look = { class: "dot", d: path, fill: hollow ? "white" : colour, stroke: colour, opacity: 0.7 + 0.2 * depth };
+      const look = { class: "dot", d: path, fill: hollow ? WHITE : colour, stroke: colour, opacity: 0.7 + 0.2 * depth };
       const transform = `translate(${left.toFixed(1)} ${down.toFixed(1)}) scale(${(0.8 + 0.2 * depth).toFixed(2)})`;
       return [depth, () => node(node(svg, "path", { ...look, transform }), "title", {}, `${name}: ${where}`)];
     });
@@ -115,15 +113,34 @@ const space = (() => {
     paintGlobe(svg, place);
     for (const [, paintMark] of marks.sort((a, b) => a[0] - b[0])) paintMark();
     paintLabels(svg, tips, figure.sides, origin, width);
+    return top + side;
   }
 
-  function draw(element, figure) {
+  // The scenes stand side by side where there is room. Returns the height of them all.
+  function paint(svg, figure, look, heading = []) {
+    isDark = look.isDark;
+    svg.replaceChildren();
+    node(svg, "rect", { width: "100%", height: "100%", fill: WHITE });
+    heading.forEach((line, at) => node(svg, "text", { x: 4, y: 18 * at + 16, "font-size": 14, "font-weight": 600, fill: INK }, line));
+    const columns = look.width >= NARROWEST * figure.scenes.length ? figure.scenes.length : 1;
+    let [top, height] = [heading.length * 22, 0];
+    figure.scenes.forEach((scene, at) => {
+      const group = node(svg, "g", { class: "scene", transform: `translate(${((at % columns) * look.width) / columns} ${top})` });
+      height = Math.max(height, top + paintScene(group, scene, look.width / columns));
+      if (columns === 1) top = height;
+    });
+    const frame = { width: look.width, height, viewBox: `0 0 ${look.width} ${height}`, "font-family": FONT, "font-size": 12 };
+    for (const [name, value] of Object.entries(frame)) svg.setAttribute(name, value);
+    return height;
+  }
+
+  function draw(element, figure, look) {
     const label = "Relations and objects in three dimensions. The arrow keys turn the view, and Home resets it.";
     const svg = node(null, "svg", { class: "turnable", tabindex: 0, role: "application", "aria-label": label });
     const turn = (yaw, pitch) => {
       camera.yaw += yaw;
       camera.pitch = Math.min(Math.max(camera.pitch + pitch, -Math.PI / 2), Math.PI / 2);
-      paint(svg, figure, element.clientWidth);
+      paint(svg, figure, look);
     };
     let last = null;
     svg.addEventListener("pointerdown", (event) => {
@@ -147,11 +164,12 @@ const space = (() => {
   }
 
   return {
+    height: (figure, look) => paint(node(null, "svg", {}), figure, look),
     draw,
     clear: (element) => element.replaceChildren(),
     svg(element, figure, layer, heading) {
       const svg = node(null, "svg", {});
-      paint(svg, figure, 760, wrap(heading, 750, 14, 600));
+      paint(svg, figure, { width: SAVED_WIDTH, isDark: false }, wrap(heading, SAVED_WIDTH - 10, 14, 600));
       return new XMLSerializer().serializeToString(svg);
     },
   };

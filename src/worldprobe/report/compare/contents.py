@@ -2,16 +2,17 @@
 
 from collections import defaultdict
 from dataclasses import replace
+from pathlib import Path
 
-from worldprobe.report.blocks import Contents, Panel, Section, View
+from worldprobe.report.blocks import Contents, Overview, Panel, Section, View
 from worldprobe.report.charts import curves
 from worldprobe.report.compare.runs import ComparedRun, RunSet
 from worldprobe.report.compare.verdicts import summary, verdicts_section
 from worldprobe.report.facets import Facet, table
 from worldprobe.report.figures import figures_of
+from worldprobe.report.metrics import metric_of
 from worldprobe.report.page import render
 from worldprobe.report.rows import Mark, Rows
-from worldprobe.report.scores import metric_of
 from worldprobe.report.styles import Scale, Series
 from worldprobe.report.view import RunView, at_step
 
@@ -62,18 +63,22 @@ def _curves_section(runs: RunSet, by_training: bool) -> Section:
     return Section(["curves"], "By relative depth", opening, [Panel("scores", "Scores", reading, views)])
 
 
-def comparison_page(runs: RunSet) -> str:
+def comparison_page(runs: RunSet, folder: Path) -> str:
     first = runs.compared[0].run
     method = {name.capitalize(): str(value) for name, value in figures_of(first).terms(first).items()}
     has_steps = first.measurements["checkpoint"].notna().any() or len({one.step for one in runs.compared} - {None}) > 1
     contents = Contents(
         f"The {runs.study} study, compared",
         [],
-        [verdicts_section(runs), *([_curves_section(runs, True)] if has_steps else []), _curves_section(runs, False)],
+        [
+            verdicts_section(runs, folder),
+            *([_curves_section(runs, True)] if has_steps else []),
+            _curves_section(runs, False),
+        ],
         method,
         key=[member.series for member in runs.compared],
         question="Does the finding hold across models?",
         key_note="Each run keeps one colour and shape. Ribbons around curves are 95% intervals.",
         files_note="Every verdict and effect is in comparison.csv, beside this page.",
     )
-    return render(contents, summary(runs), [], {})
+    return render(contents, Overview(summary(runs)))

@@ -1,17 +1,19 @@
 """The runs' verdicts and effects: as one table, in words, and against size and training."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from functools import partial
 from operator import attrgetter
+from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
-from worldprobe.report.blocks import Panel, Section, View
+from worldprobe.report.blocks import Cell, Line, Panel, Section, Table, View
 from worldprobe.report.charts import curves, dots
 from worldprobe.report.compare.runs import ComparedRun, RunSet
 from worldprobe.report.facets import Facet, table, word_table
+from worldprobe.report.links import REPORT, link_to
 from worldprobe.report.rows import Mark
 from worldprobe.report.styles import Scale, Series
 from worldprobe.store.files import readable
@@ -53,12 +55,9 @@ def summary(runs: RunSet) -> list[str]:
         verdicts = {_verdict(member, claim)["verdict"] for member in runs.compared}
         agreed = f"Always {verdicts.pop()}" if len(verdicts) == 1 else None
         groups[agreed or "The runs differ on"].append(claim)
-    lead = (
-        f"{count} runs of the {runs.study} study are compared."
-        if count > 1
-        else "There is only one run to show, so nothing is compared."
-    )
-    paragraphs = [" ".join([lead, *(f"{opening}: {', '.join(names)}." for opening, names in groups.items())])]
+    agreement = (f"{opening}: {', '.join(names)}." for opening, names in groups.items())
+    lead = " ".join([f"{count} runs of the {runs.study} study are compared.", *agreement])
+    paragraphs = [lead if count > 1 else "There is only one run to show, so nothing is compared."]
     for claim in _claims(runs):
         # Format 1 does not record its rules, which are each claim's first.
         rules = {one.get("rule", 1) for member in runs.compared if "effect" in (one := _verdict(member, claim))}
@@ -85,11 +84,22 @@ def _facets(runs: RunSet, claim: str, place: Callable[[ComparedRun], Any], joine
     return [Facet(f"Beyond {name}", Scale(3), dict(sorted(own.items())), least) for (name, least), own in lines.items()]
 
 
-def verdicts_section(runs: RunSet) -> Section:
+def verdicts_table(runs: RunSet, folder: Path) -> Table:
+    """Each run links to its report, from `folder`. A verdict is marked unless most runs share it."""
+    claims, lines = _claims(runs), []
+    counts = {claim: Counter(_verdict(one, claim)["verdict"] for one in runs.compared) for claim in claims}
+    for member in runs.compared:
+        verdicts = {claim: _verdict(member, claim)["verdict"] for claim in claims}
+        cells = [Cell(one, differs=2 * counts[claim][one] <= len(runs.compared)) for claim, one in verdicts.items()]
+        report = member.run.path / REPORT
+        lines.append(Line(member.label, cells, link_to(report, folder) if report.exists() else ""))
+    return Table("Verdicts", [claim.replace("_", " ") for claim in claims], {"": lines}, "Run", words=True)
+
+
+def verdicts_section(runs: RunSet, folder: Path) -> Section:
     claims, compared = _claims(runs), runs.compared
-    lines = [[one.label, *(_verdict(one, claim)["verdict"] for claim in claims)] for one in compared]
     tables = [
-        word_table("Verdicts", ["Run", *(claim.replace("_", " ") for claim in claims)], lines),
+        verdicts_table(runs, folder),
         word_table("The claims", ["Claim", "What it says"], list(claims.items())),
     ]
     bars = "Each bar ends at one-sided 99% bounds, and must lie beyond the dotted line for the claim to be supported."
@@ -98,8 +108,9 @@ def verdicts_section(runs: RunSet) -> Section:
         facets = {claim: _facets(runs, claim, place, corner == "Training step") for claim in claims}
         return [View(draw(own), [table("The numbers", own, corner)], choice=claim) for claim, own in facets.items()]
 
+    reading = "A run's name opens its own report. A verdict is marked ≠ unless most of the runs share it."
     panels = [
-        Panel("verdicts", "Verdicts by model", "Each run's own report has the evidence.", [View(tables=tables)]),
+        Panel("verdicts", "Verdicts by model", reading, [View(tables=tables)]),
         Panel("effects", "Effects", bars, views(lambda facets: dots(facets, 2), lambda _: "Effect", "")),
     ]
     trends: list[tuple[str, str, Callable[[ComparedRun], Any], bool]] = [

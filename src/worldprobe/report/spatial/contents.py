@@ -3,7 +3,8 @@
 from dataclasses import replace
 from typing import Any
 
-from worldprobe.report.blocks import Contents
+from worldprobe.report.blocks import Contents, View
+from worldprobe.report.finding import scores_picture
 from worldprobe.report.provenance import language_model_facts
 from worldprobe.report.spatial.binding import binding_section
 from worldprobe.report.spatial.composition import composition_section
@@ -16,8 +17,9 @@ from worldprobe.report.spatial.readings import readings_section
 from worldprobe.report.spatial.scenes import scenes_section
 from worldprobe.report.spatial.steering import steering_sections
 from worldprobe.report.spatial.tracing import tracing_section
-from worldprobe.report.spatial.view import SpatialView
+from worldprobe.report.spatial.view import LEGEND, SpatialView
 from worldprobe.report.styles import Series
+from worldprobe.report.view import RunView
 from worldprobe.store.folder import Run
 
 
@@ -56,6 +58,21 @@ def spatial_contents(run: Run) -> Contents:
         scenes_section(source),
     ]
     return Contents(run.record["model"]["name"], source.layers, sections, _method(run), key=_key(source))
+
+
+def splits(run: Run) -> str:
+    counts = {split: len(names) for split, names in run.record["objects"].items()}
+    return (
+        "Sentences were made about {train} training, {validation} validation and {test} test objects, and no object "
+        "was in two splits. Intervals leave out one test object at a time."
+    ).format(**counts)
+
+
+def pictures(run: Run) -> dict[str, View]:
+    """The side of the named object comes first, since the stated relation is read from any network."""
+    view = RunView(run)
+    sides = (scan for scan in view.scans() if scan.rows.where(experiment="binding"))
+    return {scan.title: scores_picture(view, scan, LEGEND) for scan in sides}
 
 
 def terms(run: Run) -> dict[str, Any]:

@@ -85,8 +85,14 @@ def objects_section(source: SpatialView) -> Section:
     return Section(["objects"], "Where the objects are", opening, panels)
 
 
-def _space(source: SpatialView, condition: str, rows: Rows, layer: int) -> View:
-    """The figure that `space.js` draws. Each dot is [x, y, z, side, hollow, name]."""
+def _space(source: SpatialView, control: str, rows: Rows, layer: int) -> View:
+    """The figure that `space.js` draws: the model beside one control, if that was measured."""
+    names = [name for name in dict.fromkeys(["model", control]) if rows.where(condition=name)]
+    return View({"kind": "space", "scenes": [_scene(source, name, rows.where(condition=name)) for name in names]})
+
+
+def _scene(source: SpatialView, condition: str, rows: Rows) -> dict[str, Any]:
+    """Each dot is [x, y, z, side, hollow, name]."""
     tips = rows.where(experiment="inverse").one()
     points: list[list[Any]] = []
     for second, mention in enumerate(("first", "second")):
@@ -95,11 +101,18 @@ def _space(source: SpatialView, condition: str, rows: Rows, layer: int) -> View:
             columns = zip(record["points"], record["labels"], record["objects"], strict=True)
             points += [[*point, label ^ second, second, name] for point, label, name in columns]
     sides = [{"name": side.name, "colour": side.colour, "path": side.path} for side in source.sides_in(condition)[:6]]
-    return View({"kind": "space", "sides": sides, "arrows": tips["points"] if tips else [], "dots": points})
+    return {
+        "title": CONDITIONS[condition].name,
+        "sides": sides,
+        "arrows": tips["points"] if tips else [],
+        "dots": points,
+    }
 
 
 def space_section(source: SpatialView) -> Section:
     rows = source.exhibit("vectors", variant="paper", source="softmax") + source.exhibit("objects")
+    rows = rows.where(dimensions=3)
+    controls = [name for name in CONDITIONS if name != "model" and rows.where(condition=name)]
     panel = Panel(
         "space",
         "Relations and objects",
@@ -107,10 +120,8 @@ def space_section(source: SpatialView) -> Section:
         "arrow of its own colour; drag, or use the arrow keys, to turn the view.",
         [
             view
-            for name, series in CONDITIONS.items()
-            for view in source.by_layer(
-                rows.where(condition=name, dimensions=3), partial(_space, source, name), series.name
-            )
+            for name in controls or ["model"]
+            for view in source.by_layer(rows, partial(_space, source, name), f"Beside: {CONDITIONS[name].name}")
         ],
     )
     opening = (

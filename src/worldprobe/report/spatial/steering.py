@@ -84,8 +84,8 @@ def _doses(name: str, rows: Rows) -> Panel:
             shown = curves(facets, "Strength", logarithmic=True)
             views.append(View(shown, [table("By strength", facets, "Strength")], note, choice=kind))
     reading = (
-        "Strength is the push's length as a share of the state's usual length; a good direction succeeds before it "
-        "does much damage."
+        "Strength is the steering vector's length as a share of the state's usual length; a good direction succeeds "
+        "before it does much damage."
     )
     return Panel(name, "Success and damage by strength", reading, views)
 

@@ -30,7 +30,7 @@ CONDITIONS = {
     "shuffled": usual("shuffled", meaning="The model's states, permuted among the sentences."),
     "random": usual("random"),
     "answer_word": Series(
-        "Answer word", SKY, "triangle-down", "dot", "A push along the answer word's output direction, and no more."
+        "Answer word", SKY, "triangle-down", "dot", "Steering along the answer word's output direction, and no more."
     ),
     "unsteered": Series("Unsteered", SLATE, "circle-open", "dot", "The same questions, with nothing added."),
     "unedited": Series("Unedited", SLATE, "circle-open", "dot", "The same questions, with nothing edited or erased."),

@@ -4,13 +4,14 @@ from typing import Any
 
 from worldprobe.errors import InputError
 from worldprobe.keys import digest
-from worldprobe.report.blocks import Contents
+from worldprobe.report.blocks import Contents, View
 from worldprobe.report.provenance import language_model_facts
 from worldprobe.report.table.neurons import neurons_section
-from worldprobe.report.table.predictions import predictions_section
+from worldprobe.report.table.predictions import predicted_view, predictions_section
 from worldprobe.report.view import RunView
 from worldprobe.store.folder import Run, read_predictions
 
+CITATION = "Gurnee and Tegmark, “Language Models Represent Space and Time”"
 _TOKENS = {"last": "the name's last token", "mean": "the mean over the name's tokens", "first": "the class token"}
 _PATCHES = dict.fromkeys(["last", "first"], "the class token, or without one the whole map") | {
     "mean": "the mean over the patches"
@@ -34,13 +35,24 @@ def _method(run: Run) -> dict[str, str]:
         "Split": table["split"],
         "Preset": settings["preset"],
         "Intervals": f"95%, by leaving out test rows, with those of one {settings['group'] or 'text'} together",
-        "Method": "That of Gurnee and Tegmark, “Language Models Represent Space and Time”",
     }
 
 
 def table_contents(run: Run) -> Contents:
     view, subject = RunView(run), f"{run.record['model']['name']}, on {run.record['table']['name']}"
-    return Contents(subject, [], [predictions_section(view), neurons_section(view)], _method(run))
+    return Contents(subject, [], [predictions_section(run), neurons_section(view)], _method(run))
+
+
+def splits(run: Run) -> str:
+    table = run.record["table"]
+    counts = "{train:,} training, {validation:,} validation and {test:,} test rows".format(**table["rows"])
+    return f"The rows of {table['name']} were split {table['split']}, into {counts}."
+
+
+def pictures(run: Run) -> dict[str, View]:
+    """A place is best seen on a map."""
+    places = (target for target in run.record["table"]["targets"] if target["kind"] == "place")
+    return {target["name"]: predicted_view(RunView(run), target) for target in places}
 
 
 def terms(run: Run) -> dict[str, Any]:

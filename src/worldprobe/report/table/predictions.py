@@ -1,49 +1,31 @@
 """The test rows' predictions: a map, a timeline or a table of confusions, and the worst misses."""
 
 from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
+import pandas as pd
+
+from worldprobe.errors import InputError
 from worldprobe.report import pictures, planes
 from worldprobe.report.blocks import Figure, Panel, Section, View
 from worldprobe.report.charts import Plot, figure
 from worldprobe.report.facets import word_table
 from worldprobe.report.rows import Record
-from worldprobe.report.styles import BLUE, FAINT, INK, RED, SLATE, Series
+from worldprobe.report.styles import BLUE, SLATE, Series
+from worldprobe.report.table.maps import Points, place_map
+from worldprobe.report.table.search import searchable
 from worldprobe.report.view import RunView, site_name
+from worldprobe.store.folder import Run, read_predictions
 
 _ROW = Series("A test row", BLUE, "circle")
-_TRUE, _PREDICTED = Series("True", INK, "circle"), Series("Predicted", RED, "x")
-_OTHERS = Series("Other test rows", FAINT, "circle")
 _ERRORS = {"place": "Kilometres off", "date": "Years off", "number": "Off by"}
-_LONGEST_LABEL = 120
-
-Points = Sequence[Sequence[float]]
+_LONGEST_LABEL, _MOST_LINES = 120, 300
 
 
 def _short(name: str) -> str:
     return name if len(name) <= _LONGEST_LABEL else name[: _LONGEST_LABEL - 1] + "…"
-
-
-def _on_map(places: Points) -> Points:
-    return [(round(longitude, 3), round(latitude, 3)) for latitude, longitude in places]
-
-
-def _map(title: str, traces: list[dict[str, Any]], every: Points) -> Plot:
-    across, up = (planes.span(values) for values in zip(*every, strict=True))
-    xaxis = {"range": [max(across[0], -380), min(across[1], 380)], "title": {"text": "Longitude"}}
-    yaxis = {"range": [max(up[0], -100), min(up[1], 100)]}
-    return {"title": title, "traces": traces, "xaxis": xaxis, "yaxis": yaxis, "height": 380}
-
-
-def _maps(points: Record) -> Figure | None:
-    true, predicted = _on_map(points["true"]), _on_map(points["predicted"])
-    look = {
-        "marker": {"color": planes.colours_by_place(true), "size": 4},
-        "hovertext": list(map(_short, points["names"])),
-    }
-    sides = {"Where the probe puts them": predicted, "Where they are": true}
-    plots = [_map(title, [planes.cloud(_ROW, own, **look)], [*true, *predicted]) for title, own in sides.items()]
-    return figure(plots, [], 300, 1)
 
 
 def _against_truth(record: Record) -> Points:
@@ -75,7 +57,7 @@ def _confusion(record: Record) -> Figure | None:
     return pictures.coloured([plot], 0, 1, 300, 1)
 
 
-def _predicted(source: RunView, target: dict[str, Any]) -> View:
+def predicted_view(source: RunView, target: dict[str, Any]) -> View:
     name = target["name"]
     if confusion := source.exhibit("confusion", target=name).one():
         note = f"The commonest classes among the test rows, at {site_name(confusion['site'])}."
@@ -83,7 +65,10 @@ def _predicted(source: RunView, target: dict[str, Any]) -> View:
     (points,) = source.exhibit("points", target=name)
     note = f"{len(points['names']):,} test rows, at {site_name(points['site'])}. "
     if target["kind"] == "place":
-        return View(_maps(points), note=f"{note}A row has the same colour in both maps.", choice=name)
+        shown = place_map(points["true"], points["predicted"], list(map(_short, points["names"])), _MOST_LINES)
+        joined = "each" if len(points["names"]) <= _MOST_LINES else f"{_MOST_LINES} of them, drawn at random,"
+        note += f"A line joins {joined} to the prediction. The coastlines are from Natural Earth."
+        return View(shown, note=note, choice=name)
     pairs = _against_truth(points)
     cloud = planes.cloud(_ROW, pairs, 4, opacity=0.45, hovertext=list(map(_short, points["names"])))
     return View(figure([_line(target, [cloud], pairs)], [], 300), note=f"{note}The dotted line is exact.", choice=name)
@@ -98,35 +83,50 @@ def _misses(source: RunView, target: dict[str, Any]) -> View:
     names, shown = list(map(_short, misses["names"])), None
     columns = [names, *(map(_cell, zip(*misses[side], strict=True)) for side in ("true_cells", "predicted_cells"))]
     headings = ["Row", "True", "Predicted"]
-    if points := source.exhibit("points", target=target["name"]).one():
+    if source.exhibit("points", target=target["name"]):
         columns.append([f"{error:,.0f}" if error >= 1000 else f"{error:.3g}" for error in misses["errors"]])
         headings.append(_ERRORS[target["kind"]])
         if target["kind"] == "place":
-            land, true, predicted = map(_on_map, (points["true"], misses["true"], misses["predicted"]))
-            traces = [planes.cloud(_OTHERS, land, 4, hoverinfo="skip")]
-            traces += [planes.segment(one, other, SLATE) for one, other in zip(true, predicted, strict=True)]
-            traces += [
-                planes.cloud(series, own, 8, hovertext=names)
-                for series, own in [(_TRUE, true), (_PREDICTED, predicted)]
-            ]
-            shown = figure([_map("", traces, [*land, *true, *predicted])], [_TRUE, _PREDICTED, _OTHERS], 300)
+            shown = place_map(misses["true"], misses["predicted"], names, len(names)) if names else None
     return View(shown, [word_table("The rows", headings, list(zip(*columns, strict=True)))], choice=target["name"])
 
 
-def predictions_section(source: RunView) -> Section:
+def _with_search(view: View, predictions: pd.DataFrame | None, target: dict[str, Any]) -> View:
+    return (
+        view
+        if predictions is None
+        else replace(view, search=searchable(predictions, target, _ERRORS.get(target["kind"])))
+    )
+
+
+def predictions_section(run: Run) -> Section:
+    source, targets, predictions = RunView(run), run.record["table"]["targets"], None
+    opening = "These are the ridge probe's predictions at its best layer."
+    # The rest of the report does not need that file.
+    with suppress(InputError):
+        predictions = read_predictions(run)
+        covered = int(predictions.filter(regex="^predicted_").notna().any(axis=1).sum())
+        rows = (
+            "every row"
+            if covered == len(predictions)
+            else f"the {covered:,} of {len(predictions):,} rows that were read"
+        )
+        opening += f" predictions.csv has them for {rows}."
+    has_classes = any(target["kind"] == "class" for target in targets)
     panels = [
         Panel(
             "predicted",
             "Predicted beside true",
-            "A probe that knows little puts every row near the mean, or in the commonest class.",
-            [_predicted(source, target) for target in source.record["table"]["targets"]],
+            "A probe that knows little puts every row near the mean"
+            + (", or in the commonest class." if has_classes else "."),
+            [_with_search(predicted_view(source, target), predictions, target) for target in targets],
         ),
         Panel(
             "misses",
             "The worst misses",
-            "Look here for names that mean two things, and for slips in the table. Wrong classes are drawn at random.",
-            [_misses(source, target) for target in source.record["table"]["targets"]],
+            "Look here for names that mean two things, and for slips in the table."
+            + (" All wrong classes are equally wrong, so those rows are drawn at random." if has_classes else ""),
+            [_misses(source, target) for target in targets],
         ),
     ]
-    opening = "These are the ridge probe's predictions at its best layer. predictions.csv has them for every row."
     return Section(["predictions"], "Predictions", opening, panels)

@@ -2,26 +2,10 @@
 
 from typing import Any
 
-from worldprobe.report.prose import by_verdict, tally
+from worldprobe.report.answers import RunFacts, standard_overview
+from worldprobe.report.blocks import Overview
 from worldprobe.report.view import RunView
 from worldprobe.store.folder import Run
-
-
-def _answer(name: str, verdicts: dict[str, Any]) -> str:
-    decodable, linear, learned = (verdicts[f"{name}_{kind}"]["verdict"] for kind in ("decodable", "linear", "learned"))
-    if decodable == "not supported":
-        return f"A linear probe finds too little sign of {name}."
-    if decodable != "supported":
-        return f"This run does not settle whether a linear probe reads {name}."
-    against = {
-        "supported": ", better than from the controls",
-        "not supported": ", but a control does about as well",
-        "inconclusive": ", but not clearly better than from the controls",
-        "not run": ", and no untrained control was run",
-    }
-    return f"A linear probe reads {name}{against[learned]}." + " Part of the code is not linear." * (
-        linear == "not supported"
-    )
 
 
 def _error(source: RunView, target: dict[str, Any]) -> str:
@@ -35,14 +19,8 @@ def _error(source: RunView, target: dict[str, Any]) -> str:
     return ""
 
 
-def table_summary(run: Run) -> list[str]:
-    source, verdicts, table = RunView(run), run.record["verdicts"], run.record["table"]
-    answers = [_answer(target["name"], verdicts) for target in table["targets"]]
-    counts = table["rows"]
-    split = (
-        f"Split {table['split']}: {counts['train']:,} training, {counts['validation']:,} validation and "
-        f"{counts['test']:,} test rows."
-    )
-    errors = [_error(source, target) for target in table["targets"]]
-    paragraphs = [[*answers, tally(by_verdict(verdicts))], [split, *errors], table["notes"], [table["credit"]]]
-    return [text for sentences in paragraphs if (text := " ".join(filter(None, sentences)))]
+def table_overview(run: Run) -> Overview:
+    source, table = RunView(run), run.record["table"]
+    paragraphs = [[_error(source, target) for target in table["targets"]], table["notes"], [table["credit"]]]
+    texts = [text for sentences in paragraphs if (text := " ".join(filter(None, sentences)))]
+    return standard_overview(RunFacts(source), texts)

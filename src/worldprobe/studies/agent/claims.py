@@ -51,9 +51,17 @@ def _leads(context: AgentContext, target: str, rivals: dict[str, wp.Estimate]) -
     return [wp.Contrast(name, context.model.scan(target).score(), rival, _LEAD) for name, rival in rivals.items()]
 
 
+def _rival_words(lead: wp.Contrast) -> str:
+    """With its site and its probe, where those are its own choice."""
+    labels = lead.control.labels if isinstance(lead.control, wp.Estimate) else {}
+    site = f" at {labels['site']}" if str(labels.get("condition")).startswith("untrained") else ""
+    probe = " by an MLP" if labels.get("probe") == "mlp" else ""
+    return f"{(lead.score - lead.effect).value:z.2f} for {lead.comparator}{site}{probe}"
+
+
 def _ahead(context: AgentContext, target: str, leads: list[wp.Contrast]) -> wp.Evidence:
     scan = context.model.scan(target)
-    others = " and ".join(f"{(lead.score - lead.effect).value:z.2f} for {lead.comparator}" for lead in leads)
+    others = " and ".join(_rival_words(lead) for lead in leads)
     finding = f"R² is {scan.score().value:z.2f} at {scan.site}, against {others}"
     return _presuming(context, target, scan.site, leads, finding)
 
@@ -79,10 +87,10 @@ def beyond_screen(context: AgentContext, target: str) -> wp.Evidence:
 
 
 def time_causal(context: AgentContext) -> wp.Evidence:
-    found, control = context.outcome[context.model], f"the darkest of {context.shared} random pushes"
-    steering = "One push on deter" if found.variant == "once" else "A push on deter at every step"
+    found, control = context.outcome[context.model], f"the darkest of {context.shared} random directions"
+    steering = "Steering deter once" if found.variant == "once" else "Steering deter at every step"
     finding = (
-        f"{steering} darkens the dream by {found.darkening.value:z.0%} of a real nightfall, against "
+        f"{steering} darkens the imagined frames by {found.darkening.value:z.0%} of a real nightfall, against "
         f"{found.darkest_random.value:z.0%} for {control}"
     )
     contrast = wp.Contrast(control, found.darkening, found.darkest_random, _DARKENING)

@@ -75,6 +75,9 @@ def run_blocked(context: AgentContext, log: wp.MeasurementLog) -> dict[wp.Condit
             here.add("advance", jackknife.mean(advance), kind)
         return here.add("advance", jackknives["free"].mean(advance) - jackknives["blocked"].mean(advance), "difference")
 
-    log.add_value("share", float(moves["blocked"].sum() / tried.any(dim=1).sum()), len(dataset), "blocked", condition="recording")
-    gaps = {condition: measure(condition.scan("position")) for condition in context.conditions}
-    return {**gaps, "actions": measure(baseline_scans(context)["actions"]["position"])}
+    log.add_value(
+        "share", float(moves["blocked"].sum() / tried.any(dim=1).sum()), len(dataset), "blocked", condition="recording"
+    )
+    scans: dict[wp.Condition | str, wp.Scan] = {one: one.scan("position") for one in context.conditions}
+    scans["actions"] = baseline_scans(context)["actions"]["position"]
+    return {condition: measure(scan) for condition, scan in scans.items()}

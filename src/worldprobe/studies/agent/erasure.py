@@ -29,7 +29,9 @@ Concepts = Mapping[str, Sequence[str]]
 """For each erasure, the targets that it removes together."""
 
 
-def run(concepts: Concepts, context: AgentContext, log: wp.MeasurementLog) -> dict[wp.Condition, dict[str, ErasureLoss]]:
+def run(
+    concepts: Concepts, context: AgentContext, log: wp.MeasurementLog
+) -> dict[wp.Condition, dict[str, ErasureLoss]]:
     log = log.under(variant="history", site="deter", split="episodes")
     return {model: _erase(concepts, context, model, log.under(**model.labels)) for model in context.models}
 

@@ -198,6 +198,7 @@ def geometric(context: SpatialContext) -> wp.Evidence:
         layer,
         presumes=above_chance(context),
         positive_control=relation_read(context),
+        quoted={"the class means": means.labelled(**margin.labels).labelled(source="means")},
     )
 
 
@@ -218,8 +219,8 @@ def learned(context: SpatialContext) -> wp.Evidence:
     most = _MOST_TWINS if all(one.verdict == "supported" for one in contrasts) else 1
     twins = wp.against_twins(context, margin, measure, _SMALLEST_LEAD, spread=_TWINS_SPREAD, most=most, any_draw=False)
     finding = (
-        f"The model's axes score {margin.value:.2f}, against {(margin - twins.effect).value:.2f} for "
-        f"{twins.comparator} and {bag.value:.2f} for a bag of its input embeddings"
+        f"At layer {layer} the model's axes score {margin.value:.2f}. At its own best layer, {twins.comparator} has "
+        f"{(margin - twins.effect).value:.2f}, and a bag of the input embeddings has {bag.value:.2f}"
     )
     finding = _with_caveat(finding, context, layer, margin)
     return wp.Evidence(

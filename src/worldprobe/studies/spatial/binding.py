@@ -90,6 +90,7 @@ def bound(context: SpatialContext) -> wp.Evidence:
     twins = wp.against_twins(context, accuracy, measure, _SMALLEST_GAIN, spread=_TWINS_SPREAD, most=6 if is_read else 1)
     finding = (
         f"At layer {scan.site}, the side of the named object is read in {accuracy.value:.0%} of questions about unseen "
-        f"objects, against {(accuracy - twins.effect).value:.0%} untrained and {bag.value:.0%} from a bag of embeddings"
+        f"objects, against {(accuracy - twins.effect).value:.0%} for the untrained network at its own best layer, and "
+        f"{bag.value:.0%} from a bag of embeddings"
     )
-    return wp.Evidence([twins], finding, scan.site, presumes=contrasts, positive_control=planted_code(scan))
+    return wp.Evidence([twins], finding, scan.site, presumes=contrasts, **planted_code(scan))

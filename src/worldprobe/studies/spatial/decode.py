@@ -1,5 +1,7 @@
 """Can the stated relation be read, on unseen objects? The paper's Table 4 and Figure 7."""
 
+from typing import Any
+
 from torch import Tensor
 from torch.nn.functional import one_hot
 
@@ -83,8 +85,11 @@ def relation_read(context: SpatialContext) -> str:
     return f"the stated relation is read in {accuracy:.0%} of sentences, where chance is {chance:.0%}"
 
 
-def planted_code(scan: wp.Scan) -> str:
-    return f"the probe finds {wp.planted_code_found(scan):.0%} of a weak code that is planted in the same states"
+def planted_code(scan: wp.Scan) -> dict[str, Any]:
+    """The positive control of a claim that rests on this scan, as arguments of its `Evidence`."""
+    found = wp.planted_code_found(scan)
+    words = f"the probe finds {found:.0%} of a weak code that is planted in the same states"
+    return {"positive_control": words, "quoted": {"what the probe finds of a planted code": found}}
 
 
 def decodable(context: SpatialContext) -> wp.Evidence:
@@ -92,6 +97,6 @@ def decodable(context: SpatialContext) -> wp.Evidence:
     contrasts = [*wp.against_floors(scan, {"shuffled labels": shuffled}, _SMALLEST_GAIN), *above_chance(context)]
     finding = (
         f"A linear probe at layer {scan.site} reads the relation in {scan.score().value:.0%} of sentences about unseen "
-        f"objects, against {shuffled.value:.0%} with shuffled labels"
+        f"objects, against {shuffled.value:.0%} with shuffled labels at their own best layer"
     )
-    return wp.Evidence(contrasts, finding, scan.site, positive_control=planted_code(scan))
+    return wp.Evidence(contrasts, finding, scan.site, **planted_code(scan))

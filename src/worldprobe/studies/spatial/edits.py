@@ -195,5 +195,7 @@ def causal(context: SpatialContext) -> wp.Evidence:
     can_answer = able.bounds(wp.Contrast.tail)[0] > 1 / len(world_of(context).names)
     obstacle = None if can_answer else "the unedited model is not shown to answer better than by guessing"
     gave = f"the unedited model gets both answers right in {able.value:.0%} of cases"
+    labels = {"condition": "unedited", "split": "test", "item": "both", "metric": "accuracy"}
+    quoted = {"both answers right, with no edit": able.labelled(**labels)}
     contrasts = [wp.Contrast("random edits", flipped, by_chance, _SMALLEST_GAIN)]
-    return wp.Evidence(contrasts, finding, method.layer, obstacle, positive_control=gave)
+    return wp.Evidence(contrasts, finding, method.layer, obstacle, positive_control=gave, quoted=quoted)

@@ -39,6 +39,19 @@ def _pooled(contrasts: Sequence[wp.Contrast]) -> wp.Contrast:
     )
 
 
+def _numbers_of(half: str, evidence: wp.Evidence) -> dict[str, Any]:
+    """All that its finding may quote. Both halves have the same labels, so each gets the half's name as one more."""
+    numbers = dict(evidence.quoted)
+    for contrast in [*evidence.contrasts, *evidence.presumes]:
+        numbers[f"the model, against {contrast.comparator}"] = contrast.score
+        if isinstance(contrast.control, wp.Estimate):
+            numbers[contrast.comparator] = contrast.control
+    return {
+        f"{half}: {name}": one.labelled(fold=half) if isinstance(one, wp.Estimate) and one.labels else one
+        for name, one in numbers.items()
+    }
+
+
 def cross_validated(evidence: Callable[[SpatialContext], wp.Evidence], context: SpatialContext) -> wp.Evidence:
     """Each half of the objects is tested once, with probes, layers and strengths that the other half has chosen."""
     one, other = map(evidence, _folds(context))
@@ -49,4 +62,5 @@ def cross_validated(evidence: Callable[[SpatialContext], wp.Evidence], context: 
         one.obstacle or other.obstacle,
         [_pooled(both) for both in zip(one.presumes, other.presumes, strict=True)],
         f"in the first half {one.positive_control}, and in the second {other.positive_control}",
+        _numbers_of("first half", one) | _numbers_of("second half", other),
     )

@@ -140,4 +140,5 @@ def relational(context: SpatialContext) -> wp.Evidence:
         f"stated offsets are read with an R² of {stated.value:z.2f} at {stated_spot}, against {readable.value:.2f} "
         "from that sum"
     )
-    return wp.Evidence([contrast], finding, spot.layer, obstacle, positive_control=gave)
+    quoted = {"the model, on stated offsets": stated, "the one-hop baseline, on stated offsets": readable}
+    return wp.Evidence([contrast], finding, spot.layer, obstacle, positive_control=gave, quoted=quoted)

@@ -98,5 +98,10 @@ def specific(context: SpatialContext) -> wp.Evidence:
         wp.Contrast("the bag of embeddings", spatial, in_words, _SMALLEST_TRANSFER),
     ]
     return wp.Evidence(
-        contrasts, finding, layer, presumes=above_chance(context), positive_control=relation_read(context)
+        contrasts,
+        finding,
+        layer,
+        presumes=above_chance(context),
+        positive_control=relation_read(context),
+        quoted={"other antonyms": antonyms},
     )

@@ -13,7 +13,11 @@ from worldprobe.subjects.dreamer.environments.interface import Step
 
 # By the start of an id: the package that registers it, and what makes its frames the agent's own view.
 _MINIGRID = ("minigrid", {"agent_pov": True, "tile_size": 9})
-_FAMILIES: dict[str, tuple[str, dict[str, Any]]] = {"MiniGrid-": _MINIGRID, "BabyAI-": _MINIGRID, "ALE/": ("ale_py", {})}
+_FAMILIES: dict[str, tuple[str, dict[str, Any]]] = {
+    "MiniGrid-": _MINIGRID,
+    "BabyAI-": _MINIGRID,
+    "ALE/": ("ale_py", {}),
+}
 # Smaller arrays of three channels are grids of codes, as MiniGrid's observation is.
 _SMALLEST_IMAGE = 16
 

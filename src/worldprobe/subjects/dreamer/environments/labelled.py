@@ -31,7 +31,10 @@ class Labelled:
         return self._labelled(self._environment.step(action))
 
     def _labelled(self, step: Step) -> Step:
-        env, info = getattr(self._environment, "env", self._environment), getattr(self._environment, "info", step.labels)
+        env, info = (
+            getattr(self._environment, "env", self._environment),
+            getattr(self._environment, "info", step.labels),
+        )
         values = self._targets(env, info) if callable(self._targets) else self._look_up(env, info)
         if not isinstance(values, Mapping):
             raise InputError(f"The function for the targets gave a {type(values).__name__}. Return {{name: value}}.")

@@ -1,0 +1,155 @@
+"""The three questions, answered in plain words. Each number stands beside its strongest control."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from worldprobe.report.blocks import Answer, Overview
+from worldprobe.report.cards import Card, read_cards
+from worldprobe.report.metrics import MEANINGS, in_words
+from worldprobe.report.rows import Record
+from worldprobe.report.view import RunView, ScanRows, site_name
+
+HOLDS, WHERE, USES = "Does it hold it?", "Where?", "Does it use it?"
+PROBE = (
+    "A probe is a linear function of the network's activations, scored on examples that it never saw. "
+    "A control is the same test with something taken away, such as the training."
+)
+_CONTROLS = {
+    "untrained": "the same network untrained",
+    "embeddings": "the input words alone",
+    "inputs": "the inputs alone",
+    "shuffled": "shuffled labels",
+    "pixels": "the pixels alone",
+    "actions": "the sum of the actions",
+    "step": "the step number alone",
+}
+_SCORES = {"r2": "an R² of", "skill": "a skill of", "balanced_accuracy": "a balanced accuracy of"}
+_IF_DECODABLE = {
+    "supported": "Yes",
+    "not supported": "Readable, but a control does about as well",
+    "inconclusive": "Readable, but not clearly beyond the controls",
+    "not run": "Readable, but untested against an untrained network",
+}
+_CAVEATS = {
+    "linear": "Part of the code is not linear.",
+    "beyond_output": "The outputs alone show about as much.",
+    "beyond_screen": "The screen alone shows about as much.",
+}
+# By the metric of a claim's score: what was done and what came of it, and the same for its control.
+_USES = {
+    "share_lost": "Erasing it at {site} costs {own} of the network's skill at its task, and a random erasure {other}.",
+    "extra_error": "Erasing it raises the prediction error by {own}, and the worst control erasure by {other}.",
+    "share_followed": "Swapping it moves the output {own} of the way to another example's, and a random swap {other}.",
+    "darkening": "Steering towards night gives {own} of a real nightfall, and the best random direction {other}.",
+    "success": "Editing the scene at {site} flips both answers in {own} of cases, and a random edit in {other}.",
+}
+
+
+@dataclass(frozen=True)
+class RunFacts:
+    """A run's verdicts and scans, and the `sites` that its study has plain words for."""
+
+    view: RunView
+    sites: Mapping[str, str] = field(default_factory=dict)
+
+    @property
+    def cards(self) -> dict[str, Card]:
+        return {card.name: card for card in read_cards(self.view.record["verdicts"])}
+
+    def site(self, site: int | str) -> str:
+        return f"{self.sites[str(site)]} ({site})" if str(site) in self.sites else site_name(site)
+
+    def chosen(self, scan: ScanRows) -> list[Record]:
+        """Each condition's score at its own best site, for the newest checkpoint."""
+        rows = self.view.newest(scan.at_chosen_sites).where(item=scan.item, metric=scan.metric)
+        return [row for row in rows if row["value"] is not None]
+
+    def own_score(self, scan: ScanRows) -> Record | None:
+        linear = (row for row in self.chosen(scan) if row["condition"] == "model" and row["probe"] in ("ridge", None))
+        return next(linear, None)
+
+    def reading(self, scan: ScanRows, what: str, cards: Sequence[Card] = ()) -> str:
+        """`cards` may know of further controls, as when a verdict has drawn more twins."""
+        if (own := self.own_score(scan)) is None:
+            return ""
+        scores = [(row["condition"], row["value"]) for row in self.chosen(scan)]
+        scores += [(one.condition, one.value) for card in cards for one in card.numbers if one.metric == scan.metric]
+        rivals = [(value, name) for condition, value in scores if (name := control_name(str(condition)))]
+        score = f"{_SCORES.get(scan.metric, 'an accuracy of')} {in_words(scan.metric, own['value'])}"
+        if not rivals:
+            return f"A probe reads {what} with {score}. No control was run."
+        value, name = max(rivals)
+        return f"A probe reads {what} with {score}. The strongest control, {name}, has {in_words(scan.metric, value)}."
+
+    def where(self, scan: ScanRows, target: str, is_read: bool) -> Answer:
+        own = self.own_score(scan)
+        if own is None or not is_read:
+            return Answer(target, "not run", "Nowhere that this run can show", "")
+        rows = self.view.newest(scan.rows).where(
+            item=scan.item, metric=scan.metric, condition="model", probe=own["probe"]
+        )
+        others = [row for row in rows if row["site"] != own["site"] and row["value"] is not None]
+        if not others:
+            return Answer(target, "supported", f"At {self.site(own['site'])}", "No other place was read.")
+        near = sum(row["value"] >= 0.9 * own["value"] for row in others)
+        kind = "layers" if isinstance(own["site"], int) else "places"
+        reasons = (
+            f"Of the {len(others)} other {kind} that were read, {near or 'none'} reached nine tenths of its score."
+        )
+        return Answer(target, "supported", f"Best at {self.site(own['site'])}", reasons)
+
+    def uses(self, target: str, cards: Sequence[Card]) -> Answer:
+        tested = [card for card in cards if card.verdict != "not run"]
+        verdicts = {card.verdict for card in tested}
+        if not tested:
+            return Answer(target, "not run", "Not tested", cards[0].sentence if cards else "")
+        if "supported" in verdicts:
+            verdict, headline = "supported", "Yes" if len(verdicts) == 1 else "By one test, but not by all"
+        elif verdicts == {"not supported"}:
+            verdict, headline = "not supported", "No sign of it"
+        else:
+            verdict, headline = "inconclusive", "Not settled"
+        return Answer(target, verdict, headline, " ".join(map(self._use, tested)))
+
+    def _use(self, card: Card) -> str:
+        if len(card.numbers) < 2 or (metric := card.numbers[0].metric) not in _USES:
+            return f"“{card.statement.rstrip('.')}” is {card.verdict}."
+        own, other = (in_words(metric, number.value) for number in card.numbers[:2])
+        said = _USES[metric].format(site=self.site(card.site or 0), own=own, other=other)
+        obstacle = card.record.get("obstacle")
+        return f"{said} But {obstacle.partition('. ')[0]}." if obstacle else said
+
+
+def control_name(condition: str) -> str | None:
+    """None for the model, and for a condition that is no rival to it."""
+    kind, _, rest = condition.partition(" ")
+    return f"the baseline “{rest}”" if kind == "baseline" else _CONTROLS.get(kind)
+
+
+def _holds(facts: RunFacts, scan: ScanRows, cards: Mapping[str, Card]) -> Answer:
+    verdicts = {kind: card.verdict for kind, card in cards.items()}
+    reading = facts.reading(scan, "it", [cards["learned"]] if "learned" in cards else [])
+    if verdicts["decodable"] != "supported":
+        headline = "No sign of it" if verdicts["decodable"] == "not supported" else "Not settled"
+        return Answer(scan.title, verdicts["decodable"], headline, reading)
+    learned = verdicts.get("learned", "not run")
+    caveats = [caveat for kind, caveat in _CAVEATS.items() if verdicts.get(kind) == "not supported"]
+    return Answer(scan.title, learned, _IF_DECODABLE[learned], " ".join([reading, *caveats]))
+
+
+def standard_overview(facts: RunFacts, paragraphs: Sequence[str]) -> Overview:
+    """For each scanned target that has claims named like the standard ones."""
+    answers: dict[str, list[Answer]] = {HOLDS: [], WHERE: [], USES: []}
+    every, meanings = facts.cards, []
+    for scan in facts.view.scans():
+        prefix = f"{scan.item}_"
+        cards = {name.removeprefix(prefix): card for name, card in every.items() if name.startswith(prefix)}
+        if "decodable" in cards:
+            used = [cards[kind] for kind in ("needed", "causal", "steerable") if kind in cards]
+            answers[HOLDS].append(_holds(facts, scan, cards))
+            answers[WHERE].append(facts.where(scan, scan.title, cards["decodable"].verdict == "supported"))
+            answers[USES].append(facts.uses(scan.title, used))
+            meanings += [MEANINGS[scan.metric]] if scan.metric in MEANINGS else []
+    if not answers[HOLDS]:
+        return Overview(paragraphs)
+    return Overview(paragraphs, " ".join([PROBE, *dict.fromkeys(meanings)]), answers)

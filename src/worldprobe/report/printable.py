@@ -1,0 +1,185 @@
+"""The page's figures, drawn by Matplotlib at the width of a paper's column."""
+
+import base64
+import io
+import re
+from collections.abc import Mapping, Sequence
+from textwrap import fill
+from typing import Any
+
+import matplotlib
+import numpy as np
+from matplotlib import figure as canvas
+from matplotlib.axes import Axes
+from matplotlib.colors import LinearSegmentedColormap
+from matplotlib.image import imread
+from matplotlib.lines import Line2D
+from matplotlib.ticker import MaxNLocator, NullLocator, PercentFormatter
+
+from worldprobe.report.blocks import Figure
+from worldprobe.report.charts import Plot
+from worldprobe.report.styles import INK, SLATE
+
+COLUMN_INCHES = 3.4
+_PIXELS_AN_INCH, _POINTS_A_PIXEL = 150, 0.55
+_STYLE: Any = {
+    "font.size": 7,
+    "axes.titlesize": 7.5,
+    "axes.titlelocation": "left",
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.linewidth": 0.5,
+    "xtick.major.width": 0.5,
+    "ytick.major.width": 0.5,
+    "legend.frameon": False,
+    # Publishers refuse the Type 3 fonts that are the default.
+    "pdf.fonttype": 42,
+    "ps.fonttype": 42,
+}
+_MARKERS = {"circle": "o", "square": "s", "diamond": "D", "x": "X", "cross": "P", "hexagon": "h", "star": "*"}
+_MARKERS |= {"triangle-up": "^", "triangle-down": "v", "triangle-left": "<", "triangle-right": ">"}
+_MARKERS |= {"hourglass": "d", "bowtie": "p"}
+_DASHES: dict[str, Any] = {"solid": "-", "dash": "--", "dot": ":", "dashdot": "-.", "longdash": (0, (8, 3))}
+
+
+class PaperFigure(canvas.Figure):
+    """It is saved with embedded fonts, and shows in a notebook without pyplot."""
+
+    def savefig(self, *args: Any, **options: Any) -> None:
+        with matplotlib.rc_context(_STYLE):
+            super().savefig(*args, **options)
+
+    def _repr_png_(self) -> bytes:
+        file = io.BytesIO()
+        self.savefig(file, format="png", dpi=_PIXELS_AN_INCH)
+        return file.getvalue()
+
+
+def _text(text: Any, width: int = 60) -> str:
+    """Matplotlib would read what stands between two dollar signs as mathematics."""
+    return fill(str(text), width).replace("$", r"\$")
+
+
+def _colour(css: Any) -> Any:
+    if isinstance(css, str) and css.startswith("rgba"):
+        *channels, alpha = map(float, re.findall(r"[\d.]+", css))
+        return (*(channel / 255 for channel in channels), alpha)
+    return css
+
+
+def _line_style(trace: Mapping[str, Any]) -> dict[str, Any]:
+    line = trace.get("line", {})
+    width = line.get("width", 1) * _POINTS_A_PIXEL
+    return {"color": line.get("color", INK), "linewidth": width, "linestyle": _DASHES[line.get("dash", "solid")]}
+
+
+def _marker(trace: Mapping[str, Any]) -> tuple[str, Any, Any]:
+    """Its shape, its face colour and its edge colour."""
+    symbol, colour = trace["marker"].get("symbol", "circle"), trace["marker"]["color"]
+    return _MARKERS[symbol.removesuffix("-open")], "none" if symbol.endswith("-open") else colour, colour
+
+
+def _scatter(axes: Axes, trace: Mapping[str, Any]) -> None:
+    x, y, mode = np.array(trace["x"], dtype=float), np.array(trace["y"], dtype=float), trace["mode"]
+    shared = {"alpha": trace.get("opacity"), "label": trace.get("name"), "clip_on": trace.get("cliponaxis", True)}
+    if trace.get("fill"):
+        axes.fill(x, y, color=trace["fillcolor"], alpha=trace["opacity"], linewidth=0)
+    elif "lines" in mode:
+        axes.plot(x, y, **_line_style(trace), **shared)
+    for axis in "xy":
+        if bars := trace.get(f"error_{axis}"):
+            lengths: Any = {f"{axis}err": np.clip([bars["arrayminus"], bars["array"]], 0, None)}
+            axes.errorbar(x, y, fmt="none", ecolor=bars["color"], elinewidth=0.7, **lengths)
+    if "markers" in mode:
+        shape, face, edge = _marker(trace)
+        areas = np.square(np.multiply(trace["marker"]["size"], _POINTS_A_PIXEL))
+        axes.scatter(x, y, areas, marker=shape, facecolors=face, edgecolors=edge, linewidths=0.4, zorder=3, **shared)
+    if "text" in mode:
+        sides = np.broadcast_to(trace["textposition"], len(x))
+        for text, side, *point in zip(trace["text"], sides, x, y, strict=True):
+            align = {"top left": "right", "top right": "left"}.get(side, "center")
+            axes.annotate(_text(text), (point[0], point[1]), (0, 3), textcoords="offset points", ha=align, size=6)
+
+
+def _cells(axes: Axes, trace: Mapping[str, Any], colours: Mapping[str, Any]) -> None:
+    scale = colours.get("colorscale")
+    palette = LinearSegmentedColormap.from_list("", [tuple(stop) for stop in scale]) if scale else "viridis"
+    values = np.array(trace["z"], dtype=float)
+    mesh = axes.pcolormesh(trace["x"], trace["y"], values, cmap=palette, vmin=colours["cmin"], vmax=colours["cmax"])
+    axes.figure.colorbar(mesh, ax=axes)
+
+
+def _shape(axes: Axes, shape: Mapping[str, Any]) -> None:
+    if shape["type"] == "rect":
+        axes.axhspan(shape["y0"], shape["y1"], color=_colour(shape["fillcolor"]), linewidth=0)
+    elif shape["spans"] == "x":
+        axes.axhline(shape["y0"], **_line_style(shape))
+    else:
+        axes.axvline(shape["x0"], **_line_style(shape))
+
+
+def _set_axis(axes: Axes, name: str, spec: Mapping[str, Any]) -> None:
+    axis = getattr(axes, f"{name}axis")
+    axes.set(**{f"{name}scale": spec.get("type", "linear")})
+    axis.set_minor_locator(NullLocator())
+    if "tickvals" in spec:
+        axis.set_ticks(spec["tickvals"], [_text(text, 26) for text in spec["ticktext"]])
+    elif spec.get("showticklabels") is False:
+        axis.set_ticks([])
+    else:
+        axis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10], integer="dtick" in spec))
+    if "%" in spec.get("tickformat", ""):
+        axis.set_major_formatter(PercentFormatter(1))
+    if "range" in spec:
+        axes.set(**{f"{name}lim": spec["range"]})
+    axis.set_label_text(_text(spec.get("title", {}).get("text", "")))
+
+
+def _draw(axes: Axes, plot: Plot, colours: Mapping[str, Any]) -> None:
+    for shape in plot.get("shapes", ()):
+        _shape(axes, shape)
+    for trace in plot["traces"]:
+        if trace.get("type") == "heatmap":
+            _cells(axes, trace, colours)
+        elif trace.get("type") == "image":
+            pixels = imread(io.BytesIO(base64.b64decode(trace["source"].partition(",")[2])))
+            axes.imshow(pixels, alpha=trace.get("opacity"), aspect="auto")
+        else:
+            _scatter(axes, trace)
+    for name in "xy":
+        _set_axis(axes, name, plot[f"{name}axis"])
+    if aspect := plot.get("aspect", plot.get("square")):
+        axes.set_box_aspect(aspect)
+    axes.set_title(_text(plot["title"], 24 if plot.get("square") else 36 if "ticktext" in plot["yaxis"] else 56))
+
+
+def _handle(entry: Mapping[str, Any]) -> Line2D:
+    shape, face, edge = _marker(entry)
+    line = _line_style(entry) if "lines" in entry["mode"] else {"linestyle": "none"}
+    return Line2D([], [], marker=shape, mfc=face, mec=edge, mew=0.4, ms=4, label=_text(entry["name"], 26), **line)
+
+
+def _inches(plot: Plot, columns: int) -> float:
+    if aspect := plot.get("aspect", plot.get("square")):
+        return 0.5 + 0.85 * aspect * COLUMN_INCHES / columns
+    lines = sum(_text(text, 26).count("\n") + 1.3 for text in plot["yaxis"].get("ticktext", ()))
+    return 0.55 + max(plot["height"] / _PIXELS_AN_INCH, 0.115 * lines)
+
+
+def paper_figure(figures: Sequence[Figure]) -> PaperFigure:
+    """One below another, each with its own legend."""
+    columns = [min(2, len(one["plots"])) if one["plots"][0].get("square") else 1 for one in figures]
+    rows = [
+        [_inches(plot, count) for plot in one["plots"][::count]] for one, count in zip(figures, columns, strict=True)
+    ]
+    heights = [sum(own) + 0.15 * ((len(one["legend"]) + 1) // 2) for one, own in zip(figures, rows, strict=True)]
+    with matplotlib.rc_context(_STYLE | {"axes.edgecolor": SLATE}):
+        whole = PaperFigure((COLUMN_INCHES, sum(heights)), layout="constrained")
+        parts = whole.subfigures(len(figures), squeeze=False, height_ratios=heights)[:, 0]
+        for part, one, own, count in zip(parts, figures, rows, columns, strict=True):
+            grid = part.add_gridspec(len(own), count, height_ratios=[height - 0.45 for height in own])
+            for number, plot in enumerate(one["plots"]):
+                _draw(part.add_subplot(grid[divmod(number, count)]), plot, one.get("colours", {}))
+            if one["legend"]:
+                part.legend(handles=list(map(_handle, one["legend"])), loc="outside lower center", ncols=2)
+    return whole

@@ -1,0 +1,83 @@
+"""Figures, tables and summaries from code."""
+
+import re
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from matplotlib.collections import PathCollection
+
+import worldprobe as wp
+from worldprobe.api.results import Results
+from worldprobe.store.folder import read_run
+
+
+def points_of(axes):
+    return np.concatenate([one.get_offsets() for one in axes.collections if isinstance(one, PathCollection)])
+
+
+def test_a_claims_figure_has_its_verdicts_numbers(examined_run, tmp_path):
+    results = wp.load_run(examined_run)
+    verdict, figure = results.verdicts["shares_learned"], results.plot("shares_learned")
+    scores, leads = figure.axes
+    assert sorted(points_of(scores)[:, 0]) == pytest.approx(sorted(one["value"] for one in verdict["figures"]))
+    assert points_of(leads)[:, 0].tolist() == pytest.approx([one["effect"] for one in verdict["comparisons"]])
+    assert figure.get_figwidth() == 3.4
+    figure.savefig(tmp_path / "claim.pdf")
+    assert b"/Type3" not in (tmp_path / "claim.pdf").read_bytes()
+
+
+def test_a_targets_figure_has_its_predictions(table_run):
+    results = wp.load_run(table_run)
+    test = results.predictions.query("split == 'test'")
+    drawn = points_of(results.plot(read_run(table_run).record["table"]["targets"][0]["name"]).axes[0])
+    wanted = np.concatenate([test[[f"{side}_lon", f"{side}_lat"]] for side in ("predicted", "true")])
+    assert np.sort(drawn, axis=0) == pytest.approx(np.sort(wanted, axis=0), abs=1e-3)
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_every_kind_of_figure_is_drawn(examined_run, table_run, agent_run):
+    wanted = {
+        examined_run: ["shares", "board"],
+        table_run: ["founded", "=zone"],
+        agent_run: ["sites", "dreams", "memory"],
+    }
+    for folder, names in wanted.items():
+        for name in names:
+            figure = wp.load_run(folder).plot(name)
+            assert figure._repr_png_().startswith(b"\x89PNG")
+            assert all(axes.has_data() for axes in figure.axes)
+
+
+def test_what_cannot_be_drawn_says_why(table_run):
+    results = wp.load_run(table_run)
+    with pytest.raises(wp.InputError, match="Did you mean founded"):
+        results.plot("foundd")
+    with pytest.raises(wp.InputError, match="not run. This needs a loss"):
+        results.plot("founded_needed")
+
+
+def test_the_latex_table_has_a_row_for_each_claim_and_keeps_text_as_text(examined_run):
+    run = read_run(examined_run)
+    verdicts = run.record["verdicts"] | {"50% & $more": run.record["verdicts"]["shares_decodable"]}
+    latex = Results(replace(run, record=run.record | {"verdicts": verdicts})).to_latex()
+    rows = [re.split(r" (?<!\\)& ", line) for line in latex.splitlines() if line.endswith(r"\\")]
+    assert [row[1] for row in rows[1:]] == [one["verdict"] for one in verdicts.values()]
+    assert rows[-1][0] == r"50\% \& \$more"
+    assert float(rows[1][5].split()[0]) == pytest.approx(verdicts["shares_decodable"]["effect"], abs=0.005)
+    assert latex.isascii()
+
+
+def test_the_methods_are_the_runs_own(agent_run, table_run):
+    agent, table = (wp.load_run(folder).methods for folder in (agent_run, table_run))
+    assert all(words in agent for words in ("3 for training", "the sum of the actions", "Nonaka", "position causal"))
+    assert all(words in table for words in ("test rows", "the inputs alone", "Gurnee", "0.02 over"))
+    assert "the pixels" not in table
+
+
+def test_a_notebook_gets_a_small_summary_that_links_to_the_report(smoke_run, monkeypatch):
+    monkeypatch.chdir(smoke_run.parent)
+    summary = wp.load_run(smoke_run)._repr_html_()
+    assert len(summary.encode()) < 500_000
+    assert all(part in summary for part in ('href="smoke/report.html"', "Does it use it?", "data:image/png"))
+    assert "<script" not in summary

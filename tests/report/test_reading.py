@@ -1,0 +1,115 @@
+"""Reading a report as people do: by keyboard, on a phone, in the dark, and on paper."""
+
+import pytest
+from playwright.sync_api import expect
+
+from tests.report.changes import only
+
+_LUMINANCE = """(element, property) => {
+  const [red, green, blue] = getComputedStyle(element)[property].match(/[\\d.]+/g).map(Number);
+  return (0.21 * red + 0.72 * green + 0.07 * blue) / 255;
+}"""
+# The labels of figures that reach past the edge of their figure.
+_CUT_LABELS = """(panel) => [...panel.querySelectorAll(".view:not([hidden]) .figure text")].filter((text) => {
+  const [own, frame] = [text, text.closest(".figure")].map((one) => one.getBoundingClientRect());
+  return own.width && (own.left < frame.left - 2 || own.right > frame.right + 2 || own.bottom > frame.bottom + 2);
+}).map((text) => text.textContent)"""
+
+
+@pytest.fixture(scope="module")
+def short(run):
+    return only(run, "decode", "wording")
+
+
+def test_the_first_screen_answers_three_questions_beside_a_picture(table_run, agent_run, smoke_run, open_report):
+    for folder in (smoke_run, agent_run):
+        page = open_report(folder / "report.html").page
+        for question in ("Does it hold it?", "Where?", "Does it use it?"):
+            expect(page.get_by_role("heading", name=question, exact=True)).to_be_in_viewport()
+        expect(page.locator("#finding .point").first).to_be_in_viewport()
+        text = page.inner_text("#summary")
+        assert text.index("A probe is") < text.index("A probe reads") < text.index("The strongest control")
+
+
+def test_back_reload_and_the_keyboard_keep_the_readers_place(short, open_report):
+    report = open_report(short)
+    page, link = report.page, report.page.locator("#claim-specific a")
+    link.focus()
+    at_the_card = page.evaluate("scrollY")
+    page.keyboard.press("Enter")
+    expect(page.locator("#evidence-specific h3")).to_be_in_viewport()
+    page.keyboard.press("Tab")
+    expect(page.locator("#evidence-specific .save")).to_be_focused()
+    page.go_back()
+    expect(link).to_be_focused()
+    assert page.evaluate("scrollY") == at_the_card
+
+    report.choose("scores-1", "At the chosen site")
+    page.evaluate("document.getElementById('carry').scrollIntoView()")
+    place = page.locator("#carry").bounding_box()["y"]
+    report.page.locator(".bar input:checked").focus()
+    page.keyboard.press("ArrowLeft")
+    layer = page.locator(".bar input:checked").input_value()
+    expect(page.locator("#carry .tag")).to_have_text(f"Layer {layer}")
+    assert page.locator("#carry").bounding_box()["y"] == pytest.approx(place, abs=1)
+    page.reload()
+    expect(page.locator("#carry .tag")).to_have_text(f"Layer {layer}")
+    assert page.locator("#scores-1 input:checked").input_value() == "At the chosen site"
+    assert page.locator("#carry").bounding_box()["y"] == pytest.approx(place, abs=1)
+
+
+def test_the_page_opens_at_a_verdicts_layer_and_a_link_leads_to_anothers(short, open_report):
+    for claim, layer in (("decodable", 2), ("specific", 1)):
+        short.record["verdicts"][claim]["site"] = layer
+    page = open_report(short).page
+    assert page.locator(".bar input:checked").input_value() == "2"
+    page.click("#evidence-specific .more a")
+    expect(page.locator("#carry .tag")).to_have_text("Layer 1")
+    expect(page.locator("#carry")).to_be_in_viewport()
+
+
+def test_a_phone_has_a_menu_and_every_label(agent_run, open_report):
+    report = open_report(agent_run / "report.html", width=390)
+    page = report.page
+    page.click(".menu summary")
+    page.click('.menu a[href="#history"]')
+    expect(page.locator("#history h2")).to_be_in_viewport()
+    expect(page.locator(".menu nav")).to_be_hidden()
+    expect(report.shown("sites", ".xtick").last).to_have_text("pixels")
+    assert report.shown("sites", ".xtick").count() == 7
+    for panel in ("finding", "evidence-time_beyond_screen", "sites", "erasure"):
+        expect(report.shown(panel, ".main-svg").first).to_be_visible()
+        assert page.locator(f"#{panel}").evaluate(_CUT_LABELS) == []
+    assert page.evaluate("document.documentElement.scrollWidth") == 390
+
+
+def test_a_dark_page_has_light_ink_and_prints_whole_on_white(short, open_report):
+    report = open_report(short, color_scheme="dark")
+    page, title = report.page, report.page.locator("#finding .annotation-text").first
+    assert page.locator("body").evaluate(_LUMINANCE, "backgroundColor") < 0.2
+    assert page.locator("#finding .main-svg").first.evaluate(_LUMINANCE, "backgroundColor") < 0.2
+    assert title.evaluate(_LUMINANCE, "fill") > 0.8
+
+    folded = page.locator("main details:not([open])").count()
+    page.set_viewport_size({"width": 688, "height": 800})  # A4, within its margins.
+    page.emulate_media(media="print")
+    page.evaluate("dispatchEvent(new Event('beforeprint'))")
+    assert title.evaluate(_LUMINANCE, "fill") < 0.2
+    assert page.locator("main details:not([open])").count() == 1 < folded
+    assert page.locator(".view:not([hidden]) .figure:empty").count() == 0
+    assert page.locator("#scores-1 .pills").inner_text() == "At every site"
+    too_wide = "all => all.filter((one) => one.scrollWidth > one.clientWidth + 1).length"
+    assert page.locator("html, .command, .scroll").evaluate_all(too_wide) == 0
+    page.evaluate("dispatchEvent(new Event('afterprint'))")
+    assert page.locator("main details:not([open])").count() == folded
+
+
+def test_a_saved_figure_is_what_is_on_the_screen(short, open_report):
+    report = open_report(short)
+    report.shown("scores-1", ".traces:has-text('Untrained') .legendtoggle").click()
+    report.page.wait_for_function(
+        "document.querySelector('#scores-1 .js-plotly-plot').data.some(one => one.visible !== true)"
+    )
+    text = " ".join(report.save("scores-1")[1].itertext())
+    assert "Untrained" not in text
+    assert all(words in text for words in ("Shuffled labels", "Accuracy", "chosen for the page", "on the test rows"))
