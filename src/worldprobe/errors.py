@@ -39,7 +39,14 @@ def with_options(message: str) -> str:
 
 
 class InputError(ValueError):
-    """Something that the user can put right. The message names the cause and the fix."""
+    """Something that the user can put right. The message names the cause and the fix.
+
+    Examples:
+        >>> try:
+        ...     wp.fit_ridge(X, Y[:10])
+        ... except wp.InputError as error:
+        ...     message = str(error)
+    """
 
     def __init__(self, *args: object) -> None:
         super().__init__(*(with_options(part) if isinstance(part, str) else part for part in args))

@@ -13,7 +13,7 @@ from worldprobe.store.folder import read_run
 
 
 def points_of(axes):
-    return np.concatenate([one.get_offsets() for one in axes.collections if isinstance(one, PathCollection)])
+    return np.concatenate([one.get_offsets().data for one in axes.collections if isinstance(one, PathCollection)])
 
 
 def test_a_claims_figure_has_its_verdicts_numbers(examined_run, tmp_path):
@@ -53,7 +53,7 @@ def test_what_cannot_be_drawn_says_why(table_run):
     results = wp.load_run(table_run)
     with pytest.raises(wp.InputError, match="Did you mean founded"):
         results.plot("foundd")
-    with pytest.raises(wp.InputError, match="not run. This needs a loss"):
+    with pytest.raises(wp.InputError, match=r"not run\. This needs a loss"):
         results.plot("founded_needed")
 
 

@@ -107,9 +107,7 @@ def test_a_dark_page_has_light_ink_and_prints_whole_on_white(short, open_report)
 def test_a_saved_figure_is_what_is_on_the_screen(short, open_report):
     report = open_report(short)
     report.shown("scores-1", ".traces:has-text('Untrained') .legendtoggle").click()
-    report.page.wait_for_function(
-        "document.querySelector('#scores-1 .js-plotly-plot').data.some(one => one.visible !== true)"
-    )
+    report.shown("scores-1", ".traces[style*='opacity: 0.5']").wait_for()
     text = " ".join(report.save("scores-1")[1].itertext())
     assert "Untrained" not in text
     assert all(words in text for words in ("Shuffled labels", "Accuracy", "chosen for the page", "on the test rows"))

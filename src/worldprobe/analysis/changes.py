@@ -29,7 +29,12 @@ class RowChanges(Sequence[Change]):
 
 @dataclass(frozen=True, eq=False)
 class Add:
-    """Adds a steering `vector` (d,)."""
+    """Adds a steering `vector` (d,).
+
+    Examples:
+        >>> analysis.Add(torch.tensor([1.0, 0.0]))(torch.zeros(1, 2))
+        tensor([[1., 0.]])
+    """
 
     vector: Tensor
 

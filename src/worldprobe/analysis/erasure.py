@@ -16,7 +16,14 @@ _LEAST_SHRINKAGE = 1e-4
 
 @dataclass(frozen=True, eq=False)
 class Eraser:
-    """The oblique projection x - (x - mean) @ read @ write."""
+    """The oblique projection x - (x - mean) @ read @ write. Call it on states (n, d).
+
+    `mean` is (d,), `read` (d, rank) and `write` (rank, d).
+
+    Examples:
+        >>> wp.fit_eraser(X, Y).rank
+        2
+    """
 
     mean: Tensor  # (d,)
     read: Tensor  # (d, r)
@@ -24,6 +31,7 @@ class Eraser:
 
     @property
     def rank(self) -> int:
+        """The number of directions that it removes."""
         return len(self.write)
 
     def __call__(self, states: Any) -> Any:
@@ -40,7 +48,13 @@ class Eraser:
 
 
 def fit_eraser(X: Any, Z: Any) -> Eraser:
-    """The least change to states `X` (n, d) that leaves them no covariance with the concept `Z` (n, k) or (n,)."""
+    """The least change to states `X` (n, d) that leaves them no covariance with the concept `Z` (n, k) or (n,).
+
+    Examples:
+        >>> erased = wp.fit_eraser(X, Y)(X)
+        >>> bool(wp.fit_ridge(erased, Y).predict(erased).std(dim=0).max() < 0.01)
+        True
+    """
     return Whitening.of(X).concept_eraser(Z)
 
 
@@ -49,6 +63,11 @@ class Whitening:
     """The shrunk covariance of the v columns that vary. They are standardised first, so huge ones do not set it.
 
     It is the costly part of an eraser, and serves any number of them.
+
+    Examples:
+        >>> whitening = analysis.Whitening.of(X)
+        >>> whitening.concept_eraser(Y).rank, whitening.random_eraser(2, seed=0).rank
+        (2, 2)
     """
 
     _mean: Tensor  # (d,)
@@ -70,6 +89,7 @@ class Whitening:
         return cls(mean, varies, scale[varies], standard, root, X.dtype)
 
     def concept_eraser(self, Z: Any) -> Eraser:
+        """For the concept `Z` (n, k) of the same rows."""
         rows = len(self._standard)
         concept, _ = centre(as_targets(Z, self._standard, "Z").reshape(rows, -1))
         # An orthonormal basis makes the rank independent of the concept's units, and drops a one-hot's spare column.
@@ -78,6 +98,7 @@ class Whitening:
         return self._eraser(_span(torch.linalg.solve_triangular(self._root, covariance, upper=False)))
 
     def random_eraser(self, rank: int, seed: int) -> Eraser:
+        """For random whitened directions, as the control of a concept's eraser."""
         checked_count("rank", rank, least=0)
         if rank > len(self._mean):
             raise InputError(f"Cannot erase {rank} of {len(self._mean)} dimensions. Give a lower rank.")

@@ -24,12 +24,18 @@ def _queries(estimator: BaseEstimator, X: Any) -> np.ndarray:
 
 
 class RidgeEstimator(MultiOutputMixin, RegressorMixin, BaseEstimator):
-    """`fit_ridge`. Once fitted, it has `coef_`, `intercept_` and `alpha_`, as `RidgeCV` does."""
+    """`fit_ridge` for scikit-learn. Once fitted, it has `coef_`, `intercept_` and `alpha_`, as `RidgeCV` does.
+
+    Examples:
+        >>> wp.RidgeEstimator().fit(X, Y).coef_.shape
+        (2, 16)
+    """
 
     def __init__(self, alphas: Any = None, *, standardize: bool = False) -> None:
         self.alphas, self.standardize = alphas, standardize
 
     def fit(self, X: Any, y: Any, groups: Any = None) -> Self:
+        """Fit `y` (n,) or (n, k) from `X` (n, d). The penalty is chosen by leaving out whole `groups` (n,)."""
         X, y = validate_data(self, _plain(X), _plain(y), multi_output=True, y_numeric=True)
         self.probe_ = fit_ridge(X, y, self.alphas, groups, standardize=self.standardize)
         self.coef_, self.intercept_ = self.probe_.weights.numpy().T, self.probe_.bias.numpy()[()]
@@ -37,6 +43,7 @@ class RidgeEstimator(MultiOutputMixin, RegressorMixin, BaseEstimator):
         return self
 
     def predict(self, X: Any) -> np.ndarray:
+        """(m,) or (m, k), for `X` (m, d)."""
         rows = _queries(self, X)
         return self.probe_.predict(rows)
 
@@ -61,7 +68,12 @@ class _TrainedEstimator(ClassifierMixin, BaseEstimator):
 
 
 class SoftmaxEstimator(_TrainedEstimator):
-    """`fit_softmax`. The classes of its `probe_` are places in `classes_`."""
+    """`fit_softmax` for scikit-learn, on `X` (n, d) and `y` (n,). Its `probe_` predicts places in `classes_`.
+
+    Examples:
+        >>> wp.SoftmaxEstimator(learning_rate=0.1).fit(X, side).classes_.tolist()
+        ['left', 'right']
+    """
 
     _train = fit_softmax
 
@@ -80,7 +92,12 @@ class SoftmaxEstimator(_TrainedEstimator):
 
 
 class MLPEstimator(_TrainedEstimator):
-    """`fit_mlp`. The classes of its `probe_` are places in `classes_`."""
+    """`fit_mlp` for scikit-learn, on `X` (n, d) and `y` (n,). Its `probe_` predicts places in `classes_`.
+
+    Examples:
+        >>> wp.MLPEstimator(hidden=32).fit(X, side).predict_proba(X).shape
+        (400, 2)
+    """
 
     _train = fit_mlp
 

@@ -17,32 +17,66 @@ _MOST_FULLY_PAIRED = 8
 
 
 def unit(vectors: Tensor) -> Tensor:
+    """`vectors` (..., d) at length 1. A zero vector stays zero.
+
+    Examples:
+        >>> analysis.unit(torch.tensor([3.0, 4.0]))
+        tensor([0.6000, 0.8000])
+    """
     return normalize(vectors, dim=-1, eps=1e-30)
 
 
 def cosine(one: Tensor, other: Tensor) -> Tensor:
-    """Along the last axis. A zero vector has cosine 0 with every other."""
+    """Of two (..., d), along the last axis. A zero vector has cosine 0 with every other.
+
+    Examples:
+        >>> analysis.cosine(torch.tensor([2.0, 0.0]), torch.tensor([-1.0, 0.0]))
+        tensor(-1.)
+    """
     return (unit(one) * unit(other)).sum(dim=-1).clamp(-1, 1)
 
 
 def degrees(cosines: Tensor) -> Tensor:
+    """The angles of `cosines`, in the same shape.
+
+    Examples:
+        >>> analysis.degrees(torch.tensor([0.0, -1.0]))
+        tensor([ 90., 180.])
+    """
     return cosines.arccos().rad2deg()
 
 
 def centred(vectors: Tensor) -> Tensor:
-    """Less their mean. Vectors that were equal become exactly zero, so that rounding gives them no direction."""
+    """`vectors` (..., k, d) less their mean. Equal ones become exactly zero, so that rounding gives them no direction.
+
+    Examples:
+        >>> analysis.centred(torch.tensor([[1.0], [3.0]])).tolist()
+        [[-1.0], [1.0]]
+    """
     rest = vectors - vectors.mean(dim=-2, keepdim=True)
     return rest * (rest.norm(dim=-1, keepdim=True) > _ROUNDING * vectors.norm(dim=-1, keepdim=True))
 
 
 def principal_components(vectors: Tensor, dimensions: int) -> tuple[Tensor, Tensor]:
-    """A centred PCA: the vectors' coordinates (..., k, dimensions), and its orthonormal basis (..., dimensions, d)."""
+    """A centred PCA: the vectors' coordinates (..., k, dimensions), and its orthonormal basis (..., dimensions, d).
+
+    Examples:
+        >>> coordinates, basis = analysis.principal_components(X, 3)
+        >>> coordinates.shape, basis.shape
+        (torch.Size([400, 3]), torch.Size([3, 16]))
+    """
     rest = centred(vectors.double().nan_to_num())
     basis = torch.linalg.svd(rest, full_matrices=False).Vh[..., :dimensions, :]
     return rest @ basis.mT, basis
 
 
 def variance_explained(vectors: Tensor, dimensions: int) -> Tensor:
+    """The share (...) of the variance of `vectors` (..., k, d) that so many principal components keep.
+
+    Examples:
+        >>> round(float(analysis.variance_explained(Y, 2)), 2)
+        1.0
+    """
     coordinates, _ = principal_components(vectors, dimensions)
     return coordinates.square().sum(dim=(-1, -2)) / centred(vectors.double()).square().sum(dim=(-1, -2))
 
@@ -70,6 +104,11 @@ def frame_scores(vectors: Tensor) -> Tensor:
     """How well each pairing makes a frame of axes: (..., pairings), the true one first.
 
     The score is the worst cos(a, -b) within a pair, less the largest |cos| between two pairs' axes. A frame gives 1.
+
+    Examples:
+        >>> axes = torch.tensor([[1.0, 0.0], [-1.0, 0.0], [0.0, 1.0], [0.0, -1.0]])  # opposites are adjacent
+        >>> int(analysis.frame_scores(axes).argmax())
+        0
     """
     count = vectors.shape[-2]
     pairings = list(_pairings(range(count))) if count <= _MOST_FULLY_PAIRED else _nearest_pairings(count)
@@ -84,6 +123,11 @@ def frame_margin(vectors: Tensor) -> Tensor:
 
     It is the true pairing's score less the best wrong pairing's, times the share of the variance that the PCA keeps.
     Without that factor a PCA flatters unrelated vectors, by dropping whatever does not fit.
+
+    Examples:
+        >>> axes = torch.tensor([[1.0, 0.0], [-1.0, 0.0], [0.0, 1.0], [0.0, -1.0]])  # opposites are adjacent
+        >>> round(float(analysis.frame_margin(axes)), 2)
+        1.0
     """
     directions, dimensions = unit(vectors.double()), vectors.shape[-2] // 2
     scores = frame_scores(principal_components(directions, dimensions)[0])
@@ -92,7 +136,11 @@ def frame_margin(vectors: Tensor) -> Tensor:
 
 
 def in_majority(points: Tensor, labels: Tensor, clusters: int, seed: int) -> Tensor:
-    """Whether each of `points` (n, d) has the commonest label of its k-means cluster. The mean is the purity."""
+    """Whether each of `points` (n, d) has the commonest label of its k-means cluster. The mean is the purity.
+
+    Examples:
+        >>> purity = analysis.in_majority(Y, (Y[:, 0] > 0).long(), clusters=2, seed=0).float().mean()
+    """
     with warnings.catch_warnings():
         # A control's points may coincide, which leaves clusters empty.
         warnings.simplefilter("ignore", ConvergenceWarning)

@@ -7,7 +7,12 @@ _EARTH_RADIUS_KM = 6371.0088
 
 
 def kilometres(one: Tensor, other: Tensor) -> Tensor:
-    """(n,) along the surface, between (n, 2) latitudes and longitudes in degrees. Past a pole counts as the pole."""
+    """(n,) along the surface, between (n, 2) latitudes and longitudes in degrees. Past a pole counts as the pole.
+
+    Examples:
+        >>> round(float(analysis.kilometres(torch.tensor([[0.0, 0.0]]), torch.tensor([[0.0, 1.0]]))))
+        111
+    """
     latitude, other_latitude = (places[:, 0].clamp(-90, 90).deg2rad() for places in (one, other))
     north, east = (latitude - other_latitude) / 2, (one[:, 1] - other[:, 1]).deg2rad() / 2
     haversine = north.sin().square() + latitude.cos() * other_latitude.cos() * east.sin().square()

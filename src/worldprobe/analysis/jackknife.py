@@ -27,6 +27,11 @@ class Estimate:
 
     `resolution` is how far one case would move a count. Replicates that all agree, as when no case of 72 succeeds, do
     not show that none ever would, so bounds allow for a few cases that were not seen.
+
+    Examples:
+        >>> mean = analysis.Jackknife.over(torch.arange(4)).mean(torch.tensor([1.0, 2.0, 3.0, 4.0]))
+        >>> mean.value, round(mean.error, 2)
+        (2.5, 0.65)
     """
 
     replicates: Tensor
@@ -41,14 +46,17 @@ class Estimate:
 
     @property
     def value(self) -> float:
+        """The estimate on all rows."""
         return float(self.replicates[0])
 
     @property
     def clusters(self) -> int:
+        """How many clusters, or blocks of them, were left out in turn."""
         return int(self.replicates[1:].isfinite().sum())
 
     @property
     def error(self) -> float:
+        """Its standard error."""
         if self.clusters < _FEWEST_CLUSTERS:
             return math.inf
         partial = self.replicates[1:][self.replicates[1:].isfinite()]
@@ -88,6 +96,12 @@ def mean_of(estimates: Sequence[Estimate]) -> Estimate:
 
 
 def wilson(rate: float, cases: float, tail: float = 0.025) -> tuple[float, float]:
+    """Wilson's interval for a `rate` in so many `cases`, with the probability `tail` outside each end.
+
+    Examples:
+        >>> [round(end, 2) for end in analysis.wilson(0.5, 100)]
+        [0.4, 0.6]
+    """
     pull = float(ndtri(1 - tail)) ** 2 / cases
     reach = math.sqrt(pull * rate * (1 - rate) + pull**2 / 4)
     return max(0.0, (rate + pull / 2 - reach) / (1 + pull)), min(1.0, (rate + pull / 2 + reach) / (1 + pull))
@@ -95,7 +109,14 @@ def wilson(rate: float, cases: float, tail: float = 0.025) -> tuple[float, float
 
 @dataclass(frozen=True, eq=False)
 class Jackknife:
-    """`kept` (1 + J, n) holds 1 for each row that a replicate keeps."""
+    """Estimates that leave out each of J clusters in turn.
+
+    `kept` (1 + J, n) holds 1 for each row that a replicate keeps.
+
+    Examples:
+        >>> analysis.Jackknife.over(torch.arange(400) // 10).mean(Y[:, 0]).clusters
+        40
+    """
 
     kept: Tensor
 
@@ -112,6 +133,7 @@ class Jackknife:
         return Jackknife(self.kept * chosen)
 
     def estimate(self, replicates: Tensor) -> Estimate:
+        """From a figure for each replicate, (1 + J,)."""
         return Estimate(replicates, int(self.kept[0].sum()))
 
     def average(self, values: Tensor) -> Tensor:
@@ -119,9 +141,11 @@ class Jackknife:
         return self.kept @ values.double() / self.kept.sum(dim=1, keepdim=True)
 
     def mean(self, values: Tensor) -> Estimate:
+        """Of `values` (n,)."""
         return self.estimate(self.average(values[:, None])[:, 0])
 
     def rate(self, successes: Tensor) -> Estimate:
+        """The share of `successes` (n,) that are true."""
         mean = self.mean(successes)
         return Estimate(mean.replicates, mean.rows, is_rate=True, resolution=1 / (mean.rows + _UNSEEN_CASES))
 
@@ -154,6 +178,10 @@ def jackknife_weights(states: Tensor, targets: Tensor, alpha: float, jackknife: 
     """Ridge weights (1 + J, k, d) for `states` (n, d) and `targets` (n, k), both centred once, on all rows.
 
     One inverse serves every replicate: leaving rows out is a small correction to the dual solution.
+
+    Examples:
+        >>> analysis.jackknife_weights(X, Y, 1.0, analysis.Jackknife.over(torch.arange(400) // 10)).shape
+        torch.Size([41, 2, 16])
     """
     states, targets = (values.double() - values.double().mean(dim=0) for values in (states, targets))
     kernel = states @ states.T

@@ -17,7 +17,13 @@ from worldprobe.errors import InputError
 
 @dataclass(frozen=True, eq=False)
 class RidgeProbe:
-    """Predicts `X @ weights + bias`. Its tensors are float32, or float64 if the X or Y it was fitted on was."""
+    """Predicts `X @ weights + bias`. Its tensors are float32, or float64 if the X or Y it was fitted on was.
+
+    Examples:
+        >>> probe = wp.fit_ridge(X, Y)
+        >>> probe.weights.shape, probe.bias.shape
+        (torch.Size([16, 2]), torch.Size([2]))
+    """
 
     weights: Tensor  # (d, k), or (d,) for a 1-D target
     bias: Tensor  # (k,), or () for a 1-D target
@@ -35,6 +41,10 @@ def fit_ridge(X: Any, Y: Any, alphas: Any = None, groups: Any = None, *, standar
     Of several `alphas`, the one with the least leave-one-out error over all targets is used. With `groups`, a label
     for each row, whole groups are left out instead. The default is a grid scaled to `X`. `standardize` fits on
     columns of unit variance; the probe still takes raw inputs.
+
+    Examples:
+        >>> wp.fit_ridge(X[:300], Y[:300]).predict(X[300:]).shape
+        torch.Size([100, 2])
     """
     problem = _Problem.of(X, Y, standardize)
     penalties = problem.default_penalties() if alphas is None else _penalties(alphas, "alphas").to(problem.X.device)
@@ -51,7 +61,14 @@ def fit_ridge(X: Any, Y: Any, alphas: Any = None, groups: Any = None, *, standar
 
 
 def fit_least_squares(X: Any, Y: Any) -> RidgeProbe:
-    """Least squares with an intercept. Where many weights fit equally well, those of least norm are taken."""
+    """Least squares of `Y` (n,) or (n, k) on `X` (n, d), with an intercept.
+
+    Where many weights fit equally well, those of least norm are taken.
+
+    Examples:
+        >>> wp.fit_least_squares(X, Y).alpha
+        0.0
+    """
     return fit_ridge(X, Y, alphas=0)
 
 

@@ -47,6 +47,9 @@ class RidgeSearch:
     A first token can be a thousand times as large as the rest, and then the penalty that suits them is a tiny share.
     With `refit`, the validation rows join the fit once they have chosen the penalty. With `rescale`, units of very
     unlike sizes are also tried standardised. With `logistic`, classes get logistic regression with a ridge penalty.
+
+    Examples:
+        >>> scans = wp.scan(X, data, probe=analysis.RidgeSearch(least_power=-4, refit=False))
     """
 
     least_power: int = -8
@@ -132,6 +135,9 @@ class MLPSearch:
 
     With `robust`, inputs are scaled by their bulk and clipped, and a small dataset is gone through several times in
     an epoch, so that neither a few huge rows nor too few steps decide the fit.
+
+    Examples:
+        >>> scans = wp.scan(X, data, probe=analysis.MLPSearch(decays=(0.01, 0.1)))
     """
 
     decays: tuple[float, ...] = (0.1,)
@@ -141,6 +147,7 @@ class MLPSearch:
     shares_work = False
 
     def fit(self, states: Stream, train: Tensor, validation: Tensor, targets: Mapping[K, Tensor]) -> dict[K, Fitted]:
+        """As in `RidgeSearch`."""
         scale = robust_scaler(states, train) if self.robust else lambda block: block
         passes = -(-_FEWEST_EPOCH_ROWS // int(train.sum())) if self.robust else 1
 
@@ -162,6 +169,9 @@ class NonlinearSearch:
     """The `linear` probe, with non-linear fits of what it leaves added. The validation rows choose how much of each.
 
     They are kernels on a few directions and, where there are enough rows for it, an MLP.
+
+    Examples:
+        >>> scans = wp.scan(X, data, probe=analysis.NonlinearSearch(seed=1))
     """
 
     seed: int = 0
@@ -173,6 +183,7 @@ class NonlinearSearch:
         return replace(self, linear=self.linear._for_classes(classes))
 
     def fit(self, states: Stream, train: Tensor, validation: Tensor, targets: Mapping[K, Tensor]) -> dict[K, Fitted]:
+        """As in `RidgeSearch`."""
         scale, width = robust_scaler(states, train), next(iter(states()))[1].shape[1]
         rows, X = gathered(states, thinned(train, min(_KERNEL_ROWS, _HELD_NUMBERS // width)))
         order = torch.randperm(len(rows), generator=torch.Generator().manual_seed(self.seed))

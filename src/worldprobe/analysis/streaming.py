@@ -16,7 +16,12 @@ _UNLIKE_SIZES = 100
 
 
 def only(stream: Stream, chosen: Tensor) -> Stream:
-    """The rows that the mask `chosen` (n,) marks."""
+    """A stream of the rows that the mask `chosen` (n,) marks.
+
+    Examples:
+        >>> analysis.collect(analysis.only(lambda: [(torch.arange(400), X)], data.test)).shape
+        torch.Size([100, 16])
+    """
 
     def blocks() -> Iterator[tuple[Tensor, Tensor]]:
         for rows, block in stream():
@@ -42,7 +47,12 @@ def gathered(stream: Stream, chosen: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def collect(stream: Stream, transform: Callable[[Tensor], Tensor] | None = None) -> Tensor:
-    """In the order that they come."""
+    """The rows (n, d) of a stream's blocks in the order that they come, each block after any `transform`.
+
+    Examples:
+        >>> analysis.collect(wp.capture(lm, texts, layers=2).stream(2)).shape == (2, lm.width)
+        True
+    """
     return torch.cat([transform(block) if transform else block for _, block in stream()])
 
 
@@ -69,7 +79,12 @@ def robust_scaler(stream: Stream, chosen: Tensor) -> Callable[[Tensor], Tensor]:
 
 @dataclass(frozen=True, eq=False)
 class Moments:
-    """Of rows X (n, d) and targets Y (n, k), in float64."""
+    """Of rows X (n, d) and targets Y (n, k), in float64.
+
+    Examples:
+        >>> analysis.Moments.of(lambda: [(torch.arange(400), X)], Y).covariance.shape
+        torch.Size([16, 2])
+    """
 
     mean: Tensor  # (d,)
     variance: Tensor  # (d,)

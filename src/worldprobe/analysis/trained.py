@@ -35,7 +35,12 @@ class _Classifier:
 
 @dataclass(frozen=True, eq=False)
 class SoftmaxProbe(_Classifier):
-    """Its logits are `X @ weights + bias`."""
+    """Its logits are `X @ weights + bias`, with `weights` (d, k) for k `classes`. `epochs` is the epoch that was kept.
+
+    Examples:
+        >>> wp.fit_softmax(X, side, learning_rate=0.1).probabilities(X).shape
+        torch.Size([400, 2])
+    """
 
     weights: Tensor  # (d, k)
     bias: Tensor  # (k,)
@@ -49,7 +54,14 @@ class SoftmaxProbe(_Classifier):
 
 @dataclass(frozen=True, eq=False)
 class MLPProbe(_Classifier):
-    """Its logits are `relu(X @ hidden_weights + hidden_bias) @ output_weights + output_bias`."""
+    """Its logits are `relu(X @ hidden_weights + hidden_bias) @ output_weights + output_bias`.
+
+    For d units and k `classes`, the weights are (d, hidden) and (hidden, k). `epochs` is the epoch that was kept.
+
+    Examples:
+        >>> wp.fit_mlp(X, side, hidden=32).hidden_weights.shape
+        torch.Size([16, 32])
+    """
 
     hidden_weights: Tensor  # (d, h)
     hidden_bias: Tensor  # (h,)
@@ -82,6 +94,10 @@ def fit_softmax(
     Training stops after `patience` epochs without a lower loss on `validation`, a pair (X, labels), and the best
     epoch is kept. Without `validation`, a tenth of the rows is set aside for it. With `warn`, it says so if the
     epochs ran out while it was still learning.
+
+    Examples:
+        >>> wp.fit_softmax(X, side, learning_rate=0.1).classes
+        ('left', 'right')
     """
     schedule = Schedule(batch_size, learning_rate, max_epochs, patience)
     generator = _generator(seed)
@@ -113,7 +129,14 @@ def fit_mlp(
     patience: int = 5,
     seed: int = 0,
 ) -> MLPProbe:
-    """Train a classifier with one layer of `hidden` ReLUs, as `fit_softmax` does. `weight_decay` is AdamW's."""
+    """Train a classifier of `labels` (n,) on `X` (n, d), with one layer of `hidden` ReLUs.
+
+    It stops as `fit_softmax` does. `weight_decay` is AdamW's.
+
+    Examples:
+        >>> wp.fit_mlp(X, side, hidden=32).predict(X).shape
+        (400,)
+    """
     checked_count("hidden", hidden)
     schedule = Schedule(batch_size, learning_rate, max_epochs, patience, weight_decay)
     generator = _generator(seed)

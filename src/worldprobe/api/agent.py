@@ -88,8 +88,9 @@ def probe_dreamer(
     Outside Crafter, give `targets`: names in the environment's `info` or of its attributes, or a function from
     (env, info) to values by name. The `environment` is by default the one that the agent was trained on.
 
-        probe_dreamer(checkpoints=1).verdicts["position_learned"]["verdict"]
-        probe_dreamer("runs/minigrid", targets=lambda env, info: {"position": env.unwrapped.agent_pos})
+    Examples:
+        >>> run = wp.probe_dreamer(preset="smoke", experiments="moves", checkpoints=1, out="runs/agent-study")
+        >>> cosines = run.measurements.query("metric == 'cosine'")
     """
     require_known("preset", preset, PRESETS)
     require_known("policy", policy, POLICIES)

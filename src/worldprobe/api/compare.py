@@ -24,13 +24,20 @@ RECORD = "comparison.json"
 
 
 class Comparison:
-    """Runs side by side. In a notebook it shows their verdicts, and links to its report."""
+    """Runs side by side. In a notebook it shows their verdicts, and links to its report.
+
+    Examples:
+        >>> comparison = wp.compare([results.path], out="runs/compared")
+        >>> comparison.table[["claim", "verdict"]].iloc[0].tolist()
+        ['position_decodable', 'supported']
+    """
 
     def __init__(self, path: Path, compared: RunSet) -> None:
         self.path, self._compared = path, compared
 
     @property
     def report(self) -> Path:
+        """The path of its page."""
         return self.path / REPORT
 
     @property
@@ -64,6 +71,10 @@ def compare(
 
     A mapping gives each run a name. The largest set that asked one question, or has the same test rows, is compared.
     The others are named, with the reason.
+
+    Examples:
+        >>> wp.compare({"mine": results.path}, out="runs/named").report.name
+        'report.html'
     """
     names = {Path(path): str(name) for name, path in runs.items()} if isinstance(runs, Mapping) else {}
     folders = {path.resolve(): path for path in _folders(names or as_list(runs))}

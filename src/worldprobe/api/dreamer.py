@@ -49,6 +49,10 @@ def train_dreamer(
 
     The same call resumes, and a call with more `steps` extends a finished run. `start_from` is a run folder or a
     checkpoint, ours or official, whose weights a new run trains further. `steps` then includes those it has taken.
+
+    Examples:
+        >>> wp.train_dreamer(preset="smoke", environment="recall", out="runs/agent").name
+        'agent'
     """
     place = choose_device(device)
     folder = None if out is None else Path(out)
@@ -88,6 +92,10 @@ def evaluate_dreamer(
 
     `checkpoint` is a run folder or a checkpoint, ours or official; by default, the agent that comes with worldprobe.
     The table has the columns of a run's `measurements.csv`.
+
+    Examples:
+        >>> table = wp.evaluate_dreamer(episodes=2)
+        >>> scores = table.query("metric == 'score'")[["condition", "value", "low", "high"]]
     """
     episodes, seed = checked_count("episodes", episodes, 2), checked_count("seed", seed, 0)
     place, loaded = choose_device(device), load_checkpoint(checkpoint)

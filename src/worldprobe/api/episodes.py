@@ -40,8 +40,10 @@ def record_episodes(
     The dataset's inputs are `image`, uint8 (episodes, steps, 64, 64, 3), and `action` (episodes, steps), which led to
     the image. Each target is (episodes, steps, k), and the mask marks the real steps.
 
-        episodes = record_episodes("MiniGrid-FourRooms-v0", "agent_pos")
-        results = examine(net, episodes, "agent_pos")  # It calls net(image=..., action=...).
+    Examples:
+        >>> episodes = wp.record_episodes("minigrid:MiniGrid-FourRooms-v0", "agent_pos", episodes=4, steps=10)
+        >>> episodes.inputs["image"].shape
+        torch.Size([4, 10, 64, 64, 3])
     """
     episodes, steps = checked_count("episodes", episodes), checked_count("steps", steps, 2)
     require_memory(2 * episodes * steps * _FRAME_BYTES, "This recording", "Lower `episodes` or `steps`.")

@@ -60,8 +60,10 @@ def examine(
     `loss(outputs, truth)` gives (n,) or (n, steps), and is needed to test use. `further` names experiments of your
     own, each a function of (context, log). The same call resumes.
 
-        results = examine(net, moves, {"position": Target(xy, per_step=True)}, loss=loss)
-        results.verdicts["position_needed"]["verdict"]
+    Examples:
+        >>> results = wp.examine(net, X, {"position": Y}, loss=loss, out="runs/net")
+        >>> results.verdicts["position_decodable"]["verdict"]
+        'supported'
     """
     seed = checked_seed(seed)
     if not isinstance(baselines or {}, Mapping):

@@ -54,6 +54,10 @@ def intervene(
     `at` is "all", "last" (the prompt's last token and every one after it), or token positions, which count from the
     prompt's end if negative. In its place, `spans` gives characters as (start, end): one span for each prompt, or one
     for all. Blocks may be nested, and the outer change comes first.
+
+    Examples:
+        >>> with wp.intervene(lm, "2.mlp", scale=0):
+        ...     without_it = wp.score(lm, texts, [" above", " below"])
     """
     given = {"change": change, "add": add, "replace": replace, "scale": scale, "erase": erase}
     kinds = [kind for kind, value in given.items() if value is not None]

@@ -41,6 +41,11 @@ class Patching:
 
     `table` has a row for each site and position. `values` (pairs, rows of the table) is each pair's metric under that
     patch, and `clean` and `corrupt` (pairs,) are its metric without one. `report` is the page, if `out` was given.
+
+    Examples:
+        >>> found = wp.patch(lm, texts[:1], texts[1:], " above", layers=[1, 2], at="last")
+        >>> found.values.shape
+        torch.Size([1, 2])
     """
 
     def __init__(
@@ -87,6 +92,10 @@ def patch(
     By default each token is patched alone, and a head at all tokens together. `at` is "all", "last" or positions.
     `spans` names characters to patch together, as {name: (clean_spans, corrupt_spans)}, and aligns unequal prompts.
     With `out`, that folder gets the table and a report.
+
+    Examples:
+        >>> wp.patch(lm, texts[:1], texts[1:], " above", over="mlp", at="last").values.shape == (1, lm.depth)
+        True
     """
     require_language_model(lm)
     require_known("direction", direction, ("denoise", "noise"))

@@ -34,7 +34,13 @@ class _SavedProbe(NamedTuple):
 
 
 class TableProbe:
-    """For each target of a table run, the ridge probe at its chosen site. Get one from `load_probe`."""
+    """For each target of a table run, the ridge probe at its chosen site. Get one from `load_probe`.
+
+    Examples:
+        >>> run = wp.probe(pd.DataFrame({"x": Y[:, 0]}), target="x", activations=X, out="runs/table")
+        >>> wp.load_probe(run.path).directions["x"].shape
+        torch.Size([1, 16])
+    """
 
     def __init__(self, path: Path, model: Any, options: dict[str, Any]) -> None:
         if not path.is_file():
@@ -141,7 +147,13 @@ def load_probe(
     device: str | None = None,
     trust_remote_code: bool = False,
 ) -> TableProbe:
-    """From a table run's folder, or its `probe.safetensors`. The model is loaded by its recorded name, unless given."""
+    """From a table run's folder, or its `probe.safetensors`. The model is loaded by its recorded name, unless given.
+
+    Examples:
+        >>> run = wp.probe(pd.DataFrame({"x": Y[:, 0]}), target="x", activations=X, out="runs/table")
+        >>> wp.load_probe("runs/table").predict_activations(X[:3]).columns.tolist()
+        ['predicted_x']
+    """
     path = Path(run, "probe.safetensors") if Path(run).is_dir() else Path(run)
     return TableProbe(path, model, {"device": device, "trust_remote_code": trust_remote_code})
 

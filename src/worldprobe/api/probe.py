@@ -67,6 +67,11 @@ def probe(
     A language `model` reads the column `text`, inside the `template` if there is one. For a vision model that column
     names image files. Or give `activations`, with a row for each row of the table: a file, an array, a mapping of
     names to arrays, a `Recorder` or a capture. The same call resumes.
+
+    Examples:
+        >>> table = pd.DataFrame({"x": Y[:, 0]})
+        >>> wp.probe(table, target="x", activations=X, out="runs/table").verdicts["x_decodable"]["verdict"]
+        'supported'
     """
     require_known("preset", preset, PRESETS)
     most_rows, seed = PRESETS[preset].most_rows if rows is None else checked_count("rows", rows), checked_seed(seed)

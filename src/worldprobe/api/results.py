@@ -20,21 +20,30 @@ if TYPE_CHECKING:
 
 
 class Results:
-    """A run folder's content. In a notebook it shows a summary, which links to the report."""
+    """A run folder's content. In a notebook it shows a summary, which links to the report.
+
+    Examples:
+        >>> results.verdicts["position_decodable"]["verdict"]
+        'supported'
+        >>> results.plot("position").savefig("position.pdf")
+    """
 
     def __init__(self, run: Run) -> None:
         self._run = run
 
     @property
     def path(self) -> Path:
+        """The run's folder."""
         return self._run.path
 
     @property
     def report(self) -> Path:
+        """The path of its page."""
         return self.path / REPORT
 
     @property
     def settings(self) -> dict[str, Any]:
+        """The options that the run was made with."""
         return self._run.record["settings"]
 
     @property
@@ -44,6 +53,7 @@ class Results:
 
     @property
     def measurements(self) -> pd.DataFrame:
+        """Every figure of the run, one to a row, with its 95% interval."""
         return self._run.measurements
 
     @property
@@ -61,6 +71,7 @@ class Results:
 
     @property
     def summary(self) -> str:
+        """What was found, in plain words."""
         return summary_text(self._run)
 
     @property
@@ -90,11 +101,22 @@ class Results:
 
 
 def load_run(path: str | os.PathLike[str]) -> Results:
+    """Open the folder of a finished run, of this release or an earlier one.
+
+    Examples:
+        >>> wp.load_run("runs/net").verdicts == results.verdicts
+        True
+    """
     return Results(read_run(path))
 
 
 def write_report(path: str | os.PathLike[str]) -> Results:
-    """Write `report.html` afresh, from the run folder alone."""
+    """Write `report.html` afresh, from the run folder alone.
+
+    Examples:
+        >>> wp.write_report("runs/net").report.name
+        'report.html'
+    """
     run = read_run(path)
     write_whole(run.path / REPORT, render_page(run).encode())
     return Results(run)

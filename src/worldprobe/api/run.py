@@ -41,6 +41,10 @@ def run(
 
     `subject` is a language model (a hub id, a folder, or the result of `load_model`), a `Subject`, or activations in
     any form that `probe` takes, with a row for each row of the study's one dataset.
+
+    Examples:
+        >>> wp.run(wp.Study("room", data), {"hidden": X}, out="runs/room").verdicts["position_decodable"]["verdict"]
+        'supported'
     """
     if not isinstance(study, Study):
         raise InputError(f"The study is a {type(study).__name__}. Give a Study first, and then the subject.")

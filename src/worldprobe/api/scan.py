@@ -14,6 +14,10 @@ def scan(activations: Any, dataset: Dataset, *, probe: str | Search = "ridge", *
     """For each target of `dataset`, a `probe` ("ridge", "mlp" or a search) at every site of the `activations`.
 
     They are in any form that `probe` takes, with a row for each row of the dataset. The `labels` name the scores.
+
+    Examples:
+        >>> wp.scan({"noise": torch.randn(400, 16), "code": X}, data)["position"].site
+        'code'
     """
     if not isinstance(dataset, Dataset):
         raise InputError("Give the truth as a dataset: scan(activations, Dataset(inputs, truth={name: values})).")

@@ -43,6 +43,10 @@ def spatial(
 
     `relations` is "space", "compass", "time" or a TOML file. The same call resumes, and a call with further
     `experiments` adds them to the run.
+
+    Examples:
+        >>> run = wp.spatial(lm, preset="smoke", experiments="inverse", controls=False, out="runs/space")
+        >>> cosines = run.measurements.query("experiment == 'inverse' and metric == 'cosine'")
     """
     require_known("preset", preset, PRESETS)
     corpus = Corpus(load_world(relations), PRESETS[preset], checked_seed(seed))

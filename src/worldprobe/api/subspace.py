@@ -44,8 +44,9 @@ def fit_subspace(
     the scores are on test examples. With `controls`, random subspaces and the same search on a twin are scored too.
     A language model is swapped at each text's last token, or in all tokens of its characters `spans` (n, 2).
 
-        subspace = fit_subspace(net, moves, {"position": Target(xy, per_step=True)}, loss)
-        subspace.site, subspace.basis, subspace.table
+    Examples:
+        >>> wp.fit_subspace(net, X, {"position": Y}, loss, sites="1", ranks=2).basis.shape
+        torch.Size([32, 2])
     """
     seed, search = checked_seed(seed), SubspaceSearch(None if ranks is None else as_list(ranks), steps, batch_size)
     data = {"mask": mask, "groups": groups, "split": split, "time": time, "sites": sites, "untrained": untrained}

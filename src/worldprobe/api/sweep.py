@@ -19,7 +19,12 @@ log = logging.getLogger("worldprobe")
 
 @dataclass(frozen=True, repr=False)
 class Sweep:
-    """The folders of the finished `runs` and the causes of the `failures`, by job, and the runs' `comparison`."""
+    """The folders of the finished `runs` and the causes of the `failures`, by job, and the runs' `comparison`.
+
+    Examples:
+        >>> done = wp.sweep("sweeps/small.toml")  # doctest: +SKIP
+        >>> done.failures, done.comparison.table  # doctest: +SKIP
+    """
 
     path: Path
     runs: dict[str, Path]
@@ -41,6 +46,9 @@ def sweep(
     """Run the jobs of a TOML `file` that `out` does not yet hold, and compare the runs.
 
     They run one after another, or on the workers of the Dask `scheduler` at that address. A failed job stops no other.
+
+    Examples:
+        >>> wp.sweep("sweeps/small.toml", out="runs/sizes").comparison.report  # doctest: +SKIP
     """
     jobs = read_jobs(Path(file))
     folder = Path("runs", f"sweep-{folder_name(Path(file).stem)}") if out is None else Path(out)

@@ -27,6 +27,11 @@ class Contrast:
     An `obstacle` says why it cannot be judged. Where the control comes from random `draws`, as twins do, their spread
     is in the bounds. The score must then lead `any_draw` that might be made, or else their mean. If they are too few
     to show their own standard deviation, give it as `spread`.
+
+    Examples:
+        >>> score = wp.scan(X, data)["position"].score()
+        >>> wp.Contrast("chance", score, 0.0, smallest=0.05).verdict
+        'supported'
     """
 
     comparator: str
@@ -48,6 +53,7 @@ class Contrast:
 
     @property
     def effect(self) -> Estimate:
+        """The score less the weighted control."""
         return self.score - self.control * self.weight
 
     @property
@@ -76,6 +82,7 @@ class Contrast:
 
     @property
     def verdict(self) -> str:
+        """Supported if the lower bound is above `smallest`, and not supported if the upper one is below it."""
         low, high = self.bounds
         if self.obstacle or not (low > self.smallest or high < self.smallest):
             return "inconclusive"
@@ -90,6 +97,10 @@ class Evidence:
     are its positive control. They must hold too, and while one of them is inconclusive, so is the claim.
     `positive_control` says in a clause what that gave, or whatever else shows that the test could have passed.
     `quoted` names the other numbers that those words give, so that the report draws them. A plain number is a share.
+
+    Examples:
+        >>> score = wp.scan(X, data)["position"].score()
+        >>> evidence = wp.Evidence([wp.Contrast("chance", score, 0.0, 0.05)], f"The R² is {score.value:.2f}.")
     """
 
     contrasts: Sequence[Contrast]
@@ -108,6 +119,14 @@ class Claim:
     It is inconclusive unless every claim that it `requires`, as a positive control, is supported. It is not run if the
     study `lacks` something, and `command` is what would run it. `rule` is the version of the way that it is judged.
     With `each_checkpoint` it is also judged with each earlier checkpoint as `context.model`, for a curve over training.
+
+    Examples:
+        >>> def above_a_half(context):
+        ...     contrast = wp.Contrast("a half", context.model.scan("position").score(), 0.5, smallest=0.1)
+        ...     return wp.Evidence([contrast], "The probe explains most of the position.")
+        >>> study = wp.Study("mine", data, claims={"most": wp.Claim("Most of it is read.", above_a_half)})
+        >>> wp.run(study, X, out="runs/claim").verdicts["most"]["verdict"]
+        'supported'
     """
 
     statement: str

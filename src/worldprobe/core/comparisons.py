@@ -61,7 +61,12 @@ def _more_rows(found: float, wanted: float) -> str:
 
 
 def planted_code_found(scan: Scan, site: SiteName | None = None) -> float:
-    """The share that the probe finds of linear codes that are planted at `site`, by default the chosen one."""
+    """The share that the probe finds of linear codes that are planted at `site`, by default the chosen one.
+
+    Examples:
+        >>> wp.planted_code_found(wp.scan(X, data)["position"]) > 0.4
+        True
+    """
     site = scan.site if site is None else site
 
     def found() -> float:
@@ -98,6 +103,11 @@ def against_floors(
     """The score at `site`, by default the chosen one, must lead each of the `floors` by `smallest`.
 
     Falling short is "not supported" only where the probe finds a planted linear code, and no few rows decide it.
+
+    Examples:
+        >>> contrasts = wp.against_floors(wp.scan(X, data)["position"], {"chance": 0.0}, smallest=0.05)
+        >>> contrasts[0].verdict
+        'supported'
     """
     site = scan.site if site is None else site
     contrasts = [Contrast(name, scan.score(site), floor, smallest) for name, floor in floors.items()]
@@ -121,6 +131,11 @@ def against_nonlinear(scan: Scan, rival: Scan) -> Contrast:
     """At the chosen site, the `rival`, a scan with the probe "nonlinear", may add at most 0.05 to the linear `scan`.
 
     That is "supported" only where so much is not left to add, or the rival finds a planted product of two directions.
+
+    Examples:
+        >>> linear, rival = (wp.scan(X, data, probe=name)["position"] for name in ("ridge", "nonlinear"))
+        >>> wp.against_nonlinear(linear, rival).verdict
+        'supported'
     """
     contrast = Contrast("the probe with non-linear parts added", scan.score(), rival.score(scan.site), -_MAY_ADD)
     left = 1 - scan.score().bounds(contrast.tail)[0]
@@ -158,6 +173,15 @@ def against_twins(
     `measure` gives a twin's merit on validation rows, and its test score. Under three twins are taken to vary
     with a standard deviation of `spread`. While their spread alone leaves the verdict open, up to `most` are drawn.
     Where sites are numbered layers, those further twins are read no deeper than `deepest`.
+
+    Examples:
+        >>> def learned(context):
+        ...     def measure(twin):
+        ...         return twin.scan().merit(), twin.scan().score()
+        ...
+        ...     contrast = wp.against_twins(context, context.model.scan().score(), measure, smallest=0.02)
+        ...     return wp.Evidence([contrast], "The model is set against its twins.")
+        >>> claim = wp.Claim("Training put it there.", learned)
     """
     twins = [measure(one) for name, one in context.controls.items() if name.split()[0] == "untrained"]
 

@@ -20,12 +20,23 @@ Shared = TypeVar("Shared")
 
 
 class Observations(Dataset):
-    """A dataset with the `activations` that one condition gives for it. Get one from `Condition.read`."""
+    """A dataset with the `activations` that one condition gives for it. Get one from `Condition.read`.
+
+    Examples:
+        >>> def size(context, log):
+        ...     seen = context.model.read().where(split="test")
+        ...     states = seen.states(seen.activations.sites[0])
+        ...     log.add_value("norm", float(states.norm(dim=1).mean()), rows=len(states))
+        >>> study = wp.Study("mine", data, experiments={"size": size}, claims={})
+        >>> wp.run(study, X, out="runs/observations").measurements["n"].tolist()
+        [100]
+    """
 
     activations: Activations
     labels: Mapping[str, Any]
 
     def take(self, rows: Any) -> Self:
+        """The rows with these numbers, or those that a mask marks, with their activations."""
         part = super().take(rows)
         part.activations = self.activations.take(self._places_of(part))
         return part
@@ -40,7 +51,16 @@ class Observations(Dataset):
 
 
 class Condition:
-    """The model or a control. A method's `dataset` is one of the study's by name, and by default its first."""
+    """The model or a control. A method's `dataset` is one of the study's by name, and by default its first.
+
+    Examples:
+        >>> def best_sites(context, log):
+        ...     for condition in context.conditions:
+        ...         log.add("r2", condition.scan("position").score(), **condition.labels)
+        >>> study = wp.Study("mine", data, experiments={"best": best_sites}, claims={})
+        >>> wp.run(study, X, out="runs/condition").measurements["condition"].tolist()
+        ['model', 'shuffled']
+    """
 
     def __init__(self, context: "Context", name: str, subject: Subject, control: Control | None = None) -> None:
         self.name = name
@@ -59,6 +79,7 @@ class Condition:
 
     @property
     def subject(self) -> Any:
+        """The study's subject, or what the control has made of it."""
         return self._apply(None)[0] if self._control else self._given
 
     @property
@@ -68,6 +89,7 @@ class Condition:
         return {"condition": self.name} | ({} if checkpoint is None else {"checkpoint": checkpoint})
 
     def dataset(self, dataset: str | None = None) -> Dataset:
+        """The study's dataset, as the control has changed it."""
         return self._apply(dataset)[1]
 
     def _reads_like(self, other: "Condition", dataset: str) -> bool:
@@ -114,7 +136,15 @@ class Condition:
 
 
 class Context(Generic[Shared]):
-    """Given to each experiment, and to each claim. `shared` is the study's own."""
+    """Given to each experiment, and to each claim. `shared` is the study's own.
+
+    Examples:
+        >>> def size(context, log):
+        ...     log.add_value("training_rows", int(context.model.dataset().train.sum()), rows=400)
+        >>> study = wp.Study("mine", data, experiments={"size": size}, claims={})
+        >>> wp.run(study, X, out="runs/context").measurements["value"].tolist()
+        [240.0]
+    """
 
     def __init__(self, study: Any, subject: Subject, store: Path, seed: int) -> None:
         self.seed = seed
@@ -150,6 +180,7 @@ class Context(Generic[Shared]):
 
     @property
     def conditions(self) -> list[Condition]:
+        """The model, and then its controls."""
         return [*self.models, *self.controls.values()]
 
     def _about(self, model: Condition) -> Self:

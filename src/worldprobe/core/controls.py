@@ -49,7 +49,11 @@ def shuffled(subject: Subject, dataset: Dataset) -> Controlled:
 
 
 def standard_controls(twins: int = 1) -> dict[str, Control]:
-    """So many untrained `twins`, the input embeddings, the inputs so far, the outputs, and shuffled labels."""
+    """So many untrained `twins`, the input embeddings, the inputs so far, the outputs, and shuffled labels.
+
+    Examples:
+        >>> study = wp.Study("room", data, controls=wp.standard_controls(twins=3))
+    """
     numbers = range(2, checked_count("twins", twins) + 1)
     further: dict[str, Control] = {f"untrained {number}": partial(untrained, number=number) for number in numbers}
     others: dict[str, Control] = {"embeddings": embeddings, "inputs": inputs, "outputs": outputs, "shuffled": shuffled}

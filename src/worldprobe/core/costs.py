@@ -20,7 +20,12 @@ _RIDGE_COST = 10
 
 @dataclass(frozen=True)
 class Costs:
-    """Floating-point operations, and bytes. Probes and environments run on the CPU, wherever the model is."""
+    """Floating-point operations, and bytes. Probes and environments run on the CPU, wherever the model is.
+
+    Examples:
+        >>> wp.Costs.of_probing(rows=10_000, widths=[512, 512]).disk
+        40960000
+    """
 
     model_operations: float = 0
     cpu_operations: float = 0

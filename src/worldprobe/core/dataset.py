@@ -35,6 +35,11 @@ class Dataset:
     `spans` names character ranges (n, 2) of texts, where an end of -1 runs on through all that is generated. A subject
     reads its `sites` (by default all) in the span "read" (by default the whole text), `at` its "last" token or "mean".
     `rows` holds any further labels. Intervals leave out `blocks` of clusters, or with None each cluster alone.
+
+    Examples:
+        >>> episodes = wp.Dataset(X, {"position": Y}, groups=torch.arange(400) // 10)
+        >>> len(episodes.where(split="test"))
+        100
     """
 
     inputs: Any
@@ -201,21 +206,24 @@ class Dataset:
 
     @cached_property
     def split(self) -> np.ndarray:
+        """The name of each row's split, (n,)."""
         if self._split is not None:
             return self._split
         return split_clusters(linked([self.clusters, self._equal_inputs]), self.seed)
 
     @cached_property
     def train(self) -> Tensor:
-        """A mask (n,), as are the next two."""
+        """A mask (n,) of the rows that probes are fitted on."""
         return torch.from_numpy(self.split == "train")
 
     @cached_property
     def validation(self) -> Tensor:
+        """A mask (n,) of the rows that choose sites and penalties."""
         return torch.from_numpy(self.split == "validation")
 
     @cached_property
     def test(self) -> Tensor:
+        """A mask (n,) of the rows that are scored."""
         return torch.from_numpy(self.split == "test")
 
     @cached_property

@@ -14,6 +14,10 @@ class Experiment:
     """`run(context, log)` measures. It reads the `datasets` that are named, or any, and has further `costs`.
 
     `check(context)` may refuse it before any experiment has begun.
+
+    Examples:
+        >>> slow = wp.Experiment(wp.decode, costs=wp.Costs(cpu_operations=1e9))
+        >>> study = wp.Study("mine", data, experiments={"decode": slow})
     """
 
     run: Callable[[Context, MeasurementLog], Any]

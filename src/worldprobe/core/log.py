@@ -25,12 +25,23 @@ _VARIED_IN_A_SCAN = ("condition", "probe", "site", "checkpoint")
 
 @dataclass(frozen=True)
 class MeasurementLog:
-    """All that is added carries its `labels`, which may have any name. Their values are text, numbers or None."""
+    """All that is added carries its `labels`, which may have any name. Their values are text, numbers or None.
+
+    Examples:
+        >>> def room(context, log):
+        ...     scan = context.model.scan("position")
+        ...     log.add("r2", scan.score(), site=scan.site)
+        ...     log.plot("The room, as it is read", scan.predict(), side)
+        >>> study = wp.Study("mine", data, experiments={"room": room}, claims={})
+        >>> wp.run(study, X, out="runs/log").measurements["metric"].tolist()
+        ['r2']
+    """
 
     _findings: Findings
     labels: dict[str, Any] = field(default_factory=dict)
 
     def under(self, **labels: Any) -> "MeasurementLog":
+        """A log whose rows also carry these labels."""
         return MeasurementLog(self._findings, self.labels | labels)
 
     def add(self, metric: str, estimate: Estimate, item: str = "all", **labels: Any) -> Estimate:
@@ -51,6 +62,7 @@ class MeasurementLog:
         interval: tuple[float, float] = (math.nan, math.nan),
         **labels: Any,
     ) -> None:
+        """A plain number that rests on so many `rows`, with an `interval` if you have one."""
         labels = self.labels | labels | {"item": item, "metric": metric}
         if taken := labels.keys() & set(VALUES):
             raise InputError(f"The label {min(taken)} is a column of every measurement. Give it another name.")

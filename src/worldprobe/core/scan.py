@@ -177,7 +177,13 @@ class Fits:
 
 
 class Scan:
-    """One target, probed at each of the `sites`. Where a method takes a site, the default is the chosen one."""
+    """One target, probed at each of the `sites`. Where a method takes a site, the default is the chosen one.
+
+    Examples:
+        >>> scan = wp.scan({"noise": torch.randn(400, 16), "code": X}, data)["position"]
+        >>> scan.site, scan.predict().shape
+        ('code', torch.Size([400, 2]))
+    """
 
     def __init__(self, fits: Fits, key: Hashable, labels: Mapping[str, Any]) -> None:
         self._fits, self._key, self._task = fits, key, fits.tasks[key]
@@ -233,6 +239,7 @@ class Scan:
         return self._at(site).merit
 
     def probe(self, site: SiteName | None = None) -> Any:
+        """The probe that was fitted there."""
         return self._at(site).probe
 
     def scores(self, site: SiteName | None = None) -> Scores:

@@ -12,19 +12,31 @@ from worldprobe.errors import InputError
 
 
 class Site(NamedTuple):
-    """A `layer` or submodule. `position` is a token's index, the name of a dataset's span, or None for all."""
+    """A `layer` or submodule. `position` is a token's index, the name of a dataset's span, or None for all.
+
+    Examples:
+        >>> wp.Site("3.mlp", position=-1)
+        Site(layer='3.mlp', position=-1)
+    """
 
     layer: int | str
     position: int | str | None = None
 
 
 class Intervention(NamedTuple):
-    """A `change` to the states (n, d) at a `site`: one function for all rows of the dataset, or one for each."""
+    """A `change` to the states (n, d) at a `site`: one function for all rows of the dataset, or one for each.
+
+    Examples:
+        >>> push = wp.Intervention(wp.Site(2, -1), analysis.Add(torch.ones(lm.width)))
+        >>> with wp.intervene(lm, *push):
+        ...     continuations = wp.generate(lm, texts, max_new_tokens=2)
+    """
 
     site: Site
     change: Change | Sequence[Change]
 
     def change_for(self, row: int) -> Change:
+        """The function that changes this row of the dataset."""
         return self.change if callable(self.change) else self.change[row]
 
 

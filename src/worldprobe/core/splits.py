@@ -52,7 +52,12 @@ def linked(labels: Sequence[np.ndarray]) -> np.ndarray:
 def split_clusters(
     clusters: Any, seed: int, purpose: str = "split", *, validation: float = 0.15, test: float = 0.25
 ) -> np.ndarray:
-    """The name of a split for each row. The shares are of the `clusters`, which has a label for each row."""
+    """The name of a split for each row, (n,). The shares are of the `clusters` (n,), which has a label for each row.
+
+    Examples:
+        >>> int((wp.split_clusters(torch.arange(400) // 10, seed=0) == "test").sum())
+        100
+    """
     names, member = np.unique(np.asarray(clusters), return_inverse=True)
     tested, validated = round(len(names) * test), round(len(names) * validation)
     if not tested or not validated:

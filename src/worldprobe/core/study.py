@@ -26,6 +26,10 @@ class Study:
 
     A folder takes only the run that has the same `settings` and `identity`. That is a mapping of sections of the run's
     record to their values, by default the datasets' keys. `describe(context)` adds to the record.
+
+    Examples:
+        >>> list(wp.Study("room", data, question="Does it know where it is?").claims)
+        ['position_decodable', 'position_linear', 'position_learned', 'position_beyond_output']
     """
 
     def __init__(

@@ -29,6 +29,15 @@ class Subject:
     """Give it a `key`, its `sites` and `read`. All else has a default, or is a control that it may lack.
 
     `key` tells it from other subjects, as a hash of its weights would. It is a string, or a dict that JSON can hold.
+
+    Examples:
+        >>> class Squares(wp.Subject):
+        ...     key, sites = "squares, version 1", ["plain", "squared"]
+        ...
+        ...     def read(self, dataset):
+        ...         return {"plain": dataset.inputs, "squared": dataset.inputs**2}
+        >>> wp.run(wp.Study("room", data), Squares(), out="runs/subject").verdicts["position_decodable"]["site"]
+        'plain'
     """
 
     key: Any
@@ -81,6 +90,7 @@ class Subject:
 
     @property
     def identity(self) -> dict[str, Any]:
+        """What a run's folder compares, to tell whether it is of this subject."""
         return dict(self.key) if isinstance(self.key, Mapping) else {"key": self.key}
 
     @property
@@ -89,6 +99,7 @@ class Subject:
         return {"name": self.name} | self.identity
 
     def sites_of(self, dataset: Dataset) -> list[SiteName]:
+        """The sites at which this dataset is read."""
         for site in dataset.sites or ():
             require_known("site", site, self.sites, f" in {self.name}")
         return list(dataset.sites or self.sites)

@@ -48,7 +48,13 @@ class SubspaceSearch:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Subspace:
-    """An orthonormal `basis` (d, rank) at a `site`. `scores` has those of the test pairs, by condition and metric."""
+    """An orthonormal `basis` (d, rank) at a `site`. `scores` has those of the test pairs, by condition and metric.
+
+    Examples:
+        >>> subspace = wp.fit_subspace(net, X, {"position": Y}, loss, sites="1", ranks=2, controls=False)
+        >>> with wp.intervene(net, subspace.site, replace=net[:2](X).flip(0), within=subspace):
+        ...     outputs = net(X)
+    """
 
     site: SiteName
     basis: Tensor
@@ -57,6 +63,7 @@ class Subspace:
 
     @property
     def rank(self) -> int:
+        """The number of its directions."""
         return self.basis.shape[1]
 
     def swap(self, donors: Tensor) -> Swap:

@@ -31,6 +31,11 @@ class Target:
 
     A probe is fitted to `encoded` (n, k), on the rows that are `known` (n,). To score it another way, override
     `metric` and `scores`, and to choose its site another way, `merit`.
+
+    Examples:
+        >>> wp.Target([0, 90, 180], period=360).encoded.shape
+        torch.Size([3, 2])
+        >>> boards = wp.Target(torch.randint(3, (50, 20, 6, 6)), per_step=True, kind="class")
     """
 
     scale = 1.0  # What one unit of `encoded` is in the target's own units.

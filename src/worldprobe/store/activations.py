@@ -34,6 +34,11 @@ class Activations:
     Stored sites are read from disk on each access, so that only the ones in use take memory.
     `method` says how they were computed: "tree" or "plain" for a language model, "history" or "lone" for an agent.
     They are `layered` unless every site holds the same.
+
+    Examples:
+        >>> activations = wp.capture(lm, texts, layers=[1, 2])
+        >>> activations.sites, len(activations[2])
+        ((1, 2), 2)
     """
 
     def __init__(
@@ -175,7 +180,13 @@ class Store:
 
 
 def load_activations(folder: str | os.PathLike[str]) -> Activations:
-    """Open a stored capture: the `out` of `capture`, or one of the folders under a run's `activations/`."""
+    """Open a stored capture: the `out` of `capture`, or one of the folders under a run's `activations/`.
+
+    Examples:
+        >>> stored = wp.capture(lm, texts, layers=2, out="runs/captured")
+        >>> wp.load_activations("runs/captured").sites
+        (2,)
+    """
     folder = Path(folder)
     manifest = read_versioned(folder / MANIFEST, FORMAT)
     shards = [_shard_path(folder, shard) for shard in range(manifest["shards"])]

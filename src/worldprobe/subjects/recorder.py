@@ -34,6 +34,12 @@ class Recorder(Mapping[str, Tensor]):
     "flatten"; "mean" or "last" over the second, as for tokens; "channels", the mean over all but the second, as for
     images; or a function of the output. Without a function, an output of several parts gives its first, and "mean"
     and "last" leave out the padding that the keyword `attention_mask` marks.
+
+    Examples:
+        >>> with wp.Recorder(net, ["1"]) as recorder:
+        ...     outputs = net(X)
+        >>> recorder["1"].shape
+        torch.Size([400, 32])
     """
 
     def __init__(

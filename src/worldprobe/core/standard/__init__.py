@@ -35,7 +35,12 @@ _CLAIMS = {
 
 
 def standard_experiments(loss: Loss | None = None) -> dict[str, Experiment]:
-    """`decode` and `locate`, and with a `loss` of (outputs, truth) also `erase` and `swap`."""
+    """`decode` and `locate`, and with a `loss` of (outputs, truth) also `erase` and `swap`.
+
+    Examples:
+        >>> list(wp.standard_experiments(loss))
+        ['decode', 'locate', 'erase', 'swap']
+    """
     experiments = {"decode": Experiment(decode), "locate": Experiment(locate)}
     if loss is None:
         return experiments
@@ -48,6 +53,10 @@ def standard_claims(targets: Iterable[str] | str, use: bool = False) -> dict[str
     """For each target, `TARGET_decodable`, `_linear`, `_learned` and `_beyond_output`, which rest on `decode`.
 
     With `use` also `_needed` and `_steerable`, which rest on `erase` and `swap`.
+
+    Examples:
+        >>> list(wp.standard_claims("year", use=True))[-2:]
+        ['year_needed', 'year_steerable']
     """
     return {
         f"{target}_{kind}": Claim(

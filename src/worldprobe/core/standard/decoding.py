@@ -28,7 +28,11 @@ _METRICS = {
 
 
 def decode(context: Context, log: MeasurementLog) -> None:
-    """A linear probe at every site of the model and its controls. At the chosen site, non-linear parts are added."""
+    """A linear probe at every site of the model and its controls. At the chosen site, non-linear parts are added.
+
+    Examples:
+        >>> study = wp.Study("room", data, experiments={"decode": wp.decode})
+    """
     targets = {name: context.dataset(context._dataset_of(name)).truth[name] for name in context._targets}
     items = [item for name, target in targets.items() for item in (name, *target.columns)]
     if repeated := [item for item in items if items.count(item) > 1]:

@@ -23,6 +23,11 @@ class Encoder:
     """A Hugging Face `model` and its `processor`: a tokenizer, or an image processor. Get one from `load_model`.
 
     Its layers run from 0, the input of its first block, to `depth`. A convolutional network's blocks are its stages.
+
+    Examples:
+        >>> encoder = wp.load_model("facebook/dinov2-small")  # doctest: +SKIP
+        >>> wp.capture(encoder, ["cat.png"], layers=6, at="mean")[6].shape  # doctest: +SKIP
+        torch.Size([1, 384])
     """
 
     def __init__(self, model: Any, processor: Any, name: str, revision: str | None = None) -> None:
@@ -35,6 +40,7 @@ class Encoder:
 
     @property
     def depth(self) -> int:
+        """The number of its blocks."""
         return len(self._stack)
 
     @property
@@ -44,10 +50,12 @@ class Encoder:
 
     @property
     def device(self) -> Any:
+        """Where its weights are."""
         return self.model.device
 
     @property
     def dtype(self) -> Any:
+        """The type of its weights."""
         return self.model.dtype
 
     def _run(self, inputs: Mapping[str, Tensor], visit: VisitLayer, layers: Iterable[int], stop: bool) -> Any:

@@ -62,6 +62,10 @@ def capture(
     With the address of a Dask `scheduler`, its workers share the rows. That needs `out`.
 
     An encoder takes texts or images. It always runs in plain batches, and `at` may also be "first", its class token.
+
+    Examples:
+        >>> wp.capture(lm, texts, layers=[1, 2], at="mean")[2].shape == (2, lm.width)
+        True
     """
     if isinstance(lm, Encoder):
         if chat or scheduler or method == "tree":

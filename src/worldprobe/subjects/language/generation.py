@@ -34,6 +34,9 @@ def generate(lm: LanguageModel, prompts: Sequence[Text], max_new_tokens: int = 2
     """Continue each prompt greedily, up to an end token.
 
     A prompt is a text or a list of messages. With `chat`, a text is a user's turn.
+
+    Examples:
+        >>> first, second = wp.generate(lm, texts, max_new_tokens=3)
     """
     require_language_model(lm)
     max_new_tokens = checked_count("max_new_tokens", max_new_tokens)
@@ -49,6 +52,10 @@ def score(lm: LanguageModel, prompts: Sequence[Text], continuations: Sequence[st
     """The log-probability (len(prompts),) of each prompt's continuation, such as " left", summed over its tokens.
 
     A prompt is a text or a list of messages. With `chat`, a text is a user's turn.
+
+    Examples:
+        >>> wp.score(lm, texts, [" above", " below"]).shape
+        torch.Size([2])
     """
     require_language_model(lm)
     edited, starts = [], []

@@ -43,6 +43,11 @@ def load_model(
     `device` defaults to the best one present and `dtype` to float32. A loaded model stays as it is unless they are
     given. A model's own code runs only with `trust_remote_code`. A `device_map`, such as "auto", shards the model as
     transformers does.
+
+    Examples:
+        >>> half = wp.load_model("HuggingFaceTB/SmolLM2-135M-Instruct", dtype="bfloat16")
+        >>> half.dtype
+        torch.bfloat16
     """
     check_device_map(device, device_map)
     if isinstance(model, torch.nn.Module):

@@ -31,6 +31,10 @@ class LanguageModel:
     """A Hugging Face causal `model` and its `tokenizer`. Get one from `load_model`.
 
     Its layers run from 0, the embeddings, to `depth`, the last block's output before the final norm.
+
+    Examples:
+        >>> wp.capture(lm, texts, layers=lm.depth)[lm.depth].shape == (2, lm.width)
+        True
     """
 
     def __init__(self, model: Any, tokenizer: Any, name: str, revision: str | None = None) -> None:
@@ -50,18 +54,22 @@ class LanguageModel:
 
     @property
     def depth(self) -> int:
+        """The number of its blocks."""
         return len(self._blocks)
 
     @property
     def width(self) -> int:
+        """The number of units in its residual stream."""
         return self._blocks.width
 
     @property
     def device(self) -> torch.device:
+        """Where its inputs go."""
         return self._blocks.device
 
     @property
     def dtype(self) -> torch.dtype:
+        """The type of its weights."""
         return self._blocks.base.get_input_embeddings().weight.dtype
 
     def __repr__(self) -> str:

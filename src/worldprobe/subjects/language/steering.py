@@ -29,6 +29,11 @@ def steer(
     `at` is "all", "last" (the prompt's last token and every one after it), or token positions in the prompt, which
     count from its end if negative. In its place, `spans` gives characters as (start, end): one span for each prompt,
     or one for all. Blocks may be nested. It is `intervene` with `add`, for one vector at a layer.
+
+    Examples:
+        >>> above, below = wp.capture(lm, texts, layers=2)[2]
+        >>> with wp.steer(lm, 2, above - below, strength=2.0, at="last"):
+        ...     continuations = wp.generate(lm, texts, max_new_tokens=2)
     """
     require_language_model(lm)
     layer = check_layer(layer, lm.depth)

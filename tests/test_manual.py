@@ -1,5 +1,6 @@
-"""The tutorials' code, as it is written. Only the model is swapped, for a tiny one."""
+"""The manual's code, as it is written. Only the model is swapped, for a tiny one."""
 
+import doctest
 import re
 import shlex
 from pathlib import Path
@@ -7,15 +8,17 @@ from pathlib import Path
 from typer.testing import CliRunner
 
 import worldprobe as wp
+from worldprobe import analysis
 from worldprobe.cli import app
 
 ROOT = Path(__file__).parents[1]
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CLAIMS = ("decodable", "linear", "learned", "beyond_output", "needed", "steerable")
 
 
 def follow(page, model):
     """Runs each block in turn, and returns the names that the Python blocks define."""
-    text = (ROOT / page).read_text(encoding="utf-8").replace("HuggingFaceTB/SmolLM2-135M-Instruct", str(model))
+    text = (ROOT / page).read_text(encoding="utf-8").replace(MODEL, str(model))
     names = {}
     for language, code in re.findall(r"```(\w+)\n(.*?)```", text, re.DOTALL):
         if language == "python":
@@ -45,3 +48,15 @@ def test_from_capture_to_steering(tiny_folder, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     verdicts = follow("docs/tutorial-python.md", tiny_folder)["results"].verdicts
     assert (verdicts["x_decodable"]["verdict"], verdicts["x_learned"]["verdict"]) == ("supported", "not supported")
+
+
+def test_every_public_name_has_an_example_that_holds(tiny_folder, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shared, runner = follow("docs/api.md", tiny_folder), doctest.DocTestRunner()
+    for module in (wp, analysis):
+        for name in module.__all__:
+            text = getattr(module, name).__doc__.replace(MODEL, str(tiny_folder))
+            examples = doctest.DocTestParser().get_doctest(text, shared, name, None, None)
+            assert examples.examples, name
+            runner.run(examples)
+    assert runner.failures == 0
