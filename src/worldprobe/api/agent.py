@@ -3,7 +3,7 @@
 import logging
 import os
 from collections.abc import Callable, Iterable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -82,19 +82,22 @@ def probe_dreamer(
 ) -> Results:
     """Study where a DreamerV3 agent keeps space and time, and write the report to `out`.
 
-    `checkpoint` is a run folder or a checkpoint, ours or official; by default, the agent that comes with worldprobe.
+    `checkpoint` is a run folder or a checkpoint, ours or official; by default, the agent that comes with worldprobe,
+    whose earlier checkpoints are studied only if `checkpoints` asks for them.
     The same call resumes, and a call with further `experiments` adds them to the run.
 
     Outside Crafter, give `targets`: names in the environment's `info` or of its attributes, or a function from
     (env, info) to values by name. The `environment` is by default the one that the agent was trained on.
 
     Examples:
-        >>> run = wp.probe_dreamer(preset="smoke", experiments="moves", checkpoints=1, out="runs/agent-study")
+        >>> run = wp.probe_dreamer(preset="smoke", experiments="moves", out="runs/agent-study")
         >>> cosines = run.measurements.query("metric == 'cosine'")
     """
     require_known("preset", preset, PRESETS)
     require_known("policy", policy, POLICIES)
     usual = PRESETS[preset]
+    if checkpoint is None:
+        usual = replace(usual, checkpoints=1)
     settings = AgentSettings(
         preset,
         policy,

@@ -120,6 +120,11 @@ def dots(facets: Sequence[Facet], most_columns: int = 3) -> Figure | None:
     return figure(plots, every, 200, most_columns)
 
 
+def _side_with_room(value: float, low: float, high: float) -> str:
+    share = (value - low) / (high - low)
+    return "top right" if share < 0.3 else "top left" if share > 0.75 else "top center"
+
+
 def labelled_dots(facets: Sequence[Facet], most_columns: int = 2, with_intervals: bool = True) -> Figure | None:
     """Each line is one named dot, with its number written above it. So it needs no legend."""
     plots = []
@@ -127,13 +132,13 @@ def labelled_dots(facets: Sequence[Facet], most_columns: int = 2, with_intervals
         xaxis, traces = _value_axis(facet, [facet]), []
         for series in series_of([facet]):
             points, *arrowheads = _dots_of(series, facet, 0.2, xaxis)
-            marks, middle = facet.marks(series).values(), sum(xaxis["range"]) / 2
+            marks = facet.marks(series).values()
             intervals = [facet.scale.interval(mark) if with_intervals else "" for mark in marks]
             texts = [
                 f"{facet.scale.number(mark.value)}{facet.scale.unit}" + (f" ({interval})" if interval else "")
                 for mark, interval in zip(marks, intervals, strict=True)
             ]
-            sides = ["top left" if mark.value > middle else "top right" for mark in marks]
+            sides = [_side_with_room(mark.value, *xaxis["range"]) for mark in marks]
             label = {"text": texts, "textposition": sides, "textfont": {"size": 11, "color": INK}, "cliponaxis": False}
             traces += [points | label | {"mode": "markers+text"}, *arrowheads]
         plots.append(_banded(facet, traces, xaxis, _LABELLED_PIXELS))
@@ -186,7 +191,8 @@ def _log_ticks(places: Sequence[float]) -> list[float]:
 
 
 def _layer_axis(layers: Sequence[float]) -> dict[str, Any]:
-    step = next(step for step in (1, 2, 5, 10, 20, len(layers)) if len(layers) <= 9 * step)
+    span = max(layers) - min(layers) + 1
+    step = next(step for step in (1, 2, 5, 10, 20, span) if span <= 9 * step)
     return {"range": [min(layers) - 0.5, max(layers) + 0.5], "tick0": 0, "dtick": step}
 
 

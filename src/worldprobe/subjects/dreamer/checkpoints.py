@@ -13,7 +13,7 @@ from worldprobe.subjects.dreamer.agent import Agent, agent_from
 from worldprobe.subjects.dreamer.architecture import Architecture
 from worldprobe.subjects.dreamer.environments import ENVIRONMENTS, is_gymnasium_id, make_environment
 
-SHIPPED = Path(__file__).with_name("shipped") / "crafter-1m.safetensors"
+SHIPPED = Path(__file__).with_name("shipped")
 FOLDER = "checkpoints"
 _CRAFTER_ACTIONS = 17
 
