@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 
 .PHONY: bench-examine bench-walkers bench-patching bench-heads bench-generation bench-subspace
-.PHONY: setup demo demo-agent demo-examine test conformance check-gpu lint bench bench-capture bench-ridge bench-steering bench-verdicts bench-untrained
+.PHONY: setup docs demo demo-agent demo-examine test conformance check-gpu lint bench bench-capture bench-ridge bench-steering bench-verdicts bench-untrained
 .PHONY: bench-dreamer bench-dreamer-update bench-dreamer-memory bench-dreamer-agent
 .PHONY: bench-agent-wide bench-sweep bench-spatial bench-hops
 
@@ -40,6 +40,9 @@ conformance: setup
 check-gpu: setup
 	HF_HUB_OFFLINE=1 $(BIN)/python -m benchmarks.check_gpu
 	HF_HUB_OFFLINE=1 $(BIN)/pytest -q tests/language/test_cuda.py tests/dreamer/test_update.py
+
+docs: setup
+	$(BIN)/mkdocs build
 
 lint: setup
 	$(BIN)/ruff check .

@@ -5,25 +5,31 @@ import re
 import shlex
 from pathlib import Path
 
+import pytest
+import torch
 from typer.testing import CliRunner
 
 import worldprobe as wp
+from examples import walker
 from worldprobe import analysis
 from worldprobe.cli import app
 
 ROOT = Path(__file__).parents[1]
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+LAYERS = {"[9, 17, 26]": "[1, 2]", "[17]": "[2]", "layer=17": "layer=2", '"17"': '"2"', "10.head.9": "2.head.1"}
 CLAIMS = ("decodable", "linear", "learned", "beyond_output", "needed", "steerable")
 
 
-def follow(page, model):
+def follow(page, model, names=None, commands=True):
     """Runs each block in turn, and returns the names that the Python blocks define."""
-    text = (ROOT / page).read_text(encoding="utf-8").replace(MODEL, str(model))
-    names = {}
+    text = (ROOT / page).read_text(encoding="utf-8")
+    for large, tiny in ({MODEL: str(model), "openai-community/gpt2": str(model)} | LAYERS).items():
+        text = text.replace(large, tiny)
+    names = dict(names or {})
     for language, code in re.findall(r"```(\w+)\n(.*?)```", text, re.DOTALL):
         if language == "python":
             exec(code, names)
-        else:
+        elif commands:
             done = CliRunner().invoke(app, shlex.split(code.replace("\\\n", ""))[1:], catch_exceptions=False)
             assert done.exit_code == 0, done.output
     return names
@@ -48,6 +54,22 @@ def test_from_capture_to_steering(tiny_folder, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     verdicts = follow("docs/tutorial-python.md", tiny_folder)["results"].verdicts
     assert (verdicts["x_decodable"]["verdict"], verdicts["x_learned"]["verdict"]) == ("supported", "not supported")
+
+
+@pytest.mark.parametrize(
+    "page",
+    [
+        "README.md",
+        *(f"docs/{name}.md" for name in ("capture", "environments", "examine", "interventions")),
+        *(f"docs/{name}.md" for name in ("probes", "reports", "spatial", "studies")),
+    ],
+)
+def test_the_python_of_a_guide_runs(page, tiny_folder, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    torch.manual_seed(0)
+    moves, xy = (one[:, :6] for one in walker.walks(120))
+    given = {"wp": wp, "net": walker.Walker(), "moves": moves, "xy": xy, "loss": walker.loss}
+    assert follow(page, tiny_folder, given, commands=False).keys() - given.keys() - {"__builtins__"}
 
 
 def test_every_public_name_has_an_example_that_holds(tiny_folder, tmp_path, monkeypatch):
