@@ -184,7 +184,7 @@ def _numbers_behind(title: str, evidence: Evidence, log: MeasurementLog) -> Verd
         add("the model", contrast.score, "model", name, metric)
         add(name, contrast.control, name, name, metric)
         for number, draw in enumerate(contrast.draws, start=1):
-            add(f"draw {number}", draw, f"draw {number}", name, metric)
+            add(f"twin {number}", draw, f"draw {number}", name, metric)
     for name, term in evidence.quoted.items():
         add(name, term, name, "quoted", None if isinstance(term, Estimate) else "share")["name"] = name
     return {"measurements": measurements, "figures": list(figures.values())}

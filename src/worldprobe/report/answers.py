@@ -43,6 +43,9 @@ _USES = {
     "darkening": "Steering towards night gives {own} of a real nightfall, and the best random direction {other}.",
     "success": "Editing the scene at {site} flips both answers in {own} of cases, and a random edit in {other}.",
 }
+_WORSE_THAN_A_CONSTANT = (
+    "Erasing it at {site} leaves the network worse than a constant guess. A random erasure costs {other} of its skill."
+)
 
 
 @dataclass(frozen=True)
@@ -93,9 +96,10 @@ class RunFacts:
             return Answer(target, "supported", f"At {self.site(own['site'])}", "No other place was read.")
         near = sum(row["value"] >= 0.9 * own["value"] for row in others)
         kind = "layers" if isinstance(own["site"], int) else "places"
-        reasons = (
-            f"Of the {len(others)} other {kind} that were read, {near or 'none'} reached nine tenths of its score."
-        )
+        if len(others) == 1:
+            reasons = f"At {self.site(others[0]['site'])} the score is {in_words(scan.metric, others[0]['value'])}."
+        else:
+            reasons = f"Of {len(others)} other {kind}, {near or 'none'} reached nine tenths of its score."
         return Answer(target, "supported", f"Best at {self.site(own['site'])}", reasons)
 
     def uses(self, target: str, cards: Sequence[Card]) -> Answer:
@@ -115,7 +119,8 @@ class RunFacts:
         if len(card.numbers) < 2 or (metric := card.numbers[0].metric) not in _USES:
             return f"“{card.statement.rstrip('.')}” is {card.verdict}."
         own, other = (in_words(metric, number.value) for number in card.numbers[:2])
-        said = _USES[metric].format(site=self.site(card.site or 0), own=own, other=other)
+        words = _WORSE_THAN_A_CONSTANT if metric == "share_lost" and card.numbers[0].value > 1 else _USES[metric]
+        said = words.format(site=self.site(card.site or 0), own=own, other=other)
         obstacle = card.record.get("obstacle")
         return f"{said} But {obstacle.partition('. ')[0]}." if obstacle else said
 

@@ -13,6 +13,7 @@ from matplotlib import figure as canvas
 from matplotlib.axes import Axes
 from matplotlib.colors import LinearSegmentedColormap
 from matplotlib.image import imread
+from matplotlib.layout_engine import ConstrainedLayoutEngine
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator, NullLocator, PercentFormatter
 
@@ -98,7 +99,7 @@ def _scatter(axes: Axes, trace: Mapping[str, Any]) -> None:
         sides = np.broadcast_to(trace["textposition"], len(x))
         for text, side, *point in zip(trace["text"], sides, x, y, strict=True):
             align = {"top left": "right", "top right": "left"}.get(side, "center")
-            axes.annotate(_text(text), (point[0], point[1]), (0, 3), textcoords="offset points", ha=align, size=6)
+            axes.annotate(_text(text), (point[0], point[1]), (0, 4), textcoords="offset points", ha=align, size=6)
 
 
 def _cells(axes: Axes, trace: Mapping[str, Any], colours: Mapping[str, Any]) -> None:
@@ -150,7 +151,7 @@ def _draw(axes: Axes, plot: Plot, colours: Mapping[str, Any]) -> None:
         _set_axis(axes, name, plot[f"{name}axis"])
     if aspect := plot.get("aspect", plot.get("square")):
         axes.set_box_aspect(aspect)
-    axes.set_title(_text(plot["title"], 24 if plot.get("square") else 36 if "ticktext" in plot["yaxis"] else 56))
+    axes.set_title(_text(plot["title"], 24 if plot.get("square") else 28 if "ticktext" in plot["yaxis"] else 56))
 
 
 def _handle(entry: Mapping[str, Any]) -> Line2D:
@@ -174,7 +175,7 @@ def paper_figure(figures: Sequence[Figure]) -> PaperFigure:
     ]
     heights = [sum(own) + 0.15 * ((len(one["legend"]) + 1) // 2) for one, own in zip(figures, rows, strict=True)]
     with matplotlib.rc_context(_STYLE | {"axes.edgecolor": SLATE}):
-        whole = PaperFigure((COLUMN_INCHES, sum(heights)), layout="constrained")
+        whole = PaperFigure((COLUMN_INCHES, sum(heights)), layout=ConstrainedLayoutEngine(h_pad=0.06))
         parts = whole.subfigures(len(figures), squeeze=False, height_ratios=heights)[:, 0]
         for part, one, own, count in zip(parts, figures, rows, columns, strict=True):
             grid = part.add_gridspec(len(own), count, height_ratios=[height - 0.45 for height in own])

@@ -6,7 +6,7 @@ from typing import Any
 
 import worldprobe as wp
 
-_NO_LOSS = "a loss, given to `examine`, which says how wrong the outputs are"
+_NO_LOSS = "a loss, given to wp.examine, which says how wrong the outputs are"
 
 
 def examine_study(

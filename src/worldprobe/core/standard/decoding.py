@@ -92,7 +92,7 @@ def _decodable(context: Context, target: str) -> Evidence:
     contrasts, finding = against_floors(scan, floors, _READABLE), _finding(context, target, others)
     if note := _outlier_note(scan):
         logging.getLogger("worldprobe").warning("For %s: %s.", target, note)
-        finding = f"{note}. {finding}"
+        finding = f"{finding}. {note}"
     if not any(one.verdict == "not supported" or one.obstacle for one in contrasts):
         reason, is_binding = dependence_of(context, target, _READABLE)
         if is_binding:

@@ -45,9 +45,22 @@ def _widened(span: Sequence[float], least: float) -> list[float]:
     return [span[0] - extra, span[1] + extra]
 
 
-def place_map(true: Points, predicted: Points, names: Sequence[str], most_lines: int) -> Figure | None:
-    """Places are (latitude, longitude). The first `most_lines` are joined to their predictions."""
-    true, predicted = ([(round(east, 3), round(north, 3)) for north, east in own] for own in (true, predicted))
+def _on_the_globe(true: Points, predicted: Points) -> Points:
+    """A linear probe can predict any number, and one wild prediction would shrink the whole map."""
+    longitudes = [east for _, east in true]
+    middle = (min(longitudes) + max(longitudes)) / 2
+    return [[min(max(north, -90), 90), min(max(east, middle - 180), middle + 180)] for north, east in predicted]
+
+
+def place_map(true: Points, predicted: Points, names: Sequence[str], most_lines: int) -> tuple[Figure | None, str]:
+    """Places are (latitude, longitude). The first `most_lines` are joined to their predictions.
+
+    Returns the map, and a sentence on any predictions that it could not draw where they lie.
+    """
+    drawn = _on_the_globe(true, predicted)
+    moved = sum(list(one) != other for one, other in zip(predicted, drawn, strict=True))
+    note = f"Predictions off the globe ({moved:,} here) are drawn at its edge. " if moved else ""
+    true, predicted = ([(round(east, 3), round(north, 3)) for north, east in own] for own in (true, drawn))
     across, up = (_widened(planes.span(values), _NARROWEST_DEGREES) for values in zip(*true, *predicted, strict=True))
     # A degree of longitude is shorter away from the equator.
     stretch = 1 / max(0.5, math.cos(math.radians(sum(up) / 2)))
@@ -67,4 +80,4 @@ def place_map(true: Points, predicted: Points, names: Sequence[str], most_lines:
         "yaxis": {"range": up, "showgrid": False},
         "aspect": round(stretch * (up[1] - up[0]) / (across[1] - across[0]), 3),
     }
-    return figure([plot], [TRUE, PREDICTED], 300)
+    return figure([plot], [TRUE, PREDICTED], 300), note

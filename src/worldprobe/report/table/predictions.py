@@ -65,9 +65,9 @@ def predicted_view(source: RunView, target: dict[str, Any]) -> View:
     (points,) = source.exhibit("points", target=name)
     note = f"{len(points['names']):,} test rows, at {site_name(points['site'])}. "
     if target["kind"] == "place":
-        shown = place_map(points["true"], points["predicted"], list(map(_short, points["names"])), _MOST_LINES)
+        shown, moved = place_map(points["true"], points["predicted"], list(map(_short, points["names"])), _MOST_LINES)
         joined = "each" if len(points["names"]) <= _MOST_LINES else f"{_MOST_LINES} of them, drawn at random,"
-        note += f"A line joins {joined} to the prediction. The coastlines are from Natural Earth."
+        note += f"A line joins {joined} to the prediction. {moved}The coastlines are from Natural Earth."
         return View(shown, note=note, choice=name)
     pairs = _against_truth(points)
     cloud = planes.cloud(_ROW, pairs, 4, opacity=0.45, hovertext=list(map(_short, points["names"])))
@@ -80,15 +80,17 @@ def _cell(values: Sequence[Any]) -> str:
 
 def _misses(source: RunView, target: dict[str, Any]) -> View:
     (misses,) = source.exhibit("misses", target=target["name"])
-    names, shown = list(map(_short, misses["names"])), None
+    names = list(map(_short, misses["names"]))
+    shown, note = None, ""
     columns = [names, *(map(_cell, zip(*misses[side], strict=True)) for side in ("true_cells", "predicted_cells"))]
     headings = ["Row", "True", "Predicted"]
     if source.exhibit("points", target=target["name"]):
         columns.append([f"{error:,.0f}" if error >= 1000 else f"{error:.3g}" for error in misses["errors"]])
         headings.append(_ERRORS[target["kind"]])
-        if target["kind"] == "place":
-            shown = place_map(misses["true"], misses["predicted"], names, len(names)) if names else None
-    return View(shown, [word_table("The rows", headings, list(zip(*columns, strict=True)))], choice=target["name"])
+        if target["kind"] == "place" and names:
+            shown, note = place_map(misses["true"], misses["predicted"], names, len(names))
+    table = word_table("The rows", headings, list(zip(*columns, strict=True)))
+    return View(shown, [table], note=note, choice=target["name"])
 
 
 def _with_search(view: View, predictions: pd.DataFrame | None, target: dict[str, Any]) -> View:
