@@ -65,7 +65,7 @@ def quoted(text: str) -> str:
 def require_known(kind: str, given: object, known: Iterable[object], where: str = "") -> None:
     if given not in (known := list(known)):
         names = list(map(str, known))
-        listed = ", ".join(names[:_MOST_LISTED]) + ", ..." * (len(names) > _MOST_LISTED)
+        listed = ", ".join(names[:_MOST_LISTED]) + (", ..." if len(names) > _MOST_LISTED else "")
         raise InputError(f"There is no {kind} {given!r}{where}.{did_you_mean(given, names)} Choose from: {listed}.")
 
 

@@ -71,9 +71,8 @@ def checked_examples(inputs: Any, truth: Any, mask: Any, groups: Any, split: Any
             raise InputError(f"{name} is {part!r}. Give a value for each of the {count:,} examples.")
         if part is not None and len(part) != count:
             shape, theirs = tuple(_shape(part)), tuple(_shape(parts[first]))
-            turn = " Put the examples first, even for a network that takes its steps first." * (
-                len(part) in theirs[1:2] or count in shape[1:2]
-            )
+            is_turned = len(part) in theirs[1:2] or count in shape[1:2]
+            turn = " Put the examples first, even for a network that takes its steps first." if is_turned else ""
             raise InputError(
                 f"{name} has shape {shape}, and {first} has {theirs}. Give it the shape {(count, *shape[1:])}, with a "
                 f"row for each of the {count:,} examples.{turn}"

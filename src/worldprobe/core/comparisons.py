@@ -57,7 +57,7 @@ def _share_found(scan: Scan, site: SiteName, search: Any, code: Tensor, share: f
 def _more_rows(found: float, wanted: float) -> str:
     """What a probe finds, over what it misses, grows about as the rows do."""
     factor = 1.5 * wanted / (1 - wanted) * (1 - found) / max(found, 0.05)
-    return f"About {rounded_up(factor)} times as many rows{' or more' * (found < 0.05)} would settle it"
+    return f"About {rounded_up(factor)} times as many rows{' or more' if found < 0.05 else ''} would settle it"
 
 
 def planted_code_found(scan: Scan, site: SiteName | None = None) -> float:

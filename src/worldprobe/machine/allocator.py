@@ -5,15 +5,22 @@ import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+_IS_GLIBC = platform.libc_ver()[0] == "glibc"
 # From glibc's malloc.h.
 _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3
 _LARGEST_BLOCK = 2**25
 
 
+def release_freed_memory() -> None:
+    """Large blocks of ever new sizes leave holes in the heap, which would otherwise count as memory in use."""
+    if _IS_GLIBC:
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 @contextmanager
 def reusing_memory() -> Iterator[None]:
     """glibc hands freed pages back to the system, and faulting them in again takes up to a tenth of the time."""
-    if platform.libc_ver()[0] != "glibc":
+    if not _IS_GLIBC:
         yield
         return
     libc = ctypes.CDLL(None)
@@ -24,4 +31,4 @@ def reusing_memory() -> Iterator[None]:
     finally:
         # Where glibc's own adaptive thresholds end up in a process that uses large tensors.
         libc.mallopt(_TRIM_THRESHOLD, 2 * _LARGEST_BLOCK)
-        libc.malloc_trim(0)
+        release_freed_memory()

@@ -18,7 +18,7 @@ def cloud(series: Series, points: Sequence[Point], size: float = 6, /, **more: A
 
 def spoke(series: Series, tip: Point, dash: str = "solid", hollow: bool = False) -> dict[str, Any]:
     """A line from the origin, with the series' marker at its tip."""
-    symbol = series.symbol + "-open" * hollow
+    symbol = f"{series.symbol}-open" if hollow else series.symbol
     edge = {"color": series.colour, "width": 1.6} if hollow else {"color": WHITE, "width": 1}
     marker = {"color": series.colour, "symbol": symbol, "size": [0, 13], "opacity": 1, "line": edge}
     line = {"color": series.colour, "width": 2, "dash": dash}

@@ -29,6 +29,11 @@ class Relation:
         """Within the phrase. A whole word comes before a part of another."""
         return max(f" {self.phrase} ".find(f" {self.word} "), self.phrase.index(self.word))
 
+    @property
+    def stem(self) -> str:
+        """The phrase up to the end of its word, which is as much as an answer needs."""
+        return self.phrase[: self.word_start + len(self.word)]
+
 
 @dataclass(frozen=True)
 class Composite:
@@ -99,5 +104,5 @@ class World:
         pairs = [(i, j) for i, j in combinations(range(2 * (axes or self.axes)), 2) if i // 2 != j // 2]
         parts = [(self.relations[i], self.relations[j]) for i, j in sorted(pairs, key=lambda pair: pair[1] // 2)]
         return [
-            Composite(self.phrasing.compose(a.phrase[: a.word_start + len(a.word)], b.phrase), (a, b)) for a, b in parts
+            Composite(self.phrasing.compose(a.stem, b.phrase), (a, b)) for a, b in parts
         ]

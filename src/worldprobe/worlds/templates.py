@@ -22,7 +22,8 @@ class Template:
                 words[-1] += literal
                 if name is not None:
                     # A column's name may hold a colon, so nothing here is a format specification.
-                    slots.append(name + f"!{after_bang}" * bool(after_bang) + f":{after_colon}" * bool(after_colon))
+                    rest = [mark + part for mark, part in [("!", after_bang), (":", after_colon)] if part]
+                    slots.append("".join([name, *rest]))
                     words.append("")
         except ValueError:
             raise InputError(

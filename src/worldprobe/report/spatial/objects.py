@@ -97,7 +97,7 @@ def _scene(source: SpatialView, condition: str, rows: Rows) -> dict[str, Any]:
     points: list[list[Any]] = []
     for second, mention in enumerate(("first", "second")):
         if record := rows.where(experiment="objects", tokens=mention).one():
-            # The second object is on the side opposite to the stated one.
+            # The second object is on the side opposite to the stated one, and opposites differ in their last bit.
             columns = zip(record["points"], record["labels"], record["objects"], strict=True)
             points += [[*point, label ^ second, second, name] for point, label, name in columns]
     sides = [{"name": side.name, "colour": side.colour, "path": side.path} for side in source.sides_in(condition)[:6]]

@@ -76,7 +76,8 @@ def _flat(points: Sequence[Sequence[float]]) -> list[tuple[float, float]]:
 def _drawn(rows: Rows, layer: int) -> View:
     records = dict(per_condition(rows))
     scene = records["model"]
-    names = [name + " (moves)" * moved for name, moved in zip(scene["objects"], scene["moved"], strict=True)]
+    objects = zip(scene["objects"], scene["moved"], strict=True)
+    names = [f"{name} (moves)" if moved else name for name, moved in objects]
     key = [Series(name, SIDE_STYLES[at % 6][0], _SYMBOLS[at % 6]) for at, name in enumerate(names)]
     true = _flat(scene["true"])
     decoded = {CONDITIONS[name].name: _flat(record["decoded"]) for name, record in records.items()}

@@ -33,7 +33,8 @@ def _against_truth(record: Record) -> Points:
 
 
 def _line(target: dict[str, Any], traces: list[dict[str, Any]], every: Points) -> Plot:
-    span, unit = planes.span([value for point in every for value in point]), ", as a year" * (target["kind"] == "date")
+    span = planes.span([value for point in every for value in point])
+    unit = ", as a year" if target["kind"] == "date" else ""
     diagonal = planes.segment([span[0]] * 2, [span[1]] * 2, SLATE, "dot")
     xaxis = {"range": span, "title": {"text": f"True {target['name']}{unit}"}}
     title = f"Predicted {target['name']}{unit}"

@@ -15,7 +15,7 @@ def _error(source: RunView, target: dict[str, Any]) -> str:
         return f"Half of the test places are put within {median.value:,.0f} km."
     if mean := rows.where(metric="mae").mark():
         size = f"{mean.value:,.0f}" if mean.value >= 1000 else f"{mean.value:.3g}"
-        return f"On average, {target['name']} is off by {size}{' years' * (target['kind'] == 'date')}."
+        return f"On average, {target['name']} is off by {size}{' years' if target['kind'] == 'date' else ''}."
     return ""
 
 

@@ -43,7 +43,7 @@ class Answers:
 
 def answer_tokens(subject: Any, relations: Sequence[Relation]) -> int:
     """What the longest phrase takes to reach the end of its word, and a little more."""
-    stems = [f" {relation.phrase[: relation.word_start + len(relation.word)]}" for relation in relations]
+    stems = [f" {relation.stem}" for relation in relations]
     return max(_FEWEST_ANSWER_TOKENS, 1 + subject.longest_phrase(stems))
 
 

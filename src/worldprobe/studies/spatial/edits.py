@@ -60,14 +60,20 @@ class _Space:
     scenes: Tensor  # (relations, training pairs, r): the coordinates of each training statement.
 
 
+def span_of_means(by_relation: Tensor, seed: int) -> tuple[Tensor, Tensor]:
+    """A basis (r, d) for the means of states (relations, pairs, d), and a random one of the same rank."""
+    basis = principal_components(by_relation.mean(dim=1), len(by_relation) - 1)[1].float()
+    noise = torch.randn(basis.T.shape, generator=torch.Generator().manual_seed(seed))
+    return basis, torch.linalg.qr(noise).Q.T
+
+
 @remembered
 def _space(context: SpatialContext, model: wp.Condition, part: str, layer: int) -> _Space:
     data, count = model.read("told").where(read=part), len(world_of(context, model).names)
     states, labels = data.states(layer), relation_codes(context, data)
     by_relation = torch.stack([states[labels == label] for label in range(count)])
-    basis = principal_components(by_relation.mean(dim=1), count - 1)[1].float()
-    noise = torch.randn(basis.T.shape, generator=torch.Generator().manual_seed(context.seed + layer))
-    return _Space(basis, torch.linalg.qr(noise).Q.T, by_relation @ basis.T)
+    basis, random = span_of_means(by_relation, context.seed + layer)
+    return _Space(basis, random, by_relation @ basis.T)
 
 
 def edit_cases(context: SpatialContext, split: str, count: int) -> pd.DataFrame:

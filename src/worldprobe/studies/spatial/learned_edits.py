@@ -9,7 +9,6 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 import worldprobe as wp
-from worldprobe.analysis import principal_components
 from worldprobe.studies.spatial import edits
 from worldprobe.studies.spatial.answers import ask
 from worldprobe.studies.spatial.conditions import SpatialContext, codes, flags, opposites, over_objects, world_of
@@ -73,12 +72,11 @@ def run(context: SpatialContext, log: wp.MeasurementLog) -> None:
     spans = told[["word_start", "question_start"]].to_numpy().tolist()
     states = wp.capture(context.model.subject.lm, told["text"].tolist(), layer, at=spans)[layer]
     by_relation = torch.stack([states[flags(told["relation"] == name)] for name in world.names])
-    means = principal_components(by_relation.mean(dim=1), len(world.names) - 1)[1].T.float()
-    noise = torch.randn(means.shape, generator=torch.Generator().manual_seed(context.seed))
+    means, random = (basis.T for basis in edits.span_of_means(by_relation, context.seed))
     bases = {
         ("model", "learned"): _learned_basis(context, layer, means.shape[1]),
         ("model", "means"): means,
-        ("random", None): torch.linalg.qr(noise).Q,
+        ("random", None): random,
     }
     cases = edits.edit_cases(context, "test", context.shared.corpus.preset.edit_cases[1])
     targets = codes(cases["target"][::2], world.names)

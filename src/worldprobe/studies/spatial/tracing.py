@@ -56,7 +56,7 @@ def run(context: SpatialContext, log: wp.MeasurementLog) -> None:
         clean.append(_question(world, pair, relation, about))
         corrupt["relation"].append(_question(world, pair, world.opposite(relation), about))
         corrupt["roles"].append(_question(world, (pair[1], pair[0]), relation, about))
-        answers.append(world.phrasing.gap + side.phrase[: side.word_start + len(side.word)])
+        answers.append(world.phrasing.gap + side.stem)
     jackknife = over_objects(pd.DataFrame(pairs, columns=["first", "second"]))
     # Apart, since in a model that only repeats the stated relation the two kinds of question would cancel.
     roles = {"first": jackknife.only(flags(asks_first)), "second": jackknife.only(~flags(asks_first))}

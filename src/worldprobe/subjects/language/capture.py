@@ -239,4 +239,5 @@ class Capture:
             store.begin(self.rows, self.layers, len(self._shards), self.method)
             for shard, numbers, part in self._compute(missing, label, weights, scheduler):
                 store.write(shard, numbers, part)
+                part.clear()  # It would otherwise stay in memory while the next shard is computed.
         return load_activations(folder)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from worldprobe.errors import InputError
+from worldprobe.machine.allocator import release_freed_memory
 from worldprobe.machine.cluster import on_workers
 from worldprobe.store.activations import SiteName
 from worldprobe.subjects.language.checking import make_runner
@@ -48,7 +49,10 @@ def compute_here(
             parts.append(runner.read(batch))
             runner.keep_only(batch[-1])
             advance(len(batch))
-        yield number, {layer: torch.cat([part[layer] for part in parts]) for layer in plan.layers}
+        states = {layer: torch.cat([part[layer] for part in parts]) for layer in plan.layers}
+        parts.clear()
+        release_freed_memory()
+        yield number, states
 
 
 def compute_on_workers(

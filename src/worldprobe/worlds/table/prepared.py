@@ -64,7 +64,7 @@ def _note(sheet: Sheet, chosen: np.ndarray, one: str, several: str) -> list[str]
     if not chosen.any():
         return []
     places = ", ".join(sheet.place(int(position)) for position in np.flatnonzero(chosen)[:3])
-    return [f"{counted(int(chosen.sum()), one, several)} ({places}{', ...' * (int(chosen.sum()) > 3)})."]
+    return [f"{counted(int(chosen.sum()), one, several)} ({places}{', ...' if chosen.sum() > 3 else ''})."]
 
 
 def _seen_later(texts: np.ndarray, sides: np.ndarray) -> np.ndarray:
