@@ -103,6 +103,4 @@ class World:
         """Every sum of two relations on different axes among the first `axes`, those of earlier axes first."""
         pairs = [(i, j) for i, j in combinations(range(2 * (axes or self.axes)), 2) if i // 2 != j // 2]
         parts = [(self.relations[i], self.relations[j]) for i, j in sorted(pairs, key=lambda pair: pair[1] // 2)]
-        return [
-            Composite(self.phrasing.compose(a.stem, b.phrase), (a, b)) for a, b in parts
-        ]
+        return [Composite(self.phrasing.compose(a.stem, b.phrase), (a, b)) for a, b in parts]
