@@ -1,4 +1,4 @@
-"""The manual's code, as it is written. Only the model is swapped, for a tiny one."""
+"""The manual's code, as it is written. Only the model is swapped for a tiny one, with layers and names to fit it."""
 
 import doctest
 import re
@@ -17,13 +17,14 @@ from worldprobe.cli import app
 ROOT = Path(__file__).parents[1]
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LAYERS = {"[9, 17, 26]": "[1, 2]", "[17]": "[2]", "layer=17": "layer=2", '"17"': '"2"', "10.head.9": "2.head.1"}
+ONE_TOKEN = {"Mary": "above", "John": "below"}
 CLAIMS = ("decodable", "linear", "learned", "beyond_output", "needed", "steerable")
 
 
 def follow(page, model, names=None, commands=True):
     """Runs each block in turn, and returns the names that the Python blocks define."""
     text = (ROOT / page).read_text(encoding="utf-8")
-    for large, tiny in ({MODEL: str(model), "openai-community/gpt2": str(model)} | LAYERS).items():
+    for large, tiny in ({MODEL: str(model), "openai-community/gpt2": str(model)} | LAYERS | ONE_TOKEN).items():
         text = text.replace(large, tiny)
     names = dict(names or {})
     for language, code in re.findall(r"```(\w+)\n(.*?)```", text, re.DOTALL):

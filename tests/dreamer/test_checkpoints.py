@@ -10,13 +10,12 @@ from safetensors.torch import save_file
 
 from worldprobe import InputError
 from worldprobe.store import tensors
-from worldprobe.store.tensors import open_tensors
 from worldprobe.subjects.dreamer.agent import new_agent, weight_shapes
 from worldprobe.subjects.dreamer.architecture import SIZES, Architecture, architecture_of
 from worldprobe.subjects.dreamer.checkpoints import list_checkpoints, load_checkpoint, save_checkpoint
 from worldprobe.subjects.dreamer.official import _architecture, read_config
 from worldprobe.subjects.dreamer.pickles import read_pickle
-from worldprobe.subjects.dreamer.settings import PRESETS, TrainingSettings
+from worldprobe.subjects.dreamer.settings import TrainingSettings
 
 
 @pytest.fixture
@@ -159,10 +158,9 @@ def test_initial_weights_have_the_official_scales():
     assert torch.equal(weights["slowval/mlp/linear0/kernel"], weights["val/mlp/linear0/kernel"])
 
 
-def test_the_shipped_agent_is_small_and_was_made_by_the_default_command():
-    shipped = load_checkpoint()
-    assert shipped.path.stat().st_size < 3_000_000
-    assert (shipped.environment, shipped.step) == ("crafter", 100_000)
-    assert shipped.updates >= 5_000
-    with open_tensors(shipped.path, "agent") as stored:
-        assert TrainingSettings(**stored.record["settings"]) == PRESETS["quick"]
+def test_the_shipped_agent_is_small_and_has_the_papers_two_checkpoints():
+    paths, shipped = list_checkpoints(), load_checkpoint()
+    assert sum(path.stat().st_size for path in paths[0].parents[1].rglob("*")) < 12_000_000
+    assert [load_checkpoint(path).step for path in paths[-2:]] == [1_100_000, 1_600_000]
+    assert [restart["step"] for restart in shipped.restarts] == [250_000, 500_000, 600_000]
+    assert TrainingSettings(**shipped.settings).environment == "crafter"
