@@ -29,6 +29,14 @@ def test_the_weakest_contrast_decides(effects, clusters, verdict, deciding):
     assert found["low"] < found["effect"] < found["high"]
 
 
+def test_a_control_that_is_ahead_decides_before_one_that_is_only_uncertain():
+    spread, jackknife = torch.linspace(-1, 1, 30), Jackknife.over(range(30))
+    scores = {"uncertain": jackknife.mean(5 * spread + 0.3), "ahead": jackknife.mean(spread)}
+    evidence = wp.Evidence([wp.Contrast(name, score, 0, 0.1) for name, score in scores.items()], "It was measured")
+    found = judge("it", wp.Claim("It holds.", None), evidence, wp.MeasurementLog(Findings(), {}), "groups")
+    assert (found["verdict"], found["effect"]) == ("inconclusive", pytest.approx(0, abs=1e-6))
+
+
 def test_a_planted_number_earns_the_standard_claims_and_noise_earns_none(tmp_path):
     planted = wp.run(study(), Network(), out=tmp_path / "planted")
     earned = dict.fromkeys(["height_decodable", "height_linear", "height_learned"], "supported")

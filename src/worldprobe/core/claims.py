@@ -191,10 +191,13 @@ def _numbers_behind(title: str, evidence: Evidence, log: MeasurementLog) -> Verd
 
 
 def _worst(contrasts: Sequence[Contrast]) -> Contrast:
-    """Among equals, one with an obstacle comes first, since more data would not remove that."""
-    return min(
-        contrasts, key=lambda one: (_WORST_FIRST.index(one.verdict), not one.obstacle, one.bounds[0] - one.smallest)
-    )
+    """Among equals, one with an obstacle comes first, since more data would not remove that, then one that lags."""
+
+    def standing(one: Contrast) -> tuple[int, bool, bool, float]:
+        is_ahead = bool(one.effect.value > one.smallest)
+        return _WORST_FIRST.index(one.verdict), not one.obstacle, is_ahead, one.bounds[0] - one.smallest
+
+    return min(contrasts, key=standing)
 
 
 def rounded_up(factor: float) -> int:
