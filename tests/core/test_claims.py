@@ -33,7 +33,8 @@ def test_a_control_that_is_ahead_decides_before_one_that_is_only_uncertain():
     spread, jackknife = torch.linspace(-1, 1, 30), Jackknife.over(range(30))
     scores = {"uncertain": jackknife.mean(5 * spread + 0.3), "ahead": jackknife.mean(spread)}
     evidence = wp.Evidence([wp.Contrast(name, score, 0, 0.1) for name, score in scores.items()], "It was measured")
-    found = judge("it", wp.Claim("It holds.", None), evidence, wp.MeasurementLog(Findings(), {}), "groups")
+    log = wp.MeasurementLog(Findings(), {"experiment": "decode"})
+    found = judge("it", wp.Claim("It holds.", None), evidence, log, "groups")
     assert (found["verdict"], found["effect"]) == ("inconclusive", pytest.approx(0, abs=1e-6))
 
 
