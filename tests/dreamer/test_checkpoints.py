@@ -162,5 +162,6 @@ def test_the_shipped_agent_is_small_and_has_the_papers_two_checkpoints():
     paths, shipped = list_checkpoints(), load_checkpoint()
     assert sum(path.stat().st_size for path in paths[0].parents[1].rglob("*")) < 12_000_000
     assert [load_checkpoint(path).step for path in paths[-2:]] == [1_100_000, 1_600_000]
+    assert shipped.updates >= 5_000
     assert [restart["step"] for restart in shipped.restarts] == [250_000, 500_000, 600_000]
     assert TrainingSettings(**shipped.settings).environment == "crafter"
