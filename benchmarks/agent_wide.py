@@ -10,8 +10,8 @@ import torch
 
 import worldprobe as wp
 from tests.simulated_agent import Episodes, study_of, truth_of, wander
+from worldprobe.dreamer.episodes import PER_SHARD
 from worldprobe.store.activations import Store, load_activations
-from worldprobe.subjects.dreamer.episodes import PER_SHARD
 
 WIDTH, EPISODES, LONGEST = 8_192, 600, 205
 ALLOWED_GIB = 8

@@ -20,7 +20,7 @@ from benchmarks.timing import seconds
 from examples.walker import Walker, loss, train, walks
 from tests.dreamer.test_update import SHAPE, inputs, new_agent
 from tests.tiny import save_tiny
-from worldprobe.subjects.dreamer.learner import Learner
+from worldprobe.dreamer.training.learner import Learner
 
 SIZES = {"hidden_size": 512, "intermediate_size": 1_024, "num_hidden_layers": 4, "initializer_range": 0.05}
 PAIRS = list(permutations(["cup", "pen", "key", "book", "lamp", "box"], 2))

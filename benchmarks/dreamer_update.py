@@ -14,10 +14,10 @@ from pathlib import Path
 import torch
 
 from benchmarks.timing import print_machine, seconds
+from worldprobe.dreamer.environments import make_environment
+from worldprobe.dreamer.training.settings import TrainingSettings
+from worldprobe.dreamer.training.trainer import Trainer, rows_before_learning
 from worldprobe.machine.allocator import reusing_memory
-from worldprobe.subjects.dreamer.environments import make_environment
-from worldprobe.subjects.dreamer.settings import TrainingSettings
-from worldprobe.subjects.dreamer.trainer import Trainer, rows_before_learning
 
 ROUNDS = {"1m": 9, "12m": 3}
 

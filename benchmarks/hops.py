@@ -17,9 +17,9 @@ from torch.nn.functional import cross_entropy, mse_loss, pad
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
 import worldprobe as wp
-from worldprobe.worlds.relation_files import load_world
-from worldprobe.worlds.relations import World
-from worldprobe.worlds.scenes import draw_scene
+from worldprobe.papers.spatial.inputs.relation_files import load_world
+from worldprobe.papers.spatial.inputs.relations import World
+from worldprobe.papers.spatial.inputs.scenes import draw_scene
 
 OBJECTS, UPDATES, BATCH_SIZE, QUESTIONS = [f"thing{number}" for number in range(60)], 9_000, 32, 8
 WORLD = f"""

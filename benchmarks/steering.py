@@ -11,8 +11,8 @@ from torch import Tensor
 import worldprobe as wp
 from benchmarks.timing import print_machine, seconds, take_turns
 from tests.space import OBJECTS, SPACE
-from worldprobe.worlds.objects import draw_pairs
-from worldprobe.worlds.questions import questions
+from worldprobe.papers.spatial.inputs.objects import draw_pairs
+from worldprobe.papers.spatial.inputs.questions import questions
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LAYER = 26

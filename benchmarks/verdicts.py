@@ -8,7 +8,7 @@ import pandas as pd
 
 from benchmarks.seeds import over_seeds
 from tests import awkward, simulated, simulated_agent
-from worldprobe.studies.spatial.study import CLAIMS
+from worldprobe.papers.spatial.study import CLAIMS
 
 MOST_WRONG, MOST_FALSE_IN_A_CASE, LEAST_TRUE_SUPPORT = 0.01, 0.03, 0.9
 VERDICTS = ["supported", "inconclusive", "not supported"]

@@ -15,11 +15,11 @@ from sklearn.feature_extraction.text import CountVectorizer
 import worldprobe as wp
 from tests.space import ANTONYMS, SPACE
 from worldprobe.core.claims import judge
+from worldprobe.papers.spatial.inputs.corpus import Corpus
+from worldprobe.papers.spatial.presets import PRESETS, SpatialSettings
+from worldprobe.papers.spatial.study import CLAIMS, spatial_study
 from worldprobe.store.activations import Activations
 from worldprobe.store.findings import Findings
-from worldprobe.studies.spatial.corpus import Corpus
-from worldprobe.studies.spatial.presets import PRESETS, SpatialSettings
-from worldprobe.studies.spatial.study import CLAIMS, spatial_study
 
 WIDTH = 64
 DEPTH = 3

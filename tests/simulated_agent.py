@@ -9,11 +9,11 @@ import torch
 
 import worldprobe as wp
 from worldprobe.core.claims import judge
+from worldprobe.papers.agent.presets import AgentSettings
+from worldprobe.papers.agent.study import CLAIMS, agent_study
+from worldprobe.papers.agent.targets import MOVE_ACTIONS, STEPS, baselines_of, columns
 from worldprobe.store.activations import in_memory
 from worldprobe.store.findings import Findings
-from worldprobe.studies.agent.presets import AgentSettings
-from worldprobe.studies.agent.study import CLAIMS, agent_study
-from worldprobe.studies.agent.targets import MOVE_ACTIONS, STEPS, baselines_of, columns
 
 LONGEST = 70
 TILES = 8  # about the spread of the positions

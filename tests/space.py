@@ -1,6 +1,6 @@
 """The built-in world, and its parts."""
 
-from worldprobe.worlds.relation_files import load_world
+from worldprobe.papers.spatial.inputs.relation_files import load_world
 
 SPACE = load_world()
 ANTONYMS = SPACE.antonyms

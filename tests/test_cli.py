@@ -11,7 +11,7 @@ import worldprobe as wp
 from tests.processes import heed_ctrl_c
 from tests.tables import towns
 from worldprobe.cli import main
-from worldprobe.studies.spatial.study import EXPERIMENTS
+from worldprobe.papers.spatial.study import EXPERIMENTS
 
 
 @pytest.fixture

@@ -21,16 +21,15 @@ def test_no_class_name_has_two_meanings():
     assert [name for name, count in counts.items() if count > 1] == []
 
 
-def test_studies_and_examples_use_only_public_names():
+def test_examples_use_only_public_names():
     used = set()
-    for node in nodes(PACKAGE / "studies") + nodes(Path(__file__).parents[1] / "examples"):
+    for node in nodes(Path(__file__).parents[1] / "examples"):
         if isinstance(node, ast.ImportFrom) and node.module.startswith("worldprobe"):
             used |= {f"{node.module}.{name.name}" for name in node.names}
         elif isinstance(node, ast.Attribute) and getattr(node.value, "id", None) == "wp":
             used.add(f"worldprobe.{node.attr}")
     public = {f"{module.__name__}.{name}" for module in (wp, analysis) for name in module.__all__}
-    # A study's own files, and the worlds that it is about, stand where a user has their own.
-    assert {name for name in used - public if name.split(".")[1] not in ("studies", "worlds")} == set()
+    assert used - public == set()
 
 
 def test_arrays_and_the_core_need_no_transformers(tmp_path):

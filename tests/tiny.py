@@ -11,10 +11,10 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedTokenizerFast
 
 from tests.space import ANTONYMS, OBJECTS, PAPER_OBJECTS, SHAPES, SPACE, UNRELATED_TEXTS, state
+from worldprobe.papers.spatial.inputs.questions import questions, worked_examples
+from worldprobe.papers.spatial.inputs.scenes import scenes
 from worldprobe.subjects.language.loading import load_model
 from worldprobe.subjects.language.model import LanguageModel
-from worldprobe.worlds.questions import questions, worked_examples
-from worldprobe.worlds.scenes import scenes
 
 END = "<|end|>"
 CHAT_TEMPLATE = (

@@ -14,21 +14,15 @@ if _typing.TYPE_CHECKING:
     from worldprobe.analysis.jackknife import Estimate
     from worldprobe.analysis.ridge import RidgeProbe, fit_least_squares, fit_ridge
     from worldprobe.analysis.trained import MLPProbe, SoftmaxProbe, fit_mlp, fit_softmax
-    from worldprobe.api.agent import probe_dreamer
     from worldprobe.api.compare import Comparison, compare
-    from worldprobe.api.dreamer import evaluate_dreamer, train_dreamer
     from worldprobe.api.episodes import record_episodes
     from worldprobe.api.examine import examine
     from worldprobe.api.intervene import intervene
     from worldprobe.api.patch import Patching, patch
-    from worldprobe.api.predict import TableProbe, load_probe
-    from worldprobe.api.probe import probe
     from worldprobe.api.results import Results, load_run, write_report
     from worldprobe.api.run import run
     from worldprobe.api.scan import scan
-    from worldprobe.api.spatial import spatial
     from worldprobe.api.subspace import fit_subspace
-    from worldprobe.api.sweep import Sweep, sweep
     from worldprobe.core.claims import Claim, Contrast, Evidence
     from worldprobe.core.comparisons import against_floors, against_nonlinear, against_twins, planted_code_found
     from worldprobe.core.context import Condition, Context, Observations
@@ -45,6 +39,9 @@ if _typing.TYPE_CHECKING:
     from worldprobe.core.subject import Subject
     from worldprobe.core.subspace import Subspace
     from worldprobe.core.targets import Target
+    from worldprobe.dreamer.call import evaluate_dreamer, train_dreamer
+    from worldprobe.papers.agent.call import probe_dreamer
+    from worldprobe.papers.spatial.call import spatial
     from worldprobe.store.activations import Activations, load_activations
     from worldprobe.subjects.encoders.model import Encoder
     from worldprobe.subjects.language.capture import capture
@@ -53,6 +50,9 @@ if _typing.TYPE_CHECKING:
     from worldprobe.subjects.language.model import LanguageModel
     from worldprobe.subjects.language.steering import steer
     from worldprobe.subjects.recorder import Recorder
+    from worldprobe.sweeps.call import Sweep, sweep
+    from worldprobe.tables.call import probe
+    from worldprobe.tables.predict import TableProbe, load_probe
 
 # Imported on first use, so that `worldprobe --help` loads no PyTorch, and arrays load no transformers.
 _MODULES = {
@@ -61,21 +61,15 @@ _MODULES = {
     "analysis.jackknife": ("Estimate",),
     "analysis.ridge": ("RidgeProbe", "fit_least_squares", "fit_ridge"),
     "analysis.trained": ("MLPProbe", "SoftmaxProbe", "fit_mlp", "fit_softmax"),
-    "api.agent": ("probe_dreamer",),
     "api.compare": ("Comparison", "compare"),
-    "api.dreamer": ("evaluate_dreamer", "train_dreamer"),
     "api.episodes": ("record_episodes",),
     "api.examine": ("examine",),
     "api.intervene": ("intervene",),
     "api.patch": ("Patching", "patch"),
-    "api.predict": ("TableProbe", "load_probe"),
-    "api.probe": ("probe",),
     "api.results": ("Results", "load_run", "write_report"),
     "api.run": ("run",),
     "api.scan": ("scan",),
-    "api.spatial": ("spatial",),
     "api.subspace": ("fit_subspace",),
-    "api.sweep": ("Sweep", "sweep"),
     "core.claims": ("Claim", "Contrast", "Evidence"),
     "core.comparisons": ("against_floors", "against_nonlinear", "against_twins", "planted_code_found"),
     "core.context": ("Condition", "Context", "Observations"),
@@ -92,6 +86,9 @@ _MODULES = {
     "core.subject": ("Subject",),
     "core.subspace": ("Subspace",),
     "core.targets": ("Target",),
+    "dreamer.call": ("evaluate_dreamer", "train_dreamer"),
+    "papers.agent.call": ("probe_dreamer",),
+    "papers.spatial.call": ("spatial",),
     "store.activations": ("Activations", "load_activations"),
     "subjects.encoders.model": ("Encoder",),
     "subjects.language.capture": ("capture",),
@@ -100,6 +97,9 @@ _MODULES = {
     "subjects.language.model": ("LanguageModel",),
     "subjects.language.steering": ("steer",),
     "subjects.recorder": ("Recorder",),
+    "sweeps.call": ("Sweep", "sweep"),
+    "tables.call": ("probe",),
+    "tables.predict": ("TableProbe", "load_probe"),
 }
 __all__ = [
     "Activations",

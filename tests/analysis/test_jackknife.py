@@ -6,7 +6,7 @@ from sklearn.linear_model import Ridge
 from sklearn.metrics import r2_score
 
 from worldprobe.analysis.jackknife import Jackknife, jackknife_weights, wilson
-from worldprobe.worlds.objects import draw_pairs
+from worldprobe.papers.spatial.inputs.objects import draw_pairs
 
 PAIRS = np.repeat(np.array(draw_pairs(range(40), 24, 3)), 6, axis=0)
 JACKKNIFE = Jackknife.over(*PAIRS.T)

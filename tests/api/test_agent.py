@@ -7,14 +7,14 @@ from sklearn.linear_model import RidgeCV
 from sklearn.metrics import r2_score
 
 import worldprobe as wp
+from worldprobe.dreamer.checkpoints import list_checkpoints, load_checkpoint
+from worldprobe.dreamer.episodes import record
+from worldprobe.dreamer.inference import SITES
+from worldprobe.dreamer.playing import wandering_policy
+from worldprobe.dreamer.recording import Recording
+from worldprobe.papers.agent.experiments.conditions import by_rows
+from worldprobe.papers.agent.targets import MOVE_ACTIONS
 from worldprobe.store.folder import read_run
-from worldprobe.studies.agent.conditions import by_rows
-from worldprobe.studies.agent.targets import MOVE_ACTIONS
-from worldprobe.subjects.dreamer.checkpoints import list_checkpoints, load_checkpoint
-from worldprobe.subjects.dreamer.episodes import record
-from worldprobe.subjects.dreamer.inference import SITES
-from worldprobe.subjects.dreamer.playing import wandering_policy
-from worldprobe.subjects.dreamer.recording import Recording
 
 
 def test_every_experiment_measures_every_checkpoint(agent_run):
@@ -69,7 +69,9 @@ def test_the_papers_frames_come_from_the_probing_set_where_there_is_one(agent_ru
     frames = Recording.load(next(agent_run.glob("recordings/*.*"))).take(torch.arange(0, 300, 3))
     frames.rows["episode"] += 1_000
     frames.save(training / "probing.safetensors")
-    monkeypatch.setattr("worldprobe.api.agent.record", lambda folder, *rest: record(agent_run / "recordings", *rest))
+    monkeypatch.setattr(
+        "worldprobe.papers.agent.call.record", lambda folder, *rest: record(agent_run / "recordings", *rest)
+    )
     results = wp.probe_dreamer(training, out=tmp_path / "run", preset="smoke", checkpoints=1, experiments="paper")
     rows = wp.load_activations(next(results.path.glob("activations/model-300-paper-*"))).rows
     assert (len(rows), rows["episode"].min()) == (100, 1_000)

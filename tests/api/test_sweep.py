@@ -18,9 +18,9 @@ from filelock import FileLock
 import worldprobe as wp
 from tests.tables import holding, towns
 from tests.tiny import save_tiny
-from worldprobe.api import sweep as sweeping
-from worldprobe.api.sweep_files import read_jobs
 from worldprobe.subjects.language import capture
+from worldprobe.sweeps import call as sweeping
+from worldprobe.sweeps.files import read_jobs
 
 OPTIONS = {"preset": "smoke", "experiments": ["decode", "inverse", "binding"], "layers": [2]}
 

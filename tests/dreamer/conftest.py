@@ -5,8 +5,8 @@ import pandas as pd
 import pytest
 import torch
 
-from worldprobe.subjects.dreamer.official import read_official
-from worldprobe.subjects.dreamer.recording import Recording
+from worldprobe.dreamer.official import read_official
+from worldprobe.dreamer.recording import Recording
 
 REFERENCE = Path(__file__).parent / "reference"
 

@@ -5,7 +5,7 @@ import json
 import torch
 from safetensors.torch import load_file
 
-from worldprobe.subjects.dreamer.checkpoints import checkpoint_steps
+from worldprobe.dreamer.checkpoints import checkpoint_steps
 
 
 def lines(run):

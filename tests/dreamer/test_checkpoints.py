@@ -9,13 +9,13 @@ import torch
 from safetensors.torch import save_file
 
 from worldprobe import InputError
+from worldprobe.dreamer.checkpoints import list_checkpoints, load_checkpoint, save_checkpoint
+from worldprobe.dreamer.networks.agent import new_agent, weight_shapes
+from worldprobe.dreamer.networks.architecture import SIZES, Architecture, architecture_of
+from worldprobe.dreamer.official import _architecture, read_config
+from worldprobe.dreamer.pickles import read_pickle
+from worldprobe.dreamer.training.settings import TrainingSettings
 from worldprobe.store import tensors
-from worldprobe.subjects.dreamer.agent import new_agent, weight_shapes
-from worldprobe.subjects.dreamer.architecture import SIZES, Architecture, architecture_of
-from worldprobe.subjects.dreamer.checkpoints import list_checkpoints, load_checkpoint, save_checkpoint
-from worldprobe.subjects.dreamer.official import _architecture, read_config
-from worldprobe.subjects.dreamer.pickles import read_pickle
-from worldprobe.subjects.dreamer.settings import TrainingSettings
 
 
 @pytest.fixture

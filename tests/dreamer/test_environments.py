@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 
 from worldprobe import InputError
-from worldprobe.subjects.dreamer.environments import make_environment
-from worldprobe.subjects.dreamer.environments.crafter import Crafter, CrafterAnywhere, _Game
-from worldprobe.subjects.dreamer.environments.recall import Recall
-from worldprobe.subjects.dreamer.playing import random_policy
-from worldprobe.subjects.dreamer.recording import Recording, record_episodes
+from worldprobe.dreamer.environments import make_environment
+from worldprobe.dreamer.environments.crafter import Crafter, CrafterAnywhere, _Game
+from worldprobe.dreamer.environments.recall import Recall
+from worldprobe.dreamer.playing import random_policy
+from worldprobe.dreamer.recording import Recording, record_episodes
 
 
 def long_life(seed):
@@ -111,7 +111,7 @@ def test_recall_hides_its_cue_until_the_answer_and_pays_for_naming_it():
 
 @pytest.mark.parametrize("package", ["crafter", "numba"])
 def test_a_missing_extra_says_how_to_install_it(monkeypatch, package):
-    monkeypatch.delitem(sys.modules, "worldprobe.subjects.dreamer.environments.crafter")
+    monkeypatch.delitem(sys.modules, "worldprobe.dreamer.environments.crafter")
     monkeypatch.setitem(sys.modules, package, None)
     with pytest.raises(InputError, match=rf"^[^\n]*{package}[^\n]*pip install 'worldprobe\[crafter\]'$"):
         make_environment("crafter")

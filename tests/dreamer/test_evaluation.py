@@ -7,9 +7,9 @@ from typer.testing import CliRunner
 import worldprobe as wp
 from worldprobe.analysis.seeds import generator_for
 from worldprobe.cli import app
-from worldprobe.subjects.dreamer.evaluation import play_rows, prediction_errors
-from worldprobe.subjects.dreamer.metrics import Metrics, crafter_score
-from worldprobe.subjects.dreamer.recording import Recording
+from worldprobe.dreamer.evaluation import play_rows, prediction_errors
+from worldprobe.dreamer.recording import Recording
+from worldprobe.dreamer.training.metrics import Metrics, crafter_score
 
 
 def test_the_score_is_a_geometric_mean_of_percentages():

@@ -5,7 +5,7 @@ import torch
 
 import worldprobe as wp
 from tests.corridor import CORRIDOR
-from worldprobe.subjects.dreamer.environments import make_environment
+from worldprobe.dreamer.environments import make_environment
 
 
 def test_recorded_episodes_pair_each_frame_with_its_truth_and_the_action_before_it():
@@ -87,7 +87,7 @@ def test_a_checkpoint_cannot_import_a_module(tmp_path, monkeypatch):
 
 
 def test_a_missing_extra_says_how_to_install_it(monkeypatch):
-    monkeypatch.delitem(sys.modules, "worldprobe.subjects.dreamer.environments.gymnasium", raising=False)
+    monkeypatch.delitem(sys.modules, "worldprobe.dreamer.environments.gymnasium", raising=False)
     monkeypatch.setitem(sys.modules, "gymnasium", None)
     with pytest.raises(wp.InputError, match=r"pip install 'worldprobe\[gymnasium\]'$"):
         make_environment(CORRIDOR)

@@ -3,9 +3,9 @@ import torch
 import torch.nn.functional as F
 
 from worldprobe.analysis.seeds import generator_for
-from worldprobe.subjects.dreamer import inference
-from worldprobe.subjects.dreamer.dynamics import State
-from worldprobe.subjects.dreamer.inference import follow, imagine_rollout, read_sites, site_widths
+from worldprobe.dreamer import inference
+from worldprobe.dreamer.inference import follow, imagine_rollout, read_sites, site_widths
+from worldprobe.dreamer.networks.dynamics import State
 
 
 def sites_of(agent, recording, **options):

@@ -10,8 +10,8 @@ import torch
 from safetensors.torch import save_file
 
 from worldprobe import InputError
-from worldprobe.subjects.dreamer.checkpoints import load_checkpoint
-from worldprobe.subjects.dreamer.pickles import read_pickle
+from worldprobe.dreamer.checkpoints import load_checkpoint
+from worldprobe.dreamer.pickles import read_pickle
 
 
 @pytest.fixture

@@ -4,11 +4,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from worldprobe.subjects.dreamer import vision
-from worldprobe.subjects.dreamer.distributions import bins, divergence, latent_probabilities, two_hot_loss, two_hot_mean
-from worldprobe.subjects.dreamer.dynamics import State
-from worldprobe.subjects.dreamer.learner import Learner
-from worldprobe.subjects.dreamer.losses import (
+from worldprobe.dreamer.networks import vision
+from worldprobe.dreamer.networks.distributions import bins, divergence, latent_probabilities, two_hot_loss, two_hot_mean
+from worldprobe.dreamer.networks.dynamics import State
+from worldprobe.dreamer.official import read_pickle
+from worldprobe.dreamer.training.learner import Learner
+from worldprobe.dreamer.training.losses import (
     Batch,
     Rollout,
     SamplingNoise,
@@ -18,8 +19,7 @@ from worldprobe.subjects.dreamer.losses import (
     replay_returns,
     replay_value_loss,
 )
-from worldprobe.subjects.dreamer.official import read_pickle
-from worldprobe.subjects.dreamer.optimiser import Optimiser
+from worldprobe.dreamer.training.optimiser import Optimiser
 
 # Three times what the reference's README gives for an independent float32 computation.
 OUTPUT, IMAGE_LOSS, LOSS, GRADIENT = 9e-6, 9e-4, 2.1e-5, 2.1e-4

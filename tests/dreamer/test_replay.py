@@ -3,13 +3,13 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from worldprobe.subjects.dreamer import replay as module
-from worldprobe.subjects.dreamer.architecture import architecture_of
-from worldprobe.subjects.dreamer.dynamics import State
-from worldprobe.subjects.dreamer.playing import Frame
-from worldprobe.subjects.dreamer.replay import Replay
-from worldprobe.subjects.dreamer.settings import TrainingSettings
-from worldprobe.subjects.dreamer.trainer import replay_rows
+from worldprobe.dreamer.networks.architecture import architecture_of
+from worldprobe.dreamer.networks.dynamics import State
+from worldprobe.dreamer.playing import Frame
+from worldprobe.dreamer.training import replay as module
+from worldprobe.dreamer.training.replay import Replay
+from worldprobe.dreamer.training.settings import TrainingSettings
+from worldprobe.dreamer.training.trainer import replay_rows
 
 SHAPE = architecture_of("tiny", actions=1000)
 CPU = torch.device("cpu")

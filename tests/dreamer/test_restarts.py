@@ -10,12 +10,12 @@ from safetensors.torch import load_file
 
 import worldprobe as wp
 from tests.dreamer.runs import assert_same_run, lines
-from worldprobe.subjects.dreamer.checkpoints import checkpoint_path, checkpoint_steps, load_checkpoint
-from worldprobe.subjects.dreamer.environments import make_environment
-from worldprobe.subjects.dreamer.recording import Recording
-from worldprobe.subjects.dreamer.restarts import read_start
-from worldprobe.subjects.dreamer.settings import choose_settings
-from worldprobe.subjects.dreamer.trainer import Trainer
+from worldprobe.dreamer.checkpoints import checkpoint_path, checkpoint_steps, load_checkpoint
+from worldprobe.dreamer.environments import make_environment
+from worldprobe.dreamer.recording import Recording
+from worldprobe.dreamer.training.restarts import read_start
+from worldprobe.dreamer.training.settings import choose_settings
+from worldprobe.dreamer.training.trainer import Trainer
 
 SMOKE = {"preset": "smoke", "device": "cpu"}
 STORED = Path(__file__).parents[1] / "stored" / "format2" / "training.zip"

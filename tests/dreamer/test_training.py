@@ -12,13 +12,13 @@ from safetensors.torch import load_file
 import worldprobe as wp
 from tests.dreamer.runs import assert_same_run, lines
 from tests.processes import heed_ctrl_c
+from worldprobe.dreamer.checkpoints import checkpoint_steps, load_checkpoint
+from worldprobe.dreamer.environments.recall import Recall
+from worldprobe.dreamer.recording import Recording
+from worldprobe.dreamer.training import losses
+from worldprobe.dreamer.training.settings import PRESETS
+from worldprobe.dreamer.training.trainer import Trainer
 from worldprobe.store import tensors
-from worldprobe.subjects.dreamer import losses
-from worldprobe.subjects.dreamer.checkpoints import checkpoint_steps, load_checkpoint
-from worldprobe.subjects.dreamer.environments.recall import Recall
-from worldprobe.subjects.dreamer.recording import Recording
-from worldprobe.subjects.dreamer.settings import PRESETS
-from worldprobe.subjects.dreamer.trainer import Trainer
 
 # The replay is so small that it wraps round.
 RECALL = {"preset": "smoke", "environment": "recall", "device": "cpu", "steps": 400, "replay_gib": 0.002}

@@ -7,12 +7,12 @@ import torch
 
 import worldprobe as wp
 from worldprobe.analysis.seeds import generator_for
-from worldprobe.subjects.dreamer.agent import new_agent
-from worldprobe.subjects.dreamer.architecture import Architecture
-from worldprobe.subjects.dreamer.checkpoints import load_checkpoint
-from worldprobe.subjects.dreamer.distributions import draw_noise, latent_probabilities, sample
-from worldprobe.subjects.dreamer.learner import Learner
-from worldprobe.subjects.dreamer.losses import Batch, SamplingNoise
+from worldprobe.dreamer.checkpoints import load_checkpoint
+from worldprobe.dreamer.networks.agent import new_agent
+from worldprobe.dreamer.networks.architecture import Architecture
+from worldprobe.dreamer.networks.distributions import draw_noise, latent_probabilities, sample
+from worldprobe.dreamer.training.learner import Learner
+from worldprobe.dreamer.training.losses import Batch, SamplingNoise
 
 SHAPE = Architecture(actions=5, deter=32, hidden=16, classes=16, depth=2, units=16, latents=4)
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")

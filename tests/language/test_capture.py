@@ -19,8 +19,8 @@ from tests.language.reference import (
 )
 from tests.space import OBJECTS, SPACE, UNRELATED_TEXTS
 from tests.tiny import tiny_model
+from worldprobe.papers.spatial.inputs.questions import questions
 from worldprobe.subjects.language import capture, plain
-from worldprobe.worlds.questions import questions
 
 METHODS = ["tree", "plain"]
 

@@ -16,10 +16,10 @@ import worldprobe as wp
 from tests.language.reference import SENTENCES, counting_work, stacked, vector
 from tests.space import SPACE
 from tests.tiny import save_tiny, tiny_model
+from worldprobe.papers.spatial.inputs.questions import questions
 from worldprobe.store.activations import MANIFEST
 from worldprobe.store.files import claim
 from worldprobe.subjects.language import capture
-from worldprobe.worlds.questions import questions
 
 TEXTS = questions(SPACE, {"test": [("cup", "book"), ("pen", "lamp")]})["text"].tolist()
 SHARD_BYTES = 4 * 4 * 32 * 5  # Four rows.

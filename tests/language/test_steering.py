@@ -22,10 +22,10 @@ from tests.language.reference import (
 from tests.space import SPACE
 from tests.tiny import tiny_model, tiny_network
 from worldprobe.analysis.changes import Add
+from worldprobe.papers.spatial.inputs.questions import questions
 from worldprobe.subjects.language.generation import Prompt, continue_prompts, log_probabilities
 from worldprobe.subjects.language.requests import ONWARD, Edit
 from worldprobe.subjects.language.tokens import decode_continuation
-from worldprobe.worlds.questions import questions
 
 QUESTIONS = questions(SPACE, {"test": [("cup", "book")]})["text"].tolist()
 

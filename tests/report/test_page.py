@@ -6,13 +6,13 @@ import pandas as pd
 import pytest
 
 from tests.report.changes import only
+from worldprobe.papers.spatial.figures import published
+from worldprobe.papers.spatial.figures.contents import spatial_contents
+from worldprobe.papers.spatial.figures.scenes import PLACES
+from worldprobe.papers.spatial.figures.view import CONDITIONS, OWN_ANSWERS
+from worldprobe.papers.spatial.study import EXPERIMENTS
 from worldprobe.report.page import contents_of, render_page
 from worldprobe.report.rows import Rows
-from worldprobe.report.spatial import published
-from worldprobe.report.spatial.contents import spatial_contents
-from worldprobe.report.spatial.scenes import PLACES
-from worldprobe.report.spatial.view import CONDITIONS, OWN_ANSWERS
-from worldprobe.studies.spatial.study import EXPERIMENTS
 
 
 def _cells(run):

@@ -1,8 +1,8 @@
 import pytest
 
 from tests.report.changes import only, with_verdicts
+from worldprobe.papers.spatial.figures.summary import spatial_overview
 from worldprobe.report.answers import HOLDS, USES
-from worldprobe.report.spatial.summary import spatial_overview
 from worldprobe.report.summary import summary_text
 
 YES, NO, OPEN, SKIPPED = "supported", "not supported", "inconclusive", "not run"

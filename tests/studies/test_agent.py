@@ -6,9 +6,9 @@ from sklearn.metrics import mean_absolute_error, r2_score, root_mean_squared_err
 
 from tests.simulated_agent import SUBJECTS, Episodes, Held, Integrator, Walks, truth_of, verdicts_of, walks, wander
 from worldprobe.core.loop import run_experiment
-from worldprobe.studies.agent.conditions import papers_frames, with_history
-from worldprobe.studies.agent.study import CLAIMS
-from worldprobe.studies.agent.targets import MOVE_ACTIONS, MOVES, baselines_of, circular_shift, targets_of
+from worldprobe.papers.agent.experiments.conditions import papers_frames, with_history
+from worldprobe.papers.agent.study import CLAIMS
+from worldprobe.papers.agent.targets import MOVE_ACTIONS, MOVES, baselines_of, circular_shift, targets_of
 
 
 def measured(subject, experiment):

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from worldprobe.core.costs import Costs, seconds, tell
-from worldprobe.subjects.dreamer.costs import agent_costs
-from worldprobe.subjects.dreamer.history import open_history
+from worldprobe.dreamer.costs import agent_costs
+from worldprobe.dreamer.history import open_history
 
 
 def test_a_fast_gpu_does_not_shorten_the_work_on_the_cpu():

@@ -18,9 +18,9 @@ from tests.simulated import (
 )
 from tests.space import SPACE
 from worldprobe.core.loop import run_experiment
+from worldprobe.papers.spatial.experiments.use.steering_vectors import steering_cases
+from worldprobe.papers.spatial.presets import default_layers
 from worldprobe.store.activations import in_memory
-from worldprobe.studies.spatial.presets import default_layers
-from worldprobe.studies.spatial.steering_vectors import steering_cases
 
 QUIET = 0.05
 STEERED_LAYER = 2

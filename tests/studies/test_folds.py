@@ -7,8 +7,8 @@ from tests.simulated import Planted, WordSums, corpus_of, study_of
 from worldprobe.analysis import Jackknife
 from worldprobe.core.claims import judge
 from worldprobe.core.log import MeasurementLog
+from worldprobe.papers.spatial.experiments.folds import _mean
 from worldprobe.store.findings import Findings
-from worldprobe.studies.spatial.folds import _mean
 
 
 def test_every_noun_is_tested_once_and_never_in_the_fold_that_trains_on_it():

@@ -5,10 +5,10 @@ import re
 import pytest
 
 from tests.simulated import IMPOSTORS, Planted, SimilarAntonyms, Simulated, context_of, verdict_of, verdicts_of
-from worldprobe.studies.spatial import axes
-from worldprobe.studies.spatial.binding import side_scan
-from worldprobe.studies.spatial.probes import relation_scan
-from worldprobe.studies.spatial.study import CLAIMS
+from worldprobe.papers.spatial.experiments import axes
+from worldprobe.papers.spatial.experiments.binding import side_scan
+from worldprobe.papers.spatial.experiments.probes import relation_scan
+from worldprobe.papers.spatial.study import CLAIMS
 
 
 def supported(subject):

@@ -14,14 +14,14 @@ from hypothesis import strategies as st
 from pyarrow import parquet
 
 from worldprobe import InputError
-from worldprobe.api.tables import open_sheet
-from worldprobe.worlds.table.dates import date_text, year_of
-from worldprobe.worlds.table.degrees import degrees_of
-from worldprobe.worlds.table.longitudes import unwrapped
-from worldprobe.worlds.table.prompts import Prompting
-from worldprobe.worlds.table.splits import Splitting
-from worldprobe.worlds.table.targets import Spelling, read_targets
-from worldprobe.worlds.table.workbooks import restore_early_dates
+from worldprobe.tables.inputs.dates import date_text, year_of
+from worldprobe.tables.inputs.degrees import degrees_of
+from worldprobe.tables.inputs.longitudes import unwrapped
+from worldprobe.tables.inputs.prompts import Prompting
+from worldprobe.tables.inputs.sources import open_sheet
+from worldprobe.tables.inputs.splits import Splitting
+from worldprobe.tables.inputs.targets import Spelling, read_targets
+from worldprobe.tables.inputs.workbooks import restore_early_dates
 
 
 def sheet_of(table):

@@ -4,10 +4,10 @@ import pytest
 
 from tests.relation_files import CHINESE, FIVE_AXES, SHORT, saved
 from worldprobe import Contrast, InputError
-from worldprobe.studies.spatial.corpus import Corpus
-from worldprobe.studies.spatial.presets import PRESETS
-from worldprobe.worlds.questions import named_relation, worked_examples
-from worldprobe.worlds.relation_files import load_world, shipped_worlds
+from worldprobe.papers.spatial.inputs.corpus import Corpus
+from worldprobe.papers.spatial.inputs.questions import named_relation, worked_examples
+from worldprobe.papers.spatial.inputs.relation_files import load_world, shipped_worlds
+from worldprobe.papers.spatial.presets import PRESETS
 
 
 @pytest.mark.parametrize("name", ["compass", "space", "time"])

@@ -11,13 +11,13 @@ from hypothesis import strategies as st
 
 from tests.tables import AWKWARD, towns
 from worldprobe import InputError
-from worldprobe.api.tables import open_sheet
-from worldprobe.worlds.table import sheet as sheets
-from worldprobe.worlds.table.dates import date_text, year_of
-from worldprobe.worlds.table.prepared import prepare_table
-from worldprobe.worlds.table.prompts import Prompting
-from worldprobe.worlds.table.splits import Splitting
-from worldprobe.worlds.table.targets import Spelling, read_targets
+from worldprobe.tables.inputs import sheet as sheets
+from worldprobe.tables.inputs.dates import date_text, year_of
+from worldprobe.tables.inputs.prepared import prepare_table
+from worldprobe.tables.inputs.prompts import Prompting
+from worldprobe.tables.inputs.sources import open_sheet
+from worldprobe.tables.inputs.splits import Splitting
+from worldprobe.tables.inputs.targets import Spelling, read_targets
 
 TOWNS = towns(60)
 TARGETS = ["lat", "lon", "founded", "=zone", "size"]

@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 from scipy.sparse.csgraph import shortest_path
 
 from tests.space import OBJECTS, PAPER_OBJECTS, SPACE
-from worldprobe.studies.spatial.corpus import Corpus
-from worldprobe.studies.spatial.presets import PRESETS
-from worldprobe.worlds.questions import named_relation, worked_examples
-from worldprobe.worlds.scenes import object_pairs, scenes
+from worldprobe.papers.spatial.inputs.corpus import Corpus
+from worldprobe.papers.spatial.inputs.questions import named_relation, worked_examples
+from worldprobe.papers.spatial.inputs.scenes import object_pairs, scenes
+from worldprobe.papers.spatial.presets import PRESETS
 
 STEPS = {
     "above": (0, 1, 0),

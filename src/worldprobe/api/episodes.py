@@ -10,14 +10,14 @@ from torch.nn.utils.rnn import pad_sequence
 
 from worldprobe.core.dataset import Dataset
 from worldprobe.core.targets import Target
+from worldprobe.dreamer import recording
+from worldprobe.dreamer.checkpoints import load_checkpoint
+from worldprobe.dreamer.environments import make_environment
+from worldprobe.dreamer.environments.labelled import Labelled, Targets, recorded_truth
+from worldprobe.dreamer.playing import AgentPolicy, Policy, wandering_policy
 from worldprobe.errors import InputError, checked_count, checked_seed
 from worldprobe.machine.devices import require_memory
 from worldprobe.machine.progress import progress
-from worldprobe.subjects.dreamer import recording
-from worldprobe.subjects.dreamer.checkpoints import load_checkpoint
-from worldprobe.subjects.dreamer.environments import make_environment
-from worldprobe.subjects.dreamer.environments.labelled import Labelled, Targets, recorded_truth
-from worldprobe.subjects.dreamer.playing import AgentPolicy, Policy, wandering_policy
 
 _FRAME_BYTES = 64 * 64 * 3
 

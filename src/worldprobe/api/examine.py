@@ -16,11 +16,11 @@ from worldprobe.core.controls import Control, Controlled, standard_controls
 from worldprobe.core.dataset import Dataset
 from worldprobe.core.fingerprints import content_key
 from worldprobe.core.loop import run_study
+from worldprobe.core.standard.study import examine_study
 from worldprobe.core.subject import Subject
 from worldprobe.core.task_loss import Loss
 from worldprobe.errors import InputError, checked_count, checked_seed
 from worldprobe.keys import digest
-from worldprobe.studies.examine import examine_study
 from worldprobe.subjects.features import Features, baseline_rows
 
 # A smaller network gets three twins, and a larger one gets one.

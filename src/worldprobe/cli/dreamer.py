@@ -75,7 +75,7 @@ def train(
 ) -> None:
     """Train an agent. Run it again to carry on after an interruption."""
     options = dict(locals())
-    from worldprobe.api.dreamer import train_dreamer
+    from worldprobe.dreamer.call import train_dreamer
 
     folder = train_dreamer(**options)
     print(f"\nTo see how well it plays: worldprobe dreamer evaluate {shlex.quote(str(folder))}")
@@ -91,7 +91,8 @@ def evaluate(
 ) -> None:
     """Print an agent's score, return and prediction error on fresh episodes, beside their baselines."""
     options = dict(locals())
-    from worldprobe.api.dreamer import describe_evaluation, evaluate_dreamer
+    from worldprobe.cli.evaluation import describe_evaluation
+    from worldprobe.dreamer.call import evaluate_dreamer
 
     print(f"\n{describe_evaluation(evaluate_dreamer(**options))}")
 
@@ -121,6 +122,6 @@ def probe(
         "experiments": words(experiments or ["all"]),
         "targets": targets and words(targets),
     }
-    from worldprobe.api.agent import probe_dreamer
+    from worldprobe.papers.agent.call import probe_dreamer
 
     print(f"\n{probe_dreamer(**options)}")

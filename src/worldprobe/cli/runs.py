@@ -28,7 +28,7 @@ def run(
 ) -> None:
     """Run a study of your own. Run it again to resume, or to add experiments."""
     options = locals() | {"experiments": words(experiments or ["all"])}
-    from worldprobe.api.study_files import study_call
+    from worldprobe.sweeps.study_files import study_call
 
     call = study_call(str(options.pop("study")))
     if "model" not in inspect.signature(call).parameters:
@@ -53,7 +53,7 @@ def sweep(
     out: Annotated[Path | None, typer.Option(help="The sweep's folder.", show_default="runs/sweep-FILE")] = None,
 ) -> None:
     """Run a study on many subjects, and compare them. Run it again to do what is missing."""
-    from worldprobe.api.sweep import sweep as run_sweep
+    from worldprobe.sweeps.call import sweep as run_sweep
 
     done = run_sweep(file, scheduler=scheduler, out=out)
     print(f"\n{done}")

@@ -39,6 +39,6 @@ def spatial(
         options["layers"] = None if layers is None else [int(word) for word in words(layers)]
     except ValueError:
         raise InputError(f"--layers is {' '.join(layers or [])!r}. Give whole numbers, such as 9,18,27.") from None
-    from worldprobe.api.spatial import spatial as run
+    from worldprobe.papers.spatial.call import spatial as run
 
     print(f"\n{run(**options)}")

@@ -68,7 +68,7 @@ def probe(
     options["layers"] = layers and [
         int(word) if re.fullmatch("0|[1-9][0-9]*", word) else word for word in words(layers)
     ]
-    from worldprobe.api.probe import probe as run
+    from worldprobe.tables.call import probe as run
 
     print(f"\n{run(**options)}")
 
@@ -85,7 +85,7 @@ def predict(
     trust_remote_code: Trust = False,
 ) -> None:
     """Apply a saved probe to new texts."""
-    from worldprobe.api.predict import load_probe, predict_table
+    from worldprobe.tables.predict import load_probe, predict_table
 
     saved = load_probe(run, model, device=device, trust_remote_code=trust_remote_code)
     print(predict_table(saved, table, activations, out, sheet=sheet, encoding=encoding))

@@ -18,7 +18,7 @@ from torch import Tensor
 from worldprobe.keys import digest
 
 _PACKAGE = Path(__file__).parents[1]
-_MEASURING = ("analysis", "core", "subjects", "worlds")
+_MEASURING = ("analysis", "core", "dreamer", "subjects")
 _LIBRARIES = {sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")}
 _IMMUTABLE = (str, bytes, int, float, complex, tuple, range, type(None), np.generic)
 _ARRAYS = (Tensor, np.ndarray, pd.DataFrame, pd.Series)
@@ -84,7 +84,17 @@ def package_key(*further: str) -> str:
 
 @cache
 def _folder_key(folder: Path) -> str:
-    return digest([_file_key(path) for path in sorted(folder.rglob("*.py"))])
+    """Code in a folder named `figures` only draws what was measured, so it is left out."""
+    paths = [path for path in sorted(folder.rglob("*.py")) if "figures" not in path.relative_to(folder).parts]
+    return digest([_file_key(path) for path in paths])
+
+
+def _study_keys(file: Path) -> list[str]:
+    """A file of a packaged study stands for the whole study, with its inputs. `package_key` covers the other files."""
+    studies = [
+        folder for folder in file.parents if folder == _PACKAGE / "tables" or folder.parent == _PACKAGE / "papers"
+    ]
+    return [_folder_key(folder) for folder in studies]
 
 
 def _file_key(path: Path) -> str:
@@ -130,7 +140,7 @@ def _follow(thing: Any, waiting: list[Any]) -> list[Any]:
             file = thing.__code__.co_filename
             waiting += [cell.cell_contents for cell in thing.__closure__ or ()]
         if file and Path(file).is_relative_to(_PACKAGE):
-            return [_folder_key(Path(file).parent)] if Path(file).is_relative_to(_PACKAGE / "studies") else []
+            return _study_keys(Path(file))
         if file and file.startswith(tuple(_LIBRARIES)):
             return []
         parts = [_file_key(Path(file))] if file and file.endswith(".py") and Path(file).is_file() else []

@@ -1,21 +1,12 @@
 """What worldprobe's own studies add to the report. Any other study needs no entry here."""
 
 from collections.abc import Callable, Sequence
+from pkgutil import resolve_name
 from typing import Any, NamedTuple
 
 from worldprobe.report import examine, general
-from worldprobe.report.agent import contents as agent
-from worldprobe.report.agent import paper as agent_paper
-from worldprobe.report.agent import view as agent_view
-from worldprobe.report.agent.summary import agent_overview
 from worldprobe.report.blocks import Contents, Overview, View
 from worldprobe.report.legend import Legend
-from worldprobe.report.spatial import contents as spatial
-from worldprobe.report.spatial import published
-from worldprobe.report.spatial import view as spatial_view
-from worldprobe.report.spatial.summary import spatial_overview
-from worldprobe.report.table import contents as table
-from worldprobe.report.table.summary import table_overview
 from worldprobe.store.folder import Run
 
 
@@ -33,39 +24,19 @@ class StudyFigures(NamedTuple):
     citations: Sequence[str] = ()
 
 
+EXAMINE = StudyFigures(examine.examine_overview, examine.examine_contents, examine.splits, examine.terms)
+
+# For each name that a run's record may give as its study, where the `StudyFigures` are. A study's figures are built on
+# this package, so they are imported only when a run of that study is opened.
 FIGURES = {
-    "spatial": StudyFigures(
-        spatial_overview,
-        spatial.spatial_contents,
-        spatial.splits,
-        spatial.terms,
-        pictures=spatial.pictures,
-        legend=spatial_view.LEGEND,
-        citations=[published.CITATION],
-    ),
-    "agent": StudyFigures(
-        agent_overview,
-        agent.agent_contents,
-        agent.splits,
-        agent.terms,
-        legend=agent_view.LEGEND,
-        citations=[agent_paper.CITATION, agent.DREAMER],
-    ),
-    "environment": StudyFigures(
-        agent_overview, agent.environment_contents, agent.splits, agent.terms, citations=[agent.DREAMER]
-    ),
-    "examine": StudyFigures(examine.examine_overview, examine.examine_contents, examine.splits, examine.terms),
-    "table": StudyFigures(
-        table_overview,
-        table.table_contents,
-        table.splits,
-        table.terms,
-        table.test_rows,
-        table.pictures,
-        citations=[table.CITATION],
-    ),
+    "agent": "worldprobe.papers.agent.figures:CRAFTER",
+    "environment": "worldprobe.papers.agent.figures:ANY_ENVIRONMENT",
+    "examine": "worldprobe.report.figures:EXAMINE",
+    "spatial": "worldprobe.papers.spatial.figures:SPATIAL",
+    "table": "worldprobe.tables.figures:TABLE",
 }
 
 
 def figures_of(run: Run) -> StudyFigures:
-    return FIGURES.get(run.record["study"], StudyFigures())
+    study = run.record["study"]
+    return resolve_name(FIGURES[study]) if study in FIGURES else StudyFigures()

@@ -1,0 +1,38 @@
+"""The general study: does a network hold the truth of a dataset, where, and does it use it?"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
+
+from worldprobe.core.dataset import Dataset
+from worldprobe.core.standard import standard_claims, standard_experiments
+from worldprobe.core.study import Study
+
+_NO_LOSS = "a loss, given to wp.examine, which says how wrong the outputs are"
+
+
+def examine_study(
+    name: str,
+    dataset: Dataset | Mapping[str, Dataset],
+    *,
+    loss: Callable[..., Any] | None = None,
+    controls: Mapping[str, Any],
+    experiments: Mapping[str, Any] | None = None,
+    lacks: Mapping[str, str] | None = None,
+    **description: Any,
+) -> Study:
+    """`experiments` join the standard ones, or take their place. `lacks` says what some kinds of claim would need."""
+    truth = (dataset if isinstance(dataset, Dataset) else next(iter(dataset.values()))).truth
+    claims = standard_claims(truth, use=True)
+    missing = {} if loss else dict.fromkeys(["needed", "steerable"], _NO_LOSS)
+    for kind, needed in (missing | dict(lacks or {})).items():
+        claims |= {f"{target}_{kind}": replace(claims[f"{target}_{kind}"], lacks=needed) for target in truth}
+    return Study(
+        name,
+        dataset,
+        question=f"Does it hold a linear model of {' and '.join(truth)}, where, and does it use it?",
+        controls=controls,
+        experiments=standard_experiments(loss) | dict(experiments or {}),
+        claims=claims,
+        **description,
+    )

@@ -1,0 +1,131 @@
+"""How well an agent plays, beside a random policy, and how well it predicts, beside predictors that learn nothing."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from scipy.stats import binomtest
+from torch import Tensor
+
+from worldprobe.analysis.seeds import generator_for
+from worldprobe.dreamer.environments.interface import ACHIEVED, Environment
+from worldprobe.dreamer.inference import follow, imagine_rollout
+from worldprobe.dreamer.networks.agent import Agent
+from worldprobe.dreamer.networks.dynamics import State
+from worldprobe.dreamer.playing import AgentPolicy, Policy, random_policy
+from worldprobe.dreamer.recording import Recording, record_episodes
+from worldprobe.dreamer.training.metrics import crafter_score
+from worldprobe.machine.progress import progress
+from worldprobe.store.findings import CORE, VALUES
+
+HORIZONS = (5, 15)
+_START_EVERY = 10
+_RESAMPLES = 2_000
+
+Row = dict[str, Any]
+
+
+def evaluate(agent: Agent, make_environment: Callable[[], Environment], episodes: int, seed: int) -> pd.DataFrame:
+    """Both policies meet the same maps. Intervals resample whole episodes, in pairs where there is a difference."""
+
+    def play(label: str, policy: Policy) -> Iterator[Recording]:
+        with progress(label, episodes) as advance:
+            for episode in record_episodes(make_environment, policy, episodes, seed):
+                yield episode
+                advance(1)
+
+    chance, pixel_sum, frames = [], torch.zeros(64, 64, 3, dtype=torch.int64), 0
+    for episode in play("Random policy", random_policy(agent.shape.actions)):
+        chance.append(_outcome(episode))
+        pixel_sum += episode.images.sum(0)
+        frames += len(episode.images)
+
+    played, errors = [], []
+    for index, episode in enumerate(play("Agent", AgentPolicy(agent))):
+        played.append(_outcome(episode))
+        errors.append(
+            prediction_errors(agent, episode, pixel_sum / frames / 255, generator_for(seed, "dreaming", index))
+        )
+
+    # The first row is the sample itself, so that one computation gives a value and its interval.
+    draws = np.vstack(
+        [np.arange(episodes), np.random.default_rng(seed).integers(episodes, size=(_RESAMPLES, episodes))]
+    )
+    rows = [*play_rows(pd.DataFrame(played), pd.DataFrame(chance), draws), *_prediction_rows(errors, draws)]
+    return pd.DataFrame(rows, columns=CORE + VALUES)
+
+
+def _outcome(episode: Recording) -> dict[str, float]:
+    last = episode.rows.iloc[-1]
+    reached = {name: float(last[name] > 0) for name in episode.rows if name.startswith(ACHIEVED)}
+    return {"return": episode.rows["reward"].sum(), "length": last["episode_step"], **reached}
+
+
+def play_rows(model: pd.DataFrame, random: pd.DataFrame, draws: np.ndarray) -> Iterator[Row]:
+    """Each table has a row for each episode. `draws` (1 + resamples, episodes) picks episodes."""
+    achievements = [name for name in model if name.startswith(ACHIEVED)]
+    for metric in ["score"] * bool(achievements) + ["return", "length"]:
+        ours, theirs = (
+            crafter_score(np.stack([table[name].to_numpy()[draws].mean(1) for name in achievements], 1))
+            if metric == "score"
+            else table[metric].to_numpy()[draws].mean(1)
+            for table in (model, random)
+        )
+        for condition, values in (("model", ours), ("random", theirs), ("model - random", ours - theirs)):
+            yield _row("play", condition, "all", metric, len(model), *_interval(values))
+    for name in achievements:
+        for condition, table in (("model", model), ("random", random)):
+            test = binomtest(int(table[name].sum()), len(table))
+            low, high = test.proportion_ci(method="wilson")
+            yield _row("play", condition, name.removeprefix(ACHIEVED), "success", len(table), test.statistic, low, high)
+
+
+@torch.no_grad()
+def prediction_errors(
+    agent: Agent, episode: Recording, mean_frame: Tensor, generator: torch.Generator
+) -> dict[tuple[int, str], np.ndarray]:
+    """For each horizon and predictor, the mean squared error of a pixel in [0, 1], from each start in the episode.
+
+    The agent sees the episode up to the start, and then dreams once under the actions that were really taken.
+    """
+    states, actions = follow(agent, episode, generator), episode.column("action")
+    errors: dict[tuple[int, str], np.ndarray] = {}
+    for horizon in HORIZONS:
+        starts = torch.tensor(range(0, len(actions) - horizon, _START_EVERY), dtype=torch.int64)
+        predictions = {"model": mean_frame, "last frame": episode.images[starts] / 255, "mean frame": mean_frame}
+        if len(starts):
+            taken = [actions[starts + step] for step in range(horizon)]
+            imagined = imagine_rollout(agent, State(states.deter[starts], states.stoch[starts]), taken, generator)
+            predictions["model"] = agent.dec(imagined.deter[-1], imagined.stoch[-1]).cpu()
+        truth = episode.images[starts + horizon] / 255
+        errors |= {
+            (horizon, name): (made - truth).square().mean((1, 2, 3)).numpy() for name, made in predictions.items()
+        }
+    return errors
+
+
+def _prediction_rows(errors: list[dict[tuple[int, str], np.ndarray]], draws: np.ndarray) -> Iterator[Row]:
+    for horizon in HORIZONS:
+        counts = np.array([len(episode[horizon, "model"]) for episode in errors])
+        if not counts.any():
+            continue
+        usable = draws[counts[draws].any(1)]
+        means = {
+            name: np.array([episode[horizon, name].sum() for episode in errors])[usable].sum(1) / counts[usable].sum(1)
+            for name in ("model", "last frame", "mean frame")
+        }
+        means["model - last frame"] = means["model"] - means["last frame"]
+        for condition, values in means.items():
+            yield _row("predict", condition, f"{horizon} steps", "mse", int((counts > 0).sum()), *_interval(values))
+
+
+def _interval(values: np.ndarray) -> tuple[float, float, float]:
+    low, high = np.percentile(values[1:], [2.5, 97.5])
+    return values[0], low, high
+
+
+def _row(experiment: str, condition: str, item: str, metric: str, n: int, value: float, low: float, high: float) -> Row:
+    identity = {"experiment": experiment, "variant": "history", "condition": condition, "site": "all", "item": item}
+    return identity | {"metric": metric, "value": value, "low": low, "high": high, "n": n}

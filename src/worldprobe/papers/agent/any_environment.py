@@ -1,0 +1,102 @@
+"""The agent study in any environment, on targets that the user names."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, replace
+from functools import partial
+from typing import Any
+
+import pandas as pd
+import torch
+from torch import Tensor
+from torch.nn.functional import one_hot
+
+from worldprobe.core.claims import Claim, Evidence
+from worldprobe.core.controls import standard_controls
+from worldprobe.core.dataset import Dataset
+from worldprobe.core.standard import decode, standard_claims
+from worldprobe.core.study import Study
+from worldprobe.core.subject import Subject
+from worldprobe.core.targets import Target
+from worldprobe.papers.agent.experiments import erasure, swapping
+from worldprobe.papers.agent.experiments.conditions import RIDGE, AgentContext, by_episodes, episodes_by_split, pixels
+from worldprobe.papers.agent.presets import PRESETS, AgentSettings
+from worldprobe.papers.agent.targets import earlier
+
+_RECENT_ACTIONS = 4
+
+
+class _Actions(Subject):
+    """How often each action has been taken in the episode, and which the last few were."""
+
+    key, sites, name = "actions", ("actions",), "The actions"
+
+    def batches(self, dataset: Dataset) -> list[Tensor]:
+        return [torch.arange(len(dataset))]
+
+    def read_batch(self, dataset: Dataset, number: int, rows: Tensor) -> dict[Any, Tensor]:
+        table: pd.DataFrame = dataset.rows
+        taken = one_hot(torch.tensor(table["action"].to_numpy())).float()
+        # A row's action comes after its frame.
+        total = taken.cumsum(0) - taken
+        lags = [len(table), *range(1, _RECENT_ACTIONS + 1)]
+        return {"actions": torch.cat([total - total[earlier(table, lag)] for lag in lags], dim=1)[rows]}
+
+
+def _presuming_decodable(evidence: Callable[..., Evidence], context: AgentContext, target: str) -> Evidence:
+    decodable = standard_claims(target)[f"{target}_decodable"].evidence(context)
+    return replace(evidence(context, target), presumes=decodable.contrasts)
+
+
+def _claims_about(target: str) -> dict[str, Claim]:
+    claims = standard_claims(target)
+    del claims[f"{target}_beyond_output"]
+    uses = {
+        "needed": (f"The agent's predictions rely on {target}.", erasure.needed, "erase"),
+        "steerable": (f"When {target} is swapped, the frame that it imagines follows.", swapping.steerable, "swap"),
+    }
+    for kind, (statement, evidence, experiment) in uses.items():
+        presuming = partial(_presuming_decodable, evidence, target=target)
+        claims[f"{target}_{kind}"] = Claim(statement, presuming, experiment)
+    return {title: replace(claim, each_checkpoint=True) for title, claim in claims.items()}
+
+
+def environment_study(
+    episodes: Callable[[], tuple[Any, Mapping[str, Any]]],
+    targets: tuple[str, ...],
+    settings: AgentSettings,
+    environment: Mapping[str, Any],
+) -> Study:
+    """`episodes` records the frames, and gives them with their truth. `environment` tells one run from another."""
+
+    def dataset() -> Dataset:
+        frames, truth = episodes()
+        return by_episodes(frames, {name: Target(truth[name]) for name in targets}, settings.seed)
+
+    def describe(context: AgentContext) -> dict[str, Any]:
+        whole = context.dataset("history")
+        return {"frames": {"steps": len(whole)}, "episodes": episodes_by_split(whole)}
+
+    standard, actions = standard_controls(), _Actions()
+    return Study(
+        "environment",
+        {"history": dataset},
+        question=f"Does it hold a linear model of {' and '.join(targets)}, where, and does it use it?",
+        controls={
+            "untrained": standard["untrained"],
+            "baseline pixels": pixels,
+            "baseline actions": lambda _, data: (actions, data),
+            "shuffled": standard["shuffled"],
+        },
+        experiments={
+            "decode": decode,
+            "erase": partial(erasure.run, {name: (name,) for name in targets}),
+            "swap": partial(swapping.run, targets),
+        },
+        claims={title: claim for target in targets for title, claim in _claims_about(target).items()},
+        probes={"ridge": RIDGE},
+        clusters="episodes",
+        shared=PRESETS[settings.preset].draws,
+        settings=asdict(settings),
+        identity={"environment": dict(environment)},
+        describe=describe,
+    )

@@ -1,0 +1,115 @@
+"""The recorded frames as datasets, and the scans that several experiments share."""
+
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from worldprobe.analysis import RidgeSearch, generator_for
+from worldprobe.api.scan import scan as scan_arrays
+from worldprobe.core.context import Condition, Context
+from worldprobe.core.dataset import Dataset
+from worldprobe.core.scan import Scan
+from worldprobe.core.splits import split_clusters
+from worldprobe.core.subject import Subject
+from worldprobe.core.targets import Target
+from worldprobe.papers.agent.targets import baselines_of, circular_shift, columns, targets_of
+
+MAIN = ("position", "time")
+RIDGE = RidgeSearch(least_power=-4, refit=False, rescale=False)
+
+AgentContext = Context[int]
+"""It shares the number of controls that are drawn for each intervention."""
+
+
+def by_rows(count: int, seed: int) -> Any:
+    """The paper's split: 80% to fit on, of which a fifth validates, at random."""
+    return split_clusters(range(count), seed, "split by rows", validation=0.16, test=0.2)
+
+
+def _frames(frames: Any, truth: dict[str, Target], split: Any, at: str) -> Dataset:
+    """Intervals resample whole episodes, however the rows are split."""
+    rows = frames.rows
+    return Dataset(frames, truth, groups=rows["episode"], split=split, at=at, rows=rows, blocks=None)
+
+
+def by_episodes(episodes: Any, truth: dict[str, Target], seed: int) -> Dataset:
+    """Whole episodes with the state carried, split by episode."""
+    return _frames(episodes, truth, split_clusters(episodes.rows["episode"], seed, "split by episodes"), "history")
+
+
+def with_history(episodes: Any, seed: int) -> Dataset:
+    """A null is a target, so each checkpoint has one."""
+    dataset = by_episodes(episodes, targets_of(episodes.rows), seed)
+    null = null_rows(dataset, seed, 0)
+    nulls = {f"shuffled {name}": dataset.truth[name].take(null) for name in (*MAIN, "move")}
+    return dataset.replace(truth=dataset.truth | nulls)
+
+
+def papers_frames(frames: Any, seed: int) -> Dataset:
+    # The paper calls its time target both the elapsed time and the episode count.
+    truth = {
+        "position": Target(columns(frames.rows, "x", "y"), columns=("x", "y")),
+        "time": Target(columns(frames.rows, "episode_step")),
+        "episode": Target(columns(frames.rows, "episode")),
+    }
+    return _frames(frames, truth, by_rows(len(frames), seed), "lone")
+
+
+def pixels(subject: Subject, dataset: Dataset) -> Any:
+    """They have no history."""
+    return subject.embeddings(), dataset.replace(at="lone")
+
+
+def null_rows(dataset: Dataset, seed: int, draw: int) -> Tensor:
+    return circular_shift(dataset.rows, dataset.validation + 2 * dataset.test, generator_for(seed, "null", draw))
+
+
+def null_scan(condition: Condition, target: str) -> Scan:
+    """Of the labels of other episodes, under the name of the real ones."""
+    scan = condition.scan(f"shuffled {target}")
+    scan.name, scan.labels["condition"] = target, "shuffled"
+    return scan
+
+
+def baseline_scans(context: AgentContext) -> dict[str, dict[str, Scan]]:
+    """For each baseline that needs no network, and each target that it is for."""
+    dataset = context.model.dataset()
+
+    def scan(name: str, target: str, features: Tensor) -> Scan:
+        alone = dataset.replace(truth={target: dataset.truth[target]})
+        return scan_arrays({name: features}, alone, probe=RIDGE, condition=name)[target]
+
+    def every() -> dict[str, dict[str, Scan]]:
+        baselines = baselines_of(dataset.rows).items()
+        return {name: {target: scan(name, target, one) for target, one in own.items()} for name, own in baselines}
+
+    return context.once(every, baseline_scans)
+
+
+def truth(context: AgentContext, target: str) -> Tensor:
+    """(n, k), in the recorded episodes."""
+    return context.model.dataset().truth[target].encoded
+
+
+def blocks_of(condition: Condition, site: int | str) -> Callable[[], Iterable[tuple[Tensor, Tensor]]]:
+    """A site in the recorded episodes, as blocks of whole episodes in order."""
+    return partial(condition.read().activations.blocks, site)
+
+
+def episode_numbers(dataset: Dataset) -> Tensor:
+    return torch.tensor(dataset.rows["episode"].to_numpy())
+
+
+def episodes_by_split(dataset: Dataset) -> dict[str, list[int]]:
+    splits = {"train": dataset.train, "validation": dataset.validation, "test": dataset.test}
+    return {name: episode_numbers(dataset)[rows].unique().tolist() for name, rows in splits.items()}
+
+
+def sample_rows(chosen: Tensor, most: int, seed: int, purpose: str) -> Tensor:
+    """A mask of at most so many of the `chosen` (n,) rows."""
+    rows = chosen.nonzero()[:, 0]
+    kept = rows[torch.randperm(len(rows), generator=generator_for(seed, purpose))[:most]]
+    return torch.zeros_like(chosen).index_fill_(0, kept, True)

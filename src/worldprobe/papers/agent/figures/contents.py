@@ -1,0 +1,90 @@
+"""The agent study's page: its sections in order, its key, and how the run was made."""
+
+from collections.abc import Callable, Sequence
+from pathlib import PurePath
+from typing import Any
+
+from worldprobe.papers.agent.figures.chart import Chart, Topic
+from worldprobe.papers.agent.figures.confounds import blocked_topic, players_topic, starts_topic
+from worldprobe.papers.agent.figures.decoding import decoding_topic
+from worldprobe.papers.agent.figures.moves import moves_topic
+from worldprobe.papers.agent.figures.neurons import neurons_topic
+from worldprobe.papers.agent.figures.paper import PAPER, paper_topic, protocols_topic
+from worldprobe.papers.agent.figures.use import erasure_topic, steering_topic
+from worldprobe.report.blocks import Contents, Section
+from worldprobe.report.view import RunView
+from worldprobe.store.folder import Run
+
+DREAMER = "Hafner and others, “Mastering Diverse Domains through World Models”"
+_TOPICS = (
+    decoding_topic,
+    blocked_topic,
+    starts_topic,
+    players_topic,
+    protocols_topic,
+    paper_topic,
+    neurons_topic,
+    moves_topic,
+    steering_topic,
+    erasure_topic,
+)
+_POLICIES = {"wander": "a policy that holds an action for several steps", "agent": "the newest checkpoint"}
+
+
+def _method(run: Run) -> dict[str, str]:
+    record, settings, model = run.record, run.record["settings"], run.record["model"]
+    episodes = ", ".join(f"{len(members)} {split}" for split, members in record["episodes"].items())
+    return {
+        "Agent": f"{model['name'] or 'the one in the package'}, after {model['updates']:,} updates",
+        "Checkpoints": "at steps " + "; ".join(f"{step:,}" for step in model["steps"]),
+        "Fingerprints of the weights": ", ".join(model["weights"]),
+        "Widths of the sites": ", ".join(f"{site} {width:,}" for site, width in model["widths"].items()),
+        "Environment": record.get("environment", {}).get("name", "Crafter"),
+        "Preset": settings["preset"],
+        "Episodes": f"{episodes}; {record['frames']['steps']:,} steps, played by {_POLICIES[settings['policy']]}",
+        "Device": record["device"],
+        "Intervals": "95%, by leaving out whole test episodes",
+    }
+
+
+def splits(run: Run) -> str:
+    counts = {split: len(members) for split, members in run.record["episodes"].items()}
+    return (
+        f"The agent watched {sum(counts.values())} episodes, played by {_POLICIES[run.record['settings']['policy']]}: "
+        "{train} for training, {validation} for validation and {test} for testing. Intervals leave out one test "
+        "episode at a time.".format(**counts)
+    )
+
+
+def environment_contents(run: Run) -> Contents:
+    return agent_contents(run, [erasure_topic])
+
+
+def agent_contents(run: Run, makers: Sequence[Callable[[RunView], Topic]] = _TOPICS) -> Contents:
+    source = RunView(run)
+    topics, several = [topic(source) for topic in makers], len(source.steps) > 1
+    sections = [
+        Section(
+            [topic.experiment],
+            topic.title,
+            topic.opening,
+            [part.panel(source) if isinstance(part, Chart) else part for part in topic.parts],
+        )
+        for topic in topics
+    ]
+    if several:
+        charts = [part for topic in topics for part in topic.parts if isinstance(part, Chart)]
+        opening = "Every checkpoint sees the same frames. The verdicts are about the newest."
+        sections.append(
+            Section(["training"], "Across training", opening, [one.training_panel(source) for one in charts])
+        )
+    key = PAPER if "paper" in run.record["experiments"] else []
+    name = run.record["model"]["name"]
+    subject = f"DreamerV3, {(PurePath(name).name or name) if name else 'the agent in the package'}"
+    return Contents(subject, source.steps if several else [], sections, _method(run), "Training step", key)
+
+
+def terms(run: Run) -> dict[str, Any]:
+    settings = run.record["settings"]
+    shared = {"preset": settings["preset"], "policy": settings["policy"], "number of episodes": settings["episodes"]}
+    return shared | run.record.get("environment", {})

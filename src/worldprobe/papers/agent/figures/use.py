@@ -1,0 +1,101 @@
+"""Does the agent use what it holds? Steered rollouts, and erasure."""
+
+from functools import partial
+
+from worldprobe.papers.agent.figures.chart import Chart, Topic
+from worldprobe.papers.agent.figures.view import TARGETS, facet
+from worldprobe.report import pictures
+from worldprobe.report.blocks import Panel, View
+from worldprobe.report.charts import figure
+from worldprobe.report.facets import Facet
+from worldprobe.report.rows import Rows
+from worldprobe.report.styles import Scale
+from worldprobe.report.view import RunView
+
+_SHARE = Scale(1, None, 100, "%")
+_LINES = {"real": "What happened", "unsteered": "Imagined", "model": "Steered to night", "random": "At random"}
+_PUSHES = {"once": "Steered once", "held": "Steered at every step"}
+_SOURCES = {"means": "the change in the mean state", "probe": "the probe's weights"}
+_FRAME_PIXELS = 110
+
+
+def _strip(episode: int, rows: Rows) -> View:
+    strip = rows.where(episode=episode).one()
+    if not strip:
+        return View()
+    side, steps, lines = strip["side"], strip["steps"], strip["lines"]
+    across = {(at + 0.5) * side: f"+{step}" for at, step in enumerate(steps)}
+    down = {(at + 0.5) * side: _LINES[name] for at, name in enumerate(lines)}
+    plot = {
+        "title": f"From step {strip['episode_step']}, and so many steps on",
+        "traces": [pictures.image(strip["png"])],
+        "xaxis": pictures.named_axis(across, -0.5, len(steps) * side - 0.5) | {"constraintoward": "left"},
+        "yaxis": pictures.named_axis(down, len(lines) * side - 0.5, -0.5),
+        "height": _FRAME_PIXELS * len(lines),
+    }
+    note = (
+        f"The validation episodes chose: {_PUSHES[strip['variant']].lower()}, along {_SOURCES[strip['source']]}, "
+        f"at strength {strip['strength']:g}."
+    )
+    return View(figure([plot], [], 200), note=note)
+
+
+def _doses(rows: Rows) -> list[Facet]:
+    return [facet(title, _SHARE, rows.where(variant=name).along("strength"), 1) for name, title in _PUSHES.items()]
+
+
+def steering_topic(source: RunView) -> Topic:
+    rows, strips = source.measured("steer"), source.exhibit("dreams")
+    views = [source.by_step(strips, partial(_strip, one), f"Episode {one}") for one in strips.distinct("episode")]
+    parts: list[Chart | Panel] = [
+        Panel(
+            "dreams",
+            "Steered rollouts",
+            "All three rollouts take the real actions and make the same draws, so they differ only by the steering.",
+            [view for each in views for view in each],
+        ),
+        Chart(
+            "nightfall",
+            "Darkening through the rollout",
+            "At the chosen setting; 100% is as much darker as real midnight is than real noon.",
+            rows,
+            {"Chosen": lambda own: [facet("Darkening", _SHARE, own.along("steps"), 1)]},
+            "Steps imagined",
+        ),
+        Chart(
+            "doses",
+            "Darkening against the strength of the steering",
+            "This is the mean over steps 5, 10 and 15; a strength of 1 is as far as the mean state moves from noon "
+            "to midnight.",
+            rows.where(steps=None),
+            {"Both": _doses},
+            "Strength",
+            doubling=True,
+        ),
+    ]
+    opening = "Starting by day, deter is steered along the direction of night. The agent then imagines what follows."
+    return Topic("steer", "Does night fall?", opening, parts)
+
+
+def _losses(rows: Rows) -> list[Facet]:
+    items = {item: TARGETS.get(item, item) for item in rows.distinct("item")}
+    return [
+        facet("Rise in the prediction error", _SHARE, rows.where(metric="extra_error").each("item", items)),
+        facet("Change in the policy (KL, nats)", Scale(4), rows.where(metric="divergence").each("item", items)),
+    ]
+
+
+def erasure_topic(source: RunView) -> Topic:
+    chart = Chart(
+        "erasure",
+        "What erasure costs",
+        "The agent relies on a subspace if removing it costs more than removing any of the controls.",
+        source.measured("erase"),
+        {"Both": _losses},
+    )
+    opening = (
+        "LEACE removes what is linear in a target from deter, at the start and at each step of an imagined rollout. "
+        "The error is that of the frame 5 steps on. The controls remove a random subspace of the same rank, or the "
+        "one that fits the labels of other episodes."
+    )
+    return Topic("erase", "Erasing each target", opening, [chart])

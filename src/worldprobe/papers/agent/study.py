@@ -1,0 +1,124 @@
+"""The agent study on Crafter: its experiments, and the claims that each one settles."""
+
+from dataclasses import asdict, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from worldprobe.analysis import MLPSearch, NonlinearSearch, derive_seed
+from worldprobe.core.claims import Claim
+from worldprobe.core.controls import standard_controls
+from worldprobe.core.experiment import Experiment
+from worldprobe.core.study import Study
+from worldprobe.papers.agent.experiments import (
+    claims,
+    confounds,
+    erasure,
+    history,
+    moves,
+    neurons,
+    paper,
+    steering,
+    swapping,
+)
+from worldprobe.papers.agent.experiments.conditions import (
+    MAIN,
+    RIDGE,
+    AgentContext,
+    episodes_by_split,
+    papers_frames,
+    pixels,
+    with_history,
+)
+from worldprobe.papers.agent.presets import PRESETS, AgentSettings, other_policy
+
+WEIGHT_DECAYS = (0.01, 0.03, 0.1, 0.3)
+_ERASED = {"position": ("position",), "time": ("time", "time_of_day")}
+
+
+def _experiments(policy: str) -> dict[str, Experiment]:
+    return {
+        "paper": Experiment(paper.run, ["paper"]),
+        "history": Experiment(history.run, ["history"]),
+        "protocols": Experiment(history.run_protocols, ["history", "lone"]),
+        "neurons": Experiment(neurons.run, ["history"]),
+        "moves": Experiment(moves.run, ["history"]),
+        "blocked": Experiment(confounds.run_blocked, ["history"]),
+        "starts": Experiment(confounds.run_starts, ["anywhere"]),
+        "players": Experiment(
+            partial(confounds.run_players, (policy, other_policy(policy))), ["history", "other player"]
+        ),
+        "steer": Experiment(steering.run, ["history"]),
+        "erase": Experiment(partial(erasure.run, _ERASED), ["history"]),
+        "swap": Experiment(partial(swapping.run, MAIN), ["history"]),
+    }
+
+
+def _claims_about(target: str) -> dict[str, Claim]:
+    name = target.capitalize()
+    rivals = "an untrained agent, or from the actions" if target == "position" else "an untrained agent"
+    statements = {
+        claims.decodable: f"{name} is read on unseen episodes.",
+        claims.linear: f"{name} is held linearly: non-linear parts add little.",
+        claims.learned: f"{name} is read better than from {rivals}.",
+        claims.beyond_screen: f"The agent holds more of {target} than the screen shows.",
+    }
+    own = {
+        one.__name__: Claim(text, partial(one, target=target), "history", rule=2) for one, text in statements.items()
+    }
+    if target == "position":
+        needed = partial(claims.about_deter, erasure.needed, target=target)
+        own["blocked"] = Claim("Its position stays where a move is blocked.", claims.position_blocked, "blocked")
+        own["causal"] = Claim("The agent's predictions rely on position.", needed, "erase", rule=2)
+    else:
+        statement = "Steering the time of day makes night fall in what it imagines."
+        own["causal"] = Claim(statement, claims.time_causal, "steer", rule=2)
+    follows = partial(claims.about_deter, swapping.steerable, target=target)
+    own["steerable"] = Claim(f"When {target} is swapped, the frame that it imagines follows.", follows, "swap")
+    return {f"{target}_{kind}": replace(claim, each_checkpoint=True) for kind, claim in own.items()}
+
+
+CLAIMS = {title: claim for target in MAIN for title, claim in _claims_about(target).items()}
+
+
+def agent_study(recordings: Any, settings: AgentSettings, given: str | None, out: Path) -> Study:
+    """`recordings` has a method for each set of frames, and records it when that is first called.
+
+    `given` is how the user named the agent.
+    """
+    seed = settings.seed
+    study: Study = Study(
+        "agent",
+        {
+            "history": lambda: with_history(recordings.episodes(), seed),
+            "lone": lambda: study.dataset("history").replace(at="lone"),
+            "paper": lambda: papers_frames(recordings.single_frames(), seed),
+            "anywhere": lambda: confounds.started_anywhere(recordings.started_anywhere(), seed),
+            "other player": lambda: confounds.by_the_other_player(recordings.by_the_other_player(), seed),
+        },
+        question="Does it hold a linear model of space and time?",
+        controls={"untrained": standard_controls()["untrained"], "pixels": pixels},
+        experiments=_experiments(settings.policy),
+        claims={
+            name: replace(one, command=settings.command(given, one.experiment, out)) for name, one in CLAIMS.items()
+        },
+        probes={
+            "ridge": RIDGE,
+            "mlp": MLPSearch(WEIGHT_DECAYS, derive_seed(seed, "mlp"), robust=False),
+            "nonlinear": NonlinearSearch(seed, RIDGE),
+        },
+        clusters="episodes",
+        shared=PRESETS[settings.preset].draws,
+        settings=asdict(settings),
+        identity={},
+        describe=_describe,
+    )
+    return study
+
+
+def _describe(context: AgentContext) -> dict[str, Any]:
+    whole, single = context.dataset("history"), context.dataset("paper")
+    return {
+        "frames": {"steps": len(whole), "lone": len(single), "lone_from": single.inputs.origin},
+        "episodes": episodes_by_split(whole),
+    }

@@ -1,0 +1,78 @@
+"""The spatial study, in one call."""
+
+import logging
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from worldprobe.api import DEFAULT_MODEL
+from worldprobe.api.results import Results, write_report
+from worldprobe.api.run import subject_label
+from worldprobe.core.claims import Contrast
+from worldprobe.core.loop import run_study
+from worldprobe.errors import checked_seed, require_known
+from worldprobe.papers.spatial.inputs.corpus import Corpus
+from worldprobe.papers.spatial.inputs.relation_files import load_world
+from worldprobe.papers.spatial.presets import PRESETS, SpatialSettings, default_layers
+from worldprobe.papers.spatial.study import choose_experiments, spatial_study
+from worldprobe.store.files import folder_name
+from worldprobe.subjects.language.model import LanguageModel, checked_layers
+from worldprobe.subjects.language.subject import language_subject
+
+log = logging.getLogger("worldprobe")
+
+
+def spatial(
+    model: str | os.PathLike[str] | LanguageModel = DEFAULT_MODEL,
+    *,
+    relations: str | os.PathLike[str] = "space",
+    out: str | os.PathLike[str] | None = None,
+    preset: str = "quick",
+    layers: Iterable[int] | int | None = None,
+    experiments: Iterable[str] | str = "default",
+    controls: bool = True,
+    seed: int = 0,
+    device: str | None = None,
+    device_map: str | dict[str, Any] | None = None,
+    dtype: str | None = None,
+    revision: str | None = None,
+    trust_remote_code: bool = False,
+) -> Results:
+    """Run the study on `model` (a hub id, a folder, or the result of `load_model`), and write its report to `out`.
+
+    `relations` is "space", "compass", "time" or a TOML file. The same call resumes, and a call with further
+    `experiments` adds them to the run.
+
+    Examples:
+        >>> run = wp.spatial(lm, preset="smoke", experiments="inverse", controls=False, out="runs/space")
+        >>> cosines = run.measurements.query("experiment == 'inverse' and metric == 'cosine'")
+    """
+    require_known("preset", preset, PRESETS)
+    corpus = Corpus(load_world(relations), PRESETS[preset], checked_seed(seed))
+    subject = language_subject(
+        model, device=device, device_map=device_map, dtype=dtype, revision=revision, trust_remote_code=trust_remote_code
+    )
+    depths = default_layers(subject.shape.depth) if layers is None else checked_layers(layers, subject.shape.depth)
+    settings = SpatialSettings(
+        subject.name, revision, preset, corpus.seed, depths, subject._dtype_name, bool(controls), os.fspath(relations)
+    )
+    folder = _default_folder(subject_label(subject), settings) if out is None else Path(out)
+    study = spatial_study(corpus, settings, subject, folder)
+    chosen = choose_experiments(study, experiments)
+    log.info("The study's layers are %s", ", ".join(map(str, depths)))
+    if preset == "quick" and len(corpus.objects["test"]) < Contrast.fewest_clusters:
+        log.warning(
+            "With only %d objects, every verdict will be inconclusive. 50 are enough.", len(corpus.world.objects)
+        )
+    run_study(study, subject, folder, corpus.seed, chosen, "choose a smaller --preset")
+    return write_report(folder)
+
+
+def _default_folder(model: str, settings: SpatialSettings) -> Path:
+    parts = ["spatial", model, settings.preset]
+    if settings.relations != "space":
+        parts.append(folder_name(Path(settings.relations).stem))
+    if settings.seed:
+        parts.append(f"seed{settings.seed}")
+    return Path("runs", "-".join(parts if settings.controls else [*parts, "no-controls"]))

@@ -1,0 +1,1 @@
+"""The experiments on what a language model holds of relations and scenes."""

@@ -1,0 +1,106 @@
+"""Would a subspace that is learned from the answers edit the scene better than that of the relations' means?"""
+
+from collections import Counter
+from typing import Any
+
+import pandas as pd
+import torch
+from torch import Tensor
+from torch.nn.functional import cross_entropy
+
+from worldprobe.api.subspace import fit_subspace
+from worldprobe.core.log import MeasurementLog
+from worldprobe.core.sites import Intervention, Site
+from worldprobe.core.targets import Target
+from worldprobe.papers.spatial.experiments.answers import ask
+from worldprobe.papers.spatial.experiments.conditions import (
+    SpatialContext,
+    codes,
+    flags,
+    opposites,
+    over_objects,
+    world_of,
+)
+from worldprobe.papers.spatial.experiments.use import edits
+from worldprobe.subjects.language.capture import capture
+
+_BATCH_SIZE = 24
+_MOST_PAIRS = {"train": 16, "validation": 4, "test": 2}
+_NO_ANSWER = -100
+
+
+def _next_tokens(context: SpatialContext) -> dict[str, list[int]]:
+    """For each start of an answer, the token with which each relation goes on from there.
+
+    "To the left" and "to the right" part only after "to the", so questions are also trained on with that added.
+    """
+    world, subject = world_of(context), context.model.subject
+    starts = [(world.phrasing.gap + one.phrase[: one.word_start]).rstrip() for one in world.relations]
+    answers = [f"is{world.phrasing.gap}{one.phrase}" for one in world.relations]
+    tokens = {}
+    for start in dict.fromkeys(["", *(start for start, count in Counter(starts).items() if count > 1)]):
+        fitting = [answer for answer, own in zip(answers, starts, strict=True) if start in ("", own)]
+        found = subject.tokens_at(fitting, [len(f"is{start}{world.phrasing.gap}")] * len(fitting))
+        tokens[start] = [dict(zip(fitting, found, strict=True)).get(answer, _NO_ANSWER) for answer in answers]
+    return tokens
+
+
+def _learned_basis(context: SpatialContext, layer: int, rank: int) -> Tensor:
+    """(d, rank), by distributed alignment search on questions about both objects."""
+    world, corpus, tokens = world_of(context), context.shared.corpus, _next_tokens(context)
+    pairs = {pair for split, most in _MOST_PAIRS.items() for pair in corpus.question_pairs[split][:most]}
+    rows = corpus.questions[
+        [pair in pairs for pair in zip(corpus.questions["first"], corpus.questions["second"], strict=True)]
+    ]
+    rows = pd.concat([rows.assign(text=rows["text"] + start, start=number) for number, start in enumerate(tokens)])
+    wanted, opposite = torch.tensor(list(tokens.values())), opposites(world)
+
+    def loss(logits: Tensor, truth: dict[str, Tensor]) -> Tensor:
+        start, asks_second = truth["question"].long().T
+        side = opposite[truth["relation"]].where(asks_second.bool(), truth["relation"])
+        return cross_entropy(logits, wanted[start, side].to(logits.device), reduction="none", ignore_index=_NO_ANSWER)
+
+    truth = {
+        "relation": Target(codes(rows["relation"], world.names), kind="class"),
+        "question": torch.stack([torch.tensor(rows["start"].to_numpy()), flags(rows["asked"] == "second")], dim=1),
+    }
+    search: dict[str, Any] = {
+        "sites": layer,
+        "ranks": rank,
+        "steps": corpus.preset.alignment_steps,
+        "batch_size": _BATCH_SIZE,
+        "controls": False,
+    }
+    spans, lm = rows[["word_start", "question_start"]].to_numpy(), context.model.subject.lm
+    texts, split = rows["text"].tolist(), rows["split"].to_numpy()
+    return fit_subspace(lm, texts, truth, loss, spans=spans, split=split, seed=context.seed, **search).basis
+
+
+def run(context: SpatialContext, log: MeasurementLog) -> None:
+    """Each subspace swaps the statement's tokens, from the relation's word on, for a training statement's mean."""
+    world, layer = world_of(context), edits.chosen_edit(context).layer
+    told = context.model.read("told").where(read="word").rows
+    spans = told[["word_start", "question_start"]].to_numpy().tolist()
+    states = capture(context.model.subject.lm, told["text"].tolist(), layer, at=spans)[layer]
+    by_relation = torch.stack([states[flags(told["relation"] == name)] for name in world.names])
+    means, random = (basis.T for basis in edits.span_of_means(by_relation, context.seed))
+    bases = {
+        ("model", "learned"): _learned_basis(context, layer, means.shape[1]),
+        ("model", "means"): means,
+        ("random", None): random,
+    }
+    cases = edits.edit_cases(context, "test", context.shared.corpus.preset.edit_cases[1])
+    targets = codes(cases["target"][::2], world.names)
+    donors = by_relation[targets, torch.arange(len(targets)) % by_relation.shape[1]]
+    trials = {}
+    for key, basis in bases.items():
+        swaps = [edits.SceneSwap(basis.T, basis.T, donor @ basis) for donor in donors]
+        trials[key] = [Intervention(Site(layer, "statement"), [swap for swap in swaps for _ in range(2)])]
+    for (condition, source), answers in ask(context, cases, trials).items():
+        hits, here = (
+            answers.give(cases["wanted"]).view(-1, 2),
+            log.under(condition=condition, source=source, site=layer),
+        )
+        for item, right in {"both": hits.all(dim=1), "first": hits[:, 0], "second": hits[:, 1]}.items():
+            here.add("success", over_objects(cases[::2]).rate(right), item, split="test")
+        here.save(str(source), bases[condition, source].T)

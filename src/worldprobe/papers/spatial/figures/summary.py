@@ -1,0 +1,86 @@
+"""What a spatial run found, in plain words."""
+
+from worldprobe.papers.spatial.figures.published import LLAMA_3B, STEERING
+from worldprobe.report.answers import HOLDS, PROBE, USES, WHERE, RunFacts
+from worldprobe.report.blocks import Answer, Overview
+from worldprobe.report.prose import by_verdict, tally
+from worldprobe.report.rows import Rows
+from worldprobe.report.view import RunView
+from worldprobe.store.folder import Run
+
+# What each of the harder claims says, if it is supported and if it is not.
+_BEYOND_READING = {
+    "learned": (
+        "Opposite relations form straight axes, more than in the controls.",
+        "Opposite relations form no better axes than in the controls.",
+    ),
+    "specific": (
+        "Other words for the same relations lie along the same directions.",
+        "Other words for the same relations do not lie along the same directions.",
+    ),
+    "relational": (
+        "It places objects that were never mentioned together.",
+        "It does not place objects that were never mentioned together.",
+    ),
+}
+_READ = {
+    "decodable": ("decode", "the relation that a sentence states"),
+    "bound": ("binding", "which object is on which side"),
+}
+_CONTROLS = {"random": "a random direction", "answer_word": "the answer word's own direction"}
+# What a network can pass by carrying words forward, with no model of the world.
+_EASY = {"decodable", "geometric"}
+
+
+def _headline(claims: dict[str, list[str]]) -> tuple[str, str]:
+    """A verdict for its colour, and a few words."""
+    supported, refused = set(claims["supported"]), claims["not supported"]
+    unsettled = claims["inconclusive"] + claims["not run"]
+    if not supported:
+        return ("not supported", "No sign of it") if refused else ("inconclusive", "Not settled")
+    if not refused and not unsettled:
+        return "supported", "Yes, by every test here"
+    if supported <= _EASY:
+        return "not supported" if refused else "inconclusive", "So far, only what the words give away"
+    return "inconclusive", "Parts of it, but not the whole" if refused else "Parts of it, and the rest is open"
+
+
+def _behaviour(run: Run) -> str:
+    table, sentences = run.measurements, []
+    rows = Rows.of(table[table["experiment"].isin(["binding", "steer", "steer100"]) & (table["item"] == "all")])
+    if answers := rows.where(experiment="binding", probe="answers").mark():
+        sentences.append(f"Asked which side an object is on, the model is right {answers.value:.0%} of the time.")
+    steered = (rows.where(experiment="steer100") or rows.where(experiment="steer")).where(metric="success")
+    for variant, name in {
+        "tuned": "Adding a tuned direction",
+        "paper": "Adding the direction of Tehenan and others",
+    }.items():
+        own, controls = steered.where(variant=variant, condition="model").mark(), steered.where(variant=variant)
+        marks = {words: mark for kind, words in _CONTROLS.items() if (mark := controls.where(condition=kind).mark())}
+        if own and marks:
+            strongest = max(marks, key=lambda words: marks[words].value)
+            sentences.append(
+                f"{name} makes it name a chosen relation in {own.value:.0%} of cases. "
+                f"The strongest control, {strongest}, does so in {marks[strongest].value:.0%}."
+            )
+    if steered and run.record["world"]["is_papers"]:
+        sentences.append(f"They report {STEERING['all'].value:.0%} for {LLAMA_3B.name}.")
+    return " ".join(sentences)
+
+
+def spatial_overview(run: Run) -> Overview:
+    facts, verdicts, topic = RunFacts(RunView(run)), run.record["verdicts"], run.record["world"]["topic"]
+    cards, reasons, places = facts.cards, [], []
+    for claim, (experiment, what) in _READ.items():
+        for scan in (one for one in facts.view.scans() if one.rows.where(experiment=experiment)):
+            reasons.append(facts.reading(scan, what, [cards[claim]]))
+            places.append(facts.where(scan, scan.title, cards[claim].verdict == "supported"))
+    for claim, sentences in _BEYOND_READING.items():
+        reasons += [dict(zip(("supported", "not supported"), sentences, strict=True)).get(cards[claim].verdict, "")]
+    held = by_verdict({name: verdict for name, verdict in verdicts.items() if name != "causal"})
+    answers = {
+        HOLDS: [Answer(topic, *_headline(held), " ".join(filter(None, reasons)))],
+        WHERE: places or [Answer(topic, "not run", "Not tested", "")],
+        USES: [facts.uses(topic, [cards["causal"]])],
+    }
+    return Overview(list(filter(None, [_behaviour(run), tally(by_verdict(verdicts))])), PROBE, answers)

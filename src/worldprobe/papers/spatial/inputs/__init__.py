@@ -1,0 +1,1 @@
+"""Text with known truth: relations, sentences, questions and scenes."""

@@ -1,1 +1,0 @@
-"""The agent study's report."""

@@ -1,1 +1,0 @@
-"""The report on the spatial study, a file for each group of sections."""

@@ -1,1 +1,0 @@
-"""Experiments. Each joins a world, a subject and analyses, and yields measurements."""

@@ -1,1 +1,0 @@
-"""Experiments on a DreamerV3 agent."""

@@ -1,0 +1,1 @@
+"""One study on many subjects, on this machine or on a cluster."""

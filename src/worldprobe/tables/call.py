@@ -1,0 +1,157 @@
+"""The table study, in one call."""
+
+import logging
+import os
+from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import pandas as pd
+
+from worldprobe.api import DEFAULT_MODEL
+from worldprobe.api.results import Results, write_report
+from worldprobe.api.run import subject_label
+from worldprobe.core.loop import run_study
+from worldprobe.errors import InputError, as_list, checked_count, checked_seed, require_known, with_options
+from worldprobe.keys import digest
+from worldprobe.store.files import folder_name
+from worldprobe.subjects.given import GivenActivations
+from worldprobe.tables.inputs.prepared import counted, prepare_table, with_equal_activations
+from worldprobe.tables.inputs.prompts import Prompting
+from worldprobe.tables.inputs.sources import TableSource, is_cities, open_sheet
+from worldprobe.tables.inputs.splits import Splitting
+from worldprobe.tables.inputs.targets import Spelling, possible_columns
+from worldprobe.tables.presets import PRESETS, TableSettings
+from worldprobe.tables.study import table_study
+
+if TYPE_CHECKING:
+    from worldprobe.subjects.language.model import LanguageModel
+
+log = logging.getLogger("worldprobe")
+
+
+def probe(
+    table: TableSource,
+    *,
+    target: Iterable[str] | str = (),
+    text: str | None = None,
+    template: str | None = None,
+    model: "str | os.PathLike[str] | LanguageModel | None" = None,
+    activations: Any = None,
+    untrained: Any = None,
+    at: str | None = None,
+    layers: Iterable[int | str] | int | str | None = None,
+    split: str | None = None,
+    group: str | None = None,
+    hold_out: str | None = None,
+    time: str | None = None,
+    rows: int | None = None,
+    sheet: str | None = None,
+    encoding: str | None = None,
+    decimal: str | None = None,
+    date_order: str | None = None,
+    out: str | os.PathLike[str] | None = None,
+    preset: str = "quick",
+    controls: bool = True,
+    seed: int = 0,
+    device: str | None = None,
+    device_map: str | dict[str, Any] | None = None,
+    dtype: str | None = None,
+    revision: str | None = None,
+    trust_remote_code: bool = False,
+    scheduler: str | None = None,
+) -> Results:
+    """Probe each `target` column of `table` (a DataFrame, a file, or "cities"), and write the report to `out`.
+
+    A language `model` reads the column `text`, inside the `template` if there is one. For a vision model that column
+    names image files. Or give `activations`, with a row for each row of the table: a file, an array, a mapping of
+    names to arrays, a `Recorder` or a capture. The same call resumes.
+
+    Examples:
+        >>> table = pd.DataFrame({"x": Y[:, 0]})
+        >>> wp.probe(table, target="x", activations=X, out="runs/table").verdicts["x_decodable"]["verdict"]
+        'supported'
+    """
+    require_known("preset", preset, PRESETS)
+    most_rows, seed = PRESETS[preset].most_rows if rows is None else checked_count("rows", rows), checked_seed(seed)
+    targets = [str(name) for name in as_list(target)]
+    if is_cities(table):
+        text, targets = text or "name", targets or ["latitude", "longitude"]
+    if activations is not None:
+        if any([model, at, device_map, dtype, revision, scheduler]):
+            raise InputError("The activations are given, so no model is run. Leave out --model and its options.")
+    elif untrained is not None:
+        raise InputError("--untrained goes with --activations. A model gets its untrained control by itself.")
+    elif not (text or template):
+        raise InputError("Name the column of text with --text, or give --activations.")
+    else:
+        require_known("token to read", at := at or "last", ("last", "mean", "first"))
+
+    prompting, splitting = Prompting(text, template), Splitting(split, group, hold_out, time)
+    spelling = Spelling(decimal, date_order)
+    wanted = {*prompting.columns, *splitting.columns, *possible_columns(targets)}
+    cells = open_sheet(table, wanted, sheet, encoding, PRESETS[preset].cities)
+    prepared = prepare_table(cells, targets, prompting, splitting, spelling, most_rows, seed)
+    given = None if layers is None else as_list(layers)
+    settings = TableSettings(
+        None,
+        revision,
+        None,
+        at,
+        text,
+        template,
+        split,
+        group,
+        hold_out,
+        most_rows,
+        [],
+        preset,
+        seed,
+        bool(controls),
+        time,
+    )
+
+    subject: Any
+    inputs = None
+    if activations is None:
+        # Only a language model needs transformers, which takes seconds to import.
+        from worldprobe.subjects.language.model import checked_layers
+        from worldprobe.subjects.models import model_subject
+
+        loading: dict[str, Any] = {
+            "device_map": device_map,
+            "revision": revision,
+            "trust_remote_code": trust_remote_code,
+        }
+        subject = model_subject(model or DEFAULT_MODEL, device=device, dtype=dtype, scheduler=scheduler, **loading)
+        sites = checked_layers(subject.sites if given is None else given, len(subject.sites) - 1)
+        settings = replace(settings, model=subject.name, dtype=subject._dtype_name, layers=list(sites))
+        label, width = subject_label(subject), subject.width
+        folder_of_images = Path() if isinstance(table, pd.DataFrame) else Path(table).expanduser().parent
+        inputs = subject.as_inputs(prepared.rows["text"][prepared.readable].tolist(), folder_of_images)
+        if at == "first" and not hasattr(subject, "encoder"):
+            raise InputError(
+                f"--at=first reads an encoder's class token, and {subject.name} has none. Give last or mean."
+            )
+    else:
+        subject = GivenActivations(activations, prepared.readable, given, untrained if controls else None)
+        prepared = with_equal_activations(prepared, subject.survey.row_keys)
+        settings = replace(settings, layers=list(subject.sites))
+        label, width = digest(subject.key)[:6], max(subject.survey.widths.values())
+
+    kinds = ", ".join(f"{one.name} ({one.kind})" for one in prepared.targets)
+    log.info("Probing %s in %s of %s", kinds, counted(len(cells), "row", "rows"), prepared.name)
+    for note in prepared.notes:
+        log.warning("%s", with_options(note))
+    name = f"probe-{folder_name(Path(prepared.name).stem)}-{label}-{digest(settings.record, prepared.identity)[:6]}"
+    folder = Path("runs", name) if out is None else Path(out)
+    run_study(
+        table_study(prepared, inputs, settings, subject, width),
+        subject,
+        folder,
+        seed,
+        ["decode", "locate"],
+        "give fewer --layers or --rows",
+    )
+    return write_report(folder)

@@ -1,0 +1,1 @@
+"""What a table run measures beyond the standard experiments."""

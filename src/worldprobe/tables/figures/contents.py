@@ -1,0 +1,75 @@
+"""The table study's page: its sections in order, its key, and how the run was made."""
+
+from typing import Any
+
+from worldprobe.errors import InputError
+from worldprobe.keys import digest
+from worldprobe.report.blocks import Contents, View
+from worldprobe.report.provenance import language_model_facts
+from worldprobe.report.view import RunView
+from worldprobe.store.folder import Run, read_predictions
+from worldprobe.tables.figures.neurons import neurons_section
+from worldprobe.tables.figures.predictions import predicted_view, predictions_section
+
+CITATION = "Gurnee and Tegmark, “Language Models Represent Space and Time”"
+_TOKENS = {"last": "the name's last token", "mean": "the mean over the name's tokens", "first": "the class token"}
+_PATCHES = dict.fromkeys(["last", "first"], "the class token, or without one the whole map") | {
+    "mean": "the mean over the patches"
+}
+
+
+def _method(run: Run) -> dict[str, str]:
+    settings, table, model = (run.record[name] for name in ("settings", "table", "model"))
+    if settings["model"]:
+        subject = language_model_facts(run) | {
+            "Prompt": settings["template"] or f"{{{settings['text']}}}",
+            "Read at": (_PATCHES if model.get("reads") == "images" else _TOKENS)[settings["at"]],
+        }
+    else:
+        widths = ", ".join(f"{site} ({width:,})" for site, width in model["widths"].items())
+        subject = {"Activations": model["name"], "Sites and widths": widths}
+    return subject | {
+        "Table": f"{table['name']}. {table['credit']}".strip(),
+        "Targets": ", ".join(f"{target['name']} ({target['kind']})" for target in table["targets"]),
+        "Rows": ", ".join(f"{side}: {count:,}" for side, count in table["rows"].items()),
+        "Split": table["split"],
+        "Preset": settings["preset"],
+        "Intervals": f"95%, by leaving out test rows, with those of one {settings['group'] or 'text'} together",
+    }
+
+
+def table_contents(run: Run) -> Contents:
+    view, subject = RunView(run), f"{run.record['model']['name']}, on {run.record['table']['name']}"
+    return Contents(subject, [], [predictions_section(run), neurons_section(view)], _method(run))
+
+
+def splits(run: Run) -> str:
+    table = run.record["table"]
+    counts = "{train:,} training, {validation:,} validation and {test:,} test rows".format(**table["rows"])
+    return f"The rows of {table['name']} were split {table['split']}, into {counts}."
+
+
+def pictures(run: Run) -> dict[str, View]:
+    """A place is best seen on a map."""
+    places = (target for target in run.record["table"]["targets"] if target["kind"] == "place")
+    return {target["name"]: predicted_view(RunView(run), target) for target in places}
+
+
+def terms(run: Run) -> dict[str, Any]:
+    table, settings = run.record["table"], run.record["settings"]
+    return {
+        "list of targets": ", ".join(target["name"] for target in table["targets"]),
+        "key of prompts and values": table["content"][:6],
+        "split": table["split"],
+        "sample": settings["rows"] or "all rows",
+        "reading": settings["at"] or "given activations",
+    }
+
+
+def test_rows(run: Run) -> str | None:
+    """A key of their true values, however the rows were chosen, and whatever read them."""
+    try:
+        truth = read_predictions(run).query("split == 'test'").filter(regex="^true_")
+    except InputError:
+        return None
+    return digest(run.record["settings"]["hold_out"] is None, truth.to_json(orient="records"))

@@ -1,0 +1,120 @@
+"""A table as a way into the general study, with an MLP at every layer and what the chosen probes show."""
+
+from dataclasses import asdict
+from functools import partial
+from typing import Any
+
+from worldprobe.analysis import MLPSearch
+from worldprobe.core.context import Context
+from worldprobe.core.controls import standard_controls
+from worldprobe.core.costs import Costs
+from worldprobe.core.dataset import Dataset
+from worldprobe.core.experiment import Experiment
+from worldprobe.core.log import MeasurementLog
+from worldprobe.core.splits import SPLITS
+from worldprobe.core.standard import decode
+from worldprobe.core.standard.study import examine_study
+from worldprobe.core.study import Study
+from worldprobe.core.subject import Subject
+from worldprobe.errors import InputError
+from worldprobe.tables.experiments.neurons import log_neurons
+from worldprobe.tables.experiments.predictions import log_predictions, prediction_table
+from worldprobe.tables.inputs.encoder import TargetEncoder
+from worldprobe.tables.inputs.prepared import PreparedTable
+from worldprobe.tables.presets import PRESETS, TableSettings
+from worldprobe.tables.targets import TableTarget
+
+PROMPT = ["text", "start", "end"]
+# In matmul operations that would take as long, for each number that one MLP sees.
+_MLP_COST = 20_000
+
+
+def table_study(table: PreparedTable, inputs: Any, settings: TableSettings, subject: Subject, width: int) -> Study:
+    """`inputs` are the texts or images of the readable rows, or None where the activations are given."""
+    dataset, decays = _dataset(table.take(table.readable), inputs, settings), PRESETS[settings.preset].decays
+    lacks = {} if settings.controls else dict.fromkeys(["learned", "beyond_output"], "the controls")
+    if settings.controls and not subject.untrained(settings.seed):
+        lacks["learned"] = "an untrained network's activations, as --untrained"
+    mlps = len(dataset.truth) * len(decays) * len(settings.layers)
+    costs = Costs(cpu_operations=_MLP_COST * mlps * len(dataset) * width)
+    check = partial(_require_readable, table) if settings.model else None
+    return examine_study(
+        "table",
+        {"table": dataset},
+        controls=standard_controls() if settings.controls else {},
+        experiments={"decode": Experiment(partial(_measure, table, settings), costs=costs, check=check)},
+        lacks=lacks,
+        probes={"mlp": MLPSearch(decays, settings.seed)},
+        clusters=_clusters(table, settings),
+        settings=settings.record,
+        identity={"table": table.identity},
+        describe=lambda _: {"table": _record(table)},
+    )
+
+
+def _clusters(table: PreparedTable, settings: TableSettings) -> str:
+    if settings.time:
+        return "blocks of time"
+    return "groups" if settings.group else "texts" if "text" in table.rows else "rows"
+
+
+def _dataset(table: PreparedTable, inputs: Any, settings: TableSettings) -> Dataset:
+    """`table` has only the readable rows."""
+    rows, truth = table.rows, {}
+    for columns in table.targets:
+        encoder = TargetEncoder.of(columns, table.in_split("train", columns))
+        truth[columns.name] = TableTarget(columns, encoder, bool(settings.hold_out))
+    split = rows["split"].where(rows["split"].isin(SPLITS), "unused")
+    make = partial(Dataset, truth=truth, groups=rows["unit"], split=split, time=rows.get("time"), sites=settings.layers)
+    if not settings.model:
+        return make(None, rows=rows[["row"]])
+    return make(inputs, spans={"read": rows[["start", "end"]]}, at=str(settings.at), rows=rows[["row", *PROMPT]])
+
+
+def _require_readable(table: PreparedTable, context: Context) -> None:
+    rows = table.rows[table.readable]
+    lengths = context.model.subject.count_tokens(rows["text"].tolist())
+    for number in rows["row"]:
+        try:
+            next(lengths)
+        except InputError as error:
+            raise InputError(f"{table.name}, row {number} below the header. {error}") from error
+
+
+def _measure(table: PreparedTable, settings: TableSettings, context: Context, log: MeasurementLog) -> None:
+    log, rows = log.under(variant=settings.at or "given"), table.rows[table.readable]
+    decode(context, log)
+    names = rows["text"].tolist() if "text" in rows else [f"row {row}" for row in rows["row"]]
+    dataset = context.model.dataset()
+    scans = [context.model.scan(name) for name in dataset.truth]
+    predicted = [scan.target.encoder.decode(scan.predict()) for scan in scans]
+    for scan, values in zip(scans, predicted, strict=True):
+        log.add_scan(context.model.scan(scan.name, probe="mlp"))
+        here = log.under(condition="model", site=scan.site)
+        log_predictions(scan.target, dataset, values, names, here.under(target=scan.name))
+        log_neurons(context, scan, here.under(experiment="neurons"))
+    log.save_predictions(prediction_table(table, [scan.target for scan in scans], predicted))
+
+    source = {name: getattr(settings, name) for name in ("model", "dtype", "at", "text", "template")}
+    source |= {"revision": context.model.subject.record.get("revision")} | context.model.subject.identity
+    targets = [asdict(scan.target.encoder) | {"site": scan.site, "alpha": scan.probe().alpha} for scan in scans]
+    # This stands apart because an earlier release, which reads the same format, fails on a new key in a target.
+    crossing = [target.pop("crosses_180") for target in targets]
+    parts = ("weights", "bias")
+    tensors = {f"{number}/{part}": getattr(scan.probe(), part) for number, scan in enumerate(scans) for part in parts}
+    log.save_probes(tensors, targets=targets, source=source, crosses_180=crossing)
+
+
+def _record(table: PreparedTable) -> dict[str, Any]:
+    return {
+        "name": table.name,
+        "rows": table.rows["split"].value_counts().to_dict(),
+        "split": table.splitting.describe(named="name" in table.rows),
+        "leaks": table.leaks,
+        "notes": table.notes,
+        "credit": table.credit,
+        "targets": [
+            {"name": target.name, "kind": target.kind, "columns": target.columns, "missing": int((~target.known).sum())}
+            for target in table.targets
+        ],
+    }

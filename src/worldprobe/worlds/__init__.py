@@ -1,3 +1,0 @@
-"""Text with known truth: relations, sentences, questions and scenes."""
-
-SPLITS = ("train", "validation", "test")
