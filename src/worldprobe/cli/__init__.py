@@ -1,4 +1,4 @@
-"""The command line: arguments, messages and exit codes. The api is imported late, so that --help is instant."""
+"""The command line: arguments, messages and exit codes. The calls are imported late, so that --help is instant."""
 
 import io
 import logging

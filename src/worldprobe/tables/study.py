@@ -98,7 +98,7 @@ def _measure(table: PreparedTable, settings: TableSettings, context: Context, lo
     source = {name: getattr(settings, name) for name in ("model", "dtype", "at", "text", "template")}
     source |= {"revision": context.model.subject.record.get("revision")} | context.model.subject.identity
     targets = [asdict(scan.target.encoder) | {"site": scan.site, "alpha": scan.probe().alpha} for scan in scans]
-    # This stands apart because an earlier release, which reads the same format, fails on a new key in a target.
+    # The format of a saved probe has these in a list of their own, beside the targets.
     crossing = [target.pop("crosses_180") for target in targets]
     parts = ("weights", "bias")
     tensors = {f"{number}/{part}": getattr(scan.probe(), part) for number, scan in enumerate(scans) for part in parts}
