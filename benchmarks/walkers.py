@@ -8,12 +8,12 @@ import torch
 import worldprobe as wp
 from benchmarks.seeds import over_seeds
 from benchmarks.timing import seconds
-from tests.walkers import EXPECTED, WALKERS
+from tests.walkers import EXPECTED, TRAINING, examination
 
 
 def one_walker(kind: str, seed: int) -> dict:
     torch.manual_seed(seed)
-    given, found = WALKERS[kind](), {}
+    given, found = examination(kind, TRAINING[kind](), 2_000), {}
     with TemporaryDirectory() as out:
         taken = seconds(lambda: found.update(wp.examine(**given, seed=seed, out=out).verdicts))
     verdicts = {name.removeprefix("position_"): one["verdict"] for name, one in found.items()}
@@ -21,7 +21,7 @@ def one_walker(kind: str, seed: int) -> dict:
 
 
 def one_seed(seed: int) -> list[dict]:
-    return [one_walker(kind, seed) for kind in WALKERS]
+    return [one_walker(kind, seed) for kind in TRAINING]
 
 
 def main() -> None:

@@ -8,6 +8,7 @@ import torch
 
 from tests.space import OBJECTS, SPACE
 from tests.tiny import tiny_model, tiny_tokenizer
+from tests.weights import load_weights
 
 _IN_EXAMPLES = ("apple", "bowl", "cat", "dog", "car", "tree", "bird", "horse", "boat", "truck", "towel", "kettle")
 _NOUNS = (*_IN_EXAMPLES, *OBJECTS)
@@ -59,10 +60,21 @@ _STAGES = (
 )
 
 
-def taught_model(seed=0):
+def _untaught_model(seed):
     shape = {"hidden_size": 64, "head_dim": 32, "num_attention_heads": 2, "num_hidden_layers": 3}
     rope = {"rope_type": "default", "rope_theta": 1e5}
-    lm = tiny_model(seed=seed, **shape, initializer_range=0.1, tie_word_embeddings=True, rope_parameters=rope)
+    return tiny_model(seed=seed, **shape, initializer_range=0.1, tie_word_embeddings=True, rope_parameters=rope)
+
+
+def taught_model():
+    """The language model with the stored weights, which `train_transformer` made."""
+    lm = _untaught_model(seed=0)
+    load_weights(lm.model, "taught")
+    return lm
+
+
+def train_transformer(seed=0):
+    lm = _untaught_model(seed)
     optimiser = torch.optim.AdamW(lm.model.parameters(), 2e-3, betas=(0.9, 0.98), fused=True)
     draw = random.Random(seed)
     for lesson, batch, goal in _STAGES:
@@ -72,7 +84,9 @@ def taught_model(seed=0):
             accuracy += (_learn(lm.model, optimiser, lessons) - accuracy) / 10
             if accuracy > goal:
                 break
-    return lm
+        else:
+            raise RuntimeError(f"The accuracy is {accuracy:.2f} after {_MOST_STEPS} steps, short of {goal}.")
+    return lm.model
 
 
 def _learn(model, optimiser, lessons):

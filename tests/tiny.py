@@ -7,14 +7,11 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+from tokenizers import Tokenizer
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedTokenizerFast
 
-from tests.space import ANTONYMS, OBJECTS, PAPER_OBJECTS, SHAPES, SPACE, UNRELATED_TEXTS, state
-from worldprobe.papers.spatial.inputs.questions import questions, worked_examples
-from worldprobe.papers.spatial.inputs.scenes import scenes
-from worldprobe.subjects.language.loading import load_model
-from worldprobe.subjects.language.model import LanguageModel
+import worldprobe as wp
+from tests.weights import TOKENIZER
 
 END = "<|end|>"
 CHAT_TEMPLATE = (
@@ -81,33 +78,9 @@ FAMILIES: dict[str, tuple[str, dict[str, Any]]] = {
 }
 
 
-def _corpus() -> list[str]:
-    nouns = [*OBJECTS, *PAPER_OBJECTS]
-    texts = [*UNRELATED_TEXTS, *(f"The {noun}" for noun in nouns)]
-    for world in (SPACE, ANTONYMS):
-        reworded = [relation for wording in world.wordings.values() for relation in wording]
-        phrases = [relation.phrase for relation in [*world.relations, *reworded, *world.composites()]]
-        for phrase in [*phrases, *world.diagonals, *world.diagonal_parts]:
-            texts += [state(("cup", "book"), phrase), *(state(("cup", "book"), phrase, t) for t in SHAPES.values())]
-        texts += [worked_examples(world), *questions(world, {"train": [("cup", "book")]})["text"]]
-    texts += scenes(SPACE, {"train": OBJECTS}, {"train": 40}, seed=0)["text"].tolist()
-    # A word is another token after a space than at the start of a line.
-    return texts + [f" {text}" for text in texts]
-
-
 @cache
 def _trained() -> Tokenizer:
-    tokenizer = Tokenizer(models.BPE())
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    tokenizer.decoder = decoders.ByteLevel()
-    trainer = trainers.BpeTrainer(
-        vocab_size=4096,  # More than the corpus can fill, so every word of it ends as one token.
-        special_tokens=[END, "<|user|>", "<|assistant|>"],
-        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
-        show_progress=False,
-    )
-    tokenizer.train_from_iterator(_corpus(), trainer)
-    return tokenizer
+    return Tokenizer.from_file(str(TOKENIZER))
 
 
 def tiny_tokenizer() -> PreTrainedTokenizerFast:
@@ -132,8 +105,8 @@ def tiny_network(family: str = "llama", seed: int = 0, **config_overrides: Any) 
         return auto_class.from_config(AutoConfig.for_model(kind, **copy.deepcopy(settings))).eval()
 
 
-def tiny_model(family: str = "llama", seed: int = 0, **config_overrides: Any) -> LanguageModel:
-    return load_model(tiny_network(family, seed, **config_overrides), tokenizer=tiny_tokenizer())
+def tiny_model(family: str = "llama", seed: int = 0, **config_overrides: Any) -> wp.LanguageModel:
+    return wp.load_model(tiny_network(family, seed, **config_overrides), tokenizer=tiny_tokenizer())
 
 
 def save_tiny(folder: str | Path, family: str = "llama", seed: int = 0, **config_overrides: Any) -> Path:

@@ -1,4 +1,4 @@
-"""Three walkers whose answers are known. Each function returns the arguments of `examine`."""
+"""Three walkers whose answers are known. Tests load their stored weights, and a benchmark trains them afresh."""
 
 import torch
 from torch import nn
@@ -6,6 +6,7 @@ from torch.nn.functional import cross_entropy, mse_loss
 
 import worldprobe as wp
 from examples.walker import Walker, loss, train, walks
+from tests.weights import load_weights
 
 EXPECTED = {
     "walls": {"decodable": "supported", "learned": "supported", "needed": "supported", "steerable": "supported"},
@@ -14,44 +15,48 @@ EXPECTED = {
 }
 
 
-def on_walls(walker, count):
-    moves, positions = walks(count)
-    return {
-        "network": walker,
-        "inputs": moves,
-        "truth": {"position": wp.Target(positions, per_step=True)},
-        "loss": loss,
-    }
-
-
-def walls(count=2_000, updates=600):
-    return on_walls(train(Walker(), updates), count)
-
-
-def head(count=2_000, updates=600):
-    """Only its head is trained."""
-    walker = Walker().requires_grad_(False)
-    walker.head.requires_grad_(True)
-    return on_walls(train(walker, updates), count)
-
-
 def recall_loss(outputs, moves):
     """Its task is to name the move before the latest."""
     return cross_entropy(outputs.mT, torch.cat([moves[:, :1], moves[:, :-1]], dim=1), reduction="none")
 
 
-def side(count=2_000, updates=600):
+def train_on_walls():
+    return train(Walker())
+
+
+def train_head():
+    """Only its head is trained."""
+    walker = Walker().requires_grad_(False)
+    walker.head.requires_grad_(True)
+    return train(walker)
+
+
+def train_on_the_side():
     """It learns its position as a side objective, for a task that does not need it."""
     walker, reader = Walker(), nn.Linear(64, 2)
     optimiser = torch.optim.Adam([*walker.parameters(), *reader.parameters()], lr=1e-2)
-    for _ in range(updates):
+    for _ in range(600):
         moves, positions = walks(64)
         states = walker.gru(walker.embedding(moves))[0]
         optimiser.zero_grad()
         (recall_loss(walker.head(states), moves).mean() + mse_loss(reader(states), positions)).backward()
         optimiser.step()
-    given = on_walls(walker, count)
-    return given | {"loss": lambda outputs, _: recall_loss(outputs, given["inputs"])}
+    return walker
 
 
-WALKERS = {"walls": walls, "head": head, "side": side}
+TRAINING = {"walls": train_on_walls, "head": train_head, "side": train_on_the_side}
+
+
+def stored_walker(kind):
+    return load_weights(Walker(), f"walker-{kind}")
+
+
+def examination(kind, walker, count):
+    """The arguments of `examine` for a walker of that kind, on `count` new walks."""
+    moves, positions = walks(count)
+    return {
+        "network": walker,
+        "inputs": moves,
+        "truth": {"position": wp.Target(positions, per_step=True)},
+        "loss": (lambda outputs, _: recall_loss(outputs, moves)) if kind == "side" else loss,
+    }

@@ -12,7 +12,7 @@ from torch.nn.functional import cross_entropy, mse_loss
 import worldprobe as wp
 from tests.module.networks import STEPS, Recurrent, Transformer, convolutional, hooked
 from tests.planted import verdicts
-from tests.walkers import EXPECTED, WALKERS
+from tests.walkers import EXPECTED, examination, stored_walker
 from worldprobe.store import activations as store
 
 COUNT = 240
@@ -30,7 +30,8 @@ def test_a_walker_gets_its_known_verdicts(kind, tmp_path):
     """The walker that is trained on the walls is the tutorial's."""
     torch.manual_seed(0)
     experiments = ["decode", "erase", *(["swap"] if kind == "side" else [])]
-    found = verdicts(wp.examine(**WALKERS[kind](500, 300), twins=1, experiments=experiments, out=tmp_path))
+    given = examination(kind, stored_walker(kind), 500)
+    found = verdicts(wp.examine(**given, twins=1, experiments=experiments, out=tmp_path))
     assert {claim: found[f"position_{claim}"] for claim in EXPECTED[kind]} == EXPECTED[kind]
 
 
