@@ -6,8 +6,8 @@ from torch.testing import assert_close
 
 import worldprobe as wp
 from worldprobe.analysis.changes import Swap
+from worldprobe.subjects.borrowing import borrowed
 from worldprobe.subjects.language import resuming
-from worldprobe.subjects.module.calls import borrowed
 
 TEXTS = ["The cup is above the pen", "The cup is left of the book", "A key", "The cup is above the lamp and the box"]
 

@@ -21,7 +21,7 @@ from tests.module.networks import (
     hooked,
 )
 from worldprobe.analysis import Add
-from worldprobe.subjects.module.calls import borrowed
+from worldprobe.subjects.borrowing import borrowed
 from worldprobe.subjects.module.subject import ModuleSubject
 
 COUNT = 11

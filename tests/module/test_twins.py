@@ -4,7 +4,7 @@ from torch import nn
 
 import worldprobe as wp
 from tests.module.networks import Recurrent, Transformer, convolutional
-from worldprobe.subjects.module.twins import built_twin, drawn_twin
+from worldprobe.subjects.twins import built_twin, drawn_twin
 
 
 def trained(network):

@@ -11,7 +11,7 @@ from worldprobe.api.examples import are_texts, as_tensors, checked_examples, req
 from worldprobe.core.dataset import Dataset
 from worldprobe.core.subject import Subject
 from worldprobe.errors import InputError, as_list, require_known
-from worldprobe.subjects.module.calls import borrowed, own_random_state
+from worldprobe.subjects.borrowing import borrowed, own_random_state
 from worldprobe.subjects.module.subject import ModuleSubject
 
 

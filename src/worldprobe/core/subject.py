@@ -57,6 +57,12 @@ class Subject:
         """Its outputs for each example, under the `interventions`. In a dataset of steps, they change those steps."""
         raise InputError(f"{self.name} cannot be intervened on. Give a subject that has `run`.")
 
+    def read_edited(
+        self, dataset: Dataset, sites: Sequence[SiteName], interventions: Sequence[Intervention]
+    ) -> Mapping[SiteName, Tensor] | None:
+        """The rows (len(dataset), d) of these `sites` under the `interventions`, or None if it cannot give them."""
+        return None
+
     def _run_each(self, dataset: Dataset, trials: Sequence[Sequence[Intervention]]) -> Iterator[Any]:
         """`run` under each set of interventions, for a subject that can share work among them."""
         return (self.run(dataset, interventions) for interventions in trials)

@@ -15,7 +15,7 @@ from worldprobe.api.run import run
 from worldprobe.core.study import Study
 from worldprobe.errors import InputError, did_you_mean
 from worldprobe.report.compare.runs import step_in
-from worldprobe.subjects.module.calls import own_random_state
+from worldprobe.subjects.borrowing import own_random_state
 
 # A study is imported when it is asked for, since the spatial study loads transformers.
 _COMMANDS = {

@@ -19,15 +19,15 @@ from worldprobe.core.subject import Subject
 from worldprobe.errors import InputError, quoted, require_known
 from worldprobe.keys import digest
 from worldprobe.store.activations import SiteName
+from worldprobe.subjects.borrowing import borrowed
 from worldprobe.subjects.encoders.images import as_pictures, pixel_values
 from worldprobe.subjects.encoders.model import Encoder
 from worldprobe.subjects.features import STEPS_TOLD_APART, Features, history, places_in, with_softmax
 from worldprobe.subjects.language.model import check_layer, checked_layers
 from worldprobe.subjects.language.tokens import Encoded, check_texts
 from worldprobe.subjects.language.weights import weights_key
-from worldprobe.subjects.module.calls import borrowed
-from worldprobe.subjects.module.twins import drawn_twin, undrawn_note
 from worldprobe.subjects.pooling import Pooling
+from worldprobe.subjects.twins import drawn_twin, undrawn_note
 
 _BATCH_SIZES = {"images": 16, "texts": 64}
 _USUAL_TOKENS = 16

@@ -1,73 +1,13 @@
-"""Calling a user's network, and leaving it as it was."""
+"""Calling a user's network."""
 
 import inspect
-import random
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
-
-from worldprobe.subjects.passes import uncompiled
-
-
-@contextmanager
-def own_random_state(seed: int | None = None) -> Iterator[None]:
-    """That of PyTorch, NumPy and Python. It comes back at the end."""
-    numpy_state, python_state = np.random.get_state(), random.getstate()
-    devices = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
-    try:
-        with torch.random.fork_rng(devices=devices):
-            if seed is not None:
-                torch.manual_seed(seed)
-                np.random.seed(seed)
-                random.seed(seed)
-            yield
-    finally:
-        np.random.set_state(numpy_state)
-        random.setstate(python_state)
-
-
-@contextmanager
-def plain_attention() -> Iterator[None]:
-    """The fast path of PyTorch's transformer turns a padded batch into nested tensors, and skips hooks."""
-    was_fast = torch.backends.mha.get_fastpath_enabled()
-    torch.backends.mha.set_fastpath_enabled(False)
-    try:
-        yield
-    finally:
-        torch.backends.mha.set_fastpath_enabled(was_fast)
-
-
-@contextmanager
-def borrowed(network: nn.Module) -> Iterator[None]:
-    """In evaluation mode, with no gradient for its weights. Its modes, buffers and the random state come back."""
-    modes = {module: module.training for module in network.modules()}
-    learning = [weight for weight in network.parameters() if weight.requires_grad]
-    buffers = [
-        (module, name, buffer, buffer.clone())
-        for module in modes
-        for name, buffer in module.named_buffers(recurse=False)
-    ]
-    try:
-        network.eval()
-        for weight in learning:
-            weight.requires_grad_(False)
-        with own_random_state(), torch.inference_mode(False), torch.no_grad(), uncompiled(), plain_attention():
-            yield
-    finally:
-        for module, training in modes.items():
-            module.training = training
-        for weight in learning:
-            weight.requires_grad_(True)
-        for module, name, buffer, held in buffers:
-            setattr(module, name, buffer)
-            if not buffer.is_meta and not torch.equal(buffer, held):
-                buffer.data.copy_(held)
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from worldprobe.analysis.changes import Change
 from worldprobe.core.layouts import Layout, Place, map_tensors, tensors_in
 from worldprobe.core.sites import changed_rows
 from worldprobe.errors import InputError, require_known
-from worldprobe.subjects.module.calls import plain_attention
+from worldprobe.subjects.borrowing import plain_attention
 from worldprobe.subjects.module.recurrent import OUTPUT, VisitStep, can_unroll, state_names, unrolled
 from worldprobe.subjects.module.taps import replaced
 from worldprobe.subjects.passes import uncompiled

@@ -23,8 +23,8 @@ from worldprobe.subjects.module.calls import Caller
 from worldprobe.subjects.module.choice import MOST_SITES, default_sites, named_sites, thinned
 from worldprobe.subjects.module.survey import survey_network
 from worldprobe.subjects.module.taps import Tap, watching
-from worldprobe.subjects.module.twins import built_twin, drawn_twin, undrawn_note
 from worldprobe.subjects.pooling import Pooling
+from worldprobe.subjects.twins import built_twin, drawn_twin, undrawn_note
 
 log = logging.getLogger("worldprobe")
 

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from worldprobe.errors import InputError
-from worldprobe.subjects.module.calls import own_random_state
+from worldprobe.subjects.borrowing import own_random_state
 
 # PyTorch's own layers come first, since a network's own scheme runs after theirs when it is built.
 _INITIALISERS = ("reset_parameters", "_reset_parameters", "init_weights", "_init_weights")

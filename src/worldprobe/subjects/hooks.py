@@ -1,0 +1,177 @@
+"""The one layer of hooks. It reads or changes a tensor wherever a network computes it."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from worldprobe.core.layouts import Place, map_tensors, tensors_in
+from worldprobe.subjects.operations import Operation, function_name, running_module, running_operation
+from worldprobe.subjects.passes import uncompiled
+from worldprobe.subjects.recurrent import TOP, FusedCall
+
+Touch = Callable[[Tensor, int], Tensor]
+"""Sees a tensor and how many calls came before this one at its point. Returns the tensor to go on with."""
+
+
+@dataclass(frozen=True)
+class Point:
+    """A tensor's `place` in the output of a `module`. With no place it is the first tensor there.
+
+    With `before` it is in the module's `(args, kwargs)`, and with an `operation` in the result of that, inside the
+    module's own code. A `state` is one of a fused recurrent operation, and is seen as (examples, steps, d).
+    """
+
+    module: nn.Module
+    place: Place | None = None
+    before: bool = False
+    operation: Operation | None = None
+    state: str | None = None
+
+
+@dataclass(eq=False)
+class _Hook:
+    point: Point
+    touch: Touch
+    reads_only: bool
+    calls: int = 0
+
+    def touched(self, value: Any, is_in_place: bool = False) -> Any:
+        """Whoever calls something that works in place may ignore its result, so there the tensor itself changes."""
+        call = self.calls
+        self.calls += 1
+        wanted = next(iter(tensors_in(value)), None) if self.point.place is None else self.point.place
+
+        def visit(place: Place, tensor: Tensor) -> Tensor:
+            changed = self.touch(tensor, call) if place == wanted else tensor
+            return tensor.copy_(changed) if is_in_place and changed is not tensor else changed
+
+        return map_tensors(visit, value)
+
+    def before_module(self, _: nn.Module, args: tuple, kwargs: dict[str, Any]) -> Any:
+        return self.touched((args, kwargs))
+
+    def after_module(self, module: nn.Module, args: tuple, output: Any) -> Any:
+        is_in_place = getattr(module, "inplace", False) and "Dropout" not in type(module).__name__
+        return self.touched(output, is_in_place and not output.requires_grad)
+
+
+# All blocks share these, since a fused operation can be unrolled only once.
+_on_operations: ContextVar[tuple[_Hook, ...]] = ContextVar("on_operations", default=())
+_is_watching: ContextVar[bool] = ContextVar("is_watching", default=False)
+
+
+class _OperationMode(TorchFunctionMode):
+    def __torch_function__(self, function: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
+        name, due = function_name(function), []
+        if alike := [hook for hook in _on_operations.get() if hook.point.operation.function == name]:  # type: ignore[union-attr]
+            operation = running_operation(name)
+            due = [hook for hook in alike if hook.point.operation == operation]
+            due = [hook for hook in due if hook.point.module is running_module()]
+        if due and due[0].point.state is not None:
+            return _fused(due, function, args)
+        result = function(*args, **(kwargs or {}))
+        for hook in due:
+            result = hook.touched(result, is_in_place=_works_in_place(name, args, kwargs or {}, result))
+        return result
+
+
+def _works_in_place(name: str, args: tuple, kwargs: dict[str, Any], result: Any) -> bool:
+    is_declared = name.endswith("_") or kwargs.get("inplace", False)
+    return result is kwargs.get("out") or (is_declared and bool(args) and result is args[0])
+
+
+def _fused(hooks: Sequence[_Hook], function: Any, args: tuple) -> Any:
+    call = FusedCall.of(function.__name__, args)
+
+    def visit(state: str, states: Tensor) -> Tensor:
+        for hook in hooks:
+            states = hook.touch(states, hook.calls) if hook.point.state == state else states
+        return states
+
+    if all(hook.reads_only and hook.point.state == TOP for hook in hooks):
+        result = function(*args)  # Its own kernel is faster.
+        visit(TOP, call.top_states(result, args[1]))
+    else:
+        result = call.unrolled(visit)
+    for hook in hooks:
+        hook.calls += 1
+    return result
+
+
+@contextmanager
+def _setting(variable: ContextVar[Any], value: Any) -> Iterator[None]:
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(token)
+
+
+@contextmanager
+def hooked(touches: Iterable[tuple[Point, Touch]], *, first: bool = False, reads_only: bool = False) -> Iterator[None]:
+    """Each touch sees the tensor at its point, after the hooks that are there already, or with `first` before them.
+
+    Tensor operations are watched only if a point names one, since that slows each of them down.
+    """
+    hooks = [_Hook(point, touch, reads_only) for point, touch in touches]
+    with ExitStack() as stack, uncompiled():
+        for hook in (hook for hook in hooks if hook.point.operation is None):
+            module = hook.point.module
+            stack.enter_context(
+                module.register_forward_pre_hook(hook.before_module, prepend=first, with_kwargs=True)
+                if hook.point.before
+                else module.register_forward_hook(hook.after_module, prepend=first)
+            )
+        if ours := tuple(hook for hook in hooks if hook.point.operation is not None):
+            others = _on_operations.get()
+            stack.enter_context(_setting(_on_operations, ours + others if first else others + ours))
+            if not _is_watching.get():
+                stack.enter_context(_setting(_is_watching, True))
+                stack.enter_context(_OperationMode())
+        yield
+
+
+@contextmanager
+def around_calls(
+    modules: Iterable[nn.Module],
+    begin: Callable[[nn.Module, tuple, dict[str, Any]], None],
+    end: Callable[[nn.Module, Any], None],
+) -> Iterator[None]:
+    """Tells of the outermost calls among these `modules`. `end` gets the output, which is None if the call failed."""
+    running: list[nn.Module] = []
+
+    def enter(module: nn.Module, args: tuple, kwargs: dict[str, Any]) -> None:
+        running.append(module)
+        if len(running) == 1:
+            begin(module, args, kwargs)
+
+    def leave(module: nn.Module, _: tuple, output: Any) -> None:
+        # A hook before ours may have failed, and then this call was never entered.
+        if running and running[-1] is module:
+            running.pop()
+            if not running:
+                end(module, output)
+
+    with ExitStack() as stack, uncompiled():
+        for module in modules:
+            stack.enter_context(module.register_forward_pre_hook(enter, prepend=True, with_kwargs=True))
+            stack.enter_context(module.register_forward_hook(leave, always_call=True))
+        yield
+
+
+@contextmanager
+def unhooked(network: nn.Module) -> Iterator[None]:
+    """For passes of our own in the midst of a user's, which no hook of theirs or ours should see."""
+    # PyTorch has no public way to set a module's hooks aside.
+    held = [(module, name) for module in network.modules() for name in ("_forward_hooks", "_forward_pre_hooks")]
+    with ExitStack() as stack, _setting(_on_operations, ()):
+        for module, name in held:
+            stack.callback(partial(setattr, module, name, getattr(module, name)))
+            setattr(module, name, type(getattr(module, name))())
+        yield

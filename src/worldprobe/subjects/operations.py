@@ -1,0 +1,71 @@
+"""Telling one tensor operation of a network from another, by where its code stands."""
+
+import sys
+from collections.abc import Callable, Iterator
+from functools import cache
+from pathlib import Path
+from types import CodeType, FrameType
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+_TORCH, _TORCH_MODULES = str(Path(torch.__file__).parent), str(Path(nn.modules.__file__).parent)
+_OURS = str(Path(__file__).parent)
+_MODULE_CALL = nn.Module._call_impl.__code__
+
+
+class Operation(NamedTuple):
+    """A tensor `function`, and the `lines` that lead to it from the start of the module's call that it is in.
+
+    A helper that is called from two places thus gives two operations, and a loop gives one that runs many times.
+    """
+
+    function: str
+    lines: tuple[tuple[str, Any], ...]
+
+
+def function_name(function: Callable[..., Any]) -> str:
+    """A property, such as `Tensor.T`, comes as its getter."""
+    name = getattr(function, "__name__", "")
+    return getattr(getattr(function, "__self__", None), "__name__", name) if name == "__get__" else name
+
+
+@cache
+def _is_plumbing(code: CodeType) -> bool:
+    file = code.co_filename
+    if file.startswith(_TORCH_MODULES):
+        return file == _MODULE_CALL.co_filename
+    return file.startswith((_TORCH, _OURS))
+
+
+@cache
+def _source_positions(code: CodeType) -> list[Any]:
+    """Python moves a call to another instruction as it warms up, but not to other columns of the source."""
+    return list(code.co_positions())
+
+
+def calling_frames(within_module: bool = False) -> Iterator[FrameType]:
+    """Those of the network's own code, from the innermost. `within_module` ends them at the innermost module's call."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and not (within_module and frame.f_code is _MODULE_CALL):
+        if not _is_plumbing(frame.f_code):
+            yield frame
+        frame = frame.f_back
+
+
+def running_module() -> nn.Module | None:
+    """The innermost module whose call is under way."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame.f_code is not _MODULE_CALL:
+        frame = frame.f_back
+    return None if frame is None else frame.f_locals["self"]
+
+
+def running_operation(function: str) -> Operation:
+    """For use while a `TorchFunctionMode` handles that `function`."""
+    lines = [
+        (frame.f_code.co_name, _source_positions(frame.f_code)[frame.f_lasti // 2])
+        for frame in calling_frames(within_module=True)
+    ]
+    return Operation(function, tuple(lines))
