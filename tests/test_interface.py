@@ -9,7 +9,7 @@ HERE = Path(__file__).parent
 
 
 def test_the_interface_is_the_listed_one():
-    """Add a line for what you make public. Never change or remove one."""
+    """`python -m tests.interface` prints the list. A line that changes or goes needs a step in the changelog."""
     assert set(interface()) == set((HERE / "interface.txt").read_text().splitlines())
 
 

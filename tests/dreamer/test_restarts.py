@@ -105,10 +105,6 @@ def test_a_start_that_does_not_fit_is_refused(first, second, tmp_path):
     assert not (tmp_path / "run").exists()
 
 
-def test_only_a_restarted_run_has_the_format_that_earlier_releases_refuse(first, second):
-    assert [json.loads((run / "training.json").read_text())["format"] for run in (first, second)] == [1, 2]
-
-
 def test_a_stored_restarted_run_is_extended(tmp_path):
     shutil.unpack_archive(STORED, tmp_path)
     run = tmp_path / "training"

@@ -30,7 +30,6 @@ from worldprobe.store.records import library_versions, read_versioned, require_s
 
 log = logging.getLogger("worldprobe")
 
-# Format 2 adds `start`. A run without one is still written as format 1, which earlier releases can resume.
 FORMAT = 2
 RECORD = "training.json"
 PROBING_SET = "probing.safetensors"
@@ -70,9 +69,9 @@ def _require_same_run(folder: Path, settings: TrainingSettings, start: Start | N
 
 
 def _write_record(folder: Path, settings: TrainingSettings, device: torch.device, start: Start | None) -> None:
-    record = {"format": 1, "settings": asdict(settings), "device": str(device), "threads": torch.get_num_threads()}
+    record = {"format": FORMAT, "settings": asdict(settings), "device": str(device), "threads": torch.get_num_threads()}
     if start:
-        record |= {"format": FORMAT, "start": asdict(start)}
+        record["start"] = asdict(start)
     write_json(folder / RECORD, record | {"versions": library_versions("torch", "numpy")})
 
 
