@@ -9,10 +9,14 @@ from worldprobe.analysis.seeds import derive_seed
 from worldprobe.core.dataset import Dataset
 from worldprobe.core.steps import Steps
 from worldprobe.core.subject import Subject
-from worldprobe.errors import checked_count
+from worldprobe.errors import InputError, checked_count
 
 Controlled = tuple[Subject, Dataset] | None
 Control = Callable[[Subject, Dataset], Controlled]
+
+
+class NoTwin(InputError):
+    """No network can be drawn that is known to lack the training. The message says why, in whole sentences."""
 
 
 def untrained(subject: Subject, dataset: Dataset, number: int = 1) -> Controlled:

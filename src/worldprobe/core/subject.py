@@ -86,6 +86,13 @@ class Subject:
         """The inputs that it has been given so far."""
         return None
 
+    def sample_input(self, dataset: Dataset) -> Tensor | None:
+        """Some numbers (len(dataset), k) of each row's own input, such as its latest step, or None if it has none.
+
+        They are planted as a target, which a probe on `history` must recover. Find them without `history`.
+        """
+        return None
+
     def outputs(self) -> "Subject | None":
         """What it gives out, with the softmax of that."""
         return None
