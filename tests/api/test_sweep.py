@@ -96,7 +96,7 @@ def test_a_capture_split_among_workers_is_the_local_one(cluster, tiny_folder, tm
     computed_here, compute = [], capture.compute_here
     monkeypatch.setattr(capture, "compute_here", lambda *job: computed_here.append(job) or compute(*job))
     split = wp.probe(towns(200), out=tmp_path / "split", scheduler=cluster.scheduler_address, **options)
-    assert len(computed_here) == 1  # The sample of a few rows, by which the run knows its subject.
+    assert not computed_here
     assert len(list(split.path.glob("activations/untrained-*/shard-*"))) == 5
     pd.testing.assert_frame_equal(split.measurements, local.measurements)
 

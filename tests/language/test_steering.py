@@ -24,8 +24,9 @@ from tests.tiny import tiny_model, tiny_network
 from worldprobe.analysis.changes import Add
 from worldprobe.papers.spatial.inputs.questions import questions
 from worldprobe.subjects.language.generation import Prompt, continue_prompts, log_probabilities
-from worldprobe.subjects.language.requests import ONWARD, Edit
+from worldprobe.subjects.language.requests import Edit
 from worldprobe.subjects.language.tokens import decode_continuation
+from worldprobe.subjects.positions import ONWARD
 
 QUESTIONS = questions(SPACE, {"test": [("cup", "book")]})["text"].tolist()
 
@@ -191,7 +192,7 @@ def test_no_prompts_give_no_results(lm):
         ({"spans": (0, 3)}, "pair of integers"),
         ({"spans": [(0, 3), (4, 7)]}, "2 spans and 1 prompts"),
         ({"spans": [(0, 3)], "at": "last"}, "not both"),
-        ({"at": [2]}, "position 2 of a prompt of 2 tokens"),
+        ({"at": [2]}, "position 2 among the 2 steps of a prompt"),
     ],
 )
 def test_bad_steering_is_refused(lm, arguments, message):

@@ -16,8 +16,9 @@ from worldprobe.analysis.changes import Add
 from worldprobe.subjects.language import stage
 from worldprobe.subjects.language.mask import TreeMask, tree_mask
 from worldprobe.subjects.language.plain import PlainBatches
-from worldprobe.subjects.language.requests import ONWARD, Edit, Request
+from worldprobe.subjects.language.requests import Edit, Request
 from worldprobe.subjects.language.tree import PrefixTree
+from worldprobe.subjects.positions import ONWARD
 
 CHANGES = [Add(vector(seed)) for seed in range(2)]
 EDITED = [*range(5), "1.attention", "1.mlp", "3.attention", "4.mlp"]

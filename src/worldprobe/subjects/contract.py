@@ -29,6 +29,7 @@ class SiteInfo:
     stream: str | None = None  # The sequence that its steps belong to, such as an encoder's or a decoder's tokens.
     looks_ahead: bool = False  # Whether a step's states depend on later steps' inputs.
     carried: bool = False  # Whether later steps are computed from these very states.
+    leading: int = 0  # So many class or register tokens come before the steps that a dataset has truth for.
 
     @property
     def width(self) -> int:
@@ -40,6 +41,9 @@ class Characters(Protocol):
 
     @property
     def text(self) -> str: ...
+
+    @property
+    def tokens(self) -> Sequence[int]: ...
 
     def positions(self, span: tuple[int, int]) -> range:
         """The tokens that overlap these characters."""
@@ -54,6 +58,7 @@ class Batch:
     masks: Mapping[str, Tensor] = field(default_factory=dict)  # For each stream (count, steps), False at padding.
     texts: Sequence[Characters] = ()
     seed: int = 0  # It fixes the network's own noise, so that edited and unedited passes get the same draws.
+    sites: Mapping[SiteName, SiteInfo] | None = None  # In place of the network's, if they vary, as with image size.
 
 
 class Network(Protocol):

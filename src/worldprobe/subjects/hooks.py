@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from worldprobe.core.layouts import Place, map_tensors, tensors_in
+from worldprobe.core.layouts import Place, map_tensors
 from worldprobe.subjects.operations import Operation, function_name, running_module, running_operation
 from worldprobe.subjects.passes import uncompiled
 from worldprobe.subjects.recurrent import TOP, FusedCall
@@ -45,9 +45,11 @@ class _Hook:
         """Whoever calls something that works in place may ignore its result, so there the tensor itself changes."""
         call = self.calls
         self.calls += 1
-        wanted = next(iter(tensors_in(value)), None) if self.point.place is None else self.point.place
+        wanted = self.point.place
 
         def visit(place: Place, tensor: Tensor) -> Tensor:
+            nonlocal wanted
+            wanted = place if wanted is None else wanted
             changed = self.touch(tensor, call) if place == wanted else tensor
             return tensor.copy_(changed) if is_in_place and changed is not tensor else changed
 

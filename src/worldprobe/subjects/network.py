@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Sequence
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, Generic, Self, TypeVar
 
 import torch
@@ -77,16 +77,24 @@ class NetworkSubject(Subject, Generic[Adapter]):
         self.network, self.name = network, network.name
         self.sites = list(network.sites()) if sites is None else sites
         self.device, self.dtype = network.device, network.dtype
-        self.tolerance = 1e-3 if self.dtype.itemsize >= 4 and self.device.type == "cpu" else 5e-2
         self._twins: dict[int, Self | None] = {}
 
     @property
     def key(self) -> Any:
         return self.network.key
 
-    def info(self, site: SiteName) -> SiteInfo:
-        require_known("site", site, self.network.sites(), f" in {self.name}")
-        return self.network.sites()[site]
+    @cached_property
+    def tolerance(self) -> float:  # type: ignore[override]
+        return 1e-3 if self.dtype.itemsize >= 4 and self.device.type == "cpu" else 5e-2
+
+    def encode(self, dataset: Dataset) -> Batch:
+        """The examples that the dataset's rows belong to."""
+        return self.network.encode(places_in(dataset)[0])
+
+    def info(self, site: SiteName, batch: Batch | None = None) -> SiteInfo:
+        sites = self.network.sites() if batch is None or batch.sites is None else batch.sites
+        require_known("site", site, sites, f" in {self.name}")
+        return sites[site]
 
     def sites_of(self, dataset: Dataset) -> list[SiteName]:
         """A dataset of steps has only the sites that have those steps."""
@@ -119,9 +127,10 @@ class NetworkSubject(Subject, Generic[Adapter]):
         self, dataset: Dataset, sites: Sequence[SiteName], interventions: Sequence[Intervention], reads_only: bool
     ) -> tuple[Any, dict[SiteName, Tensor]]:
         """The outputs, and the rows of each of the `sites`."""
-        batch = self.network.encode(places_in(dataset)[0])
-        edits = [(_Chosen(site, self.info(site.layer), batch, dataset), change) for site, change in interventions]
-        readings = {site: _Reading(Site(site, READ), self.info(site), batch, dataset, self.device) for site in sites}
+        batch = self.encode(dataset)
+        info = partial(self.info, batch=batch)
+        edits = [(_Chosen(site, info(site.layer), batch, dataset), change) for site, change in interventions]
+        readings = {site: _Reading(Site(site, READ), info(site), batch, dataset, self.device) for site in sites}
 
         def visit(site: SiteName, states: Tensor, first: int) -> Tensor:
             for chosen, change in edits:
@@ -143,10 +152,13 @@ class NetworkSubject(Subject, Generic[Adapter]):
 
     def untrained(self, seed: int) -> Self | None:
         if seed not in self._twins:
-            # Derived, since the user's own network is likely to have been drawn from a small seed.
-            network = self.network.redrawn(derive_seed(seed, "untrained"))
+            network = self.network.redrawn(self._twin_seed(seed))
             self._twins[seed] = None if network is None else self._of(network)
         return self._twins[seed]
+
+    def _twin_seed(self, seed: int) -> int:
+        """It is derived, since the user's own network is likely to have been drawn from a small seed."""
+        return derive_seed(seed, "untrained")
 
     def _of(self, network: Adapter) -> Self:
         """The same reading of a twin."""

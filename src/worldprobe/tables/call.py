@@ -130,7 +130,7 @@ def probe(
         label, width = subject_label(subject), subject.width
         folder_of_images = Path() if isinstance(table, pd.DataFrame) else Path(table).expanduser().parent
         inputs = subject.as_inputs(prepared.rows["text"][prepared.readable].tolist(), folder_of_images)
-        if at == "first" and not hasattr(subject, "encoder"):
+        if at == "first" and at not in subject.places_to_read:
             raise InputError(
                 f"--at=first reads an encoder's class token, and {subject.name} has none. Give last or mean."
             )

@@ -133,7 +133,7 @@ class TableProbe:
             inputs = [folder / name for name in rows["text"]] if lm.reads_images else rows["text"].tolist()
             read = capture_encoder(lm, inputs, layers, at, None, rows[["start", "end"]])
         else:
-            read = Capture(lm, rows.reset_index(drop=True), layers, "span" if at == "mean" else "span end").in_memory()
+            read = Capture(lm, rows.reset_index(drop=True), layers, at, in_spans=True).in_memory()
         return self._predictions(read).set_axis(rows.index).reindex(prompts.index)
 
     def __repr__(self) -> str:

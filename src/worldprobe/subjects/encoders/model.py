@@ -1,22 +1,10 @@
 """A loaded text encoder or vision model."""
 
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import ExitStack, suppress
-from functools import partial
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
-from worldprobe.core.layouts import map_tensors, tensors_in
 from worldprobe.errors import InputError
-from worldprobe.subjects.passes import faster_linear_layers, uncompiled
-
-VisitLayer = Callable[[int, Tensor], Tensor]
-"""Sees a layer's number and its states, (batch, tokens, d) or (batch, d, rows, columns), and returns the next."""
-
-
-class _Deepest(Exception):
-    """Ends a forward pass at the deepest layer wanted."""
 
 
 class Encoder:
@@ -37,6 +25,7 @@ class Encoder:
         if not stacks:
             raise InputError(f"{name} has no list of blocks. Give the model itself to `examine`, with tensors.")
         self._stack = list(max(stacks, key=lambda stack: sum(weight.numel() for weight in stack.parameters())))
+        self._shapes: dict[tuple[int, ...], dict[int, tuple[int, ...]]] = {}  # Of its layers, for each size of image.
 
     @property
     def depth(self) -> int:
@@ -57,45 +46,6 @@ class Encoder:
     def dtype(self) -> Any:
         """The type of its weights."""
         return self.model.dtype
-
-    def _run(self, inputs: Mapping[str, Tensor], visit: VisitLayer, layers: Iterable[int], stop: bool) -> Any:
-        """Its outputs, or with `stop` None, and nothing past the last of the `layers` is computed."""
-        layers, seen = sorted(layers), []
-
-        def visited(layer: int, given: Any) -> Any:
-            first = next(iter(tensors_in(given)))
-            seen.append(layer)
-            given = map_tensors(lambda place, states: visit(layer, states) if place == first else states, given)
-            if stop and layer == layers[-1]:
-                raise _Deepest
-            return given
-
-        def before(_: nn.Module, args: tuple, kwargs: dict[str, Any]) -> Any:
-            return visited(0, (args, kwargs))
-
-        def after(layer: int, _: nn.Module, __: Any, output: Any) -> Any:
-            return visited(layer, output)
-
-        outputs = None
-        with ExitStack() as hooks, uncompiled(), faster_linear_layers(self.model), suppress(_Deepest):
-            for layer in layers:
-                hooks.enter_context(
-                    self._stack[layer - 1].register_forward_hook(partial(after, layer))
-                    if layer
-                    else self._stack[0].register_forward_pre_hook(before, with_kwargs=True)
-                )
-            outputs = self.model(
-                **{
-                    name: one.to(self.device, self.dtype if one.is_floating_point() else None)
-                    for name, one in inputs.items()
-                }
-            )
-        if seen != layers:
-            raise InputError(
-                f"{self.name} does not run each of its blocks once, so a layer cannot be told by its block. "
-                "Give the model itself to `examine`, with tensors."
-            )
-        return outputs
 
     def __repr__(self) -> str:
         kind = "images" if self.reads_images else "texts"

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from worldprobe.errors import InputError
 from worldprobe.machine.devices import is_out_of_memory
+from worldprobe.subjects.hooks import Point, Touch, hooked
 from worldprobe.subjects.language.structure import cache_slot, find_blocks, states_of
 from worldprobe.subjects.language.wrappers import base_model, without_replicas
 from worldprobe.subjects.passes import faster_linear_layers, own_pass, standing_in, uncompiled
@@ -40,13 +41,13 @@ class Blocks:
     def __init__(self, model: nn.Module) -> None:
         self.model, self.base = without_replicas(model), base_model(model)
         self._tracks_gradient = False
-        self._outputs = find_blocks(self.base, self._run_sample, _SAMPLE_TOKENS)
-        self.stack = list(self._outputs)
+        self._calls = find_blocks(self.base, self._run_sample, _SAMPLE_TOKENS)
+        self.stack = list(self._calls)
         self.cache_slots = [cache_slot(block, place) for place, block in enumerate(self.stack)]
         self.arguments = set(inspect.signature(self.base.forward).parameters)
         # transformers is renaming this argument.
         self.cache_argument = next(filter(self.arguments.__contains__, ("cache", "cache_params")), "past_key_values")
-        _, positions, self.width = states_of(self._outputs[self.stack[0]]).shape
+        _, positions, self.width = states_of(self._calls[self.stack[0]].output).shape
         # Prompt tuning puts states of its own before the text's. They are neither read nor edited.
         self._prepended = positions - _SAMPLE_TOKENS
 
@@ -104,29 +105,45 @@ class Blocks:
                 return visit(site, states)
             return torch.cat([states[:, : self._prepended], visit(site, states[:, self._prepended :])], dim=1)
 
-        def before_first(_: nn.Module, args: tuple, kwargs: dict) -> tuple[tuple, dict]:
-            if args:
-                return (visit_text(0, args[0]), *args[1:]), kwargs
-            return args, kwargs | {"hidden_states": visit_text(0, kwargs["hidden_states"])}
-
-        def after(layer: int, _: nn.Module, __: Any, output: Any) -> Any:
-            return _with_states(output, visit_text(layer, states_of(output)))
-
-        with ExitStack() as hooks, uncompiled():
-            for layer in layers:
-                hooks.enter_context(
-                    self.stack[layer - 1].register_forward_hook(partial(after, layer))
-                    if layer
-                    else self.stack[0].register_forward_pre_hook(before_first, with_kwargs=True)
-                )
-            for name, part in (parts or {}).items():
-                hooks.enter_context(_visiting_part(part, partial(visit_text, name)))
+        touches = [(self._point_of(layer), _touch(partial(visit_text, layer))) for layer in layers]
+        for name, part in (parts or {}).items():
+            touches += self._touches_of(part, partial(visit_text, name))
+        with hooked(touches):
             yield
+
+    def _point_of(self, layer: int) -> Point:
+        return Point(self.stack[layer - 1]) if layer else self._input_of(self.stack[0])
+
+    def _input_of(self, block: nn.Module) -> Point:
+        return Point(block, self._calls[block].states_at, before=True)
+
+    def _touches_of(self, part: Part, visit: Callable[[Tensor], Tensor]) -> list[tuple[Point, Touch]]:
+        batch_shape: tuple[int, ...] = ()
+
+        def note_shape(states: Tensor) -> Tensor:
+            # Some blocks, such as OPT's, flatten the batch for their MLP.
+            nonlocal batch_shape
+            batch_shape = states.shape[:2]
+            return states
+
+        def visit_output(states: Tensor) -> Tensor:
+            return visit(states.reshape(*batch_shape, -1)).reshape(states.shape)
+
+        def visit_columns(whole: Tensor) -> Tensor:
+            states = whole[..., part.columns]
+            if (changed := visit(states)) is not states:
+                whole = whole.clone()
+                whole[..., part.columns] = changed
+            return whole
+
+        if part.columns:
+            return [(Point(part.module, before=True), _touch(visit_columns))]
+        return [(self._input_of(part.block), _touch(note_shape)), (Point(part.module), _touch(visit_output))]
 
     @contextmanager
     def _skipping(self, count: int) -> Iterator[None]:
         def hand_on(block: nn.Module, hidden_states: Tensor, *_: Any, **__: Any) -> Any:
-            sample = self._outputs[block]
+            sample = self._calls[block].output
             return hidden_states if isinstance(sample, Tensor) else (hidden_states, *[None] * (len(sample) - 1))
 
         with standing_in({block: partial(hand_on, block) for block in self.stack[:count]}):
@@ -172,41 +189,9 @@ class Blocks:
             return self.own_logits(torch.zeros(len(states), 1, dtype=torch.long))[:, 0]
 
 
-@contextmanager
-def _visiting_part(part: Part, visit: Callable[[Tensor], Tensor]) -> Iterator[None]:
-    batch_shape: tuple[int, ...] = ()
-
-    def before_block(_: nn.Module, args: tuple, kwargs: dict) -> None:
-        # Some blocks, such as OPT's, flatten the batch for their MLP.
-        nonlocal batch_shape
-        batch_shape = (args[0] if args else kwargs["hidden_states"]).shape[:2]
-
-    def after(_: nn.Module, __: Any, output: Any) -> Any:
-        states = states_of(output)
-        return _with_states(output, visit(states.reshape(*batch_shape, -1)).reshape(states.shape))
-
-    def before(_: nn.Module, args: tuple) -> tuple | None:
-        states = args[0][..., part.columns]
-        if (changed := visit(states)) is states:
-            return None
-        whole = args[0].clone()
-        whole[..., part.columns] = changed
-        return whole, *args[1:]
-
-    if part.columns:
-        with part.module.register_forward_pre_hook(before):
-            yield
-    else:
-        with (
-            part.block.register_forward_pre_hook(before_block, with_kwargs=True),
-            part.module.register_forward_hook(after),
-        ):
-            yield
+def _touch(visit: Callable[[Tensor], Tensor]) -> Touch:
+    return lambda states, _: visit(states)
 
 
 def plain_inputs(tokens: Tensor) -> dict[str, Any]:
     return {"input_ids": tokens, "attention_mask": torch.ones_like(tokens), "use_cache": False}
-
-
-def _with_states(output: Any, states: Tensor) -> Any:
-    return (states, *output[1:]) if isinstance(output, tuple | list) else states

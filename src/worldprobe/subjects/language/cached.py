@@ -16,9 +16,10 @@ from worldprobe.subjects.language.model import LanguageModel, warn_once
 from worldprobe.subjects.language.parts import locate
 from worldprobe.subjects.language.plain import like_lengths, rescaling_length
 from worldprobe.subjects.language.precision import arithmetic
-from worldprobe.subjects.language.requests import ONWARD, BatchEdits, Prompt, edits_at, require_finite
+from worldprobe.subjects.language.requests import BatchEdits, Prompt, edits_at, require_finite
 from worldprobe.subjects.language.sizes import batch_tokens, shrink_after, shrunk
 from worldprobe.subjects.language.wrappers import virtual_tokens
+from worldprobe.subjects.positions import ONWARD
 
 # A step reads all the weights however few rows it has, so batches are larger here than for reading.
 _BATCHES_IN_ONE = 8

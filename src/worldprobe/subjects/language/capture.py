@@ -27,11 +27,12 @@ from worldprobe.subjects.language.model import LanguageModel
 from worldprobe.subjects.language.parts import checked_sites, widths
 from worldprobe.subjects.language.plain import PlainBatches, rescaling_length
 from worldprobe.subjects.language.precision import is_coarse
-from worldprobe.subjects.language.requests import ONWARD, Request, shared_length
+from worldprobe.subjects.language.requests import Request, shared_length
 from worldprobe.subjects.language.shards import CapturePlan, Shard, compute_here, compute_on_workers
 from worldprobe.subjects.language.sizes import batch_tokens, pack_tokens
 from worldprobe.subjects.language.tokens import Encoded, Text, check_texts, checked_spans, encode, own_text
 from worldprobe.subjects.language.weights import fingerprint
+from worldprobe.subjects.positions import ONWARD, tokens_read
 
 _SHARD_BYTES = 48 * 2**20
 _SHARD_BATCHES = 8
@@ -78,10 +79,10 @@ def capture(
         if len(spans := checked_spans(at)) != len(rows):
             raise InputError(f"Give one (start, end) pair of integers for each of the {len(rows)} texts.")
         rows[["start", "end"]] = spans
-        at = "span"
+        at = "mean"
     elif at not in ("last", "mean"):
         raise InputError(f'Cannot read at {at!r}. Give "last", "mean", or a (start, end) span for each text.')
-    job = Capture(lm, rows, layers, at, chat, method)
+    job = Capture(lm, rows, layers, at, chat, method, in_spans="start" in rows)
     return job.in_memory() if out is None else job.stored(Path(out), fingerprint(lm), scheduler=scheduler)
 
 
@@ -99,27 +100,38 @@ class _Row(NamedTuple):
 
 
 class Capture:
-    """One capture of `rows`, which has the column `text`, and `start` and `end` if `at` is "span" or "span end".
+    """One capture of `rows`, which has the column `text`, and `start` and `end` if it reads `in_spans`.
 
-    "span end" reads only the span's last token. A column `messages` holds the JSON of rows that are conversations.
+    `at` is "last" or "mean". A column `messages` holds the JSON of rows that are conversations.
     """
 
     def __init__(
-        self, lm: LanguageModel, rows: pd.DataFrame, layers: Any, at: str, chat: bool = False, method: str = "auto"
+        self,
+        lm: LanguageModel,
+        rows: pd.DataFrame,
+        layers: Any,
+        at: str,
+        chat: bool = False,
+        method: str = "auto",
+        *,
+        in_spans: bool,
     ) -> None:
         require_known("method", method, ("auto", "tree", "plain"))
-        self.lm, self.rows, self._only_last = lm, rows, at == "span end"
+        self.lm, self.rows = lm, rows
         self.layers = checked_sites(lm, range(lm.depth + 1) if layers is None else layers)
         self._widths = widths(lm, self.layers)
 
-        spans = zip(rows["start"], rows["end"], strict=True) if at.startswith("span") else [at] * len(rows)
+        spans = list(zip(rows["start"], rows["end"], strict=True)) if in_spans else [None] * len(rows)
         given = rows["text"].tolist()
         for number, messages in enumerate(rows.get("messages", ())):
             if isinstance(messages, str):
                 given[number] = json.loads(messages)
         texts = zip(encode(lm, given, chat), spans, strict=True)
         self._rescaled_past = rescaling_length(lm) or ONWARD
-        self._work = [_Row(self._request(text, span, number), number) for number, (text, span) in enumerate(texts)]
+        self._work = [
+            _Row(self._request(text, tokens_read(text, at, span), number), number)
+            for number, (text, span) in enumerate(texts)
+        ]
         self._work.sort(key=lambda row: row.request.tokens)
         self.tree = method != "plain" and (method == "tree" or self._saving() >= _WORTH_A_TREE)
         if self.tree and (fault := tree_fault(lm, max(len(row.request.tokens) for row in self._work))):
@@ -131,12 +143,8 @@ class Capture:
         self.method = "tree" if self.tree else "plain"
         self._shards = self._plan()
 
-    def _request(self, text: Encoded, at: Any, number: int) -> Request:
+    def _request(self, text: Encoded, read: range, number: int) -> Request:
         length = len(text.tokens)
-        read = (
-            range(length - 1, length) if at == "last" else text.positions((0, len(text.text)) if at == "mean" else at)
-        )
-        read = read[-1:] if self._only_last else read
         later_tokens_matter = length > self._rescaled_past
         tokens = text.tokens if later_tokens_matter else text.tokens[: read.stop]
         edits = active_edits(self.lm, text, length, number, len(self.rows), self.layers[-1], read)

@@ -10,10 +10,11 @@ from worldprobe.store.activations import SiteName
 from worldprobe.subjects.language.model import LanguageModel, context_length, text_setting, vocabulary_size, warn_once
 from worldprobe.subjects.language.plain import PlainBatches, rescaling_length
 from worldprobe.subjects.language.precision import arithmetic, is_coarse
-from worldprobe.subjects.language.requests import ONWARD, Edit, NotFinite, Request, Runner
+from worldprobe.subjects.language.requests import Edit, NotFinite, Request, Runner
 from worldprobe.subjects.language.sizes import pack_tokens
 from worldprobe.subjects.language.tree import PrefixTree
 from worldprobe.subjects.language.wrappers import virtual_tokens
+from worldprobe.subjects.positions import ONWARD
 
 _SHORTEST_CHECK = 32
 _NOT_FINITE = "a self-check gave states that were not finite"

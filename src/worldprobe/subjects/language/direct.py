@@ -1,8 +1,7 @@
 """Where the prompt lies in a forward pass that the user runs, which a hook on a block cannot see."""
 
 import inspect
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -10,6 +9,7 @@ from torch import Tensor, nn
 from transformers import Cache, PreTrainedModel
 
 from worldprobe.errors import InputError
+from worldprobe.subjects.hooks import around_calls
 from worldprobe.subjects.language.model import LanguageModel
 from worldprobe.subjects.language.wrappers import virtual_tokens
 from worldprobe.subjects.passes import own_pass
@@ -20,30 +20,20 @@ class DirectCalls:
 
     def __init__(self, lm: LanguageModel) -> None:
         self._lm = lm
-        self._running: nn.Module | None = None
         self._mask: Any = None
         self._has_past = False
 
-    @contextmanager
-    def watching(self) -> Iterator[None]:
+    def watching(self) -> AbstractContextManager[None]:
         # A wrapper may call the outer model's `forward` itself, which passes its hooks by.
         first = self._lm._blocks.stack[0]
         models = [part for part in self._lm.model.modules() if isinstance(part, PreTrainedModel)]
-        with ExitStack() as hooks:
-            for model in filter(lambda model: first in model.modules(), models):
-                hooks.enter_context(model.register_forward_pre_hook(self._enter, with_kwargs=True))
-                hooks.enter_context(model.register_forward_hook(self._leave, always_call=True))
-            yield
+        return around_calls([model for model in models if first in model.modules()], self._note, lambda *_: None)
 
-    def _enter(self, model: nn.Module, args: tuple, kwargs: dict[str, Any]) -> None:
-        if self._running is None and not own_pass.get():
+    def _note(self, model: nn.Module, args: tuple, kwargs: dict[str, Any]) -> None:
+        if not own_pass.get():
             given = dict(zip(inspect.signature(model.forward).parameters, args, strict=False)) | kwargs
-            self._running, self._mask = model, given.get("attention_mask")
+            self._mask = given.get("attention_mask")
             self._has_past = any(_is_filled(value) for value in given.values() if isinstance(value, Cache))
-
-    def _leave(self, model: nn.Module, *_: Any) -> None:
-        if self._running is model:
-            self._running = None
 
     def goes_on(self) -> bool:
         """Whether the pass goes on from a cache."""

@@ -13,7 +13,7 @@ from worldprobe.subjects.language.exactness import require_exact_head
 from worldprobe.subjects.language.interventions import active_edits
 from worldprobe.subjects.language.model import LanguageModel, require_language_model
 from worldprobe.subjects.language.parts import layer_before
-from worldprobe.subjects.language.requests import ONWARD, Prompt, Request, Runner, shared_length
+from worldprobe.subjects.language.requests import Prompt, Request, Runner, shared_length
 from worldprobe.subjects.language.sizes import pack_tokens, shrunk
 from worldprobe.subjects.language.tokens import (
     Encoded,
@@ -24,6 +24,7 @@ from worldprobe.subjects.language.tokens import (
     encode_rendered,
     render,
 )
+from worldprobe.subjects.positions import ONWARD
 
 # The keys and values of this many packs are held at once.
 GROUP_PACKS = 4

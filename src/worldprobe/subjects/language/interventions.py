@@ -11,15 +11,16 @@ from torch import Tensor
 
 from worldprobe.analysis.changes import Add, Change
 from worldprobe.core.fingerprints import content_key
-from worldprobe.core.sites import changed_rows, checked_positions
+from worldprobe.core.sites import changed_rows, checked_positions, site_words
 from worldprobe.errors import InputError, quoted
 from worldprobe.store.activations import SiteName
 from worldprobe.subjects.language.direct import DirectCalls
 from worldprobe.subjects.language.model import LanguageModel
 from worldprobe.subjects.language.parts import block_of, locate, running_order
-from worldprobe.subjects.language.requests import ONWARD, Edit
-from worldprobe.subjects.language.tokens import Encoded, Span, checked_spans
+from worldprobe.subjects.language.requests import Edit
+from worldprobe.subjects.language.tokens import Encoded, checked_spans
 from worldprobe.subjects.passes import own_pass
+from worldprobe.subjects.positions import Span, step_ranges
 
 log = logging.getLogger("worldprobe")
 
@@ -40,21 +41,11 @@ class _Active:
         if self.spans is not None and len(self.spans) not in (1, count):
             raise InputError(f"There are {len(self.spans)} spans and {count} prompts. Give one each.")
 
-    def positions(self, length: int) -> list[range]:
-        """Those that `at` names, in a prompt of `length` tokens."""
-        if isinstance(self.at, str):
-            return [range(0 if self.at == "all" else length - 1, ONWARD)]
-        if outside := [position for position in self.at if not -length <= position < length]:
-            raise InputError(
-                f"There is no position {outside[0]} of a prompt of {length} tokens. Choose an earlier one."
-            )
-        return [range(at, at + 1) for at in sorted({at % length for at in self.at})]
-
     def warn_if_unseen(self, text: Encoded, edited: list[range], site: SiteName, read: range) -> None:
         """A change reaches later tokens only through a block's attention, and never reaches earlier ones."""
         before_the_end = [positions for positions in edited if positions.start < read.stop]
         if running_order(self.site) > running_order(site):
-            reason = f"nothing past {_named(site)} is read. Choose an earlier layer"
+            reason = f"nothing past {site_words(site)} is read. Choose an earlier layer"
         elif not before_the_end:
             reason = "only earlier tokens are read. Choose an earlier token"
         elif block_of(self.site) == block_of(site) and all(one.stop <= read.start for one in before_the_end):
@@ -63,7 +54,7 @@ class _Active:
             return
         if not self.has_warned:
             self.has_warned = True
-            log.warning("The change at %s has no effect on %s: %s.", _named(self.site), quoted(text.text), reason)
+            log.warning("The change at %s has no effect on %s: %s.", site_words(self.site), quoted(text.text), reason)
 
     def in_direct_call(self, calls: DirectCalls, states: Tensor) -> Tensor:
         """The changed `states` (batch, tokens, d) of a pass that the user runs."""
@@ -77,17 +68,13 @@ class _Active:
         else:
             chosen = torch.zeros(states.shape[:2], dtype=torch.bool)
             for row, columns in enumerate(calls.prompt_columns(*states.shape[:2])):
-                for positions in self.positions(len(columns)):
+                for positions in step_ranges(self.at, len(columns), "a prompt"):
                     chosen[row, columns[positions.start : positions.stop]] = True
         if not chosen.any():
             return states
         rows, columns = chosen.nonzero(as_tuple=True)
         precise = states[rows, columns].to(torch.promote_types(states.dtype, torch.float32))
         return states.index_put((rows, columns), changed_rows(self.change, precise, rows).to(states))
-
-
-def _named(site: SiteName) -> str:
-    return site if isinstance(site, str) else f"layer {site}"
 
 
 @contextmanager
@@ -120,7 +107,7 @@ def active_edits(
     for active in lm._steering:
         active.require_rows(count)
         spans = active.spans
-        edited = [text.positions(spans[number % len(spans)])] if spans else active.positions(length)
+        edited = [text.positions(spans[number % len(spans)])] if spans else step_ranges(active.at, length, "a prompt")
         active.warn_if_unseen(text, edited, site, read)
         change = active.change if callable(active.change) else active.change[number]
         edits += [Edit(active.site, positions, change) for positions in edited]

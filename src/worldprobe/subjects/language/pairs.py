@@ -5,12 +5,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from worldprobe.core.sites import checked_positions
 from worldprobe.errors import InputError, quoted
 from worldprobe.subjects.language.generation import encode_continued
-from worldprobe.subjects.language.interventions import checked_positions
 from worldprobe.subjects.language.model import LanguageModel
 from worldprobe.subjects.language.patching import Place
 from worldprobe.subjects.language.tokens import Encoded, Text, checked_spans, encode
+from worldprobe.subjects.positions import step_numbers
 
 log = logging.getLogger("worldprobe")
 
@@ -54,12 +55,13 @@ def align(
         _require_equal(lengths, clean, across_pairs=positions is None)
     if isinstance(positions, str):
         return columns | {"all": [[(at, at) for at in range(length)] for length, _ in lengths]}
-    shortest = min(map(min, lengths))
-    for position in positions or range(shortest):
-        if not -shortest <= position < shortest:
-            raise InputError(f"There is no position {position} of a prompt of {shortest} tokens. Choose another.")
-        columns[position] = [[(position % one, position % other)] for one, other in lengths]
+    for position in positions or range(min(map(min, lengths))):
+        columns[position] = [[(_token(position, one), _token(position, other))] for one, other in lengths]
     return columns
+
+
+def _token(position: int, length: int) -> int:
+    return step_numbers([position], length, "a prompt")[0]
 
 
 def _require_equal(lengths: Sequence[tuple[int, int]], clean: Sequence[Encoded], across_pairs: bool) -> None:

@@ -6,17 +6,17 @@ A layer is its number. A part is named after its block, which counts from 1: "3.
 import inspect
 import re
 from collections.abc import Iterable
-from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from worldprobe.errors import InputError, as_list
 from worldprobe.store.activations import SiteName
+from worldprobe.subjects.hooks import Point, hooked
 from worldprobe.subjects.language.blocks import Part
 from worldprobe.subjects.language.model import LanguageModel, check_layer, text_setting
-from worldprobe.subjects.language.structure import states_of
 from worldprobe.subjects.language.weights import linear_shape
 
 _NAME = re.compile(r"(0|[1-9]\d*)\.(attention|mlp|head\.(0|[1-9]\d*))", re.ASCII)
@@ -43,13 +43,30 @@ def running_order(site: SiteName) -> tuple[int, ...]:
     return int(block), _KINDS_IN_ORDER.index(kind), *map(int, head)
 
 
-def checked_sites(lm: LanguageModel, sites: Any) -> list[SiteName]:
-    """One site or several, in the order that they run and each once."""
-    chosen = {site if isinstance(site, str) else check_layer(site, lm.depth) for site in as_list(sites)}
+def checked_names(sites: Any, depth: int, model: str) -> list[SiteName]:
+    """One site or several, in the order that they run and each once. The `model` need not be loaded for this."""
+    chosen = {site if isinstance(site, str) else check_layer(site, depth) for site in as_list(sites)}
     if not chosen:
-        raise InputError(f"There are no layers to read. Choose from 0 to {lm.depth}.")
-    locate(lm, chosen)
+        raise InputError(f"There are no layers to read. Choose from 0 to {depth}.")
+    for name in (site for site in chosen if isinstance(site, str)):
+        if not _NAME.fullmatch(name):
+            raise InputError(
+                f'There is no layer {name!r}. Give a number, or a part such as "3.attention", "3.mlp" or "3.head.0".'
+            )
+        if not 1 <= block_of(name) <= depth:
+            raise InputError(f"There is no site {name!r}. The blocks of {model} count from 1 to {depth}.")
     return sorted(chosen, key=running_order)
+
+
+def checked_sites(lm: LanguageModel, sites: Any) -> list[SiteName]:
+    """As `checked_names` gives them, if the model has each."""
+    chosen = checked_names(sites, lm.depth, lm.name)
+    locate(lm, chosen)
+    return chosen
+
+
+def all_sites(lm: LanguageModel) -> list[SiteName]:
+    return sorted([*range(lm.depth + 1), *_all_parts(lm)], key=running_order)
 
 
 def widths(lm: LanguageModel, sites: Iterable[SiteName]) -> dict[SiteName, int]:
@@ -66,14 +83,10 @@ def names_of(lm: LanguageModel, kind: str, blocks: Iterable[int]) -> list[SiteNa
 def locate(lm: LanguageModel, sites: Iterable[SiteName]) -> dict[str, Part]:
     """Where each of the `sites` that is not a layer is found."""
     names = [site for site in sites if isinstance(site, str)]
-    for name in names:
-        if not _NAME.fullmatch(name):
-            raise InputError(
-                f'There is no layer {name!r}. Give a number, or a part such as "3.attention", "3.mlp" or "3.head.0".'
-            )
-        if not 1 <= block_of(name) <= lm.depth:
-            raise InputError(f"There is no site {name!r}. The blocks of {lm.name} count from 1 to {lm.depth}.")
-    parts = _all_parts(lm) if names else {}
+    if not names:
+        return {}
+    checked_names(names, lm.depth, lm.name)
+    parts = _all_parts(lm)
     if missing := [name for name in names if name not in parts]:
         raise InputError(_why_missing(lm, min(missing)))
     return {name: parts[name] for name in names}
@@ -105,13 +118,12 @@ def _output_widths(lm: LanguageModel, modules: list[nn.Module]) -> dict[nn.Modul
     """Of the modules that run on text, in the order that they finish."""
     found: dict[nn.Module, int] = {}
 
-    def note(module: nn.Module, _: Any, output: Any) -> None:
-        if isinstance(states := states_of(output), torch.Tensor) and states.ndim:
+    def note(module: nn.Module, states: Tensor, _: int) -> Tensor:
+        if states.ndim:
             found[module] = states.shape[-1]
+        return states
 
-    with ExitStack() as hooks:
-        for module in modules:
-            hooks.enter_context(module.register_forward_hook(note))
+    with hooked((Point(module), partial(note, module)) for module in modules):
         lm._blocks.own_logits(torch.arange(2)[None])
     return found
 

@@ -9,8 +9,9 @@ from worldprobe.store.activations import SiteName
 from worldprobe.subjects.language.blocks import plain_inputs
 from worldprobe.subjects.language.model import LanguageModel, text_setting
 from worldprobe.subjects.language.parts import block_of, locate, widths
-from worldprobe.subjects.language.requests import ONWARD, BatchEdits, Request, edits_at, mean_rows
+from worldprobe.subjects.language.requests import BatchEdits, Request, edits_at, mean_rows
 from worldprobe.subjects.language.sizes import batch_tokens, shrink_after, shrunk
+from worldprobe.subjects.positions import ONWARD
 
 
 def rescaling_length(lm: LanguageModel) -> int | None:
@@ -38,8 +39,14 @@ def like_lengths(
     yield batch
 
 
+def padded_tokens(texts: Sequence[tuple[int, ...]]) -> Tensor:
+    """(len(texts), longest). Each text's last token is repeated as its padding, which no causal model can see."""
+    length = max(map(len, texts))
+    return torch.tensor([tokens + tokens[-1:] * (length - len(tokens)) for tokens in texts])
+
+
 class PlainBatches:
-    """Texts of like length, padded on the right. No causal model can see that padding."""
+    """Texts of like length, padded on the right."""
 
     def __init__(self, lm: LanguageModel, layers: Sequence[SiteName]) -> None:
         self.lm = lm
@@ -69,9 +76,8 @@ class PlainBatches:
         return like_lengths(self.lm, lengths, lambda length: budget // length, budget // 32)
 
     def _run(self, batch: Sequence[Request], sites: Sequence[SiteName]) -> dict[SiteName, Tensor]:
-        length = max(len(request.tokens) for request in batch)
-        padded = [request.tokens + request.tokens[-1:] * (length - len(request.tokens)) for request in batch]
-        tokens = torch.tensor(padded, device=self.lm.device)
+        tokens = padded_tokens([request.tokens for request in batch]).to(self.lm.device)
+        length = tokens.shape[1]
         reads = [[i * length + at for at in read] for i, request in enumerate(batch) for read in request.reads]
         edits = BatchEdits(edits_at(request.edits, at) for request in batch for at in range(length))
         parts = locate(self.lm, {*sites, *(edit.layer for request in batch for edit in request.edits)})

@@ -1,6 +1,5 @@
 """What is asked of a model: tokens, the positions to read, and edits to make on the way."""
 
-import sys
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple, Protocol
@@ -11,8 +10,6 @@ from torch import Tensor
 from worldprobe.analysis.changes import Change
 from worldprobe.errors import InputError
 from worldprobe.store.activations import SiteName
-
-ONWARD = sys.maxsize
 
 
 class NotFinite(InputError):

@@ -7,14 +7,11 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
 from worldprobe.analysis.changes import Change
 from worldprobe.core.sites import changed_rows
-from worldprobe.store.activations import SiteName
-from worldprobe.subjects.language.blocks import plain_inputs
-from worldprobe.subjects.language.checking import tree_fault
 from worldprobe.subjects.language.model import LanguageModel
+from worldprobe.subjects.language.network import by_step
 from worldprobe.subjects.language.stage import ROOT, Node, Stage
 
 _HELD_BYTES = 2**30
@@ -35,7 +32,6 @@ class Resumption:
         steps: int | None,
     ) -> None:
         self._lm, self._tokens, self._edited, self._layer, self._steps = lm, tokens, edited, layer, steps
-        self._uses_tree = tree_fault(lm, max(map(len, tokens))) is None
         self._most_nodes = _HELD_BYTES // (2 * lm.depth * lm.width * lm.dtype.itemsize)
         self._forget()
 
@@ -56,14 +52,11 @@ class Resumption:
         return self._paths[row]
 
     def __call__(self, rows: Tensor, change: Sequence[Change]) -> Tensor:
-        states = self._on_the_tree(rows.tolist(), change) if self._uses_tree else self._plainly(rows.tolist(), change)
+        states = self._last_layer(rows.tolist(), change)
         wanted = torch.cat(states) if self._steps else torch.stack([own[-1] for own in states])
         with self._lm._blocks.with_gradient():
-            logits = self._lm._blocks.logits(wanted, skip_blocks=self._uses_tree).float()
-        if self._steps is None:
-            return logits
-        padded = pad_sequence(list(logits.split([len(own) for own in states])), batch_first=True)
-        return torch.nn.functional.pad(padded, (0, 0, 0, self._steps - padded.shape[1]))
+            logits = self._lm._blocks.logits(wanted, skip_blocks=True).float()
+        return logits if self._steps is None else by_step(logits, [len(own) for own in states], self._steps)
 
     def _changed(self, states: Tensor, owners: Sequence[int], change: Sequence[Change]) -> Tensor:
         """`states` (m, d), each of which belongs to the change of its owner, or with -1 to none."""
@@ -72,7 +65,7 @@ class Resumption:
         changed = changed_rows(change, states[places].float(), rows[places])
         return states.index_copy(0, places.to(states.device), changed.to(states))
 
-    def _on_the_tree(self, rows: list[int], change: Sequence[Change]) -> list[Tensor]:
+    def _last_layer(self, rows: list[int], change: Sequence[Change]) -> list[Tensor]:
         """The last layer (tokens, d) of each prompt. Without `steps`, only from its edit on."""
         if len(self._lower.nodes) > self._most_nodes:
             self._forget()
@@ -96,22 +89,3 @@ class Resumption:
             torch.cat([held.take(torch.tensor(upper)), own]) if upper else own
             for (_, upper), own in zip(paths, after, strict=True)
         ]
-
-    def _plainly(self, rows: list[int], change: Sequence[Change]) -> list[Tensor]:
-        lm = self._lm
-        last: list[Tensor] = []
-        tokens = pad_sequence([torch.tensor(self._tokens[row]) for row in rows], batch_first=True)
-        owners = [
-            owner if at in self._edited[row] else -1 for owner, row in enumerate(rows) for at in range(tokens.shape[1])
-        ]
-
-        def visit(layer: SiteName, states: Tensor) -> Tensor:
-            if layer == self._layer:
-                states = self._changed(states.flatten(0, 1), owners, change).view(states.shape)
-            if layer == lm.depth:
-                last.extend(own[: len(self._tokens[row])] for own, row in zip(states, rows, strict=True))
-            return states
-
-        with lm._blocks.with_gradient():
-            lm._blocks.run(plain_inputs(tokens.to(lm.device)), visit, 0, lm.depth)
-        return last

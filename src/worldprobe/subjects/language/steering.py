@@ -11,7 +11,7 @@ from worldprobe.analysis.changes import Add
 from worldprobe.errors import InputError
 from worldprobe.subjects.language.interventions import intervening
 from worldprobe.subjects.language.model import LanguageModel, check_layer, require_language_model
-from worldprobe.subjects.language.tokens import Span
+from worldprobe.subjects.positions import Span
 
 
 @contextmanager

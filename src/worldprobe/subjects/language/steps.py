@@ -1,4 +1,4 @@
-"""A language model on datasets whose steps are its tokens."""
+"""Reading a language model at the tokens that a dataset's rows stand for."""
 
 from collections.abc import Sequence
 
@@ -6,49 +6,52 @@ import torch
 from torch import Tensor
 
 from worldprobe.core.dataset import Dataset
-from worldprobe.core.steps import Steps
+from worldprobe.store.activations import SiteName
 from worldprobe.subjects.features import STEPS_TOLD_APART, history, places_in
 from worldprobe.subjects.language.checking import make_runner, tree_fault
-from worldprobe.subjects.language.generation import Prompt
 from worldprobe.subjects.language.model import LanguageModel
-from worldprobe.subjects.language.requests import Request
+from worldprobe.subjects.language.network import by_step
+from worldprobe.subjects.language.requests import Prompt, Request, Runner
 from worldprobe.subjects.language.tokens import encode
 from worldprobe.subjects.language.weights import input_embeddings
+from worldprobe.subjects.positions import READ, token_ranges
 
 Tokens = tuple[int, ...]
 
 
-def tokens_read(lm: LanguageModel, dataset: Dataset) -> tuple[list[Tokens], Tensor, Tensor]:
+def last_tokens_read(lm: LanguageModel, dataset: Dataset) -> tuple[list[Tokens], Tensor, Tensor]:
     """Each example's tokens, each row's example (m,), and the last token (m,) that the row reads."""
-    examples, place, step = places_in(dataset)
+    examples, place, _ = places_in(dataset)
     texts = list(encode(lm, examples.inputs))
-    if not isinstance(dataset.inputs, Steps):
-        spans = dataset.spans.get("read", [None] * len(texts))
-        stops = [
-            len(text.tokens) if span is None else text.positions(tuple(span)).stop
-            for text, span in zip(texts, spans, strict=True)
-        ]
-        step = torch.tensor(stops) - 1
-    assert step is not None
-    return [text.tokens for text in texts], place, step
+    last = [tokens[-1] for tokens in token_ranges(texts, READ, dataset.replace(at="last"))]
+    return [text.tokens for text in texts], place, torch.tensor(last)
 
 
-def read_steps(lm: LanguageModel, dataset: Dataset, layers: Sequence[int]) -> dict[int, Tensor]:
-    """(len(dataset), d) for each layer."""
-    tokens, place, step = tokens_read(lm, dataset)
-    order = sorted(range(len(dataset)), key=[(tokens[at], at) for at in place.tolist()].__getitem__)
-    reads: dict[int, list[range]] = {}
-    for at, position in zip(place[order].tolist(), step[order].tolist(), strict=True):
-        reads.setdefault(at, []).append(range(position, position + 1))
-    requests = [Request(tokens[at], tuple(own)) for at, own in reads.items()]
-    runner = make_runner(lm, layers, (), tree_fault(lm, max(map(len, tokens))) is None)
-    back = torch.tensor(order).argsort()
-    return {int(layer): states[back] for layer, states in runner.read(requests).items()}
+def read_prompts(
+    lm: LanguageModel,
+    prompts: Sequence[Prompt],
+    reads: Sequence[tuple[int, range]],
+    sites: Sequence[SiteName],
+    may_use_tree: bool = True,
+) -> tuple[Runner, dict[SiteName, Tensor]]:
+    """For each site (len(reads), d), with the runner that computed it. A read is a prompt's number and its tokens."""
+    rows: dict[int, list[int]] = {}
+    for row, (number, _) in enumerate(reads):
+        rows.setdefault(number, []).append(row)
+    order = sorted(rows, key=lambda number: prompts[number].tokens)
+    requests = [
+        Request(prompts[number].tokens, tuple(reads[row][1] for row in rows[number]), prompts[number].edits)
+        for number in order
+    ]
+    tree = may_use_tree and tree_fault(lm, max(len(prompt.tokens) for prompt in prompts)) is None
+    runner = make_runner(lm, sites, {edit.layer for prompt in prompts for edit in prompt.edits}, tree)
+    back = torch.tensor([row for number in order for row in rows[number]]).argsort()
+    return runner, {site: states[back] for site, states in runner.read(requests).items()}
 
 
 def embeddings_so_far(lm: LanguageModel, dataset: Dataset) -> Tensor:
     """The history of the input embeddings, up to the token that each row reads."""
-    tokens, place, step = tokens_read(lm, dataset)
+    tokens, place, step = last_tokens_read(lm, dataset)
     padded = torch.nn.utils.rnn.pad_sequence([torch.tensor(own) for own in tokens], batch_first=True, padding_value=-1)
     table = input_embeddings(lm)
     return history(
@@ -58,19 +61,14 @@ def embeddings_so_far(lm: LanguageModel, dataset: Dataset) -> Tensor:
 
 def every_logit(lm: LanguageModel, prompts: Sequence[Prompt], steps: int) -> Tensor:
     """After each token of each prompt: (len(prompts), steps, vocabulary), with zeros at padding."""
-    layers = {edit.layer for prompt in prompts for edit in prompt.edits}
-    tree = tree_fault(lm, max(len(prompt.tokens) for prompt in prompts)) is None
-    runner = make_runner(lm, [lm.depth], layers, tree)
-    requests = [
-        Request(tokens, tuple(range(at, at + 1) for at in range(len(tokens))), edits) for tokens, edits in prompts
-    ]
-    logits = runner.logits(runner.read(requests)[lm.depth]).float().cpu()
-    real = torch.arange(steps) < torch.tensor([len(prompt.tokens) for prompt in prompts])[:, None]
-    return logits.new_zeros(len(prompts), steps, logits.shape[1]).index_put_((real,), logits)
+    lengths = [len(prompt.tokens) for prompt in prompts]
+    reads = [(number, range(at, at + 1)) for number, length in enumerate(lengths) for at in range(length)]
+    runner, states = read_prompts(lm, prompts, reads, [lm.depth])
+    return by_step(runner.logits(states[lm.depth]).float().cpu(), lengths, steps)
 
 
 def own_next_logits(lm: LanguageModel, dataset: Dataset) -> Tensor:
     """(len(dataset), vocabulary), from whole passes, for a model whose head reads more than its last layer."""
-    tokens, place, step = tokens_read(lm, dataset)
+    tokens, place, step = last_tokens_read(lm, dataset)
     passes = [lm._blocks.own_logits(torch.tensor([own]))[0].float().cpu() for own in tokens]
     return torch.stack([passes[at][position] for at, position in zip(place.tolist(), step.tolist(), strict=True)])

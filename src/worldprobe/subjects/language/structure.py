@@ -3,11 +3,20 @@
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+from worldprobe.core.layouts import Place
 from worldprobe.errors import InputError
+from worldprobe.subjects.hooks import around_calls
+
+
+class BlockCall(NamedTuple):
+    """Where a block gets its states among its `(args, kwargs)`, and a sample of its `output`."""
+
+    states_at: Place
+    output: Any
 
 
 def stacks_of(model: nn.Module) -> dict[str, Sequence[nn.Module]]:
@@ -20,13 +29,19 @@ def states_of(output: Any) -> Any:
     return output[0] if isinstance(output, tuple | list) else output
 
 
-def find_blocks(model: nn.Module, run: Callable[[], object], tokens: int) -> dict[nn.Module, Any]:
-    """The blocks in the order that they ran, each with its output. `run` passes one text of so many `tokens`."""
+def find_blocks(model: nn.Module, run: Callable[[], object], tokens: int) -> dict[nn.Module, BlockCall]:
+    """The blocks in the order that they ran, each with its call. `run` passes one text of so many `tokens`."""
     name, stacks = type(model).__name__, list(stacks_of(model).values())
     calls: list[tuple[nn.Module, Any]] = []
+    places: dict[nn.Module, Place] = {}
+
+    def begin(member: nn.Module, args: tuple, _: dict[str, Any]) -> None:
+        places[member] = (0, 0) if args else (1, "hidden_states")
+
     with ExitStack() as hooks:
+        # Each is watched alone, since one list may lie inside a member of another.
         for member in {member for stack in stacks for member in stack}:
-            hooks.enter_context(member.register_forward_hook(lambda block, _, output: calls.append((block, output))))
+            hooks.enter_context(around_calls([member], begin, lambda block, output: calls.append((block, output))))
         run()
     # A vision tower does not run on text, and a list of bare layers, such as projections, holds no blocks.
     sizes = {block: sum(weight.numel() for weight in block.parameters()) for block, _ in calls if _has_parts(block)}
@@ -48,7 +63,7 @@ def find_blocks(model: nn.Module, run: Callable[[], object], tokens: int) -> dic
             f"The blocks of {name} do not pass on one state for each token: on one text of {tokens} tokens they give "
             f"{' and '.join(map(str, sorted(shapes)))}, where (1, {tokens}, width) is needed. Choose another model."
         )
-    return dict(calls)
+    return {block: BlockCall(places[block], output) for block, output in calls}
 
 
 def _has_parts(module: nn.Module) -> bool:

@@ -1,7 +1,7 @@
 """A language model as the subject of a study."""
 
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -13,73 +13,71 @@ from worldprobe.analysis.streaming import only
 from worldprobe.core.costs import Costs
 from worldprobe.core.dataset import Dataset
 from worldprobe.core.sites import Intervention, Site
-from worldprobe.core.steps import Steps, even_parts
+from worldprobe.core.steps import Steps
 from worldprobe.core.subject import Resume, Subject
 from worldprobe.errors import InputError, require_known
 from worldprobe.keys import digest
 from worldprobe.machine.devices import choose_device, require_memory
 from worldprobe.store.activations import Activations, SiteName, in_memory
+from worldprobe.subjects.abilities import Trials
+from worldprobe.subjects.contract import Batch, SiteInfo
 from worldprobe.subjects.encoders.model import Encoder
 from worldprobe.subjects.features import Features, places_in, with_softmax
 from worldprobe.subjects.language.capture import Capture, text_rows
 from worldprobe.subjects.language.checking import tree_fault
-from worldprobe.subjects.language.description import Description, describe, description_of
+from worldprobe.subjects.language.description import describe, description_of
 from worldprobe.subjects.language.exactness import require_exact_head
-from worldprobe.subjects.language.generation import Prompt, continue_prompts, log_probabilities, next_logits
+from worldprobe.subjects.language.generation import continue_prompts, log_probabilities, next_logits
 from worldprobe.subjects.language.loading import TOO_LARGE, check_device_map, load_source
-from worldprobe.subjects.language.model import LanguageModel, check_layer, checked_layers
+from worldprobe.subjects.language.model import LanguageModel
+from worldprobe.subjects.language.network import BATCH_LOGITS, LanguageNetwork, token_site
 from worldprobe.subjects.language.neurons import neuron_weights
+from worldprobe.subjects.language.parts import block_of, checked_names, checked_sites, widths
 from worldprobe.subjects.language.precision import choose_dtype, is_coarse
 from worldprobe.subjects.language.refusals import NOT_CAUSAL
-from worldprobe.subjects.language.requests import ONWARD, Edit, shared_length
+from worldprobe.subjects.language.requests import Edit, Prompt, shared_length
 from worldprobe.subjects.language.resuming import Resumption
 from worldprobe.subjects.language.sources import find_source
-from worldprobe.subjects.language.steps import embeddings_so_far, every_logit, own_next_logits, read_steps, tokens_read
-from worldprobe.subjects.language.tokens import Encoded, encode, own_text
-from worldprobe.subjects.language.untrained import untrained_twin
-from worldprobe.subjects.language.weights import fingerprint, input_embeddings, logit_directions
-
-Trials = Sequence[Sequence[Intervention]]
-"""Sets of interventions on the same rows. In one call they share all that comes before a change."""
+from worldprobe.subjects.language.steps import (
+    embeddings_so_far,
+    every_logit,
+    last_tokens_read,
+    own_next_logits,
+    read_prompts,
+)
+from worldprobe.subjects.language.tokens import Encoded, encode, own_text, with_token_steps
+from worldprobe.subjects.language.weights import input_embeddings, logit_directions
+from worldprobe.subjects.network import NetworkSubject
+from worldprobe.subjects.positions import READ, token_ranges
 
 _WORKING_MEMORY = 2**29
 _CHARACTERS_A_TOKEN = 4
-_BATCH_TEXTS, _BATCH_LOGITS = 256, 512
 
 
-class LanguageSubject(Subject):
-    """Its sites are its layers. The model is loaded when it is first needed, after all that can be checked before."""
+class LanguageSubject(NetworkSubject[LanguageNetwork]):
+    """It is `Pretrained`, and it `GeneratesText`. It is read at its layers, unless a dataset names parts of blocks.
 
-    def __init__(
-        self,
-        make: Callable[[], LanguageModel],
-        name: str,
-        shape: Description,
-        device: torch.device,
-        dtype: torch.dtype,
-        scheduler: str | None = None,
-    ) -> None:
-        self._make, self._scheduler = make, scheduler
-        self.name, self.shape, self.device, self.dtype = name, shape, device, dtype
-        self.sites, self.width = range(shape.depth + 1), shape.width
-        self._controls: dict[int, LanguageSubject] = {}
-        self._scratch: Path | None = None
+    It asks the prefix tree, or batches of like length, for what `NetworkSubject` computes in one padded pass.
+    """
+
+    reads_images = False
+    places_to_read: Sequence[str] = ("last", "mean")
+
+    def __init__(self, network: LanguageNetwork, scheduler: str | None = None) -> None:
+        super().__init__(network, range(network.shape.depth + 1))
+        self.shape, self.width = network.shape, network.shape.width
+        self._scheduler = scheduler
         self._last_layers: dict[str, Activations] = {}
-        self.steps: int | None = None  # If truth is given for each token, `run` gives the logits after so many.
-
-    @cached_property
-    def lm(self) -> LanguageModel:
-        return self._make()
 
     @property
-    def network(self) -> torch.nn.Module:
+    def lm(self) -> LanguageModel:
+        return self.network.lm
+
+    @property
+    def module(self) -> torch.nn.Module:
         return self.lm.model
 
     @cached_property
-    def key(self) -> dict[str, str]:
-        return {"weights": fingerprint(self.lm), "vocabulary": digest(sorted(self.lm.tokenizer.get_vocab().items()))}
-
-    @property
     def tolerance(self) -> float:  # type: ignore[override]
         return 5e-2 if is_coarse(self.lm) else 1e-4
 
@@ -88,20 +86,25 @@ class LanguageSubject(Subject):
         sizes = {"depth": self.lm.depth, "width": self.lm.width, "parameters": self.lm._blocks.base.num_parameters()}
         return {"name": self.lm.name, "revision": self.lm.revision} | sizes | self.key
 
-    def sites_of(self, dataset: Dataset) -> list[SiteName]:
-        return list(checked_layers(dataset.sites or self.sites, self.shape.depth))
+    def info(self, site: SiteName, batch: Batch | None = None) -> SiteInfo:
+        """The parts of the blocks are looked for only if one is named."""
+        return token_site(*widths(self.lm, checked_sites(self.lm, [site])).values())
 
-    def untrained(self, seed: int) -> Subject:
-        if seed not in self._controls:
-            # Derived, since a user's own untrained model is likely to have been drawn from a small seed.
-            own_seed = int(digest("untrained", seed)[:8], 16)
-            twin: LanguageSubject = _Twin(
-                lambda: untrained_twin(self.lm, own_seed, twin._scratch),
-                *(f"{self.name} (untrained)", self.shape, self.device, self.dtype, self._scheduler),
-            )
-            self._controls[seed] = twin
-        self._controls[seed].steps = self.steps
-        return self._controls[seed]
+    def sites_of(self, dataset: Dataset) -> list[SiteName]:
+        return checked_names(dataset.sites or self.sites, self.shape.depth, self.name)
+
+    def with_steps(self, examples: Dataset) -> Dataset:
+        examples = with_token_steps(examples, self.count_tokens(examples.inputs))
+        if examples.mask is not None and any(target.per_step for target in examples.truth.values()):
+            self.network.steps = examples.mask.shape[1]
+        return examples
+
+    def _twin_seed(self, seed: int) -> int:
+        """Stored runs hold the twins that this draws."""
+        return int(digest("untrained", seed)[:8], 16)
+
+    def _of(self, network: LanguageNetwork) -> "LanguageSubject":
+        return _Twin(network, self._scheduler)
 
     @cached_property
     def _features(self) -> dict[str, Subject]:
@@ -117,29 +120,25 @@ class LanguageSubject(Subject):
     def outputs(self) -> Subject:
         return self._features["outputs"]
 
-    def batches(self, dataset: Dataset) -> Sequence[Tensor]:
-        """Few enough for their logits to fit in memory."""
-        size = max(2, min(_BATCH_TEXTS, _BATCH_LOGITS // (self.steps or 1)))
-        if isinstance(dataset.inputs, Steps):
-            return dataset.inputs.batches(size)
-        return even_parts(torch.arange(len(dataset)), size)
+    def _capture(self, dataset: Dataset) -> Capture:
+        require_known("token to read", dataset.at, self.places_to_read)
+        rows = dataset.rows.assign(**text_rows(dataset.inputs))
+        if READ in dataset.spans:
+            rows[["start", "end"]] = dataset.spans[READ]
+        return Capture(self.lm, rows, self.sites_of(dataset), dataset.at, in_spans=READ in dataset.spans)
 
-    def _capture(self, dataset: Dataset, method: str = "auto") -> Capture:
-        require_known("token to read", dataset.at, ("last", "mean"))
-        rows, at = dataset.rows.assign(**text_rows(dataset.inputs)), dataset.at
-        if "read" in dataset.spans:
-            rows[["start", "end"]] = dataset.spans["read"]
-            at = "span" if at == "mean" else "span end"
-        return Capture(self.lm, rows, self.sites_of(dataset), at, method=method)
-
-    def read(self, dataset: Dataset) -> Mapping[Any, Tensor]:
-        if isinstance(dataset.inputs, Steps):
-            return read_steps(self.lm, dataset, [int(layer) for layer in self.sites_of(dataset)])
-        activations = self._capture(dataset, "plain").in_memory()
-        return {layer: activations[layer] for layer in activations}
+    def read_edited(
+        self, dataset: Dataset, sites: Sequence[SiteName], interventions: Sequence[Intervention]
+    ) -> dict[SiteName, Tensor]:
+        texts, place = self._texts(dataset)
+        reads = list(zip(place, token_ranges(texts, READ, dataset), strict=True))
+        prompts = self._edited(texts, place, dataset, interventions)
+        # Whole texts with no edit are only read here as a sample, which is not worth the tree's self-check.
+        may_use_tree = bool(interventions) or isinstance(dataset.inputs, Steps)
+        return read_prompts(self.lm, prompts, reads, checked_sites(self.lm, sites), may_use_tree)[1]
 
     def capture(self, dataset: Dataset, prefix: Path) -> Activations:
-        self._scratch = prefix.parent
+        self.network.scratch = prefix.parent
         if isinstance(dataset.inputs, Steps):
             activations = super().capture(dataset, prefix)
         else:
@@ -163,7 +162,7 @@ class LanguageSubject(Subject):
         new = sum(
             len(text) - shared_length(before, text) for before, text in zip(["", *ordered], ordered, strict=False)
         )
-        tokens = new / _CHARACTERS_A_TOKEN * int(layers[-1]) / self.shape.depth
+        tokens = new / _CHARACTERS_A_TOKEN * block_of(layers[-1]) / self.shape.depth
         return self.token_costs(tokens) + Costs.of_probing(len(dataset), [self.shape.width] * len(layers))
 
     def token_costs(self, tokens: float) -> Costs:
@@ -173,103 +172,83 @@ class LanguageSubject(Subject):
     def neurons(self) -> Iterator[tuple[str, Tensor]]:
         return neuron_weights(self.lm)
 
-    def as_inputs(self, texts: Any, folder: Path = Path()) -> list[Any]:
-        return list(texts)
+    def as_inputs(self, given: Any, folder: Path = Path()) -> list[Any]:
+        return list(given)
 
     def count_tokens(self, texts: Sequence[str], room: int = 0) -> Iterator[int]:
-        """Of each text in turn. One is refused if it leaves no `room` in the context."""
         return (len(text.tokens) for text in encode(self.lm, texts, room=room))
 
     def longest_phrase(self, phrases: Sequence[str]) -> int:
-        """The most tokens that one of them takes within a text."""
         return max(map(len, self.lm.tokenizer(list(phrases), add_special_tokens=False)["input_ids"]))
 
     def require_head(self, fix: str) -> None:
-        """Refuse a model that cannot generate or score exactly."""
         require_exact_head(self.lm, fix)
 
-    def _prompts(self, dataset: Dataset, trials: Trials, room: int = 0) -> list[Prompt]:
-        if isinstance(dataset.inputs, Steps):
-            return [prompt for interventions in trials for prompt in self._prompts_by_step(dataset, interventions)]
-        distinct = {repr(text): text for text in dataset.inputs}
+    def _texts(self, dataset: Dataset, room: int = 0) -> tuple[list[Encoded], list[int]]:
+        """The examples that the rows belong to, and each row's place among them."""
+        require_known("token to read", dataset.at, self.places_to_read)
+        examples, place, _ = places_in(dataset)
+        distinct = {repr(text): text for text in examples.inputs}
         encoded = dict(zip(distinct, encode(self.lm, list(distinct.values()), room=room), strict=True))
-        texts = [encoded[repr(text)] for text in dataset.inputs]
-        return [
-            Prompt(text.tokens, tuple(self._edit(one, dataset, row, text) for one in interventions))
-            for interventions in trials
-            for row, text in enumerate(texts)
-        ]
+        return [encoded[repr(text)] for text in examples.inputs], place.tolist()
 
-    def _prompts_by_step(self, dataset: Dataset, interventions: Sequence[Intervention]) -> list[Prompt]:
-        tokens, place, step = tokens_read(self.lm, dataset)
-        edits: list[list[Edit]] = [[] for _ in tokens]
+    def _edited(
+        self, texts: Sequence[Encoded], place: Sequence[int], dataset: Dataset, interventions: Sequence[Intervention]
+    ) -> list[Prompt]:
+        edits: list[list[Edit]] = [[] for _ in texts]
         for one in interventions:
-            layer = check_layer(one.site.layer, self.shape.depth)
-            for row, (at, position) in enumerate(zip(place.tolist(), step.tolist(), strict=True)):
-                edits[at].append(Edit(layer, range(position, position + 1), one.change_for(row)))
-        return [Prompt(own, tuple(made)) for own, made in zip(tokens, edits, strict=True)]
+            (site,) = checked_sites(self.lm, [one.site.layer])
+            for row, tokens in enumerate(token_ranges(texts, one.site.position, dataset)):
+                if tokens:
+                    edits[place[row]].append(Edit(site, tokens, one.change_for(row)))
+        return [Prompt(text.tokens, tuple(own)) for text, own in zip(texts, edits, strict=True)]
 
-    def _edit(self, intervention: Intervention, dataset: Dataset, row: int, text: Encoded) -> Edit:
-        layer, position = intervention.site
-        length = len(text.tokens)
-        if position == "read":
-            span = tuple(dataset.spans["read"][row].tolist()) if "read" in dataset.spans else (0, len(text.text))
-            whole = range(length) if dataset.at == "last" and "read" not in dataset.spans else text.positions(span)
-            positions = whole[-1:] if dataset.at == "last" else whole
-        elif isinstance(position, str):
-            require_known("span", position, dataset.spans, " in the dataset")
-            start, end = dataset.spans[position][row].tolist()
-            positions = text.positions((start, len(text.text) if end == -1 else end))
-            positions = range(positions.start, ONWARD) if end == -1 else positions
-        elif position is None:
-            positions = range(ONWARD)
-        elif -length <= position < length:
-            positions = range(position % length, position % length + 1)
-        else:
-            raise InputError(f"Row {row} has {length} tokens, and so no position {position}. Choose an earlier one.")
-        return Edit(check_layer(layer, self.shape.depth), positions, intervention.change_for(row))
+    def _prompts(self, dataset: Dataset, trials: Trials, room: int = 0) -> list[Prompt]:
+        texts, place = self._texts(dataset, room)
+        return [prompt for interventions in trials for prompt in self._edited(texts, place, dataset, interventions)]
 
     def run(self, dataset: Dataset, interventions: Sequence[Intervention] = ()) -> Tensor:
-        """The logits for the token after each text: (n, vocabulary). With `steps`, (n, steps, vocabulary)."""
         return next(self._run_each(dataset, [interventions]))
 
     def _run_each(self, dataset: Dataset, trials: Trials) -> Iterator[Tensor]:
-        together = max(1, 4 * _BATCH_LOGITS // len(places_in(dataset)[0]) // (self.steps or 1))
+        steps = self.network.steps
+        together = max(1, 4 * BATCH_LOGITS // len(places_in(dataset)[0]) // (steps or 1))
         for start in range(0, len(trials), together):
             some = trials[start : start + together]
             prompts = self._prompts(dataset, some)
-            logits = next_logits(self.lm, prompts) if self.steps is None else every_logit(self.lm, prompts, self.steps)
+            logits = next_logits(self.lm, prompts) if steps is None else every_logit(self.lm, prompts, steps)
             yield from logits.tensor_split(len(some))
 
     def _resumed(self, dataset: Dataset, site: Site) -> Resume:
+        """The tree resumes only from a layer. From a part of a block, each pass is a plain one."""
         prompts = self._prompts(dataset, [[Intervention(site, torch.clone)]])
+        tokens = [prompt.tokens for prompt in prompts]
+        if isinstance(site.layer, str) or tree_fault(self.lm, max(map(len, tokens))):
+            plain_run = super().run
+            return lambda rows, change: plain_run(dataset.take(rows), [Intervention(site, change)])
         edited = [prompt.edits[0].positions for prompt in prompts]
-        return Resumption(self.lm, [prompt.tokens for prompt in prompts], edited, int(site.layer), self.steps)
+        return Resumption(self.lm, tokens, edited, site.layer, self.network.steps)
 
     def generate(
         self, dataset: Dataset, trials: Trials, max_new_tokens: int, is_complete: Callable[[str], bool] | None = None
     ) -> list[list[str]]:
-        """For each trial, each text's greedy continuation. One stops early once `is_complete` says so of it."""
         # Generating takes the most working memory, and a twin can be drawn again if it is still needed.
-        for twin in self._controls.values():
+        for twin in filter(None, self._twins.values()):
             twin._release()
         prompts = self._prompts(dataset, trials, max_new_tokens)
         texts = continue_prompts(self.lm, prompts, max_new_tokens, is_complete, "Asking")
         return [texts[start : start + len(dataset)] for start in range(0, len(texts), len(dataset))]
 
     def loss(self, dataset: Dataset, trials: Trials) -> Tensor:
-        """Nats for each token, averaged over each text: (trials, n)."""
         prompts = self._prompts(dataset, trials)
         scored = torch.tensor([len(prompt.tokens) - 1 for prompt in prompts])
         return (-log_probabilities(self.lm, prompts, [1] * len(prompts)) / scored).view(-1, len(dataset))
 
     def tokens_at(self, texts: Sequence[str], starts: Sequence[int]) -> list[int]:
-        """The token at each text's character `start`."""
         encoded = zip(encode(self.lm, texts), starts, strict=True)
         return [one.tokens[one.positions((at, len(one.text))).start] for one, at in encoded]
 
     def logit_directions(self, texts: Sequence[str], starts: Sequence[int]) -> Tensor:
-        """The direction in the last layer that raises the logit of each of `tokens_at`."""
         return logit_directions(self.lm, self.tokens_at(texts, starts))
 
 
@@ -280,7 +259,7 @@ class _Twin(LanguageSubject):
         return {}
 
     def _release(self) -> None:
-        vars(self).pop("lm", None)
+        self.network.release()
 
 
 class _NextTokens(Features):
@@ -324,10 +303,10 @@ class BagOfEmbeddings(Subject):
     def capture(self, dataset: Dataset, prefix: Path) -> Activations:
         table = input_embeddings(self._model.lm)
         states = torch.empty(len(dataset), table.shape[1])
-        for row, text in enumerate(encode(self._model.lm, dataset.inputs)):
-            stop = text.positions(tuple(dataset.spans["read"][row])).stop if "read" in dataset.spans else None
+        texts, _, last = last_tokens_read(self._model.lm, dataset)
+        for row, (tokens, end) in enumerate(zip(texts, last.tolist(), strict=True)):
             # Sorted, so that the same words in another order give the very same sum.
-            states[row] = table[sorted(text.tokens[:stop])].float().mean(dim=0)
+            states[row] = table[sorted(tokens[: end + 1])].float().mean(dim=0)
         return in_memory(dataset.rows, dict.fromkeys(dataset.sites or self.sites, states), "bag", layered=False)
 
     def costs(self, dataset: Dataset) -> Costs:
@@ -350,7 +329,8 @@ def language_subject(
             raise InputError("The model is loaded already. Give device, dtype and revision to load_model instead.")
         if model._steering:
             raise InputError("The model is being steered. Run the study outside the `steer` block.")
-        return LanguageSubject(lambda: model, model.name, description_of(model), model.device, model.dtype, scheduler)
+        network = LanguageNetwork(lambda: model, model.name, description_of(model), model.device, model.dtype)
+        return LanguageSubject(network, scheduler)
     if isinstance(model, Encoder):
         raise InputError(NOT_CAUSAL.format(model.name))
     if not isinstance(model, str | os.PathLike):
@@ -362,7 +342,7 @@ def language_subject(
     if not device_map:
         require_memory(shape.size(precision) + _WORKING_MEMORY, f"The study of {source.name}", TOO_LARGE, place)
     load = partial(_of_depth, shape.depth, partial(load_source, source, None, device, device_map, precision))
-    return LanguageSubject(load, source.name, shape, place, precision, scheduler)
+    return LanguageSubject(LanguageNetwork(load, source.name, shape, place, precision), scheduler)
 
 
 def _of_depth(depth: int, load: Callable[[], LanguageModel]) -> LanguageModel:

@@ -5,15 +5,17 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import torch
 
+from worldprobe.core.dataset import Dataset
 from worldprobe.errors import InputError, quoted
 from worldprobe.subjects.language.chat import Messages, Rendered, is_conversation, render_chat
 from worldprobe.subjects.language.model import LanguageModel, context_length, vocabulary_size
+from worldprobe.subjects.positions import Span
 
 _CHUNK = 1024
 _CONTEXT_TOKENS = 4
 
-Span = tuple[int, int]
 Text = str | Messages
 
 
@@ -61,6 +63,25 @@ def checked_spans(spans: Any) -> list[Span]:
     if pairs.shape[1:] != (2,) or not all(hasattr(end, "__index__") for end in pairs.flat):
         raise InputError("Give one (start, end) pair of integers for each of the texts, in a list.")
     return [(int(start), int(end)) for start, end in pairs]
+
+
+def with_token_steps(examples: Dataset, token_counts: Iterable[int]) -> Dataset:
+    """The examples, with a mask that leaves out the steps past each text's last token."""
+    counts = torch.tensor(list(token_counts))
+    for name, target in examples.truth.items():
+        if target.per_step and target._lengths is not None and len(odd := (target._lengths != counts).nonzero()):
+            text = int(odd[0])
+            raise InputError(
+                f"Text {text} has {counts[text]} tokens, and {name} has {target._lengths[text]} steps for it. Give one "
+                "for each token of tokenizer(text)['input_ids']."
+            )
+    given = torch.ones(len(counts), int(counts.max()), dtype=torch.bool) if examples.mask is None else examples.mask
+    if given.shape[1] < counts.max():
+        raise InputError(
+            f"The longest text has {counts.max()} tokens, and the truth or mask has shape "
+            f"{tuple(given.shape)}. Give ({len(counts)}, {counts.max()}), with a step for each token."
+        )
+    return examples.replace(mask=given & (torch.arange(given.shape[1]) < counts[:, None]))
 
 
 def own_text(text: Text) -> str:

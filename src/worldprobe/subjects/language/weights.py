@@ -11,6 +11,7 @@ from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 from transformers.pytorch_utils import Conv1D
 
 from worldprobe.keys import digest
+from worldprobe.subjects.hooks import Point, hooked
 from worldprobe.subjects.language.model import LanguageModel
 
 
@@ -63,7 +64,12 @@ def logit_directions(lm: LanguageModel, tokens: list[int]) -> Tensor:
         return directions
     # Some models, such as OPT-350M, project their states to another width before the head.
     projected: list[Tensor] = []
-    with head.register_forward_pre_hook(lambda _, inputs: projected.append(inputs[0][:, -1].float().cpu())):
+
+    def keep(states: Tensor, _: int) -> Tensor:
+        projected.append(states[:, -1].float().cpu())
+        return states
+
+    with hooked([(Point(head, before=True), keep)]):
         lm._blocks.logits(_origin_and_units(lm.width), skip_blocks=False)
     return directions @ (projected[0][1:] - projected[0][0]).T
 

@@ -1,0 +1,99 @@
+"""What some subjects can do beyond being read and edited. A study that needs one of these names it as a type."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Protocol
+
+from torch import Tensor, nn
+
+from worldprobe.core.costs import Costs
+from worldprobe.core.dataset import Dataset
+from worldprobe.core.sites import Intervention
+from worldprobe.store.activations import SiteName
+
+if TYPE_CHECKING:
+    from worldprobe.subjects.language.model import LanguageModel
+
+Trials = Sequence[Sequence[Intervention]]
+"""Sets of interventions on the same rows. In one call they share all that comes before a change."""
+
+
+class Pretrained(Protocol):
+    """A model that comes with its own tokenizer or image processor, and whose default sites are numbered layers."""
+
+    name: str
+    sites: Sequence[SiteName]
+    width: int
+    reads_images: bool
+    places_to_read: Sequence[str]  # The values that a dataset's `at` may have.
+
+    @property
+    def module(self) -> nn.Module:
+        """The Hugging Face model itself."""
+
+    def sites_of(self, dataset: Dataset) -> list[SiteName]: ...
+
+    def as_inputs(self, given: Any, folder: Path = Path()) -> Any:
+        """A dataset's inputs: texts, or images whose files count from `folder`."""
+
+    def count_tokens(self, texts: Sequence[str]) -> Iterator[int]:
+        """Of each text in turn. A text that does not fit is refused. An image counts as one."""
+
+    def with_steps(self, examples: Dataset) -> Dataset:
+        """The examples with its tokens or patches as their steps. Its outputs then have the steps of their truth."""
+
+
+class GeneratesText(Protocol):
+    """A causal language model."""
+
+    name: str
+    sites: Sequence[SiteName]
+
+    @property
+    def lm(self) -> "LanguageModel":
+        """The model as `capture` and `patch` take it."""
+
+    def generate(
+        self, dataset: Dataset, trials: Trials, max_new_tokens: int, is_complete: Callable[[str], bool] | None = None
+    ) -> list[list[str]]:
+        """For each trial, each text's greedy continuation. One stops early once `is_complete` says so of it."""
+
+    def loss(self, dataset: Dataset, trials: Trials) -> Tensor:
+        """Nats for each token, averaged over each text: (trials, n)."""
+
+    def require_head(self, fix: str) -> None:
+        """Refuses a model that cannot generate or score exactly."""
+
+    def count_tokens(self, texts: Sequence[str], room: int = 0) -> Iterator[int]:
+        """Of each text in turn. One is refused if it leaves no `room` in the context."""
+
+    def longest_phrase(self, phrases: Sequence[str]) -> int:
+        """The most tokens that one of them takes within a text."""
+
+    def tokens_at(self, texts: Sequence[str], starts: Sequence[int]) -> list[int]:
+        """The token at each text's character `start`."""
+
+    def logit_directions(self, texts: Sequence[str], starts: Sequence[int]) -> Tensor:
+        """(len(texts), d): the direction in the last layer that raises the logit of each of `tokens_at`."""
+
+    def token_costs(self, tokens: float) -> Costs:
+        """Of so many tokens passing through all of its layers."""
+
+
+class ImaginesFrames(Protocol):
+    """An agent with a world model. A state is the rows (N, d) of its carried sites, by name."""
+
+    def imagine(
+        self, start: Mapping[str, Tensor], actions: Tensor, steps: Sequence[int], held: Sequence[Intervention] = ()
+    ) -> Tensor:
+        """The imagined rollout from the state `start` under `actions` (H, N), as frames at some `steps`.
+
+        They are (steps, N, rows, columns, 3), in [0, 1]. Every call makes the same draws, and the interventions that
+        are `held` apply after every step.
+        """
+
+    def next_frame(self, start: Mapping[str, Tensor], actions: Tensor) -> nn.Module:
+        """A module for `fit_subspace`, from numbers (m,) of the starts to the frames after the `actions` (N,)."""
+
+    def policy(self, state: Mapping[str, Tensor]) -> Tensor:
+        """The logits (N, actions) of its policy."""
