@@ -68,15 +68,15 @@ def subject_and_examples(
 
         with own_random_state():
             subject: Any = model_subject(network, **loading)
-            if are_texts(inputs) or getattr(getattr(subject, "encoder", None), "reads_images", False):
+            if are_texts(inputs) or subject.reads_images:
                 if untrained is not None:
                     raise InputError(f"The twin of {subject.name} is drawn from its config. Leave out `untrained`.")
                 examples = checked_examples(subject.as_inputs(inputs), truth, mask, groups, split, time)
                 examples = examples_for(subject, examples.replace(at=at, seed=seed), sites, spans)
-                with borrowed(subject.network):
+                with borrowed(subject.module):
                     yield subject, examples
                 return
-            network = subject.network
+            network = subject.module
 
     if are_texts(inputs):
         raise InputError("Texts need a tokenizer. Give load_model(model, tokenizer=tokenizer), or give token ids.")
