@@ -26,7 +26,7 @@ if _typing.TYPE_CHECKING:
     from worldprobe.core.claims import Claim, Contrast, Evidence
     from worldprobe.core.comparisons import against_floors, against_nonlinear, against_twins, planted_code_found
     from worldprobe.core.context import Condition, Context, Observations
-    from worldprobe.core.controls import standard_controls
+    from worldprobe.core.controls import Control, standard_controls
     from worldprobe.core.costs import Costs
     from worldprobe.core.dataset import Dataset
     from worldprobe.core.experiment import Experiment
@@ -73,7 +73,7 @@ _MODULES = {
     "core.claims": ("Claim", "Contrast", "Evidence"),
     "core.comparisons": ("against_floors", "against_nonlinear", "against_twins", "planted_code_found"),
     "core.context": ("Condition", "Context", "Observations"),
-    "core.controls": ("standard_controls",),
+    "core.controls": ("Control", "standard_controls"),
     "core.costs": ("Costs",),
     "core.dataset": ("Dataset",),
     "core.experiment": ("Experiment",),
@@ -108,6 +108,7 @@ __all__ = [
     "Condition",
     "Context",
     "Contrast",
+    "Control",
     "Costs",
     "Dataset",
     "Encoder",

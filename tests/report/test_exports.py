@@ -71,7 +71,7 @@ def test_the_latex_table_has_a_row_for_each_claim_and_keeps_text_as_text(examine
 def test_the_methods_are_the_runs_own(agent_run, table_run):
     agent, table = (wp.load_run(folder).methods for folder in (agent_run, table_run))
     assert all(words in agent for words in ("3 for training", "the sum of the actions", "Nonaka", "position causal"))
-    assert all(words in table for words in ("test rows", "the inputs alone", "Gurnee", "0.02 over"))
+    assert all(words in table for words in ("test rows", "the inputs so far", "Gurnee", "0.02 over"))
     assert "the pixels" not in table
 
 

@@ -12,6 +12,7 @@ from worldprobe.api.examples import checked_baseline
 from worldprobe.api.networks import subject_and_examples
 from worldprobe.api.results import Results, write_report
 from worldprobe.api.run import subject_label
+from worldprobe.core.claims import Claim
 from worldprobe.core.controls import Control, Controlled, standard_controls
 from worldprobe.core.dataset import Dataset
 from worldprobe.core.fingerprints import content_key
@@ -45,6 +46,7 @@ def examine(
     twins: int | None = None,
     experiments: Iterable[str] | str = "all",
     further: Mapping[str, Callable[..., Any]] | None = None,
+    claims: Mapping[str, Claim] | None = None,
     checkpoint: int | None = None,
     at: str = "last",
     device: str | None = None,
@@ -58,7 +60,7 @@ def examine(
     mapping of them, or texts. A target has a value for each example, or is `Target(values, per_step=True)`.
     `inputs` may also be a `Dataset`, such as recorded episodes, and `truth` then names some of its targets.
     `loss(outputs, truth)` gives (n,) or (n, steps), and is needed to test use. `further` names experiments of your
-    own, each a function of (context, log). The same call resumes.
+    own, each a function of (context, log), and `claims` names `Claim`s of your own. The same call resumes.
 
     Examples:
         >>> results = wp.examine(net, X, {"position": Y}, loss=loss, out="runs/net")
@@ -87,7 +89,8 @@ def examine(
         subject.checkpoint = None if checkpoint is None else checked_count("checkpoint", checkpoint, least=0)
         if twins is None:
             twins = 3 if subject.record["parameters"] < _SMALL_NETWORK else 1
-        controls = {name: one for name, one in standard_controls(twins).items() if name != "embeddings"}
+        controls = standard_controls(twins)
+        del controls["embeddings"]
         for name, values in (baselines or {}).items():
             controls[f"baseline {name}"] = _baseline(
                 f"baseline {name}", *checked_baseline(name, values, examples), subject
@@ -99,6 +102,7 @@ def examine(
             loss=loss,
             controls=controls,
             experiments=further,
+            claims=claims,
             clusters="blocks of time" if time is not None else "examples" if groups is None else "groups",
             settings=settings | {"checkpoint": subject.checkpoint},
             describe=lambda _: {"examples": _record(examples)},
@@ -113,7 +117,7 @@ def examine(
 
 def _baseline(name: str, values: Any, has_steps: bool, model: Subject) -> Control:
     features = Features(name, content_key(values), partial(baseline_rows, values, has_steps), model)
-    return partial(_with_features, features)
+    return Control(partial(_with_features, features), "inputs")
 
 
 def _with_features(features: Subject, _: Subject, dataset: Dataset) -> Controlled:

@@ -9,6 +9,7 @@ from torch import nn
 
 from worldprobe.api.networks import subject_and_examples
 from worldprobe.core.context import Context
+from worldprobe.core.controls import Control
 from worldprobe.core.controls import untrained as untrained_control
 from worldprobe.core.interchange import Interchange
 from worldprobe.core.study import Study
@@ -57,14 +58,14 @@ def fit_subspace(
     ):
         target = next(iter(examples.truth)) if target is None else target
         require_known("target", target, examples.truth)
-        study = Study("subspace", examples, controls={"untrained": untrained_control}, experiments={}, claims={})
+        twins = {"untrained": Control(untrained_control, "twin")} if controls else {}
+        study = Study("subspace", examples, controls=twins, experiments={}, claims={})
         context: Context = Context(study, subject, Path(store), seed)
-        checked_loss = task_loss(context, loss)
-        swaps = Interchange(context.model, target, checked_loss)
+        swaps = Interchange(context.model, target, task_loss(context, loss))
         if not swaps.moves_the_loss:
             raise InputError(f"The loss does not depend on {target}. Give one that reads truth[{target!r}].")
         if controls:
-            return tested_subspace(swaps, Interchange(context.controls["untrained"], target, checked_loss), search)
+            return tested_subspace(swaps, context, search)
         found = search_subspace(swaps, search)
         return Subspace(
             found.site, found.basis, {"model": swaps.scores(swaps.losses("test", found.site, [found.basis])[0])}

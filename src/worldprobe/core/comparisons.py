@@ -17,8 +17,9 @@ from worldprobe.analysis.searches import NonlinearSearch, RidgeSearch
 from worldprobe.analysis.seeds import generator_for
 from worldprobe.analysis.streaming import in_order, only, robust_scaler
 from worldprobe.core.claims import Contrast, rounded_up
-from worldprobe.core.context import Condition, Context
+from worldprobe.core.context import Condition, Context, Observations
 from worldprobe.core.scan import Scan
+from worldprobe.core.sites import site_words
 from worldprobe.store.activations import SiteName
 
 # Planted linear codes: how many, the share of variance that each explains, and how much of it a probe must find.
@@ -29,6 +30,8 @@ _MAY_ADD = 0.05
 # Where no other can be drawn, a wider allowance would leave most verdicts open for good.
 _SPREAD_OF_A_GIVEN_TWIN = 0.05
 _FEW_ROWS, _FEWEST_TWINS = 0.02, 3
+# A twin's states are compared on so many rows, and are the model's if they differ by this share of their spread.
+_COMPARED_ROWS, _ROUNDING = 256, 1e-3
 
 
 def _random_readings(scan: Scan, site: SiteName, count: int, generator: torch.Generator) -> Tensor:
@@ -157,6 +160,28 @@ def against_nonlinear(scan: Scan, rival: Scan) -> Contrast:
     return replace(contrast, obstacle=obstacle)
 
 
+def _are_same_states(ours: Observations, theirs: Observations, site: SiteName) -> bool:
+    """On some of their rows, and but for rounding."""
+    rows = torch.arange(0, len(ours), max(1, len(ours) // _COMPARED_ROWS))
+    one, other = (seen.activations.take(rows)[site] for seen in (ours, theirs))
+    return one.shape == other.shape and bool((one - other).norm() <= _ROUNDING * (one - one.mean(dim=0)).norm())
+
+
+def _why_no_twin(twin: Condition, model: Condition, site: SiteName | None) -> str | None:
+    """Whether it has the model's states at `site`, or with None at every site, in a dataset that both have read."""
+    for name, theirs in twin._observations.items():
+        ours = model._observations.get(name)
+        if ours is None or not torch.equal(ours.numbers, theirs.numbers):
+            continue
+        sites = [one for one in theirs.activations.sites if one in ours.activations.sites and site in (one, None)]
+        if sites and all(_are_same_states(ours, theirs, one) for one in sites):
+            return (
+                f"the twin has the network's own states at {', '.join(map(site_words, sites))}, so either no weights "
+                "come before that or the twin has kept them. Give a twin that has none of the training"
+            )
+    return None
+
+
 def against_twins(
     context: Context,
     score: Estimate,
@@ -173,6 +198,7 @@ def against_twins(
     `measure` gives a twin's merit on validation rows, and its test score. Under three twins are taken to vary
     with a standard deviation of `spread`. While their spread alone leaves the verdict open, up to `most` are drawn.
     Where sites are numbered layers, those further twins are read no deeper than `deepest`.
+    The contrast is inconclusive if a twin has the model's own states. With no twin, the claim that asks is not run.
 
     Examples:
         >>> def learned(context):
@@ -183,14 +209,17 @@ def against_twins(
         ...     return wp.Evidence([contrast], "The model is set against its twins.")
         >>> claim = wp.Claim("Training put it there.", learned)
     """
-    twins = [measure(one) for name, one in context.controls.items() if name.split()[0] == "untrained"]
+    given = context._twins()
+    twins = [measure(twin) for twin in given]
+    obstacles = (_why_no_twin(twin, context.model, score.labels.get("site")) for twin in given)
+    obstacle = next(filter(None, obstacles), None)
 
     def contrast(assumed: float) -> Contrast:
         draws, pick = [estimate for _, estimate in twins], "best" if any_draw else "mean"
         name = "the untrained network" if len(twins) == 1 else f"the {pick} of {len(twins)} untrained networks"
         control = max(twins, key=lambda twin: twin[0])[1] if any_draw or len(twins) == 1 else mean_of(draws)
         known = assumed if len(twins) < _FEWEST_TWINS else None
-        return Contrast(name, score, control, smallest, draws=draws, spread=known, any_draw=any_draw)
+        return Contrast(name, score, control, smallest, draws=draws, spread=known, any_draw=any_draw, obstacle=obstacle)
 
     while len(twins) < most and contrast(spread)._hangs_on_draws:
         if not (twin := context._further_twin(len(twins) + 1, deepest)):

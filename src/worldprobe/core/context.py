@@ -1,15 +1,17 @@
 """What an experiment works from: the model and its controls, and the activations and scans that they share."""
 
 import copy
+import logging
 from collections.abc import Callable, Hashable, Mapping
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, Generic, Self, TypeVar
+from typing import Any, Generic, Self, TypeVar, get_args
 
 from torch import Tensor
 
-from worldprobe.core.controls import Control, untrained
+from worldprobe.core.controls import Control, ControlFunction, NoTwin, Role, untrained
 from worldprobe.core.dataset import Dataset
+from worldprobe.core.roles import role_of
 from worldprobe.core.scan import Fits, Scan, Search, Task, scan_targets, search_for
 from worldprobe.core.subject import Subject, as_subject
 from worldprobe.errors import InputError, require_known
@@ -32,8 +34,12 @@ class Observations(Dataset):
         [100]
     """
 
-    activations: Activations
-    labels: Mapping[str, Any]
+    def __init__(self, dataset: Dataset, activations: Activations, labels: Mapping[str, Any]) -> None:
+        # The dataset is checked already, and a study's own kind of dataset may have further parts.
+        for name, part in vars(dataset).items():
+            setattr(self, name, part)
+        self.activations = activations
+        self.labels = labels
 
     def take(self, rows: Any) -> Self:
         """The rows with these numbers, or those that a mask marks, with their activations."""
@@ -53,6 +59,8 @@ class Observations(Dataset):
 class Condition:
     """The model or a control. A method's `dataset` is one of the study's by name, and by default its first.
 
+    A control has its `role`, and a `description` for sentences. The model's role is None.
+
     Examples:
         >>> def best_sites(context, log):
         ...     for condition in context.conditions:
@@ -62,8 +70,10 @@ class Condition:
         ['model', 'shuffled']
     """
 
-    def __init__(self, context: "Context", name: str, subject: Subject, control: Control | None = None) -> None:
+    def __init__(self, context: "Context", name: str, subject: Subject, control: ControlFunction | None = None) -> None:
         self.name = name
+        self.role: Role | None = control.role if isinstance(control, Control) else None
+        self._no_twin: NoTwin | None = None
         self._context, self._given, self._control = context, subject, control
         self._applied: dict[str, tuple[Subject, Dataset] | None] = {}
         self._observations: dict[str, Observations] = {}
@@ -73,7 +83,11 @@ class Condition:
         name = dataset or self._context.first_dataset
         if name not in self._applied:
             pair = (self._given, self._context.dataset(name))
-            controlled = self._control(*pair) if self._control else pair
+            try:
+                controlled = self._control(*pair) if self._control else pair
+            except NoTwin as refusal:
+                self._no_twin = refusal
+                controlled = None
             self._applied[name] = controlled and (as_subject(controlled[0]), controlled[1])
         return self._applied[name]
 
@@ -81,6 +95,13 @@ class Condition:
     def subject(self) -> Any:
         """The study's subject, or what the control has made of it."""
         return self._apply(None)[0] if self._control else self._given
+
+    @property
+    def description(self) -> str:
+        """The words that stand for it in a sentence."""
+        if isinstance(self._control, Control) and self._control.description:
+            return self._control.description
+        return "the same network untrained" if self.role == "twin" else f"the {self.name.removeprefix('the ')}"
 
     @property
     def labels(self) -> dict[str, Any]:
@@ -107,9 +128,9 @@ class Condition:
                 prefix = context._store / folder_name("-".join(map(str, [*first.labels.values(), name])))
                 context._captures[capture] = subject.capture(data, prefix)
             activations = context._captures[capture]
-            self._observations[name] = observations = Observations.__new__(Observations)
-            vars(observations).update(vars(data), labels=self.labels)
-            observations.activations = activations if data.permutation is None else activations.take(data.permutation)
+            if data.permutation is not None:
+                activations = activations.take(data.permutation)
+            self._observations[name] = Observations(data, activations, self.labels)
         return self._observations[name]
 
     def scan(self, target: str | None = None, dataset: str | None = None, probe: str = "ridge") -> Scan:
@@ -158,6 +179,7 @@ class Context(Generic[Shared]):
         self._study, self._store, self._probes = study, store, study.probes
         self._captures: dict[tuple[int, str], Activations] = {}
         self._cache: dict[Hashable, Any] = {}
+        self._further_twins: list[Condition] = []
 
     def dataset(self, name: str) -> Dataset:
         """The study's own, before any control."""
@@ -173,10 +195,38 @@ class Context(Generic[Shared]):
         return self._study._targets.get(target, self.first_dataset)
 
     @cached_property
+    def _given_controls(self) -> list[Condition]:
+        """All of the study's, whether they apply or not."""
+        subject = self.models[-1].subject
+        return [Condition(self, name, subject, control) for name, control in self._study.controls.items()]
+
+    @cached_property
     def controls(self) -> dict[str, Condition]:
         """Those that apply to this subject."""
-        every = [Condition(self, name, self.model.subject, control) for name, control in self._study.controls.items()]
-        return {condition.name: condition for condition in every if condition._apply(None) is not None}
+        applying = [condition for condition in self._given_controls if condition._apply(None) is not None]
+        has_twin = any(condition.role == "twin" for condition in applying)
+        for condition in applying:
+            if not isinstance(condition._control, Control):
+                condition.role = role_of(self.models[-1]._apply(None), condition._apply(None), has_twin)
+        if self._no_twin and not any(condition.role == "twin" for condition in applying):
+            logging.getLogger("worldprobe").warning("There is no untrained twin. %s", self._no_twin)
+        return {condition.name: condition for condition in applying}
+
+    def with_role(self, role: Role) -> list[Condition]:
+        """The controls that have this `role`, in the study's order."""
+        require_known("role", role, get_args(Role))
+        return [condition for condition in self.controls.values() if condition.role == role]
+
+    @property
+    def _no_twin(self) -> NoTwin | None:
+        """Why the subject refused to draw a twin, if it did."""
+        return next((condition._no_twin for condition in self._given_controls if condition._no_twin), None)
+
+    def _twins(self) -> list[Condition]:
+        """At least one. A claim that asks where there is none is not run."""
+        if twins := self.with_role("twin"):
+            return twins
+        raise self._no_twin or NoTwin('The run has no control with the role "twin" that applies to this subject.')
 
     @property
     def conditions(self) -> list[Condition]:
@@ -192,18 +242,23 @@ class Context(Generic[Shared]):
     def _further_twin(self, number: int, deepest: int | None) -> Condition | None:
         """One beyond the study's own, if the subject can draw another. Only the claim that asks for it sees it."""
 
+        first = self._twins()[0]
+
         def control(subject: Subject, dataset: Dataset) -> Any:
-            dataset = self._study.controls["untrained"](subject, dataset)[1]
+            dataset = self._study.controls[first.name](subject, dataset)[1]
             if deepest is not None:
                 dataset = dataset.replace(sites=[site for site in subject.sites_of(dataset) if int(site) <= deepest])
             return untrained(subject, dataset, number)
 
-        first, name = self.controls["untrained"].subject, f"untrained {number}"
-        newest = self.models[-1].subject
-        twin = self.once(lambda: Condition(self, name, newest, control), (untrained, number, deepest))
-        if twin._apply(None) is None or twin.subject is first:
+        name = f"{first.name} {number}"
+        while name in self._study.controls:
+            name += "'"
+        draw = partial(Condition, self, name, self.models[-1].subject, Control(control, "twin"))
+        twin = self.once(draw, (untrained, number, deepest))
+        if twin._apply(None) is None or twin.subject is first.subject:
             return None
-        first._release()
+        first.subject._release()
+        self._further_twins.append(twin)
         return twin
 
     def once(self, compute: Callable[[], Any], key: Hashable) -> Any:

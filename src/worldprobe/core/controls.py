@@ -1,7 +1,9 @@
-"""A control is a function from a subject and a dataset to another such pair, or to None where it cannot apply."""
+"""Controls, and the roles by which claims find them. A control's name decides nothing."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
+from typing import Any, Literal, get_args
 
 import torch
 
@@ -9,10 +11,37 @@ from worldprobe.analysis.seeds import derive_seed
 from worldprobe.core.dataset import Dataset
 from worldprobe.core.steps import Steps
 from worldprobe.core.subject import Subject
-from worldprobe.errors import InputError, checked_count
+from worldprobe.errors import InputError, checked_count, require_known
 
 Controlled = tuple[Subject, Dataset] | None
-Control = Callable[[Subject, Dataset], Controlled]
+ControlFunction = Callable[[Subject, Any], Controlled]  # A study may have its own kind of dataset.
+Role = Literal["twin", "inputs", "outputs", "null"]
+
+
+@dataclass(frozen=True)
+class Control:
+    """A `function` from a subject and a dataset to another such pair, or to None where it cannot apply.
+
+    Its `role` says which claim must lead it: `learned` for "twin" and "inputs", `beyond_output` for "outputs", and
+    `decodable` for "null". With None it is only measured. `description` stands for it in sentences.
+
+    Examples:
+        >>> def reversed_rows(subject, dataset):
+        ...     return subject, dataset.replace(truth={"position": Y.flip(0)})
+        >>> controls = wp.standard_controls() | {"reversed": wp.Control(reversed_rows, "null", "reversed labels")}
+    """
+
+    function: ControlFunction
+    role: Role | None
+    description: str | None = None
+
+    def __post_init__(self) -> None:
+        if not callable(self.function):
+            raise InputError(f"The control is a {type(self.function).__name__}. Give a function of (subject, dataset).")
+        require_known("role", self.role, [*get_args(Role), None])
+
+    def __call__(self, subject: Subject, dataset: Dataset) -> Controlled:
+        return self.function(subject, dataset)
 
 
 class NoTwin(InputError):
@@ -59,6 +88,11 @@ def standard_controls(twins: int = 1) -> dict[str, Control]:
         >>> study = wp.Study("room", data, controls=wp.standard_controls(twins=3))
     """
     numbers = range(2, checked_count("twins", twins) + 1)
-    further: dict[str, Control] = {f"untrained {number}": partial(untrained, number=number) for number in numbers}
-    others: dict[str, Control] = {"embeddings": embeddings, "inputs": inputs, "outputs": outputs, "shuffled": shuffled}
-    return {"untrained": untrained} | further | others
+    return {
+        "untrained": Control(untrained, "twin"),
+        **{f"untrained {number}": Control(partial(untrained, number=number), "twin") for number in numbers},
+        "embeddings": Control(embeddings, "inputs", "the input embeddings alone"),
+        "inputs": Control(inputs, "inputs", "the inputs so far"),
+        "outputs": Control(outputs, "outputs", "the outputs"),
+        "shuffled": Control(shuffled, "null", "shuffled labels"),
+    }

@@ -59,6 +59,10 @@ class Interchange:
         self._donors: dict[tuple[str, SiteName], Tensor] = {}
         self._unedited: dict[str, SwapLosses] = {}
 
+    def in_another(self, condition: Condition) -> "Interchange":
+        """The same swaps, in a twin."""
+        return Interchange(condition, self._target, self._loss)
+
     def _draw(self, split: str) -> _Pairs:
         generator = generator_for(self.data.seed, f"{split} pairs")
         rows = self.scan._task.masks[split].nonzero()[:, 0]

@@ -9,8 +9,9 @@ from typing import Any
 
 import torch
 
-from worldprobe.core.claims import Verdict, judge, with_positive_controls
-from worldprobe.core.context import Context
+from worldprobe.core.claims import Verdict, judge, not_run, with_positive_controls
+from worldprobe.core.context import Condition, Context
+from worldprobe.core.controls import NoTwin
 from worldprobe.core.costs import Costs, require_room, tell
 from worldprobe.core.fingerprints import code_key, content_key, package_key
 from worldprobe.core.log import MeasurementLog
@@ -21,10 +22,12 @@ from worldprobe.keys import digest
 from worldprobe.machine.allocator import reusing_memory
 from worldprobe.machine.devices import memory_explained
 from worldprobe.store.findings import Findings
-from worldprobe.store.folder import RunFolder, open_run
+from worldprobe.store.folder import CONTROLS, RunFolder, open_run
 
 log = logging.getLogger("worldprobe")
 
+# The twins that a claim has drawn stay with its experiment, until the run's record lists them.
+_FURTHER_TWINS = "further twins"
 _IN_A_CURVE = ("checkpoint", "verdict", "site", "comparator", "effect", "low", "high", "smallest")
 _LESS_MEMORY = (
     "Free some and run the same command again, which keeps finished work. "
@@ -71,7 +74,7 @@ def run_study(
         sample = subject.sample(context.dataset(context.first_dataset))
         sample = folder.require_same_sample(sample, subject.tolerance, reading_code)
 
-        subjects = [(one.labels, one.subject.identity) for one in context.conditions]
+        subjects = [(one.labels, one.role, one.subject.identity) for one in context.conditions]
         shared_key = digest(about, sections, subjects, content_key(sample), reading_code)
         keys = {name: _key(study, context, name, shared_key) for name in names}
         for number, name in enumerate(names, start=1):
@@ -81,7 +84,11 @@ def run_study(
                 _tell_verdicts(study, Findings.load(folder.part(name)))
         whole = Findings.joined(Findings.load(folder.part(name)) for name in names)
         whole.verdicts = with_positive_controls(study.claims, whole.verdicts)
-        folder.finish(names, whole, _as_json(study.describe(context)) if study.describe else {})
+        described = _as_json(study.describe(context)) if study.describe else {}
+        controls = _roles(context.controls.values())
+        for drawn in whole.exhibits.pop(_FURTHER_TWINS, []):
+            controls |= drawn["controls"]
+        folder.finish(names, whole, described | {CONTROLS: controls | described.get(CONTROLS, {})})
 
 
 def run_experiment(study: Study, context: Context, name: str) -> Findings:
@@ -91,14 +98,23 @@ def run_experiment(study: Study, context: Context, name: str) -> Findings:
     context.outcome = study.experiments[name].run(context, measurements)
     for title, claim in study.claims.items():
         if claim.experiment == name and not claim.lacks:
-            verdict = judge(title, claim, claim.evidence(context), measurements, study.clusters)
+            try:
+                verdict = judge(title, claim, claim.evidence(context), measurements, study.clusters)
+            except NoTwin as refusal:
+                verdict = not_run(claim, f"an untrained twin. {refusal}".rstrip("."))
             checkpoint = context.model.subject.checkpoint
             verdict |= {} if checkpoint is None else {"checkpoint": checkpoint}
             if claim.each_checkpoint and len(context.models) > 1 and "effect" in verdict:
                 verdict["over_training"] = _over_training(study, context, title, verdict)
             findings.verdicts[title] = verdict
     context.outcome = None  # Another experiment must not rely on it, since this one may be kept from before.
+    if context._further_twins:
+        findings.exhibit(_FURTHER_TWINS, controls=_roles(context._further_twins))
     return findings
+
+
+def _roles(controls: Iterable[Condition]) -> dict[str, dict[str, str | None]]:
+    return {control.name: {"role": control.role, "description": control.description} for control in controls}
 
 
 def _over_training(study: Study, context: Context, title: str, newest: Verdict) -> list[dict[str, Any]]:

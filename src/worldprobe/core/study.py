@@ -7,7 +7,7 @@ from typing import Any
 
 from worldprobe.core.claims import Claim
 from worldprobe.core.context import Context
-from worldprobe.core.controls import Control, standard_controls
+from worldprobe.core.controls import ControlFunction, standard_controls
 from worldprobe.core.dataset import Dataset
 from worldprobe.core.experiment import Experiment
 from worldprobe.core.log import MeasurementLog
@@ -21,7 +21,8 @@ class Study:
     One dataset is named "data". Its truth for each step, if it has any, goes to another, which is named "steps".
 
     By default it has the standard `controls`, the experiment `decode`, and the standard `claims` on each target of the
-    first dataset. An experiment may be a bare function. `probes` maps names to searches, in place of "ridge" or "mlp".
+    first dataset. A control or an experiment may be a bare function. Such a control's role is found from what it
+    returns. `probes` maps names to searches, in place of "ridge" or "mlp".
     `clusters` is the word for what intervals leave out, and `shared` is anything that the experiments have in common.
 
     A folder takes only the run that has the same `settings` and `identity`. That is a mapping of sections of the run's
@@ -38,7 +39,7 @@ class Study:
         datasets: Dataset | Mapping[str, Dataset | Callable[[], Dataset]],
         *,
         question: str | None = None,
-        controls: Mapping[str, Control] | None = None,
+        controls: Mapping[str, ControlFunction] | None = None,
         experiments: Mapping[str, Experiment | Callable[[Context, MeasurementLog], Any]] | None = None,
         claims: Mapping[str, Claim] | None = None,
         probes: Mapping[str, Search] | None = None,
@@ -55,7 +56,7 @@ class Study:
         if not isinstance(self.datasets, Mapping) or not self.datasets:
             raise InputError(f"The study {name} has no dataset. Give a Dataset, or a dict of them.")
         self._made: dict[str, Dataset] = {}
-        self.controls = standard_controls() if controls is None else dict(controls)
+        self.controls: dict[str, ControlFunction] = dict(standard_controls() if controls is None else controls)
         self.experiments = {
             title: one if isinstance(one, Experiment) else Experiment(one)
             for title, one in ({"decode": decode} if experiments is None else experiments).items()

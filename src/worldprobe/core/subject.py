@@ -177,6 +177,11 @@ def as_subject(given: Any) -> Subject:
     return subject
 
 
+def has_run(subject: Subject) -> bool:
+    """Whether it has a `run` of its own, in place of the default that only refuses."""
+    return getattr(subject.run, "__func__", None) is not Subject.run
+
+
 def spread_rows(count: int) -> Tensor:
     """A few row numbers, from the first to the last."""
     return torch.linspace(0, count - 1, _SAMPLE_ROWS, dtype=torch.float64).long().unique()

@@ -13,6 +13,7 @@ from worldprobe.analysis.jackknife import Estimate
 from worldprobe.analysis.seeds import generator_for
 from worldprobe.analysis.streaming import Moments, only
 from worldprobe.core.claims import Contrast, Evidence
+from worldprobe.core.context import Context
 from worldprobe.core.interchange import Interchange
 from worldprobe.core.sites import site_words
 from worldprobe.errors import InputError, checked_count
@@ -60,6 +61,7 @@ class Subspace:
     basis: Tensor
     scores: dict[str, dict[str, Estimate]] = field(default_factory=dict)
     _full_move: Estimate | None = None  # Known only where the controls were scored too.
+    _twin_fault: str | None = None  # Why it could not be set against a twin.
 
     @property
     def rank(self) -> int:
@@ -98,10 +100,11 @@ class Subspace:
                 f". They fit the donor better than another example in {ours.value:.0%} of swaps, against "
                 f"{theirs.value:.0%} for the same search on an untrained network"
             )
-        follows_truth = self._full_move.bounds(Contrast.tail)[0] > 0
-        obstacle = (
-            None if follows_truth else "the unedited outputs are not shown to fit their own truth better than any"
-        )
+        obstacle = None
+        if not self._full_move.bounds(Contrast.tail)[0] > 0:
+            obstacle = "the unedited outputs are not shown to fit their own truth better than any"
+        elif contrasts[0].verdict != "not supported":
+            obstacle = self._twin_fault
         return Evidence(contrasts, finding, self.site, obstacle)
 
     def __repr__(self) -> str:
@@ -188,8 +191,20 @@ def search_subspace(swaps: Interchange, search: SubspaceSearch) -> Subspace:
     return best
 
 
-def tested_subspace(swaps: Interchange, twin: Interchange | None, search: SubspaceSearch) -> Subspace:
-    """The model's, with its scores beside the best random subspace's and those of the same search on the `twin`."""
+def _twin_swaps(swaps: Interchange, context: Context) -> tuple[Interchange | None, str | None]:
+    """The same swaps in the first twin, or else why a twin that the study asks for cannot serve."""
+    if not (twins := context.with_role("twin")):
+        refusal = context._no_twin
+        return None, None if refusal is None else f"no twin can be searched in the same way. {refusal}".rstrip(".")
+    twin = swaps.in_another(twins[0])
+    if torch.allclose(torch.stack(twin.unedited("validation")), torch.stack(swaps.unedited("validation")), atol=0):
+        return None, "the twin gives the network's own outputs, so the same search on it is no control"
+    return twin, None
+
+
+def tested_subspace(swaps: Interchange, context: Context, search: SubspaceSearch) -> Subspace:
+    """The model's, with its scores beside the best random subspace's and those of the same search on a twin."""
+    twin, twin_fault = _twin_swaps(swaps, context)
     found = search_subspace(swaps, search)
     randoms = random_subspaces(found.basis, RANDOM_CONTROLS, swaps.data.seed)
     preferences = torch.stack([one.preference.mean() for one in swaps.losses("validation", found.site, randoms)])
@@ -203,4 +218,4 @@ def tested_subspace(swaps: Interchange, twin: Interchange | None, search: Subspa
         scores["untrained"] = {metric: one for metric, one in own.items() if metric != "share_followed"}
     unedited = swaps.scores(swaps.unedited("test"))
     scores["unedited"] = {metric: one for metric, one in unedited.items() if metric != "share_followed"}
-    return Subspace(found.site, found.basis, scores, swaps.full_move)
+    return Subspace(found.site, found.basis, scores, swaps.full_move, twin_fault)

@@ -14,15 +14,6 @@ PROBE = (
     "A probe is a linear function of the network's activations, scored on examples that it never saw. "
     "A control is the same test with something taken away, such as the training."
 )
-_CONTROLS = {
-    "untrained": "the same network untrained",
-    "embeddings": "the input words alone",
-    "inputs": "the inputs alone",
-    "shuffled": "shuffled labels",
-    "pixels": "the pixels alone",
-    "actions": "the sum of the actions",
-    "step": "the step number alone",
-}
 _SCORES = {"r2": "an R² of", "skill": "a skill of", "balanced_accuracy": "a balanced accuracy of"}
 _IF_DECODABLE = {
     "supported": "Yes",
@@ -77,7 +68,7 @@ class RunFacts:
             return ""
         scores = [(row["condition"], row["value"]) for row in self.chosen(scan)]
         scores += [(one.condition, one.value) for card in cards for one in card.numbers if one.metric == scan.metric]
-        rivals = [(value, name) for condition, value in scores if (name := control_name(str(condition)))]
+        rivals = [(value, name) for condition, value in scores if (name := self.view.controls.rival(condition))]
         score = f"{_SCORES.get(scan.metric, 'an accuracy of')} {in_words(scan.metric, own['value'])}"
         if not rivals:
             return f"A probe reads {what} with {score}. No control was run."
@@ -123,12 +114,6 @@ class RunFacts:
         said = words.format(site=self.site(card.site or 0), own=own, other=other)
         obstacle = card.record.get("obstacle")
         return f"{said} But {obstacle.partition('. ')[0]}." if obstacle else said
-
-
-def control_name(condition: str) -> str | None:
-    """None for the model, and for a condition that is no rival to it."""
-    kind, _, rest = condition.partition(" ")
-    return f"the baseline “{rest}”" if kind == "baseline" else _CONTROLS.get(kind)
 
 
 def _holds(facts: RunFacts, scan: ScanRows, cards: Mapping[str, Card]) -> Answer:

@@ -11,30 +11,29 @@ from worldprobe.report.legend import Legend
 from worldprobe.report.metrics import FINE, metric_of
 from worldprobe.report.rows import Mark
 from worldprobe.report.styles import BLUE, INK, SLATE, Series
-from worldprobe.report.view import site_name
+from worldprobe.report.view import Controls, site_name
 
 _LEAD = Series("Lead over the control that decides", BLUE, "circle")
 _NEEDED = Series("Smallest lead that counts", INK, "diamond-open", "dash")
 _OTHER = Series("A control", SLATE, "diamond")
 _PROBES = {"mlp": "by an MLP", "nonlinear": "with non-linear parts"}
-_ONE_SITE = ("inputs", "outputs", "pixels", "actions", "step", "constant")
 
 
 def sentence_case(text: str) -> str:
     return text[:1].upper() + text[1:]
 
 
-def _label(number: Quoted) -> str:
-    has_site = number.site is not None and str(number.condition) not in _ONE_SITE and "baseline" not in number.name
+def _label(number: Quoted, controls: Controls) -> str:
+    has_site = number.site is not None and number.condition != "constant" and controls.has_sites(number.condition)
     place = [f"at {site_name(number.site or 0)}"] if has_site else []
     probe = [words for name, words in _PROBES.items() if name == number.probe and "linear" not in number.name]
     return sentence_case(", ".join([number.name, *place, *probe]))
 
 
-def _scores(card: Card, legend: Legend) -> list[Facet]:
+def _scores(card: Card, legend: Legend, controls: Controls) -> list[Facet]:
     by_metric: dict[str | None, dict[str, dict[Series, Mark]]] = {}
     for number in card.numbers:
-        lines, label = by_metric.setdefault(number.metric, {}), _label(number)
+        lines, label = by_metric.setdefault(number.metric, {}), _label(number, controls)
         while label in lines:
             label += "\N{NO-BREAK SPACE}"
         condition = number.condition or ""
@@ -76,8 +75,8 @@ def evidence_name(card: Card) -> str:
     return f"evidence-{card.name}"
 
 
-def _panel(card: Card, legend: Legend) -> Panel:
-    facets = [*_scores(card, legend), _leads(card.record.get("comparisons", ()))]
+def _panel(card: Card, legend: Legend, controls: Controls) -> Panel:
+    facets = [*_scores(card, legend, controls), _leads(card.record.get("comparisons", ()))]
     views = [View(labelled_dots(facets), [card.table], choice="The verdict")]
     if curve := card.record.get("over_training"):
         views.append(_over_training(curve))
@@ -85,9 +84,10 @@ def _panel(card: Card, legend: Legend) -> Panel:
     return Panel(evidence_name(card), title, card.sentence, views)
 
 
-def evidence_section(cards: Sequence[Card], legend: Legend) -> Section:
+def evidence_section(cards: Sequence[Card], legend: Legend, controls: Controls) -> Section:
     opening = (
         "Each figure has the numbers of one verdict, at the site and by the probe that gave them. Scores have 95% "
         "intervals. The leads have stricter bounds, of 99% on each side, because the verdict rests on them."
     )
-    return Section(["evidence"], "The evidence", opening, [_panel(card, legend) for card in cards if card.deciding])
+    panels = [_panel(card, legend, controls) for card in cards if card.deciding]
+    return Section(["evidence"], "The evidence", opening, panels)

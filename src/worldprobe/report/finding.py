@@ -1,6 +1,6 @@
 """One picture of what a run found: each target's score from site to site, beside the controls."""
 
-from worldprobe.report.answers import RunFacts, control_name
+from worldprobe.report.answers import RunFacts
 from worldprobe.report.blocks import Figure, Panel, View
 from worldprobe.report.charts import labelled_dots
 from worldprobe.report.evidence import sentence_case
@@ -20,7 +20,7 @@ def _named_sites(view: RunView, scan: ScanRows, legend: Legend, rows: Rows) -> V
     best = sorted(own, key=lambda row: (str(row["site"]) not in chosen, -row["value"]))[:_MOST_SITES]
     lines = {f"At {row['site']}": Rows([row]) for row in own if row in best}
     for row in sorted(RunFacts(view).chosen(scan), key=lambda row: row["value"]):
-        if name := control_name(row["condition"]):
+        if name := view.controls.rival(row["condition"]):
             lines[sentence_case(name)] = Rows([row])
     facet: Facet = legend.facet(*metric_of(scan.metric), lines, scan.chance)
     note = f"These are the best {_MOST_SITES} of {len(own)} sites. " if len(own) > _MOST_SITES else ""
@@ -32,7 +32,7 @@ def scores_picture(view: RunView, scan: ScanRows, legend: Legend) -> View:
     rows = Rows([row for row in rows if row["probe"] in ("ridge", None)])
     if not all(isinstance(site, int) for site in rows.distinct("site")):
         return _named_sites(view, scan, legend, rows)
-    rivals = [row for row in rows if row["condition"] == "model" or control_name(row["condition"])]
+    rivals = [row for row in rows if row["condition"] == "model" or view.controls.rival(row["condition"])]
     figure: Figure | None = every_site(scan, legend, Rows(rivals), 1).figure
     # No layer is chosen for it, so none is ruled.
     return View(figure and figure | {"plots": [plot | {"layers": False} for plot in figure["plots"]]})

@@ -46,7 +46,7 @@ def with_general_parts(view: RunView, own: Contents, legend: Legend | None, pict
     drawn = Rows([row for row in view.rows if row["experiment"] != "claims"])
     # A table draws its own predictions.
     with_readings = not (view.exhibit("points") or view.exhibit("confusion"))
-    legend = legend or Legend.of(drawn)
+    legend = legend or Legend.of(drawn, view.controls)
     facts = {
         "Seed": str(record["seed"]),
         "Experiments": ", ".join(record["experiments"]),
@@ -58,7 +58,7 @@ def with_general_parts(view: RunView, own: Contents, legend: Legend | None, pict
         picture=finding_panel(view, legend, pictures),
         key=[*legend.key(drawn), *own.key],
         sections=[
-            evidence_section(read_cards(record["verdicts"]), legend),
+            evidence_section(read_cards(record["verdicts"]), legend, view.controls),
             scores_section(view, legend),
             *own.sections,
             locating_section(view, legend, with_readings),

@@ -1,6 +1,5 @@
 """The look of each condition, and its numbers set side by side."""
 
-import re
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import replace
@@ -25,6 +24,7 @@ from worldprobe.report.styles import (
     Scale,
     Series,
 )
+from worldprobe.report.view import Controls
 
 _USUAL = {
     "model": Series("Model", BLUE, "circle", "solid", "The model under study. Probes are linear unless marked."),
@@ -43,6 +43,19 @@ _USUAL = {
     "unedited": Series("Unedited", INK, "star", "solid", "The model, with no intervention."),
     "constant": Series("Constant", SLATE, "hourglass", "dot", "The best output that is the same for all examples."),
 }
+_USUAL_ROLES = {
+    "untrained": "twin",
+    "embeddings": "inputs",
+    "inputs": "inputs",
+    "outputs": "outputs",
+    "shuffled": "null",
+}
+_MEANINGS = {
+    "inputs": "Features that need no network.",
+    "outputs": "What the network gives out.",
+    "null": "The model, with its states and the targets paired in another way.",
+    None: "The study's own.",
+}
 _NONLINEAR = Series(
     "Model, non-linear", SKY, "hexagon", "dot", "The linear probe, with non-linear fits of what it leaves added."
 )
@@ -54,6 +67,13 @@ def usual(condition: str, **changes: str) -> Series:
     return replace(_USUAL[condition], **changes)
 
 
+def _is_usual(condition: str, controls: Controls) -> bool:
+    """A control has the look of a standard one only if it has that role too."""
+    if condition not in controls:
+        return condition in _USUAL
+    return condition in _USUAL_ROLES and controls.role(condition) == _USUAL_ROLES[condition]
+
+
 class Legend:
     """A series for each of the `conditions`, and for the `probes` that stand apart, by (condition, probe)."""
 
@@ -61,24 +81,23 @@ class Legend:
         self.conditions, self.probes = conditions, probes
 
     @classmethod
-    def of(cls, rows: Rows) -> "Legend":
+    def of(cls, rows: Rows, controls: Controls) -> "Legend":
         """The usual looks, and a new one for each condition and further probe of the study's own."""
-        names = [name for name in rows.distinct("condition") if name not in _USUAL]
+        names = [name for name in rows.distinct("condition") if not _is_usual(name, controls)]
         looks = zip(names, cycle(PALETTE[7:] + PALETTE[2:6]), cycle(list(SHAPES)[3:]))
-        own = {name: Series(str(name), colour, symbol, "dashdot", "The study's own.") for name, colour, symbol in looks}
-        for name, series in own.items():
-            if re.fullmatch(r"untrained \d+", str(name)):
-                own[name] = usual(
-                    "untrained", name=name.capitalize(), symbol=series.symbol, meaning="Another draw of it."
-                )
-            elif str(name).startswith("baseline "):
-                own[name] = replace(
-                    series, name=f"Baseline{name.removeprefix('baseline')}", meaning="Features that you gave."
-                )
-        # The further twins stand beside the first.
-        first = {name: _USUAL[name] for name in ("model", "untrained")}
-        twins = {name: series for name, series in own.items() if series.colour == ORANGE}
-        conditions, probes = first | twins | _USUAL | own, {("model", "mlp"): MLP, ("model", "nonlinear"): _NONLINEAR}
+        own = {}
+        for name, colour, symbol in looks:
+            role = controls.role(name)
+            title = name[:1].upper() + name[1:] if role else str(name)
+            if role == "twin":
+                own[name] = usual("untrained", name=title, symbol=symbol)
+            else:
+                own[name] = Series(title, colour, symbol, "dashdot", _MEANINGS[role])
+        every = _USUAL | own
+        # The twins stand together, after the model.
+        first = {name: every[name] for name in ("model", *controls.with_role("twin")) if name in every}
+        conditions = first | every
+        probes = {("model", "mlp"): MLP, ("model", "nonlinear"): _NONLINEAR}
         for name, series in conditions.items():
             for probe, symbol in zip(rows.where(condition=name).distinct("probe")[1:], cycle(list(SHAPES)[3:])):
                 probes.setdefault((name, probe), replace(series, name=f"{series.name}, {probe}", symbol=symbol))

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-from worldprobe.report.answers import control_name
 from worldprobe.report.prose import listed
 from worldprobe.report.view import RunView
 
@@ -18,7 +17,7 @@ def methods_paragraph(view: RunView, splits: str, citations: Sequence[str]) -> s
             "site were chosen on the validation data, and every reported score is on the test data."
         )
     rows = [row for scan in scans for row in scan.rows]
-    if controls := list(dict.fromkeys(filter(None, (control_name(row["condition"]) for row in rows)))):
+    if controls := list(dict.fromkeys(filter(None, (view.controls.rival(row["condition"]) for row in rows)))):
         sentences.append(f"The same probes were fitted to these controls: {listed(controls, 'and')}.")
     if rules := [_rule(name, verdict) for name, verdict in record["verdicts"].items() if "comparisons" in verdict]:
         sentences.append(

@@ -13,7 +13,7 @@ from worldprobe.report.legend import Legend
 from worldprobe.report.metrics import OF_PROBES, metric_of
 from worldprobe.report.rows import Rows
 from worldprobe.report.styles import PALETTE, SHAPES, Scale, Series
-from worldprobe.report.view import RunView, ScanRows, site_name
+from worldprobe.report.view import Controls, RunView, ScanRows, site_name
 
 _MOST_PLOTS = 4
 
@@ -58,7 +58,7 @@ def every_site(scan: ScanRows, legend: Legend, rows: Rows, most_plots: int = _MO
     return View(figure, [table("The numbers", facets, "Layer" if numbered else "Site")])
 
 
-def _chosen_sites(scan: ScanRows, legend: Legend, rows: Rows) -> View:
+def _chosen_sites(scan: ScanRows, legend: Legend, controls: Controls, rows: Rows) -> View:
     items = {scan.item: scan.title.capitalize() if scan.item == "all" else scan.item} | {at: at for at in scan.columns}
     facets = [
         legend.facet(title, scale, own.each("item", items), guide)
@@ -67,7 +67,7 @@ def _chosen_sites(scan: ScanRows, legend: Legend, rows: Rows) -> View:
     chosen = [
         f"{series.name}: {site_name(rows.records[0]['site'])}"
         for series, rows in legend.grouped(rows.where(item=scan.item)).items()
-        if rows.records[0]["condition"].split()[0] not in ("inputs", "outputs", "baseline")
+        if controls.has_sites(rows.records[0]["condition"])
     ]
     return View(dots(facets, 2), [table("The numbers", facets)], f"Chosen on validation rows. {'. '.join(chosen)}.")
 
@@ -89,7 +89,9 @@ def scores_section(run: RunView, legend: Legend) -> Section:
     panels = []
     for number, scan in enumerate(run.scans()):
         views = run.by_step(scan.rows, partial(every_site, scan, legend), "At every site")
-        views += run.by_step(scan.at_chosen_sites, partial(_chosen_sites, scan, legend), "At the chosen site")
+        views += run.by_step(
+            scan.at_chosen_sites, partial(_chosen_sites, scan, legend, run.controls), "At the chosen site"
+        )
         views += [_across_training(scan)] if len(run.steps) > 1 else []
         reading = "Each score is on the test rows, and means little where a control matches it."
         panels.append(Panel(panel_name(number), f"Reading {scan.title}", reading, views))

@@ -1,12 +1,43 @@
 """A run as a report's sections see it. A study's own figures may add look-ups."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from worldprobe.report.blocks import View
 from worldprobe.report.rows import Rows
-from worldprobe.store.folder import Run
+from worldprobe.store.folder import CONTROLS, Run
+
+_RIVALS = ("twin", "inputs", "null")
+
+
+class RecordedControl(NamedTuple):
+    role: str | None
+    description: str
+
+
+class Controls:
+    """The role and the description of each control of a run, by the name of its condition."""
+
+    def __init__(self, recorded: Mapping[str, Mapping[str, Any]]) -> None:
+        self._controls = {name: RecordedControl(one["role"], one["description"]) for name, one in recorded.items()}
+
+    def __contains__(self, condition: str | None) -> bool:
+        return condition in self._controls
+
+    def role(self, condition: str | None) -> str | None:
+        return self._controls[condition].role if condition in self._controls else None
+
+    def with_role(self, role: str) -> list[str]:
+        return [name for name, control in self._controls.items() if control.role == role]
+
+    def rival(self, condition: str | None) -> str | None:
+        """The description of a control that a probe's score must lead, and None for any other condition."""
+        return self._controls[str(condition)].description if self.role(condition) in _RIVALS else None
+
+    def has_sites(self, condition: str | None) -> bool:
+        """The inputs and the outputs belong to no site of the network."""
+        return self.role(condition) not in ("inputs", "outputs")
 
 
 @dataclass(frozen=True)
@@ -33,6 +64,7 @@ class ScanRows:
 class RunView:
     def __init__(self, run: Run) -> None:
         self.record, self._exhibits = run.record, run.exhibits
+        self.controls = Controls(run.record[CONTROLS])
         self.rows = Rows.of(run.measurements)
         self.steps: list[int] = sorted(self.rows.distinct("checkpoint"))
 

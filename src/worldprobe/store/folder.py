@@ -17,12 +17,13 @@ from worldprobe.errors import InputError
 from worldprobe.store.activations import rows_agree
 from worldprobe.store.files import claim, write_whole
 from worldprobe.store.findings import FORMAT, Findings, read_measurements
-from worldprobe.store.migrations import require_whole_format_1, upgrade_exhibits, upgrade_record
+from worldprobe.store.migrations import require_whole_format_1, roles_by_name, upgrade_exhibits, upgrade_record
 from worldprobe.store.records import another_run, library_versions, read_versioned, require_same, write_json
 from worldprobe.store.spreadsheets import csv_bytes
 from worldprobe.store.tensors import open_tensors, write_tensors
 
 RECORD = "run.json"
+CONTROLS = "control_roles"  # The section of the record that gives each control's role and description.
 SWEEP = "sweep.json"
 PREDICTIONS = "predictions.parquet"
 _SAMPLE = "sample.safetensors"
@@ -73,6 +74,8 @@ def read_run(path: str | os.PathLike[str]) -> Run:
     with checked_file(path, record, "exhibits.json") as file:
         exhibits = json.loads(file.read_bytes())["exhibits"]
     exhibits = upgrade_exhibits(record, exhibits) if is_format_1 else exhibits
+    if CONTROLS not in record:
+        record = record | {CONTROLS: roles_by_name(measurements["condition"].dropna().unique())}
     return Run(path, record, measurements, {name: pd.DataFrame(records) for name, records in exhibits.items()})
 
 

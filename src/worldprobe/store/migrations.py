@@ -1,12 +1,36 @@
-"""Reading a run of format 1 as one of today's format. Nothing on disk changes, and nor does a verdict."""
+"""Reading a run of an earlier release as one of today's. Nothing on disk changes, and nor does a verdict."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 from worldprobe.store.findings import USUAL_TYPES, Findings
 
 Record = dict[str, Any]
+
+_NAMED_CONTROLS = {
+    "untrained": ("twin", "the same network untrained"),
+    "embeddings": ("inputs", "the input embeddings alone"),
+    "inputs": ("inputs", "the inputs so far"),
+    "outputs": ("outputs", "the outputs"),
+    "shuffled": ("null", "shuffled labels"),
+    "pixels": ("inputs", "the pixels alone"),
+    "actions": ("inputs", "the sum of the actions"),
+    "step": ("inputs", "the step number alone"),
+}
+
+
+def roles_by_name(conditions: Iterable[str]) -> dict[str, Record]:
+    """Release 0.1.0 recorded no roles. The first word of a control's name gave its role."""
+    roles = {}
+    for name in conditions:
+        kind = name.partition(" ")[0]
+        if kind == "baseline":
+            roles[name] = {"role": "inputs", "description": f"the {name}"}
+        elif kind in _NAMED_CONTROLS:
+            role, description = _NAMED_CONTROLS[kind]
+            roles[name] = {"role": role, "description": description}
+    return roles
 
 
 def upgrade_record(record: Record) -> Record:

@@ -33,7 +33,7 @@ def table_study(table: PreparedTable, inputs: Any, settings: TableSettings, subj
     """`inputs` are the texts or images of the readable rows, or None where the activations are given."""
     dataset, decays = _dataset(table.take(table.readable), inputs, settings), PRESETS[settings.preset].decays
     lacks = {} if settings.controls else dict.fromkeys(["learned", "beyond_output"], "the controls")
-    if settings.controls and not subject.untrained(settings.seed):
+    if settings.controls and not settings.model and not subject.untrained(settings.seed):
         lacks["learned"] = "an untrained network's activations, as --untrained"
     mlps = len(dataset.truth) * len(decays) * len(settings.layers)
     costs = Costs(cpu_operations=_MLP_COST * mlps * len(dataset) * width)

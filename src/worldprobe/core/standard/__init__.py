@@ -25,7 +25,7 @@ class _Standard(NamedTuple):
 _CLAIMS = {
     "decodable": _Standard(decoding.decodable, "A linear probe reads {} on held-out rows.", "decode", 2),
     "linear": _Standard(decoding.linear, "Non-linear parts add little to a linear probe's reading of {}.", "decode", 3),
-    "learned": _Standard(decoding.learned, "Reading {} takes a trained network.", "decode", 3),
+    "learned": _Standard(decoding.learned, "Reading {} takes a trained network.", "decode", 4),
     "beyond_output": _Standard(decoding.beyond_output, "It holds more of {} than its outputs show.", "decode", 2),
     "needed": _Standard(erasing.needed, "Erasing {} hurts the task.", "erase", 1),
     "steerable": _Standard(

@@ -13,12 +13,12 @@ from worldprobe.core.log import MeasurementLog
 from worldprobe.core.scan import Scan
 from worldprobe.core.sites import site_words
 from worldprobe.core.standard.dependence import dependence_of
+from worldprobe.core.standard.planting import why_inputs_are_missed
 from worldprobe.errors import InputError
 
 # In R² or accuracy: above a floor, and ahead of a rival.
 _READABLE, _LEAD = 0.05, 0.02
 _FURTHER_TWINS = 7
-_RIVALS = {"embeddings": "the input embeddings alone", "inputs": "the inputs so far"}
 _METRICS = {
     "accuracy": "an accuracy of",
     "balanced_accuracy": "a balanced accuracy of",
@@ -49,16 +49,20 @@ def decode(context: Context, log: MeasurementLog) -> None:
         here.show_by_site(name, rival.target.metric, site, name, rival.target.columns)
 
 
-def _elsewhere(control: Estimate, scan: Scan) -> str:
-    """A twin, or the model under shuffled labels, has the model's sites and chooses among them for itself."""
-    site, kind = control.labels.get("site", scan.site), str(control.labels.get("condition")).split()[0]
-    return f" at {site_words(site)}" if kind in ("untrained", "shuffled") and site != scan.site else ""
+def _elsewhere(context: Context, control: Estimate, scan: Scan) -> str:
+    """A twin, or the model under a null, has the model's sites and chooses among them for itself."""
+    choosers = [*context.with_role("twin"), *context._further_twins, *context.with_role("null")]
+    has_chosen = any(condition.name == control.labels.get("condition") for condition in choosers)
+    site = control.labels.get("site", scan.site)
+    return f" at {site_words(site)}" if has_chosen and site != scan.site else ""
 
 
 def _finding(context: Context, target: str, others: Mapping[str, Estimate]) -> str:
     scan = context.model.scan(target)
     digits = 3 if scan.score().value > 0.95 else 2
-    *earlier, last = [f"{one.value:z.{digits}f} for {name}{_elsewhere(one, scan)}" for name, one in others.items()]
+    *earlier, last = [
+        f"{one.value:z.{digits}f} for {name}{_elsewhere(context, one, scan)}" for name, one in others.items()
+    ]
     against = f"{', '.join(earlier)} and {last}" if earlier else last
     metric = _METRICS.get(scan.target.metric, scan.target.metric)
     return (
@@ -82,13 +86,16 @@ def _decodable(context: Context, target: str) -> Evidence:
     scan = context.model.scan(target)
     constant = scan.constant_score().labelled(**{**scan.score().labels, "condition": "constant", "probe": None})
     others = {"always naming one class" if scan.target.classes else "a constant": constant}
-    if "shuffled" in context.controls:
-        others["shuffled labels"] = context.controls["shuffled"].scan(target)._score_without(scan._at(None).left_out)
-    floors: dict[str, Estimate | float] = dict(others)
+    nulls = {
+        null.description: null.scan(target)._score_without(scan._at(None).left_out)
+        for null in context.with_role("null")
+    }
+    floors: dict[str, Estimate | float] = {**others, **nulls}
     if scan.target.classes:  # Chance is known exactly, and a draw of it would only add noise.
-        floors.pop("shuffled labels", None)
+        floors = dict(others)
     elif scan.target.metric == "r2":  # Where the splits differ, the training mean scores far below 0.
-        floors = {"an R² of 0": 0} | {name: floor for name, floor in others.items() if floor is not constant}
+        floors = {"an R² of 0": 0, **nulls}
+    others |= nulls
     contrasts, finding = against_floors(scan, floors, _READABLE), _finding(context, target, others)
     if note := _outlier_note(scan):
         logging.getLogger("worldprobe").warning("For %s: %s.", target, note)
@@ -129,33 +136,35 @@ def linear(context: Context, target: str) -> Evidence:
     return _evidence(context, target, [against_nonlinear(scan, rival)])
 
 
+def _lead_over_inputs(context: Context, target: str, control: Condition) -> Contrast:
+    """A control that reads the target as well as the model does needs no check."""
+    lead = _lead(context.model.scan(target), control.description, control.scan(target))
+    if lead.verdict == "not supported":
+        return lead
+    return replace(lead, obstacle=why_inputs_are_missed(context, control, context._dataset_of(target)))
+
+
 def learned(context: Context, target: str) -> Evidence:
     scan = context.model.scan(target)
-    leads = [
-        _lead(scan, _RIVALS.get(name, f"the {name}"), control.scan(target))
-        for name, control in context.controls.items()
-        if name in _RIVALS or name.startswith("baseline ")
-    ]
-    if "untrained" in context.controls:
-        left_out = scan._at(None).left_out | context.controls["untrained"].scan(target)._at(None).left_out
+    twins = context._twins()
+    first = twins[0].scan(target)
+    leads = [_lead_over_inputs(context, target, control) for control in context.with_role("inputs")]
+    left_out = scan._at(None).left_out | first._at(None).left_out
 
-        def measure(twin: Condition) -> tuple[Any, Estimate]:
-            return twin.scan(target).merit(), twin.scan(target)._score_without(left_out)
+    def measure(twin: Condition) -> tuple[Any, Estimate]:
+        return twin.scan(target).merit(), twin.scan(target)._score_without(left_out)
 
-        # Further twins are worth their time only where they would decide.
-        may_hold = _is_decodable(context, target) and all(lead.verdict == "supported" for lead in leads)
-        given = sum(name.split()[0] == "untrained" for name in context.controls)
-        most = given + _FURTHER_TWINS if may_hold else 0
-        # An untrained network mostly reads best near its input, and then its deep layers would be run for nothing.
-        best = context.controls["untrained"].scan(target).site
-        deepest = 2 * best + 1 if all(isinstance(site, int) for site in scan.sites) and isinstance(best, int) else None
-        score = scan._score_without(left_out)
-        leads.insert(0, against_twins(context, score, measure, _LEAD, most=most, deepest=deepest))
-    return _evidence(context, target, leads) if leads else Evidence([], "an untrained control")
+    # Further twins are worth their time only where they would decide.
+    may_hold = _is_decodable(context, target) and all(lead.verdict == "supported" for lead in leads)
+    most = len(twins) + _FURTHER_TWINS if may_hold else 0
+    # An untrained network mostly reads best near its input, and then its deep layers would be run for nothing.
+    has_layers = all(isinstance(site, int) for site in scan.sites)
+    deepest = 2 * first.site + 1 if has_layers and isinstance(first.site, int) else None
+    over_twins = against_twins(context, scan._score_without(left_out), measure, _LEAD, most=most, deepest=deepest)
+    return _evidence(context, target, [over_twins, *leads])
 
 
 def beyond_output(context: Context, target: str) -> Evidence:
-    if "outputs" not in context.controls:
-        return Evidence([], "the network's outputs, as a control")
-    lead = _lead(context.model.scan(target), "the outputs", context.controls["outputs"].scan(target))
-    return _evidence(context, target, [lead])
+    scan = context.model.scan(target)
+    leads = [_lead(scan, control.description, control.scan(target)) for control in context.with_role("outputs")]
+    return _evidence(context, target, leads) if leads else Evidence([], "the network's outputs, as a control")

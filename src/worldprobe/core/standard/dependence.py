@@ -17,6 +17,7 @@ from worldprobe.core.claims import Contrast
 from worldprobe.core.context import Context
 from worldprobe.core.dataset import Dataset
 from worldprobe.core.scan import Scan
+from worldprobe.core.standard.planting import history_control
 from worldprobe.core.steps import Steps
 from worldprobe.core.subject import Subject
 
@@ -145,8 +146,8 @@ def dependence_of(context: Context, target: str, smallest: float) -> tuple[str |
     states, inputs = _sketch(scan, rows), None
     # Without the controls its inputs are not read, and its states would be no fair stand-in.
     has_inputs = type(context.model.subject).history is not Subject.history
-    if "inputs" in context.controls:
-        inputs = _sketch(context.controls["inputs"].scan(target), rows)
+    if history := history_control(context):
+        inputs = _sketch(history.scan(target), rows)
     elif has_inputs:
         inputs = torch.zeros(len(rows), 1)
     in_time = _in_time(data, rows, scan.target.encoded[rows], states, has_inputs)

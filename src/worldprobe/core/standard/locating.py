@@ -14,6 +14,7 @@ from worldprobe.core.dataset import Dataset
 from worldprobe.core.log import MeasurementLog
 from worldprobe.core.scan import Scan, scan_targets
 from worldprobe.core.splits import SPLITS
+from worldprobe.core.standard.planting import history_control
 from worldprobe.core.steps import Steps, last_steps, sample_examples
 from worldprobe.store.activations import SiteName, in_memory
 from worldprobe.store.files import folder_name
@@ -26,8 +27,8 @@ _DRAWN_ROWS, _DRAWN_GRIDS = 1_500, 4
 
 def locate(context: Context, log: MeasurementLog) -> None:
     """For the model and its first twin, and by step also for the inputs."""
-    networks = [context.model, *(one for name, one in context.controls.items() if name == "untrained")]
-    inputs = [one for name, one in context.controls.items() if name == "inputs"]
+    networks = [context.model, *context.with_role("twin")[:1]]
+    inputs = [history] if (history := history_control(context)) else []
     for dataset in dict.fromkeys(map(context._dataset_of, context._targets)):
         for condition in networks:
             _log_spread(condition, dataset, log.under(**condition.labels))
@@ -101,7 +102,7 @@ def _log_scores_by_step(condition: Condition, data: Dataset, log: MeasurementLog
     """One probe serves all steps, and is scored on each."""
     for name in data.truth:
         scan = condition.scan(name)
-        for site in scan.sites if condition.name == "model" else [scan.site]:
+        for site in scan.sites if condition is condition._context.model else [scan.site]:
             rows, output = _test_readings(scan, site)
             steps, places = data.inputs.step[rows], scan._task.masks["test"].cumsum(0)[rows] - 1
             for step in _evenly(steps, _MOST_SCORED_STEPS):
@@ -138,7 +139,7 @@ def _log_probes_by_step(condition: Condition, dataset: str, log: MeasurementLog)
     parts = {at: steps.take(position == at) for at in position.unique().tolist()}
     chosen = {condition.scan(name).site for name in steps.truth} & set(activations.sites) or {activations.sites[-1]}
     for site in activations.sites:
-        if condition.name == "model" or site in chosen:
+        if condition is condition._context.model or site in chosen:
             states = activations[site]
             for at, part in parts.items():
                 if _fills_splits(part):

@@ -4,9 +4,11 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
+from worldprobe.core.claims import Claim
 from worldprobe.core.dataset import Dataset
 from worldprobe.core.standard import standard_claims, standard_experiments
 from worldprobe.core.study import Study
+from worldprobe.errors import InputError
 
 _NO_LOSS = "a loss, given to wp.examine, which says how wrong the outputs are"
 
@@ -18,21 +20,28 @@ def examine_study(
     loss: Callable[..., Any] | None = None,
     controls: Mapping[str, Any],
     experiments: Mapping[str, Any] | None = None,
+    claims: Mapping[str, Claim] | None = None,
     lacks: Mapping[str, str] | None = None,
     **description: Any,
 ) -> Study:
-    """`experiments` join the standard ones, or take their place. `lacks` says what some kinds of claim would need."""
+    """`experiments` and `claims` join the standard ones, or take their place.
+
+    `lacks` says what some kinds of standard claim would need.
+    """
+    own = {} if claims is None else claims
+    if not isinstance(own, Mapping) or not all(isinstance(claim, Claim) for claim in own.values()):
+        raise InputError('Give the claims by name, as in claims={"ordered": wp.Claim(statement, evidence)}.')
     truth = (dataset if isinstance(dataset, Dataset) else next(iter(dataset.values()))).truth
-    claims = standard_claims(truth, use=True)
+    standard = standard_claims(truth, use=True)
     missing = {} if loss else dict.fromkeys(["needed", "steerable"], _NO_LOSS)
     for kind, needed in (missing | dict(lacks or {})).items():
-        claims |= {f"{target}_{kind}": replace(claims[f"{target}_{kind}"], lacks=needed) for target in truth}
+        standard |= {f"{target}_{kind}": replace(standard[f"{target}_{kind}"], lacks=needed) for target in truth}
     return Study(
         name,
         dataset,
         question=f"Does it hold a linear model of {' and '.join(truth)}, where, and does it use it?",
         controls=controls,
         experiments=standard_experiments(loss) | dict(experiments or {}),
-        claims=claims,
+        claims=standard | dict(own),
         **description,
     )

@@ -39,8 +39,7 @@ def _swap_target(context: Context, name: str, loss: TaskLoss, log: MeasurementLo
     if not swaps.moves_the_loss:
         return None
     _log_curve(swaps, log)
-    twin = Interchange(context.controls["untrained"], name, loss) if "untrained" in context.controls else None
-    found = tested_subspace(swaps, twin, SubspaceSearch())
+    found = tested_subspace(swaps, context, SubspaceSearch())
     log.add_subspace(found, name)
     return found
 

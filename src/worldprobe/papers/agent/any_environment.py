@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.functional import one_hot
 
 from worldprobe.core.claims import Claim, Evidence
-from worldprobe.core.controls import standard_controls
+from worldprobe.core.controls import Control, standard_controls
 from worldprobe.core.dataset import Dataset
 from worldprobe.core.standard import decode, standard_claims
 from worldprobe.core.study import Study
@@ -83,8 +83,8 @@ def environment_study(
         question=f"Does it hold a linear model of {' and '.join(targets)}, where, and does it use it?",
         controls={
             "untrained": standard["untrained"],
-            "baseline pixels": pixels,
-            "baseline actions": lambda _, data: (actions, data),
+            "baseline pixels": Control(pixels, "inputs"),
+            "baseline actions": Control(lambda _, data: (actions, data), "inputs"),
             "shuffled": standard["shuffled"],
         },
         experiments={

@@ -7,7 +7,7 @@ from typing import Any
 
 from worldprobe.analysis import MLPSearch, NonlinearSearch, derive_seed
 from worldprobe.core.claims import Claim
-from worldprobe.core.controls import standard_controls
+from worldprobe.core.controls import Control, standard_controls
 from worldprobe.core.experiment import Experiment
 from worldprobe.core.study import Study
 from worldprobe.papers.agent.experiments import (
@@ -31,6 +31,7 @@ from worldprobe.papers.agent.experiments.conditions import (
     with_history,
 )
 from worldprobe.papers.agent.presets import PRESETS, AgentSettings, other_policy
+from worldprobe.store.folder import CONTROLS
 
 WEIGHT_DECAYS = (0.01, 0.03, 0.1, 0.3)
 _ERASED = {"position": ("position",), "time": ("time", "time_of_day")}
@@ -97,7 +98,10 @@ def agent_study(recordings: Any, settings: AgentSettings, given: str | None, out
             "other player": lambda: confounds.by_the_other_player(recordings.by_the_other_player(), seed),
         },
         question="Does it hold a linear model of space and time?",
-        controls={"untrained": standard_controls()["untrained"], "pixels": pixels},
+        controls={
+            "untrained": standard_controls()["untrained"],
+            "pixels": Control(pixels, "inputs", "the pixels alone"),
+        },
         experiments=_experiments(settings.policy),
         claims={
             name: replace(one, command=settings.command(given, one.experiment, out)) for name, one in CLAIMS.items()
@@ -121,4 +125,10 @@ def _describe(context: AgentContext) -> dict[str, Any]:
     return {
         "frames": {"steps": len(whole), "lone": len(single), "lone_from": single.inputs.origin},
         "episodes": episodes_by_split(whole),
+        # The experiments measure these for themselves.
+        CONTROLS: {
+            "shuffled": {"role": "null", "description": "shuffled labels"},
+            "actions": {"role": "inputs", "description": "the sum of the actions"},
+            "step": {"role": "inputs", "description": "the step number alone"},
+        },
     }

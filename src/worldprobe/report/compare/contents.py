@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from dataclasses import replace
+from itertools import product
 from pathlib import Path
 
 from worldprobe.report.blocks import Contents, Overview, Panel, Section, View
@@ -14,9 +15,8 @@ from worldprobe.report.metrics import metric_of
 from worldprobe.report.page import render
 from worldprobe.report.rows import Mark, Rows
 from worldprobe.report.styles import Scale, Series
-from worldprobe.report.view import RunView, at_step
-
-_CHOICES = {"model": "The models", "untrained": "Their untrained twins"}
+from worldprobe.report.view import Controls, RunView, at_step
+from worldprobe.store.folder import CONTROLS
 
 
 def _followed(member: ComparedRun, by_training: bool) -> dict[str, dict[float, Rows]]:
@@ -43,11 +43,13 @@ def _curves_section(runs: RunSet, by_training: bool) -> Section:
     across, views = "Training step" if by_training else "Relative depth", []
     every = {member: _followed(member, by_training) for member in runs.compared}
     looks = runs.over_training() if by_training else {member: member.series for member in runs.compared}
-    for condition, choice in _CHOICES.items():
+    models = {member: ["model"] for member in runs.compared}
+    twins = {member: Controls(member.run.record[CONTROLS]).with_role("twin")[:1] for member in runs.compared}
+    for choice, dash, conditions in [("The models", "solid", models), ("Their untrained twins", "dash", twins)]:
         lines: dict[str, dict[float, dict[Series, Mark]]] = defaultdict(lambda: defaultdict(dict))
         for member, followed in every.items():
-            series = replace(looks[member], dash="solid" if condition == "model" else "dash")
-            for title, curve in followed.items():
+            series = replace(looks[member], dash=dash)
+            for condition, (title, curve) in product(conditions[member], followed.items()):
                 for at, rows in curve.items():
                     if mark := rows.where(condition=condition).mark():
                         lines[title][at][series] = mark

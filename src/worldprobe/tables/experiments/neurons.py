@@ -38,7 +38,7 @@ def _closest(directions: Tensor, neurons: Iterator[tuple[str, Tensor]]) -> list[
 
 def log_neurons(context: Context, scan: Scan, log: MeasurementLog) -> None:
     """At the scan's chosen site: for the model's direction, and that for shuffled labels."""
-    conditions = [one for one in context.conditions if one.name in ("model", "shuffled")]
+    conditions = [context.model, *context.with_role("null")]
     probes = {one.name: one.scan(scan.name).probe(scan.site).weights for one in conditions}
     target, data = scan.target, context.model.read()
     train, test = data.train & target.known, data.test & target.known

@@ -19,8 +19,9 @@ def neurons_section(source: RunView) -> Section:
             name: own.where(condition="model", source=name) for name in own.where(condition="model").distinct("source")
         }
         lines["The closest, for shuffled labels"] = null
+        legend = Legend.of(own, source.controls)
         facets = [
-            Legend.of(own).facet(title, Scale(3), {name: each.where(metric=metric) for name, each in lines.items()}, 0)
+            legend.facet(title, Scale(3), {name: each.where(metric=metric) for name, each in lines.items()}, 0)
             for metric, title in [("cosine", "Cosine with the direction"), ("spearman", "Rank correlation, alone")]
         ]
         note = f"The direction is the ridge probe's at {site_name(own.records[0]['site'])}."

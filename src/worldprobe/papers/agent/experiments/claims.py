@@ -57,7 +57,7 @@ def _leads(context: AgentContext, target: str, rivals: dict[str, Estimate]) -> l
 def _rival_words(lead: Contrast) -> str:
     """With its site and its probe, where those are its own choice."""
     labels = lead.control.labels if isinstance(lead.control, Estimate) else {}
-    site = f" at {labels['site']}" if str(labels.get("condition")).startswith("untrained") else ""
+    site = f" at {labels['site']}" if lead.draws else ""
     probe = " by an MLP" if labels.get("probe") == "mlp" else ""
     return f"{(lead.score - lead.effect).value:z.2f} for {lead.comparator}{site}{probe}"
 
@@ -108,7 +108,7 @@ def about_deter(evidence: Callable[..., Evidence], context: AgentContext, target
 
 def position_blocked(context: AgentContext) -> Evidence:
     rivals = {"the sum of the actions": "actions", "the pixels": context.controls["pixels"]}
-    rivals["the untrained agent"] = context.controls["untrained"]
+    rivals["the untrained agent"] = context.with_role("twin")[0]
     own = context.outcome[context.model]
     contrasts = [Contrast(name, own, context.outcome[rival], _TILES) for name, rival in rivals.items()]
     *others, last = (f"{context.outcome[rival].value:z.2f} for {name}" for name, rival in rivals.items())

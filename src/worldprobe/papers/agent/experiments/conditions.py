@@ -59,7 +59,7 @@ def papers_frames(frames: Any, seed: int) -> Dataset:
 
 
 def pixels(subject: Subject, dataset: Dataset) -> Any:
-    """They have no history."""
+    """Each frame is read alone, without the frames before it."""
     return subject.embeddings(), dataset.replace(at="lone")
 
 

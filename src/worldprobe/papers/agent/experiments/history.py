@@ -30,7 +30,7 @@ def run(context: AgentContext, log: MeasurementLog) -> None:
         for target in MAIN:
             if condition in context.models:
                 log.add_scan(null_scan(condition, target))
-            if condition.name != "untrained":
+            if condition.role != "twin":
                 log.add_scan(condition.scan(target, probe="mlp"))
         for target, site in product((*MAIN, "time_of_day", "facing"), condition.subject.sites):
             log.under(**condition.labels, site=site).save(target, condition.scan(target).probe(site).weights.T)

@@ -32,7 +32,7 @@ def run(context: AgentContext, log: MeasurementLog) -> None:
     corners = torch.stack([move[:, a] * before[:, b] + move[:, b] * before[:, a] for a, b in _CORNERS], 1)
     classes = torch.cat([move, corners], 1)
     for condition in context.conditions:
-        site = "pixels" if condition.name == "pixels" else "deter"
+        site = "pixels" if condition.role == "inputs" else "deter"
         labellings = {condition.name: (condition.scan("move"), classes)}
         if condition in context.models:
             labellings["shuffled"] = (null_scan(condition, "move"), classes[null_rows(dataset, context.seed, 0)])

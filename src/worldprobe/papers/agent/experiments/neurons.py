@@ -30,7 +30,7 @@ def unit_r2(condition: Condition, site: str, target: Tensor, chosen: Tensor) -> 
 def run(context: AgentContext, log: MeasurementLog) -> None:
     dataset = context.model.dataset()
     alone = {item: dataset.replace(truth={item: Target(truth(context, item))}) for item in MAIN}
-    for condition in [*context.models, context.controls["untrained"]]:
+    for condition in [*context.models, *context.with_role("twin")]:
         for site, item in product(condition.subject.sites, MAIN):
             here = log.under(split="episodes", **condition.labels, site=site)
             r2 = unit_r2(condition, site, truth(context, item), dataset.train)

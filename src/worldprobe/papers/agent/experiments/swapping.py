@@ -44,7 +44,7 @@ def _loss(judge: RidgeProbe, target: str, frames: Tensor, truth: dict[str, Tenso
 def _swap(context: AgentContext, model: Condition, target: str, judge: RidgeProbe) -> Subspace:
     dataset = model.dataset()
     truth = dataset.truth[target]
-    own, twin = (Rollouts(one, truth.known.roll(-1), 1, _STARTS) for one in (model, context.controls["untrained"]))
+    own, twin = (Rollouts(one, truth.known.roll(-1), 1, _STARTS) for one in (model, context.with_role("twin")[0]))
     rows = own.rows.numpy()
     return fit_subspace(
         own.next_frame(),

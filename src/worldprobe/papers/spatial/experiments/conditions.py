@@ -13,7 +13,7 @@ from torch import Tensor
 from worldprobe.analysis import Jackknife, RidgeSearch, best_class
 from worldprobe.analysis.jackknife import Estimate
 from worldprobe.core.context import Condition, Context
-from worldprobe.core.controls import standard_controls
+from worldprobe.core.controls import Control, standard_controls
 from worldprobe.core.dataset import Dataset
 from worldprobe.core.subject import Subject
 from worldprobe.core.targets import Target
@@ -116,7 +116,12 @@ def controls(corpus: Corpus, layers: Sequence[int]) -> dict[str, Any]:
         return subject, shallow(subject, Sentences(corpus.antonyms, dataset.table, layers))
 
     twin = standard_controls()["untrained"]
-    return {"untrained": untrained, "embeddings": embeddings, "antonyms": antonyms, "shuffled": _shuffled}
+    return {
+        "untrained": Control(untrained, "twin"),
+        "embeddings": Control(embeddings, "inputs", "the input words alone"),
+        "antonyms": Control(antonyms, None),
+        "shuffled": Control(_shuffled, "null", "shuffled labels"),
+    }
 
 
 def conditions_on(context: SpatialContext, table: str, further: bool = False) -> list[Condition]:
@@ -178,5 +183,5 @@ def per_layer(
     """Remembered, and done only once for the embeddings, where all layers are alike."""
     recall = remembered(work)
     return lambda context, condition, layer: recall(
-        context, condition, context.shared.layers[0] if condition.name == "embeddings" else layer
+        context, condition, context.shared.layers[0] if condition.role == "inputs" else layer
     )
