@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 
 .PHONY: bench-examine bench-walkers bench-patching bench-heads bench-generation bench-subspace
-.PHONY: setup docs demo demo-agent demo-examine test conformance check-gpu lint bench bench-capture bench-ridge bench-steering bench-verdicts bench-untrained
+.PHONY: setup docs demo demo-agent demo-examine test test-all conformance check-gpu lint bench bench-capture bench-ridge bench-steering bench-verdicts bench-untrained
 .PHONY: bench-dreamer bench-dreamer-update bench-dreamer-memory bench-dreamer-agent
 .PHONY: bench-agent-wide bench-sweep bench-spatial bench-hops
 
@@ -33,6 +33,9 @@ demo-examine: setup
 
 test: setup
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses 2 --dist loadgroup
+
+test-all: setup
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses 2 --dist loadgroup -m ""
 
 conformance: setup
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses 2 -m "" tests/conformance

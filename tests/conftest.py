@@ -1,13 +1,21 @@
+import gc
+import logging
+import random
 from pathlib import Path
+from unittest.mock import patch
 
+import numpy as np
 import pytest
+import torch
 
 import worldprobe as wp
 from tests.corridor import CORRIDOR
 from tests.tables import towns
 from tests.tiny import save_tiny
+from worldprobe.sweeps import call as sweeping
+from worldprobe.sweeps import jobs
 
-_COSTLY = {"smoke_run", "table_run", "agent_run", "environment_run", "examined_run", "browser", "cluster"}
+_COSTLY = {"smoke_run", "table_run", "crafter_run", "corridor_run", "examined_run", "browser", "cluster"}
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -16,6 +24,48 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if _COSTLY & set(item.fixturenames):
             item.add_marker(pytest.mark.xdist_group("costly"))
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup():
+    """Seeds the global generators before a test's fixtures are made."""
+    _seed()
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_call():
+    """Seeds them again, so that a test draws the same numbers whether or not it was the first to need a fixture."""
+    _seed()
+
+
+def _seed():
+    random.seed(0)
+    np.random.seed(0)
+    torch.default_generator.manual_seed(0)
+
+
+def pytest_collection_finish():
+    """The libraries' objects live to the end, and searching them for garbage again and again is slow."""
+    gc.freeze()
+
+
+@pytest.fixture
+def jobs_in_this_process(monkeypatch):
+    """For tests of a sweep that are not about its processes. Each of those spends seconds on importing PyTorch."""
+    logger = logging.getLogger("worldprobe")
+    level = logger.level
+
+    def run_here(job, sweep):
+        with patch.object(logger, "handlers", []):
+            jobs._run_here(job, sweep)
+            for handler in logger.handlers:
+                handler.close()
+
+    monkeypatch.setattr(sweeping, "run_apart", run_here)
+    threads = torch.get_num_threads()
+    yield
+    torch.set_num_threads(threads)
+    logger.setLevel(level)
 
 
 @pytest.fixture(scope="session")
@@ -59,7 +109,9 @@ def agent_run(crafter_run, tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def corridor_run(tmp_path_factory):
-    return wp.train_dreamer(out=tmp_path_factory.mktemp("corridor"), preset="smoke", environment=CORRIDOR, steps=100)
+    """Tests check verdicts on this agent, so it learns too slowly to leave its seeded weights."""
+    folder = tmp_path_factory.mktemp("corridor")
+    return wp.train_dreamer(out=folder, preset="smoke", environment=CORRIDOR, steps=100, learning_rate=1e-12)
 
 
 @pytest.fixture(scope="session")

@@ -27,7 +27,7 @@ def stored(results, name):
 
 @pytest.mark.parametrize("kind", ["head", "side"])
 def test_a_walker_gets_its_known_verdicts(kind, tmp_path):
-    """The walker that is trained on the walls is the tutorial's."""
+    """The walker that is trained on the walls is tested with the recorded measurements."""
     torch.manual_seed(0)
     experiments = ["decode", "erase", *(["swap"] if kind == "side" else [])]
     given = examination(kind, stored_walker(kind), 500)
@@ -248,6 +248,7 @@ def examination(checkpoint):
 """
 
 
+@pytest.mark.usefixtures("jobs_in_this_process")
 def test_checkpoints_are_swept_and_compared_as_curves(tmp_path):
     for step in (0, 500):
         torch.save(step, tmp_path / f"step{step}.pt")

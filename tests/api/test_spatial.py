@@ -19,8 +19,9 @@ def contents(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
-def test_the_study_runs_on_a_real_model(tmp_path):
-    results = smoke("HuggingFaceTB/SmolLM2-135M-Instruct", tmp_path / "run", experiments="paper", controls=False)
+@pytest.mark.parametrize("experiments", ["decode", pytest.param("paper", marks=pytest.mark.thorough)])
+def test_the_study_runs_on_a_real_model(experiments, tmp_path):
+    results = smoke("HuggingFaceTB/SmolLM2-135M-Instruct", tmp_path / "run", experiments=experiments, controls=False)
     record = json.loads((results.path / "run.json").read_text())
     assert results.settings["layers"] == [9, 17, 26]
     assert len(record["model"]["revision"]) == 40
@@ -50,7 +51,7 @@ def test_a_notebook_shows_the_report_and_a_terminal_the_summary(smoke_run):
 
 def test_an_interrupted_run_resumes_to_the_result_of_an_unbroken_one(tiny_folder, tmp_path, monkeypatch):
     experiments, begun, run_experiment = ["inverse", "binding"], [], loop.run_experiment
-    unbroken = smoke(tiny_folder, tmp_path / "unbroken", experiments=experiments)
+    unbroken = smoke(tiny_folder, tmp_path / "unbroken", experiments=experiments, layers=1)
 
     def stops_once(study, context, name):
         begun.append(name)
@@ -60,19 +61,19 @@ def test_an_interrupted_run_resumes_to_the_result_of_an_unbroken_one(tiny_folder
 
     monkeypatch.setattr(loop, "run_experiment", stops_once)
     with pytest.raises(KeyboardInterrupt):
-        smoke(tiny_folder, tmp_path / "broken", experiments=experiments)
+        smoke(tiny_folder, tmp_path / "broken", experiments=experiments, layers=1)
     with pytest.raises(wp.InputError, match="unfinished"):
         wp.load_run(tmp_path / "broken")
-    resumed = smoke(tiny_folder, tmp_path / "broken", experiments=experiments)
+    resumed = smoke(tiny_folder, tmp_path / "broken", experiments=experiments, layers=1)
     assert begun == ["inverse", "binding", "binding"]
     pd.testing.assert_frame_equal(resumed.measurements, unbroken.measurements)
     assert resumed.verdicts["bound"] == unbroken.verdicts["bound"]
 
 
 def test_further_experiments_join_a_run(tiny_folder, tmp_path):
-    first = smoke(tiny_folder, tmp_path / "run")
+    first = smoke(tiny_folder, tmp_path / "run", layers=1)
     assert first.verdicts["bound"]["verdict"] == "not run"
-    both = smoke(tiny_folder, tmp_path / "run", experiments="binding")
+    both = smoke(tiny_folder, tmp_path / "run", experiments="binding", layers=1)
     assert set(both.measurements["experiment"]) == {"inverse", "binding", "claims"}
     assert both.verdicts["geometric"] == first.verdicts["geometric"]
     assert both.verdicts["bound"]["verdict"] == "inconclusive"
@@ -130,7 +131,7 @@ def test_a_short_context_is_refused_before_the_first_experiment(tmp_path):
     with pytest.raises(wp.InputError, match="too short for the prompts of: binding"):
         smoke(lm, tmp_path / "run", experiments=["inverse", "binding"])
     assert not list(tmp_path.rglob("*.safetensors"))
-    assert len(smoke(lm, tmp_path / "run").measurements)
+    assert len(smoke(lm, tmp_path / "run", layers=1).measurements)
 
 
 def test_too_little_memory_or_disk_is_refused_before_the_weights_load(tiny_folder, tmp_path, monkeypatch):

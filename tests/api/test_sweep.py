@@ -7,6 +7,7 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import dask
 import numpy as np
 import pandas as pd
 import psutil
@@ -34,7 +35,10 @@ def sweep_file(folder, models, seeds=(0,), study="spatial", options=OPTIONS):
 
 @pytest.fixture(scope="module")
 def cluster():
-    with LocalCluster(n_workers=2, threads_per_worker=1, host="127.0.0.1", dashboard_address="127.0.0.1:0") as started:
+    with (
+        dask.config.set({"distributed.worker.profile.enabled": False}),  # It samples even an idle worker.
+        LocalCluster(n_workers=2, threads_per_worker=1, host="127.0.0.1", dashboard_address="127.0.0.1:0") as started,
+    ):
         yield started
 
 
@@ -46,6 +50,7 @@ def one_thread():
     torch.set_num_threads(threads)
 
 
+@pytest.mark.thorough
 def test_a_cluster_gives_the_local_measurements_though_a_worker_is_killed(cluster, tiny_folder, tmp_path, one_thread):
     file, out = sweep_file(tmp_path, [tiny_folder, "./missing"], seeds=[0, 1]), tmp_path / "out"
     with ThreadPoolExecutor(1) as pool, Client(cluster, set_as_default=False) as client:
@@ -69,7 +74,18 @@ def test_a_cluster_gives_the_local_measurements_though_a_worker_is_killed(cluste
     assert done.comparison.table["label"].unique().tolist() == ["tiny, seed 0", "tiny, seed 1"]
 
 
-@pytest.mark.parametrize("where", ["here", "on a worker"])
+def test_a_worker_runs_a_job_and_its_result_comes_back(cluster, tmp_path):
+    table = towns(100)
+    table.to_csv(tmp_path / "towns.csv")
+    np.save(tmp_path / "states.npy", holding(table["size"]))
+    file = tmp_path / "sweep.toml"
+    file.write_text('study = "probe"\n[options]\ntable = "towns.csv"\ntarget = "size"\nactivations = "states.npy"')
+    (folder,) = wp.sweep(file, scheduler=cluster.scheduler_address, out=tmp_path / "out").runs.values()
+    local = wp.probe(tmp_path / "towns.csv", target="size", activations=tmp_path / "states.npy", out=tmp_path / "local")
+    pd.testing.assert_frame_equal(wp.load_run(folder).measurements, local.measurements, atol=1e-4)
+
+
+@pytest.mark.parametrize("where", ["here", pytest.param("on a worker", marks=pytest.mark.thorough)])
 def test_a_job_ends_with_its_killed_sweep(where, request, tmp_path):
     random = np.random.default_rng(0)
     pd.DataFrame({"y": random.normal(size=200)}).to_csv(tmp_path / "table.csv", index=False)
@@ -110,6 +126,7 @@ def test_workers_with_other_weights_are_refused(cluster, tmp_path):
         wp.capture(lm, ["The cup"], out=tmp_path / "capture", scheduler=cluster.scheduler_address)
 
 
+@pytest.mark.usefixtures("jobs_in_this_process")
 def test_a_local_sweep_does_only_what_is_missing(tiny_folder, tmp_path, monkeypatch):
     towns(40).to_csv(tmp_path / "towns.csv")
     options = {"table": "towns.csv", "text": "name", "target": "size", "layers": [1], "controls": False}
@@ -179,6 +196,7 @@ def test_runs_that_asked_another_question_are_named(smoke_run, table_run, tmp_pa
     assert table["effect"].tolist() == pytest.approx(wanted * 2, abs=1e-6)
 
 
+@pytest.mark.usefixtures("jobs_in_this_process")
 def test_the_same_sweep_mends_a_job_whose_table_changed_or_whose_run_is_damaged(tmp_path):
     table, out = towns(200), tmp_path / "out"
     np.save(tmp_path / "states.npy", holding(table["size"]))

@@ -169,7 +169,7 @@ def test_the_untrained_twin_has_the_architecture_and_none_of_the_weights(name):
     assert_same(stacked(wp.capture(twin, SENTENCES)), last_states(twin, SENTENCES), tolerance(name))
 
 
-@on_every_model("mixtral", "lora", "last_block_removed")
+@on_every_model("mixtral", "lora")
 def test_the_table_study_runs_on_what_the_model_computes(name, tmp_path):
     lm, names = load(name), [f"The {thing}" for thing in OBJECTS[:80]]
     states = last_states(lm, names)

@@ -82,7 +82,7 @@ def test_a_twin_that_does_not_fit_is_the_same_one_on_disk(family, tmp_path, monk
 
 def test_a_study_asks_for_the_memory_of_one_model(tiny_folder, tmp_path, monkeypatch):
     size = 4 * wp.load_model(tiny_folder).model.num_parameters()
-    options = {"preset": "smoke", "experiments": "objects"}
+    options = {"preset": "smoke", "experiments": "objects", "layers": 2}
     roomy = wp.spatial(tiny_folder, out=tmp_path / "roomy", **options)
     monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=2**29 + size))
     tight = wp.spatial(tiny_folder, out=tmp_path / "tight", **options)

@@ -60,6 +60,7 @@ def assert_resumes(lm, out, method="auto"):
     assert not list(out.glob("*.partial"))
 
 
+@pytest.mark.thorough
 def test_resuming_after_a_kill_gives_the_same_rows(tmp_path):
     model, out = save_tiny(tmp_path / "model"), tmp_path / "out"
     killed = subprocess.run([sys.executable, "-c", KILLED_WHILE_WRITING, model, out, json.dumps(TEXTS)])

@@ -38,14 +38,7 @@ def requests(draw):
     )
 
 
-@settings(derandomize=True, database=None, deadline=None, max_examples=120)
-@given(
-    family=st.sampled_from(["llama", "gpt2", "falcon"]),
-    calls=st.lists(st.tuples(st.lists(requests(), min_size=1, max_size=6), st.booleans()), min_size=1, max_size=3),
-    layers=st.lists(st.integers(0, 4), min_size=1, unique=True).map(sorted),
-    pack=st.sampled_from([1, 3, 64]),
-)
-def test_tree_equals_plain(family, calls, layers, pack):
+def assert_tree_equals_plain(family, calls, layers, pack):
     lm = model(family)
     tree = PrefixTree(lm, layers, {edit.layer for batch, _ in calls for request in batch for edit in request.edits})
     for batch, forget in calls:
@@ -60,6 +53,21 @@ def test_tree_equals_plain(family, calls, layers, pack):
                 assert_same(torch.stack([got[layer] for layer in layers]), torch.stack(rows, dim=1))
             if forget:
                 tree.keep_only(batch[0])
+
+
+@pytest.mark.parametrize("examples", [40, pytest.param(120, marks=pytest.mark.thorough)])
+def test_tree_equals_plain(examples):
+    @settings(derandomize=True, database=None, deadline=None, max_examples=examples)
+    @given(
+        family=st.sampled_from(["llama", "gpt2", "falcon"]),
+        calls=st.lists(st.tuples(st.lists(requests(), min_size=1, max_size=6), st.booleans()), min_size=1, max_size=3),
+        layers=st.lists(st.integers(0, 4), min_size=1, unique=True).map(sorted),
+        pack=st.sampled_from([1, 3, 64]),
+    )
+    def check(family, calls, layers, pack):
+        assert_tree_equals_plain(family, calls, layers, pack)
+
+    check()
 
 
 @pytest.mark.parametrize(("queries", "prefix"), [(64, 0), (333, 5), (700, 150)])

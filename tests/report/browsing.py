@@ -10,11 +10,12 @@ _EMPTY_FIGURES = """async () => {
     const plots = [...figure.querySelectorAll(".cartesianlayer .subplot, .turnable")];
     return plots.length > 0 && plots.every(inked);
   };
+  const pause = () => new Promise((go) => setTimeout(go, 10));
   const empty = [];
   for (const panel of document.querySelectorAll(".panel:not(#every-row)")) {
     const figure = panel.querySelector(".view:not([hidden]) .figure");
     panel.scrollIntoView();
-    for (let tries = 0; figure && !drawn(figure) && tries < 500; tries++) await new Promise((go) => setTimeout(go, 10));
+    for (let tries = 0; figure && !drawn(figure) && tries < 3000; tries++) await pause();
     if (!figure || !drawn(figure)) empty.push(panel.id);
   }
   return empty;

@@ -71,16 +71,22 @@ def test_named_sites_are_in_their_natural_order(tmp_path):
 @pytest.mark.parametrize(
     ("relations", "experiments", "unjudged"),
     [
-        ("time", "all", {"geometric", "learned"}),
+        pytest.param("time", "all", {"geometric", "learned"}, marks=pytest.mark.thorough),
+        ("time", ["decode"], {"geometric", "learned", "specific", "bound", "relational", "causal"}),
         ("compass", ["compose", "inverse"], {"decodable", "specific", "bound", "relational", "causal"}),
         (
             CHINESE,
             ["decode", "wording", "objects", "edit"],
             {"geometric", "learned", "specific", "bound", "relational"},
         ),
-        (FIVE_AXES, ["inverse", "compose", "objects", "scenes"], {"decodable", "specific", "bound", "causal"}),
+        pytest.param(
+            FIVE_AXES,
+            ["inverse", "compose", "objects", "scenes"],
+            {"decodable", "specific", "bound", "causal"},
+            marks=pytest.mark.thorough,
+        ),
     ],
-    ids=["time", "compass", "chinese", "five axes"],
+    ids=["all of time", "time", "compass", "chinese", "five axes"],
 )
 def test_other_worlds_are_studied_and_reported_in_their_own_words(
     open_report, tmp_path, relations, experiments, unjudged

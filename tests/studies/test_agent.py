@@ -25,7 +25,13 @@ def test_a_planted_path_integrator_earns_every_claim_and_unrelated_walks_earn_no
 
 
 @pytest.mark.parametrize(
-    ("name", "target"), [("bystander", "position"), ("mirror", "time"), ("folded", "position"), ("counter", "position")]
+    ("name", "target"),
+    [
+        ("bystander", "position"),
+        pytest.param("mirror", "time", marks=pytest.mark.thorough),
+        ("folded", "position"),
+        ("counter", "position"),
+    ],
 )
 def test_an_impostor_is_decodable_and_earns_no_false_claim(name, target):
     false_claims = [claim for claim in CLAIMS if claim not in SUBJECTS[name].true_claims]

@@ -1,11 +1,14 @@
 """The verdicts on real networks, through the public call: one that has learned the task, and one that has not."""
 
+import pytest
+
 import worldprobe as wp
 from tests.taught import taught_model
 from tests.tiny import save_tiny
 
 
 def test_a_transformer_that_answers_about_scenes_earns_bound(tmp_path):
+    """Its weights are stored. They give 0.97 for the answers, a gap of 3.8, and effects of 0.65 and 0.75 of the gap."""
     results = wp.spatial(taught_model(), out=tmp_path / "run", experiments=["binding", "trace", "align"])
     answers = results.measurements.query("probe == 'answers' and variant == 'layers' and item == 'all'")
     assert answers["value"].item() > 0.9
@@ -22,10 +25,17 @@ def test_a_transformer_that_answers_about_scenes_earns_bound(tmp_path):
     assert edited.loc["learned", "low"] > edited.query("condition == 'random'")["high"].item()
 
 
-def test_an_untrained_transformer_earns_no_claim_that_takes_learning(tmp_path):
+@pytest.mark.parametrize(
+    ("experiments", "claims"),
+    [
+        (["binding"], ["bound"]),
+        pytest.param(["inverse", "scenes", "edit"], ["learned", "relational", "causal"], marks=pytest.mark.thorough),
+    ],
+)
+def test_an_untrained_transformer_earns_no_claim_that_takes_learning(experiments, claims, tmp_path):
     """`make bench-untrained` does the same at the size of SmolLM2."""
     folder = save_tiny(tmp_path / "model", seed=5, hidden_size=64, initializer_range=0.02)
-    results = wp.spatial(folder, out=tmp_path / "run", experiments=["inverse", "binding", "scenes", "edit"])
-    for claim in ("learned", "bound", "relational", "causal"):
+    results = wp.spatial(folder, out=tmp_path / "run", experiments=experiments)
+    for claim in claims:
         assert results.verdicts[claim]["verdict"] in ("not supported", "inconclusive")
         assert "too few" not in results.verdicts[claim]["sentence"]

@@ -15,7 +15,7 @@ def supported(subject):
     return {claim for claim, found in verdicts_of(context_of(subject)).items() if found["verdict"] == "supported"}
 
 
-@pytest.mark.parametrize("seed", [0, 1])
+@pytest.mark.parametrize("seed", [0, pytest.param(1, marks=pytest.mark.thorough)])
 def test_a_planted_model_earns_every_claim_and_no_impostor_a_false_one(seed):
     assert supported(Planted(seed)) == set(CLAIMS)
     for name, kind in IMPOSTORS.items():
