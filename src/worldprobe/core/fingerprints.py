@@ -56,6 +56,9 @@ def _members(value: Any) -> Sequence[Any] | None:
         if value.dtype.hasobject and pd.api.types.infer_dtype(value.ravel(), skipna=False) == "string":
             return [repr(value.tolist())]
         return [value.tolist()] if value.dtype.hasobject else [value.dtype.str, value.shape, value.tobytes()]
+    if isinstance(value, Tensor) and value.layout != torch.strided:
+        sparse = value.detach().to_sparse_coo().coalesce()
+        return [tuple(value.shape), sparse.indices(), sparse.values()]
     if isinstance(value, Tensor):
         raw = value.detach().cpu().contiguous().reshape(-1).view(torch.uint8)
         return [str(value.dtype), tuple(value.shape), raw.numpy().tobytes()]

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from worldprobe.analysis.seeds import derive_seed
 from worldprobe.core.costs import Costs
-from worldprobe.core.dataset import Dataset
+from worldprobe.core.dataset import Dataset, rows_of
 from worldprobe.core.fingerprints import content_key
 from worldprobe.core.sites import Intervention, changed_rows
 from worldprobe.core.steps import Steps, even_parts, last_steps
@@ -190,8 +190,14 @@ class ModuleSubject(Subject):
         if seed not in self._twins:
             # Derived, since the user's own network is likely to have been drawn from a small seed.
             own_seed, network = derive_seed(seed, "untrained"), self._call.network
+
+            def run(other: nn.Module) -> Any:
+                return replace(self._call, network=other)(rows_of(self._inputs, [0, 1]))
+
             drawn, undrawn = (
-                (built_twin(network, self._build, own_seed), []) if self._build else drawn_twin(network, own_seed)
+                (built_twin(network, self._build, own_seed, run), [])
+                if self._build
+                else drawn_twin(network, own_seed, run)
             )
             if undrawn:
                 self._note(undrawn_note(undrawn))
