@@ -7,7 +7,7 @@ from torch import nn
 from torch.nn.functional import cross_entropy
 
 from worldprobe import InputError, fit_mlp, fit_softmax
-from worldprobe.analysis.training import Network
+from worldprobe.analysis.training import DenseLayers
 
 both = pytest.mark.parametrize("fit", [fit_softmax, fit_mlp])
 
@@ -50,11 +50,11 @@ def test_matches_autograd_and_adamw(kind):
     options = {"validation": (X, labels), "batch_size": 32, "max_epochs": 3}
     generator = torch.Generator().manual_seed(0)
     if kind == "mlp":
-        probe, start = fit_mlp(X, labels, hidden=16, weight_decay=0.3, **options), Network([8, 16, 3], X.device)
+        probe, start = fit_mlp(X, labels, hidden=16, weight_decay=0.3, **options), DenseLayers([8, 16, 3], X.device)
         start.randomize(generator)
         model = nn.Sequential(nn.Linear(8, 16), nn.ReLU(), nn.Linear(16, 3))
     else:
-        probe, start = fit_softmax(X, labels, bias=kind == "softmax", **options), Network([8, 3], X.device)
+        probe, start = fit_softmax(X, labels, bias=kind == "softmax", **options), DenseLayers([8, 3], X.device)
         model = nn.Linear(8, 3, bias=kind == "softmax")
     nn.utils.vector_to_parameters(start.parameters, model.parameters())
     optimizer = torch.optim.AdamW(model.parameters(), weight_decay=0.3 * (kind == "mlp"))

@@ -10,7 +10,7 @@ from worldprobe.dreamer.networks.dynamics import State
 from worldprobe.dreamer.official import read_pickle
 from worldprobe.dreamer.training.learner import Learner
 from worldprobe.dreamer.training.losses import (
-    Batch,
+    ReplayBatch,
     Rollout,
     SamplingNoise,
     all_losses,
@@ -39,7 +39,7 @@ def batch(agent, sequence):
     names = ("image", "prev_action", "reward", "is_first", "is_last", "is_terminal")
     # The first step is a reset, so whatever state comes before it must not matter.
     before = [torch.ones_like(part) for part in agent.dyn.blank(1)]
-    return Batch(*(sequence[name].unsqueeze(1) for name in names), *before)
+    return ReplayBatch(*(sequence[name].unsqueeze(1) for name in names), *before)
 
 
 @pytest.fixture

@@ -12,7 +12,7 @@ from worldprobe.dreamer.networks.agent import new_agent
 from worldprobe.dreamer.networks.architecture import Architecture
 from worldprobe.dreamer.networks.distributions import draw_noise, latent_probabilities, sample
 from worldprobe.dreamer.training.learner import Learner
-from worldprobe.dreamer.training.losses import Batch, SamplingNoise
+from worldprobe.dreamer.training.losses import ReplayBatch, SamplingNoise
 
 SHAPE = Architecture(actions=5, deter=32, hidden=16, classes=16, depth=2, units=16, latents=4)
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
@@ -21,7 +21,7 @@ needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a C
 def inputs(index, device):
     generator, (length, size) = generator_for(0, "test", index), (4, 2)
     flags = [torch.rand(length, size, generator=generator) < 0.2 for _ in range(3)]
-    batch = Batch(
+    batch = ReplayBatch(
         torch.randint(256, (length, size, 64, 64, 3), generator=generator, dtype=torch.uint8),
         torch.randint(SHAPE.actions, (length, size), generator=generator),
         torch.randn(length, size, generator=generator),
@@ -30,7 +30,7 @@ def inputs(index, device):
         torch.zeros(size, SHAPE.stoch),
     )
     noise = SamplingNoise.draw(generator, SHAPE, length, size)
-    return Batch(*(part.to(device) for part in batch)), SamplingNoise(*(part.to(device) for part in noise))
+    return ReplayBatch(*(part.to(device) for part in batch)), SamplingNoise(*(part.to(device) for part in noise))
 
 
 @pytest.mark.parametrize("classes", [4, 16])

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from worldprobe.analysis.streaming import Moments, Stream
-from worldprobe.analysis.training import AdamW, Network
+from worldprobe.analysis.training import AdamW, DenseLayers
 
 HIDDEN = 256
 _BATCH, _LEARNING_RATE = 128, 1e-3
@@ -31,7 +31,7 @@ class _Scaling:
 
 @dataclass(frozen=True, eq=False)
 class MLPRegressor:
-    network: Network
+    network: DenseLayers
     scaling: _Scaling
     weight_decay: float
 
@@ -45,7 +45,7 @@ class _Candidate:
     """One weight decay's network, and the best that it has been."""
 
     def __init__(self, widths: list[int], weight_decay: float, seed: int) -> None:
-        self.network = Network(widths, torch.device("cpu"))
+        self.network = DenseLayers(widths, torch.device("cpu"))
         self.network.randomize(torch.Generator().manual_seed(seed))
         self.optimiser = AdamW(self.network, _LEARNING_RATE, weight_decay)
         self.best, self.best_error, self.best_epoch = self.network.parameters.clone(), math.inf, 0

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from worldprobe.analysis.inputs import as_labels, as_matrix, as_queries, like
-from worldprobe.analysis.training import Examples, Network, Schedule, train
+from worldprobe.analysis.training import DenseLayers, Examples, Schedule, train
 from worldprobe.errors import InputError, checked_count
 
 
@@ -102,7 +102,7 @@ def fit_softmax(
     schedule = Schedule(batch_size, learning_rate, max_epochs, patience)
     generator = _generator(seed)
     classes, training, held_out = _examples(X, labels, validation, generator)
-    network = Network([training.X.shape[1], len(classes)], training.X.device, bias)
+    network = DenseLayers([training.X.shape[1], len(classes)], training.X.device, bias)
     epochs = train(network, training, held_out, schedule, generator)
     probe = SoftmaxProbe(*network.export(0), classes, epochs)
     # Where classes are separable the loss falls for ever, so only a probe that still errs is unfinished.
@@ -141,7 +141,7 @@ def fit_mlp(
     schedule = Schedule(batch_size, learning_rate, max_epochs, patience, weight_decay)
     generator = _generator(seed)
     classes, training, held_out = _examples(X, labels, validation, generator)
-    network = Network([training.X.shape[1], hidden, len(classes)], training.X.device)
+    network = DenseLayers([training.X.shape[1], hidden, len(classes)], training.X.device)
     network.randomize(generator)
     epochs = train(network, training, held_out, schedule, generator)
     return MLPProbe(*network.export(0), *network.export(1), classes, epochs)

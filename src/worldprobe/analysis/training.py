@@ -41,7 +41,7 @@ class Schedule:
         checked_amount("weight_decay", self.weight_decay, may_be_zero=True)
 
 
-class Network:
+class DenseLayers:
     """Linear layers with ReLUs between, at first all zero. They are views of one vector, which Adam updates at once."""
 
     def __init__(self, widths: list[int], device: torch.device, bias: bool = True) -> None:
@@ -94,7 +94,7 @@ class Network:
 
 
 class AdamW:
-    def __init__(self, network: Network, learning_rate: float, weight_decay: float) -> None:
+    def __init__(self, network: DenseLayers, learning_rate: float, weight_decay: float) -> None:
         self.network, self.learning_rate, self.weight_decay = network, float(learning_rate), float(weight_decay)
         self.mean, self.square = torch.zeros_like(network.parameters), torch.zeros_like(network.parameters)
         self.steps = network.parameters.new_zeros(())
@@ -120,7 +120,7 @@ class AdamW:
 
 
 def train(
-    network: Network, training: Examples, validation: Examples, schedule: Schedule, generator: torch.Generator
+    network: DenseLayers, training: Examples, validation: Examples, schedule: Schedule, generator: torch.Generator
 ) -> int:
     """Leave `network` as it was after the epoch with the least validation loss, and return that epoch's number."""
     parameters = network.parameters

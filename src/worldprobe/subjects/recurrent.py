@@ -23,7 +23,7 @@ VisitState = Callable[[str, Tensor], Tensor]
 """Sees a state's name and its next steps (examples, steps, d), and returns the states to go on with."""
 
 
-class _Weights(NamedTuple):
+class _CellWeights(NamedTuple):
     """Of one layer in one direction."""
 
     drive: Tensor
@@ -33,7 +33,7 @@ class _Weights(NamedTuple):
     projection: Tensor | None
 
 
-class _Steps(NamedTuple):
+class _Direction(NamedTuple):
     """One direction's `states` (examples, steps, d) by kind, "h" or "c", and the `final` ones (examples, d)."""
 
     states: dict[str, Tensor]
@@ -51,7 +51,7 @@ class FusedCall:
     function: str
     inputs: Tensor  # (examples, steps, features)
     start: dict[str, Tensor]  # By kind, (layers * directions, examples, d).
-    weights: list[_Weights]
+    weights: list[_CellWeights]
     layers: int
     dropout: float
     directions: int
@@ -95,7 +95,7 @@ class FusedCall:
 
     def unrolled(self, visit: VisitState) -> tuple[Tensor, ...]:
         """What the fused operation gives, with each state visited before anything reads it."""
-        states, runs = self.inputs, list[_Steps]()
+        states, runs = self.inputs, list[_Direction]()
         for layer in range(self.layers):
             given = dropout(states, self.dropout) if layer and self.dropout else states
             runs += self._both_ways(layer, given, visit) if self.directions == 2 else self._one_way(layer, given, visit)
@@ -107,20 +107,20 @@ class FusedCall:
         packed = pack_padded_sequence(states[order], self.lengths[order], batch_first=True)
         return packed.data, *(final[:, order] for final in finals)
 
-    def _one_way(self, layer: int, inputs: Tensor, visit: VisitState) -> list[_Steps]:
+    def _one_way(self, layer: int, inputs: Tensor, visit: VisitState) -> list[_Direction]:
         def amend(kind: str, _: int, states: Tensor) -> Tensor:
             return visit(self.state_name(kind, layer), states[:, None])[:, 0]
 
         return [self._run(layer, 0, inputs, amend)]
 
-    def _both_ways(self, layer: int, inputs: Tensor, visit: VisitState) -> list[_Steps]:
+    def _both_ways(self, layer: int, inputs: Tensor, visit: VisitState) -> list[_Direction]:
         """The two directions reach a step at different times, so the visit sees all steps of a first pass.
 
         A second pass then holds the steps that were changed at their new values, and computes the others from them.
         """
         held: dict[str, tuple[Tensor, Sequence[Tensor]]] = {}
 
-        def run(direction: int) -> _Steps:
+        def run(direction: int) -> _Direction:
             def amend(kind: str, step: int, states: Tensor) -> Tensor:
                 if kind not in held:
                     return states
@@ -137,7 +137,7 @@ class FusedCall:
                 runs = [run(0), run(1)]
         return runs
 
-    def _run(self, layer: int, direction: int, inputs: Tensor, amend: Amend) -> _Steps:
+    def _run(self, layer: int, direction: int, inputs: Tensor, amend: Amend) -> _Direction:
         number = layer * self.directions + direction
         weights, current = self.weights[number], {kind: states[number] for kind, states in self.start.items()}
         driven = linear(inputs, weights.drive, weights.drive_bias).unbind(1)
@@ -165,13 +165,13 @@ class FusedCall:
                 new = {kind: states.where(goes_on, current[kind]) for kind, states in new.items()}
             current = new
         states = {kind: torch.stack([history[step][kind] for step in sorted(history)], dim=1) for kind in current}
-        return _Steps(states, current)
+        return _Direction(states, current)
 
 
-def _weights(flat: Sequence[Tensor], has_biases: bool) -> _Weights:
+def _weights(flat: Sequence[Tensor], has_biases: bool) -> _CellWeights:
     drive, recurrence, *rest = flat
     drive_bias, recurrence_bias = (rest.pop(0), rest.pop(0)) if has_biases else (None, None)
-    return _Weights(drive, recurrence, drive_bias, recurrence_bias, rest[0] if rest else None)
+    return _CellWeights(drive, recurrence, drive_bias, recurrence_bias, rest[0] if rest else None)
 
 
 def _packing_order(data: Tensor) -> Tensor | None:

@@ -10,7 +10,7 @@ from worldprobe.dreamer.networks.agent import Agent
 from worldprobe.dreamer.training.losses import (
     ENTROPY_BONUS,
     WEIGHTS,
-    Batch,
+    ReplayBatch,
     SamplingNoise,
     all_losses,
     outer_percentiles,
@@ -46,10 +46,10 @@ class Learner:
         self.percentiles = torch.zeros(2, device=agent.device)
         self._graph = _Graphed(self.update_eagerly, agent.device) if agent.device.type == "cuda" else None
 
-    def update(self, batch: Batch, noise: SamplingNoise) -> Outcome:
+    def update(self, batch: ReplayBatch, noise: SamplingNoise) -> Outcome:
         return self._graph(batch, noise) if self._graph else self.update_eagerly(batch, noise)
 
-    def update_eagerly(self, batch: Batch, noise: SamplingNoise) -> Outcome:
+    def update_eagerly(self, batch: ReplayBatch, noise: SamplingNoise) -> Outcome:
         """Reads no tensor's value on the host and changes its state only in place, as graph capture requires."""
         with torch.enable_grad():
             losses = all_losses(
@@ -63,7 +63,7 @@ class Learner:
             return Outcome(torch.stack(figures), losses.states.deter.detach(), losses.states.stoch.detach())
 
     @torch.no_grad()
-    def measure_return_scale(self, samples: Iterable[tuple[Batch, SamplingNoise]]) -> None:
+    def measure_return_scale(self, samples: Iterable[tuple[ReplayBatch, SamplingNoise]]) -> None:
         """For a trained agent. From zero, the running percentiles would inflate its advantages for many updates."""
         returns = [
             all_losses(self.agent, batch, noise, self.percentiles, dtype=self.dtype).behaviour.returns
@@ -95,13 +95,13 @@ def _best_dtype(device: torch.device) -> torch.dtype:
 class _Graphed:
     """An update launches thousands of small kernels. Replayed as a CUDA graph, it costs one launch."""
 
-    def __init__(self, update: Callable[[Batch, SamplingNoise], Outcome], device: torch.device) -> None:
+    def __init__(self, update: Callable[[ReplayBatch, SamplingNoise], Outcome], device: torch.device) -> None:
         self.update, self.device = update, device
         self.stream = torch.cuda.Stream(device)
         self.graph = torch.cuda.CUDAGraph()
         self.calls = 0
 
-    def __call__(self, batch: Batch, noise: SamplingNoise) -> Outcome:
+    def __call__(self, batch: ReplayBatch, noise: SamplingNoise) -> Outcome:
         self.calls += 1
         with torch.cuda.device(self.device):
             if self.calls <= _EAGER_UPDATES:
@@ -112,7 +112,7 @@ class _Graphed:
                 torch.cuda.synchronize()
                 return outcome
             if self.calls == _EAGER_UPDATES + 1:
-                self.batch, self.noise = Batch(*map(torch.clone, batch)), SamplingNoise(*map(torch.clone, noise))
+                self.batch, self.noise = ReplayBatch(*map(torch.clone, batch)), SamplingNoise(*map(torch.clone, noise))
                 # Capturing records the work without doing it, so this batch too is replayed below.
                 with torch.cuda.graph(self.graph, stream=self.stream):
                     self.outcome = self.update(self.batch, self.noise)

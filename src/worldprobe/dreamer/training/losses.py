@@ -24,7 +24,7 @@ ENTROPY_BONUS = 3e-4
 WEIGHTS = {"image": 1.0, "rew": 1.0, "con": 1.0, "dyn": 1.0, "rep": 0.1, "policy": 1.0, "value": 1.0, "repval": 0.3}
 
 
-class Batch(NamedTuple):
+class ReplayBatch(NamedTuple):
     image: Tensor  # uint8 (T, B, 64, 64, 3)
     previous: Tensor  # int64 (T, B), the action that led to the image
     reward: Tensor  # (T, B), which came with the image
@@ -80,7 +80,7 @@ class Losses(NamedTuple):
 
 def all_losses(
     agent: Agent,
-    batch: Batch,
+    batch: ReplayBatch,
     noise: SamplingNoise,
     percentiles: Tensor,
     entropy_bonus: float = ENTROPY_BONUS,

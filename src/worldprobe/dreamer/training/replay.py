@@ -11,7 +11,7 @@ from torch import Tensor
 from worldprobe.dreamer.networks.architecture import Architecture
 from worldprobe.dreamer.networks.dynamics import State
 from worldprobe.dreamer.playing import Frame
-from worldprobe.dreamer.training.losses import Batch
+from worldprobe.dreamer.training.losses import ReplayBatch
 from worldprobe.store.tensors import open_tensors, write_tensors
 
 _CHUNK_ROWS = 4096
@@ -56,7 +56,7 @@ class Replay:
         self.set_context(places, states)
         self.added += self.lanes
 
-    def sample(self, size: int, random: np.random.Generator, device: torch.device) -> tuple[Batch, np.ndarray]:
+    def sample(self, size: int, random: np.random.Generator, device: torch.device) -> tuple[ReplayBatch, np.ndarray]:
         """Fresh windows that do not overlap come first, and uniform draws fill up. Also returns the places (T, B)."""
         oldest = max(0, self.added - self.capacity)
         starts: list[int] = []
@@ -73,7 +73,7 @@ class Replay:
             return torch.from_numpy(self.columns[name][where]).to(device)
 
         stoch = torch.nn.functional.one_hot(take("stoch", places[0]).long(), self.shape.classes)
-        batch = Batch(
+        batch = ReplayBatch(
             previous=take("action", places[:-1]).long(),
             deter=take("deter", places[0]).float(),
             stoch=stoch.flatten(1).float(),

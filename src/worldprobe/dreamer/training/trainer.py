@@ -16,7 +16,7 @@ from worldprobe.dreamer.networks.architecture import Architecture, architecture_
 from worldprobe.dreamer.networks.dynamics import State
 from worldprobe.dreamer.playing import AgentPolicy, Frame, Place, Player
 from worldprobe.dreamer.training.learner import FIGURES, Learner
-from worldprobe.dreamer.training.losses import Batch, SamplingNoise
+from worldprobe.dreamer.training.losses import ReplayBatch, SamplingNoise
 from worldprobe.dreamer.training.metrics import Metrics
 from worldprobe.dreamer.training.replay import Replay, row_bytes
 from worldprobe.dreamer.training.restarts import Start
@@ -109,7 +109,9 @@ class Trainer:
         draws = (self._draw("scale replay", "scale noise", index) for index in range(_RETURN_SCALE_BATCHES))
         self.learner.measure_return_scale((batch, noise) for batch, noise, _ in draws)
 
-    def _draw(self, replay_purpose: str, noise_purpose: str, index: int) -> tuple[Batch, SamplingNoise, np.ndarray]:
+    def _draw(
+        self, replay_purpose: str, noise_purpose: str, index: int
+    ) -> tuple[ReplayBatch, SamplingNoise, np.ndarray]:
         """A batch, its sampling noise, and its places in the replay."""
         random = np.random.default_rng(derive_seed(self.seed, replay_purpose, index))
         batch, places = self.replay.sample(self.settings.batch_size, random, self.agent.device)
