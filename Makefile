@@ -4,7 +4,7 @@ BIN := .venv/bin
 .PHONY: bench-examine bench-walkers bench-patching bench-heads bench-generation bench-subspace
 .PHONY: setup docs demo demo-agent demo-examine test test-all conformance check-gpu lint bench bench-capture bench-ridge bench-steering bench-verdicts bench-untrained
 .PHONY: bench-dreamer bench-dreamer-update bench-dreamer-memory bench-dreamer-agent
-.PHONY: bench-agent-wide bench-sweep bench-spatial bench-hops
+.PHONY: bench-agent-wide bench-sweep bench-spatial bench-hops bench-checkout
 
 # Compiling only what is imported saves minutes of installing, as long as Python may keep the result.
 unexport PYTHONDONTWRITEBYTECODE
@@ -61,6 +61,9 @@ bench: bench-spatial bench-hops bench-dreamer bench-agent-wide bench-sweep
 
 bench-capture bench-patching bench-heads bench-subspace: bench-%: setup .venv-peers/installed
 	$(BIN)/python -m benchmarks.$* .venv-peers/bin/python
+
+bench-checkout: setup
+	$(BIN)/python -m benchmarks.checkout $(OTHER)
 
 bench-examine bench-walkers bench-generation: bench-%: setup
 	$(BIN)/python -m benchmarks.$*
