@@ -78,7 +78,8 @@ def edits_of(dataset, trial, row):
 class Simulated(wp.Subject):
     """Holds nothing but objects and noise, and answers from the text whatever is done to its states."""
 
-    sites, true_claims = range(DEPTH + 1), frozenset()
+    depth, sites = DEPTH, range(DEPTH + 1)
+    true_claims = frozenset()
 
     def __init__(self, seed, noise=NOISE):
         self.seed, self.noise, self._vectors = seed, noise, {}

@@ -16,6 +16,7 @@ import worldprobe as wp
 from worldprobe import analysis
 from worldprobe.core import fingerprints
 from worldprobe.report.figures import FIGURES, StudyFigures
+from worldprobe.subjects import abilities
 
 PACKAGE = Path(wp.__file__).parent
 ROOT = Path(__file__).parents[1]
@@ -52,6 +53,28 @@ def test_the_command_line_reaches_a_study_only_through_its_calls():
     packages = ("worldprobe.dreamer", "worldprobe.papers", "worldprobe.tables")
     used = {name for name in imported_modules(PACKAGE / "cli") if name.startswith(packages)}
     assert {name for name in used if not name.endswith(".call")} == {"worldprobe.tables.predict"}
+
+
+def test_hooks_are_registered_in_one_file():
+    hooking = re.compile(r"register_(module_)?forward")
+    files = [path for path in PACKAGE.rglob("*.py") if hooking.search(path.read_text(encoding="utf-8"))]
+    found = {path.relative_to(PACKAGE).as_posix() for path in files}
+    of_modules = {name for name in found if name.startswith(("subjects/module/", "subjects/recorder.py"))}
+    assert found - of_modules == {"subjects/hooks.py"}
+
+
+def test_a_study_uses_only_members_that_a_subject_or_an_ability_declares():
+    """A condition's subject may be a user's own, so it has no type that mypy could check."""
+    kinds = (wp.Subject, abilities.Pretrained, abilities.GeneratesText, abilities.ImaginesFrames)
+    declared = {name for kind in kinds for name in (*vars(kind), *kind.__annotations__)}
+    used = {
+        node.attr
+        for folder in ("core", "papers", "tables/experiments")
+        for node in nodes(PACKAGE / folder)
+        if isinstance(node, ast.Attribute) and ast.unparse(node.value).rpartition(".")[2] == "subject"
+    }
+    assert "untrained" in used
+    assert used - declared == set()
 
 
 def test_every_listed_study_has_its_figures():

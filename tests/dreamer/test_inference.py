@@ -5,11 +5,12 @@ import torch.nn.functional as F
 from worldprobe.analysis.seeds import generator_for
 from worldprobe.dreamer import inference
 from worldprobe.dreamer.inference import follow, imagine_rollout, read_sites, site_widths
-from worldprobe.dreamer.networks.dynamics import State
+from worldprobe.dreamer.networks.dynamics import State, unchanged
+from worldprobe.dreamer.recording import Recording
 
 
-def sites_of(agent, recording, **options):
-    return read_sites(agent, recording, generator_for(0, "test"), **options)
+def sites_of(agent, recording):
+    return read_sites(agent, recording, generator_for(0, "test"))
 
 
 def force(monkeypatch, lucks):
@@ -29,7 +30,7 @@ def test_sites_with_history_are_the_official_ones(agent, sequence, reference_epi
 
 
 def test_a_lone_frame_leaves_deter_constant(agent, sequence, reference_episodes):
-    sites = sites_of(agent, reference_episodes, history=False)
+    sites = sites_of(agent, Recording(reference_episodes.images, reference_episodes.rows.assign(is_first=True)))
     torch.testing.assert_close(sites["deter"], sequence["deter"][:1].expand(24, -1))
     assert sites["logits"].std(0).min() > 0
 
@@ -57,8 +58,8 @@ def test_a_dream_is_the_official_rollout(agent, sequence, update, monkeypatch, g
 def test_an_edit_moves_a_dream_by_its_vector_and_carries_on(agent, reference_episodes):
     start = follow(agent, reference_episodes, generator_for(0, "test"))
     plain, pushed = (
-        imagine_rollout(agent, start, [None] * 2, generator_for(1, "test"), edit).deter
-        for edit in (None, lambda state: state._replace(deter=state.deter + 0.5))
+        imagine_rollout(agent, start, [None] * 2, generator_for(1, "test"), visit).deter
+        for visit in (unchanged, lambda site, states, step: states + 0.5 if site == "deter" else states)
     )
     torch.testing.assert_close(pushed[0], plain[0] + 0.5)
     assert not torch.allclose(pushed[1], plain[1] + 0.5, atol=0.05)

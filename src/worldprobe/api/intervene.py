@@ -163,16 +163,12 @@ def _basis(name: str, directions: Any, width: int) -> Tensor:
 
 @dataclass(frozen=True, eq=False)
 class _OwnChange:
-    """A user's function. Its result could otherwise be broadcast over the states without a word."""
+    """A user's function. Prompts share their work by its identity, and the function itself may be unhashable."""
 
     function: Change
 
     def __call__(self, states: Tensor) -> Tensor:
-        changed = self.function(states)
-        if not isinstance(changed, Tensor) or changed.shape != states.shape:
-            found = f"shape {tuple(changed.shape)}" if isinstance(changed, Tensor) else type(changed).__name__
-            raise InputError(f"`change` got states {tuple(states.shape)} and returned {found}. Return their like.")
-        return changed
+        return self.function(states)
 
 
 def _checked_functions(change: Any) -> Changes:

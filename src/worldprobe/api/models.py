@@ -4,7 +4,7 @@ from typing import Any
 
 from worldprobe.api.examples import require_sound_truth
 from worldprobe.core.dataset import Dataset
-from worldprobe.errors import InputError, as_list, require_known
+from worldprobe.errors import InputError, require_known
 from worldprobe.subjects.abilities import Pretrained
 from worldprobe.subjects.language.tokens import checked_spans
 
@@ -13,9 +13,7 @@ def examples_for(subject: Pretrained, examples: Dataset, sites: Any, spans: Any)
     """With the `sites` that are read, and the mask of the subject's own steps."""
     require_known("place to read", examples.at, subject.places_to_read)
     if sites is not None:
-        if not (named := as_list(sites)):
-            raise InputError(f"There are no layers to read. Choose from 0 to {subject.sites[-1]}.")
-        examples = examples.replace(sites=subject.sites_of(examples.replace(sites=named)))
+        examples = examples.replace(sites=subject.checked_sites(sites))
     has_truth_for_steps = any(target.per_step for target in examples.truth.values())
     if spans is not None:
         if subject.reads_images or has_truth_for_steps or len(pairs := checked_spans(spans)) != len(examples):

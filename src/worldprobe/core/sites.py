@@ -58,13 +58,27 @@ def checked_positions(at: Any) -> str | tuple[int, ...]:
     return tuple(map(int, given.flat))
 
 
+def require_change_for_each(change: Change | Sequence[Change], rows: int) -> None:
+    if not callable(change) and len(change) != rows:
+        raise InputError(f"The intervention has {len(change)} changes, for {rows} rows. Give one for all, or one each.")
+
+
+def changed_states(change: Change, states: Tensor) -> Tensor:
+    """A result of another shape than the `states` (m, d) is refused, since it could be broadcast over them."""
+    changed = change(states)
+    if not isinstance(changed, Tensor) or changed.shape != states.shape:
+        found = f"shape {tuple(changed.shape)}" if isinstance(changed, Tensor) else type(changed).__name__
+        raise InputError(f"`change` got states {tuple(states.shape)} and returned {found}. Return their like.")
+    return changed
+
+
 def changed_rows(change: Change | Sequence[Change], states: Tensor, rows: Tensor) -> Tensor:
     """An intervention's `change`, made to `states` (m, d) that belong to the `rows` (m,) of its dataset."""
     if callable(change):
-        return change(states)
+        return changed_states(change, states)
     if isinstance(change, RowChanges):
         return change.apply(states, rows)
     changed = torch.empty_like(states)
     for row in rows.unique().tolist():
-        changed[rows == row] = change[row](states[rows == row])
+        changed[rows == row] = changed_states(change[row], states[rows == row])
     return changed

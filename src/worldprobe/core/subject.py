@@ -1,6 +1,5 @@
 """What a study reads."""
 
-import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -168,13 +167,33 @@ class Subject:
         return iter(())
 
 
+class _WithDefaults(Subject):
+    """It stands for an object that is no `Subject`, and has the defaults for all that the object lacks."""
+
+    def __init__(self, given: Any) -> None:
+        self._given = given
+        for name, default in vars(Subject).items():
+            if not name.startswith("__") and not isinstance(default, property) and hasattr(given, name):
+                setattr(self, name, getattr(given, name))
+
+    def __getattr__(self, name: str) -> Any:
+        """For `key`, `sites` and the object's own members. They are not fetched early, since a key may load a model."""
+        if name == "_given":  # A copy is asked for its members before it has any.
+            raise AttributeError(name)
+        return getattr(self._given, name)
+
+    @property
+    def identity(self) -> dict[str, Any]:
+        return self._given.identity if hasattr(self._given, "identity") else super().identity
+
+    @property
+    def record(self) -> dict[str, Any]:
+        return self._given.record if hasattr(self._given, "record") else super().record
+
+
 def as_subject(given: Any) -> Subject:
-    """Any object with `key`, `sites` and `read` will do. A copy of it gets the defaults for all that it lacks."""
-    if isinstance(given, Subject):
-        return given
-    subject = copy.copy(given)
-    subject.__class__ = type(type(given).__name__, (type(given), Subject), {})
-    return subject
+    """Any object with `key`, `sites` and `read` will do."""
+    return given if isinstance(given, Subject) else _WithDefaults(given)
 
 
 def has_run(subject: Subject) -> bool:

@@ -2,14 +2,17 @@
 
 import hashlib
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from itertools import cycle
 from pathlib import Path
+from typing import Any, Self
 
 import pandas as pd
 import torch
 from torch import Tensor
 
 from worldprobe.analysis.seeds import derive_seed, generator_for
+from worldprobe.core.fingerprints import content_key
 from worldprobe.dreamer.environments import make_crafter
 from worldprobe.dreamer.environments.interface import Environment
 from worldprobe.dreamer.playing import Policy
@@ -27,8 +30,59 @@ def _purpose(shard: int) -> str:
     return f"probing {shard}"
 
 
-class Episodes:
-    """`rows` has the labels of every frame. The images stay on disk."""
+class Frames:
+    """A dataset's inputs. `rows` has the labels of every frame, and `numbers` the row numbers of each shard."""
+
+    rows: pd.DataFrame
+    numbers: Sequence[Tensor]
+    key: str
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, rows: Any) -> "SomeFrames":
+        return SomeFrames(self, torch.as_tensor(rows))
+
+    @property
+    def source(self) -> Self:
+        """All frames are a choice among themselves, so that they are read as `SomeFrames` are."""
+        return self
+
+    @property
+    def chosen(self) -> Tensor:
+        return torch.arange(len(self))
+
+    def take(self, rows: Tensor) -> Recording:
+        """The frames with these row numbers (m,), in the order given."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True, eq=False)
+class SomeFrames:
+    """Those of a `source` whose row numbers are `chosen` (m,). Each keeps its place in its episode, and its draws."""
+
+    source: Frames
+    chosen: Tensor
+
+    def __len__(self) -> int:
+        return len(self.chosen)
+
+    def __getitem__(self, rows: Any) -> "SomeFrames":
+        return SomeFrames(self.source, self.chosen[rows])
+
+    @property
+    def key(self) -> str:
+        return content_key([self.source.key, self.chosen])
+
+    @property
+    def numbers(self) -> list[Tensor]:
+        """Its own row numbers, for each of the source's shards that holds any."""
+        by_shard = (torch.isin(self.chosen, numbers).nonzero()[:, 0] for numbers in self.source.numbers)
+        return [rows for rows in by_shard if len(rows)]
+
+
+class Episodes(Frames):
+    """The images stay on disk."""
 
     def __init__(self, paths: Sequence[Path], seed: int) -> None:
         self._paths, self._seed = paths, seed
@@ -38,14 +92,13 @@ class Episodes:
         # The seed and the actions fix the frames.
         self.key = digest(seed, hashlib.sha256(self.rows["action"].to_numpy().tobytes()).hexdigest())
 
-    def __len__(self) -> int:
-        return len(self.rows)
-
     def shard(self, index: int) -> Recording:
         return Recording.load(self._paths[index])
 
     def take(self, rows: Tensor) -> Recording:
-        """The frames with these row numbers (m,), in the order given."""
+        for index, numbers in enumerate(self.numbers):
+            if torch.equal(rows, numbers):  # A whole shard needs no copy of its images.
+                return self.shard(index)
         ordered, order = rows.sort()
         return Recording.joined(list(self._parts(ordered))).take(order.argsort())
 
@@ -67,7 +120,7 @@ class Episodes:
         return torch.from_numpy(game.terrain())
 
 
-class SingleFrames:
+class SingleFrames(Frames):
     """The frames of the paper's protocol: from the `probing_set` that training kept, or else from the episodes."""
 
     def __init__(self, probing_set: Path | None, episodes: Episodes, most: int, seed: int) -> None:
@@ -79,11 +132,8 @@ class SingleFrames:
         self.numbers = torch.arange(len(self.rows)).split(_SINGLE_FRAMES_A_SHARD)
         self.key = hashlib.sha256(self._frames.images.numpy().data).hexdigest()
 
-    def __len__(self) -> int:
-        return len(self.rows)
-
-    def shard(self, index: int) -> Recording:
-        return self._frames.take(self.numbers[index])
+    def take(self, rows: Tensor) -> Recording:
+        return self._frames.take(rows)
 
 
 def _opens(path: Path) -> bool:

@@ -1,6 +1,7 @@
 """Reading an agent's sites along recorded frames, and imagining rollouts."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -8,49 +9,73 @@ from torch import Tensor, nn
 from worldprobe.dreamer.networks.agent import Agent
 from worldprobe.dreamer.networks.architecture import Architecture
 from worldprobe.dreamer.networks.distributions import draw_noise, latent_probabilities, straight_through
-from worldprobe.dreamer.networks.dynamics import State
+from worldprobe.dreamer.networks.dynamics import State, VisitStep, unchanged
 from worldprobe.dreamer.recording import Recording
 
 SITES = ("encoder", "deter", "stoch", "logits", "policy", "decoder")
 _STEPS, _FRAMES = 16, 256
 
 
-@torch.no_grad()
-def read_sites(
-    agent: Agent, recording: Recording, generator: torch.Generator, history: bool = True
-) -> dict[str, Tensor]:
-    """Every site (n, width), on the agent's device.
+See = Callable[[str, Tensor, Tensor], Tensor]
+"""Sees a site, its states (m, width) and their frames' numbers (m,). Returns the states to go on with."""
 
-    With `history` the rows must be whole episodes in order. Without it each frame is seen as the first of its own.
+
+def observe_frames(
+    agent: Agent, recording: Recording, noise: Tensor, is_first: Tensor, see: See, reads_only: bool
+) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+    """Follows whole episodes, which begin where `is_first` (n,) says. `noise` (n, S, C) fixes the latents' draws.
+
+    It yields a few steps at a time: their frames' numbers (m,), and the sites "policy" and "decoder" (m, width).
+    With `reads_only`, `see` changes nothing, and so is shown those steps together, which is faster.
     """
-    shape, device, count = agent.shape, agent.device, len(recording.rows)
+    device = agent.device
     tokens = torch.cat([agent.enc(images.to(device)) for images in recording.images.split(_FRAMES)])
-    noise = draw_noise(generator, count, shape.latents, shape.classes).to(device)
-    is_first = (recording.column("is_first") if history else torch.ones(count, dtype=torch.bool)).to(device)
-    previous = recording.column("action").roll(1).to(device)
-    deter, stoch, logits = (tokens.new_empty(count, width) for width in (shape.deter, shape.stoch, shape.stoch))
+    noise, is_first, previous = (part.to(device) for part in (noise, is_first, recording.column("action").roll(1)))
+
+    def see_real(rows: Tensor, real: Tensor, site: str, states: Tensor, step: int | slice) -> Tensor:
+        """An episode that has ended repeats its last frame until the others have taken these steps."""
+        changed = see(site, states[real[step]], rows[step][real[step]])
+        return states if reads_only else states.index_put((real[step],), changed)
 
     # Episodes run side by side, so that each step reads the weights once for all of them.
-    starts = is_first.nonzero()[:, 0]
-    ends = torch.cat([starts[1:], starts.new_tensor([count])])
-    for at, end in zip(starts.split(_FRAMES), ends.split(_FRAMES), strict=True):
-        state = agent.dyn.blank(len(at))
-        while len(at):
-            rows = at + torch.arange(min(_STEPS, int((end - at).max())), device=device)[:, None]
-            real, rows = rows < end, rows.minimum(end - 1)
-            states, seen = agent.dyn.observe(state, tokens[rows], previous[rows], is_first[rows], noise[rows])
-            for whole, part in ((deter, states.deter), (stoch, states.stoch), (logits, seen.flatten(2))):
-                whole[rows[real]] = part[real]
-            going = at + _STEPS < end
-            at, end, state = at[going] + _STEPS, end[going], State(states.deter[-1, going], states.stoch[-1, going])
-    return {
-        "encoder": tokens,
-        "deter": deter,
-        "stoch": stoch,
-        "logits": logits,
-        "policy": agent.pol.mlp(State(deter, stoch).features()),
-        "decoder": agent.dec.feature_map(deter, stoch).flatten(1),
-    }
+    at = is_first.nonzero()[:, 0]
+    end = torch.cat([at[1:], at.new_tensor([len(tokens)])])
+    state = agent.dyn.blank(len(at))
+    while len(at):
+        rows = at + torch.arange(min(_STEPS, int((end - at).max())), device=device)[:, None]
+        real = rows < end
+        rows = rows.minimum(end - 1)
+        visit = partial(see_real, rows, real)
+        seen = visit("encoder", tokens[rows], slice(None))
+        each_step = unchanged if reads_only else visit
+        states, logits = agent.dyn.observe(state, seen, previous[rows], is_first[rows], noise[rows], each_step)
+        if reads_only:
+            for site, steps in {"deter": states.deter, "logits": logits.flatten(2), "stoch": states.stoch}.items():
+                visit(site, steps, slice(None))
+        frames, kept = rows[real], State(states.deter[real], states.stoch[real])
+        policy = see("policy", agent.pol.mlp(kept.features()), frames)
+        yield frames, policy, see("decoder", agent.dec.feature_map(*kept).flatten(1), frames)
+        going = at + _STEPS < end
+        at, end, state = at[going] + _STEPS, end[going], State(states.deter[-1, going], states.stoch[-1, going])
+
+
+@torch.no_grad()
+def read_sites(agent: Agent, recording: Recording, generator: torch.Generator) -> dict[str, Tensor]:
+    """Every site (n, width), on the agent's device.
+
+    The rows must be whole episodes in order.
+    """
+    shape, count = agent.shape, len(recording.rows)
+    found = {site: torch.empty(count, width, device=agent.device) for site, width in site_widths(shape).items()}
+
+    def keep(site: str, states: Tensor, frames: Tensor) -> Tensor:
+        found[site][frames] = states
+        return states
+
+    noise = draw_noise(generator, count, shape.latents, shape.classes)
+    for _ in observe_frames(agent, recording, noise, recording.column("is_first"), keep, reads_only=True):
+        pass
+    return found
 
 
 def site_widths(shape: Architecture) -> dict[str, int]:
@@ -71,20 +96,20 @@ def imagine_rollout(
     start: State,
     actions: Sequence[Tensor | None],
     generator: torch.Generator,
-    edit: Callable[[State], State] | None = None,
+    visit: VisitStep = unchanged,
 ) -> State:
     """The states (H, N, ...) that follow `start` (N, ...) with no image, under H `actions`.
 
-    Each is (N,), or None for the policy's own draw. `edit` is applied to each new state before it is kept.
+    Each is (N,), or None for the policy's own draw. `visit` sees the parts of each new state before it is kept.
     """
     shape, device, state, states = agent.shape, agent.device, start, []
-    for given in actions:
+    for step, given in enumerate(actions):
         noise = draw_noise(generator, len(state.deter), shape.stoch + shape.actions).to(device)
         action = (
             agent.choose(agent.pol(state.features()), noise[:, shape.stoch :]) if given is None else given.to(device)
         )
         state = agent.dyn.imagine(state, action, noise[:, : shape.stoch].unflatten(1, (shape.latents, -1)))
-        state = edit(state) if edit else state
+        state = State(visit("deter", state.deter, step), visit("stoch", state.stoch, step))
         states.append(state)
     return State(*(torch.stack(part) for part in zip(*states, strict=True)))
 

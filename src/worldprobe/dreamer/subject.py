@@ -1,28 +1,28 @@
-"""An agent, and the pixels that it sees, as subjects. A dataset's inputs are `Episodes` or `SingleFrames`."""
+"""An agent, and the pixels that it sees, as subjects. A dataset's inputs are `Frames`, with a row for each frame."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict
-from functools import cache, lru_cache, partial
-from pathlib import Path
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from worldprobe.analysis.seeds import derive_seed, generator_for
+from worldprobe.analysis.seeds import generator_for
 from worldprobe.core.dataset import Dataset
-from worldprobe.core.sites import Intervention
+from worldprobe.core.sites import Intervention, changed_rows, require_change_for_each
+from worldprobe.core.steps import Steps
 from worldprobe.core.subject import Subject
-from worldprobe.dreamer.checkpoints import load_checkpoint
-from worldprobe.dreamer.episodes import SingleFrames
 from worldprobe.dreamer.history import TrainingHistory
-from worldprobe.dreamer.inference import SITES, NextFrame, imagine_rollout, read_sites, site_widths
-from worldprobe.dreamer.networks.agent import Agent, count_weights, new_agent
+from worldprobe.dreamer.inference import SITES, NextFrame, imagine_rollout, site_widths
+from worldprobe.dreamer.network import AgentNetwork, AgentOutputs, agent_loader
+from worldprobe.dreamer.networks.agent import count_weights
 from worldprobe.dreamer.networks.dynamics import State
-from worldprobe.errors import InputError
-from worldprobe.keys import digest
+from worldprobe.errors import InputError, require_known
 from worldprobe.store.activations import SiteName
+from worldprobe.subjects.abilities import ImaginesFrames
+from worldprobe.subjects.contract import STEPS, Batch
+from worldprobe.subjects.network import NetworkSubject
+from worldprobe.subjects.positions import NOBODY, select
 
 POOLED = 16
 
@@ -41,84 +41,109 @@ class Pixels(_FrameSubject):
 
     key, sites = POOLED, ("pixels",)
 
-    def read_batch(self, dataset: Dataset, number: int, rows: Tensor) -> dict[SiteName, Tensor]:
-        pooled = F.adaptive_avg_pool2d(dataset.inputs.shard(number).images.permute(0, 3, 1, 2) / 255, POOLED)
-        return {"pixels": pooled.flatten(1).contiguous()}
+    def read(self, dataset: Dataset) -> dict[SiteName, Tensor]:
+        images = dataset.inputs.source.take(dataset.inputs.chosen).images
+        return {"pixels": F.adaptive_avg_pool2d(images.permute(0, 3, 1, 2) / 255, POOLED).flatten(1)}
 
 
-class AgentSubject(_FrameSubject):
-    """It carries its state from frame to frame in a dataset that is read `at` "history"."""
+class AgentSubject(_FrameSubject, NetworkSubject[AgentNetwork], ImaginesFrames):
+    """In a dataset that is read `at` "history", it carries its state from frame to frame.
 
-    sites = SITES
+    A row is then a step of its episode, which runs whole even if the dataset has only some of its frames.
+    """
 
-    def __init__(self, load: Callable[[], Agent], weights: str, seed: int, device: torch.device) -> None:
-        self.load, self.seed, self.device = load, seed, device
-        self.key = [weights, seed, device.type]
+    def __init__(self, network: AgentNetwork) -> None:
+        super().__init__(network, SITES)
 
-    def read_batch(self, dataset: Dataset, number: int, rows: Tensor) -> dict[SiteName, Tensor]:
-        purpose = "paper" if isinstance(dataset.inputs, SingleFrames) else dataset.at
-        generator = generator_for(self.seed, f"{purpose} sites", number)
-        found = read_sites(self.load(), dataset.inputs.shard(number), generator, dataset.at == "history")
+    def encode(self, dataset: Dataset) -> Batch:
+        return super().encode(_as_steps(dataset))
+
+    def read_edited(
+        self, dataset: Dataset, sites: Sequence[SiteName], interventions: Sequence[Intervention]
+    ) -> dict[SiteName, Tensor]:
+        found = super().read_edited(_as_steps(dataset), sites, interventions)
         if broken := [site for site, values in found.items() if not values.isfinite().all()]:
             raise InputError(f"The agent's {broken[0]} is not finite. Give a checkpoint that has not diverged.")
-        return {site: values.cpu() for site, values in found.items()}
+        return found
+
+    def run(self, dataset: Dataset, interventions: Sequence[Intervention] = ()) -> AgentOutputs:
+        """The outputs at each of the dataset's frames."""
+        steps = _as_steps(dataset)
+        lengths = steps.inputs.examples.mask.sum(dim=1)
+        first_frames = lengths.cumsum(0) - lengths
+        frames = first_frames[steps.inputs.example] + steps.inputs.step
+        return AgentOutputs(*(part[frames] for part in super().run(steps, interventions)))
 
     @torch.no_grad()
     def imagine(
         self, start: Mapping[str, Tensor], actions: Tensor, steps: Sequence[int], held: Sequence[Intervention] = ()
     ) -> Tensor:
-        """The imagined rollout from the states `start` (N, ...) under `actions` (H, N), as frames at some `steps`.
+        rollouts = Dataset(actions.T)
+        batch = Batch(None, len(rollouts), {STEPS: torch.ones(actions.T.shape, dtype=torch.bool)})
+        edits = []
+        for site, change in held:
+            require_known("site", site.layer, State._fields, " in an imagined rollout")
+            require_change_for_each(change, len(rollouts))
+            edits.append((site.layer, change, select(batch, self.info(site.layer), site.position, rollouts)))
 
-        They are (steps, N, rows, columns, 3), in [0, 1]. Every call makes the same draws, and the interventions that
-        are `held` apply after every step.
-        """
+        def visit(site: str, states: Tensor, step: int) -> Tensor:
+            for edited, change, rows in edits:
+                # All rollouts are equally long, so a position chooses a step in all of them or in none.
+                if edited == site and rows[0, step] != NOBODY:
+                    states = changed_rows(change, states, rows[:, step].to(states.device))
+            return states
 
-        def change(state: State) -> State:
-            for one in held:
-                state = state._replace(**{str(one.site.layer): one.change_for(0)(getattr(state, str(one.site.layer)))})
-            return state
-
-        agent, generator = self.load(), generator_for(self.seed, "dreaming")
-        states = imagine_rollout(agent, self._state(start), list(actions), generator, change)
+        agent = self.network.agent
+        states = imagine_rollout(agent, self._state(start), list(actions), self._dreaming(), visit)
         return torch.stack([agent.dec(states.deter[step - 1], states.stoch[step - 1]).cpu() for step in steps])
 
     def next_frame(self, start: Mapping[str, Tensor], actions: Tensor) -> NextFrame:
-        """A module for `fit_subspace`, over the states `start` (N, ...) and the `actions` (N,) that were taken."""
-        return NextFrame(self.load(), self._state(start), actions, generator_for(self.seed, "dreaming"))
+        return NextFrame(self.network.agent, self._state(start), actions, self._dreaming())
 
     @torch.no_grad()
     def policy(self, state: Mapping[str, Tensor]) -> Tensor:
-        """Logits (N, A)."""
-        return self.load().pol(self._state(state).features()).cpu()
+        return self.network.agent.pol(self._state(state).features()).cpu()
+
+    def _dreaming(self) -> torch.Generator:
+        return generator_for(self.network.seed, "dreaming")
 
     def _state(self, sites: Mapping[str, Tensor]) -> State:
         return State(*(sites[name].to(self.device) for name in State._fields))
+
+
+def _as_steps(dataset: Dataset) -> Dataset:
+    """The same rows, as steps of the episodes that they lie in. With no history, each frame is an episode."""
+    if isinstance(dataset.inputs, Steps):
+        return dataset
+    source, frames = dataset.inputs.source, dataset.inputs.chosen
+    begins = torch.tensor(source.rows["is_first"].to_numpy(), dtype=torch.bool) | (dataset.at != "history")
+    numbers, episode = (begins.cumsum(0) - 1)[frames].unique(return_inverse=True)
+    bounds = torch.cat([begins.nonzero()[:, 0], torch.tensor([len(source)])])
+    starts, lengths = bounds[numbers], bounds.diff()[numbers]
+    real = torch.arange(int(lengths.max())) < lengths[:, None]
+    episodes = Dataset(source[starts], groups=numbers, split=["unused"] * len(starts), mask=real, at=dataset.at)
+    return Dataset(Steps(episodes, episode, frames - starts[episode]))
 
 
 class TrainedAgent(AgentSubject):
     """The newest checkpoint of a training run, with the `earlier` ones."""
 
     def __init__(self, history: TrainingHistory, seed: int, device: torch.device) -> None:
-        @lru_cache(1)
-        def load(source: Path | int) -> Agent:
-            """One agent at a time is in memory. A number is the seed of an untrained one."""
-            agent = new_agent(history.shape, source) if isinstance(source, int) else load_checkpoint(source).agent
-            return agent.to(device)
-
-        @cache
-        def twin(own_seed: int) -> Subject:
-            return AgentSubject(partial(load, own_seed), digest(asdict(history.shape), own_seed), seed, device)
-
-        *earlier, newest = history.snapshots
-        super().__init__(partial(load, newest.path), newest.weights, seed, device)
-        self.name, self.checkpoint, self._history = history.given or "the agent in the package", newest.step, history
-        self.earlier = [AgentSubject(partial(load, one.path), one.weights, seed, device) for one in earlier]
-        for subject, snapshot in zip(self.earlier, earlier, strict=True):
+        load = agent_loader(history.shape, device)
+        name = history.given or "the agent in the package"
+        *earlier, newest = (
+            AgentNetwork(name, load, one.path, one.weights, history.shape, seed, device) for one in history.snapshots
+        )
+        super().__init__(newest)
+        self.earlier = [AgentSubject(network) for network in earlier]
+        for subject, snapshot in zip([*self.earlier, self], history.snapshots, strict=True):
             subject.checkpoint = snapshot.step
-        self._twin, self._pixels = twin, Pixels()
+        self._history = history
+        self._pixels = Pixels()
 
-    def untrained(self, seed: int) -> Subject:
-        return self._twin(derive_seed(seed, "untrained"))
+    def _of(self, network: AgentNetwork) -> Any:
+        """A twin has no history of training."""
+        return AgentSubject(network)
 
     def embeddings(self) -> Subject:
         return self._pixels

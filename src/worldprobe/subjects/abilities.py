@@ -1,4 +1,7 @@
-"""What some subjects can do beyond being read and edited. A study that needs one of these names it as a type."""
+"""What some subjects can do beyond being read and edited.
+
+A subject declares an ability by deriving from its protocol. A study that needs one names it as a type.
+"""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -31,7 +34,8 @@ class Pretrained(Protocol):
     def module(self) -> nn.Module:
         """The Hugging Face model itself."""
 
-    def sites_of(self, dataset: Dataset) -> list[SiteName]: ...
+    def checked_sites(self, sites: Any) -> list[SiteName]:
+        """One site or several, in the order that they run and each once. The model is not loaded for this."""
 
     def as_inputs(self, given: Any, folder: Path = Path()) -> Any:
         """A dataset's inputs: texts, or images whose files count from `folder`."""
@@ -47,7 +51,7 @@ class GeneratesText(Protocol):
     """A causal language model."""
 
     name: str
-    sites: Sequence[SiteName]
+    depth: int  # The number of its blocks, and so of its last layer.
 
     @property
     def lm(self) -> "LanguageModel":
@@ -86,10 +90,10 @@ class ImaginesFrames(Protocol):
     def imagine(
         self, start: Mapping[str, Tensor], actions: Tensor, steps: Sequence[int], held: Sequence[Intervention] = ()
     ) -> Tensor:
-        """The imagined rollout from the state `start` under `actions` (H, N), as frames at some `steps`.
+        """The imagined rollout from the state `start` under `actions` (H, N), as frames at some `steps`, from 1.
 
-        They are (steps, N, rows, columns, 3), in [0, 1]. Every call makes the same draws, and the interventions that
-        are `held` apply after every step.
+        They are (steps, N, rows, columns, 3), in [0, 1]. Every call makes the same draws. The interventions that are
+        `held` change the imagined states. Their rows are the rollouts, and their positions count the H steps from 0.
         """
 
     def next_frame(self, start: Mapping[str, Tensor], actions: Tensor) -> nn.Module:

@@ -11,7 +11,7 @@ from torch import Tensor
 from worldprobe.analysis.seeds import derive_seed
 from worldprobe.core.costs import Costs
 from worldprobe.core.dataset import Dataset
-from worldprobe.core.sites import Intervention, Site, changed_rows
+from worldprobe.core.sites import Intervention, Site, changed_rows, require_change_for_each
 from worldprobe.core.steps import Steps, even_parts
 from worldprobe.core.subject import Subject
 from worldprobe.errors import InputError, require_known
@@ -127,6 +127,8 @@ class NetworkSubject(Subject, Generic[Adapter]):
         self, dataset: Dataset, sites: Sequence[SiteName], interventions: Sequence[Intervention], reads_only: bool
     ) -> tuple[Any, dict[SiteName, Tensor]]:
         """The outputs, and the rows of each of the `sites`."""
+        for one in interventions:
+            require_change_for_each(one.change, len(dataset))
         batch = self.encode(dataset)
         info = partial(self.info, batch=batch)
         edits = [(_Chosen(site, info(site.layer), batch, dataset), change) for site, change in interventions]

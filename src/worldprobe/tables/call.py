@@ -13,6 +13,7 @@ from worldprobe.api import DEFAULT_MODEL
 from worldprobe.api.results import Results, write_report
 from worldprobe.api.run import subject_label
 from worldprobe.core.loop import run_study
+from worldprobe.core.subject import Subject
 from worldprobe.errors import InputError, as_list, checked_count, checked_seed, require_known, with_options
 from worldprobe.keys import digest
 from worldprobe.store.files import folder_name
@@ -112,11 +113,10 @@ def probe(
         time,
     )
 
-    subject: Any
+    subject: Subject
     inputs = None
     if activations is None:
         # Only a language model needs transformers, which takes seconds to import.
-        from worldprobe.subjects.language.model import checked_layers
         from worldprobe.subjects.models import model_subject
 
         loading: dict[str, Any] = {
@@ -125,8 +125,8 @@ def probe(
             "trust_remote_code": trust_remote_code,
         }
         subject = model_subject(model or DEFAULT_MODEL, device=device, dtype=dtype, scheduler=scheduler, **loading)
-        sites = checked_layers(subject.sites if given is None else given, len(subject.sites) - 1)
-        settings = replace(settings, model=subject.name, dtype=subject._dtype_name, layers=list(sites))
+        sites = list(subject.sites) if given is None else subject.checked_sites(given)
+        settings = replace(settings, model=subject.name, dtype=subject._dtype_name, layers=sites)
         label, width = subject_label(subject), subject.width
         folder_of_images = Path() if isinstance(table, pd.DataFrame) else Path(table).expanduser().parent
         inputs = subject.as_inputs(prepared.rows["text"][prepared.readable].tolist(), folder_of_images)

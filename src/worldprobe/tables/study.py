@@ -17,6 +17,7 @@ from worldprobe.core.standard.study import examine_study
 from worldprobe.core.study import Study
 from worldprobe.core.subject import Subject
 from worldprobe.errors import InputError
+from worldprobe.subjects.abilities import Pretrained
 from worldprobe.tables.experiments.neurons import log_neurons
 from worldprobe.tables.experiments.predictions import log_predictions, prediction_table
 from worldprobe.tables.inputs.encoder import TargetEncoder
@@ -73,7 +74,8 @@ def _dataset(table: PreparedTable, inputs: Any, settings: TableSettings) -> Data
 
 def _require_readable(table: PreparedTable, context: Context) -> None:
     rows = table.rows[table.readable]
-    lengths = context.model.subject.count_tokens(rows["text"].tolist())
+    model: Pretrained = context.model.subject
+    lengths = model.count_tokens(rows["text"].tolist())
     for number in rows["row"]:
         try:
             next(lengths)

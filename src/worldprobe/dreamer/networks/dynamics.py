@@ -11,6 +11,13 @@ from worldprobe.dreamer.networks.architecture import Architecture
 from worldprobe.dreamer.networks.distributions import latent_probabilities, sample, straight_through
 from worldprobe.dreamer.networks.layers import Block, Dense, NormSiLU
 
+VisitStep = Callable[[str, Tensor, int], Tensor]
+"""Sees a site, its states (B, width) and the step's number. Returns the states to go on with."""
+
+
+def unchanged(site: str, states: Tensor, step: int) -> Tensor:
+    return states
+
 
 class State(NamedTuple):
     deter: Tensor  # (..., D); it has not seen the current image
@@ -46,11 +53,18 @@ class Dynamics(nn.Module):
         return self.priorlogit(hidden).unflatten(-1, (self.shape.latents, -1))
 
     def observe(
-        self, state: State, tokens: Tensor, previous: Tensor, is_first: Tensor, noise: Tensor
+        self,
+        state: State,
+        tokens: Tensor,
+        previous: Tensor,
+        is_first: Tensor,
+        noise: Tensor,
+        visit: VisitStep = unchanged,
     ) -> tuple[State, Tensor]:
         """Follow real steps from `state` (B, ...), and return the states (T, B, ...) and their logits (T, B, S, C).
 
         `tokens` is (T, B, E), `previous` (T, B) holds the action that led to each, and `noise` is (T, B, S, C).
+        `visit` sees "deter", "logits" and "stoch" (B, width) at each step, and returns what to go on with.
         """
         dtype, advance = tokens.dtype, self._core(tokens.dtype)
         # Whatever does not depend on the state is computed for all steps at once.
@@ -63,11 +77,11 @@ class Dynamics(nn.Module):
 
         deter, stoch = state.deter.to(dtype), state.stoch.to(dtype)
         steps = []
-        for keep_t, acted_t, seen_t, noise_t in zip(keep, acted, seen, noise, strict=True):
-            deter = advance(deter * keep_t, stoch * keep_t, acted_t)
+        for step, (keep_t, acted_t, seen_t, noise_t) in enumerate(zip(keep, acted, seen, noise, strict=True)):
+            deter = visit("deter", advance(deter * keep_t, stoch * keep_t, acted_t), step)
             hidden = self.obs0norm(torch.addmm(seen_t, deter, from_deter))
-            logits = torch.addmm(logit_bias, hidden, to_logits).view(noise_t.shape)
-            stoch = straight_through(latent_probabilities(logits), noise_t).flatten(1).to(dtype)
+            logits = visit("logits", torch.addmm(logit_bias, hidden, to_logits), step).view(noise_t.shape)
+            stoch = visit("stoch", straight_through(latent_probabilities(logits), noise_t).flatten(1).to(dtype), step)
             steps.append((deter, stoch, logits))
         deter, stoch, logits = (torch.stack(part) for part in zip(*steps, strict=True))
         return State(deter, stoch), logits

@@ -111,20 +111,24 @@ class Decoder(nn.Module):
 
     def forward(self, deter: Tensor, stoch: Tensor) -> Tensor:
         """(N, D) and (N, S C) to images (N, 64, 64, 3) in [0, 1]."""
-        return torch.cat([_shuffle(logits).sigmoid() for logits in self._logits(deter, stoch)])
+        return self.paint(self.feature_map(deter, stoch))
+
+    def paint(self, maps: Tensor) -> Tensor:
+        """Feature maps, which may be flattened, to images (N, 64, 64, 3) in [0, 1]."""
+        return torch.cat([_shuffle(logits).sigmoid() for logits in self._logits(maps.reshape(len(maps), 4, 4, -1))])
 
     def squared_error(self, deter: Tensor, stoch: Tensor, images: Tensor) -> Tensor:
         """Against uint8 `images` (N, 64, 64, 3), summed over each: (N,)."""
-        pairs = zip(self._logits(deter, stoch), _chunks(images, self.width), strict=True)
+        pairs = zip(self._logits(self.feature_map(deter, stoch)), _chunks(images, self.width), strict=True)
         return torch.cat([_SquaredError.apply(logits.flatten(1), _unshuffle(real)) for logits, real in pairs])
 
-    def _logits(self, deter: Tensor, stoch: Tensor) -> Iterator[Tensor]:
+    def _logits(self, maps: Tensor) -> Iterator[Tensor]:
         """Chunks (n, 32, 32, 12), still to be shuffled into images."""
         weights = [
-            (_for_torch(_merge_doubling(conv.kernel).to(deter.dtype)), conv.bias.repeat(4).to(deter.dtype))
+            (_for_torch(_merge_doubling(conv.kernel).to(maps.dtype)), conv.bias.repeat(4).to(maps.dtype))
             for conv in (self.conv2, self.conv1, self.conv0, self.imgout)
         ]
-        for x in _chunks(self.feature_map(deter, stoch), self.width):
+        for x in _chunks(maps, self.width):
             for stage, norm in zip(weights, (self.conv2norm, self.conv1norm, self.conv0norm), strict=False):
                 x = norm(_shuffle(_convolve(x, *stage)))
             yield _convolve(x, *weights[-1]).float()

@@ -47,7 +47,7 @@ class _Recordings:
     def play(self, name: str, policy: str, episodes: int, make: Callable[[], Environment]) -> Episodes:
         is_crafter = self.history.environment == "crafter"
         moves = MOVE_ACTIONS if is_crafter else range(self.history.shape.actions)
-        player = wandering_policy(moves) if policy == "wander" else AgentPolicy(self.agent.load())
+        player = wandering_policy(moves) if policy == "wander" else AgentPolicy(self.agent.network.agent)
         return record(self.folder / name, player, episodes, self.settings.seed, make)
 
     def episodes(self, make: Callable[[], Environment] = make_crafter) -> Episodes:

@@ -53,7 +53,7 @@ def spatial(
     subject = language_subject(
         model, device=device, device_map=device_map, dtype=dtype, revision=revision, trust_remote_code=trust_remote_code
     )
-    depths = default_layers(subject.shape.depth) if layers is None else checked_layers(layers, subject.shape.depth)
+    depths = default_layers(subject.depth) if layers is None else checked_layers(layers, subject.depth)
     settings = SpatialSettings(
         subject.name, revision, preset, corpus.seed, depths, subject._dtype_name, bool(controls), os.fspath(relations)
     )

@@ -4,23 +4,32 @@ from collections.abc import Callable, Iterable
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from worldprobe.core.claims import Claim
 from worldprobe.core.context import Context
 from worldprobe.core.experiment import Experiment
 from worldprobe.core.log import MeasurementLog
 from worldprobe.core.study import Study
+from worldprobe.core.subject import Subject
 from worldprobe.errors import InputError
 from worldprobe.papers.spatial.experiments import axes, binding, compose, decode, objects, scene_search, scenes, wording
 from worldprobe.papers.spatial.experiments.answers import fits
-from worldprobe.papers.spatial.experiments.conditions import RIDGE, Sentences, Setup, SpatialContext, controls
+from worldprobe.papers.spatial.experiments.conditions import (
+    RIDGE,
+    Sentences,
+    Setup,
+    SpatialContext,
+    controls,
+    language_model,
+)
 from worldprobe.papers.spatial.experiments.folds import cross_validated
 from worldprobe.papers.spatial.experiments.use import edits, erasure, learned_edits, paper_readings, steering, tracing
 from worldprobe.papers.spatial.inputs.corpus import Corpus
 from worldprobe.papers.spatial.inputs.relations import World
 from worldprobe.papers.spatial.presets import SpatialSettings
 from worldprobe.papers.spatial.record import phrases_record, world_record
+from worldprobe.subjects.abilities import GeneratesText
 
 
 class _Plan(NamedTuple):
@@ -77,7 +86,7 @@ CLAIMS = {name: replace(claim, rule=2) for name, claim in CLAIMS.items()}
 _NEED_CONTROLS = ("decodable", "learned", "specific", "bound")
 
 
-def spatial_study(corpus: Corpus, settings: SpatialSettings, subject: Any, out: Path) -> Study:
+def spatial_study(corpus: Corpus, settings: SpatialSettings, subject: GeneratesText, out: Path) -> Study:
     world, experiments, claims = corpus.world, {}, {}
     for name, plan in EXPERIMENTS.items():
         costs = subject.token_costs(plan.asking * len(corpus.question_pairs["test"]) * world.axes / 3)
@@ -93,9 +102,9 @@ def spatial_study(corpus: Corpus, settings: SpatialSettings, subject: Any, out: 
             claims[name] = replace(claim, command=settings.command(claim.experiment, out, settings.controls))
     tables = [table for plan in EXPERIMENTS.values() for table in _tables(world, plan)]
 
-    def folds(subject: Any) -> list[SpatialContext]:
+    def folds(studied: Subject) -> list[SpatialContext]:
         studies = (spatial_study(half, settings, subject, out) for half in corpus.halves())
-        return [Context(study, subject, out / "activations", corpus.seed) for study in studies]
+        return [Context(study, studied, out / "activations", corpus.seed) for study in studies]
 
     return Study(
         "spatial",
@@ -124,7 +133,7 @@ def _tables(world: World, plan: _Plan) -> list[str]:
 
 
 def _require_fit(plan: _Plan, context: SpatialContext) -> None:
-    subject = context.model.subject
+    subject = language_model(context)
     for table in _tables(context.shared.corpus.world, plan):
         # Without room for worked examples, scenes are read at the other places.
         if table != "primed" and not fits(context, table):

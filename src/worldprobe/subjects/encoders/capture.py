@@ -8,7 +8,7 @@ import pandas as pd
 import torch
 
 from worldprobe.core.dataset import Dataset
-from worldprobe.errors import InputError, as_list
+from worldprobe.errors import InputError
 from worldprobe.keys import digest
 from worldprobe.store.activations import MANIFEST, Activations, Store, in_memory
 from worldprobe.store.files import claim
@@ -29,7 +29,7 @@ def capture_encoder(
         spans, at = checked_spans(at), "mean"
     names = range(len(inputs)) if isinstance(inputs, torch.Tensor) else map(str, inputs)
     rows = pd.DataFrame({"image" if encoder.reads_images else "text": names})
-    sites = subject.sites_of(Dataset(inputs, sites=None if layers is None else as_list(layers) or [None]))
+    sites = subject.checked_sites(subject.sites if layers is None else layers)
     dataset = Dataset(
         inputs,
         spans=None if spans is None else {"read": spans},

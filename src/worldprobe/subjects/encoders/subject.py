@@ -17,6 +17,7 @@ from worldprobe.core.steps import Steps
 from worldprobe.core.subject import Subject
 from worldprobe.errors import InputError, require_known
 from worldprobe.store.activations import SiteName
+from worldprobe.subjects.abilities import Pretrained
 from worldprobe.subjects.contract import STEPS, Batch
 from worldprobe.subjects.encoders.images import as_pictures, pixel_values
 from worldprobe.subjects.encoders.model import Encoder
@@ -31,8 +32,8 @@ from worldprobe.subjects.positions import READ, token_ranges
 _USUAL_TOKENS = 16
 
 
-class EncoderSubject(NetworkSubject[TextNetwork | ImageNetwork]):
-    """It is `Pretrained`. Its outputs are the model's own."""
+class EncoderSubject(NetworkSubject[TextNetwork | ImageNetwork], Pretrained):
+    """Its outputs are the model's own."""
 
     places_to_read: Sequence[str] = ("last", "mean", "first")
 
@@ -79,8 +80,11 @@ class EncoderSubject(NetworkSubject[TextNetwork | ImageNetwork]):
             )
         return examples.replace(sites=[layer for layer, count in counts.items() if count == shape[1]])
 
+    def checked_sites(self, sites: Any) -> list[SiteName]:
+        return list(checked_layers(sites, self.network.encoder.depth))
+
     def sites_of(self, dataset: Dataset) -> list[SiteName]:
-        return list(checked_layers(dataset.sites or self.sites, self.network.encoder.depth))
+        return self.checked_sites(dataset.sites or self.sites)
 
     def encode(self, dataset: Dataset) -> Batch:
         examples = places_in(dataset)[0]

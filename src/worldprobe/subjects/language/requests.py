@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from worldprobe.analysis.changes import Change
+from worldprobe.core.sites import changed_states
 from worldprobe.errors import InputError
 from worldprobe.store.activations import SiteName
 
@@ -73,7 +74,7 @@ class BatchEdits:
         flat = states.flatten(0, 1).clone()
         for (_, change), rows in sorted(self._rows[site].items(), key=lambda entry: entry[0][0]):
             index = torch.tensor(rows, device=flat.device)
-            flat[index] = change(flat[index].float()).to(flat)
+            flat[index] = changed_states(change, flat[index].float()).to(flat)
         return flat.view(states.shape)
 
 

@@ -12,14 +12,14 @@ from torch import Tensor
 from worldprobe.analysis.streaming import only
 from worldprobe.core.costs import Costs
 from worldprobe.core.dataset import Dataset
-from worldprobe.core.sites import Intervention, Site
+from worldprobe.core.sites import Intervention, Site, require_change_for_each
 from worldprobe.core.steps import Steps
 from worldprobe.core.subject import Resume, Subject
 from worldprobe.errors import InputError, require_known
 from worldprobe.keys import digest
 from worldprobe.machine.devices import choose_device, require_memory
 from worldprobe.store.activations import Activations, SiteName, in_memory
-from worldprobe.subjects.abilities import Trials
+from worldprobe.subjects.abilities import GeneratesText, Pretrained, Trials
 from worldprobe.subjects.contract import Batch, SiteInfo
 from worldprobe.subjects.encoders.model import Encoder
 from worldprobe.subjects.features import Features, places_in, with_softmax
@@ -54,8 +54,8 @@ _WORKING_MEMORY = 2**29
 _CHARACTERS_A_TOKEN = 4
 
 
-class LanguageSubject(NetworkSubject[LanguageNetwork]):
-    """It is `Pretrained`, and it `GeneratesText`. It is read at its layers, unless a dataset names parts of blocks.
+class LanguageSubject(NetworkSubject[LanguageNetwork], Pretrained, GeneratesText):
+    """It is read at its layers, unless a dataset names parts of blocks.
 
     It asks the prefix tree, or batches of like length, for what `NetworkSubject` computes in one padded pass.
     """
@@ -65,7 +65,8 @@ class LanguageSubject(NetworkSubject[LanguageNetwork]):
 
     def __init__(self, network: LanguageNetwork, scheduler: str | None = None) -> None:
         super().__init__(network, range(network.shape.depth + 1))
-        self.shape, self.width = network.shape, network.shape.width
+        self.shape = network.shape
+        self.depth, self.width = self.shape.depth, self.shape.width
         self._scheduler = scheduler
         self._last_layers: dict[str, Activations] = {}
 
@@ -90,8 +91,11 @@ class LanguageSubject(NetworkSubject[LanguageNetwork]):
         """The parts of the blocks are looked for only if one is named."""
         return token_site(*widths(self.lm, checked_sites(self.lm, [site])).values())
 
+    def checked_sites(self, sites: Any) -> list[SiteName]:
+        return checked_names(sites, self.depth, self.name)
+
     def sites_of(self, dataset: Dataset) -> list[SiteName]:
-        return checked_names(dataset.sites or self.sites, self.shape.depth, self.name)
+        return self.checked_sites(dataset.sites or self.sites)
 
     def with_steps(self, examples: Dataset) -> Dataset:
         examples = with_token_steps(examples, self.count_tokens(examples.inputs))
@@ -145,7 +149,7 @@ class LanguageSubject(NetworkSubject[LanguageNetwork]):
             job, weights = self._capture(dataset), self.key["weights"]
             folder = prefix.with_name(f"{prefix.name}-{job.key(weights)[:8]}")
             activations = job.stored(folder, weights, prefix.name, self._scheduler, is_ours=True)
-        if self.shape.depth in activations.sites:
+        if self.depth in activations.sites:
             self._last_layers[dataset.replace(sites=None)._inputs_key] = activations
         return activations
 
@@ -162,8 +166,8 @@ class LanguageSubject(NetworkSubject[LanguageNetwork]):
         new = sum(
             len(text) - shared_length(before, text) for before, text in zip(["", *ordered], ordered, strict=False)
         )
-        tokens = new / _CHARACTERS_A_TOKEN * block_of(layers[-1]) / self.shape.depth
-        return self.token_costs(tokens) + Costs.of_probing(len(dataset), [self.shape.width] * len(layers))
+        tokens = new / _CHARACTERS_A_TOKEN * block_of(layers[-1]) / self.depth
+        return self.token_costs(tokens) + Costs.of_probing(len(dataset), [self.width] * len(layers))
 
     def token_costs(self, tokens: float) -> Costs:
         """The untrained twin needs no memory: where it does not fit beside the model, it runs from the disk."""
@@ -197,6 +201,7 @@ class LanguageSubject(NetworkSubject[LanguageNetwork]):
     ) -> list[Prompt]:
         edits: list[list[Edit]] = [[] for _ in texts]
         for one in interventions:
+            require_change_for_each(one.change, len(dataset))
             (site,) = checked_sites(self.lm, [one.site.layer])
             for row, tokens in enumerate(token_ranges(texts, one.site.position, dataset)):
                 if tokens:
@@ -272,9 +277,9 @@ class _NextTokens(Features):
     def capture(self, dataset: Dataset, prefix: Path) -> Activations:
         model, key = self._language, dataset.replace(sites=None)._inputs_key
         if key not in model._last_layers:
-            model.capture(dataset.replace(sites=[model.shape.depth]), prefix.with_name(f"{prefix.name}-last-layer"))
+            model.capture(dataset.replace(sites=[model.depth]), prefix.with_name(f"{prefix.name}-last-layer"))
         self._dataset = dataset
-        self._states = model._last_layers[key].stream(model.shape.depth)
+        self._states = model._last_layers[key].stream(model.depth)
         self.key = ["outputs", model.key]
         return super().capture(dataset, prefix)
 

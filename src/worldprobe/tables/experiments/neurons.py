@@ -45,7 +45,10 @@ def log_neurons(context: Context, scan: Scan, log: MeasurementLog) -> None:
     commonest = target.encoded[train].sum(dim=0).argsort(descending=True, stable=True)[:_COMMONEST_CLASSES]
     columns = commonest.tolist() if target.classes else list(range(target.encoded.shape[1]))
     directions = torch.cat([weights.T[columns] for weights in probes.values()]).float()
-    found, jackknife = iter(_closest(directions, context.model.subject.neurons())), data.jackknife_over(test)
+    # A head's states are narrower than the stream that the neurons read, so there its own units stand in.
+    neurons = (one for one in context.model.subject.neurons() if one[1].shape[1] == directions.shape[1])
+    found = iter(_closest(directions, neurons))
+    jackknife = data.jackknife_over(test)
     states = data.take(test).states(scan.site)
     for condition in probes:
         for column, matches in zip(columns, found, strict=False):

@@ -9,6 +9,7 @@ from worldprobe.analysis import collect, derive_seed, only
 from worldprobe.core.context import Condition
 from worldprobe.core.sites import Intervention, Site
 from worldprobe.papers.agent.experiments.conditions import blocks_of
+from worldprobe.subjects.abilities import ImaginesFrames
 
 Change = Callable[[Tensor], Tensor]
 """Of `deter` (N, D)."""
@@ -30,7 +31,7 @@ class Rollouts:
         self.start = {site: collect(only(blocks_of(model, site), chosen)) for site in ("deter", "stoch")}
         self.jackknife = data.jackknife_over(chosen)
         self._actions = torch.tensor(table["action"].to_numpy())[self.rows + torch.arange(horizon)[:, None]]
-        self._agent = model.subject
+        self._agent: ImaginesFrames = model.subject
 
     def _changed(self, change: Change | None) -> dict[str, Tensor]:
         return self.start | {"deter": change(self.start["deter"])} if change else self.start

@@ -3,7 +3,7 @@
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import pandas as pd
 from torch import Tensor
@@ -12,9 +12,16 @@ from worldprobe.analysis import Jackknife
 from worldprobe.core.dataset import Dataset
 from worldprobe.core.sites import Intervention
 from worldprobe.errors import InputError
-from worldprobe.papers.spatial.experiments.conditions import SpatialContext, flags, over_objects, world_of
+from worldprobe.papers.spatial.experiments.conditions import (
+    SpatialContext,
+    flags,
+    language_model,
+    over_objects,
+    world_of,
+)
 from worldprobe.papers.spatial.inputs.questions import is_answered, named_relation
 from worldprobe.papers.spatial.inputs.relations import Relation
+from worldprobe.subjects.abilities import GeneratesText
 
 K = TypeVar("K", bound=Hashable)
 
@@ -43,7 +50,7 @@ class Answers:
         return flags([named == one for named, one in zip(self.named, wanted, strict=True)])
 
 
-def answer_tokens(subject: Any, relations: Sequence[Relation]) -> int:
+def answer_tokens(subject: GeneratesText, relations: Sequence[Relation]) -> int:
     """What the longest phrase takes to reach the end of its word, and a little more."""
     stems = [f" {relation.stem}" for relation in relations]
     return max(_FEWEST_ANSWER_TOKENS, 1 + subject.longest_phrase(stems))
@@ -51,7 +58,7 @@ def answer_tokens(subject: Any, relations: Sequence[Relation]) -> int:
 
 def fits(context: SpatialContext, table: str) -> bool:
     """Whether the table's texts, with an answer, fit into the model's context."""
-    subject, longest = context.model.subject, max(context.dataset(table).inputs, key=len)
+    subject, longest = language_model(context), max(context.dataset(table).inputs, key=len)
     try:
         next(subject.count_tokens([longest], answer_tokens(subject, world_of(context).relations)))
     except InputError:
@@ -61,7 +68,7 @@ def fits(context: SpatialContext, table: str) -> bool:
 
 def can_answer(context: SpatialContext) -> bool:
     try:
-        context.model.subject.require_head("")
+        language_model(context).require_head("")
     except InputError:
         return False
     return True
@@ -77,7 +84,7 @@ def continue_freely(
     context: SpatialContext, rows: pd.DataFrame, trials: Sequence[Sequence[Intervention]], tokens: int
 ) -> list[list[str]]:
     """For each trial, each row's next `tokens`, also past an answer."""
-    return context.model.subject.generate(_with_spans(rows), trials, tokens, None)
+    return language_model(context).generate(_with_spans(rows), trials, tokens, None)
 
 
 def ask(
@@ -87,7 +94,7 @@ def ask(
     relations: Sequence[Relation] = (),
 ) -> dict[K, Answers]:
     """Ask `rows` under each trial's interventions, whose positions are the names of parts of a question."""
-    relations, subject = relations or world_of(context).relations, context.model.subject
+    relations, subject = relations or world_of(context).relations, language_model(context)
     is_complete, jackknife = partial(is_answered, relations=relations), over_objects(rows)
     answers = subject.generate(_with_spans(rows), list(trials.values()), answer_tokens(subject, relations), is_complete)
     names = {text: named_relation(text, relations) for text in {text for texts in answers for text in texts}}

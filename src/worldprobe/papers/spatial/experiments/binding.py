@@ -18,6 +18,7 @@ from worldprobe.papers.spatial.experiments.conditions import (
     codes,
     conditions_on,
     flags,
+    language_model,
     opposites,
     world_of,
 )
@@ -89,7 +90,7 @@ def run(context: SpatialContext, log: MeasurementLog, further: bool = False) -> 
             here.save("ridge_weights", scan.probe(layer).weights.T)
             here.save("ridge_bias", scan.probe(layer).bias)
     if not further:
-        _own_answers(context, log.under(condition="model", site=context.model.subject.sites[-1], probe="answers"))
+        _own_answers(context, log.under(condition="model", site=language_model(context).depth, probe="answers"))
 
 
 def bound(context: SpatialContext) -> Evidence:

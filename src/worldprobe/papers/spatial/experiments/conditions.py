@@ -19,6 +19,7 @@ from worldprobe.core.subject import Subject
 from worldprobe.core.targets import Target
 from worldprobe.papers.spatial.inputs.corpus import Corpus
 from worldprobe.papers.spatial.inputs.relations import World
+from worldprobe.subjects.abilities import GeneratesText
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -38,7 +39,7 @@ _FURTHER = {
 class Setup:
     corpus: Corpus
     layers: Sequence[int]
-    folds: Callable[[Any], list["SpatialContext"]]  # For a subject, a context on each of the corpus's halves.
+    folds: Callable[[Subject], list["SpatialContext"]]  # For a subject, a context on each of the corpus's halves.
 
     @property
     def key(self) -> Any:
@@ -46,6 +47,11 @@ class Setup:
 
 
 SpatialContext = Context[Setup]
+
+
+def language_model(context: SpatialContext) -> GeneratesText:
+    """The subject that the verdicts are about."""
+    return context.model.subject
 
 
 class Relations(Target):

@@ -17,6 +17,7 @@ from worldprobe.papers.spatial.experiments.conditions import (
     SpatialContext,
     codes,
     flags,
+    language_model,
     opposites,
     over_objects,
     world_of,
@@ -34,7 +35,7 @@ def _next_tokens(context: SpatialContext) -> dict[str, list[int]]:
 
     "To the left" and "to the right" part only after "to the", so questions are also trained on with that added.
     """
-    world, subject = world_of(context), context.model.subject
+    world, subject = world_of(context), language_model(context)
     starts = [(world.phrasing.gap + one.phrase[: one.word_start]).rstrip() for one in world.relations]
     answers = [f"is{world.phrasing.gap}{one.phrase}" for one in world.relations]
     tokens = {}
@@ -71,7 +72,7 @@ def _learned_basis(context: SpatialContext, layer: int, rank: int) -> Tensor:
         "batch_size": _BATCH_SIZE,
         "controls": False,
     }
-    spans, lm = rows[["word_start", "question_start"]].to_numpy(), context.model.subject.lm
+    spans, lm = rows[["word_start", "question_start"]].to_numpy(), language_model(context).lm
     texts, split = rows["text"].tolist(), rows["split"].to_numpy()
     return fit_subspace(lm, texts, truth, loss, spans=spans, split=split, seed=context.seed, **search).basis
 
@@ -81,7 +82,7 @@ def run(context: SpatialContext, log: MeasurementLog) -> None:
     world, layer = world_of(context), edits.chosen_edit(context).layer
     told = context.model.read("told").where(read="word").rows
     spans = told[["word_start", "question_start"]].to_numpy().tolist()
-    states = capture(context.model.subject.lm, told["text"].tolist(), layer, at=spans)[layer]
+    states = capture(language_model(context).lm, told["text"].tolist(), layer, at=spans)[layer]
     by_relation = torch.stack([states[flags(told["relation"] == name)] for name in world.names])
     means, random = (basis.T for basis in edits.span_of_means(by_relation, context.seed))
     bases = {

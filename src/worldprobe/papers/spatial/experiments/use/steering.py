@@ -10,7 +10,7 @@ from torch import Tensor
 from worldprobe.analysis import wilson
 from worldprobe.core.log import MeasurementLog
 from worldprobe.papers.spatial.experiments.answers import Answers, ask
-from worldprobe.papers.spatial.experiments.conditions import SpatialContext, flags, remembered
+from worldprobe.papers.spatial.experiments.conditions import SpatialContext, flags, language_model, remembered
 from worldprobe.papers.spatial.experiments.use.searching import Race
 from worldprobe.papers.spatial.experiments.use.steering_vectors import (
     CONTROLS,
@@ -50,7 +50,7 @@ class _SteeringSearch:
             answers = _steer(context, some, methods)
             return {method: answers[method].give(some["target"]) for method in methods}
 
-        late = sorted({max(1, round(share * context.model.subject.sites[-1])) for share in _DEPTHS})
+        late = sorted({max(1, round(share * language_model(context).depth)) for share in _DEPTHS})
         self._options = {"paper": (context.shared.layers, TOKENS[:2]), "tuned": (late, TOKENS)}
         opening = flags(cases.groupby("target").cumcount() < max(2, _OPENING_SHARE * count))
         self.race = Race(cases, opening, succeeds, lambda method: method.preference)

@@ -15,9 +15,17 @@ from worldprobe.core.context import Condition
 from worldprobe.core.dataset import Dataset
 from worldprobe.core.sites import Intervention, Site
 from worldprobe.papers.spatial.experiments.binding import side_codes, side_scan
-from worldprobe.papers.spatial.experiments.conditions import SpatialContext, codes, opposites, remembered, world_of
+from worldprobe.papers.spatial.experiments.conditions import (
+    SpatialContext,
+    codes,
+    language_model,
+    opposites,
+    remembered,
+    world_of,
+)
 from worldprobe.papers.spatial.experiments.probes import SpatialSubspace, paper_subspace
 from worldprobe.papers.spatial.inputs.phrasing import is_unspaced
+from worldprobe.subjects.abilities import GeneratesText
 
 SOURCES = ("pca", "probe", "means", "contrast")
 CONTROLS = ("random", "answer_word")
@@ -70,7 +78,8 @@ def directions(context: SpatialContext, model: Condition, source: str, layer: in
         words = [relation.word for relation in world_of(context).relations]
         openings = ["" if is_unspaced(word) else "is " for word in words]
         texts = [opening + word for opening, word in zip(openings, words, strict=True)]
-        found = model.subject.logit_directions(texts, list(map(len, openings)))
+        subject: GeneratesText = model.subject
+        found = subject.logit_directions(texts, list(map(len, openings)))
     else:
         generator = torch.Generator().manual_seed(context.seed)
         found = torch.randn(_RANDOM_DRAWS, len(names), states.shape[1], generator=generator)
@@ -97,7 +106,7 @@ def loss_increase(context: SpatialContext, methods: Sequence[SteeringMethod]) ->
         vectors = list(islice(cycle(steering_vectors(context, method)[0]), len(texts)))
         trials.append([Intervention(Site(method.layer, "rest"), vectors)])
     spans = {"rest": [(max(text.find(" "), 1), -1) for text in texts]}
-    losses = context.model.subject.loss(Dataset(texts, spans=spans), trials)
+    losses = language_model(context).loss(Dataset(texts, spans=spans), trials)
     return {
         method: Jackknife.over(texts).mean(loss - losses[0]) for method, loss in zip(methods, losses[1:], strict=True)
     }

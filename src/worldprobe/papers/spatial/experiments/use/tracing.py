@@ -6,7 +6,13 @@ import pandas as pd
 
 from worldprobe.api.patch import patch
 from worldprobe.core.log import MeasurementLog
-from worldprobe.papers.spatial.experiments.conditions import SpatialContext, flags, over_objects, world_of
+from worldprobe.papers.spatial.experiments.conditions import (
+    SpatialContext,
+    flags,
+    language_model,
+    over_objects,
+    world_of,
+)
 from worldprobe.papers.spatial.inputs.questions import questions
 from worldprobe.papers.spatial.inputs.relations import Pair, Relation, World
 
@@ -39,7 +45,7 @@ def _question(world: World, pair: Pair, relation: Relation, about: str) -> _Ques
 
 def _pairs(context: SpatialContext) -> list[Pair]:
     """Test pairs with few objects in common. Names of as many tokens come first, since they can be patched whole."""
-    subject, pairs = context.model.subject, context.shared.corpus.question_pairs["test"]
+    subject, pairs = language_model(context), context.shared.corpus.question_pairs["test"]
     in_turn = [*pairs[::2], *pairs[1::2]]
     return sorted(in_turn, key=lambda pair: len({subject.longest_phrase([f" {name}"]) for name in pair}))[:_MOST_PAIRS]
 
@@ -66,7 +72,7 @@ def run(context: SpatialContext, log: MeasurementLog) -> None:
             name: ([one.spans[name] for one in clean], [one.spans[name] for one in others]) for name in clean[0].spans
         }
         texts, changed = ([one.text for one in side] for side in (clean, others))
-        found = patch(context.model.subject.lm, texts, changed, answers, spans=spans)
+        found = patch(language_model(context).lm, texts, changed, answers, spans=spans)
         here = log.under(condition="model", variant=variant)
         for role, own in roles.items():
             here.add("gap", own.mean(found.clean - found.corrupt), role)

@@ -1,0 +1,31 @@
+from functools import cache
+
+import pytest
+import torch
+
+from tests.contract.cases import ADAPTERS, SUBJECTS
+
+
+@pytest.fixture(scope="session")
+def build(tmp_path_factory):
+    """Builds a case once, with seeded weights."""
+
+    @cache
+    def built(kind):
+        with torch.random.fork_rng(devices=[]), torch.no_grad():
+            torch.default_generator.manual_seed(0)
+            return kind(tmp_path_factory.mktemp(kind.__name__))
+
+    return built
+
+
+@pytest.fixture(params=SUBJECTS)
+def case(request, build):
+    """Of any subject."""
+    return build(request.param)
+
+
+@pytest.fixture(params=ADAPTERS)
+def adapted(request, build):
+    """The case of a `NetworkSubject`."""
+    return build(request.param)
