@@ -234,8 +234,9 @@ def test_a_killed_run_resumes_without_reading_again(tmp_path, monkeypatch):
     assert resumed.measurements.equals(wp.examine(**given, out=tmp_path / "whole").measurements)
     other = copy.deepcopy(given["network"])
     other.gain = 2.0
-    with pytest.raises(wp.InputError, match="computed other activations"):
-        wp.examine(**given | {"network": other}, out=tmp_path / "killed")
+    changed = wp.examine(**given | {"network": other}, out=tmp_path / "killed")
+    assert not changed.measurements.equals(resumed.measurements)
+    assert wp.load_run(tmp_path / "killed" / "replaced" / "1").measurements.equals(resumed.measurements)
 
 
 SWEPT = """

@@ -60,7 +60,8 @@ def examine(
     mapping of them, or texts. A target has a value for each example, or is `Target(values, per_step=True)`.
     `inputs` may also be a `Dataset`, such as recorded episodes, and `truth` then names some of its targets.
     `loss(outputs, truth)` gives (n,) or (n, steps), and is needed to test use. `further` names experiments of your
-    own, each a function of (context, log), and `claims` names `Claim`s of your own. The same call resumes.
+    own, each a function of (context, log), and `claims` names `Claim`s of your own. The same call resumes,
+    or if the network or the data has changed, sets the earlier run aside.
 
     Examples:
         >>> results = wp.examine(net, X, {"position": Y}, loss=loss, out="runs/net")
@@ -111,7 +112,9 @@ def examine(
         if out is None:
             key = digest(study.settings, subject.identity, examples.key)
             out = Path("runs", f"examine-{subject_label(subject)}-{key[:6]}")
-        run_study(study, subject, Path(out), seed, study.choose(experiments), "give fewer `sites` or examples")
+        run_study(
+            study, subject, Path(out), seed, study.choose(experiments), "give fewer `sites` or examples", replaces=True
+        )
     return write_report(out)
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 
 from worldprobe.store.files import require_disk
+from worldprobe.store.folder import REPLACED
 
 log = logging.getLogger("worldprobe")
 
@@ -49,7 +50,8 @@ class Costs:
 
 
 def require_room(costs: Costs, folder: Path, fix: str) -> None:
-    stored = sum(path.stat().st_size for path in folder.rglob("*.safetensors"))
+    reusable = (path for path in folder.rglob("*.safetensors") if not path.is_relative_to(folder / REPLACED))
+    stored = sum(path.stat().st_size for path in reusable)
     require_disk(folder, costs.disk - stored, fix)
 
 

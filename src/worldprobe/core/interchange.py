@@ -4,7 +4,7 @@ A swap that merely ruins the state also brings a confident network's loss closer
 are held against the donor's truth and against an unrelated example's, and only the difference counts.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -17,6 +17,7 @@ from worldprobe.analysis.seeds import generator_for
 from worldprobe.core.context import Condition
 from worldprobe.core.sites import Intervention, Site
 from worldprobe.core.steps import Steps, example_numbers, last_steps
+from worldprobe.core.subject import read_or_miss
 from worldprobe.core.task_loss import TaskLoss
 from worldprobe.errors import InputError
 from worldprobe.store.activations import SiteName
@@ -91,8 +92,17 @@ class Interchange:
         """(m, several, d)."""
         if (split, site) not in self._donors:
             rows, places = self.pairs[split].donors[:, : _DONORS if split == "train" else 1].unique(return_inverse=True)
-            self._donors[split, site] = self.data.activations.take(rows)[site][places]
+            self._donors[split, site] = self._states(rows, site)[places]
         return self._donors[split, site]
+
+    def _states(self, rows: Tensor, site: SiteName) -> Tensor:
+        """(len(rows), d). A carried state need not have been scanned."""
+        if site in self.data.activations.sites:
+            return self.data.activations.take(rows)[site]
+        part = self.data.take(rows)
+        batches = self.subject.batches(part)
+        states = [read_or_miss(self.subject, part.take(batch), [site])[site] for batch in batches]
+        return torch.cat(states)[torch.cat(list(batches)).argsort()]
 
     def _loss_against(self, outputs: Any, rows: Tensor, sources: Tensor) -> Tensor:
         """(b,), for the outputs of `rows` (b,), if the target were as it is in the rows `sources` (b,)."""
@@ -105,15 +115,17 @@ class Interchange:
             losses[place] if self._is_per_step and losses.ndim == 2 else self._loss.for_each_example(losses, examples)
         )
 
-    def losses(self, split: str, site: SiteName | None, bases: Sequence[Tensor]) -> list[SwapLosses]:
-        """After a swap at `site` within each of the `bases` (d, r). With no site, one result with no swap."""
+    def losses(self, split: str, site: SiteName, bases: Sequence[Tensor]) -> list[SwapLosses]:
+        """After a swap at `site` within each of the `bases` (d, r)."""
+        return self.joint_losses(split, [{Site(site, "read"): basis} for basis in bases])
+
+    def joint_losses(self, split: str, swaps: Sequence[Mapping[Site, Tensor]]) -> list[SwapLosses]:
+        """After each of the `swaps`, which has a basis (d, r) for each of its places."""
         (rows, donors), found = self.pairs[split], []
         part = self.data.take(rows)
         for batch in self.subject.batches(part):
-            trials: list[list[Intervention]] = [[]]
-            if site is not None:
-                states = self._donor_states(split, site)[batch, 0]
-                trials = [[Intervention(Site(site, "read"), Swap(basis, states))] for basis in bases]
+            states = {place: self._donor_states(split, place.layer)[batch, 0] for place in swaps[0]}
+            trials = [[Intervention(at, Swap(basis, states[at])) for at, basis in swap.items()] for swap in swaps]
             sources = (rows[batch], *donors[batch].T)
             scored = [
                 torch.stack([self._loss_against(outputs, rows[batch], one) for one in sources])
@@ -127,7 +139,7 @@ class Interchange:
 
     def unedited(self, split: str) -> SwapLosses:
         if split not in self._unedited:
-            self._unedited[split] = self.losses(split, None, [])[0]
+            self._unedited[split] = self.joint_losses(split, [{}])[0]
         return self._unedited[split]
 
     @property
@@ -140,6 +152,11 @@ class Interchange:
         before = self.unedited("validation").donor
         lowered = [(before - one.donor).mean() for one in self.losses("validation", site, bases)]
         return torch.stack(lowered).nan_to_num(-torch.inf).tolist()
+
+    def best_of(self, swaps: Sequence[Mapping[Site, Tensor]]) -> Mapping[Site, Tensor]:
+        """The one after which the outputs most prefer the donors' truth, on the validation pairs."""
+        preferences = torch.stack([one.preference.mean() for one in self.joint_losses("validation", swaps)])
+        return swaps[int(preferences.nan_to_num(-torch.inf).argmax())]
 
     def training_loss(self, site: SiteName) -> Callable[[Tensor, Tensor, Tensor], Tensor]:
         """The mean loss against the donors' truth, of a basis (d, r), training pairs (b,) and a donor for each."""

@@ -4,11 +4,13 @@ import json
 import logging
 import time
 from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from worldprobe.core.behaviour import outputs_key
 from worldprobe.core.claims import Verdict, judge, not_run, with_positive_controls
 from worldprobe.core.context import Condition, Context
 from worldprobe.core.controls import NoTwin
@@ -23,6 +25,7 @@ from worldprobe.machine.allocator import reusing_memory
 from worldprobe.machine.devices import memory_explained
 from worldprobe.store.findings import Findings
 from worldprobe.store.folder import CONTROLS, RunFolder, open_run
+from worldprobe.store.records import AnotherRun
 
 log = logging.getLogger("worldprobe")
 
@@ -43,40 +46,24 @@ def run_study(
     experiments: Sequence[str],
     smaller: str,
     costs: Costs | None = None,
+    replaces: bool = False,
 ) -> None:
     """`smaller` says how to make the run take less disk.
 
     `costs` replaces the estimate from the datasets, for a study that must not make them before it is known to fit.
+    If it `replaces`, a run of the same study and settings on another subject or other data is set aside.
     """
     with open_run(out) as folder, memory_explained(_LESS_MEMORY):
-        context: Context = Context(study, subject, folder.activations, seed)
-        identity = study.identity
-        if identity is None:
-            identity = {"datasets": {name: study.dataset(name).key for name in study.datasets}}
-        sections = _as_json({"settings": study.settings, **identity})
-        folder.require_same(study.name, sections)
-        # What the folder holds already is brought up to date too, so that no part of a run is older than the rest.
-        names = [name for name in study.experiments if name in experiments or folder.has_part(name)]
-
-        device = torch.device(subject.device)
-        costs = costs or _estimate(study, context, names)
-        require_room(costs, folder.path, f"Free some, choose another --out, or {smaller}.")
-        log.info("Studying %s, into %s", subject.name, folder.path)
-        tell(costs, device, subject.dtype)
-
-        folder.require_same(study.name, {"model": _as_json(subject.identity)})
-        for name in names:
-            if check := study.experiments[name].check:
-                check(context)
-        about = {"study": study.name, "question": study.question, "seed": seed, "device": device.type}
-        folder.begin(about | sections | {"model": _as_json(subject.record)})
-        reading_code = digest(package_key(), code_key(subject), folder.versions | {"python": None})
-        sample = subject.sample(context.dataset(context.first_dataset))
-        sample = folder.require_same_sample(sample, subject.tolerance, reading_code)
-
-        subjects = [(one.labels, one.role, one.subject.identity) for one in context.conditions]
-        shared_key = digest(about, sections, subjects, content_key(sample), reading_code)
-        keys = {name: _key(study, context, name, shared_key) for name in names}
+        folder.require_same(study.name, _as_json({"settings": study.settings}))
+        begin = partial(_begin, study, subject, folder, seed, experiments, smaller, costs)
+        try:
+            context, keys = begin()
+        except AnotherRun:
+            if not replaces:
+                raise
+            log.warning("The network or the data has changed. The earlier run is now in %s.", folder.set_aside())
+            context, keys = begin()
+        names = list(keys)
         for number, name in enumerate(names, start=1):
             done = _bring_up_to_date(study, context, folder, name, keys[name])
             log.info("[%d/%d] %s: %s", number, len(names), name, done)
@@ -89,6 +76,47 @@ def run_study(
         for drawn in whole.exhibits.pop(_FURTHER_TWINS, []):
             controls |= drawn["controls"]
         folder.finish(names, whole, described | {CONTROLS: controls | described.get(CONTROLS, {})})
+
+
+def _begin(
+    study: Study,
+    subject: Subject,
+    folder: RunFolder,
+    seed: int,
+    experiments: Sequence[str],
+    smaller: str,
+    costs: Costs | None,
+) -> tuple[Context, dict[str, str]]:
+    """Make every check, and start the record. With the context comes the key of each experiment that is due."""
+    context: Context = Context(study, subject, folder.activations, seed)
+    identity = study.identity
+    if identity is None:
+        identity = {"datasets": {name: study.dataset(name).key for name in study.datasets}}
+    sections = _as_json({"settings": study.settings, **identity})
+    folder.require_same(study.name, sections)
+    # What the folder holds already is brought up to date too, so that no part of a run is older than the rest.
+    names = [name for name in study.experiments if name in experiments or folder.has_part(name)]
+
+    device = torch.device(subject.device)
+    costs = costs or _estimate(study, context, names)
+    require_room(costs, folder.path, f"Free some, choose another --out, or {smaller}.")
+    log.info("Studying %s, into %s", subject.name, folder.path)
+    tell(costs, device, subject.dtype)
+
+    folder.require_same(study.name, {"model": _as_json(subject.identity)})
+    checked = {name: check(context) for name in names if (check := study.experiments[name].check)}
+    about = {"study": study.name, "question": study.question, "seed": seed, "device": device.type}
+    folder.begin(about | sections | {"model": _as_json(subject.record)})
+    reading_code = digest(package_key(), code_key(subject), folder.versions | {"python": None})
+    sample = subject.sample(context.dataset(context.first_dataset))
+    sample = folder.require_same_sample(sample, subject.tolerance, reading_code)
+    # A subject that gives no sample is known by its key alone.
+    behaviour = [content_key(sample), outputs_key(context) if sample else None]
+
+    subjects = [(one.labels, one.role, one.subject.identity) for one in context.conditions]
+    shared_key = digest(about, sections, subjects, behaviour, reading_code)
+    own_keys = {name: found for name, found in checked.items() if isinstance(found, str)}
+    return context, {name: digest(_key(study, context, name, shared_key), own_keys.get(name)) for name in names}
 
 
 def run_experiment(study: Study, context: Context, name: str) -> Findings:
@@ -133,7 +161,7 @@ def _bring_up_to_date(study: Study, context: Context, folder: RunFolder, name: s
     if held == key:
         return "kept from before"
     if folder.has_part(name):
-        reason = "is missing or damaged" if held is None else "came from other code, data or libraries"
+        reason = "is missing or damaged" if held is None else "came from other code, data, outputs or libraries"
         log.info("The stored result of %s %s, so it is measured afresh.", name, reason)
     with reusing_memory():
         findings = run_experiment(study, context, name)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from worldprobe.analysis.changes import Change
+from worldprobe.analysis.changes import Change, RowChanges
 from worldprobe.analysis.inputs import as_floats
 from worldprobe.core.costs import Costs
 from worldprobe.core.dataset import Dataset
@@ -22,6 +22,23 @@ _BATCH_ROWS, _BATCH_STEPS, _SAMPLE_ROWS = 1_024, 1_536, 8
 
 Resume = Callable[[Tensor, Sequence[Change]], Any]
 """From some rows' numbers (m,) and a change for each of them, to the outputs, with their gradient."""
+
+
+class _Watch(RowChanges):
+    """Changes nothing. For each of `count` rows, it keeps the `sums` (count, d) of the states and their `visits`."""
+
+    def __init__(self, count: int) -> None:
+        self.sums, self.visits = torch.zeros(count, 1), torch.zeros(count)
+
+    def __len__(self) -> int:
+        return len(self.visits)
+
+    def apply(self, states: Tensor, rows: Tensor) -> Tensor:
+        if not self.visits.any():
+            self.sums = torch.zeros(len(self), states.shape[1])
+        self.sums.index_add_(0, rows.cpu(), torch.as_tensor(states).detach().float().cpu())
+        self.visits.index_add_(0, rows.cpu(), torch.ones(len(rows)))
+        return states
 
 
 class Subject:
@@ -59,8 +76,20 @@ class Subject:
     def read_edited(
         self, dataset: Dataset, sites: Sequence[SiteName], interventions: Sequence[Intervention]
     ) -> Mapping[SiteName, Tensor] | None:
-        """The rows (len(dataset), d) of these `sites` under the `interventions`, or None if it cannot give them."""
-        return None
+        """The rows (len(dataset), d) of these `sites` under the `interventions`, or None if it cannot give them.
+
+        By default they are what further interventions see in a `run`.
+        """
+        watches = {site: _Watch(len(dataset)) for site in sites}
+        watching = [Intervention(Site(site, "read"), watch) for site, watch in watches.items()]
+        self.run(dataset, [*interventions, *watching])
+        if not all(watch.visits.all() for watch in watches.values()):
+            return None
+        return {site: watch.sums / watch.visits[:, None] for site, watch in watches.items()}
+
+    def carried_sites(self) -> Sequence[SiteName]:
+        """Those from which it computes its next step. They need not be among the `sites` that are scanned."""
+        return ()
 
     def _run_each(self, dataset: Dataset, trials: Sequence[Sequence[Intervention]]) -> Iterator[Any]:
         """`run` under each set of interventions, for a subject that can share work among them."""
@@ -199,6 +228,19 @@ def as_subject(given: Any) -> Subject:
 def has_run(subject: Subject) -> bool:
     """Whether it has a `run` of its own, in place of the default that only refuses."""
     return getattr(subject.run, "__func__", None) is not Subject.run
+
+
+class EditMissed(Exception):
+    """A subject did not make an edit as it was asked to. The message is the obstacle to a verdict."""
+
+
+def read_or_miss(
+    subject: Subject, dataset: Dataset, sites: Sequence[SiteName], edits: Sequence[Intervention] = ()
+) -> dict[SiteName, Tensor]:
+    """Float32 (len(dataset), d) on the CPU, for each of the `sites` under the `edits`."""
+    if (found := subject.read_edited(dataset, sites, edits)) is None:
+        raise EditMissed("the subject's `run` does not make its edits in every row")
+    return {site: torch.as_tensor(found[site]).detach().float().cpu() for site in sites}
 
 
 def spread_rows(count: int) -> Tensor:

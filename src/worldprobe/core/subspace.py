@@ -15,7 +15,7 @@ from worldprobe.analysis.streaming import Moments, only
 from worldprobe.core.claims import Contrast, Evidence
 from worldprobe.core.context import Context
 from worldprobe.core.interchange import Interchange
-from worldprobe.core.sites import site_words
+from worldprobe.core.sites import Site, site_words
 from worldprobe.errors import InputError, checked_count
 from worldprobe.machine.progress import progress
 from worldprobe.store.activations import SiteName
@@ -30,6 +30,7 @@ _WORTH_A_RANK = 1.02
 _LEARNING_RATE = 0.5
 # The share of the way to the donor's outputs beyond a random subspace's, and the lead over a twin's preference.
 _SMALLEST_SHARE, _LEAD = 0.1, 0.05
+_MOST_OF_THE_WAY = 0.5
 
 
 @dataclass(frozen=True)
@@ -105,7 +106,15 @@ class Subspace:
             obstacle = "the unedited outputs are not shown to fit their own truth better than any"
         elif contrasts[0].verdict != "not supported":
             obstacle = self._twin_fault
+        elif min(model["share_followed"].value, at_random.value) > _MOST_OF_THE_WAY:
+            obstacle = "the outputs follow random swaps of that rank too, so this one shows nothing"
         return Evidence(contrasts, finding, self.site, obstacle)
+
+    @property
+    def _is_unfollowed(self) -> bool:
+        """Whether the outputs are shown to follow it no further than they follow random swaps."""
+        evidence = self.evidence()
+        return evidence.contrasts[0].verdict == "not supported" and not evidence.obstacle
 
     def __repr__(self) -> str:
         scores = pd.DataFrame({name: {key: one.value for key, one in own.items()} for name, own in self.scores.items()})
@@ -124,6 +133,11 @@ def probe_subspace(swaps: Interchange, site: SiteName) -> Tensor:
     for rows, block in states():
         readings[rows] = probe.predict(block).to(readings)
     covariance = Moments.of(states, readings / readings[train].std(dim=0).clamp_min(1e-30)).covariance
+    return leading_directions(covariance)
+
+
+def leading_directions(covariance: Tensor) -> Tensor:
+    """(d, r), orthonormal: those of a `covariance` (d, k) of states with a target, and at most half of all."""
     directions, sizes, _ = torch.linalg.svd(covariance, full_matrices=False)
     return directions[:, : max(1, min(int((sizes > 1e-4 * sizes[0]).sum()), len(directions) // 2))].float()
 
@@ -206,10 +220,9 @@ def tested_subspace(swaps: Interchange, context: Context, search: SubspaceSearch
     """The model's, with its scores beside the best random subspace's and those of the same search on a twin."""
     twin, twin_fault = _twin_swaps(swaps, context)
     found = search_subspace(swaps, search)
-    randoms = random_subspaces(found.basis, RANDOM_CONTROLS, swaps.data.seed)
-    preferences = torch.stack([one.preference.mean() for one in swaps.losses("validation", found.site, randoms)])
-    best_random = randoms[int(preferences.nan_to_num(-torch.inf).argmax())]
-    learned, at_random = swaps.losses("test", found.site, [found.basis, best_random])
+    place = Site(found.site, "read")
+    randoms = [{place: basis} for basis in random_subspaces(found.basis, RANDOM_CONTROLS, swaps.data.seed)]
+    learned, at_random = swaps.joint_losses("test", [{place: found.basis}, swaps.best_of(randoms)])
     scores = {"model": swaps.scores(learned), "random": swaps.scores(at_random)}
     if twin is not None:
         theirs = search_subspace(twin, search)

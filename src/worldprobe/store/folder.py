@@ -6,6 +6,7 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +27,11 @@ RECORD = "run.json"
 CONTROLS = "control_roles"  # The section of the record that gives each control's role and description.
 SWEEP = "sweep.json"
 PREDICTIONS = "predictions.parquet"
+REPLACED = "replaced"  # The folder for runs whose place a later one has taken.
+_OURS = (
+    *("activations", "experiments", "sample.safetensors", "report.html", "measurements.csv", "exhibits.json"),
+    *("directions.safetensors", "predictions.csv", "predictions.parquet", "probe.safetensors"),
+)
 _SAMPLE = "sample.safetensors"
 _LIBRARIES = ("torch", "transformers", "numpy", "scipy", "scikit-learn", "pandas")
 
@@ -105,7 +111,8 @@ class RunFolder:
         self.versions = library_versions(*_LIBRARIES)
         self._held: dict[str, Any] = read_versioned(path / RECORD, FORMAT) if (path / RECORD).exists() else {}
         # A run that failed before it stored anything has no claim on the folder.
-        if not self._held.get("experiments") and not any(path.glob("*/**/*.safetensors")):
+        stored = (file for part in ("activations", "experiments") for file in (path / part).rglob("*.safetensors"))
+        if not self._held.get("experiments") and not any(stored):
             self._held = {}
         self._record: dict[str, Any] = {}
 
@@ -115,6 +122,18 @@ class RunFolder:
             raise another_run(self.path, f"of the {held} study")
         for section, wanted in sections.items() if self._held else ():
             require_same(self.path, self._held.get(section, {}), wanted)
+
+    def set_aside(self) -> Path:
+        """Move the folder's run to a new folder inside it, which is returned. A user's own files stay."""
+        aside = next(place for number in count(1) if not (place := self.path / REPLACED / str(number)).exists())
+        # The record marks the folder as ours, so it is copied, and emptied last.
+        write_whole(aside / RECORD, (self.path / RECORD).read_bytes())
+        for path in sorted(self.path.iterdir()):
+            if path.name in _OURS:
+                path.rename(aside / path.name)
+        write_json(self.path / RECORD, {"format": FORMAT})
+        self._held = {}
+        return aside
 
     def require_same_sample(self, sample: Mapping[str, Tensor], tolerance: float, code: str) -> dict[str, Tensor]:
         """Refuse a subject that computes otherwise, under the same `code`. Returns the sample that the folder holds."""

@@ -101,6 +101,9 @@ class NetworkSubject(Subject, Generic[Adapter]):
         is_per_step = isinstance(dataset.inputs, Steps)
         return [site for site in super().sites_of(dataset) if not is_per_step or self.info(site).stream == STEPS]
 
+    def carried_sites(self) -> list[SiteName]:
+        return [site for site, info in self.network.sites().items() if info.carried and info.stream == STEPS]
+
     def batches(self, dataset: Dataset) -> Sequence[Tensor]:
         if isinstance(dataset.inputs, Steps):
             return dataset.inputs.batches(self.network.batch_size)

@@ -4,12 +4,13 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import NamedTuple
 
+from worldprobe.core.behaviour import loss_key
 from worldprobe.core.claims import Claim, Evidence
 from worldprobe.core.experiment import Experiment
 from worldprobe.core.standard import decoding, erasing, swapping
 from worldprobe.core.standard.decoding import decode
 from worldprobe.core.standard.locating import locate
-from worldprobe.core.task_loss import Loss, task_loss
+from worldprobe.core.task_loss import Loss
 from worldprobe.errors import as_list
 
 __all__ = ["decode", "standard_claims", "standard_experiments"]
@@ -27,9 +28,9 @@ _CLAIMS = {
     "linear": _Standard(decoding.linear, "Non-linear parts add little to a linear probe's reading of {}.", "decode", 3),
     "learned": _Standard(decoding.learned, "Reading {} takes a trained network.", "decode", 4),
     "beyond_output": _Standard(decoding.beyond_output, "It holds more of {} than its outputs show.", "decode", 2),
-    "needed": _Standard(erasing.needed, "Erasing {} hurts the task.", "erase", 1),
+    "needed": _Standard(erasing.needed, "Erasing {} hurts the task.", "erase", 2),
     "steerable": _Standard(
-        swapping.steerable, "When {} is swapped for another example's, the outputs follow.", "swap", 1
+        swapping.steerable, "When {} is swapped for another example's, the outputs follow.", "swap", 2
     ),
 }
 
@@ -45,7 +46,7 @@ def standard_experiments(loss: Loss | None = None) -> dict[str, Experiment]:
     if loss is None:
         return experiments
     uses = {"erase": erasing.erase, "swap": swapping.swap}
-    check = partial(task_loss, function=loss)
+    check = partial(loss_key, function=loss)
     return experiments | {name: Experiment(partial(run, function=loss), check=check) for name, run in uses.items()}
 
 

@@ -1,0 +1,72 @@
+"""Keys for what a network and a loss do. Their code and weights do not show an attribute, a hook or a global."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from worldprobe.analysis.seeds import generator_for
+from worldprobe.core.context import Context
+from worldprobe.core.dataset import Dataset
+from worldprobe.core.layouts import tensors_in
+from worldprobe.core.subject import Subject, has_run
+from worldprobe.core.task_loss import Loss, task_loss
+from worldprobe.errors import InputError
+from worldprobe.keys import digest
+
+_RUN_EXAMPLES, _SCORED_EXAMPLES = 16, 128
+_MOST_NUMBERS, _PROJECTIONS = 2**18, 3
+
+
+def outputs_key(context: Context) -> str | None:
+    """For the model's outputs on some examples, if it has any."""
+    subject, examples = context.model.subject, _examples(context)
+    if not has_run(subject):
+        return None
+    try:
+        with torch.no_grad():
+            outputs = [subject.run(examples.take(rows)) for rows in _batches(subject, examples, _RUN_EXAMPLES)]
+    except InputError:  # Then no experiment can have used them.
+        return None
+    return digest([_rounded(tensor) for tensor in tensors_in(outputs).values()])
+
+
+def loss_key(context: Context, function: Loss) -> str:
+    """For the loss on some examples, with their own truth and with each target taken from another example."""
+    loss, subject, examples = task_loss(context, function), context.model.subject, _examples(context)
+    parts = []
+    with torch.no_grad():
+        for rows in _batches(subject, examples, _SCORED_EXAMPLES):
+            outputs = subject.run(examples.take(rows))
+            truths = [loss.truth_of(rows), *_swapped(loss.truth_of(rows), examples, rows)]
+            parts.append(torch.stack([loss.for_each_example(loss(outputs, rows, one), rows) for one in truths]))
+    return digest([_rounded(losses) for losses in torch.cat(parts, dim=1)])
+
+
+def _examples(context: Context) -> Dataset:
+    return context._study._examples or context.dataset(context.first_dataset)
+
+
+def _batches(subject: Subject, examples: Dataset, count: int) -> list[Tensor]:
+    """Row numbers, about `count` in all, from the first to the last."""
+    rows = torch.linspace(0, len(examples) - 1, count, dtype=torch.float64).long().unique()
+    return [rows[batch] for batch in subject.batches(examples.take(rows))]
+
+
+def _swapped(truth: dict[str, Tensor], examples: Dataset, rows: Tensor) -> Iterator[dict[str, Tensor]]:
+    """The `truth` of these `rows`, with each target in turn from the row before. No step gets that row's padding."""
+    for name, values in truth.items():
+        theirs = values.roll(1, dims=0)
+        if examples.truth[name].per_step and examples.mask is not None:
+            is_padding = ~examples.mask[rows].roll(1, dims=0)
+            theirs[is_padding] = values[is_padding]
+        yield truth | {name: theirs}
+
+
+def _rounded(tensor: Tensor) -> list[str]:
+    """Its size and a few random projections, to four digits, so that another processor's rounding seldom shows."""
+    numbers = tensor.detach().to_dense().flatten()
+    numbers = numbers[:: 1 + len(numbers) // _MOST_NUMBERS].cpu().double().nan_to_num(0, 0, 0)
+    directions = torch.randn(_PROJECTIONS, len(numbers), generator=generator_for(0, "key"), device="cpu").double()
+    projections = directions @ numbers / numbers.norm().clamp_min(1e-300)
+    return [f"{numbers.norm():.3e}", *(f"{one:z.3f}" for one in projections.tolist())]
