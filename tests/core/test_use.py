@@ -1,10 +1,13 @@
 """An edit that has no effect counts against a claim of use only if it has reached all that the outputs read."""
 
+from functools import partial
+
 import pytest
 import torch
 from torch import nn
 
 import worldprobe as wp
+from worldprobe.analysis.erasure import Eraser
 from worldprobe.core.loop import run_experiment
 from worldprobe.core.sites import changed_rows
 from worldprobe.core.steps import Steps
@@ -66,29 +69,45 @@ def test_copies_are_edited_together(claim, answer, tmp_path):
     assert (found["verdict"], found["site"]) == ("supported", "a, b and c")
 
 
-def faintly(x):
-    """Its first unit explains two fifths of the target, and nothing else in it explains any."""
-    return torch.cat([0.4 * x[:, :1] + 0.49 * x[:, 1:2], x[:, 2:]], dim=1)
+def mixed(x, weight):
+    """Its first unit is the target times the `weight`, plus another input. No other unit holds the target."""
+    return torch.cat([weight * x[:, :1] + x[:, 1:2], x[:, 2:]], dim=1)
 
 
 @pytest.mark.parametrize("claim", ["needed", "steerable"])
 def test_a_faint_code_that_the_outputs_read_leaves_it_open(claim, tmp_path):
-    subject = Branches(lambda aside, used: used[:, 0], aside=torch.clone, used=faintly)
-    found = judged(subject, with_x(), error, claim, tmp_path)
+    def loss(outputs, truth):
+        return (outputs - truth["x"] / 2 - truth["y"]).square()
+
+    subject = Branches(lambda aside, used: used[:, 0], aside=torch.clone, used=partial(mixed, weight=0.5))
+    found = judged(subject, with_x(y=X[:, 1]), loss, claim, tmp_path)
     assert found["verdict"] == "inconclusive"
     assert "An edit at used may move them" in found["obstacle"]
 
 
 @pytest.mark.parametrize("claim", ["needed", "steerable"])
 def test_a_site_that_holds_only_what_another_target_explains_is_no_obstacle(claim, tmp_path):
-    subject = Branches(lambda aside, used: used[:, 0], aside=torch.clone, used=faintly)
-    assert judged(subject, with_x(cue=faintly(X)[:, 0]), error, claim, tmp_path)["verdict"] == "not supported"
+    subject = Branches(lambda aside, used: used[:, 0] / 2, aside=torch.clone, used=partial(mixed, weight=0.85))
+    data = with_x(cue=mixed(X, 0.85)[:, 0])
+    assert judged(subject, data, error, claim, tmp_path)["verdict"] == "not supported"
 
 
 def test_a_spectator_is_not_needed(tmp_path):
     subject = Branches(lambda *copies: sum(states[:, 1] for states in copies) / 2, a=torch.clone, b=torch.clone)
     found = judged(subject, with_x(y=X[:, 1]), lambda out, truth: (out - truth["y"]) ** 2, "needed", tmp_path)
     assert found["verdict"] == "not supported"
+
+
+def test_an_erasure_that_leaves_the_code_in_place_decides_nothing(tmp_path):
+    class Leaking(Branches):
+        """Every change reaches its states but an erasure."""
+
+        def run(self, dataset, interventions=()):
+            return super().run(dataset, [one for one in interventions if not isinstance(one.change, Eraser)])
+
+    found = judged(Leaking(strongest, a=torch.clone), with_x(), error, "needed", tmp_path)
+    assert found["verdict"] == "inconclusive"
+    assert "cannot be erased from a" in found["obstacle"]
 
 
 @pytest.mark.parametrize("claim", ["needed", "steerable"])

@@ -16,6 +16,7 @@ from worldprobe.core.controls import NoTwin
 from worldprobe.subjects.twins import built_twin, drawn_twin
 
 X = torch.randn(60, 8, generator=torch.Generator().manual_seed(9))
+SEED = 5  # Not the one that every test starts from, which would draw the network itself again.
 
 
 def run(network):
@@ -133,7 +134,7 @@ def test_a_twin_does_not_depend_on_the_trained_weights(change):
     network = Layers().eval()
     unregistered = change(network) or network
     before = run(network)
-    twin, undrawn = drawn_twin(network, 0, run)
+    twin, undrawn = drawn_twin(network, SEED, run)
     assert undrawn == []
     assert torch.equal(run(network), before)
     outputs = run(twin)
@@ -142,7 +143,7 @@ def test_a_twin_does_not_depend_on_the_trained_weights(change):
         for weight in {*network.parameters(), *unregistered.parameters()}:
             weight += torch.randn_like(weight)
     assert torch.equal(run(twin), outputs)
-    assert torch.equal(run(drawn_twin(network, 0, run)[0]), outputs)
+    assert torch.equal(run(drawn_twin(network, SEED, run)[0]), outputs)
 
 
 @pytest.mark.parametrize("is_deleted", [False, True])
@@ -156,7 +157,7 @@ def test_an_initialiser_that_loads_a_file_gives_the_twin_nothing(is_deleted, tmp
     trained(network)  # It was tuned further, so the file's weights are not its own.
     if is_deleted:
         (tmp_path / "weights.pt").unlink()
-    twin, undrawn = drawn_twin(network, 0, run)
+    twin, undrawn = drawn_twin(network, SEED, run)
     assert undrawn == []
     assert all(weight.abs().max() < 1 for weight in twin.parameters())
 
@@ -203,7 +204,7 @@ LINKS = (X[:8] + X[:8].T > 0) | torch.eye(8, dtype=torch.bool)
 )
 def test_a_twin_keeps_positional_tables_masks_and_graphs(table, kept_as):
     network = Table(table, kept_as)
-    twin, undrawn = drawn_twin(network, 0, run)
+    twin, undrawn = drawn_twin(network, SEED, run)
     assert undrawn == []
     assert torch.equal(dense(twin.table), dense(table))
     assert not torch.allclose(run(twin), run(network))
@@ -213,11 +214,11 @@ def test_a_twin_keeps_positional_tables_masks_and_graphs(table, kept_as):
 def test_a_table_that_may_be_learned_and_cannot_be_drawn_needs_a_function(kept_as):
     network = Table(X[:8], kept_as)
     with pytest.raises(NoTwin, match=r"may have learned table.*Give untrained="):
-        drawn_twin(network, 0, run)
-    twin = built_twin(network, lambda: Table(torch.randn(8, 8), kept_as), 0, run)
+        drawn_twin(network, SEED, run)
+    twin = built_twin(network, lambda: Table(torch.randn(8, 8), kept_as), SEED, run)
     assert not torch.allclose(dense(twin.table), X[:8])
     with pytest.raises(NoTwin, match="keeps the network's table"):
-        built_twin(network, partial(with_new_layers, network), 0, run)
+        built_twin(network, partial(with_new_layers, network), SEED, run)
 
 
 def with_new_layers(network):
@@ -241,7 +242,7 @@ class Reservoir(nn.Module):
 
 def test_what_only_the_constructor_draws_is_drawn_by_it():
     network = trained(Reservoir(40))
-    twin, undrawn = drawn_twin(network, 0, run)
+    twin, undrawn = drawn_twin(network, SEED, run)
     assert undrawn == []
     assert twin.drive.std().item() == pytest.approx(0.01, rel=0.2) and not twin.start.any()
     assert twin.recurrence.std().item() == pytest.approx(network.recurrence.std().item(), rel=0.2)
@@ -259,7 +260,7 @@ def test_a_state_that_was_left_on_the_network_does_not_stop_a_twin(has_gradient)
     with torch.set_grad_enabled(has_gradient):
         network(X)
     state = network.state
-    twin, undrawn = drawn_twin(network, 0, run)
+    twin, undrawn = drawn_twin(network, SEED, run)
     assert undrawn == [] and network.state is state
     assert not torch.allclose(run(twin), run(network))
 
@@ -271,12 +272,12 @@ def test_a_twin_that_reaches_the_network_through_its_class_is_refused():
 
     network = Tied()
     with pytest.raises(NoTwin, match="still computes with the network's own first"):
-        drawn_twin(network, 0, run)
+        drawn_twin(network, SEED, run)
 
 
 def test_a_trained_part_in_the_users_new_network_is_drawn_afresh():
     network = trained(Layers())
-    twin = built_twin(network, partial(with_its_first_layer, network), 0, run)
+    twin = built_twin(network, partial(with_its_first_layer, network), SEED, run)
     assert twin.first.weight.abs().max() < 1 < network.first.weight.min()
 
 

@@ -4,6 +4,7 @@ An edit at one site shows nothing while the outputs can take the target from ano
 """
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
@@ -187,10 +188,18 @@ class Holders:
     def holding(self, least: float, edits: Sequence[Intervention] = (), only: Site | None = None) -> list[Site]:
         """The places that the outputs read, and that under the `edits` hold the `least` share of what the best does."""
         unedited = self._shares(self._places, ())
-        bar = max(least * max(unedited.values()), _LEAST_SHARE)
+        bar = max(least * (max(unedited.values()) if least == CLEAR else self._best_that_is_read), _LEAST_SHARE)
         places = [place for place in self._places if unedited[place] >= bar and only in (None, place)]
         shares = self._shares(places, edits)
         return [place for place in places if shares[place] >= bar and self._is_read(place, edits)]
+
+    @cached_property
+    def _best_that_is_read(self) -> float:
+        """A strong code that nothing reads must not hide the faint one that the outputs depend on."""
+        unedited = self._shares(self._places, ())
+        best_first = sorted(self._places, key=lambda place: -unedited[place])
+        read = (place for place in best_first if unedited[place] >= _LEAST_SHARE and self._is_read(place, ()))
+        return next((unedited[place] for place in read), 0)
 
     def _few_examples(self, position: int | str | None) -> tuple[Dataset, Tensor]:
         """One batch, with the numbers of its examples."""
@@ -226,7 +235,7 @@ class Holders:
         data, _ = self._few_examples(None if None in self._samples else "read")
         if not isinstance(data.inputs, Steps):
             return
-        is_later = data.inputs.example == data.inputs.example.roll(1)
+        is_later = data.inputs.example.diff(prepend=torch.tensor([-1])) == 0
         at_the_first = [torch.clone if later else disturbance for later in is_later.tolist()]
         trials: list[list[Intervention]] = [[], [Intervention(Site(site, "read"), at_the_first)]]
         before, after = (read_or_miss(self._subject, data, [site], edits)[site][is_later] for edits in trials)
