@@ -92,6 +92,11 @@ def test_a_site_that_holds_only_what_another_target_explains_is_no_obstacle(clai
     assert judged(subject, data, error, claim, tmp_path)["verdict"] == "not supported"
 
 
+def test_a_swap_that_any_subspace_would_match_decides_nothing(tmp_path):
+    found = judged(Branches(strongest, a=lambda x: x[:, :1]), with_x(), error, "steerable", tmp_path)
+    assert found["verdict"] == "inconclusive" and "follow random swaps" in found["obstacle"]
+
+
 def test_a_spectator_is_not_needed(tmp_path):
     subject = Branches(lambda *copies: sum(states[:, 1] for states in copies) / 2, a=torch.clone, b=torch.clone)
     found = judged(subject, with_x(y=X[:, 1]), lambda out, truth: (out - truth["y"]) ** 2, "needed", tmp_path)
