@@ -103,6 +103,16 @@ def vision_encoder(folder: Path) -> Case:
     return Case(EncoderSubject(encoder), examples, 1, 2, list(states), read_at=0, outputs=_logits)
 
 
+def convolutional_encoder(folder: Path) -> Case:
+    """Its whole map is one step."""
+    config = transformers.ResNetConfig(embedding_size=4, hidden_sizes=[4, 8], depths=[1, 1], layer_type="basic")
+    model = transformers.ResNetForImageClassification(config).eval()
+    encoder = wp.load_model(model, transformers.ViTImageProcessorPil(size={"height": 16, "width": 16}))
+    pixels = noise(3, 3, 16, 16)
+    states = model(pixels, output_hidden_states=True).hidden_states[1].flatten(1).split(1)
+    return Case(EncoderSubject(encoder), dataset_of(pixels), 1, 2, states, outputs=_logits)
+
+
 def dreamer(folder: Path) -> Case:
     """The episodes lie in two shards, and the first is longer than the agent takes at a time."""
     history = open_history(Path(__file__).parents[1] / "dreamer" / "reference" / "run", most=1)
@@ -164,4 +174,5 @@ def own_subject(folder: Path) -> Case:
 
 
 ADAPTERS = [plain_hooks, prefix_tree, prefix_tree_at_a_head, text_encoder, vision_encoder, dreamer, reservoir]
-SUBJECTS = [*ADAPTERS, own_subject]
+WITHOUT_STEPS = [convolutional_encoder, own_subject]
+SUBJECTS = [*ADAPTERS, *WITHOUT_STEPS]

@@ -27,5 +27,5 @@ def case(request, build):
 
 @pytest.fixture(params=ADAPTERS)
 def adapted(request, build):
-    """The case of a `NetworkSubject`."""
+    """The case of a `NetworkSubject` whose early site has steps."""
     return build(request.param)

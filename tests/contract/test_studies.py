@@ -37,7 +37,9 @@ def by_probe(lm, out):
     return wp.probe(table, text="text", target="size", model=lm, layers=PARTS[::-1], controls=False, out=out)
 
 
-@pytest.mark.parametrize("study", [by_run, by_examine, by_probe])
+@pytest.mark.parametrize(
+    "study", [by_examine, *(pytest.param(slow, marks=pytest.mark.thorough) for slow in (by_run, by_probe))]
+)
 def test_a_study_reads_parts_by_the_names_and_with_the_states_that_capture_has(study, tmp_path):
     lm = tiny_model()
     scores = study(lm, tmp_path).measurements.query("experiment == 'decode' and condition == 'model'")

@@ -113,7 +113,8 @@ def checked_layers(layers: Any, depth: int) -> list[int]:
 def require_language_model(lm: object) -> None:
     if isinstance(lm, Encoder):
         raise InputError(
-            f"{lm.name} is an encoder, so it cannot generate, score, steer or patch. Use capture, probe or examine."
+            f"{lm.name} is an encoder, so it cannot generate, score, steer or patch. Use capture, probe or examine. "
+            "To change its states, give its `model` and a submodule's name to intervene."
         )
     if not isinstance(lm, LanguageModel):
         raise InputError(f"The model is a {type(lm).__name__}. Give what load_model returns.")
