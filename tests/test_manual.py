@@ -11,6 +11,7 @@ from typer.testing import CliRunner
 
 import worldprobe as wp
 from examples import walker
+from tests.weights import load_weights
 from worldprobe import analysis
 from worldprobe.cli import app
 
@@ -21,13 +22,13 @@ ONE_TOKEN = {"Mary": "above", "John": "below"}
 CLAIMS = ("decodable", "linear", "learned", "beyond_output", "needed", "steerable")
 
 
-def follow(page, model, names=None, commands=True):
-    """Runs each block in turn, and returns the names that the Python blocks define."""
+def follow(page, model, names=None, commands=True, blocks=slice(None)):
+    """Runs each of the `blocks` in turn, and returns the names that the Python blocks define."""
     text = (ROOT / page).read_text(encoding="utf-8")
     for large, tiny in ({MODEL: str(model), "openai-community/gpt2": str(model)} | LAYERS | ONE_TOKEN).items():
         text = text.replace(large, tiny)
     names = dict(names or {})
-    for language, code in re.findall(r"```(\w+)\n(.*?)```", text, re.DOTALL):
+    for language, code in re.findall(r"```(\w+)\n(.*?)```", text, re.DOTALL)[blocks]:
         if language == "python":
             exec(code, names)
         elif commands:
@@ -44,9 +45,18 @@ def test_from_a_table_to_a_verdict(tiny_folder, tmp_path, monkeypatch):
     assert wp.load_run("runs/mine-by-country").settings["group"] == "country"
 
 
+def train_as_in_the_tutorial():
+    return follow("docs/tutorial-examine.md", "", blocks=slice(2))
+
+
 def test_from_a_network_to_its_verdicts(tmp_path, monkeypatch):
+    """The tutorial's training runs, and the verdicts are then of the stored result of that training."""
     monkeypatch.chdir(tmp_path)
-    verdicts = follow("docs/tutorial-examine.md", "")["results"].verdicts
+    names = train_as_in_the_tutorial()
+    # Training ends near 0.004, and the best constant output has a loss of 0.42.
+    assert names["loss"](names["walker"](names["moves"]), {"position": names["positions"]}).mean() < 0.1
+    load_weights(names["walker"], "tutorial")
+    verdicts = follow("docs/tutorial-examine.md", "", names, blocks=slice(2, None))["results"].verdicts
     assert list(verdicts) == [f"position_{claim}" for claim in CLAIMS]
     assert {verdicts[f"position_{claim}"]["verdict"] for claim in CLAIMS if claim != "beyond_output"} == {"supported"}
 

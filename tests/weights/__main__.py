@@ -5,11 +5,16 @@ import argparse
 import torch
 
 from tests.taught import train_transformer
+from tests.test_manual import train_as_in_the_tutorial
 from tests.walkers import TRAINING
 from tests.weights import TOKENIZER, save_weights
 from tests.weights.tokenizer import trained_tokenizer
 
-NETWORKS = {"taught": train_transformer} | {f"walker-{kind}": train for kind, train in TRAINING.items()}
+NETWORKS = {
+    "taught": train_transformer,
+    "tutorial": lambda: train_as_in_the_tutorial()["walker"],
+    **{f"walker-{kind}": train for kind, train in TRAINING.items()},
+}
 
 
 def main():
