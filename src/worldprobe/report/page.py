@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import cache
 from importlib.resources import files
 from typing import Any
 
@@ -60,7 +61,9 @@ def render_page(run: Run) -> str:
     return render(contents, figures_of(run).overview(run), cards, _further_figures(run, contents, cards))
 
 
-def fill_template(name: str, **values: Any) -> str:
+@cache
+def _templates() -> Environment:
+    """One environment serves every page, so that each template is compiled once."""
     templates = Environment(
         loader=PackageLoader("worldprobe.report", "assets"),
         autoescape=True,
@@ -70,7 +73,11 @@ def fill_template(name: str, **values: Any) -> str:
     )
     templates.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
     templates.filters |= {"sentence_case": sentence_case, "evidence_name": evidence_name}
-    return readable(templates.get_template(name).render(**values))
+    return templates
+
+
+def fill_template(name: str, **values: Any) -> str:
+    return readable(_templates().get_template(name).render(**values))
 
 
 def render(

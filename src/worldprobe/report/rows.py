@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
 import pandas as pd
 
 Record = dict[str, Any]
@@ -30,8 +31,14 @@ class Rows:
         """Missing values become None."""
         if table is None:
             return cls([])
-        records = table.astype(object).where(table.notna(), None).to_dict("records")
-        return cls([record | {"row": row} for row, record in enumerate(records)])
+        cells = table.to_numpy(dtype=object, copy=True)
+        cells[table.isna().to_numpy(dtype=bool)] = None
+        names = table.columns.tolist()
+        records = []
+        for row, values in enumerate(cells.tolist()):
+            plain = [value.item() if isinstance(value, np.generic) else value for value in values]
+            records.append(dict(zip(names, plain, strict=True), row=row))
+        return cls(records)
 
     def __iter__(self) -> Iterator[Record]:
         return iter(self.records)
