@@ -3,6 +3,7 @@ import runpy
 from itertools import product, takewhile
 from pathlib import Path
 
+import pytest
 import torch
 
 import worldprobe as wp
@@ -12,6 +13,7 @@ from examples.transformer import Transformer
 WEEKDAYS = Path(__file__).parents[1] / "examples" / "weekdays.py"
 
 
+@pytest.mark.usefixtures("jobs_in_this_process")
 def test_the_weekday_study_is_swept_compared_and_resumed(tiny_folder, tmp_path, caplog):
     assert len(WEEKDAYS.read_text().splitlines()) <= 80
     (tmp_path / "sweep.toml").write_text(f"study = '{WEEKDAYS}'\nmodels = ['{tiny_folder}']\nseeds = [0]")
@@ -74,6 +76,7 @@ def test_othello_follows_its_rules():
             assert list(board.values()) == (boards[step + 1] * players[step + 1] * players[step]).flatten().tolist()
 
 
+@pytest.mark.thorough
 def test_an_untrained_othello_player_earns_nothing_for_its_board(tmp_path):
     torch.manual_seed(0)
     network = Transformer(36, othello_game.STEPS, width=16, heads=2, head_width=8, depth=1)

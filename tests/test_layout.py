@@ -102,6 +102,7 @@ def test_a_result_is_keyed_by_the_code_that_measures_and_not_by_its_figures(stud
     assert set(read) == measuring - set((PACKAGE / study / "figures").rglob("*.py"))
 
 
+@pytest.mark.thorough
 def test_a_fresh_process_finds_the_figures_of_a_stored_run_and_imports_no_more(tmp_path):
     for study in ("own", "spatial", "agent", "table"):
         shutil.copytree(ROOT / "tests" / "stored" / "format2" / study, tmp_path / study)

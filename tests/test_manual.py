@@ -11,6 +11,7 @@ from typer.testing import CliRunner
 
 import worldprobe as wp
 from examples import walker
+from tests.marks import thorough
 from tests.weights import load_weights
 from worldprobe import analysis
 from worldprobe.cli import app
@@ -37,6 +38,7 @@ def follow(page, model, names=None, commands=True, blocks=slice(None)):
     return names
 
 
+@pytest.mark.thorough
 def test_from_a_table_to_a_verdict(tiny_folder, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     results = follow("docs/tutorial-table.md", tiny_folder)["results"]
@@ -49,6 +51,7 @@ def train_as_in_the_tutorial():
     return follow("docs/tutorial-examine.md", "", blocks=slice(2))
 
 
+@pytest.mark.thorough
 def test_from_a_network_to_its_verdicts(tmp_path, monkeypatch):
     """The tutorial's training runs, and the verdicts are then of the stored result of that training."""
     monkeypatch.chdir(tmp_path)
@@ -72,7 +75,8 @@ def test_from_capture_to_steering(tiny_folder, tmp_path, monkeypatch):
     [
         "README.md",
         *(f"docs/{name}.md" for name in ("capture", "environments", "examine", "interventions")),
-        *(f"docs/{name}.md" for name in ("probes", "reports", "spatial", "studies")),
+        *(f"docs/{name}.md" for name in ("probes", "spatial", "studies")),
+        thorough("docs/reports.md"),
     ],
 )
 def test_the_python_of_a_guide_runs(page, tiny_folder, tmp_path, monkeypatch):
@@ -83,13 +87,17 @@ def test_the_python_of_a_guide_runs(page, tiny_folder, tmp_path, monkeypatch):
     assert follow(page, tiny_folder, given, commands=False).keys() - given.keys() - {"__builtins__"}
 
 
-def test_every_public_name_has_an_example_that_holds(tiny_folder, tmp_path, monkeypatch):
+@pytest.mark.parametrize("module", [wp, analysis], ids=["worldprobe", "analysis"])
+def test_every_public_name_has_an_example(module):
+    examples_in = doctest.DocTestParser().get_examples
+    assert [name for name in module.__all__ if not examples_in(getattr(module, name).__doc__)] == []
+
+
+@pytest.mark.parametrize("module", [thorough(wp), analysis], ids=["worldprobe", "analysis"])
+def test_the_examples_of_the_public_names_hold(module, tiny_folder, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     shared, runner = follow("docs/api.md", tiny_folder), doctest.DocTestRunner()
-    for module in (wp, analysis):
-        for name in module.__all__:
-            text = getattr(module, name).__doc__.replace(MODEL, str(tiny_folder))
-            examples = doctest.DocTestParser().get_doctest(text, shared, name, None, None)
-            assert examples.examples, name
-            runner.run(examples)
+    for name in module.__all__:
+        text = getattr(module, name).__doc__.replace(MODEL, str(tiny_folder))
+        runner.run(doctest.DocTestParser().get_doctest(text, shared, name, None, None))
     assert runner.failures == 0

@@ -49,6 +49,7 @@ def test_the_papers_ridge_is_ridge_cv_on_four_fifths(agent_run):
     assert ours["value"].item() == pytest.approx(r2_score(Y[test], fit.predict(X[test])), abs=1e-4)
 
 
+@pytest.mark.thorough
 def test_an_interrupted_run_resumes_to_the_same_measurements(agent_run, crafter_run, tmp_path):
     folder = shutil.copytree(agent_run, tmp_path / "run")
     for lost in (

@@ -18,6 +18,7 @@ from sklearn.metrics.pairwise import haversine_distances
 import worldprobe as wp
 from tests.awkward import drifting
 from tests.language.reference import forward
+from tests.marks import thorough
 from tests.tables import AWKWARD, holding, noise, towns
 from tests.tiny import tiny_model
 
@@ -166,7 +167,7 @@ def test_equal_activations_on_two_sides_are_warned_of(probe):
     assert "the same activations" in probe(np.r_[SIZE[:100], SIZE[:100]], TOWNS[:200]).summary.replace("\n", " ")
 
 
-@pytest.mark.parametrize("at", [pytest.param("last", marks=pytest.mark.thorough), "mean"])
+@pytest.mark.parametrize("at", [thorough("last"), "mean"])
 def test_a_model_is_read_and_scored_as_plain_transformers_and_ridge_do(at, tmp_path):
     lm, table, states = tiny_model(), TOWNS[:500].assign(is_test=np.arange(500) % 5 == 0), []
     before = len(lm.tokenizer("Here:")["input_ids"])

@@ -10,6 +10,7 @@ import torch
 from safetensors.numpy import save
 
 import worldprobe as wp
+from tests.marks import thorough
 from tests.tables import holding, noise
 from tests.tiny import tiny_model
 
@@ -78,9 +79,9 @@ def test_layers_stay_integers(probe):
 @pytest.mark.parametrize(
     ("stem", "suffix"),
     [
-        (os.fsdecode(b"caf\xe9"), ".xlsx"),
+        thorough(os.fsdecode(b"caf\xe9"), ".xlsx"),
         (os.fsdecode(b"caf\xe9"), ".parquet"),
-        ("w" * 245, ".csv"),
+        thorough("w" * 245, ".csv"),
         ("é" * 124, ".csv"),
     ],
     ids=["latin-1 workbook", "latin-1 parquet", "long", "long in bytes"],

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import worldprobe as wp
+from tests.marks import thorough
 from tests.tiny import save_tiny, tiny_model
 from worldprobe.core import loop
 
@@ -19,7 +20,7 @@ def contents(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
-@pytest.mark.parametrize("experiments", ["decode", pytest.param("paper", marks=pytest.mark.thorough)])
+@pytest.mark.parametrize("experiments", ["decode", thorough("paper")])
 def test_the_study_runs_on_a_real_model(experiments, tmp_path):
     results = smoke("HuggingFaceTB/SmolLM2-135M-Instruct", tmp_path / "run", experiments=experiments, controls=False)
     record = json.loads((results.path / "run.json").read_text())
@@ -49,6 +50,7 @@ def test_a_notebook_shows_the_report_and_a_terminal_the_summary(smoke_run):
     assert repr(results) == f"{results.summary}\n\nReport: {results.report}"
 
 
+@pytest.mark.thorough
 def test_an_interrupted_run_resumes_to_the_result_of_an_unbroken_one(tiny_folder, tmp_path, monkeypatch):
     experiments, begun, run_experiment = ["inverse", "binding"], [], loop.run_experiment
     unbroken = smoke(tiny_folder, tmp_path / "unbroken", experiments=experiments, layers=1)
@@ -70,6 +72,7 @@ def test_an_interrupted_run_resumes_to_the_result_of_an_unbroken_one(tiny_folder
     assert resumed.verdicts["bound"] == unbroken.verdicts["bound"]
 
 
+@pytest.mark.thorough
 def test_further_experiments_join_a_run(tiny_folder, tmp_path):
     first = smoke(tiny_folder, tmp_path / "run", layers=1)
     assert first.verdicts["bound"]["verdict"] == "not run"

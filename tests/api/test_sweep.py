@@ -17,6 +17,7 @@ from distributed import Client, LocalCluster
 from filelock import FileLock
 
 import worldprobe as wp
+from tests.marks import thorough
 from tests.tables import holding, towns
 from tests.tiny import save_tiny
 from worldprobe.subjects.language import capture
@@ -85,7 +86,7 @@ def test_a_worker_runs_a_job_and_its_result_comes_back(cluster, tmp_path):
     pd.testing.assert_frame_equal(wp.load_run(folder).measurements, local.measurements, atol=1e-4)
 
 
-@pytest.mark.parametrize("where", ["here", pytest.param("on a worker", marks=pytest.mark.thorough)])
+@pytest.mark.parametrize("where", ["here", thorough("on a worker")])
 def test_a_job_ends_with_its_killed_sweep(where, request, tmp_path):
     random = np.random.default_rng(0)
     pd.DataFrame({"y": random.normal(size=200)}).to_csv(tmp_path / "table.csv", index=False)
@@ -105,6 +106,7 @@ def test_a_job_ends_with_its_killed_sweep(where, request, tmp_path):
         assert not record.with_name("report.html").exists()
 
 
+@pytest.mark.thorough
 def test_a_capture_split_among_workers_is_the_local_one(cluster, tiny_folder, tmp_path, monkeypatch, one_thread):
     monkeypatch.setattr(capture, "_SHARD_BYTES", 40 * 4 * 32)
     options = {"text": "name", "template": "The town of {name}", "target": "size", "model": tiny_folder, "layers": 3}
@@ -117,6 +119,7 @@ def test_a_capture_split_among_workers_is_the_local_one(cluster, tiny_folder, tm
     pd.testing.assert_frame_equal(split.measurements, local.measurements)
 
 
+@pytest.mark.thorough
 def test_workers_with_other_weights_are_refused(cluster, tmp_path):
     lm = wp.load_model(save_tiny(tmp_path / "model"))
     save_tiny(tmp_path / "other", seed=1).joinpath("model.safetensors").replace(

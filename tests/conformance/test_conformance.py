@@ -24,6 +24,7 @@ from tests.language.reference import (
     stacked,
     vector,
 )
+from tests.marks import thorough_except
 from tests.space import OBJECTS
 from worldprobe.subjects.language.untrained import untrained_twin
 
@@ -33,16 +34,17 @@ UNEVEN = ["The cup is", "The cup is above the book", "The pen is in front of the
 
 def on_every_model(*quick):
     """Those that are not `quick` are left to `make conformance`."""
-    return pytest.mark.parametrize(
-        "name", [pytest.param(name, marks=() if name in quick else pytest.mark.thorough) for name in MODELS]
-    )
+    return pytest.mark.parametrize("name", thorough_except(MODELS, *quick))
 
 
 def tolerance(name):
     return 0.1 if name in HALF else 1e-4
 
 
-@on_every_model(*MODELS)
+@on_every_model(
+    *("llama", "gemma2", "gpt2", "gpt_neo", "mamba", "mixtral", "smolvlm"),
+    *("lora", "prefix_tuning", "own_wrapper", "block_copied", "bfloat16"),
+)
 def test_capture_steering_generation_and_scoring_equal_transformers(name, caplog):
     lm = load(name)
     activations, wanted = wp.capture(lm, TEXTS), last_states(lm, TEXTS)
@@ -169,7 +171,7 @@ def test_the_untrained_twin_has_the_architecture_and_none_of_the_weights(name):
     assert_same(stacked(wp.capture(twin, SENTENCES)), last_states(twin, SENTENCES), tolerance(name))
 
 
-@on_every_model("mixtral", "lora")
+@on_every_model("lora")
 def test_the_table_study_runs_on_what_the_model_computes(name, tmp_path):
     lm, names = load(name), [f"The {thing}" for thing in OBJECTS[:80]]
     states = last_states(lm, names)

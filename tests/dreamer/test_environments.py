@@ -25,6 +25,7 @@ def long_life(seed):
     return hashlib.sha256(f"{digest.hexdigest()} {creatures}".encode()).hexdigest()
 
 
+@pytest.mark.thorough
 def test_a_seed_fixes_crafter_across_processes():
     script = "from tests.dreamer.test_environments import long_life; print(long_life(0), long_life(1))"
     elsewhere = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout

@@ -41,6 +41,7 @@ def test_another_agents_network_is_examined_on_them(tmp_path):
     assert "left_decodable" not in results.verdicts
 
 
+@pytest.mark.thorough
 def test_an_agent_is_trained_evaluated_and_studied(corridor_run, environment_run):
     assert "return" in set(wp.evaluate_dreamer(corridor_run, episodes=4)["metric"])
     verdicts = wp.load_run(environment_run).verdicts

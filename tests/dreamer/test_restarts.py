@@ -47,6 +47,7 @@ def test_the_weights_and_counts_carry_on_and_the_episodes_are_new(first, second)
     assert not torch.equal(cues(first), cues(second))
 
 
+@pytest.mark.thorough
 def test_it_resumes_exactly_though_its_source_has_gone(first, second, tmp_path):
     source = shutil.copytree(first, tmp_path / "source")
     options = SMOKE | {"out": tmp_path / "run", "start_from": source}

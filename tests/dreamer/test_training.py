@@ -75,6 +75,7 @@ def test_ctrl_c_and_kill_change_nothing(unbroken, tmp_path):
     assert_same_run(wp.train_dreamer(out=tmp_path, **RECALL), unbroken)
 
 
+@pytest.mark.thorough
 def test_dying_at_each_write_of_a_save_changes_nothing(unbroken, tmp_path, monkeypatch):
     class Killed(BaseException):
         pass

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from torch.nn.functional import scaled_dot_product_attention
 
 from tests.language.reference import assert_same, forward, vector
+from tests.marks import thorough
 from tests.tiny import tiny_model
 from worldprobe.analysis.changes import Add
 from worldprobe.subjects.language import stage
@@ -55,7 +56,7 @@ def assert_tree_equals_plain(family, calls, layers, pack):
                 tree.keep_only(batch[0])
 
 
-@pytest.mark.parametrize("examples", [40, pytest.param(120, marks=pytest.mark.thorough)])
+@pytest.mark.parametrize("examples", [15, thorough(120)])
 def test_tree_equals_plain(examples):
     @settings(derandomize=True, database=None, deadline=None, max_examples=examples)
     @given(

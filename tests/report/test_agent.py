@@ -12,6 +12,7 @@ def run(agent_run):
     return read_run(agent_run)
 
 
+@pytest.mark.thorough
 def test_every_figure_is_drawn_and_follows_the_checkpoint(run, open_report):
     report = open_report(run)
     assert report.empty_figures() == []

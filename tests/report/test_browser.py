@@ -10,6 +10,7 @@ from tests.report.changes import bare, only
 HOSTILE = "</script><script>window.broken=1</script><b>bold</b> &amp; <!--<img src=x>"
 
 
+@pytest.mark.thorough
 def test_every_figure_is_drawn_and_follows_the_layer(run, open_report):
     report, layers = open_report(run), run.record["settings"]["layers"]
     assert report.page.locator("#erase .js-plotly-plot").count() == 0, "figures far down the page should wait"
@@ -38,6 +39,7 @@ def test_layer_and_choice_drive_the_figure_and_its_table(run, open_report):
         assert float(cell.replace("\N{MINUS SIGN}", "-")) == pytest.approx(wanted[0], abs=5.1e-4)
 
 
+@pytest.mark.thorough
 def test_the_view_turns_and_figures_are_saved(run, open_report):
     report = open_report(only(run, "decode", "inverse", "objects"))
     view, mouse = report.shown("space", ".turnable"), report.page.mouse
@@ -94,6 +96,7 @@ def test_hostile_text_stays_text(run, open_report):
         assert "<b>bold</b>" in "".join(report.save(panel)[1].itertext())
 
 
+@pytest.mark.thorough
 def test_a_bare_run_fits_a_phone(run, open_report):
     report = open_report(bare(run), width=360)
     assert report.empty_figures() == []

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 from playwright.sync_api import expect
 
+from tests.marks import thorough_except
 from worldprobe.store.folder import read_run
 
 STORED = Path(__file__).parents[1] / "stored"
@@ -46,18 +47,22 @@ def test_the_check_can_fail():
     assert not is_among(*numbers_in("0.71"), list(numbers_in("0.47 and 0.716")))
 
 
-@pytest.mark.parametrize("kind", ["smoke_run", "table_run", "agent_run", "environment_run", "examined_run"])
+@pytest.mark.parametrize(
+    "kind", thorough_except(["smoke_run", "table_run", "agent_run", "environment_run", "examined_run"], "table_run")
+)
 def test_every_link_lands_on_its_cards_numbers(kind, request, open_report):
     folder = request.getfixturevalue(kind)
     follow_every_link(open_report(folder / "report.html"), read_run(folder).record["verdicts"])
 
 
 @pytest.mark.parametrize("stored", ["format1/spatial", "format2/own"])
+@pytest.mark.thorough
 def test_so_do_those_of_a_stored_run_and_of_a_users_own_study(stored, open_report):
     run = read_run(STORED / stored)
     follow_every_link(open_report(run), run.record["verdicts"])
 
 
+@pytest.mark.thorough
 def test_a_claim_is_drawn_as_a_curve_over_training(agent_run, open_report):
     report, points = open_report(agent_run / "report.html"), read_run(agent_run).record["verdicts"]["time_causal"]
     report.choose("evidence-time_causal", "Over training")

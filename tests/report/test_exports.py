@@ -36,6 +36,7 @@ def test_a_targets_figure_has_its_predictions(table_run):
 
 
 @pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.thorough
 def test_every_kind_of_figure_is_drawn(examined_run, table_run, agent_run):
     wanted = {
         examined_run: ["shares", "board"],

@@ -4,12 +4,14 @@ import pytest
 from playwright.sync_api import expect
 
 import worldprobe as wp
+from tests.marks import thorough
 from tests.relation_files import CHINESE, FIVE_AXES, saved
 from tests.tables import holding, noise, towns
 from tests.tiny import tiny_model
 from worldprobe.store.folder import read_run
 
 
+@pytest.mark.thorough
 def test_a_tables_figures_are_drawn_and_its_text_stays_text(open_report, table_run):
     report = open_report(read_run(table_run))
     assert report.empty_figures() == []
@@ -23,6 +25,7 @@ def test_a_tables_figures_are_drawn_and_its_text_stays_text(open_report, table_r
     assert report.page.evaluate("window.hacked") is None
 
 
+@pytest.mark.thorough
 def test_a_row_is_found_and_marked_on_a_map_with_coastlines(open_report, tmp_path):
     table = towns(100).assign(name=["Zürich", "القاهرة", "Llanfair" * 30, *(f"Town {n}" for n in range(97))])
     long_name = "מיקום_" + "x" * 80
@@ -48,6 +51,7 @@ def test_a_row_is_found_and_marked_on_a_map_with_coastlines(open_report, tmp_pat
     assert "classes" not in report.page.inner_text("#predictions")
 
 
+@pytest.mark.thorough
 def test_a_comparison_marks_what_differs_and_leads_to_each_run(open_report, tmp_path):
     table = towns(400)
     states = {"one": holding(table[["lat"]]), "two #2": holding(table[["lat"]]) + 1, "noise": noise(400, 1)}
@@ -71,19 +75,18 @@ def test_named_sites_are_in_their_natural_order(tmp_path):
 @pytest.mark.parametrize(
     ("relations", "experiments", "unjudged"),
     [
-        pytest.param("time", "all", {"geometric", "learned"}, marks=pytest.mark.thorough),
+        thorough("time", "all", {"geometric", "learned"}),
         ("time", ["decode"], {"geometric", "learned", "specific", "bound", "relational", "causal"}),
-        ("compass", ["compose", "inverse"], {"decodable", "specific", "bound", "relational", "causal"}),
-        (
+        thorough("compass", ["compose", "inverse"], {"decodable", "specific", "bound", "relational", "causal"}),
+        thorough(
             CHINESE,
             ["decode", "wording", "objects", "edit"],
             {"geometric", "learned", "specific", "bound", "relational"},
         ),
-        pytest.param(
+        thorough(
             FIVE_AXES,
             ["inverse", "compose", "objects", "scenes"],
             {"decodable", "specific", "bound", "causal"},
-            marks=pytest.mark.thorough,
         ),
     ],
     ids=["all of time", "time", "compass", "chinese", "five axes"],

@@ -21,6 +21,7 @@ def short(run):
     return only(run, "decode", "wording")
 
 
+@pytest.mark.thorough
 def test_the_first_screen_answers_three_questions_beside_a_picture(table_run, agent_run, smoke_run, open_report):
     for folder in (smoke_run, agent_run):
         page = open_report(folder / "report.html").page
@@ -31,6 +32,7 @@ def test_the_first_screen_answers_three_questions_beside_a_picture(table_run, ag
         assert text.index("A probe is") < text.index("A probe reads") < text.index("The strongest control")
 
 
+@pytest.mark.thorough
 def test_back_reload_and_the_keyboard_keep_the_readers_place(short, open_report):
     report = open_report(short)
     page, link = report.page, report.page.locator("#claim-specific a")
@@ -58,6 +60,7 @@ def test_back_reload_and_the_keyboard_keep_the_readers_place(short, open_report)
     assert page.locator("#carry").bounding_box()["y"] == pytest.approx(place, abs=1)
 
 
+@pytest.mark.thorough
 def test_the_page_opens_at_a_verdicts_layer_and_a_link_leads_to_anothers(short, open_report):
     for claim, layer in (("decodable", 2), ("specific", 1)):
         short.record["verdicts"][claim]["site"] = layer
@@ -83,6 +86,7 @@ def test_a_phone_has_a_menu_and_every_label(agent_run, open_report):
     assert page.evaluate("document.documentElement.scrollWidth") == 390
 
 
+@pytest.mark.thorough
 def test_a_dark_page_has_light_ink_and_prints_whole_on_white(short, open_report):
     report = open_report(short, color_scheme="dark")
     page, title = report.page, report.page.locator("#finding .annotation-text").first
@@ -104,6 +108,7 @@ def test_a_dark_page_has_light_ink_and_prints_whole_on_white(short, open_report)
     assert page.locator("main details:not([open])").count() == folded
 
 
+@pytest.mark.thorough
 def test_a_saved_figure_is_what_is_on_the_screen(short, open_report):
     report = open_report(short)
     report.shown("scores-1", ".traces:has-text('Untrained') .legendtoggle").click()

@@ -4,6 +4,7 @@ import pytest
 import torch
 from sklearn.metrics import mean_absolute_error, r2_score, root_mean_squared_error
 
+from tests.marks import thorough
 from tests.simulated_agent import SUBJECTS, Episodes, Held, Integrator, Walks, truth_of, verdicts_of, walks, wander
 from worldprobe.core.loop import run_experiment
 from worldprobe.papers.agent.experiments.conditions import papers_frames, with_history
@@ -19,8 +20,12 @@ def supported_of(subject, titles=CLAIMS):
     return {claim for claim, found in verdicts_of(subject, titles).items() if found["verdict"] == "supported"}
 
 
-def test_a_planted_path_integrator_earns_every_claim_and_unrelated_walks_earn_none():
+def test_a_planted_path_integrator_earns_every_claim():
     assert supported_of(Integrator(seed=0)) == set(CLAIMS)
+
+
+@pytest.mark.thorough
+def test_unrelated_walks_earn_no_claim():
     assert supported_of(Walks(seed=0), [claim for claim in CLAIMS if "steerable" not in claim]) == set()
 
 
@@ -28,7 +33,7 @@ def test_a_planted_path_integrator_earns_every_claim_and_unrelated_walks_earn_no
     ("name", "target"),
     [
         ("bystander", "position"),
-        pytest.param("mirror", "time", marks=pytest.mark.thorough),
+        thorough("mirror", "time"),
         ("folded", "position"),
         ("counter", "position"),
     ],

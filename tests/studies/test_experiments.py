@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 
+from tests.marks import thorough
 from tests.simulated import (
     NUMBER,
     PLACES,
@@ -158,7 +159,7 @@ def test_far_offsets_and_moves_are_read_from_positions_and_not_from_sums(planted
     assert world("metric == 'r2'", "high").max() <= 1
 
 
-@pytest.mark.parametrize("place", ["statement", "mention", "end", "question", "examples"])
+@pytest.mark.parametrize("place", ["statement", "mention", thorough("end"), "question", "examples"])
 def test_a_scene_is_found_at_the_one_place_and_layer_that_hold_it(place):
     context = context_of(HoldsAtOnePlace(0, place))
     found = verdict_of(context, "relational")

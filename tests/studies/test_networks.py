@@ -3,6 +3,7 @@
 import pytest
 
 import worldprobe as wp
+from tests.marks import thorough
 from tests.taught import taught_model
 from tests.tiny import save_tiny
 
@@ -29,7 +30,7 @@ def test_a_transformer_that_answers_about_scenes_earns_bound(tmp_path):
     ("experiments", "claims"),
     [
         (["binding"], ["bound"]),
-        pytest.param(["inverse", "scenes", "edit"], ["learned", "relational", "causal"], marks=pytest.mark.thorough),
+        thorough(["inverse", "scenes", "edit"], ["learned", "relational", "causal"]),
     ],
 )
 def test_an_untrained_transformer_earns_no_claim_that_takes_learning(experiments, claims, tmp_path):

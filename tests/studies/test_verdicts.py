@@ -4,6 +4,7 @@ import re
 
 import pytest
 
+from tests.marks import thorough, thorough_except
 from tests.simulated import IMPOSTORS, Planted, SimilarAntonyms, Simulated, context_of, verdict_of, verdicts_of
 from worldprobe.papers.spatial.experiments import axes
 from worldprobe.papers.spatial.experiments.binding import side_scan
@@ -15,13 +16,20 @@ def supported(subject):
     return {claim for claim, found in verdicts_of(context_of(subject)).items() if found["verdict"] == "supported"}
 
 
-@pytest.mark.parametrize("seed", [0, pytest.param(1, marks=pytest.mark.thorough)])
-def test_a_planted_model_earns_every_claim_and_no_impostor_a_false_one(seed):
+on_two_seeds = pytest.mark.parametrize("seed", [0, thorough(1)])
+
+
+@on_two_seeds
+def test_a_planted_model_earns_every_claim(seed):
     assert supported(Planted(seed)) == set(CLAIMS)
-    for name, kind in IMPOSTORS.items():
-        earned = supported(kind(seed))
-        assert earned <= kind.true_claims, name
-        assert ("decodable" in earned) == (name != "noise")
+
+
+@pytest.mark.parametrize("name", thorough_except(IMPOSTORS, "noise", "word sums"))
+@on_two_seeds
+def test_an_impostor_earns_no_false_claim(seed, name):
+    earned = supported(IMPOSTORS[name](seed))
+    assert earned <= IMPOSTORS[name].true_claims
+    assert ("decodable" in earned) == (name != "noise")
 
 
 def test_the_planted_model_is_as_noisy_as_stated():
