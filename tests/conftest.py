@@ -24,6 +24,9 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if _COSTLY & set(item.fixturenames):
             item.add_marker(pytest.mark.xdist_group("costly"))
+        # That study takes most of a minute. `make test` has a smaller one, in test_cli.py.
+        if "agent_run" in item.fixturenames:
+            item.add_marker(pytest.mark.thorough)
 
 
 @pytest.hookimpl(tryfirst=True)

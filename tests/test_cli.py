@@ -54,7 +54,6 @@ def test_a_study_ends_with_its_summary_and_gives_a_command_that_works(command, t
     assert wp.load_run(out).verdicts["relational"]["verdict"] != "not run"
 
 
-@pytest.mark.thorough
 def test_an_official_checkpoint_is_probed_and_gives_a_command_that_works(command, official_run, tmp_path):
     out = tmp_path / "my run"
     options = ["--preset", "smoke", "--policy", "agent", "--experiments", "moves", "--out", out]

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import worldprobe as wp
+from tests.marks import thorough
 from tests.planted import Network, study, verdicts
 from worldprobe.analysis import Jackknife
 from worldprobe.core.claims import judge
@@ -65,7 +66,7 @@ def test_a_claim_is_inconclusive_where_its_positive_control_fails(strength, verd
     assert ("positive control" in found["sentence"]) == (verdict == "inconclusive")
 
 
-@pytest.mark.parametrize("name", ["smoke_run", "table_run", "agent_run"])
+@pytest.mark.parametrize("name", ["smoke_run", "table_run", thorough("agent_run")])
 def test_every_verdict_rests_on_rows_of_the_table(name, request, smoke_run):
     results = wp.load_run(request.getfixturevalue(name))
     for found in results.verdicts.values():

@@ -86,7 +86,6 @@ def test_a_phone_has_a_menu_and_every_label(agent_run, open_report):
     assert page.evaluate("document.documentElement.scrollWidth") == 390
 
 
-@pytest.mark.thorough
 def test_a_dark_page_has_light_ink_and_prints_whole_on_white(short, open_report):
     report = open_report(short, color_scheme="dark")
     page, title = report.page, report.page.locator("#finding .annotation-text").first

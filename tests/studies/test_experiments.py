@@ -99,6 +99,7 @@ def test_every_probe_reads_the_relation_and_none_reads_shuffled_labels(planted):
     assert found("condition == 'shuffled' and item == 'all'").max() < 0.3
 
 
+@pytest.mark.thorough
 def test_opposites_are_opposed_and_axes_orthogonal(planted):
     inverse, orthogonal = measure(planted, "inverse"), measure(planted, "orthogonal")
     # Three axes cannot fit six one-hot targets, and least squares, with no penalty, fits the rest to the noise.
@@ -111,6 +112,7 @@ def test_opposites_are_opposed_and_axes_orthogonal(planted):
     assert orthogonal("condition == 'shuffled' and metric == 'absolute_cosine' and space == 'pca'").max() > 0.2
 
 
+@pytest.mark.thorough
 def test_word_sums_compose_only_where_the_phrase_holds_its_parts(planted):
     world, words = measure(planted, "compose"), measure(WordSums(0, QUIET), "compose")
     means = "condition == 'model' and item == 'all' and source == 'means' and space == 'raw'"
@@ -123,6 +125,7 @@ def test_word_sums_compose_only_where_the_phrase_holds_its_parts(planted):
     assert world(f"{code} 'model'").min() > 0.95 > world(f"{code} 'shuffled'").max() + 0.2
 
 
+@pytest.mark.thorough
 def test_objects_mirror_only_if_each_holds_its_own_side(planted):
     found = measure(planted, "objects")
     later = "condition == 'model' and tokens in ['first', 'second']"
@@ -133,6 +136,7 @@ def test_objects_mirror_only_if_each_holds_its_own_side(planted):
     assert measure(WordSums(0, QUIET), "objects")("condition == 'model' and metric == 'mirror_cosine'").max() < -0.5
 
 
+@pytest.mark.thorough
 def test_axes_carry_to_other_wordings_and_not_to_antonyms(planted):
     found = measure(planted, "wording")
     assert found("condition == 'model' and item != 'other antonyms'").between(0.9, 1.1).all()
@@ -149,6 +153,7 @@ def test_binding_tells_the_same_scene_from_the_same_words(planted):
     assert found("condition == 'embeddings' and item == 'same words' and space == 'raw'").min() > 0.8
 
 
+@pytest.mark.thorough
 def test_far_offsets_and_moves_are_read_from_positions_and_not_from_sums(planted):
     world, sums = measure(planted, "scenes"), measure(OneHopSums(0, QUIET), "scenes")
     baseline = sums("condition == 'one_hop' and variant == 'still' and hops == '3'").item()
