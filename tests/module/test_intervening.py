@@ -48,7 +48,7 @@ def test_a_block_and_the_channels_of_a_feature_map():
         ("rn", {"scale": 0}, "Did you mean rnn"),
         ("rnn", {"add": torch.ones(3)}, r"This site needs \(8,\)"),
         ("rnn", {"add": torch.ones(3, WIDTH)}, "has 3 rows, and rnn has 11"),
-        ("embedding", {"scale": 0, "at": 9}, "no step 9 among the 6"),
+        ("embedding", {"scale": 0, "at": 9}, "no position 9 among the 6"),
     ],
 )
 def test_a_change_that_does_not_fit_is_refused(site, change, message):

@@ -22,6 +22,7 @@ from tests.module.networks import (
 )
 from worldprobe.analysis import Add
 from worldprobe.subjects.borrowing import borrowed
+from worldprobe.subjects.module.inputs import split_inputs
 from worldprobe.subjects.module.subject import ModuleSubject
 
 COUNT = 11
@@ -36,18 +37,19 @@ def seeded():
 
 
 def subject_of(network, inputs=MOVES, mask=ALL, sites=None):
-    examples = wp.Dataset(inputs, mask=mask)
+    tensors, form = split_inputs(inputs)
+    examples = wp.Dataset(tensors.get(0, tensors), mask=mask)
     with borrowed(network.eval()):
-        return ModuleSubject(network, examples, sites), examples
+        return ModuleSubject(network, form, examples, sites), examples
 
 
 def read(subject, dataset):
-    with borrowed(subject._call.network):
+    with borrowed(subject.network.call.network):
         return subject.read(dataset)
 
 
 def run(subject, dataset, site, change, position="read"):
-    with borrowed(subject._call.network):
+    with borrowed(subject.network.call.network):
         return subject.run(dataset, [wp.Intervention(wp.Site(site, position), change)])
 
 
@@ -159,11 +161,6 @@ def test_running_step_by_step_changes_nothing(build):
     network = build()
     subject, examples = subject_of(network)
     assert_close(run(subject, examples, "rnn", torch.clone, position=None), network(MOVES))
-
-
-def test_an_edit_that_cannot_carry_on_is_noted():
-    subject, _ = subject_of(Recurrent(bidirectional=True))
-    assert "An edit to rnn changes what it gives out, and does not carry on" in subject.notes[0]
 
 
 def test_each_row_of_a_dataset_of_steps_gets_its_own_change():

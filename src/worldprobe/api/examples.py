@@ -5,14 +5,14 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.utils.data import DataLoader
 
-from worldprobe.analysis.inputs import as_floats
 from worldprobe.core.dataset import Dataset, named_target
 from worldprobe.core.splits import SPLITS, warn_of_leaks
 from worldprobe.core.targets import Target
 from worldprobe.errors import InputError
+from worldprobe.subjects.module.inputs import ONLY, Slot, as_tensor, loaded_inputs, split_inputs
 
 _FEWEST_EXAMPLES = 10
 
@@ -24,33 +24,19 @@ def are_texts(inputs: Any) -> bool:
     return isinstance(first, str) or (isinstance(first, list) and isinstance(next(iter(first), None), Mapping))
 
 
-def _tensor(name: str, given: Any) -> Tensor:
-    if isinstance(given, list) and given and isinstance(given[0], Tensor):
-        if len(shapes := {tuple(part.shape) for part in given}) > 1:
-            raise InputError(
-                f"The examples in {name} have the shapes {min(shapes)} to {max(shapes)}. Pad them to one shape, and "
-                "mark the real steps with `mask`."
-            )
-        given = torch.stack(given)
-    try:
-        tensor = given.detach().cpu() if isinstance(given, Tensor) else torch.from_numpy(np.array(given, order="C"))
-    except (TypeError, ValueError) as error:
-        raise InputError(
-            f"Cannot read {name}, a {type(given).__name__}, as numbers. Give a tensor with a row for each example, "
-            "padded to one shape, or a dict of such tensors."
-        ) from error
-    if not tensor.ndim:
-        raise InputError(f"{name} is a single value. Give a row for each example, or wrap the network to supply it.")
-    return as_floats(tensor, name).to(tensor.dtype) if tensor.is_floating_point() else tensor
+def module_inputs(given: Any, network: nn.Module, truth: Any) -> tuple[Tensor | dict[Any, Tensor], Any]:
+    """The tensors that have a row for each example, as a dataset holds them, and the form in which the network takes them."""
+    targets = list(_named_targets(truth).values())
+    if isinstance(given, DataLoader):
+        given = loaded_inputs(given, network, [target.values for target in targets])
+    tensors, form = split_inputs(given, len(targets[0]))
+    return tensors[ONLY] if form == Slot(ONLY) else tensors, form
 
 
-def as_tensors(inputs: Any) -> Tensor | dict[Any, Tensor]:
-    """A tuple of arrays is the network's arguments, and becomes a dict by their places."""
-    if isinstance(inputs, tuple) and all(isinstance(part, Tensor | np.ndarray) for part in inputs):
-        inputs = dict(enumerate(inputs))
-    if isinstance(inputs, Mapping) and inputs:
-        return {name: _tensor(f"inputs[{name!r}]", part) for name, part in inputs.items()}
-    return _tensor("inputs", inputs)
+def _named_targets(truth: Any) -> dict[str, Target]:
+    if not isinstance(truth, Mapping | pd.DataFrame) or not len(truth.keys()):
+        raise InputError('Give the truth by name, as in truth={"position": positions}.')
+    return {str(name): named_target(name, values) for name, values in truth.items()}
 
 
 def _shape(part: Any) -> tuple[int, ...]:
@@ -58,9 +44,7 @@ def _shape(part: Any) -> tuple[int, ...]:
 
 
 def checked_examples(inputs: Any, truth: Any, mask: Any, groups: Any, split: Any, time: Any) -> Dataset:
-    if not isinstance(truth, Mapping | pd.DataFrame) or not len(truth.keys()):
-        raise InputError('Give the truth by name, as in truth={"position": positions}.')
-    targets = {str(name): named_target(name, values) for name, values in truth.items()}
+    targets = _named_targets(truth)
     parts = (
         {f"inputs[{name!r}]": part for name, part in inputs.items()} if isinstance(inputs, dict) else {"inputs": inputs}
     )
@@ -109,7 +93,7 @@ def require_sound_truth(examples: Dataset) -> None:
 
 def checked_baseline(name: str, given: Any, examples: Dataset) -> tuple[Tensor, bool]:
     """Its values, and whether they have steps."""
-    values = _tensor(f"The baseline {name}", given)
+    values = as_tensor(f"The baseline {name}", given)
     steps = None if examples.mask is None else examples.mask.shape[1]
     if len(values) != len(examples):
         wanted = f"({len(examples)}, k)" + ("" if steps is None else f" or ({len(examples)}, {steps}, k)")

@@ -16,6 +16,7 @@ from worldprobe.analysis.inputs import as_floats
 from worldprobe.core.sites import Site, checked_positions
 from worldprobe.core.subspace import Subspace
 from worldprobe.errors import InputError
+from worldprobe.subjects.module.axes import checked_axes
 from worldprobe.subjects.module.intervening import intervening_in
 
 if TYPE_CHECKING:
@@ -39,11 +40,12 @@ def intervene(
     within: Any = None,
     at: str | int | Sequence[int] = "all",
     spans: Sequence[tuple[int, int]] | None = None,
+    axes: str | None = None,
 ) -> AbstractContextManager[None]:
     """Change the states at `site` in every `capture`, `generate`, `score`, `patch` and forward pass inside the block.
 
-    A language model's `site` is a layer, or a block's part: "3.attention", "3.mlp" or "3.head.0". A module's is the
-    name of a submodule, whose rows stand for prompts and whose steps for tokens. Give one of:
+    A language model's `site` is a layer, or a block's part: "3.attention", "3.mlp" or "3.head.0". A module's is
+    named as in `examine`. Its examples stand for prompts, and its steps for tokens. Give one of:
 
     - `add` or `replace`: a vector (d,), or (n, d) with one for each of the n prompts. With `within`, directions
       (d, r) or a `Subspace`, `replace` swaps only what lies in their span.
@@ -54,6 +56,9 @@ def intervene(
     `at` is "all", "last" (the prompt's last token and every one after it), or token positions, which count from the
     prompt's end if negative. In its place, `spans` gives characters as (start, end): one span for each prompt, or one
     for all. Blocks may be nested, and the outer change comes first.
+
+    A module's axes are measured at its first call. Where they cannot be, `axes` names each axis of the site's tensor
+    as "examples", "steps", "units" or "places". A change that was never made is an error when the block ends.
 
     Examples:
         >>> with wp.intervene(lm, "2.mlp", scale=0):
@@ -75,7 +80,11 @@ def intervene(
     if isinstance(model, nn.Module):
         if spans is not None:
             raise InputError("A module's inputs have no characters. Give steps as `at`, in place of spans.")
-        return intervening_in(model, site, change_for, checked_positions(at))
+        width, words = _width_of(kinds[0], given[kinds[0]]), () if axes is None else checked_axes(axes)
+        steps = checked_positions(at)
+        return intervening_in(model, site, change_for, steps, width=width, has_units=scale is None, axes=words)
+    if axes is not None:
+        raise InputError("`axes` is for a module. Those of a language model are known, so leave it out.")
     return _on_language_model(model, site, change_for, at, spans)
 
 
@@ -107,6 +116,16 @@ def _position_of(site: Site, at: Any) -> Any:
     if not (isinstance(at, str) and at == "all"):
         raise InputError("The site has a position already. Leave `at` out.")
     return site.position
+
+
+def _width_of(kind: str, value: Any) -> int | None:
+    """That of the states which the change is made for, if it shows that."""
+    if isinstance(value, Eraser):
+        return len(value.mean)
+    if isinstance(value, Subspace | Swap):
+        return len(value.basis)
+    shape = () if kind in ("change", "scale") else _finite(kind, value).shape
+    return None if not shape else shape[0 if kind == "erase" else -1]
 
 
 def _change(kind: str, value: Any, within: Any, width: int) -> Changes:

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from worldprobe.api.examples import are_texts, as_tensors, checked_examples, require_sound_truth
+from worldprobe.api.examples import are_texts, checked_examples, module_inputs, require_sound_truth
 from worldprobe.core.dataset import Dataset
 from worldprobe.core.subject import Subject
 from worldprobe.errors import InputError, as_list, require_known
@@ -41,6 +41,7 @@ def subject_and_examples(
     seed: int,
     at: str = "last",
     spans: Any = None,
+    axes: Mapping[str, str] | None = None,
     **loading: Any,
 ) -> Iterator[tuple[Subject, Dataset]]:
     """The network is left as it was when the block ends. `loading` is for a model that is given by name."""
@@ -71,6 +72,8 @@ def subject_and_examples(
             if are_texts(inputs) or subject.reads_images:
                 if untrained is not None:
                     raise InputError(f"The twin of {subject.name} is drawn from its config. Leave out `untrained`.")
+                if axes is not None:
+                    raise InputError(f"The axes of {subject.name} are known. Leave out `axes`.")
                 examples = checked_examples(subject.as_inputs(inputs), truth, mask, groups, split, time)
                 examples = examples_for(subject, examples.replace(at=at, seed=seed), sites, spans)
                 with borrowed(subject.module):
@@ -82,11 +85,10 @@ def subject_and_examples(
         raise InputError("Texts need a tokenizer. Give load_model(model, tokenizer=tokenizer), or give token ids.")
     if at != "last" or spans is not None:
         raise InputError(f"`{'at' if spans is None else 'spans'}` is for a model from load_model. Leave it out.")
-    tensors = as_tensors(inputs)
-    if mask is None and isinstance(tensors, dict) and "attention_mask" in tensors:
-        mask = tensors["attention_mask"] if tensors["attention_mask"].ndim == 2 else None
+    tensors, form = module_inputs(inputs, network, truth)
     examples = checked_examples(tensors, truth, mask, groups, split, time).replace(seed=seed)
-    require_sound_truth(examples)
     with borrowed(network):
-        subject = ModuleSubject(network, examples, sites, untrained)
-        yield subject, subject.with_steps(examples)
+        subject = ModuleSubject(network, form, examples, sites, untrained, axes)
+        examples = subject.with_steps(examples)
+        require_sound_truth(examples)
+        yield subject, examples

@@ -1,39 +1,43 @@
 """Finding the examples and the steps in a network's tensors, wherever it keeps them."""
 
 import copy
+import inspect
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, fields, is_dataclass
+from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributions import Distribution
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
 
 Place = tuple[int | str, ...]
-"""The way to a tensor inside tuples, mappings and dataclasses."""
+"""The way to a tensor inside tuples, mappings, dataclasses and other objects."""
 
 
-def map_tensors(function: Callable[[Place, Tensor], Tensor], value: Any, place: Place = ()) -> Any:
-    """`value` with each tensor in it replaced, or itself if none changes. A packed sequence is seen as padded."""
+def map_tensors(function: Callable[[Place, Tensor], Tensor], value: Any, place: Place = (), padded: bool = True) -> Any:
+    """`value` with each tensor in it replaced, or itself if none changes.
+
+    A packed sequence is seen as `padded`, or else as its data. A distribution is seen as its parameters.
+    """
     if isinstance(value, Tensor):
         return function(place, value)
     if isinstance(value, PackedSequence):
-        padded = pad_packed_sequence(value, batch_first=True)[0]
-        return value if (changed := function(place, padded)) is padded else packed_like(value, changed)
-    if isinstance(value, Mapping):
-        parts = dict(value)
-    elif is_dataclass(value) and not isinstance(value, type):
-        parts = {field.name: getattr(value, field.name) for field in fields(value)}
-    elif isinstance(value, tuple | list):
-        parts = dict(enumerate(value))
-    else:
-        return value
-    mapped = {key: map_tensors(function, part, (*place, key)) for key, part in parts.items()}
+        seen = pad_packed_sequence(value, batch_first=True)[0] if padded else value.data
+        if (changed := function(place, seen)) is seen:
+            return value
+        return packed_like(value, changed) if padded else value._replace(data=changed)
+    parts = _parts_of(value)
+    mapped = {key: map_tensors(function, part, (*place, key), padded) for key, part in parts.items()}
     changes = {key: part for key, part in mapped.items() if part is not parts[key]}
     if not changes:
         return value
     if isinstance(value, tuple | list):
         return getattr(type(value), "_make", type(value))(mapped.values())
+    if isinstance(value, Distribution) and _is_built_from(value, mapped):
+        # Its constructor normalises the parameters, and finds the shape of the batch again.
+        return type(value)(**mapped, validate_args=False)
     result: Any = copy.copy(value)
     for key, part in changes.items():
         if isinstance(value, Mapping):
@@ -43,9 +47,43 @@ def map_tensors(function: Callable[[Place, Tensor], Tensor], value: Any, place: 
     return result
 
 
-def tensors_in(value: Any) -> dict[Place, Tensor]:
+def _parts_of(value: Any) -> dict[Any, Any]:
+    if isinstance(value, Mapping):
+        return dict(value)
+    if isinstance(value, tuple | list):
+        return dict(enumerate(value))
+    if is_dataclass(value) and not isinstance(value, type):
+        return {field.name: getattr(value, field.name) for field in fields(value)}
+    if isinstance(value, Distribution):
+        return _parameters_of(value)
+    if hasattr(value, "__dict__") and not callable(value) and not isinstance(value, ModuleType):
+        # Only what it holds directly, since an object can lead to anything.
+        return {name: part for name, part in vars(value).items() if isinstance(part, Tensor | Distribution)}
+    return {}
+
+
+def _parameters_of(distribution: Distribution) -> dict[str, Any]:
+    """Those that it was built from. It adds others, such as the logits of its probabilities, as they are asked for."""
+    held, takes = vars(distribution), inspect.signature(type(distribution)).parameters
+    if inner := {name: part for name, part in held.items() if isinstance(part, Distribution)}:
+        return inner | {name: held[name] for name in takes if isinstance(held.get(name), int | Tensor)}
+    tensors = {name: part for name, part in held.items() if isinstance(part, Tensor) and not name.startswith("_")}
+    given = {name: part for name, part in tensors.items() if name in takes} or tensors
+    for alternatives in (("logits", "probs"), ("scale_tril", "covariance_matrix", "precision_matrix")):
+        for name in [name for name in given if name in alternatives][1:]:
+            del given[name]
+    return given
+
+
+def _is_built_from(distribution: Distribution, parts: Mapping[str, Any]) -> bool:
+    takes = inspect.signature(type(distribution)).parameters
+    needs = {name for name, one in takes.items() if one.default is one.empty}
+    return needs <= parts.keys() <= takes.keys() and "validate_args" in takes and "total_count" not in takes
+
+
+def tensors_in(value: Any, padded: bool = True) -> dict[Place, Tensor]:
     found: dict[Place, Tensor] = {}
-    map_tensors(found.setdefault, value)
+    map_tensors(found.setdefault, value, padded=padded)
     return found
 
 
@@ -58,30 +96,50 @@ def packed_like(packed: PackedSequence, padded: Tensor) -> PackedSequence:
 
 @dataclass(frozen=True)
 class Layout:
-    """A tensor's axes of `examples` and of `steps`. If they are `merged` into one, these count after it is split."""
+    """A tensor's axes of `examples` and of `steps`. One example alone may have no such axis.
 
-    examples: int
+    If the examples are `merged` with something else into the axis of that number, all axes count after it is split.
+    """
+
+    examples: int | None
     steps: int | None = None
-    merged: bool = False
+    merged: int | None = None
+
+    @property
+    def _axes(self) -> tuple[int, ...]:
+        return tuple(axis for axis in (self.examples, self.steps) if axis is not None)
+
+    def fits(self, tensor: Tensor, count: int) -> bool:
+        if max(self._axes, default=-1) >= tensor.ndim + (self.merged is not None):
+            return False
+        if self.merged is not None:
+            return tensor.ndim > self.merged and tensor.shape[self.merged] % count == 0
+        return count == (1 if self.examples is None else tensor.shape[self.examples])
 
     def view(self, tensor: Tensor, count: int) -> Tensor:
         """Of `count` examples, as (count, steps, ...). A tensor with no steps has one."""
-        if self.steps is None:
-            return tensor.movedim(self.examples, 0)[:, None]
-        if self.merged:
-            sizes = (count, -1) if self.examples < self.steps else (-1, count)
-            tensor = tensor.unflatten(min(self.examples, self.steps), sizes)
-        return tensor.movedim((self.examples, self.steps), (0, 1))
+        if self.merged is not None:
+            tensor = tensor.unflatten(self.merged, (count, -1) if self.examples == self.merged else (-1, count))
+        view = tensor.movedim(self._axes, tuple(range(len(self._axes))))
+        view = view[None] if self.examples is None else view
+        return view[:, None] if self.steps is None else view
 
     def restore(self, view: Tensor) -> Tensor:
-        if self.steps is None:
-            return view[:, 0].movedim(0, self.examples).contiguous()
-        tensor, first = view.movedim((0, 1), (self.examples, self.steps)), min(self.examples, self.steps)
-        return tensor.flatten(first, first + 1) if self.merged else tensor.contiguous()
+        view = view[:, 0] if self.steps is None else view
+        view = view[0] if self.examples is None else view
+        tensor = view.movedim(tuple(range(len(self._axes))), self._axes)
+        return tensor.contiguous() if self.merged is None else tensor.flatten(self.merged, self.merged + 1)
+
+    def place_of(self, axis: int | None) -> int | None:
+        """Where an `axis` of the tensor stands among those of one step's states, if it is one of them."""
+        if axis is None or axis == self.merged:
+            return None
+        axis += self.merged is not None and axis > self.merged
+        return None if axis in self._axes else axis - sum(other < axis for other in self._axes)
 
 
 @dataclass(frozen=True)
-class TrialBatches:
+class _TrialBatches:
     """Two small batches, which tell a tensor's axes apart. The `large` is the `small` with one example before it.
 
     `real` (2, steps) is the mask of the small one, which holds the longest example.
@@ -91,7 +149,7 @@ class TrialBatches:
     real: Tensor | None
 
     @classmethod
-    def of(cls, count: int, mask: Tensor | None) -> "TrialBatches":
+    def of(cls, count: int, mask: Tensor | None) -> "_TrialBatches":
         longest = 0 if mask is None else int(mask.sum(dim=1).argmax())
         large = (longest + torch.tensor([count // 3, 0, 2 * count // 3])) % count
         return cls(large, None if mask is None else mask[large[1:]])
@@ -116,7 +174,7 @@ class TrialBatches:
             others = [other for other, size in enumerate(small.shape) if other != axis and self.is_length(size)]
             yield from (Layout(axis, other) for other in [*others, None])
         elif self.is_length(steps):
-            yield from (Layout(axis, axis + 1, merged=True), Layout(axis + 1, axis, merged=True))
+            yield from (Layout(axis, axis + 1, merged=axis), Layout(axis + 1, axis, merged=axis))
 
     def agree(self, small: Tensor, large: Tensor, has_steps: bool) -> bool:
         """Whether the shared examples have the same values in the two views, (2, steps, ...) and (3, steps, ...)."""
@@ -125,6 +183,18 @@ class TrialBatches:
             real = self.real[:, : one.shape[1]].to(one.device)
             one, other = one[real], other[real]
         return nearly_equal(one, other)
+
+
+def layouts_by_trial(run: Callable[[Tensor], Any], count: int, mask: Tensor | None) -> dict[Place, Layout]:
+    """Of the outputs that `run` gives for some row numbers, among `count` examples with this `mask`."""
+    trial, layouts = _TrialBatches.of(count, mask), {}
+    larger = tensors_in(run(trial.large))
+    for place, tensor in tensors_in(run(trial.small)).items():
+        for layout in trial.layouts(tensor, larger.get(place, tensor)):
+            if trial.agree(layout.view(tensor, 2), layout.view(larger[place], 3), layout.steps is not None):
+                layouts[place] = layout
+                break
+    return layouts
 
 
 def nearly_equal(one: Tensor, other: Tensor) -> bool:

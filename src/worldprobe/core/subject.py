@@ -11,6 +11,7 @@ from worldprobe.analysis.changes import Change, RowChanges
 from worldprobe.analysis.inputs import as_floats
 from worldprobe.core.costs import Costs
 from worldprobe.core.dataset import Dataset
+from worldprobe.core.layouts import Layout, Place, layouts_by_trial
 from worldprobe.core.sites import Intervention, Site
 from worldprobe.core.steps import Steps, even_parts
 from worldprobe.errors import InputError, require_known
@@ -123,6 +124,20 @@ class Subject:
 
     def outputs(self) -> "Subject | None":
         """What it gives out, with the softmax of that."""
+        return None
+
+    def output_layouts(self, examples: Dataset) -> dict[Place, Layout]:
+        """Where each tensor that `run` returns has the examples, and the steps of their mask."""
+        return layouts_by_trial(lambda rows: self.run(examples.take(rows)), len(examples), examples.mask)
+
+    def cover_outputs(self, read: Mapping[Place, bool]) -> None:
+        """Hears which outputs a loss reads, and of each whether it reads more steps than the last.
+
+        `outputs` must then hold those, as it does already if it holds all that `run` returns.
+        """
+
+    def blind_spot(self, dataset: Dataset) -> str | None:
+        """Why a target that none of its sites holds may still be held, if it chose the sites and they miss something."""
         return None
 
     @property

@@ -8,8 +8,9 @@ from torch import Tensor
 
 from worldprobe.core.context import Context
 from worldprobe.core.dataset import Dataset
-from worldprobe.core.layouts import Layout, Place, TrialBatches, map_tensors, tensors_in
-from worldprobe.core.subject import Subject
+from worldprobe.core.layouts import Layout, Place, map_tensors, nearly_equal, tensors_in
+from worldprobe.core.steps import last_steps
+from worldprobe.core.subject import Subject, spread_rows
 from worldprobe.errors import InputError
 
 Loss = Callable[[Any, dict[str, Tensor]], Tensor]
@@ -25,15 +26,57 @@ class TaskLoss:
         self._function, self.mask = function, examples.mask
         self._truth = {name: target.values for name, target in examples.truth.items()}
         self._count = len(examples)
-        trial = TrialBatches.of(len(examples), examples.mask)
-        small, large = (subject.run(examples.take(rows)) for rows in (trial.small, trial.large))
-        self._layouts = _output_layouts(trial, small, large)
-        self._device = tensors_in(large)[next(iter(self._layouts))].device
+        self._layouts = subject.output_layouts(examples)
+        if not self._layouts:
+            raise InputError("The outputs hold no tensor with a row for each example. Return one, such as the logits.")
+        rows = _trial_rows(subject, examples)
+        outputs = subject.run(examples.take(rows))
+        self._device = tensors_in(outputs)[next(iter(self._layouts))].device
         self._needs_all_examples = False
-        self.has_steps = self._checked(large, trial.large).ndim == 2
+        self.has_steps = self._checked(outputs, rows).ndim == 2
+        self._read = self._outputs_read(outputs, rows)
+        subject.cover_outputs(self._read)
+        self._require_nothing_else_read(outputs, rows)
         if not self.has_steps:  # Then an output (n, k) holds classes, even if there are as many steps.
-            flat = [place for place, tensor in tensors_in(large).items() if tensor.ndim == 2 and place in self._layouts]
-            self._layouts |= {at: Layout(self._layouts[at].examples) for at in flat if not self._layouts[at].merged}
+            flat = [at for at, tensor in tensors_in(outputs).items() if tensor.ndim == 2 and at in self._layouts]
+            flat = [at for at in flat if self._layouts[at].merged is None]
+            self._layouts |= {at: Layout(self._layouts[at].examples) for at in flat}
+
+    def _outputs_read(self, outputs: Any, rows: Tensor) -> dict[Place, bool]:
+        """Those whose values matter to the loss, each with whether any step before an example's last does."""
+        before = self.true_loss(outputs, rows)
+
+        def matters(wanted: Place, among: Tensor | None) -> bool:
+            def exchanged(place: Place, view: Tensor) -> Tensor:
+                if place != wanted:
+                    return view
+                chosen = (
+                    None if among is None else among[(slice(None), slice(view.shape[1]), *[None] * (view.ndim - 2))]
+                )
+                return (
+                    view.roll(1, dims=0) if chosen is None else view.roll(1, dims=0).where(chosen.to(view.device), view)
+                )
+
+            after = self.true_loss(self._mapped(outputs, len(rows), exchanged), rows)
+            return not torch.allclose(before, after, rtol=1e-4, atol=0)
+
+        read = [place for place in self._layouts if matters(place, None)]
+        if self.mask is None:
+            return dict.fromkeys(read, False)
+        earlier = torch.arange(self.mask.shape[1]) < last_steps(self.mask[rows])[:, None]
+        return {place: self._layouts[place].steps is not None and matters(place, earlier) for place in read}
+
+    def _require_nothing_else_read(self, outputs: Any, rows: Tensor) -> None:
+        """With the outputs and the truth of another example, a row must have that example's loss."""
+        own = self.true_loss(outputs, rows)
+        if self._needs_all_examples or not own.equal(self.true_loss(outputs, rows)):  # The loss may draw numbers.
+            return
+        moved = self._mapped(outputs, len(rows), lambda _, view: view.roll(1, dims=0))
+        if not nearly_equal(own.roll(1), self.true_loss(moved, rows.roll(1))):
+            raise InputError(
+                "The loss reads something of the network that is not among its outputs' tensors, or mixes up the "
+                "examples. Have the network return that as a tensor, and compute each example's loss from its own row."
+            )
 
     def _checked(self, outputs: Any, rows: Tensor) -> Tensor:
         try:
@@ -115,20 +158,24 @@ class TaskLoss:
             averages[place] = list(_averages(rows.float()))
             return view
 
-        def constant(kind: int) -> Callable[[Any, int], Any]:
+        def constant(kinds: Mapping[Place, int]) -> Callable[[Any, int], Any]:
             return lambda given, count: self._mapped(
-                given, count, lambda place, view: averages[place][kind].to(view).expand_as(view)
+                given, count, lambda place, view: averages[place][kinds[place]].to(view).expand_as(view)
             )
 
-        def loss_of(candidate: Callable[[Any, int], Any]) -> float:
+        def loss_of(kinds: Mapping[Place, int]) -> float:
             try:
-                losses = self.true_loss(candidate(outputs, len(examples)), examples)
+                losses = self.true_loss(constant(kinds)(outputs, len(examples)), examples)
             except (RuntimeError, ValueError):  # A loss on probabilities refuses an average that is made for logits.
                 return torch.inf
             return float(losses.mean().nan_to_num(torch.inf))
 
         self._mapped(outputs, len(examples), average)
-        return min(map(constant, range(len(next(iter(averages.values()))))), key=loss_of)
+        every_kind = range(len(next(iter(averages.values()))))
+        best = min((dict.fromkeys(averages, kind) for kind in every_kind), key=loss_of)
+        for place in self._read if len(self._read) > 1 else ():  # One output may be amounts, and another logits.
+            best = min((best | {place: kind} for kind in every_kind), key=loss_of)
+        return constant(best)
 
 
 def task_loss(context: Context, function: Loss) -> TaskLoss:
@@ -145,13 +192,8 @@ def _averages(rows: Tensor) -> Iterator[Tensor]:
     yield rows.softmax(dim=-1).mean(dim=0).clamp_min(1e-30).log() if rows.ndim > 1 else rows.mean(dim=0)
 
 
-def _output_layouts(trial: TrialBatches, small: Any, large: Any) -> dict[Place, Layout]:
-    layouts, larger = {}, tensors_in(large)
-    for place, tensor in tensors_in(small).items():
-        for layout in trial.layouts(tensor, larger.get(place, tensor)):
-            if trial.agree(layout.view(tensor, 2), layout.view(larger[place], 3), layout.steps is not None):
-                layouts[place] = layout
-                break
-    if not layouts:
-        raise InputError("The outputs hold no tensor with a row for each example. Return one, such as the logits.")
-    return layouts
+def _trial_rows(subject: Subject, examples: Dataset) -> Tensor:
+    """A few row numbers. They are not as many as the steps, so that a loss with the steps first cannot pass."""
+    rows = spread_rows(len(examples))
+    rows = rows[subject.batches(examples.take(rows))[0]]
+    return rows[1:] if examples.mask is not None and len(rows) == examples.mask.shape[1] > 2 else rows

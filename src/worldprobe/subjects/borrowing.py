@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from worldprobe.core.layouts import tensors_in
 from worldprobe.subjects.passes import uncompiled
 
 
@@ -108,3 +109,10 @@ def _stand_in(value: Any, seed: int) -> Any:
     if type(value) in (list, tuple):
         return type(value)(_stand_in(part, seed) for part in value)
     return {name: _stand_in(part, seed) for name, part in value.items()} if type(value) is dict else value
+
+
+def kept_tensors(network: nn.Module) -> list[Tensor]:
+    """Those that its modules hold beside their weights, any of which may be a state."""
+    held = [[value for name, value in vars(one).items() if name not in _PYTORCHS] for one in network.modules()]
+    tensors = tensors_in([held, list(network.buffers())]).values()
+    return [one for one in tensors if one.layout == torch.strided and one.numel() <= _LARGEST_STATE]

@@ -35,6 +35,20 @@ class SiteInfo:
     def width(self) -> int:
         return self.pooling.width
 
+    @property
+    def reading(self) -> str:
+        """How it becomes a row, in words."""
+        words = f"{' x '.join(map(str, self.pooling.shape))} units"
+        if not self.pooling.is_whole:
+            words += f", averaged to a grid of {' x '.join(map(str, self.pooling.grid))}"
+        if self.stream is not None:
+            words += " at each step" if self.stream == STEPS else f" at each step of {self.stream}"
+        return (
+            words
+            + (", carried on to the next" if self.carried else "")
+            + (", which sees later ones" if self.looks_ahead else "")
+        )
+
 
 class Characters(Protocol):
     """A text as tokens."""

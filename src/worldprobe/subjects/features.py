@@ -1,7 +1,7 @@
 """Controls that have no layers: the inputs so far, the outputs, and a user's baselines."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
 
@@ -14,11 +14,12 @@ from worldprobe.core.dataset import Dataset
 from worldprobe.core.steps import Steps, last_steps
 from worldprobe.core.subject import Subject
 from worldprobe.store.activations import SiteName
-from worldprobe.subjects.pooling import WIDEST_ROW, Pooling
 
 WIDEST_OUTPUTS = 1_024
 STEPS_TOLD_APART = 16  # In texts, whose length has no bound.
-_WIDEST_STEP, _WIDEST_HISTORY, _MOST_STEP_CODES = 512, 1_536, 256
+WIDEST_STEP = 512
+_WIDEST_HISTORY = 1_536
+_MOST_STEP_CODES = 256
 
 
 class Features(Subject):
@@ -40,7 +41,7 @@ class Features(Subject):
 
     def costs(self, dataset: Dataset) -> Costs:
         """Its true width would take a loaded model to find."""
-        return Costs.of_probing(len(dataset), [_WIDEST_STEP])
+        return Costs.of_probing(len(dataset), [WIDEST_STEP])
 
 
 def places_in(dataset: Dataset) -> tuple[Dataset, Tensor, Tensor | None]:
@@ -80,31 +81,6 @@ def with_softmax(outputs: Tensor) -> Tensor:
     return torch.cat([amounts, shares], dim=1).nan_to_num(0, 0, 0)
 
 
-class InputEncoder:
-    """Turns one of a network's inputs into rows of numbers. Integers are classes, unless they are an image's bytes."""
-
-    def __init__(self, every: Tensor, steps: int | None) -> None:
-        self.has_steps = every.shape[1:2] == (steps,)
-        self._shape = tuple(every.shape[1 + self.has_steps :])
-        self._widest = _WIDEST_STEP if self.has_steps else WIDEST_ROW
-        self._are_classes = not every.is_floating_point() and every.dtype not in (torch.uint8, torch.bool)
-        self._least = int(every.min()) if self._are_classes else 0
-        self._classes = int(every.max()) - self._least + 1 if self._are_classes else 0
-
-    def __call__(self, values: Tensor) -> Tensor:
-        """(b, steps, k), or (b, k) for an input that has no steps."""
-        flat = values.reshape(-1, *self._shape or (1,))
-        if self._are_classes:
-            codes = flat.flatten(1).long() - self._least + self._classes * torch.arange(math.prod(self._shape))
-            # 509 and 4,093 are primes, so that few codes collide.
-            width = min(self._classes * math.prod(self._shape), self._widest - 3)
-            rows = torch.zeros(len(flat), width).scatter_add_(1, codes % width, torch.ones(codes.shape))
-        else:
-            channels_last = flat.ndim == 4 and flat.shape[-1] <= 4
-            rows = narrowed(Pooling(tuple(flat.shape[1:]), channels_last, self._widest).rows(flat), self._widest)
-        return rows.unflatten(0, values.shape[:2]) if self.has_steps else rows
-
-
 def history(
     features: Tensor, mask: Tensor, place: Tensor, step: Tensor, steps: int, looks_ahead: bool = False
 ) -> Tensor:
@@ -122,18 +98,6 @@ def history(
     parts = [padded[place[:, None], window].flatten(1), sums, sums / counts[:, None]]
     parts.append(torch.nn.functional.one_hot(step.clamp(max=steps - 1) * codes // steps, codes).float())
     return torch.cat([*parts, features.sum(dim=1)[place]] if looks_ahead else parts, dim=1)
-
-
-def inputs_so_far(encoders: Mapping[Any, InputEncoder], looks_ahead: bool, dataset: Dataset) -> Tensor:
-    examples, place, step = places_in(dataset)
-    inputs = examples.inputs if isinstance(examples.inputs, Mapping) else {0: examples.inputs}
-    encoded = {name: encode(inputs[name]) for name, encode in encoders.items()}
-    parts = [rows[place] for name, rows in encoded.items() if not encoders[name].has_steps]
-    if step is not None and examples.mask is not None:
-        by_step = [rows for name, rows in encoded.items() if encoders[name].has_steps]
-        features = torch.cat(by_step, dim=2) if by_step else torch.ones(*examples.mask.shape, 1)
-        parts.append(history(features, examples.mask, place, step, examples.mask.shape[1], looks_ahead))
-    return torch.cat(parts, dim=1)
 
 
 def baseline_rows(values: Tensor, has_steps: bool, dataset: Dataset) -> Tensor:

@@ -1,7 +1,7 @@
 """The one layer of hooks. It reads or changes a tensor wherever a network computes it."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
@@ -165,6 +165,11 @@ def around_calls(
             stack.enter_context(module.register_forward_pre_hook(enter, prepend=True, with_kwargs=True))
             stack.enter_context(module.register_forward_hook(leave, always_call=True))
         yield
+
+
+def whole_outputs(module: nn.Module, see: Callable[[Any], None]) -> AbstractContextManager[Any]:
+    """Shows what the module returns, as it returns it, before the hooks that are there already."""
+    return module.register_forward_hook(lambda _, __, output: see(output), prepend=True)
 
 
 @contextmanager

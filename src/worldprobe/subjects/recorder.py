@@ -1,8 +1,9 @@
-"""Collecting what the named parts of any PyTorch module give out."""
+"""Collecting the states at the sites of any PyTorch module."""
 
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from typing import Any, Self
 
@@ -10,18 +11,25 @@ import torch
 from torch import Tensor, nn
 
 from worldprobe.errors import InputError, as_list, require_known
-from worldprobe.subjects.passes import own_pass, uncompiled
+from worldprobe.store.activations import SiteName
+from worldprobe.subjects.hooks import whole_outputs
+from worldprobe.subjects.module.axes import checked_axes
+from worldprobe.subjects.module.choice import MOST_CALLS
+from worldprobe.subjects.module.own_calls import Call, following_calls
+from worldprobe.subjects.module.sighting import SiteFinder
+from worldprobe.subjects.module.taps import Tap, watching
+from worldprobe.subjects.passes import own_pass
 
 _POOLS = ("flatten", "mean", "last", "channels")
 
 
-def _pooled(output: Tensor, pool: str, mask: Tensor | None) -> Tensor:
+def _pooled(output: Tensor, pool: str, mask: Any, channels_last: bool) -> Tensor:
     """`mask` (rows, tokens) is 0 at padding."""
     if pool == "flatten" or output.ndim <= 2:
         return output
     if pool == "channels":
-        return output.flatten(2).mean(dim=2)
-    if mask is None or mask.shape != output.shape[:2]:
+        return (output.movedim(-1, 1) if channels_last else output).flatten(2).mean(dim=2)
+    if not isinstance(mask, Tensor) or mask.shape != output.shape[:2]:
         return output.mean(dim=1) if pool == "mean" else output[:, -1]
     kept = zip(output, mask.to(output.device, torch.bool), strict=True)
     return torch.stack([row[real].mean(dim=0) if pool == "mean" else row[real][-1] for row, real in kept])
@@ -30,10 +38,10 @@ def _pooled(output: Tensor, pool: str, mask: Tensor | None) -> Tensor:
 class Recorder(Mapping[str, Tensor]):
     """Inside `with`, each call of `module` adds rows. `recorder[name]` is then float32 (rows, d), on the CPU.
 
-    `names` are as in `module.named_modules()`. An output's first axis is its rows, and `pool` reduces the others:
-    "flatten"; "mean" or "last" over the second, as for tokens; "channels", the mean over all but the second, as for
-    images; or a function of the output. Without a function, an output of several parts gives its first, and "mean"
-    and "last" leave out the padding that the keyword `attention_mask` marks.
+    `names` are sites, as for `examine`. A site's examples are its rows, and `pool` reduces the other axes: "flatten";
+    "mean" or "last" over the next one, as for tokens; "channels", the mean over all but the channels, as for images;
+    or a function. That gets a submodule's whole output, or any other site's states (examples, steps, ...). "mean" and
+    "last" leave out the padding that the keyword `attention_mask` marks. `axes` is as for `intervene`.
 
     Examples:
         >>> with wp.Recorder(net, ["1"]) as recorder:
@@ -43,64 +51,87 @@ class Recorder(Mapping[str, Tensor]):
     """
 
     def __init__(
-        self, module: nn.Module, names: Iterable[str] | str, pool: str | Callable[[Any], Tensor] | None = "flatten"
+        self,
+        module: nn.Module,
+        names: Iterable[str] | str,
+        pool: str | Callable[[Any], Tensor] | None = "flatten",
+        *,
+        axes: str | None = None,
     ) -> None:
-        parts = dict(module.named_modules(remove_duplicate=False))
-        self._rows: dict[str, list[Tensor]] = {name: [] for name in as_list(names)}
-        for name in self._rows:
-            require_known("submodule", name, parts)
-            if isinstance(parts[name], torch.jit.ScriptModule):
-                raise InputError(f"{name} is TorchScript, which takes no hooks. Record the module that it was made of.")
+        words = () if axes is None else checked_axes(axes)
+        self._finders = {name: SiteFinder(module, str(name), words) for name in as_list(names)}
+        self._rows: dict[str, list[Tensor]] = {name: [] for name in self._finders}
         self._pool = "flatten" if pool is None else pool
         if not callable(self._pool):
             require_known("pool", self._pool, _POOLS)
         self._module = module
-        self._parts = parts
         self._hooks = ExitStack()
-        self._calls: Counter[str] | None = None  # In the pass that is under way.
-        self._mask: Tensor | None = None
         self._skipped: set[str] = set()
         self._saw_own_pass = False
 
     def __enter__(self) -> Self:
-        self._hooks.enter_context(uncompiled())
-        self._hooks.enter_context(self._module.register_forward_pre_hook(self._begin_pass, with_kwargs=True))
-        for name in self._rows:
-            self._hooks.enter_context(self._parts[name].register_forward_hook(partial(self._keep, name)))
-        self._hooks.enter_context(self._module.register_forward_hook(self._end_pass, always_call=True))
+        self._hooks.enter_context(following_calls(self._module, self._follow))
         return self
 
     def __exit__(self, *_: object) -> None:
         self._hooks.close()
 
-    def _begin_pass(self, _: nn.Module, __: tuple, keywords: dict[str, Any]) -> None:
-        self._saw_own_pass |= own_pass.get()
-        self._calls = Counter()
-        self._mask = mask if isinstance(mask := keywords.get("attention_mask"), Tensor) else None
-
-    def _end_pass(self, *_: object) -> None:
-        self._skipped.update(name for name in self._rows if self._calls is not None and not self._calls[name])
-        self._calls = self._mask = None
-
-    def _keep(self, name: str, _: nn.Module, __: Any, output: Any) -> None:
+    def _follow(self, call: Call) -> Generator[None, Any, None]:
         if own_pass.get():
             self._saw_own_pass = True
             return
-        if self._calls is not None:
-            self._calls[name] += 1
-            if self._calls[name] > 1:
-                raise InputError(
-                    f"{name} runs twice in one pass, so its rows would not match the inputs. Name another."
-                )
-        if isinstance(self._pool, str):
-            output = next(iter(output.values())) if isinstance(output, Mapping) else output
-            output = output[0] if isinstance(output, tuple | list) else output
-            output = _pooled(output.float(), self._pool, self._mask) if isinstance(output, Tensor) else output
-        else:
-            output = self._pool(output)
+        pieces: dict[str, dict[int, Tensor]] = defaultdict(dict)
+        outputs: dict[str, list[Any]] = defaultdict(list)
+
+        def keep(name: SiteName, states: Tensor, first: int) -> Tensor:
+            pieces[str(name)][first] = states.detach().clone()  # A later step may work in place.
+            return states
+
+        taps = {}
+        with ExitStack() as stack:
+            for name, finder in self._finders.items():
+                if callable(self._pool) and finder.module is not None and not {":", "#"} & set(str(name)):
+                    stack.enter_context(whole_outputs(finder.module, partial(self._keep_output, name, outputs[name])))
+                elif (found := finder.find(call)).taps:
+                    taps[name] = _the_tap(name, found.taps)
+                    hooks = watching(
+                        self._module, {name: taps[name]}, found.count(call), keep, first=True, reads_only=True
+                    )
+                    stack.enter_context(hooks)
+            yield
+        for name, steps in pieces.items():
+            states = torch.cat([steps[first] for first in sorted(steps)], dim=1)
+            self._add(name, self._of_states(states, taps[name], call.kwargs.get("attention_mask")))
+        if call.module is self._module:
+            self._skipped.update(name for name in self._rows if name not in pieces and not outputs[name])
+
+    def _keep_output(self, name: str, earlier: list[Any], output: Any) -> None:
+        if earlier:
+            raise InputError(
+                f"{name} runs twice in one pass, so it has no one output. Give a `pool` that is no function."
+            )
+        earlier.append(None)
+        self._add(name, self._pool(output))  # type: ignore[operator]
+
+    def _of_states(self, states: Tensor, tap: Tap, mask: Any) -> Any:
+        if not isinstance(self._pool, str):
+            return self._pool(states if tap.info.stream else states[:, 0])
+        layout = tap.layout
+        if layout.merged == 0 or (layout.examples is None and len(tap.calls) == 1):
+            return _pooled(layout.restore(states).float(), self._pool, None, False)  # Its rows are its own first axis.
+        if layout.steps is not None and tap.source.state is None and len(tap.calls) == 1:
+            is_after_examples = layout.examples is not None and layout.steps > layout.examples
+            states = replace(layout, examples=0, steps=layout.steps + (not is_after_examples), merged=None).restore(
+                states
+            )
+        elif tap.info.stream is None:
+            states = states[:, 0]
+        return _pooled(states.float(), self._pool, mask, tap.info.pooling.channels_last and tap.info.stream is None)
+
+    def _add(self, name: str, output: Any) -> None:
         if not isinstance(output, Tensor) or not output.ndim:
             raise InputError(f"{name} gives no tensor of rows. Give pool a function that makes one of its output.")
-        # A copy, since a later step may work in place, and a view would keep its whole batch alive.
+        # A copy, since a view would keep its whole batch alive.
         rows = output.detach().reshape(len(output), -1).to("cpu", torch.float32, copy=True)
         if (earlier := self._rows[name]) and earlier[0].shape[1] != rows.shape[1]:
             raise InputError(
@@ -119,7 +150,8 @@ class Recorder(Mapping[str, Tensor]):
             raise InputError(f"{name} did not run in every pass, so its rows would not match the inputs. Name another.")
         if not self._rows[name]:
             raise InputError(
-                f"{name} has not run. Call the module inside the `with` block, or name a part that it calls."
+                self._finders[name].absence
+                or f"{name} has not run. Call the module inside the `with` block, or name a part that it calls."
             )
         if len(self._rows[name]) > 1:
             self._rows[name] = [torch.cat(self._rows[name])]
@@ -130,3 +162,13 @@ class Recorder(Mapping[str, Tensor]):
 
     def __len__(self) -> int:
         return len(self._rows)
+
+
+def _the_tap(name: str, taps: Mapping[str, Tap]) -> Tap:
+    """Several calls make one row only if they are the steps of a loop."""
+    tap, *others = taps.values()
+    if others and not (tap.info.carried and len(others) > MOST_CALLS):
+        raise InputError(
+            f"{name} runs twice in one pass, so its rows would not match the inputs. Name one call, as in {name}#2."
+        )
+    return tap

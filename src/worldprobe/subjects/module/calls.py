@@ -9,13 +9,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from worldprobe.subjects.borrowing import repeatable
+from worldprobe.subjects.module.inputs import Inputs, filled
+
 
 @dataclass(frozen=True)
 class Caller:
-    """Gives a `network` its inputs. Those that have `steps_first` steps are turned so that the steps come first."""
+    """Gives a `network` its inputs, in the user's `form`. Those that are `turned` get their first two axes swapped."""
 
     network: nn.Module
-    steps_first: int | None = None
+    form: Any
+    turned: frozenset[Any] = frozenset()
 
     @property
     def like(self) -> Tensor:
@@ -23,19 +27,31 @@ class Caller:
         held = chain(self.network.parameters(), self.network.buffers())
         return next((tensor for tensor in held if tensor.is_floating_point()), torch.empty(0))
 
-    def __call__(self, inputs: Tensor | Mapping[Any, Tensor]) -> Any:
-        """A mapping's keys are the network's keywords, or the places of its arguments."""
-        if not isinstance(inputs, Mapping):
-            return self.network(self._prepared(inputs))
-        given = {name: self._prepared(part) for name, part in inputs.items()}
-        if all(isinstance(name, int) for name in given):
-            return self.network(*given.values())
-        signature = inspect.signature(self.network.forward)
-        takes_keywords = any(one.kind == one.VAR_KEYWORD or name in given for name, one in signature.parameters.items())
-        return self.network(**given) if takes_keywords else self.network(given)
+    def __call__(self, inputs: Inputs, seed: int = 0) -> Any:
+        return self.on_prepared(self.prepared(inputs), seed)
 
-    def _prepared(self, part: Tensor) -> Tensor:
-        """A copy, since the network may work in place."""
-        like = self.like
-        part = part.to(like.device, like.dtype if part.is_floating_point() else None, copy=True)
-        return part.transpose(0, 1).contiguous() if part.shape[1:2] == (self.steps_first,) else part
+    def prepared(self, inputs: Inputs) -> dict[Any, Tensor]:
+        """Copies, since the network may work in place."""
+        like, prepared = self.like, {}
+        for name, part in inputs.items():
+            part = part.to(like.device, like.dtype if part.is_floating_point() else None, copy=True)
+            prepared[name] = part.transpose(0, 1).contiguous() if name in self.turned else part
+        return prepared
+
+    def on_prepared(self, prepared: Inputs, seed: int = 0) -> Any:
+        """A tuple is the network's arguments. A mapping is its keywords if it takes those, and otherwise one argument."""
+        given = filled(self.form, prepared, self.like)
+        with repeatable(self.network, seed):
+            if type(given) is tuple:
+                return self.network(*given)
+            return self.network(**given) if _takes_as_keywords(self.network, given) else self.network(given)
+
+
+def _takes_as_keywords(network: nn.Module, given: Any) -> bool:
+    if not isinstance(given, Mapping):
+        return False
+    parameters = inspect.signature(network.forward).parameters
+    if any(name in parameters for name in given):
+        return True
+    takes_any = any(one.kind == one.VAR_KEYWORD for one in parameters.values())
+    return takes_any and all(one.kind in (one.VAR_KEYWORD, one.VAR_POSITIONAL) for one in parameters.values())

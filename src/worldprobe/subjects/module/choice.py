@@ -4,16 +4,19 @@ from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from worldprobe.errors import InputError, did_you_mean
+from worldprobe.subjects.module.candidates import Candidate
+from worldprobe.subjects.module.flow import consumers, mixes, origin
+from worldprobe.subjects.module.graph import Node, Source
 from worldprobe.subjects.module.survey import NetworkSurvey
-from worldprobe.subjects.module.taps import Tap
 
 MOST_SITES = 32
-_WIDEST_BY_DEFAULT, _MOST_CALLS, _MOST_LISTED = 8_192, 8, 30
+MOST_CALLS = 8  # A submodule that is called more often than this is taken for a loop.
+_WIDEST_BY_DEFAULT = 8_192
+_MOST_LISTED = 30
 _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
-_RECURRENT = (nn.RNNBase, nn.RNNCellBase)
 
 
 def _is_composite(module: nn.Module) -> bool:
@@ -30,66 +33,159 @@ def _is_block(module: nn.Module, parent: nn.Module) -> bool:
 
 
 def _parts(module: nn.Module, prefix: str = "") -> Iterator[str]:
-    """Blocks, recurrent modules, and whatever else stands at the top."""
+    """Blocks, and whatever else stands at the top."""
     for name, child in module.named_children():
         yield (path := prefix + name)
         if not _is_block(child, module) and any(isinstance(part, _CONTAINERS) for part in child.modules()):
             yield from _parts(child, f"{path}.")
-        else:
-            yield from (inner for inner, part in child.named_modules(prefix=path) if isinstance(part, _RECURRENT))
 
 
-def _is_finished_by_next(survey: NetworkSurvey, tap: Tap) -> bool:
-    """As a convolution is by its batch norm, and that by its activation function."""
-    network = survey.call.network
-    if tap.module not in survey.feeds or isinstance(network.get_submodule(tap.module), _RECURRENT):
-        return False
-    following = network.get_submodule(survey.feeds[tap.module])
-    home = type(following).__module__.rpartition(".")[2]
-    return home in ("activation", "batchnorm") and not isinstance(
-        following, nn.MultiheadAttention | nn.Softmax | nn.LogSoftmax
-    )
+def _spread(names: Sequence[str], most: int) -> list[str]:
+    """Evenly, and with the last."""
+    return [names[int(at)] for at in torch.linspace(len(names) - 1, 0, min(len(names), most)).round().flip(0)]
 
 
-def _candidates(survey: NetworkSurvey) -> Iterator[Tap]:
-    network = survey.call.network
-    parts = {*_parts(network), *([""] if isinstance(network, _RECURRENT) else [])}
-    for tap in survey.taps.values():
-        is_main = ":" not in tap.name or tap.state is not None or tap.name.endswith(":c")
-        is_one_of_many = (
-            f"{tap.module}#{_MOST_CALLS + 1}" in survey.taps and f"{tap.module}#{(tap.call or 0) + 2}" in survey.taps
-        )
-        if tap.module in parts and is_main and not is_one_of_many and not _is_finished_by_next(survey, tap):
-            yield tap
+def _calls_to_read(survey: NetworkSurvey, candidate: Candidate) -> list[str]:
+    """Of a candidate's taps: each of a few calls, or else all calls as the steps of a loop."""
+    names = survey.candidates[candidate]
+    numbered = [name for name in names if name != candidate.name]
+    if 0 < len(numbered) <= MOST_CALLS:
+        return numbered
+    return [candidate.name if candidate.name in names else numbered[-1]]
 
 
-def default_sites(survey: NetworkSurvey) -> list[str]:
-    """None repeats an earlier one, is the same for all examples, or merely is what the network gives out."""
-    network, chosen = survey.call.network, list[str]()
-    returned = [tensor.flatten().float().sort().values for tensor in survey.returned]
-    seen: list[torch.Tensor] = []
-    for tap in _candidates(survey):
-        if tap.name in survey.samples:
-            states = survey.samples[tap.name]
-            values = states.flatten().float().sort().values
-            is_recurrent = isinstance(network.get_submodule(tap.module), _RECURRENT)
-            is_known = not is_recurrent and any(torch.equal(values, other) for other in [*seen, *returned])
-            if is_known or (states == states[:1]).all() or tap.pooling.width > _WIDEST_BY_DEFAULT:
-                continue
-            seen.append(values)
-        chosen.append(tap.name)
-    return chosen or [name for name, tap in survey.taps.items() if ":" not in name and tap.name in survey.samples][:1]
+class DefaultSites:
+    """All that a loop carries, the residual streams, the blocks, and what the layers outside the blocks read.
 
+    `outputs` are the places of those that are no hidden states.
+    `omitted` counts the likely sites that there was no room for. `blind_spots` says what could not be read.
+    """
 
-def thinned(sites: Sequence[str]) -> list[str]:
-    return [sites[int(at)] for at in torch.linspace(0, len(sites) - 1, min(len(sites), MOST_SITES)).round()]
+    def __init__(self, survey: NetworkSurvey) -> None:
+        self._survey, self._flow, network = survey, survey.flow, survey.call.network
+        self._modules, self._parts = dict(network.named_modules()), set(_parts(network))
+        self._blocks = {
+            name for name in self._parts if _is_block(self._modules[name], self._modules[name.rpartition(".")[0]])
+        }
+        returned = [self._flow.graph.calls[Source("", place)][-1] for place in survey.outputs]
+        self._outputs = [node for node in returned if not self._flow.is_hidden(node, returned)]
+        self._outputs = self._outputs if any(node.is_float for node in self._outputs) else returned
+        shown = [place for place, node in zip(survey.outputs, returned, strict=True) if node in self._outputs]
+        self.outputs = [place for place in shown if survey.samples[Source("", place)][-1].is_floating_point()] or shown
+        self._read_out = {node for output in self._outputs for node in self._flow.read_out(output)}
+        self._finished = {self._finished_form(one) for one in survey.candidates if one.module in self._parts}
+        self.blind_spots = [
+            f"{one.name} could not be read, since {reason}"
+            for one, reason in survey.unreadable.items()
+            if self._rank(one) is not None and one.nodes[-1] in self._flow.learned
+        ]
+        self.blind_spots += [
+            f"{one.name} is computed from the inputs outside PyTorch's own operations, where no site can be found"
+            for one in survey.untraced
+        ]
+        likely = self._likely()
+        states = [name for name in likely if survey.taps[name].info.carried]
+        others = [name for name in likely if name not in states]
+        chosen = self._cutting([*_spread(states, MOST_SITES), *_spread(others, max(2, MOST_SITES - len(states)))])
+        self.names = [name for name in survey.taps if name in chosen]
+        self.omitted = len(set(likely) - set(chosen))
+
+    def _finished_form(self, candidate: Candidate) -> Node | None:
+        node = candidate.nodes[-1]
+        while following := self._flow.finished_form(node):
+            node = following
+        return None if node is candidate.nodes[-1] else node
+
+    def _is_within_a_step(self, candidate: Candidate) -> bool:
+        """As a gate or a term of the next state is. A fused layer would not show it either."""
+        readers = consumers(candidate.nodes[len(candidate.nodes) // 2])
+        if not self._flow.carried or not readers or not all(self._flow.is_recurrent(one.source) for one in readers):
+            return False
+        return self._flow.is_recurrent(candidate.operation) or not any(map(mixes, readers))
+
+    def _rank(self, candidate: Candidate) -> int | None:
+        """None if it is no likely site. Of several names for the same states, that with the least rank is used."""
+        flow, module, made = self._flow, candidate.module, origin(candidate.nodes[-1])
+        if candidate.is_state:
+            return 0 if module else 1 if module is None else 2
+        is_main = ":" not in candidate.name
+        if module in self._blocks and is_main:
+            return 3
+        owner = candidate.source.module
+        if module == "" or any(f"{owner}.".startswith(f"{block}.") for block in self._blocks):
+            return None
+        if flow.finished_form(candidate.nodes[-1]) or self._is_within_a_step(candidate):
+            return None
+        if made in self._read_out and made.source not in flow.residual_streams:
+            return None
+        if module in self._parts and is_main:
+            return 3
+        is_likely = made.source in flow.residual_streams | flow.read_by_weights or made in self._finished
+        return (4 if module else 5) if is_likely else None
+
+    def _likely(self) -> list[str]:
+        """None repeats another, is the same for all examples, or is too wide to probe."""
+        survey, seen, chosen = self._survey, list[Tensor](), set[str]()
+        ranks = {one: rank for one in survey.candidates if (rank := self._rank(one)) is not None}
+        for candidate in sorted(ranks, key=ranks.__getitem__):
+            names = _calls_to_read(survey, candidate)
+            if candidate.is_state and len(survey.candidates[candidate]) > MOST_CALLS + 1:
+                # A loop that does not follow the inputs' steps may be one over layers, and its middle may hold more.
+                names = [*_spread(survey.candidates[candidate][1:], 4)[:-1], *names]
+            for name in names:
+                states = self._sample(name)
+                values = states.flatten().float().sort().values
+                if (states == states[:1]).all() or any(torch.equal(values, other) for other in seen):
+                    continue
+                seen.append(values)
+                if (width := survey.taps[name].info.width) <= _WIDEST_BY_DEFAULT:
+                    chosen.add(name)
+                else:
+                    self.blind_spots.append(f"{name} was not read, since it has {width:,} units")
+        return [name for name in survey.taps if name in chosen]
+
+    def _sample(self, name: str) -> Tensor:
+        """(examples, steps, ...)."""
+        tap, count = self._survey.taps[name], len(next(iter(self._survey.trial.values())))
+        calls = enumerate(self._survey.samples[tap.source])
+        return torch.cat([tap.layout.view(tensor, count) for call, tensor in calls if call in tap.calls], dim=1)
+
+    def _nodes(self, name: str) -> list[Node]:
+        tap, graph = self._survey.taps[name], self._flow.graph
+        if tap.source.state is not None:  # All that a fused operation gives comes from its states.
+            return [
+                node
+                for source, calls in graph.calls.items()
+                if source.operation == tap.source.operation and source.module == tap.source.module
+                for node in calls
+            ]
+        return [node for call, node in enumerate(graph.calls[tap.source]) if call in tap.calls]
+
+    def _cutting(self, chosen: list[str]) -> list[str]:
+        """With the last site on each path from the inputs to the outputs that the `chosen` leave open."""
+        survey = self._survey
+        marks = {one.padding.name for one in survey.streams.values() if one.padding and one.padding.kind != "filler"}
+        inputs = [node for (name, *_), node in self._flow.graph.inputs.items() if name not in marks]
+        spare = [name for one in survey.candidates for name in _calls_to_read(survey, one)]
+        spare = [name for name in spare if survey.taps[name].info.width <= _WIDEST_BY_DEFAULT and name not in chosen]
+        spare = [name for name in spare if not ((states := self._sample(name)) == states[:1]).all()]
+        while open_paths := self._flow.uncut(
+            inputs, self._outputs, {one for name in chosen for one in self._nodes(name)}
+        ):
+            on_them = [name for name in spare if name not in chosen and open_paths.intersection(self._nodes(name))]
+            hidden = [name for name in on_them if self._nodes(name)[-1] not in {*self._outputs, *self._read_out}]
+            if not on_them:
+                break
+            chosen = [*chosen, max(hidden or on_them, key=lambda name: self._nodes(name)[-1].number)]
+        return chosen
 
 
 def named_sites(survey: NetworkSurvey, patterns: Sequence[str]) -> list[str]:
     """In the order that they run. In a pattern, `*` stands for any one part of a name, and `**` for several."""
     chosen = set()
     for pattern in map(str, patterns):
-        found = [name for name in survey.taps if name == pattern or _matches(name.partition("#")[0], pattern)]
+        matching = (one for one in survey.candidates if one.name == pattern or _matches(one.name, pattern))
+        found = [name for one in matching for name in _calls_to_read(survey, one)] or {pattern} & survey.taps.keys()
         if not found:
             raise InputError(_why_no_site(survey, pattern))
         chosen.update(found)
@@ -99,15 +195,22 @@ def named_sites(survey: NetworkSurvey, patterns: Sequence[str]) -> list[str]:
 
 
 def _matches(name: str, pattern: str) -> bool:
+    name = name.partition("#")[0]
     is_as_deep = "**" in pattern or name.count(".") == pattern.count(".")
     return fnmatchcase(name, pattern) and is_as_deep and (":" in name) == (":" in pattern)
 
 
 def _why_no_site(survey: NetworkSurvey, name: str) -> str:
-    names = [site for site in survey.taps if ":" not in site or survey.taps[site].state]
-    choices = f"Choose from: {', '.join(names[:_MOST_LISTED])}{', ...' if len(names) > _MOST_LISTED else ''}."
-    if name in survey.unreadable:
-        return f"The site {name} cannot be read: {survey.unreadable[name]}. {choices}"
+    listed = listed_sites(list(survey.candidates))
+    if reason := next((reason for one, reason in survey.unreadable.items() if one.name == name), None):
+        return f"The site {name} cannot be read: {reason}. {listed}"
     if name in dict(survey.call.network.named_modules()):
-        return f"The site {name} never runs on these inputs, or gives no tensor of numbers. {choices}"
-    return f"No site matches {name!r}.{did_you_mean(name, names)} {choices}"
+        return f"The site {name} never runs on these inputs, or gives no tensor of numbers. {listed}"
+    return f"No site matches {name!r}.{did_you_mean(name, [one.name for one in survey.candidates])} {listed}"
+
+
+def listed_sites(candidates: Sequence[Candidate]) -> str:
+    """A sentence for a message. It leaves out the further members of a module's output."""
+    shown = (one.name for one in candidates if ":" not in one.name or one.is_state or one.module is None)
+    names = list(dict.fromkeys(shown))
+    return f"Choose from: {', '.join(names[:_MOST_LISTED])}{', ...' if len(names) > _MOST_LISTED else ''}."

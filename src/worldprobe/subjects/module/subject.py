@@ -3,266 +3,198 @@
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property, partial
-from typing import Any
+from functools import cached_property
+from typing import Any, Self
 
-import torch
 from torch import Tensor, nn
 
-from worldprobe.analysis.seeds import derive_seed
 from worldprobe.core.costs import Costs
-from worldprobe.core.dataset import Dataset, rows_of
-from worldprobe.core.fingerprints import content_key
-from worldprobe.core.sites import Intervention, changed_rows
-from worldprobe.core.steps import Steps, even_parts, last_steps
+from worldprobe.core.dataset import Dataset
+from worldprobe.core.layouts import Layout, Place
+from worldprobe.core.steps import Steps
 from worldprobe.core.subject import Subject
-from worldprobe.errors import InputError, as_list, require_known
+from worldprobe.core.targets import Target
+from worldprobe.errors import InputError, as_list
 from worldprobe.store.activations import SiteName
-from worldprobe.subjects.features import Features, InputEncoder, inputs_so_far, places_in, with_softmax
-from worldprobe.subjects.module.calls import Caller
-from worldprobe.subjects.module.choice import MOST_SITES, default_sites, named_sites, thinned
-from worldprobe.subjects.module.survey import survey_network
-from worldprobe.subjects.module.taps import Tap, watching
-from worldprobe.subjects.pooling import Pooling
-from worldprobe.subjects.twins import built_twin, drawn_twin, undrawn_note
+from worldprobe.subjects.contract import STEPS
+from worldprobe.subjects.module.axes import checked_axes
+from worldprobe.subjects.module.choice import DefaultSites, named_sites
+from worldprobe.subjects.module.controls import InputsSoFar, Outputs
+from worldprobe.subjects.module.cuts import is_bypassed
+from worldprobe.subjects.module.inputs import named_tensors
+from worldprobe.subjects.module.network import ModuleNetwork
+from worldprobe.subjects.module.survey import NetworkSurvey, survey_network
+from worldprobe.subjects.network import NetworkSubject
+from worldprobe.subjects.twins import undrawn_note
 
 log = logging.getLogger("worldprobe")
 
-# What all submodules together may give out in one pass.
-_BATCH_NUMBERS = 2**25
-_MOST_EXAMPLES = 1_024
-_NOBODY = -1
 
+class ModuleSubject(NetworkSubject[ModuleNetwork]):
+    """It is read at the `sites` that the user names, or at a choice of them. Use it while it is `borrowed`.
 
-class ModuleSubject(Subject):
-    """Its sites are those of its submodules that `sites` names, or a choice of them. Use it while it is `borrowed`.
-
-    `examples` has tensors as its inputs. `untrained` builds a twin, in place of the network's own initialisation.
+    `form` is how the network takes the inputs of the `examples`, and `axes` names the axes of some sites' tensors.
+    `untrained` builds a twin, in place of the network's own initialisation.
     """
 
     def __init__(
         self,
         network: nn.Module,
+        form: Any,
         examples: Dataset,
         sites: Sequence[str] | str | None = None,
         untrained: Callable[[], nn.Module] | None = None,
+        axes: Mapping[str, str] | None = None,
     ) -> None:
-        survey = survey_network(network, examples.inputs, len(examples), examples.mask)
-        self.name, self.steps, self.notes = type(network).__name__, survey.steps, list[str]()
-        self._call, self._taps, self._output_tap = survey.call, survey.taps, survey.outputs
-        self._build, self._inputs = untrained, examples.inputs
-        self._batch_size = max(2, min(_BATCH_NUMBERS // max(1, survey.numbers), _MOST_EXAMPLES))
-        self._twins: dict[int, Subject] = {}
-        self.device, self.dtype = self._call.like.device, self._call.like.dtype
-        self.tolerance = 1e-3 if self.dtype.itemsize >= 4 and self.device.type == "cpu" else 5e-2
-        if sites is not None:
-            self.sites = named_sites(survey, as_list(sites))
-        else:
-            self.sites = thinned(usual := default_sites(survey))
-            if len(usual) > MOST_SITES:
-                self._note(f"Of {len(usual)} likely sites, {MOST_SITES} are read. Name others with `sites`.")
-        if not self.sites:
+        if not isinstance(axes or {}, Mapping):
+            raise InputError('Give `axes` by site, as in axes={"mixer": "examples units steps"}.')
+        self._inputs = named_tensors(examples.inputs)
+        words = {site: checked_axes(text) for site, text in (axes or {}).items()}
+        survey = survey_network(network, form, self._inputs, examples.mask, words)
+        for site in words:
+            named_sites(survey, [site])
+        self._usual, self._are_named = DefaultSites(survey), sites is not None
+        names = self._usual.names if sites is None else named_sites(survey, as_list(sites))
+        super().__init__(ModuleNetwork(survey, _main_stream(survey, names, examples), untrained), names)
+        if not names:
             raise InputError(f"{self.name} gives no tensor of numbers with a row for each example, so it has no site.")
-        if self._call.steps_first:
-            self._require_examples_first(len(examples))
-        self._note_what_edits_miss()
+        self.notes: list[str] = []
+        if sites is None and self._usual.omitted:
+            likely = len(names) + self._usual.omitted
+            self._note(f"Of {likely} likely sites, {len(names)} are read. Name others with `sites`.")
+        if survey.call.turned:
+            self._require_examples_first(examples)
+            self.notes.append("The network takes its steps first, so its inputs are turned for it.")
+        if survey.is_noisy:
+            self.notes.append("The network draws random numbers. Passes with and without an edit get the same draws.")
 
-    def _require_examples_first(self, count: int) -> None:
-        if self.steps and self.steps > count:
+    def _require_examples_first(self, examples: Dataset) -> None:
+        """Inputs that were given with their steps first would pass for a few long examples."""
+        steps = max(self._inputs[name].shape[1] for name in self.network.call.turned)
+        are_all_turned = len(self.network.call.turned) == len(self._inputs)
+        if steps > len(examples) and are_all_turned and not any(map(_shows_the_examples, examples.truth.values())):
             raise InputError(
-                f"The network takes its steps first, and there seem to be {count} examples of {self.steps} steps. "
+                f"The network takes its steps first, and there seem to be {len(examples)} examples of {steps} steps. "
                 "Give the inputs and the truth as (examples, steps, ...). They are turned for the network."
             )
-        self.notes.append("The network takes its steps first, so its inputs are turned for it.")
 
     def _note(self, text: str) -> None:
         if text not in self.notes:
             self.notes.append(text)
             log.warning("%s", text)
 
-    def _note_what_edits_miss(self) -> None:
-        network = self._call.network
-        taps = [self._taps[str(site)] for site in self.sites]
-        whole = [
-            tap.name for tap in taps if isinstance(network.get_submodule(tap.module), nn.RNNBase) and tap.state is None
-        ]
-        if whole:
-            self.notes.append(
-                f"An edit to {', '.join(whole)} changes what it gives out, and does not carry on to its later steps. "
-                "That takes an nn.RNN, nn.GRU or nn.LSTM that runs one way over the examples' steps."
-            )
-
-    @cached_property
+    @property
     def key(self) -> dict[str, Any]:
-        network = self._call.network
-        return {"weights": content_key([repr(network), network.state_dict()]), "sites": list(self.sites)}
+        return self.network.key | {"sites": list(self.sites)}
 
     @property
     def record(self) -> dict[str, Any]:
-        taps = [self._taps[str(site)] for site in self.sites]
-        parameters = sum(weight.numel() for weight in self._call.network.parameters())
-        readings = {tap.name: _reading(tap) for tap in taps}
+        parameters = sum(weight.numel() for weight in self.network.call.network.parameters())
+        readings = {site: self.info(site).reading for site in self.sites}
         return super().record | {"parameters": parameters, "readings": readings, "notes": self.notes}
 
-    def sites_of(self, dataset: Dataset) -> list[SiteName]:
-        """A dataset of steps has only the sites that have steps."""
-        is_per_step = isinstance(dataset.inputs, Steps)
-        return [site for site in super().sites_of(dataset) if self._taps[str(site)].has_steps or not is_per_step]
+    def axes_of(self, site: SiteName) -> str:
+        return self.network.survey.taps[str(site)].axes
 
-    def batches(self, dataset: Dataset) -> Sequence[Tensor]:
-        if isinstance(dataset.inputs, Steps):
-            return dataset.inputs.batches(self._batch_size)
-        return even_parts(torch.arange(len(dataset)), self._batch_size)
+    def sites_of(self, dataset: Dataset) -> list[SiteName]:
+        """A dataset may name any site that the network has."""
+        if not dataset.sites:
+            return super().sites_of(dataset)
+        names = named_sites(self.network.survey, list(map(str, dataset.sites)))
+        return [site for site in names if not isinstance(dataset.inputs, Steps) or self.info(site).stream == STEPS]
+
+    def with_steps(self, dataset: Dataset) -> Dataset:
+        """Its mask marks the steps that are scored: those that the network takes for real, and the user has marked."""
+        if self.network.main_stream is None or isinstance(dataset.inputs, Steps):
+            return dataset
+        real = self.network.real_steps(self.network.main_stream, named_tensors(dataset.inputs))
+        scored = real if dataset.mask is None else real & dataset.mask
+        if len(empty := (~scored.any(dim=1)).nonzero()):
+            raise InputError(
+                f"In example {int(empty[0])} the mask marks only steps that the network takes for padding. Give a mask "
+                "that is True at real steps."
+            )
+        return dataset.replace(mask=scored)
 
     def costs(self, dataset: Dataset) -> Costs:
         """As if each weight were used once at each step."""
         examples = dataset.inputs.examples if isinstance(dataset.inputs, Steps) else dataset
-        operations = 2 * self.record["parameters"] * len(examples) * (self.steps or 1)
-        widths = [self._taps[str(site)].pooling.width for site in self.sites_of(dataset)]
-        return Costs(operations) + Costs.of_probing(len(dataset), widths or [1])
+        steps = 1 if examples.mask is None else examples.mask.shape[1]
+        return Costs(2 * self.record["parameters"] * len(examples) * steps) + super().costs(dataset)
 
-    def _owners(self, dataset: Dataset, examples: Dataset, tap: Tap, position: int | str | None) -> Tensor:
-        """(examples, steps): the row of the dataset that each state belongs to, or `_NOBODY`."""
-        rows = torch.arange(len(dataset))
+    def blind_spot(self, dataset: Dataset) -> str | None:
+        if self._are_named or dataset.sites:
+            return None
+        survey, spots = self.network.survey, list(self._usual.blind_spots)
         if isinstance(dataset.inputs, Steps):
-            place = dataset.inputs.example.unique(return_inverse=True)[1]
-            return torch.full((len(examples), self.steps or 1), _NOBODY).index_put((place, dataset.inputs.step), rows)
-        if not tap.has_steps:
-            return rows[:, None]
-        chosen = torch.ones(len(rows), self.steps or 1, dtype=torch.bool) if dataset.mask is None else dataset.mask
-        if isinstance(position, int):
-            order = chosen.cumsum(dim=1) - 1
-            chosen = chosen & (order == (position if position >= 0 else chosen.sum(dim=1, keepdim=True) + position))
-        elif position is not None:
-            require_known("position", position, ["read"], ", other than a step's number")
-            chosen = chosen if tap.looks_ahead else torch.arange(chosen.shape[1]) == last_steps(chosen)[:, None]
-        return rows[:, None].where(chosen, _NOBODY)
+            loops = [site for site in self.sites if self.info(site).stream not in (None, STEPS, *survey.streams)]
+            spots += [
+                f"{site} was not read, since its steps are not the target's"
+                for site in loops
+                if self.info(site).carried
+            ]
+        if not spots and is_bypassed(survey, self._usual.names, self._usual.outputs):
+            spots.append("the outputs follow the inputs by a way that passes none of the sites that were read")
+        return f"{spots[0]}. Name the sites to be judged with `sites`" if spots else None
 
-    def _read(self, dataset: Dataset, taps: Sequence[Tap]) -> dict[SiteName, Tensor]:
-        examples = places_in(dataset)[0]
-        owners = {tap.name: self._owners(dataset, examples, tap, "read").to(self.device) for tap in taps}
-        sums = {tap.name: torch.zeros(len(dataset), tap.pooling.width, device=self.device) for tap in taps}
-        counts = {tap.name: torch.zeros(len(dataset), device=self.device) for tap in taps}
-
-        def keep(tap: Tap, states: Tensor, first: int) -> Tensor:
-            owner = _within(owners[tap.name], tap, states, first)
-            rows = owner[owner != _NOBODY]
-            maps = states.flatten(0, 1) if len(rows) == owner.numel() else states[owner != _NOBODY]
-            sums[tap.name].index_add_(0, rows, tap.pooling.rows(maps).to(self.device))
-            counts[tap.name] += rows.bincount(minlength=len(dataset))
-            return states
-
-        with torch.no_grad(), watching(self._call.network, taps, len(examples), keep, is_editing=False):
-            self._call(examples.inputs)
-        if missed := [name for name, count in counts.items() if not count.all()]:
-            raise InputError(f"The site {missed[0]} does not run for every example and real step. Name other `sites`.")
+    def output_layouts(self, examples: Dataset) -> dict[Place, Layout]:
+        main, taps = self.network.main_stream, self.network.survey.outputs
         return {
-            name: total.div_(counts[name][:, None]) if counts[name].max() > 1 else total for name, total in sums.items()
+            at: one.layout if one.info.stream == main else replace(one.layout, steps=None) for at, one in taps.items()
         }
 
-    def read(self, dataset: Dataset) -> dict[SiteName, Tensor]:
-        return self._read(dataset, [self._taps[str(site)] for site in self.sites_of(dataset)])
-
-    def run(self, dataset: Dataset, interventions: Sequence[Intervention] = ()) -> Any:
-        """What the network itself returns. At the position "read", an intervention changes the states that are read."""
-        examples, edits = places_in(dataset)[0], []
-        for site, change in interventions:
-            require_known("site", site.layer, self._taps, f" in {self.name}")
-            tap = self._taps[str(site.layer)]
-            edits.append((tap, self._owners(dataset, examples, tap, site.position).to(self.device), change))
-
-        def edit(tap: Tap, states: Tensor, first: int) -> Tensor:
-            for _, owners, change in (one for one in edits if one[0] is tap):
-                owner = _within(owners, tap, states, first)
-                if (chosen := owner != _NOBODY).any():
-                    new = tap.pooling.changed(states[chosen], partial(changed_rows, change, rows=owner[chosen]))
-                    states = states.index_put((chosen,), new)
-            return states
-
-        # cuDNN has no gradient for a recurrent layer in evaluation mode.
-        with (
-            torch.backends.cudnn.flags(enabled=torch.backends.cudnn.enabled and not torch.is_grad_enabled()),
-            watching(self._call.network, list(dict.fromkeys(tap for tap, *_ in edits)), len(examples), edit, True),
-        ):
-            return self._call(examples.inputs)
-
-    def untrained(self, seed: int) -> Subject:
-        if seed not in self._twins:
-            # Derived, since the user's own network is likely to have been drawn from a small seed.
-            own_seed, network = derive_seed(seed, "untrained"), self._call.network
-
-            def run(other: nn.Module) -> Any:
-                return replace(self._call, network=other)(rows_of(self._inputs, [0, 1]))
-
-            drawn, undrawn = (
-                (built_twin(network, self._build, own_seed, run), [])
-                if self._build
-                else drawn_twin(network, own_seed, run)
-            )
-            if undrawn:
-                self._note(undrawn_note(undrawn))
-            self._twins[seed] = self._on(replace(self._call, network=drawn))
-        return self._twins[seed]
-
-    def _on(self, call: Caller) -> "ModuleSubject":
-        twin = object.__new__(ModuleSubject)
-        vars(twin).update(vars(self), _call=call, _twins={}, name=f"{self.name} (untrained)", checkpoint=None)
-        vars(twin).pop("key", None)
-        return twin
+    def _of(self, network: ModuleNetwork) -> Self:
+        if network.shuffled:
+            self._note(undrawn_note(network.shuffled))
+        return super()._of(network)
 
     @cached_property
-    def _history(self) -> Subject:
-        parts = self._inputs if isinstance(self._inputs, Mapping) else {0: self._inputs}
-        encoders = {name: InputEncoder(part, self.steps) for name, part in parts.items()}
-        looks_ahead = any(self._taps[str(site)].looks_ahead for site in self.sites)
-        compute = partial(inputs_so_far, encoders, looks_ahead)
-        return Features("inputs", {"looks_ahead": looks_ahead}, lambda data: compute(self.with_steps(data)), self)
+    def _history(self) -> InputsSoFar:
+        return InputsSoFar(self, self.network, self._inputs)
 
     def history(self) -> Subject:
         return self._history
 
-    def with_steps(self, dataset: Dataset) -> Dataset:
-        """With a mask, if the network turns out to have steps that nothing else shows."""
-        if self.steps is None or dataset.mask is not None or isinstance(dataset.inputs, Steps):
-            return dataset
-        return dataset.replace(mask=torch.ones(len(dataset), self.steps, dtype=torch.bool))
+    def sample_input(self, dataset: Dataset) -> Tensor:
+        return self._history.own_input(dataset)
 
     @cached_property
-    def _outputs(self) -> Subject | None:
-        if (tap := self._output_tap) is None:
-            return None
-        shape = tap.pooling.shape
-        whole = replace(tap, pooling=Pooling(shape, widest=2**62), state=None)
-
-        def compute(dataset: Dataset) -> Tensor:
-            examples, place, _ = places_in(dataset)
-            rows = (
-                self._read(dataset, [whole])[tap.name]
-                if tap.has_steps
-                else self._read(examples, [whole])[tap.name][place]
-            )
-            return with_softmax(rows.unflatten(1, shape))
-
-        return Features("outputs", self.key, compute, self)
+    def _outputs(self) -> Outputs | None:
+        return Outputs(self, self.network, self._usual.outputs) if self._usual.outputs else None
 
     def outputs(self) -> Subject | None:
         return self._outputs
 
+    def cover_outputs(self, read: Mapping[Place, bool]) -> None:
+        if self._outputs is not None:
+            self._outputs.cover(read)
 
-def _within(owners: Tensor, tap: Tap, states: Tensor, first: int) -> Tensor:
-    """The part of `owners` that these `states` (examples, steps, ...) cover."""
-    part = owners[:, first : first + states.shape[1]]
-    if part.shape != states.shape[:2] or (tuple(states.shape[2:]) or (1,)) != tap.pooling.shape:
+
+def _shows_the_examples(target: Target) -> bool:
+    """It does if it has no steps, or clearly changes less from step to step than from one example to the next."""
+    if not target.per_step:
+        return True
+    values = target.values.double().nan_to_num(0, 0, 0)
+    return bool(values.diff(dim=1).abs().mean() < 0.7 * values.diff(dim=0).abs().mean())
+
+
+def _main_stream(survey: NetworkSurvey, sites: Sequence[str], examples: Dataset) -> str | None:
+    """The survey's name for the steps that the examples' mask, and their truth for each step, are about."""
+    read = [stream for site in sites if (stream := survey.taps[site].info.stream)]
+    given_out = [stream for tap in survey.outputs.values() if (stream := tap.info.stream)]
+    if examples.mask is None:
+        return next((one for one in [*given_out, *reversed(read)] if one in read), None)
+    mask, inputs = examples.mask, named_tensors(examples.inputs)
+    fitting = [name for name, stream in survey.streams.items() if stream.length == mask.shape[1]]
+    same_padding = [name for name in fitting if not mask.all() and survey.streams[name].real(inputs).equal(mask)]
+    for sign in (read, same_padding, given_out):
+        fitting = [name for name in fitting if name in sign] or fitting
+    if len(fitting) > 1 and any(target.per_step for target in examples.truth.values()):
+        some = [
+            next(site for site in sites if survey.taps[site].info.stream == name) for name in fitting if name in read
+        ]
         raise InputError(
-            f"The site {tap.name} changes its shape from batch to batch: {len(owners)} examples give "
-            f"{tuple(states.shape)}, where each step had {tap.pooling.shape}. Give a mask, or name other `sites`."
+            f"The network has {len(fitting)} sequences of {mask.shape[1]} steps, and the truth could be about either. "
+            f"Name the sites of one with `sites`{', such as ' + ' or '.join(some) if some else ''}."
         )
-    return part.to(states.device)
-
-
-def _reading(tap: Tap) -> str:
-    """How a site becomes a row, in words."""
-    shape = " x ".join(map(str, tap.pooling.shape))
-    pooled = "" if tap.pooling.is_whole else f", averaged to a grid of {' x '.join(map(str, tap.pooling.grid))}"
-    steps = " at each step, which sees later ones" if tap.looks_ahead else " at each step" if tap.has_steps else ""
-    return f"{shape} units{pooled}{steps}"
+    return fitting[-1] if fitting else None

@@ -1,240 +1,230 @@
-"""Finding a network's sites, by running it on a few examples and watching every submodule."""
+"""Measuring a network on a few of its examples: how it is called, its streams of steps, its sites and its outputs."""
 
-from collections import defaultdict
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import combinations, islice
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from worldprobe.core.dataset import rows_of
-from worldprobe.core.layouts import Layout, Place, TrialBatches, nearly_equal, tensors_in
+from worldprobe.core.fingerprints import content_key
+from worldprobe.core.layouts import Place, nearly_equal, tensors_in
 from worldprobe.errors import InputError
 from worldprobe.machine.devices import is_out_of_memory
+from worldprobe.subjects.module.axes import Unreadable, example_layouts, measured_taps
 from worldprobe.subjects.module.calls import Caller
-from worldprobe.subjects.module.recurrent import OUTPUT, can_unroll, state_names
+from worldprobe.subjects.module.candidates import Candidate, find_candidates
+from worldprobe.subjects.module.flow import Flow
+from worldprobe.subjects.module.graph import Source, trace
+from worldprobe.subjects.module.inputs import Inputs
+from worldprobe.subjects.module.padding import Padding, is_ignored, possible_paddings
+from worldprobe.subjects.module.streams import Stream, find_streams, paddings_of, possible_lengths, step_trials
 from worldprobe.subjects.module.taps import Tap
-from worldprobe.subjects.pooling import Pooling
+from worldprobe.subjects.module.trials import Recording, Trials, difference, if_it_runs, is_confined, record
 
-_CHANNELS_FIRST = (nn.Conv1d, nn.BatchNorm1d, nn.MaxPool1d, nn.AvgPool1d)
+# What all submodules together may give out in one pass.
+_BATCH_NUMBERS = 2**25
+_MOST_EXAMPLES = 1_024
+_LARGER_BATCH, _MOST_WAYS_TO_TURN = 23, 16
+_CHANGED = 1
 
 
 @dataclass
-class _Trace:
-    """What one pass gave: each submodule's tensors at each call, in the order that the submodules first finished."""
-
-    tensors: dict[tuple[str, Place], list[Tensor]] = field(default_factory=lambda: defaultdict(list))
-    feeds: dict[str, str] = field(default_factory=dict)  # The submodule that next took each one's output.
-    _makers: dict[int, tuple[str, Tensor]] = field(default_factory=dict)
-
-    def keep(self, name: str, module: nn.Module, args: tuple, output: Any) -> None:
-        if not any(module.children()):
-            if args and id(args[0]) in self._makers:
-                self.feeds.setdefault(self._makers[id(args[0])][0], name)
-            self._makers[id(output)] = name, output
-        for place, tensor in tensors_in(output).items():
-            if tensor.layout == torch.strided and (tensor.is_floating_point() or not name):
-                self.tensors[name, place].append(tensor.clone())
-
-
-def _trace(call: Caller, inputs: Any) -> _Trace:
-    trace = _Trace()
-    with ExitStack() as hooks:
-        for name, module in call.network.named_modules():
-            hooks.enter_context(module.register_forward_hook(partial(trace.keep, name)))
-        call(inputs)
-    return trace
-
-
-@dataclass(frozen=True)
 class NetworkSurvey:
-    """The `taps` of all sites, by name and in the order that they run, and that of the network's `outputs`."""
+    """The `taps` of all sites, by name and in the order that they run, and those of the `outputs`, by their place."""
 
     call: Caller
-    steps: int | None
-    taps: dict[str, Tap]
-    outputs: Tap | None
-    unreadable: dict[str, str]  # Submodules that run and give no site, each with the reason.
-    samples: dict[str, Tensor]  # Each site's states (3, steps, ...).
-    returned: list[Tensor]  # The tensors that the network gave out for those examples.
-    feeds: dict[str, str]
-    numbers: int  # That all submodules give out for one example.
+    flow: Flow
+    trial: Inputs  # A few examples, on which all this was measured.
+    batch_size: int
+    is_noisy: bool
+    sorted_by: tuple[Padding, int] | None = None  # For a network that needs falling lengths, with the number of steps.
+    streams: dict[str, Stream] = field(default_factory=dict)
+    taps: dict[str, Tap] = field(default_factory=dict)
+    outputs: dict[Place, Tap] = field(default_factory=dict)
+    candidates: dict[Candidate, list[str]] = field(default_factory=dict)  # Each with the names of its taps.
+    unreadable: dict[Candidate, str] = field(default_factory=dict)  # Each with the reason.
+    untraced: list[Candidate] = field(default_factory=list)  # They follow the inputs, by a way that no trace shows.
+    samples: Recording = field(default_factory=dict)
 
 
-class _Trial:
-    """The passes that tell a network's axes apart."""
+class _TrialRows:
+    """Different examples, by falling length, since a network that packs its batch may need that order."""
 
-    def __init__(self, call: Caller, inputs: Any, batches: TrialBatches, is_guess: bool) -> None:
-        self.call, self.batches, self._is_guess = call, batches, is_guess
-        small = rows_of(inputs, batches.small)
-        # Otherwise a later axis that is as long as the steps is so by chance, and holds units.
-        sizes = [size for part in tensors_in(small).values() for size in part.shape[1:]]
-        self._steps_may_be_late = not is_guess and any(map(batches.is_length, sizes))
-        self.small, again = _trace(call, small), _trace(call, small)
-        for key, calls in self.small.tensors.items():
-            if len(calls) != len(again.tensors[key]) or not all(map(nearly_equal, calls, again.tensors[key])):
-                raise InputError(
-                    f"The network gives other values from one call to the next, first at {key[0] or 'its output'}. "
-                    "Turn off its noise, sampling or dropout when it is in eval mode, and keep no state between calls."
-                )
-        self.large = _trace(call, rows_of(inputs, batches.large))
-        # The first example gets other later steps. What comes before them can only change by looking ahead.
-        self._kept = 0 if batches.real is None else int(batches.real[0].nonzero().float().median().ceil())
-        self.other_ending = _trace(call, self._with_other_ending(small)) if self._kept else self.small
+    def __init__(self, inputs: Inputs, mask: Tensor | None) -> None:
+        count, declared = len(next(iter(inputs.values()))), None if mask is None else mask.shape[1]
+        suggested = (
+            (one, steps) for steps in possible_lengths(inputs, declared) for one in possible_paddings(inputs, steps)
+        )
+        self.padding = next(suggested, None)
+        real = mask if self.padding is None else self.padding[0].real(inputs, self.padding[1])
+        order = torch.arange(count) if real is None else real.sum(dim=1).argsort(descending=True, stable=True)
+        spread = order[torch.linspace(0, count - 1, min(count, 4 * _LARGER_BATCH)).long()].tolist()
+        distinct = list({content_key(rows_of(inputs, [row])): row for row in reversed(spread)}.values())[::-1]
+        distinct = sorted(distinct, key=spread.index)
+        self._larger = [distinct[at] for at in torch.linspace(0, len(distinct) - 1, _LARGER_BATCH).long().tolist()]
+        self._places = [0, 6, 14, _LARGER_BATCH - 1]
+        self.base = [self._larger[place] for place in self._places]
+        self.other = [*self.base[:_CHANGED], self._larger[11], *self.base[_CHANGED + 1 :]]
 
-    def _with_other_ending(self, inputs: Any, name: Any = "") -> Any:
-        if isinstance(inputs, Mapping):
-            return {name: self._with_other_ending(part, name) for name, part in inputs.items()}
-        assert self.batches.real is not None
-        if inputs.shape[1:2] != self.batches.real.shape[1:] or inputs.dtype == torch.bool or "mask" in str(name):
-            return inputs
-        changed = inputs.clone()
-        later = self.batches.real[0] & (torch.arange(inputs.shape[1]) >= self._kept)
-        changed[0, later] = inputs[0, later].roll(1, dims=0)
-        changed[0, later & self.batches.real[1]] = inputs[1, later & self.batches.real[1]]
-        return changed
-
-    def taps(self, module: str, place: Place, name: str) -> Iterator[tuple[Tap, Tensor]]:
-        """One if the calls are steps, and otherwise one for each call. Each has its states in the large batch."""
-        traces = [trace.tensors.get((module, place), []) for trace in (self.small, self.large, self.other_ending)]
-        calls = len(traces[0])
-        if any(len(tensors) != calls for tensors in traces):
-            return
-        if calls > 1 and (found := self._tap(Tap(name, module, place, None, Layout(0), Pooling(()), True), traces)):
-            yield found
-            return
-        for call in range(calls):
-            tap = Tap(f"{name}#{call + 1}" if calls > 1 else name, module, place, call, Layout(0), Pooling(()), False)
-            if found := self._tap(tap, [tensors[call : call + 1] for tensors in traces]):
-                yield found
-
-    def _layouts(self, tap: Tap, small: Tensor, large: Tensor) -> list[Layout]:
-        module = self.call.network.get_submodule(tap.module)
-        layouts = list(self.batches.layouts(small, large))
-        if tap.call is None:
-            plain = [layout for layout in layouts if layout.steps is None]
-            in_chunks = isinstance(module, nn.RNNBase) and tap.place == (0,) and small.ndim == 3
-            return [Layout(one.examples, 1 - one.examples) for one in plain if one.examples < 2] if in_chunks else plain
-        # A site needs an axis of units, though the outputs may be one number a step.
-        least = 3 if tap.module or self._is_guess else 2
-        return [
-            one
-            for one in layouts
-            if one.steps is None or (small.ndim + one.merged >= least and (one.steps < 2 or self._steps_may_be_late))
-        ]
-
-    def _tap(self, tap: Tap, traces: list[list[Tensor]]) -> tuple[Tap, Tensor] | None:
-        found = []
-        for layout in self._layouts(tap, traces[0][0], traces[1][0]):
-            views = [[layout.view(one, count) for one in calls] for calls, count in zip(traces, (2, 3, 2), strict=True)]
-            if any(len({(len(view), *view.shape[2:]) for view in calls}) > 1 for calls in views):
-                continue
-            small, large, other_ending = (torch.cat(calls, dim=1) for calls in views)
-            has_steps = layout.steps is not None or tap.call is None
-            if (has_steps and not self.batches.is_length(small.shape[1])) or not self.batches.agree(
-                small, large, has_steps
-            ):
-                continue
-            early = slice(self._kept)
-            looks_ahead = has_steps and not nearly_equal(small[0, early], other_ending[0, early])
-            pooling = self._pooling(tuple(small.shape[2:]) or (1,))
-            found.append(
-                (replace(tap, layout=layout, pooling=pooling, has_steps=has_steps, looks_ahead=looks_ahead), large)
-            )
-        # Where two axes are as long as the steps, the true one is the one along which nothing looks ahead.
-        return min(found, key=lambda pair: (not pair[0].has_steps, pair[0].looks_ahead), default=None)
-
-    def _pooling(self, shape: tuple[int, ...]) -> Pooling:
-        if len(shape) == 2:
-            parts = self.call.network.modules()
-            return Pooling(shape, channels_last=not any(isinstance(part, _CHANNELS_FIRST) for part in parts))
-        return Pooling(shape, channels_last=len(shape) == 3 and shape[0] == shape[1] != shape[2])
+    def larger(self, most: int) -> tuple[list[int], Tensor]:
+        """At least one more example than the base has, and the places of the base's among them."""
+        further = [place for place in range(_LARGER_BATCH) if place not in self._places]
+        places = sorted([*self._places, *further[: max(1, most - len(self._places))]])
+        return [self._larger[place] for place in places], torch.tensor([places.index(one) for one in self._places])
 
 
-def _site_name(network: nn.Module, module: str, place: Place, is_first: bool) -> str:
-    part = network.get_submodule(module)
-    base = module or (type(part).__name__.lower() if isinstance(part, nn.RNNBase) else "output")
-    if is_first:
-        return base
-    return f"{base}:c" if isinstance(part, nn.LSTMCell) else f"{base}:{'.'.join(map(str, place))}"
+def _ways_to_turn(inputs: Inputs, declared: int | None) -> Iterator[frozenset[Any]]:
+    """No input, those that have the likeliest steps, and then any others."""
+    turnable = [name for name, part in inputs.items() if part.ndim > 1]
+    lengths = possible_lengths(inputs, declared)[:1]
+    likeliest = [name for name in turnable if inputs[name].shape[1] in lengths]
+    others = (subset for size in range(len(turnable), 0, -1) for subset in combinations(turnable, size))
+    return iter(dict.fromkeys(map(frozenset, [(), likeliest, *islice(others, _MOST_WAYS_TO_TURN)])))
 
 
-def _with_inner_states(rnn: Any, tap: Tap) -> list[Tap]:
-    taps = []
-    for state in state_names(rnn):
-        width = rnn.hidden_size if state.startswith("c") else rnn.proj_size or rnn.hidden_size
-        name = tap.name if state == OUTPUT else f"{tap.name}:{state}"
-        taps.append(replace(tap, name=name, state=state, pooling=Pooling((width,))))
-    return taps
-
-
-def _survey(trial: _Trial) -> NetworkSurvey:
-    network, taps, samples = trial.call.network, dict[str, Tap](), dict[str, Tensor]()
-    firsts: dict[str, Place] = {}
-    unreadable, outputs = {}, list[Tap]()
-    for module, place in list(trial.small.tensors):
-        name = _site_name(network, module, place, is_first=module not in firsts)
-        found = list(trial.taps(module, place, name))
-        if found:
-            firsts.setdefault(module, place)
-        part = network.get_submodule(module)
-        for tap, states in found:
-            is_unrolled = can_unroll(part) and place == (0,) and tap.has_steps and not tap.layout.merged
-            taps |= {one.name: one for one in (_with_inner_states(part, tap) if is_unrolled else [tap])}
-            samples[tap.name] = states
-            outputs += [] if module else [tap]
-        if module not in firsts:
-            shape = tuple(trial.large.tensors.get((module, place), trial.small.tensors[module, place])[0].shape)
-            unreadable[module] = f"for 3 examples it gives {shape}, in which no row belongs to one example alone"
-    has_steps = any(tap.has_steps for tap in taps.values())
-    return NetworkSurvey(
-        trial.call,
-        trial.batches.real.shape[1] if has_steps and trial.batches.real is not None else None,
-        taps,
-        max(outputs, key=lambda tap: tap.place[-1:] == ("logits",), default=None),
-        {name: reason for name, reason in unreadable.items() if name not in firsts},
-        samples,
-        [calls[0] for (module, _), calls in trial.large.tensors.items() if not module],
-        trial.large.feeds,
-        sum(tensor.numel() for calls in trial.small.tensors.values() for tensor in calls) // 2,
+def _keeps_examples_apart(call: Caller, inputs: Inputs, rows: _TrialRows) -> bool:
+    """Whether another example in one row moves only that row of each output."""
+    base, again, other, fewer = (
+        tensors_in(call(rows_of(inputs, some))) for some in (rows.base, rows.base, rows.other, rows.base[:-1])
     )
+    if base.keys() != again.keys() or not all(nearly_equal(base[place], again[place]) for place in base):
+        raise InputError(
+            "The network gives other outputs from one call to the next, although its random numbers are seeded. Draw "
+            "its noise from PyTorch, NumPy or Python, and keep no state between calls outside its own attributes."
+        )
+    count, verdicts = len(rows.base), []
+    for place, tensor in base.items():
+        if place in other and place in fewer and other[place].shape == tensor.shape:
+            layouts = [one for one in example_layouts(tensor, count) if one.fits(fewer[place], count - 1)]
+            layouts = [
+                one for one in layouts if one.view(tensor, count)[0].shape == one.view(fewer[place], count - 1)[0].shape
+            ]
+            changes = [one.view(difference(tensor, other[place]), count).flatten(1) for one in layouts]
+            verdicts += [any(is_confined(one, torch.arange(count)[:, None] == _CHANGED) for one in changes)] * bool(
+                changes
+            )
+    return all(verdicts) and (bool(verdicts) or not base)
 
 
-def _likely_mask(network: nn.Module, inputs: Any) -> Tensor | None:
-    """Where nothing says that there are steps: tokens, vectors or frames in a row probably are."""
-    first = next(iter(inputs.values())) if isinstance(inputs, Mapping) else inputs
-    is_sequence = first.ndim in (3, 5) or (first.ndim == 2 and not first.is_floating_point())
-    opening = next((part for part in network.modules() if list(part.parameters(recurse=False))), None)
-    are_channels = isinstance(opening, nn.Conv1d) and first.ndim == 3 and opening.in_channels == first.shape[1]
-    return torch.ones(first.shape[:2], dtype=torch.bool) if is_sequence and not are_channels else None
-
-
-def survey_network(network: nn.Module, inputs: Any, count: int, mask: Tensor | None) -> NetworkSurvey:
-    """`inputs` have `count` examples. If the network mixes them up or fails, it is tried with the steps first."""
-    if any(isinstance(part, torch.jit.ScriptModule) for part in network.modules()):
-        raise InputError("The network holds TorchScript, which takes no hooks. Give the module that it was made of.")
-    steps = _likely_mask(network, inputs) if mask is None else mask
-    batches, failures = TrialBatches.of(count, steps), []
-    for call in [Caller(network), *([] if steps is None else [Caller(network, steps.shape[1])])]:
+def _caller(network: nn.Module, form: Any, inputs: Inputs, rows: _TrialRows, declared: int | None) -> Caller:
+    """If the network mixes up the examples or fails, it is tried with the steps of some inputs first."""
+    failure, has_run = None, False
+    for turned in _ways_to_turn(inputs, declared):
         try:
-            found = _survey(_Trial(call, inputs, batches, is_guess=mask is None))
+            if _keeps_examples_apart(call := Caller(network, form, turned), inputs, rows):
+                return call
+            has_run |= not turned
         except Exception as error:  # The user's code can fail in any way.
             if isinstance(error, InputError) or is_out_of_memory(error):
                 raise
-            failures.append(error)
-            continue
-        if found.outputs or (found.taps and not found.returned):
-            return found
-    shapes = ", ".join(str(tuple(part.shape)) for part in tensors_in(rows_of(inputs, batches.small)).values())
-    if failures:
+            failure = failure or error
+    shapes = ", ".join(str(tuple(part.shape)) for part in rows_of(inputs, rows.base).values())
+    if has_run:
         raise InputError(
-            f"The network fails on a batch of inputs of shape {shapes} ({type(failures[0]).__name__}: {failures[0]}). "
-            "Give the inputs as it takes them, with one row for each example."
-        ) from failures[0]
+            f"On inputs of shape {shapes}, an example's outputs depend on the others in its batch, or have no row for "
+            "each. Give one row for each example, and use no statistics of the batch in eval mode."
+        )
+    constants = ", ".join(str(tuple(part.shape)) for part in tensors_in(form).values())
+    whole = f" Those of shape {constants} have no such rows, so they were given whole." if constants else ""
     raise InputError(
-        f"On inputs of shape {shapes}, an example's outputs depend on the others in its batch. Give one row for each "
-        "example, and use no statistics of the batch in eval mode."
+        f"The network fails on a batch of inputs of shape {shapes} ({type(failure).__name__}: {failure}). "
+        f"Give the inputs as it takes them, with one row for each example.{whole}"
+    ) from failure
+
+
+def survey_network(
+    network: nn.Module, form: Any, inputs: Inputs, mask: Tensor | None, axes: Mapping[str, Sequence[str]]
+) -> NetworkSurvey:
+    """`mask` (n, steps) is the dataset's, if it has steps. `axes` are those that the user has named, by site."""
+    if any(isinstance(part, torch.jit.ScriptModule) for part in network.modules()):
+        raise InputError("The network holds TorchScript, which takes no hooks. Give the module that it was made of.")
+    declared, rows = None if mask is None else mask.shape[1], _TrialRows(inputs, mask)
+    call, trial = _caller(network, form, inputs, rows, declared), rows_of(inputs, rows.base)
+    flow = Flow(trace(network, call.prepared(trial), call.on_prepared))
+    candidates = find_candidates(network, flow)
+    sources = {one.source for one in candidates} | {one.opening.source for one in candidates if one.opening}
+
+    def recorded(given: Inputs, seed: int = 0) -> Recording:
+        return record(network, filter(None, sources), partial(call, given, seed))
+
+    base = recorded(trial)
+    numbers = sum(tensor.numel() for calls in base.values() for tensor in calls) // len(rows.base)
+    batch_size = max(2, min(_BATCH_NUMBERS // max(1, numbers), _MOST_EXAMPLES))
+    survey = NetworkSurvey(call, flow, trial, batch_size, is_noisy=not _agree(base, recorded(trial, 1)), samples=base)
+    if rows.padding and _needs_falling_lengths(recorded, trial, base):
+        survey.sorted_by = rows.padding
+
+    larger, places = rows.larger(batch_size)
+    trials = Trials(len(rows.base), base, recorded(rows_of(inputs, rows.other)), _CHANGED)
+    constant = (one for one in candidates if not one.nodes[-1].from_inputs and one.source in base)
+    survey.untraced = [one for one in constant if not _agree({one.source: base[one.source]}, trials.other)]
+    trials = replace(trials, larger=recorded(rows_of(inputs, larger)), larger_count=len(larger))
+    trials = replace(trials, larger_rows=None if survey.is_noisy else places)
+    for length in possible_lengths(inputs, declared):
+        for stream, shorter in find_streams(trial, length, length == declared, base, recorded):
+            name = f"stream {len(survey.streams) + 1}"
+            survey.streams[name] = stream = replace(stream, padding=_padding(stream, inputs, trial, call))
+            trials.streams.append(step_trials(name, stream, trial, recorded, shorter, length == declared))
+
+    _add_taps(survey, [one for one in candidates if one.module != "" or one.is_state], trials, axes)
+    # An output is not taken to have steps that nothing before it has, unless the user's truth has them.
+    used = {tap.info.stream for tap in survey.taps.values()}
+    trials = replace(trials, streams=[one for one in trials.streams if one.name in used or one.is_declared])
+    survey.streams = {one.name: survey.streams[one.name] for one in trials.streams}
+    returned = [one for one in candidates if one.module == "" and one.source == Source("", one.source.place)]
+    survey.outputs = {one.source.place or (): tap for one in returned for tap in _taps_or_none(one, trials).values()}
+    _add_taps(survey, [one for one in returned if one.nodes[0].is_float], trials, axes)
+    return survey
+
+
+def _agree(one: Recording, other: Recording) -> bool:
+    return all(
+        len(calls) == len(other.get(source, [])) and all(map(nearly_equal, calls, other[source]))
+        for source, calls in one.items()
     )
+
+
+def _needs_falling_lengths(recorded: Any, trial: Inputs, base: Recording) -> bool:
+    """It does if it refuses rising ones, or if some tensor comes out in the same order for both: it has sorted them."""
+    rising = if_it_runs(partial(recorded, {name: part.flip(0) for name, part in trial.items()}))
+    if rising is None:
+        return True
+    varying = {source: calls for source, calls in base.items() if source.state is not None}
+    return any(_agree({source: calls}, rising) for source, calls in varying.items())
+
+
+def _padding(stream: Stream, inputs: Inputs, trial: Inputs, call: Caller) -> Padding | None:
+    """An input that is called `attention_mask` marks the padding, whether or not the network needs it."""
+    for padding in paddings_of(stream, inputs):
+        is_named = padding == Padding("attention_mask", "flags")
+        if is_named or is_ignored(padding, stream.axes, trial, call):
+            return padding
+    return None
+
+
+def _taps_or_none(candidate: Candidate, trials: Trials) -> dict[str, Tap]:
+    try:
+        return measured_taps(candidate, trials)
+    except Unreadable:
+        return {}
+
+
+def _add_taps(
+    survey: NetworkSurvey, candidates: Collection[Candidate], trials: Trials, axes: Mapping[str, Sequence[str]]
+) -> None:
+    for candidate in candidates:
+        if any(candidate.name == other.name for other in survey.candidates):
+            continue
+        try:
+            taps = measured_taps(candidate, trials, axes.get(candidate.name, ()))
+        except Unreadable as reason:
+            survey.unreadable[candidate] = str(reason)
+        else:
+            survey.taps |= taps
+            survey.candidates[candidate] = list(taps)
+    readable = {one.name for one in survey.candidates}
+    survey.unreadable = {one: reason for one, reason in survey.unreadable.items() if one.name not in readable}

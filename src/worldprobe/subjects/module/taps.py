@@ -1,90 +1,68 @@
-"""Hooks that read or change a network's states at its sites."""
+"""Where a site's states lie in a module's tensors, and the hooks that show them as (examples, steps, ...)."""
 
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
 
 from torch import Tensor, nn
 
-from worldprobe.core.layouts import Layout, Place, map_tensors
-from worldprobe.subjects.module.recurrent import OUTPUT, unrolled
-from worldprobe.subjects.pooling import Pooling
+from worldprobe.core.layouts import Layout
+from worldprobe.subjects.contract import SiteInfo, Visit
+from worldprobe.subjects.hooks import Point, Touch, hooked
+from worldprobe.subjects.module.graph import Source
 
 
 @dataclass(frozen=True)
 class Tap:
-    """Where a site's states lie: at a `place` in the output of a submodule's `call`.
+    """The states are the tensors of some `calls` at a `source`, in the order of their steps.
 
-    With no `call`, each call goes on from the steps of the one before, as a cell in a loop does.
+    A loop that starts at the second step has an `opening`: the source and the call of the state that it starts from.
     """
 
-    name: str
-    module: str
-    place: Place
-    call: int | None
+    source: Source
+    calls: range
     layout: Layout
-    pooling: Pooling
-    has_steps: bool
-    looks_ahead: bool = False  # Whether a step's states depend on later inputs.
-    state: str | None = None  # Of a recurrent module that can be run step by step.
+    info: SiteInfo
+    opening: tuple[Source, int] | None = None
+    units: int | None = None  # Which axis of one step's states holds the units, where that is known.
+
+    @property
+    def axes(self) -> str:
+        """Those of the network's own tensor, in words."""
+        rest = range(len(self.info.pooling.shape))
+        words = ["units" if self.units in (None, axis) else "places" for axis in rest]
+        named = {self.layout.examples: "examples", self.layout.steps: "steps"}
+        for axis in sorted(axis for axis in named if axis is not None):
+            words.insert(axis, named[axis])
+        if (merged := self.layout.merged) is not None:
+            words[merged : merged + 2] = [" x ".join(words[merged : merged + 2])]
+        is_loop = self.info.stream is not None and self.layout.steps is None
+        return f"({', '.join(words)})" + (", once for each step" if is_loop else "")
 
 
-VisitTap = Callable[[Tap, Tensor, int], Tensor]
-"""Sees a tap's states (examples, steps, ...) and the first step's number, and returns the states to go on with."""
+def watching(
+    network: nn.Module, taps: Mapping[str, Tap], count: int, visit: Visit, **options: bool
+) -> AbstractContextManager[None]:
+    """For one pass of `count` examples. The `options` are those of `hooked`."""
+    steps_done: Counter[str] = Counter()
 
+    def touch(name: str, calls: range, tensor: Tensor, call: int) -> Tensor:
+        if call not in calls:
+            return tensor
+        layout = taps[name].layout
+        states = layout.view(tensor, count)
+        first = calls.index(call) if calls.step < 0 else steps_done[name]
+        steps_done[name] += states.shape[1]
+        changed = visit(name, states, first)
+        return tensor if changed is states else layout.restore(changed)
 
-def replaced(module: nn.Module, output: Tensor, changed: Tensor) -> Tensor:
-    """Whoever calls a module that works in place may ignore what it returns, so there the `output` itself changes."""
-    works_in_place = getattr(module, "inplace", False) and "Dropout" not in type(module).__name__
-    return output.copy_(changed) if works_in_place and not output.requires_grad else changed
+    def touches() -> Iterator[tuple[Point, Touch]]:
+        for name, tap in taps.items():
+            yield tap.source.point(network), partial(touch, name, tap.calls)
+            if tap.opening:
+                source, call = tap.opening
+                yield source.point(network), partial(touch, name, range(call, call + 1))
 
-
-class _Hook:
-    """For one submodule, during one pass."""
-
-    def __init__(self, taps: Sequence[Tap], count: int, visit: VisitTap, is_editing: bool) -> None:
-        self._taps, self._count, self._visit = taps, count, visit
-        self._states = {tap.state: tap for tap in taps if tap.state is not None}
-        # Its own kernel is faster, and serves where only the output is read.
-        self._unrolls = bool(self._states) and (is_editing or set(self._states) != {OUTPUT})
-        self._calls = 0
-        self._steps_done: dict[str, int] = defaultdict(int)
-
-    def __call__(self, module: Any, args: tuple, kwargs: dict[str, Any], output: Any) -> Any:
-        due = {tap.place: tap for tap in self._taps if tap.call in (None, self._calls)}
-        self._calls += 1
-        if self._unrolls:
-            output = unrolled(module, self._visit_step, *args, **kwargs)
-            due = {place: tap for place, tap in due.items() if tap.state is None}
-
-        def visit(place: Place, tensor: Tensor) -> Tensor:
-            if place not in due:
-                return tensor
-            view = due[place].layout.view(tensor, self._count)
-            if (changed := self._visited(due[place], view)) is view:
-                return tensor
-            return replaced(module, tensor, due[place].layout.restore(changed))
-
-        return map_tensors(visit, output) if due else output
-
-    def _visited(self, tap: Tap, view: Tensor) -> Tensor:
-        first = self._steps_done[tap.name]
-        self._steps_done[tap.name] += view.shape[1]
-        return self._visit(tap, view, first)
-
-    def _visit_step(self, state: str, states: Tensor) -> Tensor:
-        tap = self._states.get(state)
-        is_due = tap is not None and tap.call in (None, self._calls - 1)
-        return self._visited(tap, states[:, None])[:, 0] if tap and is_due else states
-
-
-@contextmanager
-def watching(network: nn.Module, taps: Sequence[Tap], count: int, visit: VisitTap, is_editing: bool) -> Iterator[None]:
-    """For one pass of `count` examples."""
-    with ExitStack() as hooks:
-        for name in dict.fromkeys(tap.module for tap in taps):
-            hook = _Hook([tap for tap in taps if tap.module == name], count, visit, is_editing)
-            hooks.enter_context(network.get_submodule(name).register_forward_hook(hook, with_kwargs=True))
-        yield
+    return hooked(touches(), **options)

@@ -1,0 +1,275 @@
+"""From trial passes to a candidate's taps: which axis holds the examples, and which axis or calls are the steps."""
+
+import sys
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from worldprobe.core.layouts import Layout, nearly_equal
+from worldprobe.errors import InputError, require_known
+from worldprobe.subjects.contract import SiteInfo
+from worldprobe.subjects.module.candidates import Candidate
+from worldprobe.subjects.module.taps import Tap
+from worldprobe.subjects.module.trials import Recording, StepTrials, Trials, difference, is_confined
+from worldprobe.subjects.pooling import Pooling
+
+_ONWARD = sys.maxsize
+_MOST_CALLS_A_STEP = 64
+
+
+class Unreadable(Exception):
+    """Says why a tensor is no site."""
+
+
+def loop_stream(length: int) -> str:
+    """The name of the steps of a loop that does not follow the inputs' own."""
+    return f"loop of {length}"
+
+
+def loop_length(stream: str) -> int:
+    return int(stream.removeprefix("loop of "))
+
+
+def checked_axes(axes: str) -> list[str]:
+    """From words such as "steps examples units", which name each axis of a site's tensor in turn."""
+    words = str(axes).replace(",", " ").split()
+    for word in words:
+        require_known("kind of axis", word, ("examples", "steps", "units", "places"))
+    if words.count("units") != 1 or max(words.count("examples"), words.count("steps")) > 1:
+        raise InputError(f'`axes` is {axes!r}. Name "units" once, and "examples" and "steps" at most once.')
+    return words
+
+
+def example_layouts(tensor: Tensor, count: int) -> Iterator[Layout]:
+    """Each way in which a tensor of this shape could hold `count` examples, the plainest first."""
+    yield from (Layout(axis) for axis, size in enumerate(tensor.shape) if size == count)
+    for axis, size in enumerate(tensor.shape):
+        if size > count > 1 and size % count == 0:
+            yield from (Layout(axis, merged=axis), Layout(axis + 1, merged=axis))
+
+
+@dataclass(frozen=True)
+class _Reading:
+    """One way to see a candidate's tensors as states (examples, steps, ...)."""
+
+    candidate: Candidate
+    calls: range
+    layout: Layout
+    has_opening: bool = False
+
+    def tensors(self, recording: Recording | None) -> list[Tensor]:
+        if recording is None:
+            return []
+        every, opening = recording.get(self.candidate.source, []), self.candidate.opening
+        tensors = [tensor for call, tensor in enumerate(every) if call in self.calls][
+            :: 1 if self.calls.step > 0 else -1
+        ]
+        if self.has_opening and opening and opening.source:
+            return [*recording.get(opening.source, [])[opening.call : opening.call + 1], *tensors]
+        return tensors
+
+    def states(self, recording: Recording | None, count: int) -> Tensor | None:
+        """None if the tensors of that pass cannot be seen so."""
+        tensors = self.tensors(recording)
+        if not tensors or not all(self.layout.fits(tensor, count) for tensor in tensors):
+            return None
+        views = [self.layout.view(tensor, count) for tensor in tensors]
+        return torch.cat(views, dim=1) if len({view.shape[2:] for view in views}) == 1 else None
+
+
+class _Measure:
+    def __init__(self, candidate: Candidate, trials: Trials, axes: Sequence[str]) -> None:
+        self._candidate, self._trials, self._axes = candidate, trials, axes
+        self._is_output = candidate.module == ""
+        self._units = axes.index("units") if axes else candidate.nodes[-1].units
+        self._tensors = trials.base.get(candidate.source, [])
+        self._is_fused = candidate.source.state is not None
+
+    def _base(self, reading: _Reading) -> Tensor:
+        states = reading.states(self._trials.base, self._trials.count)
+        assert states is not None
+        return states
+
+    def _change(self, reading: _Reading, recording: Recording | None) -> Tensor | None:
+        """(examples, steps): how far each step's states have moved in that pass."""
+        base, states = self._base(reading), reading.states(recording, self._trials.count)
+        if states is None or states.shape != base.shape:
+            return None
+        return difference(base, states).reshape(*base.shape[:2], -1).norm(dim=2).cpu()
+
+    def by_examples(self, calls: range) -> _Reading | None:
+        """The reading in which one example's inputs move only its own states."""
+        trials = self._trials
+        for layout in example_layouts(self._tensors[calls[0]], trials.count) if trials.count > 1 else self._alone():
+            reading = _Reading(self._candidate, calls, layout)
+            if self._axes and (len(self._axes) != self._tensors[calls[0]].ndim or layout.merged is not None):
+                continue
+            if self._is_fused:
+                if layout.examples != 0 and layout.merged != 0:
+                    continue
+                reading = replace(reading, layout=replace(layout, steps=1 if layout.merged is None else 2))
+            if reading.states(trials.base, trials.count) is not None and self._keeps_examples_apart(reading):
+                return reading
+        return None
+
+    def _alone(self) -> list[Layout]:
+        """A single example may have no axis at all."""
+        return [*example_layouts(self._tensors[0], 1), Layout(None)]
+
+    def _keeps_examples_apart(self, reading: _Reading) -> bool:
+        trials, change = self._trials, self._change(reading, self._trials.other)
+        if change is None or not is_confined(change, torch.arange(trials.count)[:, None] == trials.changed):
+            return False
+        if trials.larger is None:
+            return True
+        base, larger = self._base(reading), reading.states(trials.larger, trials.larger_count)
+        return larger is not None and larger.shape[1:] == base.shape[1:]
+
+    def _holds_in_a_larger_batch(self, reading: _Reading, stream: StepTrials | None) -> bool:
+        """A network that sorts its batch may leave a few examples in their order, and move those of a larger one."""
+        trials = self._trials
+        larger = reading.states(trials.larger, trials.larger_count)
+        if larger is None or trials.larger_rows is None:
+            return True
+        base = self._base(reading)
+        real = torch.ones(base.shape[:2], dtype=torch.bool) if stream is None else stream.real[:, : base.shape[1]]
+        return nearly_equal(base[real], larger[trials.larger_rows][real])
+
+    def _moves_only(self, reading: _Reading, stream: StepTrials, later: bool) -> bool | None:
+        """Whether changing the later steps' inputs, or the earlier ones', moves only those steps' states.
+
+        None if nothing moves.
+        """
+        change = self._change(reading, stream.later if later else stream.earlier)
+        if change is None or not (change := change * stream.real[:, : change.shape[1]]).any():
+            return None
+        return is_confined(change, (torch.arange(change.shape[1]) >= stream.middle) == later)
+
+    def _shrinks(self, reading: _Reading, stream: StepTrials) -> bool | None:
+        """Whether it has fewer steps if the inputs have. None if that cannot be told."""
+        shorter = reading.states(stream.shorter, self._trials.count)
+        if shorter is not None and shorter.shape[1] < self._base(reading).shape[1]:
+            return True
+        # A network that pads may pad to a fixed length.
+        return None if stream.shorter is None or not stream.real.all() else False
+
+    def tap(self, reading: _Reading, stream: StepTrials | None = None, is_loop: bool = False) -> Tap:
+        if not self._holds_in_a_larger_batch(reading, stream):
+            raise Unreadable("an example's states there change with the others in its batch")
+        states, opening = self._base(reading), self._candidate.opening
+        shape = tuple(states.shape[2:]) or (1,)
+        units = len(shape) - 1 if self._is_fused else reading.layout.place_of(self._units)
+        units = 0 if len(shape) == 1 else units
+        pooling = Pooling(shape, channels_last=len(shape) > 1 and units == len(shape) - 1)
+        name = stream.name if stream else loop_stream(states.shape[1]) if is_loop else None
+        looks_ahead = stream is not None and self._moves_only(reading, stream, later=True) is False
+        info = SiteInfo(pooling, name, looks_ahead, carried=self._candidate.is_state and name is not None)
+        start = (opening.source, opening.call) if reading.has_opening and opening and opening.source else None
+        return Tap(self._candidate.source, reading.calls, reading.layout, info, start, units)
+
+    def of_one_call(self, call: int) -> Tap:
+        if (reading := self.by_examples(range(call, call + 1))) is None:
+            shape, count = tuple(self._tensors[call].shape), self._trials.count
+            raise Unreadable(f"for {count} examples it gives {shape}, in which no row belongs to one example alone")
+        found = sorted(self._axes_of_steps(reading), key=lambda one: one[0], reverse=True)
+        if not found:
+            return self.tap(reading, is_loop=self._is_fused)
+        (evidence, best, stream), *others = found
+        is_tied = any(theirs == evidence and other != best for theirs, other, _ in others)
+        if is_tied and (self._units is None or not any(evidence)) and not self._is_output:
+            shape = tuple(self._tensors[call].shape)
+            raise Unreadable(f"it has shape {shape}, and two of those axes could be its steps. Say which, with `axes`")
+        return self.tap(best, stream)
+
+    def _axes_of_steps(self, reading: _Reading) -> Iterator[tuple[tuple[bool, bool], _Reading, StepTrials]]:
+        """Each axis that could be a stream's steps, with whether it shrinks and is causal along them."""
+        layout, rest = reading.layout, self._base(reading).ndim - 2
+        every = [axis for axis in range(rest + (layout.examples is not None)) if axis != layout.examples]
+        if self._axes:
+            every = [axis for axis in every if self._axes[axis] == "steps"]
+        for axis in [layout.steps] if self._is_fused else every if rest > 1 or self._is_output else []:
+            stepped = replace(reading, layout=replace(layout, steps=axis))
+            is_units = not self._is_fused and stepped.layout.place_of(self._units) is None
+            is_units = is_units and self._units is not None and rest > 1
+            for stream in (one for one in self._trials.streams if self._base(stepped).shape[1] in one.lengths):
+                shrinks, is_causal = self._shrinks(stepped, stream), self._moves_only(stepped, stream, later=True)
+                is_known = self._is_fused or self._axes
+                if stream.may_be_rows and rest > 2 and layout.merged is None and not is_known:
+                    continue
+                is_plausible = shrinks is None and not is_units and (rest > 1 or stream.is_declared)
+                if shrinks or (is_causal and not (is_units and shrinks is False)) or is_plausible or is_known:
+                    yield (bool(shrinks), bool(is_causal) and not is_units), stepped, stream
+
+    def of_calls_as_steps(self) -> Sequence[Tap]:
+        """A tap for each call within a step, if the calls follow the steps of one of the inputs' streams."""
+        every = self.by_examples(range(_ONWARD))
+        if every is None:
+            return []
+        total, found = self._base(every).shape[1], []
+        for stream in self._trials.streams:
+            for length in stream.lengths:
+                for readings in self._arrangements(every, total, length):
+                    if (evidence := min(self._follows(one, stream, len(readings)) for one in readings)) > (0, 0, 0):
+                        found.append((evidence, readings, stream))
+        if not found:
+            return []
+        _, readings, stream = max(found, key=lambda one: one[0])
+        return [self.tap(self._turned_if_backwards(one, stream), stream) for one in readings]
+
+    def _arrangements(self, every: _Reading, total: int, length: int) -> Iterator[list[_Reading]]:
+        if total == length:
+            yield [every]
+        elif total == length - 1 and self._candidate.opening:
+            if (opened := replace(every, has_opening=True)).states(self._trials.base, self._trials.count) is not None:
+                yield [opened]
+        elif total % length == 0 and total == len(self._tensors) and (each := total // length) <= _MOST_CALLS_A_STEP:
+            # Layers or substeps within each step, or else one whole loop after another.
+            yield [replace(every, calls=range(first, _ONWARD, each)) for first in range(each)]
+            yield [replace(every, calls=range(first, first + length)) for first in range(0, total, length)]
+
+    def _backwards(self, reading: _Reading) -> _Reading:
+        return replace(reading, calls=range(reading.calls.start, len(self._tensors))[: len(reading.calls)][::-1])
+
+    def _runs_backwards(self, reading: _Reading, stream: StepTrials) -> bool:
+        is_plain = reading.calls.step == 1 and not reading.has_opening and len(self._tensors) > 1
+        return is_plain and bool(self._moves_only(self._backwards(reading), stream, later=False))
+
+    def _turned_if_backwards(self, reading: _Reading, stream: StepTrials) -> _Reading:
+        is_backwards = not self._moves_only(reading, stream, later=True) and self._runs_backwards(reading, stream)
+        return self._backwards(reading) if is_backwards else reading
+
+    def _follows(self, reading: _Reading, stream: StepTrials, calls_a_step: int) -> tuple[bool, bool, bool]:
+        """Three signs that these calls are the stream's steps, the surest first."""
+        is_causal = bool(self._moves_only(reading, stream, later=True)) or self._runs_backwards(reading, stream)
+        shrinks = self._shrinks(reading, stream)
+        # Calls that each hold all the steps are layers, and as many as the steps by chance.
+        has_own_steps = any(size in stream.lengths for size in self._base(reading).shape[2:-1])
+        is_plausible = shrinks is None and stream.is_declared and not has_own_steps
+        return is_causal, bool(shrinks), is_plausible and (calls_a_step == 1 or reading.calls.step > 1)
+
+    def taps(self) -> dict[str, Tap]:
+        name, count = self._candidate.name, len(self._tensors)
+        if not count:
+            raise Unreadable("it gives no dense tensor of numbers")
+        if count == 1:
+            return {name: self.of_one_call(0)}
+        if stepped := self.of_calls_as_steps():
+            return {name if len(stepped) == 1 else f"{name}#{number}": tap for number, tap in enumerate(stepped, 1)}
+        taps = {}
+        if every := self.by_examples(range(_ONWARD)):
+            taps[name] = self.tap(every, is_loop=True)
+        for call in range(count):
+            # The calls of a long loop are alike, so they are not measured one by one.
+            is_alike = every and call >= _MOST_CALLS_A_STEP
+            last = next(reversed(taps.values()), None)
+            taps[f"{name}#{call + 1}"] = (
+                replace(last, calls=range(call, call + 1)) if is_alike and last else self.of_one_call(call)
+            )
+        return taps
+
+
+def measured_taps(candidate: Candidate, trials: Trials, axes: Sequence[str] = ()) -> dict[str, Tap]:
+    """By their names. Calls that are not steps are numbered, as in "relu#2". Raises `Unreadable` if there are none."""
+    return _Measure(candidate, trials, axes).taps()

@@ -1,0 +1,130 @@
+"""The tensors of a traced run that could be sites, each named by its module or its variable."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from torch import nn
+
+from worldprobe.core.layouts import Place
+from worldprobe.subjects.module.flow import Flow, joined_parts, origin
+from worldprobe.subjects.module.functions import LAYERS
+from worldprobe.subjects.module.graph import Node, Source
+from worldprobe.subjects.recurrent import FUSED, TOP
+
+
+@dataclass(frozen=True, eq=False)
+class Candidate:
+    """The results, call by call, at one `source`. Several candidates may have one name, and the first that fits wins."""
+
+    name: str
+    source: Source
+    nodes: list[Node]
+    module: str | None = None  # The one that returns it, unless it is named by its variable.
+    is_state: bool = False  # Whether a loop or a fused operation carries it from step to step.
+    opening: Node | None = None
+
+    @property
+    def operation(self) -> Source | None:
+        """That which computed its numbers."""
+        return origin(self.nodes[-1]).source
+
+
+def find_candidates(network: nn.Module, flow: Flow) -> list[Candidate]:
+    """In the order that they first run."""
+    found = [*_of_modules(network, flow), *_of_uncalled_modules(flow)]
+    found += _of_variables(flow, found, {*dict(network.named_modules()), *(one.name for one in found)})
+    return sorted(found, key=lambda one: one.nodes[0].number)
+
+
+def _module_site(network: nn.Module, module: str, place: Place, is_first: bool) -> str:
+    part = network.get_submodule(module)
+    base = module or (type(part).__name__.lower() if isinstance(part, nn.RNNBase) else "output")
+    if is_first:
+        return base
+    return f"{base}:c" if isinstance(part, nn.LSTMCell) else f"{base}:{'.'.join(map(str, place))}"
+
+
+def _of_modules(network: nn.Module, flow: Flow) -> Iterator[Candidate]:
+    """A module that returns the states of a loop inside it stands for those, so that an edit there carries on."""
+    graph, named = flow.graph, set[str]()
+    returned = {source: nodes for source, nodes in graph.calls.items() if source.operation is None}
+    for source, nodes in returned.items():
+        if not nodes[0].is_float and source.module:
+            continue
+        name = _module_site(network, source.module, source.place or (), source.module not in named)
+        named.add(source.module)
+        made_by = origin(nodes[-1]).source
+        if made_by in graph.fused_states and len(graph.calls[made_by]) == len(nodes):
+            own = made_by.module == source.module
+            for state in graph.fused_states[made_by] if own else [TOP]:
+                title = name if state == TOP else f"{name.partition(':')[0]}:{state}"
+                yield Candidate(title, replace(made_by, state=state), graph.calls[made_by], source.module, True)
+        elif len(nodes) == 1 and (loop := _stacked_loop(flow, nodes[0])):
+            yield replace(_state(flow, loop, name), module=source.module)
+        is_state = made_by in flow.carried and made_by.operation.function not in FUSED  # type: ignore[union-attr]
+        is_state = is_state and len(nodes) > 1 and nodes[-1].source == made_by
+        opening = flow.opening(made_by) if is_state else None  # type: ignore[arg-type]
+        yield Candidate(name, source, nodes, source.module, is_state, opening)
+
+
+def _stacked_loop(flow: Flow, node: Node) -> Source | None:
+    """The operation of whose results, after at most one first state, this tensor is the stack."""
+    parts = joined_parts(node)
+    source = parts[-1].source if len(parts) > 1 else None
+    if source is None or not (flow.is_recurrent(source) or source in flow.graph.fused_states):
+        return None
+    calls = flow.graph.calls[source]
+    return source if calls in (parts, parts[1:]) else None
+
+
+def _state(flow: Flow, source: Source, name: str) -> Candidate:
+    nodes = flow.graph.calls[source]
+    if source in flow.graph.fused_states:
+        return Candidate(name, replace(source, state=TOP), nodes, is_state=True)
+    is_state = source in flow.carried
+    return Candidate(name, source, nodes, is_state=is_state, opening=flow.opening(source) if is_state else None)
+
+
+def _of_uncalled_modules(flow: Flow) -> Iterator[Candidate]:
+    """A module's owner may apply its weights without calling it, as attention does with its output projection."""
+    called = {source.module for source in flow.graph.calls}
+    for module, source in flow.graph.weight_readers.items():
+        function = source.operation.function if source.operation else ""
+        is_its_output = function != "multi_head_attention_forward" or module.endswith("out_proj")
+        if module not in called and function in LAYERS and is_its_output:
+            yield Candidate(module, source, flow.graph.calls[source], module)
+
+
+def _of_variables(flow: Flow, of_modules: list[Candidate], taken: set[str]) -> list[Candidate]:
+    """A variable that a module returns keeps that module's hook, which is faster than watching operations."""
+    graph, found = flow.graph, list[Candidate]()
+    finished = (flow.finished_form(one.nodes[-1]) for one in of_modules if one.module)
+    wanted = {*flow.carried, *flow.residual_streams, *flow.read_by_weights, *(one.source for one in finished if one)}
+    returned = {one.nodes[-1]: one for one in reversed(of_modules) if one.source.operation is None}
+    known = {one.source for one in of_modules}
+    for source, nodes in graph.calls.items():
+        if source in graph.fused_states:
+            prefix = f"{source.module}:" if source.module else ""
+            states = [replace(source, state=state) for state in graph.fused_states[source]]
+            found += [Candidate(f"{prefix}{one.state}", one, nodes, None, True) for one in states if one not in known]
+        elif source in wanted and source.operation and source.operation.function not in FUSED:
+            variable = graph.variables.get(flow.carried.get(source, source)) or graph.variables.get(source)
+            module, name = variable or (source.module, source.operation.function.strip("_"))
+            candidate = _state(flow, source, f"{module}:{name}" if module else name)
+            same = returned.get(nodes[-1])
+            if same is None or len(same.nodes) != len(nodes) or not same.module:
+                found.append(candidate)
+            elif candidate.is_state and variable:
+                found.append(replace(candidate, source=same.source))
+    return _with_distinct_names(found, taken)
+
+
+def _with_distinct_names(candidates: list[Candidate], taken: set[str]) -> list[Candidate]:
+    """Where a variable is assigned in several places, the places are numbered."""
+    totals, counts, renamed = Counter(one.name for one in candidates), Counter[str](), []
+    for one in candidates:
+        counts[one.name] += 1
+        is_shared = totals[one.name] > 1 or one.name in taken
+        renamed.append(replace(one, name=f"{one.name}#{counts[one.name]}") if is_shared else one)
+    return renamed

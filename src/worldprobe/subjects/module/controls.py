@@ -1,0 +1,160 @@
+"""A module's inputs and outputs, as controls."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from worldprobe.core.dataset import Dataset
+from worldprobe.core.layouts import Place, tensors_in
+from worldprobe.core.steps import Steps, last_steps
+from worldprobe.core.subject import Subject
+from worldprobe.subjects.contract import STEPS
+from worldprobe.subjects.features import WIDEST_STEP, Features, history, narrowed, places_in, with_softmax
+from worldprobe.subjects.module.graph import Source
+from worldprobe.subjects.module.inputs import Inputs, named_tensors
+from worldprobe.subjects.module.network import ModuleNetwork
+from worldprobe.subjects.pooling import WIDEST_ROW, Pooling
+from worldprobe.subjects.positions import NOBODY, READ, select
+
+
+class _InputEncoder:
+    """Turns one input into rows of numbers. Integers are classes, unless they are an image's bytes."""
+
+    def __init__(self, every: Tensor, steps_axis: int | None) -> None:
+        self._axis = steps_axis
+        self._widest = WIDEST_ROW if steps_axis is None else WIDEST_STEP
+        self._are_classes = not every.is_floating_point() and every.dtype not in (torch.uint8, torch.bool)
+        self._least = int(every.min()) if self._are_classes else 0
+        self._classes = int(every.max()) - self._least + 1 if self._are_classes else 0
+
+    def __call__(self, values: Tensor) -> Tensor:
+        """(b, steps, k), or (b, k) for an input that has no steps."""
+        if self._axis is None:
+            return self.rows(values)
+        values = values.movedim(self._axis, 1)
+        return self.rows(values.flatten(0, 1)).unflatten(0, values.shape[:2])
+
+    def rows(self, values: Tensor) -> Tensor:
+        """(m, ...) to (m, k)."""
+        values = values if values.ndim > 1 else values[:, None]
+        if not self._are_classes:
+            channels_last = values.ndim == 4 and values.shape[-1] <= 4
+            return narrowed(Pooling(tuple(values.shape[1:]), channels_last, self._widest).rows(values), self._widest)
+        entries = math.prod(values.shape[1:])
+        codes = values.flatten(1).long() - self._least + self._classes * torch.arange(entries)
+        # 509 and 4,093 are primes, so that few codes collide.
+        width = min(self._classes * entries, self._widest - 3)
+        return torch.zeros(len(values), width).scatter_add_(1, codes % width, torch.ones(codes.shape))
+
+
+class InputsSoFar(Features):
+    """Of the stream that the rows are read in, the steps so far. Any other input is there whole.
+
+    Steps count if the network reads them, whether or not they are scored. `every` has the inputs of all examples.
+    """
+
+    def __init__(self, model: Subject, network: ModuleNetwork, every: Inputs) -> None:
+        self._network, streams = network, network.survey.streams
+        read = {network.survey.taps[str(site)].info.stream for site in model.sites}
+        used = [name for name, one in streams.items() if name == network.main_stream or name in read or one.padding]
+        used.sort(key=lambda name: name == network.main_stream)
+        self._streams = {name: stream for stream in used for name in streams[stream].axes}
+        self._encoders = {
+            name: _InputEncoder(part, streams[self._streams[name]].axes[name] if name in self._streams else None)
+            for name, part in every.items()
+        }
+        infos = [network.sites()[site] for site in model.sites]
+        self._looks_ahead = any(info.looks_ahead for info in infos if info.stream == STEPS)
+        self._has_site_without_steps = any(info.stream != STEPS for info in infos)
+        axes = {name: list(map(str, stream.axes.items())) for name, stream in streams.items()}
+        key = {"looks_ahead": [self._looks_ahead, self._has_site_without_steps], "axes": axes}
+        super().__init__("inputs", key, self._rows, model)
+
+    def _rows(self, dataset: Dataset) -> Tensor:
+        examples, place, step = places_in(dataset)
+        inputs, main = named_tensors(examples.inputs), self._network.main_stream
+        encoded = {name: encode(inputs[name]) for name, encode in self._encoders.items()}
+        parts = [rows[place] for name, rows in encoded.items() if name not in self._streams]
+        for stream in dict.fromkeys(filter(None, [main, *self._streams.values()])):
+            real = self._network.real_steps(stream, inputs)
+            stepped = [encoded[name] for name, own in self._streams.items() if own == stream]
+            features = torch.cat(stepped, dim=2) if stepped else torch.ones(*real.shape, 1)
+            rows_at = partial(history, features, real, place, steps=real.shape[1])
+            if stream == main and step is not None:
+                parts.append(rows_at(step, looks_ahead=self._looks_ahead))
+            # A site that lacks these steps has seen them to their end, which may lie past the last one that is scored.
+            is_seen_whole = self._has_site_without_steps and not isinstance(dataset.inputs, Steps)
+            if stream != main or step is None or is_seen_whole:
+                parts.append(rows_at(last_steps(real)[place]))
+        return torch.cat(parts, dim=1)
+
+    def own_input(self, dataset: Dataset) -> Tensor:
+        """(len(dataset), k): each input as it was given, at the row's step if it has those steps."""
+        examples, place, step = places_in(dataset)
+        inputs, main, parts = named_tensors(examples.inputs), self._network.main_stream, []
+        for name, part in inputs.items():
+            if (stream := self._streams.get(name)) is None:
+                parts.append(self._encoders[name].rows(part[place]))
+                continue
+            latest = (
+                step
+                if stream == main and step is not None
+                else last_steps(self._network.real_steps(stream, inputs))[place]
+            )
+            parts.append(
+                self._encoders[name].rows(
+                    part.movedim(self._network.survey.streams[stream].axes[name], 1)[place, latest]
+                )
+            )
+        return torch.cat(parts, dim=1)
+
+
+class Outputs(Features):
+    """Those at the `places` given, and any that the loss reads, each with its softmax."""
+
+    def __init__(self, model: Subject, network: ModuleNetwork, places: list[Place]) -> None:
+        self._network = network
+        self._places = dict.fromkeys(places, False)
+        super().__init__("outputs", None, self._rows, model)
+        self.cover({})
+
+    def cover(self, read: Mapping[Place, bool]) -> None:
+        """`read` says of each output that the loss reads whether it reads more steps of it than the last."""
+        for place in (place for place in self._network.survey.outputs if place in read):
+            self._places[place] = read[place] or self._places.get(place, False)
+        self.key = {"network": self._network.key, "outputs": str(self._places)}
+
+    def _rows(self, dataset: Dataset) -> Tensor:
+        examples, place, _ = places_in(dataset)
+        batch, parts = self._network.encode(examples), []
+        with torch.no_grad():
+            outputs = tensors_in(self._network.forward(batch, (), lambda _, states, __: states))
+        for at, has_all_steps in self._places.items():
+            tap = self._network.survey.outputs[at]
+            info = replace(tap.info, stream=self._network.stream_name(tap.info.stream))
+            states = self._as_logits(at, tap.layout.view(outputs[at], batch.count).float().cpu())
+            rows = dataset if info.stream == STEPS else examples
+            found = [with_softmax(_means(states, select(batch, info, READ, rows), len(rows)))]
+            if has_all_steps and info.stream is not None and not isinstance(rows.inputs, Steps):
+                real = batch.masks[info.stream][(..., *[None] * (states.ndim - 2))]
+                found.append(with_softmax(states.where(real, 0)))
+            parts += found if rows is dataset else [part[place] for part in found]
+        return torch.cat(parts, dim=1)
+
+    def _as_logits(self, place: Place, states: Tensor) -> Tensor:
+        """The softmax of these gives probabilities back, so that the control has both."""
+        sample: Any = self._network.survey.samples[Source("", place)][-1].float()
+        are_shares = sample.ndim > 1 and sample.min() >= 0 and (sample.sum(dim=-1) - 1).abs().max() < 1e-3
+        return states.clamp_min(1e-30).log() if are_shares and sample.shape[-1] == states.shape[-1] > 1 else states
+
+
+def _means(states: Tensor, rows: Tensor, count: int) -> Tensor:
+    """(count, ...), of `states` (examples, steps, ...) that belong to these `rows` (examples, steps)."""
+    chosen = rows != NOBODY
+    sums = states.new_zeros(count, *states.shape[2:]).index_add_(0, rows[chosen], states[chosen])
+    return (sums.movedim(0, -1) / rows[chosen].bincount(minlength=count)).movedim(-1, 0)
