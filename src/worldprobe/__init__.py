@@ -15,6 +15,7 @@ if _typing.TYPE_CHECKING:
     from worldprobe.analysis.ridge import RidgeProbe, fit_least_squares, fit_ridge
     from worldprobe.analysis.trained import MLPProbe, SoftmaxProbe, fit_mlp, fit_softmax
     from worldprobe.api.compare import Comparison, compare
+    from worldprobe.api.dry_run import DryRun
     from worldprobe.api.episodes import record_episodes
     from worldprobe.api.examine import examine
     from worldprobe.api.intervene import intervene
@@ -62,6 +63,7 @@ _MODULES = {
     "analysis.ridge": ("RidgeProbe", "fit_least_squares", "fit_ridge"),
     "analysis.trained": ("MLPProbe", "SoftmaxProbe", "fit_mlp", "fit_softmax"),
     "api.compare": ("Comparison", "compare"),
+    "api.dry_run": ("DryRun",),
     "api.episodes": ("record_episodes",),
     "api.examine": ("examine",),
     "api.intervene": ("intervene",),
@@ -111,6 +113,7 @@ __all__ = [
     "Control",
     "Costs",
     "Dataset",
+    "DryRun",
     "Encoder",
     "Estimate",
     "Evidence",

@@ -60,8 +60,8 @@ def run(subject, dataset, site, change, position="read"):
         (lambda: Recurrent(nn.LSTM, num_layers=2), ["embedding", "rnn:c0", "rnn:h0", "rnn:c", "rnn"]),
         (Looped, ["embedding", "cell"]),
         (lambda: Looped(nn.LSTMCell), ["embedding", "cell", "cell:c"]),
-        (Transformer, ["embedding", "encoder.layers.0", "encoder.layers.1"]),
-        (StepsAsRows, ["encoder.1", "convolution"]),
+        (Transformer, ["embedding", "encoder:src", "encoder.layers.0", "encoder.layers.1"]),
+        (StepsAsRows, ["encoder.1", "head:input"]),
     ],
 )
 def test_the_default_sites_are_blocks_and_recurrent_states(build, sites):

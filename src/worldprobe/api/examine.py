@@ -8,8 +8,9 @@ from typing import Any
 
 from torch import nn
 
+from worldprobe.api.dry_run import DryRun, planned
 from worldprobe.api.examples import checked_baseline
-from worldprobe.api.networks import subject_and_examples
+from worldprobe.api.networks import require_sites_with_steps, subject_and_examples
 from worldprobe.api.results import Results, write_report
 from worldprobe.api.run import subject_label
 from worldprobe.core.claims import Claim
@@ -41,6 +42,7 @@ def examine(
     split: Any = None,
     time: Any = None,
     sites: Iterable[int | str] | int | str | None = None,
+    axes: Mapping[str, str] | None = None,
     seed: int = 0,
     untrained: Callable[[], nn.Module] | None = None,
     twins: int | None = None,
@@ -53,7 +55,8 @@ def examine(
     dtype: str | None = None,
     revision: str | None = None,
     trust_remote_code: bool = False,
-) -> Results:
+    dry_run: bool = False,
+) -> Results | DryRun:
     """Does `network` hold each target of `truth`, where, and does it use it? The report goes to `out`.
 
     `network` is a `torch.nn.Module`, a loaded model or a hub id. `inputs` is a tensor with a row for each example, a
@@ -62,6 +65,7 @@ def examine(
     `loss(outputs, truth)` gives (n,) or (n, steps), and is needed to test use. `further` names experiments of your
     own, each a function of (context, log), and `claims` names `Claim`s of your own. The same call resumes,
     or if the network or the data has changed, sets the earlier run aside.
+    With `dry_run`, it only prints and returns the sites, axes and carried state that it has found, and the cost.
 
     Examples:
         >>> results = wp.examine(net, X, {"position": Y}, loss=loss, out="runs/net")
@@ -79,6 +83,7 @@ def examine(
         "sites": sites,
         "untrained": untrained,
         "at": at,
+        "axes": axes,
     }
     loading: dict[str, Any] = {
         "device": device,
@@ -108,7 +113,9 @@ def examine(
             settings=settings | {"checkpoint": subject.checkpoint},
             describe=lambda _: {"examples": _record(examples)},
         )
-        _require_sites_with_steps(subject, examples, study.datasets.get("steps"))
+        require_sites_with_steps(subject, study.dataset())
+        if dry_run:
+            return planned(study, subject, seed, study.choose(experiments))
         if out is None:
             key = digest(study.settings, subject.identity, examples.key)
             out = Path("runs", f"examine-{subject_label(subject)}-{key[:6]}")
@@ -125,17 +132,6 @@ def _baseline(name: str, values: Any, has_steps: bool, model: Subject) -> Contro
 
 def _with_features(features: Subject, _: Subject, dataset: Dataset) -> Controlled:
     return features, dataset.replace(sites=None)
-
-
-def _require_sites_with_steps(subject: Subject, examples: Dataset, steps: Any) -> None:
-    if steps is not None and not subject.sites_of(steps):
-        name = next(iter(steps.truth))
-        shape = tuple(examples.truth[name].values.shape)
-        found = ", ".join(f"{site} has {reading}" for site, reading in subject.record["readings"].items())
-        raise InputError(
-            f"The target {name} has shape {shape}, and no site has {shape[1]} steps: {found}. Give a value for each "
-            "step that the network takes, name other `sites`, or leave out per_step."
-        )
 
 
 def _record(examples: Dataset) -> dict[str, Any]:

@@ -9,10 +9,15 @@ from torch import nn
 
 from worldprobe.api.examples import are_texts, checked_examples, module_inputs, require_sound_truth
 from worldprobe.core.dataset import Dataset
+from worldprobe.core.steps import Steps
+from worldprobe.core.study import Study
 from worldprobe.core.subject import Subject
 from worldprobe.errors import InputError, as_list, require_known
 from worldprobe.subjects.borrowing import borrowed, own_random_state
+from worldprobe.subjects.module.inputs import split_inputs
 from worldprobe.subjects.module.subject import ModuleSubject
+
+_NEEDS_TOKENIZER = "Texts need a tokenizer. Give load_model(model, tokenizer=tokenizer), or give token ids."
 
 
 def is_loaded_model(given: Any) -> bool:
@@ -24,6 +29,32 @@ def _targets_named(dataset: Dataset, names: Any) -> dict[str, Any]:
     for name in as_list(names):
         require_known("target", name, dataset.truth, " in the dataset")
     return {name: dataset.truth[name] for name in as_list(names)}
+
+
+@contextmanager
+def module_in_study(network: nn.Module, study: Study) -> Iterator[tuple[Subject, Study]]:
+    """It is measured on the first dataset. In the study that comes with it, no step of padding is scored."""
+    first = study._examples or study.dataset()
+    examples = first.inputs.examples if isinstance(first.inputs, Steps) else first
+    if are_texts(examples.inputs):
+        raise InputError(_NEEDS_TOKENIZER)
+    with borrowed(network):
+        subject = ModuleSubject(network, split_inputs(examples.inputs, len(examples))[1], examples, first.sites)
+        study = study.with_datasets(subject.with_steps)
+        for name in study.datasets:
+            require_sites_with_steps(subject, study.dataset(name))
+        yield subject, study
+
+
+def require_sites_with_steps(subject: Subject, dataset: Dataset) -> None:
+    if isinstance(dataset.inputs, Steps) and not subject.sites_of(dataset):
+        name, examples = next(iter(dataset.truth)), dataset.inputs.examples
+        shape = tuple(examples.truth[name].values.shape)
+        found = ", ".join(f"{site} has {reading}" for site, reading in subject.record["readings"].items())
+        raise InputError(
+            f"The target {name} has shape {shape}, and no site has {examples.mask.shape[1]} steps: {found}. Give a "
+            "value for each step that the network takes, name other `sites`, or leave out per_step."
+        )
 
 
 @contextmanager
@@ -82,7 +113,7 @@ def subject_and_examples(
             network = subject.module
 
     if are_texts(inputs):
-        raise InputError("Texts need a tokenizer. Give load_model(model, tokenizer=tokenizer), or give token ids.")
+        raise InputError(_NEEDS_TOKENIZER)
     if at != "last" or spans is not None:
         raise InputError(f"`{'at' if spans is None else 'spans'}` is for a model from load_model. Leave it out.")
     tensors, form = module_inputs(inputs, network, truth)

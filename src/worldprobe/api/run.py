@@ -3,13 +3,15 @@
 import copy
 import os
 from collections.abc import Iterable
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from torch import nn
 
-from worldprobe.api.networks import is_loaded_model
+from worldprobe.api.dry_run import DryRun, planned
+from worldprobe.api.networks import is_loaded_model, module_in_study
 from worldprobe.api.results import Results, write_report
 from worldprobe.core.loop import run_study
 from worldprobe.core.splits import warn_of_leaks
@@ -36,11 +38,13 @@ def run(
     dtype: str | None = None,
     revision: str | None = None,
     trust_remote_code: bool = False,
-) -> Results:
+    dry_run: bool = False,
+) -> Results | DryRun:
     """Run `study` on `subject`, and write the report to `out`. The same call resumes.
 
-    `subject` is a language model (a hub id, a folder, or the result of `load_model`), a `Subject`, or activations in
-    any form that `probe` takes, with a row for each row of the study's one dataset.
+    `subject` is a `torch.nn.Module`, a language model (a hub id, a folder, or the result of `load_model`), a `Subject`,
+    or activations in any form that `probe` takes, with a row for each row of the study's one dataset.
+    With `dry_run`, it only prints and returns what would be read, and the cost.
 
     Examples:
         >>> wp.run(wp.Study("room", data), {"hidden": X}, out="runs/room").verdicts["position_decodable"]["verdict"]
@@ -59,19 +63,23 @@ def run(
         subject = model_subject(subject, trust_remote_code=trust_remote_code, **loading)
     elif given := [name for name, value in loading.items() if value is not None]:
         raise InputError(f"{given[0]} is for loading a language model, and the subject is not one. Leave it out.")
-    else:
+    elif not isinstance(subject, nn.Module) or all(hasattr(subject, name) for name in ("read", "sites")):
         subject = _other_subject(subject, study)
 
-    for dataset in map(study.dataset, study.datasets):
-        warn_of_leaks(dataset._split, dataset.clusters)
-    study = copy.copy(study)
-    study.controls = study.controls if controls else {}
-    study.settings = study.settings | {"seed": seed, "controls": bool(controls), "revision": revision}
-    study.settings["dtype"] = subject._dtype_name
-    if out is None:
-        key = digest(study.settings, subject.identity, [study.dataset(name).key for name in study.datasets])
-        out = Path("runs", f"{folder_name(study.name)}-{subject_label(subject)}-{key[:6]}")
-    run_study(study, subject, Path(out), seed, chosen, "read fewer rows or sites")
+    is_module = isinstance(subject, nn.Module) and not isinstance(subject, Subject)
+    with module_in_study(subject, study) if is_module else nullcontext((subject, study)) as (subject, study):
+        for dataset in map(study.dataset, study.datasets):
+            warn_of_leaks(dataset._split, dataset.clusters)
+        study = copy.copy(study)
+        study.controls = study.controls if controls else {}
+        study.settings = study.settings | {"seed": seed, "controls": bool(controls), "revision": revision}
+        study.settings["dtype"] = subject._dtype_name
+        if dry_run:
+            return planned(study, subject, seed, chosen)
+        if out is None:
+            key = digest(study.settings, subject.identity, [study.dataset(name).key for name in study.datasets])
+            out = Path("runs", f"{folder_name(study.name)}-{subject_label(subject)}-{key[:6]}")
+        run_study(study, subject, Path(out), seed, chosen, "read fewer rows or sites")
     return write_report(out)
 
 
@@ -93,11 +101,6 @@ def _other_subject(given: Any, study: Study) -> Subject:
         if lacking := [name for name in ("key", "sites") if name not in dir(given)]:
             raise InputError(f"{type(given).__name__} has no `{lacking[0]}`. Give it `key`, `sites` and `read`.")
         return as_subject(given)
-    if isinstance(given, nn.Module):
-        raise InputError(
-            "A bare module is not a subject. Give it to `examine`. Or give load_model(model, tokenizer), a Recorder's "
-            "activations, or a Subject whose `read` runs it."
-        )
     if len(study.datasets) > 1:
         raise InputError(f"Given activations serve one dataset, and {study.name} has several. Give a Subject.")
     return GivenActivations(given, np.ones(len(study.dataset()), dtype=bool), dataset=study.dataset())

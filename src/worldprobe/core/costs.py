@@ -61,10 +61,13 @@ def seconds(costs: Costs, model_rate: float, cpu_rate: float) -> float:
 
 def tell(costs: Costs, device: torch.device, dtype: torch.dtype = torch.float32) -> None:
     log.info("The model runs on %s in %s, and the probes on cpu", device, str(dtype).removeprefix("torch."))
+    log.info("Estimate, from the start: %s", estimate_words(costs, device, dtype))
+
+
+def estimate_words(costs: Costs, device: torch.device, dtype: torch.dtype) -> str:
     minutes = seconds(costs, matmul_rate(device, dtype), matmul_rate(torch.device("cpu"), torch.float32)) / 60
     duration = "under a minute" if minutes < 1 else f"{minutes:.0f} min" if minutes < 120 else f"{minutes / 60:.1f} h"
-    sizes = (costs.memory / 2**30, costs.disk / 2**30)
-    log.info("Estimate, from the start: %s, %.1f GiB of memory and %.1f GiB of disk", duration, *sizes)
+    return f"{duration}, {costs.memory / 2**30:.1f} GiB of memory and {costs.disk / 2**30:.1f} GiB of disk"
 
 
 def matmul_rate(device: torch.device, dtype: torch.dtype, size: int = 512) -> float:

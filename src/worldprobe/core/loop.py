@@ -98,13 +98,13 @@ def _begin(
     names = [name for name in study.experiments if name in experiments or folder.has_part(name)]
 
     device = torch.device(subject.device)
-    costs = costs or _estimate(study, context, names)
+    costs = costs or estimated_costs(study, context, names)
     require_room(costs, folder.path, f"Free some, choose another --out, or {smaller}.")
     log.info("Studying %s, into %s", subject.name, folder.path)
     tell(costs, device, subject.dtype)
 
     folder.require_same(study.name, {"model": _as_json(subject.identity)})
-    checked = {name: check(context) for name in names if (check := study.experiments[name].check)}
+    checked = run_checks(study, context, names)
     about = {"study": study.name, "question": study.question, "seed": seed, "device": device.type}
     folder.begin(about | sections | {"model": _as_json(subject.record)})
     reading_code = digest(package_key(), code_key(subject), folder.versions | {"python": None})
@@ -117,6 +117,10 @@ def _begin(
     shared_key = digest(about, sections, subjects, behaviour, reading_code)
     own_keys = {name: found for name, found in checked.items() if isinstance(found, str)}
     return context, {name: digest(_key(study, context, name, shared_key), own_keys.get(name)) for name in names}
+
+
+def run_checks(study: Study, context: Context, names: Sequence[str]) -> dict[str, Any]:
+    return {name: check(context) for name in names if (check := study.experiments[name].check)}
 
 
 def run_experiment(study: Study, context: Context, name: str) -> Findings:
@@ -192,7 +196,7 @@ def _key(study: Study, context: Context, name: str, shared_key: str) -> str:
     return digest(shared_key, code_key(*code, *targets), data, wording, study.clusters)
 
 
-def _estimate(study: Study, context: Context, names: Sequence[str]) -> Costs:
+def estimated_costs(study: Study, context: Context, names: Sequence[str]) -> Costs:
     total = sum((study.experiments[name].costs for name in names), Costs())
     for name in _datasets_of(study, names):
         pairs = (condition._apply(name) for condition in context.conditions)

@@ -1,9 +1,10 @@
 """A study is a value: datasets, controls, experiments and claims."""
 
+import copy
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 from worldprobe.core.claims import Claim
 from worldprobe.core.context import Context
@@ -87,6 +88,17 @@ class Study:
             require_known("dataset", name, self.datasets)
             self._made[name] = given() if callable(given := self.datasets[name]) else given
         return self._made[name]
+
+    def with_datasets(self, change: Callable[[Dataset], Dataset]) -> Self:
+        """A copy in which each dataset has had that `change`."""
+        changed = copy.copy(self)
+        changed._made = {}
+        if self._examples is None:
+            changed.datasets = {name: lambda name=name: change(self.dataset(name)) for name in self.datasets}  # type: ignore[misc]
+        else:
+            changed._examples = change(self._examples)
+            changed.datasets = _by_kind_of_truth(changed._examples)
+        return changed
 
     @cached_property
     def _targets(self) -> dict[str, str]:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from pkgutil import resolve_name
 from types import ModuleType
-from typing import Any
+from typing import Any, cast
 
 from worldprobe.api.examine import examine
 from worldprobe.api.results import Results
@@ -69,7 +69,7 @@ def _examining(examination: Callable[..., Any]) -> Callable[..., Results]:
         if not isinstance(given, Mapping):
             raise InputError(f"examination gives a {type(given).__name__}. Return a dict of `examine`'s arguments.")
         step = step_in(Path(options.get("checkpoint", "")).name)
-        return examine(**{"checkpoint": step, **given, "out": out, "seed": seed})
+        return cast(Results, examine(**{"checkpoint": step, **given, "out": out, "seed": seed, "dry_run": False}))
 
     parameters = {**inspect.signature(call).parameters, **inspect.signature(examination).parameters}
     del parameters["options"]

@@ -10,7 +10,7 @@ from worldprobe.core.experiment import Experiment
 from worldprobe.core.standard import decoding, erasing, swapping
 from worldprobe.core.standard.decoding import decode
 from worldprobe.core.standard.locating import locate
-from worldprobe.core.task_loss import Loss
+from worldprobe.core.task_loss import Loss, task_loss
 from worldprobe.errors import as_list
 
 __all__ = ["decode", "standard_claims", "standard_experiments"]
@@ -42,7 +42,9 @@ def standard_experiments(loss: Loss | None = None) -> dict[str, Experiment]:
         >>> list(wp.standard_experiments(loss))
         ['decode', 'locate', 'erase', 'swap']
     """
-    experiments = {"decode": Experiment(decode), "locate": Experiment(locate)}
+    # The control of the outputs covers what the loss reads, so `decode` needs the loss to be checked too.
+    decoding_check = None if loss is None else partial(task_loss, function=loss)
+    experiments = {"decode": Experiment(decode, check=decoding_check), "locate": Experiment(locate)}
     if loss is None:
         return experiments
     uses = {"erase": erasing.erase, "swap": swapping.swap}

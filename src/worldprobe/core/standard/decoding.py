@@ -100,6 +100,9 @@ def _decodable(context: Context, target: str) -> Evidence:
     if note := _outlier_note(scan):
         logging.getLogger("worldprobe").warning("For %s: %s.", target, note)
         finding = f"{finding}. {note}"
+    if any(one.verdict == "not supported" for one in contrasts):
+        blind_spot = context.model.subject.blind_spot(context.dataset(context._dataset_of(target)))
+        contrasts = [replace(one, obstacle=one.obstacle or blind_spot) for one in contrasts]
     if not any(one.verdict == "not supported" or one.obstacle for one in contrasts):
         reason, is_binding = dependence_of(context, target, _READABLE)
         if is_binding:

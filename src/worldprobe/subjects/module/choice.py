@@ -8,9 +8,10 @@ from torch import Tensor, nn
 
 from worldprobe.errors import InputError, did_you_mean
 from worldprobe.subjects.module.candidates import Candidate
-from worldprobe.subjects.module.flow import consumers, mixes, origin
+from worldprobe.subjects.module.flow import consumers, mixes, origin, reach
 from worldprobe.subjects.module.graph import Node, Source
 from worldprobe.subjects.module.survey import NetworkSurvey
+from worldprobe.subjects.recurrent import FUSED
 
 MOST_SITES = 32
 MOST_CALLS = 8  # A submodule that is called more often than this is taken for a loop.
@@ -70,8 +71,10 @@ class DefaultSites:
         returned = [self._flow.graph.calls[Source("", place)][-1] for place in survey.outputs]
         self._outputs = [node for node in returned if not self._flow.is_hidden(node, returned)]
         self._outputs = self._outputs if any(node.is_float for node in self._outputs) else returned
-        shown = [place for place, node in zip(survey.outputs, returned, strict=True) if node in self._outputs]
-        self.outputs = [place for place in shown if survey.samples[Source("", place)][-1].is_floating_point()] or shown
+        # A sample, or its log-probability, adds nothing to the distribution that it was drawn from.
+        derived = set(reach((one for node in self._outputs for one in node.readers), lambda node: node.readers))
+        shown = {place: node for place, node in zip(survey.outputs, returned, strict=True) if node in self._outputs}
+        self.outputs = [place for place, node in shown.items() if node.is_float and node not in derived] or list(shown)
         self._read_out = {node for output in self._outputs for node in self._flow.read_out(output)}
         self._finished = {self._finished_form(one) for one in survey.candidates if one.module in self._parts}
         self.blind_spots = [
@@ -99,7 +102,8 @@ class DefaultSites:
     def _is_within_a_step(self, candidate: Candidate) -> bool:
         """As a gate or a term of the next state is. A fused layer would not show it either."""
         readers = consumers(candidate.nodes[len(candidate.nodes) // 2])
-        if not self._flow.carried or not readers or not all(self._flow.is_recurrent(one.source) for one in readers):
+        are_recurrent = (self._flow.is_recurrent(one.source) or one.function in FUSED for one in readers)
+        if not self._flow.carried or not readers or not all(are_recurrent):
             return False
         return self._flow.is_recurrent(candidate.operation) or not any(map(mixes, readers))
 
@@ -165,6 +169,7 @@ class DefaultSites:
         """With the last site on each path from the inputs to the outputs that the `chosen` leave open."""
         survey = self._survey
         marks = {one.padding.name for one in survey.streams.values() if one.padding and one.padding.kind != "filler"}
+        marks |= {name for name, part in survey.trial.items() if (part == part[:1]).all()}
         inputs = [node for (name, *_), node in self._flow.graph.inputs.items() if name not in marks]
         spare = [name for one in survey.candidates for name in _calls_to_read(survey, one)]
         spare = [name for name in spare if survey.taps[name].info.width <= _WIDEST_BY_DEFAULT and name not in chosen]

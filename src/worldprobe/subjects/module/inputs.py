@@ -54,6 +54,10 @@ def as_tensor(name: str, given: Any) -> Tensor:
     return as_floats(tensor, name).to(tensor.dtype) if tensor.is_floating_point() else tensor
 
 
+def input_words(name: Any) -> str:
+    return name if isinstance(name, str) else f"inputs[{name}]"
+
+
 def named_tensors(inputs: Any) -> Inputs:
     """Those of a dataset, which holds a network's one input bare."""
     parts = inputs if isinstance(inputs, Mapping) else {ONLY: inputs}

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from worldprobe.core.dataset import rows_of
 from worldprobe.core.layouts import nearly_equal, tensors_in
-from worldprobe.subjects.module.inputs import Inputs
+from worldprobe.subjects.module.inputs import Inputs, input_words
 from worldprobe.subjects.module.trials import along, difference, if_it_runs, with_other_values
 
 
@@ -29,7 +29,7 @@ class Padding:
         return (given != self.value).reshape(len(given), steps, -1).any(dim=2)
 
     def __str__(self) -> str:
-        name = self.name if isinstance(self.name, str) else f"inputs[{self.name}]"
+        name = input_words(self.name)
         return f"past the lengths in {name}" if self.kind == "lengths" else f"where {name} is {self.value:g}"
 
 

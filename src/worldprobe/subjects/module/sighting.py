@@ -242,7 +242,7 @@ class _CallTrials:
             stream = StepTrials(STEPS, torch.ones(self.trials.count, length, dtype=torch.bool))
             is_later = torch.arange(length) >= stream.middle
             later, earlier = (self._with_others(main, self.steps, chosen) for chosen in (is_later, ~is_later))
-            stream = replace(stream, later=later, earlier=earlier, is_declared=True, may_be_rows=given.ndim == 4)
+            stream = replace(stream, later=later, earlier=earlier, may_be_rows=given.ndim == 4)
             self.trials.streams.append(stream)
 
     def _apart_along(self, main: Place, axis: int) -> Trials | None:

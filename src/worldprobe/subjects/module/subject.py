@@ -21,7 +21,7 @@ from worldprobe.subjects.module.axes import checked_axes
 from worldprobe.subjects.module.choice import DefaultSites, named_sites
 from worldprobe.subjects.module.controls import InputsSoFar, Outputs
 from worldprobe.subjects.module.cuts import is_bypassed
-from worldprobe.subjects.module.inputs import named_tensors
+from worldprobe.subjects.module.inputs import input_words, named_tensors
 from worldprobe.subjects.module.network import ModuleNetwork
 from worldprobe.subjects.module.survey import NetworkSurvey, survey_network
 from worldprobe.subjects.network import NetworkSubject
@@ -93,8 +93,16 @@ class ModuleSubject(NetworkSubject[ModuleNetwork]):
         readings = {site: self.info(site).reading for site in self.sites}
         return super().record | {"parameters": parameters, "readings": readings, "notes": self.notes}
 
-    def axes_of(self, site: SiteName) -> str:
-        return self.network.survey.taps[str(site)].axes
+    def findings(self) -> list[str]:
+        """What was measured of its inputs and outputs, in sentences."""
+        survey, lines = self.network.survey, []
+        for name, stream in survey.streams.items():
+            inputs = ", ".join(f"axis {axis} of {input_words(one)}" for one, axis in stream.axes.items())
+            padding = f"padding {stream.padding}" if stream.padding else "no padding that the network passes over"
+            title = self.network.stream_name(name)
+            lines.append(f'The {stream.length} "{title}" are {inputs or "those of its own loop"}, with {padding}.')
+        shown = (".".join(map(str, ("outputs", *at))) + f" {survey.outputs[at].axes}" for at in self._usual.outputs)
+        return [*lines, f"The control of the outputs reads {', '.join(shown) or 'nothing'}, and all that a loss reads."]
 
     def sites_of(self, dataset: Dataset) -> list[SiteName]:
         """A dataset may name any site that the network has."""

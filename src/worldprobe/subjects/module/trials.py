@@ -51,6 +51,8 @@ def with_other_values(tensor: Tensor, chosen: Tensor, among: Tensor | None = Non
     So an index stays within its range, and a flag stays a flag.
     """
     values = (tensor if among is None else tensor[among.expand_as(tensor)]).unique()
+    if len(values) == 1:  # Then 0 or 1 is the likeliest to be allowed.
+        values = torch.cat([values, (values == 0).to(values)]).unique()
     ranks = torch.searchsorted(values.double(), tensor.double().contiguous())
     return values[(ranks + len(values) // 2) % len(values)].where(chosen.to(tensor.device), tensor)
 
