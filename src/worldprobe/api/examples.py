@@ -25,7 +25,7 @@ def are_texts(inputs: Any) -> bool:
 
 
 def module_inputs(given: Any, network: nn.Module, truth: Any) -> tuple[Tensor | dict[Any, Tensor], Any]:
-    """The tensors that have a row for each example, as a dataset holds them, and the form in which the network takes them."""
+    """The tensors that have a row for each example, as a dataset holds them, and how the network takes them."""
     targets = list(_named_targets(truth).values())
     if isinstance(given, DataLoader):
         given = loaded_inputs(given, network, [target.values for target in targets])

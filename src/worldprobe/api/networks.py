@@ -112,6 +112,9 @@ def subject_and_examples(
                 return
             network = subject.module
 
+    # A model from sentence-transformers tokenizes for itself.
+    if are_texts(inputs) and (tokenize := getattr(network, "preprocess", None) or getattr(network, "tokenize", None)):
+        inputs = tokenize(list(inputs))
     if are_texts(inputs):
         raise InputError(_NEEDS_TOKENIZER)
     if at != "last" or spans is not None:

@@ -94,7 +94,7 @@ class Study:
         changed = copy.copy(self)
         changed._made = {}
         if self._examples is None:
-            changed.datasets = {name: lambda name=name: change(self.dataset(name)) for name in self.datasets}  # type: ignore[misc]
+            changed.datasets = {name: lambda name=name: change(self.dataset(name)) for name in self.datasets}
         else:
             changed._examples = change(self._examples)
             changed.datasets = _by_kind_of_truth(changed._examples)

@@ -137,7 +137,7 @@ class Subject:
         """
 
     def blind_spot(self, dataset: Dataset) -> str | None:
-        """Why a target that none of its sites holds may still be held, if it chose the sites and they miss something."""
+        """What its sites miss, if it chose them itself. A target that none of them holds may be held there."""
         return None
 
     @property

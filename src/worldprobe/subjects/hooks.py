@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
@@ -50,10 +51,18 @@ class _Hook:
         def visit(place: Place, tensor: Tensor) -> Tensor:
             nonlocal wanted
             wanted = place if wanted is None else wanted
-            changed = self.touch(tensor, call) if place == wanted else tensor
+            changed = self._touched_as_real(tensor, call) if place == wanted else tensor
             return tensor.copy_(changed) if is_in_place and changed is not tensor else changed
 
         return map_tensors(visit, value)
+
+    def _touched_as_real(self, tensor: Tensor, call: int) -> Tensor:
+        """A complex tensor is seen with a last axis for its real and imaginary parts."""
+        if not tensor.is_complex():
+            return self.touch(tensor, call)
+        parts = torch.view_as_real(tensor.resolve_conj())
+        changed = self.touch(parts, call)
+        return tensor if changed is parts else torch.view_as_complex(changed.contiguous())
 
     def before_module(self, _: nn.Module, args: tuple, kwargs: dict[str, Any]) -> Any:
         return self.touched((args, kwargs))

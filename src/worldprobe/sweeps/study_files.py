@@ -48,13 +48,14 @@ def study_call(name: str) -> Callable[..., Results]:
         )
     options = {} if isinstance(given, Study) else inspect.signature(given).parameters
     running = {key: one for key, one in inspect.signature(run).parameters.items() if one.kind == one.KEYWORD_ONLY}
+    del running["dry_run"]
 
     def call(*, model: str, **arguments: Any) -> Results:
         study = (
             given if isinstance(given, Study) else given(**{key: arguments[key] for key in options if key in arguments})
         )
         subject = module.subject(model) if callable(getattr(module, "subject", None)) else model
-        return run(study, subject, **{key: value for key, value in arguments.items() if key in running})
+        return cast(Results, run(study, subject, **{key: value for key, value in arguments.items() if key in running}))
 
     parameters = {**inspect.signature(call).parameters, **running, **options}
     del parameters["arguments"]

@@ -165,7 +165,10 @@ class _Measure:
         pooling = Pooling(shape, channels_last=len(shape) > 1 and units == len(shape) - 1)
         name = stream.name if stream else loop_stream(states.shape[1]) if is_loop else None
         looks_ahead = stream is not None and self._moves_only(reading, stream, later=True) is False
-        info = SiteInfo(pooling, name, looks_ahead, carried=self._candidate.is_state and name is not None)
+        is_stepped = self._is_fused or len(reading.calls) > 1
+        info = SiteInfo(
+            pooling, name, looks_ahead, carried=self._candidate.is_state and name is not None and is_stepped
+        )
         start = (opening.source, opening.call) if reading.has_opening and opening and opening.source else None
         return Tap(self._candidate.source, reading.calls, reading.layout, info, start, units)
 
@@ -219,11 +222,13 @@ class _Measure:
         return [self.tap(self._turned_if_backwards(one, stream), stream) for one in readings]
 
     def _arrangements(self, every: _Reading, total: int, length: int) -> Iterator[list[_Reading]]:
-        if total == length:
+        is_lagging = total == length == len(self._tensors) and self._candidate.lags
+        opened = replace(every, calls=range(length - 1) if is_lagging else every.calls, has_opening=True)
+        states = opened.states(self._trials.base, self._trials.count) if is_lagging or total == length - 1 else None
+        if states is not None and states.shape[1] == length:
+            yield [opened]
+        elif total == length:
             yield [every]
-        elif total == length - 1 and self._candidate.opening:
-            if (opened := replace(every, has_opening=True)).states(self._trials.base, self._trials.count) is not None:
-                yield [opened]
         elif total % length == 0 and total == len(self._tensors) and (each := total // length) <= _MOST_CALLS_A_STEP:
             # Layers or substeps within each step, or else one whole loop after another.
             yield [replace(every, calls=range(first, _ONWARD, each)) for first in range(each)]

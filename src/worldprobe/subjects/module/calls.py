@@ -39,12 +39,19 @@ class Caller:
         return prepared
 
     def on_prepared(self, prepared: Inputs, seed: int = 0) -> Any:
-        """A tuple is the network's arguments. A mapping is its keywords if it takes those, and otherwise one argument."""
+        """A tuple is the network's arguments, and a mapping its keywords, unless it takes that as one argument."""
         given = filled(self.form, prepared, self.like)
         with repeatable(self.network, seed):
-            if type(given) is tuple:
+            if type(given) is tuple and not _takes_one_argument(self.network, len(given)):
                 return self.network(*given)
             return self.network(**given) if _takes_as_keywords(self.network, given) else self.network(given)
+
+
+def _takes_one_argument(network: nn.Module, given: int) -> bool:
+    """Although it is `given` several."""
+    kinds = [one.kind for one in inspect.signature(network.forward).parameters.values()]
+    places = kinds.count(inspect.Parameter.POSITIONAL_ONLY) + kinds.count(inspect.Parameter.POSITIONAL_OR_KEYWORD)
+    return places == 1 < given and inspect.Parameter.VAR_POSITIONAL not in kinds
 
 
 def _takes_as_keywords(network: nn.Module, given: Any) -> bool:

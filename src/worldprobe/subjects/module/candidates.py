@@ -15,7 +15,7 @@ from worldprobe.subjects.recurrent import FUSED, TOP
 
 @dataclass(frozen=True, eq=False)
 class Candidate:
-    """The results, call by call, at one `source`. Several candidates may have one name, and the first that fits wins."""
+    """The results, call by call, at one `source`. Of several with one name, the first that fits wins."""
 
     name: str
     source: Source
@@ -23,6 +23,7 @@ class Candidate:
     module: str | None = None  # The one that returns it, unless it is named by its variable.
     is_state: bool = False  # Whether a loop or a fused operation carries it from step to step.
     opening: Node | None = None
+    lags: bool = False  # Whether each round of its loop gives out the state before it updates that.
 
     @property
     def operation(self) -> Source | None:
@@ -64,8 +65,10 @@ def _of_modules(network: nn.Module, flow: Flow) -> Iterator[Candidate]:
             yield replace(_state(flow, loop, name), module=source.module)
         is_state = made_by in flow.carried and made_by.operation.function not in FUSED  # type: ignore[union-attr]
         is_state = is_state and len(nodes) > 1 and nodes[-1].source == made_by
-        opening = flow.opening(made_by) if is_state else None  # type: ignore[arg-type]
-        yield Candidate(name, source, nodes, source.module, is_state, opening)
+        if is_state and made_by:
+            yield replace(_state(flow, made_by, name), source=source, nodes=nodes, module=source.module)
+        else:
+            yield Candidate(name, source, nodes, source.module)
 
 
 def _stacked_loop(flow: Flow, node: Node) -> Source | None:
@@ -82,8 +85,9 @@ def _state(flow: Flow, source: Source, name: str) -> Candidate:
     nodes = flow.graph.calls[source]
     if source in flow.graph.fused_states:
         return Candidate(name, replace(source, state=TOP), nodes, is_state=True)
-    is_state = source in flow.carried
-    return Candidate(name, source, nodes, is_state=is_state, opening=flow.opening(source) if is_state else None)
+    if source not in flow.carried:
+        return Candidate(name, source, nodes)
+    return Candidate(name, source, nodes, is_state=True, opening=flow.opening(source), lags=flow.lags(source))
 
 
 def _of_uncalled_modules(flow: Flow) -> Iterator[Candidate]:
@@ -109,8 +113,9 @@ def _of_variables(flow: Flow, of_modules: list[Candidate], taken: set[str]) -> l
             states = [replace(source, state=state) for state in graph.fused_states[source]]
             found += [Candidate(f"{prefix}{one.state}", one, nodes, None, True) for one in states if one not in known]
         elif source in wanted and source.operation and source.operation.function not in FUSED:
-            variable = graph.variables.get(flow.carried.get(source, source)) or graph.variables.get(source)
-            module, name = variable or (source.module, source.operation.function.strip("_"))
+            names = (graph.variables.get(one) for one in (source, flow.carried.get(source, source)))
+            variable = min(filter(None, names), key=lambda one: one.rank, default=None)
+            module, name = variable[1:] if variable else (source.module, source.operation.function.strip("_"))
             candidate = _state(flow, source, f"{module}:{name}" if module else name)
             same = returned.get(nodes[-1])
             if same is None or len(same.nodes) != len(nodes) or not same.module:

@@ -47,10 +47,10 @@ def _spread(names: Sequence[str], most: int) -> list[str]:
 
 
 def _calls_to_read(survey: NetworkSurvey, candidate: Candidate) -> list[str]:
-    """Of a candidate's taps: each of a few calls, or else all calls as the steps of a loop."""
+    """Of a candidate's taps: each call, if they are few or have steps of their own, or else all calls as the steps of a loop."""
     names = survey.candidates[candidate]
     numbered = [name for name in names if name != candidate.name]
-    if 0 < len(numbered) <= MOST_CALLS:
+    if numbered and (len(numbered) <= MOST_CALLS or survey.taps[numbered[-1]].info.stream):
         return numbered
     return [candidate.name if candidate.name in names else numbered[-1]]
 
@@ -69,8 +69,7 @@ class DefaultSites:
             name for name in self._parts if _is_block(self._modules[name], self._modules[name.rpartition(".")[0]])
         }
         returned = [self._flow.graph.calls[Source("", place)][-1] for place in survey.outputs]
-        self._outputs = [node for node in returned if not self._flow.is_hidden(node, returned)]
-        self._outputs = self._outputs if any(node.is_float for node in self._outputs) else returned
+        self._outputs = [node for node in returned if node in self._flow.shown_outputs] or returned
         # A sample, or its log-probability, adds nothing to the distribution that it was drawn from.
         derived = set(reach((one for node in self._outputs for one in node.readers), lambda node: node.readers))
         shown = {place: node for place, node in zip(survey.outputs, returned, strict=True) if node in self._outputs}
@@ -112,6 +111,8 @@ class DefaultSites:
         flow, module, made = self._flow, candidate.module, origin(candidate.nodes[-1])
         if candidate.is_state:
             return 0 if module else 1 if module is None else 2
+        if made.source in flow.carried and len(candidate.nodes) == 1:  # One step of a state that is read at all.
+            return None
         is_main = ":" not in candidate.name
         if module in self._blocks and is_main:
             return 3
@@ -133,7 +134,7 @@ class DefaultSites:
         ranks = {one: rank for one in survey.candidates if (rank := self._rank(one)) is not None}
         for candidate in sorted(ranks, key=ranks.__getitem__):
             names = _calls_to_read(survey, candidate)
-            if candidate.is_state and len(survey.candidates[candidate]) > MOST_CALLS + 1:
+            if len(names) == 1 and len(survey.candidates[candidate]) > MOST_CALLS + 1:
                 # A loop that does not follow the inputs' steps may be one over layers, and its middle may hold more.
                 names = [*_spread(survey.candidates[candidate][1:], 4)[:-1], *names]
             for name in names:
@@ -187,7 +188,7 @@ class DefaultSites:
 
 def named_sites(survey: NetworkSurvey, patterns: Sequence[str]) -> list[str]:
     """In the order that they run. In a pattern, `*` stands for any one part of a name, and `**` for several."""
-    chosen = set()
+    chosen = set[str]()
     for pattern in map(str, patterns):
         matching = (one for one in survey.candidates if one.name == pattern or _matches(one.name, pattern))
         found = [name for one in matching for name in _calls_to_read(survey, one)] or {pattern} & survey.taps.keys()

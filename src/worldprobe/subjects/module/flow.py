@@ -1,8 +1,9 @@
-"""What a traced run shows of how numbers flow: what a loop carries, the residual streams, and the paths to the outputs."""
+"""How numbers flow in a traced run: what a loop carries, the residual streams, and the paths to the outputs."""
 
 import math
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator
+from dataclasses import replace
 from functools import cache, cached_property
 
 from worldprobe.subjects.module.functions import FINISHES, JOINS, MIXES, MOVES, SAME_NUMBERS, SUMS, WRITES
@@ -124,6 +125,24 @@ class Flow:
         shape = self.graph.calls[source][0].shape
         return next((one for one in [*first.parents[place : place + 1], first] if one.shape == shape), None)
 
+    def lags(self, source: Source) -> bool:
+        """Whether the outputs read all results of this operation but the last."""
+        same = [calls for one, calls in self.graph.calls.items() if replace(one, place=source.place) == source]
+        return (
+            all(calls[-1] not in self._given_out for calls in same) and self.graph.calls[source][-2] in self._given_out
+        )
+
+    @cached_property
+    def shown_outputs(self) -> list[Node]:
+        """Those that are no hidden states, or else all."""
+        returned = self.graph.outputs
+        shown = [node for node in returned if not self._is_hidden(node, returned)]
+        return shown if any(node.is_float for node in shown) else returned
+
+    @cached_property
+    def _given_out(self) -> set[Node]:
+        return set(reach(self.shown_outputs, lambda node: node.parents))
+
     @cached_property
     def learned(self) -> set[Node]:
         """All that was computed from the inputs with weights."""
@@ -152,7 +171,7 @@ class Flow:
         nodes = set(reach([output], lambda node: () if mixes(node) else self.learned.intersection(node.parents)))
         return nodes if len({node.source for node in nodes if mixes(node)}) == 1 else set()
 
-    def is_hidden(self, output: Node, others: Collection[Node]) -> bool:
+    def _is_hidden(self, output: Node, others: Collection[Node]) -> bool:
         """Whether it is a carried state, or some layer computes one of the `others` from it."""
         parts = computed_parts(output)
         if any(part.source in self.carried or part.function in FUSED for part in parts):

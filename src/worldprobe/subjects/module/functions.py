@@ -36,8 +36,8 @@ READS_SHAPE_ONLY = _names(
 SUMS = _names("__iadd__ __radd__ add add_")
 # A layer's output gives way to these, as its finished form.
 FINISHES = _names(
-    "batch_norm celu elu elu_ gelu hardswish hardtanh hardtanh_ leaky_relu leaky_relu_ mish prelu relu relu6 relu_ selu "
-    "sigmoid sigmoid_ silu softplus tanh tanh_"
+    "batch_norm celu elu elu_ gelu hardswish hardtanh hardtanh_ leaky_relu leaky_relu_ mish prelu relu relu6 relu_ "
+    "selu sigmoid sigmoid_ silu softplus tanh tanh_"
 )
 
 _PRODUCTS = _names("__matmul__ __rmatmul__ addmm baddbmm bmm matmul mm")

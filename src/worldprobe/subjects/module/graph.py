@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from itertools import takewhile
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
@@ -32,6 +32,14 @@ class Source:
 
     def point(self, network: nn.Module) -> Point:
         return Point(network.get_submodule(self.module), self.place, operation=self.operation, state=self.state)
+
+
+class Variable(NamedTuple):
+    """A `name` in the code of a `module`. The less its `rank`, the better it names a tensor."""
+
+    rank: int
+    module: str
+    name: str
 
 
 @dataclass(eq=False, repr=False)
@@ -62,9 +70,10 @@ class Graph:
     nodes: list[Node] = field(default_factory=list)
     inputs: dict[Place, Node] = field(default_factory=dict)
     calls: dict[Source, list[Node]] = field(default_factory=lambda: defaultdict(list))
-    variables: dict[Source, tuple[str, str]] = field(default_factory=dict)  # The module that names it, and the name.
+    variables: dict[Source, Variable] = field(default_factory=dict)
     fused_states: dict[Source, list[str]] = field(default_factory=dict)  # By the source of the operation's output.
     weight_readers: dict[str, Source] = field(default_factory=dict)  # For each submodule, who read all its weights.
+    outputs: list[Node] = field(default_factory=list)
     works_in_place: bool = False
 
 
@@ -87,15 +96,16 @@ class _Tracer(TorchFunctionMode):
         self._running.append(self._names[module])
 
     def end_call(self, _: nn.Module, output: Any) -> None:
-        name = self._running.pop()
+        name, self.graph.outputs = self._running.pop(), []
         for place, tensor in tensors_in(output, padded=False).items():
             node = self._latest(tensor) or self._node(None, tensor, [], from_inputs=False)
             self.graph.calls[Source(name, place)].append(node)
+            self.graph.outputs.append(node)
 
     def __torch_function__(self, function: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
         result, name = function(*args, **(kwargs or {})), function_name(function)
-        results = {(): args[0]} if name == "__setitem__" else tensors_in(result, padded=False)
-        if results and self._running:
+        results: dict[Place, Tensor] = {(): args[0]} if name == "__setitem__" else tensors_in(result, padded=False)
+        if results and self._running and name != "_base":  # The tracer itself asks for that.
             self._note(name, args, kwargs or {}, results)
         return result
 
@@ -107,7 +117,7 @@ class _Tracer(TorchFunctionMode):
             return  # It hands its operand on, as dropout does in evaluation mode.
         known = [(tensor, node) for tensor in operands if (node := self._latest(tensor))]
         live = [(tensor, node) for tensor, node in known if node.from_inputs]
-        weights = [one for one in operands if one.is_floating_point() and all(one is not other for other, _ in live)]
+        weights = [one for one in operands if _is_real_or_complex(one) and all(one is not other for other, _ in live)]
         for tensor, node in known:
             self._look_up_variable(tensor, node)
         if live and live[0][1].units is None:
@@ -138,7 +148,7 @@ class _Tracer(TorchFunctionMode):
     def _node(self, source: Source | None, tensor: Tensor, parents: list[Node], from_inputs: bool = True) -> Node:
         call = len(self.graph.calls.get(source, ())) if source else 0
         shape = () if tensor.is_nested else tuple(tensor.shape)
-        node = Node(len(self.graph.nodes), source, call, shape, tensor.is_floating_point(), parents, [], from_inputs)
+        node = Node(len(self.graph.nodes), source, call, shape, _is_real_or_complex(tensor), parents, [], from_inputs)
         self.graph.nodes.append(node)
         for parent in parents:
             parent.readers.append(node)
@@ -150,33 +160,41 @@ class _Tracer(TorchFunctionMode):
         return max(filter(None, nodes), key=lambda node: node.number, default=None)
 
     def _look_up_variable(self, tensor: Tensor, node: Node) -> None:
-        """The outermost name wins, since a helper's argument says less than its caller's variable."""
+        """Of equally good names the outermost wins, since a helper's argument says less than its caller's variable."""
         if node.source is None or node.call >= _NAMED_CALLS or not node.is_float:
             return
-        module, found = "", []
+        module, found = "", [known] if (known := self.graph.variables.get(node.source)) else []
         for frame in reversed(list(takewhile(lambda frame: frame not in self._outside, calling_frames()))):
             variables = dict(frame.f_locals)
             if isinstance(owner := variables.get("self"), nn.Module) and owner in self._names:
                 module = self._names[owner]
                 variables |= {name: value for name, value in vars(owner).items() if name not in variables}
                 variables |= owner._buffers
-            found += [(module, name) for name in _names_of(tensor, variables)]
+            is_pytorchs = frame.f_globals.get("__name__", "").startswith("torch.")
+            found += [Variable(rank + 3 * is_pytorchs, module, name) for rank, name in _names_of(tensor, variables)]
         if found:
-            self.graph.variables[node.source] = min(found, key=lambda pair: "." in pair[1])
+            self.graph.variables[node.source] = min(found, key=lambda variable: variable.rank)
 
 
 def _memory_of(tensor: Tensor) -> Tensor:
     return tensor if tensor._base is None else tensor._base
 
 
-def _names_of(tensor: Tensor, variables: Mapping[str, Any]) -> Iterator[str]:
+def _names_of(tensor: Tensor, variables: Mapping[str, Any]) -> Iterator[tuple[int, str]]:
+    """Each with its rank. A list goes by its own name, since it may grow by one state at each step."""
     for name, value in variables.items():
         if value is tensor:
-            yield name
-        elif isinstance(value, tuple | list | dict) and len(value) <= _LONGEST_STATE:
+            yield 0, name
+        elif isinstance(value, list):
+            yield from ((2, name) for member in value[-_LONGEST_STATE:] if member is tensor)
+        elif isinstance(value, tuple | dict) and len(value) <= _LONGEST_STATE:
             keys = value if isinstance(value, dict) else getattr(value, "_fields", range(len(value)))
             members = value.values() if isinstance(value, dict) else value
-            yield from (f"{name}.{key}" for key, member in zip(keys, members, strict=True) if member is tensor)
+            yield from ((1, f"{name}.{key}") for key, member in zip(keys, members, strict=True) if member is tensor)
+
+
+def _is_real_or_complex(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() or tensor.is_complex()
 
 
 def trace(network: nn.Module, inputs: Any, call: Callable[[Any], Any]) -> Graph:

@@ -29,7 +29,10 @@ _NAME_THE_AXES = 'Name them, as in axes="steps examples units".'
 
 
 class _Edit:
-    """`at` is "all" or steps. `width` is that of the change's vectors, if it has any. `has_units` is False if it treats all alike."""
+    """`at` is steps, or None for all. `width` is that of the change's vectors, if it shows one.
+
+    Without `has_units` the change treats all numbers alike, so their axes need not be known.
+    """
 
     def __init__(
         self, finder: SiteFinder, change_for: ChangeFor, width: int | None, has_units: bool, at: Sequence[int] | None
@@ -69,9 +72,9 @@ class _Edit:
         self._longest = max(self._longest, self._steps_before)
 
     def _taps(self, found: Sighting) -> dict[str, Tap]:
-        """A site that runs several times is changed in each call. Those are its steps, if they have none of their own."""
+        """A site that runs several times is changed in each call. Calls that have no steps are its steps."""
         taps = {name: tap if self._at is None else self._with_steps(tap) for name, tap in found.taps.items()}
-        numbered = {name: tap for name, tap in taps.items() if "#" in name}
+        numbered = {name: tap for name, tap in taps.items() if any(name.startswith(f"{other}#") for other in taps)}
         whole = {name: tap for name, tap in taps.items() if name not in numbered}
         have_steps = all(tap.layout.steps is not None for tap in numbered.values())
         are_calls = any(tap.info.carried and tap.layout.steps is None for tap in whole.values())

@@ -1,4 +1,4 @@
-"""The calls that a user makes inside a `with` block. Hooks that depend on a call's arguments are put on as it begins."""
+"""The calls that a user makes inside a `with` block, each with hooks that are put on as it begins."""
 
 import copy
 import sys

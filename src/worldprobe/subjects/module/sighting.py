@@ -67,15 +67,14 @@ class SiteFinder:
         self.site, self._axes = site, tuple(axes)
         self._names = {module: name for name, module in network.named_modules()}
         modules = dict(network.named_modules(remove_duplicate=False))
-        base, _, self._number = site.partition("#")
-        owner, _, self._part = base.partition(":")
+        owner, _, self._part = site.partition("#")[0].partition(":")
         self.module = modules.get(owner)
         if any(isinstance(one, torch.jit.ScriptModule) for one in [network, self.module]):
             raise InputError(
                 f"{site or 'The network'} is TorchScript, which takes no hooks. Give the module that it was made of."
             )
         # A module that stands in two places goes by its first name.
-        self._base = base if self.module is None else self._names[self.module] + base.removeprefix(owner)
+        self._name = site if self.module is None else self._names[self.module] + site.removeprefix(owner)
         holder = self.module or network
         self._callers = {module for module in self._names if any(part is holder for part in module.modules())}
         self.absence = f"No site matches {site!r}.{did_you_mean(owner, modules)}" if self.module is None else ""
@@ -94,8 +93,8 @@ class SiteFinder:
             if len(self._known) > _MOST_KEPT:
                 self._known.clear()
             # The calls of some loops are listed, and so hold for one length only. A gated site may run next time.
-            is_listed = any(
-                1 < len(tap.calls) < sys.maxsize // 1_000 or "#" in name for name, tap in found.taps.items()
+            is_listed = len(found.taps) > 1 or any(
+                one.calls.stop < sys.maxsize and (len(one.calls) > 1 or one.opening) for one in found.taps.values()
             )
             if found.taps:
                 self._known[exact if is_listed else form] = found
@@ -107,7 +106,7 @@ class SiteFinder:
             place = ".".join(map(str, candidate.source.place or ())) if candidate.source.operation is None else None
             if self._part in (candidate.name.partition(":")[2], place):
                 return True
-        return candidate.name in (self._base, f"{self._base}#{self._number}")
+        return candidate.name in (self._name, self._name.rpartition("#")[0])
 
     def _measured(self, call: Call) -> Sighting:
         arguments = call.arguments({})
@@ -132,12 +131,11 @@ class SiteFinder:
 
     def _chosen(self, candidate: Candidate, trials: "_CallTrials") -> Sighting:
         taps = _stated_taps(candidate, self._axes) or measured_taps(candidate, trials.trials)
-        if self._number and "#" not in candidate.name:
-            name = f"{candidate.name}#{self._number}"
-            if name not in taps and not (self._number == "1" and len(candidate.nodes) == 1):
-                names = ", ".join(list(taps)[:8])
-                raise InputError(f"No site matches {self.site!r}. The calls of {self._base} are: {names}.")
-            taps = {name: taps.get(name, taps.get(candidate.name))}  # type: ignore[dict-item]
+        if "#" in self._name and candidate.name != self._name:
+            name = f"{candidate.name}#{self._name.rpartition('#')[2]}"
+            if name not in taps:
+                raise InputError(f"No site matches {self.site!r}. Its calls are: {', '.join(list(taps)[:8])}.")
+            taps = {name: taps[name]}
         first, count = next(iter(taps.values())), trials.trials.count
         tensors = [one for number, one in enumerate(trials.trials.base[first.source]) if number in first.calls]
         states = first.layout.view(tensors[0], count)
@@ -211,7 +209,8 @@ class _CallTrials:
         places = [at for at, tensor in call.tensors.items() if tensor.ndim and graph.inputs.get(at) in feeding]
         places = places or [at for at, tensor in call.tensors.items() if tensor.ndim]
         self.main = max(places, key=lambda at: call.tensors[at].ndim > 1, default=None)
-        self.examples = self.steps = None
+        self.examples: int | None = None
+        self.steps: int | None = None
         self.is_assumed = False
         self.trials = Trials(1, self._base, self._base, 0)
         if self.main is not None:

@@ -42,7 +42,7 @@ class ModuleSubject(NetworkSubject[ModuleNetwork]):
         network: nn.Module,
         form: Any,
         examples: Dataset,
-        sites: Sequence[str] | str | None = None,
+        sites: Sequence[SiteName] | str | None = None,
         untrained: Callable[[], nn.Module] | None = None,
         axes: Mapping[str, str] | None = None,
     ) -> None:

@@ -178,6 +178,12 @@ def survey_network(
     returned = [one for one in candidates if one.module == "" and one.source == Source("", one.source.place)]
     survey.outputs = {one.source.place or (): tap for one in returned for tap in _taps_or_none(one, trials).values()}
     _add_taps(survey, [one for one in returned if one.nodes[0].is_float], trials, axes)
+    starts = {
+        name: one.nodes[min(survey.taps[name].calls[0], len(one.nodes) - 1)].number
+        for one, names in survey.candidates.items()
+        for name in names
+    }
+    survey.taps = {name: survey.taps[name] for name in sorted(survey.taps, key=starts.__getitem__)}
     return survey
 
 
