@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from worldprobe.errors import InputError, did_you_mean
 from worldprobe.subjects.module.candidates import Candidate
 from worldprobe.subjects.module.flow import consumers, mixes, origin, reach
+from worldprobe.subjects.module.functions import DRAWS
 from worldprobe.subjects.module.graph import Node, Source
 from worldprobe.subjects.module.survey import NetworkSurvey
 from worldprobe.subjects.recurrent import FUSED
@@ -72,6 +73,7 @@ class DefaultSites:
         self._outputs = [node for node in returned if node in self._flow.shown_outputs] or returned
         # A sample, or its log-probability, adds nothing to the distribution that it was drawn from.
         derived = set(reach((one for node in self._outputs for one in node.readers), lambda node: node.readers))
+        derived &= set(reach((one for one in self._flow.graph.nodes if one.function in DRAWS), lambda one: one.readers))
         shown = {place: node for place, node in zip(survey.outputs, returned, strict=True) if node in self._outputs}
         self.outputs = [place for place, node in shown.items() if node.is_float and node not in derived] or list(shown)
         self._read_out = {node for output in self._outputs for node in self._flow.read_out(output)}

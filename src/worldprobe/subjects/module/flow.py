@@ -134,10 +134,10 @@ class Flow:
 
     @cached_property
     def shown_outputs(self) -> list[Node]:
-        """Those that are no hidden states, or else all."""
-        returned = self.graph.outputs
+        """Those that are neither inputs handed back nor hidden states, or else all."""
+        returned = [node for node in self.graph.outputs if origin(node) not in self.graph.inputs.values()]
         shown = [node for node in returned if not self._is_hidden(node, returned)]
-        return shown if any(node.is_float for node in shown) else returned
+        return shown if any(node.is_float for node in shown) else returned or self.graph.outputs
 
     @cached_property
     def _given_out(self) -> set[Node]:
