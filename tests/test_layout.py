@@ -59,8 +59,7 @@ def test_hooks_are_registered_in_one_file():
     hooking = re.compile(r"register_(module_)?forward")
     files = [path for path in PACKAGE.rglob("*.py") if hooking.search(path.read_text(encoding="utf-8"))]
     found = {path.relative_to(PACKAGE).as_posix() for path in files}
-    of_modules = {name for name in found if name.startswith(("subjects/module/", "subjects/recorder.py"))}
-    assert found - of_modules == {"subjects/hooks.py"}
+    assert found == {"subjects/hooks.py"}
 
 
 def test_a_study_uses_only_members_that_a_subject_or_an_ability_declares():

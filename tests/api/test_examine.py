@@ -264,7 +264,7 @@ def test_checkpoints_are_swept_and_compared_as_curves(tmp_path):
 
 class Noisy(Recurrent):
     def forward(self, moves):
-        return super().forward(moves) + torch.randn(1)
+        return super().forward(moves) + np.random.default_rng().random()
 
 
 class Centring(Recurrent):
@@ -299,19 +299,19 @@ def each_step(values):
         ({"truth": {"walk": WALK[..., None]}}, r"walk: The target has shape \(240, 6, 1\).*per_step=True"),
         ({"truth": WALK}, "Give the truth by name"),
         ({"inputs": WALK.index_fill(0, torch.tensor(3), torch.nan)}, "inputs holds nan at row 3"),
-        ({"inputs": MOVES + 4}, r"fails on a batch of inputs of shape \(2, 6\) \(IndexError"),
+        ({"inputs": MOVES + 4}, r"fails on a batch of inputs of shape \(4, 6\) \(IndexError"),
         ({"inputs": ["a text"] * COUNT}, "Texts need a tokenizer"),
         ({"mask": torch.ones(COUNT, 5)}, r"walk has shape \(240, 6\), the mask has shape \(240, 5\)"),
         ({"mask": torch.zeros(COUNT, 6)}, "Example 0 has no real step"),
         ({"network": with_spare_layer(), "sites": "spare"}, "The site spare never runs.*embedding, rnn, head"),
         ({"sites": "rn"}, "Did you mean rnn"),
-        ({"network": Noisy()}, "other values from one call to the next"),
+        ({"network": Noisy()}, "other outputs from one call to the next"),
         ({"network": Centring()}, "depend on the others in its batch"),
-        ({"loss": lambda outputs, _: outputs.mean()}, r"gives shape \(\). Return a tensor of shape \(3,\) or \(3, 6\)"),
-        ({"loss": lambda outputs, _: outputs}, r"gives shape \(3, 6, 4\)"),
+        ({"loss": lambda outputs, _: outputs.mean()}, r"gives shape \(\). Return a tensor of shape \(8,\) or \(8, 6\)"),
+        ({"loss": lambda outputs, _: outputs}, r"gives shape \(8, 6, 4\)"),
         (
             {"loss": lambda outputs, truth: outputs - truth["walk"]},
-            r"outputs of shape \(3, 6, 4\), and the truth walk \(3, 6\)",
+            r"outputs of shape \(8, 6, 4\), and the truth walk \(8, 6\)",
         ),
         ({"loss": lambda outputs, _: outputs[..., 0] / 0}, "inf or NaN"),
         ({"baselines": {"few": WALK[:9]}}, r"few has shape \(9, 6\). Give \(240, k\) or \(240, 6, k\)"),

@@ -23,6 +23,8 @@ from worldprobe.dreamer.recording import Recording
 from worldprobe.dreamer.subject import TrainedAgent
 from worldprobe.subjects.encoders.subject import EncoderSubject
 from worldprobe.subjects.language.subject import language_subject
+from worldprobe.subjects.module.inputs import ONLY, Slot
+from worldprobe.subjects.module.subject import ModuleSubject
 from worldprobe.subjects.network import NetworkSubject
 
 TEXTS = ["the cup is above the pen", "the cup is below", "the book is below the key"]
@@ -139,6 +141,31 @@ def reservoir(folder: Path) -> Case:
     return Case(NetworkSubject(network), dataset_of(inputs, LENGTHS), "state", "state", states)
 
 
+class Leaky(torch.nn.Module):
+    """A module whose state is a variable of its own loop."""
+
+    def __init__(self):
+        super().__init__()
+        self.drive, self.recurrence, self.head = (torch.nn.Linear(width, 8) for width in (2, 8, 8))
+
+    def states(self, inputs):
+        state, states = inputs.new_zeros(len(inputs), 8), []
+        for given in inputs.unbind(1):
+            state = 0.5 * state + torch.tanh(self.recurrence(state) + self.drive(given))
+            states.append(state)
+        return torch.stack(states, dim=1)
+
+    def forward(self, inputs):
+        return self.head(self.states(inputs))
+
+
+def module(folder: Path) -> Case:
+    network, inputs = Leaky().requires_grad_(False), noise(3, 6, 2)
+    states = [own[:length] for own, length in zip(network.states(inputs), LENGTHS, strict=True)]
+    examples = dataset_of(inputs, LENGTHS)
+    return Case(ModuleSubject(network, Slot(ONLY), examples, ["state", "head"]), examples, "state", "head", states)
+
+
 class Perceptron:
     """A user's own subject. It derives from nothing, and has no steps."""
 
@@ -173,6 +200,6 @@ def own_subject(folder: Path) -> Case:
     return Case(as_subject(perceptron), dataset_of(inputs), "hidden", "output", states)
 
 
-ADAPTERS = [plain_hooks, prefix_tree, prefix_tree_at_a_head, text_encoder, vision_encoder, dreamer, reservoir]
+ADAPTERS = [plain_hooks, prefix_tree, prefix_tree_at_a_head, text_encoder, vision_encoder, dreamer, reservoir, module]
 WITHOUT_STEPS = [convolutional_encoder, own_subject]
 SUBJECTS = [*ADAPTERS, *WITHOUT_STEPS]

@@ -26,6 +26,10 @@ class Style(nn.Module):
     def inputs(self, moves):
         return moves
 
+    def called_on(self, moves):
+        given = self.inputs(moves)
+        return self(**given) if isinstance(given, dict) else self(*given) if isinstance(given, tuple) else self(given)
+
     def logits(self, outputs):
         return outputs
 
@@ -128,6 +132,9 @@ class StepsFirst(Style):
         states, last = self.gru(self.embedding(moves))
         return self.head(states), last
 
+    def called_on(self, moves):
+        return self(moves.T)
+
     def logits(self, outputs):
         return outputs[0].transpose(0, 1)
 
@@ -145,6 +152,8 @@ class OneStepAtATime(StepsFirst):
 
     def inputs(self, moves):
         return moves, torch.zeros(moves.shape)
+
+    called_on = Style.called_on
 
     def logits(self, outputs):
         return outputs[0].unflatten(0, (-1, outputs[1].shape[1])).transpose(0, 1)

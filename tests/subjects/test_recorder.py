@@ -1,8 +1,11 @@
+from collections import OrderedDict
+
 import pytest
 import torch
 from torch import nn
 
 import worldprobe as wp
+from tests.module.loops import GatedByHand
 from tests.tiny import tiny_model
 
 
@@ -45,8 +48,9 @@ def test_rows_that_would_not_match_the_inputs_are_refused():
         network(torch.ones(2, 4))
     with pytest.raises(wp.InputError, match="has not run"):
         wp.Recorder(network, "1")["1"]
-    with pytest.raises(wp.InputError, match="Did you mean encoder"):
-        wp.Recorder(nn.ModuleDict({"encoder": network}), "encodr")
+    named = nn.Sequential(OrderedDict(encoder=nn.Tanh()))
+    with pytest.raises(wp.InputError, match="Did you mean encoder"), wp.Recorder(named, "encodr"):
+        named(torch.ones(2, 3))
 
 
 def test_a_compiled_module_gives_every_row():
@@ -87,3 +91,19 @@ def test_a_part_that_misses_a_pass_is_refused():
         network(-torch.ones(2, 3))
     with pytest.raises(wp.InputError, match="did not run in every pass"):
         recorded["0"]
+
+
+def test_a_padded_batch_of_pytorchs_own_encoder():
+    network = nn.TransformerEncoder(nn.TransformerEncoderLayer(4, 2, 8, batch_first=True), 2).eval()
+    tokens, padding = torch.randn(3, 5, 4), torch.arange(5) >= torch.tensor([[5], [3], [2]])
+    with torch.no_grad(), wp.Recorder(network, "layers.0") as recorded:
+        network(tokens, src_key_padding_mask=padding)
+    wanted = network.layers[0](tokens, src_key_padding_mask=padding)
+    torch.testing.assert_close(recorded["layers.0"].view(3, 5, 4)[~padding], wanted[~padding])
+
+
+def test_the_state_of_a_loop_is_recorded_with_its_steps():
+    network, inputs = GatedByHand(), torch.randn(3, 5, 3)
+    with wp.Recorder(network, ["c", "h"], pool="last") as recorded:
+        outputs = network(inputs)
+    torch.testing.assert_close([recorded["c"].tanh(), network.head(recorded["h"])], [recorded["h"], outputs[:, -1]])

@@ -41,7 +41,7 @@ class MLPRegressor:
         return self.network.forward(scaling.inputs(X))[-1] * scaling.target_scale + scaling.target_mean
 
 
-class _Candidate:
+class _CandidateMLP:
     """One weight decay's network, and the best that it has been."""
 
     def __init__(self, widths: list[int], weight_decay: float, seed: int) -> None:
@@ -61,7 +61,7 @@ def fit_streamed_mlp(train: Stream, validation: Stream, Y: Tensor, decays: Seque
     scaling = _Scaling(moments.mean.float(), gain.float(), target_mean, math.sqrt(spread) or 1)
     targets = (Y - target_mean) / scaling.target_scale
 
-    candidates = [_Candidate([len(gain), HIDDEN, Y.shape[1]], decay, seed) for decay in decays]
+    candidates = [_CandidateMLP([len(gain), HIDDEN, Y.shape[1]], decay, seed) for decay in decays]
     going, generator = candidates, torch.Generator().manual_seed(seed)
     for epoch in range(1, _MOST_EPOCHS + 1):
         for rows, X in _batches(train, scaling, generator):

@@ -30,7 +30,7 @@ _CHECKED_PROMPTS = ((1, 2, 3, 4, 5, 6, 7), (7, 5, 3, 1), (2, 4))
 _CHECKED_TOKENS = (8, 9)
 
 
-class Padding(Enum):
+class PaddingSide(Enum):
     """How prompts can share a batch that has a cache."""
 
     LEFT = "padded on the left"
@@ -95,21 +95,21 @@ class _CachedBatch:
         return output.logits[:, -1]
 
 
-def cache_padding(lm: LanguageModel) -> Padding | None:
+def cache_padding(lm: LanguageModel) -> PaddingSide | None:
     """The best way in which the model's cache gives what whole passes give, or None if there is none."""
     if (setting := arithmetic(lm)) not in lm._cache_checks:
         # A cache lays itself out by the config, which no longer describes a model whose blocks were moved.
         is_in_order = lm._blocks.cache_slots == list(range(lm.depth))
-        ways = [Padding.NONE] if virtual_tokens(lm.model) else list(Padding)
+        ways = [PaddingSide.NONE] if virtual_tokens(lm.model) else list(PaddingSide)
         lm._cache_checks[setting] = next((way for way in ways if is_in_order and _is_exact(lm, way)), None)
     if lm._cache_checks[setting] is None:
         warn_once(lm, f"{lm.name} runs each prompt again for every new token, because its cache cannot be relied on.")
     return lm._cache_checks[setting]
 
 
-def _is_exact(lm: LanguageModel, padding: Padding) -> bool:
+def _is_exact(lm: LanguageModel, padding: PaddingSide) -> bool:
     """The first prompt drops out after one step, and the others are given two more tokens."""
-    prompts = [tokens if padding is Padding.LEFT else tokens[:2] for tokens in _CHECKED_PROMPTS]
+    prompts = [tokens if padding is PaddingSide.LEFT else tokens[:2] for tokens in _CHECKED_PROMPTS]
     try:
         with _CachedBatch(lm, [Prompt(tokens) for tokens in prompts]).running() as batch:
             steps = [batch.logits[1:]]
@@ -131,7 +131,7 @@ def continue_with_cache(
     lm: LanguageModel,
     prompts: Sequence[Prompt],
     room: int,
-    padding: Padding,
+    padding: PaddingSide,
     goes_on: Callable[[int, int], bool],
     label: str,
 ) -> None:
@@ -164,8 +164,8 @@ def continue_with_cache(
                 shrink_after(lm, error)
 
 
-def _batches(lm: LanguageModel, lengths: dict[int, int], room: int, padding: Padding) -> Iterator[list[int]]:
-    most_padding = _STEP_TOKENS * room if padding is Padding.LEFT else 0
+def _batches(lm: LanguageModel, lengths: dict[int, int], room: int, padding: PaddingSide) -> Iterator[list[int]]:
+    most_padding = _STEP_TOKENS * room if padding is PaddingSide.LEFT else 0
     # After running out of memory, batches are no larger than those for reading.
     budget = shrunk(lm, batch_tokens(lm)) if lm._halvings else _BATCHES_IN_ONE * batch_tokens(lm)
     return like_lengths(lm, lengths, lambda length: min(_MOST_ROWS, budget // (length + room)), most_padding)

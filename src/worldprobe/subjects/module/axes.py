@@ -12,7 +12,7 @@ from worldprobe.errors import InputError, require_known
 from worldprobe.subjects.contract import SiteInfo
 from worldprobe.subjects.module.candidates import Candidate
 from worldprobe.subjects.module.taps import Tap
-from worldprobe.subjects.module.trials import Recording, StepTrials, Trials, difference, is_confined
+from worldprobe.subjects.module.trials import Recording, StepTrials, TrialPasses, difference, is_confined
 from worldprobe.subjects.pooling import Pooling
 
 _ONWARD = sys.maxsize
@@ -51,7 +51,7 @@ def example_layouts(tensor: Tensor, count: int) -> Iterator[Layout]:
 
 
 @dataclass(frozen=True)
-class _Reading:
+class _Arrangement:
     """One way to see a candidate's tensors as states (examples, steps, ...)."""
 
     candidate: Candidate
@@ -80,30 +80,30 @@ class _Reading:
 
 
 class _Measure:
-    def __init__(self, candidate: Candidate, trials: Trials, axes: Sequence[str]) -> None:
+    def __init__(self, candidate: Candidate, trials: TrialPasses, axes: Sequence[str]) -> None:
         self._candidate, self._trials, self._axes = candidate, trials, axes
         self._is_output = candidate.module == ""
         self._units = axes.index("units") if axes else candidate.nodes[-1].units
         self._tensors = trials.base.get(candidate.source, [])
         self._is_fused = candidate.source.state is not None
 
-    def _base(self, reading: _Reading) -> Tensor:
+    def _base(self, reading: _Arrangement) -> Tensor:
         states = reading.states(self._trials.base, self._trials.count)
         assert states is not None
         return states
 
-    def _change(self, reading: _Reading, recording: Recording | None) -> Tensor | None:
+    def _change(self, reading: _Arrangement, recording: Recording | None) -> Tensor | None:
         """(examples, steps): how far each step's states have moved in that pass."""
         base, states = self._base(reading), reading.states(recording, self._trials.count)
         if states is None or states.shape != base.shape:
             return None
         return difference(base, states).reshape(*base.shape[:2], -1).norm(dim=2).cpu()
 
-    def by_examples(self, calls: range) -> _Reading | None:
+    def by_examples(self, calls: range) -> _Arrangement | None:
         """The reading in which one example's inputs move only its own states."""
         trials = self._trials
         for layout in example_layouts(self._tensors[calls[0]], trials.count) if trials.count > 1 else self._alone():
-            reading = _Reading(self._candidate, calls, layout)
+            reading = _Arrangement(self._candidate, calls, layout)
             if self._axes and (len(self._axes) != self._tensors[calls[0]].ndim or layout.merged is not None):
                 continue
             if self._is_fused:
@@ -118,7 +118,7 @@ class _Measure:
         """A single example may have no axis at all."""
         return [*example_layouts(self._tensors[0], 1), Layout(None)]
 
-    def _keeps_examples_apart(self, reading: _Reading) -> bool:
+    def _keeps_examples_apart(self, reading: _Arrangement) -> bool:
         trials, change = self._trials, self._change(reading, self._trials.other)
         if change is None or not is_confined(change, torch.arange(trials.count)[:, None] == trials.changed):
             return False
@@ -127,7 +127,7 @@ class _Measure:
         base, larger = self._base(reading), reading.states(trials.larger, trials.larger_count)
         return larger is not None and larger.shape[1:] == base.shape[1:]
 
-    def _holds_in_a_larger_batch(self, reading: _Reading, stream: StepTrials | None) -> bool:
+    def _holds_in_a_larger_batch(self, reading: _Arrangement, stream: StepTrials | None) -> bool:
         """A network that sorts its batch may leave a few examples in their order, and move those of a larger one."""
         trials = self._trials
         larger = reading.states(trials.larger, trials.larger_count)
@@ -137,7 +137,7 @@ class _Measure:
         real = torch.ones(base.shape[:2], dtype=torch.bool) if stream is None else stream.real[:, : base.shape[1]]
         return nearly_equal(base[real], larger[trials.larger_rows][real])
 
-    def _moves_only(self, reading: _Reading, stream: StepTrials, later: bool) -> bool | None:
+    def _moves_only(self, reading: _Arrangement, stream: StepTrials, later: bool) -> bool | None:
         """Whether changing the later steps' inputs, or the earlier ones', moves only those steps' states.
 
         None if nothing moves.
@@ -147,7 +147,7 @@ class _Measure:
             return None
         return is_confined(change, (torch.arange(change.shape[1]) >= stream.middle) == later)
 
-    def _shrinks(self, reading: _Reading, stream: StepTrials) -> bool | None:
+    def _shrinks(self, reading: _Arrangement, stream: StepTrials) -> bool | None:
         """Whether it has fewer steps if the inputs have. None if that cannot be told."""
         shorter = reading.states(stream.shorter, self._trials.count)
         if shorter is not None and shorter.shape[1] < self._base(reading).shape[1]:
@@ -155,7 +155,7 @@ class _Measure:
         # A network that pads may pad to a fixed length.
         return None if stream.shorter is None or not stream.real.all() else False
 
-    def tap(self, reading: _Reading, stream: StepTrials | None = None, is_loop: bool = False) -> Tap:
+    def tap(self, reading: _Arrangement, stream: StepTrials | None = None, is_loop: bool = False) -> Tap:
         if not self._holds_in_a_larger_batch(reading, stream):
             raise Unreadable("an example's states there change with the others in its batch")
         states, opening = self._base(reading), self._candidate.opening
@@ -186,7 +186,7 @@ class _Measure:
             raise Unreadable(f"it has shape {shape}, and two of those axes could be its steps. Say which, with `axes`")
         return self.tap(best, stream)
 
-    def _axes_of_steps(self, reading: _Reading) -> Iterator[tuple[tuple[bool, bool], _Reading, StepTrials]]:
+    def _axes_of_steps(self, reading: _Arrangement) -> Iterator[tuple[tuple[bool, bool], _Arrangement, StepTrials]]:
         """Each axis that could be a stream's steps, with whether it shrinks and is causal along them."""
         layout, rest = reading.layout, self._base(reading).ndim - 2
         every = [axis for axis in range(rest + (layout.examples is not None)) if axis != layout.examples]
@@ -221,7 +221,7 @@ class _Measure:
         _, readings, stream = max(found, key=lambda one: one[0])
         return [self.tap(self._turned_if_backwards(one, stream), stream) for one in readings]
 
-    def _arrangements(self, every: _Reading, total: int, length: int) -> Iterator[list[_Reading]]:
+    def _arrangements(self, every: _Arrangement, total: int, length: int) -> Iterator[list[_Arrangement]]:
         is_lagging = total == length == len(self._tensors) and self._candidate.lags
         opened = replace(every, calls=range(length - 1) if is_lagging else every.calls, has_opening=True)
         states = opened.states(self._trials.base, self._trials.count) if is_lagging or total == length - 1 else None
@@ -234,18 +234,18 @@ class _Measure:
             yield [replace(every, calls=range(first, _ONWARD, each)) for first in range(each)]
             yield [replace(every, calls=range(first, first + length)) for first in range(0, total, length)]
 
-    def _backwards(self, reading: _Reading) -> _Reading:
+    def _backwards(self, reading: _Arrangement) -> _Arrangement:
         return replace(reading, calls=range(reading.calls.start, len(self._tensors))[: len(reading.calls)][::-1])
 
-    def _runs_backwards(self, reading: _Reading, stream: StepTrials) -> bool:
+    def _runs_backwards(self, reading: _Arrangement, stream: StepTrials) -> bool:
         is_plain = reading.calls.step == 1 and not reading.has_opening and len(self._tensors) > 1
         return is_plain and bool(self._moves_only(self._backwards(reading), stream, later=False))
 
-    def _turned_if_backwards(self, reading: _Reading, stream: StepTrials) -> _Reading:
+    def _turned_if_backwards(self, reading: _Arrangement, stream: StepTrials) -> _Arrangement:
         is_backwards = not self._moves_only(reading, stream, later=True) and self._runs_backwards(reading, stream)
         return self._backwards(reading) if is_backwards else reading
 
-    def _follows(self, reading: _Reading, stream: StepTrials, calls_a_step: int) -> tuple[bool, bool, bool]:
+    def _follows(self, reading: _Arrangement, stream: StepTrials, calls_a_step: int) -> tuple[bool, bool, bool]:
         """Three signs that these calls are the stream's steps, the surest first."""
         is_causal = bool(self._moves_only(reading, stream, later=True)) or self._runs_backwards(reading, stream)
         shrinks = self._shrinks(reading, stream)
@@ -275,6 +275,6 @@ class _Measure:
         return taps
 
 
-def measured_taps(candidate: Candidate, trials: Trials, axes: Sequence[str] = ()) -> dict[str, Tap]:
+def measured_taps(candidate: Candidate, trials: TrialPasses, axes: Sequence[str] = ()) -> dict[str, Tap]:
     """By their names. Calls that are not steps are numbered, as in "relu#2". Raises `Unreadable` if there are none."""
     return _Measure(candidate, trials, axes).taps()

@@ -9,7 +9,7 @@ from torch import nn
 from worldprobe.core.layouts import Place
 from worldprobe.subjects.module.flow import Flow, joined_parts, origin
 from worldprobe.subjects.module.functions import LAYERS
-from worldprobe.subjects.module.graph import Node, Source
+from worldprobe.subjects.module.graph import Source, TensorNode
 from worldprobe.subjects.recurrent import FUSED, TOP
 
 
@@ -19,10 +19,10 @@ class Candidate:
 
     name: str
     source: Source
-    nodes: list[Node]
+    nodes: list[TensorNode]
     module: str | None = None  # The one that returns it, unless it is named by its variable.
     is_state: bool = False  # Whether a loop or a fused operation carries it from step to step.
-    opening: Node | None = None
+    opening: TensorNode | None = None
     lags: bool = False  # Whether each round of its loop gives out the state before it updates that.
 
     @property
@@ -71,7 +71,7 @@ def _of_modules(network: nn.Module, flow: Flow) -> Iterator[Candidate]:
             yield Candidate(name, source, nodes, source.module)
 
 
-def _stacked_loop(flow: Flow, node: Node) -> Source | None:
+def _stacked_loop(flow: Flow, node: TensorNode) -> Source | None:
     """The operation of whose results, after at most one first state, this tensor is the stack."""
     parts = joined_parts(node)
     source = parts[-1].source if len(parts) > 1 else None

@@ -10,7 +10,7 @@ from worldprobe.errors import InputError, did_you_mean
 from worldprobe.subjects.module.candidates import Candidate
 from worldprobe.subjects.module.flow import consumers, mixes, origin, reach
 from worldprobe.subjects.module.functions import DRAWS
-from worldprobe.subjects.module.graph import Node, Source
+from worldprobe.subjects.module.graph import Source, TensorNode
 from worldprobe.subjects.module.survey import NetworkSurvey
 from worldprobe.subjects.recurrent import FUSED
 
@@ -48,7 +48,7 @@ def _spread(names: Sequence[str], most: int) -> list[str]:
 
 
 def _calls_to_read(survey: NetworkSurvey, candidate: Candidate) -> list[str]:
-    """Of a candidate's taps: each call, if they are few or have steps of their own, or else all calls as the steps of a loop."""
+    """Each call's tap, if they are few or have steps of their own, or else that of all calls as a loop's steps."""
     names = survey.candidates[candidate]
     numbered = [name for name in names if name != candidate.name]
     if numbered and (len(numbered) <= MOST_CALLS or survey.taps[numbered[-1]].info.stream):
@@ -84,8 +84,8 @@ class DefaultSites:
             if self._rank(one) is not None and one.nodes[-1] in self._flow.learned
         ]
         self.blind_spots += [
-            f"{one.name} is computed from the inputs outside PyTorch's own operations, where no site can be found"
-            for one in survey.untraced
+            f"{module} reads numbers that are computed outside PyTorch's operations, as in NumPy or TorchScript"
+            for module in survey.untraced
         ]
         likely = self._likely()
         states = [name for name in likely if survey.taps[name].info.carried]
@@ -94,7 +94,7 @@ class DefaultSites:
         self.names = [name for name in survey.taps if name in chosen]
         self.omitted = len(set(likely) - set(chosen))
 
-    def _finished_form(self, candidate: Candidate) -> Node | None:
+    def _finished_form(self, candidate: Candidate) -> TensorNode | None:
         node = candidate.nodes[-1]
         while following := self._flow.finished_form(node):
             node = following
@@ -157,7 +157,7 @@ class DefaultSites:
         calls = enumerate(self._survey.samples[tap.source])
         return torch.cat([tap.layout.view(tensor, count) for call, tensor in calls if call in tap.calls], dim=1)
 
-    def _nodes(self, name: str) -> list[Node]:
+    def _nodes(self, name: str) -> list[TensorNode]:
         tap, graph = self._survey.taps[name], self._flow.graph
         if tap.source.state is not None:  # All that a fused operation gives comes from its states.
             return [
@@ -214,7 +214,7 @@ def _why_no_site(survey: NetworkSurvey, name: str) -> str:
         return f"The site {name} cannot be read: {reason}. {listed}"
     if name in dict(survey.call.network.named_modules()):
         return f"The site {name} never runs on these inputs, or gives no tensor of numbers. {listed}"
-    return f"No site matches {name!r}.{did_you_mean(name, [one.name for one in survey.candidates])} {listed}"
+    return f"There is no site {name!r}.{did_you_mean(name, [one.name for one in survey.candidates])} {listed}"
 
 
 def listed_sites(candidates: Sequence[Candidate]) -> str:

@@ -7,14 +7,14 @@ from dataclasses import replace
 from functools import cache, cached_property
 
 from worldprobe.subjects.module.functions import FINISHES, JOINS, MIXES, MOVES, SAME_NUMBERS, SUMS, WRITES
-from worldprobe.subjects.module.graph import Graph, Node, Source
+from worldprobe.subjects.module.graph import Graph, Source, TensorNode
 from worldprobe.subjects.recurrent import FUSED
 
 # A loop over layers within a loop over steps comes back to one layer only after so many calls.
 _MOST_CALLS_A_STEP = 32
 
 
-def reach(start: Iterable[Node], onward: Callable[[Node], Iterable[Node]]) -> Iterator[Node]:
+def reach(start: Iterable[TensorNode], onward: Callable[[TensorNode], Iterable[TensorNode]]) -> Iterator[TensorNode]:
     """The `start`, and each node that `onward` leads to from there, once."""
     waiting = list(dict.fromkeys(start))
     seen = set(waiting)
@@ -25,14 +25,14 @@ def reach(start: Iterable[Node], onward: Callable[[Node], Iterable[Node]]) -> It
         waiting += new
 
 
-def origin(node: Node) -> Node:
+def origin(node: TensorNode) -> TensorNode:
     """Where these very numbers were computed, before any copy or change of shape."""
     while node.function in SAME_NUMBERS and node.parents and math.prod(node.parents[0].shape) == math.prod(node.shape):
         node = node.parents[0]
     return node
 
 
-def joined_parts(node: Node) -> list[Node]:
+def joined_parts(node: TensorNode) -> list[TensorNode]:
     """The origins of what was stacked, concatenated or written to make it, in order. Empty if it was computed."""
     node = origin(node)
     if node.function in JOINS:
@@ -49,19 +49,19 @@ def joined_parts(node: Node) -> list[Node]:
     return written[::-1]
 
 
-def computed_parts(node: Node) -> list[Node]:
+def computed_parts(node: TensorNode) -> list[TensorNode]:
     """The computed tensors that its numbers were picked from."""
     found = reach([node], lambda one: one.parents if one.function in MOVES else [])
     return [one for one in found if one.function not in MOVES and one.is_float and one.from_inputs]
 
 
-def consumers(node: Node) -> list[Node]:
+def consumers(node: TensorNode) -> list[TensorNode]:
     """The operations that compute something from its numbers."""
     found = reach(node.readers, lambda one: one.readers if one.function in MOVES else [])
     return [one for one in found if one.function not in MOVES]
 
 
-def mixes(node: Node) -> bool:
+def mixes(node: TensorNode) -> bool:
     return node.function in MIXES and node.takes_weights and node.from_inputs
 
 
@@ -83,7 +83,7 @@ class Flow:
             for node in reach([calls[first]], lambda one: (other for other in one.readers if other.number <= last))
         )
 
-    def _next_round_reader(self, calls: list[Node]) -> Node | None:
+    def _next_round_reader(self, calls: list[TensorNode]) -> TensorNode | None:
         """An operation that reads this one's result, although it comes first in the body of their loop."""
         node = calls[(len(calls) - 1) // 2]
         for reader in node.readers:
@@ -109,14 +109,14 @@ class Flow:
                         found[state.source] = source
         return found
 
-    def _states_in(self, node: Node) -> list[Node]:
+    def _states_in(self, node: TensorNode) -> list[TensorNode]:
         parts = joined_parts(node)
         if origin(node).function in WRITES:
             return parts[-1:] if len({part.source for part in parts[1:]}) < 2 else parts
         is_read_apart = any(len(part.readers) > 1 and self.is_recurrent(part.source) for part in parts)
         return parts if is_read_apart else [origin(node)]
 
-    def opening(self, source: Source) -> Node | None:
+    def opening(self, source: Source) -> TensorNode | None:
         """The state that a loop starts from, for one whose first round computes the second step."""
         calls = self.graph.calls[self.carried[source]]
         reader = self._next_round_reader(calls)
@@ -133,18 +133,18 @@ class Flow:
         )
 
     @cached_property
-    def shown_outputs(self) -> list[Node]:
+    def shown_outputs(self) -> list[TensorNode]:
         """Those that are neither inputs handed back nor hidden states, or else all."""
         returned = [node for node in self.graph.outputs if origin(node) not in self.graph.inputs.values()]
         shown = [node for node in returned if not self._is_hidden(node, returned)]
         return shown if any(node.is_float for node in shown) else returned or self.graph.outputs
 
     @cached_property
-    def _given_out(self) -> set[Node]:
+    def _given_out(self) -> set[TensorNode]:
         return set(reach(self.shown_outputs, lambda node: node.parents))
 
     @cached_property
-    def learned(self) -> set[Node]:
+    def learned(self) -> set[TensorNode]:
         """All that was computed from the inputs with weights."""
         return set(reach(filter(mixes, self.graph.nodes), lambda node: node.readers))
 
@@ -160,18 +160,18 @@ class Flow:
         parts = (part for reader in readers for parent in reader.parents for part in computed_parts(parent))
         return {part.source for part in parts if part.source and part in self.learned}
 
-    def finished_form(self, node: Node) -> Node | None:
+    def finished_form(self, node: TensorNode) -> TensorNode | None:
         """The activation function or batch norm that alone reads this result, if there is one."""
         readers = consumers(node)
         is_finished = len({one.source for one in readers}) == 1 and readers[0].function in FINISHES
         return readers[0] if is_finished else None
 
-    def read_out(self, output: Node) -> set[Node]:
+    def read_out(self, output: TensorNode) -> set[TensorNode]:
         """The last layer's result, and all that makes the `output` of that. Empty if several layers end in it."""
         nodes = set(reach([output], lambda node: () if mixes(node) else self.learned.intersection(node.parents)))
         return nodes if len({node.source for node in nodes if mixes(node)}) == 1 else set()
 
-    def _is_hidden(self, output: Node, others: Collection[Node]) -> bool:
+    def _is_hidden(self, output: TensorNode, others: Collection[TensorNode]) -> bool:
         """Whether it is a carried state, or some layer computes one of the `others` from it."""
         parts = computed_parts(output)
         if any(part.source in self.carried or part.function in FUSED for part in parts):
@@ -179,13 +179,20 @@ class Flow:
         layers = (node for part in parts for node in consumers(part) if mixes(node))
         return any(node in others and node is not output for node in reach(layers, lambda node: node.readers))
 
-    def uncut(self, inputs: Iterable[Node], outputs: Iterable[Node], sites: Collection[Node]) -> set[Node]:
+    def uncut(
+        self, inputs: Iterable[TensorNode], outputs: Iterable[TensorNode], sites: Collection[TensorNode]
+    ) -> set[TensorNode]:
         """The nodes on the paths from the `inputs` to the `outputs` that pass none of the `sites`."""
-        reached = set(reach(inputs, lambda node: (one for one in node.readers if one not in sites)))
+
+        def onward(node: TensorNode) -> Iterator[TensorNode]:
+            # The sizes of a packed batch come out of one operation with its data, and hold nothing of that.
+            return (one for one in node.readers if one not in sites and (one.is_float or "_pack" not in one.function))
+
+        reached = set(reach(inputs, onward))
         return set(reach(reached.intersection(outputs), lambda node: reached.intersection(node.parents)))
 
 
-def _is_residual(total: Node) -> bool:
+def _is_residual(total: TensorNode) -> bool:
     terms = sorted((origin(term) for term in total.parents if term.from_inputs), key=lambda term: term.number)
     if len(terms) != 2 or math.prod(terms[0].shape) != math.prod(total.shape):
         return False

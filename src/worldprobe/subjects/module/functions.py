@@ -33,6 +33,7 @@ MOVES = (
 READS_SHAPE_ONLY = _names(
     "empty_like full_like new_empty new_full new_ones new_tensor new_zeros ones_like rand_like randn_like zeros_like"
 )
+CONVERTS = _names("as_tensor asarray new_tensor tensor")
 DRAWS = _names(
     "_sample_dirichlet _standard_gamma bernoulli bernoulli_ exponential_ gumbel_softmax multinomial normal normal_ "
     "poisson rand rand_like randn randn_like uniform_"

@@ -13,7 +13,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from worldprobe.core.layouts import Place, tensors_in
 from worldprobe.subjects.hooks import Point, around_calls
-from worldprobe.subjects.module.functions import READS_SHAPE_ONLY, WRITES, units_axis, units_read
+from worldprobe.subjects.module.functions import CONVERTS, READS_SHAPE_ONLY, WRITES, units_axis, units_read
 from worldprobe.subjects.operations import Operation, calling_frames, function_name, running_operation
 from worldprobe.subjects.recurrent import FUSED, FusedCall
 
@@ -43,7 +43,7 @@ class Variable(NamedTuple):
 
 
 @dataclass(eq=False, repr=False)
-class Node:
+class TensorNode:
     """One tensor, as it was between two writes. An input has no `source`."""
 
     number: int  # In the order that they were computed.
@@ -51,12 +51,12 @@ class Node:
     call: int
     shape: tuple[int, ...]
     is_float: bool
-    parents: list["Node"]
-    readers: list["Node"] = field(default_factory=list)
+    parents: list["TensorNode"]
+    readers: list["TensorNode"] = field(default_factory=list)
     from_inputs: bool = True
     takes_weights: bool = False  # Whether its operation has an operand that is the same for all inputs.
     units: int | None = None  # The axis of its units, where the layers that made it show that.
-    written: "Node | None" = None  # What a write into a larger tensor has put there.
+    written: "TensorNode | None" = None  # What a write into a larger tensor has put there.
 
     @property
     def function(self) -> str:
@@ -67,13 +67,14 @@ class Node:
 class Graph:
     """`calls` has the results of each operation and each module, in the order that they first finished."""
 
-    nodes: list[Node] = field(default_factory=list)
-    inputs: dict[Place, Node] = field(default_factory=dict)
-    calls: dict[Source, list[Node]] = field(default_factory=lambda: defaultdict(list))
+    nodes: list[TensorNode] = field(default_factory=list)
+    inputs: dict[Place, TensorNode] = field(default_factory=dict)
+    calls: dict[Source, list[TensorNode]] = field(default_factory=lambda: defaultdict(list))
     variables: dict[Source, Variable] = field(default_factory=dict)
     fused_states: dict[Source, list[str]] = field(default_factory=dict)  # By the source of the operation's output.
     weight_readers: dict[str, Source] = field(default_factory=dict)  # For each submodule, who read all its weights.
-    outputs: list[Node] = field(default_factory=list)
+    outputs: list[TensorNode] = field(default_factory=list)
+    foreign: dict[Source, Tensor] = field(default_factory=dict)  # An operand that no traced operation has made.
     works_in_place: bool = False
 
 
@@ -135,6 +136,12 @@ class _Tracer(TorchFunctionMode):
                 self._last_write[_memory_of(tensor)] = node
                 node.written = self._latest(operands[-1]) if name in WRITES and len(operands) > 1 else None
         first = Source(self._running[-1], next(iter(results)), operation)
+        made_here = [results[()]] if name in CONVERTS and not known else []
+        for tensor in (
+            *made_here,
+            *(one for one in operands if not isinstance(one, nn.Parameter) and one not in self._made),
+        ):
+            self.graph.foreign[first] = tensor
         if name in FUSED:
             self.graph.fused_states[first] = FusedCall.of(name, args).state_names
         self._note_weights(weights, first)
@@ -145,21 +152,25 @@ class _Tracer(TorchFunctionMode):
             if all(id(weight) in read for weight in module.parameters()):
                 self.graph.weight_readers.setdefault(self._names[module], reader)
 
-    def _node(self, source: Source | None, tensor: Tensor, parents: list[Node], from_inputs: bool = True) -> Node:
+    def _node(
+        self, source: Source | None, tensor: Tensor, parents: list[TensorNode], from_inputs: bool = True
+    ) -> TensorNode:
         call = len(self.graph.calls.get(source, ())) if source else 0
         shape = () if tensor.is_nested else tuple(tensor.shape)
-        node = Node(len(self.graph.nodes), source, call, shape, _is_real_or_complex(tensor), parents, [], from_inputs)
+        node = TensorNode(
+            len(self.graph.nodes), source, call, shape, _is_real_or_complex(tensor), parents, [], from_inputs
+        )
         self.graph.nodes.append(node)
         for parent in parents:
             parent.readers.append(node)
         return node
 
-    def _latest(self, tensor: Tensor) -> Node | None:
+    def _latest(self, tensor: Tensor) -> TensorNode | None:
         """A write through one view changes all others of the same memory."""
         nodes = (self._made.get(tensor), self._last_write.get(_memory_of(tensor)))
         return max(filter(None, nodes), key=lambda node: node.number, default=None)
 
-    def _look_up_variable(self, tensor: Tensor, node: Node) -> None:
+    def _look_up_variable(self, tensor: Tensor, node: TensorNode) -> None:
         """Of equally good names the outermost wins, since a helper's argument says less than its caller's variable."""
         if node.source is None or node.call >= _NAMED_CALLS or not node.is_float:
             return

@@ -17,7 +17,7 @@ from worldprobe.store.activations import SiteName
 from worldprobe.subjects.contract import STEPS
 from worldprobe.subjects.module.own_calls import Call, following_calls
 from worldprobe.subjects.module.padding import Padding, is_ignored, possible_paddings
-from worldprobe.subjects.module.rollouts import Rollout
+from worldprobe.subjects.module.rollouts import CallChain
 from worldprobe.subjects.module.sighting import Sighting, SiteFinder
 from worldprobe.subjects.module.taps import Tap, watching
 from worldprobe.subjects.positions import step_numbers
@@ -28,7 +28,7 @@ ChangeFor = Callable[[int], Change | Sequence[Change]]
 _NAME_THE_AXES = 'Name them, as in axes="steps examples units".'
 
 
-class _Edit:
+class _ModuleEdit:
     """`at` is steps, or None for all. `width` is that of the change's vectors, if it shows one.
 
     Without `has_units` the change treats all numbers alike, so their axes need not be known.
@@ -40,18 +40,18 @@ class _Edit:
         self._finder, self._site, self._at = finder, finder.site, at
         self._change_for, self._width, self._has_units = cache(change_for), width, has_units
         self._paddings: dict[Padding, bool] = {}  # Whether the network passes over each.
-        self._steps_before = 0  # In earlier calls of the same rollout.
+        self._steps_before = 0  # In earlier calls of the same chain.
         self._longest = 0
 
-    def follow(self, rollout: Rollout, call: Call) -> Generator[None, Any, None]:
+    def follow(self, chain: CallChain, call: Call) -> Generator[None, Any, None]:
         found = self._finder.find(call)
         if not found.taps:
             output = yield
             if self._at is not None:
-                rollout.note(call, output, has_site=False)
+                chain.note(call, output, has_site=False)
             return
         taps, count, steps_seen = self._taps(found), found.count(call), [0]
-        wanted = self._wanted_steps(rollout, call, found, taps)
+        wanted = self._wanted_steps(chain, call, found, taps)
 
         def visit(name: SiteName, states: Tensor, first: int) -> Tensor:
             tap = taps[str(name)]
@@ -65,7 +65,7 @@ class _Edit:
         with watching(call.network, taps, count, visit, first=True):
             output = yield
         if self._at is not None:
-            rollout.note(call, output, has_site=True, keeps_state=found.keeps_state)
+            chain.note(call, output, has_site=True, keeps_state=found.keeps_state)
             if not found.is_one_step:
                 step_numbers(self._at, steps_seen[0], self._site)
         self._steps_before += steps_seen[0]
@@ -90,9 +90,9 @@ class _Edit:
         others = [axis for axis in range(2 + (tap.layout.examples is not None)) if axis != tap.layout.examples]
         return replace(tap, layout=replace(tap.layout, steps=others[1 - units]), units=0)
 
-    def _wanted_steps(self, rollout: Rollout, call: Call, found: Sighting, taps: dict[str, Tap]) -> Tensor | None:
+    def _wanted_steps(self, chain: CallChain, call: Call, found: Sighting, taps: dict[str, Tap]) -> Tensor | None:
         """(1 or examples, k): the steps of this call that are to be changed. None for all."""
-        goes_on = self._at is not None and rollout.goes_on(call) and found.is_one_step
+        goes_on = self._at is not None and chain.goes_on(call) and found.is_one_step
         self._steps_before = self._steps_before if goes_on else 0
         if self._at is None:
             return None
@@ -211,7 +211,7 @@ def intervening_in(
     axes: Sequence[str],
 ) -> Iterator[None]:
     steps = None if at == "all" else (-1,) if isinstance(at, str) else at
-    edit = _Edit(SiteFinder(network, str(site), axes), change_for, width, has_units, steps)
-    with following_calls(network, partial(edit.follow, Rollout(network))):
+    edit = _ModuleEdit(SiteFinder(network, str(site), axes), change_for, width, has_units, steps)
+    with following_calls(network, partial(edit.follow, CallChain(network))):
         yield
     edit.require_made()

@@ -13,7 +13,7 @@ from worldprobe.subjects.module.own_calls import Call
 from worldprobe.subjects.operations import calling_frames
 
 
-class Rollout:
+class CallChain:
     """A call goes on if it is given a state that the one before returned, or finds one that it left on the network.
 
     So does each call that one of the network's methods makes after its first, as in a loop over a cell.
@@ -21,7 +21,11 @@ class Rollout:
 
     def __init__(self, network: nn.Module) -> None:
         self._parts = set(map(id, network.modules()))
-        self._method: FrameType | None = None
+        self._begin(None)
+
+    def _begin(self, method: FrameType | None) -> None:
+        self._method = method
+        self._has_looped = False  # Then that method has taken a whole sequence.
         self._returned: list[Tensor] = []
         self._objects: list[Any] = []
         self._kept: list[Tensor] | None = None
@@ -30,14 +34,15 @@ class Rollout:
         """For each call in which the site runs."""
         method = self._running_method(call)
         if method is not None and method is self._method:
+            self._has_looped = True
             return True
         given = [*call.tensors.values(), *(tensors_in(dict(method.f_locals)).values() if method else ())]
-        goes_on = (
+        goes_on = not self._has_looped and (
             any(_share_a_state(one, other) for one in self._returned for other in given)
             or any(one is other for one in self._objects for other in (*call.args, *call.kwargs.values()))
             or (self._kept is not None and _are_equal(self._kept, kept_tensors(call.module)))
         )
-        self._method, self._returned, self._objects, self._kept = method, [], [], None
+        self._begin(method)
         return goes_on
 
     def note(self, call: Call, output: Any, *, has_site: bool, keeps_state: bool = False) -> None:
@@ -72,7 +77,8 @@ def _share_a_state(one: Tensor, other: Tensor) -> bool:
     if one.is_nested or other.is_nested or one.numel() != other.numel() or not one.numel():
         return False
     rows, others = one.reshape(-1, one.shape[-1]), other.to(one).reshape(-1, one.shape[-1])
-    return bool(((rows == others).all(dim=1) & rows.any(dim=1)).any())
+    # Zeros are how an episode begins, unless an edit has left nothing else.
+    return bool(((rows == others).all(dim=1) & (rows.any(dim=1) | ~rows.any())).any())
 
 
 def _are_equal(ones: list[Tensor], others: Iterable[Tensor]) -> bool:

@@ -25,7 +25,7 @@ from worldprobe.subjects.module.taps import Tap
 from worldprobe.subjects.module.trials import (
     Recording,
     StepTrials,
-    Trials,
+    TrialPasses,
     along,
     difference,
     if_it_runs,
@@ -77,7 +77,8 @@ class SiteFinder:
         self._name = site if self.module is None else self._names[self.module] + site.removeprefix(owner)
         holder = self.module or network
         self._callers = {module for module in self._names if any(part is holder for part in module.modules())}
-        self.absence = f"No site matches {site!r}.{did_you_mean(owner, modules)}" if self.module is None else ""
+        self.absence = f"There is no site {site!r}.{did_you_mean(owner, modules)}" if self.module is None else ""
+        self._was_found = False
         structure = hash(tuple((name, id(module), type(module)) for name, module in modules.items()))
         self._key, self._known = (structure, site, self._axes), _SIGHTINGS.setdefault(network, {})
 
@@ -98,6 +99,9 @@ class SiteFinder:
             )
             if found.taps:
                 self._known[exact if is_listed else form] = found
+        if found.absence and not self._was_found and call.module is call.network:
+            raise InputError(found.absence)
+        self._was_found |= bool(found.taps)
         self.absence = found.absence or self.absence
         return found
 
@@ -117,7 +121,7 @@ class SiteFinder:
             if self.module is not None and not self._part:
                 return Sighting()
             close = did_you_mean(self.site, [one.name for one in every])
-            return Sighting(absence=f"No site matches {self.site!r}.{close} {listed_sites(every)}")
+            return Sighting(absence=f"There is no site {self.site!r}.{close} {listed_sites(every)}")
         outputs = [one for one in graph.calls if one.operation is None and one.module == self._names[call.module]]
         trials = _CallTrials(call, graph, meant, outputs)
         reason = ""
@@ -134,7 +138,7 @@ class SiteFinder:
         if "#" in self._name and candidate.name != self._name:
             name = f"{candidate.name}#{self._name.rpartition('#')[2]}"
             if name not in taps:
-                raise InputError(f"No site matches {self.site!r}. Its calls are: {', '.join(list(taps)[:8])}.")
+                raise InputError(f"There is no site {self.site!r}. Its calls are: {', '.join(list(taps)[:8])}.")
             taps = {name: taps[name]}
         first, count = next(iter(taps.values())), trials.trials.count
         tensors = [one for number, one in enumerate(trials.trials.base[first.source]) if number in first.calls]
@@ -212,7 +216,7 @@ class _CallTrials:
         self.examples: int | None = None
         self.steps: int | None = None
         self.is_assumed = False
-        self.trials = Trials(1, self._base, self._base, 0)
+        self.trials = TrialPasses(1, self._base, self._base, 0)
         if self.main is not None:
             given, node = call.tensors[self.main], graph.inputs.get(self.main)
             is_packed = node is not None and len(node.shape) != given.ndim
@@ -244,7 +248,7 @@ class _CallTrials:
             stream = replace(stream, later=later, earlier=earlier, may_be_rows=given.ndim == 4)
             self.trials.streams.append(stream)
 
-    def _apart_along(self, main: Place, axis: int) -> Trials | None:
+    def _apart_along(self, main: Place, axis: int) -> TrialPasses | None:
         count = self.call.tensors[main].shape[axis]
         if count == 1:
             return self.trials if self._may_be_one_example(main, axis) else None
@@ -253,7 +257,7 @@ class _CallTrials:
         other = self._with_others(main, axis, torch.arange(count) == changed)
         if other is None or not _are_apart(self._base, other, [self._site, *self._outputs], count, changed):
             return None
-        return Trials(count, self._base, other, changed)
+        return TrialPasses(count, self._base, other, changed)
 
     def _may_be_one_example(self, main: Place, axis: int) -> bool:
         """It is doubled, alone or with all other arguments that have one entry there. A single step would mix."""

@@ -18,12 +18,12 @@ from worldprobe.subjects.module.axes import Unreadable, example_layouts, measure
 from worldprobe.subjects.module.calls import Caller
 from worldprobe.subjects.module.candidates import Candidate, find_candidates
 from worldprobe.subjects.module.flow import Flow
-from worldprobe.subjects.module.graph import Source, trace
+from worldprobe.subjects.module.graph import Graph, Source, trace
 from worldprobe.subjects.module.inputs import Inputs
 from worldprobe.subjects.module.padding import Padding, is_ignored, possible_paddings
 from worldprobe.subjects.module.streams import Stream, find_streams, paddings_of, possible_lengths, step_trials
 from worldprobe.subjects.module.taps import Tap
-from worldprobe.subjects.module.trials import Recording, Trials, difference, if_it_runs, is_confined, record
+from worldprobe.subjects.module.trials import Recording, TrialPasses, difference, if_it_runs, is_confined, record
 
 # What all submodules together may give out in one pass.
 _BATCH_NUMBERS = 2**25
@@ -47,7 +47,7 @@ class NetworkSurvey:
     outputs: dict[Place, Tap] = field(default_factory=dict)
     candidates: dict[Candidate, list[str]] = field(default_factory=dict)  # Each with the names of its taps.
     unreadable: dict[Candidate, str] = field(default_factory=dict)  # Each with the reason.
-    untraced: list[Candidate] = field(default_factory=list)  # They follow the inputs, by a way that no trace shows.
+    untraced: list[str] = field(default_factory=list)  # Modules that work on the inputs where no trace can follow.
     samples: Recording = field(default_factory=dict)
 
 
@@ -159,9 +159,8 @@ def survey_network(
         survey.sorted_by = rows.padding
 
     larger, places = rows.larger(batch_size)
-    trials = Trials(len(rows.base), base, recorded(rows_of(inputs, rows.other)), _CHANGED)
-    constant = (one for one in candidates if not one.nodes[-1].from_inputs and one.source in base)
-    survey.untraced = [one for one in constant if not _agree({one.source: base[one.source]}, trials.other)]
+    trials = TrialPasses(len(rows.base), base, recorded(rows_of(inputs, rows.other)), _CHANGED)
+    survey.untraced = _untraced(call, flow.graph, rows_of(inputs, rows.other))
     trials = replace(trials, larger=recorded(rows_of(inputs, larger)), larger_count=len(larger))
     trials = replace(trials, larger_rows=None if survey.is_noisy else places)
     for length in possible_lengths(inputs, declared):
@@ -194,6 +193,22 @@ def _agree(one: Recording, other: Recording) -> bool:
     )
 
 
+def _untraced(call: Caller, graph: Graph, other: Inputs) -> list[str]:
+    """A tensor that comes from nowhere is a constant or noise, unless it changes with the inputs."""
+    theirs = trace(call.network, call.prepared(other), call.on_prepared).foreign if graph.foreign else {}
+    floats = {
+        source: one
+        for source, one in graph.foreign.items()
+        if one.is_floating_point() and one.layout == torch.strided and not one.is_nested
+    }
+    changed = (
+        source
+        for source, one in floats.items()
+        if source in theirs and one.shape == theirs[source].shape and not one.equal(theirs[source])
+    )
+    return list(dict.fromkeys(source.module or type(call.network).__name__ for source in changed))
+
+
 def _needs_falling_lengths(recorded: Any, trial: Inputs, base: Recording) -> bool:
     """It does if it refuses rising ones, or if some tensor comes out in the same order for both: it has sorted them."""
     rising = if_it_runs(partial(recorded, {name: part.flip(0) for name, part in trial.items()}))
@@ -212,7 +227,7 @@ def _padding(stream: Stream, inputs: Inputs, trial: Inputs, call: Caller) -> Pad
     return None
 
 
-def _taps_or_none(candidate: Candidate, trials: Trials) -> dict[str, Tap]:
+def _taps_or_none(candidate: Candidate, trials: TrialPasses) -> dict[str, Tap]:
     try:
         return measured_taps(candidate, trials)
     except Unreadable:
@@ -220,7 +235,7 @@ def _taps_or_none(candidate: Candidate, trials: Trials) -> dict[str, Tap]:
 
 
 def _add_taps(
-    survey: NetworkSurvey, candidates: Collection[Candidate], trials: Trials, axes: Mapping[str, Sequence[str]]
+    survey: NetworkSurvey, candidates: Collection[Candidate], trials: TrialPasses, axes: Mapping[str, Sequence[str]]
 ) -> None:
     for candidate in candidates:
         if any(candidate.name == other.name for other in survey.candidates):

@@ -103,7 +103,7 @@ class StepTrials:
 
 
 @dataclass(frozen=True)
-class Trials:
+class TrialPasses:
     """A `base` pass of `count` examples, and one in which the example numbered `changed` is an `other`."""
 
     count: int
