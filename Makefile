@@ -4,7 +4,7 @@ BIN := .venv/bin
 .PHONY: bench-examine bench-walkers bench-patching bench-heads bench-generation bench-subspace
 .PHONY: setup docs demo demo-agent demo-examine test test-all conformance check-gpu lint bench bench-capture bench-ridge bench-steering bench-verdicts bench-untrained
 .PHONY: bench-dreamer bench-dreamer-update bench-dreamer-memory bench-dreamer-agent
-.PHONY: bench-agent-wide bench-sweep bench-spatial bench-hops bench-checkout
+.PHONY: bench-published bench-outside bench-agent-wide bench-sweep bench-spatial bench-hops bench-checkout
 
 # Compiling only what is imported saves minutes of installing, as long as Python may keep the result.
 unexport PYTHONDONTWRITEBYTECODE
@@ -61,6 +61,17 @@ bench: bench-spatial bench-hops bench-dreamer bench-agent-wide bench-sweep
 
 bench-capture bench-patching bench-heads bench-subspace: bench-%: setup .venv-peers/installed
 	$(BIN)/python -m benchmarks.$* .venv-peers/bin/python
+
+bench-published: setup
+	$(BIN)/python -m benchmarks.published $(NETWORKS)
+
+# These libraries are no dependencies of worldprobe, so they are installed beside its environment.
+.venv-outside/installed: benchmarks/outside.txt | setup
+	$(BIN)/pip install --quiet --no-deps --upgrade --target .venv-outside --requirement benchmarks/outside.txt
+	touch $@
+
+bench-outside: .venv-outside/installed
+	PYTHONPATH=.venv-outside $(BIN)/python -m benchmarks.outside
 
 bench-checkout: setup
 	$(BIN)/python -m benchmarks.checkout $(OTHER)

@@ -48,6 +48,7 @@ nav:
       - gallery.md
   - How-to guides:
       - examine.md
+      - modules.md
       - table.md
       - reports.md
       - capture.md

@@ -3,6 +3,7 @@
 import doctest
 import re
 import shlex
+import textwrap
 from pathlib import Path
 
 import pytest
@@ -101,3 +102,9 @@ def test_the_examples_of_the_public_names_hold(module, tiny_folder, tmp_path, mo
         text = getattr(module, name).__doc__.replace(MODEL, str(tiny_folder))
         runner.run(doctest.DocTestParser().get_doctest(text, shared, name, None, None))
     assert runner.failures == 0
+
+
+def test_the_page_on_modules_shows_what_its_code_prints(capsys):
+    follow("docs/modules.md", "")
+    shown = re.search(r"\n\n((?:    .*\n)+)\nThe result", (ROOT / "docs/modules.md").read_text(encoding="utf-8"))[1]
+    assert capsys.readouterr().out.startswith(textwrap.dedent(shown))

@@ -40,7 +40,7 @@ def module_in_study(network: nn.Module, study: Study) -> Iterator[tuple[Subject,
         raise InputError(_NEEDS_TOKENIZER)
     with borrowed(network):
         subject = ModuleSubject(network, split_inputs(examples.inputs, len(examples))[1], examples, first.sites)
-        study = study.with_datasets(subject.with_steps)
+        study = study._with_datasets(subject.with_steps)
         for name in study.datasets:
             require_sites_with_steps(subject, study.dataset(name))
         yield subject, study

@@ -33,6 +33,7 @@ def fit_subspace(
     split: Any = None,
     time: Any = None,
     spans: Any = None,
+    axes: Mapping[str, str] | None = None,
     seed: int = 0,
     untrained: Callable[[], nn.Module] | None = None,
     controls: bool = True,
@@ -52,7 +53,7 @@ def fit_subspace(
     seed, search = checked_seed(seed), SubspaceSearch(None if ranks is None else as_list(ranks), steps, batch_size)
     data = {"mask": mask, "groups": groups, "split": split, "time": time, "sites": sites, "untrained": untrained}
     with (
-        subject_and_examples(network, inputs, truth, seed=seed, spans=spans, **data) as (subject, examples),
+        subject_and_examples(network, inputs, truth, seed=seed, spans=spans, axes=axes, **data) as (subject, examples),
         tempfile.TemporaryDirectory() as store,
         reusing_memory(),
     ):

@@ -89,7 +89,7 @@ class Study:
             self._made[name] = given() if callable(given := self.datasets[name]) else given
         return self._made[name]
 
-    def with_datasets(self, change: Callable[[Dataset], Dataset]) -> Self:
+    def _with_datasets(self, change: Callable[[Dataset], Dataset]) -> Self:
         """A copy in which each dataset has had that `change`."""
         changed = copy.copy(self)
         changed._made = {}
