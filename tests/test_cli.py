@@ -115,6 +115,7 @@ def test_bad_input_exits_with_2_and_one_line(command, words, message):
 
 def test_ctrl_c_exits_with_130_and_no_traceback(tiny_folder, tmp_path):
     words = [sys.executable, "-m", "worldprobe", "spatial", "--model", tiny_folder, "--out", tmp_path / "run"]
+    words += ["--preset", "smoke"]
     with subprocess.Popen(words, stderr=subprocess.PIPE, text=True, preexec_fn=heed_ctrl_c) as process:
         assert any(line.startswith("[1/") for line in process.stderr)
         process.send_signal(signal.SIGINT)
