@@ -1,0 +1,46 @@
+"""How often `wp.examine`, at its defaults, judges a claim wrongly on networks whose answers are known."""
+
+import logging
+import sys
+
+import pandas as pd
+
+from benchmarks.seeds import over_seeds
+from tests.zoo.feedforward import FEEDFORWARD
+from tests.zoo.members import trials
+from tests.zoo.recurrent import RECURRENT
+
+MOST_WRONG, LEAST_SUPPORTED, LEAST_REFUTED = 0.01, 0.9, 0.7
+VERDICTS = ["supported", "inconclusive", "not supported"]
+
+
+def one_seed(seed: int) -> list[dict]:
+    logging.getLogger("worldprobe").setLevel(logging.ERROR)
+    return [row for build in (*FEEDFORWARD, *RECURRENT) for row in trials(build, seed)]
+
+
+def shares(rows: pd.DataFrame, by: list[str]) -> pd.DataFrame:
+    counted = rows.groupby(by, sort=False)["verdict"].value_counts(normalize=True).unstack(fill_value=0)
+    return counted.reindex(columns=VERDICTS, fill_value=0)
+
+
+def main() -> None:
+    rows, seeds = over_seeds(one_seed, 10, __doc__)
+    rows["kind"] = rows["claim"].str.split("_", n=1).str[1]
+    missed = rows[rows["verdict"] != rows["is_true"].map({True: "supported", False: "not supported"})]
+    for (member, claim, is_true), those in missed.groupby(["member", "claim", "is_true"], sort=False):
+        print(
+            f"{member}, {claim}, which is {str(is_true).lower()}: {those['verdict'].value_counts().to_dict()} of {seeds}"
+        )
+        print(f"    {those['sentence'].iloc[0]}")
+    pooled = shares(rows, ["is_true"])
+    for table in (shares(rows, ["kind", "is_true"]).sort_index(), pooled):
+        print(f"\n{table.to_string(float_format='{:.1%}'.format)}")
+    print(f"\n{rows['is_true'].sum()} verdicts are of true claims, and {(~rows['is_true']).sum()} of false ones.")
+    true, false = pooled.loc[True], pooled.loc[False]
+    is_safe = max(false["supported"], true["not supported"]) <= MOST_WRONG
+    sys.exit(int(not (is_safe and true["supported"] >= LEAST_SUPPORTED and false["not supported"] >= LEAST_REFUTED)))
+
+
+if __name__ == "__main__":
+    main()
