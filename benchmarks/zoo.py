@@ -29,9 +29,7 @@ def main() -> None:
     rows["kind"] = rows["claim"].str.split("_", n=1).str[1]
     missed = rows[rows["verdict"] != rows["is_true"].map({True: "supported", False: "not supported"})]
     for (member, claim, is_true), those in missed.groupby(["member", "claim", "is_true"], sort=False):
-        print(
-            f"{member}, {claim}, which is {str(is_true).lower()}: {those['verdict'].value_counts().to_dict()} of {seeds}"
-        )
+        print(f"{member}, {claim}, {is_true}: {those['verdict'].value_counts().to_dict()} of {seeds}")
         print(f"    {those['sentence'].iloc[0]}")
     pooled = shares(rows, ["is_true"])
     for table in (shares(rows, ["kind", "is_true"]).sort_index(), pooled):

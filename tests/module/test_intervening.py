@@ -211,7 +211,7 @@ def test_a_change_that_never_ran_is_an_error():
 
 def test_the_user_is_asked_for_axes_that_one_call_cannot_show():
     network, inputs = Recurrent(batch_first=False), torch.randn(STEPS, COUNT, WIDTH)
-    with pytest.raises(wp.InputError, match="Name them, as in axes="), wp.intervene(network, "head", scale=0, at=1):
+    with pytest.raises(wp.InputError, match="Name its axes, as in axes="), wp.intervene(network, "head", scale=0, at=1):
         network.head(inputs)
     with wp.intervene(network, "head", scale=0, at=1, axes="steps examples units"):
         changed = network.head(inputs)
@@ -237,3 +237,27 @@ def test_a_cache_is_not_filled_by_measuring():
         cache = model(tokens[:, :3]).past_key_values
     with wp.intervene(model, "model.layers.1.mlp", scale=1):
         assert_close(model(tokens[:, 3:], past_key_values=cache).logits[:, -1], wanted.logits[0], atol=1e-4, rtol=1e-4)
+
+
+def test_a_fused_state_where_the_arguments_merge_the_examples_and_the_steps():
+    class Merged(Recurrent):
+        def forward(self, moves):
+            return self.head(self.rnn(self.embedding(moves).view(-1, STEPS, 5))[0])
+
+    network, vector = Merged(), torch.randn(WIDTH)
+    wanted, _ = by_cells(network, lambda _, step, hidden: hidden + vector * (step == 2))
+    with wp.intervene(network, "rnn", add=vector, at=2):
+        assert_close(network(MOVES.flatten()), wanted)
+
+
+def test_a_submodule_of_a_language_model_is_changed_in_a_capture_too():
+    lm, texts = tiny_model(), ["The cup is above the book", "The cup"]
+    with wp.intervene(lm, "2.mlp", scale=0):
+        wanted = wp.capture(lm, texts, 3)[3]
+    with wp.intervene(lm.model, "model.layers.1.mlp", scale=0):
+        assert_close(wp.capture(lm, texts, 3)[3], wanted, atol=1e-4, rtol=1e-4)
+    with (
+        pytest.raises(wp.InputError, match="packs the texts"),
+        wp.intervene(lm.model, "model.layers.1.mlp", scale=0, at=1),
+    ):
+        wp.capture(lm, texts, 3)

@@ -327,7 +327,10 @@ def test_the_user_is_asked_for_axes_that_cannot_be_told_apart():
         return self.pairs(inputs @ inputs.mT + inputs.sum(dim=(1, 2), keepdim=True)).sum(dim=2)
 
     network = module(forward, pairs=nn.Tanh())
-    with pytest.raises(wp.InputError, match="Say which, with `axes`"), measured(network, sites="pairs"):
+    with (
+        pytest.raises(wp.InputError, match="two of those axes could be its steps"),
+        measured(network, sites="pairs"),
+    ):
         pass
     with measured(network, sites="pairs", axes={"pairs": "examples units steps"}) as (subject, _):
         assert subject.network.survey.taps["pairs"].axes == "(examples, units, steps)"

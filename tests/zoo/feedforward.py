@@ -162,7 +162,7 @@ def redundant():
 
 
 class Dormant(nn.Module):
-    """`aside` holds all features, and a last unit that the inputs hardly move. The outputs read only that unit of it."""
+    """`aside` holds all features, and a last unit that the inputs hardly move. Only that unit of it is read."""
 
     def __init__(self, directions, weights):
         super().__init__()

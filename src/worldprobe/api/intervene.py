@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from functools import cache
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -17,7 +18,7 @@ from worldprobe.core.sites import Site, checked_positions
 from worldprobe.core.subspace import Subspace
 from worldprobe.errors import InputError
 from worldprobe.subjects.module.axes import checked_axes
-from worldprobe.subjects.module.intervening import intervening_in
+from worldprobe.subjects.module.intervening import GivenChange, intervening_in
 
 if TYPE_CHECKING:
     from worldprobe.subjects.language.model import LanguageModel
@@ -80,9 +81,8 @@ def intervene(
     if isinstance(model, nn.Module):
         if spans is not None:
             raise InputError("A module's inputs have no characters. Give steps as `at`, in place of spans.")
-        width, words = _width_of(kinds[0], given[kinds[0]]), () if axes is None else checked_axes(axes)
-        steps = checked_positions(at)
-        return intervening_in(model, site, change_for, steps, width=width, has_units=scale is None, axes=words)
+        edit = GivenChange(cache(change_for), _width_of(kinds[0], given[kinds[0]]), uniform=scale is not None)
+        return intervening_in(model, str(site), edit, checked_positions(at), () if axes is None else checked_axes(axes))
     if axes is not None:
         raise InputError("`axes` is for a module. Those of a language model are known, so leave it out.")
     return _on_language_model(model, site, change_for, at, spans)

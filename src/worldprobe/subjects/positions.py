@@ -91,8 +91,8 @@ def select(batch: Batch, site: SiteInfo, position: int | str | None, dataset: Da
     if position is None:
         chosen = real
     elif not isinstance(position, str):
-        lengths = real.sum(dim=1)
-        chosen = real & (real.cumsum(dim=1) - 1 == _step_of_each(position, lengths)[:, None])
+        _require_step(position, real.sum(dim=1))
+        chosen = steps_among(real, int(position))
     elif batch.texts and site.stream is not None:
         chosen = torch.zeros_like(real)
         for row, tokens in enumerate(token_ranges(batch.texts, position, dataset, site.looks_ahead)):
@@ -113,9 +113,19 @@ def _require_position(position: object, dataset: Dataset) -> None:
         )
 
 
+def steps_among(real: Tensor, position: int) -> Tensor:
+    """(n, steps): in each example, the step with this number among those that are `real` (n, steps), if it has one."""
+    wanted = position if position >= 0 else real.sum(dim=1, keepdim=True) + position
+    return real & (real.cumsum(dim=1) - 1 == wanted)
+
+
+def _require_step(position: int, lengths: Tensor) -> None:
+    step_numbers([position], int(lengths.min()), f"row {int(lengths.argmin())}")
+
+
 def _step_of_each(position: int, lengths: Tensor) -> Tensor:
     """(n,): the `position` as a number from 0, in examples of these `lengths` (n,)."""
-    step_numbers([position], int(lengths.min()), f"row {int(lengths.argmin())}")
+    _require_step(position, lengths)
     return int(position) % lengths
 
 

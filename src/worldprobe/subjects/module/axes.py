@@ -15,6 +15,7 @@ from worldprobe.subjects.module.taps import Tap
 from worldprobe.subjects.module.trials import Recording, StepTrials, TrialPasses, difference, is_confined
 from worldprobe.subjects.pooling import Pooling
 
+NAME_THE_AXES = 'Name its axes, as in axes="steps examples units".'
 _ONWARD = sys.maxsize
 _MOST_CALLS_A_STEP = 64
 
@@ -183,7 +184,7 @@ class _Measure:
         is_tied = any(theirs == evidence and other != best for theirs, other, _ in others)
         if is_tied and (self._units is None or not any(evidence)) and not self._is_output:
             shape = tuple(self._tensors[call].shape)
-            raise Unreadable(f"it has shape {shape}, and two of those axes could be its steps. Say which, with `axes`")
+            raise Unreadable(f"it has shape {shape}, and two of those axes could be its steps")
         return self.tap(best, stream)
 
     def _axes_of_steps(self, reading: _Arrangement) -> Iterator[tuple[tuple[bool, bool], _Arrangement, StepTrials]]:

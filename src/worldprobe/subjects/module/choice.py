@@ -211,7 +211,7 @@ def _matches(name: str, pattern: str) -> bool:
 def _why_no_site(survey: NetworkSurvey, name: str) -> str:
     listed = listed_sites(list(survey.candidates))
     if reason := next((reason for one, reason in survey.unreadable.items() if one.name == name), None):
-        return f"The site {name} cannot be read: {reason}. {listed}"
+        return f"The site {name} cannot be read: {reason}. Name its axes with `axes`, or name another. {listed}"
     if name in dict(survey.call.network.named_modules()):
         return f"The site {name} never runs on these inputs, or gives no tensor of numbers. {listed}"
     return f"There is no site {name!r}.{did_you_mean(name, [one.name for one in survey.candidates])} {listed}"

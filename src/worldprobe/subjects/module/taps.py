@@ -29,10 +29,16 @@ class Tap:
     units: int | None = None  # Which axis of one step's states holds the units, where that is known.
 
     @property
+    def units_axis(self) -> int | None:
+        """`units`, or else the only axis of one step's states that is longer than 1."""
+        long = [axis for axis, size in enumerate(self.info.pooling.shape) if size > 1] or [0]
+        return long[0] if self.units is None and len(long) == 1 else self.units
+
+    @property
     def axes(self) -> str:
         """Those of the network's own tensor, in words."""
         rest = range(len(self.info.pooling.shape))
-        words = ["units" if self.units in (None, axis) else "places" for axis in rest]
+        words = ["units" if self.units_axis in (None, axis) else "places" for axis in rest]
         named = {self.layout.examples: "examples", self.layout.steps: "steps"}
         for axis in sorted(axis for axis in named if axis is not None):
             words.insert(axis, named[axis])
