@@ -12,7 +12,7 @@ import worldprobe as wp
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SEED = 7
-CLAIMS = ("learned", "bound", "relational", "causal")
+CLAIMS = ("learned", "beyond_inputs", "bound", "relational", "causal")
 
 
 def main() -> None:

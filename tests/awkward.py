@@ -18,7 +18,10 @@ from worldprobe.store.findings import Findings
 
 
 class Arrays(wp.Subject):
-    """One site. `twin` draws an untrained network's states from a generator, and `head` turns states into outputs."""
+    """One site. `twin` draws an untrained network's states from a generator, and `head` turns states into outputs.
+
+    `shown` stands for both its inputs and its outputs, as controls.
+    """
 
     sites = ("states",)
 
@@ -30,6 +33,9 @@ class Arrays(wp.Subject):
 
     def untrained(self, seed):
         return self.twin and self.twin(np.random.default_rng(seed))
+
+    def embeddings(self):
+        return self.outputs()
 
     def outputs(self):
         return None if self.shown is None else Arrays(self.shown)
@@ -219,7 +225,7 @@ class Case:
 
 
 CASES = {
-    "a linear code": Case(with_controls, "decodable linear learned beyond_output", realistic=True),
+    "a linear code": Case(with_controls, "decodable linear learned beyond_inputs beyond_output", realistic=True),
     "1,200 rows of 24, R² 0.8": Case(partial(linear, rows=1_200, width=24, r2=0.8), "decodable linear"),
     "100 rows of 16": Case(partial(linear, rows=100, width=16), "decodable linear"),
     "100 rows of 4,096": Case(partial(linear, rows=100, width=4_096), "decodable"),
@@ -269,8 +275,12 @@ CASES = {
     "twins with huge rows": Case(spoiled_twins, false="learned"),
     "one more untrained draw": Case(partial(with_controls, r2=None, twin_r2=0.6, spread=0.05), false="learned"),
     "one more of widely spread draws": Case(partial(with_controls, r2=None, twin_r2=0.6, spread=0.15), false="learned"),
-    "leads of 0.018": Case(partial(with_controls, twin_r2=0.882, shown_r2=0.882), false="learned beyond_output"),
-    "leads of 0.04": Case(partial(with_controls, twin_r2=0.86, shown_r2=0.86), "learned beyond_output"),
+    "leads of 0.018": Case(
+        partial(with_controls, twin_r2=0.882, shown_r2=0.882), false="learned beyond_inputs beyond_output"
+    ),
+    "leads of 0.04": Case(partial(with_controls, twin_r2=0.86, shown_r2=0.86), "learned beyond_inputs beyond_output"),
+    "a learned code that the inputs show": Case(partial(with_controls, shown_r2=0.9), "learned", "beyond_inputs"),
+    "a code beyond the inputs that twins have": Case(partial(with_controls, twin_r2=0.9), "beyond_inputs", "learned"),
     "a code that is used": Case(partial(reader, share=1), "needed steerable", realistic=True),
     "a code that is hardly used": Case(partial(reader, share=0.09), false="needed steerable"),
 }

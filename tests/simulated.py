@@ -187,7 +187,7 @@ class WordSums(Simulated):
 class SimilarAntonyms(WordSums):
     """Word sums in which opposites, spatial or not, are similar words. A probe's weights for them are opposed."""
 
-    true_claims = frozenset({"decodable", "geometric"})
+    true_claims = frozenset({"decodable", "geometric", "learned"})
     _TOPICS = {  # noqa: RUF012
         relation.word: relations[number & ~1].word
         for relations in (SPACE.relations, ANTONYMS.relations, *SPACE.wordings.values())
@@ -206,7 +206,7 @@ class SimilarAntonyms(WordSums):
 class OneHopSums(Simulated):
     """Each object holds the sum of the relations stated about it, and no more. Its answers ignore its states."""
 
-    true_claims = frozenset({"decodable", "geometric", "learned", "specific", "bound"})
+    true_claims = frozenset({"decodable", "geometric", "learned", "beyond_inputs", "specific", "bound"})
 
     def signal(self, table, rows, antonyms):
         if table in ("scenes", "primed"):

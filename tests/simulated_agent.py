@@ -173,7 +173,7 @@ class Mirror(Integrator):
     """Holds only what the screen shows, which includes the dark."""
 
     true_claims = frozenset({"time_decodable", "time_linear", "time_causal", "time_steerable"})
-    tested_claims = ("position_decodable", "time_learned", "time_beyond_screen")
+    tested_claims = ("position_decodable", "time_learned", "time_beyond_inputs", "time_beyond_screen")
 
     def code(self):
         return self.screen[:, [1, 2, 0, 0]]
@@ -195,8 +195,8 @@ class Folded(Integrator):
 class Counter(Integrator):
     """Adds up the moves that it has tried, and never notices a wall."""
 
-    true_claims = _without("position_learned", "position_blocked")
-    tested_claims = ("position_learned", "position_blocked")
+    true_claims = _without("position_beyond_inputs", "position_blocked")
+    tested_claims = ("position_beyond_inputs", "position_blocked")
 
     def code(self):
         return torch.cat([baselines_of(self.rows)["actions"]["position"] / TILES, self.truth[:, 2:]], 1)

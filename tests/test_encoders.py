@@ -105,7 +105,7 @@ def test_truth_for_each_patch(folders, family, layers, tmp_path):
     scores = scores.query("metric == 'balanced_accuracy'")
     assert tuple(scores.query("condition == 'model'")["site"]) == layers
     assert scores.query("condition == 'inputs'")["value"].item() == 1
-    assert verdicts(results)["bright_learned"] != "supported"
+    assert verdicts(results)["bright_beyond_inputs"] != "supported"
     with pytest.raises(wp.InputError, match=r"has shape \(120, 9\), and the layers have 16"):
         wp.examine(folders / family, images, {"bright": wp.Target(np.eye(9)[patches % 9], per_step=True)})
 
@@ -132,7 +132,7 @@ def test_a_text_encoder_is_examined_with_its_own_head(folders, tmp_path):
     truth = {"word": [text.split()[-1] for text in texts]}
     found = verdicts(wp.examine(folders / "bert", texts, truth, twins=1, experiments="decode", out=tmp_path))
     assert found["word_decodable"] == "supported"
-    assert {found["word_learned"], found["word_beyond_output"]} <= {"not supported", "inconclusive"}
+    assert {found["word_beyond_inputs"], found["word_beyond_output"]} <= {"not supported", "inconclusive"}
 
 
 def test_what_an_encoder_cannot_do_is_refused_in_one_line(folders):

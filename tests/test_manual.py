@@ -21,7 +21,7 @@ ROOT = Path(__file__).parents[1]
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LAYERS = {"[9, 17, 26]": "[1, 2]", "[17]": "[2]", "layer=17": "layer=2", '"17"': '"2"', "10.head.9": "2.head.1"}
 ONE_TOKEN = {"Mary": "above", "John": "below"}
-CLAIMS = ("decodable", "linear", "learned", "beyond_output", "needed", "steerable")
+CLAIMS = ("decodable", "linear", "learned", "beyond_inputs", "beyond_output", "needed", "steerable")
 
 
 def follow(page, model, names=None, commands=True, blocks=slice(None)):
@@ -68,7 +68,10 @@ def test_from_a_network_to_its_verdicts(tmp_path, monkeypatch):
 def test_from_capture_to_steering(tiny_folder, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     verdicts = follow("docs/tutorial-python.md", tiny_folder)["results"].verdicts
-    assert (verdicts["x_decodable"]["verdict"], verdicts["x_learned"]["verdict"]) == ("supported", "not supported")
+    assert [verdicts[f"x_{claim}"]["verdict"] for claim in ("decodable", "beyond_inputs")] == [
+        "supported",
+        "not supported",
+    ]
 
 
 @pytest.mark.parametrize(

@@ -83,11 +83,13 @@ def test_where_it_is_held_and_where_it_is_used(tmp_path):
     )
 
 
-def test_a_baseline_that_matches_it_takes_the_credit_from_training(tmp_path):
+def test_a_baseline_that_matches_it_counts_against_beyond_inputs_and_not_against_learned(tmp_path):
     given = planted(loss=None)
     results = wp.examine(**given, baselines={"known": given["truth"]["product"].numpy()}, out=tmp_path)
-    assert results.verdicts["product_learned"]["verdict"] == "not supported"
-    assert results.verdicts["product_learned"]["comparator"] == "the baseline known"
+    assert results.verdicts["product_learned"]["verdict"] == "supported"
+    assert results.verdicts["product_beyond_inputs"]["verdict"] == "not supported"
+    assert results.verdicts["product_beyond_inputs"]["comparator"] == "the baseline known"
+    assert "Learned, but its inputs alone show about as much." in " ".join(results.summary.split())
     assert "needs a loss" in results.verdicts["product_needed"]["sentence"]
 
 
@@ -142,7 +144,7 @@ def test_each_kind_of_truth_on_padded_sequences(build, tmp_path):
     )
     found = verdicts(results)
     assert [found[f"{name}_decodable"] for name in ("move", "heading", "board")] == ["supported"] * 3
-    assert "supported" not in [found[f"{name}_learned"] for name in truth]
+    assert "supported" not in [found[f"{name}_{claim}"] for name in truth for claim in ("learned", "beyond_inputs")]
     steps = stored(results, "model-steps")
     site = steps.sites[-1]
     torch.testing.assert_close(steps[site], hooked(network.eval(), site, MOVES)[0][0][mask])
@@ -211,7 +213,7 @@ def test_a_language_model_with_truth_for_each_token_and_each_text(tiny_folder, t
     hidden = [lm.model(torch.tensor([own]), output_hidden_states=True).hidden_states[-2][0] for own in tokens]
     torch.testing.assert_close(stored(results, "model-steps")[lm.depth - 1], torch.cat(hidden), atol=1e-5, rtol=1e-4)
     assert stored(results, "model-data").method == "tree"
-    assert verdicts(results)["side_learned"] == "not supported"
+    assert verdicts(results)["side_beyond_inputs"] == "not supported"
     with pytest.raises(wp.InputError, match=rf"Text 0 has {len(tokens[0])} tokens, and parity has 2 steps"):
         wp.examine(lm, texts, {"parity": wp.Target([[0, 1], *[[0, 1, 0]] * 127], per_step=True)}, out=tmp_path / "no")
 

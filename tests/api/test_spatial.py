@@ -39,7 +39,8 @@ def test_a_run_folder_holds_what_is_promised(smoke_run):
     table = results.measurements
     assert list(table)[:6] == ["experiment", "variant", "condition", "site", "item", "metric"]
     assert not table.drop(columns=["value", "low", "high", "n"]).duplicated().any()
-    assert list(results.verdicts) == ["decodable", "geometric", "learned", "specific", "bound", "relational", "causal"]
+    claims = ["decodable", "geometric", "learned", "beyond_inputs", "specific", "bound", "relational", "causal"]
+    assert list(results.verdicts) == claims
     assert results.directions["decode/ridge_weights/2"].shape == (6, 32)
     stored = wp.load_activations(next((smoke_run / "activations").glob("model-statements-*")))
     assert stored[2].shape == (len(stored.rows), 32)
@@ -85,7 +86,7 @@ def test_further_experiments_join_a_run(tiny_folder, tmp_path):
 def test_without_controls_the_claims_that_need_them_are_not_run(tiny_folder, tmp_path):
     results = smoke(tiny_folder, tmp_path / "run", controls=False)
     assert set(results.measurements["condition"]) == {"model"}
-    assert results.verdicts["learned"]["verdict"] == "not run"
+    assert results.verdicts["learned"]["verdict"] == results.verdicts["beyond_inputs"]["verdict"] == "not run"
     assert "--no-controls" not in results.verdicts["learned"]["command"]
     assert results.verdicts["geometric"]["verdict"] == "inconclusive"
 

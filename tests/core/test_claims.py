@@ -42,7 +42,7 @@ def test_a_control_that_is_ahead_decides_before_one_that_is_only_uncertain():
 def test_a_planted_number_earns_the_standard_claims_and_noise_earns_none(tmp_path):
     planted = wp.run(study(), Network(), out=tmp_path / "planted")
     earned = dict.fromkeys(["height_decodable", "height_linear", "height_learned"], "supported")
-    assert verdicts(planted) == earned | {"height_beyond_output": "not run"}
+    assert verdicts(planted) == earned | {"height_beyond_inputs": "not run", "height_beyond_output": "not run"}
     assert planted.verdicts["height_decodable"]["site"] == "late"
     assert planted.directions["decode/height/late"].abs().argmax() == 2
     assert "supported" not in verdicts(wp.run(study(), Network(0.0), out=tmp_path / "null")).values()
@@ -50,7 +50,7 @@ def test_a_planted_number_earns_the_standard_claims_and_noise_earns_none(tmp_pat
 
 def test_without_a_twin_learned_is_not_run(tmp_path):
     results = wp.run(study(), Network().read(study().dataset()), out=tmp_path)
-    assert list(verdicts(results).values()) == ["supported", "supported", "not run", "not run"]
+    assert list(verdicts(results).values()) == ["supported", "supported", "not run", "not run", "not run"]
 
 
 @pytest.mark.parametrize(("strength", "verdict"), [(3.0, "not supported"), (0.0, "inconclusive")])

@@ -29,8 +29,8 @@ class Answering(Network):
         return {"answer": torch.from_numpy(dataset.inputs[:, 4:6])}
 
 
-def learned(subject, tmp_path, **options):
-    heights = study(claims={"it": wp.standard_claims("height")["height_learned"]}, **options)
+def verdict_on(claim, subject, tmp_path, **options):
+    heights = study(claims={"it": wp.standard_claims("height")[f"height_{claim}"]}, **options)
     return run_experiment(heights, wp.Context(heights, as_subject(subject), tmp_path, 0), "decode").verdicts["it"]
 
 
@@ -68,8 +68,9 @@ def test_renamed_controls_give_the_same_verdicts_and_the_report_follows_their_ro
     }
     results = wp.run(study(controls=controls), Network(), out=tmp_path)
     assert verdicts(results)["height_decodable"] == "supported"
-    assert verdicts(results)["height_learned"] == "not supported"
-    assert results.verdicts["height_learned"]["comparator"] == "the pixels"
+    assert verdicts(results)["height_learned"] == "supported"
+    assert verdicts(results)["height_beyond_inputs"] == "not supported"
+    assert results.verdicts["height_beyond_inputs"]["comparator"] == "the pixels"
     recorded = json.loads((tmp_path / "run.json").read_text())["control_roles"]
     assert {name: one["role"] for name, one in recorded.items()} == {
         "inputs": "twin",
@@ -81,7 +82,8 @@ def test_renamed_controls_give_the_same_verdicts_and_the_report_follows_their_ro
 
 def test_a_control_with_no_role_is_only_measured(tmp_path):
     pixels = wp.Control(lambda _, data: (Columns(0, 3), data), None)
-    found = learned(Network(), tmp_path, controls=wp.standard_controls() | {"baseline pixels": pixels})
+    controls = {"baseline pixels": pixels, "noise": lambda _, data: (Columns(1, 3), data)}
+    found = verdict_on("beyond_inputs", Network(), tmp_path, controls=controls)
     assert found["verdict"] == "supported"
     with pytest.raises(wp.InputError, match="Did you mean twin"):
         wp.Control(pixels, "twins")
@@ -93,10 +95,10 @@ def test_learned_is_not_run_without_a_twin(tmp_path):
             raise NoTwin("Its codebook cannot be drawn.")
 
     controls = wp.standard_controls() | {"noise": lambda _, data: (Columns(1, 3), data)}
-    found = learned(Refusing(), tmp_path, controls=controls)
+    found = verdict_on("learned", Refusing(), tmp_path, controls=controls)
     assert found["verdict"] == "not run"
     assert "Its codebook cannot be drawn." in found["sentence"]
-    assert learned(Network(), tmp_path, controls={"noise": controls["noise"]})["verdict"] == "not run"
+    assert verdict_on("learned", Network(), tmp_path, controls={"noise": controls["noise"]})["verdict"] == "not run"
 
 
 def test_a_twin_with_the_networks_own_states_decides_nothing(tmp_path):
@@ -104,7 +106,7 @@ def test_a_twin_with_the_networks_own_states_decides_nothing(tmp_path):
         def untrained(self, seed):
             return Network(self.strength, seed + 1)
 
-    found = learned(Copying(), tmp_path)
+    found = verdict_on("learned", Copying(), tmp_path)
     assert found["verdict"] == "inconclusive"
     assert "the network's own states at late" in found["sentence"]
 
@@ -118,7 +120,7 @@ def test_the_control_of_the_inputs_must_recover_a_planted_input(columns, verdict
         def sample_input(self, dataset):
             return torch.from_numpy(dataset.inputs[:, 1:4])
 
-    found = learned(WithHistory(), tmp_path)
+    found = verdict_on("beyond_inputs", WithHistory(), tmp_path)
     assert found["verdict"] == verdict
     assert ("misses some of what the network is given" in found["sentence"]) == (verdict == "inconclusive")
 

@@ -37,7 +37,7 @@ def test_another_agents_network_is_examined_on_them(tmp_path):
     episodes = wp.record_episodes(CORRIDOR, truth, episodes=200, steps=10)
     results = wp.examine(Eye(), episodes, "position", twins=1, experiments="decode", out=tmp_path)
     assert results.verdicts["position_decodable"]["verdict"] == "supported"
-    assert results.verdicts["position_learned"]["verdict"] != "supported"
+    assert results.verdicts["position_beyond_inputs"]["verdict"] != "supported"
     assert "left_decodable" not in results.verdicts
 
 
@@ -45,10 +45,11 @@ def test_another_agents_network_is_examined_on_them(tmp_path):
 def test_an_agent_is_trained_evaluated_and_studied(corridor_run, environment_run):
     assert "return" in set(wp.evaluate_dreamer(corridor_run, episodes=4)["metric"])
     verdicts = wp.load_run(environment_run).verdicts
-    assert list(verdicts) == [f"x_{kind}" for kind in ("decodable", "linear", "learned", "needed", "steerable")]
+    kinds = ("decodable", "linear", "learned", "beyond_inputs", "needed", "steerable")
+    assert list(verdicts) == [f"x_{kind}" for kind in kinds]
     assert [one["checkpoint"] for one in verdicts["x_needed"]["over_training"]] == [0, 100]
     assert verdicts["x_decodable"]["verdict"] == "supported"
-    assert verdicts["x_learned"]["verdict"] == "not supported", "the pixels show it all"
+    assert verdicts["x_beyond_inputs"]["verdict"] == "not supported", "the pixels show it all"
     with pytest.raises(wp.InputError, match="targets"):
         wp.probe_dreamer(corridor_run, targets="place", out=environment_run, preset="smoke", episodes=80)
 

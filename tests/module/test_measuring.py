@@ -314,7 +314,7 @@ def test_run_takes_a_module_and_measures_what_examine_does(tmp_path):
     examined = wp.examine(network, inputs, PER_STEP, twins=1, experiments="decode", out=tmp_path / "examined")
     study = wp.Study("sums", wp.Dataset(inputs, PER_STEP))
     found = wp.run(study, network, out=tmp_path / "run")
-    for claim in ("sum_decodable", "sum_learned", "sum_beyond_output"):
+    for claim in ("sum_decodable", "sum_learned", "sum_beyond_inputs", "sum_beyond_output"):
         assert found.verdicts[claim]["effect"] == pytest.approx(examined.verdicts[claim]["effect"])
     assert wp.run(study, network, dry_run=True).sites["site"].tolist() == ["rnn"]
     assert network.training

@@ -16,7 +16,7 @@ def run(agent_run):
 def test_every_figure_is_drawn_and_follows_the_checkpoint(run, open_report):
     report = open_report(run)
     assert report.empty_figures() == []
-    assert report.page.locator("#training .panel").count() == 13
+    assert report.page.locator("#training .panel").count() == 15
     rows = run.measurements.query(
         "experiment == 'decode' and variant == 'history' and condition == 'model' and probe == 'ridge'"
         " and item == 'position' and metric == 'r2'"
@@ -54,7 +54,10 @@ def test_paths_are_drawn_whole_and_in_order_of_time(run):
     ("supported", "words"),
     [
         ((), "Time: No sign of it."),
-        (("decodable", "linear"), "Time: Readable, but a control does about as well."),
+        (("decodable", "linear"), "Time: Readable, but an untrained network does about as well."),
+        (("decodable", "beyond_inputs"), "It holds more than its inputs alone show."),
+        (("decodable", "learned"), "Time: Learned, but its inputs alone show about as much."),
+        (("decodable", "learned", "beyond_inputs"), "Time: Yes. A probe"),
         (("decodable", "learned", "causal"), "Time: By one test, but not by all."),
         (("decodable", "learned", "causal", "steerable"), "Time: Yes. Steering"),
     ],

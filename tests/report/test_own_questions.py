@@ -75,13 +75,13 @@ def test_named_sites_are_in_their_natural_order(tmp_path):
 @pytest.mark.parametrize(
     ("relations", "experiments", "unjudged"),
     [
-        thorough("time", "all", {"geometric", "learned"}),
-        ("time", ["decode"], {"geometric", "learned", "specific", "bound", "relational", "causal"}),
+        thorough("time", "all", {"geometric", "learned", "beyond_inputs"}),
+        ("time", ["decode"], {"geometric", "learned", "beyond_inputs", "specific", "bound", "relational", "causal"}),
         thorough("compass", ["compose", "inverse"], {"decodable", "specific", "bound", "relational", "causal"}),
         thorough(
             CHINESE,
             ["decode", "wording", "objects", "edit"],
-            {"geometric", "learned", "specific", "bound", "relational"},
+            {"geometric", "learned", "beyond_inputs", "specific", "bound", "relational"},
         ),
         thorough(
             FIVE_AXES,

@@ -11,12 +11,13 @@ YES, NO, OPEN, SKIPPED = "supported", "not supported", "inconclusive", "not run"
 @pytest.mark.parametrize(
     ("verdicts", "holds", "uses", "tally"),
     [
-        ([YES] * 7, "Yes, by every test here", "Yes", "All 7 claims are supported."),
-        ([NO] * 7, "No sign of it", "No sign of it", "None of the 7 claims is supported."),
-        ([OPEN] * 7, "Not settled", "Not settled", "All 7 claims are inconclusive."),
-        ([YES, YES] + [NO] * 5, "only what the words give away", "No sign of it", "2 are supported and 5"),
-        ([YES] * 5 + [SKIPPED] * 2, "the rest is open", "Not tested", "5 are supported and 2 were not run."),
-        ([YES] * 4 + [NO, SKIPPED, OPEN], "but not the whole", "Not settled", "1 is not supported, 1 is"),
+        ([YES] * 8, "Yes, by every test here", "Yes", "All 8 claims are supported."),
+        ([NO] * 8, "No sign of it", "No sign of it", "None of the 8 claims is supported."),
+        ([OPEN] * 8, "Not settled", "Not settled", "All 8 claims are inconclusive."),
+        ([YES] * 3 + [NO] * 5, "only what the words give away", "No sign of it", "3 are supported and 5"),
+        ([YES] * 4 + [NO] * 4, "but not the whole", "No sign of it", "4 are supported and 4"),
+        ([YES] * 6 + [SKIPPED] * 2, "the rest is open", "Not tested", "6 are supported and 2 were not run."),
+        ([YES] * 5 + [NO, SKIPPED, OPEN], "but not the whole", "Not settled", "1 is not supported, 1 is"),
     ],
 )
 def test_the_answers_follow_the_verdicts(run, verdicts, holds, uses, tally):
@@ -24,7 +25,7 @@ def test_the_answers_follow_the_verdicts(run, verdicts, holds, uses, tally):
     assert holds in overview.answers[HOLDS][0].headline
     assert overview.answers[USES][0].headline == uses
     assert tally in overview.paragraphs[-1]
-    assert ("It places objects" in overview.answers[HOLDS][0].reasons) == (verdicts[5] == YES)
+    assert ("It places objects" in overview.answers[HOLDS][0].reasons) == (verdicts[6] == YES)
 
 
 def test_each_figure_stands_with_its_strongest_control(run):

@@ -22,8 +22,8 @@ Role = Literal["twin", "inputs", "outputs", "null"]
 class Control:
     """A `function` from a subject and a dataset to another such pair, or to None where it cannot apply.
 
-    Its `role` says which claim must lead it: `learned` for "twin" and "inputs", `beyond_output` for "outputs", and
-    `decodable` for "null". With None it is only measured. `description` stands for it in sentences.
+    Its `role` says which claim must lead it: `learned` for "twin", `beyond_inputs` for "inputs", `beyond_output` for
+    "outputs", and `decodable` for "null". With None it is only measured. `description` stands for it in sentences.
 
     Examples:
         >>> def reversed_rows(subject, dataset):

@@ -30,8 +30,8 @@ class Study:
     record to their values, by default the datasets' keys. `describe(context)` adds to the record.
 
     Examples:
-        >>> list(wp.Study("room", data, question="Does it know where it is?").claims)
-        ['position_decodable', 'position_linear', 'position_learned', 'position_beyond_output']
+        >>> list(wp.Study("room", data, question="Does it know where it is?").claims)[:4]
+        ['position_decodable', 'position_linear', 'position_learned', 'position_beyond_inputs']
     """
 
     def __init__(

@@ -15,11 +15,28 @@ PROBE = (
     "A control is the same test with something taken away, such as the training."
 )
 _SCORES = {"r2": "an R² of", "skill": "a skill of", "balanced_accuracy": "a balanced accuracy of"}
-_IF_DECODABLE = {
+# The headline for a decodable target, by the verdict on `learned`.
+_BY_TWINS = {
+    "not supported": "Readable, but an untrained network does about as well",
+    "inconclusive": "Readable, but not clearly better than in an untrained network",
+    "not run": "Readable, but untested against an untrained network",
+}
+# For a learned one, the colour and the headline, by the verdict on `beyond_inputs`.
+_BY_INPUTS = {
+    "supported": ("supported", "Yes"),
+    "not supported": ("inconclusive", "Learned, but its inputs alone show about as much"),
+    "inconclusive": ("inconclusive", "Learned, but not clearly beyond its inputs"),
+    "not run": ("supported", "Yes, though untested against its inputs"),
+}
+# A stored run with no `beyond_inputs` has set `learned` against the twins and the inputs together.
+_BY_BOTH = _BY_TWINS | {
     "supported": "Yes",
     "not supported": "Readable, but a control does about as well",
     "inconclusive": "Readable, but not clearly beyond the controls",
-    "not run": "Readable, but untested against an untrained network",
+}
+_INPUTS_TOO = {
+    "supported": "It holds more than its inputs alone show.",
+    "not supported": "The inputs alone show about as much.",
 }
 _CAVEATS = {
     "linear": "Part of the code is not linear.",
@@ -124,7 +141,14 @@ def _holds(facts: RunFacts, scan: ScanRows, cards: Mapping[str, Card]) -> Answer
         return Answer(scan.title, verdicts["decodable"], headline, reading)
     learned = verdicts.get("learned", "not run")
     caveats = [caveat for kind, caveat in _CAVEATS.items() if verdicts.get(kind) == "not supported"]
-    return Answer(scan.title, learned, _IF_DECODABLE[learned], " ".join([reading, *caveats]))
+    if "beyond_inputs" not in verdicts:
+        verdict, headline = learned, _BY_BOTH[learned]
+    elif learned == "supported":
+        verdict, headline = _BY_INPUTS[verdicts["beyond_inputs"]]
+    else:
+        verdict, headline = learned, _BY_TWINS[learned]
+        caveats.insert(0, _INPUTS_TOO.get(verdicts["beyond_inputs"], ""))
+    return Answer(scan.title, verdict, headline, " ".join(filter(None, [reading, *caveats])))
 
 
 def standard_overview(facts: RunFacts, paragraphs: Sequence[str]) -> Overview:

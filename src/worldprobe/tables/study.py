@@ -33,7 +33,7 @@ _MLP_COST = 20_000
 def table_study(table: PreparedTable, inputs: Any, settings: TableSettings, subject: Subject, width: int) -> Study:
     """`inputs` are the texts or images of the readable rows, or None where the activations are given."""
     dataset, decays = _dataset(table.take(table.readable), inputs, settings), PRESETS[settings.preset].decays
-    lacks = {} if settings.controls else dict.fromkeys(["learned", "beyond_output"], "the controls")
+    lacks = {} if settings.controls else dict.fromkeys(["learned", "beyond_inputs", "beyond_output"], "the controls")
     if settings.controls and not settings.model and not subject.untrained(settings.seed):
         lacks["learned"] = "an untrained network's activations, as --untrained"
     mlps = len(dataset.truth) * len(decays) * len(settings.layers)

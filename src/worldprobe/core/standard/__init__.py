@@ -26,7 +26,8 @@ class _Standard(NamedTuple):
 _CLAIMS = {
     "decodable": _Standard(decoding.decodable, "A linear probe reads {} on held-out rows.", "decode", 2),
     "linear": _Standard(decoding.linear, "Non-linear parts add little to a linear probe's reading of {}.", "decode", 3),
-    "learned": _Standard(decoding.learned, "Reading {} takes a trained network.", "decode", 4),
+    "learned": _Standard(decoding.learned, "Reading {} takes a trained network.", "decode", 5),
+    "beyond_inputs": _Standard(decoding.beyond_inputs, "It holds more of {} than its inputs show.", "decode", 1),
     "beyond_output": _Standard(decoding.beyond_output, "It holds more of {} than its outputs show.", "decode", 2),
     "needed": _Standard(erasing.needed, "Erasing {} hurts the task.", "erase", 2),
     "steerable": _Standard(
@@ -53,9 +54,9 @@ def standard_experiments(loss: Loss | None = None) -> dict[str, Experiment]:
 
 
 def standard_claims(targets: Iterable[str] | str, use: bool = False) -> dict[str, Claim]:
-    """For each target, `TARGET_decodable`, `_linear`, `_learned` and `_beyond_output`, which rest on `decode`.
+    """For each target, `TARGET_decodable`, `_linear`, `_learned`, `_beyond_inputs` and `_beyond_output`.
 
-    With `use` also `_needed` and `_steerable`, which rest on `erase` and `swap`.
+    Those rest on `decode`. With `use` also `_needed` and `_steerable`, which rest on `erase` and `swap`.
 
     Examples:
         >>> list(wp.standard_claims("year", use=True))[-2:]

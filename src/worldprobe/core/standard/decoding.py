@@ -1,4 +1,4 @@
-"""Does it hold the target? A probe at every site, beside the controls, and the four claims that rest on that."""
+"""Does it hold the target? A probe at every site, beside the controls, and the five claims that rest on that."""
 
 import logging
 from collections.abc import Mapping, Sequence
@@ -151,20 +151,23 @@ def learned(context: Context, target: str) -> Evidence:
     scan = context.model.scan(target)
     twins = context._twins()
     first = twins[0].scan(target)
-    leads = [_lead_over_inputs(context, target, control) for control in context.with_role("inputs")]
     left_out = scan._at(None).left_out | first._at(None).left_out
 
     def measure(twin: Condition) -> tuple[Any, Estimate]:
         return twin.scan(target).merit(), twin.scan(target)._score_without(left_out)
 
     # Further twins are worth their time only where they would decide.
-    may_hold = _is_decodable(context, target) and all(lead.verdict == "supported" for lead in leads)
-    most = len(twins) + _FURTHER_TWINS if may_hold else 0
+    most = len(twins) + _FURTHER_TWINS if _is_decodable(context, target) else 0
     # An untrained network mostly reads best near its input, and then its deep layers would be run for nothing.
     has_layers = all(isinstance(site, int) for site in scan.sites)
     deepest = 2 * first.site + 1 if has_layers and isinstance(first.site, int) else None
     over_twins = against_twins(context, scan._score_without(left_out), measure, _LEAD, most=most, deepest=deepest)
-    return _evidence(context, target, [over_twins, *leads])
+    return _evidence(context, target, [over_twins])
+
+
+def beyond_inputs(context: Context, target: str) -> Evidence:
+    leads = [_lead_over_inputs(context, target, control) for control in context.with_role("inputs")]
+    return _evidence(context, target, leads) if leads else Evidence([], "the network's inputs, as a control")
 
 
 def beyond_output(context: Context, target: str) -> Evidence:

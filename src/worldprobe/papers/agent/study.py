@@ -57,15 +57,16 @@ def _experiments(policy: str) -> dict[str, Experiment]:
 
 def _claims_about(target: str) -> dict[str, Claim]:
     name = target.capitalize()
-    rivals = "an untrained agent, or from the actions" if target == "position" else "an untrained agent"
     statements = {
-        claims.decodable: f"{name} is read on unseen episodes.",
-        claims.linear: f"{name} is held linearly: non-linear parts add little.",
-        claims.learned: f"{name} is read better than from {rivals}.",
-        claims.beyond_screen: f"The agent holds more of {target} than the screen shows.",
+        claims.decodable: (f"{name} is read on unseen episodes.", 2),
+        claims.linear: (f"{name} is held linearly: non-linear parts add little.", 2),
+        claims.learned: (f"{name} is read better than from an untrained agent.", 3),
+        claims.beyond_inputs: (f"{name} is read better than from the agent's inputs.", 1),
+        claims.beyond_screen: (f"The agent holds more of {target} than the screen shows.", 2),
     }
     own = {
-        one.__name__: Claim(text, partial(one, target=target), "history", rule=2) for one, text in statements.items()
+        evidence.__name__: Claim(statement, partial(evidence, target=target), "history", rule=rule)
+        for evidence, (statement, rule) in statements.items()
     }
     if target == "position":
         needed = partial(claims.about_deter, erasure.needed, target=target)

@@ -76,14 +76,16 @@ _GROUPS = {
 CLAIMS = {
     "decodable": Claim("The relation is read on unseen objects.", decode.decodable, "decode"),
     "geometric": Claim("Opposites are opposed, and the axes are orthogonal.", axes.geometric, "inverse"),
-    "learned": Claim("That geometry beats an untrained network and a bag of words.", axes.learned, "inverse"),
+    "learned": Claim("That geometry beats an untrained network.", axes.learned, "inverse"),
+    "beyond_inputs": Claim("That geometry beats a bag of the input words.", axes.beyond_inputs, "inverse"),
     "specific": Claim("The axes carry over to other words for them, and only to those.", wording.specific, "wording"),
     "bound": Claim("The side of the named object is read on unseen objects.", binding.bound, "binding"),
     "relational": Claim("Offsets of two or more hops beat the one-hop baseline.", scene_search.relational, "scenes"),
     "causal": Claim("Editing the scene flips the answers about both objects.", edits.causal, "edit"),
 }
-CLAIMS = {name: replace(claim, rule=2) for name, claim in CLAIMS.items()}
-_NEED_CONTROLS = ("decodable", "learned", "specific", "bound")
+_RULES = dict.fromkeys(CLAIMS, 2) | {"learned": 3, "beyond_inputs": 1}
+CLAIMS = {name: replace(claim, rule=_RULES[name]) for name, claim in CLAIMS.items()}
+_NEED_CONTROLS = ("decodable", "learned", "beyond_inputs", "specific", "bound")
 
 
 def spatial_study(corpus: Corpus, settings: SpatialSettings, subject: GeneratesText, out: Path) -> Study:

@@ -13,6 +13,7 @@ from worldprobe.papers.agent.experiments.conditions import AgentContext, baselin
 # In R²: above a floor, and ahead of a rival.
 _READABLE, _LEAD = 0.05, 0.02
 _DARKENING, _TILES = 0.1, 0.05
+_MOST_TWINS = 4
 
 
 def _readable(context: AgentContext, target: str, site: int | str) -> list[Contrast]:
@@ -73,20 +74,28 @@ def learned(context: AgentContext, target: str) -> Evidence:
     def measure(twin: Condition) -> tuple[Any, Estimate]:
         return twin.scan(target).merit(), twin.scan(target).score()
 
-    actions = baseline_scans(context)["actions"]
-    leads = _leads(context, target, {"the sum of the actions": actions[target].score()} if target in actions else {})
-    most = 4 if all(lead.verdict == "supported" for lead in leads) else 1
-    twins = against_twins(context, context.model.scan(target).score(), measure, _LEAD, most=most)
-    return _ahead(context, target, [twins, *leads])
+    twins = against_twins(context, context.model.scan(target).score(), measure, _LEAD, most=_MOST_TWINS)
+    return _ahead(context, target, [twins])
+
+
+def _better_probe(condition: Condition, target: str, site: str) -> Estimate:
+    scans = [condition.scan(target, probe=probe) for probe in ("ridge", "mlp")]
+    return max(scans, key=lambda scan: scan.merit(site)).score(site)
+
+
+def beyond_inputs(context: AgentContext, target: str) -> Evidence:
+    rivals = {"the pixels": _better_probe(context.controls["pixels"], target, "pixels")}
+    if actions := baseline_scans(context)["actions"].get(target):
+        rivals["the sum of the actions"] = actions.score()
+    return _ahead(context, target, _leads(context, target, rivals))
 
 
 def beyond_screen(context: AgentContext, target: str) -> Evidence:
-    def better_probe(condition: Condition, site: str) -> Estimate:
-        scans = [condition.scan(target, probe=probe) for probe in ("ridge", "mlp")]
-        return max(scans, key=lambda scan: scan.merit(site)).score(site)
-
-    pixels, encoder = better_probe(context.controls["pixels"], "pixels"), better_probe(context.model, "encoder")
-    return _ahead(context, target, _leads(context, target, {"the pixels": pixels, "the agent's encoder": encoder}))
+    rivals = {
+        "the pixels": _better_probe(context.controls["pixels"], target, "pixels"),
+        "the agent's encoder": _better_probe(context.model, target, "encoder"),
+    }
+    return _ahead(context, target, _leads(context, target, rivals))
 
 
 def time_causal(context: AgentContext) -> Evidence:

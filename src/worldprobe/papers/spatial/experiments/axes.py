@@ -189,6 +189,10 @@ def _with_caveat(finding: str, context: SpatialContext, layer: int, margin: Esti
     )
 
 
+def _over_wrong_pairings(margin: Estimate) -> Contrast:
+    return Contrast("wrong pairings", margin, 0, _SMALLEST_MARGIN)
+
+
 def geometric(context: SpatialContext) -> Evidence:
     layer, margin = _best_margin(context, context.model)
     means = _margin(_held_out_means(context, context.model, layer))
@@ -196,9 +200,8 @@ def geometric(context: SpatialContext) -> Evidence:
         f"On a scale where opposed, orthogonal axes score 1, the probe's weights at layer {layer} score "
         f"{margin.value:.2f} beyond wrong pairings, and the class means {means.value:.2f}"
     )
-    contrast = Contrast("wrong pairings", margin, 0, _SMALLEST_MARGIN)
     return Evidence(
-        [contrast],
+        [_over_wrong_pairings(margin)],
         _with_caveat(finding, context, layer, margin),
         layer,
         presumes=above_chance(context),
@@ -215,19 +218,28 @@ def learned(context: SpatialContext) -> Evidence:
         return _training_margin(relation_scan(context, twin).probe(layer)), steady
 
     layer, margin = _best_margin(context, context.model)
-    bag = _with_bounded_jumps(_best_margin(context, context.controls["embeddings"])[1])
-    contrasts = [
-        # Two untrained networks differ by chance, so a lead counts only where there is a geometry to speak of.
-        Contrast("wrong pairings", margin, 0, _SMALLEST_MARGIN),
-        Contrast("the bag of embeddings", margin, bag, _SMALLEST_LEAD),
-    ]
-    most = _MOST_TWINS if all(one.verdict == "supported" for one in contrasts) else 1
+    most = _MOST_TWINS if _over_wrong_pairings(margin).verdict == "supported" else 1
     twins = against_twins(context, margin, measure, _SMALLEST_LEAD, spread=_TWINS_SPREAD, most=most, any_draw=False)
+    return _ahead(context, layer, twins, f"At its own best layer, {twins.comparator}")
+
+
+def beyond_inputs(context: SpatialContext) -> Evidence:
+    layer, margin = _best_margin(context, context.model)
+    bag = _with_bounded_jumps(_best_margin(context, context.controls["embeddings"])[1])
+    lead = Contrast("the bag of embeddings", margin, bag, _SMALLEST_LEAD)
+    return _ahead(context, layer, lead, "A bag of the input embeddings")
+
+
+def _ahead(context: SpatialContext, layer: int, lead: Contrast, rival: str) -> Evidence:
+    """Two margins of no frame differ by chance, so a `lead` counts only where there is a geometry to speak of."""
+    margin = lead.score
     finding = (
-        f"At layer {layer} the model's axes score {margin.value:.2f}. At its own best layer, {twins.comparator} has "
-        f"{(margin - twins.effect).value:.2f}, and a bag of the input embeddings has {bag.value:.2f}"
+        f"At layer {layer} the model's axes score {margin.value:.2f}. {rival} has {(margin - lead.effect).value:.2f}"
     )
-    finding = _with_caveat(finding, context, layer, margin)
     return Evidence(
-        [*contrasts, twins], finding, layer, presumes=above_chance(context), positive_control=relation_read(context)
+        [_over_wrong_pairings(margin), lead],
+        _with_caveat(finding, context, layer, margin),
+        layer,
+        presumes=above_chance(context),
+        positive_control=relation_read(context),
     )

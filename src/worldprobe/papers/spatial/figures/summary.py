@@ -11,8 +11,12 @@ from worldprobe.store.folder import Run
 # What each of the harder claims says, if it is supported and if it is not.
 _BEYOND_READING = {
     "learned": (
-        "Opposite relations form straight axes, more than in the controls.",
-        "Opposite relations form no better axes than in the controls.",
+        "Opposite relations form straight axes, more than in an untrained network.",
+        "Opposite relations form no better axes than in an untrained network.",
+    ),
+    "beyond_inputs": (
+        "The axes are better than those of the input words alone.",
+        "The axes are no better than those of the input words alone.",
     ),
     "specific": (
         "Other words for the same relations lie along the same directions.",
@@ -23,6 +27,11 @@ _BEYOND_READING = {
         "It does not place objects that were never mentioned together.",
     ),
 }
+# A stored run with no `beyond_inputs` has set `learned` against the input words as well.
+_AGAINST_BOTH = (
+    "Opposite relations form straight axes, more than in the controls.",
+    "Opposite relations form no better axes than in the controls.",
+)
 _READ = {
     "decodable": ("decode", "the relation that a sentence states"),
     "bound": ("binding", "which object is on which side"),
@@ -32,7 +41,7 @@ _CONTROLS = {"random": "a random direction", "answer_word": "the answer word's o
 _EASY = {"decodable", "geometric"}
 
 
-def _headline(claims: dict[str, list[str]]) -> tuple[str, str]:
+def _headline(claims: dict[str, list[str]], easy: set[str]) -> tuple[str, str]:
     """A verdict for its colour, and a few words."""
     supported, refused = set(claims["supported"]), claims["not supported"]
     unsettled = claims["inconclusive"] + claims["not run"]
@@ -40,7 +49,7 @@ def _headline(claims: dict[str, list[str]]) -> tuple[str, str]:
         return ("not supported", "No sign of it") if refused else ("inconclusive", "Not settled")
     if not refused and not unsettled:
         return "supported", "Yes, by every test here"
-    if supported <= _EASY:
+    if supported <= easy:
         return "not supported" if refused else "inconclusive", "So far, only what the words give away"
     return "inconclusive", "Parts of it, but not the whole" if refused else "Parts of it, and the rest is open"
 
@@ -75,11 +84,15 @@ def spatial_overview(run: Run) -> Overview:
         for scan in (one for one in facts.view.scans() if one.rows.where(experiment=experiment)):
             reasons.append(facts.reading(scan, what, [cards[claim]]))
             places.append(facts.where(scan, scan.title, cards[claim].verdict == "supported"))
-    for claim, sentences in _BEYOND_READING.items():
-        reasons += [dict(zip(("supported", "not supported"), sentences, strict=True)).get(cards[claim].verdict, "")]
+    is_split = "beyond_inputs" in cards
+    for claim, (if_so, if_not) in (_BEYOND_READING | ({} if is_split else {"learned": _AGAINST_BOTH})).items():
+        if claim in cards:
+            reasons.append({"supported": if_so, "not supported": if_not}.get(cards[claim].verdict, ""))
+    # Trained embeddings alone can lead a twin.
+    easy = _EASY | {"learned"} if is_split else _EASY
     held = by_verdict({name: verdict for name, verdict in verdicts.items() if name != "causal"})
     answers = {
-        HOLDS: [Answer(topic, *_headline(held), " ".join(filter(None, reasons)))],
+        HOLDS: [Answer(topic, *_headline(held, easy), " ".join(filter(None, reasons)))],
         WHERE: places or [Answer(topic, "not run", "Not tested", "")],
         USES: [facts.uses(topic, [cards["causal"]])],
     }
