@@ -138,9 +138,7 @@ def no_memory():
     def loss(outputs, truth):
         return (outputs[-1, :, 0] - truth["trace"]).square()
 
-    return Member(
-        network, inputs, truth, loss, {"trace": "decodable needed"}, {"stimulus": "learned beyond_inputs needed"}
-    )
+    return Member(network, inputs, truth, loss, {"trace": "decodable needed"}, {"stimulus": "beyond_inputs needed"})
 
 
 RECURRENT = [between_walls, open_field, spectator, noisy_policy, queue, memory_that_ends, no_memory]

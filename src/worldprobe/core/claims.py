@@ -97,6 +97,7 @@ class Evidence:
     are its positive control. They must hold too, and while one of them is inconclusive, so is the claim.
     `positive_control` says in a clause what that gave, or whatever else shows that the test could have passed.
     `quoted` names the other numbers that those words give, so that the report draws them. A plain number is a share.
+    `position` is where in an example the target was read, and `steps` the first and the last of those that hold it.
 
     Examples:
         >>> score = wp.scan(X, data)["position"].score()
@@ -110,6 +111,8 @@ class Evidence:
     presumes: Sequence[Contrast] = ()
     positive_control: str | None = None
     quoted: Mapping[str, Estimate | float] = field(default_factory=dict)
+    position: int | str | None = None
+    steps: tuple[int, int] | None = None
 
 
 @dataclass(frozen=True)
@@ -153,6 +156,7 @@ def judge(title: str, claim: Claim, evidence: Evidence, log: MeasurementLog, clu
     if evidence.presumes and (presumed := _worst(evidence.presumes)).verdict != "supported":
         deciding = presumed
     verdict: Verdict = _record(deciding) | {"site": evidence.site, "sentence": f"{evidence.finding}."}
+    verdict |= {"position": evidence.position} | ({"steps": list(evidence.steps)} if evidence.steps else {})
     if obstacle := _too_little_data(deciding.effect, clusters) or evidence.obstacle or deciding.obstacle:
         verdict |= {"verdict": "inconclusive", "sentence": f"{evidence.finding}, but {obstacle}.", "obstacle": obstacle}
     elif deciding.verdict == "inconclusive":

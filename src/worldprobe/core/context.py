@@ -76,7 +76,7 @@ class Condition:
         self._no_twin: NoTwin | None = None
         self._context, self._given, self._control = context, subject, control
         self._applied: dict[str, tuple[Subject, Dataset] | None] = {}
-        self._observations: dict[str, Observations] = {}
+        self._observations: dict[tuple[str, int | None], Observations] = {}
         self._scans: dict[Hashable, Scan] = {}
 
     def _apply(self, dataset: str | None) -> Any:
@@ -117,29 +117,43 @@ class Condition:
         (subject, data), theirs = self._apply(dataset), other._apply(dataset)
         return theirs is not None and subject is theirs[0] and data._inputs_key == theirs[1]._inputs_key
 
-    def read(self, dataset: str | None = None) -> Observations:
-        """Conditions with the same subject and inputs share one capture, which is named after the first of them."""
+    def read(self, dataset: str | None = None, step: int | None = None) -> Observations:
+        """Conditions with the same subject and inputs share one capture, which is named after the first of them.
+
+        With a `step`, each example is read at that step, unless the subject reads only whole examples.
+        """
         name, context = dataset or self._context.first_dataset, self._context
-        if name not in self._observations:
+        if (name, step) not in self._observations:
             subject, data = self._apply(name)
-            capture = (id(subject), data._inputs_key)
+            rows = data if step is None or not subject.reads_any_step else data.at_step(step)
+            capture = (id(subject), rows._inputs_key)
             if capture not in context._captures:
                 first = next(one for one in [*context.conditions, self] if self._reads_like(one, name))
-                prefix = context._store / folder_name("-".join(map(str, [*first.labels.values(), name])))
-                context._captures[capture] = subject.capture(data, prefix)
+                words = [*first.labels.values(), name, *([] if rows is data else [f"step{step}"])]
+                context._captures[capture] = subject.capture(
+                    rows, context._store / folder_name("-".join(map(str, words)))
+                )
             activations = context._captures[capture]
             if data.permutation is not None:
                 activations = activations.take(data.permutation)
-            self._observations[name] = Observations(data, activations, self.labels)
-        return self._observations[name]
+            self._observations[name, step] = Observations(data, activations, self._labels_at(step))
+        return self._observations[name, step]
 
-    def scan(self, target: str | None = None, dataset: str | None = None, probe: str = "ridge") -> Scan:
-        """Of `target`, by default the first, with one of the study's probes. It is fitted once, whoever asks."""
+    def _labels_at(self, step: int | None) -> dict[str, Any]:
+        return self.labels | ({} if step is None else {"steps": step})
+
+    def scan(
+        self, target: str | None = None, dataset: str | None = None, probe: str = "ridge", step: int | None = None
+    ) -> Scan:
+        """Of `target`, by default the first, with one of the study's probes. It is fitted once, whoever asks.
+
+        `step` is as for `read`.
+        """
         context = self._context
         name = dataset or context._dataset_of(target)
         target = target or next(iter(self.dataset(name).truth), "")
         require_known("target", target, self.dataset(name).truth, f" in the dataset {name}")
-        if (name, probe, target) not in self._scans:
+        if (name, step, probe, target) not in self._scans:
             search = search_for(context._probes.get(probe, probe), context.seed)
             # Conditions that differ only in their truth share a decomposition.
             alike = [
@@ -150,10 +164,10 @@ class Condition:
             tasks: dict[Any, Task] = {
                 (one, each): Task(one.dataset(name), each) for one in alike for each in one.dataset(name).truth
             }
-            fits = Fits(self.read(name).activations, tasks, search)
+            fits = Fits(self.read(name, step).activations, tasks, search)
             for one, each in tasks:
-                one._scans[name, probe, each] = Scan(fits, (one, each), one.labels)
-        return self._scans[name, probe, target]
+                one._scans[name, step, probe, each] = Scan(fits, (one, each), one._labels_at(step))
+        return self._scans[name, step, probe, target]
 
 
 class Context(Generic[Shared]):

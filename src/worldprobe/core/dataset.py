@@ -13,9 +13,9 @@ from torch import Tensor
 from worldprobe.analysis.jackknife import Jackknife
 from worldprobe.core.fingerprints import content_key
 from worldprobe.core.splits import checked_split, linked, split_clusters
-from worldprobe.core.steps import Steps
+from worldprobe.core.steps import Steps, step_columns
 from worldprobe.core.targets import Target
-from worldprobe.errors import InputError, require_known
+from worldprobe.errors import InputError, checked_count, require_known
 from worldprobe.timeline import split_of_blocks, time_blocks
 
 _NAMED_ROWS = 5
@@ -168,6 +168,20 @@ class Dataset:
         given = (self._groups, self._split, self._time)
         steps._groups, steps._split, steps._time = (None if part is None else part[index] for part in given)
         return steps
+
+    def at_step(self, step: int) -> "Dataset":
+        """A row for each example, at this `step`, with the truth that is about whole examples.
+
+        A negative `step` counts from the end. Where lengths differ, an example that is too short gives its nearest.
+        """
+        if self.mask is None:
+            raise InputError("The dataset has no steps. Give it a mask, or a Target with per_step=True.")
+        length = self.mask.shape[1]
+        columns = step_columns(self.mask, checked_count("step", step, -length, length - 1))
+        chosen = self.mask & (torch.arange(length) == columns[:, None])
+        if not chosen.any():
+            raise InputError(f"The mask leaves out step {step}. Choose one that it marks.")
+        return self.by_step(chosen, [name for name, target in self.truth.items() if not target.per_step])
 
     def _places_of(self, part: "Dataset") -> Tensor:
         """Where the rows of a `part` that was taken from this one stand in it: (len(part),)."""

@@ -258,6 +258,11 @@ class Scan:
         """Of always predicting the training mean, which for classes names one of them."""
         return self._task.scores(self._constant_output(), self._at(None).left_out)[None, self.target.metric]
 
+    def _share_explained(self) -> float:
+        """Of the validation rows' error under a constant, the share that the probe at the chosen site removes."""
+        floor = self.target.merit(self._constant_output(), self._task.scored("validation", self._at(None).left_out))
+        return (self.merit() - floor) / abs(floor) if floor else 0.0
+
     def _readable_sites(self) -> list[SiteName]:
         """Those that explain at least half as much of the validation rows as the best does."""
         floor = self.target.merit(self._constant_output(), self._masks(self.site)["validation"])

@@ -44,6 +44,23 @@ def last_steps(mask: Tensor) -> Tensor:
     return (mask * torch.arange(mask.shape[1])).argmax(dim=1)
 
 
+def are_aligned(mask: Tensor) -> bool:
+    """Whether all examples of the `mask` (n, steps) have the same steps."""
+    return bool((mask == mask[0]).all())
+
+
+def step_columns(mask: Tensor, step: int) -> Tensor:
+    """(n,): where each example of the `mask` (n, steps) has this `step`. A negative one counts from the end.
+
+    Where the examples' steps differ, it counts each one's own, and an example that is too short gives its nearest.
+    """
+    if are_aligned(mask) and step >= 0:
+        return torch.full((len(mask),), step)
+    lengths = mask.sum(dim=1)
+    rank = (lengths + step).clamp_min(0) if step < 0 else (lengths - 1).clamp_max(step)
+    return (mask.cumsum(dim=1) <= rank[:, None]).sum(dim=1)
+
+
 def example_numbers(dataset: Any) -> Tensor:
     """Which example each row is, or is a step of: (len(dataset),)."""
     return dataset.inputs.example if isinstance(dataset.inputs, Steps) else torch.arange(len(dataset))

@@ -63,6 +63,7 @@ class Subject:
     device = torch.device("cpu")
     dtype = torch.float32
     tolerance = 1e-4  # How far a row may move between two readings, as a share of its norm.
+    reads_any_step = False  # Whether truth about a whole example may be sought at each step, and not only at its end.
     checkpoint: int | None = None  # Its step of training.
     earlier: Sequence["Subject"] = ()  # Earlier checkpoints, which are measured beside it.
 

@@ -151,6 +151,20 @@ def _holds(facts: RunFacts, scan: ScanRows, cards: Mapping[str, Card]) -> Answer
     return Answer(scan.title, verdict, headline, " ".join(filter(None, [reading, *caveats])))
 
 
+def _with_steps(where: Answer, decodable: Card) -> Answer:
+    """For a target of the whole example: the step at which it was judged, and the steps that hold it."""
+    if decodable.verdict != "supported":
+        return where
+    if isinstance(step := decodable.record.get("position"), int):
+        where = where._replace(headline=f"{where.headline}, at step {step}")
+    if span := decodable.record.get("steps"):
+        first, last = span
+        held = f"at step {first} alone" if first == last else f"from step {first} to step {last}"
+        counting = ", counted back from the end" if first < 0 else ""
+        where = where._replace(reasons=f"It is held {held}{counting}. {where.reasons}")
+    return where
+
+
 def standard_overview(facts: RunFacts, paragraphs: Sequence[str]) -> Overview:
     """For each scanned target that has claims named like the standard ones."""
     answers: dict[str, list[Answer]] = {HOLDS: [], WHERE: [], USES: []}
@@ -161,7 +175,8 @@ def standard_overview(facts: RunFacts, paragraphs: Sequence[str]) -> Overview:
         if "decodable" in cards:
             used = [cards[kind] for kind in ("needed", "causal", "steerable") if kind in cards]
             answers[HOLDS].append(_holds(facts, scan, cards))
-            answers[WHERE].append(facts.where(scan, scan.title, cards["decodable"].verdict == "supported"))
+            where = facts.where(scan, scan.title, cards["decodable"].verdict == "supported")
+            answers[WHERE].append(_with_steps(where, cards["decodable"]))
             answers[USES].append(facts.uses(scan.title, used))
             meanings += [MEANINGS[scan.metric]] if scan.metric in MEANINGS else []
     if not answers[HOLDS]:

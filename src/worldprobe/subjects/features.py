@@ -25,6 +25,8 @@ _MOST_STEP_CODES = 256
 class Features(Subject):
     """`compute` gives (len(dataset), d). Its one site is its name, or 0 beside a `model` of numbered layers."""
 
+    reads_any_step = True
+
     def __init__(self, name: str, key: Any, compute: Callable[[Dataset], Tensor], model: Subject) -> None:
         self.name, self.key, self._compute, self._model = name, key, compute, model
         self.sites = [0 if isinstance(model.sites[0], int) else name.split()[0]]

@@ -14,6 +14,7 @@ from worldprobe.core.scan import Scan
 from worldprobe.core.sites import site_words
 from worldprobe.core.standard.dependence import dependence_of
 from worldprobe.core.standard.planting import why_inputs_are_missed
+from worldprobe.core.standard.step_choice import chosen_step, judged_scan
 from worldprobe.errors import InputError
 
 # In R² or accuracy: above a floor, and ahead of a rival.
@@ -39,11 +40,14 @@ def decode(context: Context, log: MeasurementLog) -> None:
         raise InputError(f"{repeated[0]} names two targets or columns. Give each a name of its own.")
     for name in targets:
         for condition in context.conditions:
-            scan = condition.scan(name)
+            scan = judged_scan(context, condition, name)
             log.add_scan(scan)
             for site in scan.sites:
                 log.under(**condition.labels, site=site).save(name, scan.probe(site).weights.T * scan.target.scale)
-        site, rival = context.model.scan(name).site, context.model.scan(name, probe="nonlinear")
+        site, rival = (
+            judged_scan(context, context.model, name).site,
+            judged_scan(context, context.model, name, probe="nonlinear"),
+        )
         here = log.under(**rival.labels)
         here.add(rival.target.metric, rival.score(site), name, site=site)
         here.show_by_site(name, rival.target.metric, site, name, rival.target.columns)
@@ -58,7 +62,7 @@ def _elsewhere(context: Context, control: Estimate, scan: Scan) -> str:
 
 
 def _finding(context: Context, target: str, others: Mapping[str, Estimate]) -> str:
-    scan = context.model.scan(target)
+    scan = judged_scan(context, context.model, target)
     digits = 3 if scan.score().value > 0.95 else 2
     *earlier, last = [
         f"{one.value:z.{digits}f} for {name}{_elsewhere(context, one, scan)}" for name, one in others.items()
@@ -66,8 +70,22 @@ def _finding(context: Context, target: str, others: Mapping[str, Estimate]) -> s
     against = f"{', '.join(earlier)} and {last}" if earlier else last
     metric = _METRICS.get(scan.target.metric, scan.target.metric)
     return (
-        f"At {site_words(scan.site)}, a linear probe has {metric} {scan.score().value:z.{digits}f}, against {against}"
+        f"At {_place(context, target)}, a linear probe has {metric} {scan.score().value:z.{digits}f}, against {against}"
     )
+
+
+def _place(context: Context, target: str) -> str:
+    site, choice = site_words(judged_scan(context, context.model, target).site), chosen_step(context, target)
+    if choice.step is None:
+        return site
+    return f"{site}, at step {choice.step}{', whose own input gives it away' if choice.is_given_away else ''}"
+
+
+def _positioned(context: Context, target: str, evidence: Evidence) -> Evidence:
+    """Truth for each step, and an example that has no steps, are read at no one position."""
+    data, step = context.dataset(context._dataset_of(target)), chosen_step(context, target).step
+    has_positions = data.mask is not None or "read" in data.spans or isinstance(data.inputs, list | tuple)
+    return replace(evidence, position=step if step is not None else data.at if has_positions else None)
 
 
 def _outlier_note(scan: Scan) -> str:
@@ -79,15 +97,22 @@ def _outlier_note(scan: Scan) -> str:
 
 
 def decodable(context: Context, target: str) -> Evidence:
-    return context.once(lambda: _decodable(context, target), (decodable, context.model, target))
+    evidence = context.once(lambda: _decodable(context, target), (decodable, context.model, target))
+    # The span is that of the newest checkpoint.
+    span = chosen_step(context, target).span if context.model is context.models[-1] else None
+    if span and all(contrast.verdict == "supported" for contrast in evidence.contrasts):
+        first, last = span
+        held = f"It is held at step {first} alone" if first == last else f"It is held from step {first} to step {last}"
+        evidence = replace(evidence, finding=f"{evidence.finding}. {held}", steps=span)
+    return _positioned(context, target, evidence)
 
 
 def _decodable(context: Context, target: str) -> Evidence:
-    scan = context.model.scan(target)
+    scan = judged_scan(context, context.model, target)
     constant = scan.constant_score().labelled(**{**scan.score().labels, "condition": "constant", "probe": None})
     others = {"always naming one class" if scan.target.classes else "a constant": constant}
     nulls = {
-        null.description: null.scan(target)._score_without(scan._at(None).left_out)
+        null.description: judged_scan(context, null, target)._score_without(scan._at(None).left_out)
         for null in context.with_role("null")
     }
     floors: dict[str, Estimate | float] = {**others, **nulls}
@@ -125,7 +150,8 @@ def if_decodable(context: Context, target: str, evidence: Evidence) -> Evidence:
 def _evidence(context: Context, target: str, contrasts: Sequence[Contrast]) -> Evidence:
     others = {one.comparator: one.control for one in contrasts if isinstance(one.control, Estimate)}
     finding = _finding(context, target, others)
-    return if_decodable(context, target, Evidence(contrasts, finding, context.model.scan(target).site))
+    evidence = Evidence(contrasts, finding, judged_scan(context, context.model, target).site)
+    return if_decodable(context, target, _positioned(context, target, evidence))
 
 
 def _lead(scan: Scan, name: str, rival: Scan) -> Contrast:
@@ -135,26 +161,28 @@ def _lead(scan: Scan, name: str, rival: Scan) -> Contrast:
 
 
 def linear(context: Context, target: str) -> Evidence:
-    scan, rival = (context.model.scan(target, probe=probe) for probe in ("ridge", "nonlinear"))
+    scan, rival = (judged_scan(context, context.model, target, probe=probe) for probe in ("ridge", "nonlinear"))
     return _evidence(context, target, [against_nonlinear(scan, rival)])
 
 
 def _lead_over_inputs(context: Context, target: str, control: Condition) -> Contrast:
     """A control that reads the target as well as the model does needs no check."""
-    lead = _lead(context.model.scan(target), control.description, control.scan(target))
+    lead = _lead(
+        judged_scan(context, context.model, target), control.description, judged_scan(context, control, target)
+    )
     if lead.verdict == "not supported":
         return lead
     return replace(lead, obstacle=why_inputs_are_missed(context, control, context._dataset_of(target)))
 
 
 def learned(context: Context, target: str) -> Evidence:
-    scan = context.model.scan(target)
+    scan = judged_scan(context, context.model, target)
     twins = context._twins()
-    first = twins[0].scan(target)
+    first = judged_scan(context, twins[0], target)
     left_out = scan._at(None).left_out | first._at(None).left_out
 
     def measure(twin: Condition) -> tuple[Any, Estimate]:
-        return twin.scan(target).merit(), twin.scan(target)._score_without(left_out)
+        return judged_scan(context, twin, target).merit(), judged_scan(context, twin, target)._score_without(left_out)
 
     # Further twins are worth their time only where they would decide.
     most = len(twins) + _FURTHER_TWINS if _is_decodable(context, target) else 0
@@ -171,6 +199,9 @@ def beyond_inputs(context: Context, target: str) -> Evidence:
 
 
 def beyond_output(context: Context, target: str) -> Evidence:
-    scan = context.model.scan(target)
-    leads = [_lead(scan, control.description, control.scan(target)) for control in context.with_role("outputs")]
+    scan = judged_scan(context, context.model, target)
+    leads = [
+        _lead(scan, control.description, judged_scan(context, control, target))
+        for control in context.with_role("outputs")
+    ]
     return _evidence(context, target, leads) if leads else Evidence([], "the network's outputs, as a control")

@@ -18,6 +18,7 @@ from worldprobe.core.context import Context
 from worldprobe.core.dataset import Dataset
 from worldprobe.core.scan import Scan
 from worldprobe.core.standard.planting import history_control
+from worldprobe.core.standard.step_choice import judged_scan
 from worldprobe.core.steps import Steps
 from worldprobe.core.subject import Subject
 
@@ -139,7 +140,7 @@ def _follows_changes(scan: Scan) -> bool:
 
 def dependence_of(context: Context, target: str, smallest: float) -> tuple[str | None, bool]:
     """Why the score may come from dependence between rows alone, if it may, and whether that bars a verdict."""
-    scan = context.model.scan(target)
+    scan = judged_scan(context, context.model, target)
     data, masks = scan._task.dataset, scan._masks(scan.site)
     rows = thinned(masks["train"] | masks["validation"] | masks["test"], _MOST_SKETCHED).nonzero()[:, 0]
     rows = rows if data._time is None else rows[torch.from_numpy(data._time[rows.numpy()].argsort(kind="stable"))]

@@ -1,6 +1,7 @@
 """Where is the target held? In all sites together, in how many dimensions, and at which steps."""
 
 from collections.abc import Mapping
+from itertools import product
 from typing import Any
 
 import torch
@@ -9,12 +10,12 @@ from torch import Tensor
 from worldprobe.analysis.jackknife import Jackknife
 from worldprobe.analysis.seeds import generator_for
 from worldprobe.analysis.spectrum import principal_axes
-from worldprobe.core.context import Condition, Context
+from worldprobe.core.context import Condition, Context, Observations
 from worldprobe.core.dataset import Dataset
 from worldprobe.core.log import MeasurementLog
 from worldprobe.core.scan import Scan, scan_targets
-from worldprobe.core.splits import SPLITS
 from worldprobe.core.standard.planting import history_control
+from worldprobe.core.standard.step_choice import chosen_step, evenly, fills_splits, judged_scan
 from worldprobe.core.steps import Steps, last_steps, sample_examples
 from worldprobe.store.activations import SiteName, in_memory
 from worldprobe.store.files import folder_name
@@ -30,9 +31,11 @@ def locate(context: Context, log: MeasurementLog) -> None:
     networks = [context.model, *context.with_role("twin")[:1]]
     inputs = [history] if (history := history_control(context)) else []
     for dataset in dict.fromkeys(map(context._dataset_of, context._targets)):
-        for condition in networks:
-            _log_spread(condition, dataset, log.under(**condition.labels))
         data = context.dataset(dataset)
+        steps = {name: chosen_step(context, name).step for name in data.truth}
+        for condition, step in product(networks, dict.fromkeys(steps.values())):
+            scans = {name: judged_scan(context, condition, name) for name in steps if steps[name] == step}
+            _log_spread(condition.read(dataset, step), scans, log.under(**condition.labels))
         for condition in networks + inputs:
             here = log.under(variant="by step", **condition.labels)
             if isinstance(data.inputs, Steps):
@@ -40,28 +43,23 @@ def locate(context: Context, log: MeasurementLog) -> None:
             elif data.mask is not None:
                 _log_probes_by_step(condition, dataset, here)
     for name in context._targets:
-        _plot_readings(context.model.scan(name), log)
+        _plot_readings(judged_scan(context, context.model, name), log)
 
 
 def _scans(states: Mapping[Any, Tensor], dataset: Dataset) -> dict[str, Scan]:
     return scan_targets(in_memory(dataset.rows, states, "derived"), dataset, "ridge", {})
 
 
-def _fills_splits(data: Dataset) -> bool:
-    """A sample of a dataset may not."""
-    return all((getattr(data, split) & target.known).any() for target in data.truth.values() for split in SPLITS)
-
-
-def _log_spread(condition: Condition, dataset: str, log: MeasurementLog) -> None:
+def _log_spread(data: Observations, scans: Mapping[str, Scan], log: MeasurementLog) -> None:
     """All sites side by side, and the chosen site's leading principal components. Both are held in memory."""
-    data = condition.read(dataset)
+    data = data.replace(truth={name: data.truth[name] for name in scans})
     widths = {site: next(data.activations.blocks(site))[1].shape[1] for site in data.activations.sites}
     most_rows = _HELD_NUMBERS // max(min(sum(widths.values()), _WIDEST), *widths.values())
     if len(data) > most_rows:
         examples = len(data.inputs.examples) if isinstance(data.inputs, Steps) else len(data)
         everything, generator = torch.ones(len(data), dtype=torch.bool), generator_for(data.seed, "locate")
         data = data.take(sample_examples(data, everything, examples * most_rows // len(data), generator))
-    if not _fills_splits(data):
+    if not fills_splits(data):
         return
 
     if len(widths) > 1:
@@ -77,7 +75,7 @@ def _log_spread(condition: Condition, dataset: str, log: MeasurementLog) -> None
             here.add(scan.target.metric, scan.score("all"), name)
 
     for name in data.truth:
-        site = condition.scan(name).site
+        site = scans[name].site
         states = data.states(site)
         components = states @ principal_axes(states[data.train], _MOST_DIMENSIONS)
         counts = [count for count in (2**power for power in range(9)) if count <= components.shape[1]]
@@ -85,11 +83,6 @@ def _log_spread(condition: Condition, dataset: str, log: MeasurementLog) -> None
         scan = _scans(kept | {states.shape[1]: states}, data.replace(truth={name: data.truth[name]}))[name]
         for count in scan.sites:
             log.add(scan.target.metric, scan.score(count), name, variant="dimensions", site=site, dimensions=count)
-
-
-def _evenly(values: Tensor, most: int) -> list[int]:
-    distinct = values.unique()
-    return distinct[torch.linspace(0, len(distinct) - 1, min(most, len(distinct))).round().long()].tolist()
 
 
 def _test_readings(scan: Scan, site: SiteName) -> tuple[Tensor, Tensor]:
@@ -105,7 +98,7 @@ def _log_scores_by_step(condition: Condition, data: Dataset, log: MeasurementLog
         for site in scan.sites if condition is condition._context.model else [scan.site]:
             rows, output = _test_readings(scan, site)
             steps, places = data.inputs.step[rows], scan._task.masks["test"].cumsum(0)[rows] - 1
-            for step in _evenly(steps, _MOST_SCORED_STEPS):
+            for step in evenly(steps, _MOST_SCORED_STEPS):
                 at = steps == step
                 jackknife = Jackknife(scan._task.jackknife.kept[:, places[at]])
                 scores = scan.target.take(rows[at]).scores(output[at], at[at], jackknife)
@@ -123,7 +116,7 @@ def _by_position(data: Dataset) -> tuple[Dataset, Tensor]:
     position = position.expand_as(data.mask)
     # A position that few examples reach could not be split three ways.
     values, counts = position[data.mask].unique(return_counts=True)
-    chosen = torch.isin(position, torch.tensor(_evenly(values[2 * counts >= len(data)], _MOST_FITTED_STEPS)))
+    chosen = torch.isin(position, torch.tensor(evenly(values[2 * counts >= len(data)], _MOST_FITTED_STEPS)))
     drawn = torch.randperm(len(data), generator=generator_for(data.seed, "positions")) < _MOST_EXAMPLES_BY_STEP
     steps = data.replace(split=data.split).by_step(chosen & drawn[:, None], list(data.truth))
     return steps, position[steps.inputs.example, steps.inputs.step]
@@ -137,12 +130,13 @@ def _log_probes_by_step(condition: Condition, dataset: str, log: MeasurementLog)
     prefix = condition._context._store / folder_name("-".join(map(str, [*condition.labels.values(), "positions"])))
     activations = condition.subject.capture(steps, prefix)
     parts = {at: steps.take(position == at) for at in position.unique().tolist()}
-    chosen = {condition.scan(name).site for name in steps.truth} & set(activations.sites) or {activations.sites[-1]}
+    judged = {judged_scan(condition._context, condition, name).site for name in steps.truth}
+    chosen = judged & set(activations.sites) or {activations.sites[-1]}
     for site in activations.sites:
         if condition is condition._context.model or site in chosen:
             states = activations[site]
             for at, part in parts.items():
-                if _fills_splits(part):
+                if fills_splits(part):
                     for name, scan in _scans({site: states[position == at]}, part).items():
                         log.add(scan.target.metric, scan.score(site), name, site=site, steps=at)
 

@@ -37,6 +37,8 @@ class ModuleSubject(NetworkSubject[ModuleNetwork]):
     `untrained` builds a twin, in place of the network's own initialisation.
     """
 
+    reads_any_step = True
+
     def __init__(
         self,
         network: nn.Module,

@@ -1,0 +1,180 @@
+"""The step at which a target of the whole example is judged. A memory may end before its sequence does."""
+
+import math
+from collections.abc import Mapping, Sequence
+from itertools import takewhile
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from worldprobe.analysis.seeds import generator_for
+from worldprobe.core.claims import Contrast
+from worldprobe.core.context import Condition, Context
+from worldprobe.core.dataset import Dataset
+from worldprobe.core.scan import Scan, scan_targets
+from worldprobe.core.splits import SPLITS
+from worldprobe.core.steps import are_aligned, step_columns
+from worldprobe.store.activations import in_memory
+from worldprobe.store.files import folder_name
+
+# The survey reads as many steps as fit in `_SURVEYED_NUMBERS`. A narrow site still costs a fit, and counts as wider.
+_MOST_EXAMPLES, _SURVEYED_NUMBERS, _LEAST_WIDTH = 4_000, 2**26, 128
+_FEWEST_STEPS, _MOST_STEPS = 12, 128
+# The smallest difference in a score that counts. On n validation rows it is at least `_NOISE` / √n, which is twice
+# the largest standard error of an R².
+_SMALLEST, _NOISE = 0.05, 1.5
+
+
+class StepChoice(NamedTuple):
+    """The `step` that is judged, or None for the usual reading at the end of an example.
+
+    `span` is the first and the last of the steps around it that hold the target, if any do.
+    A step `is_given_away` if its own input shows the target as well as the network's states do.
+    """
+
+    step: int | None = None
+    span: tuple[int, int] | None = None
+    is_given_away: bool = False
+
+
+class _Reading(NamedTuple):
+    """Of one probe: the share of the validation rows that it `explains`, and its lead over a constant on test rows."""
+
+    explains: float
+    lead: Contrast
+
+
+def chosen_step(context: Context, target: str) -> StepChoice:
+    """It is chosen on the newest checkpoint, and serves the earlier ones and the controls too."""
+    dataset = context._dataset_of(target)
+    choices = context.once(lambda: _choices(context, dataset), (chosen_step, dataset))
+    return choices.get(target, StepChoice())
+
+
+def judged_scan(context: Context, condition: Condition, target: str, probe: str = "ridge") -> Scan:
+    """The scan on which the claims about holding the `target` rest."""
+    return condition.scan(target, probe=probe, step=chosen_step(context, target).step)
+
+
+def fills_splits(data: Dataset) -> bool:
+    """A sample of a dataset may not."""
+    return all((getattr(data, split) & target.known).any() for target in data.truth.values() for split in SPLITS)
+
+
+def evenly(values: Tensor, most: int) -> list[int]:
+    """At most so many of the distinct `values`, from the least to the greatest."""
+    distinct = values.unique()
+    return distinct[torch.linspace(0, len(distinct) - 1, min(most, len(distinct))).round().long()].tolist()
+
+
+def _choices(context: Context, dataset: str) -> dict[str, StepChoice]:
+    model = context.models[-1]
+    data = model.dataset(dataset)
+    if not model.subject.reads_any_step or data.mask is None or data.mask.sum(dim=1).max() < 2:
+        return {}
+    drawn = (torch.randperm(len(data), generator=generator_for(data.seed, "steps")) < _MOST_EXAMPLES).nonzero()[:, 0]
+    sample, at_end = data.take(drawn), model.read(dataset).activations.take(drawn)
+    sites = model.subject.sites_of(sample.at_step(-1))
+    if not sites or not fills_splits(sample):
+        return {}
+    width = sum(max(next(at_end.blocks(site))[1].shape[1], _LEAST_WIDTH) for site in sites)
+    count = min(max(_SURVEYED_NUMBERS // (len(sample) * width), _FEWEST_STEPS), _MOST_STEPS)
+    series = _candidate_steps(data.mask, count)
+    columns = {step: step_columns(data.mask, step)[drawn] for steps in series for step in steps}
+
+    readings: dict[int | None, dict[str, _Reading]] = {step: {} for step in [None, *columns]}
+    for site in at_end.sites:
+        _keep_best(readings[None], _readings(at_end[site], sample))
+    surveyed, rows = _rows_at(sample, columns)
+    activations = model.subject.capture(surveyed, context._store / folder_name(f"survey-{dataset}"))
+    for site in activations.sites:
+        states = activations[site]
+        for number, at_step in rows.items():
+            _keep_best(readings[number], _readings(states[at_step], sample))
+
+    # A step's own input matters only where the network holds something.
+    from_input: dict[int | None, dict[str, _Reading]] = {}
+    for step, found in readings.items():
+        if any(one.explains >= _SMALLEST for one in found.values()):
+            own_input = model.subject.sample_input(sample if step is None else surveyed.take(rows[step]))
+            if own_input is not None:
+                from_input[step] = _readings(torch.as_tensor(own_input).reshape(len(sample), -1).float().cpu(), sample)
+
+    choices = {}
+    for name, target in sample.truth.items():
+        own = {step: found[name] for step, found in readings.items()}
+        held = {step: one.explains for step, one in own.items()}
+        given = dict.fromkeys(own, 0.0) | {step: max(found[name].explains, 0) for step, found in from_input.items()}
+        margin = max(_SMALLEST, _NOISE / math.sqrt(int((sample.validation & target.known).sum())))
+        step = _best_step(held, given, margin)
+        is_given_away = step is not None and held[step] - given[step] < margin
+        choices[name] = StepChoice(step, _span(own, series, step), is_given_away)
+    return choices
+
+
+def _candidate_steps(mask: Tensor, count: int) -> list[list[int]]:
+    """About `count` steps that half of the examples reach, as series in the order of time.
+
+    Where the examples' steps differ, one series counts from their starts and a second from their ends.
+    """
+    if are_aligned(mask):
+        return [evenly(mask[0].nonzero()[:, 0], count)]
+    length = int(mask.sum(dim=1).median())
+    return [evenly(torch.arange(length), count // 2), evenly(torch.arange(-length, 0), count // 2)]
+
+
+def _rows_at(examples: Dataset, columns: Mapping[int, Tensor]) -> tuple[Dataset, dict[int, Tensor]]:
+    """A dataset of all the steps in the `columns`, each (n,), and for each of those the row (n,) of each example."""
+    assert examples.mask is not None
+    every = torch.arange(len(examples))
+    chosen = torch.zeros_like(examples.mask).scatter_(1, torch.stack(list(columns.values()), dim=1), True)
+    row = chosen.flatten().cumsum(dim=0).view_as(chosen) - 1
+    return examples.by_step(chosen, []), {step: row[every, column] for step, column in columns.items()}
+
+
+def _readings(states: Tensor, examples: Dataset) -> dict[str, _Reading]:
+    """For each target, of a probe on the `states` (n, d)."""
+    readings = {}
+    for name, scan in scan_targets(in_memory(examples.rows, {0: states}, "derived"), examples, "ridge", {}).items():
+        floor: Any = scan.constant_score() if scan.target.classes else 0
+        readings[name] = _Reading(scan._share_explained(), Contrast("a constant", scan.score(), floor, _SMALLEST))
+    return readings
+
+
+def _keep_best(best: dict[str, _Reading], found: Mapping[str, _Reading]) -> None:
+    best |= {name: one for name, one in found.items() if name not in best or one.explains > best[name].explains}
+
+
+def _best_step(held: Mapping[int | None, float], given: Mapping[int | None, float], margin: float) -> int | None:
+    """From the share of the target that each step's states have `held`, and that its own input has `given`.
+
+    The best step leads its own input by most, or if none leads it by the `margin`, holds most. The steps come in the
+    order of time, and of those within the `margin` of the best the latest is taken, since it has remembered longest.
+    """
+    leads = {step: held[step] - given[step] for step in held}
+    has_clear_step = max(leads.values()) >= margin
+    merits = leads if has_clear_step else held
+    best = max(merits.values())
+    if merits[None] >= max(best - margin, best / 2) or best < margin:
+        return None
+    step = [step for step in merits if step is not None and merits[step] >= max(best - margin, 0.9 * best)][-1]
+    # The end is kept if it holds as much and its own input supplies only a part, or if the step holds a mere trace.
+    is_as_good = leads[None] >= margin and held[None] >= held[step] - margin
+    return None if is_as_good or held[None] > 2 * held[step] else step
+
+
+def _span(
+    readings: Mapping[int | None, _Reading], series: Sequence[list[int]], chosen: int | None
+) -> tuple[int, int] | None:
+    """The unbroken run of steps around the `chosen` one that are readable, with at least half of its score."""
+    steps = next((steps for steps in series if chosen in steps), series[-1])
+    place = len(steps) - 1 if chosen is None else steps.index(chosen)
+
+    def holds(step: int) -> bool:
+        lead = readings[step].lead
+        return lead.verdict == "supported" and lead.effect.value >= readings[chosen].lead.effect.value / 2
+
+    earlier = list(takewhile(holds, reversed(steps[: place + 1])))
+    later = list(takewhile(holds, steps[place:]))
+    return (earlier[-1], later[-1]) if earlier else None
