@@ -11,6 +11,8 @@ from typing import Any
 
 _MOST_LISTED = 30
 _SEEDS = 2**31
+_LARGEST_INTEGER = 2**64 - 1
+_LONGEST_NAME = 200
 
 
 # A message names an option as --flag or --flag=value. Text in quotes is the user's own, and matches only to be kept.
@@ -69,11 +71,21 @@ def require_known(kind: str, given: object, known: Iterable[object], where: str 
         raise InputError(f"There is no {kind} {given!r}{where}.{did_you_mean(given, names)} Choose from: {listed}.")
 
 
-def checked_count(name: str, value: Any, least: int = 1, most: float = math.inf) -> int:
+def checked_count(name: str, value: Any, least: int = 1, most: float = _LARGEST_INTEGER) -> int:
     if not hasattr(value, "__index__") or not least <= value <= most:
-        bounds = f", {least} or more" if most == math.inf else f" from {least} to {most}"
-        raise InputError(f"{name} is {value!r}. Give a whole number{bounds}.")
+        is_too_large = hasattr(value, "__index__") and value > most
+        bounds = f" from {least} to {most}" if is_too_large or most < _LARGEST_INTEGER else f", {least} or more"
+        # Python refuses to print an integer of thousands of digits.
+        shown = "too large" if is_too_large and value > _LARGEST_INTEGER else repr(value)
+        raise InputError(f"{name} is {shown}. Give a whole number{bounds}.")
     return int(value)
+
+
+def checked_name(kind: str, name: Any, longest: int = _LONGEST_NAME) -> str:
+    """A name is repeated in every row and sentence that is about its thing."""
+    if len(text := str(name)) > longest:
+        raise InputError(f"The name of the {kind} {quoted(text)} has {len(text):,} characters. Give at most {longest}.")
+    return text
 
 
 def checked_amount(name: str, value: Any, may_be_zero: bool = False) -> float:

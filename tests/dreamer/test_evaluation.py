@@ -70,5 +70,5 @@ def test_the_command_evaluates_an_official_run(official_run):
 def test_bad_input_is_refused(tmp_path):
     with pytest.raises(wp.InputError, match="There is no"):
         wp.evaluate_dreamer(tmp_path / "nothing")
-    with pytest.raises(wp.InputError, match="2 or more"):
+    with pytest.raises(wp.InputError, match="from 2 to"):
         wp.evaluate_dreamer(episodes=1)

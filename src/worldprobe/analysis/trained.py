@@ -13,6 +13,8 @@ from worldprobe.analysis.inputs import as_labels, as_matrix, as_queries, like
 from worldprobe.analysis.training import DenseLayers, Examples, Schedule, train
 from worldprobe.errors import InputError, checked_count
 
+_MOST_HIDDEN = 65_536
+
 
 class _Classifier:
     classes: tuple[Any, ...]
@@ -137,7 +139,7 @@ def fit_mlp(
         >>> wp.fit_mlp(X, side, hidden=32).predict(X).shape
         (400,)
     """
-    checked_count("hidden", hidden)
+    checked_count("hidden", hidden, most=_MOST_HIDDEN)
     schedule = Schedule(batch_size, learning_rate, max_epochs, patience, weight_decay)
     generator = _generator(seed)
     classes, training, held_out = _examples(X, labels, validation, generator)

@@ -27,6 +27,8 @@ from worldprobe.subjects.features import Features, baseline_rows
 
 # A smaller network gets three twins, and a larger one gets one.
 _SMALL_NETWORK = 1_000_000
+# The report's charts hold whole numbers exactly only up to about this.
+_LATEST_CHECKPOINT = 10**15
 
 
 def examine(
@@ -73,6 +75,8 @@ def examine(
         'supported'
     """
     seed = checked_seed(seed)
+    if checkpoint is not None:
+        checkpoint = checked_count("checkpoint", checkpoint, least=0, most=_LATEST_CHECKPOINT)
     if not isinstance(baselines or {}, Mapping):
         raise InputError('Give the baselines by name, as in baselines={"counts": counts}.')
     data: dict[str, Any] = {
@@ -92,7 +96,7 @@ def examine(
         "trust_remote_code": trust_remote_code,
     }
     with subject_and_examples(network, inputs, truth, seed=seed, **data, **loading) as (subject, examples):
-        subject.checkpoint = None if checkpoint is None else checked_count("checkpoint", checkpoint, least=0)
+        subject.checkpoint = checkpoint
         if twins is None:
             twins = 3 if subject.record["parameters"] < _SMALL_NETWORK else 1
         controls = standard_controls(twins)

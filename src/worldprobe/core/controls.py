@@ -17,6 +17,8 @@ Controlled = tuple[Subject, Dataset] | None
 ControlFunction = Callable[[Subject, Any], Controlled]  # A study may have its own kind of dataset.
 Role = Literal["twin", "inputs", "outputs", "null"]
 
+_MOST_TWINS = 100
+
 
 @dataclass(frozen=True)
 class Control:
@@ -87,7 +89,7 @@ def standard_controls(twins: int = 1) -> dict[str, Control]:
     Examples:
         >>> study = wp.Study("room", data, controls=wp.standard_controls(twins=3))
     """
-    numbers = range(2, checked_count("twins", twins) + 1)
+    numbers = range(2, checked_count("twins", twins, most=_MOST_TWINS) + 1)
     return {
         "untrained": Control(untrained, "twin"),
         **{f"untrained {number}": Control(partial(untrained, number=number), "twin") for number in numbers},

@@ -15,10 +15,11 @@ from worldprobe.core.fingerprints import content_key
 from worldprobe.core.splits import checked_split, linked, split_clusters
 from worldprobe.core.steps import Steps, step_columns
 from worldprobe.core.targets import Target
-from worldprobe.errors import InputError, checked_count, require_known
+from worldprobe.errors import InputError, checked_count, checked_name, require_known
 from worldprobe.timeline import split_of_blocks, time_blocks
 
 _NAMED_ROWS = 5
+_MOST_TARGETS = 1_000
 _PARTS = ("inputs", "truth", "groups", "split", "mask", "spans", "at", "sites", "rows", "blocks", "seed", "permutation")
 _DERIVED = ("train", "validation", "test", "jackknife", "_inputs_key", "key", "split", "clusters", "_equal_inputs")
 
@@ -300,6 +301,7 @@ def _real_steps(truth: Mapping[str, Target], mask: Tensor | None) -> Tensor | No
 
 
 def named_target(name: str, given: Any) -> Target:
+    checked_name("target", name)
     try:
         return given if isinstance(given, Target) else Target(given)
     except InputError as error:
@@ -314,6 +316,10 @@ def _checked(name: str, part: Any) -> Any:
         named = {} if part is None else dict(part.items())
         if name == "spans":
             return {key: np.asarray(pairs, dtype=np.int64) for key, pairs in named.items()}
+        if len(named) > _MOST_TARGETS:
+            raise InputError(
+                f"There are {len(named):,} targets. Give at most {_MOST_TARGETS:,}, or join some into one vector."
+            )
         return {str(key): named_target(key, one) for key, one in named.items()}
     if name == "groups" and part is not None:
         labels = np.asarray(part.cpu() if isinstance(part, Tensor) else part).reshape(len(part), -1)

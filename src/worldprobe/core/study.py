@@ -14,7 +14,10 @@ from worldprobe.core.experiment import Experiment
 from worldprobe.core.log import MeasurementLog
 from worldprobe.core.scan import Search
 from worldprobe.core.standard import decode, standard_claims
-from worldprobe.errors import InputError, as_list, require_known
+from worldprobe.errors import InputError, as_list, checked_name, require_known
+
+# A standard claim's name is its target's and a little more.
+_LONGEST_CLAIM = 250
 
 
 class Study:
@@ -70,7 +73,12 @@ class Study:
         self._check()
 
     def _check(self) -> None:
+        for title in self.claims:
+            checked_name("claim", title, _LONGEST_CLAIM)
+        for title in (*self.controls, *self.datasets):
+            checked_name("control or dataset", title)
         for title in (self.name, *self.experiments):
+            checked_name("study or experiment", title)
             if not re.fullmatch(r"\w[\w .-]*", title):
                 raise InputError(f"{title!r} cannot name a file. Use letters, digits, spaces, dots and dashes.")
         if "model" in self.controls:

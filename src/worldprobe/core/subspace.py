@@ -26,6 +26,7 @@ RANDOM_CONTROLS = 20
 _TRAINED_SITES, _HIGHEST_RANK = 3, 64
 # A higher rank must do this much better, since it could always do as well.
 _WORTH_A_RANK = 1.02
+_MOST_STEPS = 100_000
 # In units of a basis vector's typical entry.
 _LEARNING_RATE = 0.5
 # The share of the way to the donor's outputs beyond a random subspace's, and the lead over a twin's preference.
@@ -42,7 +43,7 @@ class SubspaceSearch:
     batch_size: int = 48
 
     def __post_init__(self) -> None:
-        checked_count("steps", self.steps, least=0)
+        checked_count("steps", self.steps, least=0, most=_MOST_STEPS)
         checked_count("batch_size", self.batch_size, least=2)
         for rank in [1] if self.ranks is None else self.ranks or [None]:  # type: ignore[list-item]
             checked_count("rank", rank)

@@ -14,11 +14,12 @@ from torch import Tensor
 from worldprobe.analysis.geometry import cosine, degrees
 from worldprobe.analysis.jackknife import Estimate, Jackknife
 from worldprobe.analysis.ties import best_class
-from worldprobe.errors import InputError, checked_amount, require_known
+from worldprobe.errors import InputError, checked_amount, checked_name, require_known
 
 Scores = dict[tuple[str | None, str], Estimate]
 """By column, where None is the whole target, and by metric."""
 
+MOST_CLASSES = 1_000
 _MOST_ENCODED_NUMBERS = 2**29
 
 
@@ -65,7 +66,10 @@ class Target:
         if self.kind != "class" and not is_numeric:
             raise InputError(f'The target holds {array.dtype}. Give numbers, with NaN where missing, or kind="class".')
         self._period = checked_amount("The period of an angle", period) if self.kind == "angle" else 1.0
-        self.columns, self.classes = list(columns), [] if classes is None else list(classes)
+        self.columns = list(columns)
+        self.classes = [] if classes is None else list(classes)
+        for column in self.columns:
+            checked_name("column", column)
 
         self._is_coded = array.dtype.kind not in "biuf"
         if self._is_coded:
@@ -106,6 +110,11 @@ class Target:
         if not self._is_coded:
             self.classes = self.classes or _distinct(_as_array(codes))
             codes = _codes(_as_array(codes), self.classes)
+        if len(self.classes) > MOST_CLASSES:
+            raise InputError(
+                f"The target has {len(self.classes):,} classes. Give at most {MOST_CLASSES:,}. If they are amounts, "
+                'give numbers with kind="number". If they name the examples, give them as `groups`.'
+            )
         codes = codes.reshape(len(codes), -1, 1)
         if codes.numel() * len(self.classes) > _MOST_ENCODED_NUMBERS:
             raise InputError(

@@ -21,6 +21,8 @@ from worldprobe.store.files import folder_name
 
 log = logging.getLogger("worldprobe")
 
+_MOST_EPISODES = 100_000
+
 
 def train_dreamer(
     *,
@@ -94,7 +96,8 @@ def evaluate_dreamer(
         >>> table = wp.evaluate_dreamer(episodes=2)
         >>> scores = table.query("metric == 'score'")[["condition", "value", "low", "high"]]
     """
-    episodes, seed = checked_count("episodes", episodes, 2), checked_count("seed", seed, 0)
+    episodes = checked_count("episodes", episodes, 2, _MOST_EPISODES)
+    seed = checked_count("seed", seed, 0)
     place, loaded = choose_device(device), load_checkpoint(checkpoint)
     environment = loaded.require_environment(environment)
     trained = f"{loaded.step:,} steps and {loaded.updates:,} updates"

@@ -15,6 +15,7 @@ from worldprobe.sweeps.study_files import study_call
 from worldprobe.tomlfiles import Entry, read_toml
 
 MOST_JOBS = 10_000
+_MOST_THREADS = 1_024
 _CROSSED = ("model", "revision", "checkpoint", "seed", "out", "scheduler")
 _PATHS = ("study", "model", "checkpoint", "table", "relations", "activations", "untrained")
 
@@ -36,8 +37,8 @@ def read_jobs(path: Path) -> list[Job]:
     required = [name for name, one in takes.items() if one.default is one.empty and name not in _CROSSED]
     options = {key: entry.value for key, entry in given.table(set(takes) - set(_CROSSED), required).items()}
     threads = top["threads"].of_type(int) if "threads" in top else None
-    if threads is not None and threads < 1:
-        raise top["threads"].fault(f"is {threads}. Give 1 or more.")
+    if threads is not None and not 1 <= threads <= _MOST_THREADS:
+        raise top["threads"].fault(f"is {threads}. Give 1 or more, and at most {_MOST_THREADS:,}.")
     seeds = [checked_seed(seed.of_type(int)) for seed in _listed(top["seeds"])] if "seeds" in top else [0]
 
     subjects, jobs = list(_subjects(top)), dict[str, Job]()

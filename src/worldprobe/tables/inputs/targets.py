@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from worldprobe.core.targets import MOST_CLASSES
 from worldprobe.errors import InputError, require_known
 from worldprobe.tables.inputs.dates import DATE_ORDERS, has_era, read_dates, year_of
 from worldprobe.tables.inputs.degrees import axis_of, degrees_of, read_degrees
@@ -15,7 +16,6 @@ from worldprobe.tables.inputs.quantities import DECIMALS, is_missing, number_of,
 from worldprobe.tables.inputs.sheet import Sheet, folded
 
 KINDS = ("number", "date", "class", "latitude", "longitude")
-MOST_CLASSES = 1_000
 _COORDINATES = {"latitude": ("latitude", "lat"), "longitude": ("longitude", "lon", "lng", "long")}
 _RANGES = {"latitude": (-90, 90), "longitude": (-180, 360)}
 _SHORT_DATE = re.compile(r"\d{1,2}[-./ ](\d{1,2}|[^\W\d]{3})[-./ ]\d{2}")
