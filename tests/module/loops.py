@@ -134,6 +134,15 @@ class Complex(Loop):
         return self.head(torch.stack(states, dim=1).real)
 
 
+class ModulesMadeOnTheSpot(Loop):
+    def forward(self, inputs):
+        h, states = self.zeros(inputs), []
+        for given in inputs.unbind(1):
+            h = nn.Tanh()(0.5 * h + self.recur(h) + self.drive(given))
+            states.append(h)
+        return self.head(torch.stack(states, dim=1))
+
+
 class _Joined(nn.Module):
     def __init__(self, recur):
         super().__init__()
@@ -161,6 +170,18 @@ class InASubmodule(Loop):
         return self.head(states), states
 
 
+class InChunks(Loop):
+    """Each round takes several steps."""
+
+    def forward(self, inputs):
+        h, outputs = self.zeros(inputs)[:, None], []
+        for chunk in inputs.split(3, dim=1):
+            z = h + self.drive(chunk).cumsum(dim=1)
+            h = z[:, -1:]
+            outputs.append(self.head(z))
+        return torch.cat(outputs, dim=1)
+
+
 LOOPS = [
     CurrentsAndRates,
     InPlace,
@@ -173,6 +194,7 @@ LOOPS = [
     GrowingOutput,
     SampledInADict,
     Complex,
+    ModulesMadeOnTheSpot,
     InASubmodule,
 ]
 

@@ -197,7 +197,7 @@ def test_calls_that_hand_on_no_state_are_each_a_sequence():
     network, rows = nn.Sequential(nn.Linear(3, 3), nn.Tanh()), torch.randn(5, 3)
     with wp.intervene(network, "1", scale=0, at=0):
         assert not torch.cat([network(rows), network(rows)]).any()
-    with pytest.raises(wp.InputError, match="Step 1 was never changed"), wp.intervene(network, "1", scale=0, at=1):
+    with pytest.raises(wp.InputError, match="Step 1 was never reached"), wp.intervene(network, "1", scale=0, at=1):
         network(rows), network(rows)
 
 
@@ -261,3 +261,14 @@ def test_a_submodule_of_a_language_model_is_changed_in_a_capture_too():
         wp.intervene(lm.model, "model.layers.1.mlp", scale=0, at=1),
     ):
         wp.capture(lm, texts, 3)
+
+
+def test_generated_tokens_are_counted_on_from_the_prompt():
+    model, tokens = tiny_model().model, torch.arange(1, 4)[None]
+
+    def logits():
+        options = {"do_sample": False, "output_logits": True, "return_dict_in_generate": True, "min_new_tokens": 3}
+        return torch.cat(model.generate(tokens, max_new_tokens=3, **options).logits)
+
+    with wp.intervene(model, "model.norm", scale=0, at=3):
+        assert logits().any(dim=1).tolist() == [True, False, True]

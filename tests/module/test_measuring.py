@@ -10,7 +10,7 @@ from torch.testing import assert_close
 from torch.utils.data import DataLoader, TensorDataset
 
 import worldprobe as wp
-from tests.module.loops import LOOPS, WIDTH, InASubmodule, InNumPy, SampledInADict
+from tests.module.loops import LOOPS, WIDTH, InASubmodule, InChunks, InNumPy, SampledInADict
 from worldprobe.analysis import Add, generator_for
 from worldprobe.api.networks import subject_and_examples
 from worldprobe.core.layouts import tensors_in
@@ -181,9 +181,9 @@ def test_a_constant_output_suits_each_output_that_the_loss_reads():
     assert_close(constant[1][0].exp(), logits.softmax(dim=1).mean(dim=0))
 
 
-def recovered(subject, dataset, planted):
-    """The share of the `planted` numbers that is a column of the inputs control."""
-    rows = subject.history().read(dataset)["inputs"]
+def recovered(subject, dataset, planted, control="inputs"):
+    """The share of the `planted` numbers that one column of the control has."""
+    rows = (subject.history() if control == "inputs" else subject.outputs()).read(dataset)[control]
     return (rows - planted[:, None]).abs().lt(1e-6).float().mean(dim=0).max().item()
 
 
@@ -236,6 +236,89 @@ def test_a_packed_batch_comes_back_in_its_order_and_with_all_its_steps(needs_ord
         assert examples.mask.equal(REAL)
         assert_close(subject.read(examples.by_step())["rnn"], states[REAL])
         assert_close(subject.run(examples.take(rows)), 2 * states[rows])
+
+
+def assert_same_step_in_every_call(network, arguments, site, wanted, real=None):
+    """`wanted` (examples, steps, d) are the site's states."""
+    with measured(network, arguments) as (subject, examples):
+        assert site in subject.sites
+        assert_close(subject.read(examples.by_step())[site], wanted.flatten(0, 1) if real is None else wanted[real])
+        vectors = torch.randn(COUNT, wanted.shape[2])
+        edited = subject.run(examples, [wp.Intervention(wp.Site(site, 1), list(map(Add, vectors)))])
+    with wp.Recorder(network, site, at=1) as recorder:
+        network(*arguments)
+    assert_close(recorder[site], wanted[:, 1])
+    with wp.intervene(network, site, add=vectors, at=1):
+        assert_close(network(*arguments), edited)
+
+
+def test_steps_that_the_network_reverses_are_put_back():
+    def forward(self, inputs):
+        return self.head(self.rnn(inputs.flip(1))[0].flip(1))
+
+    network = module(forward, rnn=nn.GRU(3, 4, batch_first=True), head=nn.Linear(4, 2))
+    assert_same_step_in_every_call(network, (INPUTS,), "rnn", network.rnn(INPUTS.flip(1))[0].flip(1))
+    with wp.intervene(network, "rnn", scale=0, at=1):
+        edited = network(INPUTS)
+    assert moved(network(INPUTS), edited)[1] == [0, 1]
+
+
+def test_a_batch_that_the_network_sorts_is_put_back():
+    def forward(self, inputs, lengths):
+        lengths, order = lengths.sort(descending=True)
+        packed = self.rnn(pack_padded_sequence(inputs[order], lengths, batch_first=True))[0]
+        return self.head(pad_packed_sequence(packed, batch_first=True)[0])[order.argsort()]
+
+    network = module(forward, rnn=nn.GRU(3, 4, batch_first=True), head=nn.Linear(4, 2))
+    assert_same_step_in_every_call(network, (INPUTS, LENGTHS), "rnn", network.rnn(INPUTS)[0], REAL)
+
+
+def test_a_loop_over_chunks_of_steps():
+    network = InChunks()
+    assert_same_step_in_every_call(network, (INPUTS,), "z", network.drive(INPUTS).cumsum(dim=1))
+
+
+def test_a_site_with_further_steps_is_read_where_they_are_cut_off_and_is_a_blind_spot():
+    def forward(self, inputs):
+        cropped = self.conv(inputs.mT)[..., : inputs.shape[1]]
+        return self.head(cropped.mT)
+
+    network = module(forward, conv=nn.Conv1d(3, 4, 3, padding=2), head=nn.Linear(4, 2))
+    assert_same_step_in_every_call(network, (INPUTS,), "cropped", network.conv(INPUTS.mT)[..., :STEPS].mT)
+    with measured(network) as (subject, examples):
+        assert "conv was not read, since its steps are not the target's" in subject.blind_spot(examples.by_step())
+
+
+def test_the_controls_hold_a_step_of_inputs_and_outputs_that_have_fewer_steps():
+    def forward(self, inputs):
+        states = self.rnn(torch.cat([torch.zeros_like(inputs[:, :1]), inputs], dim=1))[0]
+        return self.head(states[:, 3:])
+
+    network = module(forward, rnn=nn.GRU(3, 4, batch_first=True), head=nn.Linear(4, 2))
+    truth = {"noise": wp.Target(torch.randn(COUNT, STEPS + 1), per_step=True)}
+    with measured(network, truth=truth, mask=(torch.arange(STEPS + 1) >= 3).expand(COUNT, -1)) as (subject, examples):
+        assert recovered(subject, examples.by_step(), INPUTS[:, 2:, 0].flatten()) == 1
+        assert recovered(subject, examples.by_step(), network(INPUTS)[..., 1].flatten(), "outputs") == 1
+
+
+@pytest.mark.parametrize("is_masked", [True, False])
+def test_a_token_is_padding_only_if_the_network_masks_it(is_masked):
+    def forward(self, tokens):
+        embedded = self.embedding(tokens)
+        return self.attention(embedded, embedded, embedded, key_padding_mask=(tokens == 0) & is_masked)[0]
+
+    network = module(forward, embedding=nn.Embedding(9, 4), attention=nn.MultiheadAttention(4, 1, batch_first=True))
+    with measured(network, torch.randint(1, 9, (COUNT, STEPS)) * REAL) as (_, examples):
+        assert examples.mask.equal(REAL | (not is_masked))
+
+
+def test_a_site_is_seen_to_look_ahead_in_half_precision():
+    def forward(self, inputs):
+        return self.after(self.layer(inputs + 0.01 * inputs.mean(dim=1, keepdim=True)))
+
+    network = module(forward, layer=nn.Linear(3, 4), after=nn.Linear(4, 2)).bfloat16()
+    with measured(network) as (subject, _):
+        assert subject.info("layer").looks_ahead
 
 
 def _by_features(self, features):

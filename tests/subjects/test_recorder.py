@@ -107,3 +107,15 @@ def test_the_state_of_a_loop_is_recorded_with_its_steps():
     with wp.Recorder(network, ["c", "h"], pool="last") as recorded:
         outputs = network(inputs)
     torch.testing.assert_close([recorded["c"].tanh(), network.head(recorded["h"])], [recorded["h"], outputs[:, -1]])
+
+
+@pytest.mark.parametrize("at", [2, -1])
+def test_one_step_is_recorded_wherever_the_site_has_its_steps(at):
+    network, inputs = nn.Sequential(nn.Conv1d(3, 4, 1), nn.Tanh()), torch.randn(5, 3, 4)
+    with wp.Recorder(network, "1", at=at) as recorded:
+        outputs = network(inputs)
+    torch.testing.assert_close(recorded["1"], outputs[:, :, at])
+    with wp.Recorder(network, "1", at=7) as recorded:
+        network(inputs)
+    with pytest.raises(wp.InputError, match="no position 7"):
+        recorded["1"]

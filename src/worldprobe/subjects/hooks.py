@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from worldprobe.core.layouts import Place, map_tensors
-from worldprobe.subjects.operations import Operation, function_name, running_module, running_operation
+from worldprobe.subjects.operations import Operation, function_name, is_running
 from worldprobe.subjects.passes import uncompiled
 from worldprobe.subjects.recurrent import TOP, FusedCall
 
@@ -41,6 +41,10 @@ class _Hook:
     touch: Touch
     reads_only: bool
     calls: int = 0
+
+    def is_due(self, function: str) -> bool:
+        operation = self.point.operation
+        return operation is not None and operation.function == function and is_running(operation, self.point.module)
 
     def touched(self, value: Any, is_in_place: bool = False) -> Any:
         """Whoever calls something that works in place may ignore its result, so there the tensor itself changes."""
@@ -79,11 +83,8 @@ _is_watching: ContextVar[bool] = ContextVar("is_watching", default=False)
 
 class _OperationMode(TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
-        name, due = function_name(function), []
-        if alike := [hook for hook in _on_operations.get() if hook.point.operation.function == name]:  # type: ignore[union-attr]
-            operation = running_operation(name)
-            due = [hook for hook in alike if hook.point.operation == operation]
-            due = [hook for hook in due if hook.point.module is running_module()]
+        name = function_name(function)
+        due = [hook for hook in _on_operations.get() if hook.is_due(name)]
         if due and due[0].point.state is not None:
             return _fused(due, function, args)
         result = function(*args, **(kwargs or {}))

@@ -3,6 +3,8 @@
 import sys
 from collections.abc import Callable, Iterator
 from functools import cache
+from itertools import starmap, zip_longest
+from operator import eq
 from pathlib import Path
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
@@ -45,27 +47,26 @@ def _source_positions(code: CodeType) -> list[Any]:
     return list(code.co_positions())
 
 
-def calling_frames(within_module: bool = False) -> Iterator[FrameType]:
-    """Those of the network's own code, from the innermost. `within_module` ends them at the innermost module's call."""
+def calling_frames(module: nn.Module | None = None) -> Iterator[FrameType]:
+    """Those of the network's own code, from the innermost. They end at the call of the `module`, if one is given."""
     frame: FrameType | None = sys._getframe(1)
-    while frame is not None and not (within_module and frame.f_code is _MODULE_CALL):
+    while frame is not None:
+        if module is not None and frame.f_code is _MODULE_CALL and frame.f_locals["self"] is module:
+            return
         if not _is_plumbing(frame.f_code):
             yield frame
         frame = frame.f_back
 
 
-def running_module() -> nn.Module | None:
-    """The innermost module whose call is under way."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None and frame.f_code is not _MODULE_CALL:
-        frame = frame.f_back
-    return None if frame is None else frame.f_locals["self"]
+def _running_lines(module: nn.Module) -> Iterator[tuple[str, Any]]:
+    return ((one.f_code.co_name, _source_positions(one.f_code)[one.f_lasti // 2]) for one in calling_frames(module))
 
 
-def running_operation(function: str) -> Operation:
-    """For use while a `TorchFunctionMode` handles that `function`."""
-    lines = [
-        (frame.f_code.co_name, _source_positions(frame.f_code)[frame.f_lasti // 2])
-        for frame in calling_frames(within_module=True)
-    ]
-    return Operation(function, tuple(lines))
+def running_operation(function: str, module: nn.Module) -> Operation:
+    """For use while a `TorchFunctionMode` handles that `function`, inside a call of the `module`."""
+    return Operation(function, tuple(_running_lines(module)))
+
+
+def is_running(operation: Operation, module: nn.Module) -> bool:
+    """Outside a call of the `module`, the lines go on to the program's start, and so are never the operation's."""
+    return all(starmap(eq, zip_longest(operation.lines, _running_lines(module))))

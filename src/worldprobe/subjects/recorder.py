@@ -10,12 +10,15 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from worldprobe.core.sites import checked_positions
 from worldprobe.errors import InputError, as_list, require_known
 from worldprobe.store.activations import SiteName
 from worldprobe.subjects.hooks import whole_outputs
 from worldprobe.subjects.module.axes import checked_axes
 from worldprobe.subjects.module.choice import MOST_CALLS
 from worldprobe.subjects.module.own_calls import Call, following_calls
+from worldprobe.subjects.module.own_steps import StepCount, counted_taps
+from worldprobe.subjects.module.rollouts import CallChain
 from worldprobe.subjects.module.sighting import SiteFinder
 from worldprobe.subjects.module.taps import Tap, watching
 from worldprobe.subjects.passes import own_pass
@@ -41,7 +44,8 @@ class Recorder(Mapping[str, Tensor]):
     `names` are sites, as for `examine`. A site's examples are its rows, and `pool` reduces the other axes: "flatten";
     "mean" or "last" over the next one, as for tokens; "channels", the mean over all but the channels, as for images;
     or a function. That gets a submodule's whole output, or any other site's states (examples, steps, ...). "mean" and
-    "last" leave out the padding that the keyword `attention_mask` marks. `axes` is as for `intervene`.
+    "last" leave out the padding that the keyword `attention_mask` marks. With `at`, a row is the state at that
+    one step, which `intervene` would change. `axes` is as for `intervene`.
 
     Examples:
         >>> with wp.Recorder(net, ["1"]) as recorder:
@@ -56,6 +60,7 @@ class Recorder(Mapping[str, Tensor]):
         names: Iterable[str] | str,
         pool: str | Callable[[Any], Tensor] | None = "flatten",
         *,
+        at: int | None = None,
         axes: str | None = None,
     ) -> None:
         words = () if axes is None else checked_axes(axes)
@@ -64,6 +69,10 @@ class Recorder(Mapping[str, Tensor]):
         self._pool = "flatten" if pool is None else pool
         if not callable(self._pool):
             require_known("pool", self._pool, _POOLS)
+        steps = None if at is None else checked_positions(at)
+        if steps is not None and (isinstance(steps, str) or len(steps) > 1 or self._pool != "flatten"):
+            raise InputError("`at` is the number of one step. Give it in place of `pool`.")
+        self._steps = {name: StepCount(str(name), steps, CallChain(module)) for name in self._rows if steps}
         self._module = module
         self._hooks = ExitStack()
         self._skipped: set[str] = set()
@@ -84,26 +93,49 @@ class Recorder(Mapping[str, Tensor]):
         outputs: dict[str, list[Any]] = defaultdict(list)
 
         def keep(name: SiteName, states: Tensor, first: int) -> Tensor:
-            pieces[str(name)][first] = states.detach().clone()  # A later step may work in place.
+            if steps := self._steps.get(str(name)):
+                is_chosen = steps.chosen_among(first + torch.arange(states.shape[1])).expand(states.shape[:2])
+                for example, step in is_chosen.nonzero().tolist():
+                    pieces[str(name)][example] = states[example, step].detach().clone()
+            else:
+                pieces[str(name)][first] = states.detach().clone()  # A later step may work in place.
             return states
 
-        taps = {}
+        taps: dict[str, Tap] = {}
+        sightings = {}
         with ExitStack() as stack:
             for name, finder in self._finders.items():
                 if callable(self._pool) and finder.module is not None and not {":", "#"} & set(str(name)):
                     stack.enter_context(whole_outputs(finder.module, partial(self._keep_output, name, outputs[name])))
                 elif (found := finder.find(call)).taps:
-                    taps[name] = _the_tap(name, found.taps)
-                    hooks = watching(
-                        self._module, {name: taps[name]}, found.count(call), keep, first=True, reads_only=True
+                    sightings[name] = found
+                    own = {name: _the_tap(name, counted_taps(name, found.taps, True) if self._steps else found.taps)}
+                    if self._steps:
+                        self._steps[name].begin(call, found, own)
+                    stack.enter_context(
+                        watching(self._module, own, found.size(call), keep, first=True, reads_only=True)
                     )
-                    stack.enter_context(hooks)
-            yield
-        for name, steps in pieces.items():
-            states = torch.cat([steps[first] for first in sorted(steps)], dim=1)
+                    taps |= own
+            output = yield
+        for name, steps in self._steps.items():
+            if name in sightings:
+                steps.end(call, sightings[name], output)
+                self._add_step(name, pieces[name], sightings[name].size(call).count, taps[name])
+            else:
+                steps.chain.note(call, output, has_site=False)
+        for name, parts in pieces.items() if not self._steps else ():
+            states = torch.cat([parts[first] for first in sorted(parts)], dim=1)
             self._add(name, self._of_states(states, taps[name], call.kwargs.get("attention_mask")))
         if call.module is self._module:
             self._skipped.update(name for name in self._rows if name not in pieces and not outputs[name])
+
+    def _add_step(self, name: str, states: Mapping[int, Tensor], count: int, tap: Tap) -> None:
+        """Of the `states` by example, at the step that is wanted. A rollout has none in its other calls."""
+        if 0 < len(states) < count:
+            raise InputError(f"Some examples do not have that step at {name}. Give an earlier `at`, or a negative one.")
+        if states:
+            maps = torch.stack([states[example] for example in sorted(states)])
+            self._add(name, replace(tap.info.pooling, shape=tuple(maps.shape[1:]) or (1,)).rows(maps))
 
     def _keep_output(self, name: str, earlier: list[Any], output: Any) -> None:
         if earlier:
@@ -148,6 +180,8 @@ class Recorder(Mapping[str, Tensor]):
             )
         if self._rows[name] and name in self._skipped:
             raise InputError(f"{name} did not run in every pass, so its rows would not match the inputs. Name another.")
+        if name in self._steps and not self._finders[name].absence:
+            self._steps[name].require_reached()
         if not self._rows[name]:
             raise InputError(
                 self._finders[name].absence

@@ -176,5 +176,5 @@ def _weights(flat: Sequence[Tensor], has_biases: bool) -> _CellWeights:
 
 def _packing_order(data: Tensor) -> Tensor | None:
     """The operation gets only the packed `data`, so the order is found in the sequence that its caller holds."""
-    held = (value for frame in calling_frames(within_module=True) for value in frame.f_locals.values())
+    held = (value for frame in calling_frames() for value in frame.f_locals.values())
     return next((one.sorted_indices for one in held if isinstance(one, PackedSequence) and one.data is data), None)

@@ -11,6 +11,7 @@ from worldprobe.core.layouts import Layout, nearly_equal
 from worldprobe.errors import InputError, require_known
 from worldprobe.subjects.contract import SiteInfo
 from worldprobe.subjects.module.candidates import Candidate
+from worldprobe.subjects.module.graph import Source
 from worldprobe.subjects.module.taps import Tap
 from worldprobe.subjects.module.trials import Recording, StepTrials, TrialPasses, difference, is_confined
 from worldprobe.subjects.pooling import Pooling
@@ -59,14 +60,15 @@ class _Arrangement:
     calls: range
     layout: Layout
     has_opening: bool = False
+    is_reversed: bool = False
+    order: Source | None = None
 
     def tensors(self, recording: Recording | None) -> list[Tensor]:
         if recording is None:
             return []
         every, opening = recording.get(self.candidate.source, []), self.candidate.opening
-        tensors = [tensor for call, tensor in enumerate(every) if call in self.calls][
-            :: 1 if self.calls.step > 0 else -1
-        ]
+        tensors = [tensor for call, tensor in enumerate(every) if call in self.calls]
+        tensors = tensors if self.calls.step > 0 else tensors[::-1]
         if self.has_opening and opening and opening.source:
             return [*recording.get(opening.source, [])[opening.call : opening.call + 1], *tensors]
         return tensors
@@ -77,7 +79,11 @@ class _Arrangement:
         if not tensors or not all(self.layout.fits(tensor, count) for tensor in tensors):
             return None
         views = [self.layout.view(tensor, count) for tensor in tensors]
-        return torch.cat(views, dim=1) if len({view.shape[2:] for view in views}) == 1 else None
+        if len({view.shape[2:] for view in views}) != 1:
+            return None
+        states = torch.cat(views, dim=1)
+        states = states[recording[self.order][0].argsort()] if recording and self.order else states
+        return states.flip(1) if self.is_reversed else states
 
 
 class _Measure:
@@ -111,8 +117,9 @@ class _Measure:
                 if layout.examples != 0 and layout.merged != 0:
                     continue
                 reading = replace(reading, layout=replace(layout, steps=1 if layout.merged is None else 2))
-            if reading.states(trials.base, trials.count) is not None and self._keeps_examples_apart(reading):
-                return reading
+            for order in (None, *trials.orders) if reading.states(trials.base, trials.count) is not None else ():
+                if self._keeps_examples_apart(ordered := replace(reading, order=order)):
+                    return ordered
         return None
 
     def _alone(self) -> list[Layout]:
@@ -171,7 +178,16 @@ class _Measure:
             pooling, name, looks_ahead, carried=self._candidate.is_state and name is not None and is_stepped
         )
         start = (opening.source, opening.call) if reading.has_opening and opening and opening.source else None
-        return Tap(self._candidate.source, reading.calls, reading.layout, info, start, units)
+        return Tap(
+            self._candidate.source,
+            reading.calls,
+            reading.layout,
+            info,
+            start,
+            units,
+            reading.is_reversed,
+            reading.order,
+        )
 
     def of_one_call(self, call: int) -> Tap:
         if (reading := self.by_examples(range(call, call + 1))) is None:
@@ -185,7 +201,37 @@ class _Measure:
         if is_tied and (self._units is None or not any(evidence)) and not self._is_output:
             shape = tuple(self._tensors[call].shape)
             raise Unreadable(f"it has shape {shape}, and two of those axes could be its steps")
-        return self.tap(best, stream)
+        return self.tap(self._oriented(best, stream), stream)
+
+    def _oriented(self, reading: _Arrangement, stream: StepTrials) -> _Arrangement:
+        """Steps that depend only on earlier ones, or only on later ones, show which way round they lie."""
+
+        def is_one_way(one: _Arrangement, trials: StepTrials) -> bool:
+            return any(self._moves_only(one, trials, later) for later in (True, False))
+
+        turned = replace(reading, is_reversed=True)
+        if is_one_way(reading, stream) or is_one_way(turned, stream):
+            return reading if is_one_way(reading, stream) else turned
+        unpadded = replace(stream, real=stream.real & stream.real.all(dim=1, keepdim=True))
+        if unpadded.real.any() and is_one_way(turned, unpadded) and not is_one_way(reading, unpadded):
+            raise Unreadable("each example's steps are reversed there, within its own length")
+        return reading
+
+    def _of_chunks(self) -> Tap | None:
+        """Each call may take the next few steps."""
+        first = self.by_examples(range(1))
+        for axis in range(self._tensors[0].ndim) if first and first.layout.merged is None else ():
+            assert first is not None
+            chunks = replace(first, calls=range(_ONWARD), layout=replace(first.layout, steps=axis))
+            if (
+                axis in (first.layout.examples, self._units)
+                or chunks.states(self._trials.base, self._trials.count) is None
+            ):
+                continue
+            for stream in self._trials.streams:
+                if self._base(chunks).shape[1] in stream.lengths and self._moves_only(chunks, stream, later=True):
+                    return self.tap(chunks, stream)
+        return None
 
     def _axes_of_steps(self, reading: _Arrangement) -> Iterator[tuple[tuple[bool, bool], _Arrangement, StepTrials]]:
         """Each axis that could be a stream's steps, with whether it shrinks and is causal along them."""
@@ -263,6 +309,8 @@ class _Measure:
             return {name: self.of_one_call(0)}
         if stepped := self.of_calls_as_steps():
             return {name if len(stepped) == 1 else f"{name}#{number}": tap for number, tap in enumerate(stepped, 1)}
+        if chunks := self._of_chunks():
+            return {name: chunks}
         taps = {}
         if every := self.by_examples(range(_ONWARD)):
             taps[name] = self.tap(every, is_loop=True)

@@ -40,6 +40,8 @@ class CallTrials:
             *(one.source for one in meant),
             *(one.opening.source for one in meant if one.opening),
         ]
+        self._orders = {count: graph.orders(count) for one in call.tensors.values() for count in one.shape[:2]}
+        self._sources += [order for orders in self._orders.values() for order in orders]
         self._site, self._base = meant[0].source, self._recorded({})
         feeding = set(reach(meant[0].nodes[-1:], lambda node: node.parents))
         places = [at for at, tensor in call.tensors.items() if tensor.ndim and graph.inputs.get(at) in feeding]
@@ -84,12 +86,15 @@ class CallTrials:
         count = self.call.tensors[main].shape[axis]
         if count == 1:
             return self.trials if self._may_be_one_example(main, axis) else None
-        # A causal network keeps its last step apart too, so another is changed.
-        changed = (count - 1) // 2
+        # A causal network keeps its last step apart too, and a network that sorts leaves some rows in their places.
+        orders = [self._base[order][0].cpu() for order in self._orders[count]]
+        moved = [int(row) for order in orders[:1] for row in (order != torch.arange(count)).nonzero()]
+        changed = moved[0] if moved else (count - 1) // 2
         other = self._with_others(main, axis, torch.arange(count) == changed)
-        if other is None or not _are_apart(self._base, other, [self._site, *self._outputs], count, changed):
+        rows = [changed, *(int(order.argsort()[changed]) for order in orders)]
+        if other is None or not _are_apart(self._base, other, [self._site, *self._outputs], count, rows):
             return None
-        return TrialPasses(count, self._base, other, changed)
+        return TrialPasses(count, self._base, other, changed, orders=self._orders[count])
 
     def _may_be_one_example(self, main: Place, axis: int) -> bool:
         """It is doubled, alone or with all other arguments that have one entry there. A single step would mix."""
@@ -99,17 +104,19 @@ class CallTrials:
             changed = with_other_values(doubled[main], along(doubled[main], (axis,), torch.tensor([True, False])))
             base, other = (if_it_runs(partial(self._recorded, one)) for one in (doubled, doubled | {main: changed}))
             if base is not None and other is not None:
-                return _are_apart(base, other, [self._site, *self._outputs], 2, 0)
+                return _are_apart(base, other, [self._site, *self._outputs], 2, [0])
         return axis == 1 or tensors[main].ndim < 3 or self._apart_along(main, 1) is None
 
 
-def _are_apart(base: Recording, other: Recording, sources: Sequence[Source], count: int, changed: int) -> bool:
-    """Whether the site, which is the first of the `sources`, and each output that has rows moved in one row alone."""
-    allowed = torch.arange(count)[:, None] == changed
+def _are_apart(base: Recording, other: Recording, sources: Sequence[Source], count: int, rows: list[int]) -> bool:
+    """Whether the site, the first of the `sources`, and each output that has rows moved in one of the `rows`."""
+    allowed = [torch.arange(count)[:, None] == row for row in rows]
     for source in (one for one in sources if one in base):
         before, after = base[source][-1], other.get(source, [torch.empty(0)])[-1]
         layouts = list(example_layouts(before, count)) if before.shape == after.shape else []
         changes = (one.view(difference(before, after), count).reshape(count, -1) for one in layouts)
-        if (layouts or source == sources[0]) and not any(is_confined(change, allowed) for change in changes):
+        if (layouts or source == sources[0]) and not any(
+            is_confined(change, row) for change in changes for row in allowed
+        ):
             return False
     return True

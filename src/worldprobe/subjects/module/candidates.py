@@ -104,7 +104,13 @@ def _of_variables(flow: Flow, of_modules: list[Candidate], taken: set[str]) -> l
     """A variable that a module returns keeps that module's hook, which is faster than watching operations."""
     graph, found = flow.graph, list[Candidate]()
     finished = (flow.finished_form(one.nodes[-1]) for one in of_modules if one.module)
-    wanted = {*flow.carried, *flow.residual_streams, *flow.read_by_weights, *(one.source for one in finished if one)}
+    wanted = {
+        *flow.carried,
+        *flow.residual_streams,
+        *flow.read_by_weights,
+        *flow.picked_for_weights,
+        *(one.source for one in finished if one),
+    }
     returned = {one.nodes[-1]: one for one in reversed(of_modules) if one.source.operation is None}
     known = {one.source for one in of_modules}
     for source, nodes in graph.calls.items():
@@ -126,10 +132,11 @@ def _of_variables(flow: Flow, of_modules: list[Candidate], taken: set[str]) -> l
 
 
 def _with_distinct_names(candidates: list[Candidate], taken: set[str]) -> list[Candidate]:
-    """Where a variable is assigned in several places, the places are numbered."""
+    """Where a variable is assigned in several places, the places are numbered. A loop's only state keeps its name."""
+    states = Counter(one.name for one in candidates if one.is_state)
     totals, counts, renamed = Counter(one.name for one in candidates), Counter[str](), []
     for one in candidates:
         counts[one.name] += 1
-        is_shared = totals[one.name] > 1 or one.name in taken
+        is_shared = (totals[one.name] > 1 and not (one.is_state and states[one.name] == 1)) or one.name in taken
         renamed.append(replace(one, name=f"{one.name}#{counts[one.name]}") if is_shared else one)
     return renamed

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from worldprobe.errors import InputError, did_you_mean
 from worldprobe.subjects.module.candidates import Candidate
-from worldprobe.subjects.module.flow import consumers, mixes, origin, reach
+from worldprobe.subjects.module.flow import computed_parts, consumers, mixes, origin, reach
 from worldprobe.subjects.module.functions import DRAWS
 from worldprobe.subjects.module.graph import Source, TensorNode
 from worldprobe.subjects.module.survey import NetworkSurvey
@@ -76,6 +76,7 @@ class DefaultSites:
         derived &= set(reach((one for one in self._flow.graph.nodes if one.function in DRAWS), lambda one: one.readers))
         shown = {place: node for place, node in zip(survey.outputs, returned, strict=True) if node in self._outputs}
         self.outputs = [place for place, node in shown.items() if node.is_float and node not in derived] or list(shown)
+        self.outputs = [("logits",)] if ("logits",) in self.outputs else self.outputs  # The rest may be a cache.
         self._read_out = {node for output in self._outputs for node in self._flow.read_out(output)}
         self._finished = {self._finished_form(one) for one in survey.candidates if one.module in self._parts}
         self.blind_spots = [
@@ -84,7 +85,7 @@ class DefaultSites:
             if self._rank(one) is not None and one.nodes[-1] in self._flow.learned
         ]
         self.blind_spots += [
-            f"{module} reads numbers that are computed outside PyTorch's operations, as in NumPy or TorchScript"
+            f"{module} reads numbers that are computed outside PyTorch's operations, as in NumPy, TorchScript or vmap"
             for module in survey.untraced
         ]
         likely = self._likely()
@@ -127,8 +128,21 @@ class DefaultSites:
             return None
         if module in self._parts and is_main:
             return 3
+        if candidate.source in flow.picked_for_weights:
+            return 6 if self._has_steps_that_its_whole_lacks(candidate) else None
         is_likely = made.source in flow.residual_streams | flow.read_by_weights or made in self._finished
         return (4 if module else 5) if is_likely else None
+
+    def _has_steps_that_its_whole_lacks(self, candidate: Candidate) -> bool:
+        """As when a start token or a convolution's padding has been cut off."""
+        survey, parts = self._survey, set(computed_parts(candidate.nodes[-1]))
+        wholes = [
+            one for one in survey.candidates if one is not candidate and parts & set(computed_parts(one.nodes[-1]))
+        ]
+        theirs = {survey.taps[name].info.stream for one in wholes for name in survey.candidates[one]}
+        return any(
+            survey.taps[name].info.stream not in {None, *theirs} for name in survey.candidates.get(candidate, ())
+        )
 
     def _likely(self) -> list[str]:
         """None repeats another, is the same for all examples, or is too wide to probe."""

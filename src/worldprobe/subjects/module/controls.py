@@ -18,6 +18,7 @@ from worldprobe.subjects.features import WIDEST_STEP, Features, history, narrowe
 from worldprobe.subjects.module.graph import Source
 from worldprobe.subjects.module.inputs import Inputs, named_tensors
 from worldprobe.subjects.module.network import ModuleNetwork
+from worldprobe.subjects.module.taps import Tap
 from worldprobe.subjects.pooling import WIDEST_ROW, Pooling
 from worldprobe.subjects.positions import NOBODY, READ, select
 
@@ -59,9 +60,11 @@ class InputsSoFar(Features):
     """
 
     def __init__(self, model: Subject, network: ModuleNetwork, every: Inputs) -> None:
-        self._network, streams = network, network.survey.streams
+        self._network, streams = network, network.survey.possible_streams
+        self._is_in_step = network.main_stream in streams and bool(streams[network.main_stream].axes)
         read = {network.survey.taps[str(site)].info.stream for site in model.sites}
         used = [name for name, one in streams.items() if name == network.main_stream or name in read or one.padding]
+        used = used if self._is_in_step or network.main_stream is None else list(streams)
         used.sort(key=lambda name: name == network.main_stream)
         self._streams = {name: stream for stream in used for name in streams[stream].axes}
         self._encoders = {
@@ -87,19 +90,26 @@ class InputsSoFar(Features):
             rows_at = partial(history, features, real, place, steps=real.shape[1])
             if stream == main and step is not None:
                 parts.append(rows_at(step, looks_ahead=self._looks_ahead))
+            if stream != main and isinstance(dataset.inputs, Steps) and not self._is_in_step and step is not None:
+                # No input has the rows' steps, so each may lie beside them in any of the usual ways.
+                beside = _steps_beside(step, examples.mask.shape[1], real.shape[1])  # type: ignore[union-attr]
+                parts += [rows_at(one.clamp(0, real.shape[1] - 1), looks_ahead=self._looks_ahead) for one in beside]
+                continue
             # A site that lacks these steps has seen them to their end, which may lie past the last one that is scored.
             is_seen_whole = self._has_site_without_steps and not isinstance(dataset.inputs, Steps)
             if stream != main or step is None or is_seen_whole:
                 parts.append(rows_at(last_steps(real)[place]))
         return torch.cat(parts, dim=1)
 
-    def own_input(self, dataset: Dataset) -> Tensor:
+    def own_input(self, dataset: Dataset) -> Tensor | None:
         """(len(dataset), k): each input as it was given, at the row's step if it has those steps."""
         examples, place, step = places_in(dataset)
         inputs, main, parts = named_tensors(examples.inputs), self._network.main_stream, []
         for name, part in inputs.items():
             if (stream := self._streams.get(name)) is None:
                 parts.append(self._encoders[name].rows(part[place]))
+                continue
+            if stream != main and isinstance(dataset.inputs, Steps) and not self._is_in_step:
                 continue
             latest = (
                 step
@@ -108,10 +118,10 @@ class InputsSoFar(Features):
             )
             parts.append(
                 self._encoders[name].rows(
-                    part.movedim(self._network.survey.streams[stream].axes[name], 1)[place, latest]
+                    part.movedim(self._network.survey.possible_streams[stream].axes[name], 1)[place, latest]
                 )
             )
-        return torch.cat(parts, dim=1)
+        return torch.cat(parts, dim=1) if parts else None
 
 
 class Outputs(Features):
@@ -144,6 +154,11 @@ class Outputs(Features):
                 real = batch.masks[info.stream][(..., *[None] * (states.ndim - 2))]
                 found.append(with_softmax(states.where(real, 0)))
             parts += found if rows is dataset else [part[place] for part in found]
+            if rows is not dataset and (own := _along_own_steps(states, tap, examples.mask.shape[1])) is not None:  # type: ignore[union-attr]
+                beside = _steps_beside(dataset.inputs.step, examples.mask.shape[1], own.shape[1])  # type: ignore[union-attr]
+                parts += [
+                    _at_steps(with_softmax(own.flatten(0, 1)).unflatten(0, own.shape[:2]), place, one) for one in beside
+                ]
         return torch.cat(parts, dim=1)
 
     def _as_logits(self, place: Place, states: Tensor) -> Tensor:
@@ -151,6 +166,31 @@ class Outputs(Features):
         sample: Any = self._network.survey.samples[Source("", place)][-1].float()
         are_shares = sample.ndim > 1 and sample.min() >= 0 and (sample.sum(dim=-1) - 1).abs().max() < 1e-3
         return states.clamp_min(1e-30).log() if are_shares and sample.shape[-1] == states.shape[-1] > 1 else states
+
+
+def _along_own_steps(states: Tensor, tap: Tap, steps: int) -> Tensor | None:
+    """(examples, its steps, ...) for an output that may have steps, though not the dataset's so many `steps`."""
+    shape = tap.info.pooling.shape
+    if tap.info.stream is not None:
+        return states
+    if len(shape) > 1:
+        return states[:, 0].movedim(1 + (tap.units == 0), 1)
+    return states[:, 0, :, None] if states.ndim == 3 and steps < 2 * shape[0] else None
+
+
+def _steps_beside(step: Tensor, steps: int, others: int) -> list[Tensor]:
+    """For each `step` (m,) of so many `steps`, the one that matches it among so many `others`.
+
+    They match at their starts, or at their ends as after a start token, or all along if there are several to a step.
+    """
+    matches = [step, step + others - steps, (step + 1) * others // steps - 1]
+    return matches[:1] if others == steps else matches
+
+
+def _at_steps(rows: Tensor, place: Tensor, step: Tensor) -> Tensor:
+    """(m, d), of `rows` (examples, steps, d). A step that is not there gives zeros."""
+    within = step.clamp(0, rows.shape[1] - 1)
+    return rows[place, within] * (within == step)[:, None]
 
 
 def _means(states: Tensor, rows: Tensor, count: int) -> Tensor:

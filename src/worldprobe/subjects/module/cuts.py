@@ -17,7 +17,7 @@ _MOST_SHARE_PAST = 0.05
 
 def is_bypassed(survey: NetworkSurvey, sites: Sequence[str], outputs: Collection[Place]) -> bool:
     """Whether the `outputs` still follow the inputs, while all `sites` are held at their states for other inputs."""
-    taps, count = {site: survey.taps[site] for site in sites}, len(next(iter(survey.trial.values())))
+    taps, size = {site: survey.taps[site] for site in sites}, survey.size_of(survey.trial)
     held: dict[tuple[SiteName, int], Tensor] = {}
 
     def keep(site: SiteName, states: Tensor, first: int) -> Tensor:
@@ -27,11 +27,11 @@ def is_bypassed(survey: NetworkSurvey, sites: Sequence[str], outputs: Collection
     def put_back(site: SiteName, states: Tensor, first: int) -> Tensor:
         return held[site, first].clone()
 
-    with watching(survey.call.network, taps, count, keep):
+    with watching(survey.call.network, taps, size, keep):
         own = tensors_in(survey.call(survey.trial))
     others = _with_the_same_padding(survey)
     plain = tensors_in(if_it_runs(lambda: survey.call(others)))
-    with watching(survey.call.network, taps, count, put_back):
+    with watching(survey.call.network, taps, size, put_back):
         patched = tensors_in(if_it_runs(lambda: survey.call(others)))
 
     def distance(found: dict[Place, Tensor], place: Place) -> float:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import replace
 from functools import cache, cached_property
 
-from worldprobe.subjects.module.functions import FINISHES, JOINS, MIXES, MOVES, SAME_NUMBERS, SUMS, WRITES
+from worldprobe.subjects.module.functions import FINISHES, JOINS, MIXES, MOVES, PICKS, SAME_NUMBERS, SUMS, WRITES
 from worldprobe.subjects.module.graph import Graph, Source, TensorNode
 from worldprobe.subjects.recurrent import FUSED
 
@@ -159,6 +159,14 @@ class Flow:
         readers = (calls[-1] for source, calls in self.graph.calls.items() if source.operation and mixes(calls[-1]))
         parts = (part for reader in readers for parent in reader.parents for part in computed_parts(parent))
         return {part.source for part in parts if part.source and part in self.learned}
+
+    @cached_property
+    def picked_for_weights(self) -> set[Source]:
+        """The operations that run once, and crop or reorder a learned tensor for a layer to read."""
+        operands = (parent for node in self.graph.nodes if mixes(node) and not node.call for parent in node.parents)
+        copies = reach(operands, lambda node: node.parents[:1] if node.function in SAME_NUMBERS - PICKS else ())
+        picks = (node for node in copies if node.function in PICKS and node.is_float and node in self.learned)
+        return {node.source for node in picks if node.source and len(self.graph.calls[node.source]) == 1}
 
     def finished_form(self, node: TensorNode) -> TensorNode | None:
         """The activation function or batch norm that alone reads this result, if there is one."""

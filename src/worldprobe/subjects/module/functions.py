@@ -20,6 +20,7 @@ SAME_NUMBERS = _names(
 )
 JOINS = _names("cat concat concatenate hstack stack vstack")
 WRITES = _names("__setitem__ copy_")
+PICKS = _names("__getitem__ flip gather index_select narrow select take_along_dim")
 # They pick, join or repeat numbers, and compute none.
 MOVES = (
     SAME_NUMBERS

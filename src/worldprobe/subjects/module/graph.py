@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from itertools import takewhile
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
@@ -77,11 +78,18 @@ class Graph:
     foreign: dict[Source, Tensor] = field(default_factory=dict)  # An operand that no traced operation has made.
     works_in_place: bool = False
 
+    def orders(self, count: int) -> list[Source]:
+        """The operations that run once and may give an order of so many examples."""
+        once = (calls[0] for source, calls in self.calls.items() if source.operation and len(calls) == 1)
+        sorts = (node for node in once if node.function in ("sort", "argsort") and node.shape == (count,))
+        # Of the values and the indices, `sort` gives the indices last.
+        return [node.source for node in sorts if node.source and node.source.place in ((), (1,)) and node.from_inputs]
+
 
 class _Tracer(TorchFunctionMode):
     def __init__(self, network: nn.Module) -> None:
         super().__init__()
-        self.graph = Graph()
+        self.graph, self._network = Graph(), network
         self._names = {module: name for name, module in network.named_modules()}
         self._owners = {id(weight): module for module in self._names for weight in module.parameters(recurse=False)}
         self._running: list[str] = []
@@ -123,7 +131,7 @@ class _Tracer(TorchFunctionMode):
             self._look_up_variable(tensor, node)
         if live and live[0][1].units is None:
             live[0][1].units = units_read(name, live[0][0])
-        operation = running_operation(name)
+        operation = running_operation(name, self._network.get_submodule(self._running[-1]))
         for place, tensor in results.items():
             source = Source(self._running[-1], place, operation)
             node = self._node(source, tensor, [node for _, node in known], from_inputs=bool(live))
@@ -202,6 +210,12 @@ def _names_of(tensor: Tensor, variables: Mapping[str, Any]) -> Iterator[tuple[in
             keys = value if isinstance(value, dict) else getattr(value, "_fields", range(len(value)))
             members = value.values() if isinstance(value, dict) else value
             yield from ((1, f"{name}.{key}") for key, member in zip(keys, members, strict=True) if member is tensor)
+
+
+def is_dense(tensor: Tensor) -> bool:
+    """Whether it is a plain array. One inside `torch.vmap` stands for many, and cannot be kept."""
+    is_mapped = torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+    return tensor.layout == torch.strided and not tensor.is_nested and not is_mapped
 
 
 def _is_real_or_complex(tensor: Tensor) -> bool:

@@ -58,7 +58,7 @@ class _ModuleEdit:
                 is_chosen &= self._steps.chosen_among(steps)
             return self._changed(taps[str(name)], states, is_chosen, found.is_assumed)
 
-        with watching(call.network, taps, found.count(call), visit, first=True):
+        with watching(call.network, taps, found.size(call), visit, first=True):
             output = yield
         if self._steps:
             self._steps.end(call, found, output)

@@ -58,8 +58,8 @@ class ModuleNetwork:
 
     def real_steps(self, stream: str, inputs: Inputs) -> Tensor:
         """(n, steps), False where the network passes over padding. The `stream` has the survey's name."""
-        if stream in self.survey.streams:
-            return self.survey.streams[stream].real(inputs)
+        if stream in self.survey.possible_streams:
+            return self.survey.possible_streams[stream].real(inputs)
         return torch.ones(len(next(iter(inputs.values()))), loop_length(stream), dtype=torch.bool)
 
     def encode(self, examples: Dataset) -> Batch:
@@ -89,7 +89,10 @@ class ModuleNetwork:
 
         taps = {str(site): self.survey.taps[str(site)] for site in sites}
         visiting = visit if order is None else in_the_batchs_order
-        with self._gradients(), watching(self.call.network, taps, batch.count, visiting, reads_only=reads_only):
+        with (
+            self._gradients(),
+            watching(self.call.network, taps, self.survey.size_of(batch.inputs), visiting, reads_only=reads_only),
+        ):
             outputs = self.call(batch.inputs if order is None else rows_of(batch.inputs, order), batch.seed)
         return map_tensors(lambda place, tensor: self._as_in_batch(place, tensor, batch, order), outputs)
 

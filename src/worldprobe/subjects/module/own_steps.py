@@ -1,4 +1,4 @@
-"""Which steps `intervene` changes in each of the user's calls, and the check that it came to them."""
+"""Which steps `at` means in each of the user's calls, and the check that they were reached."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -14,13 +14,11 @@ from worldprobe.subjects.contract import STEPS
 from worldprobe.subjects.module.axes import NAME_THE_AXES
 from worldprobe.subjects.module.inputs import Inputs
 from worldprobe.subjects.module.own_calls import Call
-from worldprobe.subjects.module.padding import Padding, is_ignored, possible_paddings
+from worldprobe.subjects.module.padding import Padding, is_declared, is_ignored, possible_paddings
 from worldprobe.subjects.module.rollouts import CallChain
 from worldprobe.subjects.module.sighting import Sighting
 from worldprobe.subjects.module.taps import Tap, watching
 from worldprobe.subjects.positions import NOBODY, step_numbers, steps_among
-
-_ATTENTION_MASK = Padding((1, "attention_mask"), "flags")
 
 
 def counted_taps(site: str, taps: Mapping[str, Tap], needs_steps: bool) -> dict[str, Tap]:
@@ -59,20 +57,22 @@ class StepCount:
         self._steps_before = 0  # In earlier calls of the same rollout.
         self._steps_seen = 0  # In the latest call.
         self._longest = 0
+        self._has_prompt = False  # Whether the sequence began with a call of several steps.
 
     def begin(self, call: Call, found: Sighting, taps: Mapping[str, Tap]) -> None:
         self._steps_before += self._steps_seen
         self._steps_seen = 0
         if not (self.chain.goes_on(call) and found.is_one_step):
-            self._steps_before = 0
-        elif min(self._at) < 0:
+            self._require_long_enough()
+            self._steps_before, self._has_prompt = 0, not found.is_one_step
+        elif min(self._at) < 0 and not self._has_prompt:
             raise InputError(f"{self._site} takes one step at each call, so its last is not known. Count `at` from 0.")
         self._wanted = self._wanted_in(call, found, taps)
 
     def _wanted_in(self, call: Call, found: Sighting, taps: Mapping[str, Tap]) -> Tensor:
         """(1 or examples, len(at)): the steps to be changed, counted from the start of this call."""
         has_the_inputs_steps = all(tap.info.stream == STEPS for tap in taps.values())
-        if has_the_inputs_steps and (real := self._real_steps(call, found)) is not None:
+        if has_the_inputs_steps and not found.is_one_step and (real := self._real_steps(call, found)) is not None:
             chosen = [steps_among(real, at) for at in self._at]
             return torch.stack([one.int().argmax(dim=1).where(one.any(dim=1), NOBODY) for one in chosen], dim=1)
         total = _steps_in(call, found, taps) if min(self._at) < 0 and not found.is_one_step else 1
@@ -86,22 +86,26 @@ class StepCount:
 
     def end(self, call: Call, found: Sighting, output: Any) -> None:
         self.chain.note(call, output, has_site=True, keeps_state=found.keeps_state)
-        if self._steps_seen and not found.is_one_step:
-            step_numbers(self._at, self._steps_seen, self._site)
+
+    def _require_long_enough(self) -> None:
+        """Of the sequence that has ended. An episode of single steps may end early."""
+        if self._has_prompt and (steps := self._steps_before + self._steps_seen):
+            step_numbers(self._at, steps, self._site)
 
     def require_reached(self) -> None:
+        self._require_long_enough()
         if late := [at for at in self._at if not -self._longest <= at < self._longest]:
             raise InputError(
-                f"Step {late[0]} was never changed, since the longest sequence at {self._site} ended at step "
+                f"Step {late[0]} was never reached, since the longest sequence at {self._site} ended at step "
                 f"{self._longest - 1}. Calls of one step form a sequence only if each is given the state that the last "
-                "returned. Otherwise open the block around the one call that is to be changed."
+                "returned. Otherwise open the block around the one call that is meant."
             )
 
     def _real_steps(self, call: Call, found: Sighting) -> Tensor | None:
         """(examples, steps), if the call's arguments have padding that the network passes over."""
         if found.main is None or {found.examples, found.steps} != {0, 1}:
             return None
-        count, steps = found.count(call), call.tensors[found.main].shape[found.steps or 0]
+        count, steps = found.size(call).count, call.tensors[found.main].shape[found.steps or 0]
         for given in (*call.args, *call.kwargs.values()):
             if isinstance(given, PackedSequence):
                 return torch.arange(steps) < pad_packed_sequence(given)[1][:, None]
@@ -118,7 +122,8 @@ class StepCount:
         for padding in possible_paddings(inputs, steps):
             if padding not in self._is_padding:
                 with call.in_private():
-                    self._is_padding[padding] = padding == _ATTENTION_MASK or is_ignored(padding, axes, inputs, again)
+                    is_marked = is_declared(padding, inputs, call.network)
+                    self._is_padding[padding] = is_marked or is_ignored(padding, axes, inputs, again)
             if self._is_padding[padding]:
                 return padding.real(inputs, steps)
         return None
@@ -132,6 +137,6 @@ def _steps_in(call: Call, found: Sighting, taps: Mapping[str, Tap]) -> int:
         ends.append(first_step(taps, name, first) + states.shape[1])
         return states
 
-    with call.in_private(), watching(call.network, taps, found.count(call), count, reads_only=True):
+    with call.in_private(), watching(call.network, taps, found.size(call), count, reads_only=True):
         call.again()
     return max(ends)

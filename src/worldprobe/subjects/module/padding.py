@@ -2,10 +2,11 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Literal
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from worldprobe.core.dataset import rows_of
 from worldprobe.core.layouts import nearly_equal, tensors_in
@@ -56,6 +57,14 @@ def _if_sound(padding: Padding, inputs: Inputs, steps: int) -> list[Padding]:
     return [padding] if is_one_sided and real.any(dim=1).all() and not real.all() else []
 
 
+def is_declared(padding: Padding, inputs: Inputs, network: nn.Module) -> bool:
+    """An `attention_mask` and an embedding's `padding_idx` mark padding, whether or not the network needs them to."""
+    if padding.kind == "flags":
+        return padding.value == 0 and padding.name in ("attention_mask", (1, "attention_mask"))
+    are_tokens = padding.kind == "filler" and not inputs[padding.name].is_floating_point()
+    return are_tokens and any(getattr(part, "padding_idx", None) == padding.value for part in network.modules())
+
+
 def is_ignored(padding: Padding, axes: Mapping[Any, int], inputs: Inputs, call: Callable[[Inputs], Any]) -> bool:
     """Whether the network passes over that padding, in a few `inputs` that have their steps along those `axes`."""
     name, axis = next(iter(axes.items()))
@@ -64,7 +73,10 @@ def is_ignored(padding: Padding, axes: Mapping[Any, int], inputs: Inputs, call: 
     if real[example].all():
         return False
     if padding.kind == "filler":
-        return _may_be_cut_off(real[example], axes, rows_of(inputs, [example, example]), call)
+        alone = rows_of(inputs, [example, example])
+        return _may_be_cut_off(real[example], axes, alone, call) or _is_masked_inside(
+            padding, real[example], axes, alone, call
+        )
     edge = int(real[example].int().diff().nonzero()[0])
     inside, outside = (edge, edge + 1) if real[example, 0] else (edge + 1, edge)
     base = tensors_in(call(inputs))
@@ -101,3 +113,22 @@ def _may_be_cut_off(real: Tensor, axes: Mapping[Any, int], inputs: Inputs, call:
     whole, short = (tensors_in(if_it_runs(lambda given=given: call(given))) for given in (inputs, {**inputs, **cut}))  # type: ignore[misc]
     same = [place for place, tensor in whole.items() if place in short and short[place].shape == tensor.shape]
     return bool(same) and all(nearly_equal(whole[place], short[place]) for place in same)
+
+
+def _is_masked_inside(
+    padding: Padding, real: Tensor, axes: Mapping[Any, int], inputs: Inputs, call: Callable[[Inputs], Any]
+) -> bool:
+    """Whether other tokens in those places would move the real steps' outputs, and cutting the places off does not."""
+    tokens, kept = inputs[padding.name], real.nonzero()[:, 0]
+    if tokens.is_floating_point():
+        return False
+    cut = {name: inputs[name].index_select(axis, kept) for name, axis in axes.items()}
+    filled = {padding.name: tokens.where(along(tokens, (1,), real), tokens[:, kept[-1:]])}
+    whole = tensors_in(call(inputs))
+    short, others = (tensors_in(if_it_runs(partial(call, {**inputs, **changes}))) for changes in (cut, filled))
+    for place in whole.keys() & short.keys() & others.keys():
+        sizes = enumerate(zip(whole[place].shape, short[place].shape, strict=False))
+        for axis in (axis for axis, pair in sizes if pair == (len(real), len(kept))):
+            ours, theirs = (one[place].index_select(axis, kept.to(one[place].device)) for one in (whole, others))
+            return bool(difference(ours, theirs).norm() > 10 * (ours.float() - short[place].float()).norm())
+    return False

@@ -21,7 +21,7 @@ from worldprobe.subjects.module.choice import listed_sites
 from worldprobe.subjects.module.flow import Flow
 from worldprobe.subjects.module.graph import trace
 from worldprobe.subjects.module.own_calls import Call
-from worldprobe.subjects.module.taps import Tap
+from worldprobe.subjects.module.taps import PassSize, Tap
 from worldprobe.subjects.module.trials import (
     if_it_runs,
 )
@@ -43,9 +43,12 @@ class Sighting:
     is_one_step: bool = False
     keeps_state: bool = False  # Whether a call leaves something on the network that the next one reads.
     is_assumed: bool = False  # Whether the examples and the steps could as well be the other way round.
+    holds_for_others: bool = True  # A batch that comes sorted does not show whether the network would sort it.
 
-    def count(self, call: Call) -> int:
-        return 1 if self.main is None or self.examples is None else call.tensors[self.main].shape[self.examples]
+    def size(self, call: Call) -> PassSize:
+        shape = () if self.main is None else call.tensors[self.main].shape
+        steps = {} if self.steps is None else {STEPS: shape[self.steps]}
+        return PassSize(1 if self.examples is None else shape[self.examples], steps)
 
 
 _SIGHTINGS: WeakKeyDictionary[nn.Module, dict[Hashable, Sighting]] = WeakKeyDictionary()
@@ -89,7 +92,7 @@ class SiteFinder:
             is_listed = len(found.taps) > 1 or any(
                 one.calls.stop < sys.maxsize and (len(one.calls) > 1 or one.opening) for one in found.taps.values()
             )
-            if found.taps:
+            if found.taps and found.holds_for_others:
                 self._known[exact if is_listed else form] = found
         if found.absence and not self._was_found and call.module is call.network:
             raise InputError(found.absence)
@@ -148,6 +151,7 @@ class SiteFinder:
             main=trials.main,
             examples=trials.examples,
             steps=trials.steps,
+            holds_for_others=not trials.trials.orders,
             is_one_step=is_one_step,
             keeps_state=is_one_step and _keeps_state(trials.call),
             is_assumed=trials.is_assumed and not self._axes and candidate.source.state is None,

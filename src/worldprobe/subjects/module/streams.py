@@ -27,9 +27,12 @@ class Stream:
     length: int
     padding: Padding | None = None
 
+    def steps_in(self, inputs: Inputs) -> int:
+        return next((inputs[name].shape[axis] for name, axis in self.axes.items()), self.length)
+
     def real(self, inputs: Inputs) -> Tensor:
         """(n, steps), False at padding."""
-        steps = next((inputs[name].shape[axis] for name, axis in self.axes.items()), self.length)
+        steps = self.steps_in(inputs)
         if self.padding is None:
             return torch.ones(len(next(iter(inputs.values()))), steps, dtype=torch.bool)
         return self.padding.real(inputs, steps)

@@ -1,7 +1,7 @@
 """A PyTorch module as the subject of a study."""
 
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, Self
@@ -21,6 +21,7 @@ from worldprobe.subjects.module.axes import checked_axes
 from worldprobe.subjects.module.choice import DefaultSites, named_sites
 from worldprobe.subjects.module.controls import InputsSoFar, Outputs
 from worldprobe.subjects.module.cuts import is_bypassed
+from worldprobe.subjects.module.flow import reach
 from worldprobe.subjects.module.inputs import input_words, named_tensors
 from worldprobe.subjects.module.network import ModuleNetwork
 from worldprobe.subjects.module.survey import NetworkSurvey, survey_network
@@ -59,7 +60,10 @@ class ModuleSubject(NetworkSubject[ModuleNetwork]):
         names = self._usual.names if sites is None else named_sites(survey, as_list(sites))
         super().__init__(ModuleNetwork(survey, _main_stream(survey, names, examples), untrained), names)
         if not names:
-            raise InputError(f"{self.name} gives no tensor of numbers with a row for each example, so it has no site.")
+            reason = next(iter(self._usual.blind_spots), "it gives no tensor of numbers with a row for each example")
+            raise InputError(
+                f"{self.name} has no site: {reason}. Write that part with plain tensor operations on a batch."
+            )
         self.notes: list[str] = []
         if sites is None and self._usual.omitted:
             likely = len(names) + self._usual.omitted
@@ -135,17 +139,29 @@ class ModuleSubject(NetworkSubject[ModuleNetwork]):
     def blind_spot(self, dataset: Dataset) -> str | None:
         if self._are_named or dataset.sites:
             return None
-        survey, spots = self.network.survey, list(self._usual.blind_spots)
-        if isinstance(dataset.inputs, Steps):
-            loops = [site for site in self.sites if self.info(site).stream not in (None, STEPS, *survey.streams)]
-            spots += [
-                f"{site} was not read, since its steps are not the target's"
-                for site in loops
-                if self.info(site).carried
-            ]
-        if not spots and is_bypassed(survey, self._usual.names, self._usual.outputs):
-            spots.append("the outputs follow the inputs by a way that passes none of the sites that were read")
-        return f"{spots[0]}. Name the sites to be judged with `sites`" if spots else None
+        if isinstance(dataset.inputs, Steps) and (site := next(self._misaligned(), None)):
+            return (
+                f"{site} was not read, since its steps are not the target's: it has {self.info(site).reading}. Give "
+                "the truth for each of its steps, or name the sites to be judged with `sites`"
+            )
+        spot = next(iter(self._usual.blind_spots), None)
+        if spot is None and is_bypassed(self.network.survey, self._usual.names, self._usual.outputs):
+            spot = "the outputs follow the inputs by a way that passes none of the sites that were read"
+        return spot and f"{spot}. Name the sites to be judged with `sites`"
+
+    def _misaligned(self) -> Iterator[SiteName]:
+        """The sites that follow the inputs' steps, and have more or fewer of their own."""
+        survey, main = self.network.survey, self.network.main_stream
+        graph = survey.flow.graph
+        stepped = survey.streams[main].axes if main in survey.streams else {}
+        inputs = [node for (name, *_), node in graph.inputs.items() if name in stepped or not stepped]
+        following = {node.source for node in reach(inputs, lambda node: node.readers)}
+        for candidate, names in survey.candidates.items():
+            for site in (name for name in names if name in self.sites and candidate.nodes[-1].source in following):
+                info = self.info(site)
+                is_another_inputs = info.stream in survey.streams and not stepped
+                if info.stream != STEPS and (info.stream or len(info.pooling.shape) > 1) and not is_another_inputs:
+                    yield site
 
     def output_layouts(self, examples: Dataset) -> dict[Place, Layout]:
         main, taps = self.network.main_stream, self.network.survey.outputs
@@ -165,7 +181,7 @@ class ModuleSubject(NetworkSubject[ModuleNetwork]):
     def history(self) -> Subject:
         return self._history
 
-    def sample_input(self, dataset: Dataset) -> Tensor:
+    def sample_input(self, dataset: Dataset) -> Tensor | None:
         return self._history.own_input(dataset)
 
     @cached_property

@@ -1,5 +1,6 @@
 """Measuring a network on a few of its examples: how it is called, its streams of steps, its sites and its outputs."""
 
+import copy
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -18,17 +19,19 @@ from worldprobe.subjects.module.axes import Unreadable, example_layouts, measure
 from worldprobe.subjects.module.calls import Caller
 from worldprobe.subjects.module.candidates import Candidate, find_candidates
 from worldprobe.subjects.module.flow import Flow
-from worldprobe.subjects.module.graph import Graph, Source, trace
+from worldprobe.subjects.module.graph import Graph, Source, is_dense, trace
 from worldprobe.subjects.module.inputs import Inputs
-from worldprobe.subjects.module.padding import Padding, is_ignored, possible_paddings
+from worldprobe.subjects.module.padding import Padding, is_declared, is_ignored, possible_paddings
 from worldprobe.subjects.module.streams import Stream, find_streams, paddings_of, possible_lengths, step_trials
-from worldprobe.subjects.module.taps import Tap
+from worldprobe.subjects.module.taps import PassSize, Tap
 from worldprobe.subjects.module.trials import Recording, TrialPasses, difference, if_it_runs, is_confined, record
 
 # What all submodules together may give out in one pass.
 _BATCH_NUMBERS = 2**25
 _MOST_EXAMPLES = 1_024
-_LARGER_BATCH, _MOST_WAYS_TO_TURN = 23, 16
+_MOST_WAYS_TO_TURN = 16
+_LARGER_BATCH = 23
+_BASE_RANKS, _OTHER_RANK = (0, 6, 14, 22), 11  # Among the larger batch, from its longest example.
 _CHANGED = 1
 
 
@@ -43,12 +46,17 @@ class NetworkSurvey:
     is_noisy: bool
     sorted_by: tuple[Padding, int] | None = None  # For a network that needs falling lengths, with the number of steps.
     streams: dict[str, Stream] = field(default_factory=dict)
+    possible_streams: dict[str, Stream] = field(default_factory=dict)  # Also those that no site has.
     taps: dict[str, Tap] = field(default_factory=dict)
     outputs: dict[Place, Tap] = field(default_factory=dict)
     candidates: dict[Candidate, list[str]] = field(default_factory=dict)  # Each with the names of its taps.
     unreadable: dict[Candidate, str] = field(default_factory=dict)  # Each with the reason.
     untraced: list[str] = field(default_factory=list)  # Modules that work on the inputs where no trace can follow.
     samples: Recording = field(default_factory=dict)
+
+    def size_of(self, inputs: Inputs) -> PassSize:
+        steps = {name: stream.steps_in(inputs) for name, stream in self.streams.items()}
+        return PassSize(len(next(iter(inputs.values()))), steps)
 
 
 class _TrialRows:
@@ -65,16 +73,30 @@ class _TrialRows:
         spread = order[torch.linspace(0, count - 1, min(count, 4 * _LARGER_BATCH)).long()].tolist()
         distinct = list({content_key(rows_of(inputs, [row])): row for row in reversed(spread)}.values())[::-1]
         distinct = sorted(distinct, key=spread.index)
-        self._larger = [distinct[at] for at in torch.linspace(0, len(distinct) - 1, _LARGER_BATCH).long().tolist()]
-        self._places = [0, 6, 14, _LARGER_BATCH - 1]
-        self.base = [self._larger[place] for place in self._places]
-        self.other = [*self.base[:_CHANGED], self._larger[11], *self.base[_CHANGED + 1 :]]
+        self._by_rank = [distinct[at] for at in torch.linspace(0, len(distinct) - 1, _LARGER_BATCH).long().tolist()]
+        self._ranks = list(range(_LARGER_BATCH))
+
+    def shuffled(self) -> "_TrialRows":
+        """In an order that any sorting by length moves the changed example out of."""
+        rows = copy.copy(self)
+        rows._ranks = sorted(self._ranks, key=lambda rank: (5 * rank + 16) % _LARGER_BATCH)
+        return rows
+
+    @property
+    def base(self) -> list[int]:
+        return [self._by_rank[rank] for rank in self._ranks if rank in _BASE_RANKS]
+
+    @property
+    def other(self) -> list[int]:
+        return [*self.base[:_CHANGED], self._by_rank[_OTHER_RANK], *self.base[_CHANGED + 1 :]]
 
     def larger(self, most: int) -> tuple[list[int], Tensor]:
         """At least one more example than the base has, and the places of the base's among them."""
-        further = [place for place in range(_LARGER_BATCH) if place not in self._places]
-        places = sorted([*self._places, *further[: max(1, most - len(self._places))]])
-        return [self._larger[place] for place in places], torch.tensor([places.index(one) for one in self._places])
+        further = [rank for rank in self._ranks if rank not in _BASE_RANKS][: max(1, most - len(_BASE_RANKS))]
+        ranks = [rank for rank in self._ranks if rank in (*_BASE_RANKS, *further)]
+        return [self._by_rank[rank] for rank in ranks], torch.tensor([rank in _BASE_RANKS for rank in ranks]).nonzero()[
+            :, 0
+        ]
 
 
 def _ways_to_turn(inputs: Inputs, declared: int | None) -> Iterator[frozenset[Any]]:
@@ -143,10 +165,14 @@ def survey_network(
     if any(isinstance(part, torch.jit.ScriptModule) for part in network.modules()):
         raise InputError("The network holds TorchScript, which takes no hooks. Give the module that it was made of.")
     declared, rows = None if mask is None else mask.shape[1], _TrialRows(inputs, mask)
-    call, trial = _caller(network, form, inputs, rows, declared), rows_of(inputs, rows.base)
+    call = _caller(network, form, inputs, rows, declared)
+    takes_any_order = if_it_runs(partial(_keeps_examples_apart, call, inputs, rows.shuffled()))
+    rows = rows.shuffled() if takes_any_order else rows
+    trial = rows_of(inputs, rows.base)
     flow = Flow(trace(network, call.prepared(trial), call.on_prepared))
     candidates = find_candidates(network, flow)
     sources = {one.source for one in candidates} | {one.opening.source for one in candidates if one.opening}
+    sources.update(orders := flow.graph.orders(len(rows.base)))
 
     def recorded(given: Inputs, seed: int = 0) -> Recording:
         return record(network, filter(None, sources), partial(call, given, seed))
@@ -155,11 +181,10 @@ def survey_network(
     numbers = sum(tensor.numel() for calls in base.values() for tensor in calls) // len(rows.base)
     batch_size = max(2, min(_BATCH_NUMBERS // max(1, numbers), _MOST_EXAMPLES))
     survey = NetworkSurvey(call, flow, trial, batch_size, is_noisy=not _agree(base, recorded(trial, 1)), samples=base)
-    if rows.padding and _needs_falling_lengths(recorded, trial, base):
-        survey.sorted_by = rows.padding
+    survey.sorted_by = None if takes_any_order else rows.padding
 
     larger, places = rows.larger(batch_size)
-    trials = TrialPasses(len(rows.base), base, recorded(rows_of(inputs, rows.other)), _CHANGED)
+    trials = TrialPasses(len(rows.base), base, recorded(rows_of(inputs, rows.other)), _CHANGED, orders=orders)
     survey.untraced = _untraced(call, flow.graph, rows_of(inputs, rows.other))
     trials = replace(trials, larger=recorded(rows_of(inputs, larger)), larger_count=len(larger))
     trials = replace(trials, larger_rows=None if survey.is_noisy else places)
@@ -173,6 +198,7 @@ def survey_network(
     # An output is not taken to have steps that nothing before it has, unless the user's truth has them.
     used = {tap.info.stream for tap in survey.taps.values()}
     trials = replace(trials, streams=[one for one in trials.streams if one.name in used or one.is_declared])
+    survey.possible_streams = survey.streams
     survey.streams = {one.name: survey.streams[one.name] for one in trials.streams}
     returned = [one for one in candidates if one.module == "" and one.source == Source("", one.source.place)]
     survey.outputs = {one.source.place or (): tap for one in returned for tap in _taps_or_none(one, trials).values()}
@@ -196,11 +222,7 @@ def _agree(one: Recording, other: Recording) -> bool:
 def _untraced(call: Caller, graph: Graph, other: Inputs) -> list[str]:
     """A tensor that comes from nowhere is a constant or noise, unless it changes with the inputs."""
     theirs = trace(call.network, call.prepared(other), call.on_prepared).foreign if graph.foreign else {}
-    floats = {
-        source: one
-        for source, one in graph.foreign.items()
-        if one.is_floating_point() and one.layout == torch.strided and not one.is_nested
-    }
+    floats = {source: one for source, one in graph.foreign.items() if one.is_floating_point() and is_dense(one)}
     changed = (
         source
         for source, one in floats.items()
@@ -209,20 +231,9 @@ def _untraced(call: Caller, graph: Graph, other: Inputs) -> list[str]:
     return list(dict.fromkeys(source.module or type(call.network).__name__ for source in changed))
 
 
-def _needs_falling_lengths(recorded: Any, trial: Inputs, base: Recording) -> bool:
-    """It does if it refuses rising ones, or if some tensor comes out in the same order for both: it has sorted them."""
-    rising = if_it_runs(partial(recorded, {name: part.flip(0) for name, part in trial.items()}))
-    if rising is None:
-        return True
-    varying = {source: calls for source, calls in base.items() if source.state is not None}
-    return any(_agree({source: calls}, rising) for source, calls in varying.items())
-
-
 def _padding(stream: Stream, inputs: Inputs, trial: Inputs, call: Caller) -> Padding | None:
-    """An input that is called `attention_mask` marks the padding, whether or not the network needs it."""
     for padding in paddings_of(stream, inputs):
-        is_named = padding == Padding("attention_mask", "flags")
-        if is_named or is_ignored(padding, stream.axes, trial, call):
+        if is_declared(padding, inputs, call.network) or is_ignored(padding, stream.axes, trial, call):
             return padding
     return None
 

@@ -27,6 +27,8 @@ class Tap:
     info: SiteInfo
     opening: tuple[Source, int] | None = None
     units: int | None = None  # Which axis of one step's states holds the units, where that is known.
+    is_reversed: bool = False  # Whether the tensor has the last step first.
+    order: Source | None = None  # In a network that sorts its batch, what gives the example in each row.
 
     @property
     def units_axis(self) -> int | None:
@@ -48,23 +50,44 @@ class Tap:
         return f"({', '.join(words)})" + (", once for each step" if is_loop else "")
 
 
+@dataclass(frozen=True)
+class PassSize:
+    """The `count` of examples in one pass, and the number of `steps` in each stream of its inputs."""
+
+    count: int
+    steps: Mapping[str, int]
+
+
 def watching(
-    network: nn.Module, taps: Mapping[str, Tap], count: int, visit: Visit, **options: bool
+    network: nn.Module, taps: Mapping[str, Tap], size: PassSize, visit: Visit, **options: bool
 ) -> AbstractContextManager[None]:
-    """For one pass of `count` examples. The `options` are those of `hooked`."""
+    """For one pass. The `options` are those of `hooked`."""
     steps_done: Counter[str] = Counter()
+    orders: dict[Source, Tensor] = {}
 
     def touch(name: str, calls: range, tensor: Tensor, call: int) -> Tensor:
         if call not in calls:
             return tensor
-        layout = taps[name].layout
-        states = layout.view(tensor, count)
+        tap = taps[name]
+        states = tap.layout.view(tensor, size.count)
         first = calls.index(call) if calls.step < 0 else steps_done[name]
         steps_done[name] += states.shape[1]
+        if tap.is_reversed:
+            states, first = states.flip(1), size.steps[str(tap.info.stream)] - steps_done[name]
+        if tap.order:
+            states = states[orders[tap.order].argsort()]
         changed = visit(name, states, first)
-        return tensor if changed is states else layout.restore(changed)
+        if changed is states:
+            return tensor
+        changed = changed[orders[tap.order]] if tap.order else changed
+        return tap.layout.restore(changed.flip(1) if tap.is_reversed else changed)
+
+    def keep_order(source: Source, order: Tensor, _: int) -> Tensor:
+        return orders.setdefault(source, order)
 
     def touches() -> Iterator[tuple[Point, Touch]]:
+        for order in {tap.order for tap in taps.values() if tap.order}:
+            yield order.point(network), partial(keep_order, order)
         for name, tap in taps.items():
             yield tap.source.point(network), partial(touch, name, tap.calls)
             if tap.opening:

@@ -1,7 +1,7 @@
 """Passes on inputs that differ in one known way. What changes, and what does not, shows a tensor's axes."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from worldprobe.errors import InputError
 from worldprobe.machine.devices import is_out_of_memory
 from worldprobe.subjects.hooks import hooked
-from worldprobe.subjects.module.graph import Source
+from worldprobe.subjects.module.graph import Source, is_dense
 
 Recording = Mapping[Source, list[Tensor]]
 """The tensors of one pass, call by call."""
@@ -22,7 +22,7 @@ def record(network: nn.Module, sources: Iterable[Source], call: Callable[[], Any
     pieces: dict[Source, dict[int, list[Tensor]]] = defaultdict(lambda: defaultdict(list))
 
     def keep(source: Source, tensor: Tensor, number: int) -> Tensor:
-        if tensor.layout == torch.strided and not tensor.is_nested:
+        if is_dense(tensor):
             pieces[source][number].append(tensor.detach().clone())
         return tensor
 
@@ -65,7 +65,8 @@ def along(tensor: Tensor, axes: tuple[int, ...], mask: Tensor) -> Tensor:
 
 def difference(one: Tensor, other: Tensor) -> Tensor:
     """The size of the change in each entry, and 0 where rounding could explain it."""
-    rounding = min(100 * torch.finfo(one.dtype).eps, 2e-2) if one.is_floating_point() else 0
+    # In half precision a real change may be as small as the rounding, so none is passed over.
+    rounding = 100 * torch.finfo(one.dtype).eps if one.is_floating_point() and one.itemsize > 2 else 0
     one, other = (values.float().nan_to_num(0, 0, 0) for values in (one, other))
     change = (one - other).abs()
     return change.where(change > rounding * one.abs().clamp_min(one.abs().median()), 0) if one.numel() else change
@@ -111,6 +112,7 @@ class TrialPasses:
     other: Recording
     changed: int
     streams: list[StepTrials] = field(default_factory=list)
+    orders: Sequence[Source] = ()  # The operations that give an order of the examples.
     larger: Recording | None = None  # Of a batch of `larger_count` examples.
     larger_count: int = 0
     larger_rows: Tensor | None = None  # Where the base's examples are in it. None if noise makes them differ there.
