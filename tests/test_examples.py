@@ -21,7 +21,7 @@ def test_the_weekday_study_is_swept_compared_and_resumed(tiny_folder, tmp_path, 
     (folder,) = {path.parent for path in tmp_path.glob("sweep/*/run.json")}
     with caplog.at_level(logging.INFO, "worldprobe"):
         results = wp.run(runpy.run_path(WEEKDAYS)["study"], tiny_folder, out=folder)
-    assert caplog.text.count("kept from before") == 2
+    assert "decode: kept from before" in caplog.text and "circle runs code of your own" in caplog.text
     assert set(results.measurements["condition"]) >= {"model", "untrained", "embeddings", "shuffled"}
     # Random weights tell the days apart, and hold no week.
     assert results.verdicts["day_decodable"]["verdict"] == "supported"

@@ -8,6 +8,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import dask
+import huggingface_hub
 import numpy as np
 import pandas as pd
 import psutil
@@ -22,6 +23,7 @@ from tests.tables import holding, towns
 from tests.tiny import save_tiny
 from worldprobe.subjects.language import capture
 from worldprobe.sweeps import call as sweeping
+from worldprobe.sweeps.commits import with_hub_commits
 from worldprobe.sweeps.files import read_jobs
 
 OPTIONS = {"preset": "smoke", "experiments": ["decode", "inverse", "binding"], "layers": [2]}
@@ -145,6 +147,41 @@ def test_a_local_sweep_does_only_what_is_missing(tiny_folder, tmp_path, monkeypa
     towns(41).to_csv(tmp_path / "towns.csv")
     wp.sweep(file, out=tmp_path / "out")
     assert asked == [1, 0, 1]
+
+
+def test_a_job_is_out_of_date_once_its_models_branch_has_moved(tiny_folder, tmp_path, monkeypatch):
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    repository = tmp_path / "cache" / "models--someone--tiny"
+    (repository / "refs").mkdir(parents=True)
+
+    def key_at(commit):
+        shutil.copytree(tiny_folder, repository / "snapshots" / commit, dirs_exist_ok=True)
+        (repository / "refs" / "main").write_text(commit)
+        return with_hub_commits(read_jobs(sweep_file(tmp_path, ["someone/tiny"])))[0].key
+
+    assert key_at("a" * 40) == key_at("a" * 40) != key_at("b" * 40)
+
+
+@pytest.mark.usefixtures("jobs_in_this_process")
+def test_a_job_of_ones_own_file_notices_a_change_in_what_that_file_reads(tmp_path):
+    (tmp_path / "study.py").write_text(
+        f"""
+import pathlib, torch, worldprobe as wp
+
+def own(context, log):
+    log.add_value("read", float(pathlib.Path({str(tmp_path / "number.txt")!r}).read_text()), 1)
+
+def examination():
+    inputs, network = torch.randn(60, 3), torch.nn.Sequential(torch.nn.Linear(3, 4), torch.nn.Linear(4, 1))
+    return dict(network=network, inputs=inputs, truth=dict(x=inputs[:, 0]), further=dict(own=own), experiments="own")
+"""
+    )
+    (tmp_path / "sweep.toml").write_text('study = "study.py"')
+    for number in (1, 2):
+        (tmp_path / "number.txt").write_text(str(number))
+        (run,) = wp.sweep(tmp_path / "sweep.toml", out=tmp_path / "sweep").runs.values()
+        assert wp.load_run(run).measurements["value"].tolist() == [number]
 
 
 def test_models_revisions_and_seeds_are_crossed(tmp_path):

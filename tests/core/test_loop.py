@@ -1,6 +1,7 @@
 """Stored work is kept while it holds, and is otherwise made again or named."""
 
 import logging
+import runpy
 import shutil
 from functools import partial
 from pathlib import Path
@@ -51,7 +52,7 @@ def test_a_changed_experiment_is_measured_afresh_though_only_another_was_asked_f
         changed = study(experiments={"old": measuring(2.0), "new": measuring(5.0)})
         results = wp.run(changed, Network(), out=tmp_path, experiments="new")
     assert results.measurements["value"].tolist() == [2, 5]
-    assert "old came from other code" in caplog.text
+    assert "old runs code of your own" in caplog.text
 
 
 def test_parts_from_another_version_of_worldprobe_are_measured_afresh(folder, monkeypatch, caplog):
@@ -61,16 +62,47 @@ def test_parts_from_another_version_of_worldprobe_are_measured_afresh(folder, mo
     assert "decode came from other code" in caplog.text
 
 
-def test_a_comment_changes_no_key_and_a_helper_does():
+def test_a_comment_changes_no_key_and_a_helper_does(tmp_path):
     def key(source):
-        exec(source, namespace := {})
-        return code_key(namespace["run"])
+        path = tmp_path / f"study{len(list(tmp_path.iterdir()))}.py"
+        path.write_text(source)
+        return code_key(runpy.run_path(path)["run"])
 
-    source = "SCALE = 2\ndef helper(): return SCALE\ndef run(): return helper()"
+    source = "def helper(): return 2\ndef run(): return helper()"
     assert key(source) == key(f"# A comment.\n\n{source}  # Another.")
-    assert (
-        len({key(source), key(source.replace("= 2", "= 3")), key(source.replace("return SCALE", "return -SCALE"))}) == 3
-    )
+    assert key(source) != key(source.replace("2", "3"))
+
+
+def test_an_experiment_of_ones_own_is_run_again_and_the_standard_one_is_kept(tmp_path, caplog):
+    def from_a_file(context, log):
+        log.add_value("read", float((tmp_path / "number.txt").read_text()), 1)
+
+    for number in (1, 2):
+        (tmp_path / "number.txt").write_text(str(number))
+        with caplog.at_level(logging.INFO, "worldprobe"):
+            results = wp.run(
+                study(experiments={"decode": wp.decode, "own": from_a_file}), Network(), out=tmp_path / "run"
+            )
+        assert results.measurements.query("metric == 'read'")["value"].item() == number
+    assert "decode: kept from before" in caplog.text
+
+
+def test_a_claim_of_ones_own_is_judged_again_on_the_stored_activations(tmp_path):
+    floors = {"height": 0.0}
+
+    def above(context):
+        return wp.Evidence([wp.Contrast("a floor", context.model.scan().score(), floors["height"], 0.01)], "It is read")
+
+    def verdict(network):
+        return wp.run(study(claims={"it": wp.Claim("It holds.", above)}), network, out=tmp_path).verdicts["it"][
+            "verdict"
+        ]
+
+    assert verdict(Network()) == "supported"
+    written = {path: path.stat().st_mtime_ns for path in tmp_path.rglob("shard-*")}
+    floors["height"] = 2.0
+    assert verdict(Network()) == "not supported"
+    assert written and written == {path: path.stat().st_mtime_ns for path in tmp_path.rglob("shard-*")}
 
 
 def test_other_data_or_another_subject_is_another_run(folder):
@@ -204,7 +236,6 @@ def with_earlier(count):
         lambda number: (study(controls={"other": partial(lambda *pair, k: pair, k=[number])}), Network()),
         lambda number: (study(controls={"other": lambda _, data: (Network(seed=number), data)}), Network()),
         lambda number: (study(shared=torch.nn.PReLU(init=number)), Network()),
-        lambda number: (study(shared=[lambda x: x, lambda x: 5 * x][number]), Network()),
         lambda number: (study(), with_earlier(number)),
     ],
 )
@@ -216,6 +247,23 @@ def test_whatever_a_study_is_made_of_is_in_its_keys(make, tmp_path, caplog):
             wp.run(*make(number), out=tmp_path)
         kept.append("kept from before" in caplog.text)
     assert kept == [False, True, False]
+
+
+@pytest.mark.parametrize("part", ["inputs", "truth"])
+def test_a_control_that_reads_a_changed_global_is_measured_afresh(part, tmp_path):
+    shift = {"rows": 0}
+
+    def shifted(subject, data):
+        rows = torch.arange(ROWS).roll(shift["rows"])
+        return subject, data.replace(**{part: getattr(data.take(rows), part)})
+
+    def score():
+        results = wp.run(study(controls={"shifted": wp.Control(shifted, None)}), Network(), out=tmp_path)
+        return results.measurements.query("condition == 'shifted' and metric == 'r2'")["value"].max()
+
+    assert score() > 0.5
+    shift["rows"] = 1
+    assert score() < 0.2
 
 
 def test_runs_without_claims_are_reported_and_compared(tmp_path):

@@ -93,3 +93,17 @@ def test_a_missing_extra_says_how_to_install_it(monkeypatch):
     monkeypatch.setitem(sys.modules, "gymnasium", None)
     with pytest.raises(wp.InputError, match=r"pip install 'worldprobe\[gymnasium\]'$"):
         make_environment(CORRIDOR)
+
+
+@pytest.mark.thorough
+def test_a_function_for_the_targets_is_known_by_the_truth_that_it_gives(corridor_run, tmp_path):
+    scale = {"x": 1}
+
+    def study():
+        options = {"out": tmp_path, "preset": "smoke", "episodes": 12, "experiments": "decode"}
+        return wp.probe_dreamer(corridor_run, targets=lambda env, _: {"x": scale["x"] * env.unwrapped.place}, **options)
+
+    assert study().verdicts == study().verdicts
+    scale["x"] = 2
+    with pytest.raises(wp.InputError, match="holds another run"):
+        study()

@@ -1,13 +1,16 @@
-"""Keys for what a network and a loss do. Their code and weights do not show an attribute, a hook or a global."""
+"""Keys for what a network, a control and a loss do. Code and weights do not show an attribute, a hook or a global."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from worldprobe.analysis.seeds import generator_for
 from worldprobe.core.context import Context
+from worldprobe.core.controls import Control
 from worldprobe.core.dataset import Dataset
+from worldprobe.core.fingerprints import content_key, is_packaged
 from worldprobe.core.layouts import tensors_in
 from worldprobe.core.subject import Subject, has_run
 from worldprobe.core.task_loss import Loss, task_loss
@@ -29,6 +32,24 @@ def outputs_key(context: Context) -> str | None:
     except InputError:  # Then no experiment can have used them.
         return None
     return digest([_rounded(tensor) for tensor in tensors_in(outputs).values()])
+
+
+def controls_key(context: Context, datasets: Sequence[str]) -> str:
+    """For the data and the states that a user's controls, or the controls of a user's subject, give."""
+    # A user's object that is no `Subject` is wrapped in one of ours, but its `read` stays its own.
+    is_ours = is_packaged(context.model.subject) and is_packaged(context.model.subject.read)
+    parts: list[Any] = []
+    for control in context.controls.values():
+        given = control._control
+        function = given.function if isinstance(given, Control) else given
+        if is_ours and is_packaged(function):
+            continue
+        for name in datasets:
+            if (controlled := control._apply(name)) is not None:
+                subject, data = controlled
+                states = [_rounded(rows) for rows in subject.sample(data).values()]
+                parts.append([control.name, name, data.key, content_key(data.permutation), states])
+    return digest(parts)
 
 
 def loss_key(context: Context, function: Loss) -> str:

@@ -13,8 +13,8 @@ from worldprobe.core.log import MeasurementLog
 class Experiment:
     """`run(context, log)` measures. It reads the `datasets` that are named, or any, and has further `costs`.
 
-    `check(context)` may refuse it before any experiment has begun. If it returns a string, a stored result is kept
-    only while that stays the same.
+    `check(context)` may refuse it before any experiment has begun. An experiment of your own is run again at every
+    call. A standard one is kept while the string that its check returns stays the same.
 
     Examples:
         >>> slow = wp.Experiment(wp.decode, costs=wp.Costs(cpu_operations=1e9))

@@ -5,9 +5,12 @@ import hashlib
 import inspect
 import sysconfig
 from collections.abc import Iterator, Mapping, Sequence, Set
+from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
-from types import CodeType, FunctionType, MethodType, ModuleType
+from textwrap import dedent
+from tokenize import TokenError
+from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -71,7 +74,7 @@ def _members(value: Any) -> Sequence[Any] | None:
     if isinstance(value, MethodType):
         return [value.__func__, value.__self__]
     if isinstance(value, type | FunctionType | ModuleType):
-        return [value.__name__, code_key(value)]
+        return [value.__name__, code_key(value), *_bound_values(value)]
     if isinstance(value, torch.nn.Module):
         return [type(value), repr(value), value.state_dict()]
     if hasattr(value, "key"):
@@ -101,7 +104,11 @@ def _study_keys(file: Path) -> list[str]:
 
 
 def _file_key(path: Path) -> str:
-    tree = ast.parse(path.read_bytes())
+    return _text_key(path.read_bytes())
+
+
+def _text_key(source: str | bytes) -> str:
+    tree = ast.parse(source)
     for node in ast.walk(tree):
         if isinstance(body := getattr(node, "body", None), list):
             body[:] = [statement for statement in body if not _is_docstring(statement)]
@@ -113,57 +120,60 @@ def _is_docstring(statement: ast.AST) -> bool:
 
 
 def code_key(*things: Any) -> str:
-    """For functions, and the classes of other objects: their code and file, and the constants and code that they name.
+    """For the source of functions, and of the classes of other objects. A library's is known by its version.
 
-    A list, dict or other object that a function names is not followed, since running the function may change it.
+    Source does not show all that a user's code does, which may read a global, a file or another module. So a result of
+    such code is either made again or keyed by what the code does, and this key only adds to that.
     """
-    parts: list[Any] = []
-    seen: dict[int, Any] = {}
-    waiting = [thing if callable(thing) or isinstance(thing, ModuleType) else type(thing) for thing in things]
-    while waiting:
-        if id(thing := waiting.pop()) not in seen:
-            seen[id(thing)] = thing
-            parts += _follow(thing, waiting)
-    return content_key(parts)
+    return digest([_source_keys(one) for thing in things for one in _definitions(thing)])
 
 
-def _follow(thing: Any, waiting: list[Any]) -> list[Any]:
-    """What `thing` adds to a key. Whatever it leads to joins `waiting`."""
-    if isinstance(thing, tuple):
-        waiting += thing
-    elif isinstance(thing, _IMMUTABLE + _ARRAYS):
+def is_packaged(thing: Any) -> bool:
+    """Whether a function, or the class of another object, is worldprobe's own, so that its source decides it."""
+    file = _file_of(_definitions(thing)[0])
+    return file is not None and file.is_relative_to(_PACKAGE)
+
+
+def _definitions(thing: Any) -> Sequence[Any]:
+    """The function or module that it is, or its class and then those that this derives from."""
+    if isinstance(thing, partial):
+        return _definitions(thing.func)
+    if isinstance(thing, MethodType):
+        return _definitions(thing.__func__)
+    if isinstance(thing, FunctionType | ModuleType):
         return [thing]
-    elif isinstance(thing, partial):
-        waiting += [thing.func, *thing.args, *thing.keywords.items()]
-    elif callable(thing) and not isinstance(thing, type | FunctionType):
-        waiting += [getattr(thing, "__func__", type(thing)), getattr(thing, "__wrapped__", None)]
-    elif isinstance(thing, type | FunctionType | ModuleType):
-        file = getattr(inspect.getmodule(thing), "__file__", None)
-        if isinstance(thing, FunctionType):
-            file = thing.__code__.co_filename
-            waiting += [cell.cell_contents for cell in thing.__closure__ or ()]
-        if file and Path(file).is_relative_to(_PACKAGE):
-            return _study_keys(Path(file))
-        if file and file.startswith(tuple(_LIBRARIES)):
-            return []
-        parts = [_file_key(Path(file))] if file and file.endswith(".py") and Path(file).is_file() else []
-        if isinstance(thing, FunctionType):
-            waiting += [thing.__defaults__, tuple((thing.__kwdefaults__ or {}).items())]
-            compiled = _bytecode(thing.__code__, thing.__globals__, waiting)
-            return parts + [part for part in compiled if part is not thing.__doc__]
-        if isinstance(thing, type):
-            waiting += [*thing.__bases__, *(one for one in vars(thing).values() if isinstance(one, FunctionType))]
-        return parts
-    return []
+    return (thing if isinstance(thing, type) else type(thing)).__mro__
 
 
-def _bytecode(code: CodeType, namespace: Mapping[str, Any], waiting: list[Any]) -> list[Any]:
-    """A notebook's cells have no file to go by."""
-    waiting += [namespace[name] for name in code.co_names if name in namespace]
-    parts: list[Any] = [code.co_code, code.co_names]
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            parts += _bytecode(constant, namespace, waiting)
-        else:
-            parts.append(sorted(map(repr, constant)) if isinstance(constant, frozenset) else constant)
-    return parts
+def _file_of(definition: Any) -> Path | None:
+    # A wrapper takes the module's name from the function that it wraps, but its code keeps its own file.
+    if isinstance(definition, FunctionType):
+        return Path(definition.__code__.co_filename)
+    file = getattr(inspect.getmodule(definition), "__file__", None)
+    return Path(file) if file else None
+
+
+def _source_keys(definition: Any) -> list[str]:
+    file = _file_of(definition)
+    if file and file.is_relative_to(_PACKAGE):
+        return _study_keys(file)
+    if file and str(file).startswith(tuple(_LIBRARIES)):
+        return []
+    keys = [_file_key(file)] if file and file.suffix == ".py" and file.is_file() else []
+    # A notebook has no file, but it keeps the lines of each function.
+    for member in vars(definition).values() if isinstance(definition, type) else [definition]:
+        if isinstance(member, FunctionType):
+            with suppress(OSError, SyntaxError, TokenError):
+                keys.append(_text_key(dedent(inspect.getsource(member))))
+    return keys
+
+
+def _bound_values(function: Any) -> list[Any]:
+    """The plain values and arrays among its defaults and in its closure, which tell apart functions of one source."""
+    if not isinstance(function, FunctionType):
+        return []
+    bound = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
+    for cell in function.__closure__ or ():
+        with suppress(ValueError):  # A cell is empty until its variable is assigned.
+            bound.append(cell.cell_contents)
+    return [value for value in bound if isinstance(value, _IMMUTABLE + _ARRAYS) and not isinstance(value, tuple)]

@@ -10,12 +10,12 @@ from typing import Any
 
 import torch
 
-from worldprobe.core.behaviour import outputs_key
+from worldprobe.core.behaviour import controls_key, outputs_key
 from worldprobe.core.claims import Verdict, judge, not_run, with_positive_controls
 from worldprobe.core.context import Condition, Context
 from worldprobe.core.controls import NoTwin
 from worldprobe.core.costs import Costs, require_room, tell
-from worldprobe.core.fingerprints import code_key, content_key, package_key
+from worldprobe.core.fingerprints import code_key, content_key, is_packaged, package_key
 from worldprobe.core.log import MeasurementLog
 from worldprobe.core.study import Study
 from worldprobe.core.subject import Subject
@@ -162,9 +162,12 @@ def _over_training(study: Study, context: Context, title: str, newest: Verdict) 
 def _bring_up_to_date(study: Study, context: Context, folder: RunFolder, name: str, key: str) -> str:
     """Returns what was done, in words."""
     start, held = time.monotonic(), Findings.key_of(folder.part(name))
-    if held == key:
+    if _runs_users_code(study, context, name):
+        if folder.has_part(name):
+            log.info("%s runs code of your own, so it is measured again. Stored activations are reused.", name)
+    elif held == key:
         return "kept from before"
-    if folder.has_part(name):
+    elif folder.has_part(name):
         reason = "is missing or damaged" if held is None else "came from other code, data, outputs or libraries"
         log.info("The stored result of %s %s, so it is measured afresh.", name, reason)
     with reusing_memory():
@@ -172,6 +175,13 @@ def _bring_up_to_date(study: Study, context: Context, folder: RunFolder, name: s
     findings.table()  # It refuses two measurements with the same labels, before they are stored.
     findings.save(folder.part(name), key)
     return f"{time.monotonic() - start:.0f} s"
+
+
+def _runs_users_code(study: Study, context: Context, name: str) -> bool:
+    """No key shows what such code will do. A network, a loss and a control are keyed by running them instead."""
+    evidence = [claim.evidence for claim in study.claims.values() if claim.experiment == name and not claim.lacks]
+    targets = [target for dataset in _datasets_of(study, [name]) for target in context.dataset(dataset).truth.values()]
+    return not all(map(is_packaged, [study.experiments[name].run, *evidence, *study.probes.values(), *targets]))
 
 
 def _tell_verdicts(study: Study, findings: Findings) -> None:
@@ -193,7 +203,8 @@ def _key(study: Study, context: Context, name: str, shared_key: str) -> str:
     targets = [target for dataset in datasets for target in dataset.truth.values()]
     wording = [(title, one.statement, one.lacks, one.rule, one.each_checkpoint) for title, one in claims.items()]
     data = content_key([datasets, code, list(study.controls), list(study.probes), study.shared])
-    return digest(shared_key, code_key(*code, *targets), data, wording, study.clusters)
+    controlled = controls_key(context, _datasets_of(study, [name]))
+    return digest(shared_key, code_key(*code, *targets), data, controlled, wording, study.clusters)
 
 
 def estimated_costs(study: Study, context: Context, names: Sequence[str]) -> Costs:

@@ -11,6 +11,7 @@ from worldprobe.machine.cluster import on_workers
 from worldprobe.store.files import claim, folder_name
 from worldprobe.store.folder import SWEEP
 from worldprobe.store.records import read_versioned, write_json
+from worldprobe.sweeps.commits import with_hub_commits
 from worldprobe.sweeps.files import read_jobs
 from worldprobe.sweeps.jobs import FORMAT, run_apart, run_on_worker
 
@@ -50,7 +51,7 @@ def sweep(
     Examples:
         >>> wp.sweep("sweeps/small.toml", out="runs/sizes").comparison.report  # doctest: +SKIP
     """
-    jobs = read_jobs(Path(file))
+    jobs = with_hub_commits(read_jobs(Path(file)))
     folder = Path("runs", f"sweep-{folder_name(Path(file).stem)}") if out is None else Path(out)
     with claim(folder, SWEEP):
         if (folder / SWEEP).exists():

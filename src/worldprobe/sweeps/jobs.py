@@ -39,7 +39,7 @@ class Job:
     study: str
     arguments: dict[str, Any]
     threads: int | None
-    code: str = ""  # A key of the code that measures.
+    code: str = ""  # A key of the code that measures, and of the commit that a model on the hub is at.
 
     def record(self, sweep: Path) -> Path:
         return sweep / "jobs" / f"{self.name}.json"
@@ -62,6 +62,9 @@ class Job:
         return {}
 
     def is_finished(self, sweep: Path) -> bool:
+        """A user's file may import or read anything, so its job always runs. Its folder keeps what still holds."""
+        if self.study.endswith(".py"):
+            return False
         held = self.outcome(sweep)
         is_current = held.get("key") == self.key and not held["cause"]
         return is_current and is_whole(sweep / self.name) and (sweep / self.name / REPORT).exists()

@@ -38,7 +38,7 @@ class StepChoice(NamedTuple):
     is_given_away: bool = False
 
 
-class _Reading(NamedTuple):
+class _StepScore(NamedTuple):
     """Of one probe: the share of the validation rows that it `explains`, and its lead over a constant on test rows."""
 
     explains: float
@@ -83,7 +83,7 @@ def _choices(context: Context, dataset: str) -> dict[str, StepChoice]:
     series = _candidate_steps(data.mask, count)
     columns = {step: step_columns(data.mask, step)[drawn] for steps in series for step in steps}
 
-    readings: dict[int | None, dict[str, _Reading]] = {step: {} for step in [None, *columns]}
+    readings: dict[int | None, dict[str, _StepScore]] = {step: {} for step in [None, *columns]}
     for site in at_end.sites:
         _keep_best(readings[None], _readings(at_end[site], sample))
     surveyed, rows = _rows_at(sample, columns)
@@ -94,7 +94,7 @@ def _choices(context: Context, dataset: str) -> dict[str, StepChoice]:
             _keep_best(readings[number], _readings(states[at_step], sample))
 
     # A step's own input matters only where the network holds something.
-    from_input: dict[int | None, dict[str, _Reading]] = {}
+    from_input: dict[int | None, dict[str, _StepScore]] = {}
     for step, found in readings.items():
         if any(one.explains >= _SMALLEST for one in found.values()):
             own_input = model.subject.sample_input(sample if step is None else surveyed.take(rows[step]))
@@ -133,16 +133,16 @@ def _rows_at(examples: Dataset, columns: Mapping[int, Tensor]) -> tuple[Dataset,
     return examples.by_step(chosen, []), {step: row[every, column] for step, column in columns.items()}
 
 
-def _readings(states: Tensor, examples: Dataset) -> dict[str, _Reading]:
+def _readings(states: Tensor, examples: Dataset) -> dict[str, _StepScore]:
     """For each target, of a probe on the `states` (n, d)."""
     readings = {}
     for name, scan in scan_targets(in_memory(examples.rows, {0: states}, "derived"), examples, "ridge", {}).items():
         floor: Any = scan.constant_score() if scan.target.classes else 0
-        readings[name] = _Reading(scan._share_explained(), Contrast("a constant", scan.score(), floor, _SMALLEST))
+        readings[name] = _StepScore(scan._share_explained(), Contrast("a constant", scan.score(), floor, _SMALLEST))
     return readings
 
 
-def _keep_best(best: dict[str, _Reading], found: Mapping[str, _Reading]) -> None:
+def _keep_best(best: dict[str, _StepScore], found: Mapping[str, _StepScore]) -> None:
     best |= {name: one for name, one in found.items() if name not in best or one.explains > best[name].explains}
 
 
@@ -165,7 +165,7 @@ def _best_step(held: Mapping[int | None, float], given: Mapping[int | None, floa
 
 
 def _span(
-    readings: Mapping[int | None, _Reading], series: Sequence[list[int]], chosen: int | None
+    readings: Mapping[int | None, _StepScore], series: Sequence[list[int]], chosen: int | None
 ) -> tuple[int, int] | None:
     """The unbroken run of steps around the `chosen` one that are readable, with at least half of its score."""
     steps = next((steps for steps in series if chosen in steps), series[-1])

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from worldprobe.api.results import Results, write_report
-from worldprobe.core.fingerprints import code_key, content_key
+from worldprobe.core.fingerprints import content_key
 from worldprobe.core.loop import run_study
 from worldprobe.core.study import Study
 from worldprobe.dreamer.costs import agent_costs
@@ -111,7 +111,7 @@ def probe_dreamer(
             f"This agent plays {history.environment}, which has no map and no days that worldprobe knows of. "
             "Say what to read with --targets: names in the environment's info, or of its attributes."
         )
-    world = {} if targets is None else {"name": history.environment, "targets": _key_of(targets)}
+    world = {} if targets is None else {"name": history.environment, "targets": _key_of(targets, history)}
     agent, folder = TrainedAgent(history, settings.seed, place), Path(out or _default_folder(history, settings, world))
     recordings = _Recordings(folder, agent, history, settings)
     if targets is None:
@@ -129,8 +129,16 @@ def probe_dreamer(
     return write_report(folder)
 
 
-def _key_of(targets: Targets) -> Any:
-    return digest(code_key(targets), content_key(targets)) if callable(targets) else as_list(targets)
+def _key_of(targets: Targets, history: TrainingHistory) -> Any:
+    """A function is known by its source, and by the truth that it gives in one episode of random play."""
+    if not callable(targets):
+        return as_list(targets)
+
+    def make() -> Environment:
+        return Labelled(make_environment(history.environment), targets, _LONGEST_EPISODE)
+
+    (episode,) = record_episodes(make, random_policy(history.shape.actions), 1, seed=0)
+    return content_key([targets, recorded_truth(episode.rows)])
 
 
 def _study_of_targets(recordings: _Recordings, targets: Targets, world: dict[str, Any]) -> Study:
