@@ -143,6 +143,38 @@ class ModulesMadeOnTheSpot(Loop):
         return self.head(torch.stack(states, dim=1))
 
 
+class _Cell(Loop):
+    def forward(self, given, state):
+        self.latest = 0.5 * state[0] + torch.tanh(self.recur(state[0]) + self.drive(given))
+        return self.latest, (self.latest,)
+
+
+class CellThatReturnsItsStateTwice(Loop):
+    carried = ("cell",)
+
+    def __init__(self):
+        super().__init__()
+        self.cell = _Cell()
+
+    def forward(self, inputs):
+        state, outputs = (self.zeros(inputs),), []
+        for given in inputs.unbind(1):
+            output, state = self.cell(given, state)
+            outputs.append(self.head(output + self.cell.latest))
+        return torch.stack(outputs, dim=1)
+
+
+class ByRecursion(Loop):
+    """No operation of it runs twice from one place."""
+
+    def states(self, h, inputs):
+        h = torch.tanh(self.recur(h) + inputs[0])
+        return [h, *(self.states(h, inputs[1:]) if inputs[1:] else [])]
+
+    def forward(self, inputs):
+        return self.head(torch.stack(self.states(self.zeros(inputs), self.drive(inputs).unbind(1)), dim=1))
+
+
 class _Joined(nn.Module):
     def __init__(self, recur):
         super().__init__()
@@ -195,6 +227,7 @@ LOOPS = [
     SampledInADict,
     Complex,
     ModulesMadeOnTheSpot,
+    CellThatReturnsItsStateTwice,
     InASubmodule,
 ]
 

@@ -10,7 +10,7 @@ from torch.testing import assert_close
 from torch.utils.data import DataLoader, TensorDataset
 
 import worldprobe as wp
-from tests.module.loops import LOOPS, WIDTH, InASubmodule, InChunks, InNumPy, SampledInADict
+from tests.module.loops import LOOPS, WIDTH, ByRecursion, InASubmodule, InChunks, InNumPy, SampledInADict
 from worldprobe.analysis import Add, generator_for
 from worldprobe.api.networks import subject_and_examples
 from worldprobe.core.layouts import tensors_in
@@ -287,6 +287,11 @@ def test_a_site_with_further_steps_is_read_where_they_are_cut_off_and_is_a_blind
     assert_same_step_in_every_call(network, (INPUTS,), "cropped", network.conv(INPUTS.mT)[..., :STEPS].mT)
     with measured(network) as (subject, examples):
         assert "conv was not read, since its steps are not the target's" in subject.blind_spot(examples.by_step())
+
+
+def test_states_that_cannot_be_joined_into_steps_are_a_blind_spot():
+    with measured(ByRecursion()) as (subject, examples):
+        assert "was not read, since its steps are not the target's" in subject.blind_spot(examples.by_step())
 
 
 def test_the_controls_hold_a_step_of_inputs_and_outputs_that_have_fewer_steps():

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from worldprobe.core.layouts import Place, map_tensors
+from worldprobe.core.layouts import Place, map_tensors, tensors_in
 from worldprobe.subjects.operations import Operation, function_name, is_running
 from worldprobe.subjects.passes import uncompiled
 from worldprobe.subjects.recurrent import TOP, FusedCall
@@ -50,15 +50,16 @@ class _Hook:
         """Whoever calls something that works in place may ignore its result, so there the tensor itself changes."""
         call = self.calls
         self.calls += 1
-        wanted = self.point.place
-
-        def visit(place: Place, tensor: Tensor) -> Tensor:
-            nonlocal wanted
-            wanted = place if wanted is None else wanted
-            changed = self._touched_as_real(tensor, call) if place == wanted else tensor
-            return tensor.copy_(changed) if is_in_place and changed is not tensor else changed
-
-        return map_tensors(visit, value)
+        tensors = tensors_in(value)
+        place = next(iter(tensors), None) if self.point.place is None else self.point.place
+        if place not in tensors:
+            return value
+        given = tensors[place]
+        if (changed := self._touched_as_real(given, call)) is given:
+            return value
+        changed = given.copy_(changed) if is_in_place else changed
+        # A cell may return one tensor twice, as its output and as its state.
+        return map_tensors(lambda at, one: changed if at == place or one is given else one, value)
 
     def _touched_as_real(self, tensor: Tensor, call: int) -> Tensor:
         """A complex tensor is seen with a last axis for its real and imaginary parts."""

@@ -58,6 +58,11 @@ def calling_frames(module: nn.Module | None = None) -> Iterator[FrameType]:
         frame = frame.f_back
 
 
+def owner_of(frame: FrameType) -> Any:
+    """Its first argument, which in a method is `self`."""
+    return frame.f_locals.get(frame.f_code.co_varnames[0]) if frame.f_code.co_argcount else None
+
+
 def _running_lines(module: nn.Module) -> Iterator[tuple[str, Any]]:
     return ((one.f_code.co_name, _source_positions(one.f_code)[one.f_lasti // 2]) for one in calling_frames(module))
 

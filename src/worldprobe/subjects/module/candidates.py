@@ -66,7 +66,11 @@ def _of_modules(network: nn.Module, flow: Flow) -> Iterator[Candidate]:
         is_state = made_by in flow.carried and made_by.operation.function not in FUSED  # type: ignore[union-attr]
         is_state = is_state and len(nodes) > 1 and nodes[-1].source == made_by
         if is_state and made_by:
-            yield replace(_state(flow, made_by, name), source=source, nodes=nodes, module=source.module)
+            loop_state = replace(_state(flow, made_by, name), module=source.module)
+            # A hook is faster, but would miss a state that a user's module also keeps for itself.
+            is_pytorchs = type(network.get_submodule(source.module)).__module__.startswith("torch.")
+            takes_a_hook = is_pytorchs or len(nodes) != len(loop_state.nodes)
+            yield replace(loop_state, source=source, nodes=nodes) if takes_a_hook else loop_state
         else:
             yield Candidate(name, source, nodes, source.module)
 
@@ -111,7 +115,7 @@ def _of_variables(flow: Flow, of_modules: list[Candidate], taken: set[str]) -> l
         *flow.picked_for_weights,
         *(one.source for one in finished if one),
     }
-    returned = {one.nodes[-1]: one for one in reversed(of_modules) if one.source.operation is None}
+    returned = {one.nodes[-1]: one for one in reversed(of_modules) if one.source.state is None}
     known = {one.source for one in of_modules}
     for source, nodes in graph.calls.items():
         if source in graph.fused_states:

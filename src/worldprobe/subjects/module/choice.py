@@ -114,7 +114,7 @@ class DefaultSites:
         flow, module, made = self._flow, candidate.module, origin(candidate.nodes[-1])
         if candidate.is_state:
             return 0 if module else 1 if module is None else 2
-        if made.source in flow.carried and len(candidate.nodes) == 1:  # One step of a state that is read at all.
+        if made.function in FUSED or (made.source in flow.carried and len(candidate.nodes) == 1):  # Part of a state.
             return None
         is_main = ":" not in candidate.name
         if module in self._blocks and is_main:
@@ -171,7 +171,7 @@ class DefaultSites:
         calls = enumerate(self._survey.samples[tap.source])
         return torch.cat([tap.layout.view(tensor, count) for call, tensor in calls if call in tap.calls], dim=1)
 
-    def _nodes(self, name: str) -> list[TensorNode]:
+    def nodes_of(self, name: str) -> list[TensorNode]:
         tap, graph = self._survey.taps[name], self._flow.graph
         if tap.source.state is not None:  # All that a fused operation gives comes from its states.
             return [
@@ -180,7 +180,8 @@ class DefaultSites:
                 if source.operation == tap.source.operation and source.module == tap.source.module
                 for node in calls
             ]
-        return [node for call, node in enumerate(graph.calls[tap.source]) if call in tap.calls]
+        opening = [graph.calls[tap.opening[0]][tap.opening[1]]] if tap.opening else []
+        return [*opening, *(node for call, node in enumerate(graph.calls[tap.source]) if call in tap.calls)]
 
     def _cutting(self, chosen: list[str]) -> list[str]:
         """With the last site on each path from the inputs to the outputs that the `chosen` leave open."""
@@ -192,13 +193,13 @@ class DefaultSites:
         spare = [name for name in spare if survey.taps[name].info.width <= _WIDEST_BY_DEFAULT and name not in chosen]
         spare = [name for name in spare if not ((states := self._sample(name)) == states[:1]).all()]
         while open_paths := self._flow.uncut(
-            inputs, self._outputs, {one for name in chosen for one in self._nodes(name)}
+            inputs, self._outputs, {one for name in chosen for one in self.nodes_of(name)}
         ):
-            on_them = [name for name in spare if name not in chosen and open_paths.intersection(self._nodes(name))]
-            hidden = [name for name in on_them if self._nodes(name)[-1] not in {*self._outputs, *self._read_out}]
+            on_them = [name for name in spare if name not in chosen and open_paths.intersection(self.nodes_of(name))]
+            hidden = [name for name in on_them if self.nodes_of(name)[-1] not in {*self._outputs, *self._read_out}]
             if not on_them:
                 break
-            chosen = [*chosen, max(hidden or on_them, key=lambda name: self._nodes(name)[-1].number)]
+            chosen = [*chosen, max(hidden or on_them, key=lambda name: self.nodes_of(name)[-1].number)]
         return chosen
 
 

@@ -1,12 +1,14 @@
 """Checking that some sites hold all that the outputs are computed from."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 import torch
 from torch import Tensor
 
 from worldprobe.core.layouts import Place, tensors_in
 from worldprobe.store.activations import SiteName
+from worldprobe.subjects.module.choice import DefaultSites
+from worldprobe.subjects.module.flow import reach
 from worldprobe.subjects.module.inputs import Inputs
 from worldprobe.subjects.module.survey import NetworkSurvey
 from worldprobe.subjects.module.taps import watching
@@ -42,6 +44,22 @@ def is_bypassed(survey: NetworkSurvey, sites: Sequence[str], outputs: Collection
         distance(patched, at) > _MOST_SHARE_PAST * distance(plain, at) + 1e-4 * float(own[at].float().norm())
         for at in places
     )
+
+
+def misaligned(survey: NetworkSurvey, usual: DefaultSites, main: str | None) -> Iterator[str]:
+    """The `usual` sites that follow the inputs of the `main` stream, and hold its steps in some other number or way."""
+    graph, infos = survey.flow.graph, {site: survey.taps[site].info for site in usual.names}
+    stepped = survey.streams[main].axes if main in survey.streams else {}
+    inputs = [node for (name, *_), node in graph.inputs.items() if name in stepped or not stepped]
+    following = set(reach(inputs, lambda node: node.readers))
+    aligned = {node for site, info in infos.items() if info.stream == main for node in usual.nodes_of(site)}
+    outputs = [graph.calls[tap.source][-1] for tap in survey.outputs.values() if tap.info.stream == main]
+    for site, info in infos.items():
+        is_another_inputs = info.stream in survey.streams and not stepped
+        if info.stream != main and not is_another_inputs and following.intersection(nodes := usual.nodes_of(site)):
+            has_own_steps = info.stream is not None or sum(size > 1 for size in info.pooling.shape) > 1
+            if has_own_steps or survey.flow.uncut(nodes, outputs, aligned):
+                yield site
 
 
 def _with_the_same_padding(survey: NetworkSurvey) -> Inputs:

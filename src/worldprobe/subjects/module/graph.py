@@ -15,7 +15,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from worldprobe.core.layouts import Place, tensors_in
 from worldprobe.subjects.hooks import Point, around_calls
 from worldprobe.subjects.module.functions import CONVERTS, READS_SHAPE_ONLY, WRITES, units_axis, units_read
-from worldprobe.subjects.operations import Operation, calling_frames, function_name, running_operation
+from worldprobe.subjects.operations import Operation, calling_frames, function_name, owner_of, running_operation
 from worldprobe.subjects.recurrent import FUSED, FusedCall
 
 # Variables are looked up for an operation's first calls only, since that is slow.
@@ -185,7 +185,7 @@ class _Tracer(TorchFunctionMode):
         module, found = "", [known] if (known := self.graph.variables.get(node.source)) else []
         for frame in reversed(list(takewhile(lambda frame: frame not in self._outside, calling_frames()))):
             variables = dict(frame.f_locals)
-            if isinstance(owner := variables.get("self"), nn.Module) and owner in self._names:
+            if isinstance(owner := owner_of(frame), nn.Module) and owner in self._names:
                 module = self._names[owner]
                 variables |= {name: value for name, value in vars(owner).items() if name not in variables}
                 variables |= owner._buffers

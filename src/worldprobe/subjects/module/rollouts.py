@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from worldprobe.core.layouts import tensors_in
 from worldprobe.subjects.borrowing import kept_tensors
 from worldprobe.subjects.module.own_calls import Call
-from worldprobe.subjects.operations import calling_frames
+from worldprobe.subjects.operations import calling_frames, owner_of
 
 
 class CallChain:
@@ -56,12 +56,10 @@ class CallChain:
 
     def _running_method(self, call: Call) -> FrameType | None:
         """The outermost method of the network that is under way, unless the call is of the whole network."""
-        methods = (frame for frame in calling_frames() if frame.f_code.co_varnames[:1] == ("self",))
-        own = (
-            []
-            if call.module is call.network
-            else [one for one in methods if id(one.f_locals.get("self")) in self._parts]
-        )
+        frames = () if call.module is call.network else calling_frames()
+        own = [
+            one for one in frames if id(owner := owner_of(one)) in self._parts and hasattr(owner, one.f_code.co_name)
+        ]
         return own[-1] if own else None
 
 

@@ -1,7 +1,7 @@
 """A PyTorch module as the subject of a study."""
 
 import logging
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, Self
@@ -20,8 +20,7 @@ from worldprobe.subjects.contract import STEPS
 from worldprobe.subjects.module.axes import checked_axes
 from worldprobe.subjects.module.choice import DefaultSites, named_sites
 from worldprobe.subjects.module.controls import InputsSoFar, Outputs
-from worldprobe.subjects.module.cuts import is_bypassed
-from worldprobe.subjects.module.flow import reach
+from worldprobe.subjects.module.cuts import is_bypassed, misaligned
 from worldprobe.subjects.module.inputs import input_words, named_tensors
 from worldprobe.subjects.module.network import ModuleNetwork
 from worldprobe.subjects.module.survey import NetworkSurvey, survey_network
@@ -139,7 +138,9 @@ class ModuleSubject(NetworkSubject[ModuleNetwork]):
     def blind_spot(self, dataset: Dataset) -> str | None:
         if self._are_named or dataset.sites:
             return None
-        if isinstance(dataset.inputs, Steps) and (site := next(self._misaligned(), None)):
+        if isinstance(dataset.inputs, Steps) and (
+            site := next(misaligned(self.network.survey, self._usual, self.network.main_stream), None)
+        ):
             return (
                 f"{site} was not read, since its steps are not the target's: it has {self.info(site).reading}. Give "
                 "the truth for each of its steps, or name the sites to be judged with `sites`"
@@ -148,20 +149,6 @@ class ModuleSubject(NetworkSubject[ModuleNetwork]):
         if spot is None and is_bypassed(self.network.survey, self._usual.names, self._usual.outputs):
             spot = "the outputs follow the inputs by a way that passes none of the sites that were read"
         return spot and f"{spot}. Name the sites to be judged with `sites`"
-
-    def _misaligned(self) -> Iterator[SiteName]:
-        """The sites that follow the inputs' steps, and have more or fewer of their own."""
-        survey, main = self.network.survey, self.network.main_stream
-        graph = survey.flow.graph
-        stepped = survey.streams[main].axes if main in survey.streams else {}
-        inputs = [node for (name, *_), node in graph.inputs.items() if name in stepped or not stepped]
-        following = {node.source for node in reach(inputs, lambda node: node.readers)}
-        for candidate, names in survey.candidates.items():
-            for site in (name for name in names if name in self.sites and candidate.nodes[-1].source in following):
-                info = self.info(site)
-                is_another_inputs = info.stream in survey.streams and not stepped
-                if info.stream != STEPS and (info.stream or len(info.pooling.shape) > 1) and not is_another_inputs:
-                    yield site
 
     def output_layouts(self, examples: Dataset) -> dict[Place, Layout]:
         main, taps = self.network.main_stream, self.network.survey.outputs
