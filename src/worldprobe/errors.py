@@ -64,11 +64,17 @@ def quoted(text: str) -> str:
     return repr(text if len(text) <= 60 else text[:57] + "...")
 
 
+def listed(names: Iterable[str]) -> str:
+    """As in "a, b and c"."""
+    *earlier, last = names
+    return f"{', '.join(earlier)} and {last}" if earlier else last
+
+
 def require_known(kind: str, given: object, known: Iterable[object], where: str = "") -> None:
     if given not in (known := list(known)):
         names = list(map(str, known))
-        listed = ", ".join(names[:_MOST_LISTED]) + (", ..." if len(names) > _MOST_LISTED else "")
-        raise InputError(f"There is no {kind} {given!r}{where}.{did_you_mean(given, names)} Choose from: {listed}.")
+        shown = ", ".join(names[:_MOST_LISTED]) + (", ..." if len(names) > _MOST_LISTED else "")
+        raise InputError(f"There is no {kind} {given!r}{where}.{did_you_mean(given, names)} Choose from: {shown}.")
 
 
 def checked_count(name: str, value: Any, least: int = 1, most: float = _LARGEST_INTEGER) -> int:

@@ -13,7 +13,7 @@ from worldprobe.core.controls import Control
 from worldprobe.core.controls import untrained as untrained_control
 from worldprobe.core.interchange import Interchange
 from worldprobe.core.study import Study
-from worldprobe.core.subspace import Subspace, SubspaceSearch, search_subspace, tested_subspace
+from worldprobe.core.subspace import Subspace, SubspaceSearch, search_subspace, sites_to_search, tested_subspace
 from worldprobe.core.task_loss import Loss, task_loss
 from worldprobe.errors import InputError, as_list, checked_seed, require_known
 from worldprobe.machine.allocator import reusing_memory
@@ -66,8 +66,8 @@ def fit_subspace(
         if not swaps.moves_the_loss:
             raise InputError(f"The loss does not depend on {target}. Give one that reads truth[{target!r}].")
         if controls:
-            return tested_subspace(swaps, context, search)
-        found = search_subspace(swaps, search)
+            return tested_subspace(swaps, search, sites_to_search(swaps), context)
+        found = search_subspace(swaps, search, sites_to_search(swaps))
         return Subspace(
             found.site, found.basis, {"model": swaps.scores(swaps.losses("test", found.site, [found.basis])[0])}
         )

@@ -1,6 +1,6 @@
 """Keys for what a network, a control and a loss do. Code and weights do not show an attribute, a hook or a global."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -59,8 +59,8 @@ def loss_key(context: Context, function: Loss) -> str:
     with torch.no_grad():
         for rows in _batches(subject, examples, _SCORED_EXAMPLES):
             outputs = subject.run(examples.take(rows))
-            truths = [loss.truth_of(rows), *_swapped(loss.truth_of(rows), examples, rows)]
-            parts.append(torch.stack([loss.for_each_example(loss(outputs, rows, one), rows) for one in truths]))
+            exchanged = [loss.exchanged_loss(outputs, rows, target) for target in examples.truth]
+            parts.append(torch.stack([loss.true_loss(outputs, rows), *exchanged]))
     return digest([_rounded(losses) for losses in torch.cat(parts, dim=1)])
 
 
@@ -72,16 +72,6 @@ def _batches(subject: Subject, examples: Dataset, count: int) -> list[Tensor]:
     """Row numbers, about `count` in all, from the first to the last."""
     rows = torch.linspace(0, len(examples) - 1, count, dtype=torch.float64).long().unique()
     return [rows[batch] for batch in subject.batches(examples.take(rows))]
-
-
-def _swapped(truth: dict[str, Tensor], examples: Dataset, rows: Tensor) -> Iterator[dict[str, Tensor]]:
-    """The `truth` of these `rows`, with each target in turn from the row before. No step gets that row's padding."""
-    for name, values in truth.items():
-        theirs = values.roll(1, dims=0)
-        if examples.truth[name].per_step and examples.mask is not None:
-            is_padding = ~examples.mask[rows].roll(1, dims=0)
-            theirs[is_padding] = values[is_padding]
-        yield truth | {name: theirs}
 
 
 def _rounded(tensor: Tensor) -> list[str]:

@@ -4,16 +4,17 @@ A swap that merely ruins the state also brings a confident network's loss closer
 are held against the donor's truth and against an unrelated example's, and only the difference counts.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from worldprobe.analysis.changes import Swap
+from worldprobe.analysis.changes import ByRow, Replace, Swap
 from worldprobe.analysis.jackknife import Estimate, Jackknife
 from worldprobe.analysis.seeds import generator_for
+from worldprobe.core.causal.own_part import slopes
 from worldprobe.core.context import Condition
 from worldprobe.core.sites import Intervention, Site
 from worldprobe.core.steps import Steps, example_numbers, last_steps
@@ -46,11 +47,19 @@ class SwapLosses(NamedTuple):
     def preference(self) -> Tensor:
         return self.typical - self.donor
 
+    @property
+    def own_preference(self) -> Tensor:
+        return (self.donor + self.typical) / 2 - self.own
+
 
 class Interchange:
-    """Swaps of one target, in the model or its twin. The seed fixes the pairs, so both get the same."""
+    """Swaps of one target, in the model or its twin. The seed fixes the pairs, so both get the same.
 
-    def __init__(self, condition: Condition, target: str, loss: TaskLoss) -> None:
+    With `rivals` (rows, j), a donor's state is first moved to where it would lie if it had the recipient's rivals.
+    """
+
+    def __init__(self, condition: Condition, target: str, loss: TaskLoss, rivals: Tensor | None = None) -> None:
+        self._rivals = rivals
         self.scan, self.subject = condition.scan(target), condition.subject
         self.data = condition.read(condition._context._dataset_of(target))
         self._target, self._loss, self._example = target, loss, example_numbers(self.data)
@@ -62,7 +71,7 @@ class Interchange:
 
     def in_another(self, condition: Condition) -> "Interchange":
         """The same swaps, in a twin."""
-        return Interchange(condition, self._target, self._loss)
+        return Interchange(condition, self._target, self._loss, self._rivals)
 
     def _draw(self, split: str) -> _Pairs:
         generator = generator_for(self.data.seed, f"{split} pairs")
@@ -92,8 +101,19 @@ class Interchange:
         """(m, several, d)."""
         if (split, site) not in self._donors:
             rows, places = self.pairs[split].donors[:, : _DONORS if split == "train" else 1].unique(return_inverse=True)
-            self._donors[split, site] = self._states(rows, site)[places]
+            states = self._states(rows, site)[places]
+            if self._rivals is not None and self._rivals.shape[1]:
+                differences = self._rivals[self.pairs[split].rows, None] - self._rivals[rows[places]]
+                states = states + differences @ self._slopes_of_rivals(self._rivals, site)
+            self._donors[split, site] = states
         return self._donors[split, site]
+
+    def _slopes_of_rivals(self, rivals: Tensor, site: SiteName) -> Tensor:
+        """(j, d): how the states move with the `rivals` (rows, j), while the target stays as it is."""
+        rows = self.pairs["train"].rows
+        target = self.scan.target.encoded[rows]
+        columns = torch.cat([rivals[rows], target / target.std(dim=0).clamp_min(1e-30)], dim=1)
+        return slopes(columns, self._states(rows, site))[: rivals.shape[1]].float()
 
     def _states(self, rows: Tensor, site: SiteName) -> Tensor:
         """(len(rows), d). A carried state need not have been scanned."""
@@ -115,37 +135,42 @@ class Interchange:
             losses[place] if self._is_per_step and losses.ndim == 2 else self._loss.for_each_example(losses, examples)
         )
 
+    def losses_of(self, outputs: Any, split: str, pairs: Tensor) -> SwapLosses:
+        """Of the `outputs` for these `pairs` (b,) of the split."""
+        rows, donors = (one[pairs] for one in self.pairs[split])
+        own, donor, *others = (self._loss_against(outputs, rows, sources) for sources in (rows, *donors.T))
+        return SwapLosses(own, donor, others[0], torch.stack(others).mean(dim=0))
+
+    def _losses_after(self, split: str, trials: Callable[[Tensor], Sequence[list[Intervention]]]) -> list[SwapLosses]:
+        """After each of the sets of interventions that `trials` gives for some pairs (b,)."""
+        part, found = self.data.take(self.pairs[split].rows), []
+        batches = self.subject.batches(part)
+        for batch in batches:
+            every = self.subject._run_each(part.take(batch), trials(batch))
+            found.append(torch.stack([torch.stack(self.losses_of(outputs, split, batch)) for outputs in every]))
+        return [SwapLosses(*one) for one in torch.cat(found, dim=2)[:, :, torch.cat(list(batches)).argsort()]]
+
     def losses(self, split: str, site: SiteName, bases: Sequence[Tensor]) -> list[SwapLosses]:
         """After a swap at `site` within each of the `bases` (d, r)."""
-        return self.joint_losses(split, [{Site(site, "read"): basis} for basis in bases])
+        donors, place = self._donor_states(split, site)[:, 0], Site(site, "read")
+        return self._losses_after(
+            split, lambda pairs: [[Intervention(place, Swap(one, donors[pairs]))] for one in bases]
+        )
 
-    def joint_losses(self, split: str, swaps: Sequence[Mapping[Site, Tensor]]) -> list[SwapLosses]:
-        """After each of the `swaps`, which has a basis (d, r) for each of its places."""
-        (rows, donors), found = self.pairs[split], []
-        part = self.data.take(rows)
-        for batch in self.subject.batches(part):
-            states = {place: self._donor_states(split, place.layer)[batch, 0] for place in swaps[0]}
-            trials = [[Intervention(at, Swap(basis, states[at])) for at, basis in swap.items()] for swap in swaps]
-            sources = (rows[batch], *donors[batch].T)
-            scored = [
-                torch.stack([self._loss_against(outputs, rows[batch], one) for one in sources])
-                for outputs in self.subject._run_each(part.take(batch), trials)
-            ]
-            found.append(torch.stack(scored))
-        return [
-            SwapLosses(own, donor, others[0], torch.stack(others).mean(dim=0))
-            for own, donor, *others in torch.cat(found, dim=2)
-        ]
+    def whole_site_losses(self, split: str, site: SiteName) -> SwapLosses:
+        """After the donors' whole states are put in at `site`."""
+        donors, place = self._donor_states(split, site)[:, 0], Site(site, "read")
+        return self._losses_after(split, lambda pairs: [[Intervention(place, ByRow(Replace, donors[pairs]))]])[0]
 
     def unedited(self, split: str) -> SwapLosses:
         if split not in self._unedited:
-            self._unedited[split] = self.joint_losses(split, [{}])[0]
+            self._unedited[split] = self._losses_after(split, lambda _: [[]])[0]
         return self._unedited[split]
 
     @property
     def moves_the_loss(self) -> bool:
         own, *others = self.unedited("validation")
-        return not all(torch.allclose(own, other, atol=0) for other in others)
+        return not all(torch.allclose(own, other, atol=0, equal_nan=True) for other in others)
 
     def merits(self, site: SiteName, bases: Sequence[Tensor]) -> list[float]:
         """How far each swap lowers the loss against the donors' truth, on the validation pairs."""
@@ -153,10 +178,11 @@ class Interchange:
         lowered = [(before - one.donor).mean() for one in self.losses("validation", site, bases)]
         return torch.stack(lowered).nan_to_num(-torch.inf).tolist()
 
-    def best_of(self, swaps: Sequence[Mapping[Site, Tensor]]) -> Mapping[Site, Tensor]:
-        """The one after which the outputs most prefer the donors' truth, on the validation pairs."""
-        preferences = torch.stack([one.preference.mean() for one in self.joint_losses("validation", swaps)])
-        return swaps[int(preferences.nan_to_num(-torch.inf).argmax())]
+    def validation_share(self, losses: SwapLosses) -> float:
+        """How much of the way to the donors' outputs a swap has gone, on the validation pairs."""
+        before = self.unedited("validation")
+        share = (losses.preference - before.preference).nanmean() / before.own_preference.nanmean().abs()
+        return float(share.nan_to_num(0, 0, 0))
 
     def training_loss(self, site: SiteName) -> Callable[[Tensor, Tensor, Tensor], Tensor]:
         """The mean loss against the donors' truth, of a basis (d, r), training pairs (b,) and a donor for each."""
@@ -178,8 +204,13 @@ class Interchange:
     @cached_property
     def full_move(self) -> Estimate:
         """How much better the unedited outputs fit their own truth than another example's."""
-        own, donor, _, typical = self.unedited("test")
-        return self.jackknife.mean((donor + typical) / 2 - own)
+        return self.jackknife.mean(self.unedited("test").own_preference)
+
+    @cached_property
+    def best_donor_preference(self) -> Estimate:
+        """That of a perfect swap. It is a half under a loss that always prefers the smaller of two truths."""
+        before = self.unedited("test")
+        return self._rate_below(before.own, before.unrelated)
 
     def scores(self, losses: SwapLosses) -> dict[str, Estimate]:
         """Of a swap on the test pairs, by metric."""

@@ -82,13 +82,13 @@ class MeasurementLog:
                 here.add(metric, estimate, column or item, site=site)
         here.show_by_site(title or scan.name, scan.target.metric, scan.site, item, scan.target.columns, chance)
 
-    def add_subspace(self, subspace: Any, item: str) -> None:
+    def add_subspace(self, subspace: Any, item: str, variant: str = "chosen") -> None:
         """The basis and the scores of what `fit_subspace` has found. Its `evidence` then points to these rows."""
         self.under(site=subspace.site).save(item, subspace.basis.T)
         for condition, scores in subspace.scores.items():
             # A twin chooses its own site and rank.
             place = {} if condition == "untrained" else {"site": subspace.site, "dimensions": subspace.rank}
-            here = self.under(variant="chosen", condition=condition, **place)
+            here = self.under(variant=variant, condition=condition, **place)
             scores.update({metric: here.add(metric, estimate, item) for metric, estimate in scores.items()})
 
     def show_by_site(

@@ -1,8 +1,8 @@
 """Learning the subspace of a swap from the loss: distributed alignment search (Geiger and others, 2024)."""
 
-import logging
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import pandas as pd
 import torch
@@ -15,12 +15,10 @@ from worldprobe.analysis.streaming import Moments, only
 from worldprobe.core.claims import Contrast, Evidence
 from worldprobe.core.context import Context
 from worldprobe.core.interchange import Interchange
-from worldprobe.core.sites import Site, site_words
+from worldprobe.core.sites import site_words
 from worldprobe.errors import InputError, checked_count
 from worldprobe.machine.progress import progress
 from worldprobe.store.activations import SiteName
-
-log = logging.getLogger("worldprobe")
 
 RANDOM_CONTROLS = 20
 _TRAINED_SITES, _HIGHEST_RANK = 3, 64
@@ -30,8 +28,9 @@ _MOST_STEPS = 100_000
 # In units of a basis vector's typical entry.
 _LEARNING_RATE = 0.5
 # The share of the way to the donor's outputs beyond a random subspace's, and the lead over a twin's preference.
-_SMALLEST_SHARE, _LEAD = 0.1, 0.05
+SMALLEST_SHARE, _LEAD = 0.1, 0.05
 _MOST_OF_THE_WAY = 0.5
+NO_PREFERENCE = "even without an edit the outputs do not clearly fit their own truth best, so a swap cannot be judged"
 
 
 @dataclass(frozen=True)
@@ -49,6 +48,15 @@ class SubspaceSearch:
             checked_count("rank", rank)
 
 
+class _Checks(NamedTuple):
+    """What a swap's scores can be relied on for, from the test pairs."""
+
+    full_move: Estimate
+    best_donor_preference: Estimate
+    whole_site: Contrast  # That the outputs follow a swap of the site's whole state.
+    twin_fault: str | None  # Why it could not be set against a twin.
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Subspace:
     """An orthonormal `basis` (d, rank) at a `site`. `scores` has those of the test pairs, by condition and metric.
@@ -62,8 +70,8 @@ class Subspace:
     site: SiteName
     basis: Tensor
     scores: dict[str, dict[str, Estimate]] = field(default_factory=dict)
-    _full_move: Estimate | None = None  # Known only where the controls were scored too.
-    _twin_fault: str | None = None  # Why it could not be set against a twin.
+    _checks: _Checks | None = None  # Known only where the controls were scored too.
+    _search_fault: str | None = None  # Why it was not trained to the end.
 
     @property
     def rank(self) -> int:
@@ -86,7 +94,7 @@ class Subspace:
 
     def evidence(self) -> Evidence:
         """That the outputs follow the swap: further than in random subspaces, and more surely than a twin's do."""
-        if self._full_move is None:
+        if (checks := self._checks) is None:
             raise InputError("This subspace has no controls to be judged against. Fit it with controls=True.")
         model, at_random = self.scores["model"], self.scores["random"]["share_followed"]
         finding = (
@@ -94,28 +102,34 @@ class Subspace:
             f"{model['share_followed'].value:z.0%} of the way to the donor's, against {at_random.value:z.0%} for the "
             f"best of {RANDOM_CONTROLS} random subspaces"
         )
-        contrasts = [Contrast("the best random subspace", model["share_followed"], at_random, _SMALLEST_SHARE)]
-        if "untrained" in self.scores:
+        contrasts = [Contrast("the best random subspace", model["share_followed"], at_random, SMALLEST_SHARE)]
+        # Where even a perfect swap has about the preference of chance, that score cannot tell a network from its twin.
+        if "untrained" in self.scores and checks.best_donor_preference.bounds(Contrast.tail)[0] > 0.5 + _LEAD:
             ours, theirs = model["donor_preference"], self.scores["untrained"]["donor_preference"]
             contrasts.append(Contrast("the same search on an untrained network", ours, theirs, _LEAD))
             finding += (
                 f". They fit the donor better than another example in {ours.value:.0%} of swaps, against "
                 f"{theirs.value:.0%} for the same search on an untrained network"
             )
-        obstacle = None
-        if not self._full_move.bounds(Contrast.tail)[0] > 0:
-            obstacle = "the unedited outputs are not shown to fit their own truth better than any"
-        elif contrasts[0].verdict != "not supported":
-            obstacle = self._twin_fault
-        elif min(model["share_followed"].value, at_random.value) > _MOST_OF_THE_WAY:
-            obstacle = "the outputs follow random swaps of that rank too, so this one shows nothing"
-        return Evidence(contrasts, finding, self.site, obstacle)
+        return Evidence(contrasts, finding, self.site, self._obstacle(checks, contrasts[0]))
 
     @property
-    def _is_unfollowed(self) -> bool:
-        """Whether the outputs are shown to follow it no further than they follow random swaps."""
-        evidence = self.evidence()
-        return evidence.contrasts[0].verdict == "not supported" and not evidence.obstacle
+    def _site_is_unfollowed(self) -> bool:
+        return self._checks is not None and self._checks.whole_site.verdict == "not supported"
+
+    def _obstacle(self, checks: _Checks, over_random: Contrast) -> str | None:
+        if not checks.full_move.bounds(Contrast.tail)[0] > 0:
+            return NO_PREFERENCE
+        if over_random.verdict == "not supported":
+            if min(over_random.score.value, self.scores["random"]["share_followed"].value) > _MOST_OF_THE_WAY:
+                return "the outputs follow random swaps of that rank too, so this one shows nothing"
+            return None if self._site_is_unfollowed else self._search_fault
+        if over_random.verdict == "supported" and checks.whole_site.verdict != "supported":
+            return (
+                f"a swap of the site's whole state moves them {checks.whole_site.score.value:z.0%} of the way, so the "
+                "subspace may steer by a path that the network never uses"
+            )
+        return checks.twin_fault
 
     def __repr__(self) -> str:
         scores = pd.DataFrame({name: {key: one.value for key, one in own.items()} for name, own in self.scores.items()})
@@ -156,11 +170,12 @@ def _of_rank(basis: Tensor, rank: int, seed: int) -> Tensor:
     return torch.linalg.qr(torch.cat([basis, further], dim=1)[:, :rank]).Q
 
 
-def _trained(swaps: Interchange, site: SiteName, start: Tensor, search: SubspaceSearch) -> Tensor:
-    """It stays at the `start` (d, r) if no gradient reaches the site from the loss."""
+def _trained(swaps: Interchange, site: SiteName, start: Tensor, search: SubspaceSearch) -> Subspace:
+    """From the basis `start` (d, r). It stops where no finite gradient reaches the site from the loss."""
     pairs, donors = swaps.pairs["train"].donors.shape
     generator, loss_of = generator_for(swaps.data.seed, "alignment search"), swaps.training_loss(site)
     weights = start.clone().requires_grad_()
+    has_moved = not search.steps
     optimiser = torch.optim.Adam([weights], _LEARNING_RATE / len(start) ** 0.5)
     schedule = torch.optim.lr_scheduler.LinearLR(optimiser, 1.0, 0.0, search.steps)
     with torch.enable_grad(), progress(f"Learning a subspace at {site}", search.steps) as advance:
@@ -169,17 +184,31 @@ def _trained(swaps: Interchange, site: SiteName, start: Tensor, search: Subspace
             loss = loss_of(torch.linalg.qr(weights).Q, batch, torch.randint(donors, batch.shape, generator=generator))
             weights.grad = torch.autograd.grad(loss, weights, allow_unused=True)[0] if loss.requires_grad else None
             if weights.grad is None or not weights.grad.isfinite().all():
-                log.info("No finite gradient of the loss reaches %s, so its subspace is trained no further.", site)
-                break
+                fault = f"no finite gradient of the loss reaches {site_words(site)}, so no subspace was learned there"
+                return Subspace(site, torch.linalg.qr(weights.detach()).Q, _search_fault=fault)
+            has_moved |= bool(weights.grad.any())
             optimiser.step()
             schedule.step()
             advance(1)
-    return torch.linalg.qr(weights.detach()).Q
+    flat = f"the gradient of the loss is zero at {site_words(site)}, so no subspace was learned there"
+    return Subspace(site, torch.linalg.qr(weights.detach()).Q, _search_fault=None if has_moved else flat)
 
 
-def search_subspace(swaps: Interchange, search: SubspaceSearch) -> Subspace:
-    """Among the sites that read the target well. The validation pairs choose the site first, and then the rank."""
-    seed, starts = swaps.data.seed, {site: probe_subspace(swaps, site) for site in swaps.scan._readable_sites()}
+def followed_sites(swaps: Interchange, least: float = SMALLEST_SHARE) -> list[SiteName]:
+    """Those that read the target well, and whose whole state the outputs follow by the `least` share of the way."""
+    sites = swaps.scan._readable_sites()
+    return [site for site in sites if swaps.validation_share(swaps.whole_site_losses("validation", site)) > least]
+
+
+def sites_to_search(swaps: Interchange) -> list[SiteName]:
+    """Those whose own changes move the outputs. If none does, it is all that read the target well."""
+    readable = swaps.scan._readable_sites()
+    return (len(readable) > 1 and followed_sites(swaps)) or readable
+
+
+def search_subspace(swaps: Interchange, search: SubspaceSearch, sites: Sequence[SiteName]) -> Subspace:
+    """The validation pairs choose among the `sites` first, and then the rank."""
+    seed, starts = swaps.data.seed, {site: probe_subspace(swaps, site) for site in sites}
 
     def ranks(site: SiteName) -> list[int]:
         width, least = starts[site].shape
@@ -188,14 +217,14 @@ def search_subspace(swaps: Interchange, search: SubspaceSearch) -> Subspace:
 
     def attempt(site: SiteName, rank: int) -> tuple[float, Subspace]:
         start = _of_rank(starts[site], rank, seed)
-        bases = [start, _trained(swaps, site, start, search)]
+        trained = _trained(swaps, site, start, search)
+        bases = [start, trained.basis]
         *own, at_random = swaps.losses("validation", site, [*bases, *random_subspaces(start, 1, seed)])
         best = int(torch.stack([one.donor.mean() for one in own]).nan_to_num(torch.inf).argmin())
         # Not by the loss, which a wide swap also lowers by merely ruining the state.
         merit = (own[best].preference - at_random.preference).mean().nan_to_num(-torch.inf)
-        return float(merit), Subspace(site, bases[best])
+        return float(merit), replace(trained, basis=bases[best])
 
-    sites = list(starts)
     if len(sites) > _TRAINED_SITES:
         sites = sorted(sites, key=lambda site: -swaps.merits(site, [starts[site]])[0])[:_TRAINED_SITES]
     merit, best = max((attempt(site, ranks(site)[0]) for site in sites), key=lambda found: found[0])
@@ -217,19 +246,24 @@ def _twin_swaps(swaps: Interchange, context: Context) -> tuple[Interchange | Non
     return twin, None
 
 
-def tested_subspace(swaps: Interchange, context: Context, search: SubspaceSearch) -> Subspace:
-    """The model's, with its scores beside the best random subspace's and those of the same search on a twin."""
-    twin, twin_fault = _twin_swaps(swaps, context)
-    found = search_subspace(swaps, search)
-    place = Site(found.site, "read")
-    randoms = [{place: basis} for basis in random_subspaces(found.basis, RANDOM_CONTROLS, swaps.data.seed)]
-    learned, at_random = swaps.joint_losses("test", [{place: found.basis}, swaps.best_of(randoms)])
+def tested_subspace(
+    swaps: Interchange, search: SubspaceSearch, sites: Sequence[SiteName], context: Context | None = None
+) -> Subspace:
+    """With its scores beside the best random subspace's, and those of the same search on the `context`'s twin."""
+    twin, twin_fault = (None, None) if context is None else _twin_swaps(swaps, context)
+    found = search_subspace(swaps, search, sites)
+    randoms = random_subspaces(found.basis, RANDOM_CONTROLS, swaps.data.seed)
+    shares = torch.tensor(list(map(swaps.validation_share, swaps.losses("validation", found.site, randoms))))
+    learned, at_random = swaps.losses("test", found.site, [found.basis, randoms[int(shares.argmax())]])
     scores = {"model": swaps.scores(learned), "random": swaps.scores(at_random)}
     if twin is not None:
-        theirs = search_subspace(twin, search)
+        theirs = search_subspace(twin, search, twin.scan._readable_sites())
         own = twin.scores(twin.losses("test", theirs.site, [theirs.basis])[0])
         # A twin's outputs hardly depend on the truth, so there is no whole to take a share of.
         scores["untrained"] = {metric: one for metric, one in own.items() if metric != "share_followed"}
     unedited = swaps.scores(swaps.unedited("test"))
     scores["unedited"] = {metric: one for metric, one in unedited.items() if metric != "share_followed"}
-    return Subspace(found.site, found.basis, scores, swaps.full_move, twin_fault)
+    whole = swaps.scores(swaps.whole_site_losses("test", found.site))["share_followed"]
+    whole_site = Contrast("no swap", whole, 0, SMALLEST_SHARE)
+    checks = _Checks(swaps.full_move, swaps.best_donor_preference, whole_site, twin_fault)
+    return replace(found, scores=scores, _checks=checks)

@@ -25,6 +25,7 @@ class TaskLoss:
             raise InputError(f"The loss is a {type(function).__name__}. Give a function of (outputs, truth).")
         self._function, self.mask = function, examples.mask
         self._truth = {name: target.values for name, target in examples.truth.items()}
+        self._per_step = {name for name, target in examples.truth.items() if target.per_step}
         self._count = len(examples)
         self._layouts = subject.output_layouts(examples)
         if not self._layouts:
@@ -135,6 +136,15 @@ class TaskLoss:
     def true_loss(self, outputs: Any, examples: Tensor) -> Tensor:
         """(b,)."""
         return self.for_each_example(self(outputs, examples, self.truth_of(examples)), examples)
+
+    def exchanged_loss(self, outputs: Any, examples: Tensor, target: str) -> Tensor:
+        """(b,), if each example had the `target` of the one before it. No step gets that example's padding."""
+        truth = self.truth_of(examples)
+        theirs = truth[target].roll(1, dims=0)
+        if target in self._per_step and self.mask is not None:
+            is_padding = ~self.mask[examples].roll(1, dims=0)
+            theirs[is_padding] = truth[target][is_padding]
+        return self.for_each_example(self(outputs, examples, truth | {target: theirs}), examples)
 
     def _mapped(self, outputs: Any, count: int, change: Callable[[Place, Tensor], Tensor]) -> Any:
         """With a `change` to each tensor that has examples, which it sees as (examples, steps, ...)."""

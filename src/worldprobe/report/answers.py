@@ -45,14 +45,14 @@ _CAVEATS = {
 }
 # By the metric of a claim's score: what was done and what came of it, and the same for its control.
 _USES = {
-    "share_lost": "Erasing it at {site} costs {own} of the network's skill at its task, and a random erasure {other}.",
+    "share_lost": "Erasing it at {site} costs {own} of the network's skill at its task, and a random edit {other}.",
     "extra_error": "Erasing it raises the prediction error by {own}, and the worst control erasure by {other}.",
-    "share_followed": "Swapping it moves the output {own} of the way to another example's, and a random swap {other}.",
+    "share_followed": "Swapping it moves the output {own} of the way to another example's, and a random edit {other}.",
     "darkening": "Steering towards night gives {own} of a real nightfall, and the best random direction {other}.",
     "success": "Editing the scene at {site} flips both answers in {own} of cases, and a random edit in {other}.",
 }
 _WORSE_THAN_A_CONSTANT = (
-    "Erasing it at {site} leaves the network worse than a constant guess. A random erasure costs {other} of its skill."
+    "Erasing it at {site} leaves the network worse than a constant guess. A random edit costs {other} of its skill."
 )
 
 

@@ -40,6 +40,9 @@ _USUAL = {
     "outputs": Series("Outputs", PINK, "triangle-down", "dashdot", "The network's outputs, with their softmax."),
     "shuffled": Series("Shuffled labels", GREY, "x", "longdash", "The model, fitted to other rows' targets."),
     "random": Series("Random", RED, "cross", "dash", "The same intervention, as large but in random directions."),
+    "nothing held": Series(
+        "Nothing held", SKY, "circle-open", "dot", "The same edit, with no other target held fixed."
+    ),
     "unedited": Series("Unedited", INK, "star", "solid", "The model, with no intervention."),
     "constant": Series("Constant", SLATE, "hourglass", "dot", "The best output that is the same for all examples."),
 }

@@ -11,9 +11,17 @@ from worldprobe.report.metrics import metric_of
 from worldprobe.report.rows import Rows
 from worldprobe.report.view import RunView, ScanRows, site_name
 
-_AT_THE_CHOSEN_SITE = ("share_lost", "share_followed", "donor_preference", "interchange_accuracy", "loss")
+_AT_THE_CHOSEN_SITE = (
+    "share_lost",
+    "share_followed",
+    "donor_preference",
+    "interchange_accuracy",
+    "loss",
+    "state_distance",
+)
 _SWAPPED_LOSS = "The loss against the donor's truth"
-_CHOSEN_FOR_A_SWAP = "the site, the rank, and the best random subspace"
+_CHOSEN_FOR_A_SWAP = "the place, and the best random edit"
+_CHOSEN_FOR_A_SUBSPACE = "the site, the rank, and the best random subspace"
 
 
 def _by_site(run: RunView, scan: ScanRows, legend: Legend) -> View:
@@ -32,7 +40,7 @@ def _by_site(run: RunView, scan: ScanRows, legend: Legend) -> View:
     ]
     numbered = all(isinstance(site, int) for site in sites)
     judged = [site_name(site) for record in run.exhibit("judged", target=scan.item) for site in record["sites"]]
-    note = "The swaps here are in the probe's own subspace, and the random controls are typical ones."
+    note = "Each site is edited alone here, and the random controls are typical ones."
     if 0 < len(judged) < len(sites):
         note += f" Only sites that read it at least half as well as the best count for a verdict: {', '.join(judged)}."
     shown = curves(facets, "Layer", layers=True) if numbered else dots(facets)
@@ -41,7 +49,8 @@ def _by_site(run: RunView, scan: ScanRows, legend: Legend) -> View:
 
 def _chosen(legend: Legend, loss_title: str, chosen: str, rows: Rows) -> View:
     model = rows.where(condition="model").records[0]
-    place = f"{site_name(model['site'])}, rank {model['dimensions']}"
+    step = "" if model.get("steps") is None else f", step {model['steps']}"
+    place = f"{site_name(model['site'])}{step}, rank {model['dimensions']}"
     titles = {metric: metric_of(metric) for metric in _AT_THE_CHOSEN_SITE}
     titles["loss"] = (loss_title, titles["loss"][1])
     facets = [
@@ -54,6 +63,7 @@ def use_section(run: RunView, legend: Legend) -> Section:
     panels = []
     for number, scan in enumerate(run.scans(), start=1):
         erased, swapped = (run.measured(name, variant="chosen", item=scan.item) for name in ("erase", "swap"))
+        learned = run.measured("swap", variant="learned", item=scan.item)
         panels += [
             Panel(
                 f"use-{number}",
@@ -64,14 +74,20 @@ def use_section(run: RunView, legend: Legend) -> Section:
             Panel(
                 f"erase-{number}",
                 f"Erasing {scan.title}",
-                "The erasure is the least change that leaves a linear probe nothing to read.",
-                run.by_step(erased, partial(_chosen, legend, "The loss", "the site, and the worst random erasure")),
+                "The states lose what goes with the target, while any other targets are held fixed.",
+                run.by_step(erased, partial(_chosen, legend, "The loss", "the place, and the worst random edit")),
             ),
             Panel(
                 f"swap-{number}",
                 f"Swapping {scan.title}",
-                "Within a learned subspace, the state of one example is replaced by that of another, its donor.",
+                "The state of one example is moved as far as its target differs from that of another, its donor.",
                 run.by_step(swapped, partial(_chosen, legend, _SWAPPED_LOSS, _CHOSEN_FOR_A_SWAP)),
+            ),
+            Panel(
+                f"subspace-{number}",
+                f"Swapping {scan.title} in a learned subspace",
+                "The outputs did not clearly follow the plain swap, and may follow a site's whole state.",
+                run.by_step(learned, partial(_chosen, legend, _SWAPPED_LOSS, _CHOSEN_FOR_A_SUBSPACE)),
             ),
         ]
     opening = "The activations are changed while the network runs, and a loss says what that does to its outputs."

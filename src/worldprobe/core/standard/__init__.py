@@ -29,9 +29,9 @@ _CLAIMS = {
     "learned": _Standard(decoding.learned, "Reading {} takes a trained network.", "decode", 5),
     "beyond_inputs": _Standard(decoding.beyond_inputs, "It holds more of {} than its inputs show.", "decode", 1),
     "beyond_output": _Standard(decoding.beyond_output, "It holds more of {} than its outputs show.", "decode", 3),
-    "needed": _Standard(erasing.needed, "Erasing {} hurts the task.", "erase", 2),
+    "needed": _Standard(erasing.needed, "Erasing {} hurts the task.", "erase", 3),
     "steerable": _Standard(
-        swapping.steerable, "When {} is swapped for another example's, the outputs follow.", "swap", 2
+        swapping.steerable, "When {} is swapped for another example's, the outputs follow.", "swap", 3
     ),
 }
 
@@ -62,11 +62,18 @@ def standard_claims(targets: Iterable[str] | str, use: bool = False) -> dict[str
         >>> list(wp.standard_claims("year", use=True))[-2:]
         ['year_needed', 'year_steerable']
     """
+    names = as_list(targets)
+
+    def statement(one: _Standard, target: str) -> str:
+        """With no other target to hold fixed, no edit can tell a target from what goes with it."""
+        is_alone = one.experiment != "decode" and len(names) == 1
+        return one.statement.format(f"{target}, together with what goes with it," if is_alone else target)
+
     return {
         f"{target}_{kind}": Claim(
-            one.statement.format(target), partial(one.evidence, target=target), one.experiment, rule=one.rule
+            statement(one, target), partial(one.evidence, target=target), one.experiment, rule=one.rule
         )
-        for target in as_list(targets)
+        for target in names
         for kind, one in _CLAIMS.items()
         if use or one.experiment == "decode"
     }

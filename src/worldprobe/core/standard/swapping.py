@@ -1,104 +1,106 @@
-"""Is the target steerable? It is swapped for another example's at each site, and then in a learned subspace.
+"""Is the target steerable? The causal test moves the states as a donor's target would, and the outputs should follow.
 
-A swap that the outputs do not follow is made again, in every place from which they could still take the target.
+A code that bends does not follow so straight a push. Where the outputs do follow a site's whole state, a subspace of
+that site is learned. No other site is searched, since a search can steer by a path that the network never uses.
 """
 
-from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from worldprobe.analysis.seeds import derive_seed
-from worldprobe.core.claims import Evidence
+from worldprobe.analysis.jackknife import Jackknife
+from worldprobe.core.causal.own_part import OwnPart
+from worldprobe.core.causal.trial import CausalTest, TestedEdit
+from worldprobe.core.claims import Contrast, Evidence
 from worldprobe.core.context import Context
 from worldprobe.core.interchange import Interchange, SwapLosses
 from worldprobe.core.log import MeasurementLog
-from worldprobe.core.sites import Site
+from worldprobe.core.sites import site_words
 from worldprobe.core.standard.decoding import if_decodable
-from worldprobe.core.standard.erasing import CURVE_CONTROLS
-from worldprobe.core.standard.holders import CLEAR, STAGES, Holders, faint_obstacle, site_label
-from worldprobe.core.subject import EditMissed
 from worldprobe.core.subspace import (
+    NO_PREFERENCE,
     RANDOM_CONTROLS,
-    Subspace,
     SubspaceSearch,
-    leading_directions,
-    probe_subspace,
-    random_subspaces,
+    followed_sites,
     tested_subspace,
 )
 from worldprobe.core.task_loss import Loss, TaskLoss, task_loss
-from worldprobe.machine.progress import progress
 
 
-def _log_curve(swaps: Interchange, log: MeasurementLog) -> None:
-    """In the probe's own subspace, which takes no training."""
-    with progress(f"Swapping {swaps.scan.name}", len(swaps.scan.sites)) as advance:
-        for site in swaps.scan.sites:
-            basis = probe_subspace(swaps, site)
-            own, *randoms = swaps.losses(
-                "test", site, [basis, *random_subspaces(basis, CURVE_CONTROLS, swaps.data.seed)]
-            )
-            typical = SwapLosses(*torch.stack([torch.stack(one) for one in randoms]).mean(dim=0))
-            for condition, losses in (("model", own), ("random", typical)):
-                share = swaps.scores(losses)["share_followed"]
-                log.add("share_followed", share, swaps.scan.name, variant="by site", condition=condition, site=site)
-            advance(1)
+class _Swapping:
+    """The `EditKind` that gives a target a donor's value. Its effect is how much better the outputs fit the donor."""
+
+    metric, control_words = "share_followed", "the best random edit"
+    may_lower_the_loss, is_made_at_one_step = False, True
+
+    def __init__(self, swaps: Interchange, part: OwnPart) -> None:
+        self._swaps, self._part = swaps, part
+
+    @property
+    def jackknife(self) -> Jackknife:
+        return self._swaps.jackknife
+
+    def examples(self, split: str) -> Tensor:
+        return self._part.example[self._swaps.pairs[split].rows]
+
+    def rows(self, part: OwnPart, split: str) -> Tensor:
+        if part.by_step:
+            return torch.isin(part.example, self.examples(split)).nonzero()[:, 0]
+        return self._swaps.pairs[split].rows
+
+    def changes(self, part: OwnPart, rows: Tensor, split: str, cases: Tensor) -> Tensor:
+        donors = self._swaps.pairs[split].donors[cases, 0]
+        # Truth about a whole example is the same in all its rows, so the donor's first one serves.
+        return part.values[torch.searchsorted(part.example, donors) if part.by_step else donors] - part.values[rows]
+
+    def losses(self, outputs: Any, split: str, cases: Tensor) -> Tensor:
+        return torch.stack(self._swaps.losses_of(outputs, split, cases))
+
+    def effects(self, edited: Tensor, unedited: Tensor) -> Tensor:
+        return SwapLosses(*edited).preference - SwapLosses(*unedited).preference
+
+    def stakes(self, part: OwnPart, split: str) -> Tensor:
+        return self._swaps.unedited(split).own_preference
 
 
-def _bases(holders: Holders, places: Sequence[Site]) -> dict[Site, Tensor]:
-    """For each place (d, r): the directions along which its states move with the target."""
-    bases = {}
-    for place in places:
-        states, target = holders.training_rows(place)
-        standard = (target - target.mean(dim=0)) / target.std(dim=0).clamp_min(1e-30)
-        bases[place] = leading_directions(states.double().T @ standard)
-    return bases
-
-
-def _swapped_together(swaps: Interchange, bases: dict[Site, Tensor], alone: Subspace, log: MeasurementLog) -> Subspace:
-    """With the first place's basis. The twin keeps the score of its search, which was free to choose."""
-    drawn = [
-        random_subspaces(basis, RANDOM_CONTROLS, derive_seed(swaps.data.seed, "further place", number))
-        for number, basis in enumerate(bases.values())
-    ]
-    randoms = [dict(zip(bases, one, strict=True)) for one in zip(*drawn, strict=True)]
-    tested = swaps.joint_losses("test", [bases, swaps.best_of(randoms)])
-    site, scores = site_label(list(bases)), dict(alone.scores)
-    for condition, losses in zip(("model", "random"), tested, strict=True):
-        here = log.under(site=site, condition=condition)
-        scores[condition] = {name: here.add(name, one, swaps.scan.name) for name, one in swaps.scores(losses).items()}
-    return replace(alone, site=site, basis=next(iter(bases.values())), scores=scores)
-
-
-def _swapped_wherever_held(swaps: Interchange, holders: Holders, alone: Subspace, log: MeasurementLog) -> Evidence:
-    """What stands in the place of a swap at one site `alone`, which the outputs do not follow."""
-    tried = [Site(alone.site, "read")]
-    for variant, least in STAGES.items():
-        places = holders.holding(least)
-        if places in ([], tried):
-            continue
-        together = _swapped_together(swaps, _bases(holders, places), alone, log.under(variant=variant))
-        if not together._is_unfollowed:
-            return together.evidence() if least == CLEAR else replace(alone.evidence(), obstacle=faint_obstacle(places))
-        tried = places
-    return alone.evidence()
+def _pushed_evidence(swaps: Interchange, found: TestedEdit, log: MeasurementLog) -> Evidence:
+    edit, name = found.edit, found.edit.part.name
+    here = log.under(variant="chosen", site=edit.site, dimensions=edit.rank, steps=edit.step)
+    for condition, losses in zip(("unedited", "model", "random"), found.losses, strict=True):
+        for metric, score in swaps.scores(SwapLosses(*losses)).items():
+            if metric != "share_followed":
+                here.add(metric, score, name, condition=condition)
+    for holder in edit.holders:
+        log.under(site=holder.site).save(name, holder.bases[holder.clearest if edit.step is None else edit.step])
+    finding = (
+        f"A swap of rank {edit.rank} at {edit.words} moves the outputs {found.share.value:z.0%} of the way to the "
+        f"donor's, against {found.random_share.value:z.0%} for the best of {RANDOM_CONTROLS} random edits of that "
+        f"size. {found.scope}"
+    )
+    has_no_preference = found.losses.isfinite().all() and not swaps.full_move.bounds(Contrast.tail)[0] > 0
+    return found.evidence(finding, NO_PREFERENCE if has_no_preference else found.obstacle)
 
 
 def _swap_target(context: Context, name: str, loss: TaskLoss, log: MeasurementLog) -> Evidence | None:
-    swaps = Interchange(context.model, name, loss)
+    part = OwnPart.of(context, name)
+    swaps = Interchange(context.model, name, loss, part.rivals)
     if not swaps.moves_the_loss:
         return None
-    _log_curve(swaps, log)
-    found = tested_subspace(swaps, context, SubspaceSearch())
-    log.add_subspace(found, name)
-    try:
-        if found._is_unfollowed:
-            return _swapped_wherever_held(swaps, Holders(context, name, loss), found, log)
-    except EditMissed as miss:
-        return replace(found.evidence(), obstacle=str(miss))
-    return found.evidence()
+    found = CausalTest(context, part, _Swapping(swaps, part)).outcome(log)
+    pushed = _pushed_evidence(swaps, found, log)
+    if pushed.obstacle or found.contrasts[0].verdict == "supported" or not (sites := followed_sites(swaps)):
+        return pushed
+    subspace = tested_subspace(swaps, SubspaceSearch(), sites)
+    log.add_subspace(subspace, name, variant="learned")
+    learned = subspace.evidence()
+    if learned.contrasts[0].verdict == "supported" and not learned.obstacle:
+        return replace(learned, finding=f"{learned.finding}. {found.scope}", quoted=pushed.quoted)
+    if subspace._site_is_unfollowed:
+        return pushed
+    reason = f"they may follow the whole state of {site_words(subspace.site)}, and no subspace was found that does that"
+    return replace(pushed, obstacle=subspace._search_fault or reason)
 
 
 def swap(context: Context, log: MeasurementLog, function: Loss) -> dict[str, Evidence | None]:

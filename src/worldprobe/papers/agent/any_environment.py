@@ -56,7 +56,7 @@ def _claims_about(target: str) -> dict[str, Claim]:
     }
     for kind, (statement, evidence, experiment) in uses.items():
         presuming = partial(_presuming_decodable, evidence, target=target)
-        claims[f"{target}_{kind}"] = Claim(statement, presuming, experiment)
+        claims[f"{target}_{kind}"] = Claim(statement, presuming, experiment, rule=2 if kind == "steerable" else 1)
     return {title: replace(claim, each_checkpoint=True) for title, claim in claims.items()}
 
 

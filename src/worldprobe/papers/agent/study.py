@@ -76,7 +76,7 @@ def _claims_about(target: str) -> dict[str, Claim]:
         statement = "Steering the time of day makes night fall in what it imagines."
         own["causal"] = Claim(statement, claims.time_causal, "steer", rule=2)
     follows = partial(claims.about_deter, swapping.steerable, target=target)
-    own["steerable"] = Claim(f"When {target} is swapped, the frame that it imagines follows.", follows, "swap")
+    own["steerable"] = Claim(f"When {target} is swapped, the frame that it imagines follows.", follows, "swap", rule=2)
     return {f"{target}_{kind}": replace(claim, each_checkpoint=True) for kind, claim in own.items()}
 
 

@@ -1,0 +1,198 @@
+"""An edit of a target at some sites, and the passes that make it beside its random controls."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from worldprobe.analysis.jackknife import Jackknife
+from worldprobe.core.causal.holders import Holder
+from worldprobe.core.causal.own_part import OwnPart
+from worldprobe.core.causal.pushes import Hold, Push, RowDirections, Starts
+from worldprobe.core.context import Condition
+from worldprobe.core.dataset import Dataset
+from worldprobe.core.sites import Intervention, Site, site_words
+from worldprobe.core.steps import Steps
+from worldprobe.core.subject import EditMissed, Subject, read_or_miss
+from worldprobe.errors import listed
+from worldprobe.store.activations import SiteName
+
+_MOST_NAMED_SITES, _WATCHED_EXAMPLES = 4, 32
+
+
+class EditKind(Protocol):
+    """What is done to a target, and what that should do to the loss. A case is an example's place in `examples`."""
+
+    metric: str  # The name of the share of the stake that an edit attains.
+    control_words: str
+    may_lower_the_loss: bool  # Whether an effect in the other direction shows use as well.
+    is_made_at_one_step: bool  # Whether one step is enough, for truth about a whole example.
+
+    @property
+    def jackknife(self) -> Jackknife:
+        """Over the test cases."""
+
+    def examples(self, split: str) -> Tensor:
+        """Their numbers (n,), in rising order."""
+
+    def rows(self, part: OwnPart, split: str) -> Tensor:
+        """The numbers (m,) of the rows of the `part` that may be edited."""
+
+    def changes(self, part: OwnPart, rows: Tensor, split: str, cases: Tensor) -> Tensor:
+        """(b, r): how far the target's `values` move in these `rows` (b,), each of one of the `cases` (b,)."""
+
+    def losses(self, outputs: Any, split: str, cases: Tensor) -> Tensor:
+        """(truths, b): against one or more truths, of the `outputs` for these `cases` (b,)."""
+
+    def effects(self, edited: Tensor, unedited: Tensor) -> Tensor:
+        """(n,), from the losses (truths, n) with an edit and without."""
+
+    def stakes(self, part: OwnPart, split: str) -> Tensor:
+        """(n,): their mean is the effect of the edit in a network that wholly relies on the own `part`."""
+
+
+@dataclass(frozen=True)
+class TargetEdit:
+    """At these `holders`, which share their rows. Truth about a whole example may be edited at one `step` alone."""
+
+    holders: tuple[Holder, ...]
+    step: int | None = None
+
+    @property
+    def part(self) -> OwnPart:
+        return self.holders[0].part
+
+    @property
+    def rank(self) -> int:
+        return max(holder.rank for holder in self.holders)
+
+    @property
+    def site(self) -> SiteName:
+        """What stands for its places, in a verdict and its measurements."""
+        names = [site_words(holder.site) for holder in self.holders]
+        words = (
+            f"{len(names)} sites from {names[0]} to {names[-1]}" if len(names) > _MOST_NAMED_SITES else listed(names)
+        )
+        if self.part.by_step and self.step is None:
+            return f"all steps of {words}"
+        return words if len(names) > 1 else self.holders[0].site
+
+    @property
+    def words(self) -> str:
+        return site_words(self.site) if self.step is None else f"step {self.step} of {site_words(self.site)}"
+
+    def with_nothing_held(self, model: Condition) -> "TargetEdit":
+        part = self.part.with_nothing_held()
+        return replace(self, holders=tuple(Holder(model, part, holder.site) for holder in self.holders))
+
+
+class _Cases(NamedTuple):
+    data: Dataset
+    cases: Tensor  # (b,)
+    group: Tensor  # (m,)
+    changes: Tensor  # (m, r)
+
+
+class Editor:
+    """Makes the edits of one `kind` in a `subject`."""
+
+    def __init__(self, subject: Subject, kind: EditKind) -> None:
+        self._subject, self._kind = subject, kind
+
+    def _batches(self, edit: TargetEdit, split: str, most_examples: int | None = None) -> Iterator[_Cases]:
+        part, examples = edit.part, self._kind.examples(split)
+        rows = self._kind.rows(part, split)
+        rows = rows[torch.isin(part.example[rows], examples[:most_examples])]
+        rows = rows if edit.step is None else rows[part.step[rows] == edit.step]
+        data = part.data.take(rows)
+        for batch in self._subject.batches(data):
+            cases = torch.searchsorted(examples, part.example[rows[batch]])
+            changes = self._kind.changes(part, rows[batch], split, cases)
+            yield _Cases(data.take(batch), cases.unique(), part.group[rows[batch]], changes)
+
+    def _trials(self, edit: TargetEdit, batch: _Cases, controls: Sequence[int]) -> Iterator[list[list[Intervention]]]:
+        """No edit, the edit, and these of its `controls`, in sets. Each set must have been run before the next is made.
+
+        A control makes the very pushes that the edit has made, in other directions. So it has the edit's rank and
+        size at every site and step, and it cannot feed on its own effects.
+        """
+
+        def at_the_holders(changes: Sequence[Any]) -> list[Intervention]:
+            pairs = zip(edit.holders, changes, strict=True)
+            return [Intervention(Site(holder.site, "read"), change) for holder, change in pairs]
+
+        def control(number: int, pushes: Sequence[Push]) -> list[Intervention]:
+            turned = [RowDirections(holder.controls[number, None], batch.group) for holder in edit.holders]
+            return at_the_holders([Push(one, push.amounts) for one, push in zip(turned, pushes, strict=True)])
+
+        directions = [RowDirections(holder.bases, batch.group) for holder in edit.holders]
+        no_states = torch.zeros_like(batch.changes)
+        rows = torch.arange(len(no_states))
+        shifts = [RowDirections(one.gains, batch.group).moved(no_states, rows, batch.changes) for one in edit.holders]
+        if len(edit.holders) == 1 and len(rows) == len(batch.cases):  # Then no push comes after another.
+            push = Push(directions[0], shifts[0])
+            yield [[], at_the_holders([push]), *(control(number, [push]) for number in controls)]
+            return
+        origins = list(map(Starts, directions))
+        yield [at_the_holders(origins)]
+        holds = list(map(Hold, origins, shifts))
+        yield [at_the_holders(holds)]
+        if controls:
+            yield [control(number, holds) for number in controls]
+
+    def losses(self, edit: TargetEdit, split: str, controls: Sequence[int] = ()) -> Tensor:
+        """(2 + len(controls), truths, n): with no edit, with the `edit`, and with each of these `controls`."""
+        parts, cases = [], []
+        for batch in self._batches(edit, split):
+            scored = [
+                self._kind.losses(outputs, split, batch.cases)
+                for trials in self._trials(edit, batch, controls)
+                for outputs in self._subject._run_each(batch.data, trials)
+            ]
+            parts.append(torch.stack(scored))
+            cases.append(batch.cases)
+        return torch.cat(parts, dim=2)[:, :, torch.cat(cases).argsort()]
+
+    def distances(self, edit: TargetEdit, control: int) -> tuple[float, float, int]:
+        """How far the edit and a `control` move the states of some test examples, and the number of those.
+
+        A distance is the root of the mean square, as a share of that between two real states, at the site where it is
+        greatest. It includes what earlier pushes have led to. `EditMissed` is raised if the edit does not show.
+        """
+        batch, sites = next(self._batches(edit, "test", _WATCHED_EXAMPLES)), [one.site for one in edit.holders]
+        unedited, *edited = (
+            read_or_miss(self._subject, batch.data, sites, trial)
+            for trials in self._trials(edit, batch, [control])
+            for trial in trials
+        )
+
+        def distance(states: dict[SiteName, Tensor], site: SiteName) -> float:
+            moved = (states[site] - unedited[site]).square().sum(dim=1).mean()
+            return float((moved / (2 * unedited[site].var(dim=0).sum())).sqrt().nan_to_num(0))
+
+        for holder in edit.holders:
+            if holder.gains.any() and batch.changes.any() and not distance(edited[0], holder.site):
+                raise EditMissed(f"the subject's `run` does not make its edits at {site_words(holder.site)}")
+        own, at_random = (max(distance(states, site) for site in sites) for states in edited)
+        return own, at_random, len(batch.cases)
+
+    def require_carried_on(self, holder: Holder) -> None:
+        """For a state that is carried, a push at each example's first step must show in its later ones."""
+        part = holder.part
+        if holder.site not in self._subject.carried_sites() or not isinstance(part.data.inputs, Steps):
+            return
+        rows = torch.isin(part.example, self._kind.examples("validation")[:_WATCHED_EXAMPLES]).nonzero()[:, 0]
+        rows = rows[self._subject.batches(part.data.take(rows))[0]]
+        is_later = part.example[rows].diff(prepend=torch.tensor([-1])) == 0
+        amounts = part.own[rows] @ holder.gains[holder.clearest] * ~is_later[:, None]
+        push = Push(RowDirections(holder.bases[holder.clearest, None], part.group[rows]), amounts)
+        before, after = (
+            read_or_miss(self._subject, part.data.take(rows), [holder.site], trial)[holder.site][is_later]
+            for trial in ([], [Intervention(Site(holder.site, "read"), push)])
+        )
+        if is_later.any() and amounts.any() and torch.equal(before, after):
+            raise EditMissed(
+                f"an edit at {site_words(holder.site)} does not carry on to later steps, as its state does"
+            )

@@ -1,0 +1,151 @@
+"""How a site holds a target's own part: the directions in which its states move with it, and how clearly."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from worldprobe.analysis.ridge import fit_ridge
+from worldprobe.analysis.seeds import generator_for
+from worldprobe.core.causal.own_part import OwnPart, in_groups, means_by, slopes, solved
+from worldprobe.core.context import Condition
+from worldprobe.core.subject import read_or_miss
+from worldprobe.core.subspace import RANDOM_CONTROLS
+from worldprobe.store.activations import SiteName
+
+_MOST_PROBED_ROWS = 4_000
+_MOST_CELLS, _ROWS_A_CELL = 64, 10
+_PENALTIES = torch.logspace(-4, 3, 8)  # For each row, of units with a variance of 1.
+# As a share of the states' spread. Less than this is rounding, and no direction in which they vary.
+_NEGLIGIBLE = 1e-3
+
+
+class _RowStates(NamedTuple):
+    """The `states` (m, d) of the `rows` (m,) with these numbers."""
+
+    rows: Tensor
+    states: Tensor
+
+    @classmethod
+    def joined(cls, blocks: Iterable[tuple[Tensor, Tensor]]) -> "_RowStates":
+        return cls(*(torch.cat(parts) for parts in zip(*blocks, strict=True)))
+
+    def among(self, mask: Tensor) -> "_RowStates":
+        """Those that a `mask` over all rows marks."""
+        return _RowStates(self.rows[mask[self.rows]], self.states[mask[self.rows]])
+
+
+class Holder:
+    """One `site` of the `model`, in the rows of a target's own `part`. Making one may raise `EditMissed`.
+
+    In each group of rows, a regression finds that states = own @ gains @ bases + what is uncorrelated with own. So a
+    push along the orthonormal `bases` (groups, r, d), scaled by the `gains` (groups, r, r), moves the states as the
+    target itself moves them while its rivals stay as they are.
+
+    `clarities` has the R² with which a probe reads the own part on validation rows, for some of the groups. `controls`
+    (count, r, d) are random directions in which the states vary while the target stays about the same, and in which a
+    probe reads none of the targets.
+    """
+
+    def __init__(self, model: Condition, part: OwnPart, site: SiteName) -> None:
+        self.site, self.part, self._model = site, part, model
+        generator = generator_for(part.data.seed, "holder")
+        slope, train = self._regression(self._probed(part.fitted, generator))
+        left, sizes, right = torch.linalg.svd(slope, full_matrices=False)
+        # Unlike the singular vectors, their product keeps its signs from one step to the next.
+        self.bases, self.gains = (left @ right).float(), (left * sizes[:, None] @ left.mT).float()
+        self.rank = min(self.bases.shape[1:])
+
+        checked = _RowStates.joined(self._blocks(self._probed(part.checked, generator)))
+        self.clarities: dict[int, float] = {}
+        readings = {}
+        for group in part.probed_groups:
+            is_in_group = part.group == group
+            self.clarities[group], readings[group] = self._probe(*train.among(is_in_group), *checked.among(is_in_group))
+        self.clearest = max(self.clarities, key=self.clarities.__getitem__)
+        self.clarity = self.clarities[self.clearest]
+
+        rows, states = train.among(part.group == self.clearest)
+        cell = _cells(part.values[rows], generator)
+        centred, read = (one - means_by(one, cell) for one in (states.double(), readings[self.clearest]))
+        negligible = _NEGLIGIBLE * float(states.var(dim=0).sum().sqrt())
+        self.controls = _unread_directions(centred, read, self.bases.shape[1], negligible, generator)
+
+    def _probed(self, rows: Tensor, generator: torch.Generator) -> Tensor:
+        rows = rows[torch.isin(self.part.group[rows], torch.tensor(self.part.probed_groups))]
+        return rows[torch.randperm(len(rows), generator=generator)[:_MOST_PROBED_ROWS].sort().values]
+
+    def _blocks(self, rows: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+        """Some of the `rows` at a time, with their states (b, d). A carried state need not have been scanned."""
+        if not self.part.by_step:
+            stored = self._model.read(self._model._context._dataset_of(self.part.name)).activations
+            if self.site in stored.sites:
+                yield rows, stored.take(rows)[self.site].float().nan_to_num(0, 0, 0)
+                return
+        subject, data = self._model.subject, self.part.data.take(rows)
+        for batch in subject.batches(data):
+            yield rows[batch], read_or_miss(subject, data.take(batch), [self.site])[self.site].nan_to_num(0, 0, 0)
+
+    def _regression(self, kept: Tensor) -> tuple[Tensor, _RowStates]:
+        """The slopes (groups, r, d) of the states on the own part, and the `kept` rows with their states."""
+        part, parts, products = self.part, [], None
+        squares = torch.zeros(part.group_count, part.own.shape[1], part.own.shape[1], dtype=torch.float64)
+        for rows, states in self._blocks(part.fitted):
+            if products is None:
+                products = squares.new_zeros(*squares.shape[:2], states.shape[1])
+                # The own part has a mean of 0, so this changes nothing but the rounding.
+                centre = states.mean(dim=0)
+            for group, members in in_groups(torch.arange(len(rows)), part.group[rows]):
+                own = part.own[rows[members]]
+                squares[group] += own.T @ own
+                products[group] += own.T @ (states[members] - centre)
+            parts.append((rows[is_kept := torch.isin(rows, kept)], states[is_kept]))
+        assert products is not None
+        return solved(squares, products, len(part.fitted) // part.group_count + 1), _RowStates.joined(parts)
+
+    def _probe(self, train: Tensor, states: Tensor, checked: Tensor, checked_states: Tensor) -> tuple[float, Tensor]:
+        """The R² in the `checked` rows, and what probes read (len(train), k) of all targets from the `states`.
+
+        The probe of the own part is told the rivals, so that it finds a code whose units they share.
+        """
+        own, rivals = self.part.own.double(), self.part.rivals
+        scale, mean = states.std(dim=0), states.mean(dim=0)
+        seen, unseen = (((one - mean) / scale).where(scale > 0, 0).double() for one in (states, checked_states))
+        by_rivals, penalties = slopes(rivals[train], seen), _PENALTIES * len(train)
+        probe = fit_ridge(seen - rivals[train].double() @ by_rivals, own[train], penalties)
+        errors = probe.predict(unseen - rivals[checked].double() @ by_rivals) - own[checked]
+        clarity = 1 - errors.square().sum() / own[checked].square().sum()
+        plain = self.part.plain_rivals[train].double()
+        probes = [probe, *([fit_ridge(seen, plain, penalties)] if plain.shape[1] else [])]
+        return float(clarity.nan_to_num(0, 0, 0)), torch.cat([one.predict(seen) for one in probes], dim=1)
+
+
+def _cells(values: Tensor, generator: torch.Generator) -> Tensor:
+    """(m,): a label that rows with like `values` (m, r) share."""
+    count = max(1, min(_MOST_CELLS, len(values) // _ROWS_A_CELL))
+    return torch.cdist(values, values[torch.randperm(len(values), generator=generator)[:count]]).argmin(dim=1)
+
+
+def _unread_directions(
+    centred: Tensor, readings: Tensor, rank: int, negligible: float, generator: torch.Generator
+) -> Tensor:
+    """(count, rank, d): random mixtures of what the `centred` states (m, d) hold beside their `readings` (m, k).
+
+    Each set has the size of `rank` orthonormal directions. It has fewer of them, or none, where the states have more
+    than a `negligible` spread in fewer.
+    """
+    axes, sizes, _ = torch.linalg.svd(readings, full_matrices=False)
+    axes = axes[:, sizes > 1e-6 * sizes[0]]
+    unread = (centred - axes @ (axes.T @ centred)).float()
+    mixtures = torch.randn(RANDOM_CONTROLS, rank, len(centred), generator=generator) @ unread
+    left, sizes, right = torch.linalg.svd(mixtures, full_matrices=False)
+    varies = sizes > negligible * len(centred) ** 0.5
+    growth = (min(rank, centred.shape[1]) / varies.sum(dim=1).clamp_min(1)).sqrt()
+    return left * varies[:, None] @ right * growth[:, None, None]
+
+
+def holding(holders: Sequence[Holder], share: float, least: float) -> list[Holder]:
+    """The clearest, and all whose clarity is at least that `share` of its own, and no less than `least`."""
+    best = max(holder.clarity for holder in holders)
+    return [holder for holder in holders if holder.clarity >= min(best, max(share * best, least))]

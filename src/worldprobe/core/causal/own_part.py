@@ -1,0 +1,187 @@
+"""A target's own part: what is left of it once the other targets, its rivals, have explained what they can."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from worldprobe.analysis.seeds import generator_for
+from worldprobe.core.context import Context
+from worldprobe.core.dataset import Dataset
+from worldprobe.core.steps import Steps, example_numbers, last_steps, sample_examples
+from worldprobe.core.targets import Target
+from worldprobe.errors import listed
+
+_MOST_ROWS, _FEWEST_EXAMPLES, _MOST_PROBED_STEPS = 20_000, 400, 8
+# As shares of the target's variance: in one direction that is edited, and in all for a verdict.
+_LEAST_IN_A_DIRECTION, _LEAST_OWN_SHARE = 0.02, 0.05
+_MOST_BENDS, _EXAMPLES_A_BEND = 12, 20
+_RIDGE = 1e-5  # For each row, of columns with a variance of 1.
+
+
+class OwnPart:
+    """Of the target `name`, in the rows of `data`. Rivals may also come from the `truth` of whole examples.
+
+    `values` (m, r) is the target, in the r directions in which some of it is its own, and `own` (m, r) is what a
+    regression on the `rivals` (m, j) leaves of that. Each `group` (m,) of rows has a regression of its own. With
+    `by_step` the groups are the steps, since a network may keep a fact in a new way at each. Otherwise there is one.
+
+    A network may read a rival through a curve. So `rivals` has bent copies of numbers, which `plain_rivals` lacks.
+    """
+
+    def __init__(self, data: Dataset, name: str, truth: Mapping[str, Target], by_step: bool = False) -> None:
+        self.data, self.name, self.by_step = data, name, by_step
+        self.example, self.step = example_numbers(data), _steps_of(data)
+        self.group = self.step if by_step else torch.zeros_like(self.step)
+        self.group_count = int(self.group.max()) + 1
+        target = data.truth[name]
+        self.fitted, self.checked = (self._sample(split & target.known) for split in (data.train, data.validation))
+        rivals = {other: one for other, one in truth.items() if other != name}
+        plain = {other: _standardised(self._encoded(other, one), self.fitted) for other, one in rivals.items()}
+        bendable = sum(columns.shape[1] for other, columns in plain.items() if not rivals[other].classes)
+        bends = min(_MOST_BENDS, len(self.example[self.fitted].unique()) // _EXAMPLES_A_BEND // max(bendable, 1))
+        self._rivals = {
+            other: _with_bends(columns, self.fitted, 0 if rivals[other].classes else bends).float()
+            for other, columns in plain.items()
+        }
+        self.rival_names, self.rivals = list(rivals), self._columns_of(rivals)
+        self.plain_rivals = torch.cat([torch.zeros(len(data), 0), *plain.values()], dim=1).float()
+        # A rare class is a small part of a target, and a number in small units is not.
+        self._target = target.encoded.double() if target.classes else _standardised(target.encoded, self.fitted)
+        values = _whitened(self._target, self.fitted)
+        own = self._left_by(self.rivals, values, self.group).where(target.known[:, None], 0)
+        variances, axes = torch.linalg.eigh(own[self.fitted].T @ own[self.fitted] / len(self.fitted))
+        axes = axes[:, variances >= min(_LEAST_IN_A_DIRECTION, float(variances.max()))]
+        self.values, self.own = (values @ axes).float(), (own @ axes).float()
+
+    @classmethod
+    def of(cls, context: Context, name: str) -> "OwnPart":
+        """In the rows at which the study reads the target."""
+        data = context.model.dataset(context._dataset_of(name))
+        return cls(data, name, _all_truth(context, data))
+
+    def at_all_steps(self, context: Context) -> "OwnPart | None":
+        """The same with a row for each step, if the target is about whole examples that have steps."""
+        if self.data.mask is None or isinstance(self.data.inputs, Steps):
+            return None
+        steps = self.data.replace(split=self.data.split).by_step(targets=[self.name])
+        return OwnPart(steps, self.name, _all_truth(context, self.data), by_step=True)
+
+    def with_nothing_held(self) -> "OwnPart":
+        return OwnPart(self.data, self.name, {}, self.by_step)
+
+    def _sample(self, among: Tensor) -> Tensor:
+        """The numbers of the rows of some of the examples that the mask `among` (m,) marks."""
+        most = max(_FEWEST_EXAMPLES, _MOST_ROWS * len(self.example.unique()) // len(self.example))
+        return sample_examples(self.data, among, most, generator_for(self.data.seed, "own part"))
+
+    def _encoded(self, name: str, target: Target) -> Tensor:
+        """(m, k), at the step of each row."""
+        return (self.data.truth[name] if name in self.data.truth else target._at_steps(self.example, self.step)).encoded
+
+    def _columns_of(self, names: Iterable[str]) -> Tensor:
+        return torch.cat([torch.zeros(len(self.data), 0), *(self._rivals[name] for name in names)], dim=1)
+
+    def _left_by(self, columns: Tensor, values: Tensor, group: Tensor) -> Tensor:
+        """What a regression on the `columns` (m, j) leaves of the `values` (m, k), within each `group` (m,)."""
+        left = torch.zeros_like(values)
+        for number, train in in_groups(self.fitted, group):
+            rows = group == number
+            centred = columns[rows].double() - columns[train].double().mean(dim=0)
+            left[rows] = values[rows] - values[train].mean(dim=0) - centred @ slopes(columns[train], values[train])
+        return left
+
+    def _share_left(self, rivals: Iterable[str], group: Tensor) -> float:
+        """Of the variance within the groups, on validation rows."""
+        left, whole = (
+            self._left_by(self._columns_of(names), self._target, group)[self.checked].square().sum()
+            for names in (rivals, ())
+        )
+        return float((left / whole).clamp_max(1)) if whole > 1e-9 else 1.0
+
+    @cached_property
+    def share(self) -> float:
+        """Of the target's variance, that is its own."""
+        return self._share_left(self.rival_names, self.group)
+
+    @cached_property
+    def obstacle(self) -> str | None:
+        """A rival may also settle the target in another way at each step, as whose turn it is does in a game."""
+
+        def left_by(rivals: list[str]) -> float:
+            groups = [self.group, *([self.step] if isinstance(self.data.inputs, Steps) else [])]
+            return min(self._share_left(rivals, group) for group in groups)
+
+        if not self.rival_names or (left := left_by(self.rival_names)) >= _LEAST_OWN_SHARE:
+            return None
+        nearest = min(self.rival_names, key=lambda rival: left_by([rival]))
+        rivals = nearest if left_by([nearest]) < _LEAST_OWN_SHARE else listed(self.rival_names)
+        return (
+            f"only {left:.0%} of it is its own beside {rivals}, so no edit can tell which of them is used. To test "
+            f"them together, give the truth without {rivals}"
+        )
+
+    @cached_property
+    def probed_groups(self) -> list[int]:
+        """A few, evenly spread over those that most examples have."""
+        groups, counts = self.group[self.fitted].unique(return_counts=True)
+        groups = groups[2 * counts >= counts.max()]
+        places = torch.linspace(0, len(groups) - 1, min(_MOST_PROBED_STEPS, len(groups)))
+        return groups[places.round().long()].tolist()
+
+
+def in_groups(rows: Tensor, group: Tensor) -> Iterator[tuple[int, Tensor]]:
+    """Each `group` (m,) that these row numbers fall in, with its own of them."""
+    numbers, counts = group[rows].unique(return_counts=True)
+    return zip(numbers.tolist(), rows[group[rows].argsort(stable=True)].split(counts.tolist()), strict=True)
+
+
+def means_by(values: Tensor, labels: Tensor) -> Tensor:
+    """Each row of `values` (m, k) becomes the mean of all rows that share its label in `labels` (m,)."""
+    _, place, counts = labels.unique(return_inverse=True, return_counts=True)
+    return (values.new_zeros(len(counts), values.shape[1]).index_add(0, place, values) / counts[:, None])[place]
+
+
+def slopes(columns: Tensor, values: Tensor) -> Tensor:
+    """(j, k), in float64: of the regression of `values` (m, k) on `columns` (m, j) whose variances are about 1."""
+    centred = columns.double() - columns.double().mean(dim=0)
+    return solved(centred.T @ centred, centred.T @ values.double(), len(columns))
+
+
+def solved(squares: Tensor, products: Tensor, rows: int) -> Tensor:
+    """A regression's slopes (..., j, k), from its sums over `rows`. A slight ridge allows for columns that repeat."""
+    return torch.linalg.solve(squares + _RIDGE * rows * torch.eye(squares.shape[-1]).to(squares), products)
+
+
+def _all_truth(context: Context, data: Dataset) -> dict[str, Target]:
+    """A study keeps the truth for each step and that for each example in two datasets."""
+    examples = context._study._examples or (data.inputs.examples if isinstance(data.inputs, Steps) else data)
+    return examples.truth | data.truth
+
+
+def _steps_of(data: Dataset) -> Tensor:
+    """(m,): each row's own step, or the last of its example."""
+    if isinstance(data.inputs, Steps):
+        return data.inputs.step
+    return torch.zeros(len(data), dtype=torch.long) if data.mask is None else last_steps(data.mask)
+
+
+def _standardised(values: Tensor, train: Tensor) -> Tensor:
+    scale = values[train].double().std(dim=0)
+    return ((values - values[train].double().mean(dim=0)) / scale).where(scale > 0, 0)
+
+
+def _with_bends(columns: Tensor, train: Tensor, count: int) -> Tensor:
+    """The `columns` (m, k), and for each `count` more that bend at its quantiles, so that a regression fits curves."""
+    ordered = columns[train].sort(dim=0).values
+    knots = ordered[torch.linspace(0, len(train) - 1, count + 2).long()[1:-1]]
+    return _standardised(torch.cat([columns, (columns[:, None] - knots).relu().flatten(1)], dim=1), train)
+
+
+def _whitened(values: Tensor, train: Tensor) -> Tensor:
+    """(m, r): uncorrelated columns with a variance of 1 in the `train` rows. A one-hot's spare column is dropped."""
+    centred = values - values[train].mean(dim=0)
+    variances, axes = torch.linalg.eigh(centred[train].T @ centred[train] / len(train))
+    kept = variances >= 1e-8 * variances.max()
+    return centred @ axes[:, kept] / variances[kept].clamp_min(1e-30).sqrt()

@@ -1,0 +1,253 @@
+"""The causal test of one target. Validation examples choose the edit and its control, and test examples score them."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cache, cached_property
+
+import torch
+from torch import Tensor
+
+from worldprobe.analysis.jackknife import Estimate, Jackknife
+from worldprobe.core.causal.edits import EditKind, Editor, TargetEdit
+from worldprobe.core.causal.holders import Holder, holding
+from worldprobe.core.causal.own_part import OwnPart
+from worldprobe.core.claims import Contrast, Evidence
+from worldprobe.core.context import Context
+from worldprobe.core.log import MeasurementLog
+from worldprobe.core.subject import EditMissed
+from worldprobe.core.subspace import RANDOM_CONTROLS, SMALLEST_SHARE
+from worldprobe.errors import listed
+from worldprobe.machine.progress import progress
+
+_CURVE_CONTROLS = range(2)
+# As shares of the best holder's clarity. An edit at a faint holder mostly changes what only goes with the target.
+_CLEAR, _LEAST_CLARITY = 0.5, 0.05
+# An edit that attains this share of another's effect is as good, and the simpler of the two is taken.
+_AS_GOOD = 0.8
+_ENOUGH_ALONE = 0.5
+
+
+@dataclass(frozen=True)
+class TestedEdit:
+    """Of an `edit` on the test examples. The shares are of what is at stake.
+
+    `losses` (3, truths, n) are those with no edit, with this one, and with its control. The `jackknife` leaves out the
+    cases where one is not finite. `unheld_share` is that of the same edit with no other target held fixed.
+    """
+
+    edit: TargetEdit
+    share: Estimate
+    random_share: Estimate
+    losses: Tensor
+    jackknife: Jackknife
+    control_words: str
+    is_reversed: bool = False
+    unheld_share: Estimate | None = None
+    obstacle: str | None = None
+
+    @property
+    def contrasts(self) -> list[Contrast]:
+        """An own part that misleads the network is read too. Then the target as a whole must be of use."""
+        if not self.is_reversed:
+            return [Contrast(self.control_words, self.share, self.random_share, SMALLEST_SHARE)]
+        assert self.unheld_share is not None
+        return [
+            Contrast(self.control_words, self.unheld_share, self.random_share, SMALLEST_SHARE),
+            Contrast("no change in the loss", self.share * -1, 0, SMALLEST_SHARE),
+        ]
+
+    @property
+    def has_no_effect(self) -> bool:
+        return not self.obstacle and any(contrast.verdict == "not supported" for contrast in self.contrasts)
+
+    def evidence(self, finding: str, obstacle: str | None, quoted: Mapping[str, Estimate] | None = None) -> Evidence:
+        unheld = {} if self.unheld_share is None else {"with nothing held": self.unheld_share}
+        return Evidence(
+            self.contrasts,
+            finding,
+            self.edit.site,
+            obstacle,
+            quoted={**(quoted or {}), **unheld},
+            position=self.edit.step,
+        )
+
+    @property
+    def scope(self) -> str:
+        """A sentence, with no full stop, on what the edit can tell the target from."""
+        part = self.edit.part
+        if self.unheld_share is None:
+            return f"No other target was given, so this is about {part.name} together with what goes with it"
+        return (
+            f"This is about its own part, with {listed(part.rival_names)} held fixed, and with nothing held the share "
+            f"is {self.unheld_share.value:z.0%}"
+        )
+
+
+class CausalTest:
+    """Of the target whose own `part` this is, where the `kind` of edit says what is done to it."""
+
+    def __init__(self, context: Context, part: OwnPart, kind: EditKind) -> None:
+        self._context, self._part, self._kind = context, part, kind
+        self._editor = Editor(context.model.subject, kind)
+        self._scanned = list(context.model.scan(part.name).sites)
+        self._miss: str | None = None
+        self._validated = cache(self._validation_shares)
+
+    @cached_property
+    def holders(self) -> list[Holder]:
+        """The scanned sites and those that carry a state. For truth about a whole example, also all their steps."""
+        model, found = self._context.model, []
+        carried = list(model.subject.carried_sites())
+        sites = [*(site for site in carried if site not in self._scanned), *self._scanned]
+        places = [(self._part, site) for site in sites]
+        if steps := self._part.at_all_steps(self._context):
+            stepped = [*carried, *model.subject.sites_of(steps.data)]
+            places += [(steps, site) for site in sites if site in stepped]
+        for part, site in places:
+            try:
+                found.append(Holder(model, part, site))
+            except EditMissed as miss:
+                self._miss = str(miss)
+        return found
+
+    def _shares(self, edit: TargetEdit, split: str, losses: Tensor) -> Tensor:
+        """(len(losses) - 1, n): the effects in each case, as shares of the mean stake."""
+        stakes = self._kind.stakes(self._part, split)
+        effects = torch.stack([self._kind.effects(one, losses[0]) for one in losses[1:]])
+        return effects / stakes[stakes.isfinite()].mean().abs().clamp_min(1e-30)
+
+    def _validation_shares(self, edit: TargetEdit, controls: Sequence[int] = _CURVE_CONTROLS) -> Tensor:
+        """(1 + len(controls),): of the `edit`, and of those controls."""
+        shares = self._shares(edit, "validation", self._editor.losses(edit, "validation", controls))
+        return shares.where(shares.isfinite(), torch.nan).nanmean(dim=1).nan_to_num(0)
+
+    def _is_reversed(self, edit: TargetEdit) -> bool:
+        may_be = self._kind.may_lower_the_loss and bool(self._part.rival_names)
+        return may_be and bool(self._validated(edit)[0] < -SMALLEST_SHARE)
+
+    def merit(self, edit: TargetEdit) -> float:
+        """Its lead over typical controls, on validation examples. More than the whole stake is no better."""
+        own, *at_random = self._validated(edit).tolist()
+        return min(1, -own if self._is_reversed(edit) else own) - max(0, sum(at_random) / len(at_random))
+
+    def _as_good(self, edit: TargetEdit, other: TargetEdit) -> bool:
+        return self.merit(edit) >= min(self.merit(other), _AS_GOOD * self.merit(other))
+
+    def _chosen(self, holders: Sequence[Holder]) -> TargetEdit:
+        """One site, or several where one is not enough. Of those that do as well, it is the clearest holder."""
+        alone = [TargetEdit((holder,)) for holder in holders]
+        best = max(alone, key=self.merit)
+        as_good = [one.holders[0] for one in alone if self._as_good(one, best)]
+        best = TargetEdit((max(as_good, key=lambda holder: (holder.site in self._scanned, holder.clarity)),))
+        if self.merit(best) < _ENOUGH_ALONE:
+            parts = dict.fromkeys(holder.part for holder in holders)
+            together = max(
+                (TargetEdit(tuple(one for one in holders if one.part is part)) for part in parts), key=self.merit
+            )
+            if self.merit(together) > SMALLEST_SHARE / 2 and not self._as_good(best, together):
+                best = self._without_idle_sites(together)
+        return self._at_one_step(best, alone) if self._kind.is_made_at_one_step and best.part.by_step else best
+
+    def _at_one_step(self, best: TargetEdit, alone: Sequence[TargetEdit]) -> TargetEdit:
+        """The `best` edit or one of a carried state `alone`, at one step, if that does as well as all steps do."""
+        carried = self._context.model.subject.carried_sites()
+        memories = [one for one in alone if one.part.by_step and one.holders[0].site in carried]
+        momentary = [one for edit in dict.fromkeys([best, *memories]) for one in self._at_each_step(edit)]
+        timed = max(momentary, key=self.merit, default=best)
+        return timed if self.merit(timed) > SMALLEST_SHARE and self._as_good(timed, best) else best
+
+    def _without_idle_sites(self, together: TargetEdit) -> TargetEdit:
+        """A site is named as a place of use only if the edit does less without it."""
+        kept = together
+        for holder in sorted(together.holders, key=lambda one: one.clarity):
+            fewer = TargetEdit(tuple(one for one in kept.holders if one is not holder))
+            kept = fewer if fewer.holders and self._as_good(fewer, together) else kept
+        return kept
+
+    def _at_each_step(self, throughout: TargetEdit) -> list[TargetEdit]:
+        """At those of the probed steps that every example has, and that hold the target clearly."""
+        part, holder = throughout.part, max(throughout.holders, key=lambda one: one.clarity)
+        in_every_example = part.step.bincount() == len(part.example.unique())
+        steps = [step for step, clarity in holder.clarities.items() if clarity >= _CLEAR * holder.clarity]
+        return [replace(throughout, step=step) for step in steps if in_every_example[step]]
+
+    def _estimates(self, part: OwnPart, losses: Tensor) -> tuple[list[Estimate], Jackknife]:
+        """The share of each edit whose `losses` (trials, truths, n) follow the unedited ones, in the finite cases."""
+        stakes = self._kind.stakes(part, "test")
+        jackknife = self._kind.jackknife.only(losses.isfinite().all(dim=1).all(dim=0) & stakes.isfinite())
+        effects = [self._kind.effects(one, losses[0]) for one in losses[1:]]
+        stake, *means = (jackknife.mean(one.nan_to_num(0, 0, 0)).replicates for one in (stakes, *effects))
+        return [jackknife.estimate((mean / stake).nan_to_num(0, 0, 0)) for mean in means], jackknife
+
+    def _log_curve(self, log: MeasurementLog) -> None:
+        with progress(f"Editing {self._part.name}", len(self._scanned)) as advance:
+            for site in self._scanned:
+                edits = [TargetEdit((holder,)) for holder in self.holders if holder.site == site]
+                edit = max(edits, key=self.merit) if len(edits) > 1 else edits[0]
+                losses = self._editor.losses(edit, "test", _CURVE_CONTROLS)
+                shares, _ = self._estimates(self._part, torch.stack([*losses[:2], losses[2:].mean(dim=0)]))
+                for condition, share in zip(("model", "random"), shares, strict=True):
+                    log.add(self._kind.metric, share, self._part.name, condition=condition, site=site)
+                advance(1)
+
+    def _tested(self, edit: TargetEdit, log: MeasurementLog) -> TestedEdit:
+        """Beside the one of its controls that does the most on validation examples."""
+        name, metric, obstacle = self._part.name, self._kind.metric, None
+        control = int(self._validated(edit, range(RANDOM_CONTROLS))[1:].argmax())
+        losses = self._editor.losses(edit, "test", [control])
+        shares, jackknife = self._estimates(self._part, losses)
+        log = log.under(site=edit.site, dimensions=edit.rank, steps=edit.step)
+        own, at_random = (
+            log.add(metric, share, name, condition=condition)
+            for condition, share in zip(("model", "random"), shares, strict=True)
+        )
+        try:
+            *distances, examples = self._editor.distances(edit, control)
+            for condition, distance in zip(("model", "random"), distances, strict=True):
+                log.add_value("state_distance", distance, examples, name, condition=condition)
+        except EditMissed as miss:
+            obstacle = str(miss)
+        outcome = TestedEdit(edit, own, at_random, losses, jackknife, self._kind.control_words)
+        if self._part.rival_names:
+            unheld = edit.with_nothing_held(self._context.model)
+            (share,), _ = self._estimates(self._part.with_nothing_held(), self._editor.losses(unheld, "test"))
+            share = log.add(metric, share, name, condition="nothing held")
+            outcome = replace(outcome, unheld_share=share, is_reversed=self._is_reversed(edit))
+        if outcome.has_no_effect and not outcome.is_reversed and own.bounds(Contrast.tail)[0] > SMALLEST_SHARE:
+            obstacle = obstacle or "random edits of that rank and size do about as much, so this one shows nothing"
+        return replace(outcome, obstacle=_not_finite(losses) or self._part.obstacle or obstacle)
+
+    def _why_it_may_have_missed(self, holders: Sequence[Holder], log: MeasurementLog) -> str | None:
+        """An edit with no effect counts only if it could have had one, and none has at the fainter `holders`."""
+        try:
+            for holder in holders:
+                self._editor.require_carried_on(holder)
+        except EditMissed as miss:
+            return str(miss)
+        edit = self._chosen(holders)
+        if self.merit(edit) > SMALLEST_SHARE and not self._tested(edit, log).has_no_effect:
+            return (
+                f"some of it is within the outputs' reach elsewhere. An edit at {edit.words} may move them, but so "
+                "faint a code cannot be told from what only goes with it"
+            )
+        return self._miss
+
+    def outcome(self, log: MeasurementLog) -> TestedEdit:
+        self._log_curve(log.under(variant="by site"))
+        clear = holding(self.holders, _CLEAR, _LEAST_CLARITY)
+        judged = dict.fromkeys(str(holder.site) for holder in clear if holder.site in self._scanned)
+        log.plot_data("judged", target=self._part.name, sites=list(judged))
+        outcome = self._tested(self._chosen(clear), log.under(variant="chosen"))
+        if not outcome.has_no_effect:
+            return outcome
+        every = holding(self.holders, 0, _LEAST_CLARITY)
+        return replace(outcome, obstacle=self._why_it_may_have_missed(every, log.under(variant="all holders")))
+
+
+def _not_finite(losses: Tensor) -> str | None:
+    """For the `losses` (3, truths, n) of an outcome."""
+    counts = (~losses.isfinite()).any(dim=1).sum(dim=1).tolist()
+    for count, when in zip(counts, ("with no edit", "after the edit", "after a random edit"), strict=True):
+        if count:
+            return f"the loss is inf or NaN {when}, for {count:,} of {losses.shape[2]:,} test examples. Mend the loss"
+    return None
