@@ -78,14 +78,17 @@ def _choices(context: Context, dataset: str) -> dict[str, StepChoice]:
     sites = model.subject.sites_of(sample.at_step(-1))
     if not sites or not fills_splits(sample):
         return {}
-    width = sum(max(next(at_end.blocks(site))[1].shape[1], _LEAST_WIDTH) for site in sites)
-    count = min(max(_SURVEYED_NUMBERS // (len(sample) * width), _FEWEST_STEPS), _MOST_STEPS)
-    series = _candidate_steps(data.mask, count)
-    columns = {step: step_columns(data.mask, step)[drawn] for steps in series for step in steps}
-
-    readings: dict[int | None, dict[str, _StepScore]] = {step: {} for step in [None, *columns]}
+    readings: dict[int | None, dict[str, _StepScore]] = {None: {}}
     for site in at_end.sites:
         _keep_best(readings[None], _readings(at_end[site], sample))
+
+    width = sum(max(next(at_end.blocks(site))[1].shape[1], _LEAST_WIDTH) for site in sites)
+    count = min(max(_SURVEYED_NUMBERS // (len(sample) * width), _FEWEST_STEPS), _MOST_STEPS)
+    # Where the end leaves nothing to gain, the survey has only the span to find.
+    is_settled = all(one.explains > 1 - _SMALLEST for one in readings[None].values())
+    series = _candidate_steps(data.mask, _FEWEST_STEPS if is_settled else count)
+    columns = {step: step_columns(data.mask, step)[drawn] for steps in series for step in steps}
+    readings |= {step: {} for step in columns}
     surveyed, rows = _rows_at(sample, columns)
     activations = model.subject.capture(surveyed, context._store / folder_name(f"survey-{dataset}"))
     for site in activations.sites:
