@@ -68,10 +68,7 @@ def test_from_a_network_to_its_verdicts(tmp_path, monkeypatch):
 def test_from_capture_to_steering(tiny_folder, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     verdicts = follow("docs/tutorial-python.md", tiny_folder)["results"].verdicts
-    assert [verdicts[f"x_{claim}"]["verdict"] for claim in ("decodable", "beyond_inputs")] == [
-        "supported",
-        "not supported",
-    ]
+    assert (verdicts["x_decodable"]["verdict"], verdicts["x_learned"]["verdict"]) == ("supported", "not supported")
 
 
 @pytest.mark.parametrize(
