@@ -12,6 +12,7 @@ import torch
 
 import worldprobe as wp
 from worldprobe.core.claims import judge
+from worldprobe.core.fingerprints import content_key
 from worldprobe.core.sites import changed_rows
 from worldprobe.store.activations import in_memory
 from worldprobe.store.findings import Findings
@@ -28,8 +29,15 @@ class Arrays(wp.Subject):
     def __init__(self, states, twin=None, shown=None, head=None):
         self.states, self.twin, self.shown, self.head = torch.as_tensor(states).float(), twin, shown, head
 
+    @property
+    def key(self):
+        return content_key(self.states)
+
+    def read(self, dataset):
+        return {"states": self.states[dataset.numbers]}
+
     def capture(self, dataset, prefix):
-        return in_memory(dataset.rows, {"states": self.states[dataset.numbers]}, "given")
+        return in_memory(dataset.rows, self.read(dataset), "given")
 
     def untrained(self, seed):
         return self.twin and self.twin(np.random.default_rng(seed))
@@ -44,7 +52,19 @@ class Arrays(wp.Subject):
         states = self.states[dataset.numbers]
         for one in interventions:
             states = changed_rows(one.change, states, torch.arange(len(states)))
-        return self.head(states, dataset.numbers)
+        return self.head(states, dataset.numbers) if self.head else states
+
+
+class Layer(Arrays):
+    """A random layer of 64 units, whose `inputs` (n, d) are known."""
+
+    def __init__(self, draw, inputs):
+        width = inputs.shape[1]
+        super().__init__(np.tanh(inputs @ normal(draw, width, 64) / (3 * width) ** 0.5 + 0.1 * normal(draw, 64)))
+        self.inputs = Arrays(inputs)
+
+    def history(self):
+        return self.inputs
 
 
 def normal(draw, *shape):
@@ -113,6 +133,43 @@ def clock(draw):
     return subject, np.arange(400.0), {}
 
 
+def shuffled_walks(draw, noise=0.0, as_classes=False, is_held=False):
+    """A recording of 1,000 frames, in a random order."""
+    inputs, y = series(draw, 1_000, 16, 1) / 15, series(draw, 1_000, 1, 1)[:, 0]
+    y, order = inputs[:, 0] if is_held else y, draw.permutation(1_000)
+    y = (y > np.median(y)).astype(str) if as_classes else y
+    return Layer(draw, inputs[order] + noise * normal(draw, 1_000, 16)), y[order], {}
+
+
+def shown_things(draw, noise, classes=0, is_held=False):
+    """40 things, each shown 25 times with noise."""
+    things, thing = normal(draw, 40, 8 if is_held else 32), draw.permutation(1_000) % 40
+    labels = things[:, 0] if is_held else (np.arange(40) % classes).astype(str) if classes else normal(draw, 40)
+    return Layer(draw, things[thing] + noise * normal(draw, 1_000, things.shape[1])), labels[thing], {}
+
+
+def few_causes(draw, causes, input_noise=0.0, noise=0.0):
+    """Independent inputs of 20 numbers, which lie on a curved line or surface."""
+    places = draw.uniform(-2, 2, (1_000, causes))
+    inputs = np.sin(places @ normal(draw, causes, 20) + normal(draw, 20)) + input_noise * normal(draw, 1_000, 20)
+    return Layer(draw, inputs), places[:, 0] + noise * normal(draw, 1_000), {}
+
+
+def few_states(draw):
+    """Independent inputs, of which the network keeps four signs."""
+    subject = Layer(draw, normal(draw, 1_000, 12))
+    codes = (subject.inputs.states[:, :4] > 0).numpy() @ [1, 2, 4, 8]
+    subject.states = torch.from_numpy(normal(draw, 16, 32)[codes])
+    return subject, codes.astype(float), {}
+
+
+def directions(draw, count):
+    """A few stimuli, each shown often with noise. The target is their cosine and sine."""
+    angle = 2 * np.pi * (draw.permutation(1_000) % count) / count
+    circle = np.stack([np.cos(angle), np.sin(angle)], axis=1)
+    return Layer(draw, circle @ normal(draw, 2, 16) + 0.1 * normal(draw, 1_000, 16)), circle, {}
+
+
 def sorted_rows(draw):
     subject, y, _ = linear(draw, 400)
     return Arrays(subject.states[y.argsort()]), np.sort(y), {}
@@ -173,11 +230,31 @@ def spoiled(draw, part, factor=1_000):
         subject.states[rows] *= factor
     elif part == "cells":
         subject.states[rows, draw.integers(32, size=4)] = factor
+    elif part == "the code":
+        subject.states[:, 0] = torch.from_numpy(noisy(draw, y, 0.9))
+        subject.states[:, 1:] = torch.from_numpy(normal(draw, 400, 31))
+        subject.states[draw.choice(400, 12, replace=False), 0] = -999
     elif part == "unit":
         subject.states = torch.cat([subject.states, 1e6 * torch.from_numpy(normal(draw, 400, 1))], dim=1)
     else:
         y[rows[:2]] = -999
     return subject, y, {}
+
+
+def sparse_code(draw, corrupt=0):
+    """One unit fires in 8% of the rows, and holds the target there. So many other rows are `corrupt`."""
+    states, y, fires = normal(draw, 3_000, 8), 0.7 * normal(draw, 3_000), draw.random(3_000) < 0.08
+    y[fires] = draw.choice([-2, 2], fires.sum())
+    states[fires, 0] += 10 * y[fires]
+    states[draw.choice(3_000, corrupt, replace=False)] *= 1e4
+    return Arrays(states), y, {}
+
+
+def rare_jump(draw, at_both_ends=False):
+    """The target jumps by 30 in 3% of the rows, where one unit is large."""
+    states = normal(draw, 2_000, 8)
+    jumps = np.abs(states[:, 1]) > 2.2 if at_both_ends else states[:, 1] > 1.9
+    return Arrays(states), states[:, 0] + 30 * jumps, {}
 
 
 def spoiled_twins(draw):
@@ -252,6 +329,19 @@ CASES = {
     "rows sorted by the target": Case(sorted_rows, "decodable", realistic=True),
     "a smooth surface": Case(surface, "decodable", realistic=True),
     "a bent surface": Case(bent_surface, "decodable", realistic=True),
+    "shuffled walks": Case(shuffled_walks, false="decodable"),
+    "shuffled walks, noisy": Case(partial(shuffled_walks, noise=0.2), false="decodable"),
+    "shuffled walks, two classes": Case(partial(shuffled_walks, as_classes=True), false="decodable"),
+    "a code in shuffled walks": Case(partial(shuffled_walks, is_held=True), "decodable"),
+    "inputs on a line": Case(partial(few_causes, causes=1, noise=1), "decodable", realistic=True),
+    "inputs near a surface": Case(partial(few_causes, causes=2, input_noise=0.1), "decodable", realistic=True),
+    "sixteen states": Case(few_states, "decodable", realistic=True),
+    "four directions": Case(partial(directions, count=4), "decodable", realistic=True),
+    "twelve directions": Case(partial(directions, count=12), "decodable", realistic=True),
+    "a code in copied inputs": Case(partial(shown_things, noise=0.1, is_held=True), "decodable", realistic=True),
+    "copied inputs": Case(partial(shown_things, noise=0.1), false="decodable"),
+    "copied inputs, mostly noise": Case(partial(shown_things, noise=1.5), false="decodable"),
+    "copied inputs, mostly noise, classes": Case(partial(shown_things, noise=1.2, classes=2), false="decodable"),
     "near copies": Case(copies, false="decodable"),
     "loose copies, two classes": Case(partial(copies, jitter=0.5, classes=2), false="decodable"),
     "looser copies, three classes": Case(partial(copies, jitter=0.8, classes=3), false="decodable"),
@@ -272,6 +362,11 @@ CASES = {
     "four huge cells": Case(partial(spoiled, part="cells"), "decodable", realistic=True),
     "a huge unit": Case(partial(spoiled, part="unit"), "decodable", realistic=True),
     "two targets of -999": Case(partial(spoiled, part="targets"), "decodable", realistic=True),
+    "-999 in the unit of the code": Case(partial(spoiled, part="the code"), "decodable", realistic=True),
+    "a sparse code": Case(sparse_code, "decodable", realistic=True),
+    "a sparse code and huge rows": Case(partial(sparse_code, corrupt=9), "decodable", realistic=True),
+    "a rare jump": Case(rare_jump, false="linear"),
+    "a rare jump at both ends": Case(partial(rare_jump, at_both_ends=True), false="linear"),
     "twins with huge rows": Case(spoiled_twins, false="learned"),
     "one more untrained draw": Case(partial(with_controls, r2=None, twin_r2=0.6, spread=0.05), false="learned"),
     "one more of widely spread draws": Case(partial(with_controls, r2=None, twin_r2=0.6, spread=0.15), false="learned"),
@@ -286,9 +381,10 @@ CASES = {
 }
 
 
-def verdicts_of(name, seed):
-    """For each claim that the case has an answer to."""
+def verdicts_of(name, seed, **given):
+    """For each claim that the case has an answer to. The dataset is also `given` these arguments."""
     subject, values, layout = CASES[name].make(np.random.default_rng([seed, *name.encode()]))
+    layout |= given
     dataset, claims = wp.Dataset(None, {"y": values}, **layout), wp.standard_claims("y", use=True)
     study = wp.Study("awkward", dataset, experiments=wp.standard_experiments(squared_error), claims=claims)
     context, verdicts = wp.Context(study, subject, Path(), seed), {}

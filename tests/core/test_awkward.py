@@ -30,12 +30,19 @@ def test_no_case_gets_a_wrong_verdict(name):
         ("unrelated walks", "decodable", "shifted in time.*--time"),
         ("four huge rows", "decodable", r"outlying activations \(row \d+"),
         ("two targets of -999", "decodable", r"extreme targets \(row \d+"),
-        ("100 rows of 4,096", "decodable", "times as many"),
+        ("100 rows of 4,096", "decodable", "lies between"),
         ("leads of 0.04", "learned", "untrained networks"),
     ],
 )
 def test_the_sentence_names_the_cause_and_the_remedy(name, claim, words):
     assert re.search(words, awkward.verdicts_of(name, seed=0)[claim]["sentence"])
+
+
+def test_an_open_verdict_gives_its_bounds_and_promises_no_amount_of_data():
+    found = awkward.verdicts_of("R² 0.045, 2,000 rows", seed=0)["decodable"]
+    assert found["verdict"] == "inconclusive"
+    assert f"between {found['low']:.3f} and {found['high']:.3f}" in found["sentence"]
+    assert "times" not in found["sentence"]
 
 
 def test_a_rate_of_nothing_against_nothing_has_an_interval():

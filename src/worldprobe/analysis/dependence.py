@@ -5,13 +5,14 @@ dependence is found, the null must have it too. A surrogate is an order (n,): ro
 """
 
 from functools import cache
-from typing import NamedTuple
 
 import numpy as np
 import torch
 from scipy.sparse import csr_array
 from scipy.sparse.csgraph import connected_components
 from torch import Tensor
+
+from worldprobe.analysis.neighbours import set_means
 
 SURROGATES = 20
 _COARSE_BLOCKS = 40
@@ -20,16 +21,8 @@ _CHECKED_ROWS, _MOST_PAIRS_AT_ONCE = 256, 2**22
 _RADII = (0.003, 0.03, 0.1, 0.3)
 
 
-class Copies(NamedTuple):
-    """A cluster for each row, and how far apart its rows may be, as a share of the usual distance."""
-
-    clusters: Tensor  # (n,)
-    looseness: float
-
-
 def _run_means(values: Tensor, runs: Tensor) -> Tensor:
-    counts = runs.bincount()
-    means = values.new_zeros(len(counts), values.shape[1]).index_add_(0, runs, values) / counts[:, None]
+    means = set_means(values, runs)
     return means - means.mean(dim=0)
 
 
@@ -70,8 +63,8 @@ def _nearest(points: Tensor, others: Tensor) -> tuple[Tensor, Tensor]:
 
 def near_copies(
     points: Tensor, tested: Tensor, most: int, least_share: float, generator: torch.Generator
-) -> Copies | None:
-    """Among the `points` (n, d), or None if under `least_share` of the `tested` (n,) have a copy among the rest.
+) -> Tensor | None:
+    """A cluster (n,) for each of the `points` (n, d), or None if under `least_share` of the `tested` (n,) have a copy.
 
     Clusters form around the `most` points that are drawn. Of several radii, the one that gives most of them is taken.
     """
@@ -111,7 +104,7 @@ def near_copies(
         across = np.intersect1d(clusters[tested], clusters[~tested])
         if len(across) > 1:
             merit = np.isin(clusters[tested], across).mean() * np.log(len(across))
-            found.append((merit, Copies(clusters, radius / float(usual))))
+            found.append((merit, clusters))
     return max(found, key=lambda one: one[0])[1] if found else None
 
 
@@ -121,8 +114,7 @@ def are_alike_within(points: Tensor, clusters: Tensor) -> bool:
     if not 1 < len(counts) < 0.9 * len(clusters):
         return False
     points = points.double() - points.double().mean(dim=0)
-    means = points.new_zeros(len(counts), points.shape[1]).index_add_(0, member, points) / counts[:, None]
-    within = (points - means[member]).square().sum() / (len(points) - len(counts))
+    within = (points - set_means(points, member)[member]).square().sum() / (len(points) - len(counts))
     return bool(within < 0.98 * points.square().sum() / (len(points) - 1))
 
 

@@ -16,7 +16,6 @@ from worldprobe.errors import InputError, with_options
 Verdict = dict[str, Any]
 
 _WORST_FIRST = ("not supported", "inconclusive", "supported")
-_MOST_TIMES = 100
 _IN_A_FIGURE = ("value", "low", "high", "condition", "site", "probe")
 
 
@@ -160,7 +159,7 @@ def judge(title: str, claim: Claim, evidence: Evidence, log: MeasurementLog, clu
     if obstacle := _too_little_data(deciding.effect, clusters) or evidence.obstacle or deciding.obstacle:
         verdict |= {"verdict": "inconclusive", "sentence": f"{evidence.finding}, but {obstacle}.", "obstacle": obstacle}
     elif deciding.verdict == "inconclusive":
-        verdict["sentence"] += f" {_what_would_settle(deciding, clusters)}."
+        verdict["sentence"] += f" {_why_it_is_open(deciding)}."
     if evidence.positive_control:
         verdict["sentence"] += f" As a positive control, {evidence.positive_control}."
     about = {"claim": claim.statement, "experiment": claim.experiment, "rule": claim.rule}
@@ -204,26 +203,19 @@ def _worst(contrasts: Sequence[Contrast]) -> Contrast:
     return min(contrasts, key=standing)
 
 
-def rounded_up(factor: float) -> int:
-    """To one digit, and at least 2."""
-    unit = 10 ** math.floor(math.log10(max(factor, 2)))
-    return math.ceil(max(factor, 2) / unit) * unit
-
-
-def _what_would_settle(contrast: Contrast, clusters: str) -> str:
-    """Bounds narrow with the root of the clusters. The factor gives four chances in five, if the effect holds."""
+def _why_it_is_open(contrast: Contrast) -> str:
+    """It names no amount of data that would settle it, since that turns on the true effect, which is not known."""
     if contrast._hangs_on_draws or (contrast.draws and replace(contrast, draws=()).verdict != "inconclusive"):
         if len(contrast.draws) == 1:
             return "One untrained network is too few for so small a difference, since another draw might change it"
         more = ". More of them could settle it" if contrast._hangs_on_draws else ""
         least, most = (pick(draw.value for draw in contrast.draws) for pick in (min, max))
         return f"The draws score from {least:z.3f} to {most:z.3f}, which leaves it open{more}"
-    effect, (low, high) = contrast.effect.value, contrast.effect.bounds(contrast.tail)
-    reach = effect - low if effect > contrast.smallest else high - effect
-    factor = (reach * (1 + ndtri(0.8) / ndtri(1 - contrast.tail)) / max(abs(effect - contrast.smallest), 1e-9)) ** 2
-    if not factor < _MOST_TIMES:
-        return f"The effect is so near the smallest that counts that {_MOST_TIMES} times the data might not settle it"
-    return f"About {rounded_up(factor)} times as many test {clusters} would settle it"
+    low, high = contrast.bounds
+    return (
+        f"The lead over {contrast.comparator} lies between {low:z.3f} and {high:z.3f}, which leaves open whether it "
+        f"is above {contrast.smallest:g}"
+    )
 
 
 def _record(contrast: Contrast) -> Verdict:

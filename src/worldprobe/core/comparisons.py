@@ -16,7 +16,7 @@ from worldprobe.analysis.jackknife import Estimate, mean_of
 from worldprobe.analysis.searches import NonlinearSearch, RidgeSearch
 from worldprobe.analysis.seeds import generator_for
 from worldprobe.analysis.streaming import in_order, only, robust_scaler
-from worldprobe.core.claims import Contrast, rounded_up
+from worldprobe.core.claims import Contrast
 from worldprobe.core.context import Condition, Context, Observations
 from worldprobe.core.scan import Scan
 from worldprobe.core.sites import site_words
@@ -57,12 +57,6 @@ def _share_found(scan: Scan, site: SiteName, search: Any, code: Tensor, share: f
     return max(0.0, 1 - float((output - code)[test].square().sum() / code[test].square().sum()))
 
 
-def _more_rows(found: float, wanted: float) -> str:
-    """What a probe finds, over what it misses, grows about as the rows do."""
-    factor = 1.5 * wanted / (1 - wanted) * (1 - found) / max(found, 0.05)
-    return f"About {rounded_up(factor)} times as many rows{' or more' if found < 0.05 else ''} would settle it"
-
-
 def planted_code_found(scan: Scan, site: SiteName | None = None) -> float:
     """The share that the probe finds of linear codes that are planted at `site`, by default the chosen one.
 
@@ -85,6 +79,9 @@ def _why_nothing_is_shown(scan: Scan, site: SiteName) -> str | None:
     """Why a low score does not show that the target is absent."""
     if scan._at(site).targets_left_out.any():
         return "the rows whose targets are extreme were left out, and a code may lie in those. Mend or transform them"
+    if scan._task.are_few(extreme := (scan._task.remoteness.abs() > 1).any(dim=1)):
+        named = scan._task.dataset._row_names(extreme.nonzero()[:, 0])
+        return f"a few extreme targets decide the fit ({named}). Transform the target, as with a logarithm"
     if not scan.target.classes:
         test = scan._masks(site)["test"]
         errors = (scan._test_output(site) - scan.target.encoded).square().sum(dim=1).where(test, 0)
@@ -94,10 +91,7 @@ def _why_nothing_is_shown(scan: Scan, site: SiteName) -> str | None:
             return f"more than half of the error is in {named}. Mend those, or leave them out"
     if (found := planted_code_found(scan, site)) >= _LINEAR_FOUND:
         return None
-    return (
-        f"on these rows the probe also misses most of a planted code, of which it finds {found:.0%}. "
-        f"{_more_rows(found, _LINEAR_FOUND)}"
-    )
+    return f"on these rows the probe also misses most of a planted code, of which it finds {found:.0%}"
 
 
 def against_floors(
@@ -130,6 +124,16 @@ def _product_found(scan: Scan, number: int) -> float:
     return _share_found(scan, scan.site, NonlinearSearch(seed), code, share, generator)
 
 
+def _share_left_out(scan: Scan) -> float:
+    """Of the target's variance, in the rows that the scan neither fits nor scores. Classes are scored on all rows."""
+    used, left_out = scan._task.used, scan._at(None).left_out
+    if scan.target.classes or not left_out.any():
+        return 0
+    encoded = scan.target.encoded.double()
+    squares = (encoded - encoded[used & ~left_out].mean(dim=0)).square()
+    return float((squares[left_out].sum(dim=0) / squares[used].sum(dim=0)).nanmean())
+
+
 def against_nonlinear(scan: Scan, rival: Scan) -> Contrast:
     """At the chosen site, the `rival`, a scan with the probe "nonlinear", may add at most 0.05 to the linear `scan`.
 
@@ -141,8 +145,17 @@ def against_nonlinear(scan: Scan, rival: Scan) -> Contrast:
         'supported'
     """
     contrast = Contrast("the probe with non-linear parts added", scan.score(), rival.score(scan.site), -_MAY_ADD)
-    left = 1 - scan.score().bounds(contrast.tail)[0]
-    if contrast.verdict != "supported" or left < _MAY_ADD:
+    if contrast.verdict != "supported":
+        return contrast
+    unseen = _share_left_out(scan)
+    if unseen - contrast.bounds[0] >= _MAY_ADD:
+        named = scan._task.dataset._row_names(scan._at(None).left_out.nonzero()[:, 0])
+        obstacle = (
+            f"{unseen:.0%} of the target's variance is in rows that were left out ({named}), and a non-linear code "
+            "may lie in those. Mend or remove them"
+        )
+        return replace(contrast, obstacle=obstacle)
+    if 1 - scan.score().bounds(contrast.tail)[0] + unseen < _MAY_ADD:
         return contrast
     # Near its limit the rival finds one code and misses the next, so the worst of several counts.
     found = 1.0
@@ -153,10 +166,7 @@ def against_nonlinear(scan: Scan, rival: Scan) -> Contrast:
     # Whatever the rival has added, it may have missed as large a share as it misses of the planted code.
     if found >= _NONLINEAR_FOUND and -contrast.bounds[0] < _MAY_ADD * found:
         return contrast
-    obstacle = (
-        f"on these rows the non-linear parts find only {found:.0%} of a planted code, so they could miss a real one. "
-        f"{_more_rows(found, 0.8)}"
-    )
+    obstacle = f"on these rows the non-linear parts find only {found:.0%} of a planted code, and could miss a real one"
     return replace(contrast, obstacle=obstacle)
 
 

@@ -164,10 +164,15 @@ class Condition:
             tasks: dict[Any, Task] = {
                 (one, each): Task(one.dataset(name), each) for one in alike for each in one.dataset(name).truth
             }
-            fits = Fits(self.read(name, step).activations, tasks, search)
+            fits = Fits(self.read(name, step).activations, tasks, search, partial(self._leader, name, step))
             for one, each in tasks:
                 one._scans[name, step, probe, each] = Scan(fits, (one, each), one._labels_at(step))
         return self._scans[name, step, probe, target]
+
+    def _leader(self, dataset: str, step: int | None, target: str) -> Scan:
+        """The model's scan of the `target`, or this condition's own if only it has that target."""
+        model = self._context.models[-1]
+        return (model if target in model.dataset(dataset).truth else self).scan(target, dataset, step=step)
 
 
 class Context(Generic[Shared]):

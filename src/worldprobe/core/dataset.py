@@ -28,8 +28,9 @@ class Dataset:
     """A row for each example, or for each step of one. `inputs` are texts, an array, or whatever a subject reads.
 
     `truth` maps names to `Target`s, or to their values. `groups` labels the rows that splits and intervals must keep
-    together, with several columns if a row belongs to several. `split` names "train", "validation", "test" or "unused"
-    for each row. Otherwise it is drawn from the run's seed, and equal inputs stay together too.
+    together, with several columns if a row belongs to several. Groups are taken to be independent, so `range(n)`
+    declares that the rows are. `split` names "train", "validation", "test" or "unused" for each row. Otherwise it is
+    drawn from the run's seed, and equal inputs stay together too.
     With a `time` for each row, blocks of time are the groups, and the last quarter is the test.
     `mask` (n, steps) marks the steps of each example that are not padding.
 
@@ -50,6 +51,7 @@ class Dataset:
     _groups: np.ndarray | None
     _split: np.ndarray | None
     _time: np.ndarray | None = None
+    _has_own_groups = False  # Whether the user has said which rows are independent.
 
     def __init__(
         self,
@@ -103,6 +105,8 @@ class Dataset:
     def _set(self, **parts: Any) -> None:
         for name, part in parts.items():
             vars(self)[f"_{name}" if name in ("groups", "split") else name] = _checked(name, part)
+        if "groups" in parts:
+            self._has_own_groups = parts["groups"] is not None
 
     def _split_by(self, time: Any) -> None:
         """A `split` that was given stands, and so do the groups that came with it."""
@@ -168,6 +172,7 @@ class Dataset:
         index, steps.seed = example.numpy(), self.seed
         given = (self._groups, self._split, self._time)
         steps._groups, steps._split, steps._time = (None if part is None else part[index] for part in given)
+        steps._has_own_groups = self._has_own_groups
         return steps
 
     def at_step(self, step: int) -> "Dataset":

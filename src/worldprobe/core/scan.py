@@ -1,5 +1,6 @@
 """A probe at every site. Sites are chosen here alone, and neither a probe nor the choice sees a test row."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
@@ -11,16 +12,15 @@ import torch
 from torch import Tensor
 
 from worldprobe.analysis.jackknife import Estimate, Jackknife
-from worldprobe.analysis.outliers import outlying_states, outlying_values
+from worldprobe.analysis.outliers import corrupt_rows, readable_remoteness, state_remoteness, value_remoteness
 from worldprobe.analysis.searches import Fitted, MLPSearch, NonlinearSearch, RidgeSearch
 from worldprobe.analysis.streaming import Stream, in_order, only
 from worldprobe.core.dataset import Dataset
+from worldprobe.core.fingerprints import content_key
 from worldprobe.core.targets import Scores
 from worldprobe.errors import InputError, require_known
 from worldprobe.machine.progress import progress
 from worldprobe.store.activations import Activations, SiteName
-
-_LARGE_TARGET = 3  # In standard deviations.
 
 
 class Search(Protocol):
@@ -75,29 +75,16 @@ class Task:
     def used(self) -> Tensor:
         return self.masks["train"] | self.masks["validation"] | self.masks["test"]
 
-    def if_few(self, rows: Tensor) -> Tensor:
-        """The mask `rows` (n,), or none if they are most of a split, as a block that is held out can be."""
-        are_few = all(2 * (rows & mask).sum() < mask.sum() for mask in self.masks.values())
-        return rows if are_few else torch.zeros_like(rows)
+    def are_few(self, rows: Tensor) -> bool:
+        """Whether the `rows` (n,) are some, but not most of a split, as a block that is held out can be."""
+        return bool(rows.any()) and all(2 * (rows & mask).sum() < mask.sum() for mask in self.masks.values())
 
     @cached_property
-    def outliers(self) -> Tensor:
-        """A mask (n,) of the rows whose target is extreme, as -999 for a missing one is."""
-        if self.target.classes:
-            return torch.zeros_like(self.used)
-        return self.if_few(outlying_values(self.target.encoded, self.used))
-
-    def explains(self, far: Tensor) -> Tensor:
-        """A mask (n,) of the rows whose states may be `far` (n,) because of their target: it is rare or large."""
-        encoded = self.target.encoded
-        if self.target.classes:
-            is_mostly_far = 2 * encoded[far].sum(dim=0) > encoded[self.used].sum(dim=0)
-            return encoded[:, is_mostly_far].any(dim=1)
-        usual = self.used & ~self.outliers
-        distances = (encoded - encoded[usual].mean(dim=0)).square().sum(dim=1)
-        is_large = distances > _LARGE_TARGET**2 * distances[usual].mean()
-        # Among many far rows, one may have a large target by chance.
-        return is_large if 3 * (is_large & far).sum() >= far.sum() else torch.zeros_like(far)
+    def remoteness(self) -> Tensor:
+        """(n, k): beyond 1 or -1 where a target is extreme. Classes never are."""
+        return (
+            torch.zeros(len(self.used), 1) if self.target.classes else value_remoteness(self.target.encoded, self.used)
+        )
 
     def scored(self, split: str, left_out: Tensor) -> Tensor:
         """A mask (n,). No row can ruin an accuracy, so for classes all of them are scored."""
@@ -126,12 +113,24 @@ class _SiteResult(NamedTuple):
 
 
 class Fits:
-    """The probes of several tasks on the same activations. Each is fitted when it is first needed."""
+    """The probes of several tasks on the same activations. Each is fitted when it is first needed.
 
-    def __init__(self, activations: Activations, tasks: Mapping[Hashable, Task], search: Search) -> None:
+    A control must be judged on the model's rows. So `leader` may give, for a target's name, the scan whose states
+    decide which extreme targets count.
+    """
+
+    def __init__(
+        self,
+        activations: Activations,
+        tasks: Mapping[Hashable, Task],
+        search: Search,
+        leader: "Callable[[str], Scan] | None" = None,
+    ) -> None:
         self.activations, self.tasks, self.search = activations, tasks, search
+        self._leader = leader
         self._results: dict[tuple[SiteName, Hashable], _SiteResult] = {}
-        self._far: dict[tuple[SiteName, bytes], Tensor] = {}
+        self._remoteness: dict[tuple[SiteName, bytes], Tensor] = {}
+        self._reaches: dict[Hashable, float] = {}
 
     def result(self, site: SiteName, key: Hashable) -> _SiteResult:
         require_known("site", site, self.activations.sites)
@@ -142,38 +141,69 @@ class Fits:
             # Tasks that have the same rows and the same kind of probe share one decomposition.
             for each in list(self.tasks) if self.search.shares_work else [key]:
                 task = self.tasks[each]
-                rows = [*task.masks.values(), task.outliers]
+                rows = [*task.masks.values(), self._corrupt_targets(each)]
                 alike[len(task.target.classes), *(mask.numpy().tobytes() for mask in rows)].append(each)
             for keys in alike.values():
-                self._fit(site, states, keys)
+                for corrupt, sharing in self._by_corrupt_states(site, states, keys):
+                    self._fit(site, states, sharing, corrupt)
         return self._results[site, key]
 
-    def _far_rows(self, site: SiteName, states: Stream, tasks: Sequence[Task]) -> Tensor:
-        """A mask (n,) of the rows whose states are outlying, where no target accounts for that."""
-        used = tasks[0].used
-        if (place := (site, used.numpy().tobytes())) not in self._far:
-            self._far[place] = outlying_states(only(states, used), used)
-        far = self._far[place]
-        for task in tasks if far.any() else ():
-            far = far & ~task.explains(self._far[place])
-        return tasks[0].if_few(far)
+    def reach(self, key: Hashable) -> float:
+        """How remote the task's target may be in a row that counts."""
+        if key not in self._reaches:
+            task = self.tasks[key]
+            self._reaches[key] = math.inf
+            if task.are_few((task.remoteness.abs() > 1).any(dim=1)):
+                sites = [self.activations.stream(site) for site in self.activations.sites]
+                clusters = torch.from_numpy(pd.factorize(task.dataset.clusters[:, 0], use_na_sentinel=False)[0])
+                self._reaches[key] = readable_remoteness(sites, task.remoteness, task.used, clusters)
+        return self._reaches[key]
 
-    def _fit(self, site: SiteName, states: Stream, keys: list[Hashable]) -> None:
+    def _corrupt_targets(self, key: Hashable) -> Tensor:
+        """A mask (n,) of the rows whose target is extreme for no reason that the states show, as -999 is."""
+        task = self.tasks[key]
+        remoteness = task.remoteness.abs().amax(dim=1)
+        if not task.are_few(remoteness > 1):
+            return torch.zeros_like(task.used)
+        leader = self._leader(task.name) if self._leader else None
+        return remoteness > (leader._fits.reach(leader._key) if leader else self.reach(key))
+
+    def _by_corrupt_states(
+        self, site: SiteName, states: Stream, keys: list[Hashable]
+    ) -> list[tuple[Tensor, list[Hashable]]]:
+        """Masks (n,) of the rows whose states break a probe, each with those of the `keys` that it holds for."""
+        first = self.tasks[keys[0]]
+        if (place := (site, first.used.numpy().tobytes())) not in self._remoteness:
+            self._remoteness[place] = state_remoteness(states, first.used)
+        remoteness = self._remoteness[place]
+        if not first.are_few(remoteness > 1):
+            return [(torch.zeros_like(first.used), keys)]
+        masks = {split: mask & ~self._corrupt_targets(keys[0]) for split, mask in first.masks.items()}
+        found = corrupt_rows(states, remoteness, masks, [self.tasks[key].target.encoded for key in keys])
+        sharing: dict[bytes, tuple[Tensor, list[Hashable]]] = {}
+        for key, corrupt in zip(keys, found, strict=True):
+            sharing.setdefault(corrupt.numpy().tobytes(), (corrupt, []))[1].append(key)
+        return list(sharing.values())
+
+    def _fit(self, site: SiteName, states: Stream, keys: list[Hashable], corrupt_states: Tensor) -> None:
         tasks, search = {key: self.tasks[key] for key in keys}, self.search
         first = tasks[keys[0]]
         if first.target.classes and hasattr(search, "_for_classes"):
             search = search._for_classes(len(first.target.classes))
-        far = self._far_rows(site, states, list(tasks.values()))
-        left_out = far | first.outliers
+        corrupt_targets = self._corrupt_targets(keys[0])
+        left_out = corrupt_states | corrupt_targets
         train, validation = (first.masks[split] & ~left_out for split in ("train", "validation"))
         encoded = {key: task.target.encoded for key, task in tasks.items()}
         fitted = search.fit(only(states, train | validation), train, validation, encoded)
         validation, test = (first.scored(split, left_out) for split in ("validation", "test"))
         tuned = in_order(only(states, validation), len(train), [one.tuned.predict for one in fitted.values()])
         final = in_order(only(states, test), len(train), [one.probe.predict for one in fitted.values()])
+        compared = first.scored("validation", corrupt_targets)
         for (key, one), held_out, output in zip(fitted.items(), tuned, final, strict=True):
-            merit, scores = tasks[key].target.merit(held_out, validation), tasks[key].scores(output, left_out)
-            self._results[site, key] = _SiteResult(one.probe, merit, scores, far, first.outliers)
+            # Sites are compared on the same rows, so that none is chosen for leaving out the hard ones.
+            held_out[compared & ~validation] = encoded[key][train].mean(dim=0).to(held_out.dtype)
+            merit, scores = tasks[key].target.merit(held_out, compared), tasks[key].scores(output, left_out)
+            self._results[site, key] = _SiteResult(one.probe, merit, scores, corrupt_states, corrupt_targets)
 
 
 class Scan:
@@ -215,7 +245,10 @@ class Scan:
         if torch.equal(*(self._task.scored("test", rows) for rows in (own, own | left_out))):
             return self.score()
         scores = self._task.scores(self._test_output(self.site), own | left_out)
-        return scores[None, self.target.metric].labelled(**self.score().labels, source="without outlying rows")
+        # Each control may leave out other rows, and two measurements cannot share their labels.
+        rows = (own | left_out) & self._task.masks["test"]
+        source = f"without {int(rows.sum())} outlying rows ({content_key(rows)[:6]})"
+        return scores[None, self.target.metric].labelled(**self.score().labels, source=source)
 
     def _at(self, site: SiteName | None) -> _SiteResult:
         return self._fits.result(self.site if site is None else site, self._key)
@@ -258,14 +291,18 @@ class Scan:
         """Of always predicting the training mean, which for classes names one of them."""
         return self._task.scores(self._constant_output(), self._at(None).left_out)[None, self.target.metric]
 
+    def _constant_merit(self) -> Any:
+        compared = self._task.scored("validation", self._at(None).targets_left_out)
+        return self.target.merit(self._constant_output(), compared)
+
     def _share_explained(self) -> float:
         """Of the validation rows' error under a constant, the share that the probe at the chosen site removes."""
-        floor = self.target.merit(self._constant_output(), self._task.scored("validation", self._at(None).left_out))
+        floor = self._constant_merit()
         return (self.merit() - floor) / abs(floor) if floor else 0.0
 
     def _readable_sites(self) -> list[SiteName]:
         """Those that explain at least half as much of the validation rows as the best does."""
-        floor = self.target.merit(self._constant_output(), self._masks(self.site)["validation"])
+        floor = self._constant_merit()
         half = floor + (self.merit() - floor) / 2
         return [site for site in self.sites if site == self.site or self.merit(site) >= half]
 

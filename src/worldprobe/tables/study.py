@@ -67,9 +67,13 @@ def _dataset(table: PreparedTable, inputs: Any, settings: TableSettings) -> Data
         truth[columns.name] = TableTarget(columns, encoder, bool(settings.hold_out))
     split = rows["split"].where(rows["split"].isin(SPLITS), "unused")
     make = partial(Dataset, truth=truth, groups=rows["unit"], split=split, time=rows.get("time"), sites=settings.layers)
-    if not settings.model:
-        return make(None, rows=rows[["row"]])
-    return make(inputs, spans={"read": rows[["start", "end"]]}, at=str(settings.at), rows=rows[["row", *PROMPT]])
+    if settings.model:
+        dataset = make(inputs, spans={"read": rows[["start", "end"]]}, at=str(settings.at), rows=rows[["row", *PROMPT]])
+    else:
+        dataset = make(None, rows=rows[["row"]])
+    # Equal names are kept together by default, which says nothing of whether unequal ones are independent.
+    dataset._has_own_groups = bool(settings.group)
+    return dataset
 
 
 def _require_readable(table: PreparedTable, context: Context) -> None:
@@ -95,7 +99,7 @@ def _measure(table: PreparedTable, settings: TableSettings, context: Context, lo
         here = log.under(condition="model", site=scan.site)
         log_predictions(scan.target, dataset, values, names, here.under(target=scan.name))
         log_neurons(context, scan, here.under(experiment="neurons"))
-    log.save_predictions(prediction_table(table, [scan.target for scan in scans], predicted))
+    log.save_predictions(prediction_table(table, scans, predicted))
 
     source = {name: getattr(settings, name) for name in ("model", "dtype", "at", "text", "template")}
     source |= {"revision": context.model.subject.record.get("revision")} | context.model.subject.identity

@@ -24,8 +24,8 @@ class _Standard(NamedTuple):
 
 
 _CLAIMS = {
-    "decodable": _Standard(decoding.decodable, "A linear probe reads {} on held-out rows.", "decode", 3),
-    "linear": _Standard(decoding.linear, "Non-linear parts add little to a linear probe's reading of {}.", "decode", 4),
+    "decodable": _Standard(decoding.decodable, "A linear probe reads {} on held-out rows.", "decode", 4),
+    "linear": _Standard(decoding.linear, "Non-linear parts add little to a linear probe's reading of {}.", "decode", 5),
     "learned": _Standard(decoding.learned, "Reading {} takes a trained network.", "decode", 5),
     "beyond_inputs": _Standard(decoding.beyond_inputs, "It holds more of {} than its inputs show.", "decode", 1),
     "beyond_output": _Standard(decoding.beyond_output, "It holds more of {} than its outputs show.", "decode", 3),

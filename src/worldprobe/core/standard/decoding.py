@@ -129,11 +129,7 @@ def _decodable(context: Context, target: str) -> Evidence:
         blind_spot = context.model.subject.blind_spot(context.dataset(context._dataset_of(target)))
         contrasts = [replace(one, obstacle=one.obstacle or blind_spot) for one in contrasts]
     if not any(one.verdict == "not supported" or one.obstacle for one in contrasts):
-        reason, is_binding = dependence_of(context, target, _READABLE)
-        if is_binding:
-            contrasts[0] = replace(contrasts[0], obstacle=reason)
-        elif reason:
-            finding += f". Beware that {reason}"
+        contrasts[0] = replace(contrasts[0], obstacle=dependence_of(context, target, _READABLE))
     return Evidence(contrasts, finding, scan.site, quoted=others)
 
 
@@ -162,7 +158,14 @@ def _lead(scan: Scan, name: str, rival: Scan) -> Contrast:
 
 def linear(context: Context, target: str) -> Evidence:
     scan, rival = (judged_scan(context, context.model, target, probe=probe) for probe in ("ridge", "nonlinear"))
-    return _evidence(context, target, [against_nonlinear(scan, rival)])
+    contrast = against_nonlinear(scan, rival)
+    evidence = _evidence(context, target, [contrast])
+    if note := _outlier_note(scan):
+        evidence = replace(evidence, finding=f"{evidence.finding}. {note}")
+    # A rival that clearly reads more refutes the claim however weak the linear probe is, unless rows were memorised.
+    if contrast.verdict == "not supported" and not dependence_of(context, target, _READABLE):
+        return replace(evidence, presumes=())
+    return evidence
 
 
 def _lead_over_inputs(context: Context, target: str, control: Condition) -> Contrast:

@@ -1,4 +1,4 @@
-"""Rows that depend on each other across the splits, and a null that keeps their dependence."""
+"""Rows that depend on each other across the splits, and whether that alone could give a probe its score."""
 
 import logging
 from collections.abc import Iterator, Mapping
@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from worldprobe.analysis.dependence import are_alike_within, is_serial, near_copies, shifted_orders, traded_orders
+from worldprobe.analysis.neighbours import Neighbours
 from worldprobe.analysis.searches import RidgeSearch
 from worldprobe.analysis.seeds import generator_for
 from worldprobe.analysis.streaming import in_order, only, robust_scaler, thinned
@@ -17,6 +18,7 @@ from worldprobe.core.claims import Contrast
 from worldprobe.core.context import Context
 from worldprobe.core.dataset import Dataset
 from worldprobe.core.scan import Scan
+from worldprobe.core.standard.held_out import FOLDS, HeldOut
 from worldprobe.core.standard.planting import history_control
 from worldprobe.core.standard.step_choice import judged_scan
 from worldprobe.core.steps import Steps
@@ -25,22 +27,32 @@ from worldprobe.core.subject import Subject
 log = logging.getLogger("worldprobe")
 
 _SKETCH_WIDTH, _MOST_SKETCHED, _MOST_ANCHORS = 96, 2**16, 4_096
-_MOST_COLUMNS, _LOOSE = 8, 0.2
+_MOST_COLUMNS, _MOST_NEIGHBOURS, _REGIONS = 8, 4_096, 40
+# A number with no more values than this is taken for the conditions of an experiment, as classes are.
+_MOST_CONDITIONS = 8
+# As shares of the usual distance between two rows: that to the next frame of a recording, and to a very loose copy.
+_NEXT_FRAME, _LOOSE_COPY = 0.5, 0.7
 # A surrogate is a little harder to read than the real labels, since it has seams. So it counts for this much more.
 _SURROGATE_WEIGHT = 1.25
-_SHIFTED = "labels that are shifted in time"
+# A null that is read less well than this share of the real labels does not explain their score.
+_LEAST_NULL = 0.2
+# Inputs that are repeats of a few things read traded labels at least this share as well as the real ones.
+_OF_REPEATS = 0.4
+_SHIFTED, _TRADED = "labels that are shifted in time", "labels that are traded among such rows"
 _BY_TIME = "Split by blocks of time, with `time=` or --time, or by recording, with `groups=` or --group"
 _BY_THING = "Keep the rows of one thing together, with `groups=` or --group"
+_OR_DECLARE = "If the examples are independent, give each its own group: `groups=range(n)`, or --group with their ids"
 
 
 class _Dependence(NamedTuple):
-    """`orders` are its surrogates, among the rows that were looked at. If it is not `binding`, it is only reported."""
+    """`orders` are its surrogates, among the `rows` (m,). A reading that holds in unseen `sets` (m,) is sound."""
 
     labels: str
     cause: str
     advice: str
+    rows: Tensor
     orders: list[Tensor]
-    binding: bool = True
+    sets: Tensor | None = None
 
 
 def _sketch(scan: Scan, rows: Tensor) -> Tensor:
@@ -65,61 +77,103 @@ def _is_sorted(target: Tensor) -> bool:
     return bool(is_monotone.any()) or (2 * runs < len(target) and runs == len(target.unique(dim=0)))
 
 
-def _in_time(data: Dataset, rows: Tensor, target: Tensor, states: Tensor, has_inputs: bool) -> Iterator[_Dependence]:
+def _few_columns(scan: Scan, rows: Tensor) -> Tensor:
+    """The target (m, k) of the `rows` (m,), or some random mixtures of its columns if it has many."""
+    encoded = scan.target.encoded[rows].float()
+    if encoded.shape[1] <= _MOST_COLUMNS:
+        return encoded
+    return encoded @ torch.randn(encoded.shape[1], _MOST_COLUMNS, generator=generator_for(0, "columns"))
+
+
+def _in_time(scan: Scan, rows: Tensor, states: Tensor, has_inputs: bool) -> Iterator[_Dependence]:
+    data, target = scan._task.dataset, scan.target.encoded[rows]
     clusters = data.inputs.example[rows] if isinstance(data.inputs, Steps) else torch.arange(len(rows))
     if not is_serial(target, states, clusters if data._groups is None else _numbered(data._groups[rows.numpy(), 0])):
         return
-    orders = shifted_orders(len(rows), generator_for(data.seed, "shifted labels"))
-    labels, cause = _SHIFTED, "neighbouring rows are alike"
+    orders, cause = shifted_orders(len(rows), generator_for(data.seed, "shifted labels")), "neighbouring rows are alike"
     if data._time is not None:
-        yield _Dependence(labels, cause, "Give a longer recording, or several that are independent", orders)
+        yield _Dependence(_SHIFTED, cause, "Give a longer recording, or several that are independent", rows, orders)
         return
+    # Inputs that are laid out by the target owe their order to that. They are still judged by their neighbours.
+    if has_inputs and _is_sorted(target):
+        return
+    # Lists of texts and images are often made in a loop, and then one part of the list teaches the next.
     inputs = data.inputs.examples.inputs if isinstance(data.inputs, Steps) else data.inputs
-    # Lists of texts and images are often sorted or made in a loop, and so are inputs that are laid out by the target.
-    may_be_a_list = has_inputs and (not isinstance(inputs, Tensor | Mapping) or _is_sorted(target))
-    yield _Dependence(
-        labels, cause, f"{_BY_TIME}. If their order means nothing, shuffle them", orders, not may_be_a_list
-    )
+    is_list = has_inputs and not isinstance(inputs, Tensor | Mapping)
+    stretches = torch.arange(len(rows)) * FOLDS // len(rows) if is_list else None
+    yield _Dependence(_SHIFTED, cause, f"{_BY_TIME}. {_OR_DECLARE}", rows, orders, stretches)
 
 
-def _repeats(scan: Scan, rows: Tensor, states: Tensor, inputs: Tensor | None) -> Iterator[_Dependence]:
-    """A network may rightly give many inputs one state, so copies are sought in the `inputs` where they are known."""
-    data, target = scan._task.dataset, scan.target.encoded[rows]
-    tested, generator = data.test[rows], generator_for(data.seed, "traded labels")
+def _conditions(scan: Scan) -> int:
+    """How many classes or few values the target has, or 0 if it has many."""
+    if scan.target.classes:
+        return len(scan.target.classes)
+    values = len(scan.target.encoded[scan._task.used].unique(dim=0))
+    return values if values <= _MOST_CONDITIONS else 0
+
+
+def _are_things(scan: Scan, sets: Tensor) -> bool:
+    """Where the `sets` (m,) are the classes themselves, other labels would only be other names for them."""
+    sizes = sets.unique(return_counts=True)[1].sort(descending=True).values
+    repeated = sizes[sizes > 1]
+    return bool(repeated[: max(2, _conditions(scan))].sum() < 0.9 * repeated.sum())
+
+
+def _traded(scan: Scan, rows: Tensor, sets: Tensor, cause: str, advice: str) -> Iterator[_Dependence]:
+    if _are_things(scan, sets):
+        orders = traded_orders(sets, generator_for(scan._task.dataset.seed, "traded labels"))
+        yield _Dependence(_TRADED, cause, advice, rows, orders, sets)
+
+
+def _cut_groups(scan: Scan, rows: Tensor) -> Iterator[_Dependence]:
+    data = scan._task.dataset
+    if data._groups is not None and data._groups.shape[1] == 1:
+        groups, tested = _numbered(data._groups[rows.numpy(), 0]), data.test[rows]
+        if torch.isin(groups[tested], groups[~tested]).any():
+            yield from _traded(scan, rows, groups, "the split cuts through groups", _BY_THING)
+
+
+def _sampled_neighbours(points: Tensor) -> Neighbours:
+    return Neighbours.among(points[_compared(len(points))])
+
+
+def _compared(count: int) -> Tensor:
+    """A mask (count,) of so few rows that each can be compared with every other."""
+    return thinned(torch.ones(count, dtype=torch.bool), _MOST_NEIGHBOURS)
+
+
+def _reads_any_labels(scan: Scan, kind: _Dependence) -> bool:
+    """Whether a typical surrogate is read about as well as the real labels."""
+    own, *surrogates = _null_scores(scan, kind.rows, kind.orders)[:, 0].tolist()
+    return bool(np.nanmedian(surrogates) > _OF_REPEATS * max(own, 0))
+
+
+def _repeats(scan: Scan, rows: Tensor, points: Tensor, source: Scan) -> Iterator[_Dependence]:
+    """Among the `points` (m, d) of the `rows` (m,), which are a sketch of what `source` reads."""
+    data, advice = scan._task.dataset, f"{_BY_THING}. {_OR_DECLARE}"
     anchors = min(_MOST_ANCHORS, 16 * scan.probe().weights.shape[0])
     # Copies can explain no more of the score than their share of the rows.
     least_share = max(scan.score().value - max(scan.constant_score().value, 0), 0.1) / 2
-    copies = near_copies(states if inputs is None else inputs, tested, anchors, least_share, generator)
-    found: list[tuple[str, Tensor, bool]] = []
-    if copies:
-        # An experiment often shows a few stimuli again and again, with noise. `learned` is the test of those.
-        binding = inputs is None or copies.looseness < _LOOSE
-        found.append(("test rows have near copies among those that the probe is fitted on", copies.clusters, binding))
-    if data._groups is not None and data._groups.shape[1] == 1:
-        groups = _numbered(data._groups[rows.numpy(), 0])
-        if torch.isin(groups[tested], groups[~tested]).any():
-            found.append(("the split cuts through groups", groups, True))
-    if inputs is None and not scan.target.classes and not isinstance(data.inputs, Steps):
-        values = target.unique(dim=0, return_inverse=True)[1]
-        has_own_groups = data._groups is not None and len(np.unique(data._groups[:, 0])) < len(data)
-        if not has_own_groups and are_alike_within(states, values):
-            found.append(("rows with one value look like repeats of one thing", values, True))
-    for cause, clusters, binding in found:
-        # Where the clusters are the classes themselves, other labels would only be other names for them.
-        if int((clusters.unique(return_counts=True)[1] > 1).sum()) > max(2, len(scan.target.classes)):
-            orders = traded_orders(clusters, generator)
-            yield _Dependence("labels that are traded among such rows", cause, _BY_THING, orders, binding)
+    copies = near_copies(points, data.test[rows], anchors, least_share, generator_for(data.seed, "copies"))
+    if copies is not None:
+        cause = "test rows have near copies among those that the probe is fitted on"
+        yield from _traded(scan, rows, copies, cause, advice)
+    values = scan.target.encoded[rows].unique(dim=0, return_inverse=True)[1]
+    if not scan.target.classes and not isinstance(data.inputs, Steps) and are_alike_within(points, values):
+        for kind in _traded(scan, rows, values, "rows with one value look like repeats of one thing", advice):
+            # A network may rightly give each value a state of its own. Repeats show in its inputs as well.
+            if source is scan or (_sampled_neighbours(points).differ_by_noise and _reads_any_labels(source, kind)):
+                yield kind
 
 
 def _null_scores(scan: Scan, rows: Tensor, orders: list[Tensor]) -> Tensor:
     """R² (1 + len(orders), replicates) of ridge, for the target and then each surrogate, on the `rows` (m,)."""
-    masks, encoded = scan._task.masks, scan.target.encoded[rows]
-    if encoded.shape[1] > _MOST_COLUMNS:
-        encoded = encoded.float() @ torch.randn(encoded.shape[1], _MOST_COLUMNS, generator=generator_for(0, "columns"))
+    masks, encoded = scan._task.masks, _few_columns(scan, rows)
     looked_at = torch.zeros_like(masks["test"]).index_fill_(0, rows, True)
     train, validation, test = (mask & looked_at for mask in masks.values())
     blank = torch.zeros(len(test), encoded.shape[1])
-    targets = dict(enumerate(blank.index_copy(0, rows, encoded[order].float()) for order in [slice(None), *orders]))
+    labels = [encoded, *(encoded[order] for order in orders)]
+    targets = dict(enumerate(blank.index_copy(0, rows, one) for one in labels))
     states = scan._fits.activations.stream(scan.site)
     fitted = RidgeSearch().fit(only(states, train | validation), train, validation, targets)
     outputs = in_order(only(states, test), len(test), [one.probe.predict for one in fitted.values()])
@@ -138,34 +192,95 @@ def _follows_changes(scan: Scan) -> bool:
     return bool(np.square(read - true).sum() < 0.9 * np.square(true).sum())
 
 
-def dependence_of(context: Context, target: str, smallest: float) -> tuple[str | None, bool]:
-    """Why the score may come from dependence between rows alone, if it may, and whether that bars a verdict."""
+def _null_read(scan: Scan, kind: _Dependence, smallest: float) -> str | None:
+    """In words, how well a surrogate is read, unless the real labels lead it by `smallest`."""
+    own, *surrogates = map(scan._task.jackknife.estimate, _null_scores(scan, kind.rows, kind.orders))
+    best = max(surrogates, key=lambda one: np.nan_to_num(one.value, nan=-np.inf))
+    # Only the real score's sampling error counts. That of the null is in the choice of its best draw.
+    leads = Contrast("", own, best.value, smallest, _SURROGATE_WEIGHT).verdict == "supported"
+    if leads or not best.value > max(_LEAST_NULL * own.value, 0):
+        return None
+    return f"{kind.labels} are read too: with R² up to {best.value:.2f}, against {own.value:z.2f}"
+
+
+def _why_it_may_explain(scan: Scan, kind: _Dependence, smallest: float) -> str | None:
+    if not (null := _null_read(scan, kind, smallest)):
+        if scan._task.dataset._time is not None and kind.labels == _SHIFTED and not _follows_changes(scan):
+            return f"{kind.cause}, and the probe does not follow the changes from block to block. {kind.advice}"
+        return None
+    if kind.sets is not None:
+        held_out = HeldOut(scan, kind.rows, _few_columns(scan, kind.rows))
+        if held_out.loses_little(kind.sets) if kind.labels == _SHIFTED else held_out.carries_over(kind.sets):
+            return None
+    return f"{kind.cause}, and {null}. {kind.advice}"
+
+
+def _why_neighbours_may_explain(scan: Scan, rows: Tensor, points: Tensor) -> str | None:
+    """Whether the `points` (m, d) of the `rows` (m,) are frames or things that the probe has learned by heart."""
+    near = _sampled_neighbours(points)
+    rows = rows[_compared(len(rows))]
+    held_out = HeldOut(scan, rows, _few_columns(scan, rows))
+    if not near.nearness < _LOOSE_COPY:
+        return None
+    small = near.regions(_REGIONS)
+    is_trail = near.nearness < _NEXT_FRAME and near.form_a_trail
+    # In a few dimensions a trail looks like any other line. Only a target that drifts along it can give it away.
+    may_be_trail = near.are_flat and near.form_a_chain and near.is_rough(held_out.target)
+    if is_trail or may_be_trail:
+        if held_out.follows_within(small) or held_out.loses_little(near.regions(FOLDS) if is_trail else small):
+            return None
+        return (
+            "the rows lie along a trail, as the frames of a recording do, and in stretches that it has not seen the "
+            f"probe neither reads the target as well nor follows its changes. {_BY_TIME}. {_OR_DECLARE}"
+        )
+    # With many classes, to hold out a region is to hold out a class, which no probe could then name.
+    if near.differ_by_noise and 4 * _conditions(scan) <= _REGIONS and held_out.loses_all(small):
+        return (
+            "the rows look like loose copies of fewer things, and the probe reads nothing of those that it has not "
+            f"seen. {_BY_THING}. {_OR_DECLARE}"
+        )
+    return None
+
+
+def _last_steps(data: Dataset, rows: Tensor) -> Tensor:
+    """A mask (m,) of the `rows` (m,) that stand for their examples. Independent walks are all alike at their start."""
+    if not isinstance(data.inputs, Steps):
+        return torch.ones(len(rows), dtype=torch.bool)
+    example, step = data.inputs.example[rows], data.inputs.step[rows]
+    return step == step.new_zeros(int(example.max()) + 1).scatter_reduce_(0, example, step, "amax")[example]
+
+
+def _reasons(context: Context, target: str, smallest: float) -> Iterator[str | None]:
+    """One for each kind of dependence, which is None if that kind does not explain the score."""
     scan = judged_scan(context, context.model, target)
     data, masks = scan._task.dataset, scan._masks(scan.site)
     rows = thinned(masks["train"] | masks["validation"] | masks["test"], _MOST_SKETCHED).nonzero()[:, 0]
     rows = rows if data._time is None else rows[torch.from_numpy(data._time[rows.numpy()].argsort(kind="stable"))]
-    states, inputs = _sketch(scan, rows), None
-    # Without the controls its inputs are not read, and its states would be no fair stand-in.
     has_inputs = type(context.model.subject).history is not Subject.history
-    if history := history_control(context):
-        inputs = _sketch(history.scan(target), rows)
-    elif has_inputs:
-        inputs = torch.zeros(len(rows), 1)
-    in_time = _in_time(data, rows, scan.target.encoded[rows], states, has_inputs)
-    kinds = sorted([*in_time, *_repeats(scan, rows, states, inputs)], key=lambda kind: not kind.binding)
-    for kind in kinds:
-        own, *surrogates = map(scan._task.jackknife.estimate, _null_scores(scan, rows, kind.orders))
-        best = max(surrogates, key=lambda one: np.nan_to_num(one.value, nan=-np.inf))
-        # Only the real score's sampling error counts. That of the null is in the choice of its best draw.
-        if best.value > 0 and Contrast("", own, best.value, smallest, _SURROGATE_WEIGHT).verdict != "supported":
-            reason = (
-                f"{kind.cause}, and {kind.labels} are read too: with R² up to {best.value:.2f}, against "
-                f"{own.value:z.2f}. {kind.advice}"
-            )
-        elif data._time is not None and kind.labels == _SHIFTED and not _follows_changes(scan):
-            reason = f"{kind.cause}, and the probe does not follow the changes from block to block. {kind.advice}"
-        else:
-            continue
-        log.warning("For %s, %s.", target, reason)
-        return reason, kind.binding
-    return None, False
+    if data._time is not None or not data._has_own_groups:
+        for kind in _in_time(scan, rows, _sketch(scan, rows), has_inputs):
+            yield _why_it_may_explain(scan, kind, smallest)
+    for kind in _cut_groups(scan, rows):
+        yield _why_it_may_explain(scan, kind, smallest)
+    # A network may rightly give many inputs one state. So where it has inputs, only those can show what is alike.
+    history = history_control(context)
+    rows = rows[_last_steps(data, rows)]
+    if data._has_own_groups or (has_inputs and not history) or not all(mask[rows].any() for mask in masks.values()):
+        return
+    source = history.scan(target) if history else scan
+    points = _sketch(source, rows)
+    for kind in _repeats(scan, rows, points, source):
+        yield _why_it_may_explain(scan, kind, smallest)
+    if data._time is None:
+        yield _why_neighbours_may_explain(scan, rows, points)
+
+
+def dependence_of(context: Context, target: str, smallest: float) -> str | None:
+    """Why the score may come from dependence between rows alone, if it may."""
+
+    def first_reason() -> str | None:
+        if reason := next(filter(None, _reasons(context, target, smallest)), None):
+            log.warning("For %s, %s.", target, reason)
+        return reason
+
+    return context.once(first_reason, (dependence_of, context.model, target, smallest))

@@ -58,8 +58,8 @@ def _experiments(policy: str) -> dict[str, Experiment]:
 def _claims_about(target: str) -> dict[str, Claim]:
     name = target.capitalize()
     statements = {
-        claims.decodable: (f"{name} is read on unseen episodes.", 2),
-        claims.linear: (f"{name} is held linearly: non-linear parts add little.", 2),
+        claims.decodable: (f"{name} is read on unseen episodes.", 3),
+        claims.linear: (f"{name} is held linearly: non-linear parts add little.", 3),
         claims.learned: (f"{name} is read better than from an untrained agent.", 3),
         claims.beyond_inputs: (f"{name} is read better than from the agent's inputs.", 1),
         claims.beyond_screen: (f"The agent holds more of {target} than the screen shows.", 2),

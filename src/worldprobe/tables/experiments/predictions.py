@@ -9,21 +9,25 @@ from torch import Tensor
 
 from worldprobe.core.dataset import Dataset
 from worldprobe.core.log import MeasurementLog
+from worldprobe.core.scan import Scan
 from worldprobe.tables.inputs.prepared import PreparedTable
 from worldprobe.tables.targets import TableTarget
 
 _DRAWN, _MISSES, _DRAWN_CLASSES = 4_000, 15, 12
 
 
-def prediction_table(table: PreparedTable, targets: Sequence[TableTarget], predicted: Sequence[Tensor]) -> pd.DataFrame:
+def prediction_table(table: PreparedTable, scans: Sequence[Scan], predicted: Sequence[Tensor]) -> pd.DataFrame:
     """A row for every row of the user's table. Each of `predicted` (n, columns) covers those that are readable."""
     rows, read = table.rows, np.flatnonzero(table.readable)
     parts = [rows[["row", "name", "text", "split"] if "name" in rows else ["row", "split"]]]
     parts[0] = parts[0].rename(columns={"name": "text", "text": "prompt"})
-    for columns, target, values in zip(table.targets, targets, predicted, strict=True):
+    for columns, scan, values in zip(table.targets, scans, predicted, strict=True):
+        target, left_out = scan.target, scan._at(None).left_out
         error = {f"error_{columns.name}": target.errors(values).tolist()}
         parts.append(pd.DataFrame(target.encoder.cells(torch.from_numpy(columns.values), "true_")))
         parts.append(pd.DataFrame(target.encoder.cells(values, "predicted_") | error, index=read))
+        if left_out.any() and not target.classes:
+            parts.append(pd.DataFrame({f"left_out_{columns.name}": np.isin(range(len(rows)), read[left_out.numpy()])}))
     return pd.concat(parts, axis=1)
 
 

@@ -1,0 +1,93 @@
+"""Whether a probe's reading holds in sets of rows that it has not seen: things, regions, or stretches of a list.
+
+A true code carries over to them, and labels that were learned by heart do not.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from worldprobe.analysis.jackknife import Jackknife
+from worldprobe.analysis.neighbours import set_means
+from worldprobe.analysis.searches import RidgeSearch
+from worldprobe.analysis.seeds import generator_for
+from worldprobe.analysis.streaming import in_order, only
+from worldprobe.core.claims import Contrast
+from worldprobe.core.scan import Scan
+
+FOLDS = 6
+# Unrelated labels of m sets seldom reach an R² of this over m.
+_BY_CHANCE, _ALWAYS_ENOUGH = 6, 0.8
+# A true code may be read with so many times the error where the probe has to reach further, and this share more.
+_ERROR_FACTOR, _ERROR_SHARE = 2, 0.01
+_LEAST_SLOPE, _UNEXPLAINED_WITHIN = 0.4, 0.3
+# Where a probe has learned things by heart, unseen ones keep under this share of its R².
+_NEXT_TO_NOTHING = 0.1
+
+
+@dataclass(frozen=True, eq=False)
+class HeldOut:
+    """Ridge at the scan's chosen site, on the `rows` (m,) whose `target` (m, k) is given."""
+
+    scan: Scan
+    rows: Tensor
+    target: Tensor
+
+    def _readings(self, sets: Tensor) -> Tensor:
+        """(m, k): each row's, by a probe that was fitted without its own of the `sets` (m,)."""
+        masks, states = self.scan._task.masks, self.scan._fits.activations.stream(self.scan.site)
+        names, member = sets.unique(return_inverse=True)
+        fold = (
+            torch.randperm(len(names), generator=generator_for(self.scan._task.dataset.seed, "folds"))[member] % FOLDS
+        )
+        blank = torch.zeros_like(masks["train"])
+        target = torch.zeros(len(blank), self.target.shape[1]).index_copy(0, self.rows, self.target)
+        readings = self.target.mean(dim=0).repeat(len(self.rows), 1)
+        for number in fold.unique():
+            held, rest = (blank.index_fill(0, self.rows[part], True) for part in (fold == number, fold != number))
+            train, validation = rest & ~masks["validation"], rest & masks["validation"]
+            if train.any() and validation.any():
+                probe = RidgeSearch().fit(only(states, rest), train, validation, {0: target})[0].probe
+                (read,) = in_order(only(states, held), len(held), [probe.predict])
+                readings[fold == number] = read[self.rows[fold == number]]
+        # A wild reading of one set would hide how well the others are read.
+        return readings.clamp(*self.target.aminmax(dim=0))
+
+    def _unexplained(self, readings: Tensor) -> float:
+        """The share of the target's variance."""
+        return float((readings - self.target).square().sum() / (self.target - self.target.mean(dim=0)).square().sum())
+
+    @cached_property
+    def _unexplained_at_random(self) -> float:
+        return self._unexplained(self._readings(torch.arange(len(self.rows))))
+
+    def carries_over(self, sets: Tensor) -> bool:
+        """Whether unseen `sets` (m,) keep half of the R² of unseen rows, and more than so few sets give by chance."""
+        by_chance = min(_BY_CHANCE / len(sets.unique()), _ALWAYS_ENOUGH)
+        return 1 - self._unexplained(self._readings(sets)) > max((1 - self._unexplained_at_random) / 2, by_chance)
+
+    def loses_little(self, sets: Tensor) -> bool:
+        """Whether unseen `sets` (m,) are read about as well as unseen rows. A drift keeps much of its R² there too."""
+        usual = self._unexplained_at_random
+        return self._unexplained(self._readings(sets)) < min(_ERROR_FACTOR * usual + _ERROR_SHARE, (1 + usual) / 2)
+
+    def loses_all(self, sets: Tensor) -> bool:
+        """Whether next to nothing is read of unseen `sets` (m,), although unseen rows are read."""
+        kept = 1 - self._unexplained(self._readings(sets))
+        return kept < _NEXT_TO_NOTHING and max(kept, 0) < _NEXT_TO_NOTHING * (1 - self._unexplained_at_random)
+
+    def follows_within(self, sets: Tensor) -> bool:
+        """Whether the target changes as the reading does within unseen `sets` (m,), which are numbered with no gap.
+
+        The slope of the one on the other is near 1 for a true code, however noisy the target. A wide probe can get
+        that slope from a drift too, by joining a set's two ends. But it then misses much more than the noise.
+        """
+        read, true = (values - set_means(values, sets)[sets] for values in (self._readings(sets), self.target))
+        noise = self._unexplained_at_random * (self.target - self.target.mean(dim=0)).square().sum()
+        if (true - read).square().sum() > max(_ERROR_FACTOR * noise, _UNEXPLAINED_WITHIN * true.square().sum()):
+            return False
+        jackknife = Jackknife.over(sets.tolist())
+        product, square = jackknife.average(torch.stack([(read * true).sum(dim=1), read.square().sum(dim=1)], dim=1)).T
+        return jackknife.estimate(product / square).bounds(Contrast.tail)[0] > _LEAST_SLOPE
