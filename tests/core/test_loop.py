@@ -191,7 +191,7 @@ def test_what_cannot_work_is_refused(tmp_path):
     twice = {"twice": lambda context, log: [log.add_value("score", value, 1) for value in (1, 2)]}
     for call, message in [
         (lambda: wp.run(Network(), study()), "Give a Study first"),
-        (lambda: wp.run(study(), torch.nn.Linear(2, 2)), "bare module"),
+        (lambda: wp.run(study(), torch.nn.Linear(2, 2)), "The network fails on a batch"),
         (lambda: wp.run(study(), Flat(), out=tmp_path / "flat"), r"Read it as \(rows, features\)"),
         (lambda: wp.run(study(), Network(), experiments="decoed"), "Did you mean decode"),
         (lambda: wp.run(study(), Network(), dtype="float16"), "not one"),
