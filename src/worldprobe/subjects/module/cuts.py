@@ -58,7 +58,7 @@ def misaligned(survey: NetworkSurvey, usual: DefaultSites, main: str | None) -> 
         is_another_inputs = info.stream in survey.streams and not stepped
         if info.stream != main and not is_another_inputs and following.intersection(nodes := usual.nodes_of(site)):
             has_own_steps = info.stream is not None or sum(size > 1 for size in info.pooling.shape) > 1
-            if has_own_steps or survey.flow.uncut(nodes, outputs, aligned):
+            if has_own_steps or survey.flow.uncut(set(nodes) - aligned, outputs, aligned):
                 yield site
 
 
