@@ -4,7 +4,7 @@ BIN := .venv/bin
 .PHONY: bench-examine bench-walkers bench-patching bench-heads bench-generation bench-subspace
 .PHONY: setup docs demo demo-agent demo-examine test test-all conformance check-gpu lint bench bench-capture bench-ridge bench-steering bench-verdicts bench-untrained
 .PHONY: bench-dreamer bench-dreamer-update bench-dreamer-memory bench-dreamer-agent
-.PHONY: bench-published bench-outside bench-agent-wide bench-sweep bench-spatial bench-hops bench-checkout
+.PHONY: bench-zoo bench-published bench-outside bench-agent-wide bench-sweep bench-spatial bench-hops bench-checkout
 
 # Compiling only what is imported saves minutes of installing, as long as Python may keep the result.
 unexport PYTHONDONTWRITEBYTECODE
@@ -56,7 +56,7 @@ lint: setup
 # One at a time, also under `make -j`: they would slow each other down.
 .NOTPARALLEL:
 bench: bench-capture bench-ridge bench-steering bench-verdicts bench-untrained
-bench: bench-examine bench-walkers bench-patching bench-heads bench-generation bench-subspace
+bench: bench-examine bench-walkers bench-zoo bench-patching bench-heads bench-generation bench-subspace
 bench: bench-spatial bench-hops bench-dreamer bench-agent-wide bench-sweep
 
 bench-capture bench-patching bench-heads bench-subspace: bench-%: setup .venv-peers/installed
@@ -76,7 +76,7 @@ bench-outside: .venv-outside/installed
 bench-checkout: setup
 	$(BIN)/python -m benchmarks.checkout $(OTHER)
 
-bench-examine bench-walkers bench-generation: bench-%: setup
+bench-examine bench-walkers bench-zoo bench-generation: bench-%: setup
 	$(BIN)/python -m benchmarks.$*
 
 bench-ridge bench-steering bench-verdicts bench-untrained bench-sweep bench-spatial bench-hops: bench-%: setup

@@ -7,6 +7,7 @@ import torch
 
 import worldprobe as wp
 from examples.walker import loss, walks
+from tests.marks import thorough_except
 from tests.module.styles import STYLES, BareParameters, Fused
 from tests.walkers import recall_loss, stored_walker
 from worldprobe.subjects.borrowing import own_random_state
@@ -76,9 +77,7 @@ def test_each_style_gets_the_same_verdicts_from_the_whole_study(style, examined)
     assert_alike(examined(style, experiments="all"), examined(Fused, experiments="all"), style)
 
 
-@pytest.mark.parametrize(
-    "style", [pytest.param(one, marks=() if one is BareParameters else pytest.mark.thorough) for one in STYLES]
-)
+@pytest.mark.parametrize("style", thorough_except(STYLES, BareParameters))
 def test_a_spectator_is_not_needed_in_any_style(style, examined):
     verdicts = examined(style, "side")
     assert verdicts["decodable"]["verdict"] == "supported"

@@ -44,7 +44,6 @@ def trials(build: Callable[[], Member], seed: int) -> list[dict[str, Any]]:
     rows = [
         {"claim": claim, "is_true": is_true, "verdict": found[claim]["verdict"], "sentence": found[claim]["sentence"]}
         for claim, is_true in member.answers.items()
-        if claim in found
     ]
     for row in [row for row in rows if row["claim"].endswith(("_needed", "_steerable")) and row["is_true"]]:
         if row["verdict"] == "supported" and found[row["claim"]]["site"] in member.unused:
