@@ -78,3 +78,11 @@ def test_a_split_that_cuts_through_groups_is_warned_of(caplog):
     assert not caplog.messages
     assert wp.scan(STATES, dataset(split=split, groups=np.arange(ROWS) // 4, sites=["early"]))["height"].site == "early"
     assert "100 groups or repeated inputs lie both" in caplog.text
+
+
+def test_states_that_vary_only_in_validation_rows_get_a_probe():
+    """A rare pulse among the inputs is such a state."""
+    data = wp.Dataset(None, {"y": torch.randn(200)})
+    states = torch.zeros(200, 3)
+    states[data.validation, 0] = torch.arange(int(data.validation.sum())) % 2 * 10.0
+    assert wp.scan(states, data)["y"].score().value < 0.1

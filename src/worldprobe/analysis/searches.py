@@ -94,7 +94,8 @@ class RidgeSearch:
         shares = 10 ** (torch.arange(2 * self.least_power, 7, dtype=torch.float64) / 2)
         standardising = moments.standardising_gain if self.rescale else None
         for gain in [None] if standardising is None else [None, standardising]:
-            alphas = shares * moments.count * (moments.variance.mean() if gain is None else 1)
+            # States that are constant here may vary in the rows of the refit, which then needs a penalty above 0.
+            alphas = shares * moments.count * (moments.variance.mean() if gain is None and moments.varies.any() else 1)
             path = solver.weights(alphas, gain)
             errors = path.new_zeros(len(alphas), Y.shape[1])
             for rows, block in only(states, validation)():
