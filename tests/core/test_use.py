@@ -430,7 +430,8 @@ def test_a_memory_that_moves_and_ends_is_edited_while_it_lasts(tmp_path):
 
 def test_two_codings_that_differ_by_the_step_are_rivals(tmp_path):
     held = X[:, :1].expand(-1, STEPS)
-    codings = {"x": held, "by_turn": held * (-1) ** torch.arange(STEPS)}
+    has_passed = torch.arange(ROWS)[:, None] % 25 == 0  # In a few examples the turns are the other way round.
+    codings = {"x": held, "by_turn": held * (-1) ** (torch.arange(STEPS) + has_passed)}
     data = wp.Dataset(NOISE, {name: wp.Target(values, per_step=True) for name, values in codings.items()})
     wanted = X[:, 0] * NOISE[:, -1, 1].sign()
     found = judged(Memory("state"), data, lambda outputs, _: (outputs - wanted).square(), "needed", tmp_path)

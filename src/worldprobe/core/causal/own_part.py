@@ -107,16 +107,20 @@ class OwnPart:
 
     @cached_property
     def obstacle(self) -> str | None:
-        """A rival may also settle the target in another way at each step, as whose turn it is does in a game."""
+        """A rival may also settle the target in another way at each step, as whose turn it is does in a game.
+
+        If that accounts for most of what the edit takes for the own part, then the edit does not hold the rival fixed.
+        """
 
         def left_by(rivals: list[str]) -> float:
             groups = [self.group, *([self.step] if isinstance(self.data.inputs, Steps) else [])]
             return min(self._share_left(rivals, group) for group in groups)
 
-        if not self.rival_names or (left := left_by(self.rival_names)) >= _LEAST_OWN_SHARE:
+        least = max(_LEAST_OWN_SHARE, self.share / 2)
+        if not self.rival_names or (left := left_by(self.rival_names)) >= least:
             return None
         nearest = min(self.rival_names, key=lambda rival: left_by([rival]))
-        rivals = nearest if left_by([nearest]) < _LEAST_OWN_SHARE else listed(self.rival_names)
+        rivals = nearest if left_by([nearest]) < least else listed(self.rival_names)
         return (
             f"only {left:.0%} of it is its own beside {rivals}, so no edit can tell which of them is used. To test "
             f"them together, give the truth without {rivals}"
