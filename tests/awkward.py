@@ -208,6 +208,17 @@ def product(draw, rows=2_000, width=32, share=0.2, noise=0.1):
     return Arrays(embedded(draw, code[:, :3], width)), y, {}
 
 
+def strong_code(draw, share):
+    """As in a language model, the states' variance falls off over 256 directions, and the code is in the strongest.
+
+    The `share` of the target is a product of two of them.
+    """
+    components = normal(draw, 2_000, 256)
+    linear_part, product_part = components[:, :8].sum(axis=1) / 8**0.5, components[:, 2] * components[:, 5]
+    y = (0.7 - share) ** 0.5 * linear_part + share**0.5 * product_part + 0.3**0.5 * normal(draw, 2_000)
+    return Arrays(components / np.arange(1, 257) ** 0.5 @ np.linalg.qr(normal(draw, 256, 256))[0]), y, {}
+
+
 def rare_class(draw, apart):
     is_rare = draw.random(2_000) < 0.02
     return Arrays(embedded(draw, normal(draw, 2_000) + apart * is_rare, 32)), is_rare.astype(str), {}
@@ -353,6 +364,8 @@ CASES = {
     "a product of 0.2 among 128": Case(partial(product, width=128, noise=0.3), false="linear"),
     "a product of 0.06": Case(partial(product, share=0.06), false="linear"),
     "a product of 0.06, noisy": Case(partial(product, width=16, share=0.06, noise=0.4), false="linear"),
+    "a code in strong directions": Case(partial(strong_code, share=0), "linear", realistic=True),
+    "a product of 0.07 in strong directions": Case(partial(strong_code, share=0.07), false="linear"),
     "a class of 2%": Case(partial(rare_class, apart=8), "decodable", realistic=True),
     "a class of 2%, noise": Case(partial(rare_class, apart=0), false="decodable"),
     "eight classes on a line": Case(ordered_classes, "decodable linear"),

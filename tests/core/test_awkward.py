@@ -31,6 +31,7 @@ def test_no_case_gets_a_wrong_verdict(name):
         ("four huge rows", "decodable", r"outlying activations \(row \d+"),
         ("two targets of -999", "decodable", r"extreme targets \(row \d+"),
         ("100 rows of 4,096", "decodable", "lies between"),
+        ("a code in strong directions", "linear", r"rules out a product.*finds \d+% of a planted one"),
         ("leads of 0.04", "learned", "untrained networks"),
     ],
 )

@@ -3,6 +3,7 @@
 An MLP drowns in the unrelated units. So a few directions are found first, in three ways, and a kernel is fitted on each
 set. Inverse regression (Li, 1991) finds a code that traces a curve, such as a ring. Principal Hessian directions
 (Li, 1992) find one that is folded or multiplied. The leading principal components find one that fills the site.
+A quadratic in the strongest components, which are not clipped, also finds a product that lies mostly in a few rows.
 """
 
 from collections.abc import Callable, Iterator
@@ -14,6 +15,7 @@ from torch import Tensor
 _MOST_COMPONENTS, _FEW_COMPONENTS, _LEADING = 512, 32, 8
 _MOST_COLUMNS, _HARMONICS, _HESSIAN_DIRECTIONS = 4, 4, 4
 _CENTRES, _REFINING_STEPS = 192, 40
+_QUADRATIC_SIZES = (8, 16)
 _BUMP_WIDTH = 2.5  # Times the spread of the rows.
 
 
@@ -30,13 +32,36 @@ class KernelFit:
         return (_bumps(X @ self.directions, self.centres) @ self.weights).float()
 
 
+@dataclass(frozen=True, eq=False)
+class QuadraticFit:
+    """A polynomial of the second degree, in a few directions."""
+
+    mean: Tensor  # (d,)
+    directions: Tensor  # (d, r)
+    weights: Tensor  # (t, k), for the t terms
+
+    def predict(self, X: Tensor) -> Tensor:
+        """(m, k) for `X` (m, d)."""
+        return (_terms((X - self.mean) @ self.directions) @ self.weights).float()
+
+
+Errors = Callable[[KernelFit | QuadraticFit], Tensor]
+
+
+def _terms(points: Tensor) -> Tensor:
+    """Float64 (m, t): the products of two of a constant and the `points`' (m, r) coordinates."""
+    padded = torch.nn.functional.pad(points.double(), (0, 1), value=1)
+    one, other = torch.triu_indices(padded.shape[1], padded.shape[1])
+    return padded[:, one] * padded[:, other]
+
+
 def _bumps(points: Tensor, centres: Tensor) -> Tensor:
     """Float64 (m, c + 1), with a constant."""
     bumps = torch.cdist(points, centres).square_().clamp_max_(50).neg_().exp_()
     return torch.nn.functional.pad(bumps, (0, 1), value=1).double()
 
 
-def _leading(values: Tensor, most: int) -> tuple[Tensor, Tensor]:
+def leading_axes(values: Tensor, most: int) -> tuple[Tensor, Tensor]:
     """The leading principal axes (k, r) of centred `values` (m, k), and the spread (r,) along each."""
     if min(values.shape) > 2 * most + 256:
         # This draws from the global generator.
@@ -55,7 +80,7 @@ def _leading(values: Tensor, most: int) -> tuple[Tensor, Tensor]:
 
 def _whitened(values: Tensor, most: int) -> Tensor:
     centred = values - values.mean(dim=0)
-    axes, spreads = _leading(centred, most)
+    axes, spreads = leading_axes(centred, most)
     return centred @ axes / spreads
 
 
@@ -80,7 +105,7 @@ def _hessian_directions(white: Tensor, left: Tensor) -> Tensor:
     """(r, h): those along which what is `left` (m, k) curves most."""
     # Bounded weights keep a few large residuals from choosing the directions.
     curvatures = torch.cat([white.T @ (white * (one - one.mean())[:, None]) for one in left.tanh().T])
-    axes, sizes = _leading(curvatures, _HESSIAN_DIRECTIONS)
+    axes, sizes = leading_axes(curvatures, _HESSIAN_DIRECTIONS)
     return axes * sizes / sizes[:1]
 
 
@@ -108,7 +133,7 @@ def _refined(white: Tensor, left: Tensor, start: Tensor) -> Tensor:
 
 def _direction_sets(X: Tensor, target: Tensor, left: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
     """Each as directions (d, h), with the training rows' places (m, h) along them."""
-    axes, spreads = _leading(X, min(_MOST_COMPONENTS, len(X) // 2))
+    axes, spreads = leading_axes(X, min(_MOST_COMPONENTS, len(X) // 2))
     left = _whitened(left, _MOST_COLUMNS)
     if not len(spreads) or not left.shape[1] or not target.std(dim=0).any():
         return
@@ -125,7 +150,7 @@ def _direction_sets(X: Tensor, target: Tensor, left: Tensor) -> Iterator[tuple[T
             yield whitening[:, :count] @ directions, part @ directions
 
 
-def kernel_fits(X: Tensor, target: Tensor, left: Tensor, error: Callable[[KernelFit], Tensor]) -> list[KernelFit]:
+def kernel_fits(X: Tensor, target: Tensor, left: Tensor, error: Errors) -> list[KernelFit]:
     """Several fits of what is `left` (m, k) of the `target` (m, k), from centred `X` (m, d) in a random order.
 
     `error` chooses each one's penalty. It is given fits of several side by side, and returns their errors by column.
@@ -136,9 +161,43 @@ def kernel_fits(X: Tensor, target: Tensor, left: Tensor, error: Callable[[Kernel
             continue
         centres = points[:_CENTRES] / width
         bumps = _bumps(points / width, centres)
-        squares, axes = torch.linalg.eigh(bumps.T @ bumps)
-        sides = axes.T @ (bumps.T @ left.double())
-        path = [axes @ (sides / (squares[:, None].clamp_min(0) + penalty)) for penalty in 10.0 ** torch.arange(-6, 3)]
+        path = _ridge_path(bumps, left, 10.0 ** torch.arange(-6, 3))
         errors = error(KernelFit(directions / width, centres, torch.cat(path, dim=1))).view(len(path), -1).sum(dim=1)
         fits.append(KernelFit(directions / width, centres, path[int(errors.argmin())]))
     return fits
+
+
+def _strong_directions(X: Tensor, left: Tensor) -> Iterator[Tensor]:
+    """Sets (d, r) of leading components of centred `X` (m, d), and the pair among those that best fits as a product."""
+    axes, spreads = leading_axes(X, _FEW_COMPONENTS)
+    left = _whitened(left, _MOST_COLUMNS)
+    if not len(spreads) or not left.shape[1]:
+        return
+    whitening = axes / spreads
+    for count in sorted({min(size, len(spreads)) for size in _QUADRATIC_SIZES}):
+        yield whitening[:, :count]
+    white = X @ whitening
+    # A few remote rows would otherwise decide where the search starts.
+    yield whitening @ _refined(white, left, _hessian_directions(white.clamp(-3, 3), left)[:, :2])
+
+
+def quadratic_fits(X: Tensor, left: Tensor, error: Errors) -> list[QuadraticFit]:
+    """Fits of what is `left` (m, k), in the leading principal components of `X` (m, d). `error` is as for kernels."""
+    mean, fits = X.mean(dim=0), []
+    for directions in _strong_directions(X - mean, left):
+        terms = _terms((X - mean) @ directions)
+        # A product of two heavy-tailed components would otherwise escape the penalty.
+        sizes = terms.square().mean(dim=0).sqrt().clamp_min(1e-6)
+        path = [
+            one / sizes[:, None] for one in _ridge_path(terms / sizes, left, len(X) * 10 ** torch.arange(-4, 2, 0.5))
+        ]
+        errors = error(QuadraticFit(mean, directions, torch.cat(path, dim=1))).view(len(path), -1).sum(dim=1)
+        fits.append(QuadraticFit(mean, directions, path[int(errors.argmin())]))
+    return fits
+
+
+def _ridge_path(features: Tensor, left: Tensor, penalties: Tensor) -> list[Tensor]:
+    """For each of the `penalties`, the weights (f, k) by which float64 `features` (m, f) fit what is `left` (m, k)."""
+    squares, axes = torch.linalg.eigh(features.T @ features)
+    sides = axes.T @ (features.T @ left.double())
+    return [axes @ (sides / (squares[:, None].clamp_min(0) + penalty)) for penalty in penalties]

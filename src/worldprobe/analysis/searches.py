@@ -10,7 +10,7 @@ from scipy.optimize import nnls
 from torch import Tensor
 
 from worldprobe.analysis.logistic import fit_logistic
-from worldprobe.analysis.nonlinear import KernelFit, kernel_fits
+from worldprobe.analysis.nonlinear import KernelFit, QuadraticFit, kernel_fits, quadratic_fits
 from worldprobe.analysis.ridge import RidgeProbe
 from worldprobe.analysis.ridge_path import RidgePath
 from worldprobe.analysis.spectrum import apply
@@ -20,6 +20,8 @@ from worldprobe.analysis.streaming import Stream, gathered, in_order, only, robu
 K = TypeVar("K", bound=Hashable)
 
 _FEWEST_EPOCH_ROWS, _KERNEL_ROWS = 2_048, 8_192
+_WORTH_A_REFIT = 0.95  # The share of the linear probe's error that is left.
+_REFITS = 3
 # Past these sizes, the fits that go through their rows many times take a sample.
 _HELD_NUMBERS, _HELD_OUTPUTS, _MLP_NUMBERS = 2**25, 2**21, 2**22
 
@@ -169,7 +171,7 @@ class MLPSearch:
 class NonlinearSearch:
     """The `linear` probe, with non-linear fits of what it leaves added. The validation rows choose how much of each.
 
-    They are kernels on a few directions and, where there are enough rows for it, an MLP.
+    They are kernels on a few directions, quadratics in the strongest ones and, with enough rows, an MLP.
 
     Examples:
         >>> scans = wp.scan(X, data, probe=analysis.NonlinearSearch(seed=1))
@@ -188,7 +190,8 @@ class NonlinearSearch:
         scale, width = robust_scaler(states, train), next(iter(states()))[1].shape[1]
         rows, X = gathered(states, thinned(train, min(_KERNEL_ROWS, _HELD_NUMBERS // width)))
         order = torch.randperm(len(rows), generator=torch.Generator().manual_seed(self.seed))
-        rows, X = rows[order], scale(X[order])
+        rows, unscaled = rows[order], X[order]
+        X = scale(unscaled)
         held_rows, held = gathered(states, thinned(validation, _KERNEL_ROWS // 4))
         mean, fitted = X.mean(dim=0), {}
 
@@ -199,16 +202,25 @@ class NonlinearSearch:
             left = (targets[name] - in_order(states, len(train), [tuned.predict])[0]).float()
             error = partial(_column_errors, centred(held), left[held_rows])
             kernels = kernel_fits(X - mean, targets[name][rows].float(), left[rows], error)
-            parts = [_Scaled(centred, kernel) for kernel in kernels]
+            parts: list[Any] = [_Scaled(centred, kernel) for kernel in kernels]
+            parts += quadratic_fits(unscaled, left[rows], partial(_column_errors, held, left[held_rows]))
             if train.sum() >= _FEWEST_EPOCH_ROWS:
                 some = thinned(train, max(_KERNEL_ROWS, _MLP_NUMBERS // width))
                 parts.append(MLPSearch(seed=self.seed).fit(states, some, validation, {name: left})[name].probe)
             added = _helpful(parts, held, left[held_rows])
+            still_left = targets[name][held_rows] - _Sum(tuned, added).predict(held)
+            has_helped = still_left.square().sum() < _WORTH_A_REFIT * left[held_rows].square().sum()
+            # The first linear fit has taken some of what the parts explain better, so the two are fitted in turn.
+            for _ in range(_REFITS if has_helped and isinstance(self.linear, RidgeSearch) else 0):
+                whole, straight = in_order(states, len(train), [_Sum(tuned, added).predict, tuned.predict])
+                rest = targets[name] - (whole - straight)
+                linear, tuned = self.linear.fit(states, train, validation, {name: rest})[name]
+                added = _helpful(parts, held, targets[name][held_rows] - tuned.predict(held))
             fitted[name] = Fitted(_Sum(linear, added), _Sum(tuned, added))
         return fitted
 
 
-def _column_errors(X: Tensor, wanted: Tensor, fit: KernelFit) -> Tensor:
+def _column_errors(X: Tensor, wanted: Tensor, fit: KernelFit | QuadraticFit) -> Tensor:
     """The `fit` gives several attempts at `wanted` (m, k), side by side."""
     return (fit.predict(X).unflatten(1, (-1, wanted.shape[1])) - wanted[:, None]).square().sum(dim=0).flatten()
 

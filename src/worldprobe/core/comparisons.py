@@ -13,9 +13,11 @@ import torch
 from torch import Tensor
 
 from worldprobe.analysis.jackknife import Estimate, mean_of
+from worldprobe.analysis.nonlinear import leading_axes
+from worldprobe.analysis.outliers import state_remoteness
 from worldprobe.analysis.searches import NonlinearSearch, RidgeSearch
 from worldprobe.analysis.seeds import generator_for
-from worldprobe.analysis.streaming import in_order, only, robust_scaler
+from worldprobe.analysis.streaming import collect, in_order, only, robust_scaler, thinned
 from worldprobe.core.claims import Contrast
 from worldprobe.core.context import Condition, Context, Observations
 from worldprobe.core.scan import Scan
@@ -27,6 +29,8 @@ _LINEAR_CODES, _LINEAR_SHARE, _LINEAR_FOUND = 8, 0.25, 0.4
 # Likewise for planted products, each just larger than a non-linear part may be.
 _NONLINEAR_CODES, _NONLINEAR_SHARE, _NONLINEAR_FOUND, _SURELY_FOUND = 3, 0.06, 0.6, 0.85
 _MAY_ADD = 0.05
+# The principal components are taken in bands that end at these ranks. All the others are one more band.
+_BANDS, _SAMPLED_NUMBERS = (4, 8, 16, 32, 64), 2**23
 # Where no other can be drawn, a wider allowance would leave most verdicts open for good.
 _SPREAD_OF_A_GIVEN_TWIN = 0.05
 _FEW_ROWS, _FEWEST_TWINS = 0.02, 3
@@ -40,6 +44,28 @@ def _random_readings(scan: Scan, site: SiteName, count: int, generator: torch.Ge
     scale, width = robust_scaler(states, train), scan.probe(site).weights.shape[0]
     directions = torch.randn(width, count, generator=generator)
     return _standardised(in_order(states, len(train), [lambda block: scale(block) @ directions])[0], train)
+
+
+def _readings_as_strong(scan: Scan, count: int, generator: torch.Generator) -> Tensor:
+    """(n, count): the states along random directions that are as strong in them as the linear code is.
+
+    Each takes the same share of its variance from each band of principal components as the probe's reading does.
+    """
+    states, train = scan._fits.activations.stream(scan.site), scan._masks(scan.site)["train"]
+    weights = scan.probe().weights.float()
+    sample = collect(only(states, thinned(train, max(_SAMPLED_NUMBERS // len(weights), 2 * _BANDS[-1]))))
+    mean = sample.mean(dim=0)
+    centred = sample - mean
+    axes, spreads = leading_axes(centred, _BANDS[-1])
+    drawn = torch.randn(len(weights), count, generator=generator)
+    # Each pair is the probe's weights within one band, and random weights within it.
+    bands = [(weights - axes @ (axes.T @ weights), drawn - axes @ (axes.T @ drawn))]
+    for band, sizes in zip(axes.tensor_split(_BANDS[:-1], dim=1), spreads.tensor_split(_BANDS[:-1]), strict=True):
+        bands.append((band @ (band.T @ weights), band / sizes @ (band.T @ drawn)))
+    directions = sum(
+        random * (centred @ own).norm() / (centred @ random).norm(dim=0).clamp_min(1e-30) for own, random in bands
+    )
+    return _standardised(in_order(states, len(train), [lambda block: (block - mean) @ directions])[0], train)
 
 
 def _standardised(values: Tensor, train: Tensor) -> Tensor:
@@ -118,7 +144,7 @@ def _product_found(scan: Scan, number: int) -> float:
     """The share that is found of a product of two directions, in as much noise as the linear probe leaves."""
     seed = scan._task.dataset.seed
     generator = generator_for(seed, "planted product", number)
-    product = _random_readings(scan, scan.site, 2, generator).prod(dim=1, keepdim=True)
+    product = _readings_as_strong(scan, 2, generator).prod(dim=1, keepdim=True)
     code = _standardised(product.clamp(-4, 4), scan._masks(scan.site)["train"])
     share = _NONLINEAR_SHARE / max(1 - scan.score().value, _NONLINEAR_SHARE)
     return _share_found(scan, scan.site, NonlinearSearch(seed), code, share, generator)
@@ -134,10 +160,60 @@ def _share_left_out(scan: Scan) -> float:
     return float((squares[left_out].sum(dim=0) / squares[used].sum(dim=0)).nanmean())
 
 
+def _products_found(scan: Scan) -> float:
+    """Near its limit the rival finds one planted product and misses the next, so the worst of several counts."""
+
+    def worst() -> float:
+        found = 1.0
+        for number in range(_NONLINEAR_CODES):
+            found = min(found, _product_found(scan, number))
+            if not _NONLINEAR_FOUND <= found < _SURELY_FOUND:
+                break
+        return found
+
+    return scan._once(worst, _products_found)
+
+
+def _gain_in_remote_rows(scan: Scan, rival: Scan) -> float:
+    """The share of the target's variance that the `rival` adds in the rows with remote states, in all splits."""
+    kept = scan._task.used & ~scan._at(None).left_out
+    remote = state_remoteness(scan._fits.activations.stream(scan.site), kept) > 1
+    if scan.target.classes or not remote.any():
+        return 0
+    encoded = scan.target.encoded.double()
+    linear, bent = ((one.predict(scan.site) - encoded)[remote].square().sum(dim=0) for one in (scan, rival))
+    return float(((linear - bent) / (encoded[kept] - encoded[kept].mean(dim=0)).square().sum(dim=0)).nanmean())
+
+
+def _leaves_little(scan: Scan) -> bool:
+    return 1 - scan.score().bounds(Contrast.tail)[0] + _share_left_out(scan) < _MAY_ADD
+
+
+def _why_a_part_may_hide(scan: Scan, rival: Scan, most_added: float) -> str | None:
+    """Why a non-linear part may be there, although on the test rows the `rival` has added no more than `most_added`."""
+    unseen = _share_left_out(scan)
+    if most_added + unseen >= _MAY_ADD:
+        named = scan._task.dataset._row_names(scan._at(None).left_out.nonzero()[:, 0])
+        return (
+            f"{unseen:.0%} of the target's variance is in rows that were left out ({named}), and a non-linear code "
+            "may lie in those. Mend or remove them"
+        )
+    if (gain := _gain_in_remote_rows(scan, rival)) >= _MAY_ADD:
+        return f"the non-linear parts add {gain:.2f} in rows with outlying activations, few of which are test rows"
+    if _leaves_little(scan):
+        return None
+    found = _products_found(scan)
+    # Whatever the rival has added, it may have missed as large a share as it misses of the planted code.
+    if found >= _NONLINEAR_FOUND and most_added + unseen < _MAY_ADD * found:
+        return None
+    return f"on these rows the non-linear parts find only {found:.0%} of a planted code, and could miss a real one"
+
+
 def against_nonlinear(scan: Scan, rival: Scan) -> Contrast:
     """At the chosen site, the `rival`, a scan with the probe "nonlinear", may add at most 0.05 to the linear `scan`.
 
-    That is "supported" only where so much is not left to add, or the rival finds a planted product of two directions.
+    That is "supported" only where so much is not left to add, or the rival finds a planted product of two directions
+    that are as strong in the states as the linear code.
 
     Examples:
         >>> linear, rival = (wp.scan(X, data, probe=name)["position"] for name in ("ridge", "nonlinear"))
@@ -147,27 +223,17 @@ def against_nonlinear(scan: Scan, rival: Scan) -> Contrast:
     contrast = Contrast("the probe with non-linear parts added", scan.score(), rival.score(scan.site), -_MAY_ADD)
     if contrast.verdict != "supported":
         return contrast
-    unseen = _share_left_out(scan)
-    if unseen - contrast.bounds[0] >= _MAY_ADD:
-        named = scan._task.dataset._row_names(scan._at(None).left_out.nonzero()[:, 0])
-        obstacle = (
-            f"{unseen:.0%} of the target's variance is in rows that were left out ({named}), and a non-linear code "
-            "may lie in those. Mend or remove them"
-        )
-        return replace(contrast, obstacle=obstacle)
-    if 1 - scan.score().bounds(contrast.tail)[0] + unseen < _MAY_ADD:
-        return contrast
-    # Near its limit the rival finds one code and misses the next, so the worst of several counts.
-    found = 1.0
-    for number in range(_NONLINEAR_CODES):
-        found = min(found, _product_found(scan, number))
-        if not _NONLINEAR_FOUND <= found < _SURELY_FOUND:
-            break
-    # Whatever the rival has added, it may have missed as large a share as it misses of the planted code.
-    if found >= _NONLINEAR_FOUND and -contrast.bounds[0] < _MAY_ADD * found:
-        return contrast
-    obstacle = f"on these rows the non-linear parts find only {found:.0%} of a planted code, and could miss a real one"
-    return replace(contrast, obstacle=obstacle)
+    return replace(contrast, obstacle=_why_a_part_may_hide(scan, rival, -contrast.bounds[0]))
+
+
+def what_is_ruled_out(scan: Scan) -> str:
+    """A sentence, with no full stop, for a `scan` whose contrast `against_nonlinear` is supported."""
+    if _leaves_little(scan):
+        return f"The linear probe leaves under {_MAY_ADD}, which rules out any non-linear part of that size"
+    return (
+        f"That rules out a product, worth {_MAY_ADD} or more, of two directions as strong in the states as the linear "
+        f"code: the rival finds {_products_found(scan):.0%} of a planted one. It says nothing of weaker directions"
+    )
 
 
 def _are_same_states(ours: Observations, theirs: Observations, site: SiteName) -> bool:

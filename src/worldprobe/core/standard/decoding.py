@@ -7,7 +7,7 @@ from typing import Any
 
 from worldprobe.analysis.jackknife import Estimate
 from worldprobe.core.claims import Contrast, Evidence
-from worldprobe.core.comparisons import against_floors, against_nonlinear, against_twins
+from worldprobe.core.comparisons import against_floors, against_nonlinear, against_twins, what_is_ruled_out
 from worldprobe.core.context import Condition, Context
 from worldprobe.core.log import MeasurementLog
 from worldprobe.core.scan import Scan
@@ -162,6 +162,8 @@ def linear(context: Context, target: str) -> Evidence:
     evidence = _evidence(context, target, [contrast])
     if note := _outlier_note(scan):
         evidence = replace(evidence, finding=f"{evidence.finding}. {note}")
+    if contrast.verdict == "supported" and _is_decodable(context, target):
+        return replace(evidence, finding=f"{evidence.finding}. {what_is_ruled_out(scan)}")
     # A rival that clearly reads more refutes the claim however weak the linear probe is, unless rows were memorised.
     if contrast.verdict == "not supported" and not dependence_of(context, target, _READABLE):
         return replace(evidence, presumes=())

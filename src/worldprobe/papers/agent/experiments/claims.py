@@ -6,7 +6,7 @@ from typing import Any
 
 from worldprobe.analysis.jackknife import Estimate
 from worldprobe.core.claims import Contrast, Evidence
-from worldprobe.core.comparisons import against_floors, against_nonlinear, against_twins
+from worldprobe.core.comparisons import against_floors, against_nonlinear, against_twins, what_is_ruled_out
 from worldprobe.core.context import Condition
 from worldprobe.papers.agent.experiments.conditions import AgentContext, baseline_scans, null_scan
 
@@ -48,7 +48,10 @@ def linear(context: AgentContext, target: str) -> Evidence:
         f"At {scan.site}, ridge reaches R² {scan.score().value:z.2f}, and {rival.score(scan.site).value:z.2f} with "
         "non-linear parts added"
     )
-    return _presuming(context, target, scan.site, [against_nonlinear(scan, rival)], finding)
+    contrast = against_nonlinear(scan, rival)
+    if all(one.verdict == "supported" for one in (contrast, *_readable(context, target, scan.site))):
+        finding += f". {what_is_ruled_out(scan)}"
+    return _presuming(context, target, scan.site, [contrast], finding)
 
 
 def _leads(context: AgentContext, target: str, rivals: dict[str, Estimate]) -> list[Contrast]:
