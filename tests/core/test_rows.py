@@ -98,6 +98,10 @@ def test_a_table_declares_its_rows_independent_only_with_a_group(tmp_path):
     assert verdicts == ["inconclusive", "supported"]
 
 
+def test_a_rare_class_that_fills_one_region_is_no_set_of_copies():
+    assert awkward.verdicts_of("a class of 2%", seed=11)["decodable"]["verdict"] == "supported"
+
+
 class Summing(nn.Module):
     def __init__(self):
         super().__init__()

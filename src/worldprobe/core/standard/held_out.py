@@ -24,7 +24,8 @@ _BY_CHANCE, _ALWAYS_ENOUGH = 6, 0.8
 _ERROR_FACTOR, _ERROR_SHARE = 2, 0.01
 _LEAST_SLOPE, _UNEXPLAINED_WITHIN = 0.4, 0.3
 # Where a probe has learned things by heart, unseen ones keep under this share of its R².
-_NEXT_TO_NOTHING = 0.1
+_NEXT_TO_NOTHING = 0.2
+_FEW_SETS, _IN_FEW_SETS = 3, 0.6
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,6 +76,11 @@ class HeldOut:
 
     def loses_all(self, sets: Tensor) -> bool:
         """Whether next to nothing is read of unseen `sets` (m,), although unseen rows are read."""
+        read = self.scan.predict()[self.rows]
+        squares = sets.bincount((read - read.mean(dim=0)).square().sum(dim=1))
+        # A rare class or a sparse code fills a few sets, and no probe could read it without having seen one of them.
+        if squares.topk(min(_FEW_SETS, len(squares))).values.sum() > _IN_FEW_SETS * squares.sum():
+            return False
         kept = 1 - self._unexplained(self._readings(sets))
         return kept < _NEXT_TO_NOTHING and max(kept, 0) < _NEXT_TO_NOTHING * (1 - self._unexplained_at_random)
 
