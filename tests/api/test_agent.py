@@ -24,7 +24,7 @@ def test_every_experiment_measures_every_checkpoint(agent_run):
     experiments |= {"blocked", "starts", "players"}
     assert model.groupby("checkpoint")["experiment"].agg(set).to_dict() == {0: experiments, 300: experiments}
     assert set(model.query("variant == 'paper'")["site"]) == set(SITES)
-    assert [found["verdict"] for found in results.verdicts.values()] == ["inconclusive"] * 13
+    assert [found["verdict"] for found in results.verdicts.values()] == ["inconclusive"] * 15
     assert results.directions["decode/position/deter/300"].shape == (2, 64)
 
 
