@@ -24,7 +24,7 @@ _BY_CHANCE, _ALWAYS_ENOUGH = 6, 0.8
 _ERROR_FACTOR, _ERROR_SHARE = 2, 0.01
 _LEAST_SLOPE, _UNEXPLAINED_WITHIN = 0.4, 0.3
 # Where a probe has learned things by heart, unseen ones keep under this share of its R².
-_NEXT_TO_NOTHING = 0.2
+_NEXT_TO_NOTHING = 1 / 3
 _FEW_SETS, _IN_FEW_SETS = 3, 0.6
 
 
