@@ -117,6 +117,8 @@ def test_a_tables_column_may_name_image_files(folders, tmp_path):
         Image.fromarray(image).save(tmp_path / name)
     pd.DataFrame({"file": names, "row": patches // 4}).to_csv(tmp_path / "squares.csv", index=False)
     given = {"text": "file", "target": "row", "model": folders / "resnet", "layers": 1, "out": tmp_path / "run"}
+    # The squares lie in only 16 places, so the pictures are declared independent.
+    given["group"] = "file"
     results = wp.probe(tmp_path / "squares.csv", **given)
     assert (verdicts(results)["row_decodable"], verdicts(results)["row_learned"]) == ("supported", "not supported")
     predicted = wp.load_probe(results.path).predict([str(tmp_path / name) for name in names[:3]])

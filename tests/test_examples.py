@@ -14,6 +14,7 @@ WEEKDAYS = Path(__file__).parents[1] / "examples" / "weekdays.py"
 
 
 @pytest.mark.usefixtures("jobs_in_this_process")
+@pytest.mark.thorough
 def test_the_weekday_study_is_swept_compared_and_resumed(tiny_folder, tmp_path, caplog):
     assert len(WEEKDAYS.read_text().splitlines()) <= 80
     (tmp_path / "sweep.toml").write_text(f"study = '{WEEKDAYS}'\nmodels = ['{tiny_folder}']\nseeds = [0]")

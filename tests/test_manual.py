@@ -75,8 +75,9 @@ def test_from_capture_to_steering(tiny_folder, tmp_path, monkeypatch):
     "page",
     [
         "README.md",
-        *(f"docs/{name}.md" for name in ("capture", "environments", "examine", "interventions")),
+        *(f"docs/{name}.md" for name in ("capture", "examine", "interventions")),
         *(f"docs/{name}.md" for name in ("probes", "spatial", "studies")),
+        thorough("docs/environments.md"),
         thorough("docs/reports.md"),
     ],
 )

@@ -10,6 +10,7 @@ from torch import nn
 from torch.nn.functional import cross_entropy, mse_loss
 
 import worldprobe as wp
+from tests.marks import thorough
 from tests.module.networks import STEPS, Recurrent, Transformer, convolutional, hooked
 from tests.planted import verdicts
 from tests.walkers import EXPECTED, examination, stored_walker
@@ -25,7 +26,7 @@ def stored(results, name):
     return wp.load_activations(folder)
 
 
-@pytest.mark.parametrize("kind", ["head", "side"])
+@pytest.mark.parametrize("kind", [thorough("head"), "side"])
 def test_a_walker_gets_its_known_verdicts(kind, tmp_path):
     """The walker that is trained on the walls is tested with the recorded measurements."""
     torch.manual_seed(0)
@@ -120,7 +121,7 @@ def test_a_code_that_is_spread_over_two_sites_is_read_from_both_together(tmp_pat
     assert scores.query("variant == 'dimensions'")["dimensions"].tolist() == [1, 2, 4, 8]
 
 
-@pytest.mark.parametrize("build", [lambda: Recurrent(nn.LSTM), Transformer])
+@pytest.mark.parametrize("build", [lambda: Recurrent(nn.LSTM), thorough(Transformer)])
 def test_each_kind_of_truth_on_padded_sequences(build, tmp_path):
     torch.manual_seed(0)
     network, lengths = build(), 3 + torch.arange(COUNT) % 4

@@ -8,7 +8,7 @@ import torch
 import worldprobe as wp
 from examples.walker import loss, walks
 from tests.marks import thorough_except
-from tests.module.styles import STYLES, BareParameters, Fused
+from tests.module.styles import STYLES, BareParameters, Fused, WrittenInPlace
 from tests.walkers import recall_loss, stored_walker
 from worldprobe.subjects.borrowing import own_random_state
 
@@ -63,7 +63,7 @@ def swapped(style):
 
 
 @pytest.mark.xdist_group("styles")
-@pytest.mark.parametrize("style", STYLES[1:])
+@pytest.mark.parametrize("style", thorough_except(STYLES[1:], WrittenInPlace))
 def test_a_swap_is_trained_alike_in_each_style(style):
     assert swapped(Fused) > 0.3
     assert swapped(style) == pytest.approx(swapped(Fused), abs=5e-3)

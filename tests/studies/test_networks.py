@@ -29,7 +29,7 @@ def test_a_transformer_that_answers_about_scenes_earns_bound(tmp_path):
 @pytest.mark.parametrize(
     ("experiments", "claims"),
     [
-        (["binding"], ["bound"]),
+        thorough(["binding"], ["bound"]),
         thorough(["inverse", "scenes", "edit"], ["learned", "relational", "causal"]),
     ],
 )

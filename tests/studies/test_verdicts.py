@@ -46,6 +46,7 @@ def test_axes_that_a_refit_on_few_objects_loses_are_still_reported():
     assert "training" not in finding("quick")
 
 
+@pytest.mark.thorough
 def test_the_best_of_many_layers_of_noise_is_at_chance():
     class Deep(Simulated):
         sites = range(41)
