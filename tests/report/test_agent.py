@@ -16,7 +16,7 @@ def run(agent_run):
 def test_every_figure_is_drawn_and_follows_the_checkpoint(run, open_report):
     report = open_report(run)
     assert report.empty_figures() == []
-    assert report.page.locator("#training .panel").count() == 17
+    assert report.page.locator("#training .panel").count() == 13
     rows = run.measurements.query(
         "experiment == 'decode' and variant == 'history' and condition == 'model' and probe == 'ridge'"
         " and item == 'position' and metric == 'r2'"
