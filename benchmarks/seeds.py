@@ -1,4 +1,4 @@
-"""Running a trial at many seeds."""
+"""Running a trial at many seeds, and counting its verdicts."""
 
 import argparse
 from collections.abc import Callable
@@ -22,3 +22,9 @@ def over_seeds(
     seeds = range(options.first_seed, options.first_seed + options.seeds)
     with ProcessPoolExecutor(options.workers, get_context("spawn"), torch.set_num_threads, (1,)) as pool:
         return pd.DataFrame([row for rows in pool.map(one_seed, seeds) for row in rows]), options.seeds
+
+
+def verdict_shares(trials: pd.DataFrame, by: list[str]) -> pd.DataFrame:
+    """The share of each verdict, in each group of the `trials`."""
+    counted = trials.groupby(by, sort=False)["verdict"].value_counts(normalize=True).unstack(fill_value=0)
+    return counted.reindex(columns=["supported", "inconclusive", "not supported"], fill_value=0)

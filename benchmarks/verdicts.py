@@ -6,12 +6,11 @@ from collections.abc import Iterator
 
 import pandas as pd
 
-from benchmarks.seeds import over_seeds
+from benchmarks.seeds import over_seeds, verdict_shares
 from tests import awkward, simulated, simulated_agent
 from worldprobe.papers.spatial.study import CLAIMS
 
 MOST_WRONG, MOST_FALSE_IN_A_CASE, LEAST_TRUE_SUPPORT = 0.01, 0.03, 0.9
-VERDICTS = ["supported", "inconclusive", "not supported"]
 
 Trial = tuple[str, str, str, bool, bool, str]
 COLUMNS = ["study", "case", "claim", "is_true", "is_realistic", "verdict"]
@@ -47,17 +46,16 @@ def one_seed(seed: int) -> list[dict]:
     return [dict(zip(COLUMNS, trial, strict=True)) for trial in trials]
 
 
-def _shares(trials: pd.DataFrame, by: list[str]) -> pd.DataFrame:
-    counted = trials.groupby(by, sort=False)["verdict"].value_counts(normalize=True).unstack(fill_value=0)
-    return counted.reindex(columns=VERDICTS, fill_value=0)
-
-
 def report(trials: pd.DataFrame) -> bool:
     """Prints the share of each verdict, and returns whether the rates are within their limits."""
     is_true, case = trials["is_true"], ["study", "case", "claim"]
-    false, true = (_shares(trials[chosen], case) for chosen in (~is_true, is_true))
-    realistic = _shares(trials[is_true & trials["is_realistic"]], case)
-    tables = {"False claims": false, "True claims": true, "By claim": _shares(trials, ["study", "claim", "is_true"])}
+    false, true = (verdict_shares(trials[chosen], case) for chosen in (~is_true, is_true))
+    realistic = verdict_shares(trials[is_true & trials["is_realistic"]], case)
+    tables = {
+        "False claims": false,
+        "True claims": true,
+        "By claim": verdict_shares(trials, ["study", "claim", "is_true"]),
+    }
     for title, table in tables.items():
         print(f"{title}\n{table.to_string(float_format='{:.1%}'.format)}\n")
     wrong = {"False claims are supported": false["supported"], 'True ones are "not supported"': true["not supported"]}

@@ -3,25 +3,17 @@
 import logging
 import sys
 
-import pandas as pd
-
-from benchmarks.seeds import over_seeds
+from benchmarks.seeds import over_seeds, verdict_shares
 from tests.zoo.feedforward import FEEDFORWARD
 from tests.zoo.members import trials
 from tests.zoo.recurrent import RECURRENT
 
 MOST_WRONG, LEAST_SUPPORTED, LEAST_REFUTED = 0.01, 0.9, 0.7
-VERDICTS = ["supported", "inconclusive", "not supported"]
 
 
 def one_seed(seed: int) -> list[dict]:
     logging.getLogger("worldprobe").setLevel(logging.ERROR)
     return [row for build in (*FEEDFORWARD, *RECURRENT) for row in trials(build, seed)]
-
-
-def shares(rows: pd.DataFrame, by: list[str]) -> pd.DataFrame:
-    counted = rows.groupby(by, sort=False)["verdict"].value_counts(normalize=True).unstack(fill_value=0)
-    return counted.reindex(columns=VERDICTS, fill_value=0)
 
 
 def main() -> None:
@@ -31,8 +23,8 @@ def main() -> None:
     for (member, claim, is_true), those in missed.groupby(["member", "claim", "is_true"], sort=False):
         print(f"{member}, {claim}, {is_true}: {those['verdict'].value_counts().to_dict()} of {seeds}")
         print(f"    {those['sentence'].iloc[0]}")
-    pooled = shares(rows, ["is_true"])
-    for table in (shares(rows, ["kind", "is_true"]).sort_index(), pooled):
+    pooled = verdict_shares(rows, ["is_true"])
+    for table in (verdict_shares(rows, ["kind", "is_true"]).sort_index(), pooled):
         print(f"\n{table.to_string(float_format='{:.1%}'.format)}")
     print(f"\n{rows['is_true'].sum()} verdicts are of true claims, and {(~rows['is_true']).sum()} of false ones.")
     true, false = pooled.loc[True], pooled.loc[False]

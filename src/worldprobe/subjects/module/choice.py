@@ -11,6 +11,7 @@ from worldprobe.subjects.module.candidates import Candidate
 from worldprobe.subjects.module.flow import computed_parts, consumers, mixes, origin, reach
 from worldprobe.subjects.module.functions import DRAWS
 from worldprobe.subjects.module.graph import Source, TensorNode
+from worldprobe.subjects.module.inputs import example_count
 from worldprobe.subjects.module.survey import NetworkSurvey
 from worldprobe.subjects.recurrent import FUSED
 
@@ -167,7 +168,7 @@ class DefaultSites:
 
     def _sample(self, name: str) -> Tensor:
         """(examples, steps, ...)."""
-        tap, count = self._survey.taps[name], len(next(iter(self._survey.trial.values())))
+        tap, count = self._survey.taps[name], example_count(self._survey.trial)
         calls = enumerate(self._survey.samples[tap.source])
         return torch.cat([tap.layout.view(tensor, count) for call, tensor in calls if call in tap.calls], dim=1)
 

@@ -54,6 +54,10 @@ def as_tensor(name: str, given: Any) -> Tensor:
     return as_floats(tensor, name).to(tensor.dtype) if tensor.is_floating_point() else tensor
 
 
+def example_count(inputs: Inputs) -> int:
+    return len(next(iter(inputs.values())))
+
+
 def input_words(name: Any) -> str:
     return name if isinstance(name, str) else f"inputs[{name}]"
 

@@ -18,7 +18,7 @@ from worldprobe.store.activations import SiteName
 from worldprobe.subjects.contract import STEPS, Batch, SiteInfo, Visit
 from worldprobe.subjects.module.axes import loop_length
 from worldprobe.subjects.module.calls import Caller
-from worldprobe.subjects.module.inputs import Inputs, constants_in, named_tensors
+from worldprobe.subjects.module.inputs import Inputs, constants_in, example_count, named_tensors
 from worldprobe.subjects.module.survey import NetworkSurvey
 from worldprobe.subjects.module.taps import watching
 from worldprobe.subjects.twins import built_twin, drawn_twin
@@ -60,7 +60,7 @@ class ModuleNetwork:
         """(n, steps), False where the network passes over padding. The `stream` has the survey's name."""
         if stream in self.survey.possible_streams:
             return self.survey.possible_streams[stream].real(inputs)
-        return torch.ones(len(next(iter(inputs.values()))), loop_length(stream), dtype=torch.bool)
+        return torch.ones(example_count(inputs), loop_length(stream), dtype=torch.bool)
 
     def encode(self, examples: Dataset) -> Batch:
         inputs = named_tensors(examples.inputs)

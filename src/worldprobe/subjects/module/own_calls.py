@@ -81,7 +81,7 @@ def following_calls(network: nn.Module, follow: Follow) -> Iterator[None]:
 
     def end(_: nn.Module, output: Any) -> None:
         follower = under_way.pop()
-        if output is not None or not _is_failing():
+        if output is not None or sys.exception() is None:
             with suppress(StopIteration):
                 follower.send(output)
         follower.close()
@@ -93,7 +93,3 @@ def following_calls(network: nn.Module, follow: Follow) -> Iterator[None]:
     finally:
         for follower in under_way:
             follower.close()
-
-
-def _is_failing() -> bool:
-    return sys.exception() is not None

@@ -22,9 +22,7 @@ from worldprobe.subjects.module.flow import Flow
 from worldprobe.subjects.module.graph import trace
 from worldprobe.subjects.module.own_calls import Call
 from worldprobe.subjects.module.taps import PassSize, Tap
-from worldprobe.subjects.module.trials import (
-    if_it_runs,
-)
+from worldprobe.subjects.module.trials import if_it_runs
 from worldprobe.subjects.pooling import Pooling
 
 
@@ -71,7 +69,8 @@ class SiteFinder:
         # A module that stands in two places goes by its first name.
         self._name = site if self.module is None else self._names[self.module] + site.removeprefix(owner)
         holder = self.module or network
-        self._callers = {module for module in self._names if any(part is holder for part in module.modules())}
+        paths = [name.split(".") for name, module in modules.items() if module is holder]
+        self._callers = {modules[".".join(path[:depth])] for path in paths for depth in range(len(path) + 1)}
         self.absence = f"There is no site {site!r}.{did_you_mean(owner, modules)}" if self.module is None else ""
         self._was_found = False
         structure = hash(tuple((name, id(module), type(module)) for name, module in modules.items()))

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from worldprobe.subjects.module.graph import Source
-from worldprobe.subjects.module.inputs import Inputs
+from worldprobe.subjects.module.inputs import Inputs, example_count
 from worldprobe.subjects.module.padding import Padding, possible_paddings
 from worldprobe.subjects.module.trials import Recording, StepTrials, along, if_it_runs, with_other_values
 
@@ -34,7 +34,7 @@ class Stream:
         """(n, steps), False at padding."""
         steps = self.steps_in(inputs)
         if self.padding is None:
-            return torch.ones(len(next(iter(inputs.values()))), steps, dtype=torch.bool)
+            return torch.ones(example_count(inputs), steps, dtype=torch.bool)
         return self.padding.real(inputs, steps)
 
     def with_other_values(self, inputs: Inputs, chosen: Tensor) -> Inputs:

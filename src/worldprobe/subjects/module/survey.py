@@ -20,7 +20,7 @@ from worldprobe.subjects.module.calls import Caller
 from worldprobe.subjects.module.candidates import Candidate, find_candidates
 from worldprobe.subjects.module.flow import Flow
 from worldprobe.subjects.module.graph import Graph, Source, is_dense, trace
-from worldprobe.subjects.module.inputs import Inputs
+from worldprobe.subjects.module.inputs import Inputs, example_count
 from worldprobe.subjects.module.padding import Padding, is_declared, is_ignored, possible_paddings
 from worldprobe.subjects.module.streams import Stream, find_streams, paddings_of, possible_lengths, step_trials
 from worldprobe.subjects.module.taps import PassSize, Tap
@@ -56,14 +56,14 @@ class NetworkSurvey:
 
     def size_of(self, inputs: Inputs) -> PassSize:
         steps = {name: stream.steps_in(inputs) for name, stream in self.streams.items()}
-        return PassSize(len(next(iter(inputs.values()))), steps)
+        return PassSize(example_count(inputs), steps)
 
 
 class _TrialRows:
     """Different examples, by falling length, since a network that packs its batch may need that order."""
 
     def __init__(self, inputs: Inputs, mask: Tensor | None) -> None:
-        count, declared = len(next(iter(inputs.values()))), None if mask is None else mask.shape[1]
+        count, declared = example_count(inputs), None if mask is None else mask.shape[1]
         suggested = (
             (one, steps) for steps in possible_lengths(inputs, declared) for one in possible_paddings(inputs, steps)
         )
