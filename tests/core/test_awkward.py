@@ -10,6 +10,7 @@ import worldprobe as wp
 from tests import awkward
 from worldprobe.analysis import Jackknife
 from worldprobe.analysis.dependence import traded_orders
+from worldprobe.core.folds import score_over_folds
 
 LARGE = ("10,000 rows", "4,096")
 
@@ -37,6 +38,28 @@ def test_no_case_gets_a_wrong_verdict(name):
 )
 def test_the_sentence_names_the_cause_and_the_remedy(name, claim, words):
     assert re.search(words, awkward.verdicts_of(name, seed=0)[claim]["sentence"])
+
+
+def product_among_few_rows(share, **layout):
+    """The contrast of `linear` on 600 rows, of which the 150 test rows leave a product of 0.12 open."""
+    subject, y, _ = awkward.product(np.random.default_rng(0), rows=600, width=8, share=share, noise=0.2)
+    data = wp.Dataset(None, {"y": y}, **layout)
+    linear, rival = (wp.scan(subject.states, data, probe=probe)["y"] for probe in ("ridge", "nonlinear"))
+    return wp.against_nonlinear(linear, rival)
+
+
+def test_folds_refute_linear_where_the_test_rows_are_too_few_unless_the_split_was_given():
+    folded = product_among_few_rows(0.12)
+    assert (folded.verdict, folded.score.rows) == ("not supported", 600)
+    assert -folded.effect.value == pytest.approx(0.12, abs=0.04)
+    given = product_among_few_rows(0.12, split=wp.Dataset(None, {"y": np.arange(600.0)}).split)
+    assert (given.verdict, given.score.rows) == ("inconclusive", 150)
+
+
+def test_no_fold_is_read_by_a_probe_that_has_seen_its_groups():
+    subject, y, layout = awkward.copies(np.random.default_rng(0), cut=True)
+    scan = wp.scan(subject.states, wp.Dataset(None, {"y": y}, groups=layout["groups"]))["y"]
+    assert score_over_folds(scan, scan.site).value < 0.1
 
 
 def test_an_open_verdict_gives_its_bounds_and_promises_no_amount_of_data():

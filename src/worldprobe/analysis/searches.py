@@ -198,16 +198,20 @@ class NonlinearSearch:
         def centred(block: Tensor) -> Tensor:
             return scale(block) - mean
 
+        def helpful(parts: Sequence[Any], left: Tensor) -> list[tuple[float, Any]]:
+            """Of the `parts`, and of quadratics that are fitted to what is `left` (n, k), which takes little time."""
+            quadratics = quadratic_fits(unscaled, left[rows], partial(_column_errors, held, left[held_rows]))
+            return _helpful([*parts, *quadratics], held, left[held_rows])
+
         for name, (linear, tuned) in self.linear.fit(states, train, validation, targets).items():
             left = (targets[name] - in_order(states, len(train), [tuned.predict])[0]).float()
             error = partial(_column_errors, centred(held), left[held_rows])
             kernels = kernel_fits(X - mean, targets[name][rows].float(), left[rows], error)
             parts: list[Any] = [_Scaled(centred, kernel) for kernel in kernels]
-            parts += quadratic_fits(unscaled, left[rows], partial(_column_errors, held, left[held_rows]))
             if train.sum() >= _FEWEST_EPOCH_ROWS:
                 some = thinned(train, max(_KERNEL_ROWS, _MLP_NUMBERS // width))
                 parts.append(MLPSearch(seed=self.seed).fit(states, some, validation, {name: left})[name].probe)
-            added = _helpful(parts, held, left[held_rows])
+            added = helpful(parts, left)
             still_left = targets[name][held_rows] - _Sum(tuned, added).predict(held)
             has_helped = still_left.square().sum() < _WORTH_A_REFIT * left[held_rows].square().sum()
             # The first linear fit has taken some of what the parts explain better, so the two are fitted in turn.
@@ -215,7 +219,7 @@ class NonlinearSearch:
                 whole, straight = in_order(states, len(train), [_Sum(tuned, added).predict, tuned.predict])
                 rest = targets[name] - (whole - straight)
                 linear, tuned = self.linear.fit(states, train, validation, {name: rest})[name]
-                added = _helpful(parts, held, targets[name][held_rows] - tuned.predict(held))
+                added = helpful(parts, (targets[name] - in_order(states, len(train), [tuned.predict])[0]).float())
             fitted[name] = Fitted(_Sum(linear, added), _Sum(tuned, added))
         return fitted
 

@@ -20,6 +20,7 @@ from worldprobe.analysis.seeds import generator_for
 from worldprobe.analysis.streaming import collect, in_order, only, robust_scaler, thinned
 from worldprobe.core.claims import Contrast
 from worldprobe.core.context import Condition, Context, Observations
+from worldprobe.core.folds import can_be_folded, score_over_folds
 from worldprobe.core.scan import Scan
 from worldprobe.core.sites import site_words
 from worldprobe.store.activations import SiteName
@@ -29,6 +30,8 @@ _LINEAR_CODES, _LINEAR_SHARE, _LINEAR_FOUND = 8, 0.25, 0.4
 # Likewise for planted products, each just larger than a non-linear part may be.
 _NONLINEAR_CODES, _NONLINEAR_SHARE, _NONLINEAR_FOUND, _SURELY_FOUND = 3, 0.06, 0.6, 0.85
 _MAY_ADD = 0.05
+# Folds take three more fits of the rival, so it must first add this much on the test rows.
+_WORTH_FOLDS = 0.04
 # The principal components are taken in bands that end at these ranks. All the others are one more band.
 _BANDS, _SAMPLED_NUMBERS = (4, 8, 16, 32, 64), 2**23
 # Where no other can be drawn, a wider allowance would leave most verdicts open for good.
@@ -213,7 +216,8 @@ def against_nonlinear(scan: Scan, rival: Scan) -> Contrast:
     """At the chosen site, the `rival`, a scan with the probe "nonlinear", may add at most 0.05 to the linear `scan`.
 
     That is "supported" only where so much is not left to add, or the rival finds a planted product of two directions
-    that are as strong in the states as the linear code.
+    that are as strong in the states as the linear code. Where the rival seems to add more, and the test rows are too
+    few to show it, both are scored on all rows in folds, which can refute the claim but never support it.
 
     Examples:
         >>> linear, rival = (wp.scan(X, data, probe=name)["position"] for name in ("ridge", "nonlinear"))
@@ -221,9 +225,14 @@ def against_nonlinear(scan: Scan, rival: Scan) -> Contrast:
         'supported'
     """
     contrast = Contrast("the probe with non-linear parts added", scan.score(), rival.score(scan.site), -_MAY_ADD)
-    if contrast.verdict != "supported":
-        return contrast
-    return replace(contrast, obstacle=_why_a_part_may_hide(scan, rival, -contrast.bounds[0]))
+    if contrast.verdict == "supported":
+        return replace(contrast, obstacle=_why_a_part_may_hide(scan, rival, -contrast.bounds[0]))
+    if contrast.verdict == "inconclusive" and -contrast.effect.value > _WORTH_FOLDS and can_be_folded(scan):
+        linear, bent = (score_over_folds(one, scan.site) for one in (scan, rival))
+        folded = Contrast(f"{contrast.comparator}, both on all rows in four folds", linear, bent, -_MAY_ADD)
+        if folded.verdict == "not supported":
+            return folded
+    return contrast
 
 
 def what_is_ruled_out(scan: Scan) -> str:

@@ -185,11 +185,14 @@ class Fits:
             sharing.setdefault(corrupt.numpy().tobytes(), (corrupt, []))[1].append(key)
         return list(sharing.values())
 
+    def search_for(self, task: Task) -> Search:
+        classes = len(task.target.classes)
+        return self.search._for_classes(classes) if classes and hasattr(self.search, "_for_classes") else self.search
+
     def _fit(self, site: SiteName, states: Stream, keys: list[Hashable], corrupt_states: Tensor) -> None:
-        tasks, search = {key: self.tasks[key] for key in keys}, self.search
+        tasks = {key: self.tasks[key] for key in keys}
         first = tasks[keys[0]]
-        if first.target.classes and hasattr(search, "_for_classes"):
-            search = search._for_classes(len(first.target.classes))
+        search = self.search_for(first)
         corrupt_targets = self._corrupt_targets(keys[0])
         left_out = corrupt_states | corrupt_targets
         train, validation = (first.masks[split] & ~left_out for split in ("train", "validation"))

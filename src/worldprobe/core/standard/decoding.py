@@ -61,17 +61,17 @@ def _elsewhere(context: Context, control: Estimate, scan: Scan) -> str:
     return f" at {site_words(site)}" if has_chosen and site != scan.site else ""
 
 
-def _finding(context: Context, target: str, others: Mapping[str, Estimate]) -> str:
+def _finding(context: Context, target: str, others: Mapping[str, Estimate], score: Estimate | None = None) -> str:
+    """The `score` is by default that of the test rows."""
     scan = judged_scan(context, context.model, target)
-    digits = 3 if scan.score().value > 0.95 else 2
+    own = (score or scan.score()).value
+    digits = 3 if own > 0.95 else 2
     *earlier, last = [
         f"{one.value:z.{digits}f} for {name}{_elsewhere(context, one, scan)}" for name, one in others.items()
     ]
     against = f"{', '.join(earlier)} and {last}" if earlier else last
     metric = _METRICS.get(scan.target.metric, scan.target.metric)
-    return (
-        f"At {_place(context, target)}, a linear probe has {metric} {scan.score().value:z.{digits}f}, against {against}"
-    )
+    return f"At {_place(context, target)}, a linear probe has {metric} {own:z.{digits}f}, against {against}"
 
 
 def _place(context: Context, target: str) -> str:
@@ -143,9 +143,9 @@ def if_decodable(context: Context, target: str, evidence: Evidence) -> Evidence:
     return replace(evidence, finding=evidence.finding + doubt, presumes=decodable(context, target).contrasts)
 
 
-def _evidence(context: Context, target: str, contrasts: Sequence[Contrast]) -> Evidence:
+def _evidence(context: Context, target: str, contrasts: Sequence[Contrast], score: Estimate | None = None) -> Evidence:
     others = {one.comparator: one.control for one in contrasts if isinstance(one.control, Estimate)}
-    finding = _finding(context, target, others)
+    finding = _finding(context, target, others, score)
     evidence = Evidence(contrasts, finding, judged_scan(context, context.model, target).site)
     return if_decodable(context, target, _positioned(context, target, evidence))
 
@@ -159,7 +159,7 @@ def _lead(scan: Scan, name: str, rival: Scan) -> Contrast:
 def linear(context: Context, target: str) -> Evidence:
     scan, rival = (judged_scan(context, context.model, target, probe=probe) for probe in ("ridge", "nonlinear"))
     contrast = against_nonlinear(scan, rival)
-    evidence = _evidence(context, target, [contrast])
+    evidence = _evidence(context, target, [contrast], contrast.score)
     if note := _outlier_note(scan):
         evidence = replace(evidence, finding=f"{evidence.finding}. {note}")
     if contrast.verdict == "supported" and _is_decodable(context, target):
