@@ -133,12 +133,20 @@ def clock(draw):
     return subject, np.arange(400.0), {}
 
 
-def shuffled_walks(draw, noise=0.0, as_classes=False, is_held=False):
+def shuffled_walks(draw, noise=0.0, as_classes=False, is_held=False, width=16):
     """A recording of 1,000 frames, in a random order."""
-    inputs, y = series(draw, 1_000, 16, 1) / 15, series(draw, 1_000, 1, 1)[:, 0]
+    inputs, y = series(draw, 1_000, width, 1) / 15, series(draw, 1_000, 1, 1)[:, 0]
     y, order = inputs[:, 0] if is_held else y, draw.permutation(1_000)
     y = (y > np.median(y)).astype(str) if as_classes else y
-    return Layer(draw, inputs[order] + noise * normal(draw, 1_000, 16)), y[order], {}
+    return Layer(draw, inputs[order] + noise * normal(draw, 1_000, width)), y[order], {}
+
+
+def squares(draw):
+    """Independent pictures of a square, whose pixels give its place only to the nearest one."""
+    places, pixels = draw.uniform(0, 11, (1_000, 1, 2)), np.indices((12, 12)).reshape(2, -1).T
+    is_inside = np.abs(places - pixels).max(axis=2) < 2
+    images = is_inside * draw.uniform(1, 3, (1_000, 1)) + draw.uniform(0, 1, (1_000, 1))
+    return Layer(draw, images), places[:, 0, 0], {}
 
 
 def shown_things(draw, noise, classes=0, is_held=False):
@@ -343,6 +351,8 @@ CASES = {
     "shuffled walks": Case(shuffled_walks, false="decodable"),
     "shuffled walks, noisy": Case(partial(shuffled_walks, noise=0.2), false="decodable"),
     "shuffled walks, two classes": Case(partial(shuffled_walks, as_classes=True), false="decodable"),
+    "shuffled walks in four dimensions": Case(partial(shuffled_walks, width=4), false="decodable"),
+    "pictures of a square": Case(squares, "decodable", realistic=True),
     "a code in shuffled walks": Case(partial(shuffled_walks, is_held=True), "decodable"),
     "inputs on a line": Case(partial(few_causes, causes=1, noise=1), "decodable", realistic=True),
     "inputs near a surface": Case(partial(few_causes, causes=2, input_noise=0.1), "decodable", realistic=True),

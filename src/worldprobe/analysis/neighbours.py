@@ -17,7 +17,7 @@ _IN_NOISE, _ON_A_WALK, _ON_A_LINE = 1.6, 2, 4.5
 # As shares of the distance to the nearest neighbour: what the neighbours miss of a row, and of a region's centre.
 _ROUGH, _WINDING = 0.35, 0.45
 _LINKS_OF_A_CHAIN, _IN_A_CHAIN, _STRAY = 20, 0.8, 0.02
-_FLAT_DIMENSIONS, _FLAT_SHARE = 3, 0.99
+_FLAT_DIMENSIONS, _FLAT_SHARE, _SPANNED_SHARE = 3, 0.99, 0.95
 
 
 def set_means(values: Tensor, sets: Tensor) -> Tensor:
@@ -62,10 +62,24 @@ class Neighbours:
         return self._spacing < _IN_NOISE
 
     @property
-    def are_flat(self) -> bool:
-        """Whether the points lie in a few dimensions."""
+    def lie_on_a_line(self) -> bool:
+        """Whether, seen from near, the points follow each other along a smooth line."""
+        return self._spacing > _ON_A_LINE
+
+    def _share_within(self, dimensions: int) -> float:
+        """Of the points' variance, in their leading principal components."""
         squares = torch.linalg.svdvals(self.points[self._sample]).square()
-        return bool(squares[:_FLAT_DIMENSIONS].sum() > _FLAT_SHARE * squares.sum())
+        return float(squares[:dimensions].sum() / squares.sum())
+
+    @property
+    def are_flat(self) -> bool:
+        """Whether the points lie in two or three dimensions."""
+        return self._share_within(_FLAT_DIMENSIONS) > _FLAT_SHARE
+
+    @property
+    def span_their_space(self) -> bool:
+        """Whether they have so few dimensions that a point's neighbours span them all, on a trail as anywhere else."""
+        return self._share_within(_NEIGHBOURS) > _SPANNED_SHARE and not self.is_rough(self.points)
 
     def regions(self, count: int) -> Tensor:
         """A number (n,) for each point, by k-means with at most `count` centres."""
@@ -111,6 +125,6 @@ class Neighbours:
     @property
     def form_a_trail(self) -> bool:
         """Whether they lie along a line, seen from near or from afar, that keeps turning into new dimensions."""
-        is_line = self._spacing > _ON_A_LINE or (self._spacing > _ON_A_WALK and self.is_rough(self.points))
+        is_line = self.lie_on_a_line or (self._spacing > _ON_A_WALK and self.is_rough(self.points))
         centres = Neighbours.among(set_means(self.points, self._links), _FLAT_DIMENSIONS)
         return (is_line or self.form_a_chain) and centres.is_rough(centres.points, _WINDING)

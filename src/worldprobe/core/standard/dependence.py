@@ -18,7 +18,7 @@ from worldprobe.core.claims import Contrast
 from worldprobe.core.context import Context
 from worldprobe.core.dataset import Dataset
 from worldprobe.core.scan import Scan
-from worldprobe.core.standard.held_out import FOLDS, HeldOut
+from worldprobe.core.standard.held_out import FOLDS, HeldOut, few_columns
 from worldprobe.core.standard.planting import history_control
 from worldprobe.core.standard.step_choice import judged_scan
 from worldprobe.core.steps import Steps
@@ -27,7 +27,7 @@ from worldprobe.core.subject import Subject
 log = logging.getLogger("worldprobe")
 
 _SKETCH_WIDTH, _MOST_SKETCHED, _MOST_ANCHORS = 96, 2**16, 4_096
-_MOST_COLUMNS, _MOST_NEIGHBOURS, _REGIONS = 8, 4_096, 40
+_MOST_NEIGHBOURS, _REGIONS = 4_096, 40
 # A number with no more values than this is taken for the conditions of an experiment, as classes are.
 _MOST_CONDITIONS = 8
 # As shares of the usual distance between two rows: that to the next frame of a recording, and to a very loose copy.
@@ -75,14 +75,6 @@ def _is_sorted(target: Tensor) -> bool:
     runs = 1 + int(steps.any(dim=1).sum())
     is_monotone = ((steps >= 0).all(dim=0) | (steps <= 0).all(dim=0)) & steps.any(dim=0)
     return bool(is_monotone.any()) or (2 * runs < len(target) and runs == len(target.unique(dim=0)))
-
-
-def _few_columns(scan: Scan, rows: Tensor) -> Tensor:
-    """The target (m, k) of the `rows` (m,), or some random mixtures of its columns if it has many."""
-    encoded = scan.target.encoded[rows].float()
-    if encoded.shape[1] <= _MOST_COLUMNS:
-        return encoded
-    return encoded @ torch.randn(encoded.shape[1], _MOST_COLUMNS, generator=generator_for(0, "columns"))
 
 
 def _in_time(scan: Scan, rows: Tensor, states: Tensor, has_inputs: bool) -> Iterator[_Dependence]:
@@ -168,7 +160,7 @@ def _repeats(scan: Scan, rows: Tensor, points: Tensor, source: Scan) -> Iterator
 
 def _null_scores(scan: Scan, rows: Tensor, orders: list[Tensor]) -> Tensor:
     """R² (1 + len(orders), replicates) of ridge, for the target and then each surrogate, on the `rows` (m,)."""
-    masks, encoded = scan._task.masks, _few_columns(scan, rows)
+    masks, encoded = scan._task.masks, few_columns(scan.target.encoded[rows])
     looked_at = torch.zeros_like(masks["test"]).index_fill_(0, rows, True)
     train, validation, test = (mask & looked_at for mask in masks.values())
     blank = torch.zeros(len(test), encoded.shape[1])
@@ -209,26 +201,35 @@ def _why_it_may_explain(scan: Scan, kind: _Dependence, smallest: float) -> str |
             return f"{kind.cause}, and the probe does not follow the changes from block to block. {kind.advice}"
         return None
     if kind.sets is not None:
-        held_out = HeldOut(scan, kind.rows, _few_columns(scan, kind.rows))
+        held_out = HeldOut(scan, kind.rows)
         if held_out.loses_little(kind.sets) if kind.labels == _SHIFTED else held_out.carries_over(kind.sets):
             return None
     return f"{kind.cause}, and {null}. {kind.advice}"
+
+
+def _may_be_frames(near: Neighbours, held_out: HeldOut, small: Tensor) -> bool:
+    """Whether the rows look like a shuffled recording, and the reading fails in its unseen `small` regions (m,)."""
+    is_trail = near.nearness < _NEXT_FRAME and near.form_a_trail
+    if is_trail and not (held_out.follows_within(small) or held_out.loses_little(near.regions(FOLDS))):
+        return True
+    # In a few dimensions a trail looks like any other line or cloud. Only a target that drifts along it gives it away.
+    drifts = near.span_their_space and near.is_rough(held_out.target)
+    is_flat_chain = drifts and near.are_flat and near.form_a_chain
+    if is_flat_chain and not (held_out.follows_within(small) or held_out.loses_little(small)):
+        return True
+    may_drift = drifts or (near.lie_on_a_line and not near.are_flat)
+    return may_drift and held_out.shares_errors(near) and not held_out.follows_between(near, small)
 
 
 def _why_neighbours_may_explain(scan: Scan, rows: Tensor, points: Tensor) -> str | None:
     """Whether the `points` (m, d) of the `rows` (m,) are frames or things that the probe has learned by heart."""
     near = _sampled_neighbours(points)
     rows = rows[_compared(len(rows))]
-    held_out = HeldOut(scan, rows, _few_columns(scan, rows))
+    held_out = HeldOut(scan, rows)
     if not near.nearness < _LOOSE_COPY:
         return None
     small = near.regions(_REGIONS)
-    is_trail = near.nearness < _NEXT_FRAME and near.form_a_trail
-    # In a few dimensions a trail looks like any other line. Only a target that drifts along it can give it away.
-    may_be_trail = near.are_flat and near.form_a_chain and near.is_rough(held_out.target)
-    if is_trail or may_be_trail:
-        if held_out.follows_within(small) or held_out.loses_little(near.regions(FOLDS) if is_trail else small):
-            return None
+    if _may_be_frames(near, held_out, small):
         return (
             "the rows lie along a trail, as the frames of a recording do, and in stretches that it has not seen the "
             f"probe neither reads the target as well nor follows its changes. {_BY_TIME}. {_OR_DECLARE}"

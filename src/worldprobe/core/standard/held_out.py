@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from worldprobe.analysis.jackknife import Jackknife
-from worldprobe.analysis.neighbours import set_means
+from worldprobe.analysis.neighbours import Neighbours, set_means
 from worldprobe.analysis.searches import RidgeSearch
 from worldprobe.analysis.seeds import generator_for
 from worldprobe.analysis.streaming import in_order, only
@@ -26,15 +26,29 @@ _LEAST_SLOPE, _UNEXPLAINED_WITHIN = 0.4, 0.3
 # Where a probe has learned things by heart, unseen ones keep under this share of its R².
 _NEXT_TO_NOTHING = 1 / 3
 _FEW_SETS, _IN_FEW_SETS = 3, 0.6
+_SHARED_ERROR, _SHORT_OF_ONE = 0.2, 0.8
+_MOST_COLUMNS = 8
+
+
+def few_columns(values: Tensor) -> Tensor:
+    """The `values` (m, k), or some random mixtures of their columns if they have many."""
+    values = values.float()
+    if values.shape[1] <= _MOST_COLUMNS:
+        return values
+    return values @ torch.randn(values.shape[1], _MOST_COLUMNS, generator=generator_for(0, "columns"))
 
 
 @dataclass(frozen=True, eq=False)
 class HeldOut:
-    """Ridge at the scan's chosen site, on the `rows` (m,) whose `target` (m, k) is given."""
+    """Ridge at the scan's chosen site, on the `rows` (m,)."""
 
     scan: Scan
     rows: Tensor
-    target: Tensor
+
+    @cached_property
+    def target(self) -> Tensor:
+        """(m, k)."""
+        return few_columns(self.scan.target.encoded[self.rows])
 
     def _readings(self, sets: Tensor) -> Tensor:
         """(m, k): each row's, by a probe that was fitted without its own of the `sets` (m,)."""
@@ -97,3 +111,23 @@ class HeldOut:
         jackknife = Jackknife.over(sets.tolist())
         product, square = jackknife.average(torch.stack([(read * true).sum(dim=1), read.square().sum(dim=1)], dim=1)).T
         return jackknife.estimate(product / square).bounds(Contrast.tail)[0] > _LEAST_SLOPE
+
+    def shares_errors(self, near: Neighbours) -> bool:
+        """Whether the probe errs alike in a row and in its nearest neighbour, which independent noise would not do."""
+        errors = self.target - few_columns(self.scan.predict()[self.rows])
+        errors = errors - errors.mean(dim=0)
+        differences = errors - errors[near.numbers[:, 0]]
+        return bool(differences.square().sum() < 2 * (1 - _SHARED_ERROR) * errors.square().sum())
+
+    def follows_between(self, near: Neighbours, sets: Tensor) -> bool:
+        """Whether the target and the reading may change together between neighbours, within unseen `sets` (m,).
+
+        Noise in the one lowers the slope of the other on it, so both slopes must be shown to be low.
+        """
+        is_within = (sets[near.numbers] == sets[:, None])[:, :, None]
+        read, true = ((one[near.numbers] - one[:, None]) * is_within for one in (self._readings(sets), self.target))
+        jackknife = Jackknife.over(sets.tolist())
+        terms = torch.stack([(read * true).sum(dim=(1, 2)), *(one.square().sum(dim=(1, 2)) for one in (read, true))])
+        product, *squares = jackknife.average(terms.T).T
+        slopes = [jackknife.estimate(product / square) for square in squares]
+        return any(one.value >= _LEAST_SLOPE or not one.bounds(Contrast.tail)[1] < _SHORT_OF_ONE for one in slopes)
