@@ -8,6 +8,7 @@ from tests.marks import thorough
 from tests.simulated import (
     NUMBER,
     PLACES,
+    WIDTH,
     OneHopSums,
     Planted,
     Simulated,
@@ -253,3 +254,20 @@ def test_erasure_costs_answers_only_where_they_are_read_from_the_subspace(plante
     excess = "metric == 'lost_beyond_random'"
     assert measure(planted, "erase")(excess).min() > 0.4
     assert measure(OneHopSums(0, QUIET), "erase")(excess).abs().max() == 0
+
+
+@pytest.mark.parametrize("experiment", ["edit", "erase"])
+def test_every_random_edit_moves_each_state_as_far_as_a_real_one(experiment):
+    states, moves = torch.randn(3, WIDTH), []
+
+    class Watched(Spatial):
+        def generate(self, dataset, trials, max_new_tokens, is_complete):
+            if (dataset.rows["split"] == "test").all():
+                moves.extend(trial[0].change_for(0)(states) - states for trial in trials[1:])
+            return super().generate(dataset, trials, max_new_tokens, is_complete)
+
+    measure(Watched(0, QUIET), experiment)
+    assert len(moves) >= 4
+    for real, random in zip(moves[::2], moves[1::2], strict=True):
+        torch.testing.assert_close(random.norm(dim=1), real.norm(dim=1), rtol=1e-3, atol=0)
+        assert torch.cosine_similarity(real, random).abs().max() < 0.5

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cache, cached_property
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -11,11 +11,12 @@ from worldprobe.analysis.jackknife import Estimate, Jackknife
 from worldprobe.core.causal.edits import EditKind, Editor, TargetEdit
 from worldprobe.core.causal.holders import Holder, holding
 from worldprobe.core.causal.own_part import OwnPart
+from worldprobe.core.causal.search import EditSearch, Trial, why_control_hides
 from worldprobe.core.claims import Contrast, Evidence
 from worldprobe.core.context import Context
 from worldprobe.core.log import MeasurementLog
 from worldprobe.core.subject import EditMissed
-from worldprobe.core.subspace import RANDOM_CONTROLS, SMALLEST_SHARE
+from worldprobe.core.subspace import SMALLEST_SHARE
 from worldprobe.errors import listed
 from worldprobe.machine.progress import progress
 
@@ -33,6 +34,7 @@ class TestedEdit:
 
     `losses` (3, truths, n) are those with no edit, with this one, and with its control. The `jackknife` leaves out the
     cases where one is not finite. `unheld_share` is that of the same edit with no other target held fixed.
+    `control` is the number of that control, and `smallest` the least share that counts.
     """
 
     edit: TargetEdit
@@ -44,16 +46,18 @@ class TestedEdit:
     is_reversed: bool = False
     unheld_share: Estimate | None = None
     obstacle: str | None = None
+    control: int = 0
+    smallest: float = SMALLEST_SHARE
 
     @property
     def contrasts(self) -> list[Contrast]:
         """An own part that misleads the network is read too. Then the target as a whole must be of use."""
         if not self.is_reversed:
-            return [Contrast(self.control_words, self.share, self.random_share, SMALLEST_SHARE)]
+            return [Contrast(self.control_words, self.share, self.random_share, self.smallest)]
         assert self.unheld_share is not None
         return [
-            Contrast(self.control_words, self.unheld_share, self.random_share, SMALLEST_SHARE),
-            Contrast("no change in the loss", self.share * -1, 0, SMALLEST_SHARE),
+            Contrast(self.control_words, self.unheld_share, self.random_share, self.smallest),
+            Contrast("no change in the loss", self.share * -1, 0, self.smallest),
         ]
 
     @property
@@ -84,14 +88,20 @@ class TestedEdit:
 
 
 class CausalTest:
-    """Of the target whose own `part` this is, where the `kind` of edit says what is done to it."""
+    """Of the target whose own `part` this is, where the `kind` of edit says what is done to it.
 
-    def __init__(self, context: Context, part: OwnPart, kind: EditKind) -> None:
+    An effect counts from the `smallest` share of the stake.
+    """
+
+    def __init__(self, context: Context, part: OwnPart, kind: EditKind, smallest: float = SMALLEST_SHARE) -> None:
+        self._smallest = smallest
         self._context, self._part, self._kind = context, part, kind
         self._editor = Editor(context.model.subject, kind)
         self._scanned = list(context.model.scan(part.name).sites)
         self._miss: str | None = None
-        self._validated = cache(self._validation_shares)
+        self._search = EditSearch(
+            self._validation_shares, torch.ones(len(kind.examples("validation")), dtype=torch.bool)
+        )
 
     @cached_property
     def holders(self) -> list[Holder]:
@@ -116,18 +126,24 @@ class CausalTest:
         effects = torch.stack([self._kind.effects(one, losses[0]) for one in losses[1:]])
         return effects / stakes[stakes.isfinite()].mean().abs().clamp_min(1e-30)
 
-    def _validation_shares(self, edit: TargetEdit, controls: Sequence[int] = _CURVE_CONTROLS) -> Tensor:
-        """(1 + len(controls),): of the `edit`, and of those controls."""
+    def _validation_shares(self, trials: Sequence[Trial[TargetEdit]], cases: Tensor) -> dict[Trial[TargetEdit], Tensor]:
+        """The `trials` are of one edit, whose own pass gives its controls their pushes."""
+        edit, controls = trials[0].edit, [trial.control for trial in trials if trial.control is not None]
         shares = self._shares(edit, "validation", self._editor.losses(edit, "validation", controls))
-        return shares.where(shares.isfinite(), torch.nan).nanmean(dim=1).nan_to_num(0)
+        return {Trial(edit, number): one[cases] for number, one in zip([None, *controls], shares, strict=True)}
+
+    def _validated(self, edit: TargetEdit) -> list[float]:
+        """The mean shares of the `edit` and of a few of its controls."""
+        self._search.enter([edit], _CURVE_CONTROLS)
+        return [self._search.mean_effect(Trial(edit, number)) for number in (None, *_CURVE_CONTROLS)]
 
     def _is_reversed(self, edit: TargetEdit) -> bool:
         may_be = self._kind.may_lower_the_loss and bool(self._part.rival_names)
-        return may_be and bool(self._validated(edit)[0] < -SMALLEST_SHARE)
+        return may_be and self._validated(edit)[0] < -self._smallest
 
     def merit(self, edit: TargetEdit) -> float:
         """Its lead over typical controls, on validation examples. More than the whole stake is no better."""
-        own, *at_random = self._validated(edit).tolist()
+        own, *at_random = self._validated(edit)
         return min(1, -own if self._is_reversed(edit) else own) - max(0, sum(at_random) / len(at_random))
 
     def _as_good(self, edit: TargetEdit, other: TargetEdit) -> bool:
@@ -144,7 +160,7 @@ class CausalTest:
             together = max(
                 (TargetEdit(tuple(one for one in holders if one.part is part)) for part in parts), key=self.merit
             )
-            if self.merit(together) > SMALLEST_SHARE / 2 and not self._as_good(best, together):
+            if self.merit(together) > self._smallest / 2 and not self._as_good(best, together):
                 best = self._without_idle_sites(together)
         return self._at_one_step(best, alone) if self._kind.is_made_at_one_step and best.part.by_step else best
 
@@ -154,7 +170,7 @@ class CausalTest:
         memories = [one for one in alone if one.part.by_step and one.holders[0].site in carried]
         momentary = [one for edit in dict.fromkeys([best, *memories]) for one in self._at_each_step(edit)]
         timed = max(momentary, key=self.merit, default=best)
-        return timed if self.merit(timed) > SMALLEST_SHARE and self._as_good(timed, best) else best
+        return timed if self.merit(timed) > self._smallest and self._as_good(timed, best) else best
 
     def _without_idle_sites(self, together: TargetEdit) -> TargetEdit:
         """A site is named as a place of use only if the edit does less without it."""
@@ -193,7 +209,7 @@ class CausalTest:
     def _tested(self, edit: TargetEdit, log: MeasurementLog) -> TestedEdit:
         """Beside the one of its controls that does the most on validation examples."""
         name, metric, obstacle = self._part.name, self._kind.metric, None
-        control = int(self._validated(edit, range(RANDOM_CONTROLS))[1:].argmax())
+        control = self._search.strongest_control(edit)
         losses = self._editor.losses(edit, "test", [control])
         shares, jackknife = self._estimates(self._part, losses)
         log = log.under(site=edit.site, dimensions=edit.rank, steps=edit.step)
@@ -207,14 +223,16 @@ class CausalTest:
                 log.add_value("state_distance", distance, examples, name, condition=condition)
         except EditMissed as miss:
             obstacle = str(miss)
-        outcome = TestedEdit(edit, own, at_random, losses, jackknife, self._kind.control_words)
+        outcome = TestedEdit(
+            edit, own, at_random, losses, jackknife, self._kind.control_words, control=control, smallest=self._smallest
+        )
         if self._part.rival_names:
             unheld = edit.with_nothing_held(self._context.model)
             (share,), _ = self._estimates(self._part.with_nothing_held(), self._editor.losses(unheld, "test"))
             share = log.add(metric, share, name, condition="nothing held")
             outcome = replace(outcome, unheld_share=share, is_reversed=self._is_reversed(edit))
-        if outcome.has_no_effect and not outcome.is_reversed and own.bounds(Contrast.tail)[0] > SMALLEST_SHARE:
-            obstacle = obstacle or "random edits of that rank and size do about as much, so this one shows nothing"
+        if not outcome.is_reversed:
+            obstacle = obstacle or why_control_hides(outcome.contrasts[0])
         return replace(outcome, obstacle=_not_finite(losses) or self._part.obstacle or obstacle)
 
     def _why_it_may_have_missed(self, holders: Sequence[Holder], log: MeasurementLog) -> str | None:
@@ -225,7 +243,7 @@ class CausalTest:
         except EditMissed as miss:
             return str(miss)
         edit = self._chosen(holders)
-        if self.merit(edit) > SMALLEST_SHARE and not self._tested(edit, log).has_no_effect:
+        if self.merit(edit) > self._smallest and not self._tested(edit, log).has_no_effect:
             return (
                 f"some of it is within the outputs' reach elsewhere. An edit at {edit.words} may move them, but so "
                 "faint a code cannot be told from what only goes with it"

@@ -56,11 +56,11 @@ EXPERIMENTS = {
     "wording": _Plan(wording.run, ("statements", "reworded")),
     "binding": _Plan(binding.run, ("questions", "retold"), 120),
     "steer": _Plan(steering.run, ("statements", "questions"), 250),
-    "edit": _Plan(edits.run, ("told",), 300),
-    "erase": _Plan(erasure.run, ("questions", "told"), 150),
+    "edit": _Plan(edits.run, ("told",), 380),
+    "erase": _Plan(erasure.run, ("questions", "told"), 190),
     "scenes": _Plan(scenes.run, ("scenes", "primed")),
     "trace": _Plan(tracing.run, ("questions",), 300),
-    "align": _Plan(learned_edits.run, ("told", "questions"), 600),
+    "align": _Plan(learned_edits.run, ("told", "questions"), 680),
     "readings": _Plan(paper_readings.run, ("statements", "questions"), 2_500),
     "dose": _Plan(steering.run_coefficients, ("statements", "questions"), 300),
     "steer100": _Plan(steering.run_hundred_cases, ("statements", "questions"), 400),
@@ -83,7 +83,7 @@ CLAIMS = {
     "relational": Claim("Offsets of two or more hops beat the one-hop baseline.", scene_search.relational, "scenes"),
     "causal": Claim("Editing the scene flips the answers about both objects.", edits.causal, "edit"),
 }
-_RULES = dict.fromkeys(CLAIMS, 2) | {"learned": 3, "beyond_inputs": 1}
+_RULES = dict.fromkeys(CLAIMS, 2) | {"learned": 3, "beyond_inputs": 1, "causal": 3}
 CLAIMS = {name: replace(claim, rule=_RULES[name]) for name, claim in CLAIMS.items()}
 _NEED_CONTROLS = ("decodable", "learned", "beyond_inputs", "specific", "bound")
 

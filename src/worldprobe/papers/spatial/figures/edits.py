@@ -122,6 +122,11 @@ def erasure_section(source: SpatialView) -> Section:
     )
     opening = (
         "Whatever a linear probe could read about the relation is removed at one layer (LEACE), and the model "
-        "is then asked the same questions. The control removes a random subspace of the same rank."
+        "is then asked the same questions. The control is a random edit of the same rank."
     )
+    for chosen in source.exhibit("erasure"):
+        opening += (
+            " It moves each state as far as the erasure does. On validation objects the erasure at layer "
+            f"{chosen['site']}, in the {chosen['tokens']}, cost most, and its control is the worst of its random edits."
+        )
     return Section(["erase"], "Erasing the subspace", opening, [panel])

@@ -1,7 +1,6 @@
 """Edit the statement's tokens, and ask about both objects. The scene has changed only if both answers follow."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from itertools import product
 from typing import Any
@@ -11,12 +10,13 @@ import torch
 from torch import Tensor
 
 from worldprobe.analysis import Add, principal_components
-from worldprobe.analysis.jackknife import Estimate
+from worldprobe.analysis.changes import Change
+from worldprobe.core.causal.search import EditSearch, Trial, why_control_hides
 from worldprobe.core.claims import Contrast, Evidence
-from worldprobe.core.context import Condition
 from worldprobe.core.log import MeasurementLog
 from worldprobe.core.sites import Intervention, Site
-from worldprobe.papers.spatial.experiments.answers import Answers, ask
+from worldprobe.core.subspace import RANDOM_CONTROLS
+from worldprobe.papers.spatial.experiments.answers import Answers
 from worldprobe.papers.spatial.experiments.conditions import (
     SpatialContext,
     codes,
@@ -26,10 +26,9 @@ from worldprobe.papers.spatial.experiments.conditions import (
     world_of,
 )
 from worldprobe.papers.spatial.experiments.probes import relation_codes
-from worldprobe.papers.spatial.experiments.use.searching import Race
+from worldprobe.papers.spatial.experiments.use.trials import Directions, Questioning, condition_of
 
 _SMALLEST_GAIN = 0.05
-_OPENING_SHARE = 0.4
 _STRENGTHS = {"add": (1.0, 2.0), "swap": (1.0,)}
 # The relation's word and the rest of the statement, or only the rest, where no token names the relation.
 _PARTS = {"statement": ("word", "after"), "after": ("after",)}
@@ -41,56 +40,34 @@ class _EditMethod:
     tokens: str
     layer: int
     strength: float
-    random: bool = False
-
-    @property
-    def labels(self) -> dict[str, Any]:
-        condition = "random" if self.random else "model"
-        place = {"site": self.layer, "tokens": self.tokens, "strength": self.strength}
-        return {"variant": self.operation, "condition": condition} | place
 
 
-@dataclass(frozen=True, eq=False)
-class SceneSwap:
-    """Moves states by what it takes to give them the coordinates `goal` (r,) in `read` (r, d), along `write`."""
-
-    read: Tensor
-    write: Tensor
-    goal: Tensor
-
-    def __call__(self, states: Tensor) -> Tensor:
-        return states + (self.goal.to(states) - states @ self.read.to(states).T) @ self.write.to(states)
+def _labels(trial: Trial[_EditMethod]) -> dict[str, Any]:
+    method = trial.edit
+    place = {"site": method.layer, "tokens": method.tokens, "strength": method.strength}
+    return {"variant": method.operation, "condition": condition_of(trial)} | place
 
 
-@dataclass(frozen=True)
-class _Space:
-    """The span of the relations' means at one part of the statement."""
-
-    basis: Tensor  # (r, d)
-    random: Tensor  # (r, d), orthonormal and random.
-    scenes: Tensor  # (relations, training pairs, r): the coordinates of each training statement.
-
-
-def span_of_means(by_relation: Tensor, seed: int) -> tuple[Tensor, Tensor]:
-    """A basis (r, d) for the means of states (relations, pairs, d), and a random one of the same rank."""
-    basis = principal_components(by_relation.mean(dim=1), len(by_relation) - 1)[1].float()
-    noise = torch.randn(basis.T.shape, generator=torch.Generator().manual_seed(seed))
-    return basis, torch.linalg.qr(noise).Q.T
+def span_of_means(by_relation: Tensor) -> Tensor:
+    """An orthonormal basis (r, d) for the means of states (relations, pairs, d)."""
+    return principal_components(by_relation.mean(dim=1), len(by_relation) - 1)[1].float()
 
 
 @remembered
-def _space(context: SpatialContext, model: Condition, part: str, layer: int) -> _Space:
-    data, count = model.read("told").where(read=part), len(world_of(context, model).names)
+def _space(context: SpatialContext, part: str, layer: int) -> tuple[Directions, Tensor]:
+    """The span of the relations' means, and the training statements' coordinates (relations, pairs, r) in it."""
+    data = context.model.read("told").where(read=part)
     states, labels = data.states(layer), relation_codes(context, data)
-    by_relation = torch.stack([states[labels == label] for label in range(count)])
-    basis, random = span_of_means(by_relation, context.seed + layer)
-    return _Space(basis, random, by_relation @ basis.T)
+    by_relation = torch.stack([states[labels == label] for label in range(len(world_of(context).names))])
+    basis = span_of_means(by_relation)
+    return Directions.among(states, labels, basis, basis, context.seed), by_relation @ basis.T
 
 
-def edit_cases(context: SpatialContext, split: str, count: int) -> pd.DataFrame:
+@remembered
+def edit_cases(context: SpatialContext, split: str) -> pd.DataFrame:
     """Two rows for each case, one for each question, with the `target` relation and the `wanted` answer."""
     world, rows = world_of(context), context.shared.corpus.questions.query("split == @split")
-    names = world.names
+    names, count = world.names, context.shared.corpus.preset.edit_cases[split == "test"]
     size, chosen, targets, wanted = len(names), list[int](), list[str](), list[str]()
     pairs = len(rows) // (2 * size)
     for case in range(min(count, pairs * size)):
@@ -103,65 +80,61 @@ def edit_cases(context: SpatialContext, split: str, count: int) -> pd.DataFrame:
     return rows.iloc[chosen].assign(target=targets, wanted=wanted).reset_index(drop=True)
 
 
-def _change(space: _Space, method: _EditMethod, stated: int, target: int, case: int) -> Callable[[Tensor], Tensor]:
-    # A random edit moves each state exactly as far as the real one, in other directions.
-    write = space.random if method.random else space.basis
-    if method.operation == "swap":
-        return SceneSwap(space.basis, write, space.scenes[target, case % space.scenes.shape[1]])
-    return Add(method.strength * (space.scenes[target] - space.scenes[stated]).mean(dim=0) @ write)
+def both_follow(answers: Answers, rows: pd.DataFrame, column: str = "wanted") -> Tensor:
+    """(cases,): whether both questions got the answers in that column."""
+    return answers.give(rows[column]).view(-1, 2).all(dim=1)
 
 
-def _edits(context: SpatialContext, method: _EditMethod, cases: pd.DataFrame) -> list[Intervention]:
-    stated, targets = (codes(cases[name][::2], world_of(context).names).tolist() for name in ("relation", "target"))
+def add_successes(answers: Answers, rows: pd.DataFrame, log: MeasurementLog) -> None:
+    jackknife, hits = over_objects(rows[::2]), answers.give(rows["wanted"]).view(-1, 2)
+    log.add("success", jackknife.rate(hits[:, 0]), "first")
+    log.add("success", jackknife.rate(hits[:, 1]), "second")
+    log.add("success", jackknife.rate(hits.all(dim=1)), "both")
+
+
+def _change(
+    context: SpatialContext, trial: Trial[_EditMethod], part: str, stated: int, target: int, case: int
+) -> Change:
+    directions, scenes = _space(context, part, trial.edit.layer)
+    if trial.edit.operation == "swap":
+        return directions.move_to(scenes[target, case % scenes.shape[1]], trial.control)
+    return Add(trial.edit.strength * (scenes[target] - scenes[stated]).mean(dim=0) @ directions.write(trial.control))
+
+
+def _edits(context: SpatialContext, trial: Trial[_EditMethod], rows: pd.DataFrame) -> list[Intervention]:
+    stated, targets = (codes(rows[name][::2], world_of(context).names).tolist() for name in ("relation", "target"))
     edits = []
-    for part in _PARTS[method.tokens]:
-        space = _space(context, context.model, part, method.layer)
-        changes = [_change(space, method, *ends, case) for case, ends in enumerate(zip(stated, targets, strict=True))]
+    for part in _PARTS[trial.edit.tokens]:
+        ends = enumerate(zip(stated, targets, strict=True))
+        changes = [_change(context, trial, part, *relations, case) for case, relations in ends]
         # Both questions of a case get the same change, and so share its work.
-        edits.append(Intervention(Site(method.layer, part), [change for change in changes for _ in range(2)]))
+        edits.append(Intervention(Site(trial.edit.layer, part), [change for change in changes for _ in range(2)]))
     return edits
 
 
-@dataclass(frozen=True)
-class _Trials:
-    cases: pd.DataFrame
-    answers: dict[_EditMethod | None, Answers]  # None stands for no edit.
-
-    def hits(self, method: _EditMethod | None, column: str = "wanted") -> Tensor:
-        """(cases, 2): whether each question got the answer in that column."""
-        return self.answers[method].give(self.cases[column].tolist()).view(-1, 2)
-
-    def both(self, method: _EditMethod | None, column: str = "wanted") -> Estimate:
-        return over_objects(self.cases[::2]).rate(self.hits(method, column).all(dim=1))
-
-
-def _try(context: SpatialContext, cases: pd.DataFrame, methods: Sequence[_EditMethod | None]) -> _Trials:
-    trials = {method: _edits(context, method, cases) if method else [] for method in methods}
-    return _Trials(cases, ask(context, cases, trials))
+def _questioning(context: SpatialContext) -> Questioning[_EditMethod]:
+    return Questioning(context, partial(_edits, context), both_follow)
 
 
 def _is_of_kind(operation: str, tokens: str, method: _EditMethod) -> bool:
     return (method.operation, method.tokens) == (operation, tokens)
 
 
+_KINDS = [partial(_is_of_kind, *kind) for kind in product(_STRENGTHS, _PARTS)]
+
+
 @remembered
-def _search(context: SpatialContext) -> Race[_EditMethod]:
+def _search(context: SpatialContext) -> EditSearch[_EditMethod]:
     """On validation objects. Among equals the weakest leads, and then the latest."""
-    cases = edit_cases(context, "validation", context.shared.corpus.preset.edit_cases[0])
-
-    def succeeds(chosen: Tensor, methods: Sequence[_EditMethod]) -> dict[_EditMethod, Tensor]:
-        trials = _try(context, cases[chosen.repeat_interleave(2).numpy()], methods)
-        return {method: trials.hits(method).all(dim=1) for method in methods}
-
-    opening = torch.arange(len(cases) // 2) < max(2, _OPENING_SHARE * len(cases) / 2)
-    race = Race(cases[::2], opening, succeeds, lambda method: (-method.strength, method.layer))
-    race.enter(
+    cases = edit_cases(context, "validation")
+    search = _questioning(context).search(cases, lambda method: (-method.strength, method.layer))
+    search.enter(
         _EditMethod(operation, tokens, layer, strength)
         for operation, tokens, layer in product(_STRENGTHS, _PARTS, context.shared.layers)
         for strength in _STRENGTHS[operation]
     )
-    race.finish([partial(_is_of_kind, *kind) for kind in product(_STRENGTHS, _PARTS)])
-    return race
+    search.finish(_KINDS)
+    return search
 
 
 def chosen_edit(context: SpatialContext) -> _EditMethod:
@@ -169,50 +142,50 @@ def chosen_edit(context: SpatialContext) -> _EditMethod:
 
 
 @remembered
-def _test(context: SpatialContext) -> _Trials:
-    """The best layer and strength for each operation and choice of tokens, each beside its random twin."""
-    best = {(method.operation, method.tokens): method for method in reversed(_search(context).ranked())}
-    twins = [replace(method, random=random) for method in best.values() for random in (False, True)]
-    return _try(context, edit_cases(context, "test", context.shared.corpus.preset.edit_cases[1]), [None, *twins])
+def _test(context: SpatialContext) -> dict[Trial[_EditMethod] | None, Answers]:
+    """The best layer and strength for each operation and choice of tokens."""
+    best = dict.fromkeys([chosen_edit(context), *(_search(context).ranked(kind)[0] for kind in _KINDS)])
+    return _questioning(context).tested(edit_cases(context, "test"), _search(context), list(best))
 
 
 def run(context: SpatialContext, log: MeasurementLog) -> None:
-    for method in _search(context).ranked():
-        log.add("success", _search(context).success(method), "both", split="validation", **method.labels)
-    trials, chosen, world = _test(context), chosen_edit(context), world_of(context)
-    cases = trials.cases[::2]
+    for trial in map(Trial, _search(context).ranked()):
+        met, successes = _search(context).effects(trial)
+        success = over_objects(edit_cases(context, "validation").iloc[2 * met.numpy()]).rate(successes)
+        log.add("success", success, "both", split="validation", **_labels(trial))
+    rows, chosen, world = edit_cases(context, "test"), Trial(chosen_edit(context)), world_of(context)
+    cases = rows[::2]
     jackknife = over_objects(cases)
     reverses = opposites(world)[codes(cases["relation"], world.names)] == codes(cases["target"], world.names)
-    for tried in trials.answers:
-        labels = tried.labels if tried else {"variant": "none", "condition": "unedited", "site": chosen.layer}
-        here, hits = log.under(split="test", **labels), trials.hits(tried)
-        here.add("success", trials.both(tried), "both")
-        here.add("success", jackknife.rate(hits[:, 0]), "first")
-        here.add("success", jackknife.rate(hits[:, 1]), "second")
-        here.add("success", jackknife.only(reverses).rate(hits.all(dim=1)), "both, same axis")
-        here.add("success", jackknife.only(~reverses).rate(hits.all(dim=1)), "both, other axis")
-        here.add("accuracy", trials.both(tried, "side"), "both")
-    for case in trials.cases[: 2 * len(world.names)].itertuples():
-        answers = {name: trials.answers[m].texts[case.Index] for name, m in [("unedited", None), ("edited", chosen)]}
+    for tried, answers in _test(context).items():
+        labels = _labels(tried) if tried else {"variant": "none", "condition": "unedited", "site": chosen.edit.layer}
+        here = log.under(split="test", **labels)
+        add_successes(answers, rows, here)
+        here.add("success", jackknife.only(reverses).rate(both_follow(answers, rows)), "both, same axis")
+        here.add("success", jackknife.only(~reverses).rate(both_follow(answers, rows)), "both, other axis")
+        here.add("accuracy", jackknife.rate(both_follow(answers, rows, "side")), "both")
+    for case in rows[: 2 * len(world.names)].itertuples():
+        texts = {name: _test(context)[one].texts[case.Index] for name, one in [("unedited", None), ("edited", chosen)]}
         question = case.text.splitlines()[-1]
-        log.plot_data("edits", **chosen.labels, question=question, target=case.target, wanted=case.wanted, **answers)
+        log.plot_data("edits", **_labels(chosen), question=question, target=case.target, wanted=case.wanted, **texts)
 
 
 def causal(context: SpatialContext) -> Evidence:
-    method, trials = chosen_edit(context), _test(context)
+    method, answers, rows = chosen_edit(context), _test(context), edit_cases(context, "test")
+    jackknife, labels = over_objects(rows[::2]), {"split": "test", "item": "both"}
     flipped, by_chance = (
-        trials.both(one).labelled(split="test", item="both", metric="success", **one.labels)
-        for one in (method, replace(method, random=True))
+        jackknife.rate(both_follow(answers[trial], rows)).labelled(metric="success", **labels, **_labels(trial))
+        for trial in (Trial(method), Trial(method, _search(context).strongest_control(method)))
     )
-    able = trials.both(None, "side")
+    able = jackknife.rate(both_follow(answers[None], rows, "side"))
     finding = (
         f"Editing the statement at layer {method.layer} moves both answers to the new scene in {flipped.value:.0%} "
-        f"of cases, against {by_chance.value:.0%} for random edits"
+        f"of cases, against {by_chance.value:.0%} for the best of {RANDOM_CONTROLS} random edits of that size"
     )
-    can_answer = able.bounds(Contrast.tail)[0] > 1 / len(world_of(context).names)
-    obstacle = None if can_answer else "the unedited model is not shown to answer better than by guessing"
+    contrast = Contrast("the best random edit", flipped, by_chance, _SMALLEST_GAIN)
+    obstacle = why_control_hides(contrast)
+    if not able.bounds(Contrast.tail)[0] > 1 / len(world_of(context).names):
+        obstacle = "the unedited model is not shown to answer better than by guessing"
     gave = f"the unedited model gets both answers right in {able.value:.0%} of cases"
-    labels = {"condition": "unedited", "split": "test", "item": "both", "metric": "accuracy"}
-    quoted = {"both answers right, with no edit": able.labelled(**labels)}
-    contrasts = [Contrast("random edits", flipped, by_chance, _SMALLEST_GAIN)]
-    return Evidence(contrasts, finding, method.layer, obstacle, positive_control=gave, quoted=quoted)
+    quoted = {"both answers right, with no edit": able.labelled(condition="unedited", metric="accuracy", **labels)}
+    return Evidence([contrast], finding, method.layer, obstacle, positive_control=gave, quoted=quoted)

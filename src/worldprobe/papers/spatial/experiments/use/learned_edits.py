@@ -9,20 +9,20 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 from worldprobe.api.subspace import fit_subspace
+from worldprobe.core.causal.search import Trial
 from worldprobe.core.log import MeasurementLog
 from worldprobe.core.sites import Intervention, Site
 from worldprobe.core.targets import Target
-from worldprobe.papers.spatial.experiments.answers import ask
 from worldprobe.papers.spatial.experiments.conditions import (
     SpatialContext,
     codes,
     flags,
     language_model,
     opposites,
-    over_objects,
     world_of,
 )
 from worldprobe.papers.spatial.experiments.use import edits
+from worldprobe.papers.spatial.experiments.use.trials import Directions, Questioning, condition_of
 from worldprobe.subjects.language.capture import capture
 
 _BATCH_SIZE = 24
@@ -84,24 +84,24 @@ def run(context: SpatialContext, log: MeasurementLog) -> None:
     spans = told[["word_start", "question_start"]].to_numpy().tolist()
     states = capture(language_model(context).lm, told["text"].tolist(), layer, at=spans)[layer]
     by_relation = torch.stack([states[flags(told["relation"] == name)] for name in world.names])
-    means, random = (basis.T for basis in edits.span_of_means(by_relation, context.seed))
-    bases = {
-        ("model", "learned"): _learned_basis(context, layer, means.shape[1]),
-        ("model", "means"): means,
-        ("random", None): random,
-    }
-    cases = edits.edit_cases(context, "test", context.shared.corpus.preset.edit_cases[1])
-    targets = codes(cases["target"][::2], world.names)
-    donors = by_relation[targets, torch.arange(len(targets)) % by_relation.shape[1]]
-    trials = {}
-    for key, basis in bases.items():
-        swaps = [edits.SceneSwap(basis.T, basis.T, donor @ basis) for donor in donors]
-        trials[key] = [Intervention(Site(layer, "statement"), [swap for swap in swaps for _ in range(2)])]
-    for (condition, source), answers in ask(context, cases, trials).items():
-        hits, here = (
-            answers.give(cases["wanted"]).view(-1, 2),
-            log.under(condition=condition, source=source, site=layer),
+    means = edits.span_of_means(by_relation)
+    bases = {"learned": _learned_basis(context, layer, len(means)).T, "means": means}
+    labels = codes(told["relation"], world.names)
+    spaces = {source: Directions.among(states, labels, basis, basis, context.seed) for source, basis in bases.items()}
+
+    def swaps(trial: Trial[str], rows: pd.DataFrame) -> list[Intervention]:
+        space, targets = spaces[trial.edit], codes(rows["target"][::2], world.names)
+        donors = by_relation[targets, torch.arange(len(targets)) % by_relation.shape[1]]
+        moves = [space.move_to(space.read @ donor, trial.control) for donor in donors]
+        return [Intervention(Site(layer, "statement"), [move for move in moves for _ in range(2)])]
+
+    questioning = Questioning(context, swaps, edits.both_follow)
+    control = questioning.search(edits.edit_cases(context, "validation")).strongest_control("learned")
+    trials, rows = [Trial("learned"), Trial("means"), Trial("learned", control)], edits.edit_cases(context, "test")
+    answers = questioning.answers(rows, trials)
+    for trial in trials:
+        here = log.under(
+            condition=condition_of(trial), source=trial.edit if trial.control is None else None, site=layer
         )
-        for item, right in {"both": hits.all(dim=1), "first": hits[:, 0], "second": hits[:, 1]}.items():
-            here.add("success", over_objects(cases[::2]).rate(right), item, split="test")
-        here.save(str(source), bases[condition, source].T)
+        edits.add_successes(answers[trial], rows, here.under(split="test"))
+        here.save(trial.edit, bases[trial.edit])

@@ -8,10 +8,16 @@ import pandas as pd
 from torch import Tensor
 
 from worldprobe.analysis import wilson
+from worldprobe.core.causal.search import EditSearch, Trial
 from worldprobe.core.log import MeasurementLog
 from worldprobe.papers.spatial.experiments.answers import Answers, ask
-from worldprobe.papers.spatial.experiments.conditions import SpatialContext, flags, language_model, remembered
-from worldprobe.papers.spatial.experiments.use.searching import Race
+from worldprobe.papers.spatial.experiments.conditions import (
+    SpatialContext,
+    flags,
+    language_model,
+    over_objects,
+    remembered,
+)
 from worldprobe.papers.spatial.experiments.use.steering_vectors import (
     CONTROLS,
     SOURCES,
@@ -43,17 +49,17 @@ class _SteeringSearch:
     """Each source and each control chooses a layer, then a strength, and then the tokens, on validation objects."""
 
     def __init__(self, context: SpatialContext, count: int) -> None:
-        cases = steering_cases(context, "validation", count)
+        self.cases = cases = steering_cases(context, "validation", count)
 
-        def succeeds(chosen: Tensor, methods: Sequence[SteeringMethod]) -> dict[SteeringMethod, Tensor]:
+        def succeeds(trials: Sequence[Trial[SteeringMethod]], chosen: Tensor) -> dict[Trial[SteeringMethod], Tensor]:
             some = cases[chosen.numpy()]
-            answers = _steer(context, some, methods)
-            return {method: answers[method].give(some["target"]) for method in methods}
+            answers = _steer(context, some, [trial.edit for trial in trials])
+            return {trial: answers[trial.edit].give(some["target"]) for trial in trials}
 
         late = sorted({max(1, round(share * language_model(context).depth)) for share in _DEPTHS})
         self._options = {"paper": (context.shared.layers, TOKENS[:2]), "tuned": (late, TOKENS)}
         opening = flags(cases.groupby("target").cumcount() < max(2, _OPENING_SHARE * count))
-        self.race = Race(cases, opening, succeeds, lambda method: method.preference)
+        self.race = EditSearch(succeeds, opening, lambda method: method.preference)
         entries = [*product(("paper", *CONTROLS), ["paper"]), *product((*SOURCES, *CONTROLS), ["tuned"])]
         self.race.enter(
             SteeringMethod(source, layer, "onward", _FIRST_STRENGTH)
@@ -103,7 +109,9 @@ def _add_examples(cases: pd.DataFrame, plain: Answers, steered: Answers, log: Me
 def _test(context: SpatialContext, counts: tuple[int, int], log: MeasurementLog) -> None:
     search, cases = _search(context, counts[0]), steering_cases(context, "test", counts[1])
     for method in search.race.ranked():
-        log.add("success", search.race.success(method), variant="search", split="validation", **method.labels)
+        met, successes = search.race.effects(Trial(method))
+        success = over_objects(search.cases.iloc[met.numpy()]).rate(successes)
+        log.add("success", success, variant="search", split="validation", **method.labels)
     variants = {
         "paper": [search.best(source, "paper") for source in ("paper", *CONTROLS)],
         "tuned": [search.tuned, *(search.best(control, "tuned") for control in CONTROLS)],

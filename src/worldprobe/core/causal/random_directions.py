@@ -1,0 +1,28 @@
+"""The directions of an edit's random controls: ways in which the states really vary, and that hold no target."""
+
+import torch
+from torch import Tensor
+
+from worldprobe.core.causal.own_part import means_by
+from worldprobe.core.subspace import RANDOM_CONTROLS
+
+# As a share of the states' spread. Less than this is rounding, and no direction in which they vary.
+_NEGLIGIBLE = 1e-3
+
+
+def unread_directions(states: Tensor, readings: Tensor, cell: Tensor, rank: int, generator: torch.Generator) -> Tensor:
+    """(count, rank, d): random mixtures of what the `states` (m, d) hold beside their `readings` (m, k) of the targets.
+
+    They vary among rows of one `cell` (m,), in which the target is about the same. Each set has the size of `rank`
+    orthonormal directions. It has fewer of them, or none, where the states vary in fewer.
+    """
+    centred, read = (one.double() - means_by(one.double(), cell) for one in (states, readings))
+    negligible = _NEGLIGIBLE * float(states.var(dim=0).sum().sqrt())
+    axes, sizes, _ = torch.linalg.svd(read, full_matrices=False)
+    axes = axes[:, sizes > 1e-6 * sizes[:1]]
+    unread = (centred - axes @ (axes.T @ centred)).float()
+    mixtures = torch.randn(RANDOM_CONTROLS, rank, len(centred), generator=generator) @ unread
+    left, sizes, right = torch.linalg.svd(mixtures, full_matrices=False)
+    varies = sizes > negligible * len(centred) ** 0.5
+    growth = (min(rank, centred.shape[1]) / varies.sum(dim=1).clamp_min(1)).sqrt()
+    return left * varies[:, None] @ right * growth[:, None, None]
