@@ -55,24 +55,9 @@ def render(truth):
     return (0.7 - 0.15 * truth[:, 3:] + torch.cat([shift, -shift], 1)).clamp(0, 1).view(-1, 2, 2, 1).expand(-1, 2, 2, 3)
 
 
-class Painter(torch.nn.Module):
-    """It draws a frame from four directions of the states `start`."""
-
-    def __init__(self, start, directions):
-        super().__init__()
-        self.deter, self.start, self.directions = torch.nn.Identity(), start, directions
-
-    def forward(self, rows):
-        return render(self.deter(self.start[rows]) @ self.directions)
-
-
 class Held(wp.Subject):
     def __init__(self, states):
         self.states, self.sites = states, list(states)
-
-    def next_frame(self, start, actions):
-        """An untrained agent's frames have nothing to do with its states."""
-        return Painter(start["deter"], torch.zeros(start["deter"].shape[1], 4))
 
     def capture(self, dataset, prefix):
         return in_memory(dataset.rows, self.states, dataset.at)
@@ -107,9 +92,10 @@ class Integrator(Held):
     tested_claims = tuple(CLAIMS)
     width, blur = 160, 0.2
     checkpoint = 1
+    walk = staticmethod(wander)
 
     def __init__(self, seed, episodes=120):
-        self.seed, self.rows = seed, wander(episodes, seed)
+        self.seed, self.rows = seed, self.walk(episodes, seed)
         self.generator, self.truth = torch.Generator().manual_seed(seed), truth_of(self.rows)
         self.basis = torch.linalg.qr(self.noise(self.width, self.width)).Q
         self.screen = self.seen() + 0.6 * self.noise(len(self.rows), 3)
@@ -135,14 +121,12 @@ class Integrator(Held):
     def shown(self, deter):
         return (deter @ self.basis.T)[:, :4]
 
-    def imagine(self, start, actions, steps, held):
-        states = [start["deter"]]
-        for _ in actions:
-            states.append(held[0].change(states[-1]) if held else states[0])
-        return torch.stack([render(self.shown(states[step])) for step in steps])
-
-    def next_frame(self, start, actions):
-        return Painter(start["deter"], self.shown(torch.eye(self.width)))
+    def imagine(self, start, actions, steps, visit):
+        """Nothing moves in its dreams."""
+        states = [start]
+        for step in range(1, len(actions) + 1):
+            states.append({site: visit(site, held, step) for site, held in states[-1].items()})
+        return torch.stack([render(self.shown(states[step]["deter"])) for step in steps])
 
     def policy(self, state):
         return self.shown(state["deter"])

@@ -5,7 +5,18 @@ import torch
 from sklearn.metrics import mean_absolute_error, r2_score, root_mean_squared_error
 
 from tests.marks import thorough
-from tests.simulated_agent import SUBJECTS, Episodes, Held, Integrator, Walks, truth_of, verdicts_of, walks, wander
+from tests.simulated_agent import (
+    SUBJECTS,
+    Episodes,
+    Held,
+    Integrator,
+    Walks,
+    render,
+    truth_of,
+    verdicts_of,
+    walks,
+    wander,
+)
 from worldprobe.core.loop import run_experiment
 from worldprobe.papers.agent.experiments.conditions import papers_frames, with_history
 from worldprobe.papers.agent.study import CLAIMS
@@ -41,6 +52,49 @@ def test_unrelated_walks_earn_no_claim():
 def test_an_impostor_is_decodable_and_earns_no_false_claim(name, target):
     false_claims = [claim for claim in CLAIMS if claim not in SUBJECTS[name].true_claims]
     assert supported_of(SUBJECTS[name](seed=0), [f"{target}_decodable", *false_claims]) == {f"{target}_decodable"}
+
+
+class Guesser(Integrator):
+    """Its world carries it east. It holds its position, and yet draws that from its clock alone."""
+
+    width = 16
+
+    def walk(self, episodes, seed):
+        rows = wander(episodes, seed)
+        return rows.assign(x=rows["x"] + rows["episode_step"] // 2 - 14)
+
+    def shown(self, deter):
+        held = super().shown(deter)
+        guess = (held[:, 2:3] - self.truth[:, 2].mean()) * self.truth[:, [0, 2]].T.cov()[0, 1]
+        return torch.cat([guess, torch.zeros_like(guess), held[:, 2:]], dim=1)
+
+
+def test_position_is_not_called_used_where_only_the_time_that_goes_with_it_is():
+    found = verdicts_of(Guesser(seed=0), ["position_causal", "position_steerable", "time_steerable"])
+    assert found["time_steerable"]["verdict"] == "supported"
+    assert found["position_causal"]["verdict"] != "supported"
+    assert found["position_steerable"]["verdict"] == "not supported"
+    rises = {one["name"]: one["value"] for one in found["position_causal"]["figures"] if one["metric"] == "extra_error"}
+    assert rises["with nothing held"] > 0.1 > abs(rises["the model"])
+
+
+@pytest.mark.thorough
+def test_an_erasure_is_kept_up_where_the_dream_would_restore_the_target():
+    class Restoring(Integrator):
+        """Each imagined state takes its position afresh from a copy, which is no site."""
+
+        width = 16
+
+        def imagine(self, start, actions, steps, visit):
+            # Its `stoch` is noise that tells the moments apart.
+            moment = torch.cdist(start["stoch"].double(), self.states["stoch"].double()).argmin(dim=1)
+            states = [visit("deter", self.deter[moment], step) for step in range(1, len(actions) + 1)]
+            for step in range(1, len(actions) + 1):
+                visit("stoch", start["stoch"], step)
+            return torch.stack([render(self.shown(states[step - 1])) for step in steps])
+
+    found = verdicts_of(Restoring(seed=0), ["position_causal"])["position_causal"]
+    assert (found["verdict"], found["site"]) == ("supported", "all steps of deter"), found["sentence"]
 
 
 def test_only_a_model_of_the_world_stops_at_a_wall():

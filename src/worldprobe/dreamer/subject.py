@@ -9,20 +9,20 @@ from torch import Tensor
 
 from worldprobe.analysis.seeds import generator_for
 from worldprobe.core.dataset import Dataset
-from worldprobe.core.sites import Intervention, changed_rows, require_change_for_each
+from worldprobe.core.sites import Intervention
 from worldprobe.core.steps import Steps
 from worldprobe.core.subject import Subject
 from worldprobe.dreamer.history import TrainingHistory
-from worldprobe.dreamer.inference import SITES, NextFrame, imagine_rollout, site_widths
+from worldprobe.dreamer.inference import SITES, site_widths
 from worldprobe.dreamer.network import AgentNetwork, AgentOutputs, agent_loader
 from worldprobe.dreamer.networks.agent import count_weights
-from worldprobe.dreamer.networks.dynamics import State
-from worldprobe.errors import InputError, require_known
+from worldprobe.dreamer.networks.distributions import draw_noise, latent_probabilities, straight_through
+from worldprobe.dreamer.networks.dynamics import State, VisitStep
+from worldprobe.errors import InputError
 from worldprobe.store.activations import SiteName
 from worldprobe.subjects.abilities import ImaginesFrames
-from worldprobe.subjects.contract import STEPS, Batch
+from worldprobe.subjects.contract import Batch
 from worldprobe.subjects.network import NetworkSubject
-from worldprobe.subjects.positions import NOBODY, select
 
 POOLED = 16
 
@@ -74,38 +74,21 @@ class AgentSubject(_FrameSubject, NetworkSubject[AgentNetwork], ImaginesFrames):
         frames = first_frames[steps.inputs.example] + steps.inputs.step
         return AgentOutputs(*(part[frames] for part in super().run(steps, interventions)))
 
-    @torch.no_grad()
-    def imagine(
-        self, start: Mapping[str, Tensor], actions: Tensor, steps: Sequence[int], held: Sequence[Intervention] = ()
-    ) -> Tensor:
-        rollouts = Dataset(actions.T)
-        batch = Batch(None, len(rollouts), {STEPS: torch.ones(actions.T.shape, dtype=torch.bool)})
-        edits = []
-        for site, change in held:
-            require_known("site", site.layer, State._fields, " in an imagined rollout")
-            require_change_for_each(change, len(rollouts))
-            edits.append((site.layer, change, select(batch, self.info(site.layer), site.position, rollouts)))
-
-        def visit(site: str, states: Tensor, step: int) -> Tensor:
-            for edited, change, rows in edits:
-                # All rollouts are equally long, so a position chooses a step in all of them or in none.
-                if edited == site and rows[0, step] != NOBODY:
-                    states = changed_rows(change, states, rows[:, step].to(states.device))
-            return states
-
-        agent = self.network.agent
-        states = imagine_rollout(agent, self._state(start), list(actions), self._dreaming(), visit)
-        return torch.stack([agent.dec(states.deter[step - 1], states.stoch[step - 1]).cpu() for step in steps])
-
-    def next_frame(self, start: Mapping[str, Tensor], actions: Tensor) -> NextFrame:
-        return NextFrame(self.network.agent, self._state(start), actions, self._dreaming())
+    def imagine(self, start: Mapping[str, Tensor], actions: Tensor, steps: Sequence[int], visit: VisitStep) -> Tensor:
+        agent, state, frames = self.network.agent, self._state(start), {}
+        generator = generator_for(self.network.seed, "dreaming")
+        for step, action in enumerate(actions.to(self.device), start=1):
+            noise = draw_noise(generator, len(action), agent.shape.latents, agent.shape.classes).to(self.device)
+            deter = visit("deter", agent.dyn.advance(state, action), step)
+            stoch = straight_through(latent_probabilities(agent.dyn.prior(deter)), noise).flatten(1)
+            state = State(deter, visit("stoch", stoch, step))
+            if step in steps:
+                frames[step] = agent.dec(*state).cpu()
+        return torch.stack([frames[step] for step in steps])
 
     @torch.no_grad()
     def policy(self, state: Mapping[str, Tensor]) -> Tensor:
         return self.network.agent.pol(self._state(state).features()).cpu()
-
-    def _dreaming(self) -> torch.Generator:
-        return generator_for(self.network.seed, "dreaming")
 
     def _state(self, sites: Mapping[str, Tensor]) -> State:
         return State(*(sites[name].to(self.device) for name in State._fields))

@@ -13,6 +13,7 @@ from worldprobe.core.causal.own_part import OwnPart
 from worldprobe.core.causal.pushes import Hold, Push, RowDirections, Starts
 from worldprobe.core.context import Condition
 from worldprobe.core.dataset import Dataset
+from worldprobe.core.log import MeasurementLog
 from worldprobe.core.sites import Intervention, Site, site_words
 from worldprobe.core.steps import Steps
 from worldprobe.core.subject import EditMissed, Subject, read_or_miss
@@ -83,6 +84,12 @@ class TargetEdit:
     def words(self) -> str:
         return site_words(self.site) if self.step is None else f"step {self.step} of {site_words(self.site)}"
 
+    def save_directions(self, log: MeasurementLog, name: str | None = None) -> None:
+        """Those (r, d) of each site, at its step or else the clearest, by default under the target's name."""
+        for holder in self.holders:
+            bases = holder.bases[holder.clearest if self.step is None else self.step]
+            log.under(site=holder.site).save(name or self.part.name, bases)
+
     def with_nothing_held(self, model: Condition) -> "TargetEdit":
         part = self.part.with_nothing_held()
         return replace(self, holders=tuple(Holder(model, part, holder.site) for holder in self.holders))
@@ -142,15 +149,19 @@ class Editor:
         if controls:
             yield [control(number, holds) for number in controls]
 
+    def _outputs(self, edit: TargetEdit, batch: _Cases, controls: Sequence[int]) -> Iterator[Any]:
+        for trials in self._trials(edit, batch, controls):
+            yield from self._subject._run_each(batch.data, trials)
+
+    def first_outputs(self, edit: TargetEdit, control: int, count: int) -> list[Any]:
+        """For the first batch of the first `count` test examples: with no edit, the `edit`, and that `control`."""
+        return list(self._outputs(edit, next(self._batches(edit, "test", count)), [control]))
+
     def losses(self, edit: TargetEdit, split: str, controls: Sequence[int] = ()) -> Tensor:
         """(2 + len(controls), truths, n): with no edit, with the `edit`, and with each of these `controls`."""
         parts, cases = [], []
         for batch in self._batches(edit, split):
-            scored = [
-                self._kind.losses(outputs, split, batch.cases)
-                for trials in self._trials(edit, batch, controls)
-                for outputs in self._subject._run_each(batch.data, trials)
-            ]
+            scored = [self._kind.losses(one, split, batch.cases) for one in self._outputs(edit, batch, controls)]
             parts.append(torch.stack(scored))
             cases.append(batch.cases)
         return torch.cat(parts, dim=2)[:, :, torch.cat(cases).argsort()]

@@ -38,7 +38,7 @@ class OwnPart:
         target = data.truth[name]
         self.fitted, self.checked = (self._sample(split & target.known) for split in (data.train, data.validation))
         rivals = {other: one for other, one in truth.items() if other != name}
-        plain = {other: _standardised(self._encoded(other, one), self.fitted) for other, one in rivals.items()}
+        plain = {other: standardised(self._encoded(other, one), self.fitted) for other, one in rivals.items()}
         bendable = sum(columns.shape[1] for other, columns in plain.items() if not rivals[other].classes)
         bends = min(_MOST_BENDS, len(self.example[self.fitted].unique()) // _EXAMPLES_A_BEND // max(bendable, 1))
         self._rivals = {
@@ -48,7 +48,7 @@ class OwnPart:
         self.rival_names, self.rivals = list(rivals), self._columns_of(rivals)
         self.plain_rivals = torch.cat([torch.zeros(len(data), 0), *plain.values()], dim=1).float()
         # A rare class is a small part of a target, and a number in small units is not.
-        self._target = target.encoded.double() if target.classes else _standardised(target.encoded, self.fitted)
+        self._target = target.encoded.double() if target.classes else standardised(target.encoded, self.fitted)
         values = _whitened(self._target, self.fitted)
         own = self._left_by(self.rivals, values, self.group).where(target.known[:, None], 0)
         variances, axes = torch.linalg.eigh(own[self.fitted].T @ own[self.fitted] / len(self.fitted))
@@ -171,7 +171,8 @@ def _steps_of(data: Dataset) -> Tensor:
     return torch.zeros(len(data), dtype=torch.long) if data.mask is None else last_steps(data.mask)
 
 
-def _standardised(values: Tensor, train: Tensor) -> Tensor:
+def standardised(values: Tensor, train: Tensor) -> Tensor:
+    """In float64: the columns of `values` (m, k), with a variance of 1 in the `train` rows, or 0 if constant there."""
     scale = values[train].double().std(dim=0)
     return ((values - values[train].double().mean(dim=0)) / scale).where(scale > 0, 0)
 
@@ -180,7 +181,7 @@ def _with_bends(columns: Tensor, train: Tensor, count: int) -> Tensor:
     """The `columns` (m, k), and for each `count` more that bend at its quantiles, so that a regression fits curves."""
     ordered = columns[train].sort(dim=0).values
     knots = ordered[torch.linspace(0, len(train) - 1, count + 2).long()[1:-1]]
-    return _standardised(torch.cat([columns, (columns[:, None] - knots).relu().flatten(1)], dim=1), train)
+    return standardised(torch.cat([columns, (columns[:, None] - knots).relu().flatten(1)], dim=1), train)
 
 
 def _whitened(values: Tensor, train: Tensor) -> Tensor:

@@ -93,7 +93,7 @@ class CausalTest:
     An effect counts from the `smallest` share of the stake.
     """
 
-    def __init__(self, context: Context, part: OwnPart, kind: EditKind, smallest: float = SMALLEST_SHARE) -> None:
+    def __init__(self, context: Context, part: OwnPart, kind: EditKind, *, smallest: float = SMALLEST_SHARE) -> None:
         self._smallest = smallest
         self._context, self._part, self._kind = context, part, kind
         self._editor = Editor(context.model.subject, kind)

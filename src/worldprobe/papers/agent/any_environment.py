@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import one_hot
 
-from worldprobe.core.claims import Claim, Evidence
+from worldprobe.core.claims import Claim
 from worldprobe.core.controls import Control, standard_controls
 from worldprobe.core.dataset import Dataset
 from worldprobe.core.standard import decode, standard_claims
@@ -18,8 +18,9 @@ from worldprobe.core.study import Study
 from worldprobe.core.subject import Subject
 from worldprobe.core.targets import Target
 from worldprobe.papers.agent.experiments import erasure, swapping
+from worldprobe.papers.agent.experiments.claims import used
 from worldprobe.papers.agent.experiments.conditions import RIDGE, AgentContext, by_episodes, episodes_by_split, pixels
-from worldprobe.papers.agent.presets import PRESETS, AgentSettings
+from worldprobe.papers.agent.presets import AgentSettings
 from worldprobe.papers.agent.targets import earlier
 
 _RECENT_ACTIONS = 4
@@ -42,21 +43,14 @@ class _Actions(Subject):
         return {"actions": torch.cat([total - total[earlier(table, lag)] for lag in lags], dim=1)[rows]}
 
 
-def _presuming_decodable(evidence: Callable[..., Evidence], context: AgentContext, target: str) -> Evidence:
-    decodable = standard_claims(target)[f"{target}_decodable"].evidence(context)
-    return replace(evidence(context, target), presumes=decodable.contrasts)
-
-
-def _claims_about(target: str) -> dict[str, Claim]:
+def _claims_about(target: str, is_alone: bool) -> dict[str, Claim]:
+    """If it `is_alone`, no other target is held fixed, and no edit can tell it from what goes with it."""
     claims = standard_claims(target)
     del claims[f"{target}_beyond_output"]
-    uses = {
-        "needed": (f"The agent's predictions rely on {target}.", erasure.needed, "erase"),
-        "steerable": (f"When {target} is swapped, the frame that it imagines follows.", swapping.steerable, "swap"),
-    }
-    for kind, (statement, evidence, experiment) in uses.items():
-        presuming = partial(_presuming_decodable, evidence, target=target)
-        claims[f"{target}_{kind}"] = Claim(statement, presuming, experiment, rule=2 if kind == "steerable" else 1)
+    evidence, company = partial(used, target=target), ", together with what goes with it" if is_alone else ""
+    claims[f"{target}_needed"] = Claim(f"The agent's predictions rely on {target}{company}.", evidence, "erase", rule=2)
+    statement = f"The frame that it imagines follows a swap of {target}{company}."
+    claims[f"{target}_steerable"] = Claim(statement, evidence, "swap", rule=3)
     return {title: replace(claim, each_checkpoint=True) for title, claim in claims.items()}
 
 
@@ -77,6 +71,7 @@ def environment_study(
         return {"frames": {"steps": len(whole)}, "episodes": episodes_by_split(whole)}
 
     standard, actions = standard_controls(), _Actions()
+    concepts = {name: (name,) for name in targets}
     return Study(
         "environment",
         {"history": dataset},
@@ -89,13 +84,14 @@ def environment_study(
         },
         experiments={
             "decode": decode,
-            "erase": partial(erasure.run, {name: (name,) for name in targets}),
-            "swap": partial(swapping.run, targets),
+            "erase": partial(erasure.run, concepts),
+            "swap": partial(swapping.run, concepts),
         },
-        claims={title: claim for target in targets for title, claim in _claims_about(target).items()},
+        claims={
+            title: claim for target in targets for title, claim in _claims_about(target, len(targets) == 1).items()
+        },
         probes={"ridge": RIDGE},
         clusters="episodes",
-        shared=PRESETS[settings.preset].draws,
         settings=asdict(settings),
         identity={"environment": dict(environment)},
         describe=describe,

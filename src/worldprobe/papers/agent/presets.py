@@ -18,13 +18,12 @@ class AgentPreset:
     episodes: int
     single_frames: int
     checkpoints: int
-    draws: int  # of the controls that an edit must beat. With 100, a meaningless edit comes first under 1% of the time.
 
 
 PRESETS = {
-    "smoke": AgentPreset(6, 200, 2, 4),
-    "quick": AgentPreset(200, 3_000, 4, 100),
-    "paper": AgentPreset(600, 9_712, 12, 100),
+    "smoke": AgentPreset(6, 200, 2),
+    "quick": AgentPreset(200, 3_000, 4),
+    "paper": AgentPreset(600, 9_712, 12),
 }
 
 

@@ -1,14 +1,16 @@
 """The agent study on Crafter: its experiments, and the claims that each one settles."""
 
+from collections.abc import Callable
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from worldprobe.analysis import MLPSearch, NonlinearSearch, derive_seed
-from worldprobe.core.claims import Claim
+from worldprobe.core.claims import Claim, Evidence
 from worldprobe.core.controls import Control, standard_controls
 from worldprobe.core.experiment import Experiment
+from worldprobe.core.standard import decoding, standard_claims
 from worldprobe.core.study import Study
 from worldprobe.papers.agent.experiments import (
     claims,
@@ -30,11 +32,11 @@ from worldprobe.papers.agent.experiments.conditions import (
     pixels,
     with_history,
 )
-from worldprobe.papers.agent.presets import PRESETS, AgentSettings, other_policy
+from worldprobe.papers.agent.presets import AgentSettings, other_policy
 from worldprobe.store.folder import CONTROLS
 
 WEIGHT_DECAYS = (0.01, 0.03, 0.1, 0.3)
-_ERASED = {"position": ("position",), "time": ("time", "time_of_day")}
+_CONCEPTS = {"position": ("position",), "time": ("time", "time_of_day")}
 
 
 def _experiments(policy: str) -> dict[str, Experiment]:
@@ -50,33 +52,35 @@ def _experiments(policy: str) -> dict[str, Experiment]:
             partial(confounds.run_players, (policy, other_policy(policy))), ["history", "other player"]
         ),
         "steer": Experiment(steering.run, ["history"]),
-        "erase": Experiment(partial(erasure.run, _ERASED), ["history"]),
-        "swap": Experiment(partial(swapping.run, MAIN), ["history"]),
+        "erase": Experiment(partial(erasure.run, _CONCEPTS), ["history"]),
+        "swap": Experiment(partial(swapping.run, _CONCEPTS), ["history"]),
     }
 
 
 def _claims_about(target: str) -> dict[str, Claim]:
-    name = target.capitalize()
-    statements = {
-        claims.decodable: (f"{name} is read on unseen episodes.", 3),
-        claims.linear: (f"{name} is held linearly: non-linear parts add little.", 3),
-        claims.learned: (f"{name} is read better than from an untrained agent.", 3),
-        claims.beyond_inputs: (f"{name} is read better than from the agent's inputs.", 1),
-        claims.beyond_screen: (f"The agent holds more of {target} than the screen shows.", 2),
+    standard = {title.removeprefix(f"{target}_"): claim for title, claim in standard_claims(target).items()}
+
+    def presuming(evidence: Callable[..., Evidence]) -> Callable[[AgentContext], Evidence]:
+        return partial(claims.if_decodable, evidence, target=target)
+
+    evidence = {
+        "decodable": partial(claims.decodable, target=target),
+        "linear": presuming(decoding.linear),
+        "learned": presuming(decoding.learned),
+        "beyond_inputs": presuming(claims.beyond_inputs),
     }
-    own = {
-        evidence.__name__: Claim(statement, partial(evidence, target=target), "history", rule=rule)
-        for evidence, (statement, rule) in statements.items()
-    }
+    own = {kind: replace(standard[kind], evidence=one, experiment="history") for kind, one in evidence.items()}
+    # This study had a rule of its own for it, with the standard one's first number.
+    own["beyond_inputs"] = replace(own["beyond_inputs"], rule=standard["beyond_inputs"].rule + 1)
+    statement = f"The agent holds more of {target} than the screen shows."
+    own["beyond_screen"] = Claim(statement, presuming(claims.beyond_screen), "history", rule=2)
+    used = presuming(claims.used)
     if target == "position":
-        needed = partial(claims.about_deter, erasure.needed, target=target)
-        own["blocked"] = Claim("Its position stays where a move is blocked.", claims.position_blocked, "blocked")
-        own["causal"] = Claim("The agent's predictions rely on position.", needed, "erase", rule=2)
+        own["blocked"] = Claim("Its position stays where a move is blocked.", presuming(claims.blocked), "blocked")
+        own["causal"] = Claim("The agent's predictions rely on position.", used, "erase", rule=3)
     else:
-        statement = "Steering the time of day makes night fall in what it imagines."
-        own["causal"] = Claim(statement, claims.time_causal, "steer", rule=2)
-    follows = partial(claims.about_deter, swapping.steerable, target=target)
-    own["steerable"] = Claim(f"When {target} is swapped, the frame that it imagines follows.", follows, "swap", rule=2)
+        own["causal"] = Claim("Steering the time of day makes night fall in what it imagines.", used, "steer", rule=3)
+    own["steerable"] = Claim(f"When {target} is swapped, the frame that it imagines follows.", used, "swap", rule=3)
     return {f"{target}_{kind}": replace(claim, each_checkpoint=True) for kind, claim in own.items()}
 
 
@@ -113,7 +117,6 @@ def agent_study(recordings: Any, settings: AgentSettings, given: str | None, out
             "nonlinear": NonlinearSearch(seed, RIDGE),
         },
         clusters="episodes",
-        shared=PRESETS[settings.preset].draws,
         settings=asdict(settings),
         identity={},
         describe=_describe,

@@ -1,6 +1,6 @@
 """The recorded frames as datasets, and the scans that several experiments share."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -9,6 +9,7 @@ from torch import Tensor
 
 from worldprobe.analysis import RidgeSearch, generator_for
 from worldprobe.api.scan import scan as scan_arrays
+from worldprobe.core.causal.own_part import standardised
 from worldprobe.core.context import Condition, Context
 from worldprobe.core.dataset import Dataset
 from worldprobe.core.scan import Scan
@@ -20,8 +21,10 @@ from worldprobe.papers.agent.targets import baselines_of, circular_shift, column
 MAIN = ("position", "time")
 RIDGE = RidgeSearch(least_power=-4, refit=False, rescale=False)
 
-AgentContext = Context[int]
-"""It shares the number of controls that are drawn for each intervention."""
+AgentContext = Context[None]
+
+Concepts = Mapping[str, Sequence[str]]
+"""For each thing that is erased or swapped, the targets that make it up."""
 
 
 def by_rows(count: int, seed: int) -> Any:
@@ -92,6 +95,15 @@ def baseline_scans(context: AgentContext) -> dict[str, dict[str, Scan]]:
 def truth(context: AgentContext, target: str) -> Tensor:
     """(n, k), in the recorded episodes."""
     return context.model.dataset().truth[target].encoded
+
+
+def concept_truth(context: AgentContext, concepts: Concepts) -> tuple[dict[str, Tensor], Tensor]:
+    """Each concept (n, k), with columns of variance 1, and a mask (n,) of the rows in which all are known."""
+    recorded = context.model.dataset()
+    known = torch.stack([recorded.truth[name].known for names in concepts.values() for name in names]).all(dim=0)
+    joined = {concept: torch.cat([truth(context, name) for name in names], 1) for concept, names in concepts.items()}
+    fitted = known & recorded.train
+    return {name: standardised(values, fitted).float() for name, values in joined.items()}, known
 
 
 def blocks_of(condition: Condition, site: int | str) -> Callable[[], Iterable[tuple[Tensor, Tensor]]]:

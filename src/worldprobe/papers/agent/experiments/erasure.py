@@ -1,94 +1,89 @@
-"""Removing a target from `deter`, and what that costs the agent's predictions and does to its policy."""
-
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+"""The causal test's erasure, in imagined rollouts. What does it cost the agent's predictions, and do to its policy?"""
 
 import torch
 from torch import Tensor
 
-from worldprobe.analysis import Eraser, Whitening, collect, derive_seed, only
-from worldprobe.analysis.jackknife import Estimate
-from worldprobe.core.claims import Contrast, Evidence
+from worldprobe.core.causal.own_part import OwnPart
+from worldprobe.core.causal.trial import CausalTest, TestedEdit
+from worldprobe.core.claims import Evidence
 from worldprobe.core.context import Condition
+from worldprobe.core.dataset import Dataset
 from worldprobe.core.log import MeasurementLog
-from worldprobe.papers.agent.experiments.conditions import AgentContext, blocks_of, null_rows, sample_rows, truth
-from worldprobe.papers.agent.experiments.rollouts import Rollouts
+from worldprobe.core.standard.erasing import _bent_code
+from worldprobe.core.subspace import RANDOM_CONTROLS
+from worldprobe.core.task_loss import task_loss
+from worldprobe.papers.agent.experiments.conditions import AgentContext, Concepts, concept_truth
+from worldprobe.papers.agent.experiments.dreams import Dream, DreamCases, Dreams, draw_moments
+from worldprobe.papers.agent.experiments.swapping import next_frames
 
 HORIZON = 5
-_STARTS = 8
+# Most of a frame's error has nothing to do with any one target, so a small rise counts.
 _EXTRA_ERROR = 0.01
-_FITTED_NUMBERS = 2**26
 
 
-@dataclass(frozen=True)
-class ErasureLoss:
-    """The rise in prediction error, as a share of the unedited error."""
+class _Erasing(DreamCases):
+    """The `EditKind` that removes a target's own part. Its effect is the rise in the error, as a share of that."""
 
-    erased: Estimate
-    strongest_control: Estimate
+    metric, control_words = "extra_error", "the worst random edit"
+
+    def __init__(self, dreams: Dreams, data: Dataset) -> None:
+        super().__init__(data, ~data.train)
+        self._real, self._log_policy, self._errors = {}, {}, {}
+        for split in ("validation", "test"):
+            part = data.take(self.examples(split))
+            unedited = Dream(*map(torch.cat, zip(*map(dreams.run, map(part.take, dreams.batches(part))), strict=True)))
+            self._real[split] = dreams.recorded.inputs.images(dreams.moments[part.inputs] + HORIZON)
+            self._log_policy[split] = unedited.policy.log_softmax(dim=1)
+            self._errors[split] = self.losses(unedited, split, torch.arange(len(part)))[0]
+
+    def changes(self, part: OwnPart, rows: Tensor, split: str, cases: Tensor) -> Tensor:
+        return -part.own[rows]
+
+    def losses(self, outputs: Dream, split: str, cases: Tensor) -> Tensor:
+        """(2, b): the squared error of a pixel, and the divergence from the unedited policy."""
+        error = (outputs.frames[:, 0] - self._real[split][cases] / 255).square().flatten(1).mean(dim=1)
+        before = self._log_policy[split][cases]
+        return torch.stack([error, (before.exp() * (before - outputs.policy.log_softmax(dim=1))).sum(dim=1)])
+
+    def effects(self, edited: Tensor, unedited: Tensor) -> Tensor:
+        return edited[0] - unedited[0]
+
+    def stakes(self, part: OwnPart, split: str) -> Tensor:
+        return self._errors[split]
 
 
-Concepts = Mapping[str, Sequence[str]]
-"""For each erasure, the targets that it removes together."""
+def _log_test(found: TestedEdit, log: MeasurementLog) -> None:
+    edit, name = found.edit, found.edit.part.name
+    here = log.under(variant="chosen", site=edit.site, dimensions=edit.rank)
+    for condition, losses in zip(("unedited", "model", "random"), found.losses.nan_to_num(0, 0, 0), strict=True):
+        for metric, values in zip(("mse", "divergence"), losses, strict=True):
+            here.add(metric, found.jackknife.mean(values), name, condition=condition)
+    edit.save_directions(log)
 
 
-def run(concepts: Concepts, context: AgentContext, log: MeasurementLog) -> dict[Condition, dict[str, ErasureLoss]]:
-    log = log.under(variant="history", site="deter", split="episodes")
-    return {model: _erase(concepts, context, model, log.under(**model.labels)) for model in context.models}
-
-
-def needed(context: AgentContext, target: str) -> Evidence:
-    loss, control = context.outcome[context.model][target], f"the worst of {context.shared} other erasures"
-    finding = (
-        f"Erasing {target} from deter changes the prediction error by {loss.erased.value:+z.1%}, against "
-        f"{loss.strongest_control.value:+z.1%} for {control}"
+def _finding(found: TestedEdit) -> str:
+    return (
+        f"Erasing it at {found.edit.words} changes the prediction error by {found.share.value:+z.1%}, against "
+        f"{found.random_share.value:+z.1%} for the worst of {RANDOM_CONTROLS} random edits of that size. {found.scope}"
     )
-    return Evidence([Contrast(control, loss.erased, loss.strongest_control, _EXTRA_ERROR)], finding, "deter")
 
 
-def _erase(concepts: Concepts, context: AgentContext, model: Condition, log: MeasurementLog) -> dict[str, ErasureLoss]:
-    dataset = model.dataset()
-    rollouts = Rollouts(model, dataset.test, HORIZON, _STARTS)
-    fitted = sample_rows(dataset.train, _FITTED_NUMBERS // rollouts.start["deter"].shape[1], context.seed, "erasure")
-    whitening = Whitening.of(collect(only(blocks_of(model, "deter"), fitted)))
-    real, mean = dataset.inputs.images(rollouts.rows + HORIZON) / 255, rollouts.jackknife.mean
-    policy = rollouts.log_policy()
-
-    def outcome(eraser: Eraser | None) -> Tensor:
-        """(2, N): the squared error of a pixel, and the divergence from the unedited policy."""
-        changed = rollouts.log_policy(eraser)
-        error = (rollouts.frames([HORIZON], eraser)[0] - real).square().flatten(1).mean(1)
-        return torch.stack([error, (policy.exp() * (policy - changed)).sum(1)])
-
-    unedited, losses = mean(outcome(None)[0]), {}
-    log.add("mse", unedited, condition="unedited")
-
-    def extra(errors: Tensor) -> Estimate:
-        return rollouts.jackknife.estimate(mean(errors).replicates / unedited.replicates - 1)
-
-    for item, names in concepts.items():
-        concept = torch.cat([truth(context, name) for name in names], 1)
-        eraser = whitening.concept_eraser(concept[fitted])
-        log.save(item, eraser.write)
-        draws = range(context.shared // 2)
-        seeds = [derive_seed(context.seed, "subspace", draw) for draw in draws]
-        random = [outcome(whitening.random_eraser(eraser.rank, seed)) for seed in seeds]
-        # Slow labels line up by chance with the states' largest directions, which a random subspace mostly misses.
-        nulls = (concept[null_rows(dataset, context.seed, draw)] for draw in draws)
-        shuffled = [outcome(whitening.concept_eraser(null[fitted])) for null in nulls]
-        outcomes = {
-            "model": outcome(eraser),
-            "random": torch.stack(random).mean(0),
-            "shuffled": torch.stack(shuffled).mean(0),
-            "strongest": max(random + shuffled, key=lambda one: float(one[0].mean())),
-        }
-        for condition, (errors, divergences) in outcomes.items():
-            here = log.under(condition=condition, dimensions=eraser.rank)
-            here.add("mse", mean(errors), item)
-            here.add("extra_error", extra(errors), item)
-            here.add("divergence", mean(divergences), item)
-        labels = log.labels | {"item": item, "metric": "extra_error"}
-        losses[item] = ErasureLoss(
-            *(extra(outcomes[name][0]).labelled(**labels | {"condition": name}) for name in ("model", "strongest"))
-        )
-    return losses
+@torch.no_grad()
+def run(concepts: Concepts, context: AgentContext, log: MeasurementLog) -> dict[Condition, dict[str, Evidence]]:
+    truth, known = concept_truth(context, concepts)
+    moments = draw_moments(context.model.dataset(), known, HORIZON)
+    outcomes: dict[Condition, dict[str, Evidence]] = {model: {} for model in context.models}
+    for model in context.models:
+        dreams = Dreams(model, moments, [HORIZON])
+        dreaming = dreams.context({name: values[moments] for name, values in truth.items()}, at_all_steps=True)
+        erasing = _Erasing(dreams, dreaming.model.dataset())
+        here = log.under(**model.labels, split="episodes")
+        for name in concepts:
+            found = CausalTest(dreaming, OwnPart.of(dreaming, name), erasing, smallest=_EXTRA_ERROR).outcome(here)
+            _log_test(found, here)
+            obstacle = found.obstacle
+            if found.has_no_effect:
+                swapping, loss = next_frames(concepts, context, model)
+                obstacle = _bent_code(swapping, OwnPart.of(swapping, name), task_loss(swapping, loss))
+            outcomes[model][name] = found.evidence(_finding(found), obstacle)
+    return outcomes

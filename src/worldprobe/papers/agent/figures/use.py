@@ -15,8 +15,16 @@ from worldprobe.report.view import RunView
 _SHARE = Scale(1, None, 100, "%")
 _LINES = {"real": "What happened", "unsteered": "Imagined", "model": "Steered to night", "random": "At random"}
 _PUSHES = {"once": "Steered once", "held": "Steered at every step"}
-_SOURCES = {"means": "the change in the mean state", "probe": "the probe's weights"}
 _FRAME_PIXELS = 110
+_OWN_PART = (
+    "The state of an imagined rollout loses what goes with a target, while any other targets are held fixed. The error "
+    "is that of the frame 5 steps on. The control is the worst of the random edits of the same rank and size."
+)
+_LEACE = (
+    "LEACE removes what is linear in a target from deter, at the start and at each step of an imagined rollout. "
+    "The error is that of the frame 5 steps on. The controls remove a random subspace of the same rank, or the "
+    "one that fits the labels of other episodes."
+)
 
 
 def _strip(episode: int, rows: Rows) -> View:
@@ -33,10 +41,7 @@ def _strip(episode: int, rows: Rows) -> View:
         "yaxis": pictures.named_axis(down, len(lines) * side - 0.5, -0.5),
         "height": _FRAME_PIXELS * len(lines),
     }
-    note = (
-        f"The validation episodes chose: {_PUSHES[strip['variant']].lower()}, along {_SOURCES[strip['source']]}, "
-        f"at strength {strip['strength']:g}."
-    )
+    note = f"{_PUSHES[strip['variant']]}, at {strip['site']}, as the validation episodes chose."
     return View(figure([plot], [], 200), note=note)
 
 
@@ -73,7 +78,9 @@ def steering_topic(source: RunView) -> Topic:
             doubling=True,
         ),
     ]
-    opening = "Starting by day, deter is steered along the direction of night. The agent then imagines what follows."
+    opening = (
+        "Starting by day, the state is steered along the direction of night. The agent then imagines what follows."
+    )
     return Topic("steer", "Does night fall?", opening, parts)
 
 
@@ -86,16 +93,14 @@ def _losses(rows: Rows) -> list[Facet]:
 
 
 def erasure_topic(source: RunView) -> Topic:
+    rows = source.measured("erase")
+    # A stored run from before the general causal test has erased in another way.
+    by_leace = rows.where(variant="history")
     chart = Chart(
         "erasure",
         "What erasure costs",
-        "The agent relies on a subspace if removing it costs more than removing any of the controls.",
-        source.measured("erase"),
+        "The agent relies on a target if removing it costs more than any of the controls does.",
+        by_leace or rows.where(variant="chosen"),
         {"Both": _losses},
     )
-    opening = (
-        "LEACE removes what is linear in a target from deter, at the start and at each step of an imagined rollout. "
-        "The error is that of the frame 5 steps on. The controls remove a random subspace of the same rank, or the "
-        "one that fits the labels of other episodes."
-    )
-    return Topic("erase", "Erasing each target", opening, [chart])
+    return Topic("erase", "Erasing each target", _LEACE if by_leace else _OWN_PART, [chart])

@@ -19,7 +19,9 @@ CONDITIONS = {
     "actions": Series("Actions", BROWN, "hexagon", "dash", "The sum of the moves that were tried, blocked or not."),
     "step": Series("Step number", PINK, "triangle-up", "dashdot", "The step within the episode, and nothing else."),
     "last_move": Series("Last move", SLATE, "triangle-left", "dot", "The last step and the facing: no memory at all."),
-    "random": usual("random", meaning="As many units, or a steering vector or subspace as large, drawn at random."),
+    "random": usual("random", meaning="As many units, or an edit of the same rank and size, drawn at random."),
+    "nothing held": usual("nothing held"),
+    "unedited": usual("unedited", meaning="The agent, with no intervention."),
     "strongest": Series(
         "Strongest control", INDIGO, "bowtie", "dot", "The one control draw that changes the frames most."
     ),
