@@ -89,8 +89,6 @@ def test_an_erasure_is_kept_up_where_the_dream_would_restore_the_target():
             # Its `stoch` is noise that tells the moments apart.
             moment = torch.cdist(start["stoch"].double(), self.states["stoch"].double()).argmin(dim=1)
             states = [visit("deter", self.deter[moment], step) for step in range(1, len(actions) + 1)]
-            for step in range(1, len(actions) + 1):
-                visit("stoch", start["stoch"], step)
             return torch.stack([render(self.shown(states[step - 1])) for step in steps])
 
     found = verdicts_of(Restoring(seed=0), ["position_causal"])["position_causal"]

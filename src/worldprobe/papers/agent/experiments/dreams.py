@@ -35,9 +35,10 @@ class Dreams(Subject):
 
     From the `model`'s state there, the agent imagines what follows under the actions that were really taken, and gives
     the frames at the `shown` steps. Step 0 is the start, and a whole example is read and edited there.
+    Each imagined `stoch` is drawn from `deter`, so that one site, at all steps, holds all that the frames come from.
     """
 
-    name, sites = "The imagined rollouts", ("deter", "stoch")
+    name, sites = "The imagined rollouts", ("deter",)
 
     def __init__(self, model: Condition, moments: Tensor, shown: Sequence[int]) -> None:
         self.moments = moments
@@ -45,19 +46,19 @@ class Dreams(Subject):
         self._shown = shown
         self._agent: ImaginesFrames = model.subject
         chosen = torch.zeros_like(self.recorded.train).index_fill_(0, moments, True)
-        self._start = {site: collect(only(blocks_of(model, site), chosen)) for site in self.sites}
+        self._start = {site: collect(only(blocks_of(model, site), chosen)) for site in ("deter", "stoch")}
         actions = torch.tensor(self.recorded.rows["action"].to_numpy())
         self._actions = actions[moments + torch.arange(max(shown))[:, None]]
 
-    def context(self, truth: Mapping[str, Tensor], at_all_steps: bool) -> Context:
-        """With this `truth` (N, k) about each moment. Edits are tried at the start, and perhaps `at_all_steps` too."""
+    def context(self, truth: Mapping[str, Tensor]) -> Context:
+        """With this `truth` (N, k) about each moment."""
         rows, count = self.moments.numpy(), len(self.moments)
         data = Dataset(
             torch.arange(count),
             truth,
             groups=self.recorded.clusters[rows],
             split=self.recorded.split[rows],
-            mask=torch.ones(count, 1 + len(self._actions), dtype=torch.bool) if at_all_steps else None,
+            mask=torch.ones(count, 1 + len(self._actions), dtype=torch.bool),
             blocks=None,
         )
         study = Study("dreams", data, controls={}, experiments={}, claims={}, probes={"ridge": RIDGE})
@@ -94,7 +95,7 @@ class Dreams(Subject):
                     states = states.index_copy(0, edited, changed_rows(change, states[edited], rows))
             return states
 
-        start = {site: visit(site, self._start[site][numbers], 0) for site in self.sites}
+        start = {site: visit(site, states[numbers], 0) for site, states in self._start.items()}
         frames = self._agent.imagine(start, self._actions[:, numbers], self._shown, visit)
         return Dream(frames.transpose(0, 1), self._agent.policy(start))
 

@@ -75,7 +75,7 @@ def run(concepts: Concepts, context: AgentContext, log: MeasurementLog) -> dict[
     outcomes: dict[Condition, dict[str, Evidence]] = {model: {} for model in context.models}
     for model in context.models:
         dreams = Dreams(model, moments, [HORIZON])
-        dreaming = dreams.context({name: values[moments] for name, values in truth.items()}, at_all_steps=True)
+        dreaming = dreams.context({name: values[moments] for name, values in truth.items()})
         erasing = _Erasing(dreams, dreaming.model.dataset())
         here = log.under(**model.labels, split="episodes")
         for name in concepts:

@@ -69,12 +69,13 @@ def run(context: AgentContext, log: MeasurementLog) -> dict[Condition, dict[str,
     outcomes = {}
     for model in context.models:
         dreams, here = Dreams(model, moments, STEPS), log.under(**model.labels, split="episodes")
-        dreaming = dreams.context(targets, at_all_steps=True)
+        dreaming = dreams.context(targets)
         darkening = partial(_Darkening, dreaming.model.dataset(), torch.isin(moments, by_day), nightfall)
         found = CausalTest(dreaming, OwnPart.of(dreaming, "time"), darkening()).outcome(here)
         found.edit.save_directions(here, "night")
         here = here.under(variant="held" if found.edit.part.by_step else "once", site=found.edit.site)
-        _log_steps(found, nightfall, here.under(strength=1.0))
+        here = here.under(strength=1.0)
+        _log_steps(found, nightfall, here)
         for strength in STRENGTHS:
             _log_dose(dreams, found, darkening(strength), here.under(strength=strength))
         _plot_strips(dreams, found, darkening(), here)

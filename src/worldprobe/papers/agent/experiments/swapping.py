@@ -1,4 +1,4 @@
-"""The causal test's swap, at one moment. Does the frame that the agent then imagines show the donor's target?
+"""The causal test's swap. Does the next frame that the agent imagines show the donor's target?
 
 A frame has no label, so a judge reads it: a linear probe that is fitted on real frames.
 """
@@ -50,7 +50,7 @@ def next_frames(concepts: Concepts, context: AgentContext, model: Condition) -> 
     moments = draw_moments(model.dataset(), known.roll(-1), 1)
     next_truth = {name: values[moments + 1] for name, values in truth.items()}
     judges = context.once(partial(_judges, concepts, context), _judges)
-    return Dreams(model, moments, [1]).context(next_truth, at_all_steps=False), partial(_misreading, judges)
+    return Dreams(model, moments, [1]).context(next_truth), partial(_misreading, judges)
 
 
 def run(concepts: Concepts, context: AgentContext, log: MeasurementLog) -> dict[Condition, dict[str, Evidence | None]]:

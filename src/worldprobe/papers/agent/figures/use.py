@@ -41,7 +41,7 @@ def _strip(episode: int, rows: Rows) -> View:
         "yaxis": pictures.named_axis(down, len(lines) * side - 0.5, -0.5),
         "height": _FRAME_PIXELS * len(lines),
     }
-    note = f"{_PUSHES[strip['variant']]}, at {strip['site']}, as the validation episodes chose."
+    note = f"{_PUSHES[strip['variant']]}, as the validation episodes chose, at strength {strip['strength']:g}."
     return View(figure([plot], [], 200), note=note)
 
 
@@ -78,9 +78,7 @@ def steering_topic(source: RunView) -> Topic:
             doubling=True,
         ),
     ]
-    opening = (
-        "Starting by day, the state is steered along the direction of night. The agent then imagines what follows."
-    )
+    opening = "Starting by day, deter is steered along the direction of night. The agent then imagines what follows."
     return Topic("steer", "Does night fall?", opening, parts)
 
 
