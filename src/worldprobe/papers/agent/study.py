@@ -63,14 +63,14 @@ def _claims_about(target: str) -> dict[str, Claim]:
     def presuming(evidence: Callable[..., Evidence]) -> Callable[[AgentContext], Evidence]:
         return partial(claims.if_decodable, evidence, target=target)
 
-    evidence = {
+    evidence: dict[str, Callable[[AgentContext], Evidence]] = {
         "decodable": partial(claims.decodable, target=target),
         "linear": presuming(decoding.linear),
         "learned": presuming(decoding.learned),
         "beyond_inputs": presuming(claims.beyond_inputs),
     }
     own = {kind: replace(standard[kind], evidence=one, experiment="history") for kind, one in evidence.items()}
-    # This study had a rule of its own for it, with the standard one's first number.
+    # Stored runs of this study give the number 1 to another rule.
     own["beyond_inputs"] = replace(own["beyond_inputs"], rule=standard["beyond_inputs"].rule + 1)
     statement = f"The agent holds more of {target} than the screen shows."
     own["beyond_screen"] = Claim(statement, presuming(claims.beyond_screen), "history", rule=2)
