@@ -4,7 +4,7 @@ import torch
 
 from worldprobe.analysis import Jackknife
 from worldprobe.core.causal.random_directions import unread_directions
-from worldprobe.core.causal.search import EditSearch, Trial, why_control_hides
+from worldprobe.core.causal.search import EditSearch, EditTrial, why_control_hides
 from worldprobe.core.claims import Contrast
 
 OPENING = torch.arange(10) % 2 == 0
@@ -25,18 +25,22 @@ def search_over(successes):
 
 
 def test_the_two_best_edits_meet_the_remaining_cases_which_decide():
-    search, asked = search_over({Trial("lucky"): [0, 2, 4], Trial("good"): [0, 1, 2, 3, 5], Trial("poor"): [0, 7, 9]})
+    search, asked = search_over(
+        {EditTrial("lucky"): [0, 2, 4], EditTrial("good"): [0, 1, 2, 3, 5], EditTrial("poor"): [0, 7, 9]}
+    )
     search.enter(["poor", "lucky", "good"])
     search.enter(["good"])
     search.finish([lambda _: True])
     assert search.ranked() == ["good", "lucky", "poor"]
     assert sum(asked) == 3 * 5 + 2 * 5
-    met, effects = search.effects(Trial("good"))
+    met, effects = search.effects(EditTrial("good"))
     assert sorted(met[effects].tolist()) == [0, 1, 2, 3, 5]
 
 
 def test_the_strongest_control_is_chosen_and_is_never_taken_for_an_edit():
-    search, _ = search_over({Trial("edit"): [0], Trial("edit", 4): [0, 2, 4], Trial("edit", 17): [0, 1, 2, 3]})
+    search, _ = search_over(
+        {EditTrial("edit"): [0], EditTrial("edit", 4): [0, 2, 4], EditTrial("edit", 17): [0, 1, 2, 3]}
+    )
     assert search.strongest_control("edit") == 17
     assert search.ranked() == ["edit"]
 

@@ -19,7 +19,7 @@ _FINALISTS = 2
 
 
 @dataclass(frozen=True)
-class Trial(Generic[Edit]):
+class EditTrial(Generic[Edit]):
     """An `edit`, or the `control` of it with that number, which makes the same pushes in random directions."""
 
     edit: Edit
@@ -35,26 +35,26 @@ class EditSearch(Generic[Edit]):
 
     def __init__(
         self,
-        measure: Callable[[Sequence[Trial[Edit]], Tensor], Mapping[Trial[Edit], Tensor]],
+        measure: Callable[[Sequence[EditTrial[Edit]], Tensor], Mapping[EditTrial[Edit], Tensor]],
         opening: Tensor,
         preference: Callable[[Edit], Any] = lambda _: 0,
     ) -> None:
         self._measure, self._opening, self._preference = measure, opening, preference
-        self._effects: dict[Trial[Edit], Tensor] = {}
+        self._effects: dict[EditTrial[Edit], Tensor] = {}
 
     def enter(self, edits: Iterable[Edit], controls: Iterable[int] = ()) -> None:
         """Measure these `edits`, and these `controls` of each, unless that has been done."""
         numbers = [None, *controls]
-        trials = [Trial(edit, number) for edit in dict.fromkeys(edits) for number in numbers]
+        trials = [EditTrial(edit, number) for edit in dict.fromkeys(edits) for number in numbers]
         if new := [trial for trial in trials if trial not in self._effects]:
             self._effects |= self._measure(new, self._opening)
 
-    def effects(self, trial: Trial[Edit]) -> tuple[Tensor, Tensor]:
+    def effects(self, trial: EditTrial[Edit]) -> tuple[Tensor, Tensor]:
         """The numbers (m,) of the cases that an entered trial has met, and its effect (m,) in each."""
         in_order_met = (~self._opening).int().argsort(stable=True)
         return in_order_met[: len(self._effects[trial])], self._effects[trial]
 
-    def mean_effect(self, trial: Trial[Edit]) -> float:
+    def mean_effect(self, trial: EditTrial[Edit]) -> float:
         """In the cases where it is finite."""
         effects = self._effects[trial].float()
         return float(effects.where(effects.isfinite(), torch.nan).nanmean().nan_to_num(0))
@@ -66,25 +66,25 @@ class EditSearch(Generic[Edit]):
 
     def finish(self, groups: Iterable[Callable[[Edit], bool]]) -> None:
         """The best edits of each group meet the remaining cases."""
-        self._finish([[Trial(edit) for edit in self.ranked(belongs)] for belongs in groups])
+        self._finish([[EditTrial(edit) for edit in self.ranked(belongs)] for belongs in groups])
 
     def strongest_control(self, edit: Edit) -> int:
         """The number of the control that the `edit` must beat on the test cases."""
         numbers = range(RANDOM_CONTROLS)
         self.enter([edit], numbers)
-        controls = [Trial(edit, number) for number in numbers]
+        controls = [EditTrial(edit, number) for number in numbers]
         self._finish([self._best_first(controls)])
         return controls.index(self._best_first(controls)[0])
 
-    def _best_first(self, trials: Iterable[Trial[Edit]]) -> list[Trial[Edit]]:
+    def _best_first(self, trials: Iterable[EditTrial[Edit]]) -> list[EditTrial[Edit]]:
         """By their total effect. A finalist has met more cases, so it stays ahead of those that it left behind."""
 
-        def standing(trial: Trial[Edit]) -> tuple[float, Any]:
+        def standing(trial: EditTrial[Edit]) -> tuple[float, Any]:
             return float(self._effects[trial].double().nan_to_num(0, 0, 0).sum()), self._preference(trial.edit)
 
         return sorted(trials, key=standing, reverse=True)
 
-    def _finish(self, groups: Iterable[Sequence[Trial[Edit]]]) -> None:
+    def _finish(self, groups: Iterable[Sequence[EditTrial[Edit]]]) -> None:
         """Each group has its best first. One that has had no effect at all is dropped."""
         leaders = [trial for group in groups if self._effects[group[0]].any() for trial in group[:_FINALISTS]]
         if finalists := [trial for trial in dict.fromkeys(leaders) if len(self._effects[trial]) < len(self._opening)]:

@@ -11,7 +11,7 @@ from worldprobe.analysis.jackknife import Estimate, Jackknife
 from worldprobe.core.causal.edits import EditKind, Editor, TargetEdit
 from worldprobe.core.causal.holders import Holder, holding
 from worldprobe.core.causal.own_part import OwnPart
-from worldprobe.core.causal.search import EditSearch, Trial, why_control_hides
+from worldprobe.core.causal.search import EditSearch, EditTrial, why_control_hides
 from worldprobe.core.claims import Contrast, Evidence
 from worldprobe.core.context import Context
 from worldprobe.core.log import MeasurementLog
@@ -126,16 +126,18 @@ class CausalTest:
         effects = torch.stack([self._kind.effects(one, losses[0]) for one in losses[1:]])
         return effects / stakes[stakes.isfinite()].mean().abs().clamp_min(1e-30)
 
-    def _validation_shares(self, trials: Sequence[Trial[TargetEdit]], cases: Tensor) -> dict[Trial[TargetEdit], Tensor]:
+    def _validation_shares(
+        self, trials: Sequence[EditTrial[TargetEdit]], cases: Tensor
+    ) -> dict[EditTrial[TargetEdit], Tensor]:
         """The `trials` are of one edit, whose own pass gives its controls their pushes."""
         edit, controls = trials[0].edit, [trial.control for trial in trials if trial.control is not None]
         shares = self._shares(edit, "validation", self._editor.losses(edit, "validation", controls))
-        return {Trial(edit, number): one[cases] for number, one in zip([None, *controls], shares, strict=True)}
+        return {EditTrial(edit, number): one[cases] for number, one in zip([None, *controls], shares, strict=True)}
 
     def _validated(self, edit: TargetEdit) -> list[float]:
         """The mean shares of the `edit` and of a few of its controls."""
         self._search.enter([edit], _CURVE_CONTROLS)
-        return [self._search.mean_effect(Trial(edit, number)) for number in (None, *_CURVE_CONTROLS)]
+        return [self._search.mean_effect(EditTrial(edit, number)) for number in (None, *_CURVE_CONTROLS)]
 
     def _is_reversed(self, edit: TargetEdit) -> bool:
         may_be = self._kind.may_lower_the_loss and bool(self._part.rival_names)

@@ -21,7 +21,7 @@ HORIZON = 5
 _EXTRA_ERROR = 0.01
 
 
-class _Erasing(DreamCases):
+class _DreamErasing(DreamCases):
     """The `EditKind` that removes a target's own part. Its effect is the rise in the error, as a share of that."""
 
     metric, control_words = "extra_error", "the worst random edit"
@@ -76,7 +76,7 @@ def run(concepts: Concepts, context: AgentContext, log: MeasurementLog) -> dict[
     for model in context.models:
         dreams = Dreams(model, moments, [HORIZON])
         dreaming = dreams.context({name: values[moments] for name, values in truth.items()})
-        erasing = _Erasing(dreams, dreaming.model.dataset())
+        erasing = _DreamErasing(dreams, dreaming.model.dataset())
         here = log.under(**model.labels, split="episodes")
         for name in concepts:
             found = CausalTest(dreaming, OwnPart.of(dreaming, name), erasing, smallest=_EXTRA_ERROR).outcome(here)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from worldprobe.analysis import Add, principal_components
 from worldprobe.analysis.changes import Change
-from worldprobe.core.causal.search import EditSearch, Trial, why_control_hides
+from worldprobe.core.causal.search import EditSearch, EditTrial, why_control_hides
 from worldprobe.core.claims import Contrast, Evidence
 from worldprobe.core.log import MeasurementLog
 from worldprobe.core.sites import Intervention, Site
@@ -26,7 +26,7 @@ from worldprobe.papers.spatial.experiments.conditions import (
     world_of,
 )
 from worldprobe.papers.spatial.experiments.probes import relation_codes
-from worldprobe.papers.spatial.experiments.use.trials import Directions, Questioning, condition_of
+from worldprobe.papers.spatial.experiments.use.trials import MoveDirections, Questioning, condition_of
 
 _SMALLEST_GAIN = 0.05
 _STRENGTHS = {"add": (1.0, 2.0), "swap": (1.0,)}
@@ -42,7 +42,7 @@ class _EditMethod:
     strength: float
 
 
-def _labels(trial: Trial[_EditMethod]) -> dict[str, Any]:
+def _labels(trial: EditTrial[_EditMethod]) -> dict[str, Any]:
     method = trial.edit
     place = {"site": method.layer, "tokens": method.tokens, "strength": method.strength}
     return {"variant": method.operation, "condition": condition_of(trial)} | place
@@ -54,13 +54,13 @@ def span_of_means(by_relation: Tensor) -> Tensor:
 
 
 @remembered
-def _space(context: SpatialContext, part: str, layer: int) -> tuple[Directions, Tensor]:
+def _space(context: SpatialContext, part: str, layer: int) -> tuple[MoveDirections, Tensor]:
     """The span of the relations' means, and the training statements' coordinates (relations, pairs, r) in it."""
     data = context.model.read("told").where(read=part)
     states, labels = data.states(layer), relation_codes(context, data)
     by_relation = torch.stack([states[labels == label] for label in range(len(world_of(context).names))])
     basis = span_of_means(by_relation)
-    return Directions.among(states, labels, basis, basis, context.seed), by_relation @ basis.T
+    return MoveDirections.among(states, labels, basis, basis, context.seed), by_relation @ basis.T
 
 
 @remembered
@@ -93,7 +93,7 @@ def add_successes(answers: Answers, rows: pd.DataFrame, log: MeasurementLog) -> 
 
 
 def _change(
-    context: SpatialContext, trial: Trial[_EditMethod], part: str, stated: int, target: int, case: int
+    context: SpatialContext, trial: EditTrial[_EditMethod], part: str, stated: int, target: int, case: int
 ) -> Change:
     directions, scenes = _space(context, part, trial.edit.layer)
     if trial.edit.operation == "swap":
@@ -101,7 +101,7 @@ def _change(
     return Add(trial.edit.strength * (scenes[target] - scenes[stated]).mean(dim=0) @ directions.write(trial.control))
 
 
-def _edits(context: SpatialContext, trial: Trial[_EditMethod], rows: pd.DataFrame) -> list[Intervention]:
+def _edits(context: SpatialContext, trial: EditTrial[_EditMethod], rows: pd.DataFrame) -> list[Intervention]:
     stated, targets = (codes(rows[name][::2], world_of(context).names).tolist() for name in ("relation", "target"))
     edits = []
     for part in _PARTS[trial.edit.tokens]:
@@ -142,18 +142,18 @@ def chosen_edit(context: SpatialContext) -> _EditMethod:
 
 
 @remembered
-def _test(context: SpatialContext) -> dict[Trial[_EditMethod] | None, Answers]:
+def _test(context: SpatialContext) -> dict[EditTrial[_EditMethod] | None, Answers]:
     """The best layer and strength for each operation and choice of tokens."""
     best = dict.fromkeys([chosen_edit(context), *(_search(context).ranked(kind)[0] for kind in _KINDS)])
     return _questioning(context).tested(edit_cases(context, "test"), _search(context), list(best))
 
 
 def run(context: SpatialContext, log: MeasurementLog) -> None:
-    for trial in map(Trial, _search(context).ranked()):
+    for trial in map(EditTrial, _search(context).ranked()):
         met, successes = _search(context).effects(trial)
         success = over_objects(edit_cases(context, "validation").iloc[2 * met.numpy()]).rate(successes)
         log.add("success", success, "both", split="validation", **_labels(trial))
-    rows, chosen, world = edit_cases(context, "test"), Trial(chosen_edit(context)), world_of(context)
+    rows, chosen, world = edit_cases(context, "test"), EditTrial(chosen_edit(context)), world_of(context)
     cases = rows[::2]
     jackknife = over_objects(cases)
     reverses = opposites(world)[codes(cases["relation"], world.names)] == codes(cases["target"], world.names)
@@ -175,7 +175,7 @@ def causal(context: SpatialContext) -> Evidence:
     jackknife, labels = over_objects(rows[::2]), {"split": "test", "item": "both"}
     flipped, by_chance = (
         jackknife.rate(both_follow(answers[trial], rows)).labelled(metric="success", **labels, **_labels(trial))
-        for trial in (Trial(method), Trial(method, _search(context).strongest_control(method)))
+        for trial in (EditTrial(method), EditTrial(method, _search(context).strongest_control(method)))
     )
     able = jackknife.rate(both_follow(answers[None], rows, "side"))
     finding = (

@@ -10,12 +10,12 @@ from torch import Tensor
 from torch.nn.functional import one_hot
 
 from worldprobe.analysis.erasure import fit_eraser
-from worldprobe.core.causal.search import Trial
+from worldprobe.core.causal.search import EditTrial
 from worldprobe.core.log import MeasurementLog
 from worldprobe.core.sites import Intervention, Site
 from worldprobe.papers.spatial.experiments.answers import Answers
 from worldprobe.papers.spatial.experiments.conditions import SpatialContext, codes, remembered, world_of
-from worldprobe.papers.spatial.experiments.use.trials import Directions, Questioning, condition_of
+from worldprobe.papers.spatial.experiments.use.trials import MoveDirections, Questioning, condition_of
 
 # Where each kind of erasure works: the table that it is fitted on, its label, and each span with its rows there.
 _PLACES = {
@@ -31,7 +31,7 @@ class _Erasure(NamedTuple):
 
 
 @remembered
-def _eraser(context: SpatialContext, erasure: _Erasure, part: str) -> tuple[Directions, Tensor]:
+def _eraser(context: SpatialContext, erasure: _Erasure, part: str) -> tuple[MoveDirections, Tensor]:
     """LEACE, as the directions of a move and the coordinates (r,) that it gives every state."""
     table, label, _ = _PLACES[erasure.tokens]
     train = context.model.read(table).where(split="train", read=part)
@@ -39,10 +39,10 @@ def _eraser(context: SpatialContext, erasure: _Erasure, part: str) -> tuple[Dire
     eraser = fit_eraser(states, one_hot(labels).float())
     basis, scales = torch.linalg.qr(eraser.write.T)
     read = scales @ eraser.read.T
-    return Directions.among(states, labels, read, basis.T, context.seed), read @ eraser.mean
+    return MoveDirections.among(states, labels, read, basis.T, context.seed), read @ eraser.mean
 
 
-def _erasures(context: SpatialContext, trial: Trial[_Erasure], rows: pd.DataFrame) -> list[Intervention]:
+def _erasures(context: SpatialContext, trial: EditTrial[_Erasure], rows: pd.DataFrame) -> list[Intervention]:
     erasures = []
     for span, part in _PLACES[trial.edit.tokens][2].items():
         directions, mean = _eraser(context, trial.edit, part)
@@ -74,4 +74,4 @@ def run(context: SpatialContext, log: MeasurementLog) -> None:
         here.add("accuracy_lost", accuracy[None] - accuracy[trial], condition=condition_of(trial))
         if trial.control is not None:
             here.add("accuracy", accuracy[None], condition="unedited")
-            here.add("lost_beyond_random", accuracy[trial] - accuracy[Trial(trial.edit)], condition="model")
+            here.add("lost_beyond_random", accuracy[trial] - accuracy[EditTrial(trial.edit)], condition="model")

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 from worldprobe.api.subspace import fit_subspace
-from worldprobe.core.causal.search import Trial
+from worldprobe.core.causal.search import EditTrial
 from worldprobe.core.log import MeasurementLog
 from worldprobe.core.sites import Intervention, Site
 from worldprobe.core.targets import Target
@@ -22,7 +22,7 @@ from worldprobe.papers.spatial.experiments.conditions import (
     world_of,
 )
 from worldprobe.papers.spatial.experiments.use import edits
-from worldprobe.papers.spatial.experiments.use.trials import Directions, Questioning, condition_of
+from worldprobe.papers.spatial.experiments.use.trials import MoveDirections, Questioning, condition_of
 from worldprobe.subjects.language.capture import capture
 
 _BATCH_SIZE = 24
@@ -87,9 +87,11 @@ def run(context: SpatialContext, log: MeasurementLog) -> None:
     means = edits.span_of_means(by_relation)
     bases = {"learned": _learned_basis(context, layer, len(means)).T, "means": means}
     labels = codes(told["relation"], world.names)
-    spaces = {source: Directions.among(states, labels, basis, basis, context.seed) for source, basis in bases.items()}
+    spaces = {
+        source: MoveDirections.among(states, labels, basis, basis, context.seed) for source, basis in bases.items()
+    }
 
-    def swaps(trial: Trial[str], rows: pd.DataFrame) -> list[Intervention]:
+    def swaps(trial: EditTrial[str], rows: pd.DataFrame) -> list[Intervention]:
         space, targets = spaces[trial.edit], codes(rows["target"][::2], world.names)
         donors = by_relation[targets, torch.arange(len(targets)) % by_relation.shape[1]]
         moves = [space.move_to(space.read @ donor, trial.control) for donor in donors]
@@ -97,7 +99,10 @@ def run(context: SpatialContext, log: MeasurementLog) -> None:
 
     questioning = Questioning(context, swaps, edits.both_follow)
     control = questioning.search(edits.edit_cases(context, "validation")).strongest_control("learned")
-    trials, rows = [Trial("learned"), Trial("means"), Trial("learned", control)], edits.edit_cases(context, "test")
+    trials, rows = (
+        [EditTrial("learned"), EditTrial("means"), EditTrial("learned", control)],
+        edits.edit_cases(context, "test"),
+    )
     answers = questioning.answers(rows, trials)
     for trial in trials:
         here = log.under(

@@ -8,7 +8,7 @@ import pandas as pd
 from torch import Tensor
 
 from worldprobe.analysis import wilson
-from worldprobe.core.causal.search import EditSearch, Trial
+from worldprobe.core.causal.search import EditSearch, EditTrial
 from worldprobe.core.log import MeasurementLog
 from worldprobe.papers.spatial.experiments.answers import Answers, ask
 from worldprobe.papers.spatial.experiments.conditions import (
@@ -51,7 +51,9 @@ class _SteeringSearch:
     def __init__(self, context: SpatialContext, count: int) -> None:
         self.cases = cases = steering_cases(context, "validation", count)
 
-        def succeeds(trials: Sequence[Trial[SteeringMethod]], chosen: Tensor) -> dict[Trial[SteeringMethod], Tensor]:
+        def succeeds(
+            trials: Sequence[EditTrial[SteeringMethod]], chosen: Tensor
+        ) -> dict[EditTrial[SteeringMethod], Tensor]:
             some = cases[chosen.numpy()]
             answers = _steer(context, some, [trial.edit for trial in trials])
             return {trial: answers[trial.edit].give(some["target"]) for trial in trials}
@@ -109,7 +111,7 @@ def _add_examples(cases: pd.DataFrame, plain: Answers, steered: Answers, log: Me
 def _test(context: SpatialContext, counts: tuple[int, int], log: MeasurementLog) -> None:
     search, cases = _search(context, counts[0]), steering_cases(context, "test", counts[1])
     for method in search.race.ranked():
-        met, successes = search.race.effects(Trial(method))
+        met, successes = search.race.effects(EditTrial(method))
         success = over_objects(search.cases.iloc[met.numpy()]).rate(successes)
         log.add("success", success, variant="search", split="validation", **method.labels)
     variants = {

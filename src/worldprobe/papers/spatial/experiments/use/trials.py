@@ -10,7 +10,7 @@ from torch import Tensor
 
 from worldprobe.analysis.seeds import generator_for
 from worldprobe.core.causal.random_directions import unread_directions
-from worldprobe.core.causal.search import Edit, EditSearch, Trial
+from worldprobe.core.causal.search import Edit, EditSearch, EditTrial
 from worldprobe.core.sites import Intervention
 from worldprobe.papers.spatial.experiments.answers import Answers, ask
 from worldprobe.papers.spatial.experiments.conditions import SpatialContext
@@ -31,7 +31,7 @@ class Move:
 
 
 @dataclass(frozen=True)
-class Directions:
+class MoveDirections:
     """An edit measures states in `read` (r, d), and moves them along the orthonormal `basis` (r, d).
 
     Each of its `controls` (count, r, d) moves each state exactly as far, in a way that leaves that measurement alone.
@@ -42,7 +42,7 @@ class Directions:
     controls: Tensor
 
     @classmethod
-    def among(cls, states: Tensor, labels: Tensor, read: Tensor, basis: Tensor, seed: int) -> "Directions":
+    def among(cls, states: Tensor, labels: Tensor, read: Tensor, basis: Tensor, seed: int) -> "MoveDirections":
         """The controls are ways in which the training `states` (m, d) vary while their `labels` (m,) do not."""
         generator = generator_for(seed, "random edits")
         return cls(read, basis, unread_directions(states, states @ read.T, labels, len(basis), generator))
@@ -62,17 +62,19 @@ class Questioning(Generic[Edit]):
     """
 
     context: SpatialContext
-    interventions: Callable[[Trial[Edit], pd.DataFrame], list[Intervention]]
+    interventions: Callable[[EditTrial[Edit], pd.DataFrame], list[Intervention]]
     effect: Callable[[Answers, pd.DataFrame], Tensor]
 
-    def answers(self, rows: pd.DataFrame, trials: Iterable[Trial[Edit] | None]) -> dict[Trial[Edit] | None, Answers]:
+    def answers(
+        self, rows: pd.DataFrame, trials: Iterable[EditTrial[Edit] | None]
+    ) -> dict[EditTrial[Edit] | None, Answers]:
         """None stands for no edit."""
         return ask(self.context, rows, {trial: self.interventions(trial, rows) if trial else [] for trial in trials})
 
     def search(self, rows: pd.DataFrame, preference: Callable[[Edit], Any] = lambda _: 0) -> EditSearch[Edit]:
         """On these validation `rows`."""
 
-        def measure(trials: Sequence[Trial[Edit]], cases: Tensor) -> dict[Trial[Edit], Tensor]:
+        def measure(trials: Sequence[EditTrial[Edit]], cases: Tensor) -> dict[EditTrial[Edit], Tensor]:
             some = rows[cases.repeat_interleave(2).numpy()]
             answers = self.answers(some, trials)
             return {trial: self.effect(answers[trial], some) for trial in trials}
@@ -82,14 +84,14 @@ class Questioning(Generic[Edit]):
 
     def tested(
         self, rows: pd.DataFrame, search: EditSearch[Edit], edits: Sequence[Edit]
-    ) -> dict[Trial[Edit] | None, Answers]:
+    ) -> dict[EditTrial[Edit] | None, Answers]:
         """On these test `rows`: with no edit, and with each of the `edits` and one control of each.
 
         The first edit is the chosen one, and its control is its strongest.
         """
         control = search.strongest_control(edits[0])
-        return self.answers(rows, [None, *(Trial(edit, number) for edit in edits for number in (None, control))])
+        return self.answers(rows, [None, *(EditTrial(edit, number) for edit in edits for number in (None, control))])
 
 
-def condition_of(trial: Trial[Any]) -> str:
+def condition_of(trial: EditTrial[Any]) -> str:
     return "model" if trial.control is None else "random"
