@@ -4,8 +4,8 @@ import torch.nn.functional as F
 
 from worldprobe.analysis.seeds import generator_for
 from worldprobe.dreamer import inference
-from worldprobe.dreamer.inference import follow, imagine_rollout, read_sites, site_widths
-from worldprobe.dreamer.networks.dynamics import State, unchanged
+from worldprobe.dreamer.inference import imagine_rollout, read_sites, site_widths
+from worldprobe.dreamer.networks.dynamics import State
 from worldprobe.dreamer.recording import Recording
 
 
@@ -53,13 +53,3 @@ def test_a_dream_is_the_official_rollout(agent, sequence, update, monkeypatch, g
     start = State(sequence["deter"], sequence["stoch"].flatten(1))
     imagined = imagine_rollout(agent, start, list(actions) if given else [None] * 15, generator_for(0, "test"))
     torch.testing.assert_close(imagined.deter[-1], update["imag_last_deter"], atol=1e-5, rtol=0)
-
-
-def test_an_edit_moves_a_dream_by_its_vector_and_carries_on(agent, reference_episodes):
-    start = follow(agent, reference_episodes, generator_for(0, "test"))
-    plain, pushed = (
-        imagine_rollout(agent, start, [None] * 2, generator_for(1, "test"), visit).deter
-        for visit in (unchanged, lambda site, states, step: states + 0.5 if site == "deter" else states)
-    )
-    torch.testing.assert_close(pushed[0], plain[0] + 0.5)
-    assert not torch.allclose(pushed[1], plain[1] + 0.5, atol=0.05)

@@ -4,12 +4,12 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from worldprobe.dreamer.networks.agent import Agent
 from worldprobe.dreamer.networks.architecture import Architecture
-from worldprobe.dreamer.networks.distributions import draw_noise, latent_probabilities, straight_through
-from worldprobe.dreamer.networks.dynamics import State, VisitStep, unchanged
+from worldprobe.dreamer.networks.distributions import draw_noise
+from worldprobe.dreamer.networks.dynamics import State, unchanged
 from worldprobe.dreamer.recording import Recording
 
 SITES = ("encoder", "deter", "stoch", "logits", "policy", "decoder")
@@ -91,43 +91,17 @@ def follow(agent: Agent, recording: Recording, generator: torch.Generator) -> St
 
 
 @torch.no_grad()
-def imagine_rollout(
-    agent: Agent,
-    start: State,
-    actions: Sequence[Tensor | None],
-    generator: torch.Generator,
-    visit: VisitStep = unchanged,
-) -> State:
+def imagine_rollout(agent: Agent, start: State, actions: Sequence[Tensor | None], generator: torch.Generator) -> State:
     """The states (H, N, ...) that follow `start` (N, ...) with no image, under H `actions`.
 
-    Each is (N,), or None for the policy's own draw. `visit` sees the parts of each new state before it is kept.
+    Each is (N,), or None for the policy's own draw.
     """
     shape, device, state, states = agent.shape, agent.device, start, []
-    for step, given in enumerate(actions):
+    for given in actions:
         noise = draw_noise(generator, len(state.deter), shape.stoch + shape.actions).to(device)
         action = (
             agent.choose(agent.pol(state.features()), noise[:, shape.stoch :]) if given is None else given.to(device)
         )
         state = agent.dyn.imagine(state, action, noise[:, : shape.stoch].unflatten(1, (shape.latents, -1)))
-        state = State(visit("deter", state.deter, step), visit("stoch", state.stoch, step))
         states.append(state)
     return State(*(torch.stack(part) for part in zip(*states, strict=True)))
-
-
-class NextFrame(nn.Module):
-    """From numbers (m,) of the N states `start`, to the frames (m, 64, 64, 3) that are imagined after `actions` (N,).
-
-    The recurrent state passes through the submodule `deter`, where it can be swapped, and the frames have a gradient.
-    """
-
-    def __init__(self, agent: Agent, start: State, actions: Tensor, generator: torch.Generator) -> None:
-        super().__init__()
-        self.deter, self.dynamics, self.decoder = nn.Identity(), agent.dyn, agent.dec
-        self.start, self.actions = start, actions.to(agent.device)
-        self.noise = draw_noise(generator, len(actions), agent.shape.latents, agent.shape.classes).to(agent.device)
-
-    def forward(self, rows: Tensor) -> Tensor:
-        state = State(self.deter(self.start.deter[rows]), self.start.stoch[rows])
-        deter = self.dynamics.advance(state, self.actions[rows])
-        stoch = straight_through(latent_probabilities(self.dynamics.prior(deter)), self.noise[rows])
-        return self.decoder(deter, stoch.flatten(1))

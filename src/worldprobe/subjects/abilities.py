@@ -88,16 +88,17 @@ class ImaginesFrames(Protocol):
     """An agent with a world model. A state is the rows (N, d) of its carried sites, by name."""
 
     def imagine(
-        self, start: Mapping[str, Tensor], actions: Tensor, steps: Sequence[int], held: Sequence[Intervention] = ()
+        self,
+        start: Mapping[str, Tensor],
+        actions: Tensor,
+        steps: Sequence[int],
+        visit: Callable[[str, Tensor, int], Tensor],
     ) -> Tensor:
         """The imagined rollout from the state `start` under `actions` (H, N), as frames at some `steps`, from 1.
 
-        They are (steps, N, rows, columns, 3), in [0, 1]. Every call makes the same draws. The interventions that are
-        `held` change the imagined states. Their rows are the rollouts, and their positions count the H steps from 0.
+        They are (steps, N, rows, columns, 3), in [0, 1], and have a gradient. Every call makes the same draws.
+        `visit(site, states, step)` sees each part (N, d) of each imagined state, and returns the one to go on with.
         """
-
-    def next_frame(self, start: Mapping[str, Tensor], actions: Tensor) -> nn.Module:
-        """A module for `fit_subspace`, from numbers (m,) of the starts to the frames after the `actions` (N,)."""
 
     def policy(self, state: Mapping[str, Tensor]) -> Tensor:
         """The logits (N, actions) of its policy."""

@@ -8,17 +8,15 @@ from torch import Tensor
 
 from worldprobe.analysis.ridge import fit_ridge
 from worldprobe.analysis.seeds import generator_for
-from worldprobe.core.causal.own_part import OwnPart, in_groups, means_by, slopes, solved
+from worldprobe.core.causal.own_part import OwnPart, in_groups, slopes, solved
+from worldprobe.core.causal.random_directions import unread_directions
 from worldprobe.core.context import Condition
 from worldprobe.core.subject import read_or_miss
-from worldprobe.core.subspace import RANDOM_CONTROLS
 from worldprobe.store.activations import SiteName
 
 _MOST_PROBED_ROWS = 4_000
 _MOST_CELLS, _ROWS_A_CELL = 64, 10
 _PENALTIES = torch.logspace(-4, 3, 8)  # For each row, of units with a variance of 1.
-# As a share of the states' spread. Less than this is rounding, and no direction in which they vary.
-_NEGLIGIBLE = 1e-3
 
 
 class _RowStates(NamedTuple):
@@ -68,9 +66,7 @@ class Holder:
 
         rows, states = train.among(part.group == self.clearest)
         cell = _cells(part.values[rows], generator)
-        centred, read = (one - means_by(one, cell) for one in (states.double(), readings[self.clearest]))
-        negligible = _NEGLIGIBLE * float(states.var(dim=0).sum().sqrt())
-        self.controls = _unread_directions(centred, read, self.bases.shape[1], negligible, generator)
+        self.controls = unread_directions(states, readings[self.clearest], cell, self.bases.shape[1], generator)
 
     def _probed(self, rows: Tensor, generator: torch.Generator) -> Tensor:
         rows = rows[torch.isin(self.part.group[rows], torch.tensor(self.part.probed_groups))]
@@ -125,24 +121,6 @@ def _cells(values: Tensor, generator: torch.Generator) -> Tensor:
     """(m,): a label that rows with like `values` (m, r) share."""
     count = max(1, min(_MOST_CELLS, len(values) // _ROWS_A_CELL))
     return torch.cdist(values, values[torch.randperm(len(values), generator=generator)[:count]]).argmin(dim=1)
-
-
-def _unread_directions(
-    centred: Tensor, readings: Tensor, rank: int, negligible: float, generator: torch.Generator
-) -> Tensor:
-    """(count, rank, d): random mixtures of what the `centred` states (m, d) hold beside their `readings` (m, k).
-
-    Each set has the size of `rank` orthonormal directions. It has fewer of them, or none, where the states have more
-    than a `negligible` spread in fewer.
-    """
-    axes, sizes, _ = torch.linalg.svd(readings, full_matrices=False)
-    axes = axes[:, sizes > 1e-6 * sizes[0]]
-    unread = (centred - axes @ (axes.T @ centred)).float()
-    mixtures = torch.randn(RANDOM_CONTROLS, rank, len(centred), generator=generator) @ unread
-    left, sizes, right = torch.linalg.svd(mixtures, full_matrices=False)
-    varies = sizes > negligible * len(centred) ** 0.5
-    growth = (min(rank, centred.shape[1]) / varies.sum(dim=1).clamp_min(1)).sqrt()
-    return left * varies[:, None] @ right * growth[:, None, None]
 
 
 def holding(holders: Sequence[Holder], share: float, least: float) -> list[Holder]:

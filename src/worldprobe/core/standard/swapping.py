@@ -72,8 +72,7 @@ def _pushed_evidence(swaps: Interchange, found: TestedEdit, log: MeasurementLog)
         for metric, score in swaps.scores(SwapLosses(*losses)).items():
             if metric != "share_followed":
                 here.add(metric, score, name, condition=condition)
-    for holder in edit.holders:
-        log.under(site=holder.site).save(name, holder.bases[holder.clearest if edit.step is None else edit.step])
+    edit.save_directions(log)
     finding = (
         f"A swap of rank {edit.rank} at {edit.words} moves the outputs {found.share.value:z.0%} of the way to the "
         f"donor's, against {found.random_share.value:z.0%} for the best of {RANDOM_CONTROLS} random edits of that "
