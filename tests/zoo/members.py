@@ -26,6 +26,11 @@ class Member:
     true: Mapping[str, str] = field(default_factory=dict)  # For each target, kinds of claim with spaces between.
     false: Mapping[str, str] = field(default_factory=dict)
     unused: tuple[str, ...] = ()
+    transition: Callable[..., Any] | None = None
+
+    def examined(self, out: Any, **options: Any) -> wp.Results:
+        given = {"loss": self.loss, "transition": self.transition} | options
+        return wp.examine(self.network, self.inputs, self.truth, out=out, **given)
 
     @property
     def answers(self) -> dict[str, bool]:
@@ -40,7 +45,7 @@ def trials(build: Callable[[], Member], seed: int) -> list[dict[str, Any]]:
     with own_random_state(seed):
         member = build()
     with tempfile.TemporaryDirectory() as out:
-        found = wp.examine(member.network, member.inputs, member.truth, loss=member.loss, seed=seed, out=out).verdicts
+        found = member.examined(out, seed=seed).verdicts
     rows = [
         {"claim": claim, "is_true": is_true, "verdict": found[claim]["verdict"], "sentence": found[claim]["sentence"]}
         for claim, is_true in member.answers.items()

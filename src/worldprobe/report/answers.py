@@ -1,4 +1,4 @@
-"""The three questions, answered in plain words. Each number stands beside its strongest control."""
+"""The summary's questions, answered in plain words. Each number stands beside its strongest control."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from worldprobe.report.blocks import Answer, Overview
 from worldprobe.report.cards import Card, read_cards
 from worldprobe.report.metrics import MEANINGS, in_words
+from worldprobe.report.moving import KINDS, MOVES, moves
 from worldprobe.report.rows import Record
 from worldprobe.report.view import RunView, ScanRows, site_name
 
@@ -178,6 +179,8 @@ def standard_overview(facts: RunFacts, paragraphs: Sequence[str]) -> Overview:
             where = facts.where(scan, scan.title, cards["decodable"].verdict == "supported")
             answers[WHERE].append(_with_steps(where, cards["decodable"]))
             answers[USES].append(facts.uses(scan.title, used))
+            if cards.keys() & set(KINDS):
+                answers.setdefault(MOVES, []).append(moves(scan.title, cards))
             meanings += [MEANINGS[scan.metric]] if scan.metric in MEANINGS else []
     if not answers[HOLDS]:
         return Overview(paragraphs)

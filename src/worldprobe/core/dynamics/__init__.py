@@ -1,0 +1,1 @@
+"""Does the network move as its world does? The claims `persistent`, `coherent` and `lawful`."""

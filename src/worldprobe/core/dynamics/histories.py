@@ -1,0 +1,160 @@
+"""Recorded steps from which a network can go on, under the inputs that followed another step."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from worldprobe.analysis.jackknife import Jackknife
+from worldprobe.core.context import Condition
+from worldprobe.core.dataset import Dataset
+from worldprobe.core.dynamics.values import TargetValues, hashes
+from worldprobe.core.sites import Intervention
+from worldprobe.core.targets import Target
+from worldprobe.store.activations import SiteName
+
+NO_ROW = -1
+_LONGEST_HORIZON, _SHORTEST_HORIZON, _CUTS = 5, 2, 3
+
+
+class Unsuited(Exception):
+    """The data or the network does not allow a test. The message completes the words "This needs"."""
+
+
+class Splices(NamedTuple):
+    """Row numbers (m,). Each splice has the history up to its `earlier` row, and the inputs after its `later` one."""
+
+    earlier: Tensor
+    later: Tensor
+
+    def take(self, chosen: Tensor) -> "Splices":
+        return Splices(self.earlier[chosen], self.later[chosen])
+
+    @property
+    def unspliced(self) -> "Splices":
+        """The later rows, each after its own history."""
+        return Splices(self.later, self.later)
+
+
+class Histories(ABC):
+    """Each row of the `model`'s `data` is one `step` (rows,) of one `example` (rows,).
+
+    `truth` has every target at every row, and together they are taken to be the world's state. Wherever an axis has
+    1 + horizon places, the first is the step of the splice, and the others are the steps after it.
+    """
+
+    def __init__(
+        self, model: Condition, data: Dataset, truth: Mapping[str, Target], example: Tensor, step: Tensor
+    ) -> None:
+        self.model = model
+        self.data = data
+        self.example = example
+        self.step = step
+        self._truth = truth
+        self._row_at = torch.full((int(example.max()) + 1, int(step.max()) + 2), NO_ROW)
+        is_known = torch.stack([target.known for target in truth.values()]).all(dim=0)
+        self._row_at[example[is_known], step[is_known]] = is_known.nonzero()[:, 0]
+
+    @cached_property
+    def values(self) -> dict[str, TargetValues]:
+        return {name: TargetValues(target) for name, target in self._truth.items()}
+
+    @cached_property
+    def states(self) -> Tensor:
+        """(rows,): a label that rows share if they are equal in every target."""
+        return hashes([one.labels for one in self.values.values()], len(self.data)).unique(return_inverse=True)[1]
+
+    def following(self, rows: Tensor, count: int) -> Tensor:
+        """(m, 1 + count): the `rows` (m,) and the steps after each, with `NO_ROW` from the first gap on."""
+        steps = (self.step[rows, None] + torch.arange(1 + count)).clamp_max(self._row_at.shape[1] - 1)
+        found = self._row_at[self.example[rows, None], steps]
+        return found.where((found == NO_ROW).cumsum(dim=1) == 0, NO_ROW)
+
+    @cached_property
+    def moves(self) -> Tensor:
+        """(m, 2): each row that has a next step, and the row of that step."""
+        pairs = self.following(torch.arange(len(self.data)), 1)
+        return pairs[pairs[:, 1] != NO_ROW]
+
+    @cached_property
+    def _steps_left(self) -> Tensor:
+        """(rows,): how many steps follow each row without a gap, up to twice the longest horizon."""
+        return (self.following(torch.arange(len(self.data)), 2 * _LONGEST_HORIZON) != NO_ROW).sum(dim=1) - 1
+
+    @cached_property
+    def horizon(self) -> int:
+        """The number of steps that are followed after a splice. It leaves a typical example as many before it."""
+        longest = torch.zeros(len(self._row_at), dtype=torch.long)
+        longest.scatter_reduce_(0, self.example, self._steps_left + 1, "amax")
+        horizon = min(_LONGEST_HORIZON, int(longest[self.example.unique()].median()) // 2)
+        if horizon < _SHORTEST_HORIZON:
+            raise Unsuited(f"examples that have the truth at {2 * _SHORTEST_HORIZON} or more steps in a row")
+        return horizon
+
+    @property
+    def late(self) -> slice:
+        """The later half of the horizon, as places among its 1 + horizon."""
+        return slice(self.horizon // 2 + 1, None)
+
+    @cached_property
+    def cuts(self) -> list[int]:
+        """The steps at which histories are spliced: a few in the later half of those that most examples go on from."""
+        steps, counts = self.step[self._steps_left >= self.horizon].unique(return_counts=True)
+        steps = steps[2 * counts >= counts.max()]
+        return steps[torch.linspace(len(steps) // 2, len(steps) - 1, _CUTS).long().unique()].tolist()
+
+    def rows_at(self, step: int, split: str) -> Tensor:
+        """Those of the `split` at this `step` that go on for the whole horizon."""
+        return (getattr(self.data, split) & (self.step == step) & (self._steps_left >= self.horizon)).nonzero()[:, 0]
+
+    def jackknife(self, *members: Tensor) -> Jackknife:
+        """Over m cases, each made of one test row from each of the `members` (m,), and left out with any of them."""
+        return Jackknife(torch.stack([self.data._jackknife_at(rows).kept for rows in members]).prod(dim=0))
+
+    def site_of(self, target: str) -> SiteName:
+        """Where the `target` is read after a splice."""
+        return self.model.scan(target).site
+
+    def readings(self, splices: Splices, target: str) -> Tensor:
+        """(m, 1 + horizon, k): what the frozen probe reads of the `target`, as it is encoded."""
+        site = self.site_of(target)
+        probe = self.model.scan(target).probe(site)
+        parts = [self.read(splices.take(batch), site) for batch in self.batches(len(splices.later))]
+        return torch.cat([probe.predict(part.flatten(0, 1)).unflatten(0, part.shape[:2]) for part in parts])
+
+    @abstractmethod
+    def inputs_into(self, rows: Tensor) -> list[Tensor]:
+        """What took the world from the step before into each of the `rows` (m,). Each part is (m, ...)."""
+
+    @abstractmethod
+    def pasts(self, rows: Tensor) -> Tensor:
+        """(m,): a label that `rows` (m,) of one step share if the network has been given the same up to there."""
+
+    @abstractmethod
+    def batches(self, count: int) -> Sequence[Tensor]:
+        """The numbers below `count`, in order, in parts of as many splices as can be run together."""
+
+    @abstractmethod
+    def run(self, splices: Splices, edits: Sequence[Intervention] = ()) -> Any:
+        """The outputs for one batch. The `edits` have a row for each splice, and are made at its step."""
+
+    @abstractmethod
+    def read(self, splices: Splices, site: SiteName) -> Tensor:
+        """(m, 1 + horizon, d) on the CPU, for one batch."""
+
+    @abstractmethod
+    def outputs(self, splices: Splices) -> list[Tensor]:
+        """For one batch: each output (m, 1 + horizon, k), in the form in which two of them are compared."""
+
+    @property
+    def output_words(self) -> str:
+        """What `outputs` gives."""
+        return "outputs"
+
+    @abstractmethod
+    def preferences(self, outputs: Any, later: Tensor, unrelated: Tensor, target: str) -> Tensor:
+        """(1 + horizon, m): by how much the `outputs` of `run` fit the `target` better after the `later` rows (m,) than
+        after the `unrelated` ones (m, several)."""

@@ -1,0 +1,288 @@
+"""Is the target persistent? It gets a donor's value at one step, the donor's later inputs follow, and so should the
+outputs.
+
+The donor shares the other targets, so its later truth is the right one. A *fit* is how much better some outputs fit
+that truth than unrelated examples'. Over the later half of the horizon,
+
+    share carried = (fit after the edit - fit with no edit) / (fit of the donor's own outputs - fit with no edit).
+"""
+
+from collections.abc import Callable, Sequence
+from functools import cached_property, partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from worldprobe.analysis.changes import Add, ByRow, Replace
+from worldprobe.analysis.jackknife import Estimate, Jackknife
+from worldprobe.analysis.seeds import generator_for
+from worldprobe.core.causal.edits import Editor, TargetEdit
+from worldprobe.core.causal.holders import Holder
+from worldprobe.core.causal.own_part import OwnPart, slopes
+from worldprobe.core.causal.trial import CausalTest
+from worldprobe.core.claims import Contrast, Evidence
+from worldprobe.core.context import Context
+from worldprobe.core.dataset import Dataset
+from worldprobe.core.dynamics.histories import Histories, Splices, Unsuited
+from worldprobe.core.dynamics.pairing import Pairing, Partners
+from worldprobe.core.log import MeasurementLog
+from worldprobe.core.sites import Intervention, Site, site_words
+from worldprobe.core.subject import Subject, read_or_miss
+from worldprobe.core.subspace import RANDOM_CONTROLS
+from worldprobe.errors import listed
+from worldprobe.store.activations import SiteName
+
+LEAST_CARRIED = 0.5
+_MOST_PAIRS = {"validation": 100, "test": 400}
+_UNRELATED, _MOST_PUSHED_SITES, _MOST_NAMED_SITES = 3, 4, 3
+# As shares of the donor's own fit: a history that hardly matters, and the least that is then at stake.
+_HARDLY, _LEAST_STAKE = 0.1, 0.25
+# The target's own directions are the finer edit. They are judged if they carry this much on validation examples.
+_ENOUGH = 0.8
+
+
+class _Cases(NamedTuple):
+    """No example receives twice or gives twice. Each has some `unrelated` rows (m, several) at its step."""
+
+    splices: Splices
+    unrelated: Tensor
+
+    @classmethod
+    def among(cls, histories: Histories, pairs: Partners, target: str, most: int) -> "_Cases":
+        splices, labels = pairs.splices, histories.values[target].labels
+        splices = splices.take(labels[splices.earlier] != labels[splices.later])
+        generator = generator_for(histories.data.seed, "donors")
+        recipients, donors = (histories.example[rows].tolist() for rows in splices)
+        kept: dict[int, int] = {}
+        have_given = set()
+        for pair in torch.randperm(len(donors), generator=generator).tolist():
+            if len(kept) < most and recipients[pair] not in kept and donors[pair] not in have_given:
+                kept[recipients[pair]] = pair
+                have_given.add(donors[pair])
+        splices = splices.take(torch.tensor([kept[recipient] for recipient in sorted(kept)]))
+        # Each draw that is greatest among the rows of the right step names one of them.
+        is_at_step = histories.step[splices.later, None] == histories.step[pairs.rows]
+        is_other = (pairs.rows != splices.earlier[:, None]) & (pairs.rows != splices.later[:, None])
+        draws = torch.rand(_UNRELATED, *is_at_step.shape, generator=generator) + 2 * is_at_step + is_other
+        return cls(splices, pairs.rows[draws.argmax(dim=2).T])
+
+
+def _kept_by_the_world(histories: Histories, target: str) -> float:
+    """The share of the `target`'s variance at the later steps that its value at the splice explains linearly."""
+    values, shares = histories.values[target], []
+    for step in histories.cuts:
+        if len(rows := histories.following(histories.rows_at(step, "train"), histories.horizon)) > 1:
+            now, later = (one - one.mean(dim=0) for one in map(values.of, (rows[:, 0], rows[:, histories.late])))
+            explained = now.double() @ slopes(now, later.flatten(1))
+            shares.append(float((explained.square().sum() / later.square().sum()).nan_to_num(0)))
+    return sum(shares) / max(len(shares), 1)
+
+
+class _Carrying:
+    """The `EditKind` whose effect is the gain in fit at the later steps. Its "losses" are fits (1 + horizon, n)."""
+
+    metric, control_words = "share_carried", "the best random edit"
+    may_lower_the_loss, is_made_at_one_step = False, False
+
+    def __init__(self, pairing: Pairing, part: OwnPart) -> None:
+        self.histories, self._part = pairing.histories, part
+        self.cases: dict[str, _Cases] = {}
+        for split, most in _MOST_PAIRS.items():
+            if (pairs := pairing.unlike(part.name, split)) is None:
+                shared = f" and share {listed(rivals)}" if (rivals := pairing.rivals(part.name)) else ""
+                raise Unsuited(f"more {split} examples that differ in {part.name} at one step{shared}")
+            self.cases[split] = _Cases.among(self.histories, pairs, part.name, most)
+        self.jackknife = self.histories.jackknife(*self.cases["test"].splices)
+        self.baselines = {split: self._baselines(split) for split in self.cases}
+        unedited, own = self.baselines["validation"]
+        if not own.any():
+            raise Unsuited(f"a loss that depends on {part.name}, since otherwise no output can be said to follow it")
+        # The share of the donor's own fit that it owes to its history.
+        self.remembered = float(self.effects(own, unedited).nanmean() / self.effects(own, 0 * own).nanmean())
+        if self.remembered < _HARDLY:
+            pairing.require_not_given_away(self.cases["validation"].splices, part.name)
+        # What a network has failed to keep is at stake too. That is no more than the world keeps, or the probe misses.
+        unread = 1 - self.histories.model.scan(part.name)._share_explained()
+        lost = min(unread, _kept_by_the_world(self.histories, part.name))
+        self._least_stake = max(lost, _LEAST_STAKE) if self.remembered < _HARDLY else lost
+
+    @property
+    def has_forgotten(self) -> bool:
+        return self.remembered < self._least_stake
+
+    def fits(self, split: str, edits: Callable[[Tensor], Sequence[Intervention]], is_spliced: bool = True) -> Tensor:
+        """(1 + horizon, n), under the `edits` for each batch (b,) of cases."""
+        splices = self.cases[split].splices if is_spliced else self.cases[split].splices.unspliced
+        batches = self.histories.batches(len(splices.later))
+        return torch.cat(
+            [self.losses(self.histories.run(splices.take(one), edits(one)), split, one) for one in batches], dim=1
+        )
+
+    def _baselines(self, split: str) -> Tensor:
+        """(2, 1 + horizon, n): after the splice with no edit, and of the donor's own outputs."""
+        return torch.stack([self.fits(split, lambda _: (), is_spliced) for is_spliced in (True, False)])
+
+    def examples(self, split: str) -> Tensor:
+        return self._part.example[self.cases[split].splices.earlier]
+
+    def rows(self, part: OwnPart, split: str) -> Tensor:
+        return self.cases[split].splices.earlier
+
+    def changes(self, part: OwnPart, rows: Tensor, split: str, cases: Tensor) -> Tensor:
+        return part.values[self.cases[split].splices.later[cases]] - part.values[rows]
+
+    def losses(self, outputs: Any, split: str, cases: Tensor) -> Tensor:
+        splices, unrelated = self.cases[split]
+        return self.histories.preferences(outputs, splices.later[cases], unrelated[cases], self._part.name)
+
+    def effects(self, edited: Tensor, unedited: Tensor) -> Tensor:
+        return (edited - unedited)[self.histories.late].mean(dim=0)
+
+    def stakes(self, part: OwnPart, split: str) -> Tensor:
+        unedited, own = self.baselines[split]
+        return self._least_stake * self.effects(own, 0 * own) if self.has_forgotten else self.effects(own, unedited)
+
+
+class _GoingOn(Subject):
+    """To the causal test it is the model. But each row that it runs goes on with the inputs after its donor's row."""
+
+    def __init__(self, kind: _Carrying) -> None:
+        self._histories = kind.histories
+        self._donors = torch.zeros(len(self._histories.data), dtype=torch.long)
+        for splices, _ in kind.cases.values():
+            self._donors[splices.earlier] = splices.later
+
+    def batches(self, dataset: Dataset) -> Sequence[Tensor]:
+        return self._histories.batches(len(dataset))
+
+    def run(self, dataset: Dataset, interventions: Sequence[Intervention] = ()) -> Any:
+        rows = self._histories.data._places_of(dataset)
+        return self._histories.run(Splices(rows, self._donors[rows]), interventions)
+
+
+class _OwnDirections(CausalTest):
+    """The causal test's push along the target's own directions, at one or more of the `sites`."""
+
+    def __init__(self, context: Context, part: OwnPart, kind: _Carrying, sites: Sequence[SiteName]) -> None:
+        super().__init__(context, part, kind)
+        self._editor = Editor(_GoingOn(kind), kind)
+        spread = torch.linspace(0, len(sites) - 1, _MOST_PUSHED_SITES).round().long().unique().tolist()
+        self.holders = [Holder(context.model, part, sites[place]) for place in spread]
+        self.edit: TargetEdit = self._chosen(self.holders)
+        self.site = self.edit.site
+        self.words = f"A swap of rank {self.edit.rank} at {self.edit.words}"
+
+    def fits(self, split: str, controls: Sequence[int] = ()) -> Tensor:
+        """(1 + len(controls), 1 + horizon, n): after the edit, and after those of its controls."""
+        return self._editor.losses(self.edit, split, controls)[1:]
+
+
+class _WholeState:
+    """The donor's whole state at the `sites`. A control moves each state as far, as two unrelated states differ."""
+
+    def __init__(self, kind: _Carrying, sites: Sequence[SiteName]) -> None:
+        self._kind, self._sites = kind, sites
+        names = list(map(site_words, sites))
+        self.site = listed(names) if len(names) <= _MOST_NAMED_SITES else f"{len(names)} sites from {names[0]} on"
+        self.words = f"A swap of the whole state of {self.site}"
+
+    @cached_property
+    def _states(self) -> dict[str, list[dict[SiteName, Tensor]]]:
+        """For each split, the states (n, d) of the recipients and of the donors."""
+        return {split: list(map(self._read, cases.splices)) for split, cases in self._kind.cases.items()}
+
+    def _read(self, rows: Tensor) -> dict[SiteName, Tensor]:
+        subject, data = self._kind.histories.model.subject, self._kind.histories.data.take(rows)
+        batches = subject.batches(data)
+        parts = [read_or_miss(subject, data.take(batch), self._sites) for batch in batches]
+        order = torch.cat(list(batches)).argsort()
+        return {site: torch.cat([part[site] for part in parts])[order] for site in self._sites}
+
+    def _edits(self, split: str, control: int | None, cases: Tensor) -> list[Intervention]:
+        own, donors = self._states[split]
+        if control is None:
+            return [Intervention(Site(site, "read"), ByRow(Replace, donors[site][cases])) for site in self._sites]
+        generator = generator_for(self._kind.histories.data.seed, "whole-state control", control)
+        one, other = torch.randint(len(self._kind.cases[split].unrelated), (2, len(cases)), generator=generator)
+        edits = []
+        for site in self._sites:
+            size = (donors[site] - own[site])[cases].norm(dim=1, keepdim=True)
+            direction = torch.nn.functional.normalize(donors[site][one] - donors[site][other])
+            edits.append(Intervention(Site(site, "read"), ByRow(Add, size * direction)))
+        return edits
+
+    def fits(self, split: str, controls: Sequence[int] = ()) -> Tensor:
+        """As for `_OwnDirections`."""
+        return torch.stack([self._kind.fits(split, partial(self._edits, split, one)) for one in (None, *controls)])
+
+
+def _ratio(jackknife: Jackknife, above: Tensor, below: Tensor) -> Estimate:
+    """Of the means of two (n,)."""
+    means = [jackknife.mean(one.nan_to_num(0, 0, 0)).replicates for one in (above, below)]
+    return jackknife.estimate((means[0] / means[1]).nan_to_num(0, 0, 0))
+
+
+def _why_it_shows_nothing(kind: _Carrying, edited: Tensor, has_failed: bool) -> str | None:
+    """From the test cases' fits (1 + horizon, n) after the edit."""
+    unedited, own = kind.baselines["test"]
+    if not all(fits.isfinite().all() for fits in (edited, unedited, own)):
+        return "the loss is inf or NaN after some of the splices. Mend the loss"
+    if not kind.jackknife.mean(kind.effects(own, 0 * own)).bounds(Contrast.tail)[0] > 0:
+        return "even with no splice, the outputs do not clearly fit their own truth better than another example's"
+    # The two histories differ at the step of the edit, so the outputs there show whether it has taken hold.
+    at_once = _ratio(kind.jackknife, (edited - unedited)[0], (own - unedited)[0]).value
+    if has_failed and at_once < LEAST_CARRIED:
+        return f"even at its own step the edit moves the outputs only {at_once:z.0%} of the way, so it may have missed"
+    return None
+
+
+def persistence(context: Context, pairing: Pairing, target: str, log: MeasurementLog) -> Evidence:
+    histories = pairing.histories
+    part = OwnPart(histories.data, target, {name: values.target for name, values in histories.values.items()})
+    kind = _Carrying(pairing, part)
+    sites = list(context.model.subject.carried_sites()) or context.model.scan(target)._readable_sites()
+    pushed, whole = _OwnDirections(context, part, kind, sites), _WholeState(kind, sites)
+    chosen = pushed if pushed.merit(pushed.edit) >= _ENOUGH else whole
+    controls = chosen.fits("validation", range(RANDOM_CONTROLS))[1:]
+    edited, at_random = chosen.fits("test", [int(controls[:, histories.late].nanmean(dim=(1, 2)).argmax())])
+    unedited, own = kind.baselines["test"]
+
+    fits = {("model", "chosen"): edited, ("random", "chosen"): at_random}
+    fits |= {} if chosen is pushed else {("model", "own directions"): pushed.fits("test")[0]}
+    for (condition, variant), curve in (fits | {("unedited", "chosen"): unedited}).items():
+        for horizon, at_step in enumerate(curve):
+            fit = _ratio(kind.jackknife, at_step, own[horizon])
+            log.add("donor_fit", fit, target, condition=condition, variant=variant, horizon=horizon)
+    share, random_share, *finer = (
+        log.add(
+            kind.metric,
+            _ratio(kind.jackknife, kind.effects(curve, unedited), kind.stakes(part, "test")),
+            target,
+            condition=condition,
+            variant=variant,
+            site=chosen.site if variant == "chosen" else pushed.site,
+        )
+        for (condition, variant), curve in fits.items()
+    )
+    contrasts = [
+        Contrast(kind.control_words, share, random_share, LEAST_CARRIED),
+        Contrast("the splice with no edit", share, 0, LEAST_CARRIED),
+    ]
+    has_failed = any(contrast.verdict == "not supported" for contrast in contrasts)
+    obstacle = _why_it_shows_nothing(kind, edited, has_failed)
+    sentences = [
+        f"{chosen.words}, made at one step, takes the outputs {share.value:z.0%} of the way to the donor's truth "
+        f"{pairing.late_words}, against {random_share.value:z.0%} for the best of {RANDOM_CONTROLS} random edits of "
+        "that size",
+        *(f"The donor has the same {listed(rivals)}" for rivals in [pairing.rivals(target)] if rivals),
+        *(f"A swap of only the directions of {target} gives {one.value:z.0%}" for one in finer),
+    ]
+    if kind.has_forgotten:
+        sentences.append(f"By then the outputs owe only {kind.remembered:z.0%} of their fit to all earlier steps")
+    elif has_failed and not obstacle:
+        sentences.append("The later outputs do depend on the earlier steps, so the network works that out afresh")
+    if has_failed and not obstacle:
+        sentences.append(pairing.caveat)
+    quoted = {"its own directions alone": finer[0]} if finer else {}
+    return Evidence(contrasts, ". ".join(sentences), chosen.site, obstacle, quoted=quoted)

@@ -1,0 +1,66 @@
+"""What a frozen probe reads along routes, and how much of the world's movement that follows.
+
+share of the rule followed = 1 - the error of the reading's changes / the error of a reading that never moves.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from worldprobe.analysis.jackknife import Estimate, Jackknife
+from worldprobe.core.dynamics.values import TargetValues
+
+
+@dataclass(frozen=True)
+class RouteReadings:
+    """Of one target along n routes: its `truth` and what was `read` (n, 1 + h, k), at the steps that are `real`.
+
+    With `by_codes`, a reading counts as the nearest of the target's `values`. The `jackknife` is over the routes.
+    """
+
+    values: TargetValues
+    truth: Tensor
+    read: Tensor
+    real: Tensor  # (n, 1 + h)
+    jackknife: Jackknife
+    by_codes: bool
+
+    @cached_property
+    def compared(self) -> tuple[Tensor, Tensor]:
+        """The truth and the reading: as codes (n, 1 + h, cells), or else as scaled numbers."""
+        convert = self.values.codes if self.by_codes else self.values.scaled
+        return convert(self.truth), convert(self.read.nan_to_num(0, 0, 0))
+
+    def _errors(self, before: slice) -> tuple[Tensor, Tensor]:
+        """Of the reading, and of one that never moves (n, h), since the steps `before` each."""
+        truth, read = self.compared
+        if self.by_codes:
+            # A step is held to the rule only where it sets out from a right reading, so one slip counts once.
+            is_on_track = truth[:, before] == read[:, before]
+            own, still = ((guess != truth[:, 1:]) & is_on_track for guess in (read[:, 1:], truth[:, before]))
+        else:
+            change = truth[:, 1:] - truth[:, before]
+            own, still = (read[:, 1:] - read[:, before] - change).square(), change.square()
+        return own.sum(dim=2) * self.real[:, 1:], still.sum(dim=2) * self.real[:, 1:]
+
+    def share_followed(self, from_the_start: bool) -> Estimate:
+        """Of each step's change, or of the change since the route's start."""
+        own, still = (errors.sum(dim=1) for errors in self._errors(slice(1) if from_the_start else slice(-1)))
+        means = [self.jackknife.mean(errors).replicates for errors in (own, still)]
+        resolution = 1 / (1 + float(still.sum())) if self.by_codes else 0
+        return Estimate(1 - means[0] / means[1], int(self.real[:, 1:].sum()), resolution=resolution)
+
+    def scores_by_step(self, is_frozen: bool = False) -> dict[int, Estimate]:
+        """The accuracy, or for numbers the R², of the reading. One that `is_frozen` stays as it was at the start."""
+        truth, read = self.compared
+        scores = {}
+        for step in range(truth.shape[1]):
+            if 4 * self.real[:, step].sum() >= len(truth):
+                jackknife, guess = self.jackknife.only(self.real[:, step]), read[:, 0 if is_frozen else step]
+                if self.by_codes:
+                    scores[step] = jackknife.mean((guess == truth[:, step]).to(torch.float64).mean(dim=1))
+                else:
+                    scores[step] = jackknife.r2(guess, truth[:, step])
+        return scores

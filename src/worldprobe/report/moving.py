@@ -1,0 +1,61 @@
+"""The answer to "Does it move with the world?", from the claims about dynamics."""
+
+from collections.abc import Mapping
+
+from worldprobe.report.blocks import Answer
+from worldprobe.report.cards import Card
+from worldprobe.report.metrics import in_words
+
+MOVES = "Does it move with the world?"
+KINDS = ("persistent", "coherent", "lawful", "guides")
+_SAID = {
+    "persistent": "Steps after an edit, {own} of it still shows in the outputs, against {other} for a random one.",
+    "coherent": "Histories that end with the same truth go on alike with a score of {own}, where {needed} is needed.",
+    "lawful": "Off the recorded routes, its reading follows {own} of the world's movement.",
+}
+_FAILURES = {
+    "lawful": "No: it breaks the world's rule",
+    "coherent": "No: the truth given does not decide how it goes on",
+    "guides": "No sign that it guides behaviour",
+    "persistent": "It is not carried from step to step",
+}
+
+
+def _headline(verdicts: Mapping[str, str]) -> tuple[str, str]:
+    """The colour and the words, from the verdicts of the tests that were run."""
+    passed, failed = (
+        [kind for kind in _FAILURES if verdicts.get(kind) == one] for one in ("supported", "not supported")
+    )
+    # A wrong map passes every test on recorded routes, so those alone earn no plain yes.
+    scope = "" if "lawful" in passed else " on the recorded routes"
+    if "lawful" in failed or (failed and not passed):
+        return "not supported", _FAILURES[failed[0]]
+    if failed == ["persistent"]:
+        return "supported", f"Yes{scope}, but it is not carried from step to step"
+    if failed:
+        return "inconclusive", "By some tests, but not by all"
+    if not passed:
+        return "inconclusive", "Not settled"
+    if len(passed) < len(verdicts):
+        return "inconclusive", f"By {'one test' if len(passed) == 1 else 'some tests'}, and the rest is not settled"
+    return "supported", "Yes, it guides behaviour" if passed == ["guides"] else f"Yes{scope}"
+
+
+def _said(kind: str, card: Card) -> str:
+    if kind not in _SAID or len(card.numbers) < 2:
+        return f"{card.sentence.partition('. ')[0].rstrip('.')}."
+    own, other = (in_words(card.numbers[0].metric, number.value) for number in card.numbers[:2])
+    said = _SAID[kind].format(own=own, other=other, needed=f"{card.record['comparisons'][0]['smallest']:g}")
+    obstacle = card.record.get("obstacle")
+    return f"{said} But {obstacle.partition('. ')[0]}." if obstacle else said
+
+
+def moves(target: str, cards: Mapping[str, Card]) -> Answer:
+    """`cards` has at least one of the `KINDS`, by kind."""
+    own = {kind: cards[kind] for kind in KINDS if kind in cards}
+    tested = {kind: card for kind, card in own.items() if card.verdict != "not run"}
+    if not tested:
+        # `coherent` asks for the least, so what it lacks is what stands in the way.
+        return Answer(target, "not run", "Not tested", own.get("coherent", next(iter(own.values()))).sentence)
+    verdict, headline = _headline({kind: card.verdict for kind, card in tested.items()})
+    return Answer(target, verdict, headline, " ".join(_said(kind, card) for kind, card in tested.items()))
