@@ -23,7 +23,7 @@ _ROUNDS, _MOST_NAMED, _LONGEST_NAME = 200, 36, 4
 _GAP, _ASIDE, _HEAD = 0.22, 0.055, 0.12
 
 
-class _Edge(NamedTuple):
+class _StoredEdge(NamedTuple):
     """As a run stores it."""
 
     start: int
@@ -84,7 +84,7 @@ def _map(title: str, points: np.ndarray, names: Sequence[str], arrows: Sequence[
 
 def map_view(record: Record) -> View:
     """Of one of the exhibits "maps". A move that rightly leaves the place as it is, is not drawn."""
-    names, every = record["names"], [_Edge(*edge) for edge in record["edges"]]
+    names, every = record["names"], [_StoredEdge(*edge) for edge in record["edges"]]
     right, wrong, unsettled = (
         [edge for edge in every if edge.state == state and (edge.start != edge.end or state == "wrong")]
         for state in ("right", "wrong", "unsettled")
@@ -96,7 +96,7 @@ def map_view(record: Record) -> View:
     points /= np.abs(points).max()
     unit = min(0.6, float(np.median([np.linalg.norm(points[end] - points[start]) for start, end in links])))
 
-    def arrows(series: Series, edges: Sequence[_Edge]) -> dict[str, Any]:
+    def arrows(series: Series, edges: Sequence[_StoredEdge]) -> dict[str, Any]:
         ends = [edge.read if series is _WRONG and edge.read is not None else edge.end for edge in edges]
         return _arrows(series, points, sorted({*zip((edge.start for edge in edges), ends, strict=True)}), unit)
 

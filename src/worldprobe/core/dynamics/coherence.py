@@ -15,7 +15,7 @@ from torch import Tensor
 from worldprobe.analysis.jackknife import Estimate, Jackknife
 from worldprobe.analysis.seeds import generator_for
 from worldprobe.core.claims import Contrast, Evidence
-from worldprobe.core.dynamics.histories import Histories, Splices, Unsuited
+from worldprobe.core.dynamics.histories import Histories, SplicedRows, Unsuited
 from worldprobe.core.dynamics.pairing import FEWEST_PAIRS, Pairing
 from worldprobe.core.log import MeasurementLog
 from worldprobe.errors import listed
@@ -26,7 +26,7 @@ _MOST_CASES = 400
 _HARDLY, _ROUNDING = 0.1, 1e-6
 _NEARER_IS_BETTER = 0.5
 
-FurtherScores = Callable[[Splices, Splices, str, MeasurementLog], tuple[dict[str, Estimate], list[str]]]
+FurtherScores = Callable[[SplicedRows, SplicedRows, str, MeasurementLog], tuple[dict[str, Estimate], list[str]]]
 """From the pairs that are alike, those at random, the target and the log, to named scores and sentences on them."""
 
 
@@ -37,7 +37,7 @@ def _distances(histories: Histories, later: Tensor, earlier: list[Tensor]) -> Te
     """
     moved, spreads = [], []
     for batch in histories.batches(len(later)):
-        own, *others = (histories.outputs(Splices(rows[batch], later[batch])) for rows in (later, *earlier))
+        own, *others = (histories.outputs(SplicedRows(rows[batch], later[batch])) for rows in (later, *earlier))
         by_output = zip(own, *others, strict=True)
         moved.append(torch.stack([(torch.stack(theirs) - ours).square().sum(dim=3) for ours, *theirs in by_output]))
         spreads.append(torch.stack([(ours - ours.roll(1, dims=0)).square().sum(dim=2) for ours in own]))
@@ -72,7 +72,7 @@ def coherence(pairing: Pairing, target: str, log: MeasurementLog, further: Furth
     cases = (same.found & other.found).nonzero()[:, 0]
     cases = cases[torch.randperm(len(cases), generator=generator_for(histories.data.seed, "cases"))[:_MOST_CASES]]
     later, gaps = same.rows[cases], same.gaps[cases]
-    alike_splices, unlike_splices = (Splices(one.partners[cases], later) for one in (same, other))
+    alike_splices, unlike_splices = (SplicedRows(one.partners[cases], later) for one in (same, other))
     alike, unlike = _distances(histories, later, [alike_splices.earlier, unlike_splices.earlier])
     jackknife = histories.jackknife(later, alike_splices.earlier, unlike_splices.earlier)
     score = _coherence(jackknife, alike.mean(dim=1), unlike.mean(dim=1))

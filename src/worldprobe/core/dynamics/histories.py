@@ -17,26 +17,26 @@ from worldprobe.core.targets import Target
 from worldprobe.store.activations import SiteName
 
 NO_ROW = -1
-_LONGEST_HORIZON, _SHORTEST_HORIZON, _CUTS = 5, 2, 3
+_SHORTEST_HORIZON, _CUTS = 2, 3
 
 
 class Unsuited(Exception):
     """The data or the network does not allow a test. The message completes the words "This needs"."""
 
 
-class Splices(NamedTuple):
+class SplicedRows(NamedTuple):
     """Row numbers (m,). Each splice has the history up to its `earlier` row, and the inputs after its `later` one."""
 
     earlier: Tensor
     later: Tensor
 
-    def take(self, chosen: Tensor) -> "Splices":
-        return Splices(self.earlier[chosen], self.later[chosen])
+    def take(self, chosen: Tensor) -> "SplicedRows":
+        return SplicedRows(self.earlier[chosen], self.later[chosen])
 
     @property
-    def unspliced(self) -> "Splices":
+    def unspliced(self) -> "SplicedRows":
         """The later rows, each after its own history."""
-        return Splices(self.later, self.later)
+        return SplicedRows(self.later, self.later)
 
 
 class Histories(ABC):
@@ -45,6 +45,9 @@ class Histories(ABC):
     `truth` has every target at every row, and together they are taken to be the world's state. Wherever an axis has
     1 + horizon places, the first is the step of the splice, and the others are the steps after it.
     """
+
+    longest_horizon = 5
+    first_output = 0  # The first of those places at which it has outputs.
 
     def __init__(
         self, model: Condition, data: Dataset, truth: Mapping[str, Target], example: Tensor, step: Tensor
@@ -82,14 +85,14 @@ class Histories(ABC):
     @cached_property
     def _steps_left(self) -> Tensor:
         """(rows,): how many steps follow each row without a gap, up to twice the longest horizon."""
-        return (self.following(torch.arange(len(self.data)), 2 * _LONGEST_HORIZON) != NO_ROW).sum(dim=1) - 1
+        return (self.following(torch.arange(len(self.data)), 2 * self.longest_horizon) != NO_ROW).sum(dim=1) - 1
 
     @cached_property
     def horizon(self) -> int:
         """The number of steps that are followed after a splice. It leaves a typical example as many before it."""
         longest = torch.zeros(len(self._row_at), dtype=torch.long)
         longest.scatter_reduce_(0, self.example, self._steps_left + 1, "amax")
-        horizon = min(_LONGEST_HORIZON, int(longest[self.example.unique()].median()) // 2)
+        horizon = min(self.longest_horizon, int(longest[self.example.unique()].median()) // 2)
         if horizon < _SHORTEST_HORIZON:
             raise Unsuited(f"examples that have the truth at {2 * _SHORTEST_HORIZON} or more steps in a row")
         return horizon
@@ -118,7 +121,7 @@ class Histories(ABC):
         """Where the `target` is read after a splice."""
         return self.model.scan(target).site
 
-    def readings(self, splices: Splices, target: str) -> Tensor:
+    def readings(self, splices: SplicedRows, target: str) -> Tensor:
         """(m, 1 + horizon, k): what the frozen probe reads of the `target`, as it is encoded."""
         site = self.site_of(target)
         probe = self.model.scan(target).probe(site)
@@ -138,15 +141,15 @@ class Histories(ABC):
         """The numbers below `count`, in order, in parts of as many splices as can be run together."""
 
     @abstractmethod
-    def run(self, splices: Splices, edits: Sequence[Intervention] = ()) -> Any:
+    def run(self, splices: SplicedRows, edits: Sequence[Intervention] = ()) -> Any:
         """The outputs for one batch. The `edits` have a row for each splice, and are made at its step."""
 
     @abstractmethod
-    def read(self, splices: Splices, site: SiteName) -> Tensor:
+    def read(self, splices: SplicedRows, site: SiteName) -> Tensor:
         """(m, 1 + horizon, d) on the CPU, for one batch."""
 
     @abstractmethod
-    def outputs(self, splices: Splices) -> list[Tensor]:
+    def outputs(self, splices: SplicedRows) -> list[Tensor]:
         """For one batch: each output (m, 1 + horizon, k), in the form in which two of them are compared."""
 
     @property

@@ -12,7 +12,7 @@ from torch import Tensor
 from worldprobe.analysis.jackknife import Estimate
 from worldprobe.core.claims import Contrast, Evidence
 from worldprobe.core.dynamics.detours import LONGEST_ROUTE, Detours
-from worldprobe.core.dynamics.histories import NO_ROW, Histories, Splices, Unsuited
+from worldprobe.core.dynamics.histories import NO_ROW, Histories, SplicedRows, Unsuited
 from worldprobe.core.dynamics.implied_map import Edge, implied_edges, place_names, place_points
 from worldprobe.core.dynamics.readings import RouteReadings
 from worldprobe.core.dynamics.splicing import SplicedHistories
@@ -22,7 +22,7 @@ from worldprobe.core.subject import read_or_miss
 from worldprobe.store.activations import SiteName
 
 LEAST_FOLLOWED = 0.9
-# How much worse than on the recorded routes a reading must do, before its probe cannot be blamed.
+# A reading that falls short on the recorded routes too must do this much worse, before its probe cannot be blamed.
 _CLEARLY_WORSE = 0.1
 
 
@@ -75,10 +75,11 @@ def _evidence(own: Estimate, usual: Estimate, edges: Sequence[Edge], finding: st
     tested, control = (contrast.verdict for contrast in contrasts)
     wrong = [edge for edge in edges if edge.state == "wrong"]
     are_edges_at_fault = 2 * sum(edge.misses for edge in wrong) > sum(edge.misses for edge in edges)
-    is_worse = control == "supported" or (usual - own).bounds(Contrast.tail)[0] > _CLEARLY_WORSE
+    margin = 0 if usual.value >= LEAST_FOLLOWED else _CLEARLY_WORSE
+    is_worse = control == "supported" or (usual - own).bounds(Contrast.tail)[0] > margin
     obstacle = None
     if "not supported" in (tested, control) and not (are_edges_at_fault or (tested == "not supported" and is_worse)):
-        obstacle = "the reading does about as badly on the recorded routes, so the probe may be at fault"
+        obstacle = "that is not shown to be much worse than on the recorded routes, so the probe may be at fault"
     elif wrong and tested == control == "supported":
         obstacle = "a map with a wrong edge does not wholly keep the rule"
     return Evidence(contrasts, finding, site, obstacle, quoted={"the model, on recorded routes": usual})
@@ -123,7 +124,7 @@ def in_imagination(histories: Histories, starts: Tensor, target: str, log: Measu
     """For a latent world model, whose `histories` go on in open loop. The recorded truth stands in for the rule."""
     site, is_class = histories.site_of(target), bool(histories.values[target].target.classes)
     recorded = _recorded(histories, target, starts, histories.horizon, is_class)
-    imagined = replace(recorded, read=histories.readings(Splices(starts, starts), target))
+    imagined = replace(recorded, read=histories.readings(SplicedRows(starts, starts), target))
     own, usual = _shares(imagined, recorded, "imagined", target, site, log)
     finding = (
         f"In {len(starts):,} rollouts of {histories.horizon} steps with no frames, the reading at {site_words(site)} "

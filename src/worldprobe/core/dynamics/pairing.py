@@ -9,7 +9,7 @@ from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 
 from worldprobe.analysis.seeds import generator_for
-from worldprobe.core.dynamics.histories import NO_ROW, Histories, Splices, Unsuited
+from worldprobe.core.dynamics.histories import NO_ROW, Histories, SplicedRows, Unsuited
 from worldprobe.core.dynamics.whole_state import checked_whole_state
 from worldprobe.errors import listed
 
@@ -33,9 +33,9 @@ class Partners(NamedTuple):
         return self.partners != NO_ROW
 
     @property
-    def splices(self) -> Splices:
+    def splices(self) -> SplicedRows:
         """Each row that has a partner goes on from that partner's history."""
-        return Splices(self.partners, self.rows).take(self.found)
+        return SplicedRows(self.partners, self.rows).take(self.found)
 
     @property
     def are_enough(self) -> bool:
@@ -48,12 +48,12 @@ class Pairing:
     def __init__(self, histories: Histories) -> None:
         self.histories = histories
         self._sharing = cache(self._partners)
+        self._is_checked = checked_whole_state(histories)
         if not self.alike.are_enough:
             raise Unsuited(
                 f"different histories that end with the same {listed(histories.values)}, or nearly the same. Of "
                 f"{len(self.alike.rows):,} test histories, {int(self.alike.found.sum()):,} have such a partner"
             )
-        self._is_checked = checked_whole_state(histories)
 
     @cached_property
     def alike(self) -> Partners:
@@ -98,7 +98,7 @@ class Pairing:
         own_gaps = gaps[torch.arange(len(rows)), chosen]
         return Partners(rows, rows[chosen].where(own_gaps <= _CLOSE, NO_ROW), own_gaps)
 
-    def require_not_given_away(self, splices: Splices, target: str) -> None:
+    def require_not_given_away(self, splices: SplicedRows, target: str) -> None:
         """For a network whose later outputs hardly depend on its history. It has no need of one if this raises."""
         histories, late = self.histories, self.histories.late
         rows = histories.following(splices.later, histories.horizon)

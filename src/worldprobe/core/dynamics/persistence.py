@@ -20,11 +20,12 @@ from worldprobe.analysis.seeds import generator_for
 from worldprobe.core.causal.edits import Editor, TargetEdit
 from worldprobe.core.causal.holders import Holder
 from worldprobe.core.causal.own_part import OwnPart, slopes
+from worldprobe.core.causal.search import EditSearch, Trial, why_control_hides
 from worldprobe.core.causal.trial import CausalTest
 from worldprobe.core.claims import Contrast, Evidence
 from worldprobe.core.context import Context
 from worldprobe.core.dataset import Dataset
-from worldprobe.core.dynamics.histories import Histories, Splices, Unsuited
+from worldprobe.core.dynamics.histories import Histories, SplicedRows, Unsuited
 from worldprobe.core.dynamics.pairing import Pairing, Partners
 from worldprobe.core.log import MeasurementLog
 from worldprobe.core.sites import Intervention, Site, site_words
@@ -42,14 +43,14 @@ _HARDLY, _LEAST_STAKE = 0.1, 0.25
 _ENOUGH = 0.8
 
 
-class _Cases(NamedTuple):
+class _Donations(NamedTuple):
     """No example receives twice or gives twice. Each has some `unrelated` rows (m, several) at its step."""
 
-    splices: Splices
+    splices: SplicedRows
     unrelated: Tensor
 
     @classmethod
-    def among(cls, histories: Histories, pairs: Partners, target: str, most: int) -> "_Cases":
+    def among(cls, histories: Histories, pairs: Partners, target: str, most: int) -> "_Donations":
         splices, labels = pairs.splices, histories.values[target].labels
         splices = splices.take(labels[splices.earlier] != labels[splices.later])
         generator = generator_for(histories.data.seed, "donors")
@@ -87,12 +88,12 @@ class _Carrying:
 
     def __init__(self, pairing: Pairing, part: OwnPart) -> None:
         self.histories, self._part = pairing.histories, part
-        self.cases: dict[str, _Cases] = {}
+        self.cases: dict[str, _Donations] = {}
         for split, most in _MOST_PAIRS.items():
             if (pairs := pairing.unlike(part.name, split)) is None:
                 shared = f" and share {listed(rivals)}" if (rivals := pairing.rivals(part.name)) else ""
                 raise Unsuited(f"more {split} examples that differ in {part.name} at one step{shared}")
-            self.cases[split] = _Cases.among(self.histories, pairs, part.name, most)
+            self.cases[split] = _Donations.among(self.histories, pairs, part.name, most)
         self.jackknife = self.histories.jackknife(*self.cases["test"].splices)
         self.baselines = {split: self._baselines(split) for split in self.cases}
         unedited, own = self.baselines["validation"]
@@ -158,7 +159,7 @@ class _GoingOn(Subject):
 
     def run(self, dataset: Dataset, interventions: Sequence[Intervention] = ()) -> Any:
         rows = self._histories.data._places_of(dataset)
-        return self._histories.run(Splices(rows, self._donors[rows]), interventions)
+        return self._histories.run(SplicedRows(rows, self._donors[rows]), interventions)
 
 
 class _OwnDirections(CausalTest):
@@ -172,6 +173,9 @@ class _OwnDirections(CausalTest):
         self.edit: TargetEdit = self._chosen(self.holders)
         self.site = self.edit.site
         self.words = f"A swap of rank {self.edit.rank} at {self.edit.words}"
+
+    def strongest_control(self) -> int:
+        return self._search.strongest_control(self.edit)
 
     def fits(self, split: str, controls: Sequence[int] = ()) -> Tensor:
         """(1 + len(controls), 1 + horizon, n): after the edit, and after those of its controls."""
@@ -212,6 +216,15 @@ class _WholeState:
             edits.append(Intervention(Site(site, "read"), ByRow(Add, size * direction)))
         return edits
 
+    def strongest_control(self) -> int:
+        unedited = self._kind.baselines["validation"][0]
+
+        def effects(trials: Sequence[Trial[str]], cases: Tensor) -> dict[Trial[str], Tensor]:
+            fits = (self._kind.fits("validation", partial(self._edits, "validation", one.control)) for one in trials)
+            return {trial: self._kind.effects(one, unedited)[cases] for trial, one in zip(trials, fits, strict=True)}
+
+        return EditSearch(effects, torch.ones(unedited.shape[1], dtype=torch.bool)).strongest_control(self.site)
+
     def fits(self, split: str, controls: Sequence[int] = ()) -> Tensor:
         """As for `_OwnDirections`."""
         return torch.stack([self._kind.fits(split, partial(self._edits, split, one)) for one in (None, *controls)])
@@ -230,10 +243,11 @@ def _why_it_shows_nothing(kind: _Carrying, edited: Tensor, has_failed: bool) -> 
         return "the loss is inf or NaN after some of the splices. Mend the loss"
     if not kind.jackknife.mean(kind.effects(own, 0 * own)).bounds(Contrast.tail)[0] > 0:
         return "even with no splice, the outputs do not clearly fit their own truth better than another example's"
-    # The two histories differ at the step of the edit, so the outputs there show whether it has taken hold.
-    at_once = _ratio(kind.jackknife, (edited - unedited)[0], (own - unedited)[0]).value
+    # The first outputs after the edit show whether it has taken hold at all.
+    first = kind.histories.first_output
+    at_once = _ratio(kind.jackknife, (edited - unedited)[first], (own - unedited)[first]).value
     if has_failed and at_once < LEAST_CARRIED:
-        return f"even at its own step the edit moves the outputs only {at_once:z.0%} of the way, so it may have missed"
+        return f"even the first outputs after the edit move only {at_once:z.0%} of the way, so it may have missed"
     return None
 
 
@@ -244,15 +258,14 @@ def persistence(context: Context, pairing: Pairing, target: str, log: Measuremen
     sites = list(context.model.subject.carried_sites()) or context.model.scan(target)._readable_sites()
     pushed, whole = _OwnDirections(context, part, kind, sites), _WholeState(kind, sites)
     chosen = pushed if pushed.merit(pushed.edit) >= _ENOUGH else whole
-    controls = chosen.fits("validation", range(RANDOM_CONTROLS))[1:]
-    edited, at_random = chosen.fits("test", [int(controls[:, histories.late].nanmean(dim=(1, 2)).argmax())])
+    edited, at_random = chosen.fits("test", [chosen.strongest_control()])
     unedited, own = kind.baselines["test"]
 
     fits = {("model", "chosen"): edited, ("random", "chosen"): at_random}
     fits |= {} if chosen is pushed else {("model", "own directions"): pushed.fits("test")[0]}
     for (condition, variant), curve in (fits | {("unedited", "chosen"): unedited}).items():
-        for horizon, at_step in enumerate(curve):
-            fit = _ratio(kind.jackknife, at_step, own[horizon])
+        for horizon in range(histories.first_output, len(curve)):
+            fit = _ratio(kind.jackknife, curve[horizon], own[horizon])
             log.add("donor_fit", fit, target, condition=condition, variant=variant, horizon=horizon)
     share, random_share, *finer = (
         log.add(
@@ -270,7 +283,7 @@ def persistence(context: Context, pairing: Pairing, target: str, log: Measuremen
         Contrast("the splice with no edit", share, 0, LEAST_CARRIED),
     ]
     has_failed = any(contrast.verdict == "not supported" for contrast in contrasts)
-    obstacle = _why_it_shows_nothing(kind, edited, has_failed)
+    obstacle = _why_it_shows_nothing(kind, edited, has_failed) or why_control_hides(contrasts[0])
     sentences = [
         f"{chosen.words}, made at one step, takes the outputs {share.value:z.0%} of the way to the donor's truth "
         f"{pairing.late_words}, against {random_share.value:z.0%} for the best of {RANDOM_CONTROLS} random edits of "

@@ -22,7 +22,7 @@ _CHECKED_MOVES, _MAY_MISS = 2_000, 0.03
 _TOLERANCE = 0.05
 
 
-class Outcome(NamedTuple):
+class NextTruth(NamedTuple):
     """The next `truth`, which stays as it was where the move `is_impossible` (m,) or `is_unknown` (m,).
 
     An unknown move leads beyond the values that the data has, where no probe could be trusted.
@@ -107,7 +107,7 @@ class Rule:
             )
         return values
 
-    def apply(self, truth: Mapping[str, Tensor], inputs: Tensors, examples: Tensor) -> Outcome:
+    def apply(self, truth: Mapping[str, Tensor], inputs: Tensors, examples: Tensor) -> NextTruth:
         """For m moves, under the `inputs` of one step. Inputs with no steps are those of the `examples` (m,)."""
         returned, count = self._call(truth, inputs, examples), len(examples)
         found = {name: self._as_tensor(name, returned[name], truth[name]) for name in self.targets}
@@ -124,9 +124,9 @@ class Rule:
         for name, values in found.items():
             moved[name] = values.nan_to_num(0, 0, 0).to(truth[name].dtype)
             moved[name][is_impossible | is_unknown] = truth[name][is_impossible | is_unknown]
-        return Outcome(moved, is_impossible, is_unknown)
+        return NextTruth(moved, is_impossible, is_unknown)
 
-    def _require_like_the_data(self, outcome: Outcome, before: Tensor, after: Tensor) -> None:
+    def _require_like_the_data(self, outcome: NextTruth, before: Tensor, after: Tensor) -> None:
         for name in self.targets:
             values = self._histories.values[name]
             errors = (values.scaled(values.encoded(outcome.truth[name])) - values.of(after)).square().sum(dim=1)

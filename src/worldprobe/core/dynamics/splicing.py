@@ -9,7 +9,7 @@ from torch import Tensor
 
 from worldprobe.core.context import Context
 from worldprobe.core.dataset import Dataset
-from worldprobe.core.dynamics.histories import Histories, Splices, Unsuited
+from worldprobe.core.dynamics.histories import Histories, SplicedRows, Unsuited
 from worldprobe.core.dynamics.output_forms import OutputForms
 from worldprobe.core.dynamics.step_inputs import StepInputs, Tensors
 from worldprobe.core.dynamics.values import hashes
@@ -72,7 +72,7 @@ class SplicedHistories(Histories):
         examples.numbers = self.examples.numbers[like]
         return Dataset(Steps(examples, example, step))
 
-    def joined(self, splices: Splices, count: int = 1) -> Dataset:
+    def joined(self, splices: SplicedRows, count: int = 1) -> Dataset:
         """For each splice, a row for each of `count` steps, from the step of the splice on."""
         assert self.examples.mask is not None
         earlier, later = (self.example[rows] for rows in splices)
@@ -86,14 +86,14 @@ class SplicedHistories(Histories):
         """(m, 1 + horizon)."""
         return self.step[rows, None] + torch.arange(1 + self.horizon)
 
-    def run(self, splices: Splices, edits: Sequence[Intervention] = ()) -> Any:
+    def run(self, splices: SplicedRows, edits: Sequence[Intervention] = ()) -> Any:
         return self._subject.run(self.joined(splices), edits)
 
-    def read(self, splices: Splices, site: SiteName) -> Tensor:
+    def read(self, splices: SplicedRows, site: SiteName) -> Tensor:
         states = read_or_miss(self._subject, self.joined(splices, 1 + self.horizon), [site])[site]
         return states.unflatten(0, (-1, 1 + self.horizon))
 
-    def outputs(self, splices: Splices) -> list[Tensor]:
+    def outputs(self, splices: SplicedRows) -> list[Tensor]:
         return list(self.forms.at(self.run(splices), self._steps_from(splices.later)).values())
 
     @property

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from worldprobe.analysis.jackknife import Estimate
 from worldprobe.analysis.seeds import generator_for
-from worldprobe.core.dynamics.histories import Splices
+from worldprobe.core.dynamics.histories import SplicedRows
 from worldprobe.core.dynamics.rule import Rule
 from worldprobe.core.dynamics.splicing import SplicedHistories
 from worldprobe.core.dynamics.values import first_of_each, hashes
@@ -74,7 +74,7 @@ class Automaton:
         return found
 
 
-class _Continuations:
+class _TokenModel:
     """The model's probabilities for tokens that follow recorded rows."""
 
     def __init__(self, histories: SplicedHistories) -> None:
@@ -126,7 +126,7 @@ def _precisions(known: Automaton, states: Tensor, samples: Tensor, accepted: Ten
     return torch.tensor(shares)
 
 
-def _recalls(model: _Continuations, known: Automaton, states: Tensor, pairs: Splices, horizon: int) -> Tensor:
+def _recalls(model: _TokenModel, known: Automaton, states: Tensor, pairs: SplicedRows, horizon: int) -> Tensor:
     """(m,): of a sample of the true boundary, or NaN where that is empty."""
     cases: list[tuple[int, Tokens]] = []
     for pair, (first, second) in enumerate(states.tolist()):
@@ -142,7 +142,12 @@ def _recalls(model: _Continuations, known: Automaton, states: Tensor, pairs: Spl
 
 
 def token_scores(
-    histories: SplicedHistories, rule: Rule | None, alike: Splices, unlike: Splices, target: str, log: MeasurementLog
+    histories: SplicedHistories,
+    rule: Rule | None,
+    alike: SplicedRows,
+    unlike: SplicedRows,
+    target: str,
+    log: MeasurementLog,
 ) -> tuple[dict[str, Estimate], list[str]]:
     """The scores by name, and sentences that give them. The two sets of pairs have the same later rows."""
     if histories.forms.next_token is None or not all(one.are_few for one in histories.values.values()):
@@ -151,7 +156,7 @@ def token_scores(
     if not len(chosen):
         return {}, []
     alike, unlike = alike.take(chosen), unlike.take(chosen)
-    model = _Continuations(histories)
+    model = _TokenModel(histories)
     edges = _edges_by_rule(histories, rule) if rule and rule.says_what_is_impossible else _recorded_edges(histories)
     samples = model.sampled(alike.later.repeat_interleave(_SAMPLES))
 

@@ -57,6 +57,8 @@ def _share_that_differ(histories: Histories, name: str, moves: Tensor, one: Tens
 
 def checked_whole_state(histories: Histories) -> bool:
     """Raises `Unsuited` if the data shows that it is not. Returns whether the data has the repeats to show that."""
+    if not len(histories.moves):
+        return False
     width = sum(part[0].numel() for part in histories.inputs_into(histories.moves[:1, 1]))
     most = min(_MOST_MOVES, _MOST_NUMBERS // max(width, 1))
     moves = histories.moves
