@@ -1,24 +1,31 @@
-"""How often `wp.examine`, at its defaults, judges a claim wrongly on networks whose answers are known."""
+"""How often `wp.examine`, at its defaults, judges a claim wrongly on networks whose answers are known.
+
+python -m benchmarks.zoo [state | dynamics] [--seeds N] [--first-seed N]
+"""
 
 import logging
 import sys
+from collections.abc import Callable, Sequence
+from functools import partial
 
 from benchmarks.seeds import over_seeds, verdict_shares
 from tests.zoo.feedforward import FEEDFORWARD
-from tests.zoo.members import trials
+from tests.zoo.members import Member, trials
 from tests.zoo.moving import MOVING
 from tests.zoo.recurrent import RECURRENT
 
 MOST_WRONG, LEAST_SUPPORTED, LEAST_REFUTED = 0.01, 0.9, 0.7
+PARTS = {"all": [*FEEDFORWARD, *RECURRENT, *MOVING], "state": [*FEEDFORWARD, *RECURRENT], "dynamics": MOVING}
 
 
-def one_seed(seed: int) -> list[dict]:
+def one_seed(members: Sequence[Callable[[], Member]], seed: int) -> list[dict]:
     logging.getLogger("worldprobe").setLevel(logging.ERROR)
-    return [row for build in (*FEEDFORWARD, *RECURRENT, *MOVING) for row in trials(build, seed)]
+    return [row for build in members for row in trials(build, seed)]
 
 
 def main() -> None:
-    rows, seeds = over_seeds(one_seed, 10, __doc__)
+    part = sys.argv.pop(1) if sys.argv[1:] and sys.argv[1] in PARTS else "all"
+    rows, seeds = over_seeds(partial(one_seed, PARTS[part]), 10, __doc__)
     rows["kind"] = rows["claim"].str.split("_", n=1).str[1]
     missed = rows[rows["verdict"] != rows["is_true"].map({True: "supported", False: "not supported"})]
     for (member, claim, is_true), those in missed.groupby(["member", "claim", "is_true"], sort=False):

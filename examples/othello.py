@@ -1,4 +1,4 @@
-"""Does a transformer that predicts legal Othello moves hold the board, and do its moves follow an edit to it?
+"""Does a transformer that predicts legal Othello moves hold the board, play on it by the rules, and follow an edit?
 
 python -m examples.othello_game   # Trains it.
 python -m examples.othello
@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 from torch.nn.functional import normalize
 
 import worldprobe as wp
-from examples.othello_game import EMPTY, MINE, SIDE, WEIGHTS, YOURS, evenly_among, legal_moves, random_games
+from examples.othello_game import EMPTY, MINE, SIDE, WEIGHTS, YOURS, evenly_among, legal_moves, played, random_games
 from examples.othello_game import othello_transformer as untrained
 from examples.transformer import surprise
 
@@ -20,6 +20,16 @@ CLASSES, EDITED_STEP, STRENGTHS = [MINE, YOURS, EMPTY], 15, (0.25, 0.5, 1, 2)
 
 def loss(logits, truth):
     return surprise(logits, evenly_among(legal_moves(truth["board"].long())))
+
+
+def transition(truth, moves):
+    """Both codings of the board after these `moves`, or NaN where a move is not legal."""
+    player = (truth["board"] * truth["colours"]).sum(dim=(1, 2), keepdim=True).sign()
+    is_legal = legal_moves(truth["board"]).gather(1, moves[:, None])[:, :, None]
+    boards = played(truth["board"], moves)
+    turn = torch.where(legal_moves(-boards).any(dim=1), -1, 1)[:, None, None]  # A player who cannot move passes.
+    after = {"board": boards * turn, "colours": boards * player}
+    return {name: values.float().where(is_legal, torch.nan) for name, values in after.items()}
 
 
 def flipped(games):
@@ -81,7 +91,8 @@ def examine(network, count, **options):
         for name, values in [("board", games.boards), ("colours", colours)]
     }
     further = {"edit": lambda context, log: edit(context, log, network, games)}
-    return wp.examine(network, games.moves, truth, mask=games.legal.any(dim=2), loss=loss, further=further, **options)
+    options |= {"loss": loss, "transition": transition, "further": further}
+    return wp.examine(network, games.moves, truth, mask=games.legal.any(dim=2), **options)
 
 
 if __name__ == "__main__":

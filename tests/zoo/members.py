@@ -27,9 +27,10 @@ class Member:
     false: Mapping[str, str] = field(default_factory=dict)
     unused: tuple[str, ...] = ()
     transition: Callable[..., Any] | None = None
+    experiments: tuple[str, ...] = ("all",)  # Those that its claims rest on. They do not depend on the others.
 
     def examined(self, out: Any, **options: Any) -> wp.Results:
-        given = {"loss": self.loss, "transition": self.transition} | options
+        given = {"loss": self.loss, "transition": self.transition, "experiments": self.experiments} | options
         return wp.examine(self.network, self.inputs, self.truth, out=out, **given)
 
     @property

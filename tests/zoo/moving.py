@@ -9,6 +9,7 @@ from tests.zoo.members import Member, linear, rotation
 from tests.zoo.recurrent import FIRST, KEEPING, UNITS, Loop, per_step, squared_error, walk
 
 COUNT, STEPS, WALL = 600, 12, 4.0
+TESTS = ("splice", "match", "drive")
 
 
 def bounded(position):
@@ -28,7 +29,7 @@ def corridor(bound=bounded):
 def _member(network, world, true="", false=""):
     inputs, truth, transition = world
     answers = ({"position": kinds} for kinds in (true, false))
-    return Member(network, inputs, truth, squared_error("position"), *answers, transition=transition)
+    return Member(network, inputs, truth, squared_error("position"), *answers, transition=transition, experiments=TESTS)
 
 
 def carrier():
@@ -66,7 +67,7 @@ def leaky():
     return _member(network, corridor(nn.Identity()), false="persistent coherent")
 
 
-SIDE, ROUTES, ROUTE_STEPS, SELDOM, NO_STREET = 5, 800, 14, 0.01, -1
+SIDE, ROUTES, ROUTE_STEPS, SELDOM, NO_STREET = 5, 500, 12, 0.01, -1
 EAST, SOUTH, WEST, NORTH = range(4)
 _NUMBERS = pad(torch.arange(SIDE * SIDE).view(SIDE, SIDE), [1] * 4, value=NO_STREET)
 STREETS = torch.stack([_NUMBERS[1:-1, 2:], _NUMBERS[2:, 1:-1], _NUMBERS[1:-1, :-2], _NUMBERS[:-2, 1:-1]], 2).view(-1, 4)
@@ -120,7 +121,13 @@ def _in_town(ends, true="", false=""):
     truth = {"corner": wp.Target(corners, per_step=True, kind="class")}
     answers = ({"corner": kinds} for kinds in (true, false))
     return Member(
-        Navigator(ends), tokens, truth, open_turns, *answers, transition=lambda now, turn: STREETS[now["corner"], turn]
+        Navigator(ends),
+        tokens,
+        truth,
+        open_turns,
+        *answers,
+        transition=lambda now, turn: STREETS[now["corner"], turn],
+        experiments=TESTS,
     )
 
 

@@ -13,10 +13,10 @@ from worldprobe.report.facets import word_table
 from worldprobe.report.rows import Record
 from worldprobe.report.styles import BLUE, GREY, INK, RED, SLATE, Series
 
-_TRUE = Series("An edge that the network has right", SLATE, "triangle-right")
+_TRUE = Series("An edge that it mostly has right", SLATE, "triangle-right")
 _MISSED = Series("A true edge that it has wrong", BLUE, "triangle-right")
 _WRONG = Series("Where it goes instead", RED, "triangle-right")
-_UNSETTLED = Series("Too few visits to tell", GREY, "triangle-right-open", "dot")
+_UNSETTLED = Series("An edge that is not settled", GREY, "triangle-right-open", "dot")
 _PLACE = Series("A place", INK, "circle")
 _ROUNDS, _MOST_NAMED, _LONGEST_NAME = 200, 36, 4
 # As shares of a typical edge: the gap at an arrow's ends, how far it keeps to its right, and the length of its head.

@@ -9,9 +9,9 @@ from worldprobe.report.metrics import in_words
 MOVES = "Does it move with the world?"
 KINDS = ("persistent", "coherent", "lawful", "guides")
 _SAID = {
-    "persistent": "Steps after an edit, {own} of it still shows in the outputs, against {other} for a random one.",
+    "persistent": "A few steps after an edit, the outputs show {own} of it, against {other} for a random edit.",
     "coherent": "Histories that end with the same truth go on alike with a score of {own}, where {needed} is needed.",
-    "lawful": "Off the recorded routes, its reading follows {own} of the world's movement.",
+    "lawful": "{routes}, its reading follows {own} of the world's movement.",
 }
 _FAILURES = {
     "lawful": "No: it breaks the world's rule",
@@ -30,7 +30,7 @@ def _headline(verdicts: Mapping[str, str]) -> tuple[str, str]:
     scope = "" if "lawful" in passed else " on the recorded routes"
     if "lawful" in failed or (failed and not passed):
         return "not supported", _FAILURES[failed[0]]
-    if failed == ["persistent"]:
+    if failed == ["persistent"] and "inconclusive" not in verdicts.values():
         return "supported", f"Yes{scope}, but it is not carried from step to step"
     if failed:
         return "inconclusive", "By some tests, but not by all"
@@ -45,7 +45,10 @@ def _said(kind: str, card: Card) -> str:
     if kind not in _SAID or len(card.numbers) < 2:
         return f"{card.sentence.partition('. ')[0].rstrip('.')}."
     own, other = (in_words(card.numbers[0].metric, number.value) for number in card.numbers[:2])
-    said = _SAID[kind].format(own=own, other=other, needed=f"{card.record['comparisons'][0]['smallest']:g}")
+    is_imagined = any(row.get("variant") == "imagined" for row in card.measurements)
+    routes = "In what it imagines" if is_imagined else "On routes that its data seldom takes"
+    needed = f"{card.record['comparisons'][0]['smallest']:g}"
+    said = _SAID[kind].format(own=own, other=other, needed=needed, routes=routes)
     obstacle = card.record.get("obstacle")
     return f"{said} But {obstacle.partition('. ')[0]}." if obstacle else said
 

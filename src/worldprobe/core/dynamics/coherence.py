@@ -92,7 +92,7 @@ def coherence(pairing: Pairing, target: str, log: MeasurementLog, further: Furth
     sentences = [
         f"Coherence is {score.value:.2f}, where 1 is perfect and {LEAST_COHERENCE} is needed. Given the same next "
         f"{histories.horizon} inputs, {len(cases):,} pairs of histories that end with {ending} have "
-        f"{histories.output_words} at a squared distance of {alike.mean():.3f}, against {unlike.mean():.3f} for pairs "
+        f"{pairing.output_words} at a squared distance of {alike.mean():.3f}, against {unlike.mean():.3f} for pairs "
         f"at random{shared}"
     ]
     quoted, words = further(alike_splices, unlike_splices, target, log) if further else ({}, [])

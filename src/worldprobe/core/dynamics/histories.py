@@ -121,12 +121,24 @@ class Histories(ABC):
         """Where the `target` is read after a splice."""
         return self.model.scan(target).site
 
+    def sites_to_edit(self, target: str) -> list[SiteName]:
+        """The carried states. Unless one of those is seen to hold the `target`, also the sites that do."""
+        carried, readable = list(self.model.subject.carried_sites()), self.model.scan(target)._readable_sites()
+        return carried if set(carried) & set(readable) else [*carried, *readable]
+
     def readings(self, splices: SplicedRows, target: str) -> Tensor:
         """(m, 1 + horizon, k): what the frozen probe reads of the `target`, as it is encoded."""
         site = self.site_of(target)
         probe = self.model.scan(target).probe(site)
         parts = [self.read(splices.take(batch), site) for batch in self.batches(len(splices.later))]
         return torch.cat([probe.predict(part.flatten(0, 1)).unflatten(0, part.shape[:2]) for part in parts])
+
+    def share_read_later(self, splices: SplicedRows, target: str) -> float:
+        """The R² of the frozen probe in the later half of the horizon, against the truth after the later rows."""
+        values = self.values[target]
+        truth = values.of(self.following(splices.later, self.horizon)[:, self.late])
+        errors = values.scaled(self.readings(splices, target)[:, self.late]) - truth
+        return float(1 - errors.square().sum() / (truth - truth.mean(dim=0)).square().sum())
 
     @abstractmethod
     def inputs_into(self, rows: Tensor) -> list[Tensor]:
@@ -141,6 +153,10 @@ class Histories(ABC):
         """The numbers below `count`, in order, in parts of as many splices as can be run together."""
 
     @abstractmethod
+    def held_at(self, rows: Tensor, sites: Sequence[SiteName]) -> dict[SiteName, Tensor]:
+        """The states (m, d) of each of the `sites`, at these recorded `rows` (m,)."""
+
+    @abstractmethod
     def run(self, splices: SplicedRows, edits: Sequence[Intervention] = ()) -> Any:
         """The outputs for one batch. The `edits` have a row for each splice, and are made at its step."""
 
@@ -152,10 +168,9 @@ class Histories(ABC):
     def outputs(self, splices: SplicedRows) -> list[Tensor]:
         """For one batch: each output (m, 1 + horizon, k), in the form in which two of them are compared."""
 
-    @property
+    @abstractmethod
     def output_words(self) -> str:
-        """What `outputs` gives."""
-        return "outputs"
+        """What `outputs` gives. It raises `Unsuited` if there are none at each step."""
 
     @abstractmethod
     def preferences(self, outputs: Any, later: Tensor, unrelated: Tensor, target: str) -> Tensor:

@@ -74,10 +74,12 @@ def implied_edges(routes: Sequence[RouteReadings], inputs: Sequence[list[Tensor]
     is_legible = 2 * truth[truth == read].bincount(minlength=values.count) > truth.bincount(minlength=values.count)
     edges = []
     for (start, key, end), counts in sorted(arrivals.items()):
-        visits = counts.total()
-        usual, times = counts.most_common(1)[0] if visits else (None, 0)
+        visits, usual = counts.total(), max(counts, key=counts.__getitem__, default=None)
+        misses, state = visits - counts[end], "unsettled"
+        if 2 * misses < visits:
+            state = "right"
         # An edge into a place that the probe misreads everywhere says nothing about the network.
-        is_wrong = visits and usual != end and wilson(times / visits, visits)[0] > 0.5 and is_legible[end]
-        state = "wrong" if is_wrong else "right" if usual == end else "unsettled"
-        edges.append(Edge(start, names[key], end, usual, visits, visits - counts[end], state))
+        elif visits and usual != end and wilson(misses / visits, visits)[0] > 0.5 and is_legible[end]:
+            state = "wrong"
+        edges.append(Edge(start, names[key], end, usual, visits, misses, state))
     return edges

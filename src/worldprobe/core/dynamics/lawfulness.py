@@ -87,7 +87,9 @@ def _evidence(own: Estimate, usual: Estimate, edges: Sequence[Edge], finding: st
 
 def _map_words(edges: Sequence[Edge]) -> str:
     wrong, unsettled = (sum(edge.state == state for edge in edges) for state in ("wrong", "unsettled"))
-    words = f"Of the {len(edges):,} edges of its map, {wrong or 'none'} {'is' if wrong < 2 else 'are'} wrong"
+    words = (
+        f"Of the {len(edges):,} edges of its map, {wrong or 'none'} {'is' if wrong < 2 else 'are'} wrong at most visits"
+    )
     return words + (f", and {unsettled} could not be settled" if unsettled else "")
 
 
@@ -125,7 +127,7 @@ def in_imagination(histories: Histories, starts: Tensor, target: str, log: Measu
     site, is_class = histories.site_of(target), bool(histories.values[target].target.classes)
     recorded = _recorded(histories, target, starts, histories.horizon, is_class)
     imagined = replace(recorded, read=histories.readings(SplicedRows(starts, starts), target))
-    own, usual = _shares(imagined, recorded, "imagined", target, site, log)
+    own, usual = _shares(imagined, recorded, "imagined", target, site, log.under(**histories.model.labels))
     finding = (
         f"In {len(starts):,} rollouts of {histories.horizon} steps with no frames, the reading at {site_words(site)} "
         f"follows {own.value:z.1%} of the true change, and with the real frames {usual.value:z.1%}"

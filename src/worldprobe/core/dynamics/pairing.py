@@ -47,6 +47,7 @@ class Pairing:
 
     def __init__(self, histories: Histories) -> None:
         self.histories = histories
+        self.output_words = histories.output_words()
         self._sharing = cache(self._partners)
         self._is_checked = checked_whole_state(histories)
         if not self.alike.are_enough:
@@ -90,6 +91,8 @@ class Pairing:
         if not shared:
             return Partners(rows, rows.roll(1), torch.zeros(len(rows)))
         gaps = torch.stack([histories.values[name].gaps(rows) for name in shared]).amax(dim=0)
+        if (gaps <= _CLOSE).sum() <= len(rows):  # Each row is close only to itself.
+            return Partners(rows, torch.full_like(rows, NO_ROW), torch.zeros(len(rows)))
         pasts = histories.pasts(rows)
         gaps[pasts[:, None] == pasts] = torch.inf
         # A little noise settles ties at random, and the cap keeps a row with no partner from spoiling another's.
@@ -100,10 +103,7 @@ class Pairing:
 
     def require_not_given_away(self, splices: SplicedRows, target: str) -> None:
         """For a network whose later outputs hardly depend on its history. It has no need of one if this raises."""
-        histories, late = self.histories, self.histories.late
-        rows = histories.following(splices.later, histories.horizon)
-        share = histories.values[target].share_explained(histories.readings(splices, target)[:, late], rows[:, late])
-        if share >= _GIVEN_AWAY:
+        if (share := self.histories.share_read_later(splices, target)) >= _GIVEN_AWAY:
             raise Unsuited(
                 f"later inputs that do not give {target} away. Even after another example's history, a probe reads "
                 f"it {self.late_words} with R² {share:.2f}"

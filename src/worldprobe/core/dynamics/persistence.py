@@ -29,7 +29,7 @@ from worldprobe.core.dynamics.histories import Histories, SplicedRows, Unsuited
 from worldprobe.core.dynamics.pairing import Pairing, Partners
 from worldprobe.core.log import MeasurementLog
 from worldprobe.core.sites import Intervention, Site, site_words
-from worldprobe.core.subject import Subject, read_or_miss
+from worldprobe.core.subject import Subject
 from worldprobe.core.subspace import RANDOM_CONTROLS
 from worldprobe.errors import listed
 from worldprobe.store.activations import SiteName
@@ -98,13 +98,17 @@ class _Carrying:
         self.baselines = {split: self._baselines(split) for split in self.cases}
         unedited, own = self.baselines["validation"]
         if not own.any():
-            raise Unsuited(f"a loss that depends on {part.name}, since otherwise no output can be said to follow it")
-        # The share of the donor's own fit that it owes to its history.
-        self.remembered = float(self.effects(own, unedited).nanmean() / self.effects(own, 0 * own).nanmean())
+            raise Unsuited(f"a loss that depends on {part.name} at each step, since otherwise no output can follow it")
+        # Outputs that fade as they go on fit best at first, and that is then the measure of a full fit.
+        first = slice(self.histories.first_output, self.histories.first_output + 1)
+        self._best_steps = max((self.histories.late, first), key=lambda steps: float(own[steps].nanmean()))
+        # The share of that fit which the later outputs owe to the history.
+        self.remembered = float(self.effects(own, unedited).nanmean() / own[self._best_steps].nanmean())
+        splices = self.cases["validation"].splices
         if self.remembered < _HARDLY:
-            pairing.require_not_given_away(self.cases["validation"].splices, part.name)
+            pairing.require_not_given_away(splices, part.name)
         # What a network has failed to keep is at stake too. That is no more than the world keeps, or the probe misses.
-        unread = 1 - self.histories.model.scan(part.name)._share_explained()
+        unread = 1 - self.histories.share_read_later(splices.unspliced, part.name)
         lost = min(unread, _kept_by_the_world(self.histories, part.name))
         self._least_stake = max(lost, _LEAST_STAKE) if self.remembered < _HARDLY else lost
 
@@ -142,7 +146,9 @@ class _Carrying:
 
     def stakes(self, part: OwnPart, split: str) -> Tensor:
         unedited, own = self.baselines[split]
-        return self._least_stake * self.effects(own, 0 * own) if self.has_forgotten else self.effects(own, unedited)
+        if self.has_forgotten:
+            return self._least_stake * own[self._best_steps].mean(dim=0)
+        return self.effects(own, unedited)
 
 
 class _GoingOn(Subject):
@@ -194,14 +200,8 @@ class _WholeState:
     @cached_property
     def _states(self) -> dict[str, list[dict[SiteName, Tensor]]]:
         """For each split, the states (n, d) of the recipients and of the donors."""
-        return {split: list(map(self._read, cases.splices)) for split, cases in self._kind.cases.items()}
-
-    def _read(self, rows: Tensor) -> dict[SiteName, Tensor]:
-        subject, data = self._kind.histories.model.subject, self._kind.histories.data.take(rows)
-        batches = subject.batches(data)
-        parts = [read_or_miss(subject, data.take(batch), self._sites) for batch in batches]
-        order = torch.cat(list(batches)).argsort()
-        return {site: torch.cat([part[site] for part in parts])[order] for site in self._sites}
+        read = partial(self._kind.histories.held_at, sites=self._sites)
+        return {split: list(map(read, cases.splices)) for split, cases in self._kind.cases.items()}
 
     def _edits(self, split: str, control: int | None, cases: Tensor) -> list[Intervention]:
         own, donors = self._states[split]
@@ -241,7 +241,7 @@ def _why_it_shows_nothing(kind: _Carrying, edited: Tensor, has_failed: bool) -> 
     unedited, own = kind.baselines["test"]
     if not all(fits.isfinite().all() for fits in (edited, unedited, own)):
         return "the loss is inf or NaN after some of the splices. Mend the loss"
-    if not kind.jackknife.mean(kind.effects(own, 0 * own)).bounds(Contrast.tail)[0] > 0:
+    if not kind.jackknife.mean(own[kind.histories.late].mean(dim=0)).bounds(Contrast.tail)[0] > 0:
         return "even with no splice, the outputs do not clearly fit their own truth better than another example's"
     # The first outputs after the edit show whether it has taken hold at all.
     first = kind.histories.first_output
@@ -255,7 +255,7 @@ def persistence(context: Context, pairing: Pairing, target: str, log: Measuremen
     histories = pairing.histories
     part = OwnPart(histories.data, target, {name: values.target for name, values in histories.values.items()})
     kind = _Carrying(pairing, part)
-    sites = list(context.model.subject.carried_sites()) or context.model.scan(target)._readable_sites()
+    sites = histories.sites_to_edit(target)
     pushed, whole = _OwnDirections(context, part, kind, sites), _WholeState(kind, sites)
     chosen = pushed if pushed.merit(pushed.edit) >= _ENOUGH else whole
     edited, at_random = chosen.fits("test", [chosen.strongest_control()])
@@ -292,7 +292,9 @@ def persistence(context: Context, pairing: Pairing, target: str, log: Measuremen
         *(f"A swap of only the directions of {target} gives {one.value:z.0%}" for one in finer),
     ]
     if kind.has_forgotten:
-        sentences.append(f"By then the outputs owe only {kind.remembered:z.0%} of their fit to all earlier steps")
+        sentences.append(
+            f"By then all earlier steps together give the outputs only {kind.remembered:z.0%} of a full fit"
+        )
     elif has_failed and not obstacle:
         sentences.append("The later outputs do depend on the earlier steps, so the network works that out afresh")
     if has_failed and not obstacle:

@@ -46,11 +46,12 @@ class RouteReadings:
         return own.sum(dim=2) * self.real[:, 1:], still.sum(dim=2) * self.real[:, 1:]
 
     def share_followed(self, from_the_start: bool) -> Estimate:
-        """Of each step's change, or of the change since the route's start."""
+        """Of each step's change, or of the change since the route's start. A reading that does worse has 0."""
         own, still = (errors.sum(dim=1) for errors in self._errors(slice(1) if from_the_start else slice(-1)))
         means = [self.jackknife.mean(errors).replicates for errors in (own, still)]
+        means[1] = means[1].where(means[1] > 0, torch.nan)
         resolution = 1 / (1 + float(still.sum())) if self.by_codes else 0
-        return Estimate(1 - means[0] / means[1], int(self.real[:, 1:].sum()), resolution=resolution)
+        return Estimate((1 - means[0] / means[1]).clamp_min(0), int(self.real[:, 1:].sum()), resolution=resolution)
 
     def scores_by_step(self, is_frozen: bool = False) -> dict[int, Estimate]:
         """The accuracy, or for numbers the R², of the reading. One that `is_frozen` stays as it was at the start."""

@@ -19,6 +19,8 @@ from worldprobe.core.subject import read_or_miss
 from worldprobe.core.task_loss import Loss, task_loss
 from worldprobe.store.activations import SiteName
 
+_HASHED_NUMBERS = 2**22
+
 
 class SplicedHistories(Histories):
     """Of the study's dataset of steps. Making one may raise `Unsuited`."""
@@ -51,9 +53,11 @@ class SplicedHistories(Histories):
         return list(self.inputs.at(self.example[rows], self.step[rows]).values())
 
     def pasts(self, rows: Tensor) -> Tensor:
-        examples = self.example[rows]
-        with_one_future = self.inputs.spliced(examples, torch.zeros_like(examples), self.step[rows])
-        return hashes(with_one_future.values(), len(rows))
+        def with_one_future(some: Tensor) -> Tensors:
+            return self.inputs.spliced(self.example[some], torch.zeros_like(some), self.step[some])
+
+        parts = rows.split(1 + _HASHED_NUMBERS // sum(part[0].numel() for part in self.inputs.tensors.values()))
+        return torch.cat([hashes(with_one_future(some).values(), len(some)) for some in parts])
 
     def batches(self, count: int) -> Sequence[Tensor]:
         return self._subject.batches(Dataset(torch.empty(count)))
@@ -86,6 +90,11 @@ class SplicedHistories(Histories):
         """(m, 1 + horizon)."""
         return self.step[rows, None] + torch.arange(1 + self.horizon)
 
+    def held_at(self, rows: Tensor, sites: Sequence[SiteName]) -> dict[SiteName, Tensor]:
+        batches = (SplicedRows(rows[batch], rows[batch]) for batch in self.batches(len(rows)))
+        parts = [read_or_miss(self._subject, self.joined(batch), sites) for batch in batches]
+        return {site: torch.cat([part[site] for part in parts]) for site in sites}
+
     def run(self, splices: SplicedRows, edits: Sequence[Intervention] = ()) -> Any:
         return self._subject.run(self.joined(splices), edits)
 
@@ -96,7 +105,6 @@ class SplicedHistories(Histories):
     def outputs(self, splices: SplicedRows) -> list[Tensor]:
         return list(self.forms.at(self.run(splices), self._steps_from(splices.later)).values())
 
-    @property
     def output_words(self) -> str:
         return self.forms.words
 

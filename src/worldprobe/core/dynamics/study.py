@@ -1,6 +1,6 @@
 """The experiments and claims about dynamics, for any study whose targets have steps."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -31,8 +31,6 @@ from worldprobe.core.task_loss import Loss
 from worldprobe.errors import InputError
 
 HistoriesOf = Callable[[Context], Histories]
-Presuming = Callable[[Context, str, Evidence], Evidence]
-"""Adds to a target's evidence that it presumes the target to be decodable."""
 
 
 class _Kind(NamedTuple):
@@ -80,6 +78,7 @@ def _pairing(context: Context, histories: HistoriesOf) -> Pairing:
 def splice(
     histories: HistoriesOf, targets: Sequence[str], context: Context, log: MeasurementLog
 ) -> dict[str, Evidence]:
+    log = log.under(**context.model.labels)
     return for_each_target(targets, lambda target: persistence(context, _pairing(context, histories), target, log))
 
 
@@ -90,22 +89,21 @@ def match(
     log: MeasurementLog,
     further: FurtherScores | None = None,
 ) -> dict[str, Evidence]:
+    log = log.under(**context.model.labels)
     return for_each_target(targets, lambda target: coherence(_pairing(context, histories), target, log, further))
 
 
-def _evidence(presuming: Presuming | None, target: str, context: Context) -> Evidence:
+def _evidence(needs_a_reading: bool, target: str, context: Context) -> Evidence:
     evidence = context.outcome[target]
-    return presuming(context, target, evidence) if presuming and evidence.contrasts else evidence
+    return if_decodable(context, target, evidence) if needs_a_reading and evidence.contrasts else evidence
 
 
-def dynamics_claims(
-    targets: Iterable[str], presuming: Presuming = if_decodable, lacks: Mapping[str, str] | None = None
-) -> dict[str, Claim]:
+def dynamics_claims(targets: Iterable[str], lacks: Mapping[str, str] | None = None) -> dict[str, Claim]:
     """They rest on the experiments `splice`, `match` and `drive`. `lacks` says what some kinds of claim would need."""
     return {
         f"{target}_{name}": Claim(
             kind.statement.format(target),
-            partial(_evidence, presuming if kind.needs_a_reading else None, target),
+            partial(_evidence, kind.needs_a_reading, target),
             kind.experiment,
             lacks=(lacks or {}).get(name),
         )
@@ -140,7 +138,7 @@ class _OnSequences:
         return context.once(lambda: Driver(self._histories(context), rule).detours(), Detours)
 
     def check_loss(self, context: Context) -> str:
-        return "" if self.loss is None else context.once(lambda: loss_key(context, self.loss), (loss_key, "dynamics"))
+        return "" if self.loss is None else context.once(partial(loss_key, context, self.loss), (loss_key, "dynamics"))
 
     def check(self, context: Context) -> str:
         """A faulty transition is refused here, before any work. It is known by the routes that it leads to."""
@@ -164,9 +162,16 @@ class _OnSequences:
 
 
 def dynamics_of(
-    examples: Dataset | Mapping[str, Dataset], loss: Loss | None, transition: Transition | None, no_loss: str
+    examples: Dataset | Mapping[str, Dataset],
+    loss: Loss | None,
+    transition: Transition | None,
+    no_loss: str,
+    taken: Collection[str],
 ) -> tuple[dict[str, Experiment], dict[str, Claim]]:
-    """For the targets that have steps. `no_loss` says what a claim needs where there is no `loss`."""
+    """For the targets that have steps. `no_loss` says what a claim needs where there is no `loss`.
+
+    An experiment gives way to one of the user's own whose name is among those `taken`.
+    """
     truth = examples.truth if isinstance(examples, Dataset) else {}
     targets = [name for name, target in truth.items() if target.per_step]
     if transition is not None and not callable(transition):
@@ -181,9 +186,15 @@ def dynamics_of(
         "match": Experiment(tests.match, check=tests.check),
         "drive": Experiment(tests.drive, check=tests.check),
     }
-    lacks = ({"persistent": no_loss} if loss is None else {}) | (
-        {"lawful": _NO_TRANSITION} if transition is None else {}
-    )
+    lacks = {
+        name: f"the standard experiment {kind.experiment}, whose name one of your own has taken"
+        for name, kind in _KINDS.items()
+        if kind.experiment in taken
+    }
+    if loss is None:
+        lacks["persistent"] = no_loss
+    if transition is None:
+        lacks["lawful"] = _NO_TRANSITION
     for kind in lacks:
         del experiments[_KINDS[kind].experiment]
     return experiments, dynamics_claims(targets, lacks=lacks)

@@ -88,8 +88,3 @@ class TargetValues:
         values = self.of(rows).double()
         squares = torch.cdist(values, values).square().masked_fill(is_equal, 0)
         return (squares / squares.mean().clamp_min(1e-30)).float()
-
-    def share_explained(self, readings: Tensor, rows: Tensor) -> float:
-        """The R² of a probe's `readings` (m, h, k) for these `rows` (m, h), beside the mean of each column of them."""
-        truth = self.of(rows)
-        return float(1 - (self.scaled(readings) - truth).square().sum() / (truth - truth.mean(dim=0)).square().sum())

@@ -1,0 +1,143 @@
+"""The general tests of dynamics, in the agent's imagination. A real frame would give the state away."""
+
+from collections.abc import Mapping, Sequence
+from functools import cached_property, partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from worldprobe.core.claims import Evidence
+from worldprobe.core.dynamics.histories import Histories, SplicedRows, Unsuited
+from worldprobe.core.dynamics.lawfulness import in_imagination
+from worldprobe.core.dynamics.study import for_each_target, match, splice
+from worldprobe.core.experiment import Experiment
+from worldprobe.core.log import MeasurementLog
+from worldprobe.core.sites import Intervention, changed_rows
+from worldprobe.core.steps import even_parts
+from worldprobe.papers.agent.experiments.conditions import AgentContext, Concepts, concept_truth, episode_numbers
+from worldprobe.papers.agent.experiments.dreams import Dreams, draw_moments
+from worldprobe.papers.agent.experiments.swapping import judges_of, pooled
+from worldprobe.store.activations import SiteName
+from worldprobe.subjects.abilities import ImaginesFrames
+
+_BATCH_SIZE, _LONGEST_ROLLOUT = 64, 15
+
+
+class ImaginedHistories(Histories):
+    """From its state at a recorded frame, the newest agent imagines what follows under the actions after another.
+
+    Its outputs are the imagined frames, of which there is none for the step of the splice.
+    """
+
+    first_output = 1
+
+    def __init__(self, concepts: Concepts, context: AgentContext) -> None:
+        data = context.model.dataset()
+        steps = torch.tensor(data.rows["episode_step"].to_numpy())
+        truth = {name: data.truth[name] for name in concepts}
+        super().__init__(context.model, data, truth, episode_numbers(data), steps)
+        self._concepts, self._context = concepts, context
+        self._agent: ImaginesFrames = context.model.subject
+        self._actions = torch.tensor(data.rows["action"].to_numpy())
+        self._starts: dict[int, dict[str, Tensor]] = {}
+
+    def site_of(self, target: str) -> SiteName:
+        return "deter"
+
+    def sites_to_edit(self, target: str) -> list[SiteName]:
+        return list(Dreams.sites)
+
+    def inputs_into(self, rows: Tensor) -> list[Tensor]:
+        """A row's action comes after its frame."""
+        return [self._actions[rows - 1]]
+
+    def pasts(self, rows: Tensor) -> Tensor:
+        """Episodes with the same actions may have shown other frames, so the state of the agent tells them apart."""
+        return self._states(rows)["deter"].unique(dim=0, return_inverse=True)[1]
+
+    def batches(self, count: int) -> Sequence[Tensor]:
+        return even_parts(torch.arange(count), _BATCH_SIZE)
+
+    def _states(self, rows: Tensor) -> dict[str, Tensor]:
+        """Each carried site (m, d). They are kept, since the same few rows are asked for again and again."""
+        if new := sorted(set(rows.tolist()) - self._starts.keys()):
+            stored = self.model.read().activations.take(torch.tensor(new))
+            states = {site: stored[site].float() for site in Dreams.sites}
+            self._starts |= {row: {site: states[site][at] for site in states} for at, row in enumerate(new)}
+        return {site: torch.stack([self._starts[row][site] for row in rows.tolist()]) for site in Dreams.sites}
+
+    def held_at(self, rows: Tensor, sites: Sequence[SiteName]) -> dict[SiteName, Tensor]:
+        return {site: states for site, states in self._states(rows).items() if site in sites}
+
+    def _actions_after(self, rows: Tensor) -> Tensor:
+        """(horizon, m)."""
+        return self._actions[rows + torch.arange(self.horizon)[:, None]]
+
+    def run(self, splices: SplicedRows, edits: Sequence[Intervention] = ()) -> Tensor:
+        """The pooled frames (m, 1 + horizon, k), of which the first is blank."""
+        start = self._states(splices.earlier)
+        for place, change in edits:
+            start[str(place.layer)] = changed_rows(change, start[str(place.layer)], torch.arange(len(splices.earlier)))
+        steps = range(1, 1 + self.horizon)
+        frames = self._agent.imagine(start, self._actions_after(splices.later), steps, lambda _, states, __: states)
+        pixels = [pooled(at_step) for at_step in frames]
+        return torch.stack([torch.zeros_like(pixels[0]), *pixels], dim=1)
+
+    def read(self, splices: SplicedRows, site: SiteName) -> Tensor:
+        start = self._states(splices.earlier)
+        seen = [start[str(site)]]
+
+        def watch(visited: str, states: Tensor, _: int) -> Tensor:
+            seen.extend([states.float().cpu()] if visited == site else [])
+            return states
+
+        self._agent.imagine(start, self._actions_after(splices.later), [1], watch)
+        return torch.stack(seen, dim=1)
+
+    def outputs(self, splices: SplicedRows) -> list[Tensor]:
+        return [self.run(splices)]
+
+    def output_words(self) -> str:
+        return "imagined frames"
+
+    @cached_property
+    def _judged_truth(self) -> Mapping[str, Tensor]:
+        return concept_truth(self._context, self._concepts)[0]
+
+    def preferences(self, outputs: Any, later: Tensor, unrelated: Tensor, target: str) -> Tensor:
+        """The loss is the squared error of what the swap's judge reads in the frames."""
+        readings = judges_of(self._concepts, self._context)[target].predict(outputs.flatten(0, 1))
+
+        def losses(rows: Tensor) -> Tensor:
+            truth = self._judged_truth[target][self.following(rows, self.horizon)]
+            return (readings.view_as(truth) - truth).square().mean(dim=2).T
+
+        return torch.stack([losses(rows) for rows in unrelated.T]).mean(dim=0) - losses(later)
+
+
+def _histories(concepts: Concepts, context: Any) -> ImaginedHistories:
+    return context.once(partial(ImaginedHistories, concepts, context), ImaginedHistories)
+
+
+def _roll_out(concepts: Concepts, context: AgentContext, log: MeasurementLog) -> dict[str, Evidence]:
+    histories = ImaginedHistories(concepts, context)
+    histories.longest_horizon = _LONGEST_ROLLOUT
+
+    def test(target: str) -> Evidence:
+        is_known = concept_truth(context, concepts)[1]
+        if not len(starts := draw_moments(histories.data, histories.data.test & is_known, histories.horizon)):
+            raise Unsuited(f"test episodes of more than {histories.horizon} steps")
+        return in_imagination(histories, starts, target, log)
+
+    return for_each_target(concepts, test)
+
+
+def experiments(concepts: Concepts) -> dict[str, Experiment]:
+    """Each of the `concepts` is the name of a target too."""
+    histories, targets = partial(_histories, concepts), tuple(concepts)
+    return {
+        "splice": Experiment(partial(splice, histories, targets), ["history"]),
+        "match": Experiment(partial(match, histories, targets), ["history"]),
+        "drive": Experiment(partial(_roll_out, concepts), ["history"]),
+    }
