@@ -239,6 +239,7 @@ def test_truth_about_whole_examples_gets_no_such_claim_and_takes_no_transition(t
         wp.examine(*arguments, transition=queue_rule, out=tmp_path)
 
 
+@pytest.mark.thorough
 def test_an_experiment_of_ones_own_may_have_the_name_of_a_standard_one(tmp_path):
     further = {"match": lambda context, log: log.add_value("mine", 1.0, rows=1)}
     results = wp.examine(Loop(nn.Identity()), *summed(), further=further, twins=1, experiments="match", out=tmp_path)

@@ -79,7 +79,7 @@ def _evidence(own: Estimate, usual: Estimate, edges: Sequence[Edge], finding: st
     is_worse = control == "supported" or (usual - own).bounds(Contrast.tail)[0] > margin
     obstacle = None
     if "not supported" in (tested, control) and not (are_edges_at_fault or (tested == "not supported" and is_worse)):
-        obstacle = "that is not shown to be much worse than on the recorded routes, so the probe may be at fault"
+        obstacle = "the probe may be at fault, since it is not shown to do much better on the recorded routes"
     elif wrong and tested == control == "supported":
         obstacle = "a map with a wrong edge does not wholly keep the rule"
     return Evidence(contrasts, finding, site, obstacle, quoted={"the model, on recorded routes": usual})
