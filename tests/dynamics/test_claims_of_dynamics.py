@@ -107,7 +107,7 @@ def test_moves_that_the_data_never_makes_are_not_driven_unless_the_rule_says_whi
 @pytest.mark.parametrize(
     ("build", "expected", "headline"),
     [
-        (moving.carrier, ["supported", "supported", "supported"], "Position: Yes. A few steps"),
+        (moving.carrier, ["supported", "supported", "supported"], "Position: Yes. On routes"),
         (moving.recomputer, ["not supported", "supported", "supported"], "Yes, but it is not carried"),
         thorough(moving.short_window, ["not supported", "not supported", "inconclusive"], "No: the truth given"),
     ],

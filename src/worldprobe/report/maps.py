@@ -13,10 +13,10 @@ from worldprobe.report.facets import word_table
 from worldprobe.report.rows import Record
 from worldprobe.report.styles import BLUE, GREY, INK, RED, SLATE, Series
 
-_TRUE = Series("An edge that it mostly has right", SLATE, "triangle-right")
-_MISSED = Series("A true edge that it has wrong", BLUE, "triangle-right")
+_TRUE = Series("Mostly right", SLATE, "triangle-right")
+_MISSED = Series("A true edge that it misses", BLUE, "triangle-right")
 _WRONG = Series("Where it goes instead", RED, "triangle-right")
-_UNSETTLED = Series("An edge that is not settled", GREY, "triangle-right-open", "dot")
+_UNSETTLED = Series("Not settled", GREY, "triangle-right-open", "dot")
 _PLACE = Series("A place", INK, "circle")
 _ROUNDS, _MOST_NAMED, _LONGEST_NAME = 200, 36, 4
 # As shares of a typical edge: the gap at an arrow's ends, how far it keeps to its right, and the length of its head.
@@ -78,7 +78,7 @@ def _map(title: str, points: np.ndarray, names: Sequence[str], arrows: Sequence[
     if len(names) <= _MOST_NAMED and max(map(len, names)) <= _LONGEST_NAME:
         label = {"text": list(names), "textposition": "top left", "textfont": {"size": 9, "color": INK}}
         places |= label | {"mode": "markers+text"}
-    plot = planes.plane(title, [*arrows, places], 1.05 * planes.reach(points.tolist()))
+    plot = planes.plane(title, [*arrows, places], planes.reach(points.tolist()))
     return plot | {axis: plot[axis] | {"zeroline": False} for axis in ("xaxis", "yaxis")}
 
 

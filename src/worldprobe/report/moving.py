@@ -61,4 +61,8 @@ def moves(target: str, cards: Mapping[str, Card]) -> Answer:
         # `coherent` asks for the least, so what it lacks is what stands in the way.
         return Answer(target, "not run", "Not tested", own.get("coherent", next(iter(own.values()))).sentence)
     verdict, headline = _headline({kind: card.verdict for kind, card in tested.items()})
-    return Answer(target, verdict, headline, " ".join(_said(kind, card) for kind, card in tested.items()))
+    # What has failed comes first, in the order in which a failure gives the headline.
+    kinds = sorted(
+        (kind for kind in _FAILURES if kind in tested), key=lambda kind: own[kind].verdict != "not supported"
+    )
+    return Answer(target, verdict, headline, " ".join(_said(kind, tested[kind]) for kind in kinds))

@@ -70,7 +70,7 @@ def _evidence(own: Estimate, usual: Estimate, edges: Sequence[Edge], finding: st
     """`own` is the share that is followed on the routes under test, and `usual` that on the recorded ones."""
     contrasts = [
         Contrast("a reading that never moves", own, 0, LEAST_FOLLOWED),
-        Contrast("the same on recorded routes", usual, 0, LEAST_FOLLOWED),
+        Contrast("a reading that never moves, on recorded routes", usual, 0, LEAST_FOLLOWED),
     ]
     tested, control = (contrast.verdict for contrast in contrasts)
     wrong = [edge for edge in edges if edge.state == "wrong"]
