@@ -16,12 +16,13 @@ from worldprobe.core.log import MeasurementLog
 from worldprobe.core.sites import Intervention, changed_rows
 from worldprobe.core.steps import even_parts
 from worldprobe.papers.agent.experiments.conditions import AgentContext, Concepts, concept_truth, episode_numbers
-from worldprobe.papers.agent.experiments.dreams import Dreams, draw_moments
+from worldprobe.papers.agent.experiments.dreams import draw_moments
 from worldprobe.papers.agent.experiments.swapping import judges_of, pooled
 from worldprobe.store.activations import SiteName
 from worldprobe.subjects.abilities import ImaginesFrames
 
 _BATCH_SIZE, _LONGEST_ROLLOUT = 64, 15
+_STATE = ("deter", "stoch")
 
 
 class ImaginedHistories(Histories):
@@ -46,7 +47,7 @@ class ImaginedHistories(Histories):
         return "deter"
 
     def sites_to_edit(self, target: str) -> list[SiteName]:
-        return list(Dreams.sites)
+        return list(_STATE)
 
     def inputs_into(self, rows: Tensor) -> list[Tensor]:
         """A row's action comes after its frame."""
@@ -63,9 +64,9 @@ class ImaginedHistories(Histories):
         """Each carried site (m, d). They are kept, since the same few rows are asked for again and again."""
         if new := sorted(set(rows.tolist()) - self._starts.keys()):
             stored = self.model.read().activations.take(torch.tensor(new))
-            states = {site: stored[site].float() for site in Dreams.sites}
+            states = {site: stored[site].float() for site in _STATE}
             self._starts |= {row: {site: states[site][at] for site in states} for at, row in enumerate(new)}
-        return {site: torch.stack([self._starts[row][site] for row in rows.tolist()]) for site in Dreams.sites}
+        return {site: torch.stack([self._starts[row][site] for row in rows.tolist()]) for site in _STATE}
 
     def held_at(self, rows: Tensor, sites: Sequence[SiteName]) -> dict[SiteName, Tensor]:
         return {site: states for site, states in self._states(rows).items() if site in sites}
