@@ -20,7 +20,7 @@ from worldprobe.analysis.seeds import generator_for
 from worldprobe.core.causal.edits import Editor, TargetEdit
 from worldprobe.core.causal.holders import Holder
 from worldprobe.core.causal.own_part import OwnPart, slopes
-from worldprobe.core.causal.search import EditSearch, Trial, why_control_hides
+from worldprobe.core.causal.search import EditSearch, EditTrial, why_control_hides
 from worldprobe.core.causal.trial import CausalTest
 from worldprobe.core.claims import Contrast, Evidence
 from worldprobe.core.context import Context
@@ -219,7 +219,7 @@ class _WholeState:
     def strongest_control(self) -> int:
         unedited = self._kind.baselines["validation"][0]
 
-        def effects(trials: Sequence[Trial[str]], cases: Tensor) -> dict[Trial[str], Tensor]:
+        def effects(trials: Sequence[EditTrial[str]], cases: Tensor) -> dict[EditTrial[str], Tensor]:
             fits = (self._kind.fits("validation", partial(self._edits, "validation", one.control)) for one in trials)
             return {trial: self._kind.effects(one, unedited)[cases] for trial, one in zip(trials, fits, strict=True)}
 
