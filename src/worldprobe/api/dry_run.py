@@ -11,8 +11,10 @@ import torch
 from worldprobe.core.context import Context
 from worldprobe.core.costs import Costs, estimate_words
 from worldprobe.core.loop import estimated_costs, run_checks
+from worldprobe.core.sites import position_words
 from worldprobe.core.study import Study
 from worldprobe.core.subject import Subject
+from worldprobe.errors import listed
 from worldprobe.store.activations import SiteName
 from worldprobe.subjects.module.subject import ModuleSubject
 from worldprobe.subjects.network import NetworkSubject
@@ -77,6 +79,8 @@ def planned(study: Study, subject: Subject, seed: int, experiments: Sequence[str
             table = pd.DataFrame({"site": sites, "width": [widths.get(str(site)) for site in sites]})
         if isinstance(subject, ModuleSubject):
             notes = [*subject.findings(), *notes]
+        for positions in dict.fromkeys(tuple(data.positions) for data in datasets if len(data.positions) > 1):
+            notes.append(f"Each site would be read at {listed(map(position_words, positions))}.")
         spots = dict.fromkeys(filter(None, map(subject.blind_spot, datasets)))
         notes += [f"It cannot be shown to lack a target: {spot}." for spot in spots]
     words = estimate_words(costs, torch.device(subject.device), subject.dtype)

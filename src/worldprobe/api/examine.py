@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable, Iterable, Mapping
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,20 +9,21 @@ from torch import nn
 
 from worldprobe.api.dry_run import DryRun, planned
 from worldprobe.api.examples import checked_baseline
-from worldprobe.api.networks import require_sites_with_steps, subject_and_examples
+from worldprobe.api.frames import GivenExamples
+from worldprobe.api.networks import require_sites_with_steps, subject_and_examples, with_span_controls
 from worldprobe.api.results import Results, write_report
 from worldprobe.api.run import subject_label
 from worldprobe.core.claims import Claim
-from worldprobe.core.controls import Control, Controlled, standard_controls
+from worldprobe.core.controls import Control, standard_controls
 from worldprobe.core.dataset import Dataset
 from worldprobe.core.fingerprints import content_key
 from worldprobe.core.loop import run_study
-from worldprobe.core.standard.study import examine_study
+from worldprobe.core.standard.study import WITHOUT_CONTROLS, examine_study
 from worldprobe.core.subject import Subject
 from worldprobe.core.task_loss import Loss
 from worldprobe.errors import InputError, checked_count, checked_seed
 from worldprobe.keys import digest
-from worldprobe.subjects.features import Features, baseline_rows
+from worldprobe.subjects.baselines import baseline_control
 
 # A smaller network gets three twins, and a larger one gets one.
 _SMALL_NETWORK = 1_000_000
@@ -37,6 +37,11 @@ def examine(
     truth: Mapping[str, Any] | Iterable[str] | str,
     *,
     loss: Loss | None = None,
+    spans: Mapping[str, Any] | None = None,
+    places: Any = None,
+    text: str | None = None,
+    template: str | None = None,
+    answer: str | None = None,
     baselines: Mapping[str, Any] | None = None,
     out: str | os.PathLike[str] | None = None,
     mask: Any = None,
@@ -48,15 +53,18 @@ def examine(
     seed: int = 0,
     untrained: Callable[[], nn.Module] | None = None,
     twins: int | None = None,
+    controls: bool = True,
     experiments: Iterable[str] | str = "all",
     further: Mapping[str, Callable[..., Any]] | None = None,
     claims: Mapping[str, Claim] | None = None,
     checkpoint: int | None = None,
-    at: str = "last",
+    at: str | None = None,
     device: str | None = None,
+    device_map: str | dict[str, Any] | None = None,
     dtype: str | None = None,
     revision: str | None = None,
     trust_remote_code: bool = False,
+    scheduler: str | None = None,
     dry_run: bool = False,
 ) -> Results | DryRun:
     """Does `network` hold each target of `truth`, where, and does it use it? The report goes to `out`.
@@ -64,6 +72,9 @@ def examine(
     `network` is a `torch.nn.Module`, a loaded model or a hub id. `inputs` is a tensor with a row for each example, a
     mapping of them, or texts. A target has a value for each example, or is `Target(values, per_step=True)`.
     `inputs` may also be a `Dataset`, such as recorded episodes, and `truth` then names some of its targets.
+    In a DataFrame or a Hugging Face dataset, `truth`, `text`, `answer`, `groups`, `split` and `time` name columns.
+    `spans` names places in the texts, each of which is scanned beside the last token, and so are the slots of a
+    `template` over columns. With `places`, truth for each step has a value for each of those, and not for each token.
     `loss(outputs, truth)` gives (n,) or (n, steps), and is needed to test use. `further` names experiments of your
     own, each a function of (context, log), and `claims` names `Claim`s of your own. The same call resumes,
     or if the network or the data has changed, sets the earlier run aside.
@@ -79,11 +90,16 @@ def examine(
         checkpoint = checked_count("checkpoint", checkpoint, least=0, most=_LATEST_CHECKPOINT)
     if not isinstance(baselines or {}, Mapping):
         raise InputError('Give the baselines by name, as in baselines={"counts": counts}.')
+    if not controls and (baselines or twins or untrained):
+        raise InputError("`baselines`, `twins` and `untrained` are controls. Leave them out, or controls=False.")
+    given = GivenExamples(inputs, truth, loss, spans, groups, split, time).from_columns(text, template, answer)
     data: dict[str, Any] = {
         "mask": mask,
-        "groups": groups,
-        "split": split,
-        "time": time,
+        "groups": given.groups,
+        "split": given.split,
+        "time": given.time,
+        "spans": given.spans,
+        "places": places,
         "sites": sites,
         "untrained": untrained,
         "at": at,
@@ -91,32 +107,28 @@ def examine(
     }
     loading: dict[str, Any] = {
         "device": device,
+        "device_map": device_map,
         "dtype": dtype,
         "revision": revision,
         "trust_remote_code": trust_remote_code,
+        "scheduler": scheduler,
     }
-    with subject_and_examples(network, inputs, truth, seed=seed, **data, **loading) as (subject, examples):
+    with subject_and_examples(network, given.inputs, given.truth, seed=seed, **data, **loading) as (subject, examples):
         subject.checkpoint = checkpoint
-        if twins is None:
-            twins = 3 if subject.record["parameters"] < _SMALL_NETWORK else 1
-        controls = standard_controls(twins)
-        del controls["embeddings"]
-        for name, values in (baselines or {}).items():
-            controls[f"baseline {name}"] = _baseline(
-                f"baseline {name}", *checked_baseline(name, values, examples), subject
-            )
-        settings = {"seed": seed, "controls": True, "revision": revision, "dtype": subject._dtype_name}
+        settings = {"seed": seed, "controls": bool(controls), "revision": revision, "dtype": subject._dtype_name}
         study = examine_study(
             "examine",
             examples,
-            loss=loss,
-            controls=controls,
+            loss=given.loss,
+            controls=_controls(subject, examples, twins, baselines or {}) if controls else {},
+            lacks=None if controls else WITHOUT_CONTROLS,
             experiments=further,
             claims=claims,
             clusters="blocks of time" if time is not None else "examples" if groups is None else "groups",
             settings=settings | {"checkpoint": subject.checkpoint},
             describe=lambda _: {"examples": _record(examples)},
         )
+        study = with_span_controls(study, subject)
         require_sites_with_steps(subject, study.dataset())
         if dry_run:
             return planned(study, subject, seed, study.choose(experiments))
@@ -129,13 +141,17 @@ def examine(
     return write_report(out)
 
 
-def _baseline(name: str, values: Any, has_steps: bool, model: Subject) -> Control:
-    features = Features(name, content_key(values), partial(baseline_rows, values, has_steps), model)
-    return Control(partial(_with_features, features), "inputs")
-
-
-def _with_features(features: Subject, _: Subject, dataset: Dataset) -> Controlled:
-    return features, dataset.replace(sites=None)
+def _controls(
+    subject: Subject, examples: Dataset, twins: int | None, baselines: Mapping[str, Any]
+) -> dict[str, Control]:
+    if twins is None:
+        twins = 3 if subject.record["parameters"] < _SMALL_NETWORK else 1
+    controls = standard_controls(twins)
+    del controls["embeddings"]
+    for name, values in baselines.items():
+        title = f"baseline {name}"
+        controls[title] = baseline_control(title, *checked_baseline(name, values, examples), subject)
+    return controls
 
 
 def _record(examples: Dataset) -> dict[str, Any]:
@@ -147,4 +163,5 @@ def _record(examples: Dataset) -> dict[str, Any]:
     counts = {split: int((examples.split == split).sum()) for split in ("train", "validation", "test")}
     content = content_key([examples.inputs, examples.truth, examples.mask])
     kept_whole = {"has_groups": examples._groups is not None, "has_time": examples._time is not None}
-    return {"targets": targets, "split": counts, "content": content} | kept_whole
+    spans = {"spans": list(examples.spans)} if examples.spans else {}
+    return {"targets": targets, "split": counts, "content": content} | kept_whole | spans

@@ -1,5 +1,6 @@
 """From the network that a user gives, with its examples, to a subject."""
 
+import copy
 import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -8,6 +9,7 @@ from typing import Any
 from torch import nn
 
 from worldprobe.api.examples import are_texts, checked_examples, module_inputs, require_sound_truth
+from worldprobe.core.controls import Control
 from worldprobe.core.dataset import Dataset
 from worldprobe.core.steps import Steps
 from worldprobe.core.study import Study
@@ -46,6 +48,20 @@ def module_in_study(network: nn.Module, study: Study) -> Iterator[tuple[Subject,
         yield subject, study
 
 
+def with_span_controls(study: Study, subject: Subject) -> Study:
+    """Where its texts have named spans and it has a control of the inputs, each span's own tokens are controls too."""
+    datasets = [study.dataset(name) for name in study.datasets]
+    has_inputs = any(isinstance(control, Control) and control.role == "inputs" for control in study.controls.values())
+    if not has_inputs or all(len(dataset.positions) == 1 for dataset in datasets):
+        return study
+    # Only a study of texts needs transformers, which takes seconds to import.
+    from worldprobe.subjects.span_controls import span_controls
+
+    study = copy.copy(study)
+    study.controls = study.controls | span_controls(subject, datasets) | study.controls
+    return study
+
+
 def require_sites_with_steps(subject: Subject, dataset: Dataset) -> None:
     if isinstance(dataset.inputs, Steps) and not subject.sites_of(dataset):
         name, examples = next(iter(dataset.truth)), dataset.inputs.examples
@@ -70,32 +86,44 @@ def subject_and_examples(
     sites: Any,
     untrained: Callable[[], nn.Module] | None,
     seed: int,
-    at: str = "last",
+    at: str | None = None,
     spans: Any = None,
+    places: Any = None,
     axes: Mapping[str, str] | None = None,
     **loading: Any,
 ) -> Iterator[tuple[Subject, Dataset]]:
-    """The network is left as it was when the block ends. `loading` is for a model that is given by name."""
+    """The network is left as it was when the block ends. `loading` is for a model that is given by name.
+
+    `spans` maps names to spans, or is the one span (n, 2) in which the texts are read.
+    """
     is_named = isinstance(network, str | os.PathLike)
-    if not is_named and (given := [name for name, value in loading.items() if value]):
+    is_shared_out = is_loaded_model(network)  # Its capture may still go to a scheduler.
+    given = [name for name, value in loading.items() if value and not (name == "scheduler" and is_shared_out)]
+    if not is_named and given:
         raise InputError(f"{given[0]} is for loading a model by name, and this one is loaded. Leave it out.")
     if not (is_named or isinstance(network, nn.Module) or is_loaded_model(network)):
         raise InputError(
             f"The network is a {type(network).__name__}. Give a torch.nn.Module, what load_model returns, or a hub id. "
             "For activations that you have already, use `probe` or `run`."
         )
+    named_spans, read_span = (dict(spans), None) if isinstance(spans, Mapping) else ({}, spans)
+    labels: dict[str, Any] = {"seed": seed}
     if isinstance(inputs, Dataset):
         truth = truth if isinstance(truth, Mapping) else _targets_named(inputs, truth)
-        given_parts, own_parts = (mask, groups, split, time), (inputs.mask, inputs._groups, inputs._split, inputs._time)
-        mask, groups, split, time = (
+        given_parts = (mask, groups, split, time, at, sites)
+        own_parts = (inputs.mask, inputs._groups, inputs._split, inputs._time, inputs.at, inputs.sites)
+        mask, groups, split, time, at, sites = (
             own if one is None else one for one, own in zip(given_parts, own_parts, strict=True)
         )
+        named_spans = inputs.spans | named_spans
+        labels |= {"rows": inputs.rows, "blocks": inputs.blocks}
         inputs = inputs.inputs
     if isinstance(inputs, str):
         raise InputError("Give a list of texts, not one string.")
     if not isinstance(network, nn.Module):
         # Only such a model needs transformers, which takes seconds to import.
         from worldprobe.api.models import examples_for
+        from worldprobe.api.prompts import matching_sites, with_places, with_spans
         from worldprobe.subjects.models import model_subject
 
         with own_random_state():
@@ -106,7 +134,11 @@ def subject_and_examples(
                 if axes is not None:
                     raise InputError(f"The axes of {subject.name} are known. Leave out `axes`.")
                 examples = checked_examples(subject.as_inputs(inputs), truth, mask, groups, split, time)
-                examples = examples_for(subject, examples.replace(at=at, seed=seed), sites, spans)
+                examples = examples.replace(at=at or "last", **labels)
+                examples = with_spans(examples, named_spans) if named_spans else examples
+                examples = examples if places is None else with_places(subject, examples, places)
+                sites = None if sites is None else matching_sites(subject, sites)
+                examples = examples_for(subject, examples, sites, read_span)
                 with borrowed(subject.module):
                     yield subject, examples
                 return
@@ -117,10 +149,15 @@ def subject_and_examples(
         inputs = tokenize(list(inputs))
     if are_texts(inputs):
         raise InputError(_NEEDS_TOKENIZER)
-    if at != "last" or spans is not None:
-        raise InputError(f"`{'at' if spans is None else 'spans'}` is for a model from load_model. Leave it out.")
+    for_texts = {
+        "spans": named_spans or spans is not None,
+        "places": places is not None,
+        "at": at not in (None, "last"),
+    }
+    if given := [name for name, is_given in for_texts.items() if is_given]:
+        raise InputError(f"`{given[0]}` is for a model from load_model. Leave it out.")
     tensors, form = module_inputs(inputs, network, truth)
-    examples = checked_examples(tensors, truth, mask, groups, split, time).replace(seed=seed)
+    examples = checked_examples(tensors, truth, mask, groups, split, time).replace(**labels)
     with borrowed(network):
         subject = ModuleSubject(network, form, examples, sites, untrained, axes)
         examples = subject.with_steps(examples)

@@ -4,6 +4,7 @@ import copy
 import os
 from collections.abc import Iterable
 from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ import numpy as np
 from torch import nn
 
 from worldprobe.api.dry_run import DryRun, planned
-from worldprobe.api.networks import is_loaded_model, module_in_study
+from worldprobe.api.networks import is_loaded_model, module_in_study, with_span_controls
 from worldprobe.api.results import Results, write_report
 from worldprobe.core.loop import run_study
 from worldprobe.core.splits import warn_of_leaks
@@ -38,6 +39,7 @@ def run(
     dtype: str | None = None,
     revision: str | None = None,
     trust_remote_code: bool = False,
+    scheduler: str | None = None,
     dry_run: bool = False,
 ) -> Results | DryRun:
     """Run `study` on `subject`, and write the report to `out`. The same call resumes.
@@ -56,11 +58,14 @@ def run(
         raise InputError(f"{study.name} is the name of one of worldprobe's own studies. Give yours another.")
     chosen, seed = study.choose(experiments), checked_seed(seed)
     loading: dict[str, Any] = {"device": device, "device_map": device_map, "dtype": dtype, "revision": revision}
+    loading["scheduler"] = scheduler
     if _is_language_model(subject):
         # Only a language model needs transformers, which takes seconds to import.
+        from worldprobe.api.prompts import with_matching_sites
         from worldprobe.subjects.models import model_subject
 
         subject = model_subject(subject, trust_remote_code=trust_remote_code, **loading)
+        study = study._with_datasets(partial(with_matching_sites, subject))
     elif given := [name for name, value in loading.items() if value is not None]:
         raise InputError(f"{given[0]} is for loading a language model, and the subject is not one. Leave it out.")
     elif not isinstance(subject, nn.Module) or all(hasattr(subject, name) for name in ("read", "sites")):
@@ -70,7 +75,7 @@ def run(
     with module_in_study(subject, study) if is_module else nullcontext((subject, study)) as (subject, study):
         for dataset in map(study.dataset, study.datasets):
             warn_of_leaks(dataset._split, dataset.clusters)
-        study = copy.copy(study)
+        study = copy.copy(with_span_controls(study, subject) if controls else study)
         study.controls = study.controls if controls else {}
         study.settings = study.settings | {"seed": seed, "controls": bool(controls), "revision": revision}
         study.settings["dtype"] = subject._dtype_name

@@ -35,13 +35,18 @@ def probe(
     template: Annotated[
         str | None, _option(_QUESTION, 'A prompt over the columns, such as "{creator}: {title}".')
     ] = None,
+    answer: Annotated[
+        str | None, _option(_QUESTION, "The column of what the model should say next. With it, use is tested too.")
+    ] = None,
     model: Annotated[str | None, _option(_QUESTION, "A hub id, or a folder.", DEFAULT_MODEL)] = None,
     at: Annotated[
         str | None, _option(_QUESTION, "The name's last token, the mean of its tokens, or an encoder's first.", "last")
     ] = None,
     activations: _Activations = None,
     untrained: Annotated[Path | None, _option(_QUESTION, "The same from an untrained network, as the control.")] = None,
-    layers: Annotated[list[str] | None, _option(_QUESTION, "Such as 9,18,27, or the names of arrays.", "all")] = None,
+    layers: Annotated[
+        list[str] | None, _option(_QUESTION, "Such as 9,18,27, or 3.mlp, or '3.head.*', or the names of arrays.", "all")
+    ] = None,
     split: Annotated[str | None, _option(_SPLIT, "Your own column, of train and test, or true and false.")] = None,
     group: Annotated[str | None, _option(_SPLIT, "A column whose equal rows stay on one side.")] = None,
     hold_out: Annotated[str | None, _option(_SPLIT, "A block to test on: country=France or year=1990..1999.")] = None,
@@ -53,7 +58,11 @@ def probe(
     date_order: Annotated[str | None, _option(_FILE, "dmy or mdy, where the dates leave a doubt.")] = None,
     out: Annotated[Path | None, typer.Option(help="The run folder.", show_default="runs/probe-TABLE-MODEL-KEY")] = None,
     preset: Annotated[str, typer.Option(help="smoke (a sample), quick (all) or paper (four MLPs a layer).")] = "quick",
+    experiments: Annotated[
+        list[str] | None, typer.Option(help="Some of decode, locate, erase and swap.", show_default="all")
+    ] = None,
     controls: Controls = True,
+    twins: Annotated[int, typer.Option(help="How many untrained networks to draw at first.")] = 1,
     seed: Annotated[int, typer.Option(help="Fixes the split, the probes and the controls.")] = 0,
     device: Device = None,
     device_map: DeviceMap = None,
@@ -61,6 +70,7 @@ def probe(
     revision: Revision = None,
     trust_remote_code: Trust = False,
     scheduler: Annotated[str | None, typer.Option(help="A Dask scheduler, whose workers share the rows.")] = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only print what would be read, and the cost.")] = False,
 ) -> None:
     """Test whether a network holds a linear model of a table's columns. Run it again to resume."""
     options = dict(locals())
@@ -68,9 +78,12 @@ def probe(
     options["layers"] = layers and [
         int(word) if re.fullmatch("0|[1-9][0-9]*", word) else word for word in words(layers)
     ]
+    options["experiments"] = words(experiments) if experiments else "all"
     from worldprobe.tables.call import probe as run
 
-    print(f"\n{run(**options)}")
+    results = run(**options)
+    if not dry_run:  # That has printed its plan.
+        print(f"\n{results}")
 
 
 def predict(

@@ -76,7 +76,7 @@ class Condition:
         self._no_twin: NoTwin | None = None
         self._context, self._given, self._control = context, subject, control
         self._applied: dict[str, tuple[Subject, Dataset] | None] = {}
-        self._observations: dict[tuple[str, int | None], Observations] = {}
+        self._observations: dict[tuple[str, int | str | None], Observations] = {}
         self._scans: dict[Hashable, Scan] = {}
 
     def _apply(self, dataset: str | None) -> Any:
@@ -117,33 +117,40 @@ class Condition:
         (subject, data), theirs = self._apply(dataset), other._apply(dataset)
         return theirs is not None and subject is theirs[0] and data._inputs_key == theirs[1]._inputs_key
 
-    def read(self, dataset: str | None = None, step: int | None = None) -> Observations:
+    def read(self, dataset: str | None = None, step: int | str | None = None) -> Observations:
         """Conditions with the same subject and inputs share one capture, which is named after the first of them.
 
         With a `step`, each example is read at that step, unless the subject reads only whole examples.
+        A name in its place is one of the dataset's `positions`. The outputs are still those after the whole text.
         """
         name, context = dataset or self._context.first_dataset, self._context
         if (name, step) not in self._observations:
             subject, data = self._apply(name)
-            rows = data if step is None or not subject.reads_any_step else data.at_step(step)
+            if isinstance(step, str):
+                rows = data if self.role == "outputs" else data.at_position(step)
+            else:
+                rows = data if step is None or not subject.reads_any_step else data.at_step(step)
             capture = (id(subject), rows._inputs_key)
             if capture not in context._captures:
                 first = next(one for one in [*context.conditions, self] if self._reads_like(one, name))
-                words = [*first.labels.values(), name, *([] if rows is data else [f"step{step}"])]
+                place = step if isinstance(step, str) else f"step{step}"
+                words = [*first.labels.values(), name, *([] if rows is data else [place])]
                 context._captures[capture] = subject.capture(
                     rows, context._store / folder_name("-".join(map(str, words)))
                 )
             activations = context._captures[capture]
             if data.permutation is not None:
                 activations = activations.take(data.permutation)
-            self._observations[name, step] = Observations(data, activations, self._labels_at(step))
+            # An edit at "read" must reach the position at which these states were read.
+            seen = rows if isinstance(step, str) else data
+            self._observations[name, step] = Observations(seen, activations, self._labels_at(step))
         return self._observations[name, step]
 
-    def _labels_at(self, step: int | None) -> dict[str, Any]:
-        return self.labels | ({} if step is None else {"steps": step})
+    def _labels_at(self, step: int | str | None) -> dict[str, Any]:
+        return self.labels | ({} if step is None else {"position" if isinstance(step, str) else "steps": step})
 
     def scan(
-        self, target: str | None = None, dataset: str | None = None, probe: str = "ridge", step: int | None = None
+        self, target: str | None = None, dataset: str | None = None, probe: str = "ridge", step: int | str | None = None
     ) -> Scan:
         """Of `target`, by default the first, with one of the study's probes. It is fitted once, whoever asks.
 
@@ -169,7 +176,7 @@ class Condition:
                 one._scans[name, step, probe, each] = Scan(fits, (one, each), one._labels_at(step))
         return self._scans[name, step, probe, target]
 
-    def _leader(self, dataset: str, step: int | None, target: str) -> Scan:
+    def _leader(self, dataset: str, step: int | str | None, target: str) -> Scan:
         """The model's scan of the `target`, or this condition's own if only it has that target."""
         model = self._context.models[-1]
         return (model if target in model.dataset(dataset).truth else self).scan(target, dataset, step=step)

@@ -20,6 +20,7 @@ from worldprobe.timeline import split_of_blocks, time_blocks
 
 _NAMED_ROWS = 5
 _MOST_TARGETS = 1_000
+WAYS_TO_READ = ("last", "mean", "first")
 _PARTS = ("inputs", "truth", "groups", "split", "mask", "spans", "at", "sites", "rows", "blocks", "seed", "permutation")
 _DERIVED = ("train", "validation", "test", "jackknife", "_inputs_key", "key", "split", "clusters", "_equal_inputs")
 
@@ -36,6 +37,7 @@ class Dataset:
 
     `spans` names character ranges (n, 2) of texts, where an end of -1 runs on through all that is generated. A subject
     reads its `sites` (by default all) in the span "read" (by default the whole text), `at` its "last" token or "mean".
+    The standard experiments also read each other span in that way, and so try all of its `positions`.
     `rows` holds any further labels. Intervals leave out `blocks` of clusters, or with None each cluster alone.
 
     Examples:
@@ -189,6 +191,22 @@ class Dataset:
             raise InputError(f"The mask leaves out step {step}. Choose one that it marks.")
         return self.by_step(chosen, [name for name, target in self.truth.items() if not target.per_step])
 
+    @property
+    def positions(self) -> list[str]:
+        """The names of the places in a text that are scanned: first where it is read, and then each other span."""
+        return list(dict.fromkeys(["read" if "read" in self.spans else self.at, *self.spans]))
+
+    def at_position(self, position: str) -> Self:
+        """The same rows in the same splits, read at one of its `positions`."""
+        require_known("position", position, self.positions, " in the dataset")
+        if position == self.positions[0]:
+            return self
+        # A class token lies in no span.
+        at = "last" if self.at == "first" else self.at
+        moved = self.replace(spans=self.spans | {"read": self.spans[position]}, at=at)
+        vars(moved).update(split=self.split, clusters=self.clusters)
+        return moved
+
     def _places_of(self, part: "Dataset") -> Tensor:
         """Where the rows of a `part` that was taken from this one stand in it: (len(part),)."""
         if torch.equal(self.numbers, part.numbers):
@@ -320,7 +338,9 @@ def _checked(name: str, part: Any) -> Any:
             raise InputError(f"Give the dataset's {name} by name: {name}={{name: values}}.")
         named = {} if part is None else dict(part.items())
         if name == "spans":
-            return {key: np.asarray(pairs, dtype=np.int64) for key, pairs in named.items()}
+            if taken := [key for key in named if key in WAYS_TO_READ]:
+                raise InputError(f"{taken[0]!r} is a way to read a whole text. Give the span another name.")
+            return {checked_name("span", key): np.asarray(pairs, dtype=np.int64) for key, pairs in named.items()}
         if len(named) > _MOST_TARGETS:
             raise InputError(
                 f"There are {len(named):,} targets. Give at most {_MOST_TARGETS:,}, or join some into one vector."

@@ -10,6 +10,13 @@ from torch import Tensor
 from worldprobe.analysis.changes import Change, RowChanges
 from worldprobe.errors import InputError
 
+_POSITIONS = {
+    "last": "the last token",
+    "first": "the first token",
+    "mean": "the mean of all tokens",
+    "read": "the span that is read",
+}
+
 
 class Site(NamedTuple):
     """A `layer` or submodule. `position` is a token's index, the name of a dataset's span, or None for all.
@@ -42,6 +49,22 @@ class Intervention(NamedTuple):
 
 def site_words(site: int | str) -> str:
     return f"layer {site}" if isinstance(site, int) else site
+
+
+def position_words(position: int | str) -> str:
+    """For a step's number, or one of a dataset's `positions`."""
+    if not isinstance(position, str):
+        return f"step {position}"
+    return _POSITIONS.get(position, f"the span {position}")
+
+
+def place_words(site: int | str, position: str | None) -> str:
+    return site_words(site) if position is None else f"{site_words(site)} of {position_words(position)}"
+
+
+def position_label(position: str | None) -> dict[str, str]:
+    """The measurements of a run without spans have no such column."""
+    return {} if position is None else {"position": position}
 
 
 def checked_positions(at: Any) -> str | tuple[int, ...]:

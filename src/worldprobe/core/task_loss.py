@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from worldprobe.core.answer_loss import AnswerLoss, BoundAnswerLoss
 from worldprobe.core.context import Context
 from worldprobe.core.dataset import Dataset
 from worldprobe.core.layouts import Layout, Place, map_tensors, nearly_equal, tensors_in
@@ -13,7 +14,7 @@ from worldprobe.core.steps import last_steps
 from worldprobe.core.subject import Subject, spread_rows
 from worldprobe.errors import InputError
 
-Loss = Callable[[Any, dict[str, Tensor]], Tensor]
+Loss = Callable[[Any, dict[str, Tensor]], Tensor] | AnswerLoss
 """From a network's outputs and the truth, to how wrong they are: (n,) or (n, steps)."""
 
 
@@ -21,9 +22,10 @@ class TaskLoss:
     """`function` is checked on a few of the `examples`, as `subject` answers them."""
 
     def __init__(self, function: Loss, subject: Subject, examples: Dataset) -> None:
-        if not callable(function):
+        if not (callable(function) or isinstance(function, AnswerLoss)):
             raise InputError(f"The loss is a {type(function).__name__}. Give a function of (outputs, truth).")
-        self._function, self.mask = function, examples.mask
+        self._function = BoundAnswerLoss(function, subject, examples) if isinstance(function, AnswerLoss) else function
+        self.mask = examples.mask
         self._truth = {name: target.values for name, target in examples.truth.items()}
         self._per_step = {name for name, target in examples.truth.items() if target.per_step}
         self._count = len(examples)
@@ -81,7 +83,7 @@ class TaskLoss:
 
     def _checked(self, outputs: Any, rows: Tensor) -> Tensor:
         try:
-            found = self._call(outputs, self.truth_of(rows))
+            found = self._call(outputs, rows, self.truth_of(rows))
             # One that looks up labels of its own has a row for every example, and so must be given them all.
             self._needs_all_examples = self._count > len(rows) and getattr(found, "shape", ())[:1] == (self._count,)
         except Exception as error:  # The user's code can fail in any way.
@@ -112,7 +114,9 @@ class TaskLoss:
         """Copies, for these example numbers (b,)."""
         return {name: values[examples] for name, values in self._truth.items()}
 
-    def _call(self, outputs: Any, truth: Mapping[str, Tensor]) -> Tensor:
+    def _call(self, outputs: Any, examples: Tensor, truth: Mapping[str, Tensor]) -> Tensor:
+        if isinstance(self._function, BoundAnswerLoss):
+            return self._function(outputs, truth, examples)
         # NumPy's numbers are float64, which PyTorch's losses will not mix with a network's float32.
         is_double = any(tensor.dtype == torch.float64 for tensor in tensors_in(outputs).values())
         given = {name: one if is_double or one.dtype != torch.float64 else one.float() for name, one in truth.items()}
@@ -121,10 +125,11 @@ class TaskLoss:
     def __call__(self, outputs: Any, examples: Tensor, truth: Mapping[str, Tensor]) -> Tensor:
         """(b,) or (b, steps) on the CPU, for the `outputs` of these `examples` (b,), if the `truth` were theirs."""
         if not self._needs_all_examples:
-            return self._call(outputs, truth).float().cpu()
+            return self._call(outputs, examples, truth).float().cpu()
         place = torch.zeros(self._count, dtype=torch.long).index_copy(0, examples, torch.arange(len(examples)))
         whole = self._mapped(outputs, len(examples), lambda _, view: view[place.to(view.device)])
-        found = self._call(whole, {name: self._truth[name].index_copy(0, examples, truth[name]) for name in truth})
+        every = {name: self._truth[name].index_copy(0, examples, truth[name]) for name in truth}
+        found = self._call(whole, torch.arange(self._count), every)
         return found.float().cpu()[examples] if found.ndim else found
 
     def for_each_example(self, losses: Tensor, examples: Tensor) -> Tensor:

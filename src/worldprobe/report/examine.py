@@ -4,6 +4,7 @@ from typing import Any
 
 from worldprobe.report.answers import RunFacts, standard_overview
 from worldprobe.report.blocks import Contents, Overview
+from worldprobe.report.prose import listed
 from worldprobe.report.provenance import language_model_facts
 from worldprobe.report.view import RunView
 from worldprobe.store.folder import Run
@@ -13,7 +14,10 @@ def splits(run: Run) -> str:
     examples = run.record["examples"]
     counts = "{train:,} training, {validation:,} validation and {test:,} test examples".format(**examples["split"])
     together = "block of time" if examples["has_time"] else "group" if examples["has_groups"] else "example"
-    return f"There were {counts}. Each {together} stayed whole in one split, and so did equal inputs."
+    sentences = f"There were {counts}. Each {together} stayed whole in one split, and so did equal inputs."
+    if spans := [name for name in examples.get("spans", []) if name != "read"]:
+        sentences += f" The texts were also read at {listed(spans, 'and')}, and validation examples chose the position."
+    return sentences
 
 
 def examine_overview(run: Run) -> Overview:
@@ -36,6 +40,8 @@ def examine_contents(run: Run) -> Contents:
         for one in examples["targets"]
     ]
     facts["Targets"] = ", ".join(targets)
+    if spans := examples.get("spans"):
+        facts["Spans"] = ", ".join(spans)
     step = run.record["settings"]["checkpoint"]
     return Contents(model["name"] + ("" if step is None else f", at step {step:,} of training"), [], [], facts)
 

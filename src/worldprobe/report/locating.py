@@ -9,6 +9,7 @@ from worldprobe.report.charts import curves, dots, figure, heatmaps
 from worldprobe.report.facets import table
 from worldprobe.report.legend import Legend
 from worldprobe.report.metrics import metric_of
+from worldprobe.report.positions import map_panel
 from worldprobe.report.rows import Mark, Record, Rows
 from worldprobe.report.styles import BLUE, SHARE, SLATE, Scale, Series
 from worldprobe.report.view import RunView, ScanRows, site_name
@@ -113,5 +114,6 @@ def locating_section(run: RunView, legend: Legend, with_readings: bool = True) -
             _dimensions(scan, legend, rows.where(variant="dimensions")),
         ]
         reading = "None of this decides a verdict. It shows how the code is laid out."
+        panels.append(map_panel(run, scan, legend, number + 1))
         panels.append(Panel(f"where-{number + 1}", f"Where {scan.title} is held", reading, views))
     return Section(["locate"], "Where it is held", "Each score is on the test rows.", panels)

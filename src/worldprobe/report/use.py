@@ -8,6 +8,7 @@ from worldprobe.report.charts import curves, dots
 from worldprobe.report.facets import table
 from worldprobe.report.legend import Legend
 from worldprobe.report.metrics import metric_of
+from worldprobe.report.positions import held_rows, position_name
 from worldprobe.report.rows import Rows
 from worldprobe.report.view import RunView, ScanRows, site_name
 
@@ -24,17 +25,28 @@ _CHOSEN_FOR_A_SWAP = "the place, and the best random edit"
 _CHOSEN_FOR_A_SUBSPACE = "the site, the rank, and the best random subspace"
 
 
-def _by_site(run: RunView, scan: ScanRows, legend: Legend) -> View:
+def _at_each_position(run: RunView, scan: ScanRows, legend: Legend) -> list[View]:
+    """The one at which the target is judged comes first."""
     held = scan.rows.where(item=scan.item, metric=scan.metric, condition="model", probe="ridge")
     used = run.rows.where(variant="by site", item=scan.item)
-    if not used:
-        return View()
+    if len(positions := used.distinct("position")) < 2:
+        return [_by_site(run, scan, legend, held, used)] if used else []
+    elsewhere = held_rows(run, scan).where(condition="model")
+    return [
+        _by_site(
+            run, scan, legend, held.where(position=at) or elsewhere.where(position=at), used.where(position=at)
+        ).at(choice=f"At {position_name(at)}")
+        for at in dict.fromkeys([*held.distinct("position"), *positions])
+    ]
+
+
+def _by_site(run: RunView, scan: ScanRows, legend: Legend, held: Rows, used: Rows) -> View:
     title, scale = metric_of(scan.metric)
     parts = [(f"Held: the probe's {title if title == 'R²' else title.lower()}", scale, held)]
     parts += [(*metric_of(metric), used.where(metric=metric)) for metric in ("share_lost", "share_followed")]
     # An erasure can lose many times the lead, and on one axis with it a swap's share could not be read.
     parts[-1] = (parts[-1][0], replace(parts[-1][1], span=(0, 1)), parts[-1][2])
-    sites = held.distinct("site")
+    sites = (held + used).distinct("site")
     facets = [
         legend.facet(title, scale, {site: rows.where(site=site) for site in sites}) for title, scale, rows in parts
     ]
@@ -50,7 +62,8 @@ def _by_site(run: RunView, scan: ScanRows, legend: Legend) -> View:
 def _chosen(legend: Legend, loss_title: str, chosen: str, rows: Rows) -> View:
     model = rows.where(condition="model").records[0]
     step = "" if model.get("steps") is None else f", step {model['steps']}"
-    place = f"{site_name(model['site'])}{step}, rank {model['dimensions']}"
+    position = "" if model.get("position") is None else f", at {position_name(model['position'])}"
+    place = f"{site_name(model['site'])}{step}{position}, rank {model['dimensions']}"
     titles = {metric: metric_of(metric) for metric in _AT_THE_CHOSEN_SITE}
     titles["loss"] = (loss_title, titles["loss"][1])
     facets = [
@@ -64,12 +77,14 @@ def use_section(run: RunView, legend: Legend) -> Section:
     for number, scan in enumerate(run.scans(), start=1):
         erased, swapped = (run.measured(name, variant="chosen", item=scan.item) for name in ("erase", "swap"))
         learned = run.measured("swap", variant="learned", item=scan.item)
+        # The search goes from position to position, and ends at the one where it succeeds.
+        learned = learned.where(position=learned.distinct("position")[-1]) if learned.distinct("position") else learned
         panels += [
             Panel(
                 f"use-{number}",
                 f"Where {scan.title} is held, and where it is used",
                 "A site can hold a target that nothing downstream reads.",
-                [_by_site(run, scan, legend)],
+                _at_each_position(run, scan, legend),
             ),
             Panel(
                 f"erase-{number}",

@@ -10,6 +10,7 @@ from worldprobe.core.dataset import Dataset
 from worldprobe.core.steps import Steps, last_steps
 from worldprobe.errors import InputError, require_known
 from worldprobe.subjects.contract import STEPS, Batch, Characters, SiteInfo
+from worldprobe.subjects.pooling import Pooling
 
 READ = "read"
 """The position that stands for the steps at which a dataset's rows are read."""
@@ -43,7 +44,8 @@ def tokens_read(text: Characters, at: str, span: Span | None = None, looks_ahead
     if at == "last" and span is None and not looks_ahead:
         # In a causal model only the very last token has seen everything, even if it is one of a chat template's.
         return range(len(text.tokens) - 1, len(text.tokens))
-    tokens = text.positions((0, len(text.text)) if span is None else span)
+    start, end = (0, -1) if span is None else span
+    tokens = text.positions((start, len(text.text) if end == -1 else end))
     return tokens[-1:] if at == "last" else tokens
 
 
@@ -102,6 +104,12 @@ def select(batch: Batch, site: SiteInfo, position: int | str | None, dataset: Da
     else:
         raise InputError("The network's inputs have no characters. Give a step's number, in place of a span.")
     return torch.arange(len(dataset))[:, None].where(chosen, NOBODY)
+
+
+def steps_of_span(batch: Batch, span: str | None, dataset: Dataset) -> Tensor:
+    """(examples, steps): all the tokens of the `span` with this name, or with None of the whole text."""
+    tokens = SiteInfo(Pooling((1,)), STEPS)
+    return select(batch, tokens, span, dataset.replace(at="mean")) != NOBODY
 
 
 def _require_position(position: object, dataset: Dataset) -> None:

@@ -3,6 +3,7 @@
 import logging
 import os
 from collections.abc import Iterable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -10,16 +11,20 @@ from typing import TYPE_CHECKING, Any
 import pandas as pd
 
 from worldprobe.api import DEFAULT_MODEL
+from worldprobe.api.dry_run import DryRun, planned
 from worldprobe.api.results import Results, write_report
 from worldprobe.api.run import subject_label
+from worldprobe.core.answer_loss import AnswerLoss
 from worldprobe.core.loop import run_study
 from worldprobe.core.subject import Subject
+from worldprobe.core.task_loss import Loss
 from worldprobe.errors import InputError, as_list, checked_count, checked_seed, require_known, with_options
 from worldprobe.keys import digest
 from worldprobe.store.files import folder_name
+from worldprobe.subjects.borrowing import borrowed
 from worldprobe.subjects.given import GivenActivations
 from worldprobe.tables.inputs.prepared import counted, prepare_table, with_equal_activations
-from worldprobe.tables.inputs.prompts import Prompting
+from worldprobe.tables.inputs.prompts import Prompting, answer_columns, read_answers
 from worldprobe.tables.inputs.sources import TableSource, is_cities, open_sheet
 from worldprobe.tables.inputs.splits import Splitting
 from worldprobe.tables.inputs.targets import Spelling, possible_columns
@@ -38,13 +43,17 @@ def probe(
     target: Iterable[str] | str = (),
     text: str | None = None,
     template: str | None = None,
+    answer: str | None = None,
+    loss: Loss | None = None,
     model: "str | os.PathLike[str] | LanguageModel | None" = None,
     activations: Any = None,
     untrained: Any = None,
     at: str | None = None,
     layers: Iterable[int | str] | int | str | None = None,
+    sites: Iterable[int | str] | int | str | None = None,
     split: str | None = None,
     group: str | None = None,
+    groups: str | None = None,
     hold_out: str | None = None,
     time: str | None = None,
     rows: int | None = None,
@@ -54,7 +63,9 @@ def probe(
     date_order: str | None = None,
     out: str | os.PathLike[str] | None = None,
     preset: str = "quick",
+    experiments: Iterable[str] | str = "all",
     controls: bool = True,
+    twins: int = 1,
     seed: int = 0,
     device: str | None = None,
     device_map: str | dict[str, Any] | None = None,
@@ -62,12 +73,15 @@ def probe(
     revision: str | None = None,
     trust_remote_code: bool = False,
     scheduler: str | None = None,
-) -> Results:
+    dry_run: bool = False,
+) -> Results | DryRun:
     """Probe each `target` column of `table` (a DataFrame, a file, or "cities"), and write the report to `out`.
 
     A language `model` reads the column `text`, inside the `template` if there is one. For a vision model that column
     names image files. Or give `activations`, with a row for each row of the table: a file, an array, a mapping of
     names to arrays, a `Recorder` or a capture. The same call resumes.
+    With `answer`, the column of what the model should say next, or with a `loss`, use is tested too.
+    `sites` and `groups`, as `examine` has them, are `layers` and `group`.
 
     Examples:
         >>> table = pd.DataFrame({"x": Y[:, 0]})
@@ -76,12 +90,17 @@ def probe(
     """
     require_known("preset", preset, PRESETS)
     most_rows, seed = PRESETS[preset].most_rows if rows is None else checked_count("rows", rows), checked_seed(seed)
+    layers, group = _either("layers", layers, "sites", sites), _either("group", group, "groups", groups)
+    if answer and loss is not None:
+        raise InputError("`answer` makes the loss. Give it or `loss`, and not both.")
     targets = [str(name) for name in as_list(target)]
     if is_cities(table):
         text, targets = text or "name", targets or ["latitude", "longitude"]
     if activations is not None:
-        if any([model, at, device_map, dtype, revision, scheduler]):
+        if any([model, at, device_map, dtype, revision, scheduler, answer, loss]):
             raise InputError("The activations are given, so no model is run. Leave out --model and its options.")
+        if twins != 1:
+            raise InputError("Given activations have one twin at most, as --untrained. Leave out --twins.")
     elif untrained is not None:
         raise InputError("--untrained goes with --activations. A model gets its untrained control by itself.")
     elif not (text or template):
@@ -91,7 +110,7 @@ def probe(
 
     prompting, splitting = Prompting(text, template), Splitting(split, group, hold_out, time)
     spelling = Spelling(decimal, date_order)
-    wanted = {*prompting.columns, *splitting.columns, *possible_columns(targets)}
+    wanted = {*prompting.columns, *splitting.columns, *possible_columns(targets), *answer_columns(answer)}
     cells = open_sheet(table, wanted, sheet, encoding, PRESETS[preset].cities)
     prepared = prepare_table(cells, targets, prompting, splitting, spelling, most_rows, seed)
     given = None if layers is None else as_list(layers)
@@ -111,12 +130,17 @@ def probe(
         seed,
         bool(controls),
         time,
+        answer,
     )
+    if answer:
+        loss = AnswerLoss(read_answers(cells, answer, prepared.rows[prepared.readable]))
 
     subject: Subject
     inputs = None
+    left_as_it_was: AbstractContextManager = nullcontext()
     if activations is None:
         # Only a language model needs transformers, which takes seconds to import.
+        from worldprobe.api.prompts import matching_sites
         from worldprobe.subjects.models import model_subject
 
         loading: dict[str, Any] = {
@@ -125,8 +149,10 @@ def probe(
             "trust_remote_code": trust_remote_code,
         }
         subject = model_subject(model or DEFAULT_MODEL, device=device, dtype=dtype, scheduler=scheduler, **loading)
-        sites = list(subject.sites) if given is None else subject.checked_sites(given)
-        settings = replace(settings, model=subject.name, dtype=subject._dtype_name, layers=sites)
+        read = list(subject.sites) if given is None else subject.checked_sites(matching_sites(subject, given))
+        if loss is not None:  # A swap may train a subspace through the model.
+            left_as_it_was = borrowed(subject.module)
+        settings = replace(settings, model=subject.name, dtype=subject._dtype_name, layers=read)
         label, width = subject_label(subject), subject.width
         folder_of_images = Path() if isinstance(table, pd.DataFrame) else Path(table).expanduser().parent
         inputs = subject.as_inputs(prepared.rows["text"][prepared.readable].tolist(), folder_of_images)
@@ -146,12 +172,15 @@ def probe(
         log.warning("%s", with_options(note))
     name = f"probe-{folder_name(Path(prepared.name).stem)}-{label}-{digest(settings.record, prepared.identity)[:6]}"
     folder = Path("runs", name) if out is None else Path(out)
-    run_study(
-        table_study(prepared, inputs, settings, subject, width),
-        subject,
-        folder,
-        seed,
-        ["decode", "locate"],
-        "give fewer --layers or --rows",
-    )
+    study = table_study(prepared, inputs, settings, subject, width, loss, twins)
+    with left_as_it_was:
+        if dry_run:
+            return planned(study, subject, seed, study.choose(experiments))
+        run_study(study, subject, folder, seed, study.choose(experiments), "give fewer --layers or --rows")
     return write_report(folder)
+
+
+def _either(name: str, value: Any, other_name: str, other: Any) -> Any:
+    if value is not None and other is not None:
+        raise InputError(f"`{name}` and `{other_name}` are one option. Give one of them.")
+    return other if value is None else value

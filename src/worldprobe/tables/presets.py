@@ -37,8 +37,9 @@ class TableSettings:
     seed: int
     controls: bool
     time: str | None
+    answer: str | None = None
 
     @property
     def record(self) -> dict[str, Any]:
-        """`time` stands in it only if given, so that a run of an earlier release is still the same run."""
-        return {name: value for name, value in asdict(self).items() if name != "time" or value}
+        """`time` and `answer` stand in it only if given, so that a run of an earlier release is still the same run."""
+        return {name: value for name, value in asdict(self).items() if name not in ("time", "answer") or value}

@@ -13,9 +13,10 @@ from worldprobe.core.experiment import Experiment
 from worldprobe.core.log import MeasurementLog
 from worldprobe.core.splits import SPLITS
 from worldprobe.core.standard import decode
-from worldprobe.core.standard.study import examine_study
+from worldprobe.core.standard.study import WITHOUT_CONTROLS, examine_study
 from worldprobe.core.study import Study
 from worldprobe.core.subject import Subject
+from worldprobe.core.task_loss import Loss, task_loss
 from worldprobe.errors import InputError
 from worldprobe.subjects.abilities import Pretrained
 from worldprobe.tables.experiments.neurons import log_neurons
@@ -30,19 +31,30 @@ PROMPT = ["text", "start", "end"]
 _MLP_COST = 20_000
 
 
-def table_study(table: PreparedTable, inputs: Any, settings: TableSettings, subject: Subject, width: int) -> Study:
+def table_study(
+    table: PreparedTable,
+    inputs: Any,
+    settings: TableSettings,
+    subject: Subject,
+    width: int,
+    loss: Loss | None = None,
+    twins: int = 1,
+) -> Study:
     """`inputs` are the texts or images of the readable rows, or None where the activations are given."""
     dataset, decays = _dataset(table.take(table.readable), inputs, settings), PRESETS[settings.preset].decays
-    lacks = {} if settings.controls else dict.fromkeys(["learned", "beyond_inputs", "beyond_output"], "the controls")
+    lacks = {} if settings.controls else dict(WITHOUT_CONTROLS)
+    if settings.model and loss is None:
+        lacks |= dict.fromkeys(["needed", "steerable"], "a column of right answers, as --answer")
     if settings.controls and not settings.model and not subject.untrained(settings.seed):
         lacks["learned"] = "an untrained network's activations, as --untrained"
     mlps = len(dataset.truth) * len(decays) * len(settings.layers)
     costs = Costs(cpu_operations=_MLP_COST * mlps * len(dataset) * width)
-    check = partial(_require_readable, table) if settings.model else None
+    check = partial(_require_readable, table, loss) if settings.model else None
     return examine_study(
         "table",
         {"table": dataset},
-        controls=standard_controls() if settings.controls else {},
+        loss=loss,
+        controls=standard_controls(twins) if settings.controls else {},
         experiments={"decode": Experiment(partial(_measure, table, settings), costs=costs, check=check)},
         lacks=lacks,
         probes={"mlp": MLPSearch(decays, settings.seed)},
@@ -76,7 +88,7 @@ def _dataset(table: PreparedTable, inputs: Any, settings: TableSettings) -> Data
     return dataset
 
 
-def _require_readable(table: PreparedTable, context: Context) -> None:
+def _require_readable(table: PreparedTable, loss: Loss | None, context: Context) -> None:
     rows = table.rows[table.readable]
     model: Pretrained = context.model.subject
     lengths = model.count_tokens(rows["text"].tolist())
@@ -85,6 +97,8 @@ def _require_readable(table: PreparedTable, context: Context) -> None:
             next(lengths)
         except InputError as error:
             raise InputError(f"{table.name}, row {number} below the header. {error}") from error
+    if loss is not None:  # The control of the outputs covers what the loss reads.
+        task_loss(context, loss)
 
 
 def _measure(table: PreparedTable, settings: TableSettings, context: Context, log: MeasurementLog) -> None:

@@ -17,6 +17,7 @@ class TableTarget(Target):
     def __init__(self, columns: TargetColumns, encoder: TargetEncoder, is_block: bool) -> None:
         self.encoder, self.is_block = encoder, is_block
         self.kind, self.classes, self.scale = encoder.kind, encoder.classes, encoder.scale
+        self._is_coded = bool(self.classes)
         self.columns = encoder.columns if self.kind == "place" else []
         self.values, self.known = torch.from_numpy(columns.values), torch.from_numpy(columns.known)
         self.encoded = encoder.encode(self.values)

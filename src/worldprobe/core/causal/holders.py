@@ -79,7 +79,7 @@ class Holder:
     def _blocks(self, rows: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
         """Some of the `rows` at a time, with their states (b, d). A carried state need not have been scanned."""
         if not self.part.by_step:
-            stored = self._model.read(self._model._context._dataset_of(self.part.name)).activations
+            stored = self._model.read(self._model._context._dataset_of(self.part.name), self.part.position).activations
             if self.site in stored.sites:
                 yield rows, stored.take(rows)[self.site].float().nan_to_num(0, 0, 0)
                 return
@@ -143,6 +143,12 @@ def _unread_directions(
     varies = sizes > negligible * len(centred) ** 0.5
     growth = (min(rank, centred.shape[1]) / varies.sum(dim=1).clamp_min(1)).sqrt()
     return left * varies[:, None] @ right * growth[:, None, None]
+
+
+def by_preference(holders: Sequence[Holder], held_at: int | str | None) -> list[list[Holder]]:
+    """Those at the position where the target is `held_at`, then those at any other, and then those with none."""
+    ranks = [2 if (position := holder.part.position) is None else int(position != held_at) for holder in holders]
+    return [[one for one, own in zip(holders, ranks, strict=True) if own == rank] for rank in sorted(set(ranks))]
 
 
 def holding(holders: Sequence[Holder], share: float, least: float) -> list[Holder]:

@@ -12,10 +12,11 @@ from worldprobe.core.causal.own_part import OwnPart
 from worldprobe.core.causal.trial import CausalTest
 from worldprobe.core.claims import Contrast, Evidence
 from worldprobe.core.context import Context
-from worldprobe.core.interchange import Interchange
 from worldprobe.core.log import MeasurementLog
-from worldprobe.core.sites import site_words
+from worldprobe.core.sites import place_words, position_label
+from worldprobe.core.span_swaps import swaps_at_positions
 from worldprobe.core.standard.decoding import if_decodable
+from worldprobe.core.standard.step_choice import chosen_step
 from worldprobe.core.steps import sample_examples
 from worldprobe.core.subject import Subject
 from worldprobe.core.subspace import RANDOM_CONTROLS, followed_sites
@@ -99,21 +100,22 @@ class _Erasing:
 def _bent_code(context: Context, part: OwnPart, loss: TaskLoss) -> str | None:
     """An erasure removes what is linear in the target. The outputs may take it from the same site in another form."""
     with suppress(InputError):  # There may be too few examples to swap.
-        swaps = Interchange(context.model, part.name, loss, part.rivals)
-        if swaps.moves_the_loss and swaps.full_move.bounds(Contrast.tail)[0] > 0:
+        judged = chosen_step(context, part.name).step
+        for position, swaps in swaps_at_positions(context.model, part.name, loss, part.rivals, judged):
+            if not (swaps.moves_the_loss and swaps.full_move.bounds(Contrast.tail)[0] > 0):
+                return None
             for site in followed_sites(swaps, _MOST_OF_THE_WAY):
-                return (
-                    f"the outputs follow a swap of all of {site_words(site)}, so the erasure has left some of it there"
-                )
+                place = place_words(site, position)
+                return f"the outputs follow a swap of all of {place}, so the erasure has left some of it there"
     return None
 
 
 def _erase_target(context: Context, name: str, loss: TaskLoss, log: MeasurementLog) -> Evidence:
     part = OwnPart.of(context, name)
     erasure = _Erasing(context.model.subject, part, loss)
-    found = CausalTest(context, part, erasure).outcome(log)
+    found = CausalTest(context, part, erasure, chosen_step(context, name).step).outcome(log)
     edit, (unedited, constant, _) = found.edit, erasure.baselines["test"].nan_to_num(0, 0, 0)
-    here = log.under(variant="chosen", site=edit.site, dimensions=edit.rank)
+    here = log.under(variant="chosen", site=edit.site, dimensions=edit.rank, **position_label(edit.part.position))
     losses = {
         words: here.add("loss", found.jackknife.mean(one), name, condition=condition)
         for (condition, words), one in zip(

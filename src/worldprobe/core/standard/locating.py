@@ -1,7 +1,9 @@
-"""Where is the target held? In all sites together, in how many dimensions, and at which steps."""
+"""Where is the target held? In all sites together, in how many dimensions, and at which steps or spans."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from functools import partial
 from itertools import product
+from textwrap import shorten
 from typing import Any
 
 import torch
@@ -24,6 +26,7 @@ _WIDEST, _MOST_DIMENSIONS = 2_048, 256
 _HELD_NUMBERS = 2**26
 _MOST_SCORED_STEPS, _MOST_FITTED_STEPS, _MOST_EXAMPLES_BY_STEP = 32, 12, 4_000
 _DRAWN_ROWS, _DRAWN_GRIDS = 1_500, 4
+_SHOWN_CHARACTERS = 200
 
 
 def locate(context: Context, log: MeasurementLog) -> None:
@@ -36,9 +39,12 @@ def locate(context: Context, log: MeasurementLog) -> None:
         for condition, step in product(networks, dict.fromkeys(steps.values())):
             scans = {name: judged_scan(context, condition, name) for name in steps if steps[name] == step}
             _log_spread(condition.read(dataset, step), scans, log.under(**condition.labels))
+        _plot_spans(data, log)
         for condition in networks + inputs:
             here = log.under(variant="by step", **condition.labels)
-            if isinstance(data.inputs, Steps):
+            if len(data.positions) > 1:
+                _log_scores_by_position(condition, data, log.under(variant="by position"))
+            elif isinstance(data.inputs, Steps):
                 _log_scores_by_step(condition, data, here)
             elif data.mask is not None:
                 _log_probes_by_step(condition, dataset, here)
@@ -89,6 +95,26 @@ def _test_readings(scan: Scan, site: SiteName) -> tuple[Tensor, Tensor]:
     """The numbers (m,) of the test rows, and the probe's output (m, k) for them."""
     test = scan._task.scored("test", scan._at(site).left_out)
     return test.nonzero()[:, 0], scan._test_output(site)[test]
+
+
+def _plot_spans(data: Dataset, log: MeasurementLog) -> None:
+    """The words of each span in the first text, as an example."""
+    texts = data.inputs.get("text") if isinstance(data.inputs, Mapping) else data.inputs
+    if len(data.positions) > 1 and isinstance(texts, Sequence) and isinstance(text := texts[0], str):
+        shown = partial(shorten, width=_SHOWN_CHARACTERS, placeholder=" ...")
+        for name, pairs in data.spans.items():
+            start, end = pairs[0].tolist()
+            words = text[start : None if end == -1 else end]
+            log.plot_data("spans", position=name, start=start, words=shown(words), text=shown(text))
+
+
+def _log_scores_by_position(condition: Condition, data: Dataset, log: MeasurementLog) -> None:
+    """Each site at each position has a probe of its own."""
+    for name, position in product(data.truth, data.positions):
+        scan = condition.scan(name, step=position)
+        for site in scan.sites:
+            log.add(scan.target.metric, scan.score(site), name, site=site, position=position, **condition.labels)
+        log.plot_data("positions", target=name, position=position, site=str(scan.site), **condition.labels)
 
 
 def _log_scores_by_step(condition: Condition, data: Dataset, log: MeasurementLog) -> None:

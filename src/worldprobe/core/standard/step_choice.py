@@ -13,7 +13,9 @@ from worldprobe.core.claims import Contrast
 from worldprobe.core.context import Condition, Context
 from worldprobe.core.dataset import Dataset
 from worldprobe.core.scan import Scan, scan_targets
+from worldprobe.core.sites import position_words
 from worldprobe.core.splits import SPLITS
+from worldprobe.core.standard.position_choice import best_position, position_scores
 from worldprobe.core.steps import are_aligned, step_columns
 from worldprobe.store.activations import in_memory
 from worldprobe.store.files import folder_name
@@ -29,13 +31,23 @@ _SMALLEST, _NOISE = 0.05, 1.5
 class StepChoice(NamedTuple):
     """The `step` that is judged, or None for the usual reading at the end of an example.
 
+    In texts with named spans it is the name of one of the dataset's `positions`.
+
     `span` is the first and the last of the steps around it that hold the target, if any do.
     A step `is_given_away` if its own input shows the target as well as the network's states do.
     """
 
-    step: int | None = None
+    step: int | str | None = None
     span: tuple[int, int] | None = None
     is_given_away: bool = False
+
+    @property
+    def words(self) -> str:
+        """What follows a site's name in a sentence."""
+        if self.step is None:
+            return ""
+        giver = "where the inputs give" if isinstance(self.step, str) else "whose own input gives"
+        return f", at {position_words(self.step)}{f', {giver} it away' if self.is_given_away else ''}"
 
 
 class _StepScore(NamedTuple):
@@ -68,9 +80,21 @@ def evenly(values: Tensor, most: int) -> list[int]:
     return distinct[torch.linspace(0, len(distinct) - 1, min(most, len(distinct))).round().long()].tolist()
 
 
+def _margin(data: Dataset, target: str) -> float:
+    return max(_SMALLEST, _NOISE / math.sqrt(int((data.validation & data.truth[target].known).sum())))
+
+
+def _position_choice(context: Context, data: Dataset, target: str) -> StepChoice:
+    scores = position_scores(context, target)
+    position = best_position(scores, _margin(data, target))
+    return StepChoice(position, is_given_away=scores[position].is_given_away)
+
+
 def _choices(context: Context, dataset: str) -> dict[str, StepChoice]:
     model = context.models[-1]
     data = model.dataset(dataset)
+    if len(data.positions) > 1:
+        return {name: _position_choice(context, data, name) for name in data.truth}
     if not model.subject.reads_any_step or data.mask is None or data.mask.sum(dim=1).max() < 2:
         return {}
     drawn = (torch.randperm(len(data), generator=generator_for(data.seed, "steps")) < _MOST_EXAMPLES).nonzero()[:, 0]
@@ -105,11 +129,11 @@ def _choices(context: Context, dataset: str) -> dict[str, StepChoice]:
                 from_input[step] = _readings(torch.as_tensor(own_input).reshape(len(sample), -1).float().cpu(), sample)
 
     choices = {}
-    for name, target in sample.truth.items():
+    for name in sample.truth:
         own = {step: found[name] for step, found in readings.items()}
         held = {step: one.explains for step, one in own.items()}
         given = dict.fromkeys(own, 0.0) | {step: max(found[name].explains, 0) for step, found in from_input.items()}
-        margin = max(_SMALLEST, _NOISE / math.sqrt(int((sample.validation & target.known).sum())))
+        margin = _margin(sample, name)
         step = _best_step(held, given, margin)
         is_given_away = step is not None and held[step] - given[step] < margin
         choices[name] = StepChoice(step, _span(own, series, step), is_given_away)

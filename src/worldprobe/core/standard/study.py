@@ -1,6 +1,6 @@
 """The general study: does a network hold the truth of a dataset, where, and does it use it?"""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -8,16 +8,18 @@ from worldprobe.core.claims import Claim
 from worldprobe.core.dataset import Dataset
 from worldprobe.core.standard import standard_claims, standard_experiments
 from worldprobe.core.study import Study
+from worldprobe.core.task_loss import Loss
 from worldprobe.errors import InputError
 
 _NO_LOSS = "a loss, given to wp.examine, which says how wrong the outputs are"
+WITHOUT_CONTROLS = dict.fromkeys(["learned", "beyond_inputs", "beyond_output"], "the controls")
 
 
 def examine_study(
     name: str,
     dataset: Dataset | Mapping[str, Dataset],
     *,
-    loss: Callable[..., Any] | None = None,
+    loss: Loss | None = None,
     controls: Mapping[str, Any],
     experiments: Mapping[str, Any] | None = None,
     claims: Mapping[str, Claim] | None = None,

@@ -17,8 +17,10 @@ from worldprobe.core.claims import Contrast, Evidence
 from worldprobe.core.context import Context
 from worldprobe.core.interchange import Interchange, SwapLosses
 from worldprobe.core.log import MeasurementLog
-from worldprobe.core.sites import site_words
+from worldprobe.core.sites import place_words, position_label, position_words
+from worldprobe.core.span_swaps import swaps_at_positions
 from worldprobe.core.standard.decoding import if_decodable
+from worldprobe.core.standard.step_choice import chosen_step
 from worldprobe.core.subspace import (
     NO_PREFERENCE,
     RANDOM_CONTROLS,
@@ -68,6 +70,7 @@ class _Swapping:
 def _pushed_evidence(swaps: Interchange, found: TestedEdit, log: MeasurementLog) -> Evidence:
     edit, name = found.edit, found.edit.part.name
     here = log.under(variant="chosen", site=edit.site, dimensions=edit.rank, steps=edit.step)
+    here = here.under(**position_label(edit.part.position))
     for condition, losses in zip(("unedited", "model", "random"), found.losses, strict=True):
         for metric, score in swaps.scores(SwapLosses(*losses)).items():
             if metric != "share_followed":
@@ -88,19 +91,27 @@ def _swap_target(context: Context, name: str, loss: TaskLoss, log: MeasurementLo
     swaps = Interchange(context.model, name, loss, part.rivals)
     if not swaps.moves_the_loss:
         return None
-    found = CausalTest(context, part, _Swapping(swaps, part)).outcome(log)
+    judged = chosen_step(context, name).step
+    found = CausalTest(context, part, _Swapping(swaps, part), judged).outcome(log)
     pushed = _pushed_evidence(swaps, found, log)
-    if pushed.obstacle or found.contrasts[0].verdict == "supported" or not (sites := followed_sites(swaps)):
+    if pushed.obstacle or found.contrasts[0].verdict == "supported":
         return pushed
-    subspace = tested_subspace(swaps, SubspaceSearch(), sites)
-    log.add_subspace(subspace, name, variant="learned")
-    learned = subspace.evidence()
-    if learned.contrasts[0].verdict == "supported" and not learned.obstacle:
-        return replace(learned, finding=f"{learned.finding}. {found.scope}", quoted=pushed.quoted)
-    if subspace._site_is_unfollowed:
-        return pushed
-    reason = f"they may follow the whole state of {site_words(subspace.site)}, and no subspace was found that does that"
-    return replace(pushed, obstacle=subspace._search_fault or reason)
+    doubt = None
+    for position, there in swaps_at_positions(context.model, name, loss, part.rivals, judged):
+        if not (sites := followed_sites(there)):
+            continue
+        subspace = tested_subspace(there, SubspaceSearch(), sites)
+        log.under(**position_label(position)).add_subspace(subspace, name, variant="learned")
+        learned = subspace.evidence()
+        if learned.contrasts[0].verdict == "supported" and not learned.obstacle:
+            where = "" if position is None else f" It is made at {position_words(position)}."
+            finding = f"{learned.finding}.{where} {found.scope}"
+            return replace(learned, finding=finding, quoted=pushed.quoted, position=position)
+        if not subspace._site_is_unfollowed:
+            place = place_words(subspace.site, position)
+            reason = f"they may follow the whole state of {place}, and no subspace was found that does that"
+            doubt = doubt or subspace._search_fault or reason
+    return replace(pushed, obstacle=doubt)
 
 
 def swap(context: Context, log: MeasurementLog, function: Loss) -> dict[str, Evidence | None]:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import pandas as pd
 
-from worldprobe.core.templates import Template
+from worldprobe.core.templates import Template, answers_after
 from worldprobe.errors import InputError
 from worldprobe.tables.inputs.sheet import Sheet
 
@@ -53,3 +53,22 @@ class Prompting:
             start = len(template.before(last_place[named], values)) if named else 0
             rows.append((name, text, start, start + len(name)))
         return pd.DataFrame(rows, columns=["name", "text", "start", "end"])
+
+
+def answer_columns(answer: str | None) -> list[str]:
+    """Those that `answer` may name, as a column or as a template."""
+    return [answer, *(Template.of(answer).slots if "{" in answer else ())] if answer else []
+
+
+def read_answers(sheet: Sheet, answer: str, prompts: pd.DataFrame) -> tuple[str, ...]:
+    """For each of the `prompts`, which have their `row` and `text`. A template is taken as it is, with its spaces."""
+    is_column = sheet.has(answer) or "{" not in answer
+    template = Template(("", ""), (answer,)) if is_column else Template.of(answer)
+    columns = {slot: sheet.exact_texts(slot) for slot in template.slots}
+    answers = []
+    for position in prompts["row"] - 1:
+        values = {slot: cells[position] for slot, cells in columns.items()}
+        if empty := [slot for slot, cell in values.items() if not cell]:
+            raise sheet.fault(empty[0], position, "so the row has no answer. Fill it in, or remove the row.")
+        answers.append(template.fill(values))
+    return answers_after(prompts["text"].tolist(), answers) if is_column else tuple(answers)

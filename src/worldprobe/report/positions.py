@@ -1,0 +1,95 @@
+"""Texts with named spans: the map of holding and use over sites and positions, and its summary in words."""
+
+from worldprobe.report.blocks import Figure, Panel, View
+from worldprobe.report.charts import heatmaps
+from worldprobe.report.facets import table
+from worldprobe.report.legend import Legend
+from worldprobe.report.metrics import in_words, metric_of
+from worldprobe.report.pictures import named_axis
+from worldprobe.report.rows import Rows
+from worldprobe.report.styles import Scale
+from worldprobe.report.view import RunView, ScanRows, site_name
+
+_WHOLE_TEXT = {"last": "the last token", "first": "the first token", "mean": "the mean of all tokens"}
+_OTHERS = _WHOLE_TEXT | {"read": "the span that is read"}
+_USES = {"share_lost": "Needed: skill lost to an erasure", "share_followed": "Steerable: a swap is followed"}
+
+
+def position_name(position: str) -> str:
+    return _OTHERS.get(position, f"the span {position}")
+
+
+def held_rows(run: RunView, scan: ScanRows) -> Rows:
+    return run.measured("locate", variant="by position", item=scan.item, metric=scan.metric)
+
+
+def other_positions(run: RunView, scan: ScanRows, judged: str) -> str:
+    """A sentence for each other position, on the site that validation rows chose there."""
+    sentences, rows = [], held_rows(run, scan).where(condition="model")
+    for chosen in run.exhibit("positions", target=scan.item, condition="model"):
+        for row in rows.where(position=chosen["position"]):
+            if str(row["site"]) == chosen["site"] and row["position"] != judged and row["value"] is not None:
+                score = in_words(scan.metric, row["value"])
+                sentences.append(f"At {position_name(row['position'])}, {site_name(row['site'])} gives {score}.")
+    return " ".join(sentences)
+
+
+def _in_order(run: RunView, rows: Rows) -> list[str]:
+    """The spans as the first text has them, and then the reading of the whole text."""
+    starts = {span["position"]: span["start"] for span in run.exhibit("spans")}
+    return sorted(rows.distinct("position"), key=lambda name: (name in _WHOLE_TEXT, starts.get(name, 0)))
+
+
+def _map(parts: dict[str, Rows], positions: list[str]) -> Figure | None:
+    """Layers run across. Named sites may be many, and run down."""
+    sites, scale = next(iter(parts.values())).distinct("site"), Scale(2, (0, 1))
+    if all(isinstance(site, int) for site in sites):
+        grids = {
+            title: {at: {site: rows.where(position=at, site=site).mark() for site in sites} for at in positions}
+            for title, rows in parts.items()
+        }
+        shown = heatmaps(grids, scale)
+        return shown and shown | {"plots": [plot | {"height": 32 * len(positions)} for plot in shown["plots"]]}
+    grids = {
+        title: {
+            site_name(site): {place: rows.where(position=at, site=site).mark() for place, at in enumerate(positions)}
+            for site in sites
+        }
+        for title, rows in parts.items()
+    }
+    shown, across = (
+        heatmaps(grids, scale, "Position"),
+        named_axis(dict(enumerate(positions)), -0.5, len(positions) - 0.5),
+    )
+    return shown and shown | {"plots": [plot | {"xaxis": across} for plot in shown["plots"]]}
+
+
+def map_panel(run: RunView, scan: ScanRows, legend: Legend, number: int) -> Panel:
+    held, used = held_rows(run, scan), run.rows.where(variant="by site", item=scan.item)
+    name, title = f"map-{number}", f"{scan.title[:1].upper()}{scan.title[1:]}, by site and position"
+    if not held:
+        return Panel(name, title, "", [])
+    words, scale = metric_of(scan.metric)
+    score = words.partition(":")[0]
+    parts = {f"Held: {score}": held.where(condition="model")}
+    for twin in run.controls.with_role("twin")[:1]:
+        parts[f"In an untrained twin: {score}"] = held.where(condition=twin)
+    parts |= {about: used.where(condition="model", metric=metric) for metric, about in _USES.items()}
+    positions = _in_order(run, held)
+    measured = [(words, scale, held), *((*metric_of(metric), used.where(metric=metric)) for metric in _USES)]
+    facets = [
+        legend.facet(f"{about}, at {position_name(at)}", scale, _by_site(rows.where(position=at)))
+        for about, scale, rows in measured
+        for at in positions
+    ]
+    examples = [f"{span['position']} is “{span['words']}”" for span in run.exhibit("spans")]
+    text = next(iter(run.exhibit("spans").distinct("text")), None)
+    note = f"In “{text}”, {', '.join(examples)}. " if text else ""
+    note += "Each cell has its own probe, and is edited alone. Scores below 0 or above 1 have the colour of that end."
+    drawn = _map({about: rows for about, rows in parts.items() if rows}, positions)
+    reading = "A word often holds its own target in an untrained network too. An edit shows where it is read from."
+    return Panel(name, title, reading, [View(drawn, [table("The numbers", facets, "Site")], note)])
+
+
+def _by_site(rows: Rows) -> dict[str, Rows]:
+    return {site_name(site): rows.where(site=site) for site in rows.distinct("site")}

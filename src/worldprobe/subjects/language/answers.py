@@ -1,0 +1,131 @@
+"""The log-probabilities of a fixed set of answers after each prompt, under that prompt's edits."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from worldprobe.analysis.changes import Change
+from worldprobe.errors import InputError, quoted
+from worldprobe.subjects.language.generation import next_logits
+from worldprobe.subjects.language.model import LanguageModel
+from worldprobe.subjects.language.requests import Prompt
+from worldprobe.subjects.language.resuming import Resumption
+from worldprobe.subjects.language.tokens import Text, decode_continuation, encode, encode_rendered, render
+
+Tokens = tuple[int, ...]
+
+# Every prompt is continued by each beginning of an answer, so these bound the work and the memory.
+_MOST_BEGINNINGS, _MOST_WITH_A_GRADIENT, _LOGITS_AT_ONCE = 500, 16, 1_024
+
+
+class Answered(NamedTuple):
+    """The next token's `logits` (n, vocabulary), and the log-probabilities (n, 1 + answers) of whole `answers`.
+
+    Their first column is that of giving none of them. So a row is a distribution, and can be averaged like logits.
+    """
+
+    logits: Tensor
+    answers: Tensor
+
+
+def answer_tokens(lm: LanguageModel, prompt: Text, answers: Sequence[str]) -> list[Tokens]:
+    """As they continue the `prompt`, whose own tokens stay as they are even where the two would merge."""
+    (before,), rendered = encode(lm, [prompt]), render(lm, prompt, False)
+    joined = encode_rendered(lm, [rendered._replace(whole=rendered.whole + answer) for answer in answers])
+    found = []
+    for answer, whole in zip(answers, joined, strict=True):
+        tokens = whole.tokens[len(before.tokens) :]
+        if whole.tokens[: len(before.tokens)] != before.tokens or not tokens:
+            tokens = tuple(lm.tokenizer(answer, add_special_tokens=False)["input_ids"])
+            if not tokens or decode_continuation(lm, before.tokens, tokens) != answer:
+                raise InputError(
+                    f"The answer {quoted(answer)} merges with the end of {quoted(before.text)}. End the prompts with "
+                    "a whole word, and begin each answer with its space."
+                )
+        found.append(tokens)
+    return found
+
+
+def _next_token_scores(tokens: Tensor, outputs: Tensor | Answered) -> Tensor:
+    logits = outputs.logits if isinstance(outputs, Answered) else outputs
+    return logits[:, tokens] - logits.logsumexp(dim=1, keepdim=True)
+
+
+class LongAnswers:
+    """Sets of answers in which some have several tokens. While it holds any, a model's outputs are `Answered`."""
+
+    def __init__(self) -> None:
+        self._answers: list[Tokens] = []
+        self._beginnings: dict[Tokens, int] = {(): 0}
+
+    def __bool__(self) -> bool:
+        return bool(self._answers)
+
+    @property
+    def key(self) -> list[Tokens]:
+        return self._answers
+
+    @property
+    def room(self) -> int:
+        """The most tokens that are put after a prompt."""
+        return max(map(len, self._beginnings))
+
+    def scorer(self, answers: Sequence[Tokens]) -> Callable[[Tensor | Answered], Tensor]:
+        """From the outputs to the log-probabilities (b, len(answers)). Answers of one token need only the logits."""
+        if all(len(tokens) == 1 for tokens in answers):
+            return partial(_next_token_scores, torch.tensor(answers)[:, 0])
+        beginnings = dict.fromkeys([*self._beginnings, *(one[:end] for one in answers for end in range(len(one)))])
+        if len(beginnings) > _MOST_BEGINNINGS:
+            raise InputError(
+                f"To score all {len(answers):,} answers, each prompt would be continued in {len(beginnings):,} ways, "
+                f"and the limit is {_MOST_BEGINNINGS}. Give fewer distinct answers, or only the first word of each."
+            )
+        self._beginnings = {tokens: number for number, tokens in enumerate(beginnings)}
+        columns = slice(1 + len(self._answers), 1 + len(self._answers) + len(answers))
+        self._answers += answers
+        return lambda outputs: outputs.answers[:, columns]  # type: ignore[union-attr]
+
+    def _answered(self, logits: Tensor) -> Answered:
+        """From the `logits` (b * beginnings, vocabulary) after each beginning of each prompt."""
+        logits = logits.unflatten(0, (-1, len(self._beginnings)))
+        parts = [
+            (number, self._beginnings[tokens[:at]], token)
+            for number, tokens in enumerate(self._answers)
+            for at, token in enumerate(tokens)
+        ]
+        answer, beginning, token = torch.tensor(parts, device=logits.device).T
+        each = logits[:, beginning, token] - logits.logsumexp(dim=2)[:, beginning]
+        scores = each.new_zeros(len(logits), len(self._answers)).index_add(1, answer, each)
+        rest = (1 - scores.exp().sum(dim=1, keepdim=True)).clamp_min(1e-7).log()
+        return Answered(logits[:, 0].clone(), torch.cat([rest, scores], dim=1))
+
+    def after(self, lm: LanguageModel, prompts: Sequence[Prompt]) -> Answered:
+        together, parts = max(1, _LOGITS_AT_ONCE // len(self._beginnings)), []
+        for start in range(0, len(prompts), together):
+            some = prompts[start : start + together]
+            continued = [Prompt(tokens + beginning, edits) for tokens, edits in some for beginning in self._beginnings]
+            parts.append(self._answered(next_logits(lm, continued)))
+        return Answered(*map(torch.cat, zip(*parts, strict=True)))
+
+    @property
+    def are_few(self) -> bool:
+        """Whether the gradient of all of them fits in memory."""
+        return len(self._beginnings) <= _MOST_WITH_A_GRADIENT
+
+    def resumed(
+        self, lm: LanguageModel, prompts: Sequence[Prompt], layer: int
+    ) -> Callable[[Tensor, Sequence[Change]], Answered]:
+        """With the gradient, from the one edit that each of the `prompts` has in this `layer`."""
+        count = len(self._beginnings)
+        tokens = [prompt.tokens + beginning for prompt in prompts for beginning in self._beginnings]
+        edited = [prompt.edits[0].positions for prompt in prompts for _ in range(count)]
+        resumption = Resumption(lm, tokens, edited, layer, None)
+
+        def resume(rows: Tensor, change: Sequence[Change]) -> Answered:
+            continued = (rows[:, None] * count + torch.arange(count)).flatten()
+            return self._answered(resumption(continued, [change[at] for at in range(len(rows)) for _ in range(count)]))
+
+        return resume
