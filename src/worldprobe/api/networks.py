@@ -63,6 +63,8 @@ def with_span_controls(study: Study, subject: Subject) -> Study:
 
 
 def require_sites_with_steps(subject: Subject, dataset: Dataset) -> None:
+    if len(dataset.positions) > 1 and not subject.sites_of(dataset.at_position(dataset.positions[-1])):
+        raise InputError("None of the `sites` has the words of the text, so no span can be read. Add a layer to them.")
     if isinstance(dataset.inputs, Steps) and not subject.sites_of(dataset):
         name, examples = next(iter(dataset.truth)), dataset.inputs.examples
         shape = tuple(examples.truth[name].values.shape)
@@ -111,7 +113,7 @@ def subject_and_examples(
     if isinstance(inputs, Dataset):
         truth = truth if isinstance(truth, Mapping) else _targets_named(inputs, truth)
         given_parts = (mask, groups, split, time, at, sites)
-        own_parts = (inputs.mask, inputs._groups, inputs._split, inputs._time, inputs.at, inputs.sites)
+        own_parts: tuple[Any, ...] = (inputs.mask, inputs._groups, inputs._split, inputs._time, inputs.at, inputs.sites)
         mask, groups, split, time, at, sites = (
             own if one is None else one for one, own in zip(given_parts, own_parts, strict=True)
         )

@@ -78,7 +78,7 @@ def _places_in(texts: Sequence[str], places: Any) -> list[list[Span]]:
 
 
 def with_places(subject: NetworkSubject, examples: Dataset, places: Any) -> Dataset:
-    """Its truth for each step has a value for each place. That moves to the place's last token, which alone is scored."""
+    """Its truth for each step has a value for each place. That moves to its last token, which alone is scored."""
     targets = {name: target for name, target in examples.truth.items() if target.per_step}
     if not targets or examples.mask is None:
         raise InputError("`places` needs truth for each of them. Give Target(values, per_step=True).")
@@ -93,10 +93,10 @@ def with_places(subject: NetworkSubject, examples: Dataset, places: Any) -> Data
                 )
     encoded = [text for rows in subject.batches(examples) for text in subject.encode(examples.take(rows)).texts]
     place = torch.full((len(texts), max(len(text.tokens) for text in encoded)), -1)
-    for row, (text, own) in enumerate(zip(encoded, spans, strict=True)):
-        tokens = [text.positions(span)[-1] for span in own]
+    for row, (tokenized, own) in enumerate(zip(encoded, spans, strict=True)):
+        tokens = [tokenized.positions(span)[-1] for span in own]
         if len(set(tokens)) < len(tokens):
-            raise InputError(f"Two places of {quoted(text.text)} end in one token. Give places that lie further apart.")
+            raise InputError(f"Two places of {quoted(texts[row])} end in one token. Give places further apart.")
         place[row, tokens] = torch.arange(len(tokens))
     every, truth = torch.arange(len(texts))[:, None], dict(examples.truth)
     for name, target in targets.items():

@@ -79,17 +79,17 @@ class _Answers:
         for row in rows:
             self._texts_for(_Truth(row, read))
         self._names = [name for name in rows[0] if name in read]
-        self._texts: dict[tuple, tuple[str, ...]] = {}
-        for swapped in self._names or [None]:
+        self._texts = {self._key(rows[0]): self._texts_for(rows[0])}
+        for swapped in self._names:
             others = {tuple(row[name] for name in self._names if name != swapped): row for row in rows}
-            values = {row.get(swapped): None for row in rows}  # type: ignore[arg-type]
+            values = dict.fromkeys(row[swapped] for row in rows)
             if len(others) * len(values) > _MOST_TRUTHS:
                 raise InputError(
                     f"The answer depends on {listed(self._names)}, whose values can be swapped in more than "
                     f"{_MOST_TRUTHS:,} ways. Round them, or give fewer examples."
                 )
             for row, value in product(others.values(), values):
-                truth = dict(row) if swapped is None else {**row, swapped: value}
+                truth = {**row, swapped: value}
                 self._texts[self._key(truth)] = self._texts_for(truth)
 
     def _key(self, truth: Mapping[str, Any]) -> tuple:
@@ -193,7 +193,7 @@ class BoundAnswerLoss:
 def _checked_answer(name: str, answer: Any) -> Answer:
     if not (callable(answer) or isinstance(answer, str)):
         raise InputError(
-            f'`{name}` is a {type(answer).__name__}. Give a template such as " {{capital}}", or a function of the truth.'
+            f'`{name}` is a {type(answer).__name__}. Give a template such as " {{city}}", or a function of the truth.'
         )
     return answer
 

@@ -65,7 +65,7 @@ def slot_text(slot: str, values: Mapping[str, Any], kind: str) -> str:
 
 
 def answers_after(prompts: Sequence[Any], answers: Sequence[str]) -> tuple[str, ...]:
-    """Each answer as the next word of its prompt: after a space, unless there is one or the prompt is a conversation."""
+    """Each answer as its prompt's next word: after a space, unless there is one or the prompt is a conversation."""
     return tuple(
         f" {answer}" if isinstance(prompt, str) and not (prompt[-1:].isspace() or answer[:1].isspace()) else answer
         for prompt, answer in zip(prompts, answers, strict=True)

@@ -12,7 +12,7 @@ from worldprobe.report.view import RunView, ScanRows, site_name
 
 _WHOLE_TEXT = {"last": "the last token", "first": "the first token", "mean": "the mean of all tokens"}
 _OTHERS = _WHOLE_TEXT | {"read": "the span that is read"}
-_USES = {"share_lost": "Needed: skill lost to an erasure", "share_followed": "Steerable: a swap is followed"}
+_USES = {"share_lost": "Needed: share lost", "share_followed": "Steerable: share followed"}
 
 
 def position_name(position: str) -> str:
@@ -73,7 +73,7 @@ def map_panel(run: RunView, scan: ScanRows, legend: Legend, number: int) -> Pane
     score = words.partition(":")[0]
     parts = {f"Held: {score}": held.where(condition="model")}
     for twin in run.controls.with_role("twin")[:1]:
-        parts[f"In an untrained twin: {score}"] = held.where(condition=twin)
+        parts[f"Untrained: {score}"] = held.where(condition=twin)
     parts |= {about: used.where(condition="model", metric=metric) for metric, about in _USES.items()}
     positions = _in_order(run, held)
     measured = [(words, scale, held), *((*metric_of(metric), used.where(metric=metric)) for metric in _USES)]
@@ -85,7 +85,8 @@ def map_panel(run: RunView, scan: ScanRows, legend: Legend, number: int) -> Pane
     examples = [f"{span['position']} is “{span['words']}”" for span in run.exhibit("spans")]
     text = next(iter(run.exhibit("spans").distinct("text")), None)
     note = f"In “{text}”, {', '.join(examples)}. " if text else ""
-    note += "Each cell has its own probe, and is edited alone. Scores below 0 or above 1 have the colour of that end."
+    note += "Each cell has its own probe. Scores below 0 or above 1 have the colour of that end."
+    note += " A cell is edited alone, and only if it holds some of the target." if used else ""
     drawn = _map({about: rows for about, rows in parts.items() if rows}, positions)
     reading = "A word often holds its own target in an untrained network too. An edit shows where it is read from."
     return Panel(name, title, reading, [View(drawn, [table("The numbers", facets, "Site")], note)])

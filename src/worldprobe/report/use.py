@@ -29,14 +29,15 @@ def _at_each_position(run: RunView, scan: ScanRows, legend: Legend) -> list[View
     """The one at which the target is judged comes first."""
     held = scan.rows.where(item=scan.item, metric=scan.metric, condition="model", probe="ridge")
     used = run.rows.where(variant="by site", item=scan.item)
-    if len(positions := used.distinct("position")) < 2:
+    if not held.distinct("position"):
         return [_by_site(run, scan, legend, held, used)] if used else []
     elsewhere = held_rows(run, scan).where(condition="model")
     return [
         _by_site(
             run, scan, legend, held.where(position=at) or elsewhere.where(position=at), used.where(position=at)
         ).at(choice=f"At {position_name(at)}")
-        for at in dict.fromkeys([*held.distinct("position"), *positions])
+        for at in dict.fromkeys([*held.distinct("position"), *used.distinct("position")])
+        if used.where(position=at)
     ]
 
 

@@ -3,23 +3,37 @@
 The history of all inputs holds those too, but among so many other numbers that a probe on it may fall behind layer 0.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
+from typing import Any, Protocol, runtime_checkable
 
 import torch
 from torch import Tensor
 
 from worldprobe.core.controls import Control
 from worldprobe.core.dataset import Dataset
-from worldprobe.subjects.encoders.subject import EncoderSubject
 from worldprobe.core.subject import Subject
+from worldprobe.store.activations import SiteName
 from worldprobe.subjects.baselines import inputs_control
+from worldprobe.subjects.contract import Batch
 from worldprobe.subjects.features import Features, places_in
 from worldprobe.subjects.language.subject import LanguageSubject
 from worldprobe.subjects.language.weights import input_embeddings
 from worldprobe.subjects.positions import READ, token_ranges
 
-TextSubject = LanguageSubject | EncoderSubject
+
+@runtime_checkable
+class TextSubject(Protocol):
+    """A Hugging Face model that reads texts."""
+
+    sites: Sequence[SiteName]
+
+    @property
+    def module(self) -> Any: ...
+
+    def encode(self, dataset: Dataset) -> Batch: ...
+
+    def looks_ahead(self, site: SiteName) -> bool: ...
 
 
 def span_controls(subject: Subject, datasets: Iterable[Dataset]) -> dict[str, Control]:
@@ -29,13 +43,13 @@ def span_controls(subject: Subject, datasets: Iterable[Dataset]) -> dict[str, Co
     spans = [subject.steps_at(data, name) for data in datasets if len(data.positions) > 1 for name in data.spans]
     controls = {}
     if spans:
-        controls["own token"] = _control("token", subject, _tokens_read, "the embedding of the token itself")
-    if any(span.sum(dim=1).max() > 1 for span in spans):
-        controls["own span"] = _control("span", subject, _whole_span, "the embeddings of the span's tokens")
+        controls["own token"] = _control("token", subject, _tokens_read, "a word's own embedding")
+    if any(span is not None and span.sum(dim=1).max() > 1 for span in spans):
+        controls["own span"] = _control("span", subject, _whole_span, "the embeddings of a span's tokens")
     return controls
 
 
-def _control(name: str, subject: TextSubject, compute: Callable[..., Tensor], description: str) -> Control:
+def _control(name: str, subject: Subject, compute: Callable[..., Tensor], description: str) -> Control:
     features = Features(name, [name, subject.key], partial(compute, subject), subject)
     return inputs_control(features, description)
 
@@ -43,13 +57,12 @@ def _control(name: str, subject: TextSubject, compute: Callable[..., Tensor], de
 def _embedded(subject: TextSubject, dataset: Dataset) -> list[Tensor]:
     """For each row, the embeddings (tokens, d) of the tokens at which it is read."""
     texts, places = subject.encode(dataset).texts, places_in(dataset)[1].tolist()
-    is_causal = isinstance(subject, LanguageSubject)
     table = (
         input_embeddings(subject.lm)
         if isinstance(subject, LanguageSubject)
-        else subject.module.get_input_embeddings().weight  # type: ignore[operator]
+        else subject.module.get_input_embeddings().weight
     )
-    read = zip(places, token_ranges(texts, READ, dataset, looks_ahead=not is_causal), strict=True)
+    read = zip(places, token_ranges(texts, READ, dataset, subject.looks_ahead(subject.sites[0])), strict=True)
     return [table[list(texts[at].tokens[own.start : own.stop])].detach().float().cpu() for at, own in read]
 
 

@@ -6,6 +6,7 @@ their number. Each such group of tokens gets its own regression, and an edit nee
 
 from collections.abc import Sequence
 from functools import cached_property
+from itertools import product
 
 import torch
 from torch import Tensor
@@ -14,6 +15,7 @@ from worldprobe.core.causal.own_part import OwnPart
 from worldprobe.core.dataset import Dataset
 from worldprobe.core.steps import last_steps
 from worldprobe.core.subject import Subject
+from worldprobe.store.activations import SiteName
 
 # A place that fewer training examples have would get a regression of noise, and so joins the nearest that has more.
 _FEWEST_IN_A_GROUP, _MOST_OFFSETS = 20, 64
@@ -41,11 +43,17 @@ def token_rows(examples: Dataset, real: Tensor, chosen: Tensor, target: str) -> 
     return examples.replace(split=examples.split, mask=real).by_step(chosen, [target])
 
 
-def parts_at_positions(subject: Subject, whole: OwnPart) -> list[OwnPart]:
-    """One for each of the dataset's positions, and one for all tokens. There are none if it has no spans."""
+def places_in_spans(subject: Subject, whole: OwnPart) -> list[tuple[OwnPart, SiteName]]:
+    """Each site with each part that may be edited there. A site that has no words keeps the `whole` part."""
+    with_words = subject.sites_of(whole.data.at_position(whole.data.positions[-1]))
+    parts = _parts_at_positions(subject, whole)
+    others = [(whole, site) for site in subject.sites_of(whole.data) if site not in with_words]
+    return [*others, *product(parts, with_words)]
+
+
+def _parts_at_positions(subject: Subject, whole: OwnPart) -> list[OwnPart]:
+    """One for each of the dataset's positions, and one for all tokens."""
     data = whole.data
-    if not data.spans:
-        return []
     real, parts, spans = subject.steps_at(data, None), list[OwnPart](), []
     for position in data.positions:
         span = subject.steps_at(data, position) if position in data.spans else None

@@ -15,7 +15,7 @@ from worldprobe.core.dataset import Dataset
 from worldprobe.core.scan import Scan, scan_targets
 from worldprobe.core.sites import position_words
 from worldprobe.core.splits import SPLITS
-from worldprobe.core.standard.position_choice import best_position, position_scores
+from worldprobe.core.standard.position_choice import best_position, position_scores, scan_at
 from worldprobe.core.steps import are_aligned, step_columns
 from worldprobe.store.activations import in_memory
 from worldprobe.store.files import folder_name
@@ -66,7 +66,9 @@ def chosen_step(context: Context, target: str) -> StepChoice:
 
 def judged_scan(context: Context, condition: Condition, target: str, probe: str = "ridge") -> Scan:
     """The scan on which the claims about holding the `target` rest."""
-    return condition.scan(target, probe=probe, step=chosen_step(context, target).step)
+    if isinstance(step := chosen_step(context, target).step, str):
+        return scan_at(context, condition, target, step, probe)
+    return condition.scan(target, probe=probe, step=step)
 
 
 def fills_splits(data: Dataset) -> bool:
@@ -87,6 +89,9 @@ def _margin(data: Dataset, target: str) -> float:
 def _position_choice(context: Context, data: Dataset, target: str) -> StepChoice:
     scores = position_scores(context, target)
     position = best_position(scores, _margin(data, target))
+    model = context.models[-1]
+    if model.scan(target, step=position).site not in model.subject.sites_of(data.at_position(data.positions[-1])):
+        return StepChoice()  # The site has no words, as a vision tower has none.
     return StepChoice(position, is_given_away=scores[position].is_given_away)
 
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import pandas as pd
 
+from worldprobe.core.splits import SPLITS
 from worldprobe.core.templates import Template, answers_after
 from worldprobe.errors import InputError
 from worldprobe.tables.inputs.sheet import Sheet
@@ -61,12 +62,16 @@ def answer_columns(answer: str | None) -> list[str]:
 
 
 def read_answers(sheet: Sheet, answer: str, prompts: pd.DataFrame) -> tuple[str, ...]:
-    """For each of the `prompts`, which have their `row` and `text`. A template is taken as it is, with its spaces."""
+    """For each of the `prompts`, which have their `row`, `text` and `split`. A template is taken as it is.
+
+    A row in no split is never scored, and so may have any answer.
+    """
     is_column = sheet.has(answer) or "{" not in answer
     template = Template(("", ""), (answer,)) if is_column else Template.of(answer)
     columns = {slot: sheet.exact_texts(slot) for slot in template.slots}
     answers = []
-    for position in prompts["row"] - 1:
+    is_used = prompts["split"].isin(SPLITS)
+    for position in prompts["row"].where(is_used, prompts["row"][is_used].iloc[0]) - 1:
         values = {slot: cells[position] for slot, cells in columns.items()}
         if empty := [slot for slot, cell in values.items() if not cell]:
             raise sheet.fault(empty[0], position, "so the row has no answer. Fill it in, or remove the row.")
