@@ -53,6 +53,8 @@ def test_a_hugging_face_dataset():
         found = given(formatted, "label", spans={"side": "at"})
         assert found.inputs == ["Go left", "Go right"] and list(found.truth["label"]) == ["left", "right"]
         assert list(map(list, found.spans["side"])) == [[3, 7], [3, 8]]
+    many = datasets.concatenate_datasets([table] * 20)
+    assert wp.probe(many, target="label", activations=torch.randn(40, 3), dry_run=True).costs.cpu_operations > 0
     with pytest.raises(wp.InputError, match="has the splits train"):
         given(datasets.DatasetDict(train=table), "label")
     with pytest.raises(wp.InputError, match="is streamed"):

@@ -5,6 +5,7 @@ import logging
 import pandas as pd
 import pytest
 import torch
+from transformers import BertConfig, BertForMaskedLM
 from typer.testing import CliRunner
 
 import worldprobe as wp
@@ -163,6 +164,58 @@ def test_a_baseline_with_steps_is_read_at_the_span(tmp_path):
     arguments = {"text": "text", "spans": {"n": SPANS["n"]}, "sites": [0], "twins": 1, "experiments": "decode"}
     results = wp.examine(copier("n"), TABLE, "n", baselines={"value": values}, out=tmp_path, **arguments)
     assert results.measurements.query("condition == 'baseline value' and metric == 'r2'")["value"].min() > 0.99
+
+
+@pytest.mark.thorough
+def test_a_subject_of_ones_own_is_read_and_edited_at_its_spans(tmp_path):
+    class Digits(wp.Subject):
+        """Its state at a character is that digit. It answers with the first."""
+
+        key, sites = "digits", ["digit"]
+
+        def _states(self, dataset):
+            ends = dataset.spans["read"][:, 1] if "read" in dataset.spans else [3] * len(dataset)
+            digits = [float(text[end - 1]) for text, end in zip(dataset.inputs, ends, strict=True)]
+            return torch.tensor([[digit, float(text[1])] for digit, text in zip(digits, dataset.inputs, strict=True)])
+
+        def read(self, dataset):
+            return {"digit": self._states(dataset)}
+
+        def run(self, dataset, interventions=()):
+            states = self._states(dataset)
+            for one in interventions:
+                states = torch.cat([one.change_for(row)(own[None]) for row, own in enumerate(states)])
+            is_first = "read" in dataset.spans and dataset.spans["read"][0, 1] == 1
+            return states[:, :1] if is_first else torch.tensor([[float(text[0])] for text in dataset.inputs])
+
+    texts = [f"{number:03}" for number in torch.randperm(1_000)[:400].tolist()]
+    data = wp.Dataset(
+        texts, {"n": [int(text[0]) for text in texts]}, spans={"hundreds": [(0, 1)] * 400}, groups=range(400)
+    )
+    experiments = wp.standard_experiments(lambda outputs, truth: (outputs[:, 0] - truth["n"]).square())
+    found = verdicts_of(wp.run(wp.Study("digits", data, experiments=experiments), Digits(), out=tmp_path))
+    assert found["decodable"] == found["needed"] == found["steerable"] == ("supported", "hundreds")
+
+
+@pytest.mark.thorough
+def test_spans_in_an_encoder_and_in_a_conversation(tmp_path):
+    things = ["cup", "book", "lamp", "chair"]
+    rows = [(one, other, count) for one in things for other in things for count in range(8)]
+    texts = [f"The{' big' * count} {one} is by a {other}s" for one, other, count in rows]
+    truth, lm = {"thing": [one for one, _, _ in rows]}, tiny_model()
+    spans = {"phrase": [(0, text.index(" is")) for text in texts]}
+    config = BertConfig(vocab_size=len(lm.tokenizer), hidden_size=32, num_hidden_layers=1, num_attention_heads=2)
+    encoder = wp.load_model(BertForMaskedLM(config).eval(), tokenizer=lm.tokenizer)
+
+    def loss(outputs, truth):
+        return (outputs.logits[:, 0, 5] - truth["thing"]).square()
+
+    chats = [[{"role": "user", "content": text}] for text in texts]
+    for name, model, inputs, own in [("encoder", encoder, texts, loss), ("chat", lm, chats, wp.answer_loss("{thing}"))]:
+        arguments = {"spans": spans, "sites": [0], "twins": 1, "loss": own, "groups": range(len(texts))}
+        found = verdicts_of(wp.examine(model, inputs, truth, out=tmp_path / name, **arguments), "thing")
+        assert found["decodable"] == ("supported", "phrase")
+        assert "supported" not in [found[claim][0] for claim in ("learned", "beyond_inputs", "needed")]
 
 
 def test_truth_at_chosen_places_is_read_at_their_last_tokens(tmp_path):

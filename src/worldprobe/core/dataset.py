@@ -204,7 +204,7 @@ class Dataset:
         # A class token lies in no span.
         at = "last" if self.at == "first" else self.at
         moved = self.replace(spans=self.spans | {"read": self.spans[position]}, at=at)
-        vars(moved).update(split=self.split, clusters=self.clusters)
+        vars(moved).update({name: known for name, known in vars(self).items() if name in ("split", "clusters")})
         return moved
 
     def _places_of(self, part: "Dataset") -> Tensor:

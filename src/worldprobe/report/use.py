@@ -27,8 +27,8 @@ _CHOSEN_FOR_A_SUBSPACE = "the site, the rank, and the best random subspace"
 
 def _at_each_position(run: RunView, scan: ScanRows, legend: Legend) -> list[View]:
     """The one at which the target is judged comes first."""
-    held = scan.rows.where(item=scan.item, metric=scan.metric, condition="model", probe="ridge")
-    used = run.rows.where(variant="by site", item=scan.item)
+    held = run.newest(scan.rows).where(item=scan.item, metric=scan.metric, condition="model", probe="ridge")
+    used = run.newest(run.rows).where(variant="by site", item=scan.item)
     if not held.distinct("position"):
         return [_by_site(run, scan, legend, held, used)] if used else []
     elsewhere = held_rows(run, scan).where(condition="model")
@@ -52,7 +52,8 @@ def _by_site(run: RunView, scan: ScanRows, legend: Legend, held: Rows, used: Row
         legend.facet(title, scale, {site: rows.where(site=site) for site in sites}) for title, scale, rows in parts
     ]
     numbered = all(isinstance(site, int) for site in sites)
-    judged = [site_name(site) for record in run.exhibit("judged", target=scan.item) for site in record["sites"]]
+    records = run.newest(run.exhibit("judged", target=scan.item))
+    judged = dict.fromkeys(site_name(site) for record in records for site in record["sites"])
     note = "Each site is edited alone here, and the random controls are typical ones."
     if 0 < len(judged) < len(sites):
         note += f" Only sites that read it at least half as well as the best count for a verdict: {', '.join(judged)}."

@@ -12,6 +12,7 @@ import pandas as pd
 
 from worldprobe.api import DEFAULT_MODEL
 from worldprobe.api.dry_run import DryRun, planned
+from worldprobe.api.frames import Frame
 from worldprobe.api.results import Results, write_report
 from worldprobe.api.run import subject_label
 from worldprobe.core.answer_loss import AnswerLoss
@@ -75,7 +76,7 @@ def probe(
     scheduler: str | None = None,
     dry_run: bool = False,
 ) -> Results | DryRun:
-    """Probe each `target` column of `table` (a DataFrame, a file, or "cities"), and write the report to `out`.
+    """Probe each `target` column of `table` (a DataFrame, a dataset, a file, or "cities"), and report to `out`.
 
     A language `model` reads the column `text`, inside the `template` if there is one. For a vision model that column
     names image files. Or give `activations`, with a row for each row of the table: a file, an array, a mapping of
@@ -93,6 +94,9 @@ def probe(
     layers, group = _either("layers", layers, "sites", sites), _either("group", group, "groups", groups)
     if answer and loss is not None:
         raise InputError("`answer` makes the loss. Give it or `loss`, and not both.")
+    if hasattr(table, "column_names"):  # A Hugging Face dataset.
+        frame = Frame.of(table)
+        table = pd.DataFrame({name: frame.column(name) for name in frame.names})
     targets = [str(name) for name in as_list(target)]
     if is_cities(table):
         text, targets = text or "name", targets or ["latitude", "longitude"]
