@@ -12,12 +12,7 @@ import worldprobe as wp
 MODEL = "distilbert/distilgpt2"
 TEMPLATE = "The {event} lasted from 17{year:02} to 17"
 EVENTS = ["war", "reign", "voyage", "famine"]
-
-
-def wars(lm):
-    """A row for each event and year. A year such as 1750, which is one token in all, would not match the answers."""
-    years = [year for year in range(2, 99) if len(lm.tokenizer(f" 17{year:02}")["input_ids"]) > 1]
-    return pd.DataFrame(product(EVENTS, years), columns=["event", "year"])
+WARS = pd.DataFrame(product(EVENTS, range(2, 99)), columns=["event", "year"])
 
 
 def later_years(truth):
@@ -28,7 +23,7 @@ def later_years(truth):
 def investigate(lm, out):
     # Each year stays in one split, so a probe is tested on years that it has never seen.
     loss = wp.answer_loss(later_years)
-    return wp.examine(lm, wars(lm), "year", template=TEMPLATE, groups="year", loss=loss, out=out)
+    return wp.examine(lm, WARS, "year", template=TEMPLATE, groups="year", loss=loss, out=out)
 
 
 if __name__ == "__main__":
