@@ -17,7 +17,7 @@ _SECONDS_A_YEAR = 365.2425 * 86_400
 
 
 @dataclass
-class Frame:
+class GivenTable:
     """It remembers which columns have been `taken`, since the others are the inputs unless those are named."""
 
     table: Any
@@ -25,7 +25,7 @@ class Frame:
     taken: set[Any] = field(default_factory=set)
 
     @classmethod
-    def of(cls, table: Any) -> "Frame":
+    def of(cls, table: Any) -> "GivenTable":
         if not isinstance(table, pd.DataFrame) and not hasattr(table, "column_names"):
             if not isinstance(table, Mapping):
                 raise InputError(
@@ -149,7 +149,7 @@ class GivenExamples:
             return self
         if answer and self.loss is not None:
             raise InputError("`answer` makes the loss. Give it or `loss`, and not both.")
-        frame = Frame.of(self.inputs)
+        frame = GivenTable.of(self.inputs)
         truth = frame.truth(self.truth)
         groups, split, time = map(frame.given, (self.groups, self.split, self.time))
         spans = {

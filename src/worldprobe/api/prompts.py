@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from worldprobe.core.dataset import Dataset
+from worldprobe.core.dataset import WAYS_TO_READ, Dataset
 from worldprobe.errors import InputError, as_list, quoted
 from worldprobe.subjects.language.tokens import checked_spans, own_text
 from worldprobe.subjects.network import NetworkSubject
@@ -45,6 +45,8 @@ def with_spans(examples: Dataset, spans: Mapping[str, Any]) -> Dataset:
         raise InputError("Spans are scanned for truth about a whole text. For truth at chosen places, give `places`.")
     texts, found = _texts_of(examples), {}
     for name, given in spans.items():
+        if name in WAYS_TO_READ:
+            raise InputError(f"{name!r} is a way to read a whole text. Give the span another name.")
         each = [given] * len(texts) if isinstance(given, str) else as_list(given)
         if len(each) != len(texts):
             raise InputError(

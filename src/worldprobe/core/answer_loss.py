@@ -70,7 +70,7 @@ def _filled(template: Template, truth: Mapping[str, Any]) -> str:
     return template.fill({slot: slot_text(slot, truth, "target") for slot in template.slots})
 
 
-class _Answers:
+class _AnswersByTruth:
     """The texts that an `answer` gives for any truth that a swap among the `rows` can make."""
 
     def __init__(self, answer: Answer, rows: Sequence[Mapping[str, Any]]) -> None:
@@ -130,7 +130,9 @@ class _OwnAnswers:
         return (self.every[example],)
 
 
-def _listed_answers(texts: Sequence[str], rows: Sequence[Mapping[str, Any]], used: Tensor) -> _Answers | _OwnAnswers:
+def _listed_answers(
+    texts: Sequence[str], rows: Sequence[Mapping[str, Any]], used: Tensor
+) -> _AnswersByTruth | _OwnAnswers:
     """The `texts` follow the target with the fewest values among those that settle them in the `used` (n,) rows."""
     lookups = {}
     for name in rows[0]:
@@ -144,7 +146,7 @@ def _listed_answers(texts: Sequence[str], rows: Sequence[Mapping[str, Any]], use
     name = min(lookups, key=lambda name: len(lookups[name]))
     log.info("The answer is taken to follow %s.", name)
     lookup = {row[name]: text for row, text in zip(rows, texts, strict=True)} | lookups[name]
-    return _Answers(lambda truth: lookup[truth[name]], rows)
+    return _AnswersByTruth(lambda truth: lookup[truth[name]], rows)
 
 
 @dataclass(frozen=True)
@@ -170,9 +172,11 @@ class BoundAnswerLoss:
         rows = _plain_rows(examples.truth, {name: target.values for name, target in examples.truth.items()})
         used = examples.train | examples.validation | examples.test
         self._right = (
-            _listed_answers(loss.right, rows, used) if isinstance(loss.right, tuple) else _Answers(loss.right, rows)
+            _listed_answers(loss.right, rows, used)
+            if isinstance(loss.right, tuple)
+            else _AnswersByTruth(loss.right, rows)
         )
-        self._wrong = None if loss.wrong is None else _Answers(loss.wrong, rows)
+        self._wrong = None if loss.wrong is None else _AnswersByTruth(loss.wrong, rows)
         texts = list(dict.fromkeys([*self._right.every, *(self._wrong.every if self._wrong else [])]))
         self._columns = {text: column for column, text in enumerate(texts)}
         self._scorer = subject.answer_scorer(examples, texts)
@@ -181,7 +185,7 @@ class BoundAnswerLoss:
         """(b,), for the `outputs` of these `examples` (b,), if the `truth` were theirs."""
         scores, rows = self._scorer(outputs), _plain_rows(self._targets, truth)
 
-        def log_probability(answers: _Answers | _OwnAnswers) -> Tensor:
+        def log_probability(answers: _AnswersByTruth | _OwnAnswers) -> Tensor:
             chosen = torch.zeros(scores.shape, dtype=torch.bool)
             for place, (row, example) in enumerate(zip(rows, examples.tolist(), strict=True)):
                 chosen[place, [self._columns[text] for text in answers.of(row, example)]] = True

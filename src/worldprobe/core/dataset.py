@@ -192,9 +192,14 @@ class Dataset:
         return self.by_step(chosen, [name for name, target in self.truth.items() if not target.per_step])
 
     @property
+    def scanned_spans(self) -> dict[str, np.ndarray]:
+        """All but those named like a way to read the whole text, such as "last". Only interventions can name those."""
+        return {name: pairs for name, pairs in self.spans.items() if name not in WAYS_TO_READ}
+
+    @property
     def positions(self) -> list[str]:
         """The names of the places in a text that are scanned: first where it is read, and then each other span."""
-        return list(dict.fromkeys(["read" if "read" in self.spans else self.at, *self.spans]))
+        return list(dict.fromkeys(["read" if "read" in self.spans else self.at, *self.scanned_spans]))
 
     def at_position(self, position: str) -> Self:
         """The same rows in the same splits, read at one of its `positions`."""
@@ -338,8 +343,6 @@ def _checked(name: str, part: Any) -> Any:
             raise InputError(f"Give the dataset's {name} by name: {name}={{name: values}}.")
         named = {} if part is None else dict(part.items())
         if name == "spans":
-            if taken := [key for key in named if key in WAYS_TO_READ]:
-                raise InputError(f"{taken[0]!r} is a way to read a whole text. Give the span another name.")
             return {checked_name("span", key): np.asarray(pairs, dtype=np.int64) for key, pairs in named.items()}
         if len(named) > _MOST_TARGETS:
             raise InputError(

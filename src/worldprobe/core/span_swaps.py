@@ -33,7 +33,7 @@ class SpanInterchange(Interchange):
     @cached_property
     def _span(self) -> Tensor | None:
         """(n, steps), if any example has several tokens there."""
-        is_span = self.position in self._examples.spans
+        is_span = self.position in self._examples.scanned_spans
         span = self.subject.steps_at(self._examples, self.position) if is_span else None
         return None if span is None or span.sum(dim=1).max() == 1 else span
 
@@ -71,7 +71,7 @@ def swaps_at_positions(
 ) -> Iterator[tuple[str | None, Interchange]]:
     """At each position of a dataset that has spans, with the `first` first. Otherwise only where it is read."""
     data = model.dataset(model._context._dataset_of(target))
-    if not data.spans:
+    if not data.scanned_spans:
         yield None, Interchange(model, target, loss, rivals)
         return
     for position in sorted(data.positions, key=lambda name: name != first):

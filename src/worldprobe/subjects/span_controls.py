@@ -40,7 +40,9 @@ def span_controls(subject: Subject, datasets: Iterable[Dataset]) -> dict[str, Co
     """There are none unless the subject has a table of embeddings, and one of the `datasets` has named spans."""
     if not isinstance(subject, TextSubject):
         return {}
-    spans = [subject.steps_at(data, name) for data in datasets if len(data.positions) > 1 for name in data.spans]
+    spans = [
+        subject.steps_at(data, name) for data in datasets if len(data.positions) > 1 for name in data.scanned_spans
+    ]
     controls = {}
     if spans:
         controls["own token"] = _control("token", subject, _tokens_read, "a word's own embedding")

@@ -12,7 +12,7 @@ import pandas as pd
 
 from worldprobe.api import DEFAULT_MODEL
 from worldprobe.api.dry_run import DryRun, planned
-from worldprobe.api.frames import Frame
+from worldprobe.api.frames import GivenTable
 from worldprobe.api.results import Results, write_report
 from worldprobe.api.run import subject_label
 from worldprobe.core.answer_loss import AnswerLoss
@@ -95,7 +95,7 @@ def probe(
     if answer and loss is not None:
         raise InputError("`answer` makes the loss. Give it or `loss`, and not both.")
     if hasattr(table, "column_names"):  # A Hugging Face dataset.
-        frame = Frame.of(table)
+        frame = GivenTable.of(table)
         table = pd.DataFrame({name: frame.column(name) for name in frame.names})
     targets = [str(name) for name in as_list(target)]
     if is_cities(table):

@@ -56,7 +56,7 @@ def _parts_at_positions(subject: Subject, whole: OwnPart) -> list[OwnPart]:
     data = whole.data
     real, parts, spans = subject.steps_at(data, None), list[OwnPart](), []
     for position in data.positions:
-        span = subject.steps_at(data, position) if position in data.spans else None
+        span = subject.steps_at(data, position) if position in data.scanned_spans else None
         spans += [] if span is None else [span]
         if real is None or span is None or span.sum(dim=1).max() == 1:
             parts.append(OwnPart(data.at_position(position), whole.name, whole.truth, position=position))

@@ -102,7 +102,7 @@ def _plot_spans(data: Dataset, log: MeasurementLog) -> None:
     texts = data.inputs.get("text") if isinstance(data.inputs, Mapping) else data.inputs
     if len(data.positions) > 1 and isinstance(texts, Sequence) and isinstance(text := texts[0], str):
         shown = partial(shorten, width=_SHOWN_CHARACTERS, placeholder=" ...")
-        for name, pairs in data.spans.items():
+        for name, pairs in data.scanned_spans.items():
             start, end = pairs[0].tolist()
             words = text[start : None if end == -1 else end]
             log.plot_data("spans", position=name, start=start, words=shown(words), text=shown(text))

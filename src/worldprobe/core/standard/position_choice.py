@@ -30,7 +30,7 @@ class PositionScore(NamedTuple):
 
 def _ends(data: Dataset, position: str) -> np.ndarray:
     """(n,): the character at which the `position` ends in each text."""
-    ends = data.spans[position][:, 1] if position in data.spans else np.full(len(data), -1)
+    ends = data.scanned_spans[position][:, 1] if position in data.scanned_spans else np.full(len(data), -1)
     return np.where(ends == -1, np.inf, ends)
 
 
