@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: bench-linear bench-examine bench-walkers bench-patching bench-heads bench-generation bench-subspace
+.PHONY: bench-illusion bench-linear bench-examine bench-walkers bench-patching bench-heads bench-generation bench-subspace
 .PHONY: setup docs demo demo-agent demo-examine test test-all conformance check-gpu lint bench bench-capture bench-ridge bench-steering bench-verdicts bench-untrained
 .PHONY: bench-dreamer bench-dreamer-update bench-dreamer-memory bench-dreamer-agent
 .PHONY: bench-zoo bench-published bench-outside bench-agent-wide bench-sweep bench-spatial bench-hops bench-checkout
@@ -79,7 +79,7 @@ bench-checkout: setup
 bench-examine bench-walkers bench-zoo bench-generation: bench-%: setup
 	$(BIN)/python -m benchmarks.$*
 
-bench-linear bench-ridge bench-steering bench-verdicts bench-untrained bench-sweep bench-spatial bench-hops: bench-%: setup
+bench-illusion bench-linear bench-ridge bench-steering bench-verdicts bench-untrained bench-sweep bench-spatial bench-hops: bench-%: setup
 	$(BIN)/python -m benchmarks.$*
 
 bench-dreamer: bench-dreamer-update bench-dreamer-memory bench-dreamer-agent
