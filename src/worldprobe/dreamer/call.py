@@ -86,10 +86,12 @@ def evaluate_dreamer(
     seed: int = 0,
     device: str | None = None,
     environment: str | None = None,
+    steps: int | None = None,
 ) -> pd.DataFrame:
     """Play fresh episodes, and measure the agent's score, return and predictions beside their baselines.
 
     `checkpoint` is a run folder or a checkpoint, ours or official; by default, the agent that comes with worldprobe.
+    An episode is cut off after `steps`: by default after 1,000, and only if the environment has no time limit.
     The table has the columns of a run's `measurements.csv`.
 
     Examples:
@@ -98,12 +100,13 @@ def evaluate_dreamer(
     """
     episodes = checked_count("episodes", episodes, 2, _MOST_EPISODES)
     seed = checked_count("seed", seed, 0)
+    steps = None if steps is None else checked_count("steps", steps)
     place, loaded = choose_device(device), load_checkpoint(checkpoint)
     environment = loaded.require_environment(environment)
     trained = f"{loaded.step:,} steps and {loaded.updates:,} updates"
     log.info("Evaluating %s (%s) on %d episodes of %s, on %s", loaded.path, trained, episodes, environment, place)
     with memory_explained("Free some, or choose another --device."):
-        return evaluate(loaded.agent.to(place), partial(make_environment, environment), episodes, seed)
+        return evaluate(loaded.agent.to(place), partial(make_environment, environment), episodes, seed, steps)
 
 
 def _default_folder(preset: str, settings: TrainingSettings, start: Start | None) -> Path:

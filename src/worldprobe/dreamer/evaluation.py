@@ -1,5 +1,6 @@
 """How well an agent plays, beside a random policy, and how well it predicts, beside predictors that learn nothing."""
 
+import logging
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -10,31 +11,76 @@ from scipy.stats import binomtest
 from torch import Tensor
 
 from worldprobe.analysis.seeds import generator_for
-from worldprobe.dreamer.environments.interface import ACHIEVED, Environment
+from worldprobe.dreamer.environments.interface import ACHIEVED, Environment, Step
 from worldprobe.dreamer.inference import follow, imagine_rollout
 from worldprobe.dreamer.networks.agent import Agent
 from worldprobe.dreamer.networks.dynamics import State
 from worldprobe.dreamer.playing import AgentPolicy, Policy, random_policy
 from worldprobe.dreamer.recording import Recording, record_episodes
 from worldprobe.dreamer.training.metrics import crafter_score
+from worldprobe.errors import with_options
 from worldprobe.machine.progress import progress
 from worldprobe.store.findings import CORE, VALUES
 
 HORIZONS = (5, 15)
 _START_EVERY = 10
 _RESAMPLES = 2_000
+_STEPS_WITHOUT_AN_END = 1_000
 
 Row = dict[str, Any]
 
 
-def evaluate(agent: Agent, make_environment: Callable[[], Environment], episodes: int, seed: int) -> pd.DataFrame:
-    """Both policies meet the same maps. Intervals resample whole episodes, in pairs where there is a difference."""
+class _TimeLimit:
+    """Its episodes end after `steps` at the latest. `cut_off` counts those that it had to end."""
+
+    def __init__(self, environment: Environment, steps: int) -> None:
+        self.actions = environment.actions
+        self.cut_off = 0
+        self._environment = environment
+        self._steps = steps
+        self._taken = 0
+
+    def reset(self, seed: int) -> Step:
+        self._taken = 0
+        return self._environment.reset(seed)
+
+    def step(self, action: int) -> Step:
+        step = self._environment.step(action)
+        self._taken += 1
+        if step.is_last or self._taken < self._steps:
+            return step
+        self.cut_off += 1
+        return step._replace(is_last=True)
+
+
+def evaluate(
+    agent: Agent, make_environment: Callable[[], Environment], episodes: int, seed: int, steps: int | None = None
+) -> pd.DataFrame:
+    """Both policies meet the same maps. Intervals resample whole episodes, in pairs where there is a difference.
+
+    An episode has at most `steps`. By default only an environment that is not known to end gets such a limit.
+    """
+    if steps is None and not getattr(make_environment(), "always_ends", True):
+        steps = _STEPS_WITHOUT_AN_END
 
     def play(label: str, policy: Policy) -> Iterator[Recording]:
+        limited: list[_TimeLimit] = []
+
+        def make() -> Environment:
+            if steps is None:
+                return make_environment()
+            limited.append(_TimeLimit(make_environment(), steps))
+            return limited[-1]
+
         with progress(label, episodes) as advance:
-            for episode in record_episodes(make_environment, policy, episodes, seed):
+            for episode in record_episodes(make, policy, episodes, seed):
                 yield episode
                 advance(1)
+        if cut_off := sum(one.cut_off for one in limited):
+            message = (
+                f"{label}: {cut_off} of {episodes} episodes were cut off after {steps:,} steps. Raise --steps for more."
+            )
+            logging.getLogger("worldprobe").warning("%s", with_options(message))
 
     chance, pixel_sum, frames = [], torch.zeros(64, 64, 3, dtype=torch.int64), 0
     for episode in play("Random policy", random_policy(agent.shape.actions)):

@@ -1,14 +1,14 @@
 """Any Gymnasium environment that has pixels and discrete actions."""
 
+import copy
 import importlib
-from collections.abc import Mapping
 from typing import Any
 
 import gymnasium
 import numpy as np
-from PIL import Image
 
 from worldprobe.dreamer.environments.interface import Step
+from worldprobe.dreamer.environments.pictures import PictureLayout, scaled_frame
 from worldprobe.errors import InputError
 
 # By the start of an id: the package that registers it, and what makes its frames the agent's own view.
@@ -18,21 +18,43 @@ _FAMILIES: dict[str, tuple[str, dict[str, Any]]] = {
     "BabyAI-": _MINIGRID,
     "ALE/": ("ale_py", {}),
 }
-# Smaller arrays of three channels are grids of codes, as MiniGrid's observation is.
-_SMALLEST_IMAGE = 16
+_TRIAL_STEPS = 12
 
 
 class GymnasiumEnvironment:
-    """The frame is the observation if that is an image, and otherwise what `render` draws, scaled to 64 x 64."""
+    """The frame is the picture or the grid in the observation. Only if there is none is it what `render` draws.
+
+    It `always_ends` if it has a time limit, or is of a family whose episodes are known to end.
+    """
 
     def __init__(self, name: str) -> None:
-        self.env = _make(name)
+        self.env = make_gymnasium(name, renders=True)
         self.info: dict[str, Any] = {}
         space = self.env.action_space
         if not isinstance(space, gymnasium.spaces.Discrete):
             raise InputError(f"{name} has the actions {space}. Wrap it so that they are Discrete, and register that.")
         self.actions = tuple(str(space.start + number) for number in range(space.n))
-        self._name = name
+        package, options = _family_of(name)
+        self.always_ends = bool(package or (self.env.spec and self.env.spec.max_episode_steps))
+        # MiniGrid draws the very tiles that its codes stand for, unless a wrapper has changed the view.
+        draws_its_view = "agent_pov" in options and self.env.observation_space == self.env.unwrapped.observation_space
+        trial = self._trial()
+        self._layout = None if draws_its_view else PictureLayout.of(self.env.observation_space, trial)
+        if self._layout is None and not (self.env.render_mode and np.asarray(self.env.render()).ndim in (2, 3)):
+            raise InputError(
+                f"{name} has no pixels: its observation holds no picture or grid, and it does not render as rgb_array. "
+                "Give it one of the two, or for a policy of your own use examine_policy."
+            )
+
+    def _trial(self) -> list[Any]:
+        """The observations of a few steps under random actions."""
+        observations = [copy.deepcopy(self.env.reset(seed=0)[0])]
+        for action in np.random.default_rng(0).choice(self.actions, _TRIAL_STEPS):
+            observation, _, is_terminal, is_cut_off, _ = self.env.step(int(action))
+            observations.append(copy.deepcopy(observation))
+            if is_terminal or is_cut_off:
+                break
+        return observations
 
     def reset(self, seed: int) -> Step:
         observation, self.info = self.env.reset(seed=seed)
@@ -43,31 +65,25 @@ class GymnasiumEnvironment:
         return Step(self._frame(observation), float(reward), bool(is_terminal or is_cut_off), bool(is_terminal), {})
 
     def _frame(self, observation: Any) -> np.ndarray:
-        parts = observation.values() if isinstance(observation, Mapping) else [observation]
-        image: Any = next(filter(_is_image, parts), None)
-        if image is None and not _is_image(image := self.env.render() if self.env.render_mode else None):
-            raise InputError(
-                f"{self._name} has no pixels: its observation is no uint8 image of (height, width, 3), and it does "
-                "not render as rgb_array. Give it one of the two."
-            )
-        return np.array(Image.fromarray(image.squeeze()).convert("RGB").resize((64, 64), Image.Resampling.BOX))
+        if self._layout is None:
+            return scaled_frame(np.asarray(self.env.render(), np.uint8).squeeze())
+        return self._layout.frame(observation)
 
 
-def _is_image(value: Any) -> bool:
-    if not isinstance(value, np.ndarray) or value.dtype != np.uint8 or value.ndim not in (2, 3):
-        return False
-    return min(value.shape[:2]) >= _SMALLEST_IMAGE and value.shape[2:] in ((), (1,), (3,), (4,))
+def _family_of(name: str) -> tuple[str, dict[str, Any]]:
+    plain = name.rpartition(":")[2]
+    return next((family for start, family in _FAMILIES.items() if plain.startswith(start)), ("", {}))
 
 
-def _make(name: str) -> gymnasium.Env:
-    """`name` may be `module:id`, as for `gymnasium.make`."""
+def make_gymnasium(name: str, renders: bool = False) -> gymnasium.Env:
+    """`name` may be `module:id`, as for `gymnasium.make`. One that `renders` draws arrays, if it can."""
     module, _, plain = name.rpartition(":")
-    package, options = next((family for start, family in _FAMILIES.items() if plain.startswith(start)), ("", {}))
+    package, options = _family_of(name)
     try:
         for needed in filter(None, [package, module]):
             importlib.import_module(needed)
         env = gymnasium.make(plain, **options)
-        if "rgb_array" not in env.metadata.get("render_modes", ()):
+        if not renders or "rgb_array" not in env.metadata.get("render_modes", ()):
             return env
         env.close()
         return gymnasium.make(plain, render_mode="rgb_array", **options)

@@ -35,30 +35,36 @@ class Labelled:
             getattr(self._environment, "env", self._environment),
             getattr(self._environment, "info", step.labels),
         )
-        values = self._targets(env, info) if callable(self._targets) else self._look_up(env, info)
-        if not isinstance(values, Mapping):
-            raise InputError(f"The function for the targets gave a {type(values).__name__}. Return {{name: value}}.")
         labels = {
             f"{_PREFIX}{name}/{place}": number
-            for name, value in values.items()
-            for place, number in enumerate(_numbers(name, value))
+            for name, numbers in read_targets(self._targets, env, info, is_first=not self._frames).items()
+            for place, number in enumerate(numbers)
         }
         self._frames += 1
         return step._replace(labels=labels, is_last=step.is_last or self._frames >= self._most_frames)
 
-    def _look_up(self, env: Any, info: Mapping[str, Any]) -> dict[str, Any]:
-        found = {}
-        for name in as_list(self._targets):
-            if name in info:
-                found[name] = info[name]
-            elif hasattr(inner := getattr(env, "unwrapped", env), name):
-                found[name] = getattr(inner, name)
-            elif self._frames:  # Many environments fill in their `info` only once they have taken a step.
-                raise InputError(
-                    f"The environment has no {name!r}, in its info or as an attribute. Its info has: "
-                    f"{', '.join(map(str, info)) or 'nothing'}. Give other --targets."
-                )
-        return found
+
+def read_targets(targets: Targets, env: Any, info: dict[str, Any], is_first: bool) -> dict[str, list[float]]:
+    """The numbers of each target, as the environment now stands. At an episode's first step some may be missing."""
+    values = targets(env, info) if callable(targets) else _looked_up(as_list(targets), env, info, is_first)
+    if not isinstance(values, Mapping):
+        raise InputError(f"The function for the targets gave a {type(values).__name__}. Return {{name: value}}.")
+    return {name: _numbers(name, value) for name, value in values.items()}
+
+
+def _looked_up(names: Sequence[str], env: Any, info: Mapping[str, Any], is_first: bool) -> dict[str, Any]:
+    found = {}
+    for name in names:
+        if name in info:
+            found[name] = info[name]
+        elif hasattr(inner := getattr(env, "unwrapped", env), name):
+            found[name] = getattr(inner, name)
+        elif not is_first:  # Many environments fill in their `info` only once they have taken a step.
+            raise InputError(
+                f"The environment has no {name!r}, in its info or as an attribute. Its info has: "
+                f"{', '.join(map(str, info)) or 'nothing'}. Give other --targets."
+            )
+    return found
 
 
 def _numbers(name: str, value: Any) -> list[float]:
