@@ -1,0 +1,118 @@
+"""A recurrent policy in its environment, in one call."""
+
+import logging
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import closing
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from worldprobe.api.examine import examples_record, network_controls
+from worldprobe.api.examples import require_sound_truth
+from worldprobe.api.networks import require_sites_with_steps
+from worldprobe.api.results import Results, write_report
+from worldprobe.api.run import subject_label
+from worldprobe.core.loop import run_study
+from worldprobe.core.task_loss import Loss
+from worldprobe.dreamer.environments.labelled import Targets
+from worldprobe.errors import InputError, checked_count, checked_seed
+from worldprobe.keys import digest
+from worldprobe.subjects.borrowing import borrowed
+
+_FEWEST_EPISODES, _MOST_EPISODES, _MOST_STEPS = 20, 100_000, 10_000
+
+
+def examine_policy(
+    policy: Any,
+    environment: str | Callable[[], Any],
+    targets: Targets,
+    *,
+    episodes: int = 800,
+    steps: int = 200,
+    deterministic: bool = False,
+    kinds: Mapping[str, str] | None = None,
+    path: Targets | None = None,
+    loss: Loss | None = None,
+    out: str | os.PathLike[str] | None = None,
+    sites: Sequence[str] | str | None = None,
+    seed: int = 0,
+    untrained: Callable[[], Any] | None = None,
+    twins: int | None = None,
+    experiments: Iterable[str] | str = "all",
+) -> Results:
+    """Does `policy` hold each of the `targets`, where, and does that guide its behaviour? The report goes to `out`.
+
+    `policy(observations, state)` returns logits or a distribution, and its next state. It gets a batch of observations
+    as tensors, and None as its first state. It is a module, a function that calls one, or sb3-contrib's `RecurrentPPO`.
+    `environment` is a Gymnasium id, or a function that makes one. `targets` are names in the environment's `info` or
+    of its attributes, or a function from (env, info) to values by name. `kinds` may call each a "number" or a "class".
+
+    It plays `episodes` of at most `steps`, and draws its actions unless it is `deterministic`. `path` names the
+    position that the report follows, in the way of a target. `loss(outputs, truth)` is as for `examine`, on the logits
+    (episodes, steps, actions), and is needed only for the claims about the outputs, such as `steerable`.
+
+    Examples:
+        >>> class Policy(torch.nn.Module):
+        ...     def __init__(self):
+        ...         super().__init__()
+        ...         self.memory, self.head = torch.nn.GRUCell(4, 16), torch.nn.Linear(16, 2)
+        ...
+        ...     def forward(self, observations, state):
+        ...         state = self.memory(observations, state)
+        ...         return self.head(state), state
+        >>> def angle(env, info):
+        ...     return {"angle": env.unwrapped.state[2]}
+        >>> options = {"episodes": 100, "steps": 8, "experiments": "decode", "out": "runs/policy"}
+        >>> wp.examine_policy(Policy(), "CartPole-v1", angle, **options).verdicts["angle_decodable"]["verdict"]
+        'supported'
+    """
+    if find_spec("gymnasium") is None:
+        raise InputError("examine_policy needs the package gymnasium. Run: pip install 'worldprobe[gymnasium]'")
+    # Gymnasium is an extra, and the package must import without it.
+    from worldprobe.policies.arena import Arena
+    from worldprobe.policies.recording import record
+    from worldprobe.policies.study import environment_record, notes_on, policy_study
+    from worldprobe.policies.subject import PolicySubject
+    from worldprobe.policies.unrolled import UnrolledPolicy
+    from worldprobe.policies.wrappers import policy_module
+
+    seed = checked_seed(seed)
+    episodes = checked_count("episodes", episodes, _FEWEST_EPISODES, _MOST_EPISODES)
+    steps = checked_count("steps", steps, 2, _MOST_STEPS)
+    if not isinstance(kinds or {}, Mapping):
+        raise InputError('Give the kinds by target, as in kinds={"room": "class"}.')
+    module = policy_module(policy)
+    with borrowed(module), closing(Arena(environment, targets, steps, seed, bool(deterministic))) as arena:
+
+        def unrolled(given: Any) -> UnrolledPolicy:
+            return UnrolledPolicy(policy_module(given), arena.observations.form, arena.actions).eval()
+
+        if path is not None:
+            arena.require_readable(path)
+        network = unrolled(module)
+        played = record(network, arena, episodes)
+        examples = played.dataset(kinds or {})
+        require_sound_truth(examples)
+        build = None if untrained is None else lambda: unrolled(untrained())
+        subject = PolicySubject(network, played, sites, build)
+        for note in notes_on(played):
+            subject.notes.append(note)
+            logging.getLogger("worldprobe").warning("%s", note)
+        settings = {"seed": seed, "controls": True, "revision": None, "dtype": subject._dtype_name, "checkpoint": None}
+        study = policy_study(
+            played,
+            examples,
+            controls=network_controls(subject, twins),
+            loss=loss,
+            path=path,
+            settings=settings | {"deterministic": arena.deterministic},
+            describe=lambda _: {"examples": examples_record(examples), "environment": environment_record(played)},
+        )
+        require_sites_with_steps(subject, study.dataset())
+        if out is None:
+            key = digest(study.settings, subject.identity, examples.key)
+            out = Path("runs", f"policy-{subject_label(subject)}-{key[:6]}")
+        smaller = "give fewer `sites`, `episodes` or `steps`"
+        run_study(study, subject, Path(out), seed, study.choose(experiments), smaller, replaces=True)
+    return write_report(out)

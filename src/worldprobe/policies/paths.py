@@ -1,0 +1,87 @@
+"""Where some test episodes go from their own state, from another's, and after the edit. The report draws them."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from worldprobe.core.causal.edits import EditKind, Editor, TargetEdit
+from worldprobe.core.causal.own_part import OwnPart
+from worldprobe.core.log import MeasurementLog
+from worldprobe.dreamer.environments.labelled import Targets
+from worldprobe.policies.arena import Game
+from worldprobe.policies.recording import PolicyEpisodes
+from worldprobe.policies.splices import Splices
+from worldprobe.policies.subject import PolicySubject
+
+_SHOWN_EPISODES, _MOST_POINTS = 6, 400
+
+
+class _Filming:
+    """The `kind` of edit on a few `episodes`. It keeps each of the `games` that is played."""
+
+    def __init__(self, kind: EditKind, splices: Splices, episodes: Tensor) -> None:
+        self.games: list[Game] = []
+        self._kind = kind
+        self._splices = splices
+        self._episodes = episodes
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._kind, name)
+
+    def examples(self, split: str) -> Tensor:
+        return self._episodes
+
+    def rows(self, part: OwnPart, split: str) -> Tensor:
+        return self._splices.rows(self._episodes)
+
+    def losses(self, outputs: Game, split: str, cases: Tensor) -> Tensor:
+        self.games.append(outputs)
+        return self._kind.losses(outputs, split, cases)
+
+
+def _moving_target(episodes: PolicyEpisodes) -> str | None:
+    """The first target that changes within episodes and has two numbers, or else one."""
+    moving = [name for name, values in episodes.truth.items() if (values.diff(dim=1).abs() > 0).any()]
+    return next((name for size in (2, 1) for name in moving if episodes.truth[name].shape[2] == size), None)
+
+
+def _points(game: Game, lane: int, name: str | None) -> list[list[float]]:
+    """A [step, value] or a [step, x, y] for each step: of the value of this `name`, or with None of the action."""
+    if name is None:
+        values = [np.ravel(actions[lane])[:1].tolist() for actions in game.taken[: game.lengths[lane]]]
+    else:
+        values = [found.get(name, [])[:2] for found in game.trails[lane]]
+    points = [[step, *np.round(one, 3).tolist()] for step, one in enumerate(values) if one and np.isfinite(one).all()]
+    return points[:: 1 + len(points) // _MOST_POINTS]
+
+
+def log_paths(
+    policy: PolicySubject, kind: EditKind, splices: Splices, edit: TargetEdit, path: Targets | None, log: MeasurementLog
+) -> None:
+    """They are the first test episodes whose donor has another target, and are not chosen by how they end."""
+    part, tested = edit.part, kind.examples("test")
+    differs = kind.changes(part, splices.rows(tested), "test", torch.arange(len(tested))).any(dim=1)
+    shown = tested[(~differs).int().argsort(stable=True)[:_SHOWN_EPISODES]].sort().values
+    watched = splices.episodes.arena.targets if path is None else path
+    filming = _Filming(kind, splices, shown)
+    Editor(splices.subject(policy, watched), filming).losses(edit, "test")
+    own = splices.with_donors("own").subject(policy, watched).run(part.data.take(splices.rows(shown)))
+    name = _moving_target(splices.episodes) if path is None else next(iter(own.trails[0][-1]), None)
+    truth = splices.episodes.truth[part.name]
+    for lane, episode in enumerate(shown.tolist()):
+        step, donor = int(splices.steps[episode]), int(splices.donors[episode])
+        for condition, game in zip(("own state", "unedited", "model"), [own, *filming.games], strict=True):
+            log.plot_data(
+                "policy paths",
+                target=part.name,
+                episode=episode,
+                condition=condition,
+                step=step,
+                truth=truth[episode, step],
+                donor_truth=truth[donor, step],
+                follows=name,
+                points=_points(game, lane, name),
+                earned=float(game.returns[lane]),
+            )

@@ -1,0 +1,71 @@
+"""A policy as the subject of a study. It is read on its recorded episodes, and can be edited while it plays."""
+
+import sys
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor, nn
+
+from worldprobe.analysis.seeds import generator_for
+from worldprobe.core.dataset import Dataset
+from worldprobe.core.fingerprints import content_key
+from worldprobe.errors import InputError
+from worldprobe.policies.arena import Game, play
+from worldprobe.policies.recording import PolicyEpisodes
+from worldprobe.policies.unrolled import UnrolledPolicy
+from worldprobe.policies.wrappers import policy_name
+from worldprobe.store.activations import SiteName
+from worldprobe.subjects.contract import Visit
+from worldprobe.subjects.module.inputs import Slot
+from worldprobe.subjects.module.subject import ModuleSubject
+from worldprobe.subjects.module.taps import PassSize, watching
+
+_SURVEYED_EPISODES, _SURVEYED_FRAMES = 32, 2_000
+
+
+class PolicySubject(ModuleSubject):
+    def __init__(
+        self,
+        unrolled: UnrolledPolicy,
+        episodes: PolicyEpisodes,
+        sites: Sequence[SiteName] | str | None,
+        untrained: Callable[[], nn.Module] | None,
+    ) -> None:
+        form = {name: Slot(name) for name in episodes.observations}
+        super().__init__(unrolled, form, _jumbled(episodes), sites, untrained)
+        self._unrolled = unrolled
+        self._inputs = episodes.observations
+        self.name = policy_name(unrolled.policy)
+
+    def play(self, game: Game, sites: Collection[SiteName], visit: Visit, rows: int) -> None:
+        """As `Network.forward`, but in closed loop. The game shows the policy so many `rows` at each step."""
+        taps = {str(site): self.network.survey.taps[str(site)] for site in sites}
+        # An edited episode may last longer than any that was recorded.
+        endless = {
+            name: replace(tap, calls=range(tap.calls.start, sys.maxsize, tap.calls.step)) for name, tap in taps.items()
+        }
+        with watching(self._unrolled, endless, PassSize(rows, {}), visit):
+            play(self._unrolled, game)
+
+
+def _jumbled(episodes: PolicyEpisodes) -> Dataset:
+    """Distinct observations in a random order, on which the network's axes are measured.
+
+    That takes inputs that differ from row to row and from step to step, and real episodes may be nearly all alike.
+    """
+    generator, steps = generator_for(0, "jumbled"), episodes.real.shape[1]
+    real = episodes.real.nonzero()
+    # A cue may be shown only at the start of a long episode.
+    places = torch.cat([real[real[:, 1] == 0], real[torch.randperm(len(real), generator=generator)]])
+    tried = torch.cat([places[:_SURVEYED_FRAMES], places[-_SURVEYED_FRAMES:]]).tolist()
+    by_content = {
+        content_key([part[episode, step] for part in episodes.observations.values()]): (episode, step)
+        for episode, step in tried
+    }
+    if len(by_content) < 2:
+        raise InputError("The policy is shown the same observation at every step, so it can know nothing of its world.")
+    drawn: Tensor = torch.randint(len(by_content), (_SURVEYED_EPISODES, steps), generator=generator)
+    episode, step = torch.tensor(list(by_content.values()))[drawn].unbind(2)
+    inputs = {name: part[episode, step] for name, part in episodes.observations.items()}
+    return Dataset(inputs, mask=torch.ones_like(drawn, dtype=torch.bool))
