@@ -22,13 +22,14 @@ from worldprobe.core.context import Context
 from worldprobe.core.log import MeasurementLog
 from worldprobe.core.subspace import RANDOM_CONTROLS
 from worldprobe.policies.arena import Game, in_batches
-from worldprobe.policies.guiding import Restoring, best_restoring
 from worldprobe.policies.recording import PolicyEpisodes
+from worldprobe.policies.restoring import Restoring, best_restoring
 from worldprobe.policies.subject import PolicySubject
 from worldprobe.policies.trial import (
     ClosedLoopTest,
     cut_off_note,
     holders_at,
+    lack_of_skill,
     own_part_by_step,
     why_returns_cannot_tell,
 )
@@ -111,7 +112,7 @@ class _ErasingInPlay:
 
     def __init__(self, episodes: PolicyEpisodes, part: OwnPart, restoring: Restoring | None) -> None:
         self.episodes = episodes
-        self.jackknife = part.data.inputs.examples.jackknife
+        self.jackknife = episodes.jackknife
         # As for any network, to lose a target costs about half of what it costs to be given another's.
         skill = float(episodes.lead_over_blind("validation").mean())
         cost = float(restoring.costs("validation").mean()) / 2 if restoring and restoring.is_costly else skill
@@ -201,7 +202,7 @@ def _erase_target(context: Context, episodes: PolicyEpisodes, name: str, log: Me
     policy, part = context.model.subject, own_part_by_step(context, name)
     restoring = best_restoring(context, episodes, name)
     kind = _ErasingInPlay(episodes, part, restoring)
-    holders = holders_at(context, part, [*policy.carried_sites(), *policy.sites_of(part.data)])
+    holders = holders_at(context, part, policy.sites_in_play([*policy.carried_sites(), *policy.sites]))
     found = ClosedLoopTest(context, kind, _PlayingEditor(policy, kind), holders).outcome(log)
     here = log.under(variant="chosen", site=found.edit.site, dimensions=found.edit.rank)
     returns = {
@@ -218,11 +219,12 @@ def _erase_target(context: Context, episodes: PolicyEpisodes, name: str, log: Me
         f"nothing. {'The policy reads it, and is misled' if found.is_reversed else share}{cut_off_note(episodes)}. "
         f"{found.scope}"
     )
-    obstacle = why_returns_cannot_tell(found, kind.stakes(part, "test"), episodes) or found.obstacle
+    obstacle = why_returns_cannot_tell(found, kind.stakes(part, "test")) or found.obstacle
     if not obstacle and found.has_no_effect and restoring:
         obstacle = restoring.other_form()
     return found.evidence(finding, obstacle, returns)
 
 
 def erase_in_play(context: Context, log: MeasurementLog, episodes: PolicyEpisodes) -> dict[str, Evidence]:
-    return {name: _erase_target(context, episodes, name, log) for name in episodes.truth}
+    unskilled = lack_of_skill(episodes, log)
+    return {name: unskilled or _erase_target(context, episodes, name, log) for name in episodes.truth}

@@ -1,44 +1,36 @@
 """Where some test episodes go from their own state, from another's, and after the edit. The report draws them."""
 
-from typing import Any
-
 import numpy as np
 import torch
 from torch import Tensor
 
-from worldprobe.core.causal.edits import EditKind, Editor, TargetEdit
-from worldprobe.core.causal.own_part import OwnPart
+from worldprobe.core.causal.edits import Editor, TargetEdit
 from worldprobe.core.log import MeasurementLog
 from worldprobe.dreamer.environments.labelled import Targets
 from worldprobe.policies.arena import Game
 from worldprobe.policies.recording import PolicyEpisodes
+from worldprobe.policies.restoring import Restoring
 from worldprobe.policies.splices import Splices
 from worldprobe.policies.subject import PolicySubject
 
 _SHOWN_EPISODES, _MOST_POINTS = 6, 400
 
 
-class _Filming:
-    """The `kind` of edit on a few `episodes`. It keeps each of the `games` that is played."""
+class _Filming(Restoring):
+    """The same edit, in a few `episodes`. It keeps each of the `games` that is played, with its `watched` values."""
 
-    def __init__(self, kind: EditKind, splices: Splices, episodes: Tensor) -> None:
+    def __init__(self, policy: PolicySubject, splices: Splices, episodes: Tensor, watched: Targets) -> None:
+        super().__init__(policy, splices)
+        self.editor = Editor(splices.subject(policy, watched), self)
         self.games: list[Game] = []
-        self._kind = kind
-        self._splices = splices
         self._episodes = episodes
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._kind, name)
 
     def examples(self, split: str) -> Tensor:
         return self._episodes
 
-    def rows(self, part: OwnPart, split: str) -> Tensor:
-        return self._splices.rows(self._episodes)
-
     def losses(self, outputs: Game, split: str, cases: Tensor) -> Tensor:
         self.games.append(outputs)
-        return self._kind.losses(outputs, split, cases)
+        return super().losses(outputs, split, cases)
 
 
 def _moving_target(episodes: PolicyEpisodes) -> str | None:
@@ -58,15 +50,16 @@ def _points(game: Game, lane: int, name: str | None) -> list[list[float]]:
 
 
 def log_paths(
-    policy: PolicySubject, kind: EditKind, splices: Splices, edit: TargetEdit, path: Targets | None, log: MeasurementLog
+    policy: PolicySubject, kind: Restoring, edit: TargetEdit, path: Targets | None, log: MeasurementLog
 ) -> None:
     """They are the first test episodes whose donor has another target, and are not chosen by how they end."""
-    part, tested = edit.part, kind.examples("test")
+    splices, part = kind.splices, edit.part
+    tested = kind.examples("test")
     differs = kind.changes(part, splices.rows(tested), "test", torch.arange(len(tested))).any(dim=1)
     shown = tested[(~differs).int().argsort(stable=True)[:_SHOWN_EPISODES]].sort().values
     watched = splices.episodes.arena.targets if path is None else path
-    filming = _Filming(kind, splices, shown)
-    Editor(splices.subject(policy, watched), filming).losses(edit, "test")
+    filming = _Filming(policy, splices, shown, watched)
+    filming.editor.losses(edit, "test")
     own = splices.with_donors("own").subject(policy, watched).run(part.data.take(splices.rows(shown)))
     name = _moving_target(splices.episodes) if path is None else next(iter(own.trails[0][-1]), None)
     truth = splices.episodes.truth[part.name]

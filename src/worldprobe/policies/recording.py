@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from worldprobe.analysis.jackknife import Jackknife
 from worldprobe.core.dataset import Dataset
 from worldprobe.core.fingerprints import content_key
 from worldprobe.core.splits import split_clusters
@@ -67,6 +68,11 @@ class PolicyEpisodes:
 
     def numbers(self, split: str) -> Tensor:
         return torch.from_numpy(self.split == split).nonzero()[:, 0]
+
+    @cached_property
+    def jackknife(self) -> Jackknife:
+        """Over the test episodes, in the blocks that the study's other intervals leave out."""
+        return Dataset(None, groups=range(len(self)), split=self.split).replace(seed=self.arena.seed).jackknife
 
     def dataset(self, kinds: Mapping[str, str]) -> Dataset:
         """Episodes are drawn independently, so each is a group of its own, also where a small world repeats them."""

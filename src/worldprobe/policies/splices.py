@@ -28,6 +28,7 @@ Donors = Literal["unlike", "alike", "own"]
 _CANDIDATES = 16
 # A donor is to share the episode's other targets above all, so that what it lacks is the one that is tested.
 _WEIGHT_OF_RIVALS = 2
+_CLEAR_DIFFERENCE = 1.0  # In standard deviations.
 _NO_ROW = -1
 
 
@@ -61,7 +62,9 @@ class Splices:
         def distances(columns: Tensor) -> Tensor:
             return (columns[theirs] - columns[self.rows(own), None]).square().mean(dim=2).sqrt().nan_to_num(0)
 
-        merits = sign * distances(self.part.values) - _WEIGHT_OF_RIVALS * distances(self.part.plain_rivals)
+        # Any clear difference is as good as another, or else the rarest class would give nearly all donors.
+        unlikeness = distances(self.part.values).clamp_max(_CLEAR_DIFFERENCE)
+        merits = sign * unlikeness - _WEIGHT_OF_RIVALS * distances(self.part.plain_rivals)
         best = merits.where(theirs != _NO_ROW, -torch.inf).argmax(dim=1, keepdim=True)
         return candidates.gather(1, best)[:, 0].where((theirs != _NO_ROW).any(dim=1), own)
 
@@ -72,8 +75,15 @@ class Splices:
         """(m,): the rows of the own part at which these `episodes` (m,) are spliced."""
         return self._row[episodes, self.steps[episodes]]
 
-    def donor_rows(self, episodes: Tensor) -> Tensor:
-        return self._row[self.donors[episodes], self.steps[episodes]]
+    def replayed_rows(self, episodes: Tensor) -> Tensor:
+        """The rows of all steps at which these `episodes` are shown their donors' observations."""
+        part = self.part
+        rows = (torch.isin(part.example, episodes) & (part.step <= self.steps[part.example])).nonzero()[:, 0]
+        return rows[self.donor_rows(rows) != _NO_ROW]
+
+    def donor_rows(self, rows: Tensor) -> Tensor:
+        """(m,): for each of the `rows` (m,), that of its episode's donor at the same step."""
+        return self._row[self.donors[self.part.example[rows]], self.part.step[rows]]
 
     def jackknife(self, split: str) -> Jackknife:
         """An episode is left out with its own block of episodes, and with its donor's."""

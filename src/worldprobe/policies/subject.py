@@ -1,7 +1,7 @@
 """A policy as the subject of a study. It is read on its recorded episodes, and can be edited while it plays."""
 
 import sys
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import replace
 
 import torch
@@ -16,10 +16,10 @@ from worldprobe.policies.recording import PolicyEpisodes
 from worldprobe.policies.unrolled import UnrolledPolicy
 from worldprobe.policies.wrappers import policy_name
 from worldprobe.store.activations import SiteName
-from worldprobe.subjects.contract import Visit
+from worldprobe.subjects.contract import STEPS, Visit
 from worldprobe.subjects.module.inputs import Slot
 from worldprobe.subjects.module.subject import ModuleSubject
-from worldprobe.subjects.module.taps import PassSize, watching
+from worldprobe.subjects.module.taps import PassSize, Tap, watching
 
 _SURVEYED_EPISODES, _SURVEYED_FRAMES = 32, 2_000
 
@@ -33,10 +33,22 @@ class PolicySubject(ModuleSubject):
         untrained: Callable[[], nn.Module] | None,
     ) -> None:
         form = {name: Slot(name) for name in episodes.observations}
-        super().__init__(unrolled, form, _jumbled(episodes), sites, untrained)
+        jumbled = _jumbled(episodes)
+        super().__init__(unrolled, form, jumbled, sites, untrained)
+        if sites is None:
+            # Logits are a site where two heads add up to them, and a probe cannot read those of forbidden actions.
+            states = self.read_edited(jumbled.by_step(), self.sites_in_play(self.sites), ())
+            self.sites = self._usual.names = [str(site) for site, rows in states.items() if rows.isfinite().all()]
         self._unrolled = unrolled
         self._inputs = episodes.observations
         self.name = policy_name(unrolled.policy)
+        if not self.sites_in_play(self.sites):
+            raise InputError("None of the policy's sites runs once at each step. Name others with `sites`.")
+
+    def sites_in_play(self, sites: Iterable[SiteName]) -> list[SiteName]:
+        """Those of the `sites` that run once at each step. A cache that grows may have all steps in one call."""
+        taps = self.network.survey.taps
+        return [site for site in sites if self.info(site).stream == STEPS and _runs_at_each_step(taps[str(site)])]
 
     def play(self, game: Game, sites: Collection[SiteName], visit: Visit, rows: int) -> None:
         """As `Network.forward`, but in closed loop. The game shows the policy so many `rows` at each step."""
@@ -47,6 +59,10 @@ class PolicySubject(ModuleSubject):
         }
         with watching(self._unrolled, endless, PassSize(rows, {}), visit):
             play(self._unrolled, game)
+
+
+def _runs_at_each_step(tap: Tap) -> bool:
+    return len(tap.calls) > 1 or tap.opening is not None
 
 
 def _jumbled(episodes: PolicyEpisodes) -> Dataset:

@@ -11,8 +11,9 @@ from worldprobe.core.causal.edits import EditKind, Editor, TargetEdit
 from worldprobe.core.causal.holders import Holder
 from worldprobe.core.causal.own_part import OwnPart
 from worldprobe.core.causal.trial import CausalTest, TestedEdit
-from worldprobe.core.claims import Contrast
+from worldprobe.core.claims import Contrast, Evidence
 from worldprobe.core.context import Context
+from worldprobe.core.log import MeasurementLog
 from worldprobe.core.subspace import SMALLEST_SHARE
 from worldprobe.policies.recording import PolicyEpisodes
 from worldprobe.store.activations import SiteName
@@ -66,17 +67,30 @@ class ClosedLoopTest(CausalTest):
         return _MomentaryEdit(edit.holders) if self._is_momentary else edit
 
 
-def is_clearly_positive(values: Tensor, jackknife: Jackknife | None = None, least: float = 0) -> bool:
+def is_clearly_positive(values: Tensor, jackknife: Jackknife, least: float = 0) -> bool:
     """Whether the mean of `values` (n,), one for each episode, is shown to be above `least`."""
-    jackknife = jackknife or Jackknife.over(range(len(values)))
     return jackknife.mean(values).bounds(Contrast.tail)[0] > least
 
 
-def why_returns_cannot_tell(found: TestedEdit, stakes: Tensor, episodes: PolicyEpisodes) -> str | None:
+def lack_of_skill(episodes: PolicyEpisodes, log: MeasurementLog) -> Evidence | None:
+    """No edit can settle anything for a policy that does no better than a blind player, so none is played."""
+    jackknife = episodes.jackknife
+    if is_clearly_positive(episodes.lead_over_blind("test"), jackknife):
+        return None
+    returns = {"model": episodes.returns[episodes.numbers("test")], "constant": episodes.blind_returns["test"]}
+    own, blind = (log.add("return", jackknife.mean(values), condition=name) for name, values in returns.items())
+    advice = ". Its reward may come later: raise `steps`" if episodes.is_cut_off.any() else ""
+    return Evidence(
+        [Contrast("a player that sees nothing", own, blind, 0)],
+        f"The policy's mean return is {own.value:z.3g}, against {blind.value:z.3g} for a player that sees nothing",
+        obstacle=f"it is not shown to do better, so it has no return to lose{advice}",
+    )
+
+
+def why_returns_cannot_tell(found: TestedEdit, stakes: Tensor) -> str | None:
     """`stakes` (n,) are those of the test episodes."""
     if not is_clearly_positive(stakes, found.jackknife):
-        reason = "the policy is not shown to beat a player that sees nothing, so it has no return to lose"
-        return reason + (". Its reward may come later: raise `steps`" if episodes.is_cut_off.any() else "")
+        return "the policy is not shown to have any return to lose in the test episodes"
     changed = int((found.losses[1] != found.losses[0]).sum())
     typical_change = stakes.square().sum() / stakes.abs().sum()
     unseen_share = _UNSEEN_CHANGES * typical_change / stakes.sum()

@@ -110,9 +110,10 @@ class RecurrentBaseline(nn.Module):
         if observation.ndim == 4 and observation.shape[1:] != space.shape:  # It has moved the channels of an image.
             observation = observation.movedim(-1, 1)
         if observation.shape[1:] != space.shape:
-            raise InputError(
+            # It is no InputError, since the trials that measure a network's axes give other shapes on purpose.
+            raise RuntimeError(
                 f"The policy was trained on {space}, and the environment gives shape {tuple(observation.shape[1:])}. "
-                "Give a function that makes the environment with the wrappers of the training."
+                "Give a function that makes the environment with the wrappers of the training"
             )
         return observation
 

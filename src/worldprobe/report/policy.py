@@ -77,7 +77,7 @@ def _paths(records: Rows) -> View:
     plots = [_episode_plot(records.where(episode=one), _places(points)) for one in records.distinct("episode")]
     name = records.records[0]["follows"]
     if name is None:
-        shown = "Each line is the action against the step. To follow a position, give `path`."
+        shown = "Each line is the action against the step. To follow a position, give examine_policy a path."
     else:
         shown = f"Each line is {name}{' against the step' if len(points[0]) == 2 else ''}, and its marker is the end."
     key = [*(_RESTORED[condition] for condition in _WIDTHS), _SPLICE]
@@ -108,8 +108,8 @@ def _play_section(view: RunView) -> Section:
             ),
         ]
     opening = (
-        "The policy plays while its states are edited, and the return says what that does. For `guides`, an episode "
-        "goes on from the state that the policy had in another episode, its donor."
+        "The policy plays while its states are edited, and the return says what that does. To test whether a "
+        "part guides it, an episode goes on from the state that the policy had in another episode, its donor."
     )
     return Section(["guide"], "Whether it guides behaviour", opening, panels)
 
