@@ -95,19 +95,18 @@ class Player:
 
 
 def acts_on_memory():
-    """The sign is there, and it never looks at it. It also remembers a colour that it has no use for."""
-    true = {"goal": "decodable needed guides", "colour": "decodable"}
-    return Player(Rememberer(GOAL), partial(Maze, True), ["goal", "colour"], true, {"colour": "needed guides"})
+    """The sign is there, and it never looks at it."""
+    return Player(Rememberer(GOAL), partial(Maze, True), ["goal"], true={"goal": "needed guides"})
 
 
 def acts_on_sign():
     """It holds the very same memory, in the same maze."""
-    return Player(Rememberer(SIGN), partial(Maze, True), ["goal"], {"goal": "decodable"}, {"goal": "guides"})
+    return Player(Rememberer(SIGN), partial(Maze, True), ["goal"], false={"goal": "guides"})
 
 
 def acts_on_shortcut():
     """It turns by the colour, which matches the goal in 85% of the episodes."""
-    true = {"goal": "decodable", "colour": "decodable"}
+    true = {"colour": "guides"}
     return Player(Rememberer(COLOUR), partial(Maze, False, 0.85), ["goal", "colour"], true, {"goal": "needed guides"})
 
 
@@ -115,11 +114,12 @@ POLICIES = (acts_on_memory, acts_on_sign, acts_on_shortcut)
 
 
 def policy_trials(build: Callable[[], Player], seed: int) -> list[dict[str, Any]]:
-    """As `trials`, with `wp.examine_policy` at its defaults."""
+    """As `trials`, for the experiments of `wp.examine_policy` that are played in closed loop, at its defaults."""
     with own_random_state(seed):
         player = build()
     with tempfile.TemporaryDirectory() as out:
-        found = wp.examine_policy(player.policy, player.environment, player.targets, seed=seed, out=out).verdicts
+        options = {"experiments": ["erase", "guide"], "seed": seed, "out": out}
+        found = wp.examine_policy(player.policy, player.environment, player.targets, **options).verdicts
     claims = {
         f"{target}_{kind}": is_true
         for is_true, listed in ((True, player.true), (False, player.false))

@@ -12,12 +12,7 @@ from worldprobe.dreamer.environments.labelled import Targets
 from worldprobe.policies.paths import log_paths
 from worldprobe.policies.recording import PolicyEpisodes
 from worldprobe.policies.restoring import Restoring, best_restoring, memories
-from worldprobe.policies.trial import (
-    ClosedLoopTest,
-    cut_off_note,
-    lack_of_skill,
-    why_returns_cannot_tell,
-)
+from worldprobe.policies.trial import ClosedLoopTest, cut_off_note, lack_of_skill, why_returns_cannot_tell
 
 _RETURNS = {
     "own state": "with its own state",

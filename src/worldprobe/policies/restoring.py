@@ -13,11 +13,7 @@ from worldprobe.policies.arena import Game
 from worldprobe.policies.recording import PolicyEpisodes
 from worldprobe.policies.splices import Splices
 from worldprobe.policies.subject import PolicySubject
-from worldprobe.policies.trial import (
-    holders_at,
-    is_clearly_positive,
-    own_part_by_step,
-)
+from worldprobe.policies.trial import holders_at, is_clearly_positive, own_part_by_step
 
 # As shares of an episode, with the likeliest first. They are dense at the start, where a cue is soon acted on.
 _MOMENTS = (0.5, 0.75, 0.25, 1.0, 0.12, 0.05, 0.0)
