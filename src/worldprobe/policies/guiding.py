@@ -36,9 +36,9 @@ def _evidence(kind: Restoring, found: TestedEdit, log: MeasurementLog) -> Eviden
     when = f"after step {steps[0]}" if len(steps) == 1 else f"{splices.moment:.0%} of the way through"
     stake = "what was lost" if kind.is_costly else "its lead over a player that sees nothing"
     finding = (
-        f"Going on from another episode's state {when} takes the return from {own} to {spliced}. Putting back this "
-        f"part alone, at {edit.words}, gives {edited}, against {at_random} for the best of {RANDOM_CONTROLS} random "
-        f"edits of that size. The gain is {found.share.value:z.0%} of {stake}{cut_off_note(splices.episodes)}. "
+        f"Going on from another episode's state {when} takes the return from {own} to {spliced}, and putting back "
+        f"this part alone, at {edit.words}, gives {edited}. The best of {RANDOM_CONTROLS} random edits of that size "
+        f"gives {at_random}. The gain is {found.share.value:z.0%} of {stake}{cut_off_note(splices.episodes)}. "
         f"{found.scope}"
     )
     obstacle = why_returns_cannot_tell(found, kind.stakes(edit.part, "test")) or found.obstacle
