@@ -59,7 +59,7 @@ class Arena:
 
     def require_readable(self, targets: Targets) -> None:
         """After one step, so that a wrong name is refused before any long work."""
-        game = Game(self, torch.arange(1), targets)
+        game = Playthrough(self, torch.arange(1), targets)
         game.start()
         game.advance(np.zeros((1, *self.actions.shape), np.int64))
 
@@ -73,7 +73,7 @@ def in_batches(episodes: Tensor) -> list[Tensor]:
     return even_parts(episodes, LANES)
 
 
-class Game:
+class Playthrough:
     """The `episodes` (n,) with these numbers, a lane for each. A lane that has ended keeps its last observation.
 
     With `watched`, the values of those targets go into `trails` at every step, and the actions into `taken`.
@@ -150,7 +150,7 @@ class Game:
 
 
 class _LiveFeed:
-    def __init__(self, game: Game, network: UnrolledPolicy) -> None:
+    def __init__(self, game: Playthrough, network: UnrolledPolicy) -> None:
         self._game = game
         self._caller = Caller(network, None)
 
@@ -162,7 +162,7 @@ class _LiveFeed:
         self._game.act(decision)
 
 
-def play(network: UnrolledPolicy, game: Game) -> None:
+def play(network: UnrolledPolicy, game: Playthrough) -> None:
     """To the end of all its episodes."""
     with repeatable(network, game.noise_seed):
         game.start()

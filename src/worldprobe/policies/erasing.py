@@ -21,7 +21,7 @@ from worldprobe.core.claims import Evidence
 from worldprobe.core.context import Context
 from worldprobe.core.log import MeasurementLog
 from worldprobe.core.subspace import RANDOM_CONTROLS
-from worldprobe.policies.arena import Game, in_batches
+from worldprobe.policies.arena import Playthrough, in_batches
 from worldprobe.policies.recording import PolicyEpisodes
 from worldprobe.policies.restoring import Restoring, best_restoring
 from worldprobe.policies.subject import PolicySubject
@@ -74,7 +74,7 @@ class _LiveOwnPart:
             columns.append(one_hot.flatten(1) if len(self._classes[name]) else values)
         return torch.cat(columns, dim=1)
 
-    def now(self, game: Game) -> tuple[int, Tensor]:
+    def now(self, game: Playthrough) -> tuple[int, Tensor]:
         """The group of rows that stands for the game's step, and the own part (lanes, r), which is 0 where unknown."""
         own = torch.zeros(len(game.episodes), self._part.own.shape[1])
         wanted = game.step if self._part.by_step else 0
@@ -93,7 +93,7 @@ class _LiveOwnPart:
         return group, own
 
 
-class _ShadowedGame(Game):
+class _ShadowedPlay(Playthrough):
     """The policy gets each observation twice. The first half of its rows act, and the second half are their shadows."""
 
     def observe(self) -> Mapping[str, Tensor] | None:
@@ -127,7 +127,7 @@ class _ErasingInPlay:
     def changes(self, part: OwnPart, rows: Tensor, split: str, cases: Tensor) -> Tensor:
         return -part.own[rows]
 
-    def losses(self, outputs: Game, split: str, cases: Tensor) -> Tensor:
+    def losses(self, outputs: Playthrough, split: str, cases: Tensor) -> Tensor:
         return -torch.from_numpy(outputs.returns)[None]
 
     def effects(self, edited: Tensor, unedited: Tensor) -> Tensor:
@@ -158,7 +158,7 @@ class _PlayingEditor(Editor):
     def _batch_losses(self, edit: TargetEdit, control: int | None, split: str, batch: int) -> Tensor:
         """(1, b). A `control` repeats the pushes that the edit has made in these episodes, in its own directions."""
         cases = in_batches(torch.arange(len(self._kind.examples(split))))[batch]
-        game = _ShadowedGame(self._episodes.arena, self._kind.examples(split)[cases])
+        game = _ShadowedPlay(self._episodes.arena, self._kind.examples(split)[cases])
         pushes = self._pushes.setdefault((edit, split, batch), defaultdict(list))
         holders = {holder.site: holder for holder in edit.holders}
         own_at = cache(lambda step: self._live(edit.part).now(game))

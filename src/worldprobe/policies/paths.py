@@ -7,7 +7,7 @@ from torch import Tensor
 from worldprobe.core.causal.edits import Editor, TargetEdit
 from worldprobe.core.log import MeasurementLog
 from worldprobe.dreamer.environments.labelled import Targets
-from worldprobe.policies.arena import Game
+from worldprobe.policies.arena import Playthrough
 from worldprobe.policies.recording import PolicyEpisodes
 from worldprobe.policies.restoring import Restoring
 from worldprobe.policies.splices import Splices
@@ -22,13 +22,13 @@ class _Filming(Restoring):
     def __init__(self, policy: PolicySubject, splices: Splices, episodes: Tensor, watched: Targets) -> None:
         super().__init__(policy, splices)
         self.editor = Editor(splices.subject(policy, watched), self)
-        self.games: list[Game] = []
+        self.games: list[Playthrough] = []
         self._episodes = episodes
 
     def examples(self, split: str) -> Tensor:
         return self._episodes
 
-    def losses(self, outputs: Game, split: str, cases: Tensor) -> Tensor:
+    def losses(self, outputs: Playthrough, split: str, cases: Tensor) -> Tensor:
         self.games.append(outputs)
         return super().losses(outputs, split, cases)
 
@@ -39,7 +39,7 @@ def _moving_target(episodes: PolicyEpisodes) -> str | None:
     return next((name for size in (2, 1) for name in moving if episodes.truth[name].shape[2] == size), None)
 
 
-def _points(game: Game, lane: int, name: str | None) -> list[list[float]]:
+def _points(game: Playthrough, lane: int, name: str | None) -> list[list[float]]:
     """A [step, value] or a [step, x, y] for each step: of the value of this `name`, or with None of the action."""
     if name is None:
         values = [np.ravel(actions[lane])[:1].tolist() for actions in game.taken[: game.lengths[lane]]]

@@ -17,7 +17,7 @@ from worldprobe.core.targets import Target
 from worldprobe.errors import InputError, require_known
 from worldprobe.machine.devices import is_out_of_memory, require_memory
 from worldprobe.machine.progress import progress
-from worldprobe.policies.arena import Arena, Game, in_batches, play
+from worldprobe.policies.arena import Arena, Playthrough, in_batches, play
 from worldprobe.policies.unrolled import UnrolledPolicy
 from worldprobe.subjects.borrowing import own_random_state
 
@@ -25,7 +25,7 @@ _MOST_CLASSES = 16
 _FEWER = "Lower `episodes` or `steps`."
 
 
-class _RecordedGame(Game):
+class _RecordedPlay(Playthrough):
     """It keeps the `frames` that the policy is shown."""
 
     def __init__(self, arena: Arena, episodes: Tensor, of_all: int) -> None:
@@ -94,7 +94,7 @@ class PolicyEpisodes:
             return next(filter(None, map(self._difference_in_replay, in_batches(held_out))), None)
 
     def _difference_in_replay(self, episodes: Tensor) -> str | None:
-        game = Game(self.arena, episodes)
+        game = Playthrough(self.arena, episodes)
         game.start()
         while game.playing and game.step < self.actions.shape[1]:
             for name, part in game.observed.items():
@@ -125,7 +125,7 @@ class PolicyEpisodes:
     def _blind(self, repertoire: np.ndarray, split: str) -> Tensor:
         returns = []
         for episodes in in_batches(self.numbers(split)):
-            game = Game(self.arena, episodes)
+            game = Playthrough(self.arena, episodes)
             with own_random_state(game.noise_seed):
                 game.start()
                 while game.playing:
@@ -153,7 +153,7 @@ def record(network: UnrolledPolicy, arena: Arena, episodes: int) -> PolicyEpisod
     games = []
     with progress("Playing episodes", episodes) as advance:
         for numbers in in_batches(torch.arange(episodes)):
-            games.append(game := _RecordedGame(arena, numbers, episodes))
+            games.append(game := _RecordedPlay(arena, numbers, episodes))
             _play_or_explain(network, game)
             advance(len(numbers))
     steps = max(game.step for game in games)
@@ -185,7 +185,7 @@ def record(network: UnrolledPolicy, arena: Arena, episodes: int) -> PolicyEpisod
     )
 
 
-def _play_or_explain(network: UnrolledPolicy, game: _RecordedGame) -> None:
+def _play_or_explain(network: UnrolledPolicy, game: _RecordedPlay) -> None:
     try:
         play(network, game)
     except Exception as error:  # The user's code can fail in any way.

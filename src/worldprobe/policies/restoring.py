@@ -9,7 +9,7 @@ from worldprobe.core.causal.edits import Editor, TargetEdit
 from worldprobe.core.causal.holders import Holder, holding
 from worldprobe.core.causal.own_part import OwnPart
 from worldprobe.core.context import Context
-from worldprobe.policies.arena import Game
+from worldprobe.policies.arena import Playthrough
 from worldprobe.policies.recording import PolicyEpisodes
 from worldprobe.policies.splices import Splices
 from worldprobe.policies.subject import PolicySubject
@@ -51,7 +51,7 @@ class Restoring:
     def changes(self, part: OwnPart, rows: Tensor, split: str, cases: Tensor) -> Tensor:
         return part.values[rows] - part.values[self.splices.donor_rows(rows)]
 
-    def losses(self, outputs: Game, split: str, cases: Tensor) -> Tensor:
+    def losses(self, outputs: Playthrough, split: str, cases: Tensor) -> Tensor:
         return -torch.from_numpy(outputs.returns)[None]
 
     def effects(self, edited: Tensor, unedited: Tensor) -> Tensor:

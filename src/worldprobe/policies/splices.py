@@ -15,7 +15,7 @@ from worldprobe.analysis.seeds import generator_for
 from worldprobe.core.causal.own_part import OwnPart
 from worldprobe.core.dataset import Dataset
 from worldprobe.dreamer.environments.labelled import Targets
-from worldprobe.policies.arena import LANES, Game
+from worldprobe.policies.arena import LANES, Playthrough
 from worldprobe.policies.recording import PolicyEpisodes
 from worldprobe.policies.subject import PolicySubject
 from worldprobe.store.activations import SiteName
@@ -93,7 +93,7 @@ class Splices:
         return Jackknife(blocks * blocks[:, torch.searchsorted(own, self.donors[own])])
 
     def subject(self, policy: PolicySubject, watched: Targets | None = None) -> NetworkSubject:
-        """Its `run` plays the episodes of a dataset's rows, under any edits, and returns the finished `Game`."""
+        """Its `run` plays the episodes of a dataset's rows, under any edits, and returns the finished `Playthrough`."""
         return NetworkSubject(_SplicedNetwork(policy, self, watched))
 
     def returns(self, policy: PolicySubject, split: str) -> Tensor:
@@ -103,7 +103,7 @@ class Splices:
         return torch.cat([torch.from_numpy(subject.run(data.take(rows)).returns) for rows in subject.batches(data)])
 
 
-class _SplicedGame(Game):
+class _SplicedPlay(Playthrough):
     def __init__(self, splices: Splices, episodes: Tensor, watched: Targets | None) -> None:
         super().__init__(splices.episodes.arena, episodes, watched)
         self._recorded = splices.episodes
@@ -150,11 +150,13 @@ class _SplicedNetwork:
     def encode(self, examples: Dataset) -> Batch:
         return Batch(examples.numbers, len(examples), self._policy.network.encode(examples).masks)
 
-    def forward(self, batch: Batch, sites: Collection[SiteName], visit: Visit, *, reads_only: bool = False) -> Game:
+    def forward(
+        self, batch: Batch, sites: Collection[SiteName], visit: Visit, *, reads_only: bool = False
+    ) -> Playthrough:
         def at_recorded_steps(site: SiteName, states: Tensor, first: int) -> Tensor:
             return visit(site, states, first) if first < self._splices.episodes.real.shape[1] else states
 
-        game = _SplicedGame(self._splices, batch.inputs, self._watched)
+        game = _SplicedPlay(self._splices, batch.inputs, self._watched)
         self._policy.play(game, sites, at_recorded_steps, batch.count)
         return game
 

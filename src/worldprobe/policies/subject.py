@@ -11,7 +11,7 @@ from worldprobe.analysis.seeds import generator_for
 from worldprobe.core.dataset import Dataset
 from worldprobe.core.fingerprints import content_key
 from worldprobe.errors import InputError
-from worldprobe.policies.arena import Game, play
+from worldprobe.policies.arena import Playthrough, play
 from worldprobe.policies.recording import PolicyEpisodes
 from worldprobe.policies.unrolled import UnrolledPolicy
 from worldprobe.policies.wrappers import policy_name
@@ -50,7 +50,7 @@ class PolicySubject(ModuleSubject):
         taps = self.network.survey.taps
         return [site for site in sites if self.info(site).stream == STEPS and _runs_at_each_step(taps[str(site)])]
 
-    def play(self, game: Game, sites: Collection[SiteName], visit: Visit, rows: int) -> None:
+    def play(self, game: Playthrough, sites: Collection[SiteName], visit: Visit, rows: int) -> None:
         """As `Network.forward`, but in closed loop. The game shows the policy so many `rows` at each step."""
         taps = {str(site): self.network.survey.taps[str(site)] for site in sites}
         # An edited episode may last longer than any that was recorded.
