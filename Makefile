@@ -72,6 +72,7 @@ bench-published: setup
 
 bench-outside: .venv-outside/installed
 	PYTHONPATH=.venv-outside $(BIN)/python -m benchmarks.outside
+	PYTHONPATH=.venv-outside $(BIN)/python -m benchmarks.recurrent_ppo
 
 bench-checkout: setup
 	$(BIN)/python -m benchmarks.checkout $(OTHER)

@@ -49,6 +49,7 @@ nav:
   - How-to guides:
       - examine.md
       - modules.md
+      - policies.md
       - table.md
       - reports.md
       - capture.md

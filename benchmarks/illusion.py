@@ -3,7 +3,7 @@
 python -m benchmarks.illusion
 
 See Makelov, Lange and Nanda, "Is This the Subspace You Are Looking for?" (2024). The target is whether the first or the
-second name receives the gift. `steerable` must not be supported at that MLP, and should be at the stream that leaves its block.
+second name receives the gift. `steerable` must not be supported at that MLP, and should be in the residual stream.
 """
 
 import random
@@ -25,7 +25,7 @@ DORMANT, USED = "blocks.0.mlp.act", "blocks.0"
 
 
 class LastBlocks(nn.Module):
-    """GPT-2 from `BLOCK` on, so that the blocks below are computed once. It gives the logits (n, 2) of the two names."""
+    """GPT-2 from `BLOCK` on, so that the blocks below are computed once. It gives the two names' logits (n, 2)."""
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()

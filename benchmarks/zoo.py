@@ -6,6 +6,7 @@ import sys
 from benchmarks.seeds import over_seeds, verdict_shares
 from tests.zoo.feedforward import FEEDFORWARD
 from tests.zoo.members import trials
+from tests.zoo.policies import POLICIES, policy_trials
 from tests.zoo.recurrent import RECURRENT
 
 MOST_WRONG, LEAST_SUPPORTED, LEAST_REFUTED = 0.01, 0.9, 0.7
@@ -13,7 +14,8 @@ MOST_WRONG, LEAST_SUPPORTED, LEAST_REFUTED = 0.01, 0.9, 0.7
 
 def one_seed(seed: int) -> list[dict]:
     logging.getLogger("worldprobe").setLevel(logging.ERROR)
-    return [row for build in (*FEEDFORWARD, *RECURRENT) for row in trials(build, seed)]
+    played = [row for build in POLICIES for row in policy_trials(build, seed)]
+    return [row for build in (*FEEDFORWARD, *RECURRENT) for row in trials(build, seed)] + played
 
 
 def main() -> None:

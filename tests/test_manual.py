@@ -78,6 +78,7 @@ def test_from_capture_to_steering(tiny_folder, tmp_path, monkeypatch):
         *(f"docs/{name}.md" for name in ("capture", "examine", "interventions")),
         *(f"docs/{name}.md" for name in ("probes", "spatial", "studies")),
         thorough("docs/environments.md"),
+        thorough("docs/policies.md"),
         thorough("docs/reports.md"),
     ],
 )

@@ -18,6 +18,7 @@ if _typing.TYPE_CHECKING:
     from worldprobe.api.dry_run import DryRun
     from worldprobe.api.episodes import record_episodes
     from worldprobe.api.examine import examine
+    from worldprobe.api.examine_policy import examine_policy
     from worldprobe.api.intervene import intervene
     from worldprobe.api.patch import Patching, patch
     from worldprobe.api.results import Results, load_run, write_report
@@ -66,6 +67,7 @@ _MODULES = {
     "api.dry_run": ("DryRun",),
     "api.episodes": ("record_episodes",),
     "api.examine": ("examine",),
+    "api.examine_policy": ("examine_policy",),
     "api.intervene": ("intervene",),
     "api.patch": ("Patching", "patch"),
     "api.results": ("Results", "load_run", "write_report"),
@@ -148,6 +150,7 @@ __all__ = [
     "decode",
     "evaluate_dreamer",
     "examine",
+    "examine_policy",
     "fit_eraser",
     "fit_least_squares",
     "fit_mlp",

@@ -97,10 +97,7 @@ def examine(
     }
     with subject_and_examples(network, inputs, truth, seed=seed, **data, **loading) as (subject, examples):
         subject.checkpoint = checkpoint
-        if twins is None:
-            twins = 3 if subject.record["parameters"] < _SMALL_NETWORK else 1
-        controls = standard_controls(twins)
-        del controls["embeddings"]
+        controls = network_controls(subject, twins)
         for name, values in (baselines or {}).items():
             controls[f"baseline {name}"] = _baseline(
                 f"baseline {name}", *checked_baseline(name, values, examples), subject
@@ -115,7 +112,7 @@ def examine(
             claims=claims,
             clusters="blocks of time" if time is not None else "examples" if groups is None else "groups",
             settings=settings | {"checkpoint": subject.checkpoint},
-            describe=lambda _: {"examples": _record(examples)},
+            describe=lambda _: {"examples": examples_record(examples)},
         )
         require_sites_with_steps(subject, study.dataset())
         if dry_run:
@@ -129,6 +126,12 @@ def examine(
     return write_report(out)
 
 
+def network_controls(subject: Subject, twins: int | None) -> dict[str, Control]:
+    if twins is None:
+        twins = 3 if subject.record["parameters"] < _SMALL_NETWORK else 1
+    return {name: control for name, control in standard_controls(twins).items() if name != "embeddings"}
+
+
 def _baseline(name: str, values: Any, has_steps: bool, model: Subject) -> Control:
     features = Features(name, content_key(values), partial(baseline_rows, values, has_steps), model)
     return Control(partial(_with_features, features), "inputs")
@@ -138,7 +141,7 @@ def _with_features(features: Subject, _: Subject, dataset: Dataset) -> Controlle
     return features, dataset.replace(sites=None)
 
 
-def _record(examples: Dataset) -> dict[str, Any]:
+def examples_record(examples: Dataset) -> dict[str, Any]:
     """`content` covers the inputs and the truth, so that `compare` can tell the runs on the same examples."""
     targets = [
         {"name": name, "kind": target.kind, "per_step": target.per_step, "shape": list(target.values.shape)}

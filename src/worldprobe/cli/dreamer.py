@@ -88,6 +88,7 @@ def evaluate(
     seed: Annotated[int, typer.Option(help="Fixes the maps and every draw.")] = 0,
     device: Device = None,
     environment: _Environment = None,
+    steps: Annotated[int | None, typer.Option(help="The most in an episode. Without a time limit, 1,000.")] = None,
 ) -> None:
     """Print an agent's score, return and prediction error on fresh episodes, beside their baselines."""
     options = dict(locals())

@@ -98,7 +98,9 @@ def _folder_key(folder: Path) -> str:
 def _study_keys(file: Path) -> list[str]:
     """A file of a packaged study stands for the whole study, with its inputs. `package_key` covers the other files."""
     studies = [
-        folder for folder in file.parents if folder == _PACKAGE / "tables" or folder.parent == _PACKAGE / "papers"
+        folder
+        for folder in file.parents
+        if folder in (_PACKAGE / "tables", _PACKAGE / "policies") or folder.parent == _PACKAGE / "papers"
     ]
     return [_folder_key(folder) for folder in studies]
 

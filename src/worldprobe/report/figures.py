@@ -32,6 +32,7 @@ FIGURES = {
     "agent": "worldprobe.papers.agent.figures:CRAFTER",
     "environment": "worldprobe.papers.agent.figures:ANY_ENVIRONMENT",
     "examine": "worldprobe.report.figures:EXAMINE",
+    "policy": "worldprobe.report.policy:POLICY",
     "spatial": "worldprobe.papers.spatial.figures:SPATIAL",
     "table": "worldprobe.tables.figures:TABLE",
 }

@@ -20,6 +20,8 @@ OF_PROBES = {
 _OTHERS = {
     "share_lost": ("The share of its lead over a constant output that is lost", _PERCENT),
     "share_followed": ("The share of the way to the donor's outputs", _PERCENT),
+    "share_restored": ("The share of the lost return that is restored", _PERCENT),
+    "return": ("The mean return", FINE),
     "state_distance": ("How far the states move, as a share of the distance between two real ones", _PERCENT),
     "donor_preference": ("Swaps that fit the donor better than an unrelated example", SHARE),
     "interchange_accuracy": ("Swaps that fit the donor better than their own example", SHARE),
