@@ -126,7 +126,7 @@ def examine(
             claims=claims,
             clusters="blocks of time" if time is not None else "examples" if groups is None else "groups",
             settings=settings | {"checkpoint": subject.checkpoint},
-            describe=lambda _: {"examples": _record(examples)},
+            describe=lambda _: {"examples": examples_record(examples)},
         )
         study = with_span_controls(study, subject)
         require_sites_with_steps(subject, study.dataset())
@@ -141,20 +141,23 @@ def examine(
     return write_report(out)
 
 
+def network_controls(subject: Subject, twins: int | None) -> dict[str, Control]:
+    if twins is None:
+        twins = 3 if subject.record["parameters"] < _SMALL_NETWORK else 1
+    return {name: control for name, control in standard_controls(twins).items() if name != "embeddings"}
+
+
 def _controls(
     subject: Subject, examples: Dataset, twins: int | None, baselines: Mapping[str, Any]
 ) -> dict[str, Control]:
-    if twins is None:
-        twins = 3 if subject.record["parameters"] < _SMALL_NETWORK else 1
-    controls = standard_controls(twins)
-    del controls["embeddings"]
+    controls = network_controls(subject, twins)
     for name, values in baselines.items():
         title = f"baseline {name}"
         controls[title] = baseline_control(title, *checked_baseline(name, values, examples), subject)
     return controls
 
 
-def _record(examples: Dataset) -> dict[str, Any]:
+def examples_record(examples: Dataset) -> dict[str, Any]:
     """`content` covers the inputs and the truth, so that `compare` can tell the runs on the same examples."""
     targets = [
         {"name": name, "kind": target.kind, "per_step": target.per_step, "shape": list(target.values.shape)}
