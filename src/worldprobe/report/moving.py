@@ -11,6 +11,7 @@ KINDS = ("persistent", "coherent", "lawful", "guides")
 _SAID = {
     "persistent": "A few steps after an edit, the outputs show {own} of it, against {other} for a random edit.",
     "coherent": "Histories that end with the same truth go on alike with a score of {own}, where {needed} is needed.",
+    "guides": "Putting it back into another episode's state restores {own} of the return, and a random edit {other}.",
     "lawful": "{routes}, its reading follows {own} of the world's movement.",
 }
 _FAILURES = {
