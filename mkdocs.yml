@@ -48,6 +48,7 @@ nav:
       - gallery.md
   - How-to guides:
       - examine.md
+      - prompts.md
       - modules.md
       - policies.md
       - table.md

@@ -15,6 +15,7 @@ import pytest
 import worldprobe as wp
 from worldprobe import analysis
 from worldprobe.core import fingerprints
+from worldprobe.core.answer_loss import ScoresAnswers
 from worldprobe.report.figures import FIGURES, StudyFigures
 from worldprobe.subjects import abilities
 
@@ -64,7 +65,7 @@ def test_hooks_are_registered_in_one_file():
 
 def test_a_study_uses_only_members_that_a_subject_or_an_ability_declares():
     """A condition's subject may be a user's own, so it has no type that mypy could check."""
-    kinds = (wp.Subject, abilities.Pretrained, abilities.GeneratesText, abilities.ImaginesFrames)
+    kinds = (wp.Subject, abilities.Pretrained, abilities.GeneratesText, abilities.ImaginesFrames, ScoresAnswers)
     declared = {name for kind in kinds for name in (*vars(kind), *kind.__annotations__)}
     used = {
         node.attr

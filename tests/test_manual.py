@@ -19,16 +19,22 @@ from worldprobe.cli import app
 
 ROOT = Path(__file__).parents[1]
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+DISTILLED = "distilbert/distilgpt2"
 LAYERS = {"[9, 17, 26]": "[1, 2]", "[17]": "[2]", "layer=17": "layer=2", '"17"': '"2"', "10.head.9": "2.head.1"}
 ONE_TOKEN = {"Mary": "above", "John": "below"}
+FEWER_PROMPTS = {', "reign", "voyage", "famine"': "", "range(2, 99)": "range(2, 99, 3)"}
 CLAIMS = ("decodable", "linear", "learned", "beyond_inputs", "beyond_output", "needed", "steerable")
 
 
 def follow(page, model, names=None, commands=True, blocks=slice(None)):
     """Runs each of the `blocks` in turn, and returns the names that the Python blocks define."""
     text = (ROOT / page).read_text(encoding="utf-8")
-    for large, tiny in ({MODEL: str(model), "openai-community/gpt2": str(model)} | LAYERS | ONE_TOKEN).items():
+    for large, tiny in (
+        {MODEL: str(model), "openai-community/gpt2": str(model), DISTILLED: str(model)} | LAYERS | ONE_TOKEN
+    ).items():
         text = text.replace(large, tiny)
+    for many, few in FEWER_PROMPTS.items():
+        text = text.replace(many, few)
     names = dict(names or {})
     for language, code in re.findall(r"```(\w+)\n(.*?)```", text, re.DOTALL)[blocks]:
         if language == "python":
@@ -79,6 +85,7 @@ def test_from_capture_to_steering(tiny_folder, tmp_path, monkeypatch):
         *(f"docs/{name}.md" for name in ("probes", "spatial", "studies")),
         thorough("docs/environments.md"),
         thorough("docs/policies.md"),
+        thorough("docs/prompts.md"),
         thorough("docs/reports.md"),
     ],
 )

@@ -25,6 +25,7 @@ if _typing.TYPE_CHECKING:
     from worldprobe.api.run import run
     from worldprobe.api.scan import scan
     from worldprobe.api.subspace import fit_subspace
+    from worldprobe.core.answer_loss import answer_difference, answer_loss
     from worldprobe.core.claims import Claim, Contrast, Evidence
     from worldprobe.core.comparisons import against_floors, against_nonlinear, against_twins, planted_code_found
     from worldprobe.core.context import Condition, Context, Observations
@@ -74,6 +75,7 @@ _MODULES = {
     "api.run": ("run",),
     "api.scan": ("scan",),
     "api.subspace": ("fit_subspace",),
+    "core.answer_loss": ("answer_difference", "answer_loss"),
     "core.claims": ("Claim", "Contrast", "Evidence"),
     "core.comparisons": ("against_floors", "against_nonlinear", "against_twins", "planted_code_found"),
     "core.context": ("Condition", "Context", "Observations"),
@@ -145,6 +147,8 @@ __all__ = [
     "against_floors",
     "against_nonlinear",
     "against_twins",
+    "answer_difference",
+    "answer_loss",
     "capture",
     "compare",
     "decode",

@@ -50,6 +50,8 @@ def fit_subspace(
         >>> wp.fit_subspace(net, X, {"position": Y}, loss, sites="1", ranks=2).basis.shape
         torch.Size([32, 2])
     """
+    if isinstance(spans, Mapping):
+        raise InputError("A subspace is swapped in one span. Give `spans` as one (start, end) for each text.")
     seed, search = checked_seed(seed), SubspaceSearch(None if ranks is None else as_list(ranks), steps, batch_size)
     data = {"mask": mask, "groups": groups, "split": split, "time": time, "sites": sites, "untrained": untrained}
     with (

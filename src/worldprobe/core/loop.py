@@ -212,7 +212,7 @@ def estimated_costs(study: Study, context: Context, names: Sequence[str]) -> Cos
     for name in _datasets_of(study, names):
         pairs = (condition._apply(name) for condition in context.conditions)
         for subject, dataset in {(id(pair[0]), pair[1]._inputs_key): pair for pair in pairs if pair}.values():
-            total += subject.costs(dataset)
+            total = sum((subject.costs(dataset.at_position(one)) for one in dataset.positions), total)
     return total
 
 

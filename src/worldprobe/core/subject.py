@@ -93,6 +93,17 @@ class Subject:
         """Those from which it computes its next step. They need not be among the `sites` that are scanned."""
         return ()
 
+    def looks_ahead(self, site: SiteName) -> bool:
+        """Whether the states of a step at this `site` depend on later steps' inputs."""
+        return False
+
+    def steps_at(self, dataset: Dataset, span: str | None) -> Tensor | None:
+        """A mask (len(dataset), steps) of the tokens in this `span`, or with None of all tokens.
+
+        A subject that gives it is edited in every token of a span. Any other is edited where the span is read.
+        """
+        return None
+
     def _run_each(self, dataset: Dataset, trials: Sequence[Sequence[Intervention]]) -> Iterator[Any]:
         """`run` under each set of interventions, for a subject that can share work among them."""
         return (self.run(dataset, interventions) for interventions in trials)

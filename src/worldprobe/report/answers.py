@@ -1,11 +1,13 @@
 """The three questions, answered in plain words. Each number stands beside its strongest control."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from worldprobe.report.blocks import Answer, Overview
 from worldprobe.report.cards import Card, read_cards
 from worldprobe.report.metrics import MEANINGS, in_words
+from worldprobe.report.positions import other_positions, position_name
 from worldprobe.report.rows import Record
 from worldprobe.report.view import RunView, ScanRows, site_name
 
@@ -51,6 +53,7 @@ _USES = {
     "darkening": "Steering towards night gives {own} of a real nightfall, and the best random direction {other}.",
     "success": "Editing the scene at {site} flips both answers in {own} of cases, and a random edit in {other}.",
 }
+_ALL_AT_STAKE = "Erasing it at {site} costs all the skill that could rest on it, and a random edit {other} of that."
 _WORSE_THAN_A_CONSTANT = (
     "Erasing it at {site} leaves the network worse than a constant guess. A random edit costs {other} of its skill."
 )
@@ -127,8 +130,16 @@ class RunFacts:
         if len(card.numbers) < 2 or (metric := card.numbers[0].metric) not in _USES:
             return f"“{card.statement.rstrip('.')}” is {card.verdict}."
         own, other = (in_words(metric, number.value) for number in card.numbers[:2])
-        words = _WORSE_THAN_A_CONSTANT if metric == "share_lost" and card.numbers[0].value > 1 else _USES[metric]
-        said = words.format(site=self.site(card.site or 0), own=own, other=other)
+        words = _USES[metric]
+        if metric == "share_lost" and card.numbers[0].value > 1:
+            # The stake may be only a part of the lead over a constant.
+            losses = {number.condition: number.value for number in card.numbers if number.metric == "loss"}
+            words = (
+                _WORSE_THAN_A_CONSTANT if losses.get("model", 0) > losses.get("constant", math.inf) else _ALL_AT_STAKE
+            )
+        position = card.record.get("position")
+        site = self.site(card.site or 0) + (f" of {position_name(position)}" if isinstance(position, str) else "")
+        said = words.format(site=site, own=own, other=other)
         obstacle = card.record.get("obstacle")
         return f"{said} But {obstacle.partition('. ')[0]}." if obstacle else said
 
@@ -176,6 +187,11 @@ def standard_overview(facts: RunFacts, paragraphs: Sequence[str]) -> Overview:
             used = [cards[kind] for kind in ("needed", "causal", "steerable") if kind in cards]
             answers[HOLDS].append(_holds(facts, scan, cards))
             where = facts.where(scan, scan.title, cards["decodable"].verdict == "supported")
+            if (judged := scan.rows.distinct("position")) and where.verdict == "supported":
+                where = where._replace(
+                    headline=f"{where.headline}, at {position_name(judged[0])}",
+                    reasons=f"{where.reasons} {other_positions(facts.view, scan, judged[0])}".strip(),
+                )
             answers[WHERE].append(_with_steps(where, cards["decodable"]))
             answers[USES].append(facts.uses(scan.title, used))
             meanings += [MEANINGS[scan.metric]] if scan.metric in MEANINGS else []

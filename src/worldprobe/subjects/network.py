@@ -18,7 +18,7 @@ from worldprobe.errors import InputError, require_known
 from worldprobe.store.activations import SiteName
 from worldprobe.subjects.contract import STEPS, Batch, Network, SiteInfo
 from worldprobe.subjects.features import places_in
-from worldprobe.subjects.positions import NOBODY, READ, select
+from worldprobe.subjects.positions import NOBODY, READ, select, steps_of_span
 
 Adapter = TypeVar("Adapter", bound=Network)
 
@@ -103,6 +103,15 @@ class NetworkSubject(Subject, Generic[Adapter]):
 
     def carried_sites(self) -> list[SiteName]:
         return [site for site, info in self.network.sites().items() if info.carried and info.stream == STEPS]
+
+    def looks_ahead(self, site: SiteName) -> bool:
+        return self.info(site).looks_ahead
+
+    def steps_at(self, dataset: Dataset, span: str | None) -> Tensor:
+        batches = self.batches(dataset)
+        masks = [steps_of_span(self.encode(part), span, part) for part in map(dataset.take, batches)]
+        rows = torch.nn.utils.rnn.pad_sequence([row for mask in masks for row in mask], batch_first=True)
+        return rows[torch.cat(list(batches)).argsort()]
 
     def batches(self, dataset: Dataset) -> Sequence[Tensor]:
         if isinstance(dataset.inputs, Steps):

@@ -14,7 +14,7 @@ from worldprobe.core.causal.pushes import Hold, Push, RowDirections, Starts
 from worldprobe.core.context import Condition
 from worldprobe.core.dataset import Dataset
 from worldprobe.core.log import MeasurementLog
-from worldprobe.core.sites import Intervention, Site, site_words
+from worldprobe.core.sites import Intervention, Site, place_words, site_words
 from worldprobe.core.steps import Steps
 from worldprobe.core.subject import EditMissed, Subject, read_or_miss
 from worldprobe.errors import listed
@@ -76,13 +76,14 @@ class TargetEdit:
         words = (
             f"{len(names)} sites from {names[0]} to {names[-1]}" if len(names) > _MOST_NAMED_SITES else listed(names)
         )
-        if self.part.by_step and self.step is None:
+        if self.part.by_step and self.step is None and self.part.position is None:
             return f"all steps of {words}"
         return words if len(names) > 1 else self.holders[0].site
 
     @property
     def words(self) -> str:
-        return site_words(self.site) if self.step is None else f"step {self.step} of {site_words(self.site)}"
+        place = place_words(self.site, self.part.position)
+        return place if self.step is None else f"step {self.step} of {place}"
 
     def save_directions(self, log: MeasurementLog, name: str | None = None) -> None:
         """Those (r, d) of each site, at its step or else the clearest, by default under the target's name."""

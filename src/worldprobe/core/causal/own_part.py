@@ -26,14 +26,26 @@ class OwnPart:
     `values` (m, r) is the target, in the r directions in which some of it is its own, and `own` (m, r) is what a
     regression on the `rivals` (m, j) leaves of that. Each `group` (m,) of rows has a regression of its own. With
     `by_step` the groups are the steps, since a network may keep a fact in a new way at each. Otherwise there is one.
+    Tokens may be given other groups. `position` names the span that the rows lie in, if the dataset has spans.
 
     A network may read a rival through a curve. So `rivals` has bent copies of numbers, which `plain_rivals` lacks.
     """
 
-    def __init__(self, data: Dataset, name: str, truth: Mapping[str, Target], by_step: bool = False) -> None:
+    def __init__(
+        self,
+        data: Dataset,
+        name: str,
+        truth: Mapping[str, Target],
+        by_step: bool = False,
+        group: Tensor | None = None,
+        position: str | None = None,
+    ) -> None:
+        self.truth = truth
+        self.position = position
+        self.groups_are_steps = by_step and group is None
         self.data, self.name, self.by_step = data, name, by_step
         self.example, self.step = example_numbers(data), _steps_of(data)
-        self.group = self.step if by_step else torch.zeros_like(self.step)
+        self.group = group if group is not None else self.step if by_step else torch.zeros_like(self.step)
         self.group_count = int(self.group.max()) + 1
         target = data.truth[name]
         self.fitted, self.checked = (self._sample(split & target.known) for split in (data.train, data.validation))
@@ -69,7 +81,8 @@ class OwnPart:
         return OwnPart(steps, self.name, _all_truth(context, self.data), by_step=True)
 
     def with_nothing_held(self) -> "OwnPart":
-        return OwnPart(self.data, self.name, {}, self.by_step)
+        group = None if self.groups_are_steps else self.group
+        return OwnPart(self.data, self.name, {}, self.by_step, group, self.position)
 
     def _sample(self, among: Tensor) -> Tensor:
         """The numbers of the rows of some of the examples that the mask `among` (m,) marks."""

@@ -9,12 +9,14 @@ from torch import Tensor
 
 from worldprobe.analysis.jackknife import Estimate, Jackknife
 from worldprobe.core.causal.edits import EditKind, Editor, TargetEdit
-from worldprobe.core.causal.holders import Holder, holding
+from worldprobe.core.causal.holders import Holder, by_preference, holding
 from worldprobe.core.causal.own_part import OwnPart
 from worldprobe.core.causal.search import EditSearch, EditTrial, why_control_hides
+from worldprobe.core.causal.span_parts import places_in_spans
 from worldprobe.core.claims import Contrast, Evidence
 from worldprobe.core.context import Context
 from worldprobe.core.log import MeasurementLog
+from worldprobe.core.sites import position_label
 from worldprobe.core.subject import EditMissed
 from worldprobe.core.subspace import SMALLEST_SHARE
 from worldprobe.errors import listed
@@ -72,7 +74,7 @@ class TestedEdit:
             self.edit.site,
             obstacle,
             quoted={**(quoted or {}), **unheld},
-            position=self.edit.step,
+            position=self.edit.part.position or self.edit.step,
         )
 
     @property
@@ -90,10 +92,20 @@ class TestedEdit:
 class CausalTest:
     """Of the target whose own `part` this is, where the `kind` of edit says what is done to it.
 
-    An effect counts from the `smallest` share of the stake.
+    An effect counts from the `smallest` share of the stake. In a text with spans, the edit is first sought at the
+    position where the target is `held_at`.
     """
 
-    def __init__(self, context: Context, part: OwnPart, kind: EditKind, *, smallest: float = SMALLEST_SHARE) -> None:
+    def __init__(
+        self,
+        context: Context,
+        part: OwnPart,
+        kind: EditKind,
+        held_at: int | str | None = None,
+        *,
+        smallest: float = SMALLEST_SHARE,
+    ) -> None:
+        self._held_at = held_at
         self._smallest = smallest
         self._context, self._part, self._kind = context, part, kind
         self._editor = Editor(context.model.subject, kind)
@@ -110,7 +122,9 @@ class CausalTest:
         carried = list(model.subject.carried_sites())
         sites = [*(site for site in carried if site not in self._scanned), *self._scanned]
         places = [(self._part, site) for site in sites]
-        if steps := self._part.at_all_steps(self._context):
+        if self._part.data.scanned_spans:
+            places = places_in_spans(model.subject, self._part)
+        elif steps := self._part.at_all_steps(self._context):
             stepped = [*carried, *model.subject.sites_of(steps.data)]
             places += [(steps, site) for site in sites if site in stepped]
         for part, site in places:
@@ -152,6 +166,15 @@ class CausalTest:
         return self.merit(edit) >= min(self.merit(other), _AS_GOOD * self.merit(other))
 
     def _chosen(self, holders: Sequence[Holder]) -> TargetEdit:
+        """In a text with spans, an edit elsewhere must do clearly more than one where the target is held."""
+        first, *others = by_preference(holders, self._held_at)
+        best = self._best_of(first)
+        for elsewhere in others:
+            if self.merit(best) < _ENOUGH_ALONE and self.merit(other := self._best_of(elsewhere)) > self._smallest / 2:
+                best = best if self._as_good(best, other) else other
+        return best
+
+    def _best_of(self, holders: Sequence[Holder]) -> TargetEdit:
         """One site, or several where one is not enough. Of those that do as well, it is the clearest holder."""
         alone = [TargetEdit((holder,)) for holder in holders]
         best = max(alone, key=self.merit)
@@ -164,7 +187,8 @@ class CausalTest:
             )
             if self.merit(together) > self._smallest / 2 and not self._as_good(best, together):
                 best = self._without_idle_sites(together)
-        return self._at_one_step(best, alone) if self._kind.is_made_at_one_step and best.part.by_step else best
+        may_be_timed = self._kind.is_made_at_one_step and best.part.groups_are_steps
+        return self._at_one_step(best, alone) if may_be_timed else best
 
     def _at_one_step(self, best: TargetEdit, alone: Sequence[TargetEdit]) -> TargetEdit:
         """The `best` edit or one of a carried state `alone`, at one step, if that does as well as all steps do."""
@@ -198,14 +222,21 @@ class CausalTest:
         return [jackknife.estimate((mean / stake).nan_to_num(0, 0, 0)) for mean in means], jackknife
 
     def _log_curve(self, log: MeasurementLog) -> None:
-        with progress(f"Editing {self._part.name}", len(self._scanned)) as advance:
-            for site in self._scanned:
-                edits = [TargetEdit((holder,)) for holder in self.holders if holder.site == site]
+        # Most cells of a map over positions hold nothing, and so have nothing to edit.
+        mapped = [holder for holder in self.holders if holder.part.position and holder.clarity >= _LEAST_CLARITY]
+        read = [*(holder for holder in self.holders if holder.part is self._part), *mapped]
+        places = [(holder.site, holder.part.position) for holder in read if holder.site in self._scanned]
+        with progress(f"Editing {self._part.name}", len(places)) as advance:
+            for site, position in places:
+                here = log.under(site=site, **position_label(position))
+                edits = [
+                    TargetEdit((one,)) for one in self.holders if (one.site, one.part.position) == (site, position)
+                ]
                 edit = max(edits, key=self.merit) if len(edits) > 1 else edits[0]
                 losses = self._editor.losses(edit, "test", _CURVE_CONTROLS)
                 shares, _ = self._estimates(self._part, torch.stack([*losses[:2], losses[2:].mean(dim=0)]))
                 for condition, share in zip(("model", "random"), shares, strict=True):
-                    log.add(self._kind.metric, share, self._part.name, condition=condition, site=site)
+                    here.add(self._kind.metric, share, self._part.name, condition=condition)
                 advance(1)
 
     def _tested(self, edit: TargetEdit, log: MeasurementLog) -> TestedEdit:
@@ -214,7 +245,7 @@ class CausalTest:
         control = self._search.strongest_control(edit)
         losses = self._editor.losses(edit, "test", [control])
         shares, jackknife = self._estimates(self._part, losses)
-        log = log.under(site=edit.site, dimensions=edit.rank, steps=edit.step)
+        log = log.under(site=edit.site, dimensions=edit.rank, steps=edit.step, **position_label(edit.part.position))
         own, at_random = (
             log.add(metric, share, name, condition=condition)
             for condition, share in zip(("model", "random"), shares, strict=True)

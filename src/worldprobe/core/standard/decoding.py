@@ -76,9 +76,7 @@ def _finding(context: Context, target: str, others: Mapping[str, Estimate], scor
 
 def _place(context: Context, target: str) -> str:
     site, choice = site_words(judged_scan(context, context.model, target).site), chosen_step(context, target)
-    if choice.step is None:
-        return site
-    return f"{site}, at step {choice.step}{', whose own input gives it away' if choice.is_given_away else ''}"
+    return site + choice.words
 
 
 def _positioned(context: Context, target: str, evidence: Evidence) -> Evidence:
