@@ -12,6 +12,7 @@ from torch.testing import assert_close
 import worldprobe as wp
 from tests.planted import verdicts
 from worldprobe.analysis import Add
+from worldprobe.subjects.encoders.images import as_picture, as_pictures, as_shown, pixel_values
 from worldprobe.subjects.encoders.subject import EncoderSubject
 
 WORDS = ["cup", "pen", "key", "book", "is", "above", "below", "the"]
@@ -92,7 +93,9 @@ def test_an_edit_to_an_encoder_equals_a_plain_hook(folders):
     encoder, vector = wp.load_model(folders / "vit"), torch.randn(16)
     pixels, subject = torch.randn(3, 3, 16, 16), EncoderSubject(encoder)
     changed = subject.run(wp.Dataset(pixels), [wp.Intervention(wp.Site(1, "read"), Add(vector))]).logits
-    with encoder._stack[0].register_forward_hook(lambda *parts: parts[2] + vector * (torch.arange(17) == 0)[:, None]):
+    with encoder._layers[1].point.module.register_forward_hook(
+        lambda *parts: parts[2] + vector * (torch.arange(17) == 0)[:, None]
+    ):
         assert_close(changed, encoder.model(pixels).logits)
 
 
@@ -154,3 +157,48 @@ def test_what_an_encoder_cannot_do_is_refused_in_one_line(folders):
         for call in calls:
             with pytest.raises(wp.InputError, match=f"^.*{message}.*$"):
                 call()
+
+
+def shown(image):
+    return np.asarray(as_shown(as_picture(0, image)))
+
+
+@pytest.mark.parametrize("name", ["deep.png", "deep.tiff", "deep.pgm"])
+def test_16_bits_are_shown_over_their_whole_range(name, tmp_path):
+    levels = np.arange(256, dtype=np.uint8).reshape(16, 16)
+    Image.fromarray(levels.astype(np.uint16) * 257).save(tmp_path / name)
+    assert (shown(tmp_path / name) == levels[..., None]).all()
+    assert (shown(Image.open(tmp_path / name)) == levels[..., None]).all()
+
+
+@pytest.mark.parametrize("mode", ["RGBA", "LA", "P"])
+def test_a_transparent_ground_is_white(mode, tmp_path):
+    square = np.zeros((8, 8), dtype=np.uint8)
+    square[2:4, 1:3] = 1
+    if mode == "P":
+        image = Image.fromarray(square).convert("P")
+        image.putpalette([0] * 6)
+        image.save(tmp_path / "square.png", transparency=0)
+    else:
+        Image.fromarray(np.stack([0 * square] * (len(mode) - 1) + [255 * square], axis=2)).save(tmp_path / "square.png")
+    assert (shown(tmp_path / "square.png") == 255 * (1 - square[..., None])).all()
+
+
+def test_pixels_that_cannot_be_shown_are_refused_by_name(tmp_path, monkeypatch):
+    white = np.full((8, 8, 4), 255, dtype=np.uint8)
+    white[:4, :, 3] = 0
+    Image.fromarray(white).save(tmp_path / "white.png")
+    Image.fromarray(np.eye(8, dtype=np.float32)).save(tmp_path / "floats.tiff")
+    for name, reason in {"white.png": "is white on a transparent ground", "floats.tiff": "holds 32-bit"}.items():
+        with pytest.raises(wp.InputError, match=f"{name} {reason}"):
+            shown(tmp_path / name)
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 10)
+    with pytest.raises(wp.InputError, match=r"white\.png has over 20 pixels"):
+        shown(tmp_path / "white.png")
+
+
+def test_an_image_is_never_padded_to_the_others_in_its_batch():
+    processor = transformers.YolosImageProcessorPil(size={"shortest_edge": 16, "longest_edge": 64})
+    images = [np.zeros((16, width, 3), dtype=np.uint8) for width in (16, 32)]
+    with pytest.raises(wp.InputError, match="Crop or pad the images to one shape"):
+        pixel_values(processor, as_pictures(images))

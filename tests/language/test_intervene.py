@@ -109,7 +109,7 @@ def test_parts_are_stored_and_a_folder_tells_one_change_from_another(lm, tmp_pat
         wp.capture(lm, TEXTS, ["2.head.3", 3], out=tmp_path)
     # Captures that were stored under `steer` have this key.
     with wp.steer(lm, 2, vector(), at="last"):
-        assert digest(interventions_key(lm)) == digest([(2, "last", vector().tolist())])
+        assert digest(interventions_key(lm._steering)) == digest([(2, "last", vector().tolist())])
 
 
 def test_parts_are_found_again_after_a_module_is_replaced(lm):

@@ -22,6 +22,7 @@ from worldprobe.subjects.module.intervening import GivenChange, intervening_in
 
 if TYPE_CHECKING:
     from worldprobe.subjects.language.model import LanguageModel
+    from worldprobe.subjects.seq2seq.model import EncoderDecoder
 
 Changes = Change | Sequence[Change]
 
@@ -30,7 +31,7 @@ _NEGLIGIBLE = 1e-5
 
 
 def intervene(
-    model: "LanguageModel | nn.Module",
+    model: "LanguageModel | EncoderDecoder | nn.Module",
     site: int | str | Site,
     change: Changes | None = None,
     *,
@@ -45,8 +46,9 @@ def intervene(
 ) -> AbstractContextManager[None]:
     """Change the states at `site` in every `capture`, `generate`, `score`, `patch` and forward pass inside the block.
 
-    A language model's `site` is a layer, or a block's part: "3.attention", "3.mlp" or "3.head.0". A module's is
-    named as in `examine`. Its examples stand for prompts, and its steps for tokens. Give one of:
+    A language model's `site` is a layer, or a block's part: "3.attention", "3.mlp" or "3.head.0". With pictures it may
+    be "vision.3" or "image.3", and an encoder-decoder's is "encoder.3" or "decoder.3". A module's is named as in
+    `examine`. Its examples stand for prompts, and its steps for tokens. Give one of:
 
     - `add` or `replace`: a vector (d,), or (n, d) with one for each of the n prompts. With `within`, directions
       (d, r) or a `Subspace`, `replace` swaps only what lies in their span.
@@ -92,11 +94,12 @@ def _on_language_model(
     lm: Any, site: Any, change_for: Callable[[int], Changes], at: Any, spans: Any
 ) -> AbstractContextManager[None]:
     # Imported here, so that a plain module needs no transformers.
+    from worldprobe.subjects.conditioned import interventions as conditioned
+    from worldprobe.subjects.conditioned.choosing import conditioned_network
     from worldprobe.subjects.language.interventions import intervening
-    from worldprobe.subjects.language.model import require_language_model
+    from worldprobe.subjects.language.model import checked_language_model
     from worldprobe.subjects.language.parts import checked_sites, widths
 
-    require_language_model(lm)
     if np.ndim(site):
         raise InputError(f"{site!r} is not one site. To intervene at several, nest a block for each.")
     if not isinstance(at, str) and np.iterable(at) and any(map(np.iterable, at)):
@@ -104,6 +107,10 @@ def _on_language_model(
             "`at` takes one flat list of token positions for all prompts. Where they differ from prompt to prompt, or "
             "for characters, give spans=[(start, end), ...]."
         )
+    if (network := conditioned_network(lm, site=site)) is not None:
+        (site,) = network.checked_sites(site)
+        return conditioned.intervening(network, site, change_for(network.info(site).width), at, spans)
+    lm = checked_language_model(lm)
     ((site, width),) = widths(lm, checked_sites(lm, site)).items()
     return intervening(lm, site, change_for(width), at, spans)
 

@@ -2,10 +2,11 @@
 
 import math
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import pandas as pd
 import torch
@@ -22,18 +23,48 @@ from worldprobe.store.activations import SiteName
 from worldprobe.store.files import claim, write_whole
 from worldprobe.store.records import read_versioned, require_same, write_json
 from worldprobe.store.spreadsheets import csv_bytes
+from worldprobe.subjects.conditioned.choosing import conditioned_network
+from worldprobe.subjects.conditioned.contract import Conditioned, Question
+from worldprobe.subjects.conditioned.patching import QuestionPair, align_steps, patch_questions
+from worldprobe.subjects.contract import STEPS
 from worldprobe.subjects.language.interventions import active_edits, interventions_key
-from worldprobe.subjects.language.model import LanguageModel, checked_layers, require_language_model
+from worldprobe.subjects.language.model import LanguageModel, checked_language_model
 from worldprobe.subjects.language.pairs import Answered, align, encode_answered
-from worldprobe.subjects.language.parts import block_of, locate, names_of
-from worldprobe.subjects.language.patching import LogitMetric, PatchedValues, PromptPair, patch_grid
+from worldprobe.subjects.language.parts import GRIDS, grid_sites
+from worldprobe.subjects.language.patching import LogitMetric, PatchedValues, Place, PromptPair, patch_grid
 from worldprobe.subjects.language.requests import Prompt
-from worldprobe.subjects.language.tokens import Text, check_texts
+from worldprobe.subjects.language.tokens import Prompts, Text, check_continuations, check_texts
+from worldprobe.subjects.seq2seq.model import EncoderDecoder
 
 FORMAT = 1
 RECORD, TABLE = "patching.json", "patching.csv"
 
-_KINDS = {"layers": None, "attention": "attention", "mlp": "mlp", "heads": "head"}
+# A grid with so many sites or steps is patched at all steps together, unless positions are named.
+_PATCHED_WHOLE = ("heads", "image", "vision")
+
+
+class _Asked(NamedTuple):
+    """The arguments of `patch` that say what is patched and measured."""
+
+    answers: Any
+    wrong: Any
+    metric: Any
+    over: str
+    layers: Any
+    at: Any
+    spans: Any
+    direction: str
+
+
+class _Grid(NamedTuple):
+    """All that is to be patched, checked and not yet run."""
+
+    sites: list[SiteName]
+    tokens: dict[Any, str | None]  # For each column, the token that the first clean prompt has there, if it is one.
+    metric: str
+    example: list[str]
+    pairs: list[tuple[Any, Any, Any]]  # What tells each pair's base, source and places from any other's.
+    compute: Callable[[], PatchedValues]
 
 
 class Patching:
@@ -68,9 +99,9 @@ class Patching:
 
 
 def patch(
-    lm: LanguageModel,
-    clean: Sequence[Text],
-    corrupt: Sequence[Text],
+    lm: LanguageModel | EncoderDecoder,
+    clean: Prompts,
+    corrupt: Prompts,
     answers: Sequence[str] | str | None = None,
     wrong: Sequence[str] | str | None = None,
     *,
@@ -88,7 +119,8 @@ def patch(
     "denoise" runs the `corrupt` prompt with states of the `clean` one, and "noise" does the reverse.
     The metric is the log-probability of each pair's answer; with `wrong`, the answer's logit less the wrong one's; or
     `metric(logits, pairs)`, from the next token's logits (m, vocabulary) and their pairs' numbers (m,) to (m,).
-    `over` is "layers", "attention", "mlp" or "heads", in all `layers` by default.
+    `over` is "layers", "attention", "mlp" or "heads", in all `layers` by default. With pictures it may be "image" or
+    "vision", which are patched whole by default, and for an encoder-decoder it is "encoder" or "decoder".
     By default each token is patched alone, and a head at all tokens together. `at` is "all", "last" or positions.
     `spans` names characters to patch together, as {name: (clean_spans, corrupt_spans)}, and aligns unequal prompts.
     With `out`, that folder gets the table and a report.
@@ -97,45 +129,33 @@ def patch(
         >>> wp.patch(lm, texts[:1], texts[1:], " above", over="mlp", at="last").values.shape == (1, lm.depth)
         True
     """
-    require_language_model(lm)
     require_known("direction", direction, ("denoise", "noise"))
-    clean, corrupt = check_texts(clean), check_texts(corrupt)
-    if len(clean) != len(corrupt):
-        raise InputError(f"There are {len(clean)} clean prompts and {len(corrupt)} corrupt ones. Give them in pairs.")
     if (metric is None) == (answers is None) or (metric is not None and (wrong is not None or not callable(metric))):
         raise InputError(
             "Give answers for their log-probability, answers and wrong for a logit difference, or else a function as "
             "metric."
         )
-    sites = _sites(lm, over, layers)
-    sides = [encode_answered(lm, prompts, answers, chat) for prompts in (clean, corrupt)]
-    _require_same_tokens(sides[0].answers, sides[1].answers)
-    name, measure = _metric(lm, clean, sides[0], wrong, metric, chat)
-    at = "all" if over == "heads" and at is None and spans is None else at
-    columns = align(sides[0].texts, sides[1].texts, at, spans)
-
-    prompts = [_prompts(lm, side) for side in sides]
-    pairs = []
-    for number, (one, other) in enumerate(zip(*prompts, strict=True)):
-        places, scored = [column[number] for column in columns.values()], len(sides[0].answers[number]) or 1
-        if direction == "denoise":
-            one, other, places = other, one, [[token[::-1] for token in place] for place in places]
-        pairs.append(PromptPair(one, other, places, scored))
-    asked = [(pair.base.tokens, pair.source.tokens, pair.places) for pair in pairs]
-    key = content_key([asked, sites, list(columns), answers, wrong, metric, interventions_key(lm)])
-    identity = {"model": lm.name, "over": over, "direction": direction, "metric": name, "key": key}
+    at = "all" if over in _PATCHED_WHOLE and at is None and spans is None else at
+    asked = _Asked(answers, wrong, metric, over, layers, at, spans, direction)
+    if (network := conditioned_network(lm, clean)) is not None:
+        grid = _grid_of_questions(network, network.as_inputs(clean), network.as_inputs(corrupt), asked)
+    else:
+        grid = _grid_of_texts(checked_language_model(lm), check_texts(clean), check_texts(corrupt), asked, chat)
+    steering = interventions_key(lm._steering)
+    key = content_key([grid.pairs, grid.sites, list(grid.tokens), answers, wrong, metric, steering])
+    identity = {"model": lm.name, "over": over, "direction": direction, "metric": grid.metric, "key": key}
 
     folder = None if out is None else Path(out)
     with claim(folder, RECORD) if folder else nullcontext():
         if folder and (folder / RECORD).exists():
             require_same(folder, read_versioned(folder / RECORD, FORMAT), identity)
-        values = patch_grid(lm, pairs, sites, measure)
+        values = grid.compute()
         # A pair that is given twice, or also the other way round, is no new evidence.
-        jackknife = Jackknife.over([repr(sorted([pair.base.tokens, pair.source.tokens])) for pair in pairs])
-        table = _table(values, jackknife, sites, _column_labels(lm, sides, columns))
+        jackknife = Jackknife.over([repr(sorted([base, source])) for base, source, _ in grid.pairs])
+        table = _table(values, jackknife, grid.sites, grid.tokens)
         on_clean, on_corrupt = (values.source, values.base) if direction == "denoise" else (values.base, values.source)
-        record: dict[str, Any] = {"format": FORMAT, **identity, "revision": lm.revision, "pairs": len(pairs)}
-        record |= {"example": [side.texts[0].text for side in sides], "interventions": len(lm._steering)}
+        record: dict[str, Any] = {"format": FORMAT, **identity, "revision": lm.revision, "pairs": len(grid.pairs)}
+        record |= {"example": grid.example, "interventions": len(lm._steering)}
         record |= {"clean": _stated(jackknife.mean(on_clean)), "corrupt": _stated(jackknife.mean(on_corrupt))}
         if folder:
             write_json(folder / RECORD, record)
@@ -144,17 +164,75 @@ def patch(
     return Patching(table, values.patched.flatten(1), on_clean, on_corrupt, record, folder and folder / REPORT)
 
 
-def _sites(lm: LanguageModel, over: str, layers: Any) -> list[SiteName]:
-    require_known("grid", over, _KINDS)
-    chosen = checked_layers(range(lm.depth + 1) if layers is None else layers, lm.depth)
-    if (kind := _KINDS[over]) is None:
-        return list(chosen)
-    sites = names_of(lm, kind, chosen)
-    # A hybrid model has such parts in some blocks only. A block that was asked for must have one.
-    if layers is not None or not sites:
-        blocks = range(1, lm.depth + 1) if layers is None else chosen
-        locate(lm, [f"{block}.head.0" if kind == "head" else f"{block}.{kind}" for block in blocks])
-    return sites
+def _grid_of_texts(
+    lm: LanguageModel, clean: Sequence[Text], corrupt: Sequence[Text], asked: _Asked, chat: bool
+) -> _Grid:
+    _require_pairs(clean, corrupt)
+    require_known("grid", asked.over, GRIDS)
+    sites = grid_sites(lm, asked.over, asked.layers)
+    sides = [encode_answered(lm, prompts, asked.answers, chat) for prompts in (clean, corrupt)]
+    _require_same_tokens(sides[0].answers, sides[1].answers)
+    wrong = None if asked.wrong is None else encode_answered(lm, clean, asked.wrong, chat)
+    name, measure = _metric(lm.tokenizer, sides[0], wrong, asked.metric)
+    columns = align(sides[0].texts, sides[1].texts, asked.at, asked.spans)
+    paired = zip(_paired([_prompts(lm, side) for side in sides], columns, asked), sides[0].answers, strict=True)
+    pairs = [PromptPair(*pair, len(answer) or 1) for pair, answer in paired]
+    return _Grid(
+        sites,
+        _column_labels(lm.tokenizer, sides[0].texts[0].tokens, columns),
+        name,
+        [side.texts[0].text for side in sides],
+        [(pair.base.tokens, pair.source.tokens, pair.places) for pair in pairs],
+        partial(patch_grid, lm, pairs, sites, measure),
+    )
+
+
+def _grid_of_questions(network: Conditioned, clean: Sequence[Text], corrupt: Sequence[Text], asked: _Asked) -> _Grid:
+    def questions(prompts: Sequence[Text], answers: Any) -> list[Question]:
+        answers = [answers] * len(prompts) if isinstance(answers, str) else answers
+        return network.questions(prompts, None if answers is None else check_continuations(answers, len(prompts)))
+
+    def answered(side: Sequence[Question]) -> Answered:
+        return Answered([question.text for question in side], [question.answer for question in side])
+
+    def told_apart(question: Question) -> tuple[Any, str]:
+        return question.text.tokens, content_key(question.context)
+
+    _require_pairs(clean, corrupt)
+    require_known("grid", asked.over, network.grids)
+    sites = network.grid(asked.over, asked.layers)
+    sides = [questions(prompts, asked.answers) for prompts in (clean, corrupt)]
+    _require_same_tokens(*(answered(side).answers for side in sides))
+    wrong = None if asked.wrong is None else answered(questions(clean, asked.wrong))
+    name, measure = _metric(network.tokenizer, answered(sides[0]), wrong, asked.metric)
+    columns = align_steps(network, sites[0], sides, asked.at, asked.spans)
+    pairs = [QuestionPair(*pair) for pair in _paired(sides, columns, asked)]
+    has_words = network.info(sites[0]).stream == STEPS
+    return _Grid(
+        sites,
+        _column_labels(network.tokenizer, sides[0][0].text.tokens, columns) if has_words else dict.fromkeys(columns),
+        name,
+        [side[0].text.text for side in sides],
+        [(told_apart(pair.base), told_apart(pair.source), pair.places) for pair in pairs],
+        partial(patch_questions, network, pairs, sites, measure),
+    )
+
+
+def _require_pairs(clean: Sequence[Text], corrupt: Sequence[Text]) -> None:
+    if len(clean) != len(corrupt):
+        raise InputError(f"There are {len(clean)} clean prompts and {len(corrupt)} corrupt ones. Give them in pairs.")
+
+
+def _paired(
+    sides: Sequence[Sequence[Any]], columns: Mapping[Any, Sequence[Place]], asked: _Asked
+) -> Iterator[tuple[Any, Any, list[Place]]]:
+    """From the clean and the corrupt prompts, each pair's base, source and places."""
+    for number, (clean, corrupt) in enumerate(zip(*sides, strict=True)):
+        places = [column[number] for column in columns.values()]
+        if asked.direction == "denoise":
+            yield corrupt, clean, [[token[::-1] for token in place] for place in places]
+        else:
+            yield clean, corrupt, places
 
 
 def _prompts(lm: LanguageModel, side: Answered) -> list[Prompt]:
@@ -176,22 +254,20 @@ def _require_same_tokens(ones: Sequence[tuple[int, ...]], others: Sequence[tuple
             )
 
 
-def _metric(
-    lm: LanguageModel, clean: Sequence[Text], right: Answered, wrong: Any, own: Any, chat: bool
-) -> tuple[str, LogitMetric]:
+def _metric(tokenizer: Any, right: Answered, other: Answered | None, own: Any) -> tuple[str, LogitMetric]:
+    """`other` has the wrong answers."""
     if own is not None:
         return "metric", LogitMetric(lambda logits, pairs, _: _checked_values(own(logits, pairs), len(logits)))
-    if wrong is None:
+    if other is None:
         targets = torch.nn.utils.rnn.pad_sequence([torch.tensor(answer) for answer in right.answers], batch_first=True)
         return "log-probability", LogitMetric(
             lambda logits, pairs, steps: logits.log_softmax(1).gather(1, targets[pairs, steps, None])[:, 0]
         )
-    other = encode_answered(lm, clean, wrong, chat)
     _require_same_tokens(*([text.tokens for text in side.texts] for side in (right, other)))
     for answer in [*right.answers, *other.answers]:
         if len(answer) > 1:
             raise InputError(
-                f"A logit difference needs answers of one token, and {lm.tokenizer.decode(answer)!r} has "
+                f"A logit difference needs answers of one token, and {tokenizer.decode(answer)!r} has "
                 f"{len(answer)}. Choose other words, or leave `wrong` out for the log-probability."
             )
     tokens, columns = torch.tensor([right.answers, other.answers]).unique(return_inverse=True)
@@ -213,15 +289,18 @@ def _checked_values(values: Any, rows: int) -> Tensor:
     return values.detach().cpu()
 
 
-def _column_labels(lm: LanguageModel, sides: Sequence[Answered], columns: Mapping[Any, Any]) -> dict[Any, str | None]:
-    """For a position, the token that the first clean prompt has there."""
-    tokens = sides[0].texts[0].tokens
-    return {column: None if isinstance(column, str) else lm.tokenizer.decode(tokens[column]) for column in columns}
+def _column_labels(tokenizer: Any, tokens: Sequence[int], columns: Mapping[Any, Any]) -> dict[Any, str | None]:
+    return {column: None if isinstance(column, str) else tokenizer.decode(tokens[column]) for column in columns}
 
 
 def _stated(estimate: Estimate) -> list[float | None]:
     """The value and its 95% interval, with None for what is not finite."""
     return [number if math.isfinite(number) else None for number in (estimate.value, *estimate.bounds())]
+
+
+def _layer_of(site: SiteName) -> int:
+    """The first number in its name, as in 3, "3.head.0" or "vision.3"."""
+    return int(next(filter(str.isdigit, str(site).split("."))))
 
 
 def _table(
@@ -230,7 +309,7 @@ def _table(
     effects = jackknife.average(values.patched.flatten(1) - values.base[:, None])
     shares = effects / jackknife.average((values.source - values.base)[:, None])
     labels = [
-        (site, block_of(site), int(str(site).split(".")[2]) if ".head." in str(site) else None, position, token)
+        (site, _layer_of(site), int(str(site).split(".")[2]) if ".head." in str(site) else None, position, token)
         for site in sites
         for position, token in tokens.items()
     ]

@@ -29,6 +29,7 @@ class Pretrained(Protocol):
     width: int
     reads_images: bool
     places_to_read: Sequence[str]  # The values that a dataset's `at` may have.
+    default_place: str = "last"  # Where it is read if the user does not say.
 
     @property
     def module(self) -> nn.Module:

@@ -14,11 +14,20 @@ from worldprobe.subjects.pooling import Pooling
 STEPS = "steps"
 """The stream of steps that a dataset's mask, and its truth for each step, are about."""
 
+
 Visit = Callable[[SiteName, Tensor, int], Tensor]
 """Sees a site, its states (examples, steps, *shape) and the first step's number. Returns the states to go on with.
 
 A loop gives its steps one at a time, so that a change reaches the next step. A site with no stream has one step.
 """
+
+
+class VisitApart(Protocol):
+    """A `Visit` that also serves a network that runs some `examples` of a batch apart, and gives their numbers."""
+
+    def __call__(
+        self, site: SiteName, states: Tensor, first: int, examples: Sequence[int] | None = None, /
+    ) -> Tensor: ...
 
 
 @dataclass(frozen=True)
@@ -30,6 +39,7 @@ class SiteInfo:
     looks_ahead: bool = False  # Whether a step's states depend on later steps' inputs.
     carried: bool = False  # Whether later steps are computed from these very states.
     leading: int = 0  # So many class or register tokens come before the steps that a dataset has truth for.
+    part_of: SiteName | None = None  # It is some steps of that site, which is visited in its place.
 
     @property
     def width(self) -> int:
@@ -73,6 +83,10 @@ class Batch:
     texts: Sequence[Characters] = ()
     seed: int = 0  # It fixes the network's own noise, so that edited and unedited passes get the same draws.
     sites: Mapping[SiteName, SiteInfo] | None = None  # In place of the network's, if they vary, as with image size.
+    # For each site, masks (count, steps) of the states that the visits look at, and of those that they change.
+    # A network may skip the other visits, and share the work that no change reaches. None stands for all states.
+    visited: Mapping[SiteName, Tensor] | None = None
+    changed: Mapping[SiteName, Tensor] | None = None
 
 
 class Network(Protocol):
@@ -100,7 +114,7 @@ class Network(Protocol):
 
     def encode(self, examples: Dataset) -> Batch: ...
 
-    def forward(self, batch: Batch, sites: Collection[SiteName], visit: Visit, *, reads_only: bool = False) -> Any:
+    def forward(self, batch: Batch, sites: Collection[SiteName], visit: VisitApart, *, reads_only: bool = False) -> Any:
         """Its outputs, with each of the `sites` visited before anything reads it.
 
         With `reads_only`, the visits change nothing and the outputs are not used, so the pass may stop early.

@@ -2,7 +2,8 @@
 
 import copy
 from collections.abc import Sequence
-from functools import cached_property, partial
+from dataclasses import replace
+from functools import cached_property
 from typing import Any, Generic, Self, TypeVar
 
 import torch
@@ -11,60 +12,17 @@ from torch import Tensor
 from worldprobe.analysis.seeds import derive_seed
 from worldprobe.core.costs import Costs
 from worldprobe.core.dataset import Dataset
-from worldprobe.core.sites import Intervention, Site, changed_rows, require_change_for_each
+from worldprobe.core.sites import Intervention, Site, require_change_for_each
 from worldprobe.core.steps import Steps, even_parts
 from worldprobe.core.subject import Subject
-from worldprobe.errors import InputError, require_known
+from worldprobe.errors import require_known
 from worldprobe.store.activations import SiteName
 from worldprobe.subjects.contract import STEPS, Batch, Network, SiteInfo
 from worldprobe.subjects.features import places_in
-from worldprobe.subjects.positions import NOBODY, READ, select
+from worldprobe.subjects.positions import READ, select
+from worldprobe.subjects.visits import Chosen, Edits, Reading, Visits
 
 Adapter = TypeVar("Adapter", bound=Network)
-
-
-class _Chosen:
-    """The states of one site that one pass reads or changes. It checks that the pass came to each of them."""
-
-    def __init__(self, site: Site, info: SiteInfo, batch: Batch, dataset: Dataset) -> None:
-        self.site, self.pooling = site.layer, info.pooling
-        self._rows = select(batch, info, site.position, dataset)
-        self._visits = torch.zeros(self._rows.shape[1], dtype=torch.long)
-
-    def among(self, states: Tensor, first: int) -> tuple[Tensor, Tensor]:
-        """Which of these `states` (examples, steps, ...) are chosen, as a mask, and the row (m,) of each that is."""
-        steps = slice(first, first + states.shape[1])
-        rows = self._rows[:, steps]
-        if rows.shape != states.shape[:2] or (tuple(states.shape[2:]) or (1,)) != self.pooling.shape:
-            raise InputError(
-                f"The site {self.site} changes its shape from batch to batch: {len(rows)} examples give "
-                f"{tuple(states.shape)}, where each step had {self.pooling.shape}. Give a mask, or name other `sites`."
-            )
-        self._visits[steps] += 1
-        is_chosen = rows != NOBODY
-        return is_chosen.to(states.device), rows[is_chosen].to(states.device)
-
-    def require_visited(self) -> None:
-        if (self._visits[(self._rows != NOBODY).any(dim=0)] != 1).any():
-            raise InputError(
-                f"The site {self.site} does not run once for every example and real step. Name other `sites`."
-            )
-
-
-class _Reading(_Chosen):
-    def __init__(self, site: Site, info: SiteInfo, batch: Batch, dataset: Dataset, device: torch.device) -> None:
-        super().__init__(site, info, batch, dataset)
-        self._sums = torch.zeros(len(dataset), info.width, device=device)
-
-    def keep(self, states: Tensor, first: int) -> None:
-        is_chosen, rows = self.among(states, first)
-        maps = states.flatten(0, 1) if len(rows) == is_chosen.numel() else states[is_chosen]
-        self._sums.index_add_(0, rows.to(self._sums.device), self.pooling.rows(maps).to(self._sums.device))
-
-    def means(self) -> Tensor:
-        """(len(dataset), width)."""
-        counts = self._rows[self._rows != NOBODY].bincount(minlength=len(self._sums)).to(self._sums.device)
-        return self._sums.div_(counts[:, None]) if counts.max() > 1 else self._sums
 
 
 class NetworkSubject(Subject, Generic[Adapter]):
@@ -133,27 +91,23 @@ class NetworkSubject(Subject, Generic[Adapter]):
         for one in interventions:
             require_change_for_each(one.change, len(dataset))
         batch = self.encode(dataset)
-        info = partial(self.info, batch=batch)
-        edits = [(_Chosen(site, info(site.layer), batch, dataset), change) for site, change in interventions]
-        readings = {site: _Reading(Site(site, READ), info(site), batch, dataset, self.device) for site in sites}
 
-        def visit(site: SiteName, states: Tensor, first: int) -> Tensor:
-            for chosen, change in edits:
-                if chosen.site == site:
-                    is_chosen, rows = chosen.among(states, first)
-                    if len(rows):
-                        changed = chosen.pooling.changed(states[is_chosen], partial(changed_rows, change, rows=rows))
-                        states = states.index_put((is_chosen,), changed)
-            if site in readings:
-                readings[site].keep(states, first)
-            return states
+        def chosen(site: Site) -> Chosen:
+            info = self.info(site.layer, batch)
+            # Characters count in the main stream alone, and not among a picture's patches or a decoder's tokens.
+            own = batch if info.stream == STEPS else replace(batch, texts=())
+            return Chosen(site.layer, info, select(own, info, site.position, dataset))
 
-        everything = [*(chosen for chosen, _ in edits), *readings.values()]
-        visited = list(dict.fromkeys(chosen.site for chosen in everything))
-        outputs = self.network.forward(batch, visited, visit, reads_only=reads_only)
-        for chosen in everything:
-            chosen.require_visited()
+        readings = {site: Reading(chosen(Site(site, READ)), len(dataset), self.device) for site in sites}
+        edits = [*self._standing_edits(batch, dataset), *((chosen(site), change) for site, change in interventions)]
+        visits = Visits(edits, readings.values())
+        outputs = self.network.forward(visits.announced(batch), visits.sites, visits, reads_only=reads_only)
+        visits.require_complete()
         return outputs, {site: reading.means() for site, reading in readings.items()}
+
+    def _standing_edits(self, batch: Batch, dataset: Dataset) -> Edits:
+        """Those that every pass makes before the ones that it is given."""
+        return ()
 
     def untrained(self, seed: int) -> Self | None:
         if seed not in self._twins:

@@ -1,16 +1,16 @@
 """A loaded text encoder or vision model."""
 
+from collections.abc import Sequence
 from typing import Any
 
-from torch import nn
-
-from worldprobe.errors import InputError
+from worldprobe.subjects.encoders.structure import Grid, find_layers, measure_grids, sample_pixels
 
 
 class Encoder:
     """A Hugging Face `model` and its `processor`: a tokenizer, or an image processor. Get one from `load_model`.
 
     Its layers run from 0, the input of its first block, to `depth`. A convolutional network's blocks are its stages.
+    `at` is where it is read by default: "last", or as a sentence-transformers model pools.
 
     Examples:
         >>> encoder = wp.load_model("facebook/dinov2-small")  # doctest: +SKIP
@@ -18,24 +18,35 @@ class Encoder:
         torch.Size([1, 384])
     """
 
-    def __init__(self, model: Any, processor: Any, name: str, revision: str | None = None) -> None:
-        self.model, self.processor, self.name, self.revision = model, processor, name, revision
+    def __init__(self, model: Any, processor: Any, name: str, revision: str | None = None, at: str = "last") -> None:
+        self.model = model
+        self.processor = processor
+        self.name = name
+        self.revision = revision
+        self.at = at
         self.reads_images = model.main_input_name == "pixel_values"
-        stacks = [part for part in model.base_model.modules() if isinstance(part, nn.ModuleList | nn.Sequential)]
-        if not stacks:
-            raise InputError(f"{name} has no list of blocks. Give the model itself to `examine`, with tensors.")
-        self._stack = list(max(stacks, key=lambda stack: sum(weight.numel() for weight in stack.parameters())))
-        self._shapes: dict[tuple[int, ...], dict[int, tuple[int, ...]]] = {}  # Of its layers, for each size of image.
+        if self.reads_images:
+            sample = {"pixel_values": sample_pixels(model.config)}
+        else:
+            sample = dict(processor("the cup is above the pen", return_tensors="pt"))
+        self._layers, self._width = find_layers(model, sample, name)
+        self._known_grids: dict[tuple[int, ...], dict[int, Grid]] = {}
+
+    def _grids(self, size: Sequence[int]) -> dict[int, Grid]:
+        """Of its layers, for images of this `size` (channels, height, width)."""
+        if tuple(size) not in self._known_grids:
+            self._known_grids[tuple(size)] = measure_grids(self.model, self._layers, size)
+        return self._known_grids[tuple(size)]
 
     @property
     def depth(self) -> int:
-        """The number of its blocks."""
-        return len(self._stack)
+        """The number of blocks that run. One that runs several times counts each time."""
+        return len(self._layers) - 1
 
     @property
     def width(self) -> int:
         """Of its last layer."""
-        return getattr(self.model.config, "hidden_sizes", [None])[-1] or self.model.config.hidden_size
+        return self._width
 
     @property
     def device(self) -> Any:

@@ -35,12 +35,12 @@ _USUAL_TOKENS = 16
 class EncoderSubject(NetworkSubject[TextNetwork | ImageNetwork], Pretrained):
     """Its outputs are the model's own."""
 
-    places_to_read: Sequence[str] = ("last", "mean", "first")
-
     def __init__(self, encoder: Encoder) -> None:
         network = ImageNetwork(encoder) if encoder.reads_images else TextNetwork(encoder)
         super().__init__(network, network.layers)
         self.width, self.reads_images = encoder.width, encoder.reads_images
+        self.places_to_read = ("last", "mean", "first") if self.reads_images else ("last", "mean", "first", "all")
+        self.default_place = encoder.at
 
     @property
     def module(self) -> nn.Module:

@@ -105,13 +105,13 @@ class Blocks:
                 return visit(site, states)
             return torch.cat([states[:, : self._prepended], visit(site, states[:, self._prepended :])], dim=1)
 
-        touches = [(self._point_of(layer), _touch(partial(visit_text, layer))) for layer in layers]
+        touches = [(self.point_of(layer), _touch(partial(visit_text, layer))) for layer in layers]
         for name, part in (parts or {}).items():
             touches += self._touches_of(part, partial(visit_text, name))
         with hooked(touches):
             yield
 
-    def _point_of(self, layer: int) -> Point:
+    def point_of(self, layer: int) -> Point:
         return Point(self.stack[layer - 1]) if layer else self._input_of(self.stack[0])
 
     def _input_of(self, block: nn.Module) -> Point:

@@ -19,11 +19,13 @@ from worldprobe.keys import digest
 from worldprobe.machine.progress import progress
 from worldprobe.store.activations import MANIFEST, Activations, SiteName, Store, in_memory, load_activations
 from worldprobe.store.files import claim, require_disk
+from worldprobe.subjects.conditioned import calls
+from worldprobe.subjects.conditioned.choosing import conditioned_network
 from worldprobe.subjects.encoders.capture import capture_encoder
 from worldprobe.subjects.encoders.model import Encoder
 from worldprobe.subjects.language.checking import tree_fault
 from worldprobe.subjects.language.interventions import active_edits, interventions_key
-from worldprobe.subjects.language.model import LanguageModel
+from worldprobe.subjects.language.model import LanguageModel, checked_language_model
 from worldprobe.subjects.language.parts import checked_sites, widths
 from worldprobe.subjects.language.plain import PlainBatches, rescaling_length
 from worldprobe.subjects.language.precision import is_coarse
@@ -33,6 +35,7 @@ from worldprobe.subjects.language.sizes import batch_tokens, pack_tokens
 from worldprobe.subjects.language.tokens import Encoded, Text, check_texts, checked_spans, encode, own_text
 from worldprobe.subjects.language.weights import fingerprint
 from worldprobe.subjects.positions import ONWARD, tokens_read
+from worldprobe.subjects.seq2seq.model import EncoderDecoder
 
 _SHARD_BYTES = 48 * 2**20
 _SHARD_BATCHES = 8
@@ -42,10 +45,10 @@ _WORTH_A_SHARED_PREFIX = 16
 
 
 def capture(
-    lm: LanguageModel | Encoder,
-    texts: Sequence[Any],
+    lm: LanguageModel | Encoder | EncoderDecoder,
+    texts: Any,
     layers: Iterable[SiteName] | SiteName | None = None,
-    at: str | Sequence[tuple[int, int]] = "last",
+    at: str | Sequence[tuple[int, int]] | None = None,
     *,
     chat: bool = False,
     out: str | os.PathLike[str] | None = None,
@@ -55,14 +58,17 @@ def capture(
     """Read `layers` (default: all) for each text. The result gives a float32 tensor (len(texts), d) for each layer.
 
     A block's part may stand for a layer, as in `intervene`: "3.attention", "3.mlp" or "3.head.0".
-    `at` is "last", "mean" (over the text's own tokens), or one (start, end) character span for each text, whose
-    tokens are averaged. A text may be a list of messages, and with `chat` a string is a user's turn. Then "last" is
-    the token before the model's answer, and the others count within the last message.
+    `at` is "last" (the default), "mean" (over the text's own tokens), or one (start, end) character span for each
+    text, whose tokens are averaged. A text may be a list of messages, and with `chat` a string is a user's turn. Then
+    "last" is the token before the model's answer, and the others count within the last message.
     With `out`, rows stream to that folder, and the same call resumes after an interruption.
     `method` is "auto", "tree" (an error where the tree would be wrong) or "plain".
     With the address of a Dask `scheduler`, its workers share the rows. That needs `out`.
 
-    An encoder takes texts or images. It always runs in plain batches, and `at` may also be "first", its class token.
+    An encoder takes texts or images. It always runs in plain batches, and `at` may also be "first", its class token,
+    or "all". A sentence-transformers model is read by default as it pools. An encoder-decoder has the sites "encoder.3"
+    and "decoder.3". A vision-language model also takes {"images": images, "text": questions}, and then has the sites
+    "vision.3" in its tower and "image.3" at the picture's tokens, which are read as their means.
 
     Examples:
         >>> wp.capture(lm, texts, layers=[1, 2], at="mean")[2].shape == (2, lm.width)
@@ -72,6 +78,13 @@ def capture(
         if chat or scheduler or method == "tree":
             raise InputError(f"{lm.name} is an encoder, so it has no chat template, prefix tree or cluster capture.")
         return capture_encoder(lm, texts, layers, at, out)
+    if (network := conditioned_network(lm, texts)) is not None:
+        if scheduler or method == "tree":
+            raise InputError("The prefix tree and a cluster read only a causal model's plain texts. Leave them out.")
+        require_known("method", method, ("auto", "plain"))
+        return calls.capture(network, texts, layers, at, out)
+    lm = checked_language_model(lm)
+    at = "last" if at is None else at
     if scheduler and out is None:
         raise InputError("A capture on a cluster streams to a folder. Give out as well.")
     rows = text_rows(texts)
@@ -193,7 +206,9 @@ class Capture:
     def key(self, weights: str) -> str:
         """Everything that determines the stored rows, given the model's `fingerprint`."""
         plan = [(shard[0].start, shard[-1].stop) for shard in self._shards]
-        return digest(weights, self._work_hash, self.layers, interventions_key(self.lm), self.lm.device.type, plan)
+        return digest(
+            weights, self._work_hash, self.layers, interventions_key(self.lm._steering), self.lm.device.type, plan
+        )
 
     def _compute(
         self, wanted: Sequence[int], label: str, weights: str = "", scheduler: str | None = None

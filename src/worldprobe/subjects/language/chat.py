@@ -42,7 +42,12 @@ def is_conversation(given: Any) -> bool:
 
 def render_chat(lm: LanguageModel, messages: Messages) -> Rendered:
     """Ready for the model's answer, or to go on with it if the last message is the assistant's own."""
-    if not lm.tokenizer.chat_template:
+    if _has_images(messages) and not lm.processor.chat_template:
+        raise InputError(
+            f"The processor of {lm.name} has no chat template to place the images. Set its chat_template, or choose "
+            "an instruction-tuned model."
+        )
+    if not _has_images(messages) and not lm.tokenizer.chat_template:
         raise InputError(
             f"{lm.name} has no chat template. Give plain texts with chat off, or choose an instruction-tuned model."
         )
@@ -50,7 +55,7 @@ def render_chat(lm: LanguageModel, messages: Messages) -> Rendered:
     text, marked = last["content"], [*earlier, {**last, "content": _MARK}]
     try:
         # Searching for the text itself could find it in the system prompt.
-        in_parts = _wants_parts(lm)
+        in_parts = _has_images(messages) or _wants_parts(lm)
         whole, start = _apply(lm, messages, in_parts), _apply(lm, marked, in_parts).rfind(_MARK)
     except (TemplateError, ValueError) as error:
         reason = str(error).partition("\n")[0].rstrip(".")
@@ -71,6 +76,16 @@ def render_chat(lm: LanguageModel, messages: Messages) -> Rendered:
     return Rendered(whole, text, start, True)
 
 
+def _has_images(messages: Messages) -> bool:
+    return any("images" in message for message in messages)
+
+
+def _in_parts(message: Mapping[str, Any]) -> dict[str, Any]:
+    images = [{"type": "image"} for _ in message.get("images", ())]
+    others = {name: value for name, value in message.items() if name != "images"}
+    return others | {"content": [*images, {"type": "text", "text": message["content"]}]}
+
+
 def _wants_parts(lm: LanguageModel) -> bool:
     """A vision model's template may skip any content that is not a list of texts and images."""
     try:
@@ -80,12 +95,12 @@ def _wants_parts(lm: LanguageModel) -> bool:
 
 
 def _apply(lm: LanguageModel, messages: Messages, in_parts: bool) -> str:
+    template = lm.processor.chat_template if _has_images(messages) else lm.tokenizer.get_chat_template()
+    template = template["default"] if isinstance(template, Mapping) else template
     # transformers passes no functions to a template, so the call itself is replaced.
-    template = _ASKS_THE_DATE.sub(
-        lambda call: json.dumps(_TEMPLATE_DATE.strftime(call[2])), lm.tokenizer.get_chat_template()
-    )
+    template = _ASKS_THE_DATE.sub(lambda call: json.dumps(_TEMPLATE_DATE.strftime(call[2])), template)
     if in_parts:
-        messages = [{**message, "content": [{"type": "text", "text": message["content"]}]} for message in messages]
+        messages = [_in_parts(message) for message in messages]
     goes_on = messages[-1]["role"] == "assistant"
     return lm.tokenizer.apply_chat_template(
         list(messages),

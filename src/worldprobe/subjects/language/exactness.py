@@ -29,7 +29,7 @@ def require_exact(lm: LanguageModel) -> None:
     alone: dict[int, Tensor] = {}
     with lm._blocks.visiting(alone.setdefault, range(lm.depth, lm.depth + 1)):
         own_logits = lm._blocks.own_logits(_TOKENS[1:, :_UNPADDED])[0].float()
-    if error := _error_beyond_rounding(lm, states[1, :_UNPADDED], alone[lm.depth][0].float()):
+    if error := error_beyond_rounding(lm, states[1, :_UNPADDED], alone[lm.depth][0].float()):
         raise InputError(
             f"{lm.name} cannot be read exactly: a text's states in a padded batch are {error:.1%} off its states "
             "alone. Remove any hook, wrapper or dynamic quantiser that looks at the whole batch or its last position."
@@ -43,7 +43,7 @@ def logit_error(lm: LanguageModel, logits: Tensor, own_logits: Tensor) -> float 
     # Some models forbid tokens by a huge negative logit, and a shift of all logits changes no probability.
     allowed = (own_logits > -1e4).all(dim=0)
     got, wanted = (rows[:, allowed].float() for rows in (logits, own_logits))
-    return _error_beyond_rounding(lm, *(rows - rows.mean(dim=1, keepdim=True) for rows in (got, wanted)))
+    return error_beyond_rounding(lm, *(rows - rows.mean(dim=1, keepdim=True) for rows in (got, wanted)))
 
 
 def require_exact_head(lm: LanguageModel, fix: str = "Use capture alone, or choose another model.") -> None:
@@ -54,7 +54,7 @@ def require_exact_head(lm: LanguageModel, fix: str = "Use capture alone, or choo
         )
 
 
-def _error_beyond_rounding(lm: LanguageModel, got: Tensor, wanted: Tensor) -> float | None:
+def error_beyond_rounding(lm: LanguageModel, got: Tensor, wanted: Tensor) -> float | None:
     """Of rows (n, d), as a share of their norms."""
     errors = (got - wanted).norm(dim=1) / wanted.norm(dim=1)
     # In coarse arithmetic, rounding alone can send a single token to another expert.

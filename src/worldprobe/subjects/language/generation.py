@@ -5,42 +5,42 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 from torch import Tensor
 
-from worldprobe.errors import InputError, checked_count
+from worldprobe.errors import checked_count
 from worldprobe.machine.progress import progress
+from worldprobe.subjects.conditioned import calls
+from worldprobe.subjects.conditioned.choosing import conditioned_network
 from worldprobe.subjects.language.cached import cache_padding, continue_with_cache
 from worldprobe.subjects.language.checking import make_runner, tree_fault
 from worldprobe.subjects.language.exactness import require_exact_head
 from worldprobe.subjects.language.interventions import active_edits
-from worldprobe.subjects.language.model import LanguageModel, require_language_model
+from worldprobe.subjects.language.model import LanguageModel, checked_language_model, end_tokens
 from worldprobe.subjects.language.parts import layer_before
 from worldprobe.subjects.language.requests import Prompt, Request, Runner, shared_length
 from worldprobe.subjects.language.sizes import pack_tokens, shrunk
-from worldprobe.subjects.language.tokens import (
-    Encoded,
-    Text,
-    check_texts,
-    decode_continuation,
-    encode,
-    encode_rendered,
-    render,
-)
+from worldprobe.subjects.language.tokens import Prompts, check_texts, decode_continuation, encode, encode_continued
 from worldprobe.subjects.positions import ONWARD
+from worldprobe.subjects.seq2seq.model import EncoderDecoder
 
 # The keys and values of this many packs are held at once.
 GROUP_PACKS = 4
 _HEAD_ROWS = 256
 
 
-def generate(lm: LanguageModel, prompts: Sequence[Text], max_new_tokens: int = 20, *, chat: bool = False) -> list[str]:
+def generate(
+    lm: LanguageModel | EncoderDecoder, prompts: Prompts, max_new_tokens: int = 20, *, chat: bool = False
+) -> list[str]:
     """Continue each prompt greedily, up to an end token.
 
-    A prompt is a text or a list of messages. With `chat`, a text is a user's turn.
+    A prompt is a text or a list of messages. With `chat`, a text is a user's turn. A vision-language model also takes
+    {"images": images, "text": questions}, whose texts are always a user's turns.
 
     Examples:
         >>> first, second = wp.generate(lm, texts, max_new_tokens=3)
     """
-    require_language_model(lm)
     max_new_tokens = checked_count("max_new_tokens", max_new_tokens)
+    if (network := conditioned_network(lm, prompts)) is not None:
+        return calls.generate(network, prompts, max_new_tokens)
+    lm = checked_language_model(lm)
     prompts, edited = check_texts(prompts), []
     for number, text in enumerate(encode(lm, prompts, chat, room=max_new_tokens)):
         length = len(text.tokens)
@@ -49,16 +49,21 @@ def generate(lm: LanguageModel, prompts: Sequence[Text], max_new_tokens: int = 2
     return continue_prompts(lm, edited, max_new_tokens)
 
 
-def score(lm: LanguageModel, prompts: Sequence[Text], continuations: Sequence[str], *, chat: bool = False) -> Tensor:
+def score(
+    lm: LanguageModel | EncoderDecoder, prompts: Prompts, continuations: Sequence[str], *, chat: bool = False
+) -> Tensor:
     """The log-probability (len(prompts),) of each prompt's continuation, such as " left", summed over its tokens.
 
-    A prompt is a text or a list of messages. With `chat`, a text is a user's turn.
+    A prompt is a text or a list of messages. With `chat`, a text is a user's turn. A vision-language model also takes
+    {"images": images, "text": questions}, whose texts are always a user's turns.
 
     Examples:
         >>> wp.score(lm, texts, [" above", " below"]).shape
         torch.Size([2])
     """
-    require_language_model(lm)
+    if (network := conditioned_network(lm, prompts)) is not None:
+        return calls.score(network, prompts, continuations)
+    lm = checked_language_model(lm)
     edited, starts = [], []
     texts = encode_continued(lm, prompts, continuations, chat)
     for number, (text, start) in enumerate(texts):
@@ -66,30 +71,6 @@ def score(lm: LanguageModel, prompts: Sequence[Text], continuations: Sequence[st
         edited.append(Prompt(text.tokens, active_edits(lm, text, start, number, len(texts), lm.depth, scored)))
         starts.append(start)
     return log_probabilities(lm, edited, starts)
-
-
-def encode_continued(
-    lm: LanguageModel, prompts: Sequence[Text], continuations: Sequence[str], chat: bool
-) -> list[tuple[Encoded, int]]:
-    """Each prompt with its continuation, and the position at which that starts."""
-    prompts, endings = check_texts(prompts), check_texts(continuations)
-    if len(prompts) != len(endings):
-        raise InputError(f"There are {len(prompts)} prompts and {len(endings)} continuations. Give one each.")
-    if not all(isinstance(ending, str) for ending in endings):
-        raise InputError("A continuation is a list of messages. Give the text of the answer alone.")
-    rendered = [render(lm, prompt, chat) for prompt in prompts]
-    # Tokenized as one text: alone, a continuation can gain a space token or a start token.
-    joined = [one._replace(whole=f"{one.whole}{ending}") for one, ending in zip(rendered, endings, strict=True)]
-    texts = []
-    for number, (text, prompt) in enumerate(zip(encode_rendered(lm, joined), rendered, strict=True)):
-        prompt_end = len(prompt.whole) - prompt.start
-        start = next((at for at, (_, stop) in enumerate(text.offsets) if stop > prompt_end), None)
-        if start is None:
-            raise InputError(f"Continuation {number} has no tokens. Remove it.")
-        if start == 0:
-            raise InputError(f"Prompt {number} and its continuation merge into one token. Put a space between.")
-        texts.append((text, start))
-    return texts
 
 
 def _groups(lm: LanguageModel, prompts: Sequence[Prompt], room: int, label: str) -> Iterator[tuple[Runner, list[int]]]:
@@ -126,11 +107,6 @@ def logits_of(head: Callable[[Tensor], Tensor], states: Tensor) -> Iterator[Tens
         yield head(some).float()
 
 
-def _end_tokens(lm: LanguageModel) -> set[int]:
-    ends = getattr(getattr(lm._blocks.base, "generation_config", None), "eos_token_id", None)
-    return {*(ends if isinstance(ends, list) else [ends]), lm.tokenizer.eos_token_id} - {None}
-
-
 def continue_prompts(
     lm: LanguageModel,
     prompts: Sequence[Prompt],
@@ -139,7 +115,7 @@ def continue_prompts(
     label: str = "Generating",
 ) -> list[str]:
     """Greedy continuations. One stops early at an end token, or once `is_complete` says so of its text."""
-    ends = _end_tokens(lm)
+    ends = end_tokens(lm)
     new: list[tuple[int, ...]] = [()] * len(prompts)
 
     def text_of(number: int) -> str:

@@ -16,7 +16,7 @@ from worldprobe.errors import InputError, quoted
 from worldprobe.store.activations import SiteName
 from worldprobe.subjects.language.direct import DirectCalls
 from worldprobe.subjects.language.model import LanguageModel
-from worldprobe.subjects.language.parts import block_of, locate, running_order
+from worldprobe.subjects.language.parts import block_of, checked_names, locate, running_order
 from worldprobe.subjects.language.requests import Edit
 from worldprobe.subjects.language.tokens import Encoded, checked_spans
 from worldprobe.subjects.passes import own_pass
@@ -26,7 +26,7 @@ log = logging.getLogger("worldprobe")
 
 
 @dataclass(eq=False)
-class _Active:
+class Active:
     """An intervention that is on. Its `change` is one for all prompts, or one for each."""
 
     site: SiteName
@@ -77,14 +77,19 @@ class _Active:
         return states.index_put((rows, columns), changed_rows(self.change, precise, rows).to(states))
 
 
+def checked_active(site: SiteName, change: Change | Sequence[Change], at: Any, spans: Sequence[Span] | None) -> Active:
+    active = Active(site, change, checked_positions(at), None if spans is None else checked_spans(spans))
+    if spans is not None and active.at != "all":
+        raise InputError("Give token positions as `at`, or characters as `spans`, and not both.")
+    return active
+
+
 @contextmanager
 def intervening(
     lm: LanguageModel, site: SiteName, change: Change | Sequence[Change], at: Any, spans: Sequence[Span] | None
 ) -> Iterator[None]:
     """Make `change` at a `site` that has been checked, in worldprobe's own passes and in direct calls of the model."""
-    active = _Active(site, change, checked_positions(at), None if spans is None else checked_spans(spans))
-    if spans is not None and active.at != "all":
-        raise InputError("Give token positions as `at`, or characters as `spans`, and not both.")
+    active = checked_active(site, change, at, spans)
     calls = DirectCalls(lm)
 
     def visit(_: SiteName, states: Tensor) -> Tensor:
@@ -105,6 +110,7 @@ def active_edits(
     """For prompt `number` of `count`, the first `length` tokens of `text`. Positions `read` are read, up to `site`."""
     edits = []
     for active in lm._steering:
+        checked_names(active.site, lm.depth, lm.name)
         active.require_rows(count)
         spans = active.spans
         edited = [text.positions(spans[number % len(spans)])] if spans else step_ranges(active.at, length, "a prompt")
@@ -114,9 +120,9 @@ def active_edits(
     return tuple(edits)
 
 
-def interventions_key(lm: LanguageModel) -> list[Any]:
+def interventions_key(steering: Sequence[Active]) -> list[Any]:
     def key(change: Any) -> Any:
         # Stored captures under steering are keyed by the vector itself.
         return change.vector.tolist() if isinstance(change, Add) else content_key(change)
 
-    return [(active.site, active.at, key(active.change)) for active in lm._steering]
+    return [(active.site, active.at, key(active.change)) for active in steering]

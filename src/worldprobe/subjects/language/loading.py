@@ -2,6 +2,7 @@
 
 import os
 import warnings
+from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -14,12 +15,14 @@ from worldprobe.subjects.encoders.loading import CAUSAL_HEADS, holds_encoder, is
 from worldprobe.subjects.encoders.model import Encoder
 from worldprobe.subjects.language.description import describe
 from worldprobe.subjects.language.exactness import require_exact
-from worldprobe.subjects.language.model import LanguageModel, Origin
+from worldprobe.subjects.language.model import LanguageModel, Origin, sees_pictures
 from worldprobe.subjects.language.precision import cast_weights, choose_dtype, warn_of_rounded_positions
-from worldprobe.subjects.language.refusals import NOT_CAUSAL, explained
+from worldprobe.subjects.language.refusals import explained
 from worldprobe.subjects.language.sources import ModelSource, find_source
 from worldprobe.subjects.language.untrained import untrained_twin
 from worldprobe.subjects.language.wrappers import base_model, require_causal_adapters
+from worldprobe.subjects.seq2seq.loading import holds_encoder_decoder, load_encoder_decoder, require_text_to_text
+from worldprobe.subjects.seq2seq.model import EncoderDecoder
 
 TOO_LARGE = "Use --dtype=bfloat16, --device-map=auto, a smaller model or another device."
 _DEVICE_MAPS = ("auto", "balanced", "balanced_low_0", "sequential")
@@ -29,6 +32,7 @@ def load_model(
     model: str | os.PathLike[str] | torch.nn.Module,
     tokenizer: Any = None,
     *,
+    processor: Any = None,
     device: str | torch.device | None = None,
     device_map: str | dict[str, Any] | None = None,
     dtype: str | torch.dtype | None = None,
@@ -37,8 +41,8 @@ def load_model(
 ) -> Any:
     """Load a causal language model or a PEFT adapter from a hub id or a folder, or wrap a model that is loaded already.
 
-    That gives a `LanguageModel`. A text encoder or a vision model gives an `Encoder`, and for a vision model the
-    `tokenizer` is its image processor.
+    That gives a `LanguageModel`, as a vision-language model does. A text encoder or a vision model gives an `Encoder`,
+    and a model such as T5 an `EncoderDecoder`. A loaded model needs its `tokenizer`, or for images its `processor`.
 
     `device` defaults to the best one present and `dtype` to float32. A loaded model stays as it is unless they are
     given. A model's own code runs only with `trust_remote_code`. A `device_map`, such as "auto", shards the model as
@@ -50,13 +54,28 @@ def load_model(
         torch.bfloat16
     """
     check_device_map(device, device_map)
+    if processor is None and hasattr(tokenizer, "image_processor"):
+        processor, tokenizer = tokenizer, None
+    if processor is not None:
+        if tokenizer is not None:
+            raise InputError("A processor holds its own tokenizer. Give one of the two.")
+        tokenizer = processor.tokenizer if hasattr(processor, "image_processor") else processor
     if isinstance(model, torch.nn.Module):
         if device_map is not None:
             raise InputError("The model is loaded already. Give device_map to from_pretrained instead.")
-        return _wrap(model, tokenizer, device, dtype)
-    source = find_source(os.fspath(model), revision, trust_remote_code)
-    load = load_encoder if holds_encoder(source) else load_source
-    return load(source, tokenizer, device, device_map, choose_dtype(dtype))
+        loaded = _wrap(model, tokenizer, device, dtype)
+    else:
+        source = find_source(os.fspath(model), revision, trust_remote_code)
+        loaded = _loader(source)(source, tokenizer, device, device_map, choose_dtype(dtype))
+    if isinstance(loaded, LanguageModel) and processor is not None:
+        loaded.processor = processor
+    return loaded
+
+
+def _loader(source: ModelSource) -> Callable[..., LanguageModel | Encoder | EncoderDecoder]:
+    if holds_encoder(source):
+        return load_encoder
+    return load_encoder_decoder if holds_encoder_decoder(source) else load_source
 
 
 def load_source(
@@ -71,6 +90,8 @@ def load_source(
         if source.base:
             network = _with_adapter(network, source, len(tokenizer))
     lm = _checked(network, tokenizer, name, source.commit)
+    if sees_pictures(lm):
+        lm._load_processor = source.processor
     found_at = str(Path(name).resolve()) if Path(name).is_dir() else name
     sharding = "auto" if isinstance(device_map, dict) else device_map
     lm._origin = Origin(
@@ -138,18 +159,28 @@ def check_device_map(device: Any, device_map: Any) -> None:
         require_known("device map", device_map, _DEVICE_MAPS)
 
 
-def _wrap(model: Any, tokenizer: Any, device: Any, dtype: Any) -> LanguageModel | Encoder:
+def _wrap(model: Any, tokenizer: Any, device: Any, dtype: Any) -> LanguageModel | Encoder | EncoderDecoder:
     base = base_model(model)
     name = getattr(base, "name_or_path", "") or type(base).__name__
     if tokenizer is None:
-        raise InputError("A loaded model needs its tokenizer: load_model(model, tokenizer=tokenizer).")
-    if is_encoder(base.config) and not type(base).__name__.endswith(CAUSAL_HEADS):
-        placed = model.to(device and choose_device(device), dtype and choose_dtype(dtype))
-        return Encoder(placed, tokenizer, name)
-    if base.get_output_embeddings() is None:
-        raise InputError(f"{name} has no language-model head. Load it with AutoModelForCausalLM.")
+        raise InputError(
+            "A loaded model needs its tokenizer: load_model(model, tokenizer=tokenizer). For images, give "
+            "processor=processor instead."
+        )
+    kind = type(base).__name__
+    if kind.endswith("EncoderModel") or (is_encoder(base.config) and not kind.endswith(CAUSAL_HEADS)):
+        return Encoder(model.to(device and choose_device(device), dtype and choose_dtype(dtype)), tokenizer, name)
     if base.config.is_encoder_decoder:
-        raise InputError(NOT_CAUSAL.format(name))
+        require_text_to_text(base.config, kind, name)
+        if base.get_output_embeddings() is None:
+            raise InputError(f"{name} has no language-model head. Load it with AutoModelForSeq2SeqLM.")
+        if model is not base:
+            raise InputError(f"{name} is wrapped. Give the model inside, after merging any adapter into it.")
+        model.to(device and choose_device(device), dtype and choose_dtype(dtype))
+        return EncoderDecoder(model, tokenizer, name)
+    if base.get_output_embeddings() is None:
+        maker = "AutoModelForImageTextToText" if hasattr(base.config, "vision_config") else "AutoModelForCausalLM"
+        raise InputError(f"{name} has no language-model head. Load it with {maker}.")
     if dtype is not None and getattr(base, "is_quantized", False):
         raise InputError(f"{name} is quantised, so its dtype cannot change. Give dtype to from_pretrained instead.")
     if device is not None:

@@ -1,7 +1,9 @@
 """A loaded language model."""
 
 import logging
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -10,6 +12,7 @@ from worldprobe.errors import InputError, as_list
 from worldprobe.subjects.encoders.model import Encoder
 from worldprobe.subjects.language.blocks import Blocks, Part
 from worldprobe.subjects.language.wrappers import virtual_tokens
+from worldprobe.subjects.seq2seq.model import EncoderDecoder
 
 log = logging.getLogger("worldprobe")
 
@@ -31,6 +34,7 @@ class LanguageModel:
     """A Hugging Face causal `model` and its `tokenizer`. Get one from `load_model`.
 
     Its layers run from 0, the embeddings, to `depth`, the last block's output before the final norm.
+    A vision-language model is one too, with a `processor` for prompts that have pictures.
 
     Examples:
         >>> wp.capture(lm, texts, layers=lm.depth)[lm.depth].shape == (2, lm.width)
@@ -51,6 +55,15 @@ class LanguageModel:
         self._origin: Origin | None = None
         self._head_error: float | None = None  # How far its logits are from following from its last layer.
         self._halvings = 0  # Of its packs and batches, after running out of memory.
+        self._load_processor: Callable[[], Any] | None = None
+
+    @cached_property
+    def processor(self) -> Any:
+        """It turns pictures and texts into a vision-language model's inputs, and is loaded when it is first needed.
+
+        It is None for a model that takes no pictures, or that was wrapped with a tokenizer alone.
+        """
+        return None if self._load_processor is None else self._load_processor()
 
     @property
     def depth(self) -> int:
@@ -90,6 +103,37 @@ def vocabulary_size(lm: LanguageModel) -> int:
     return len(lm._blocks.base.get_input_embeddings().weight)
 
 
+def end_tokens(lm: LanguageModel) -> set[int]:
+    ends = getattr(getattr(lm._blocks.base, "generation_config", None), "eos_token_id", None)
+    return {*(ends if isinstance(ends, list) else [ends]), lm.tokenizer.eos_token_id} - {None}
+
+
+def sees_pictures(lm: LanguageModel) -> bool:
+    return hasattr(getattr(lm._blocks.base, "base_model", None), "get_image_features")
+
+
+def placeholder_tokens(lm: LanguageModel) -> set[int]:
+    """The special tokens that stand for a picture or a video."""
+    names = ("image_token_id", "video_token_id", "boi_token_id") if sees_pictures(lm) else ()
+    tokens = {getattr(lm._blocks.base.config, name, None) for name in names}
+    return {token for token in tokens if token is not None and token in lm.tokenizer.added_tokens_decoder}
+
+
+def require_pictures(lm: LanguageModel) -> None:
+    if not sees_pictures(lm):
+        raise InputError(
+            f"{lm.name} takes no images, so it has no vision tower either. Give a list of texts, or choose a "
+            "vision-language model such as HuggingFaceTB/SmolVLM-256M-Instruct."
+        )
+    if not hasattr(lm.processor, "image_processor"):
+        raise InputError(f"Images need the processor of {lm.name}: load_model(model, processor=processor).")
+    if "mm_encoder_outputs" not in lm._blocks.arguments or not hasattr(lm.processor, "image_token"):
+        raise InputError(
+            f"In this version of transformers, {lm.name} cannot be given its pictures' features as tokens. Upgrade "
+            "transformers, or give the model itself to `examine`, with the processor's tensors."
+        )
+
+
 def warn_once(lm: LanguageModel, message: str) -> None:
     if message not in lm._warned:
         lm._warned.add(message)
@@ -110,11 +154,16 @@ def checked_layers(layers: Any, depth: int) -> list[int]:
     return chosen
 
 
-def require_language_model(lm: object) -> None:
+def checked_language_model(lm: object) -> LanguageModel:
     if isinstance(lm, Encoder):
         raise InputError(
             f"{lm.name} is an encoder, so it cannot generate, score, steer or patch. Use capture, probe or examine. "
             "To change its states, give its `model` and a submodule's name to intervene."
         )
+    if isinstance(lm, EncoderDecoder):
+        raise InputError(
+            f'{lm.name} is an encoder-decoder, whose sites have names. Use intervene(model, "decoder.1", add=vector).'
+        )
     if not isinstance(lm, LanguageModel):
         raise InputError(f"The model is a {type(lm).__name__}. Give what load_model returns.")
+    return lm

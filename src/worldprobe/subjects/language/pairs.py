@@ -2,15 +2,13 @@
 
 import logging
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 from worldprobe.core.sites import checked_positions
 from worldprobe.errors import InputError, quoted
-from worldprobe.subjects.language.generation import encode_continued
 from worldprobe.subjects.language.model import LanguageModel
 from worldprobe.subjects.language.patching import Place
-from worldprobe.subjects.language.tokens import Encoded, Text, checked_spans, encode
+from worldprobe.subjects.language.tokens import Encoded, Text, checked_spans, encode, encode_continued, split_answer
 from worldprobe.subjects.positions import step_numbers
 
 log = logging.getLogger("worldprobe")
@@ -30,8 +28,8 @@ def encode_answered(lm: LanguageModel, prompts: Sequence[Text], answers: Any, ch
     if answers is None:
         return Answered(list(encode(lm, prompts, chat)), [()] * len(prompts))
     joined = encode_continued(lm, prompts, [answers] * len(prompts) if isinstance(answers, str) else answers, chat)
-    texts = [replace(text, tokens=text.tokens[:start], offsets=text.offsets[:start]) for text, start in joined]
-    return Answered(texts, [text.tokens[start:] for text, start in joined])
+    parts = [split_answer(text, start) for text, start in joined]
+    return Answered([text for text, _ in parts], [answer for _, answer in parts])
 
 
 def align(

@@ -16,10 +16,13 @@ from worldprobe.errors import InputError, as_list
 from worldprobe.store.activations import SiteName
 from worldprobe.subjects.hooks import Point, hooked
 from worldprobe.subjects.language.blocks import Part
-from worldprobe.subjects.language.model import LanguageModel, check_layer, text_setting
+from worldprobe.subjects.language.model import LanguageModel, check_layer, checked_layers, text_setting
 from worldprobe.subjects.language.weights import linear_shape
 
 _NAME = re.compile(r"(0|[1-9]\d*)\.(attention|mlp|head\.(0|[1-9]\d*))", re.ASCII)
+GRIDS = {"layers": None, "attention": "attention", "mlp": "mlp", "heads": "head"}
+"""What `patch` may go over, and the kind of part in each."""
+
 _KINDS_IN_ORDER = ("head", "attention", "mlp")
 # OPT has no module around its MLP, whose second map is fc2.
 _MLP_NAMES = ("mlp", "feed_forward", "ffn", "block_sparse_moe", "fc2")
@@ -49,6 +52,11 @@ def checked_names(sites: Any, depth: int, model: str) -> list[SiteName]:
     if not chosen:
         raise InputError(f"There are no layers to read. Choose from 0 to {depth}.")
     for name in (site for site in chosen if isinstance(site, str)):
+        if name.startswith(("vision.", "image.")):
+            raise InputError(
+                f'The site {name!r} needs a picture, and these prompts have none. Give {{"images": images, "text": '
+                "texts} to a vision-language model."
+            )
         if not _NAME.fullmatch(name):
             raise InputError(
                 f'There is no layer {name!r}. Give a number, or a part such as "3.attention", "3.mlp" or "3.head.0".'
@@ -78,6 +86,19 @@ def names_of(lm: LanguageModel, kind: str, blocks: Iterable[int]) -> list[SiteNa
     """The parts of one kind, "attention", "mlp" or "head", in those of the `blocks` that have one."""
     wanted = set(blocks)
     return [name for name in _all_parts(lm) if name.split(".")[1] == kind and block_of(name) in wanted]
+
+
+def grid_sites(lm: LanguageModel, over: str, layers: Any) -> list[SiteName]:
+    """The sites of one of the `GRIDS`, in these `layers`, or with None in all."""
+    chosen = checked_layers(range(lm.depth + 1) if layers is None else layers, lm.depth)
+    if (kind := GRIDS[over]) is None:
+        return list(chosen)
+    sites = names_of(lm, kind, chosen)
+    # A hybrid model has such parts in some blocks only. A block that was asked for must have one.
+    if layers is not None or not sites:
+        blocks = range(1, lm.depth + 1) if layers is None else chosen
+        locate(lm, [f"{block}.head.0" if kind == "head" else f"{block}.{kind}" for block in blocks])
+    return sites
 
 
 def locate(lm: LanguageModel, sites: Iterable[SiteName]) -> dict[str, Part]:

@@ -38,8 +38,12 @@ class ModelSource:
     def options(self) -> dict[str, Any]:
         return {"revision": self.commit, "trust_remote_code": self.trust_remote_code}
 
+    def file(self, name: str) -> str | None:
+        """Its path, if the model has it."""
+        return _optional_file(self.name, name, self.commit)
+
     def has(self, file: str) -> bool:
-        return _optional_file(self.name, file, self.commit) is not None
+        return self.file(file) is not None
 
     def _own_class(self, auto_class: type) -> Any:
         """The class that the model's own code gives for `auto_class`, or None.
@@ -79,6 +83,13 @@ class ModelSource:
         build = getattr(self.model_class, "from_config", None) or self.model_class._from_config
         with torch.device("meta"):
             return build(self.config, **({"trust_remote_code": False} if self.model_class in _AUTO_CLASSES else {}))
+
+    def processor(self) -> Any:
+        """Of a vision-language model."""
+        if self.base and not (self.has("processor_config.json") or self.has("preprocessor_config.json")):
+            return self.base.processor()
+        with explained(self.name):
+            return transformers.AutoProcessor.from_pretrained(self.name, **self.options)
 
     def tokenizer(self) -> Any:
         if self.base and not self.has("tokenizer_config.json"):

@@ -10,7 +10,7 @@ import torch
 from worldprobe.analysis.changes import Add
 from worldprobe.errors import InputError
 from worldprobe.subjects.language.interventions import intervening
-from worldprobe.subjects.language.model import LanguageModel, check_layer, require_language_model
+from worldprobe.subjects.language.model import LanguageModel, check_layer, checked_language_model
 from worldprobe.subjects.positions import Span
 
 
@@ -35,7 +35,7 @@ def steer(
         >>> with wp.steer(lm, 2, above - below, strength=2.0, at="last"):
         ...     continuations = wp.generate(lm, texts, max_new_tokens=2)
     """
-    require_language_model(lm)
+    lm = checked_language_model(lm)
     layer = check_layer(layer, lm.depth)
     vector = torch.as_tensor(vector).detach().float()
     if vector.shape != (lm.width,):

@@ -51,12 +51,16 @@ def read_prompts(
 
 def embeddings_so_far(lm: LanguageModel, dataset: Dataset) -> Tensor:
     """The history of the input embeddings, up to the token that each row reads."""
-    tokens, place, step = last_tokens_read(lm, dataset)
+    return embedding_history(lm, *last_tokens_read(lm, dataset))
+
+
+def embedding_history(lm: LanguageModel, tokens: Sequence[Tokens], place: Tensor, step: Tensor) -> Tensor:
+    """(m, k), for the texts `place` (m,) among the `tokens`, each up to its `step` (m,)."""
     padded = torch.nn.utils.rnn.pad_sequence([torch.tensor(own) for own in tokens], batch_first=True, padding_value=-1)
     table = input_embeddings(lm)
-    return history(
-        table[padded.clamp_min(0).to(table.device)].float().cpu(), padded >= 0, place, step, STEPS_TOLD_APART
-    )
+    # A picture's placeholder may have no embedding.
+    embedded = table[padded.clamp(0, len(table) - 1).to(table.device)].float().cpu()
+    return history(embedded, padded >= 0, place, step, STEPS_TOLD_APART)
 
 
 def every_logit(lm: LanguageModel, prompts: Sequence[Prompt], steps: int) -> Tensor:

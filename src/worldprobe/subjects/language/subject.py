@@ -49,6 +49,7 @@ from worldprobe.subjects.language.tokens import Encoded, encode, own_text, with_
 from worldprobe.subjects.language.weights import input_embeddings, logit_directions
 from worldprobe.subjects.network import NetworkSubject
 from worldprobe.subjects.positions import READ, token_ranges
+from worldprobe.subjects.seq2seq.model import EncoderDecoder
 
 _WORKING_MEMORY = 2**29
 _CHARACTERS_A_TOKEN = 4
@@ -332,11 +333,10 @@ def language_subject(
     if isinstance(model, LanguageModel):
         if device or dtype or revision or device_map:
             raise InputError("The model is loaded already. Give device, dtype and revision to load_model instead.")
-        if model._steering:
-            raise InputError("The model is being steered. Run the study outside the `steer` block.")
+        require_unsteered(model._steering)
         network = LanguageNetwork(lambda: model, model.name, description_of(model), model.device, model.dtype)
         return LanguageSubject(network, scheduler)
-    if isinstance(model, Encoder):
+    if isinstance(model, Encoder | EncoderDecoder):
         raise InputError(NOT_CAUSAL.format(model.name))
     if not isinstance(model, str | os.PathLike):
         raise InputError("Give a hub id, a folder, or load_model(model, tokenizer=tokenizer).")
@@ -348,6 +348,11 @@ def language_subject(
         require_memory(shape.size(precision) + _WORKING_MEMORY, f"The study of {source.name}", TOO_LARGE, place)
     load = partial(_of_depth, shape.depth, partial(load_source, source, None, device, device_map, precision))
     return LanguageSubject(LanguageNetwork(load, source.name, shape, place, precision), scheduler)
+
+
+def require_unsteered(steering: Sequence[object]) -> None:
+    if steering:
+        raise InputError("The model is being steered. Run the study outside the `steer` block.")
 
 
 def _of_depth(depth: int, load: Callable[[], LanguageModel]) -> LanguageModel:

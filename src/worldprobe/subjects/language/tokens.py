@@ -1,7 +1,7 @@
 """Turning texts into tokens, and character spans into token positions."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -10,13 +10,15 @@ import torch
 from worldprobe.core.dataset import Dataset
 from worldprobe.errors import InputError, quoted
 from worldprobe.subjects.language.chat import Messages, Rendered, is_conversation, render_chat
-from worldprobe.subjects.language.model import LanguageModel, context_length, vocabulary_size
+from worldprobe.subjects.language.model import LanguageModel, context_length, placeholder_tokens, vocabulary_size
 from worldprobe.subjects.positions import Span
 
 _CHUNK = 1024
 _CONTEXT_TOKENS = 4
 
 Text = str | Messages
+Prompts = Sequence[Text] | Mapping[str, Any]
+"""Texts, or their parts by name, such as {"images": images, "text": questions}."""
 
 
 @dataclass(frozen=True)
@@ -41,9 +43,13 @@ class Encoded:
         return range(inside[0], inside[-1] + 1)
 
 
-def check_texts(texts: Sequence[Text]) -> list[Text]:
+def check_texts(texts: Any) -> list[Text]:
     if isinstance(texts, str):
         raise InputError("Give a list of texts, not one string: [text].")
+    if isinstance(texts, Mapping):
+        raise InputError(
+            'Give a list of texts. Only a vision-language model takes them by name, as {"images": ..., "text": ...}.'
+        )
     texts = list(texts)
     if not texts:
         raise InputError("There are no texts. Give at least one.")
@@ -53,9 +59,19 @@ def check_texts(texts: Sequence[Text]) -> list[Text]:
         if not (text if isinstance(text, str) else is_conversation(text)):
             raise InputError(
                 f"Text {number} is {text!r}. Every text must be a string that is not empty, or a list of messages "
-                'such as {"role": "user", "content": "Where is the cup?"}.'
+                'such as {"role": "user", "content": "Where is the cup?"}. Images go beside the texts, as '
+                '{"images": images, "text": texts}.'
             )
     return texts
+
+
+def check_continuations(continuations: Sequence[str], prompts: int) -> list[str]:
+    endings = check_texts(continuations)
+    if len(endings) != prompts:
+        raise InputError(f"There are {prompts} prompts and {len(endings)} continuations. Give one each.")
+    if not all(isinstance(ending, str) for ending in endings):
+        raise InputError("A continuation is a list of messages. Give the text of the answer alone.")
+    return list(map(str, endings))
 
 
 def checked_spans(spans: Any) -> list[Span]:
@@ -89,6 +105,11 @@ def own_text(text: Text) -> str:
     return text if isinstance(text, str) else text[-1]["content"]
 
 
+def pictures_of(text: Text) -> tuple[Any, ...]:
+    """Those that the messages of a conversation hold."""
+    return () if isinstance(text, str) else tuple(picture for one in text for picture in one.get("images", ()))
+
+
 def encode(lm: LanguageModel, texts: Sequence[Text], chat: bool = False, room: int = 0) -> Iterator[Encoded]:
     """Tokenize `texts`, each as a user's turn if `chat`. Each must leave `room` for more tokens in the context."""
     return encode_rendered(lm, [render(lm, text, chat) for text in texts], room)
@@ -100,8 +121,41 @@ def render(lm: LanguageModel, text: Text, chat: bool) -> Rendered:
     return render_chat(lm, [{"role": "user", "content": text}]) if chat else Rendered(text, text, 0, False)
 
 
-def encode_rendered(lm: LanguageModel, texts: Sequence[Rendered], room: int = 0) -> Iterator[Encoded]:
-    limit, vocabulary = context_length(lm), vocabulary_size(lm)
+def encode_continued(
+    lm: LanguageModel, prompts: Prompts, continuations: Sequence[str], chat: bool
+) -> list[tuple[Encoded, int]]:
+    """Each prompt with its continuation, and the position at which that starts."""
+    texts = check_texts(prompts)
+    endings = check_continuations(continuations, len(texts))
+    return continue_rendered(lm, [render(lm, text, chat) for text in texts], endings)
+
+
+def continue_rendered(
+    lm: LanguageModel, prompts: Sequence[Rendered], endings: Sequence[str], with_pictures: bool = False
+) -> list[tuple[Encoded, int]]:
+    # Tokenized as one text: alone, a continuation can gain a space token or a start token.
+    joined = [one._replace(whole=f"{one.whole}{ending}") for one, ending in zip(prompts, endings, strict=True)]
+    texts = []
+    for number, (text, prompt) in enumerate(zip(encode_rendered(lm, joined, 0, with_pictures), prompts, strict=True)):
+        prompt_end = len(prompt.whole) - prompt.start
+        start = next((at for at, (_, stop) in enumerate(text.offsets) if stop > prompt_end), None)
+        if start is None:
+            raise InputError(f"Continuation {number} has no tokens. Remove it.")
+        if start == 0:
+            raise InputError(f"Prompt {number} and its continuation merge into one token. Put a space between.")
+        texts.append((text, start))
+    return texts
+
+
+def split_answer(text: Encoded, start: int) -> tuple[Encoded, tuple[int, ...]]:
+    """The prompt, and the tokens from `start` on."""
+    return replace(text, tokens=text.tokens[:start], offsets=text.offsets[:start]), text.tokens[start:]
+
+
+def encode_rendered(
+    lm: LanguageModel, texts: Sequence[Rendered], room: int = 0, with_pictures: bool = False
+) -> Iterator[Encoded]:
+    limit, vocabulary, placeholders = context_length(lm), vocabulary_size(lm), placeholder_tokens(lm)
     for first in range(0, len(texts), _CHUNK):
         chunk = texts[first : first + _CHUNK]
         batch = lm.tokenizer(
@@ -124,7 +178,12 @@ def encode_rendered(lm: LanguageModel, texts: Sequence[Rendered], room: int = 0)
                     f"Text {first + i}, {quoted(text)}, needs {len(tokens) + room} tokens, "
                     f"and the context of {lm.name} holds {limit}. Shorten it, or choose a model with a longer context."
                 )
-            if max(tokens) >= vocabulary:
+            if not with_pictures and (stray := placeholders.intersection(tokens)):
+                raise InputError(
+                    f"Text {first + i}, {quoted(text)}, has {lm.tokenizer.decode([min(stray)])} and no image. Leave "
+                    'that out of the text, and give {"images": images, "text": texts}.'
+                )
+            if max(tokens) >= vocabulary and max(set(tokens) - placeholders) >= vocabulary:
                 raise InputError(
                     f"Text {first + i}, {quoted(text)}, has a token for which {lm.name} has no embedding. "
                     "Use the model's own tokenizer."
@@ -149,10 +208,14 @@ def _character_offsets(offsets: Sequence[Span], added: Sequence[int], length: in
 
 
 def decode_continuation(lm: LanguageModel, prompt: Sequence[int], new: Sequence[int]) -> str:
+    return decode_after(lm.tokenizer, prompt, new)
+
+
+def decode_after(tokenizer: Any, prompt: Sequence[int], new: Sequence[int]) -> str:
     """The `new` tokens are decoded after the prompt's last ones, since alone SentencePiece drops a leading space."""
 
     def decode(tokens: Sequence[int]) -> str:
-        return lm.tokenizer.decode(list(tokens), skip_special_tokens=True)
+        return tokenizer.decode(list(tokens), skip_special_tokens=True)
 
     # Those last tokens must hold some text, and must not start inside a character.
     start = max(0, len(prompt) - _CONTEXT_TOKENS)

@@ -1,0 +1,19 @@
+"""Which calls go to an adapter of this kind."""
+
+from typing import Any
+
+from worldprobe.subjects.conditioned.contract import Conditioned
+from worldprobe.subjects.language.model import LanguageModel
+from worldprobe.subjects.pictures.network import PictureNetwork, is_picture_site
+from worldprobe.subjects.pictures.prompts import has_pictures
+from worldprobe.subjects.seq2seq.model import EncoderDecoder
+from worldprobe.subjects.seq2seq.network import EncoderDecoderNetwork
+
+
+def conditioned_network(model: Any, inputs: Any = None, site: Any = None) -> Conditioned | None:
+    """For an encoder-decoder, or where the `inputs` or the `site` need a picture. Otherwise None."""
+    if isinstance(model, EncoderDecoder):
+        return EncoderDecoderNetwork(model)
+    if isinstance(model, LanguageModel) and (has_pictures(inputs) or is_picture_site(site)):
+        return PictureNetwork(model)
+    return None

@@ -1,0 +1,119 @@
+"""What such a model offers beyond `Network`. Its calls are written once, on top of this."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+
+from worldprobe.core.dataset import Dataset
+from worldprobe.store.activations import SiteName
+from worldprobe.subjects.contract import Batch, Network, SiteInfo, VisitApart
+from worldprobe.subjects.hooks import Point
+from worldprobe.subjects.language.interventions import Active
+from worldprobe.subjects.language.tokens import Encoded, Text
+
+Tokens = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Question:
+    """A prompt as tokens, and the tokens of an `answer` that is to be scored."""
+
+    text: Encoded  # Its tokens are the main stream of steps.
+    context: Any  # What else the model is given: the pictures, or the decoder's first tokens. It has a `content_key`.
+    answer: Tokens = ()
+
+    @property
+    def fed(self) -> Tokens:
+        """The answer's tokens from which later ones are predicted."""
+        return self.answer[:-1]
+
+    @property
+    def scored(self) -> int:
+        """The number of steps whose logits are wanted. With no answer, that is the prompt's last."""
+        return len(self.answer) or 1
+
+
+class Conditioned(Network, Protocol):
+    """A batch's `inputs` are `Question`s. Its outputs are the logits of each one's next token, (n, vocabulary)."""
+
+    module: nn.Module
+    tokenizer: Any
+    revision: str | None
+    width: int
+    active: list[Active]  # The interventions that are on.
+    default_sites: Sequence[SiteName]
+    grids: Sequence[str]  # What `patch` may go `over`.
+    places_to_read: Sequence[str]
+    method: str  # How its passes are computed, in a word or two.
+
+    def checked_sites(self, sites: Any) -> list[SiteName]:
+        """One site or several, in the order that they run and each once."""
+
+    def info(self, site: SiteName) -> SiteInfo: ...
+
+    def point(self, site: SiteName) -> Point:
+        """Where a layer is, in a call that the user makes."""
+
+    def grid(self, over: str, layers: Any) -> list[SiteName]:
+        """The sites of one of the `grids`, in these `layers`, or with None in all."""
+
+    def as_inputs(self, given: Any, folder: Path = Path()) -> list[Text]:
+        """A row for each prompt. Image files count from `folder`."""
+
+    def questions(self, inputs: Sequence[Text], answers: Sequence[str] | None = None, room: int = 0) -> list[Question]:
+        """Each must leave `room` for more tokens."""
+
+    def batch_of(self, questions: Sequence[Question], room: int = 0) -> Batch:
+        """Its masks cover the answers that are fed, and `room` for so many more tokens."""
+
+    def answer_logits(self, batch: Batch, sites: Collection[SiteName], visit: VisitApart) -> list[Tensor]:
+        """For each question, float32 (scored, vocabulary)."""
+
+    def generate(self, batch: Batch, sites: Collection[SiteName], visit: VisitApart, most: int) -> list[str]:
+        """Each question's greedy answer, of at `most` so many tokens."""
+
+    def input_features(self, dataset: Dataset) -> Tensor:
+        """(len(dataset), k): all that each row has been given, before the model has worked on it."""
+
+    def operations(self, inputs: Sequence[Text]) -> float:
+        """Roughly how many a pass over them takes."""
+
+
+def mask_of(lengths: Sequence[int]) -> Tensor:
+    """(len(lengths), longest), False at padding."""
+    return torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]
+
+
+def rows_by(keys: Sequence[Any]) -> list[list[int]]:
+    """The numbers of the rows that have each key."""
+    rows: dict[Any, list[int]] = {}
+    for row, key in enumerate(keys):
+        rows.setdefault(key, []).append(row)
+    return list(rows.values())
+
+
+def reaches(masks: Mapping[SiteName, Tensor] | None, site: SiteName, row: int, stop: int | None = None) -> bool:
+    """Whether a batch's `visited` or `changed` has any of this row's states at the site, before the step `stop`."""
+    return masks is None or (site in masks and bool(masks[site][row, :stop].any()))
+
+
+def greedy(logits: Tensor, go_on: Callable[[Tensor, int], Tensor], most: int, ends: Collection[int]) -> list[Tokens]:
+    """Each row's tokens, up to one of the `ends`. `logits` (rows, vocabulary) are for the first.
+
+    `go_on` gets each row's latest token (rows, 1) and how many came before that, and gives the next logits.
+    """
+    new: list[Tokens] = [()] * len(logits)
+    going = set(range(len(logits)))
+    for step in range(most):
+        chosen = logits.argmax(dim=1).cpu()
+        going -= {row for row, token in enumerate(chosen.tolist()) if token in ends}
+        for row in going:
+            new[row] += (int(chosen[row]),)
+        if not going or step == most - 1:
+            break
+        logits = go_on(chosen[:, None], step)
+    return new

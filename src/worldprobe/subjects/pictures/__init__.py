@@ -1,0 +1,1 @@
+"""Vision-language models, on prompts that have pictures."""

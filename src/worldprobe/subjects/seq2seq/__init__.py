@@ -1,0 +1,1 @@
+"""Encoder-decoders, such as T5 and BART."""
