@@ -11,6 +11,8 @@ import transformers
 from torch import Tensor
 
 import worldprobe as wp
+from tests.conformance.picture_models import PICTURE_MODELS, own_inputs, own_pass, picture
+from tests.conformance.test_encoder_decoders import tiny_encoder_decoder
 from tests.contract.reservoir import Reservoir
 from tests.test_encoders import BLOCKS, PATCHES, tokenizer
 from tests.tiny import tiny_model
@@ -23,6 +25,7 @@ from worldprobe.dreamer.recording import Recording
 from worldprobe.dreamer.subject import TrainedAgent
 from worldprobe.subjects.encoders.subject import EncoderSubject
 from worldprobe.subjects.language.subject import language_subject
+from worldprobe.subjects.models import model_subject
 from worldprobe.subjects.module.inputs import ONLY, Slot
 from worldprobe.subjects.module.subject import ModuleSubject
 from worldprobe.subjects.network import NetworkSubject
@@ -115,6 +118,31 @@ def convolutional_encoder(folder: Path) -> Case:
     return Case(EncoderSubject(encoder), dataset_of(pixels), 1, 2, states, outputs=_logits)
 
 
+def vision_language(folder: Path) -> Case:
+    family, images = PICTURE_MODELS["idefics3"](), [picture(0), picture(1, 8, 24), picture(0)]
+    states = [own_pass(family, own_inputs(family, *prompt))[0][1] for prompt in zip(images, TEXTS, strict=True)]
+    inputs = {"images": images, "text": TEXTS}
+    subject = model_subject(wp.load_model(family.model, processor=family.processor), inputs=inputs)
+    return Case(subject, dataset_of(subject.as_inputs(inputs), list(map(len, states))), 1, "3.mlp", states)
+
+
+def vision_tower(folder: Path) -> Case:
+    """A row is the mean over the picture's patches."""
+    case, family = vision_language(folder), PICTURE_MODELS["idefics3"]()
+    images = [picture(0), picture(1, 8, 24), picture(0)]
+    patches = [own_pass(family, own_inputs(family, image, "the"))[0]["vision.1"] for image in images]
+    examples = case.examples.replace(sites=["vision.1", "image.2"])
+    return Case(case.subject, examples, "vision.1", "image.2", [own.mean(dim=0, keepdim=True) for own in patches])
+
+
+def encoder_decoder(folder: Path) -> Case:
+    model, words = tiny_encoder_decoder("t5")
+    alone = (model.encoder(**words(text, return_tensors="pt"), output_hidden_states=True) for text in TEXTS)
+    states = [outputs.hidden_states[1][0] for outputs in alone]
+    examples = dataset_of(TEXTS, list(map(len, states)))
+    return Case(model_subject(wp.load_model(model, words)), examples, "encoder.1", "decoder.1", states, read_at=-2)
+
+
 def dreamer(folder: Path) -> Case:
     """The episodes lie in two shards, and the first is longer than the agent takes at a time."""
     history = open_history(Path(__file__).parents[1] / "dreamer" / "reference" / "run", most=1)
@@ -201,5 +229,6 @@ def own_subject(folder: Path) -> Case:
 
 
 ADAPTERS = [plain_hooks, prefix_tree, prefix_tree_at_a_head, text_encoder, vision_encoder, dreamer, reservoir, module]
-WITHOUT_STEPS = [convolutional_encoder, own_subject]
+ADAPTERS += [vision_language, encoder_decoder]
+WITHOUT_STEPS = [convolutional_encoder, vision_tower, own_subject]
 SUBJECTS = [*ADAPTERS, *WITHOUT_STEPS]

@@ -35,19 +35,27 @@ def states_given_to_changes(case, dataset, position):
 
 
 def test_each_site_is_visited_in_order_once_a_step_with_its_declared_shape(adapted):
-    network, batch, steps = adapted.subject.network, batch_of(adapted), defaultdict(list)
+    network, batch, steps = adapted.subject.network, batch_of(adapted), defaultdict(lambda: defaultdict(list))
     sites = batch.sites or network.sites()
+    assert list(sites) == list(network.sites())
+    sites = {site: info for site, info in sites.items() if info.part_of is None}
 
-    def visit(site, states, first):
-        assert (len(states), states.shape[2:]) == (batch.count, sites[site].pooling.shape)
-        steps[site] += range(first, first + states.shape[1])
+    def visit(site, states, first, examples=None):
+        examples = range(batch.count) if examples is None else examples
+        assert (len(states), states.shape[2:]) == (len(examples), sites[site].pooling.shape)
+        for example in examples:
+            steps[example][site] += range(first, first + states.shape[1])
         return states
 
     with torch.no_grad():
         network.forward(batch, list(sites), visit)
-    assert list(steps) == list(sites) == list(network.sites())
-    for site, info in sites.items():
-        assert steps[site] == list(range(1 if info.stream is None else batch.masks[info.stream].shape[1]))
+    for example in range(batch.count):
+        assert list(steps[example]) == list(sites)
+        for site, info in sites.items():
+            real = torch.ones(1, dtype=torch.bool) if info.stream is None else batch.masks[info.stream][example]
+            visited = steps[example][site]
+            assert visited == list(range(len(visited)))
+            assert real.nonzero().max() < len(visited) <= len(real)
 
 
 def test_a_dataset_of_steps_has_each_real_step_and_no_padding(adapted):

@@ -69,17 +69,8 @@ def test_no_network_is_explained(hub, offline, monkeypatch):
         wp.load_model("someone/model")
 
 
-@pytest.mark.parametrize(
-    "build",
-    [
-        lambda: transformers.BertLMHeadModel(transformers.BertConfig(**SMALL, intermediate_size=32)),
-        lambda: transformers.T5ForConditionalGeneration(transformers.T5Config(**SMALL, d_ff=32, d_kv=8)),
-    ],
-    ids=["bidirectional behind a causal head", "encoder-decoder"],
-)
-def test_a_model_that_is_not_causal_is_refused(build, tmp_path):
-    torch.manual_seed(0)
-    model = build()
+def test_a_bidirectional_model_behind_a_causal_head_is_refused(tmp_path):
+    model = transformers.BertLMHeadModel(transformers.BertConfig(**SMALL, intermediate_size=32))
     model.save_pretrained(tmp_path)
     for given in (model, tmp_path):
         with pytest.raises(wp.InputError, match="not a causal language model"):

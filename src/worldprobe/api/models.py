@@ -1,17 +1,45 @@
 """Examples for a pretrained model, whose steps are tokens or patches."""
 
+from collections.abc import Mapping
 from typing import Any
 
-from worldprobe.api.examples import require_sound_truth
+from worldprobe.api.examples import are_texts, require_sound_truth
 from worldprobe.core.dataset import Dataset
 from worldprobe.errors import InputError, require_known
 from worldprobe.subjects.abilities import Pretrained
-from worldprobe.subjects.language.tokens import checked_spans
+from worldprobe.subjects.language.tokens import checked_spans, pictures_of
+from worldprobe.subjects.pictures.prompts import has_pictures
+
+
+def are_for(subject: Pretrained, inputs: Any) -> bool:
+    """Whether the subject reads these inputs itself. Tensors for a model of texts go to its module instead."""
+    is_named = isinstance(inputs, Mapping) and ("images" in inputs or "text" in inputs)
+    return subject.reads_images or is_named or are_texts(inputs)
+
+
+def with_prompts(subject: Pretrained, dataset: Dataset) -> Dataset:
+    """A dataset whose prompts are given by their parts, such as images and texts, with a row for each prompt."""
+    if isinstance(dataset.inputs, Mapping):
+        return _grouped_by_picture(dataset.replace(inputs=subject.as_inputs(dataset.inputs)))
+    return dataset
+
+
+def _grouped_by_picture(examples: Dataset) -> Dataset:
+    """A probe that was fitted on one question about a picture would know the picture again in another."""
+    if examples._groups is not None or not has_pictures(examples.inputs):
+        return examples
+    keys = [" ".join(picture.key for picture in pictures_of(text)) for text in examples.inputs]
+    if len(set(keys)) == 1:  # Only the texts can tell these examples apart.
+        return examples
+    grouped = examples.replace(groups=keys)
+    grouped._has_own_groups = False  # The user has not said that the pictures are independent.
+    return grouped
 
 
 def examples_for(subject: Pretrained, examples: Dataset, sites: Any, spans: Any) -> Dataset:
     """With the `sites` that are read, and the mask of the subject's own steps."""
     require_known("place to read", examples.at, subject.places_to_read)
+    examples = _grouped_by_picture(examples)
     if sites is not None:
         examples = examples.replace(sites=subject.checked_sites(sites))
     has_truth_for_steps = any(target.per_step for target in examples.truth.values())

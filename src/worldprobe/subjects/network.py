@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Generic, Self, TypeVar
 
 import torch
@@ -19,7 +19,7 @@ from worldprobe.errors import require_known
 from worldprobe.store.activations import SiteName
 from worldprobe.subjects.contract import STEPS, Batch, Network, SiteInfo
 from worldprobe.subjects.features import places_in
-from worldprobe.subjects.positions import READ, select
+from worldprobe.subjects.positions import READ, select, steps_of_span
 from worldprobe.subjects.visits import Chosen, Edits, Reading, Visits
 
 Adapter = TypeVar("Adapter", bound=Network)
@@ -62,6 +62,12 @@ class NetworkSubject(Subject, Generic[Adapter]):
     def carried_sites(self) -> list[SiteName]:
         return [site for site, info in self.network.sites().items() if info.carried and info.stream == STEPS]
 
+    def steps_at(self, dataset: Dataset, span: str | None) -> Tensor:
+        batches = self.batches(dataset)
+        masks = [steps_of_span(self.encode(part), span, part) for part in map(dataset.take, batches)]
+        rows = torch.nn.utils.rnn.pad_sequence([row for mask in masks for row in mask], batch_first=True)
+        return rows[torch.cat(list(batches)).argsort()]
+
     def batches(self, dataset: Dataset) -> Sequence[Tensor]:
         if isinstance(dataset.inputs, Steps):
             return dataset.inputs.batches(self.network.batch_size)
@@ -91,19 +97,19 @@ class NetworkSubject(Subject, Generic[Adapter]):
         for one in interventions:
             require_change_for_each(one.change, len(dataset))
         batch = self.encode(dataset)
-
-        def chosen(site: Site) -> Chosen:
-            info = self.info(site.layer, batch)
-            # Characters count in the main stream alone, and not among a picture's patches or a decoder's tokens.
-            own = batch if info.stream == STEPS else replace(batch, texts=())
-            return Chosen(site.layer, info, select(own, info, site.position, dataset))
-
+        chosen = partial(self._chosen, batch, dataset)
         readings = {site: Reading(chosen(Site(site, READ)), len(dataset), self.device) for site in sites}
         edits = [*self._standing_edits(batch, dataset), *((chosen(site), change) for site, change in interventions)]
         visits = Visits(edits, readings.values())
         outputs = self.network.forward(visits.announced(batch), visits.sites, visits, reads_only=reads_only)
         visits.require_complete()
         return outputs, {site: reading.means() for site, reading in readings.items()}
+
+    def _chosen(self, batch: Batch, dataset: Dataset, site: Site) -> Chosen:
+        info = self.info(site.layer, batch)
+        # Characters count in the main stream alone, and not among a picture's patches or a decoder's tokens.
+        own = batch if info.stream == STEPS else replace(batch, texts=())
+        return Chosen(site.layer, info, select(own, info, site.position, dataset))
 
     def _standing_edits(self, batch: Batch, dataset: Dataset) -> Edits:
         """Those that every pass makes before the ones that it is given."""

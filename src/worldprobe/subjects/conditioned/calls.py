@@ -14,14 +14,14 @@ from worldprobe.store.activations import Activations
 from worldprobe.subjects.capturing import captured, dataset_to_read
 from worldprobe.subjects.conditioned.contract import Conditioned, Question
 from worldprobe.subjects.conditioned.interventions import active_edits, require_characters
-from worldprobe.subjects.conditioned.subject import ConditionedSubject
+from worldprobe.subjects.conditioned.reader import ConditionedReader
 from worldprobe.subjects.contract import Batch
 from worldprobe.subjects.language.interventions import interventions_key
 from worldprobe.subjects.language.tokens import check_continuations, own_text, pictures_of
 from worldprobe.subjects.visits import Edits, Visits
 
 
-class _UnderInterventions(ConditionedSubject):
+class _UnderInterventions(ConditionedReader):
     """It is read on `count` prompts."""
 
     def __init__(self, network: Conditioned, count: int) -> None:

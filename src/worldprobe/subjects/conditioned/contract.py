@@ -43,6 +43,7 @@ class Conditioned(Network, Protocol):
     module: nn.Module
     tokenizer: Any
     revision: str | None
+    depth: int  # The number of blocks that its default sites span.
     width: int
     active: list[Active]  # The interventions that are on.
     default_sites: Sequence[SiteName]

@@ -1,7 +1,7 @@
 """A language model as the subject of a study."""
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -23,6 +23,7 @@ from worldprobe.subjects.abilities import GeneratesText, Pretrained, Trials
 from worldprobe.subjects.contract import Batch, SiteInfo
 from worldprobe.subjects.encoders.model import Encoder
 from worldprobe.subjects.features import Features, places_in, with_softmax
+from worldprobe.subjects.language.answers import Answered, LongAnswers, answer_tokens
 from worldprobe.subjects.language.capture import Capture, text_rows
 from worldprobe.subjects.language.checking import tree_fault
 from worldprobe.subjects.language.description import describe, description_of
@@ -45,7 +46,7 @@ from worldprobe.subjects.language.steps import (
     own_next_logits,
     read_prompts,
 )
-from worldprobe.subjects.language.tokens import Encoded, encode, own_text, with_token_steps
+from worldprobe.subjects.language.tokens import Encoded, check_texts, encode, own_text, with_token_steps
 from worldprobe.subjects.language.weights import input_embeddings, logit_directions
 from worldprobe.subjects.network import NetworkSubject
 from worldprobe.subjects.positions import READ, token_ranges
@@ -69,6 +70,7 @@ class LanguageSubject(NetworkSubject[LanguageNetwork], Pretrained, GeneratesText
         self.shape = network.shape
         self.depth, self.width = self.shape.depth, self.shape.width
         self._scheduler = scheduler
+        self._answers = LongAnswers()
         self._last_layers: dict[str, Activations] = {}
 
     @property
@@ -109,7 +111,9 @@ class LanguageSubject(NetworkSubject[LanguageNetwork], Pretrained, GeneratesText
         return int(digest("untrained", seed)[:8], 16)
 
     def _of(self, network: LanguageNetwork) -> "LanguageSubject":
-        return _Twin(network, self._scheduler)
+        twin = _Twin(network, self._scheduler)
+        twin._answers = self._answers
+        return twin
 
     @cached_property
     def _features(self) -> dict[str, Subject]:
@@ -178,7 +182,7 @@ class LanguageSubject(NetworkSubject[LanguageNetwork], Pretrained, GeneratesText
         return neuron_weights(self.lm)
 
     def as_inputs(self, given: Any, folder: Path = Path()) -> list[Any]:
-        return list(given)
+        return check_texts(given) if isinstance(given, Mapping) else list(given)
 
     def count_tokens(self, texts: Sequence[str], room: int = 0) -> Iterator[int]:
         return (len(text.tokens) for text in encode(self.lm, texts, room=room))
@@ -213,15 +217,23 @@ class LanguageSubject(NetworkSubject[LanguageNetwork], Pretrained, GeneratesText
         texts, place = self._texts(dataset, room)
         return [prompt for interventions in trials for prompt in self._edited(texts, place, dataset, interventions)]
 
-    def run(self, dataset: Dataset, interventions: Sequence[Intervention] = ()) -> Tensor:
+    def answer_scorer(self, examples: Dataset, answers: Sequence[str]) -> Callable[[Any], Tensor]:
+        return self._answers.scorer(answer_tokens(self.lm, examples.inputs[0], answers))
+
+    def run(self, dataset: Dataset, interventions: Sequence[Intervention] = ()) -> Any:
         return next(self._run_each(dataset, [interventions]))
 
-    def _run_each(self, dataset: Dataset, trials: Trials) -> Iterator[Tensor]:
+    def _run_each(self, dataset: Dataset, trials: Trials) -> Iterator[Tensor | Answered]:
         steps = self.network.steps
         together = max(1, 4 * BATCH_LOGITS // len(places_in(dataset)[0]) // (steps or 1))
         for start in range(0, len(trials), together):
             some = trials[start : start + together]
-            prompts = self._prompts(dataset, some)
+            prompts = self._prompts(dataset, some, self._answers.room)
+            if self._answers:
+                yield from map(
+                    Answered, *(part.tensor_split(len(some)) for part in self._answers.after(self.lm, prompts))
+                )
+                continue
             logits = next_logits(self.lm, prompts) if steps is None else every_logit(self.lm, prompts, steps)
             yield from logits.tensor_split(len(some))
 
@@ -229,11 +241,16 @@ class LanguageSubject(NetworkSubject[LanguageNetwork], Pretrained, GeneratesText
         """The tree resumes only from a layer. From a part of a block, each pass is a plain one."""
         prompts = self._prompts(dataset, [[Intervention(site, torch.clone)]])
         tokens = [prompt.tokens for prompt in prompts]
-        if isinstance(site.layer, str) or tree_fault(self.lm, max(map(len, tokens))):
+        is_plain = isinstance(site.layer, str) or tree_fault(self.lm, max(map(len, tokens)) + self._answers.room)
+        if self._answers:
+            if is_plain or not self._answers.are_few:
+                return torch.no_grad()(super()._resumed(dataset, site))
+            return self._answers.resumed(self.lm, prompts, int(site.layer))
+        if is_plain:
             plain_run = super().run
             return lambda rows, change: plain_run(dataset.take(rows), [Intervention(site, change)])
         edited = [prompt.edits[0].positions for prompt in prompts]
-        return Resumption(self.lm, tokens, edited, site.layer, self.network.steps)
+        return Resumption(self.lm, tokens, edited, int(site.layer), self.network.steps)
 
     def generate(
         self, dataset: Dataset, trials: Trials, max_new_tokens: int, is_complete: Callable[[str], bool] | None = None
@@ -272,7 +289,7 @@ class _NextTokens(Features):
     """The logits at the token that is read, from the last layer as it is stored."""
 
     def __init__(self, model: LanguageSubject) -> None:
-        super().__init__("outputs", "outputs", self._logits, model)
+        super().__init__("outputs", "outputs", self._with_answers, model)
         self._language = model
 
     def capture(self, dataset: Dataset, prefix: Path) -> Activations:
@@ -281,8 +298,13 @@ class _NextTokens(Features):
             model.capture(dataset.replace(sites=[model.depth]), prefix.with_name(f"{prefix.name}-last-layer"))
         self._dataset = dataset
         self._states = model._last_layers[key].stream(model.depth)
-        self.key = ["outputs", model.key]
+        self.key = ["outputs", model.key, *model._answers.key]
         return super().capture(dataset, prefix)
+
+    def _with_answers(self, dataset: Dataset) -> Tensor:
+        """A loss on answers of several tokens reads more than the next one's logits."""
+        answers = [with_softmax(self._language.run(dataset).answers)] if self._language._answers else []
+        return torch.cat([self._logits(dataset), *answers], dim=1)
 
     def _logits(self, dataset: Dataset) -> Tensor:
         lm = self._language.lm

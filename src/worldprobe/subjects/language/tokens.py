@@ -48,7 +48,7 @@ def check_texts(texts: Any) -> list[Text]:
         raise InputError("Give a list of texts, not one string: [text].")
     if isinstance(texts, Mapping):
         raise InputError(
-            'Give a list of texts. Only a vision-language model takes them by name, as {"images": ..., "text": ...}.'
+            'Give a list of texts. A vision-language model also takes {"images": images, "text": questions}.'
         )
     texts = list(texts)
     if not texts:

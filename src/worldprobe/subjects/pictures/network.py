@@ -83,6 +83,7 @@ class PictureNetwork(Conditioned):
         self.module = lm.model
         self.tokenizer = lm.tokenizer
         self.revision = lm.revision
+        self.depth = lm.depth
         self.width = lm.width
         self.active = lm._steering
         self.default_sites = range(lm.depth + 1)
@@ -110,7 +111,9 @@ class PictureNetwork(Conditioned):
         return text.key | {"processor": digest(settings)}
 
     def redrawn(self, seed: int) -> Self:
-        return type(self)(untrained_twin(self.lm, seed), self._processing)
+        twin = untrained_twin(self.lm, seed)
+        twin.processor = self.lm.processor
+        return type(self)(twin, self._processing)
 
     def sites(self) -> dict[SiteName, SiteInfo]:
         at_pictures = [f"image.{layer}" for layer in self.default_sites]

@@ -32,7 +32,7 @@ _FORM = 'Give {"images": images, "text": questions}, with an image or a list of 
 def has_pictures(inputs: Any) -> bool:
     """Whether these are inputs with images, as a user gives them or as `as_conversations` returns them."""
     if isinstance(inputs, Mapping):
-        return "images" in inputs or "text" in inputs
+        return "images" in inputs
     first = inputs[0] if isinstance(inputs, list | tuple) and inputs else None
     return is_conversation(first) and any("images" in message for message in first or ())
 

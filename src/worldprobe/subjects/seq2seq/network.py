@@ -50,6 +50,7 @@ class EncoderDecoderNetwork(Conditioned):
         self.module: Any = model.model
         self.tokenizer = model.tokenizer
         self.revision = model.revision
+        self.depth = model.encoder_depth + model.depth
         self.width = model.width
         self.active = model._steering
         self.default_sites = list(model._layers)
