@@ -3,7 +3,8 @@ from functools import cache
 import pytest
 import torch
 
-from tests.contract.cases import ADAPTERS, SUBJECTS
+from tests.contract.cases import ADAPTERS, SUBJECTS, vision_tower
+from tests.marks import thorough_except
 
 
 @pytest.fixture(scope="session")
@@ -19,7 +20,7 @@ def build(tmp_path_factory):
     return built
 
 
-@pytest.fixture(params=SUBJECTS)
+@pytest.fixture(params=thorough_except(SUBJECTS, *(kind for kind in SUBJECTS if kind is not vision_tower)))
 def case(request, build):
     """Of any subject."""
     return build(request.param)

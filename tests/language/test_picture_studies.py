@@ -15,6 +15,7 @@ from tests.conformance.test_encoder_decoders import tiny_encoder_decoder
 from tests.planted import verdicts
 from tests.tiny import tiny_model
 from worldprobe.analysis import Add
+from worldprobe.api.models import with_prompts
 from worldprobe.subjects.models import model_subject
 from worldprobe.subjects.pictures import memory
 
@@ -48,7 +49,16 @@ def scenes(count=96):
     return pd.DataFrame(rows)
 
 
-def test_what_a_picture_shows_is_held_at_a_word_and_a_picture_stays_in_one_split(folder, tmp_path):
+def test_the_prompts_about_one_picture_stay_in_one_split(vlm):
+    table = scenes(20)
+    inputs = {"images": table["images"], "text": [f"Is the {thing} here?" for thing in table["thing"]]}
+    dataset = with_prompts(model_subject(vlm, inputs=inputs), wp.Dataset(inputs))
+    assert set(dataset.split) == {"train", "validation", "test"}
+    assert (dataset.split[::2] == dataset.split[1::2]).all()
+
+
+@pytest.mark.thorough
+def test_what_a_picture_shows_is_found_and_a_label_that_only_goes_with_it_is_not(folder, tmp_path):
     table = scenes()
     inputs = {"images": table["images"].tolist(), "text": [f"Is the {thing} here?" for thing in table["thing"]]}
     options = {"sites": ["vision.1", "image.1", 1], "controls": False, "experiments": "decode", "out": tmp_path}
@@ -56,9 +66,8 @@ def test_what_a_picture_shows_is_held_at_a_word_and_a_picture_stays_in_one_split
     results = wp.examine(folder, inputs, truth, spans={"thing": table["thing"].tolist()}, **options)
     assert verdicts(results)["shade_decodable"] == "supported"
     assert verdicts(results)["label_decodable"] != "supported"
-    scores = results.measurements.query("experiment == 'decode' and item == 'shade' and probe == 'ridge'")
-    assert set(map(str, scores["site"].dropna())) == {"vision.1", "image.1", "1"}
-    assert sum(results.record["examples"]["split"][split] % 2 for split in ("train", "validation", "test")) == 0
+    stored = [wp.load_activations(own).sites for own in (tmp_path / "activations").glob("model-*")]
+    assert sorted(stored, key=len) == [(1,), ("vision.1", "image.1", 1)]
 
 
 @pytest.mark.thorough
@@ -132,7 +141,9 @@ def test_nothing_depends_on_what_is_remembered(vlm, monkeypatch):
     inputs = {"images": TWO["images"] * 17, "text": TWO["text"][:1] * 34}
     remembered = wp.capture(vlm, inputs, ["vision.1", 3])
     monkeypatch.setattr(memory, "_SHARE_OF_FREE", 0)
-    assert_close(dict(wp.capture(vlm, inputs, ["vision.1", 3])), dict(remembered))
+    forgotten = wp.capture(vlm, inputs, ["vision.1", 3])
+    for site in remembered:
+        assert_close(forgotten[site], remembered[site])
 
 
 def test_a_conversation_has_its_image_in_the_first_message_of_the_users(vlm):
