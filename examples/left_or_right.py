@@ -55,7 +55,9 @@ def flips(found):
 def investigate(vlm, table, layers, out):
     # A verdict needs 20 test pictures, and each costs seconds, so a larger share than usual is tested.
     split = np.select([table["picture"] < 20, table["picture"] < 30], ["test", "validation"], "train")
-    return wp.examine(vlm, table, "side", template=QUESTION, split=split, sites=layers, experiments="decode", out=out)
+    # The untrained twin would take as long again. With controls=True, `learned` and `beyond_inputs` are judged too.
+    options = {"split": split, "sites": layers, "experiments": ["decode", "locate"], "controls": False}
+    return wp.examine(vlm, table, "side", template=QUESTION, groups="picture", out=out, **options)
 
 
 if __name__ == "__main__":

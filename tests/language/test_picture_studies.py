@@ -96,6 +96,7 @@ def test_an_encoder_decoder_is_examined_and_probed(tmp_path):
     table = pd.DataFrame([(one, other) for one in THINGS for other in THINGS], columns=["one", "other"])
     table["side"] = ["left" if THINGS.index(one) % 2 else "right" for one in table["one"]]
     options = {"template": "The {one} is above the {other}", "sites": ["encoder.1", "decoder.2"], "twins": 1}
+    options["groups"] = range(len(table))
     results = wp.examine(model, table, "side", loss=wp.answer_loss(" {side}"), out=tmp_path / "examined", **options)
     verdict = results.verdicts["side_decodable"]
     assert (verdict["verdict"], verdict["site"], verdict["position"]) == ("supported", "encoder.1", "one")

@@ -62,6 +62,9 @@ class NetworkSubject(Subject, Generic[Adapter]):
     def carried_sites(self) -> list[SiteName]:
         return [site for site, info in self.network.sites().items() if info.carried and info.stream == STEPS]
 
+    def looks_ahead(self, site: SiteName) -> bool:
+        return self.info(site).looks_ahead
+
     def steps_at(self, dataset: Dataset, span: str | None) -> Tensor:
         batches = self.batches(dataset)
         masks = [steps_of_span(self.encode(part), span, part) for part in map(dataset.take, batches)]
