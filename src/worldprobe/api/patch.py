@@ -24,12 +24,12 @@ from worldprobe.store.files import claim, write_whole
 from worldprobe.store.records import read_versioned, require_same, write_json
 from worldprobe.store.spreadsheets import csv_bytes
 from worldprobe.subjects.conditioned.choosing import conditioned_network
-from worldprobe.subjects.conditioned.contract import Conditioned, Question
+from worldprobe.subjects.conditioned.contract import Conditioned, Query
 from worldprobe.subjects.conditioned.patching import QuestionPair, align_steps, patch_questions
 from worldprobe.subjects.contract import STEPS
 from worldprobe.subjects.language.interventions import active_edits, interventions_key
 from worldprobe.subjects.language.model import LanguageModel, checked_language_model
-from worldprobe.subjects.language.pairs import Answered, align, encode_answered
+from worldprobe.subjects.language.pairs import AnsweredPrompts, align, encode_answered
 from worldprobe.subjects.language.parts import GRIDS, grid_sites
 from worldprobe.subjects.language.patching import LogitMetric, PatchedValues, Place, PromptPair, patch_grid
 from worldprobe.subjects.language.requests import Prompt
@@ -56,7 +56,7 @@ class _Asked(NamedTuple):
     direction: str
 
 
-class _Grid(NamedTuple):
+class _PatchPlan(NamedTuple):
     """All that is to be patched, checked and not yet run."""
 
     sites: list[SiteName]
@@ -166,7 +166,7 @@ def patch(
 
 def _grid_of_texts(
     lm: LanguageModel, clean: Sequence[Text], corrupt: Sequence[Text], asked: _Asked, chat: bool
-) -> _Grid:
+) -> _PatchPlan:
     _require_pairs(clean, corrupt)
     require_known("grid", asked.over, GRIDS)
     sites = grid_sites(lm, asked.over, asked.layers)
@@ -177,7 +177,7 @@ def _grid_of_texts(
     columns = align(sides[0].texts, sides[1].texts, asked.at, asked.spans)
     paired = zip(_paired([_prompts(lm, side) for side in sides], columns, asked), sides[0].answers, strict=True)
     pairs = [PromptPair(*pair, len(answer) or 1) for pair, answer in paired]
-    return _Grid(
+    return _PatchPlan(
         sites,
         _column_labels(lm.tokenizer, sides[0].texts[0].tokens, columns),
         name,
@@ -187,15 +187,17 @@ def _grid_of_texts(
     )
 
 
-def _grid_of_questions(network: Conditioned, clean: Sequence[Text], corrupt: Sequence[Text], asked: _Asked) -> _Grid:
-    def questions(prompts: Sequence[Text], answers: Any) -> list[Question]:
+def _grid_of_questions(
+    network: Conditioned, clean: Sequence[Text], corrupt: Sequence[Text], asked: _Asked
+) -> _PatchPlan:
+    def questions(prompts: Sequence[Text], answers: Any) -> list[Query]:
         answers = [answers] * len(prompts) if isinstance(answers, str) else answers
         return network.questions(prompts, None if answers is None else check_continuations(answers, len(prompts)))
 
-    def answered(side: Sequence[Question]) -> Answered:
-        return Answered([question.text for question in side], [question.answer for question in side])
+    def answered(side: Sequence[Query]) -> AnsweredPrompts:
+        return AnsweredPrompts([question.text for question in side], [question.answer for question in side])
 
-    def told_apart(question: Question) -> tuple[Any, str]:
+    def told_apart(question: Query) -> tuple[Any, str]:
         return question.text.tokens, content_key(question.context)
 
     _require_pairs(clean, corrupt)
@@ -208,7 +210,7 @@ def _grid_of_questions(network: Conditioned, clean: Sequence[Text], corrupt: Seq
     columns = align_steps(network, sites[0], sides, asked.at, asked.spans)
     pairs = [QuestionPair(*pair) for pair in _paired(sides, columns, asked)]
     has_words = network.info(sites[0]).stream == STEPS
-    return _Grid(
+    return _PatchPlan(
         sites,
         _column_labels(network.tokenizer, sides[0][0].text.tokens, columns) if has_words else dict.fromkeys(columns),
         name,
@@ -235,7 +237,7 @@ def _paired(
             yield clean, corrupt, places
 
 
-def _prompts(lm: LanguageModel, side: Answered) -> list[Prompt]:
+def _prompts(lm: LanguageModel, side: AnsweredPrompts) -> list[Prompt]:
     """An answer's tokens but the last follow its prompt, since the later ones are predicted from them."""
     prompts = []
     for number, (text, answer) in enumerate(zip(*side, strict=True)):
@@ -254,7 +256,7 @@ def _require_same_tokens(ones: Sequence[tuple[int, ...]], others: Sequence[tuple
             )
 
 
-def _metric(tokenizer: Any, right: Answered, other: Answered | None, own: Any) -> tuple[str, LogitMetric]:
+def _metric(tokenizer: Any, right: AnsweredPrompts, other: AnsweredPrompts | None, own: Any) -> tuple[str, LogitMetric]:
     """`other` has the wrong answers."""
     if own is not None:
         return "metric", LogitMetric(lambda logits, pairs, _: _checked_values(own(logits, pairs), len(logits)))

@@ -18,7 +18,7 @@ class Layer(NamedTuple):
     call: int | None = None
 
 
-class _Reached(Exception):
+class Reached(Exception):
     """Ends a forward pass at the deepest layer wanted."""
 
 
@@ -50,10 +50,10 @@ def visiting(layers: Mapping[Any, Layer], see: Callable[[Any, Tensor], Tensor], 
             return states
         states = see(name, states)
         if name == stop_at:
-            raise _Reached
+            raise Reached
         return states
 
     touches = [(layer.point, partial(touch, name)) for name, layer in layers.items()]
     # transformers collects `hidden_states` with hooks of its own, and LLaVA's text model reads the tower through them.
-    with hooked(touches, first=True), suppress(_Reached):
+    with hooked(touches, first=True), suppress(Reached):
         yield

@@ -12,7 +12,7 @@ from worldprobe.core.dataset import Dataset
 from worldprobe.machine.progress import progress
 from worldprobe.store.activations import Activations
 from worldprobe.subjects.capturing import captured, dataset_to_read
-from worldprobe.subjects.conditioned.contract import Conditioned, Question
+from worldprobe.subjects.conditioned.contract import Conditioned, Query
 from worldprobe.subjects.conditioned.interventions import active_edits, require_characters
 from worldprobe.subjects.conditioned.reader import ConditionedReader
 from worldprobe.subjects.contract import Batch
@@ -52,9 +52,7 @@ def capture(
     return captured(_UnderInterventions(network, len(inputs)), dataset, out, network.method)
 
 
-def _batches(
-    network: Conditioned, questions: Sequence[Question], room: int, label: str
-) -> Iterator[tuple[Batch, Visits]]:
+def _batches(network: Conditioned, questions: Sequence[Query], room: int, label: str) -> Iterator[tuple[Batch, Visits]]:
     with progress(label, len(questions)) as advance:
         for numbers in torch.arange(len(questions)).split(network.batch_size):
             batch = network.batch_of([questions[number] for number in numbers], room)

@@ -19,7 +19,7 @@ Tokens = tuple[int, ...]
 
 
 @dataclass(frozen=True)
-class Question:
+class Query:
     """A prompt as tokens, and the tokens of an `answer` that is to be scored."""
 
     text: Encoded  # Its tokens are the main stream of steps.
@@ -38,7 +38,7 @@ class Question:
 
 
 class Conditioned(Network, Protocol):
-    """A batch's `inputs` are `Question`s. Its outputs are the logits of each one's next token, (n, vocabulary)."""
+    """A batch's `inputs` are `Query`s. Its outputs are the logits of each one's next token, (n, vocabulary)."""
 
     module: nn.Module
     tokenizer: Any
@@ -65,10 +65,10 @@ class Conditioned(Network, Protocol):
     def as_inputs(self, given: Any, folder: Path = Path()) -> list[Text]:
         """A row for each prompt. Image files count from `folder`."""
 
-    def questions(self, inputs: Sequence[Text], answers: Sequence[str] | None = None, room: int = 0) -> list[Question]:
+    def questions(self, inputs: Sequence[Text], answers: Sequence[str] | None = None, room: int = 0) -> list[Query]:
         """Each must leave `room` for more tokens."""
 
-    def batch_of(self, questions: Sequence[Question], room: int = 0) -> Batch:
+    def batch_of(self, questions: Sequence[Query], room: int = 0) -> Batch:
         """Its masks cover the answers that are fed, and `room` for so many more tokens."""
 
     def answer_logits(self, batch: Batch, sites: Collection[SiteName], visit: VisitApart) -> list[Tensor]:

@@ -10,7 +10,7 @@ from torch import Tensor
 from worldprobe.analysis.changes import ByRow, Replace
 from worldprobe.machine.progress import progress
 from worldprobe.store.activations import SiteName
-from worldprobe.subjects.conditioned.contract import Conditioned, Question
+from worldprobe.subjects.conditioned.contract import Conditioned, Query
 from worldprobe.subjects.conditioned.interventions import active_edits, require_characters
 from worldprobe.subjects.contract import STEPS, Batch
 from worldprobe.subjects.language.pairs import align
@@ -23,12 +23,12 @@ from worldprobe.subjects.visits import Chosen, Edits, Reading, Visits
 class QuestionPair(NamedTuple):
     """The positions in its `places` count among the real steps of the sites. Every pair has as many places."""
 
-    base: Question
-    source: Question
+    base: Query
+    source: Query
     places: Sequence[Place]
 
 
-class _Patch(NamedTuple):
+class _Transplant(NamedTuple):
     site: int
     place: int
     steps: Tensor  # (m,), of the base.
@@ -36,14 +36,14 @@ class _Patch(NamedTuple):
 
 
 def align_steps(
-    network: Conditioned, site: SiteName, sides: Sequence[Sequence[Question]], at: Any, spans: Mapping[str, Any] | None
+    network: Conditioned, site: SiteName, sides: Sequence[Sequence[Query]], at: Any, spans: Mapping[str, Any] | None
 ) -> dict[int | str, list[Place]]:
     """As `align`, for the steps that the `site` has in the clean and the corrupt questions."""
     info = network.info(site)
     if spans is not None:
         require_characters(site, info)
 
-    def steps_of(question: Question) -> Encoded:
+    def steps_of(question: Query) -> Encoded:
         if info.stream == STEPS:
             return question.text
         count = int(network.batch_of([replace(question, answer=())]).masks[str(info.stream)].sum())
@@ -82,7 +82,7 @@ def patch_questions(
 
 def _patches(
     places: Sequence[Place], held: Sequence[Tensor], donors: Sequence[Tensor], own: list[int], other: list[int]
-) -> Iterator[_Patch]:
+) -> Iterator[_Transplant]:
     """Those that change a state. For each site, `held` has the base's `own` steps, and `donors` the `other` ones."""
     for column, place in enumerate(places):
         steps, their_steps = torch.tensor(place).T.contiguous()
@@ -90,7 +90,7 @@ def _patches(
         theirs = torch.searchsorted(torch.tensor(other), their_steps)
         for site, (before, after) in enumerate(zip(held, donors, strict=True)):
             if not torch.equal(before[ours], after[theirs]):
-                yield _Patch(site, column, steps, after[theirs])
+                yield _Transplant(site, column, steps, after[theirs])
 
 
 class _PairPasses(NamedTuple):
@@ -102,7 +102,7 @@ class _PairPasses(NamedTuple):
     number: int
     pairs: int
 
-    def unpatched(self, question: Question, steps: Sequence[int]) -> tuple[Tensor, list[Tensor]]:
+    def unpatched(self, question: Query, steps: Sequence[int]) -> tuple[Tensor, list[Tensor]]:
         """Its metric, and for each site the states (len(steps), d) at these `steps`."""
         batch = self.network.batch_of([question])
         readings = [
@@ -111,7 +111,7 @@ class _PairPasses(NamedTuple):
         ]
         return self._measured(batch, [], readings)[0], [reading.means() for reading in readings]
 
-    def patched(self, base: Question, patches: Sequence[_Patch]) -> Tensor:
+    def patched(self, base: Query, patches: Sequence[_Transplant]) -> Tensor:
         """(len(patches),)."""
         batch, edits = self.network.batch_of([base] * len(patches)), []
         for site in dict.fromkeys(patch.site for patch in patches):

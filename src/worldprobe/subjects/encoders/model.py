@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from worldprobe.subjects.encoders.structure import Grid, find_layers, measure_grids, sample_pixels
+from worldprobe.subjects.encoders.structure import PatchLayout, find_layers, measure_grids, sample_pixels
 
 
 class Encoder:
@@ -30,9 +30,9 @@ class Encoder:
         else:
             sample = dict(processor("the cup is above the pen", return_tensors="pt"))
         self._layers, self._width = find_layers(model, sample, name)
-        self._known_grids: dict[tuple[int, ...], dict[int, Grid]] = {}
+        self._known_grids: dict[tuple[int, ...], dict[int, PatchLayout]] = {}
 
-    def _grids(self, size: Sequence[int]) -> dict[int, Grid]:
+    def _grids(self, size: Sequence[int]) -> dict[int, PatchLayout]:
         """Of its layers, for images of this `size` (channels, height, width)."""
         if tuple(size) not in self._known_grids:
             self._known_grids[tuple(size)] = measure_grids(self.model, self._layers, size)

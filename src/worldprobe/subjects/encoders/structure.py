@@ -1,7 +1,7 @@
 """Finding an encoder's layers and patches, by running it on a sample."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple
@@ -19,7 +19,7 @@ USUAL_SIDE = 224
 _AS_A_MODULE = "Give the model itself to `examine`, with tensors."
 
 
-class Grid(NamedTuple):
+class PatchLayout(NamedTuple):
     """One image at one layer. Its `shape` is (tokens, d) or (d, rows, columns)."""
 
     shape: tuple[int, ...]
@@ -71,25 +71,31 @@ def sample_pixels(config: Any) -> Tensor:
 
 def find_layers(model: Any, sample: Mapping[str, Tensor], name: str) -> tuple[list[Layer], int]:
     """Its layers, and the width of the last. They are its blocks' outputs, if those are its own `hidden_states`."""
+    blocks, hidden = _traced(model, sample, set(heaviest_stack(model.base_model)))
+    # The last hidden state may have passed a final norm.
+    if blocks and (not hidden or all(_is_among(block.states, hidden) for block in blocks[:-1])):
+        layers, last = layers_of([block.module for block in blocks]), blocks[-1].states
+    elif (found := _giving(*_traced(model, sample, model.base_model.modules()))) is not None:
+        layers, last = found, hidden[-1]
+    else:
+        raise InputError(f"{name} has no list of blocks whose outputs are its hidden states. {_AS_A_MODULE}")
+    _require_repeatable(model, sample, layers, name)
+    return layers, last.shape[1 if last.ndim == 4 else -1]
+
+
+def _traced(
+    model: Any, sample: Mapping[str, Tensor], modules: Iterable[nn.Module]
+) -> tuple[list[_Output], list[Tensor]]:
+    """The outputs of these `modules` in the order that they finish, and the model's hidden states."""
     outputs: list[_Output] = []
 
     def note(module: nn.Module, states: Tensor, call: int) -> Tensor:
         outputs.append(_Output(module, call, states))
         return states
 
-    stack = heaviest_stack(model.base_model)
-    with borrowed(model), hooked((Point(module), partial(note, module)) for module in model.base_model.modules()):
-        hidden = list(getattr(call_encoder(model, sample, output_hidden_states=True), "hidden_states", None) or ())
-    blocks = [output for output in outputs if output.module in stack]
-    # The last hidden state may have passed a final norm.
-    if blocks and (not hidden or all(_is_among(block.states, hidden) for block in blocks[:-1])):
-        layers, last = layers_of([block.module for block in blocks]), blocks[-1].states
-    elif (found := _giving(hidden, outputs)) is not None:
-        layers, last = found, hidden[-1]
-    else:
-        raise InputError(f"{name} has no list of blocks whose outputs are its hidden states. {_AS_A_MODULE}")
-    _require_repeatable(model, sample, layers, name)
-    return layers, last.shape[1 if last.ndim == 4 else -1]
+    with borrowed(model), hooked((Point(module), partial(note, module)) for module in modules):
+        hidden = getattr(call_encoder(model, sample, output_hidden_states=True), "hidden_states", None)
+    return outputs, list(hidden or ())
 
 
 def _is_among(states: Tensor, hidden: Sequence[Tensor]) -> bool:
@@ -98,7 +104,7 @@ def _is_among(states: Tensor, hidden: Sequence[Tensor]) -> bool:
     return any(torch.equal(states[:, : one.shape[1]] if one.ndim == 3 else states, one) for one in views)
 
 
-def _giving(hidden: Sequence[Tensor], outputs: Sequence[_Output]) -> list[Layer] | None:
+def _giving(outputs: Sequence[_Output], hidden: Sequence[Tensor]) -> list[Layer] | None:
     """For each hidden state, the first module that returns that very tensor. None if one has no such module."""
     givers = [next((output for output in outputs if output.states is states), None) for states in hidden]
     calls = Counter(output.module for output in outputs)
@@ -125,7 +131,7 @@ def _require_repeatable(model: Any, sample: Mapping[str, Tensor], layers: Sequen
         raise InputError(f"{name} gives other states for the same input at each pass. Turn its masking or noise off.")
 
 
-def measure_grids(model: Any, layers: Sequence[Layer], size: Sequence[int]) -> dict[int, Grid]:
+def measure_grids(model: Any, layers: Sequence[Layer], size: Sequence[int]) -> dict[int, PatchLayout]:
     """For images of this `size` (channels, height, width).
 
     The patches are the tokens that follow the pixels at layer 0, before any attention has mixed the tokens.
@@ -141,7 +147,7 @@ def measure_grids(model: Any, layers: Sequence[Layer], size: Sequence[int]) -> d
     grids = {}
     for layer, (first, _) in states.items():
         if first.ndim == 3:
-            grids[layer] = Grid(tuple(first.shape), 0, first[0].numel())
+            grids[layer] = PatchLayout(tuple(first.shape), 0, first[0].numel())
         else:
-            grids[layer] = Grid(tuple(first.shape), leading, len(first) - leading - trailing)
+            grids[layer] = PatchLayout(tuple(first.shape), leading, len(first) - leading - trailing)
     return grids

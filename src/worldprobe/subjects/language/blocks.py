@@ -15,6 +15,7 @@ from worldprobe.machine.devices import is_out_of_memory
 from worldprobe.subjects.hooks import Point, Touch, hooked
 from worldprobe.subjects.language.structure import cache_slot, find_blocks, states_of
 from worldprobe.subjects.language.wrappers import base_model, without_replicas
+from worldprobe.subjects.layers import Reached
 from worldprobe.subjects.passes import faster_linear_layers, own_pass, standing_in, uncompiled
 
 Visit = Callable[[Any, Tensor], Tensor]
@@ -29,10 +30,6 @@ class Part(NamedTuple):
     block: nn.Module
     module: nn.Module
     columns: slice | None = None
-
-
-class _Reached(Exception):
-    """Ends a forward pass at the deepest layer wanted."""
 
 
 class Blocks:
@@ -163,10 +160,10 @@ class Blocks:
                 visited.append(site)
             states = visit(site, states)
             if site == last:
-                raise _Reached
+                raise Reached
             return states
 
-        with self.inference(), self._skipping(first), self.visiting(visit_then_stop, layers, parts), suppress(_Reached):
+        with self.inference(), self._skipping(first), self.visiting(visit_then_stop, layers, parts), suppress(Reached):
             self.model(**inputs)
         if visited != list(layers):
             raise InputError(

@@ -16,20 +16,20 @@ log = logging.getLogger("worldprobe")
 _ALIGN = 'Name what answers to what, as spans={"subject": (clean_spans, corrupt_spans)}, or patch at="last".'
 
 
-class Answered(NamedTuple):
+class AnsweredPrompts(NamedTuple):
     """Prompts, and the tokens of the answer that follows each."""
 
     texts: list[Encoded]
     answers: list[tuple[int, ...]]
 
 
-def encode_answered(lm: LanguageModel, prompts: Sequence[Text], answers: Any, chat: bool) -> Answered:
+def encode_answered(lm: LanguageModel, prompts: Sequence[Text], answers: Any, chat: bool) -> AnsweredPrompts:
     """`answers` is one text for each prompt, one for all, or None."""
     if answers is None:
-        return Answered(list(encode(lm, prompts, chat)), [()] * len(prompts))
+        return AnsweredPrompts(list(encode(lm, prompts, chat)), [()] * len(prompts))
     joined = encode_continued(lm, prompts, [answers] * len(prompts) if isinstance(answers, str) else answers, chat)
     parts = [split_answer(text, start) for text, start in joined]
-    return Answered([text for text, _ in parts], [answer for _, answer in parts])
+    return AnsweredPrompts([text for text, _ in parts], [answer for _, answer in parts])
 
 
 def align(

@@ -15,7 +15,7 @@ from worldprobe.core.dataset import Dataset
 from worldprobe.errors import InputError, as_list
 from worldprobe.keys import digest
 from worldprobe.store.activations import SiteName
-from worldprobe.subjects.conditioned.contract import Conditioned, Question, Tokens, greedy, mask_of, reaches, rows_by
+from worldprobe.subjects.conditioned.contract import Conditioned, Query, Tokens, greedy, mask_of, reaches, rows_by
 from worldprobe.subjects.contract import STEPS, Batch, SiteInfo, VisitApart
 from worldprobe.subjects.encoders.images import Picture, as_shown
 from worldprobe.subjects.features import places_in
@@ -154,13 +154,13 @@ class PictureNetwork(Conditioned):
     def as_inputs(self, given: Any, folder: Path = Path()) -> list[Text]:
         return list(as_conversations(given, folder))
 
-    def questions(self, inputs: Sequence[Text], answers: Sequence[str] | None = None, room: int = 0) -> list[Question]:
+    def questions(self, inputs: Sequence[Text], answers: Sequence[str] | None = None, room: int = 0) -> list[Query]:
         return self._processing.questions(inputs, answers, room)
 
     def encode(self, examples: Dataset) -> Batch:
         return self.batch_of(self.questions(self.as_inputs(examples.inputs)))
 
-    def batch_of(self, questions: Sequence[Question], room: int = 0) -> Batch:
+    def batch_of(self, questions: Sequence[Query], room: int = 0) -> Batch:
         real = mask_of([len(_tokens(question)) + room for question in questions])
         at_pictures = torch.zeros_like(real)
         for row, question in enumerate(questions):
@@ -213,7 +213,7 @@ class PictureNetwork(Conditioned):
 
         return next_logits
 
-    def _repeater(self, question: Question, features: Any, looking: Looking) -> Callable[[Tensor, int], Tensor]:
+    def _repeater(self, question: Query, features: Any, looking: Looking) -> Callable[[Tensor, int], Tensor]:
         """The same for one row, by a whole pass each time."""
         so_far: list[int] = []
 
@@ -306,7 +306,7 @@ class PictureNetwork(Conditioned):
         return 2.0 * (in_tower * patches * pictures + in_text * tokens)
 
 
-def _tokens(question: Question) -> Tokens:
+def _tokens(question: Query) -> Tokens:
     return question.text.tokens + question.fed
 
 

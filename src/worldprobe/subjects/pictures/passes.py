@@ -12,7 +12,7 @@ from transformers import DynamicCache
 from worldprobe.errors import InputError
 from worldprobe.machine.devices import is_out_of_memory
 from worldprobe.store.activations import SiteName
-from worldprobe.subjects.conditioned.contract import Question
+from worldprobe.subjects.conditioned.contract import Query
 from worldprobe.subjects.hooks import around_calls
 from worldprobe.subjects.language.exactness import error_beyond_rounding
 from worldprobe.subjects.language.model import LanguageModel
@@ -77,7 +77,7 @@ def whole_pass(lm: LanguageModel, opening: Opening, tokens: Sequence[int], featu
     return _last_layer(lm, opening.model_inputs(tokens) | given, looking)
 
 
-def opening_pass(lm: LanguageModel, question: Question, features: Any, looking: Looking) -> Past:
+def opening_pass(lm: LanguageModel, question: Query, features: Any, looking: Looking) -> Past:
     opening, cache, given = question.context, DynamicCache(config=lm._blocks.base.config), dict[str, Any]()
     inputs = opening.model_inputs(question.text.tokens[: len(opening)])
     inputs |= {"mm_encoder_outputs": {"image": features}, "use_cache": True, lm._blocks.cache_argument: cache}
@@ -99,7 +99,7 @@ def go_on(lm: LanguageModel, past: Past, tokens: Tensor, looking: Looking) -> tu
     return _last_layer(lm, inputs, looking), Past(past.cache, length, positions)
 
 
-def shares_openings(lm: LanguageModel, question: Question, features: Any) -> bool:
+def shares_openings(lm: LanguageModel, question: Query, features: Any) -> bool:
     """Whether going on from an opening's cache gives what a whole pass gives. One question is tried, once."""
     if (setting := ("pictures", *arithmetic(lm))) not in lm._cache_checks:
         opening, tokens, plain = question.context, question.text.tokens, Looking(lm.depth)
@@ -119,7 +119,7 @@ def shares_openings(lm: LanguageModel, question: Question, features: Any) -> boo
     return lm._cache_checks[setting]
 
 
-def _goes_on_exactly(lm: LanguageModel, question: Question, features: Any, wanted: Tensor) -> bool:
+def _goes_on_exactly(lm: LanguageModel, question: Query, features: Any, wanted: Tensor) -> bool:
     """Two rows go on together, first by all tokens but one, and then by that one, as in generating."""
     rest, plain, parts = torch.tensor([question.text.tokens[len(question.context) :]] * 2), Looking(lm.depth), []
     try:

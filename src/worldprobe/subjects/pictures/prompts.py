@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from worldprobe.errors import InputError, listed, quoted
-from worldprobe.subjects.conditioned.contract import Question
+from worldprobe.subjects.conditioned.contract import Query
 from worldprobe.subjects.encoders.images import Picture, as_picture, as_shown
 from worldprobe.subjects.language.chat import Messages, Rendered, is_conversation, render_chat
 from worldprobe.subjects.language.model import LanguageModel, placeholder_tokens
@@ -111,7 +111,7 @@ class Processing:
         self._openings: dict[tuple, Opening] = {}
         self._pixels = Recent[dict[str, Any]](torch.device("cpu"))
 
-    def questions(self, inputs: Sequence[Any], answers: Sequence[str] | None, room: int) -> list[Question]:
+    def questions(self, inputs: Sequence[Any], answers: Sequence[str] | None, room: int) -> list[Query]:
         openings, rendered = zip(*map(self._rendered, inputs), strict=True)
         if answers is None:
             parts = [(text, ()) for text in encode_rendered(self._lm, rendered, room, with_pictures=True)]
@@ -121,7 +121,7 @@ class Processing:
         for opening, (text, answer) in zip(openings, parts, strict=True):
             if stray := placeholders.intersection(text.tokens[len(opening) :] + answer):
                 raise InputError(self._stray(text.text, min(stray)))
-        return [Question(text, opening, answer) for opening, (text, answer) in zip(openings, parts, strict=True)]
+        return [Query(text, opening, answer) for opening, (text, answer) in zip(openings, parts, strict=True)]
 
     def _stray(self, text: str, token: int) -> str:
         return (

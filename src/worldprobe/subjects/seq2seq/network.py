@@ -15,7 +15,7 @@ from worldprobe.errors import InputError, as_list, listed, quoted
 from worldprobe.keys import digest
 from worldprobe.store.activations import SiteName
 from worldprobe.subjects.borrowing import borrowed
-from worldprobe.subjects.conditioned.contract import Conditioned, Question, Tokens, greedy, mask_of, rows_by
+from worldprobe.subjects.conditioned.contract import Conditioned, Query, Tokens, greedy, mask_of, rows_by
 from worldprobe.subjects.contract import STEPS, Batch, SiteInfo, VisitApart
 from worldprobe.subjects.encoders.networks import count_tokens
 from worldprobe.subjects.features import STEPS_TOLD_APART, history, places_in
@@ -134,7 +134,7 @@ class EncoderDecoderNetwork(Conditioned):
         sample = self.tokenizer(text_target="the", return_special_tokens_mask=True)
         return (start, *sample["input_ids"][: sample["special_tokens_mask"].index(0)])
 
-    def questions(self, inputs: Sequence[Text], answers: Sequence[str] | None = None, room: int = 0) -> list[Question]:
+    def questions(self, inputs: Sequence[Text], answers: Sequence[str] | None = None, room: int = 0) -> list[Query]:
         texts = [own_text(text) for text in inputs]
         list(count_tokens(self.tokenizer, self.module.config, texts, self.name))
         encoded, questions = self.tokenizer(texts, return_offsets_mapping=True, verbose=False), []
@@ -149,7 +149,7 @@ class EncoderDecoderNetwork(Conditioned):
             if most and len(start) + len(answer) + room > most:
                 raise InputError(f"The answer to {quoted(text)} outgrows the decoder's {most} tokens. Shorten it.")
             tokens = Encoded(text, tuple(encoded["input_ids"][number]), encoded["offset_mapping"][number])
-            questions.append(Question(tokens, start, answer))
+            questions.append(Query(tokens, start, answer))
         return questions
 
     def _decoder_tokens(self, begun: str, answer: str) -> tuple[Tokens, Tokens]:
@@ -164,7 +164,7 @@ class EncoderDecoderNetwork(Conditioned):
     def encode(self, examples: Dataset) -> Batch:
         return self.batch_of(self.questions(self.as_inputs(examples.inputs)))
 
-    def batch_of(self, questions: Sequence[Question], room: int = 0) -> Batch:
+    def batch_of(self, questions: Sequence[Query], room: int = 0) -> Batch:
         masks = {
             STEPS: mask_of([len(question.text.tokens) for question in questions]),
             DECODER: mask_of([len(question.context + question.fed) + room for question in questions]),
