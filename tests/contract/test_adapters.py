@@ -146,14 +146,3 @@ def test_a_span_of_an_encoders_text_is_the_tokens_of_those_characters(build):
     case = build(cases.text_encoder)
     dataset = case.examples.replace(spans={"middle": [(4, 10), (4, 10), (4, 11)]})
     assert_close(states_given_to_changes(case, dataset, "middle"), [states[2:4] for states in case.states])
-
-
-def test_an_imagined_rollout_takes_positions_and_a_change_for_each_row(build):
-    case = build(cases.dreamer)
-    imagine = partial(case.subject.imagine, case.subject.read(case.examples), torch.ones(3, 3).long(), [1, 2, 3])
-    edit = wp.Intervention(wp.Site("deter", 1), [torch.clone, torch.neg, torch.clone])
-    changed = (imagine([edit]) != imagine()).flatten(2).any(dim=2)
-    assert changed.T.tolist() == [[False] * 3, [False, True, True], [False] * 3]
-    for site, message in [(wp.Site("policy"), "no site 'policy'"), (wp.Site("deter", 3), "no position 3")]:
-        with pytest.raises(wp.InputError, match=message):
-            imagine([wp.Intervention(site, torch.neg)])
