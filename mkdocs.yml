@@ -56,6 +56,8 @@ nav:
       - capture.md
       - interventions.md
       - encoders.md
+      - pictures.md
+      - encoder-decoders.md
       - studies.md
       - spatial.md
       - relations.md

@@ -53,6 +53,7 @@ if _typing.TYPE_CHECKING:
     from worldprobe.subjects.language.model import LanguageModel
     from worldprobe.subjects.language.steering import steer
     from worldprobe.subjects.recorder import Recorder
+    from worldprobe.subjects.seq2seq.model import EncoderDecoder
     from worldprobe.sweeps.call import Sweep, sweep
     from worldprobe.tables.call import probe
     from worldprobe.tables.predict import TableProbe, load_probe
@@ -103,6 +104,7 @@ _MODULES = {
     "subjects.language.model": ("LanguageModel",),
     "subjects.language.steering": ("steer",),
     "subjects.recorder": ("Recorder",),
+    "subjects.seq2seq.model": ("EncoderDecoder",),
     "sweeps.call": ("Sweep", "sweep"),
     "tables.call": ("probe",),
     "tables.predict": ("TableProbe", "load_probe"),
@@ -119,6 +121,7 @@ __all__ = [
     "Dataset",
     "DryRun",
     "Encoder",
+    "EncoderDecoder",
     "Estimate",
     "Evidence",
     "Experiment",

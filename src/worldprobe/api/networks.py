@@ -124,19 +124,19 @@ def subject_and_examples(
         raise InputError("Give a list of texts, not one string.")
     if not isinstance(network, nn.Module):
         # Only such a model needs transformers, which takes seconds to import.
-        from worldprobe.api.models import examples_for
+        from worldprobe.api.models import are_for, examples_for
         from worldprobe.api.prompts import matching_sites, with_places, with_spans
         from worldprobe.subjects.models import model_subject
 
         with own_random_state():
-            subject: Any = model_subject(network, **loading)
-            if are_texts(inputs) or subject.reads_images:
+            subject: Any = model_subject(network, inputs=inputs, **loading)
+            if are_for(subject, inputs):
                 if untrained is not None:
                     raise InputError(f"The twin of {subject.name} is drawn from its config. Leave out `untrained`.")
                 if axes is not None:
                     raise InputError(f"The axes of {subject.name} are known. Leave out `axes`.")
                 examples = checked_examples(subject.as_inputs(inputs), truth, mask, groups, split, time)
-                examples = examples.replace(at=at or "last", **labels)
+                examples = examples.replace(at=at or subject.default_place, **labels)
                 examples = with_spans(examples, named_spans) if named_spans else examples
                 examples = examples if places is None else with_places(subject, examples, places)
                 sites = None if sites is None else matching_sites(subject, sites)

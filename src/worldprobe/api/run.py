@@ -61,10 +61,12 @@ def run(
     loading["scheduler"] = scheduler
     if _is_language_model(subject):
         # Only a language model needs transformers, which takes seconds to import.
+        from worldprobe.api.models import with_prompts
         from worldprobe.api.prompts import with_matching_sites
         from worldprobe.subjects.models import model_subject
 
-        subject = model_subject(subject, trust_remote_code=trust_remote_code, **loading)
+        subject = model_subject(subject, inputs=study.dataset().inputs, trust_remote_code=trust_remote_code, **loading)
+        study = study._with_datasets(partial(with_prompts, subject))
         study = study._with_datasets(partial(with_matching_sites, subject))
     elif given := [name for name, value in loading.items() if value is not None]:
         raise InputError(f"{given[0]} is for loading a language model, and the subject is not one. Leave it out.")

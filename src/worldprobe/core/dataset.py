@@ -20,7 +20,7 @@ from worldprobe.timeline import split_of_blocks, time_blocks
 
 _NAMED_ROWS = 5
 _MOST_TARGETS = 1_000
-WAYS_TO_READ = ("last", "mean", "first")
+WAYS_TO_READ = ("last", "mean", "first", "all")
 _PARTS = ("inputs", "truth", "groups", "split", "mask", "spans", "at", "sites", "rows", "blocks", "seed", "permutation")
 _DERIVED = ("train", "validation", "test", "jackknife", "_inputs_key", "key", "split", "clusters", "_equal_inputs")
 

@@ -11,6 +11,7 @@ from worldprobe.analysis.changes import Change, RowChanges
 from worldprobe.errors import InputError
 
 _POSITIONS = {
+    "all": "the mean of all tokens, special ones too",
     "last": "the last token",
     "first": "the first token",
     "mean": "the mean of all tokens",

@@ -17,7 +17,9 @@ _LARGEST = 12
 # So many positions are drawn before the first that has an effect. Worked examples would otherwise fill the figure.
 _CONTEXT = 12
 _STATES = {"layers": "a layer's state", "attention": "a block's attention output", "mlp": "a block's MLP output"}
-_STATES |= {"heads": "a head's output"}
+_STATES |= {"heads": "a head's output", "image": "a layer's state at the picture's tokens"}
+_STATES |= {"vision": "the vision tower's state", "encoder": "the encoder's state", "decoder": "the decoder's state"}
+_PARTS = ("attention", "mlp", "heads")
 _TOKENS = {"all": "all tokens", "last": "the last token"}
 
 
@@ -75,7 +77,7 @@ def _heatmap(over: str, rows: Sequence[Record]) -> View:
         if (hidden := first - _CONTEXT) > 0:
             by_position = dict(list(by_position.items())[hidden:])
             note = f"The first {hidden} positions have no effect, and are not drawn."
-        plots.append(_grid("Effect of each patch", by_position, "Layer" if over == "layers" else "Block"))
+        plots.append(_grid("Effect of each patch", by_position, "Block" if over in _PARTS else "Layer"))
     reach = max(abs(row["effect"]) for row in rows) or 1
     shown = coloured(plots, -reach, reach, 300, 2)
     figure = shown and shown | {"colours": shown["colours"] | {"colorscale": _DIVERGING}}
@@ -110,7 +112,7 @@ def _runs(layers: Sequence[int]) -> str:
 def _summary(record: Mapping[str, Any], rows: Sequence[Record]) -> list[str]:
     clean, corrupt = (_text(Mark(*record[side]), _EFFECT) for side in ("clean", "corrupt"))
     sentences = [f"The {record['metric']} is {clean} on the clean prompts, and {corrupt} on the corrupt ones."]
-    if record["over"] == "layers" and (carriers := _carriers(rows)):
+    if record["over"] not in _PARTS and (carriers := _carriers(rows)):
         return [*sentences, f"One patch closes half of that gap or more at {'; at '.join(carriers)}."]
     largest = max(rows, key=lambda row: abs(row["effect"]))
     effect, share = _marks(largest)
@@ -127,7 +129,7 @@ def patching_contents(record: Mapping[str, Any], table: pd.DataFrame) -> tuple[C
     reading = "A cell's colour is its effect, and the middle of the scale is no change."
     if any(row["token"] is not None for row in rows):
         reading += " Positions are labelled with the tokens of the first clean prompt."
-    if over != "layers":
+    if over in _PARTS:
         reading += " Blocks count from 1, and heads from 0." if over == "heads" else " Blocks count from 1."
     panel = Panel("heatmap", f"Change in the {record['metric']}", reading, [_heatmap(over, rows)])
     method = {

@@ -11,6 +11,7 @@ from worldprobe.report.styles import Scale
 from worldprobe.report.view import RunView, ScanRows, site_name
 
 _WHOLE_TEXT = {"last": "the last token", "first": "the first token", "mean": "the mean of all tokens"}
+_WHOLE_TEXT["all"] = "the mean of all tokens, special ones too"
 _OTHERS = _WHOLE_TEXT | {"read": "the span that is read"}
 _USES = {"share_lost": "Needed: share lost", "share_followed": "Steerable: share followed"}
 

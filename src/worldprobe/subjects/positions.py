@@ -41,6 +41,8 @@ def tokens_read(text: Characters, at: str, span: Span | None = None, looks_ahead
     """The "first" token, or the "last" or for a "mean" all of those in the `span`, by default the whole text."""
     if at == "first":
         return range(1)
+    if at == "all" and span in (None, (0, len(text.text))):  # With the special tokens, as sentence-transformers pools.
+        return range(len(text.tokens))
     if at == "last" and span is None and not looks_ahead:
         # In a causal model only the very last token has seen everything, even if it is one of a chat template's.
         return range(len(text.tokens) - 1, len(text.tokens))

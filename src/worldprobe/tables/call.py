@@ -110,7 +110,7 @@ def probe(
     elif not (text or template):
         raise InputError("Name the column of text with --text, or give --activations.")
     else:
-        require_known("token to read", at := at or "last", ("last", "mean", "first"))
+        require_known("token to read", at or "last", ("last", "mean", "first", "all"))
 
     prompting, splitting = Prompting(text, template), Splitting(split, group, hold_out, time)
     spelling = Spelling(decimal, date_order)
@@ -156,13 +156,14 @@ def probe(
         read = list(subject.sites) if given is None else subject.checked_sites(matching_sites(subject, given))
         if loss is not None:  # A swap may train a subspace through the model.
             left_as_it_was = borrowed(subject.module)
-        settings = replace(settings, model=subject.name, dtype=subject._dtype_name, layers=read)
+        at = at or subject.default_place
+        settings = replace(settings, at=at, model=subject.name, dtype=subject._dtype_name, layers=read)
         label, width = subject_label(subject), subject.width
         folder_of_images = Path() if isinstance(table, pd.DataFrame) else Path(table).expanduser().parent
         inputs = subject.as_inputs(prepared.rows["text"][prepared.readable].tolist(), folder_of_images)
-        if at == "first" and at not in subject.places_to_read:
+        if at not in subject.places_to_read:
             raise InputError(
-                f"--at=first reads an encoder's class token, and {subject.name} has none. Give last or mean."
+                f"--at={at} reads an encoder's class token, and {subject.name} has none. Give last or mean."
             )
     else:
         subject = GivenActivations(activations, prepared.readable, given, untrained if controls else None)

@@ -120,6 +120,8 @@ class TableProbe:
 
     def _predict_sheet(self, sheet: Sheet, folder: Path = Path()) -> pd.DataFrame:
         """A row with no text gets no prediction. The names of image files count from `folder`."""
+        from worldprobe.subjects.conditioned import calls
+        from worldprobe.subjects.conditioned.choosing import conditioned_network
         from worldprobe.subjects.encoders.capture import capture_encoder
         from worldprobe.subjects.encoders.model import Encoder
         from worldprobe.subjects.language.capture import Capture
@@ -132,6 +134,8 @@ class TableProbe:
         if isinstance(lm, Encoder):
             inputs = [folder / name for name in rows["text"]] if lm.reads_images else rows["text"].tolist()
             read = capture_encoder(lm, inputs, layers, at, None, rows[["start", "end"]])
+        elif network := conditioned_network(lm):
+            read = calls.capture(network, rows["text"].tolist(), layers, at, None, rows[["start", "end"]])
         else:
             read = Capture(lm, rows.reset_index(drop=True), layers, at, in_spans=True).in_memory()
         return self._predictions(read).set_axis(rows.index).reindex(prompts.index)

@@ -8,7 +8,7 @@ from torch import Tensor
 from worldprobe.core.fingerprints import content_key
 from worldprobe.errors import InputError, quoted
 from worldprobe.subjects.conditioned.contract import Conditioned, Tokens
-from worldprobe.subjects.language.answers import Answered, LongAnswers
+from worldprobe.subjects.language.answers import AnswerOutputs, LongAnswers
 from worldprobe.subjects.language.tokens import Text
 
 
@@ -27,6 +27,6 @@ def answer_tokens(network: Conditioned, prompt: Text, answers: Sequence[str]) ->
 class AnswersByPass(LongAnswers):
     """Each beginning of an answer takes a pass of its own."""
 
-    def after_each(self, logits_after: Callable[[Tokens], Tensor]) -> Answered:
+    def after_each(self, logits_after: Callable[[Tokens], Tensor]) -> AnswerOutputs:
         """`logits_after` gives (n, vocabulary), for the questions continued by these tokens."""
         return self._answered(torch.stack(list(map(logits_after, self._beginnings)), dim=1).flatten(0, 1))

@@ -21,7 +21,7 @@ Tokens = tuple[int, ...]
 _MOST_BEGINNINGS, _MOST_WITH_A_GRADIENT, _LOGITS_AT_ONCE = 500, 16, 1_024
 
 
-class Answered(NamedTuple):
+class AnswerOutputs(NamedTuple):
     """The next token's `logits` (n, vocabulary), and the log-probabilities (n, 1 + answers) of whole `answers`.
 
     Their first column is that of giving none of them. So a row is a distribution, and can be averaged like logits.
@@ -49,13 +49,13 @@ def answer_tokens(lm: LanguageModel, prompt: Text, answers: Sequence[str]) -> li
     return found
 
 
-def _next_token_scores(tokens: Tensor, outputs: Tensor | Answered) -> Tensor:
-    logits = outputs.logits if isinstance(outputs, Answered) else outputs
+def _next_token_scores(tokens: Tensor, outputs: Tensor | AnswerOutputs) -> Tensor:
+    logits = outputs.logits if isinstance(outputs, AnswerOutputs) else outputs
     return logits[:, tokens] - logits.logsumexp(dim=1, keepdim=True)
 
 
 class LongAnswers:
-    """Sets of answers in which some have several tokens. While it holds any, a model's outputs are `Answered`."""
+    """Sets of answers in which some have several tokens. While it holds any, a model's outputs are `AnswerOutputs`."""
 
     def __init__(self) -> None:
         self._answers: list[Tokens] = []
@@ -73,7 +73,7 @@ class LongAnswers:
         """The most tokens that are put after a prompt."""
         return max(map(len, self._beginnings))
 
-    def scorer(self, answers: Sequence[Tokens]) -> Callable[[Tensor | Answered], Tensor]:
+    def scorer(self, answers: Sequence[Tokens]) -> Callable[[Tensor | AnswerOutputs], Tensor]:
         """From the outputs to the log-probabilities (b, len(answers)). Answers of one token need only the logits."""
         if all(len(tokens) == 1 for tokens in answers):
             return partial(_next_token_scores, torch.tensor(answers)[:, 0])
@@ -88,7 +88,7 @@ class LongAnswers:
         self._answers += answers
         return lambda outputs: outputs.answers[:, columns]  # type: ignore[union-attr]
 
-    def _answered(self, logits: Tensor) -> Answered:
+    def _answered(self, logits: Tensor) -> AnswerOutputs:
         """From the `logits` (b * beginnings, vocabulary) after each beginning of each prompt."""
         logits = logits.unflatten(0, (-1, len(self._beginnings)))
         parts = [
@@ -100,15 +100,15 @@ class LongAnswers:
         each = logits[:, beginning, token] - logits.logsumexp(dim=2)[:, beginning]
         scores = each.new_zeros(len(logits), len(self._answers)).index_add(1, answer, each)
         rest = (1 - scores.exp().sum(dim=1, keepdim=True)).clamp_min(1e-7).log()
-        return Answered(logits[:, 0].clone(), torch.cat([rest, scores], dim=1))
+        return AnswerOutputs(logits[:, 0].clone(), torch.cat([rest, scores], dim=1))
 
-    def after(self, lm: LanguageModel, prompts: Sequence[Prompt]) -> Answered:
+    def after(self, lm: LanguageModel, prompts: Sequence[Prompt]) -> AnswerOutputs:
         together, parts = max(1, _LOGITS_AT_ONCE // len(self._beginnings)), []
         for start in range(0, len(prompts), together):
             some = prompts[start : start + together]
             continued = [Prompt(tokens + beginning, edits) for tokens, edits in some for beginning in self._beginnings]
             parts.append(self._answered(next_logits(lm, continued)))
-        return Answered(*map(torch.cat, zip(*parts, strict=True)))
+        return AnswerOutputs(*map(torch.cat, zip(*parts, strict=True)))
 
     @property
     def are_few(self) -> bool:
@@ -117,14 +117,14 @@ class LongAnswers:
 
     def resumed(
         self, lm: LanguageModel, prompts: Sequence[Prompt], layer: int
-    ) -> Callable[[Tensor, Sequence[Change]], Answered]:
+    ) -> Callable[[Tensor, Sequence[Change]], AnswerOutputs]:
         """With the gradient, from the one edit that each of the `prompts` has in this `layer`."""
         count = len(self._beginnings)
         tokens = [prompt.tokens + beginning for prompt in prompts for beginning in self._beginnings]
         edited = [prompt.edits[0].positions for prompt in prompts for _ in range(count)]
         resumption = Resumption(lm, tokens, edited, layer, None)
 
-        def resume(rows: Tensor, change: Sequence[Change]) -> Answered:
+        def resume(rows: Tensor, change: Sequence[Change]) -> AnswerOutputs:
             continued = (rows[:, None] * count + torch.arange(count)).flatten()
             return self._answered(resumption(continued, [change[at] for at in range(len(rows)) for _ in range(count)]))
 

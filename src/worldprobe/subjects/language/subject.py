@@ -23,7 +23,7 @@ from worldprobe.subjects.abilities import GeneratesText, Pretrained, Trials
 from worldprobe.subjects.contract import Batch, SiteInfo
 from worldprobe.subjects.encoders.model import Encoder
 from worldprobe.subjects.features import Features, places_in, with_softmax
-from worldprobe.subjects.language.answers import Answered, LongAnswers, answer_tokens
+from worldprobe.subjects.language.answers import AnswerOutputs, LongAnswers, answer_tokens
 from worldprobe.subjects.language.capture import Capture, text_rows
 from worldprobe.subjects.language.checking import tree_fault
 from worldprobe.subjects.language.description import describe, description_of
@@ -223,7 +223,7 @@ class LanguageSubject(NetworkSubject[LanguageNetwork], Pretrained, GeneratesText
     def run(self, dataset: Dataset, interventions: Sequence[Intervention] = ()) -> Any:
         return next(self._run_each(dataset, [interventions]))
 
-    def _run_each(self, dataset: Dataset, trials: Trials) -> Iterator[Tensor | Answered]:
+    def _run_each(self, dataset: Dataset, trials: Trials) -> Iterator[Tensor | AnswerOutputs]:
         steps = self.network.steps
         together = max(1, 4 * BATCH_LOGITS // len(places_in(dataset)[0]) // (steps or 1))
         for start in range(0, len(trials), together):
@@ -231,7 +231,7 @@ class LanguageSubject(NetworkSubject[LanguageNetwork], Pretrained, GeneratesText
             prompts = self._prompts(dataset, some, self._answers.room)
             if self._answers:
                 yield from map(
-                    Answered, *(part.tensor_split(len(some)) for part in self._answers.after(self.lm, prompts))
+                    AnswerOutputs, *(part.tensor_split(len(some)) for part in self._answers.after(self.lm, prompts))
                 )
                 continue
             logits = next_logits(self.lm, prompts) if steps is None else every_logit(self.lm, prompts, steps)

@@ -13,6 +13,7 @@ from worldprobe.tables.figures.predictions import predicted_view, predictions_se
 
 CITATION = "Gurnee and Tegmark, “Language Models Represent Space and Time”"
 _TOKENS = {"last": "the name's last token", "mean": "the mean over the name's tokens", "first": "the class token"}
+_TOKENS["all"] = "the mean over the name's tokens, or without a template over all tokens"
 _PATCHES = dict.fromkeys(["last", "first"], "the class token, or without one the whole map") | {
     "mean": "the mean over the patches"
 }
