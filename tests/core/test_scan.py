@@ -86,3 +86,9 @@ def test_states_that_vary_only_in_validation_rows_get_a_probe():
     states = torch.zeros(200, 3)
     states[data.validation, 0] = torch.arange(int(data.validation.sum())) % 2 * 10.0
     assert wp.scan(states, data)["y"].score().value < 0.1
+
+
+def test_always_naming_one_of_two_equal_classes_is_right_for_exactly_half():
+    split = ["train"] * 40 + ["validation"] * 20 + ["test"] * 40
+    data = wp.Dataset(None, {"side": ["left", "right"] * 50}, split=split)
+    assert wp.scan(torch.randn(100, 4), data)["side"].constant_score().value == 0.5

@@ -22,6 +22,8 @@ from worldprobe.errors import InputError, require_known
 from worldprobe.machine.progress import progress
 from worldprobe.store.activations import Activations, SiteName
 
+_TIE_BREAK = 1e-6
+
 
 class Search(Protocol):
     """Fits one kind of probe, as `RidgeSearch` and `MLPSearch` do."""
@@ -292,7 +294,10 @@ class Scan:
 
     def constant_score(self) -> Estimate:
         """Of always predicting the training mean, which for classes names one of them."""
-        return self._task.scores(self._constant_output(), self._at(None).left_out)[None, self.target.metric]
+        output = self._constant_output()
+        if self.target.classes:  # Classes of equal size tie, and each row would then draw a class of its own.
+            output = output + _TIE_BREAK * (torch.arange(output.shape[1]) % len(self.target.classes) == 0)
+        return self._task.scores(output, self._at(None).left_out)[None, self.target.metric]
 
     def _constant_merit(self) -> Any:
         compared = self._task.scored("validation", self._at(None).targets_left_out)
