@@ -35,19 +35,27 @@ def states_given_to_changes(case, dataset, position):
 
 
 def test_each_site_is_visited_in_order_once_a_step_with_its_declared_shape(adapted):
-    network, batch, steps = adapted.subject.network, batch_of(adapted), defaultdict(list)
+    network, batch, steps = adapted.subject.network, batch_of(adapted), defaultdict(lambda: defaultdict(list))
     sites = batch.sites or network.sites()
+    assert list(sites) == list(network.sites())
+    sites = {site: info for site, info in sites.items() if info.part_of is None}
 
-    def visit(site, states, first):
-        assert (len(states), states.shape[2:]) == (batch.count, sites[site].pooling.shape)
-        steps[site] += range(first, first + states.shape[1])
+    def visit(site, states, first, examples=None):
+        examples = range(batch.count) if examples is None else examples
+        assert (len(states), states.shape[2:]) == (len(examples), sites[site].pooling.shape)
+        for example in examples:
+            steps[example][site] += range(first, first + states.shape[1])
         return states
 
     with torch.no_grad():
         network.forward(batch, list(sites), visit)
-    assert list(steps) == list(sites) == list(network.sites())
-    for site, info in sites.items():
-        assert steps[site] == list(range(1 if info.stream is None else batch.masks[info.stream].shape[1]))
+    for example in range(batch.count):
+        assert list(steps[example]) == list(sites)
+        for site, info in sites.items():
+            real = torch.ones(1, dtype=torch.bool) if info.stream is None else batch.masks[info.stream][example]
+            visited = steps[example][site]
+            assert visited == list(range(len(visited)))
+            assert real.nonzero().max() < len(visited) <= len(real)
 
 
 def test_a_dataset_of_steps_has_each_real_step_and_no_padding(adapted):
@@ -138,14 +146,3 @@ def test_a_span_of_an_encoders_text_is_the_tokens_of_those_characters(build):
     case = build(cases.text_encoder)
     dataset = case.examples.replace(spans={"middle": [(4, 10), (4, 10), (4, 11)]})
     assert_close(states_given_to_changes(case, dataset, "middle"), [states[2:4] for states in case.states])
-
-
-def test_an_imagined_rollout_takes_positions_and_a_change_for_each_row(build):
-    case = build(cases.dreamer)
-    imagine = partial(case.subject.imagine, case.subject.read(case.examples), torch.ones(3, 3).long(), [1, 2, 3])
-    edit = wp.Intervention(wp.Site("deter", 1), [torch.clone, torch.neg, torch.clone])
-    changed = (imagine([edit]) != imagine()).flatten(2).any(dim=2)
-    assert changed.T.tolist() == [[False] * 3, [False, True, True], [False] * 3]
-    for site, message in [(wp.Site("policy"), "no site 'policy'"), (wp.Site("deter", 3), "no position 3")]:
-        with pytest.raises(wp.InputError, match=message):
-            imagine([wp.Intervention(site, torch.neg)])

@@ -15,6 +15,7 @@ from worldprobe.machine.devices import is_out_of_memory
 from worldprobe.subjects.hooks import Point, Touch, hooked
 from worldprobe.subjects.language.structure import cache_slot, find_blocks, states_of
 from worldprobe.subjects.language.wrappers import base_model, without_replicas
+from worldprobe.subjects.layers import Reached
 from worldprobe.subjects.passes import faster_linear_layers, own_pass, standing_in, uncompiled
 
 Visit = Callable[[Any, Tensor], Tensor]
@@ -29,10 +30,6 @@ class Part(NamedTuple):
     block: nn.Module
     module: nn.Module
     columns: slice | None = None
-
-
-class _Reached(Exception):
-    """Ends a forward pass at the deepest layer wanted."""
 
 
 class Blocks:
@@ -105,13 +102,13 @@ class Blocks:
                 return visit(site, states)
             return torch.cat([states[:, : self._prepended], visit(site, states[:, self._prepended :])], dim=1)
 
-        touches = [(self._point_of(layer), _touch(partial(visit_text, layer))) for layer in layers]
+        touches = [(self.point_of(layer), _touch(partial(visit_text, layer))) for layer in layers]
         for name, part in (parts or {}).items():
             touches += self._touches_of(part, partial(visit_text, name))
         with hooked(touches):
             yield
 
-    def _point_of(self, layer: int) -> Point:
+    def point_of(self, layer: int) -> Point:
         return Point(self.stack[layer - 1]) if layer else self._input_of(self.stack[0])
 
     def _input_of(self, block: nn.Module) -> Point:
@@ -163,10 +160,10 @@ class Blocks:
                 visited.append(site)
             states = visit(site, states)
             if site == last:
-                raise _Reached
+                raise Reached
             return states
 
-        with self.inference(), self._skipping(first), self.visiting(visit_then_stop, layers, parts), suppress(_Reached):
+        with self.inference(), self._skipping(first), self.visiting(visit_then_stop, layers, parts), suppress(Reached):
             self.model(**inputs)
         if visited != list(layers):
             raise InputError(

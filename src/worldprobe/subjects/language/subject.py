@@ -1,7 +1,7 @@
 """A language model as the subject of a study."""
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -23,7 +23,7 @@ from worldprobe.subjects.abilities import GeneratesText, Pretrained, Trials
 from worldprobe.subjects.contract import Batch, SiteInfo
 from worldprobe.subjects.encoders.model import Encoder
 from worldprobe.subjects.features import Features, places_in, with_softmax
-from worldprobe.subjects.language.answers import Answered, LongAnswers, answer_tokens
+from worldprobe.subjects.language.answers import AnswerOutputs, LongAnswers, answer_tokens
 from worldprobe.subjects.language.capture import Capture, text_rows
 from worldprobe.subjects.language.checking import tree_fault
 from worldprobe.subjects.language.description import describe, description_of
@@ -46,10 +46,11 @@ from worldprobe.subjects.language.steps import (
     own_next_logits,
     read_prompts,
 )
-from worldprobe.subjects.language.tokens import Encoded, encode, own_text, with_token_steps
+from worldprobe.subjects.language.tokens import Encoded, check_texts, encode, own_text, with_token_steps
 from worldprobe.subjects.language.weights import input_embeddings, logit_directions
 from worldprobe.subjects.network import NetworkSubject
 from worldprobe.subjects.positions import READ, token_ranges
+from worldprobe.subjects.seq2seq.model import EncoderDecoder
 
 _WORKING_MEMORY = 2**29
 _CHARACTERS_A_TOKEN = 4
@@ -181,7 +182,7 @@ class LanguageSubject(NetworkSubject[LanguageNetwork], Pretrained, GeneratesText
         return neuron_weights(self.lm)
 
     def as_inputs(self, given: Any, folder: Path = Path()) -> list[Any]:
-        return list(given)
+        return check_texts(given) if isinstance(given, Mapping) else list(given)
 
     def count_tokens(self, texts: Sequence[str], room: int = 0) -> Iterator[int]:
         return (len(text.tokens) for text in encode(self.lm, texts, room=room))
@@ -222,7 +223,7 @@ class LanguageSubject(NetworkSubject[LanguageNetwork], Pretrained, GeneratesText
     def run(self, dataset: Dataset, interventions: Sequence[Intervention] = ()) -> Any:
         return next(self._run_each(dataset, [interventions]))
 
-    def _run_each(self, dataset: Dataset, trials: Trials) -> Iterator[Tensor | Answered]:
+    def _run_each(self, dataset: Dataset, trials: Trials) -> Iterator[Tensor | AnswerOutputs]:
         steps = self.network.steps
         together = max(1, 4 * BATCH_LOGITS // len(places_in(dataset)[0]) // (steps or 1))
         for start in range(0, len(trials), together):
@@ -230,7 +231,7 @@ class LanguageSubject(NetworkSubject[LanguageNetwork], Pretrained, GeneratesText
             prompts = self._prompts(dataset, some, self._answers.room)
             if self._answers:
                 yield from map(
-                    Answered, *(part.tensor_split(len(some)) for part in self._answers.after(self.lm, prompts))
+                    AnswerOutputs, *(part.tensor_split(len(some)) for part in self._answers.after(self.lm, prompts))
                 )
                 continue
             logits = next_logits(self.lm, prompts) if steps is None else every_logit(self.lm, prompts, steps)
@@ -354,11 +355,10 @@ def language_subject(
     if isinstance(model, LanguageModel):
         if device or dtype or revision or device_map:
             raise InputError("The model is loaded already. Give device, dtype and revision to load_model instead.")
-        if model._steering:
-            raise InputError("The model is being steered. Run the study outside the `steer` block.")
+        require_unsteered(model._steering)
         network = LanguageNetwork(lambda: model, model.name, description_of(model), model.device, model.dtype)
         return LanguageSubject(network, scheduler)
-    if isinstance(model, Encoder):
+    if isinstance(model, Encoder | EncoderDecoder):
         raise InputError(NOT_CAUSAL.format(model.name))
     if not isinstance(model, str | os.PathLike):
         raise InputError("Give a hub id, a folder, or load_model(model, tokenizer=tokenizer).")
@@ -370,6 +370,11 @@ def language_subject(
         require_memory(shape.size(precision) + _WORKING_MEMORY, f"The study of {source.name}", TOO_LARGE, place)
     load = partial(_of_depth, shape.depth, partial(load_source, source, None, device, device_map, precision))
     return LanguageSubject(LanguageNetwork(load, source.name, shape, place, precision), scheduler)
+
+
+def require_unsteered(steering: Sequence[object]) -> None:
+    if steering:
+        raise InputError("The model is being steered. Run the study outside the `steer` block.")
 
 
 def _of_depth(depth: int, load: Callable[[], LanguageModel]) -> LanguageModel:
