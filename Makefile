@@ -26,7 +26,7 @@ demo: setup
 	$(BIN)/worldprobe spatial --model HuggingFaceTB/SmolLM2-360M-Instruct --out runs/demo
 
 demo-agent: setup
-	$(BIN)/worldprobe dreamer probe --experiments paper,history,moves,blocked,steer,erase,swap --out runs/demo-agent
+	$(BIN)/worldprobe dreamer probe --experiments paper,history,moves,blocked,steer,erase,swap,splice,match,drive --out runs/demo-agent
 
 demo-examine: setup
 	$(BIN)/python examples/walker.py

@@ -69,6 +69,7 @@ nav:
   - Explanations:
       - controls.md
       - verdicts.md
+      - dynamics.md
       - results.md
       - alternatives.md
   - Reference:

@@ -67,7 +67,7 @@ def test_from_a_network_to_its_verdicts(tmp_path, monkeypatch):
     assert names["loss"](names["walker"](names["moves"]), {"position": names["positions"]}).mean() < 0.1
     load_weights(names["walker"], "tutorial")
     verdicts = follow("docs/tutorial-examine.md", "", names, blocks=slice(2, None))["results"].verdicts
-    assert list(verdicts) == [f"position_{claim}" for claim in CLAIMS]
+    assert list(verdicts) == [f"position_{claim}" for claim in (*CLAIMS, "persistent", "coherent", "lawful")]
     assert {verdicts[f"position_{claim}"]["verdict"] for claim in CLAIMS if claim != "beyond_output"} == {"supported"}
 
 
@@ -83,6 +83,7 @@ def test_from_capture_to_steering(tiny_folder, tmp_path, monkeypatch):
         "README.md",
         *(f"docs/{name}.md" for name in ("capture", "examine", "interventions")),
         *(f"docs/{name}.md" for name in ("probes", "spatial", "studies")),
+        thorough("docs/dynamics.md"),
         thorough("docs/environments.md"),
         thorough("docs/policies.md"),
         thorough("docs/prompts.md"),

@@ -22,9 +22,13 @@ def test_every_experiment_measures_every_checkpoint(agent_run):
     model = results.measurements.query("condition == 'model' and experiment != 'claims'")
     experiments = {"decode", "protocols", "neurons", "inverse", "orthogonal", "compose", "steer", "erase", "swap"}
     experiments |= {"blocked", "starts", "players"}
-    assert model.groupby("checkpoint")["experiment"].agg(set).to_dict() == {0: experiments, 300: experiments}
+    assert model.groupby("checkpoint")["experiment"].agg(set).to_dict() == {
+        0: experiments,
+        300: experiments | {"drive"},
+    }
     assert set(model.query("variant == 'paper'")["site"]) == set(SITES)
-    assert [found["verdict"] for found in results.verdicts.values()] == ["inconclusive"] * 15
+    moving = ["not run", "not run", "inconclusive"]
+    assert [found["verdict"] for found in results.verdicts.values()] == ["inconclusive"] * 15 + moving * 2
     assert results.directions["decode/position/deter/300"].shape == (2, 64)
 
 

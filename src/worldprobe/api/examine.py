@@ -16,6 +16,7 @@ from worldprobe.api.run import subject_label
 from worldprobe.core.claims import Claim
 from worldprobe.core.controls import Control, standard_controls
 from worldprobe.core.dataset import Dataset
+from worldprobe.core.dynamics.rule import Transition
 from worldprobe.core.fingerprints import content_key
 from worldprobe.core.loop import run_study
 from worldprobe.core.standard.study import WITHOUT_CONTROLS, examine_study
@@ -37,6 +38,7 @@ def examine(
     truth: Mapping[str, Any] | Iterable[str] | str,
     *,
     loss: Loss | None = None,
+    transition: Transition | None = None,
     spans: Mapping[str, Any] | None = None,
     places: Any = None,
     text: str | None = None,
@@ -78,6 +80,7 @@ def examine(
     `loss(outputs, truth)` gives (n,) or (n, steps), and is needed to test use. `further` names experiments of your
     own, each a function of (context, log), and `claims` names `Claim`s of your own. The same call resumes,
     or if the network or the data has changed, sets the earlier run aside.
+    `transition(truth, inputs)` gives the truth after one more step's inputs, and is needed for `lawful`.
     With `dry_run`, it only prints and returns the sites, axes and carried state that it has found, and the cost.
 
     Examples:
@@ -122,6 +125,8 @@ def examine(
             loss=given.loss,
             controls=_controls(subject, examples, twins, baselines or {}) if controls else {},
             lacks=None if controls else WITHOUT_CONTROLS,
+            transition=transition,
+            tests_dynamics=True,
             experiments=further,
             claims=claims,
             clusters="blocks of time" if time is not None else "examples" if groups is None else "groups",

@@ -8,7 +8,10 @@ import typer
 
 from worldprobe.cli.options import Device, Preset, words
 
-_EXPERIMENTS = "all; or any of paper, history, protocols, neurons, moves, blocked, starts, players, steer, erase, swap."
+_EXPERIMENTS = (
+    "all; or any of paper, history, protocols, neurons, moves, blocked, starts, players, steer, erase, swap, splice, "
+    "match, drive."
+)
 
 _Checkpoint = Annotated[
     Path | None,

@@ -11,6 +11,7 @@ from worldprobe.analysis.changes import Change, RowChanges
 from worldprobe.analysis.inputs import as_floats
 from worldprobe.core.costs import Costs
 from worldprobe.core.dataset import Dataset
+from worldprobe.core.dynamics.step_inputs import StepInputs
 from worldprobe.core.layouts import Layout, Place, layouts_by_trial
 from worldprobe.core.sites import Intervention, Site
 from worldprobe.core.steps import Steps, even_parts
@@ -141,6 +142,10 @@ class Subject:
     def output_layouts(self, examples: Dataset) -> dict[Place, Layout]:
         """Where each tensor that `run` returns has the examples, and the steps of their mask."""
         return layouts_by_trial(lambda rows: self.run(examples.take(rows)), len(examples), examples.mask)
+
+    def step_inputs(self, examples: Dataset) -> StepInputs | None:
+        """Where the `examples` have their steps, if it can run inputs that were cut at a step and joined to others."""
+        return None
 
     def cover_outputs(self, read: Mapping[Place, bool]) -> None:
         """Hears which outputs a loss reads, and of each whether it reads more steps than the last.

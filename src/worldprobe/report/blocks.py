@@ -82,7 +82,7 @@ class Section:
 
 
 class Answer(NamedTuple):
-    """To one of the three questions: a `headline` of a few words, coloured as the `verdict`, and its reasons."""
+    """To one of the summary's questions: a `headline` of a few words, coloured as the `verdict`, and its reasons."""
 
     target: str
     verdict: str

@@ -9,6 +9,7 @@ from worldprobe.report.blocks import Cell, Contents, Line, Overview, Panel, Sect
 from worldprobe.report.boards import boards
 from worldprobe.report.cards import labels_text, read_cards, value_cell
 from worldprobe.report.charts import figure
+from worldprobe.report.dynamics import dynamics_section
 from worldprobe.report.evidence import evidence_section
 from worldprobe.report.finding import finding_panel
 from worldprobe.report.legend import Legend
@@ -63,6 +64,7 @@ def with_general_parts(view: RunView, own: Contents, legend: Legend | None, pict
             *own.sections,
             locating_section(view, legend, with_readings),
             use_section(view, legend),
+            dynamics_section(view),
             _plots_section(view),
             _table_section(view),
         ],

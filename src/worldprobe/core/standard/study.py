@@ -6,6 +6,8 @@ from typing import Any
 
 from worldprobe.core.claims import Claim
 from worldprobe.core.dataset import Dataset
+from worldprobe.core.dynamics.rule import Transition
+from worldprobe.core.dynamics.study import dynamics_of
 from worldprobe.core.standard import standard_claims, standard_experiments
 from worldprobe.core.study import Study
 from worldprobe.core.task_loss import Loss
@@ -20,6 +22,8 @@ def examine_study(
     dataset: Dataset | Mapping[str, Dataset],
     *,
     loss: Loss | None = None,
+    tests_dynamics: bool = False,
+    transition: Transition | None = None,
     controls: Mapping[str, Any],
     experiments: Mapping[str, Any] | None = None,
     claims: Mapping[str, Claim] | None = None,
@@ -28,7 +32,7 @@ def examine_study(
 ) -> Study:
     """`experiments` and `claims` join the standard ones, or take their place.
 
-    `lacks` says what some kinds of standard claim would need.
+    `lacks` says what some kinds of standard claim would need. If it `tests_dynamics`, targets with steps get those too.
     """
     own = {} if claims is None else claims
     if not isinstance(own, Mapping) or not all(isinstance(claim, Claim) for claim in own.values()):
@@ -38,12 +42,15 @@ def examine_study(
     missing = {} if loss else dict.fromkeys(["needed", "steerable"], _NO_LOSS)
     for kind, needed in (missing | dict(lacks or {})).items():
         standard |= {f"{target}_{kind}": replace(standard[f"{target}_{kind}"], lacks=needed) for target in truth}
+    moving, about_moving = (
+        dynamics_of(dataset, loss, transition, _NO_LOSS, list(experiments or ())) if tests_dynamics else ({}, {})
+    )
     return Study(
         name,
         dataset,
         question=f"Does it hold a linear model of {' and '.join(truth)}, where, and does it use it?",
         controls=controls,
-        experiments=standard_experiments(loss) | dict(experiments or {}),
-        claims=standard | dict(own),
+        experiments=standard_experiments(loss) | moving | dict(experiments or {}),
+        claims=standard | about_moving | dict(own),
         **description,
     )

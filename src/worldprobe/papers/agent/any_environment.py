@@ -13,11 +13,12 @@ from torch.nn.functional import one_hot
 from worldprobe.core.claims import Claim
 from worldprobe.core.controls import Control, standard_controls
 from worldprobe.core.dataset import Dataset
+from worldprobe.core.dynamics.study import dynamics_claims
 from worldprobe.core.standard import decode, standard_claims
 from worldprobe.core.study import Study
 from worldprobe.core.subject import Subject
 from worldprobe.core.targets import Target
-from worldprobe.papers.agent.experiments import erasure, swapping
+from worldprobe.papers.agent.experiments import dynamics, erasure, swapping
 from worldprobe.papers.agent.experiments.claims import used
 from worldprobe.papers.agent.experiments.conditions import RIDGE, AgentContext, by_episodes, episodes_by_split, pixels
 from worldprobe.papers.agent.presets import AgentSettings
@@ -51,7 +52,7 @@ def _claims_about(target: str, is_alone: bool) -> dict[str, Claim]:
     claims[f"{target}_needed"] = Claim(f"The agent's predictions rely on {target}{company}.", evidence, "erase", rule=2)
     statement = f"The frame that it imagines follows a swap of {target}{company}."
     claims[f"{target}_steerable"] = Claim(statement, evidence, "swap", rule=3)
-    return {title: replace(claim, each_checkpoint=True) for title, claim in claims.items()}
+    return {title: replace(claim, each_checkpoint=True) for title, claim in claims.items()} | dynamics_claims([target])
 
 
 def environment_study(
@@ -86,6 +87,7 @@ def environment_study(
             "decode": decode,
             "erase": partial(erasure.run, concepts),
             "swap": partial(swapping.run, concepts),
+            **dynamics.experiments(concepts),
         },
         claims={
             title: claim for target in targets for title, claim in _claims_about(target, len(targets) == 1).items()

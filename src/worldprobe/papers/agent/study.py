@@ -9,12 +9,14 @@ from typing import Any
 from worldprobe.analysis import MLPSearch, NonlinearSearch, derive_seed
 from worldprobe.core.claims import Claim, Evidence
 from worldprobe.core.controls import Control, standard_controls
+from worldprobe.core.dynamics.study import dynamics_claims
 from worldprobe.core.experiment import Experiment
 from worldprobe.core.standard import decoding, standard_claims
 from worldprobe.core.study import Study
 from worldprobe.papers.agent.experiments import (
     claims,
     confounds,
+    dynamics,
     erasure,
     history,
     moves,
@@ -54,6 +56,7 @@ def _experiments(policy: str) -> dict[str, Experiment]:
         "steer": Experiment(steering.run, ["history"]),
         "erase": Experiment(partial(erasure.run, _CONCEPTS), ["history"]),
         "swap": Experiment(partial(swapping.run, _CONCEPTS), ["history"]),
+        **dynamics.experiments(_CONCEPTS),
     }
 
 
@@ -109,7 +112,8 @@ def agent_study(recordings: Any, settings: AgentSettings, given: str | None, out
         },
         experiments=_experiments(settings.policy),
         claims={
-            name: replace(one, command=settings.command(given, one.experiment, out)) for name, one in CLAIMS.items()
+            name: replace(one, command=settings.command(given, one.experiment, out))
+            for name, one in (CLAIMS | dynamics_claims(MAIN)).items()
         },
         probes={
             "ridge": RIDGE,

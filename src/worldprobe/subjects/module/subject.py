@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from worldprobe.core.costs import Costs
 from worldprobe.core.dataset import Dataset
+from worldprobe.core.dynamics.step_inputs import StepInputs
 from worldprobe.core.layouts import Layout, Place
 from worldprobe.core.steps import Steps
 from worldprobe.core.subject import Subject
@@ -23,6 +24,7 @@ from worldprobe.subjects.module.controls import InputsSoFar, Outputs
 from worldprobe.subjects.module.cuts import is_bypassed, misaligned
 from worldprobe.subjects.module.inputs import input_words, named_tensors
 from worldprobe.subjects.module.network import ModuleNetwork
+from worldprobe.subjects.module.step_inputs import step_inputs
 from worldprobe.subjects.module.survey import NetworkSurvey, survey_network
 from worldprobe.subjects.network import NetworkSubject
 from worldprobe.subjects.twins import undrawn_note
@@ -155,6 +157,9 @@ class ModuleSubject(NetworkSubject[ModuleNetwork]):
         return {
             at: one.layout if one.info.stream == main else replace(one.layout, steps=None) for at, one in taps.items()
         }
+
+    def step_inputs(self, examples: Dataset) -> StepInputs | None:
+        return step_inputs(self.network, examples, self.sites, self._usual.outputs)
 
     def _of(self, network: ModuleNetwork) -> Self:
         if network.shuffled:

@@ -24,7 +24,7 @@ from worldprobe.papers.agent.experiments.dreams import Dream, Dreams, draw_momen
 _JUDGES_FRAMES, _JUDGES_SIDE = 4_000, 16
 
 
-def _pooled(frames: Tensor) -> Tensor:
+def pooled(frames: Tensor) -> Tensor:
     """(n, rows, columns, 3) in [0, 1], to (n, d)."""
     return adaptive_avg_pool2d(frames.permute(0, 3, 1, 2), min(_JUDGES_SIDE, frames.shape[1])).flatten(1)
 
@@ -33,13 +33,17 @@ def _judges(concepts: Concepts, context: AgentContext) -> dict[str, RidgeProbe]:
     recorded, (truth, known) = context.model.dataset(), concept_truth(context, concepts)
     rows = sample_rows(known, _JUDGES_FRAMES, context.seed, "judge").nonzero()[:, 0]
     frames = Dataset(None, {name: values[rows] for name, values in truth.items()}, split=recorded.split[rows.numpy()])
-    scans = scan({"pixels": _pooled(recorded.inputs.images(rows) / 255)}, frames, probe=RIDGE)
+    scans = scan({"pixels": pooled(recorded.inputs.images(rows) / 255)}, frames, probe=RIDGE)
     return {name: scans[name].probe() for name in concepts}
+
+
+def judges_of(concepts: Concepts, context: AgentContext) -> dict[str, RidgeProbe]:
+    return context.once(partial(_judges, concepts, context), _judges)
 
 
 def _misreading(judges: Mapping[str, RidgeProbe], dream: Dream, truth: dict[str, Tensor]) -> Tensor:
     """(n,): the squared error of what the `judges` read in the first frame, summed over the targets."""
-    pixels = _pooled(dream.frames[:, 0])
+    pixels = pooled(dream.frames[:, 0])
     readings = {name: pixels @ judge.weights.to(pixels) + judge.bias.to(pixels) for name, judge in judges.items()}
     return torch.stack([(read - truth[name]).square().mean(dim=1) for name, read in readings.items()]).sum(dim=0)
 
@@ -49,7 +53,7 @@ def next_frames(concepts: Concepts, context: AgentContext, model: Condition) -> 
     truth, known = concept_truth(context, concepts)
     moments = draw_moments(model.dataset(), known.roll(-1), 1)
     next_truth = {name: values[moments + 1] for name, values in truth.items()}
-    judges = context.once(partial(_judges, concepts, context), _judges)
+    judges = judges_of(concepts, context)
     return Dreams(model, moments, [1]).context(next_truth), partial(_misreading, judges)
 
 
