@@ -1,12 +1,14 @@
 """A target's own part: what is left of it once the other targets, its rivals, have explained what they can."""
 
-from collections.abc import Iterable, Iterator, Mapping
+import copy
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 
 import torch
 from torch import Tensor
 
 from worldprobe.analysis.seeds import generator_for
+from worldprobe.core.causal.joint_curves import joint_curves
 from worldprobe.core.context import Context
 from worldprobe.core.dataset import Dataset
 from worldprobe.core.steps import Steps, example_numbers, last_steps, sample_examples
@@ -16,6 +18,8 @@ from worldprobe.errors import listed
 _MOST_ROWS, _FEWEST_EXAMPLES, _MOST_PROBED_STEPS = 20_000, 400, 8
 # As shares of the target's variance: in one direction that is edited, and in all for a verdict.
 _LEAST_IN_A_DIRECTION, _LEAST_OWN_SHARE = 0.02, 0.05
+# Of the own part. A previous step that explains less would move a verdict's share by under 0.04.
+_LEAST_LAG_GAIN = 0.2
 _MOST_BENDS, _EXAMPLES_A_BEND = 12, 20
 _RIDGE = 1e-5  # For each row, of columns with a variance of 1.
 
@@ -28,7 +32,8 @@ class OwnPart:
     `by_step` the groups are the steps, since a network may keep a fact in a new way at each. Otherwise there is one.
     Tokens may be given other groups. `position` names the span that the rows lie in, if the dataset has spans.
 
-    A network may read a rival through a curve. So `rivals` has bent copies of numbers, which `plain_rivals` lacks.
+    A network may read a rival through a curve. So `rivals` has bent copies of numbers, and what the rivals explain
+    of the target only together, as by a product, or from the step before. `plain_rivals` has none of those.
     """
 
     def __init__(
@@ -48,7 +53,8 @@ class OwnPart:
         self.group = group if group is not None else self.step if by_step else torch.zeros_like(self.step)
         self.group_count = int(self.group.max()) + 1
         target = data.truth[name]
-        self.fitted, self.checked = (self._sample(split & target.known) for split in (data.train, data.validation))
+        self.known = target.known
+        self.fitted, self.checked = (self._sample(split & self.known) for split in (data.train, data.validation))
         rivals = {other: one for other, one in truth.items() if other != name}
         plain = {other: standardised(self._encoded(other, one), self.fitted) for other, one in rivals.items()}
         bendable = sum(columns.shape[1] for other, columns in plain.items() if not rivals[other].classes)
@@ -57,20 +63,26 @@ class OwnPart:
             other: _with_bends(columns, self.fitted, 0 if rivals[other].classes else bends).float()
             for other, columns in plain.items()
         }
-        self.rival_names, self.rivals = list(rivals), self._columns_of(rivals)
+        self.rival_names = list(rivals)
         self.plain_rivals = torch.cat([torch.zeros(len(data), 0), *plain.values()], dim=1).float()
         # A rare class is a small part of a target, and a number in small units is not.
         self._target = target.encoded.double() if target.classes else standardised(target.encoded, self.fitted)
         values = _whitened(self._target, self.fitted)
+        self._hold_previous_steps(values)
+        self.rivals = self._with_joint_curves(list(plain.values()), values)
         own = self._left_by(self.rivals, values, self.group).where(target.known[:, None], 0)
         variances, axes = torch.linalg.eigh(own[self.fitted].T @ own[self.fitted] / len(self.fitted))
         axes = axes[:, variances >= min(_LEAST_IN_A_DIRECTION, float(variances.max()))]
         self.values, self.own = (values @ axes).float(), (own @ axes).float()
 
     @classmethod
-    def of(cls, context: Context, name: str) -> "OwnPart":
-        """In the rows at which the study reads the target."""
+    def of(cls, context: Context, name: str, corrupt: Tensor | None = None) -> "OwnPart":
+        """In the rows at which the study reads the target. It counts as missing in those that `corrupt` (m,) marks."""
         data = context.model.dataset(context._dataset_of(name))
+        if corrupt is not None and corrupt.any():
+            target = copy.copy(data.truth[name])
+            target.known = target.known & ~corrupt
+            data = data.replace(truth=data.truth | {name: target}, split=data.split)
         return cls(data, name, _all_truth(context, data))
 
     def at_all_steps(self, context: Context) -> "OwnPart | None":
@@ -93,8 +105,37 @@ class OwnPart:
         """(m, k), at the step of each row."""
         return (self.data.truth[name] if name in self.data.truth else target._at_steps(self.example, self.step)).encoded
 
-    def _columns_of(self, names: Iterable[str]) -> Tensor:
+    def _columns_of(self, names: Sequence[str]) -> Tensor:
         return torch.cat([torch.zeros(len(self.data), 0), *(self._rivals[name] for name in names)], dim=1)
+
+    def _hold_previous_steps(self, values: Tensor) -> None:
+        """A rival is also held at the step before, where that explains much of what is left of the `values` (m, r).
+
+        It is not if it leaves next to nothing. The target is then that rival's change, as a velocity is a position's.
+        """
+        if self.by_step or not isinstance(self.data.inputs, Steps):
+            return
+        examples, before = self.data.inputs.examples, (self.step - 1).clamp_min(0)
+        has_previous = (self.step > 0) & examples.mask[self.example, before]
+
+        def left_by(columns: Tensor) -> float:
+            return float(self._left_by(columns, values, self.group)[self.checked].square().mean())
+
+        for name in self.rival_names:
+            if name not in examples.truth or not examples.truth[name].per_step:
+                continue
+            previous = examples.truth[name]._at_steps(self.example, before).encoded.where(has_previous[:, None], 0)
+            held, previous = self._columns_of(self.rival_names), standardised(previous, self.fitted).float()
+            if _LEAST_OWN_SHARE <= left_by(torch.cat([held, previous], dim=1)) < (1 - _LEAST_LAG_GAIN) * left_by(held):
+                self._rivals[name] = torch.cat([self._rivals[name], previous], dim=1)
+
+    def _with_joint_curves(self, plain: Sequence[Tensor], values: Tensor) -> Tensor:
+        """(m, j): each rival's columns, and what the `plain` ones explain of the `values` (m, r) only together."""
+        columns = self._columns_of(self.rival_names)
+        if self.plain_rivals.shape[1] < 2:
+            return columns
+        left = self._left_by(columns, values, self.group)
+        return torch.cat([columns, joint_curves(plain, left, self.fitted, self.checked)], dim=1)
 
     def _left_by(self, columns: Tensor, values: Tensor, group: Tensor) -> Tensor:
         """What a regression on the `columns` (m, j) leaves of the `values` (m, k), within each `group` (m,)."""
@@ -105,11 +146,11 @@ class OwnPart:
             left[rows] = values[rows] - values[train].mean(dim=0) - centred @ slopes(columns[train], values[train])
         return left
 
-    def _share_left(self, rivals: Iterable[str], group: Tensor) -> float:
+    def _share_left(self, rivals: Sequence[str], group: Tensor) -> float:
         """Of the variance within the groups, on validation rows."""
+        held = self.rivals if len(rivals) == len(self.rival_names) else self._columns_of(rivals)
         left, whole = (
-            self._left_by(self._columns_of(names), self._target, group)[self.checked].square().sum()
-            for names in (rivals, ())
+            self._left_by(columns, self._target, group)[self.checked].square().sum() for columns in (held, held[:, :0])
         )
         return float((left / whole).clamp_max(1)) if whole > 1e-9 else 1.0
 
@@ -117,6 +158,16 @@ class OwnPart:
     def share(self) -> float:
         """Of the target's variance, that is its own."""
         return self._share_left(self.rival_names, self.group)
+
+    @cached_property
+    def target_curves(self) -> Tensor:
+        """(m, k): the target's standardised columns, and the curves in those that explain the `rivals`.
+
+        Without the curves, a regression of the states would credit a bent code of the target to a rival.
+        """
+        plain = standardised(self._target, self.fitted).float()
+        left = self._left_by(plain, self.rivals.double(), self.group)
+        return torch.cat([plain, joint_curves([plain], left, self.fitted, self.checked)], dim=1)
 
     @cached_property
     def obstacle(self) -> str | None:

@@ -78,15 +78,19 @@ class TestedEdit:
         )
 
     @property
-    def scope(self) -> str:
+    def what_is_held(self) -> str:
         """A sentence, with no full stop, on what the edit can tell the target from."""
         part = self.edit.part
         if self.unheld_share is None:
             return f"No other target was given, so this is about {part.name} together with what goes with it"
-        return (
-            f"This is about its own part, with {listed(part.rival_names)} held fixed, and with nothing held the share "
-            f"is {self.unheld_share.value:z.0%}"
-        )
+        return f"This is about its own part, with {listed(part.rival_names)} held fixed"
+
+    @property
+    def scope(self) -> str:
+        """The same, with this edit's share when nothing is held."""
+        if self.unheld_share is None:
+            return self.what_is_held
+        return f"{self.what_is_held}, and with nothing held the share is {self.unheld_share.value:z.0%}"
 
 
 class CausalTest:

@@ -16,7 +16,7 @@ from worldprobe.core.log import MeasurementLog
 from worldprobe.core.sites import place_words, position_label
 from worldprobe.core.span_swaps import swaps_at_positions
 from worldprobe.core.standard.decoding import if_decodable
-from worldprobe.core.standard.step_choice import chosen_step
+from worldprobe.core.standard.step_choice import chosen_step, corrupt_truth
 from worldprobe.core.steps import sample_examples
 from worldprobe.core.subject import Subject
 from worldprobe.core.subspace import RANDOM_CONTROLS, followed_sites
@@ -33,6 +33,7 @@ _LOSSES = {
 # A target that the loss hardly reads still has this share of the gap at stake, so that rounding is not called use.
 _LEAST_STAKE = 0.02
 _MOST_OF_THE_WAY = 0.5
+_NO_SKILL = "the network is not shown to beat a constant output, so no share of its skill can be judged"
 
 
 class _Erasing:
@@ -45,7 +46,7 @@ class _Erasing:
         self._subject, self._part, self._loss = subject, part, loss
         data, generator = part.data, generator_for(part.data.seed, "erasure")
         rows = {
-            split: sample_examples(data, getattr(data, split), most, generator)
+            split: sample_examples(data, getattr(data, split) & part.known, most, generator)
             for split, most in _MOST_EXAMPLES.items()
         }
         self._examples = {split: part.example[own].unique() for split, own in rows.items()}
@@ -101,7 +102,7 @@ def _bent_code(context: Context, part: OwnPart, loss: TaskLoss) -> str | None:
     """An erasure removes what is linear in the target. The outputs may take it from the same site in another form."""
     with suppress(InputError):  # There may be too few examples to swap.
         judged = chosen_step(context, part.name).step
-        for position, swaps in swaps_at_positions(context.model, part.name, loss, part.rivals, judged):
+        for position, swaps in swaps_at_positions(context.model, part.name, loss, part, judged):
             if not (swaps.moves_the_loss and swaps.full_move.bounds(Contrast.tail)[0] > 0):
                 return None
             for site in followed_sites(swaps, _MOST_OF_THE_WAY):
@@ -111,7 +112,7 @@ def _bent_code(context: Context, part: OwnPart, loss: TaskLoss) -> str | None:
 
 
 def _erase_target(context: Context, name: str, loss: TaskLoss, log: MeasurementLog) -> Evidence:
-    part = OwnPart.of(context, name)
+    part = OwnPart.of(context, name, corrupt_truth(context, name))
     erasure = _Erasing(context.model.subject, part, loss)
     found = CausalTest(context, part, erasure, chosen_step(context, name).step).outcome(log)
     edit, (unedited, constant, _) = found.edit, erasure.baselines["test"].nan_to_num(0, 0, 0)
@@ -123,18 +124,17 @@ def _erase_target(context: Context, name: str, loss: TaskLoss, log: MeasurementL
         )
     }
     before, erased, at_random, at_best_constant = (f"{estimate.value:.3g}" for estimate in losses.values())
-    result = "The outputs read it, and it misleads them" if found.is_reversed else ""
     finding = (
         f"Erasing it at {edit.words} takes the loss from {before} to {erased}, against {at_random} for the worst of "
-        f"{RANDOM_CONTROLS} random edits of that size and {at_best_constant} for a constant output. "
-        f"{result or f'That is {found.share.value:z.0%} of the skill that could rest on it'}. {found.scope}"
+        f"{RANDOM_CONTROLS} random edits of that size and {at_best_constant} for a constant output"
     )
-    obstacle = found.obstacle
     if found.losses.isfinite().all() and not found.jackknife.mean(constant - unedited).bounds(Contrast.tail)[0] > 0:
-        obstacle = "the network is not shown to beat a constant output, so it has nothing to lose"
-    elif found.has_no_effect:
-        obstacle = _bent_code(context, part, loss)
-    return found.evidence(finding, obstacle, losses)
+        # A share of a stake that may be 0 can be any number, so none is given.
+        return found.evidence(finding, _NO_SKILL, losses)
+    share = f"That is {found.share.value:z.0%} of the skill that could rest on it"
+    result = "The outputs read it, and it misleads them" if found.is_reversed else share
+    obstacle = _bent_code(context, part, loss) if found.has_no_effect else found.obstacle
+    return found.evidence(f"{finding}. {result}. {found.scope}", obstacle, losses)
 
 
 def erase(context: Context, log: MeasurementLog, function: Loss) -> dict[str, Evidence]:

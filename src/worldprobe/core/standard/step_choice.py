@@ -71,6 +71,16 @@ def judged_scan(context: Context, condition: Condition, target: str, probe: str 
     return condition.scan(target, probe=probe, step=step)
 
 
+def corrupt_truth(context: Context, target: str) -> Tensor:
+    """A mask (m,) of the target's rows in which a probe leaves out its value or another target's, as it does a -999.
+
+    A few such values would be nearly all of the target's variance, and an edit would leave the real code in place.
+    """
+    alike = [name for name in context._targets if context._dataset_of(name) == context._dataset_of(target)]
+    scans = [judged_scan(context, context.model, name) for name in alike]
+    return torch.stack([scan._at(None).targets_left_out for scan in scans]).any(dim=0)
+
+
 def fills_splits(data: Dataset) -> bool:
     """A sample of a dataset may not."""
     return all((getattr(data, split) & target.known).any() for target in data.truth.values() for split in SPLITS)

@@ -20,7 +20,7 @@ from worldprobe.core.log import MeasurementLog
 from worldprobe.core.sites import place_words, position_label, position_words
 from worldprobe.core.span_swaps import swaps_at_positions
 from worldprobe.core.standard.decoding import if_decodable
-from worldprobe.core.standard.step_choice import chosen_step
+from worldprobe.core.standard.step_choice import chosen_step, corrupt_truth
 from worldprobe.core.subspace import (
     NO_PREFERENCE,
     RANDOM_CONTROLS,
@@ -81,13 +81,15 @@ def _pushed_evidence(swaps: Interchange, found: TestedEdit, log: MeasurementLog)
         f"donor's, against {found.random_share.value:z.0%} for the best of {RANDOM_CONTROLS} random edits of that "
         f"size. {found.scope}"
     )
-    has_no_preference = found.losses.isfinite().all() and not swaps.full_move.bounds(Contrast.tail)[0] > 0
-    return found.evidence(finding, NO_PREFERENCE if has_no_preference else found.obstacle)
+    if found.losses.isfinite().all() and not swaps.full_move.bounds(Contrast.tail)[0] > 0:
+        # A share of a stake that may be 0 can be any number, so none is given.
+        return found.evidence(f"A swap of rank {edit.rank} was made at {edit.words}", NO_PREFERENCE)
+    return found.evidence(finding, found.obstacle)
 
 
 def _swap_target(context: Context, name: str, loss: TaskLoss, log: MeasurementLog) -> Evidence | None:
-    part = OwnPart.of(context, name)
-    swaps = Interchange(context.model, name, loss, part.rivals)
+    part = OwnPart.of(context, name, corrupt_truth(context, name))
+    swaps = Interchange(context.model, name, loss, part)
     if not swaps.moves_the_loss:
         return None
     judged = chosen_step(context, name).step
@@ -96,7 +98,7 @@ def _swap_target(context: Context, name: str, loss: TaskLoss, log: MeasurementLo
     if pushed.obstacle or found.contrasts[0].verdict == "supported":
         return pushed
     doubt = None
-    for position, there in swaps_at_positions(context.model, name, loss, part.rivals, judged):
+    for position, there in swaps_at_positions(context.model, name, loss, part, judged):
         if not (sites := followed_sites(there)):
             continue
         subspace = tested_subspace(there, SubspaceSearch(), sites)
@@ -104,8 +106,8 @@ def _swap_target(context: Context, name: str, loss: TaskLoss, log: MeasurementLo
         learned = subspace.evidence()
         if learned.contrasts[0].verdict == "supported" and not learned.obstacle:
             where = "" if position is None else f" It is made at {position_words(position)}."
-            finding = f"{learned.finding}.{where} {found.scope}"
-            return replace(learned, finding=finding, quoted=pushed.quoted, position=position)
+            finding = f"{learned.finding}.{where} {found.what_is_held}"
+            return replace(learned, finding=finding, position=position)
         if not subspace._site_is_unfollowed:
             place = place_words(subspace.site, position)
             reason = f"they may follow the whole state of {place}, and no subspace was found that does that"
