@@ -1,5 +1,7 @@
 """Bystanders that go with what is read in ways that no sum of curves shows, and truth with corrupt values."""
 
+import re
+
 import pytest
 import torch
 from torch import nn
@@ -67,6 +69,7 @@ def test_a_bystander_of_a_joint_function_of_the_rivals_is_not_needed(world, tmp_
     assert found["aside_needed"]["verdict"] == "not supported"
 
 
+@pytest.mark.thorough
 def test_a_target_that_goes_with_a_product_of_its_rivals_is_needed_where_it_is_read(tmp_path):
     joint, units, rivals = product()
     x = joint + 0.6 * torch.randn(COUNT)
@@ -74,6 +77,7 @@ def test_a_target_that_goes_with_a_product_of_its_rivals_is_needed_where_it_is_r
     assert found["x_needed"]["verdict"] == "supported"
 
 
+@pytest.mark.thorough
 def test_a_class_that_goes_with_the_parity_of_two_others_is_not_needed(tmp_path):
     a, b = torch.rand(2, COUNT) < 0.5
     aside = a ^ b ^ (torch.rand(COUNT) < 0.1)
@@ -85,6 +89,7 @@ def test_a_class_that_goes_with_the_parity_of_two_others_is_not_needed(tmp_path)
     assert found["aside_needed"]["verdict"] == "not supported"
 
 
+@pytest.mark.thorough
 def test_a_bent_code_is_not_credited_to_a_rival_that_goes_with_it(tmp_path):
     read, units, truth = distance()
     aside = read + 0.4 * torch.randn(COUNT)
@@ -103,12 +108,22 @@ def for_each_step(**truth):
     return {name: wp.Target(values, per_step=True) for name, values in truth.items()}
 
 
-def test_a_bystander_of_a_rivals_previous_step_is_not_needed(tmp_path):
+@pytest.mark.parametrize("lag", thorough_except([1, 3], 1))
+def test_a_bystander_of_a_rivals_earlier_step_is_not_needed(lag, tmp_path):
     cue = torch.randn(COUNT, STEPS)
-    previous = pad(cue, (1, -1))
+    previous = pad(cue, (lag, -lag))
     aside = previous + 0.4 * torch.randn(COUNT, STEPS)
     truth = for_each_step(aside=aside, cue=cue)
     found = uses(tmp_path, [previous, aside, cue], truth, lambda out, _: (out - previous).square())
+    assert found["aside_needed"]["verdict"] == "not supported"
+
+
+def test_truth_about_a_whole_example_is_not_needed_where_one_step_of_a_rival_is_read(tmp_path):
+    cue = torch.randn(COUNT, STEPS)
+    aside = cue[:, 1] + 0.4 * torch.randn(COUNT)
+    units = [one[:, None].expand_as(cue) for one in (cue[:, 1], aside)]
+    truth = {"aside": aside, **for_each_step(cue=cue)}
+    found = uses(tmp_path, [*units, cue], truth, lambda out, truth: (out[:, -1] - truth["cue"][:, 1]).square())
     assert found["aside_needed"]["verdict"] == "not supported"
 
 
@@ -130,6 +145,38 @@ def test_values_that_stand_for_missing_ones_do_not_hide_a_use(tmp_path):
     found = uses(tmp_path, [x, aside], {"x": recorded, "aside": aside}, loss, ["erase", "swap"])
     verdicts = [found[claim]["verdict"] for claim in ("x_needed", "x_steerable", "aside_needed")]
     assert verdicts == ["supported", "supported", "not supported"]
+
+
+def test_a_few_broken_states_do_not_decide_the_edit(tmp_path):
+    x, aside = torch.randn(2, COUNT)
+    broken = x.masked_fill(torch.arange(COUNT) % 50 == 0, 1_000)
+
+    def loss(outputs, truth):
+        return (outputs.clamp(-4, 4) - truth["x"]).square()
+
+    found = uses(tmp_path, [broken, aside], {"x": x, "aside": aside}, loss)
+    assert found["x_needed"]["effect"] == pytest.approx(1, abs=0.3)
+    assert found["aside_needed"]["verdict"] == "not supported"
+
+
+def test_a_target_with_little_weight_in_the_loss_is_needed(tmp_path):
+    class Both(FirstUnit):
+        def forward(self, inputs):
+            return self.code(inputs) @ self.code.weight[:, :2]
+
+    def loss(outputs, truth):
+        return (outputs[:, 0] - truth["x"]).square() + 100 * (outputs[:, 1] - truth["y"]).square()
+
+    inputs = torch.randn(COUNT, SPARE_UNITS)
+    truth = {"x": inputs[:, 0], "y": inputs[:, 1]}
+    results = wp.examine(Both(SPARE_UNITS), inputs, truth, loss=loss, controls=False, experiments="erase", out=tmp_path)
+    assert results.verdicts["x_needed"]["verdict"] == "supported"
+
+
+def test_losses_with_a_large_offset_are_told_apart(tmp_path):
+    x = torch.randn(COUNT)
+    found = uses(tmp_path, [x], {"x": x}, lambda out, truth: 10_000 + (out - truth["x"]).square())
+    assert re.search(r"from 10000 to 1000[01]\.\d", found["x_needed"]["sentence"])
 
 
 def test_no_share_is_given_where_nothing_is_at_stake(tmp_path):

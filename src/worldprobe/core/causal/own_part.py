@@ -18,8 +18,9 @@ from worldprobe.errors import listed
 _MOST_ROWS, _FEWEST_EXAMPLES, _MOST_PROBED_STEPS = 20_000, 400, 8
 # As shares of the target's variance: in one direction that is edited, and in all for a verdict.
 _LEAST_IN_A_DIRECTION, _LEAST_OWN_SHARE = 0.02, 0.05
-# Of the own part. A previous step that explains less would move a verdict's share by under 0.04.
-_LEAST_LAG_GAIN = 0.2
+# Of the own part. Another step of a rival that explains less would move a verdict's share by under 0.04.
+_LEAST_STEP_GAIN = 0.2
+_MOST_LAGS, _MOST_OTHER_STEPS = 3, 12
 _MOST_BENDS, _EXAMPLES_A_BEND = 12, 20
 _RIDGE = 1e-5  # For each row, of columns with a variance of 1.
 
@@ -33,7 +34,7 @@ class OwnPart:
     Tokens may be given other groups. `position` names the span that the rows lie in, if the dataset has spans.
 
     A network may read a rival through a curve. So `rivals` has bent copies of numbers, and what the rivals explain
-    of the target only together, as by a product, or from the step before. `plain_rivals` has none of those.
+    of the target only together, as by a product, or at another step. `plain_rivals` has none of those.
     """
 
     def __init__(
@@ -68,7 +69,8 @@ class OwnPart:
         # A rare class is a small part of a target, and a number in small units is not.
         self._target = target.encoded.double() if target.classes else standardised(target.encoded, self.fitted)
         values = _whitened(self._target, self.fitted)
-        self._hold_previous_steps(values)
+        for rival in rivals:
+            self._hold_at_another_step(rival, values)
         self.rivals = self._with_joint_curves(list(plain.values()), values)
         own = self._left_by(self.rivals, values, self.group).where(target.known[:, None], 0)
         variances, axes = torch.linalg.eigh(own[self.fitted].T @ own[self.fitted] / len(self.fitted))
@@ -108,26 +110,43 @@ class OwnPart:
     def _columns_of(self, names: Sequence[str]) -> Tensor:
         return torch.cat([torch.zeros(len(self.data), 0), *(self._rivals[name] for name in names)], dim=1)
 
-    def _hold_previous_steps(self, values: Tensor) -> None:
-        """A rival is also held at the step before, where that explains much of what is left of the `values` (m, r).
+    def _at_other_steps(self, name: str) -> Iterator[Tensor]:
+        """The rival's standardised columns (m, k) at each other step that might be read in the target's place.
 
-        It is not if it leaves next to nothing. The target is then that rival's change, as a velocity is a position's.
+        For truth about each step those are the few before. For truth about a whole example they are spread over all.
         """
-        if self.by_step or not isinstance(self.data.inputs, Steps):
+        examples = self.data.inputs.examples if isinstance(self.data.inputs, Steps) else self.data
+        truth = {**self.truth, **examples.truth}
+        if examples.mask is None or not truth[name].per_step:
             return
-        examples, before = self.data.inputs.examples, (self.step - 1).clamp_min(0)
-        has_previous = (self.step > 0) & examples.mask[self.example, before]
+        if truth[self.name].per_step:
+            steps = [self.step - lag for lag in range(1, _MOST_LAGS + 1)]
+        else:
+            spread = torch.linspace(0, examples.mask.shape[1] - 1, _MOST_OTHER_STEPS).round().long().unique()
+            steps = [step.expand_as(self.step) for step in spread]
+        for step in steps:
+            is_real = (step >= 0) & examples.mask[self.example, step.clamp_min(0)]
+            encoded = truth[name]._at_steps(self.example, step.where(is_real, self.step)).encoded
+            yield standardised(encoded, self.fitted).float().where(is_real[:, None], 0)
 
-        def left_by(columns: Tensor) -> float:
-            return float(self._left_by(columns, values, self.group)[self.checked].square().mean())
+    def _hold_at_another_step(self, name: str, values: Tensor) -> None:
+        """At the one where the rival explains most of the `values` (m, r), if that is much of what was left of them.
 
-        for name in self.rival_names:
-            if name not in examples.truth or not examples.truth[name].per_step:
-                continue
-            previous = examples.truth[name]._at_steps(self.example, before).encoded.where(has_previous[:, None], 0)
-            held, previous = self._columns_of(self.rival_names), standardised(previous, self.fitted).float()
-            if _LEAST_OWN_SHARE <= left_by(torch.cat([held, previous], dim=1)) < (1 - _LEAST_LAG_GAIN) * left_by(held):
-                self._rivals[name] = torch.cat([self._rivals[name], previous], dim=1)
+        It is not held there if next to nothing stays. The target is then that rival in another form, as a velocity is
+        the change of a position.
+        """
+
+        def left_with(other: Tensor) -> float:
+            train, checked = (
+                torch.cat([*(one[rows] for one in self._rivals.values()), other[rows]], dim=1).double()
+                for rows in (self.fitted, self.checked)
+            )
+            predicted = (checked - train.mean(dim=0)) @ slopes(train, values[self.fitted])
+            return float((values[self.checked] - predicted).square().mean())
+
+        best = min(self._at_other_steps(name), key=left_with, default=None)
+        if best is not None and _LEAST_OWN_SHARE <= left_with(best) < (1 - _LEAST_STEP_GAIN) * left_with(best[:, :0]):
+            self._rivals[name] = torch.cat([self._rivals[name], best], dim=1)
 
     def _with_joint_curves(self, plain: Sequence[Tensor], values: Tensor) -> Tensor:
         """(m, j): each rival's columns, and what the `plain` ones explain of the `values` (m, r) only together."""

@@ -1,6 +1,7 @@
 """Is the target needed? The causal test takes its own part out of the states, and the loss should rise."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -16,7 +17,7 @@ from worldprobe.core.log import MeasurementLog
 from worldprobe.core.sites import place_words, position_label
 from worldprobe.core.span_swaps import swaps_at_positions
 from worldprobe.core.standard.decoding import if_decodable
-from worldprobe.core.standard.step_choice import chosen_step, corrupt_truth
+from worldprobe.core.standard.step_choice import chosen_step, corrupt_rows
 from worldprobe.core.steps import sample_examples
 from worldprobe.core.subject import Subject
 from worldprobe.core.subspace import RANDOM_CONTROLS, followed_sites
@@ -32,6 +33,7 @@ _LOSSES = {
 }
 # A target that the loss hardly reads still has this share of the gap at stake, so that rounding is not called use.
 _LEAST_STAKE = 0.02
+_CLEAR_ERRORS = 3  # A smaller cost counts if it lies so many standard errors above 0.
 _MOST_OF_THE_WAY = 0.5
 _NO_SKILL = "the network is not shown to beat a constant output, so no share of its skill can be judged"
 
@@ -92,8 +94,10 @@ class _Erasing:
         Under a squared error, losing a target costs half of what it costs to be scored against another example's.
         """
         unedited, constant, exchanged = self.baselines["validation"]
-        gap, cost = (constant - unedited).nanmean(), (exchanged - unedited).nanmean() / 2
-        resting_on_it = float(cost / gap) if 0 < _LEAST_STAKE * gap < cost < gap else 1
+        costs = (exchanged - unedited)[(exchanged - unedited).isfinite()] / 2
+        gap, cost = (constant - unedited).nanmean(), costs.mean()
+        is_read = cost > _LEAST_STAKE * gap or cost > _CLEAR_ERRORS * costs.std() / len(costs) ** 0.5
+        resting_on_it = float((cost / gap).clamp(_LEAST_STAKE, 1)) if gap > 0 and is_read else 1
         unedited, constant, _ = self.baselines[split]
         return (constant - unedited) * resting_on_it * max(part.share, _LEAST_STAKE)
 
@@ -111,8 +115,15 @@ def _bent_code(context: Context, part: OwnPart, loss: TaskLoss) -> str | None:
     return None
 
 
+def _told_apart(losses: Sequence[float]) -> list[str]:
+    """With three digits, or up to seven where the `losses` share a large offset."""
+    spread, size = max(losses) - min(losses), max(map(abs, losses))
+    shared = int(math.log10(size / spread)) if 0 < spread < math.inf else 0
+    return [f"{one:.{min(3 + shared, 7)}g}" for one in losses]
+
+
 def _erase_target(context: Context, name: str, loss: TaskLoss, log: MeasurementLog) -> Evidence:
-    part = OwnPart.of(context, name, corrupt_truth(context, name))
+    part = OwnPart.of(context, name, corrupt_rows(context, name))
     erasure = _Erasing(context.model.subject, part, loss)
     found = CausalTest(context, part, erasure, chosen_step(context, name).step).outcome(log)
     edit, (unedited, constant, _) = found.edit, erasure.baselines["test"].nan_to_num(0, 0, 0)
@@ -123,7 +134,7 @@ def _erase_target(context: Context, name: str, loss: TaskLoss, log: MeasurementL
             _LOSSES.items(), [*found.losses[:, 0].nan_to_num(0, 0, 0), constant], strict=True
         )
     }
-    before, erased, at_random, at_best_constant = (f"{estimate.value:.3g}" for estimate in losses.values())
+    before, erased, at_random, at_best_constant = _told_apart([estimate.value for estimate in losses.values()])
     finding = (
         f"Erasing it at {edit.words} takes the loss from {before} to {erased}, against {at_random} for the worst of "
         f"{RANDOM_CONTROLS} random edits of that size and {at_best_constant} for a constant output"

@@ -71,14 +71,14 @@ def judged_scan(context: Context, condition: Condition, target: str, probe: str 
     return condition.scan(target, probe=probe, step=step)
 
 
-def corrupt_truth(context: Context, target: str) -> Tensor:
-    """A mask (m,) of the target's rows in which a probe leaves out its value or another target's, as it does a -999.
+def corrupt_rows(context: Context, target: str) -> Tensor:
+    """A mask (m,) of the target's rows that its probe or another target's leaves out, for a -999 or a broken state.
 
-    A few such values would be nearly all of the target's variance, and an edit would leave the real code in place.
+    A few such rows would decide the regressions of the causal test, and its edit would miss the real code.
     """
     alike = [name for name in context._targets if context._dataset_of(name) == context._dataset_of(target)]
     scans = [judged_scan(context, context.model, name) for name in alike]
-    return torch.stack([scan._at(None).targets_left_out for scan in scans]).any(dim=0)
+    return torch.stack([scan._at(None).left_out for scan in scans]).any(dim=0)
 
 
 def fills_splits(data: Dataset) -> bool:

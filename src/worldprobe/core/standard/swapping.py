@@ -20,7 +20,7 @@ from worldprobe.core.log import MeasurementLog
 from worldprobe.core.sites import place_words, position_label, position_words
 from worldprobe.core.span_swaps import swaps_at_positions
 from worldprobe.core.standard.decoding import if_decodable
-from worldprobe.core.standard.step_choice import chosen_step, corrupt_truth
+from worldprobe.core.standard.step_choice import chosen_step, corrupt_rows
 from worldprobe.core.subspace import (
     NO_PREFERENCE,
     RANDOM_CONTROLS,
@@ -88,7 +88,7 @@ def _pushed_evidence(swaps: Interchange, found: TestedEdit, log: MeasurementLog)
 
 
 def _swap_target(context: Context, name: str, loss: TaskLoss, log: MeasurementLog) -> Evidence | None:
-    part = OwnPart.of(context, name, corrupt_truth(context, name))
+    part = OwnPart.of(context, name, corrupt_rows(context, name))
     swaps = Interchange(context.model, name, loss, part)
     if not swaps.moves_the_loss:
         return None
