@@ -5,6 +5,7 @@ import torch
 
 import worldprobe as wp
 from tests import handset
+from worldprobe.core.causal.own_part import OwnPart
 from worldprobe.core.causal.span_parts import aligned_groups
 from worldprobe.core.context import Context
 from worldprobe.core.span_swaps import SpanInterchange
@@ -37,7 +38,7 @@ def test_a_whole_span_is_swapped_with_a_donor_of_another_length(tmp_path):
     data = wp.Dataset(texts, {"n": table["n"]}, spans={"phrase": [(0, len(text) - 2) for text in texts]})
     context = Context(wp.Study("swap", data, controls={}), model_subject(lm), tmp_path, 0)
     loss = task_loss(context, wp.answer_loss(lambda truth: handset.quarter(truth["n"])))
-    swaps = SpanInterchange(context.model, "n", loss, torch.zeros(80, 0), "phrase")
+    swaps = SpanInterchange(context.model, "n", loss, OwnPart.of(context, "n"), "phrase")
     written, answers = [], []
     for row, donor in zip(swaps.pairs["test"].rows.tolist(), swaps.pairs["test"].donors[:, 0].tolist(), strict=True):
         own, theirs = (table["phrase"][at].split() for at in (row, donor))

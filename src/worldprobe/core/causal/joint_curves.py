@@ -52,7 +52,8 @@ def joint_curves(variables: Sequence[Tensor], left: Tensor, fitted: Tensor, chec
     # Narrow bumps drown in unrelated numbers, so they are tried on a few at a time.
     sets = [min(kernels, key=total).directions, *_selections([one.shape[1] for one in variables])]
     narrow = (bump_fit(one, given @ one, wanted, errors, width) for one in sets for width in _WIDTHS)
-    best = min([*kernels, *filter(None, narrow), *quadratic_fits(given, wanted, errors)], key=total)
+    fits: list[KernelFit | QuadraticFit] = [*kernels, *filter(None, narrow), *quadratic_fits(given, wanted, errors)]
+    best = min(fits, key=total)
     if not total(best) < (1 - _LEAST_GAIN) * left[checked].square().sum():
         return nothing
     curves = torch.cat([best.predict(block) for block in columns.split(_ROWS_A_BLOCK)])
