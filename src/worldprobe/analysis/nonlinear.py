@@ -155,16 +155,20 @@ def kernel_fits(X: Tensor, target: Tensor, left: Tensor, error: Errors) -> list[
 
     `error` chooses each one's penalty. It is given fits of several side by side, and returns their errors by column.
     """
-    fits = []
-    for directions, points in _direction_sets(X, target, left):
-        if not (width := _BUMP_WIDTH * float(points.var(dim=0).sum().sqrt())) > 0:
-            continue
-        centres = points[:_CENTRES] / width
-        bumps = _bumps(points / width, centres)
-        path = _ridge_path(bumps, left, 10.0 ** torch.arange(-6, 3))
-        errors = error(KernelFit(directions / width, centres, torch.cat(path, dim=1))).view(len(path), -1).sum(dim=1)
-        fits.append(KernelFit(directions / width, centres, path[int(errors.argmin())]))
-    return fits
+    fits = (bump_fit(directions, points, left, error) for directions, points in _direction_sets(X, target, left))
+    return [fit for fit in fits if fit]
+
+
+def bump_fit(
+    directions: Tensor, points: Tensor, left: Tensor, error: Errors, spreads: float = _BUMP_WIDTH
+) -> KernelFit | None:
+    """From the rows' `points` (m, r) along the `directions` (d, r), if they vary, with bumps so many `spreads` wide."""
+    if not (width := spreads * float(points.var(dim=0).sum().sqrt())) > 0:
+        return None
+    centres = points[:_CENTRES] / width
+    path = _ridge_path(_bumps(points / width, centres), left, 10.0 ** torch.arange(-6, 3))
+    errors = error(KernelFit(directions / width, centres, torch.cat(path, dim=1))).view(len(path), -1).sum(dim=1)
+    return KernelFit(directions / width, centres, path[int(errors.argmin())])
 
 
 def _strong_directions(X: Tensor, left: Tensor) -> Iterator[Tensor]:

@@ -14,7 +14,7 @@ from torch import Tensor
 from worldprobe.analysis.changes import ByRow, Replace, Swap
 from worldprobe.analysis.jackknife import Estimate, Jackknife
 from worldprobe.analysis.seeds import generator_for
-from worldprobe.core.causal.own_part import slopes
+from worldprobe.core.causal.own_part import OwnPart, slopes
 from worldprobe.core.context import Condition
 from worldprobe.core.sites import Intervention, Site
 from worldprobe.core.steps import Steps, example_numbers, last_steps
@@ -55,11 +55,11 @@ class SwapLosses(NamedTuple):
 class Interchange:
     """Swaps of one target, in the model or its twin. The seed fixes the pairs, so both get the same.
 
-    With `rivals` (rows, j), a donor's state is first moved to where it would lie if it had the recipient's rivals.
+    With the target's own `part`, a donor's state is first moved to where it would lie if it had the recipient's rivals.
     """
 
-    def __init__(self, condition: Condition, target: str, loss: TaskLoss, rivals: Tensor | None = None) -> None:
-        self._rivals = rivals
+    def __init__(self, condition: Condition, target: str, loss: TaskLoss, part: OwnPart | None = None) -> None:
+        self._part = part
         self.scan, self.subject = condition.scan(target), condition.subject
         self.data = condition.read(condition._context._dataset_of(target))
         self._target, self._loss, self._example = target, loss, example_numbers(self.data)
@@ -71,11 +71,12 @@ class Interchange:
 
     def in_another(self, condition: Condition) -> "Interchange":
         """The same swaps, in a twin."""
-        return Interchange(condition, self._target, self._loss, self._rivals)
+        return Interchange(condition, self._target, self._loss, self._part)
 
     def _draw(self, split: str) -> _Pairs:
         generator = generator_for(self.data.seed, f"{split} pairs")
-        rows = self.scan._task.masks[split].nonzero()[:, 0]
+        usable = self.scan._task.masks[split]
+        rows = (usable if self._part is None else usable & self._part.known).nonzero()[:, 0]
         rows = rows[torch.randperm(len(rows), generator=generator)]
         # In a random order within each step, a row's donors are the rows that follow it.
         rows = rows[self._step[rows].argsort(stable=True)]
@@ -102,18 +103,17 @@ class Interchange:
         if (split, site) not in self._donors:
             rows, places = self.pairs[split].donors[:, : _DONORS if split == "train" else 1].unique(return_inverse=True)
             states = self._states(rows, site)[places]
-            if self._rivals is not None and self._rivals.shape[1]:
-                differences = self._rivals[self.pairs[split].rows, None] - self._rivals[rows[places]]
-                states = states + differences @ self._slopes_of_rivals(self._rivals, site)
+            if self._part is not None and self._part.rival_names:
+                differences = self._part.rivals[self.pairs[split].rows, None] - self._part.rivals[rows[places]]
+                states = states + differences @ self._slopes_of_rivals(self._part, site)
             self._donors[split, site] = states
         return self._donors[split, site]
 
-    def _slopes_of_rivals(self, rivals: Tensor, site: SiteName) -> Tensor:
-        """(j, d): how the states move with the `rivals` (rows, j), while the target stays as it is."""
+    def _slopes_of_rivals(self, part: OwnPart, site: SiteName) -> Tensor:
+        """(j, d): how the states move with the rivals, while the target stays as it is."""
         rows = self.pairs["train"].rows
-        target = self.scan.target.encoded[rows]
-        columns = torch.cat([rivals[rows], target / target.std(dim=0).clamp_min(1e-30)], dim=1)
-        return slopes(columns, self._states(rows, site))[: rivals.shape[1]].float()
+        columns = torch.cat([part.rivals[rows], part.target_curves[rows]], dim=1)
+        return slopes(columns, self._states(rows, site))[: part.rivals.shape[1]].float()
 
     def _states(self, rows: Tensor, site: SiteName) -> Tensor:
         """(len(rows), d). A carried state need not have been scanned."""

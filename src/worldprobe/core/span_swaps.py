@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from worldprobe.analysis.changes import ByRow, Replace
+from worldprobe.core.causal.own_part import OwnPart
 from worldprobe.core.causal.span_parts import offsets_from_end, token_rows
 from worldprobe.core.context import Condition
 from worldprobe.core.dataset import Dataset
@@ -23,8 +24,8 @@ class SpanInterchange(Interchange):
     Tokens are matched from the span's end. Where the donor's span is shorter, its first token fills the rest.
     """
 
-    def __init__(self, model: Condition, target: str, loss: TaskLoss, rivals: Tensor, position: str) -> None:
-        super().__init__(model, target, loss, rivals)
+    def __init__(self, model: Condition, target: str, loss: TaskLoss, part: OwnPart, position: str) -> None:
+        super().__init__(model, target, loss, part)
         self.position = position
         self.scan = model.scan(target, step=position)
         self._examples = model.dataset(model._context._dataset_of(target))
@@ -67,12 +68,12 @@ class SpanInterchange(Interchange):
 
 
 def swaps_at_positions(
-    model: Condition, target: str, loss: TaskLoss, rivals: Tensor, first: int | str | None
+    model: Condition, target: str, loss: TaskLoss, part: OwnPart, first: int | str | None
 ) -> Iterator[tuple[str | None, Interchange]]:
     """At each position of a dataset that has spans, with the `first` first. Otherwise only where it is read."""
     data = model.dataset(model._context._dataset_of(target))
     if not data.scanned_spans:
-        yield None, Interchange(model, target, loss, rivals)
+        yield None, Interchange(model, target, loss, part)
         return
     for position in sorted(data.positions, key=lambda name: name != first):
-        yield position, SpanInterchange(model, target, loss, rivals, position)
+        yield position, SpanInterchange(model, target, loss, part, position)
