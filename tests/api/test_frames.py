@@ -37,6 +37,15 @@ def test_arguments_name_columns():
     assert found.inputs == found.spans["name"] == ["Rome", "San José"] and found.groups.tolist() == ["Ann", "Bo"]
 
 
+def test_pictures_and_begun_answers_go_with_the_texts():
+    pictured = TABLE.assign(images=["a.png", "b.png"])
+    found = given(pictured, "year", template="When was {{this}}?")
+    assert found.inputs == {"images": ["a.png", "b.png"], "text": ["When was {this}?"] * 2} and found.spans is None
+    begun = {"decoder_text": ["In", ""], "text": ["Rome", "Oslo"]}
+    assert given(begun | {"year": [5, 32]}, "year").inputs == begun
+    assert given(pd.DataFrame(begun).assign(year=[5, 32]), "year", text="text").inputs == begun
+
+
 def test_a_module_reads_the_columns_that_are_left(tmp_path):
     table = pd.DataFrame(torch.randn(200, 2).numpy(), columns=["a", "b"]).eval("total = a + b").assign(id=range(200))
     net = torch.nn.Sequential(torch.nn.Linear(2, 4), torch.nn.Linear(4, 1))
@@ -67,6 +76,8 @@ def test_a_hugging_face_dataset():
         (TABLE, {}, "The other columns are first, city, x, y. Name the one"),
         (TABLE, {"template": "In {town}"}, "no column 'town' for the template"),
         (TABLE, {"template": "In Rome"}, "names no column"),
+        (TABLE.assign(images="a.png"), {"template": "When was {images}?"}, "Leave {images} out"),
+        (TABLE, {"text": "first", "answer": "cty"}, "no column 'cty' for the answer. Did you mean city"),
         (TABLE, {"template": "In {city:02d}"}, "cannot hold 'Rome'"),
         (TABLE.assign(city=["Rome", None]), {"template": "In {city}"}, "Row 1 has no city"),
         (["a", "b"], {"template": "In {city}"}, "the inputs are a list"),

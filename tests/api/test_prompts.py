@@ -12,8 +12,10 @@ import worldprobe as wp
 from tests import handset
 from tests.handset import copier, quarter
 from tests.tiny import tiny_model
+from worldprobe.api.prompts import with_spans
 from worldprobe.cli import app
 from worldprobe.core.standard.position_choice import PositionScore, best_position
+from worldprobe.subjects.language.answers import answer_tokens
 
 TABLE = handset.prompts(240)
 SPANS = {kind: [f"{kind}{value}" for value in TABLE[kind]] for kind in "nm"}
@@ -258,6 +260,26 @@ def test_a_column_of_answers_tests_use_from_the_command_line(tmp_path, caplog):
 )
 def test_the_position_that_is_judged(scores, chosen):
     assert best_position({name: PositionScore(*score) for name, score in scores.items()}, 0.1) == chosen
+
+
+def test_one_pair_serves_all_texts():
+    examples = with_spans(wp.Dataset(["On a hill", "In a dell"], {"x": [0.0, 1.0]}), {"word": (0, 2)})
+    assert examples.spans["word"].tolist() == [[0, 2], [0, 2]]
+
+
+@pytest.mark.parametrize(
+    ("prompt", "answers", "is_warned"),
+    [
+        ("It is", ["left", "right"], True),
+        ("It is", [" left", " right"], False),
+        ("It is:", ["left", "right"], False),
+        ("From 1732 to 17", ["33", "34"], False),
+    ],
+)
+def test_answers_that_run_into_the_last_word_are_warned_of(prompt, answers, is_warned, caplog):
+    with caplog.at_level(logging.WARNING, "worldprobe"):
+        answer_tokens(tiny_model("gpt2"), prompt, answers)
+    assert ("as in 'isleft'" in caplog.text) == is_warned
 
 
 @pytest.mark.parametrize(

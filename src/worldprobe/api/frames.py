@@ -11,9 +11,11 @@ from worldprobe.core.answer_loss import AnswerLoss
 from worldprobe.core.dataset import WAYS_TO_READ
 from worldprobe.core.targets import Target
 from worldprobe.core.templates import Template, answers_after, column_of, slot_text
-from worldprobe.errors import InputError, as_list, require_known
+from worldprobe.errors import InputError, as_list, listed, require_known
 
 _SECONDS_A_YEAR = 365.2425 * 86_400
+# The columns that go with the texts, to a vision-language model and to an encoder-decoder.
+_BESIDE_TEXTS = ("images", "decoder_text")
 
 
 @dataclass
@@ -85,10 +87,15 @@ class GivenTable:
         given = Template.of(template)
         parsed = Template(given.words, tuple(slot or text or "" for slot in given.slots))
         if not parsed.slots:
-            raise InputError(
-                f"The template {template!r} names no column. Put one in braces, as in {{{self.names[0]}}}."
-            )
+            if not self.has("images"):
+                raise InputError(
+                    f"The template {template!r} names no column. Put one of {listed(map(str, self.names))} in braces. "
+                    "One question for all rows needs their pictures, in a column named images."
+                )
+            return [parsed.fill({})] * len(self.column("images")), {}
         names = [column_of(slot, self.names, "column") for slot in parsed.slots]
+        if "images" in names:
+            raise InputError("The pictures go before the text by themselves. Leave {images} out of the template.")
         columns = {name: self.column(name) for name in names}
         for name, column in columns.items():
             if (is_empty := column.isna() | (column.astype(str).str.strip() == "")).any():
@@ -107,14 +114,19 @@ class GivenTable:
         """The column `text`, or else all that have not been taken."""
         names = [text] if text else [name for name in self.names if name not in self.taken]
         columns = {name: self.column(name) for name in names}
-        if set(names) == {"images", "text"}:
-            return {name: column.tolist() for name, column in columns.items()}
+        if "text" in names and len(names) == 2 and set(names) & set(_BESIDE_TEXTS):
+            return self.with_companions(columns["text"].tolist())
         if names and all(map(pd.api.types.is_numeric_dtype, columns.values())):
             return np.stack(list(columns.values()), axis=1).astype(np.float32)
         if len(names) != 1:
             others = f"The other columns are {', '.join(map(str, names))}" if names else "No other column is left"
             raise InputError(f"{others}. Name the one that the network reads as `text`, or give a `template`.")
         return columns[names[0]].tolist()
+
+    def with_companions(self, texts: Any) -> Any:
+        """The `texts` with their pictures or the beginnings of their answers, if the table has those."""
+        beside = {name: self.column(name).tolist() for name in _BESIDE_TEXTS if self.has(name)}
+        return beside | {"text": texts} if beside else texts
 
 
 def _span_names(columns: Sequence[str]) -> list[str]:
@@ -145,7 +157,9 @@ class GivenExamples:
             or not all(map(pd.api.types.is_numeric_dtype, self.inputs.dtypes))
             or any(isinstance(given, str) for _, given in self.truth.items())
         )
-        if not (text or template or answer or is_frame or hasattr(self.inputs, "column_names")):
+        are_columns = isinstance(self.inputs, Mapping) and isinstance(self.truth, str | list | tuple)
+        are_columns = are_columns and all(isinstance(name, str) for name in as_list(self.truth))
+        if not (text or template or answer or is_frame or are_columns or hasattr(self.inputs, "column_names")):
             return self
         if answer and self.loss is not None:
             raise InputError("`answer` makes the loss. Give it or `loss`, and not both.")
@@ -155,13 +169,13 @@ class GivenExamples:
         spans = {
             name: frame.column(one).tolist() if frame.has(one) else one for name, one in (self.spans or {}).items()
         }
+        if answer and not frame.has(answer) and not Template.of(answer).slots:
+            require_known("column", answer, frame.names, " for the answer")
         answers = frame.prompts("{}" if frame.has(answer) else answer, answer)[0] if answer else None
         texts, slots = frame.prompts(template, text) if template else (frame.inputs(text), {})
         loss = self.loss
         if answers is not None:
             asked = texts["text"] if isinstance(texts, dict) else texts
             loss = AnswerLoss(answers_after(asked, answers) if frame.has(answer) else tuple(answers))
-        inputs = texts
-        if (text or template) and text != "images" and frame.has("images"):
-            inputs = {"images": frame.column("images").tolist(), "text": texts}
+        inputs = frame.with_companions(texts) if (text or template) and text not in _BESIDE_TEXTS else texts
         return GivenExamples(inputs, truth, loss, slots | spans or None, groups, split, time)

@@ -64,7 +64,12 @@ def with_span_controls(study: Study, subject: Subject) -> Study:
 
 def require_sites_with_steps(subject: Subject, dataset: Dataset) -> None:
     if len(dataset.positions) > 1 and not subject.sites_of(dataset.at_position(dataset.positions[-1])):
-        raise InputError("None of the `sites` has the words of the text, so no span can be read. Add a layer to them.")
+        with_words = subject.sites_of(dataset.replace(sites=None).at_position(dataset.positions[-1]))
+        example = f", such as {with_words[-1]!r}" if with_words else ""
+        raise InputError(
+            f"None of the `sites` has the words of the text, so the span {dataset.positions[-1]} cannot be read. Add "
+            f"one that has{example}. Or give whole texts, with no `spans` and no slots of a `template`."
+        )
     if isinstance(dataset.inputs, Steps) and not subject.sites_of(dataset):
         name, examples = next(iter(dataset.truth)), dataset.inputs.examples
         shape = tuple(examples.truth[name].values.shape)
@@ -92,11 +97,13 @@ def subject_and_examples(
     spans: Any = None,
     places: Any = None,
     axes: Mapping[str, str] | None = None,
+    table: Any = None,
     **loading: Any,
 ) -> Iterator[tuple[Subject, Dataset]]:
     """The network is left as it was when the block ends. `loading` is for a model that is given by name.
 
-    `spans` maps names to spans, or is the one span (n, 2) in which the texts are read.
+    `spans` maps names to spans, or is the one span (n, 2) in which the texts are read. `table` is what the
+    `inputs` were made from.
     """
     is_named = isinstance(network, str | os.PathLike)
     is_shared_out = is_loaded_model(network)  # Its capture may still go to a scheduler.
@@ -126,10 +133,12 @@ def subject_and_examples(
         # Only such a model needs transformers, which takes seconds to import.
         from worldprobe.api.models import are_for, examples_for
         from worldprobe.api.prompts import matching_sites, with_places, with_spans
+        from worldprobe.api.unseen_pictures import require_no_unseen_pictures
         from worldprobe.subjects.models import model_subject
 
         with own_random_state():
             subject: Any = model_subject(network, inputs=inputs, **loading)
+            require_no_unseen_pictures(subject, inputs, table)
             if are_for(subject, inputs):
                 if untrained is not None:
                     raise InputError(f"The twin of {subject.name} is drawn from its config. Leave out `untrained`.")

@@ -4,6 +4,7 @@ import copy
 import re
 from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
+from numbers import Integral
 from typing import Any
 
 import torch
@@ -38,7 +39,7 @@ def _span_of(word: str, text: str, name: str) -> Span:
 
 
 def with_spans(examples: Dataset, spans: Mapping[str, Any]) -> Dataset:
-    """Each span is one word for all texts, or for each text a word or its characters (start, end)."""
+    """Each span is a word or its characters (start, end): one for all texts, or one for each."""
     if len(spans) > _MOST_SPANS:
         raise InputError(f"There are {len(spans)} spans, each of which is scanned. Give at most {_MOST_SPANS}.")
     if all(target.per_step for target in examples.truth.values()):
@@ -47,7 +48,9 @@ def with_spans(examples: Dataset, spans: Mapping[str, Any]) -> Dataset:
     for name, given in spans.items():
         if name in WAYS_TO_READ:
             raise InputError(f"{name!r} is a way to read a whole text. Give the span another name.")
-        each = [given] * len(texts) if isinstance(given, str) else as_list(given)
+        each = as_list(given)
+        if isinstance(given, str) or (len(each) == 2 and all(isinstance(end, Integral) for end in each)):
+            each = [given] * len(texts)
         if len(each) != len(texts):
             raise InputError(
                 f"The span {name} has {len(each):,} entries, for {len(texts):,} texts. Give each text a word, or a "
@@ -60,8 +63,8 @@ def with_spans(examples: Dataset, spans: Mapping[str, Any]) -> Dataset:
         for (start, end), text in zip(found[str(name)], texts, strict=True):
             if not 0 <= start < (len(text) if end == -1 else end) <= len(text):
                 raise InputError(
-                    f"The span {name} is {(start, end)}, which is empty or outside {quoted(text)}. Give the "
-                    "characters as for a slice."
+                    f"The span {name} is {(start, end)}, which is empty or outside {quoted(text)}. Count the "
+                    "characters from 0, with the end one past the last of them."
                 )
     return examples.replace(spans=examples.spans | found)
 

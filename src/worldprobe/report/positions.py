@@ -20,6 +20,16 @@ def position_name(position: str) -> str:
     return _OTHERS.get(position, f"the span {position}")
 
 
+def _lies_in_picture(site: int | str | None) -> bool:
+    """Such a site is scanned beside the reading of the whole text, though it has none of the text's tokens."""
+    return str(site).partition(".")[0] in ("vision", "image")
+
+
+def position_after(site: int | str | None, link: str, position: object) -> str:
+    """What follows the name of the `site`: the `link`, such as " of", and a text's `position` if it has that."""
+    return f"{link} {position_name(position)}" if isinstance(position, str) and not _lies_in_picture(site) else ""
+
+
 def held_rows(run: RunView, scan: ScanRows) -> Rows:
     return run.measured("locate", variant="by position", item=scan.item, metric=scan.metric)
 
@@ -31,7 +41,8 @@ def other_positions(run: RunView, scan: ScanRows, judged: str) -> str:
         for row in rows.where(position=chosen["position"]):
             if str(row["site"]) == chosen["site"] and row["position"] != judged and row["value"] is not None:
                 score = in_words(scan.metric, row["value"])
-                sentences.append(f"At {position_name(row['position'])}, {site_name(row['site'])} gives {score}.")
+                place = position_after(row["site"], "At", row["position"]) or "In the picture"
+                sentences.append(f"{place}, {site_name(row['site'])} gives {score}.")
     return " ".join(sentences)
 
 
@@ -88,6 +99,8 @@ def map_panel(run: RunView, scan: ScanRows, legend: Legend, number: int) -> Pane
     note = f"In “{text}”, {', '.join(examples)}. " if text else ""
     note += "Each cell has its own probe. Scores below 0 or above 1 have the colour of that end."
     note += " A cell is edited alone, and only if it holds some of the target." if used else ""
+    if any(map(_lies_in_picture, held.distinct("site"))):
+        note += f" The picture's sites have no words. They are read as means, and stand under “{positions[-1]}”."
     drawn = _map({about: rows for about, rows in parts.items() if rows}, positions)
     reading = "A word often holds its own target in an untrained network too. An edit shows where it is read from."
     return Panel(name, title, reading, [View(drawn, [table("The numbers", facets, "Site")], note)])

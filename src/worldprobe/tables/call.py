@@ -145,6 +145,7 @@ def probe(
     if activations is None:
         # Only a language model needs transformers, which takes seconds to import.
         from worldprobe.api.prompts import matching_sites
+        from worldprobe.api.unseen_pictures import require_no_unseen_pictures
         from worldprobe.subjects.models import model_subject
 
         loading: dict[str, Any] = {
@@ -161,6 +162,8 @@ def probe(
         label, width = subject_label(subject), subject.width
         folder_of_images = Path() if isinstance(table, pd.DataFrame) else Path(table).expanduser().parent
         inputs = subject.as_inputs(prepared.rows["text"][prepared.readable].tolist(), folder_of_images)
+        shown = {"images": cells.exact_texts("images")} if cells.has("images") else None
+        require_no_unseen_pictures(subject, inputs, shown)
         if at not in subject.places_to_read:
             raise InputError(
                 f"--at={at} reads an encoder's class token, and {subject.name} has none. Give last or mean."

@@ -1,5 +1,6 @@
 """The log-probabilities of a fixed set of answers after each prompt, under that prompt's edits."""
 
+import logging
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
@@ -31,8 +32,19 @@ class AnswerOutputs(NamedTuple):
     answers: Tensor
 
 
+def _warn_of_missing_space(prompt: Text, answers: Sequence[str]) -> None:
+    """It is no error, since an answer may be meant as the ending of the prompt's last word."""
+    if isinstance(prompt, str) and all((prompt[-1] + answer[0]).encode().isalpha() for answer in answers):
+        logging.getLogger("worldprobe").warning(
+            "The answers are scored as the end of the prompt's last word, as in %s. For a new word, begin each with a "
+            "space.",
+            quoted(prompt.split()[-1] + answers[0]),
+        )
+
+
 def answer_tokens(lm: LanguageModel, prompt: Text, answers: Sequence[str]) -> list[Tokens]:
     """As they continue the `prompt`, whose own tokens stay as they are even where the two would merge."""
+    _warn_of_missing_space(prompt, answers)
     (before,), rendered = encode(lm, [prompt]), render(lm, prompt, False)
     joined = encode_rendered(lm, [rendered._replace(whole=rendered.whole + answer) for answer in answers])
     found = []
