@@ -14,7 +14,7 @@ from worldprobe import InputError
 from worldprobe.tables.inputs import sheet as sheets
 from worldprobe.tables.inputs.dates import date_text, year_of
 from worldprobe.tables.inputs.prepared import prepare_table
-from worldprobe.tables.inputs.prompts import Prompting
+from worldprobe.tables.inputs.prompts import Prompting, read_answers
 from worldprobe.tables.inputs.sources import open_sheet
 from worldprobe.tables.inputs.splits import Splitting
 from worldprobe.tables.inputs.targets import Spelling, read_targets
@@ -198,6 +198,23 @@ def test_rows_with_no_target_or_text_are_counted():
         "1 row has no text and is left out (row 5).",
         "2 rows have no size, and cannot train or test its probe (row 3, row 10).",
     ]
+
+
+def test_a_slot_takes_a_format_as_in_examine(tmp_path):
+    path = tmp_path / "wars.csv"
+    path.write_text("year,share,a:2\n5,0.25,x\n32,1,y\n,1,z\n")
+    prompting = Prompting("year", "{a:2} had {share:.0%} in 17{Year:02}")
+    sheet = open_sheet(path, prompting.columns, None, None)
+    prompts = prompting.prompts(sheet)
+    assert prompts["text"].tolist() == ["x had 25% in 1705", "y had 100% in 1732", ""]
+    assert prompts.loc[0, ["name", "start", "end"]].tolist() == ["05", 15, 17]
+    assert read_answers(sheet, "{year:03}", prompts[:2].assign(row=[1, 2], split="train")) == ("005", "032")
+
+
+def test_a_split_that_repeated_names_empty_says_so():
+    table = TOWNS.assign(name=["Alba", "Brno"] * 30, region=[f"region {row // 6}" for row in range(60)])
+    with pytest.raises(InputError, match="rows are left out, whose text is also held out"):
+        dataset(table, group="region")
 
 
 def test_the_span_is_the_names_own_slot():

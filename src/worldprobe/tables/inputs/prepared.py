@@ -16,6 +16,7 @@ from worldprobe.tables.inputs.splits import Splitting, same_numbers
 from worldprobe.tables.inputs.targets import Spelling, TargetColumns, read_targets
 from worldprobe.timeline import time_blocks
 
+_REPEATED = "repeats a held-out text"
 _FEWEST_ROWS = {"train": 4, "validation": 1, "test": 2}
 _TOTALS = ("total", "totals", "grand total", "sum")
 
@@ -118,7 +119,7 @@ def prepare_table(
             notes.append(f"Your split leaks: {repeat} the same text as a row that the probe is fitted on.")
     elif names:
         repeated = _seen_later(same_numbers(names), sides)
-        sides[repeated] = "repeats a held-out text"
+        sides[repeated] = _REPEATED
         notes += _note(sheet, repeated, *(f"{r} left out, whose text is also held out" for r in ("row is", "rows are")))
     sides[~sampled] = "no target" if sampled is usable else "not sampled"
     sides[~has_text] = "no text"
@@ -169,7 +170,7 @@ def _white_space_notes(sheet: Sheet, prompting: Prompting, rows: pd.DataFrame) -
     read = "in white space, which is read as part of it"
     notes = _note(sheet, kept, f"row has a text that ends {read}", f"rows have a text that ends {read}")
     if sheet.padded:
-        columns = [sheet.values(slot) for slot in prompting.resolved(sheet).slots]
+        columns = [sheet.values(slot) for slot in prompting.shown(sheet)]
         trimmed = np.any([[str(cell) != str(cell).strip(" ") for cell in cells] for cells in columns], axis=0)
         trimmed &= (rows["text"] != "").to_numpy()
         lost = "the spaces around a text trimmed, which Parquet and JSON Lines would keep"
@@ -178,7 +179,7 @@ def _white_space_notes(sheet: Sheet, prompting: Prompting, rows: pd.DataFrame) -
 
 
 def _warnings(sheet: Sheet, targets: Sequence[TargetColumns], prompting: Prompting, splitting: Splitting) -> list[str]:
-    shown = prompting.resolved(sheet).slots if prompting.text or prompting.template else ()
+    shown = prompting.shown(sheet) if prompting.text or prompting.template else ()
     notes = []
     for target in targets:
         if {*shown} & {*target.columns}:
@@ -202,9 +203,15 @@ def _require_enough(table: PreparedTable, target: TargetColumns, how: str) -> No
     counts = {side: int(table.in_split(side, target).sum()) for side in SPLITS}
     if any(counts[side] < _FEWEST_ROWS[side] for side in SPLITS):
         found, needed = (", ".join(f"{one[side]} {side}" for side in SPLITS) for one in (counts, _FEWEST_ROWS))
+        fix = "Give more rows, or split another way."
+        if repeated := int((table.rows["split"] == _REPEATED).sum()):
+            fix = (
+                f"{counted(repeated, 'row is', 'rows are')} left out, whose text is also held out. Split another way, "
+                "or give --template without --text, so that the whole prompt is the text."
+            )
         raise InputError(
             f"Split {how}, {table.name} has too few rows with {target.name}: {found}, where the least is {needed}. "
-            "Give more rows, or split another way."
+            f"{fix}"
         )
     if not np.ptp(target.values[table.in_split("train", target)], axis=0).all():
         raise InputError(

@@ -1,16 +1,39 @@
 """From a table's rows to prompts, each with the span of its name."""
 
+import re
 from dataclasses import dataclass
 
 import pandas as pd
 
 from worldprobe.core.splits import SPLITS
-from worldprobe.core.templates import Template, answers_after
+from worldprobe.core.templates import Template, answers_after, slot_text
 from worldprobe.errors import InputError
 from worldprobe.tables.inputs.sheet import Sheet
 
 MOST_CHARACTERS = 20_000
 _ALIASES = ("", "text")
+_FORMAT = re.compile(r":(.?[<>=^])?[-+ ]?#?\d*[,_]?(\.\d+)?[bdeEfFgGnosxX%]?$")
+_NUMBER = re.compile(r"[-+]?\d+(\.\d+)?([eE][-+]?\d+)?")
+
+
+def _possible_columns(slots: tuple[str, ...]) -> list[str]:
+    """A format may follow a column's name, as in {year:02}, and the name itself may hold a colon."""
+    return [name for slot in slots for name in (_FORMAT.sub("", slot), slot)]
+
+
+def _column_of(sheet: Sheet, slot: str) -> str:
+    """As the slot spells it."""
+    return slot if slot and sheet.has(slot) else _FORMAT.sub("", slot)
+
+
+def _slot_texts(sheet: Sheet, slot: str) -> list[str]:
+    """For each row. A delimited file holds its numbers as text, and a format takes them as numbers."""
+    column = _column_of(sheet, slot)
+    texts = sheet.exact_texts(column)
+    if column == slot:
+        return texts
+    values = [text if not _NUMBER.fullmatch(text) else int(text) if text.isdigit() else float(text) for text in texts]
+    return [text and slot_text(slot, {column: value}, "column") for text, value in zip(texts, values, strict=True)]
 
 
 @dataclass(frozen=True)
@@ -22,34 +45,41 @@ class Prompting:
 
     @property
     def columns(self) -> list[str]:
-        return [name for name in (self.text, *Template.of(self.template or "").slots) if name]
+        return [name for name in (self.text, *_possible_columns(Template.of(self.template or "").slots)) if name]
 
     def resolved(self, sheet: Sheet) -> Template:
         """With the sheet's own names for its columns in the slots."""
         text = self.text and sheet.find(self.text)
         given = Template.of(self.template or "{}")
-        slots = tuple(
-            text if text and slot in _ALIASES and not (slot and sheet.has(slot)) else sheet.find(slot)
-            for slot in given.slots
-        )
-        if not slots or (text and text not in slots):
+        columns, slots = [], []
+        for slot in given.slots:
+            name = _column_of(sheet, slot)
+            columns.append(text if text and name in _ALIASES and not (name and sheet.has(name)) else sheet.find(name))
+            slots.append(columns[-1] + slot.removeprefix(name))
+        if not slots or (text and text not in columns):
             raise InputError(
                 f"The template {self.template!r} does not hold the text. Put {{{text or 'COLUMN'}}} where it belongs."
             )
-        return Template(given.words, slots)
+        return Template(given.words, tuple(slots))
+
+    def shown(self, sheet: Sheet) -> list[str]:
+        """The column of each slot."""
+        return [_column_of(sheet, slot) for slot in self.resolved(sheet).slots]
 
     def prompts(self, sheet: Sheet) -> pd.DataFrame:
         """For each row: `name`, `text`, and the name's `start` and `end` in it. An empty slot leaves no text."""
         template, rows = self.resolved(sheet), []
         last_place = {slot: place for place, slot in enumerate(template.slots)}
-        named = self.text and sheet.find(self.text)
+        last_slot = dict(zip(self.shown(sheet), template.slots, strict=True))
+        named = self.text and last_slot[sheet.find(self.text)]
         closing_space = template.words[-1].removeprefix(template.words[-1].rstrip())
-        for position, cells in enumerate(zip(*map(sheet.exact_texts, last_place), strict=True)):
+        for position, cells in enumerate(zip(*(_slot_texts(sheet, slot) for slot in last_place), strict=True)):
             values = dict(zip(last_place, cells, strict=True))
             text = template.fill(values) if all(cells) else ""
             if len(text) > MOST_CHARACTERS:
                 problem = f"which makes a prompt of {len(text):,} characters. The limit is {MOST_CHARACTERS:,}."
-                raise sheet.fault(max(values, key=lambda slot: len(values[slot])), position, f"{problem} Shorten it.")
+                longest = max(values, key=lambda slot: len(values[slot]))
+                raise sheet.fault(_column_of(sheet, longest), position, f"{problem} Shorten it.")
             name = values[named] if named else text.removesuffix(closing_space)
             start = len(template.before(last_place[named], values)) if named else 0
             rows.append((name, text, start, start + len(name)))
@@ -58,7 +88,7 @@ class Prompting:
 
 def answer_columns(answer: str | None) -> list[str]:
     """Those that `answer` may name, as a column or as a template."""
-    return [answer, *(Template.of(answer).slots if "{" in answer else ())] if answer else []
+    return [answer, *(_possible_columns(Template.of(answer).slots) if "{" in answer else ())] if answer else []
 
 
 def read_answers(sheet: Sheet, answer: str, prompts: pd.DataFrame) -> tuple[str, ...]:
@@ -68,12 +98,12 @@ def read_answers(sheet: Sheet, answer: str, prompts: pd.DataFrame) -> tuple[str,
     """
     is_column = sheet.has(answer) or "{" not in answer
     template = Template(("", ""), (answer,)) if is_column else Template.of(answer)
-    columns = {slot: sheet.exact_texts(slot) for slot in template.slots}
+    columns = {slot: _slot_texts(sheet, slot) for slot in template.slots}
     answers = []
     is_used = prompts["split"].isin(SPLITS)
     for position in prompts["row"].where(is_used, prompts["row"][is_used].iloc[0]) - 1:
         values = {slot: cells[position] for slot, cells in columns.items()}
-        if empty := [slot for slot, cell in values.items() if not cell]:
+        if empty := [_column_of(sheet, slot) for slot, cell in values.items() if not cell]:
             raise sheet.fault(empty[0], position, "so the row has no answer. Fill it in, or remove the row.")
         answers.append(template.fill(values))
     return answers_after(prompts["text"].tolist(), answers) if is_column else tuple(answers)
