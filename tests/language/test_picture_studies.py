@@ -57,6 +57,39 @@ def test_the_prompts_about_one_picture_stay_in_one_split(vlm):
     assert (dataset.split[::2] == dataset.split[1::2]).all()
 
 
+def test_a_model_is_not_judged_on_pictures_that_it_would_not_see(vlm):
+    table, options = scenes(20), {"template": "Is the {thing} here?", "dry_run": True}
+    files = [f"{row}.PNG" for row in range(len(table))]
+    renamed = table.rename(columns={"images": "image"})
+    for given in (renamed, renamed.assign(image=files), renamed.assign(image=[picture(0)] * len(table))):
+        with pytest.raises(wp.InputError, match="The column image holds pictures"):
+            wp.examine(vlm, given, "shade", **options)
+    for inputs in (files, table["images"].tolist()):
+        with pytest.raises(wp.InputError, match="pictures in the place of its texts"):
+            wp.examine(vlm, inputs, {"shade": table["shade"]}, dry_run=True)
+    for text, message in [("images", "in the place of its texts"), ("thing", "The column images holds pictures")]:
+        with pytest.raises(wp.InputError, match=message):
+            rows = table.assign(images=files, thing=[f"box {row}" for row in range(len(table))])
+            wp.probe(rows, text=text, target="shade", model=vlm, dry_run=True)
+    # A model of texts alone has no use for them.
+    assert len(wp.examine(tiny_model("gpt2"), renamed, "shade", **options).sites)
+
+
+def test_spans_need_a_site_with_words(vlm):
+    with pytest.raises(wp.InputError, match=r"the span thing cannot be read. Add one that has, such as \d"):
+        wp.examine(vlm, scenes(), "shade", template="Is the {thing} here?", sites="image.1", dry_run=True)
+
+
+@pytest.mark.thorough
+def test_a_site_of_the_picture_is_not_said_to_lie_at_a_token(vlm, tmp_path):
+    # No word has seen the picture at layer 0.
+    options = {"template": "Is the {thing} here?", "sites": ["image.0", 0], "controls": False, "out": tmp_path}
+    results = wp.examine(vlm, scenes(), "shade", answer="shade", experiments=["decode", "locate", "erase"], **options)
+    summary = " ".join(results.summary.split())
+    assert "Best at image.0. " in summary and "At image.0, a linear probe" in summary
+    assert "image.0 of the" not in summary
+
+
 @pytest.mark.thorough
 def test_what_a_picture_shows_is_found_and_a_label_that_only_goes_with_it_is_not(folder, tmp_path):
     table = scenes()

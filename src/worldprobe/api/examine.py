@@ -107,6 +107,7 @@ def examine(
         "untrained": untrained,
         "at": at,
         "axes": axes,
+        "table": inputs,
     }
     loading: dict[str, Any] = {
         "device": device,

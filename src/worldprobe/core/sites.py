@@ -59,8 +59,15 @@ def position_words(position: int | str) -> str:
     return _POSITIONS.get(position, f"the span {position}")
 
 
+def is_picture_site(site: Any) -> bool:
+    """Those of a vision-language model, which have none of the text's tokens."""
+    return isinstance(site, str) and site.partition(".")[0] in ("vision", "image")
+
+
 def place_words(site: int | str, position: str | None) -> str:
-    return site_words(site) if position is None else f"{site_words(site)} of {position_words(position)}"
+    if position is None or is_picture_site(site):
+        return site_words(site)
+    return f"{site_words(site)} of {position_words(position)}"
 
 
 def position_label(position: str | None) -> dict[str, str]:

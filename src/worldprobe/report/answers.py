@@ -8,7 +8,7 @@ from worldprobe.report.blocks import Answer, Overview
 from worldprobe.report.cards import Card, read_cards
 from worldprobe.report.metrics import MEANINGS, in_words
 from worldprobe.report.moving import KINDS, MOVES, moves
-from worldprobe.report.positions import other_positions, position_name
+from worldprobe.report.positions import other_positions, position_after
 from worldprobe.report.rows import Record
 from worldprobe.report.view import RunView, ScanRows, site_name
 
@@ -105,7 +105,8 @@ class RunFacts:
         )
         others = [row for row in rows if row["site"] != own["site"] and row["value"] is not None]
         if not others:
-            return Answer(target, "supported", f"At {self.site(own['site'])}", "No other place was read.")
+            alone = "" if scan.rows.distinct("position") else "No other place was read."
+            return Answer(target, "supported", f"At {self.site(own['site'])}", alone)
         near = sum(row["value"] >= 0.9 * own["value"] for row in others)
         kind = "layers" if isinstance(own["site"], int) else "places"
         if len(others) == 1:
@@ -138,8 +139,7 @@ class RunFacts:
             words = (
                 _WORSE_THAN_A_CONSTANT if losses.get("model", 0) > losses.get("constant", math.inf) else _ALL_AT_STAKE
             )
-        position = card.record.get("position")
-        site = self.site(card.site or 0) + (f" of {position_name(position)}" if isinstance(position, str) else "")
+        site = self.site(card.site or 0) + position_after(card.site, " of", card.record.get("position"))
         said = words.format(site=site, own=own, other=other)
         obstacle = card.record.get("obstacle")
         return f"{said} But {obstacle.partition('. ')[0]}." if obstacle else said
@@ -190,7 +190,7 @@ def standard_overview(facts: RunFacts, paragraphs: Sequence[str]) -> Overview:
             where = facts.where(scan, scan.title, cards["decodable"].verdict == "supported")
             if (judged := scan.rows.distinct("position")) and where.verdict == "supported":
                 where = where._replace(
-                    headline=f"{where.headline}, at {position_name(judged[0])}",
+                    headline=where.headline + position_after(cards["decodable"].site, ", at", judged[0]),
                     reasons=f"{where.reasons} {other_positions(facts.view, scan, judged[0])}".strip(),
                 )
             answers[WHERE].append(_with_steps(where, cards["decodable"]))

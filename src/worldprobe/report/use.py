@@ -8,7 +8,7 @@ from worldprobe.report.charts import curves, dots
 from worldprobe.report.facets import table
 from worldprobe.report.legend import Legend
 from worldprobe.report.metrics import metric_of
-from worldprobe.report.positions import held_rows, position_name
+from worldprobe.report.positions import held_rows, position_after, position_name
 from worldprobe.report.rows import Rows
 from worldprobe.report.view import RunView, ScanRows, site_name
 
@@ -64,7 +64,7 @@ def _by_site(run: RunView, scan: ScanRows, legend: Legend, held: Rows, used: Row
 def _chosen(legend: Legend, loss_title: str, chosen: str, rows: Rows) -> View:
     model = rows.where(condition="model").records[0]
     step = "" if model.get("steps") is None else f", step {model['steps']}"
-    position = "" if model.get("position") is None else f", at {position_name(model['position'])}"
+    position = position_after(model["site"], ", at", model.get("position"))
     place = f"{site_name(model['site'])}{step}{position}, rank {model['dimensions']}"
     titles = {metric: metric_of(metric) for metric in _AT_THE_CHOSEN_SITE}
     titles["loss"] = (loss_title, titles["loss"][1])

@@ -11,7 +11,7 @@ from worldprobe.core.comparisons import against_floors, against_nonlinear, again
 from worldprobe.core.context import Condition, Context
 from worldprobe.core.log import MeasurementLog
 from worldprobe.core.scan import Scan
-from worldprobe.core.sites import site_words
+from worldprobe.core.sites import is_picture_site, site_words
 from worldprobe.core.standard.dependence import dependence_of
 from worldprobe.core.standard.planting import why_inputs_are_missed
 from worldprobe.core.standard.step_choice import chosen_step, judged_scan
@@ -75,8 +75,8 @@ def _finding(context: Context, target: str, others: Mapping[str, Estimate], scor
 
 
 def _place(context: Context, target: str) -> str:
-    site, choice = site_words(judged_scan(context, context.model, target).site), chosen_step(context, target)
-    return site + choice.words
+    site, choice = judged_scan(context, context.model, target).site, chosen_step(context, target)
+    return site_words(site) + ("" if isinstance(choice.step, str) and is_picture_site(site) else choice.words)
 
 
 def _positioned(context: Context, target: str, evidence: Evidence) -> Evidence:

@@ -2,9 +2,10 @@
 
 from typing import Any
 
+from worldprobe.core.sites import is_picture_site
 from worldprobe.subjects.conditioned.contract import Conditioned
 from worldprobe.subjects.language.model import LanguageModel
-from worldprobe.subjects.pictures.network import PictureNetwork, is_picture_site
+from worldprobe.subjects.pictures.network import PictureNetwork
 from worldprobe.subjects.pictures.prompts import has_pictures
 from worldprobe.subjects.seq2seq.model import EncoderDecoder
 from worldprobe.subjects.seq2seq.network import EncoderDecoderNetwork

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from worldprobe.core.dataset import Dataset
+from worldprobe.core.sites import is_picture_site
 from worldprobe.errors import InputError, as_list
 from worldprobe.keys import digest
 from worldprobe.store.activations import SiteName
@@ -48,10 +49,6 @@ PATCHES, PICTURE = "the tower's patches", "the picture's tokens"
 
 _NAME = re.compile(r"(vision|image)\.(0|[1-9]\d*)", re.ASCII)
 _CONTROL_SIDE = 32
-
-
-def is_picture_site(site: Any) -> bool:
-    return isinstance(site, str) and site.partition(".")[0] in ("vision", "image")
 
 
 class _Masks(dict[str, Tensor]):
