@@ -113,6 +113,7 @@ def test_bad_input_exits_with_2_and_one_line(command, words, message):
     assert error.count("\n") == 1
 
 
+@pytest.mark.thorough
 def test_ctrl_c_exits_with_130_and_no_traceback(tiny_folder, tmp_path):
     words = [sys.executable, "-m", "worldprobe", "spatial", "--model", tiny_folder, "--out", tmp_path / "run"]
     words += ["--preset", "smoke"]

@@ -191,6 +191,7 @@ def test_a_convolutional_network_is_left_as_it_was(tmp_path):
     assert results.verdicts["place_needed"]["verdict"] != "supported"
 
 
+@pytest.mark.thorough
 def test_a_language_model_with_truth_for_each_token_and_each_text(tiny_folder, tmp_path):
     lm = wp.load_model(tiny_folder)
     things = ["cup", "pen", "key", "book", "lamp", "box", "hat", "map"]

@@ -85,6 +85,7 @@ def test_a_bent_code_is_not_linear_even_beside_a_few_huge_rows(probe):
     assert verdicts(probe(states, table)) == ["supported", "not supported", "not run"]
 
 
+@pytest.mark.thorough
 def test_a_code_for_the_group_alone_fails_a_split_by_group(probe):
     country = pd.factorize(TOWNS["country"])[0] * 4 + np.arange(1200) % 4
     table = TOWNS.assign(country=country, size=noise(120, 1, 1)[country])
@@ -127,6 +128,7 @@ def test_every_score_is_that_of_the_saved_predictions(probe):
     assert right > 0.9
 
 
+@pytest.mark.thorough
 def test_every_kind_of_file_gives_the_same_measurements(probe, tmp_path):
     table, layers = TOWNS[:200], [torch.tensor(states[:200]).bfloat16() for states in (noise(1200, 1), SIZE)]
     stacked = torch.stack(layers).float().numpy()

@@ -77,6 +77,7 @@ def test_a_cluster_gives_the_local_measurements_though_a_worker_is_killed(cluste
     assert done.comparison.table["label"].unique().tolist() == ["tiny, seed 0", "tiny, seed 1"]
 
 
+@pytest.mark.thorough
 def test_a_worker_runs_a_job_and_its_result_comes_back(cluster, tmp_path):
     table = towns(100)
     table.to_csv(tmp_path / "towns.csv")

@@ -20,6 +20,7 @@ def test_recorded_episodes_pair_each_frame_with_its_truth_and_the_action_before_
     assert torch.equal((place[:, :-1] + actions[:, 1:] - 1).clamp(0, 7)[mask[:, 1:]], x[:, 1:][mask[:, 1:]])
 
 
+@pytest.mark.thorough
 def test_another_agents_network_is_examined_on_them(tmp_path):
     class Eye(torch.nn.Module):
         def __init__(self):

@@ -72,6 +72,7 @@ def test_each_restart_is_recorded_with_the_settings_before_it(first, second, tmp
     assert load_checkpoint(first).restarts == []
 
 
+@pytest.mark.thorough
 def test_an_official_agent_of_any_widths_refills_its_replay_and_then_learns(official_run):
     start = read_start(official_run, None)
     settings = choose_settings("smoke", start, steps=2901)

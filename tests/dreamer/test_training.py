@@ -55,6 +55,7 @@ def test_a_run_keeps_metrics_checkpoints_and_the_probing_set(crafter_run):
     assert {path.suffix for path in crafter_run.rglob("*.*")} <= {".json", ".jsonl", ".safetensors", ".lock"}
 
 
+@pytest.mark.thorough
 def test_crafter_carries_on_in_the_middle_of_an_episode(crafter_run, tmp_path):
     wp.train_dreamer(out=tmp_path, preset="smoke", device="cpu", steps=200)
     assert_same_run(wp.train_dreamer(out=tmp_path, preset="smoke", device="cpu"), crafter_run)
@@ -95,6 +96,7 @@ def test_dying_at_each_write_of_a_save_changes_nothing(unbroken, tmp_path, monke
     assert len(list((tmp_path / "resume").iterdir())) == 3
 
 
+@pytest.mark.thorough
 def test_another_seed_is_another_run(unbroken, tmp_path):
     other = wp.train_dreamer(out=tmp_path, **RECALL | {"steps": 100, "seed": 1})
     assert lines(other)[0]["loss_image"] != lines(unbroken)[0]["loss_image"]
@@ -183,6 +185,7 @@ def test_it_learns_to_remember(monkeypatch):
     assert returns[-1] >= 0.9
 
 
+@pytest.mark.thorough
 def test_an_update_in_bfloat16_learns_nearly_the_same_and_keeps_float32_weights(tmp_path):
     options = {"preset": "smoke", "environment": "recall", "steps": 100}
     plain, halved = (

@@ -80,6 +80,7 @@ def test_a_twin_that_does_not_fit_is_the_same_one_on_disk(family, tmp_path, monk
             assert any(int(start, 16) <= weight.data_ptr() < int(end, 16) for start, end in mapped)
 
 
+@pytest.mark.thorough
 def test_a_study_asks_for_the_memory_of_one_model(tiny_folder, tmp_path, monkeypatch):
     size = 4 * wp.load_model(tiny_folder).model.num_parameters()
     options = {"preset": "smoke", "experiments": "objects", "layers": 2}

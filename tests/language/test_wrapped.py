@@ -130,6 +130,7 @@ def test_blocks_that_change_after_loading_are_noticed(lm):
     assert wp.load_model(lm.model, lm.tokenizer).depth == 3
 
 
+@pytest.mark.thorough
 def test_compiling_changes_no_key_and_direct_calls_are_steered():
     lm, tokens = load("compiled"), torch.arange(3)[None]
     plain = tiny_model()

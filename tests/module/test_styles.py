@@ -8,7 +8,7 @@ import torch
 import worldprobe as wp
 from examples.walker import loss, walks
 from tests.marks import thorough_except
-from tests.module.styles import STYLES, BareParameters, Fused, WrittenInPlace
+from tests.module.styles import STYLES, BareParameters, CellInALoop, Fused, Packed, StepsFirst, WrittenInPlace
 from tests.walkers import recall_loss, stored_walker
 from worldprobe.subjects.borrowing import own_random_state
 
@@ -50,7 +50,7 @@ def assert_alike(ours, fused, style):
 
 
 @pytest.mark.xdist_group("styles")
-@pytest.mark.parametrize("style", STYLES)
+@pytest.mark.parametrize("style", thorough_except(STYLES, Fused, CellInALoop, BareParameters, StepsFirst, Packed))
 def test_each_style_gets_the_verdicts_and_scores_of_the_fused_gru(style, examined):
     assert examined(style)["decodable"]["verdict"] == examined(style)["needed"]["verdict"] == "supported"
     assert_alike(examined(style), examined(Fused), style)

@@ -54,7 +54,7 @@ def test_what_cannot_be_drawn_says_why(table_run):
     results = wp.load_run(table_run)
     with pytest.raises(wp.InputError, match="Did you mean founded"):
         results.plot("foundd")
-    with pytest.raises(wp.InputError, match=r"not run\. This needs a loss"):
+    with pytest.raises(wp.InputError, match=r"not run\. This needs a column of right answers"):
         results.plot("founded_needed")
 
 

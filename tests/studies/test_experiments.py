@@ -165,7 +165,7 @@ def test_far_offsets_and_moves_are_read_from_positions_and_not_from_sums(planted
     assert world("metric == 'r2'", "high").max() <= 1
 
 
-@pytest.mark.parametrize("place", ["statement", "mention", thorough("end"), "question", "examples"])
+@pytest.mark.parametrize("place", ["statement", thorough("mention"), thorough("end"), "question", thorough("examples")])
 def test_a_scene_is_found_at_the_one_place_and_layer_that_hold_it(place):
     context = context_of(HoldsAtOnePlace(0, place))
     found = verdict_of(context, "relational")
@@ -181,6 +181,7 @@ def test_a_probes_answers_are_scored_as_the_models_are(planted):
     assert found(f"{answers} and condition == 'guess' and hops == '1'").item() == pytest.approx(1 / 6)
 
 
+@pytest.mark.thorough
 def test_each_control_chooses_its_own_strength():
     class Overshoots(Spatial):
         """Its answer word's direction is the relation's, and works only where it is pushed gently."""

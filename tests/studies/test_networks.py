@@ -8,6 +8,7 @@ from tests.taught import taught_model
 from tests.tiny import save_tiny
 
 
+@pytest.mark.thorough
 def test_a_transformer_that_answers_about_scenes_earns_bound(tmp_path):
     """Its weights are stored. They give 0.97 for the answers, a gap of 3.8, and effects of 0.65 and 0.75 of the gap."""
     results = wp.spatial(taught_model(), out=tmp_path / "run", experiments=["binding", "trace", "align"])
