@@ -21,6 +21,7 @@ from worldprobe.core.claims import Evidence
 from worldprobe.core.context import Context
 from worldprobe.core.log import MeasurementLog
 from worldprobe.core.subspace import RANDOM_CONTROLS
+from worldprobe.core.targets import Target
 from worldprobe.policies.arena import Playthrough, in_batches
 from worldprobe.policies.recording import PolicyEpisodes
 from worldprobe.policies.restoring import Restoring, best_restoring
@@ -51,10 +52,9 @@ _Pushes = dict[SiteName, list[Tensor]]
 class _LiveOwnPart:
     """The own `part` of any truth: that of the nearest recorded step, and a linear correction for what differs."""
 
-    def __init__(self, part: OwnPart, episodes: PolicyEpisodes) -> None:
+    def __init__(self, part: OwnPart, episodes: PolicyEpisodes, targets: Mapping[str, Target]) -> None:
         self._part = part
         self._widths = {name: values.shape[2] for name, values in episodes.truth.items()}
-        targets = part.data.inputs.examples.truth
         self._classes = {name: torch.tensor(target.classes) for name, target in targets.items()}
         recorded = self._columns({name: values[part.example, part.step] for name, values in episodes.truth.items()})
         fitted = part.fitted[recorded[part.fitted].isfinite().all(dim=1)]
@@ -112,6 +112,7 @@ class _ErasingInPlay:
 
     def __init__(self, episodes: PolicyEpisodes, part: OwnPart, restoring: Restoring | None) -> None:
         self.episodes = episodes
+        self.targets = part.truth
         self.jackknife = episodes.jackknife
         # As for any network, to lose a target costs about half of what it costs to be given another's.
         skill = float(episodes.lead_over_blind("validation").mean())
@@ -144,7 +145,7 @@ class _PlayingEditor(Editor):
         super().__init__(policy, kind)
         self._policy = policy
         self._episodes = kind.episodes
-        self._live = cache(partial(_LiveOwnPart, episodes=kind.episodes))
+        self._live = cache(partial(_LiveOwnPart, episodes=kind.episodes, targets=kind.targets))
         self._played = cache(self._batch_losses)
         self._pushes: dict[tuple[TargetEdit, str, int], _Pushes] = {}
 
