@@ -20,6 +20,7 @@ YES, NO, OPEN, UNTESTED = "supported", "not supported", "inconclusive", "not run
         ({"persistent": YES, "coherent": OPEN}, OPEN, "By one test, and the rest is not settled"),
         ({"coherent": UNTESTED, "guides": YES}, YES, "Yes, it guides behaviour"),
         ({"coherent": UNTESTED, "guides": NO}, NO, "No sign that it guides behaviour"),
+        ({"coherent": YES, "guides": YES}, YES, "Yes, it guides behaviour"),
         ({"coherent": YES, "guides": NO}, OPEN, "By some tests, but not by all"),
         ({"persistent": UNTESTED, "coherent": UNTESTED}, UNTESTED, "Not tested"),
     ],

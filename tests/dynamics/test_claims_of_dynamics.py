@@ -163,6 +163,67 @@ def test_one_target_that_is_carried_lends_nothing_to_another(tmp_path):
     assert verdicts(results, "y")[:2] == ["not supported", "supported"]
 
 
+class Keeping(torch.nn.Module):
+    """It carries the sums of all its inputs, and gives out the first alone."""
+
+    def __init__(self):
+        super().__init__()
+        self.sums = torch.nn.Identity()
+
+    def forward(self, inputs):
+        sums = 0
+        return torch.stack([sums := self.sums(sums + one) for one in inputs.unbind(1)], dim=1)[..., :1]
+
+
+def test_a_bystander_and_a_clock_get_no_verdict_from_outputs_that_are_about_another_target(tmp_path):
+    inputs = torch.nn.functional.pad(torch.randint(-1, 2, (500, 10, 2)).float(), (0, 1), value=1)
+    truth = moving.per_step(**dict(zip(["position", "lamp", "time"], inputs.cumsum(dim=1).unbind(2), strict=True)))
+    found = wp.examine(
+        Keeping(), inputs, truth, sites="sums", controls=False, experiments="match", out=tmp_path
+    ).verdicts
+    assert [found[f"{name}_coherent"]["verdict"] for name in truth] == ["supported", "not run", "not run"]
+    assert "outputs that depend on lamp" in found["lamp_coherent"]["sentence"]
+    assert "time is the same in all" in found["time_coherent"]["sentence"]
+
+
+def test_a_right_map_whose_far_ends_the_probe_misreads_is_not_said_to_break_the_rule(tmp_path):
+    class Saturating(Keeping):
+        def forward(self, moves):
+            position = moves.cumsum(dim=1)[..., None]
+            return self.sums(position.clamp(-1, 1) + position / 100)
+
+    # The walks seldom go beyond 1, where the code is nearly flat, and detours often do.
+    moves = torch.zeros(500, 12)
+    for step in range(12):
+        distances = (moves.sum(dim=1, keepdim=True) + torch.tensor([-1, 0, 1])).abs().long()
+        moves[:, step] = torch.tensor([1, 1, 0.05, 0])[distances].multinomial(1)[:, 0] - 1
+    truth = moving.per_step(position=moves.cumsum(dim=1))
+
+    def transition(truth, move):
+        return truth["position"] + move
+
+    options = {"sites": "sums", "controls": False, "experiments": "drive", "out": tmp_path}
+    verdict = wp.examine(Saturating(), moves, truth, transition=transition, **options).verdicts["position_lawful"]
+    assert verdict["verdict"] == "inconclusive" and "recorded steps to like places" in verdict["sentence"]
+
+
+@pytest.mark.thorough
+def test_outputs_that_soon_fit_nothing_are_not_persistent(tmp_path):
+    """It knows the position for six steps, and then gives out next to nothing."""
+
+    class Fading(Keeping):
+        def forward(self, inputs):
+            sums, outputs = 0, []
+            for step, one in enumerate(inputs.unbind(1)):
+                outputs.append(sums := self.sums((sums + one) * (1 if step < 6 else 1e-4)))
+            return torch.stack(outputs, dim=1)
+
+    inputs = torch.randn(600, 12, 1) * torch.tensor([1.0] * 6 + [0.1] * 6)[:, None]
+    truth, loss = moving.per_step(position=inputs[..., 0].cumsum(dim=1)), moving.squared_error("position")
+    results = wp.examine(Fading(), inputs, truth, loss=loss, controls=False, experiments="splice", out=tmp_path)
+    assert results.verdicts["position_persistent"]["verdict"] == "not supported"
+
+
 @pytest.mark.thorough
 @pytest.mark.parametrize("kind", ["softmax", "sigmoid"])
 def test_logits_that_mean_the_same_are_coherent(kind, tmp_path):

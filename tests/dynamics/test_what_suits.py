@@ -195,6 +195,10 @@ def only_a_last_output():
     return network, *summed(), {"loss": lambda outputs, truth: (outputs - truth["position"][:, -1]).square()}
 
 
+def constant_outputs():
+    return Wrapped(Loop(nn.Identity()), lambda inner, inputs: 0 * inner(inputs)), *summed(), {"loss": LOSS}
+
+
 def few_examples():
     inputs = summed()[0][:16]
     return Loop(nn.Identity()), inputs, per_step(position=inputs[..., 0].cumsum(dim=1)), {"loss": LOSS}
@@ -209,6 +213,7 @@ REASONS = {
     three_steps: "4 or more steps in a row",
     every_other_step: "4 or more steps in a row",
     only_a_last_output: "an output at each step",
+    constant_outputs: "differs from one example to another",
     few_examples: "different histories that end with the same position",
 }
 

@@ -39,7 +39,7 @@ def _headline(verdicts: Mapping[str, str]) -> tuple[str, str]:
         return "inconclusive", "Not settled"
     if len(passed) < len(verdicts):
         return "inconclusive", f"By {'one test' if len(passed) == 1 else 'some tests'}, and the rest is not settled"
-    return "supported", "Yes, it guides behaviour" if passed == ["guides"] else f"Yes{scope}"
+    return "supported", "Yes, it guides behaviour" if "guides" in passed else f"Yes{scope}"
 
 
 def _said(kind: str, card: Card) -> str:

@@ -64,11 +64,14 @@ def _why_pairs_may_be_too_far(gaps: Tensor, alike: Tensor) -> str | None:
 
 def coherence(pairing: Pairing, target: str, log: MeasurementLog, further: FurtherScores | None = None) -> Evidence:
     histories, same = pairing.histories, pairing.alike
+    pairing.require_no_clock(target)
     held = pairing.unlike(target, "test")
     if held is None or (same.found & held.found).sum() < FEWEST_PAIRS:
-        other, shared = pairing.at_random(), ""
+        other = pairing.at_random()
+        scope = f". Too few histories differ in {target} alone, so this is about it together with"
     else:
-        other, shared = held, f" that share {listed(rivals)}" if (rivals := pairing.rivals(target)) else ""
+        other, scope = held, " that share"
+    shared = f"{scope} {listed(rivals)}" if (rivals := pairing.rivals(target)) else ""
     cases = (same.found & other.found).nonzero()[:, 0]
     cases = cases[torch.randperm(len(cases), generator=generator_for(histories.data.seed, "cases"))[:_MOST_CASES]]
     later, gaps = same.rows[cases], same.gaps[cases]
@@ -77,8 +80,10 @@ def coherence(pairing: Pairing, target: str, log: MeasurementLog, further: Furth
     jackknife = histories.jackknife(later, alike_splices.earlier, unlike_splices.earlier)
     score = _coherence(jackknife, alike.mean(dim=1), unlike.mean(dim=1))
     contrast = Contrast("histories at random", score, 0, LEAST_COHERENCE)
-    if unlike[:, histories.late.start - 1 :].mean() < _HARDLY and contrast.verdict != "supported":
+    goes_on_alike = bool(unlike[:, histories.late.start - 1 :].mean() < _HARDLY)
+    if goes_on_alike and contrast.verdict != "supported":
         pairing.require_not_given_away(unlike_splices, target)
+        pairing.require_no_bystander(unlike_splices, target)
 
     log = log.under(condition="model")
     contrast = replace(contrast, score=log.add("coherence", score, target))
@@ -99,6 +104,8 @@ def coherence(pairing: Pairing, target: str, log: MeasurementLog, further: Furth
     sentences += words
     obstacle = None
     if contrast.verdict == "not supported":
+        if goes_on_alike:
+            sentences.append(f"Even histories that differ in {target} go on nearly alike {pairing.late_words}")
         obstacle = _why_pairs_may_be_too_far(gaps, alike.mean(dim=1))
         sentences += [] if obstacle else [pairing.caveat]
     return Evidence([contrast], ". ".join(sentences), obstacle=obstacle, quoted=quoted)

@@ -22,7 +22,7 @@ from worldprobe.core.subject import read_or_miss
 from worldprobe.store.activations import SiteName
 
 LEAST_FOLLOWED = 0.9
-# A reading that falls short on the recorded routes too must do this much worse, before its probe cannot be blamed.
+# A reading must do this much worse than on recorded steps, before its probe cannot be blamed.
 _CLEARLY_WORSE = 0.1
 
 
@@ -66,8 +66,13 @@ def _shares(
     return own, usual
 
 
-def _evidence(own: Estimate, usual: Estimate, edges: Sequence[Edge], finding: str, site: SiteName) -> Evidence:
-    """`own` is the share that is followed on the routes under test, and `usual` that on the recorded ones."""
+def _evidence(
+    own: Estimate, usual: Estimate, there: float, edges: Sequence[Edge], finding: str, site: SiteName
+) -> Evidence:
+    """`own` is the share that is followed on the routes under test, and `usual` that on the recorded ones.
+
+    `there` is the share on the recorded steps that end where the tested ones do.
+    """
     contrasts = [
         Contrast("a reading that never moves", own, 0, LEAST_FOLLOWED),
         Contrast("a reading that never moves, on recorded routes", usual, 0, LEAST_FOLLOWED),
@@ -78,8 +83,11 @@ def _evidence(own: Estimate, usual: Estimate, edges: Sequence[Edge], finding: st
     margin = 0 if usual.value >= LEAST_FOLLOWED else _CLEARLY_WORSE
     is_worse = control == "supported" or (usual - own).bounds(Contrast.tail)[0] > margin
     obstacle = None
-    if "not supported" in (tested, control) and not (are_edges_at_fault or (tested == "not supported" and is_worse)):
-        obstacle = "the probe may be at fault, since it is not shown to do much better on the recorded routes"
+    if "not supported" in (tested, control) and not are_edges_at_fault:
+        if tested != "not supported" or not is_worse:
+            obstacle = "the probe may be at fault, since it is not shown to do much better on the recorded routes"
+        elif there - own.value < _CLEARLY_WORSE:
+            obstacle = f"the probe may be at fault, since it follows only {there:z.1%} on recorded steps to like places"
     elif wrong and tested == control == "supported":
         obstacle = "a map with a wrong edge does not wholly keep the rule"
     return Evidence(contrasts, finding, site, obstacle, quoted={"the model, on recorded routes": usual})
@@ -108,7 +116,7 @@ def on_detours(histories: SplicedHistories, detours: Detours, target: str, log: 
         places = {"names": place_names(values), "points": place_points(values)}
         log.plot_data("maps", target=target, edges=[list(edge) for edge in edges], **places)
         finding = f"{finding}. {_map_words(edges)}"
-    return _evidence(own, usual, edges, finding, site)
+    return _evidence(own, usual, recorded.share_where(driven), edges, finding, site)
 
 
 def _edges(histories: SplicedHistories, detours: Detours, target: str, driven: RouteReadings) -> list[Edge]:
@@ -132,4 +140,4 @@ def in_imagination(histories: Histories, starts: Tensor, target: str, log: Measu
         f"In {len(starts):,} rollouts of {histories.horizon} steps with no frames, the reading at {site_words(site)} "
         f"follows {own.value:z.1%} of the true change, and with the real frames {usual.value:z.1%}"
     )
-    return _evidence(own, usual, [], finding, site)
+    return _evidence(own, usual, usual.value, [], finding, site)

@@ -40,14 +40,16 @@ class OutputForms:
         self._layouts = subject.output_layouts(examples)
         places = [at for at in (inputs.outputs if loss is None else loss._read) if self._layouts[at].steps is not None]
         if not places:
-            raise Unsuited("a network that gives an output at each step")
+            read = "" if loss is None else " that the loss reads, and that differs from one example to another"
+            raise Unsuited(f"a network that gives an output at each step{read}")
         rows = examples.train.nonzero()[:_TRIAL_EXAMPLES, 0]
         self._rows = rows[subject.batches(examples.take(rows))[0]]
         self._trial = subject.run(examples.take(self._rows))
         assert examples.mask is not None
         self._real = examples.mask[self._rows]
-        self.next_token = next((at for at in places if self._predicts_tokens(at, inputs)), None)
-        self._forms = {at: self._form_of(at) for at in places}
+        unknown = [] if inputs.probabilities else places
+        self.next_token = next((at for at in unknown if self._predicts_tokens(at, inputs)), None)
+        self._forms = {at: inputs.probabilities or self._form_of(at) for at in places}
         del self._trial
 
     @property

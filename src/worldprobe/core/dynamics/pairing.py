@@ -17,8 +17,8 @@ FEWEST_PAIRS = 30
 _MOST_ROWS_A_STEP, _LEAST_COVERAGE = 500, 0.2
 # As shares of the squared distance between two rows at random: within a close pair, and in a target that is to differ.
 _CLOSE, _APART = 0.05, 0.1
-# A probe that reads this much of the target after a splice with no edit has it from the later inputs.
-_GIVEN_AWAY = 0.8
+# The R² from which a probe counts as reading the target at the later steps.
+_READ = 0.8
 
 
 class Partners(NamedTuple):
@@ -101,9 +101,23 @@ class Pairing:
         own_gaps = gaps[torch.arange(len(rows)), chosen]
         return Partners(rows, rows[chosen].where(own_gaps <= _CLOSE, NO_ROW), own_gaps)
 
+    def require_no_clock(self, target: str) -> None:
+        """Histories are joined at one step, so a `target` that only counts the steps is the same in any two."""
+        earlier, later = (self.histories.values[target].of(rows) for rows in self.at_random().splices)
+        if torch.equal(earlier, later):
+            raise Unsuited(f"a target that differs between examples at one step, and {target} is the same in all")
+
+    def require_no_bystander(self, splices: SplicedRows, target: str) -> None:
+        """For outputs that hardly depend on the `target`. They cannot show how it moves, if the network keeps it."""
+        if (share := self.histories.share_read_later(splices.unspliced, target)) >= _READ:
+            raise Unsuited(
+                f"outputs that depend on {target}. Histories that differ in it go on nearly alike, though a probe "
+                f"still reads it {self.late_words} with R² {share:.2f}"
+            )
+
     def require_not_given_away(self, splices: SplicedRows, target: str) -> None:
         """For a network whose later outputs hardly depend on its history. It has no need of one if this raises."""
-        if (share := self.histories.share_read_later(splices, target)) >= _GIVEN_AWAY:
+        if (share := self.histories.share_read_later(splices, target)) >= _READ:
             raise Unsuited(
                 f"later inputs that do not give {target} away. Even after another example's history, a probe reads "
                 f"it {self.late_words} with R² {share:.2f}"

@@ -88,11 +88,12 @@ class _Carrying:
 
     def __init__(self, pairing: Pairing, part: OwnPart) -> None:
         self.histories, self._part = pairing.histories, part
+        pairing.require_no_clock(part.name)
         self.cases: dict[str, _Donations] = {}
         for split, most in _MOST_PAIRS.items():
             if (pairs := pairing.unlike(part.name, split)) is None:
                 shared = f" and share {listed(rivals)}" if (rivals := pairing.rivals(part.name)) else ""
-                raise Unsuited(f"more {split} examples that differ in {part.name} at one step{shared}")
+                raise Unsuited(f"{split} examples that differ in {part.name} at one step{shared}, and too few do")
             self.cases[split] = _Donations.among(self.histories, pairs, part.name, most)
         self.jackknife = self.histories.jackknife(*self.cases["test"].splices)
         self.baselines = {split: self._baselines(split) for split in self.cases}
@@ -115,6 +116,11 @@ class _Carrying:
     @property
     def has_forgotten(self) -> bool:
         return self.remembered < self._least_stake
+
+    @property
+    def steps_at_stake(self) -> slice:
+        """Those whose unspliced fit the share is measured by. After forgetting, the later ones may fit nothing."""
+        return self._best_steps if self.has_forgotten else self.histories.late
 
     def fits(self, split: str, edits: Callable[[Tensor], Sequence[Intervention]], is_spliced: bool = True) -> Tensor:
         """(1 + horizon, n), under the `edits` for each batch (b,) of cases."""
@@ -147,7 +153,7 @@ class _Carrying:
     def stakes(self, part: OwnPart, split: str) -> Tensor:
         unedited, own = self.baselines[split]
         if self.has_forgotten:
-            return self._least_stake * own[self._best_steps].mean(dim=0)
+            return self._least_stake * own[self.steps_at_stake].mean(dim=0)
         return self.effects(own, unedited)
 
 
@@ -241,7 +247,7 @@ def _why_it_shows_nothing(kind: _Carrying, edited: Tensor, has_failed: bool) -> 
     unedited, own = kind.baselines["test"]
     if not all(fits.isfinite().all() for fits in (edited, unedited, own)):
         return "the loss is inf or NaN after some of the splices. Mend the loss"
-    if not kind.jackknife.mean(own[kind.histories.late].mean(dim=0)).bounds(Contrast.tail)[0] > 0:
+    if not kind.jackknife.mean(own[kind.steps_at_stake].mean(dim=0)).bounds(Contrast.tail)[0] > 0:
         return "even with no splice, the outputs do not clearly fit their own truth better than another example's"
     # The first outputs after the edit show whether it has taken hold at all.
     first = kind.histories.first_output

@@ -12,6 +12,8 @@ from torch import Tensor
 from worldprobe.analysis.jackknife import Estimate, Jackknife
 from worldprobe.core.dynamics.values import TargetValues
 
+_COMPARED_AT_ONCE = 1_000
+
 
 @dataclass(frozen=True)
 class RouteReadings:
@@ -52,6 +54,24 @@ class RouteReadings:
         means[1] = means[1].where(means[1] > 0, torch.nan)
         resolution = 1 / (1 + float(still.sum())) if self.by_codes else 0
         return Estimate((1 - means[0] / means[1]).clamp_min(0), int(self.real[:, 1:].sum()), resolution=resolution)
+
+    def _moves(self) -> tuple[Tensor, Tensor]:
+        """Of the m steps that count and change the truth: where each ends (m, k), and its two errors (m, 2)."""
+        errors = torch.stack(self._errors(slice(-1)), dim=2).double()
+        moves = errors[..., 1] > 0
+        return self.values.scaled(self.truth[:, 1:][moves]), errors[moves]
+
+    def share_where(self, others: "RouteReadings") -> float:
+        """The share followed by those steps of these routes that end nearest to where each step of the `others` does.
+
+        A probe may misread some places by whatever route they are reached, and the `others` may go there more often.
+        """
+        ends, errors = self._moves()
+        places, place = ends.unique(dim=0, return_inverse=True)
+        means = errors.new_zeros(len(places), 2).index_add(0, place, errors) / place.bincount()[:, None]
+        wanted = others._moves()[0].split(_COMPARED_AT_ONCE)
+        own, still = means[torch.cat([torch.cdist(some, places).argmin(dim=1) for some in wanted])].sum(dim=0)
+        return float(1 - own / still)
 
     def scores_by_step(self, is_frozen: bool = False) -> dict[int, Estimate]:
         """The accuracy, or for numbers the R², of the reading. One that `is_frozen` stays as it was at the start."""

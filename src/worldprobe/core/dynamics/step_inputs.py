@@ -1,6 +1,6 @@
 """A network's inputs, as sequences that can be cut at a step and joined to others."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,7 +18,8 @@ class StepInputs:
     """The `tensors` of all examples. Some have the steps of the truth, along their `axes`.
 
     The others, such as a starting state, belong to an example's beginning. Only the one that gives its `length` belongs
-    to its end. `outputs` are the places of those outputs that are no hidden states.
+    to its end. `outputs` are the places of those outputs that are no hidden states. A subject that knows what those
+    mean gives their `probabilities`.
     """
 
     tensors: Mapping[Any, Tensor]
@@ -26,6 +27,7 @@ class StepInputs:
     length: Any
     outputs: Sequence[Place]
     looks_ahead: bool
+    probabilities: Callable[[Tensor], Tensor] | None = None
 
     def of(self, examples: Tensor) -> Tensors:
         """Copies, for these example numbers (m,)."""

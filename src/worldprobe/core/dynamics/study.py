@@ -44,7 +44,8 @@ _KINDS = {
     "coherent": _Kind("Histories that end with the same {} go on alike, and others do not.", "match", False),
     "lawful": _Kind("The {} that is read moves by the world's rule.", "drive", True),
 }
-_NO_TRANSITION = "a `transition`, given to wp.examine, which says how the truth moves from one step to the next"
+_RULE = 2
+_NO_TRANSITION = "a `transition`, given to {}, which says how the truth moves from one step to the next"
 
 
 def for_each_target(targets: Iterable[str], test: Callable[[str], Evidence]) -> dict[str, Evidence]:
@@ -106,6 +107,7 @@ def dynamics_claims(targets: Iterable[str], lacks: Mapping[str, str] | None = No
             partial(_evidence, kind.needs_a_reading, target),
             kind.experiment,
             lacks=(lacks or {}).get(name),
+            rule=_RULE,
         )
         for target in targets
         for name, kind in _KINDS.items()
@@ -167,10 +169,12 @@ def dynamics_of(
     transition: Transition | None,
     no_loss: str,
     taken: Collection[str],
+    call: str = "wp.examine",
 ) -> tuple[dict[str, Experiment], dict[str, Claim]]:
     """For the targets that have steps. `no_loss` says what a claim needs where there is no `loss`.
 
-    An experiment gives way to one of the user's own whose name is among those `taken`.
+    An experiment gives way to one of the user's own whose name is among those `taken`. The user gives a
+    `transition` to the `call`.
     """
     truth = examples.truth if isinstance(examples, Dataset) else {}
     targets = [name for name, target in truth.items() if target.per_step]
@@ -194,7 +198,7 @@ def dynamics_of(
     if loss is None:
         lacks["persistent"] = no_loss
     if transition is None:
-        lacks["lawful"] = _NO_TRANSITION
+        lacks["lawful"] = _NO_TRANSITION.format(call)
     for kind in lacks:
         del experiments[_KINDS[kind].experiment]
     return experiments, dynamics_claims(targets, lacks=lacks)
