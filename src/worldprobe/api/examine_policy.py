@@ -13,6 +13,7 @@ from worldprobe.api.examples import require_sound_truth
 from worldprobe.api.networks import require_sites_with_steps
 from worldprobe.api.results import Results, write_report
 from worldprobe.api.run import subject_label
+from worldprobe.core.dynamics.rule import Transition
 from worldprobe.core.loop import run_study
 from worldprobe.core.task_loss import Loss
 from worldprobe.dreamer.environments.labelled import Targets
@@ -34,6 +35,7 @@ def examine_policy(
     kinds: Mapping[str, str] | None = None,
     path: Targets | None = None,
     loss: Loss | None = None,
+    transition: Transition | None = None,
     out: str | os.PathLike[str] | None = None,
     sites: Sequence[str] | str | None = None,
     seed: int = 0,
@@ -51,6 +53,7 @@ def examine_policy(
     It plays `episodes` of at most `steps`, and draws its actions unless it is `deterministic`. `path` names the
     position that the report follows, in the way of a target. `loss(outputs, truth)` is as for `examine`, on the logits
     (episodes, steps, actions), and is needed only for the claims about the outputs, such as `steerable`.
+    `transition(truth, observations)` gives the truth at the step that shows those observations, and tests `lawful`.
 
     Examples:
         >>> class Policy(torch.nn.Module):
@@ -105,6 +108,7 @@ def examine_policy(
             examples,
             controls=network_controls(subject, twins),
             loss=loss,
+            transition=transition,
             path=path,
             settings=settings | {"deterministic": arena.deterministic},
             describe=lambda _: {"examples": examples_record(examples), "environment": environment_record(played)},

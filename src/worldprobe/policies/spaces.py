@@ -123,6 +123,12 @@ class ActionLayout:
             return joined.masked_fill(is_forbidden, _LOGIT_OF_FORBIDDEN)
         return joined
 
+    def probabilities(self, logits: Tensor) -> Tensor:
+        """(..., k), from the `outputs` of choices or switches."""
+        if self.kind == "switches":
+            return logits.sigmoid()
+        return torch.cat([one.softmax(dim=-1) for one in logits.split(list(self.options), dim=-1)], dim=-1)
+
     def _refusal(self, parts: list[Any], count: int) -> str:
         found = ", ".join(
             f"{one.dtype} {tuple(one.shape)}" if isinstance(one, Tensor) else f"a {type(one).__name__}" for one in parts

@@ -8,6 +8,8 @@ from typing import Any
 from worldprobe.core.claims import Claim
 from worldprobe.core.controls import Control
 from worldprobe.core.dataset import Dataset
+from worldprobe.core.dynamics.rule import Transition
+from worldprobe.core.dynamics.study import dynamics_of
 from worldprobe.core.experiment import Experiment
 from worldprobe.core.fingerprints import content_key
 from worldprobe.core.standard import standard_claims
@@ -15,13 +17,23 @@ from worldprobe.core.standard.study import examine_study
 from worldprobe.core.study import Study
 from worldprobe.core.task_loss import Loss
 from worldprobe.dreamer.environments.labelled import Targets
-from worldprobe.errors import listed
+from worldprobe.errors import InputError, listed
 from worldprobe.policies.erasing import erase_in_play
 from worldprobe.policies.guiding import guide, guides
 from worldprobe.policies.recording import PolicyEpisodes
+from worldprobe.policies.spaces import assembled
 
 _NO_LOSS = "a loss, given to wp.examine_policy, which says how wrong the logits are for a given truth"
 _FEW_DISTINCT = 0.25
+
+
+def _on_observations(transition: Transition | None, episodes: PolicyEpisodes, examples: Dataset) -> Transition | None:
+    """The study keeps an observation as named arrays, and the user's `transition` gets it as the policy does."""
+    if not callable(transition):
+        return transition
+    if not any(target.per_step for target in examples.truth.values()):
+        raise InputError("A transition needs a target that changes within an episode. Give one, or no transition.")
+    return lambda truth, arrays: transition(truth, assembled(episodes.arena.observations.form, arrays))
 
 
 def policy_study(
@@ -30,6 +42,7 @@ def policy_study(
     *,
     controls: Mapping[str, Control],
     loss: Loss | None,
+    transition: Transition | None,
     path: Targets | None,
     **description: Any,
 ) -> Study:
@@ -51,14 +64,16 @@ def policy_study(
             partial(guide, episodes=episodes, path=path), check=lambda _: content_key([episodes.key, path])
         ),
     }
+    rule = _on_observations(transition, episodes, examples)
+    moving, about_moving = dynamics_of(examples, loss, rule, _NO_LOSS, (), "wp.examine_policy")
     lacks = {} if loss else {"steerable": _NO_LOSS}
     return examine_study(
         "policy",
         examples,
         loss=loss,
         controls=controls,
-        experiments=experiments,
-        claims=claims,
+        experiments=experiments | moving,
+        claims=claims | about_moving,
         lacks=lacks,
         clusters="episodes",
         **description,

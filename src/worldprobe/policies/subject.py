@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from worldprobe.analysis.seeds import generator_for
 from worldprobe.core.dataset import Dataset
+from worldprobe.core.dynamics.step_inputs import StepInputs
 from worldprobe.core.fingerprints import content_key
 from worldprobe.errors import InputError
 from worldprobe.policies.arena import Playthrough, play
@@ -41,6 +42,7 @@ class PolicySubject(ModuleSubject):
             self.sites = self._usual.names = [str(site) for site, rows in states.items() if rows.isfinite().all()]
         self._unrolled = unrolled
         self._inputs = episodes.observations
+        self._actions = episodes.arena.actions
         self.name = policy_name(unrolled.policy)
         if not self.sites_in_play(self.sites):
             raise InputError("None of the policy's sites runs once at each step. Name others with `sites`.")
@@ -49,6 +51,12 @@ class PolicySubject(ModuleSubject):
         """Those of the `sites` that run once at each step. A cache that grows may have all steps in one call."""
         taps = self.network.survey.taps
         return [site for site in sites if self.info(site).stream == STEPS and _runs_at_each_step(taps[str(site)])]
+
+    def step_inputs(self, examples: Dataset) -> StepInputs | None:
+        inputs = super().step_inputs(examples)
+        if inputs is None or self._actions.kind == "amounts":
+            return inputs
+        return replace(inputs, probabilities=self._actions.probabilities)
 
     def play(self, game: Playthrough, sites: Collection[SiteName], visit: Visit, rows: int) -> None:
         """As `Network.forward`, but in closed loop. The game shows the policy so many `rows` at each step."""
