@@ -65,8 +65,7 @@ def verdicts(study, context):
     [
         (1, 1, ["supported", "supported", "supported"]),
         (1, 0, ["supported", "supported", "not supported"]),
-        # Its later dreams hardly fit even their own truth, which leaves `persistent` open.
-        thorough(0.3, 1, ["inconclusive", "supported", "not supported"]),
+        thorough(0.3, 1, ["not supported", "supported", "not supported"]),
     ],
 )
 def test_an_agent_is_lawful_only_if_its_dreams_move_as_the_world_does(keeps, moves, expected):
@@ -76,7 +75,7 @@ def test_an_agent_is_lawful_only_if_its_dreams_move_as_the_world_does(keeps, mov
     found = verdicts(study, wp.Context(study, agent, Path(), 0))
     assert [found[f"place_{kind}"]["verdict"] for kind in ("persistent", "coherent", "lawful")] == expected
     if keeps < 1:
-        assert "do not clearly fit their own truth" in found["place_persistent"]["sentence"]
+        assert "of a full fit" in found["place_persistent"]["sentence"]
     assert (found["place_persistent"]["effect"] < 0.2) == (keeps < 1)
     if not moves:
         assert found["place_lawful"]["figures"][0]["value"] == pytest.approx(0, abs=0.01)
