@@ -39,6 +39,12 @@ def test_a_control_that_is_ahead_decides_before_one_that_is_only_uncertain():
     assert (found["verdict"], found["effect"]) == ("inconclusive", pytest.approx(0, abs=1e-6))
 
 
+def test_a_claim_whose_experiment_has_run_and_does_not_suit_names_no_command():
+    claim, log = wp.Claim("It holds.", None, command="run it"), wp.MeasurementLog(Findings(), {"experiment": "decode"})
+    found = judge("it", claim, wp.Evidence([], "other data"), log, "groups")
+    assert found["sentence"] == "This needs other data." and "command" not in found
+
+
 def test_a_planted_number_earns_the_standard_claims_and_noise_earns_none(tmp_path):
     planted = wp.run(study(), Network(), out=tmp_path / "planted")
     earned = dict.fromkeys(["height_decodable", "height_linear", "height_learned"], "supported")

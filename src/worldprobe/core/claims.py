@@ -150,7 +150,8 @@ def not_run(claim: Claim, needed: str) -> Verdict:
 def judge(title: str, claim: Claim, evidence: Evidence, log: MeasurementLog, clusters: str) -> Verdict:
     """With the effect and bounds of the contrast that decides it. `clusters` names what intervals leave out."""
     if not evidence.contrasts:
-        return not_run(claim, evidence.finding)
+        # Its experiment has run, so the command that runs it would change nothing.
+        return not_run(replace(claim, command=None), evidence.finding)
     deciding, every = _worst(evidence.contrasts), [*evidence.contrasts, *evidence.presumes]
     if evidence.presumes and (presumed := _worst(evidence.presumes)).verdict != "supported":
         deciding = presumed
