@@ -181,7 +181,7 @@ def _numbers_behind(title: str, evidence: Evidence, log: MeasurementLog) -> Verd
         figure = {label: row.get(label) for label in _IN_A_FIGURE} | {"name": name, "metric": metric}
         # One number can stand in several contrasts. A control may also be as good as the model, to the last digit.
         place = (*(figure[label] for label in ("value", "metric", "site", "probe")), figure["condition"] or name)
-        return figures.setdefault(place, figure)
+        return figures.setdefault((place, row.get("variant")), figure)
 
     for contrast in [*evidence.contrasts, *evidence.presumes]:
         name, metric = contrast.comparator, contrast.score.labels.get("metric")

@@ -95,10 +95,9 @@ def coherence(pairing: Pairing, target: str, log: MeasurementLog, further: Furth
 
     ending = f"nearly the same truth ({nearness:.0%} as far apart as two at random)" if nearness else "the same truth"
     sentences = [
-        f"Coherence is {score.value:.2f}, where 1 is perfect and {LEAST_COHERENCE} is needed. Given the same next "
-        f"{histories.horizon} inputs, {len(cases):,} pairs of histories that end with {ending} have "
-        f"{pairing.output_words} at a squared distance of {alike.mean():.3f}, against {unlike.mean():.3f} for pairs "
-        f"at random{shared}"
+        f"Coherence is {score.value:.2f}, where 1 is perfect and {LEAST_COHERENCE} is needed. It compares the "
+        f"{pairing.output_words} over the same next {histories.horizon} inputs, after {len(cases):,} pairs of "
+        f"histories that end with {ending}, and after pairs at random{shared}"
     ]
     quoted, words = further(alike_splices, unlike_splices, target, log) if further else ({}, [])
     sentences += words
@@ -108,4 +107,5 @@ def coherence(pairing: Pairing, target: str, log: MeasurementLog, further: Furth
             sentences.append(f"Even histories that differ in {target} go on nearly alike {pairing.late_words}")
         obstacle = _why_pairs_may_be_too_far(gaps, alike.mean(dim=1))
         sentences += [] if obstacle else [pairing.caveat]
-    return Evidence([contrast], ". ".join(sentences), obstacle=obstacle, quoted=quoted)
+    apart = {"how far apart the close pairs are": nearness} if nearness else {}
+    return Evidence([contrast], ". ".join(sentences), obstacle=obstacle, quoted={**quoted, **apart})
