@@ -20,7 +20,7 @@ _FEWEST_CLUSTERS = 80
 
 def _clusters(dataset: Dataset) -> Tensor:
     """A number (n,) that the rows share which no fold may part."""
-    return torch.from_numpy(linked([dataset.clusters, dataset._equal_inputs])).long()
+    return torch.from_numpy(linked([dataset.clusters])).long()
 
 
 def can_be_folded(scan: Scan) -> bool:
