@@ -100,6 +100,7 @@ def test_an_edit_to_an_encoder_equals_a_plain_hook(folders):
 
 
 @pytest.mark.parametrize(("family", "layers"), [("dinov2", (0, 1, 2)), ("resnet", (0, 1))])
+@pytest.mark.thorough
 def test_truth_for_each_patch(folders, family, layers, tmp_path):
     images, patches = squares(120)
     truth = {"bright": wp.Target(patches[:, None] == np.arange(16), per_step=True), "row": patches // 4}

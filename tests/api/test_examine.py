@@ -122,6 +122,7 @@ def test_a_code_that_is_spread_over_two_sites_is_read_from_both_together(tmp_pat
 
 
 @pytest.mark.parametrize("build", [lambda: Recurrent(nn.LSTM), thorough(Transformer)])
+@pytest.mark.thorough
 def test_each_kind_of_truth_on_padded_sequences(build, tmp_path):
     torch.manual_seed(0)
     network, lengths = build(), 3 + torch.arange(COUNT) % 4

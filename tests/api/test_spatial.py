@@ -21,6 +21,7 @@ def contents(folder):
 
 
 @pytest.mark.parametrize("experiments", ["decode", thorough("paper")])
+@pytest.mark.thorough
 def test_the_study_runs_on_a_real_model(experiments, tmp_path):
     results = smoke("HuggingFaceTB/SmolLM2-135M-Instruct", tmp_path / "run", experiments=experiments, controls=False)
     record = json.loads((results.path / "run.json").read_text())

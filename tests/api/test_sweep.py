@@ -90,6 +90,7 @@ def test_a_worker_runs_a_job_and_its_result_comes_back(cluster, tmp_path):
 
 
 @pytest.mark.parametrize("where", ["here", thorough("on a worker")])
+@pytest.mark.thorough
 def test_a_job_ends_with_its_killed_sweep(where, request, tmp_path):
     random = np.random.default_rng(0)
     pd.DataFrame({"y": random.normal(size=200)}).to_csv(tmp_path / "table.csv", index=False)

@@ -92,6 +92,7 @@ def test_an_official_agent_of_any_widths_refills_its_replay_and_then_learns(offi
     assert measured.norm() > 0
 
 
+@pytest.mark.thorough
 def test_a_start_that_does_not_fit_is_refused(first, second, tmp_path):
     for options, message in (
         ({"start_from": first, "steps": 200}, "already taken 200 steps.*`steps` above 200"),

@@ -152,6 +152,7 @@ class PeakBytes(TorchDispatchMode):
 
 
 @pytest.mark.parametrize("method", METHODS)
+@pytest.mark.thorough
 def test_memory_is_flat_as_prompts_grow_tenfold(lm, method, tmp_path, monkeypatch):
     monkeypatch.setattr(capture, "_SHARD_BYTES", 200 * 4 * 32 * 5)
     texts = [f"The {a} is above the {b}." for a in OBJECTS[:40] for b in OBJECTS[:100]]

@@ -47,6 +47,7 @@ def ran(tmp_path, monkeypatch):
     return tmp_path / "ran"
 
 
+@pytest.mark.thorough
 def test_only_the_requested_revision_is_fetched_and_run(hub, ran, tmp_path):
     repository = Repository(**{name: with_own_code(tmp_path / name, name, ran) for name in ("main", "audited")})
     hub(repository)

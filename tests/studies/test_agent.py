@@ -49,6 +49,7 @@ def test_unrelated_walks_earn_no_claim():
         ("counter", "position"),
     ],
 )
+@pytest.mark.thorough
 def test_an_impostor_is_decodable_and_earns_no_false_claim(name, target):
     false_claims = [claim for claim in CLAIMS if claim not in SUBJECTS[name].true_claims]
     assert supported_of(SUBJECTS[name](seed=0), [f"{target}_decodable", *false_claims]) == {f"{target}_decodable"}

@@ -27,6 +27,7 @@ def test_the_mean_of_two_folds_has_the_error_of_all_their_rows():
 
 
 @pytest.mark.parametrize("kind", [Planted, WordSums])
+@pytest.mark.thorough
 def test_a_planted_model_earns_its_claims_and_word_sums_do_not(kind):
     study, context = study_of(kind(0, 0.2), preset="paper")
     for title in ("learned", "bound", "causal"):
