@@ -54,6 +54,10 @@ def controls_key(context: Context, datasets: Sequence[str]) -> str:
 
 def loss_key(context: Context, function: Loss) -> str:
     """For the loss on some examples, with their own truth and with each target taken from another example."""
+    return context.once(lambda: _loss_key(context, function), (loss_key, id(function)))
+
+
+def _loss_key(context: Context, function: Loss) -> str:
     loss, subject, examples = task_loss(context, function), context.model.subject, _examples(context)
     parts = []
     with torch.no_grad():

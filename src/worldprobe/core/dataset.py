@@ -1,6 +1,7 @@
 """Inputs with known truth."""
 
 import copy
+import hashlib
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any, Self
@@ -22,7 +23,9 @@ _NAMED_ROWS = 5
 _MOST_TARGETS = 1_000
 WAYS_TO_READ = ("last", "mean", "first", "all")
 _PARTS = ("inputs", "truth", "groups", "split", "mask", "spans", "at", "sites", "rows", "blocks", "seed", "permutation")
-_DERIVED = ("train", "validation", "test", "jackknife", "_inputs_key", "key", "split", "clusters", "_equal_inputs")
+_DERIVED = ("train", "validation", "test", "jackknife", "key", "split", "clusters")
+# These take a pass over all inputs, so a copy keeps each unless one of the parts that it rests on changes.
+_DERIVED_FROM = {"_equal_inputs": {"inputs"}, "_inputs_key": {"inputs", "spans", "at", "sites", "mask"}}
 
 
 class Dataset:
@@ -47,12 +50,12 @@ class Dataset:
     """
 
     inputs: Any
-    truth: dict[str, Target]
     spans: dict[str, np.ndarray]
     mask: Tensor | None
     _groups: np.ndarray | None
     _split: np.ndarray | None
     _time: np.ndarray | None = None
+    _taken_from: tuple[dict[str, Target], Tensor]  # The truth of a larger dataset, and the numbers of its own rows.
     _has_own_groups = False  # Whether the user has said which rows are independent.
 
     def __init__(
@@ -134,7 +137,7 @@ class Dataset:
         changed = copy.copy(self)
         for name in changes:
             require_known("part of a dataset", name, _PARTS)
-        for name in _DERIVED:
+        for name in [*_DERIVED, *(name for name, parts in _DERIVED_FROM.items() if not parts.isdisjoint(changes))]:
             vars(changed).pop(name, None)
         changed._set(**changes)
         return changed
@@ -146,14 +149,24 @@ class Dataset:
         index = rows.numpy()
         part = self.replace(
             inputs=rows_of(self.inputs, index),
-            truth={name: target.take(rows) for name, target in self.truth.items()},
             spans={name: pairs[index] for name, pairs in self.spans.items()},
             rows=self.rows.iloc[index].reset_index(drop=True),
             mask=None if self.mask is None else self.mask[rows],
         )
         part._groups, part._split, part.numbers = self.clusters[index], self.split[index], self.numbers[rows]
         part._time = None if self._time is None else self._time[index]
+        if vars(part).pop("truth", None) is None:
+            part._taken_from = self._taken_from[0], self._taken_from[1][rows]
+        else:
+            part._taken_from = dict(self.truth), rows.clone()
         return part
+
+    @cached_property
+    def truth(self) -> dict[str, Target]:
+        """Its targets, by name."""
+        # Most parts are taken only to be run, so their targets are cut when they are first asked for.
+        whole, rows = self._taken_from
+        return {name: target.take(rows) for name, target in whole.items()}
 
     def by_step(self, chosen: Any = None, targets: Sequence[str] | None = None) -> "Dataset":
         """A row for each real step, or for each that the mask `chosen` (n, steps) marks. Examples stay whole.
@@ -244,8 +257,7 @@ class Dataset:
             return self.inputs.examples._equal_inputs[self.inputs.example.numpy()]
         if self.inputs is None:
             return np.arange(len(self))[:, None]
-        keys = [content_key(rows_of(self.inputs, [row])) for row in range(len(self))]
-        return pd.factorize(np.array(keys))[0][:, None]
+        return _row_labels(self.inputs, len(self))[:, None]
 
     @cached_property
     def split(self) -> np.ndarray:
@@ -309,6 +321,20 @@ def rows_of(inputs: Any, index: Any) -> Any:
     if isinstance(inputs, Sequence):
         return [inputs[at] for at in index]
     return None if inputs is None else inputs[index]
+
+
+def _row_labels(inputs: Any, count: int) -> np.ndarray:
+    """(count,): a number that equal rows of the `inputs` share, in the order of their first appearance."""
+    keys: list[Any]
+    if isinstance(inputs, Mapping):
+        keys = list(zip(*(_row_labels(part, count).tolist() for part in inputs.values()), strict=True))
+    elif isinstance(inputs, Tensor) and inputs.layout == torch.strided:
+        rows = inputs.detach().cpu().contiguous().view(-1).view(torch.uint8).view(count, -1).numpy()
+        keys = [hashlib.sha256(row).digest() for row in rows]
+    else:
+        keys = [content_key(rows_of(inputs, [row])) for row in range(count)]
+    labels: dict[Any, int] = {}
+    return np.array([labels.setdefault(key, len(labels)) for key in keys])
 
 
 def _real_steps(truth: Mapping[str, Target], mask: Tensor | None) -> Tensor | None:

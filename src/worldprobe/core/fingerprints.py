@@ -3,6 +3,7 @@
 import ast
 import hashlib
 import inspect
+import re
 import sysconfig
 from collections.abc import Iterator, Mapping, Sequence, Set
 from contextlib import suppress
@@ -25,6 +26,10 @@ _MEASURING = ("analysis", "core", "dreamer", "subjects")
 _LIBRARIES = {sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")}
 _IMMUTABLE = (str, bytes, int, float, complex, tuple, range, type(None), np.generic)
 _ARRAYS = (Tensor, np.ndarray, pd.DataFrame, pd.Series)
+_LONG_TEXT = r'"""(?:[^"\\]+|\\[\s\S]|"(?!""))*+"""'
+_SHORT_TEXT = r'"(?:[^"\\\n]+|\\.)*+"' + r"|'(?:[^'\\\n]+|\\.)*+'"
+# A docstring, a comment or a blank line. Any other `text` is matched too, so that nothing inside it is taken for one.
+_INERT = re.compile(rf"\n *+r?{_LONG_TEXT}(?=\n)|\n *+#.*|  #.*|\n(?=\n)|(?P<text>{_LONG_TEXT}|{_SHORT_TEXT})")
 
 
 def content_key(value: Any) -> str:
@@ -106,7 +111,15 @@ def _study_keys(file: Path) -> list[str]:
 
 
 def _file_key(path: Path) -> str:
-    return _text_key(path.read_bytes())
+    return digest(acting_code(path.read_text(encoding="utf-8")))
+
+
+def acting_code(source: str) -> str:
+    """One of worldprobe's own files, without its docstrings, comments and blank lines.
+
+    Parsing all of them would take a second in every process. Their layout is fixed by the formatter, so a pattern does.
+    """
+    return _INERT.sub(r"\g<text>", f"\n{source}")
 
 
 def _text_key(source: str | bytes) -> str:
@@ -161,7 +174,7 @@ def _source_keys(definition: Any) -> list[str]:
         return _study_keys(file)
     if file and str(file).startswith(tuple(_LIBRARIES)):
         return []
-    keys = [_file_key(file)] if file and file.suffix == ".py" and file.is_file() else []
+    keys = [_text_key(file.read_bytes())] if file and file.suffix == ".py" and file.is_file() else []
     # A notebook has no file, but it keeps the lines of each function.
     for member in vars(definition).values() if isinstance(definition, type) else [definition]:
         if isinstance(member, FunctionType):

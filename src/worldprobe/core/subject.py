@@ -98,6 +98,10 @@ class Subject:
         """Whether the states of a step at this `site` depend on later steps' inputs."""
         return False
 
+    def _feeds_itself(self, site: SiteName) -> bool:
+        """Whether an edit at one step of this `site` may change the site's own states at another."""
+        return True
+
     def steps_at(self, dataset: Dataset, span: str | None) -> Tensor | None:
         """A mask (len(dataset), steps) of the tokens in this `span`, or with None of all tokens.
 
@@ -266,13 +270,20 @@ class EditMissed(Exception):
     """A subject did not make an edit as it was asked to. The message is the obstacle to a verdict."""
 
 
+def states_or_miss(
+    subject: Subject, dataset: Dataset, sites: Sequence[SiteName], edits: Sequence[Intervention] = ()
+) -> dict[SiteName, Tensor]:
+    """Float32 (len(dataset), d) on the subject's device, for each of the `sites` under the `edits`."""
+    if (found := subject.read_edited(dataset, sites, edits)) is None:
+        raise EditMissed("the subject's `run` does not make its edits in every row")
+    return {site: torch.as_tensor(found[site]).detach().float().to(subject.device) for site in sites}
+
+
 def read_or_miss(
     subject: Subject, dataset: Dataset, sites: Sequence[SiteName], edits: Sequence[Intervention] = ()
 ) -> dict[SiteName, Tensor]:
-    """Float32 (len(dataset), d) on the CPU, for each of the `sites` under the `edits`."""
-    if (found := subject.read_edited(dataset, sites, edits)) is None:
-        raise EditMissed("the subject's `run` does not make its edits in every row")
-    return {site: torch.as_tensor(found[site]).detach().float().cpu() for site in sites}
+    """The same on the CPU."""
+    return {site: states.cpu() for site, states in states_or_miss(subject, dataset, sites, edits).items()}
 
 
 def spread_rows(count: int) -> Tensor:

@@ -14,6 +14,9 @@ from worldprobe.store.activations import SiteName
 from worldprobe.subjects.contract import Batch, SiteInfo
 from worldprobe.subjects.positions import NOBODY
 
+Places = tuple[Tensor, Tensor]
+"""The examples (m,) and the steps (m,) of some states. To choose them by a mask would wait for the device."""
+
 
 class Chosen:
     """Some states of one site. `rows` (examples, steps) has the row that each is chosen for, or `NOBODY`."""
@@ -25,8 +28,8 @@ class Chosen:
         self.rows = rows
         self._visits = torch.zeros_like(rows)
 
-    def among(self, states: Tensor, first: int, examples: Sequence[int] | None) -> tuple[Tensor, Tensor]:
-        """Which of these `states` (examples, steps, ...) are chosen, as a mask, and the row (m,) of each that is."""
+    def among(self, states: Tensor, first: int, examples: Sequence[int] | None) -> tuple[Places, Tensor]:
+        """Which of these `states` (examples, steps, ...) are chosen, and on the CPU the row (m,) of each that is."""
         place = slice(None) if examples is None else list(examples), slice(first, first + states.shape[1])
         rows = self.rows[place]
         if rows.shape != states.shape[:2] or (tuple(states.shape[2:]) or (1,)) != self.pooling.shape:
@@ -35,8 +38,8 @@ class Chosen:
                 f"{tuple(states.shape)}, where each step had {self.pooling.shape}. Give a mask, or name other `sites`."
             )
         self._visits[place] += 1
-        is_chosen = rows != NOBODY
-        return is_chosen.to(states.device), rows[is_chosen].to(states.device)
+        example, step = (rows != NOBODY).nonzero(as_tuple=True)
+        return (example.to(states.device), step.to(states.device)), rows[example, step]
 
     def require_visited(self) -> None:
         if (self._visits[self.rows != NOBODY] != 1).any():
@@ -53,15 +56,15 @@ class Reading:
         self._sums = torch.zeros(count, chosen.pooling.width, device=device)
 
     def keep(self, states: Tensor, first: int, examples: Sequence[int] | None) -> None:
-        is_chosen, rows = self.chosen.among(states, first, examples)
-        maps = states.flatten(0, 1) if len(rows) == is_chosen.numel() else states[is_chosen]
+        places, rows = self.chosen.among(states, first, examples)
+        maps = states.flatten(0, 1) if len(rows) == states.shape[:2].numel() else states[places]
         self._sums.index_add_(0, rows.to(self._sums.device), self.chosen.pooling.rows(maps).to(self._sums.device))
 
     def means(self) -> Tensor:
         """(count, width)."""
         rows = self.chosen.rows
-        counts = rows[rows != NOBODY].bincount(minlength=len(self._sums)).to(self._sums.device)
-        return self._sums.div_(counts[:, None]) if counts.max() > 1 else self._sums
+        counts = rows[rows != NOBODY].bincount(minlength=len(self._sums))
+        return self._sums.div_(counts[:, None].to(self._sums.device)) if counts.max() > 1 else self._sums
 
 
 Edits = Sequence[tuple[Chosen, Change | Sequence[Change]]]
@@ -81,10 +84,10 @@ class Visits:
     def __call__(self, site: SiteName, states: Tensor, first: int, examples: Sequence[int] | None = None) -> Tensor:
         for chosen, change in self._edits:
             if chosen.visited_as == site:
-                is_chosen, rows = chosen.among(states, first, examples)
+                places, rows = chosen.among(states, first, examples)
                 if len(rows):
-                    changed = chosen.pooling.changed(states[is_chosen], partial(changed_rows, change, rows=rows))
-                    states = states.index_put((is_chosen,), changed)
+                    changed = chosen.pooling.changed(states[places], partial(changed_rows, change, rows=rows))
+                    states = states.index_put(places, changed)
         for reading in self._readings:
             if reading.chosen.visited_as == site:
                 reading.keep(states, first, examples)

@@ -1,8 +1,9 @@
 """An edit of a target at some sites, and the passes that make it beside its random controls."""
 
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -16,7 +17,7 @@ from worldprobe.core.dataset import Dataset
 from worldprobe.core.log import MeasurementLog
 from worldprobe.core.sites import Intervention, Site, place_words, site_words
 from worldprobe.core.steps import Steps
-from worldprobe.core.subject import EditMissed, Subject, read_or_miss
+from worldprobe.core.subject import EditMissed, Subject, states_or_miss
 from worldprobe.errors import listed
 from worldprobe.store.activations import SiteName
 
@@ -88,7 +89,7 @@ class TargetEdit:
     def save_directions(self, log: MeasurementLog, name: str | None = None) -> None:
         """Those (r, d) of each site, at its step or else the clearest, by default under the target's name."""
         for holder in self.holders:
-            bases = holder.bases[holder.clearest if self.step is None else self.step]
+            bases = holder.bases[holder.clearest if self.step is None else self.step].cpu()
             log.under(site=holder.site).save(name or self.part.name, bases)
 
     def with_nothing_held(self, model: Condition) -> "TargetEdit":
@@ -103,11 +104,59 @@ class _Cases(NamedTuple):
     changes: Tensor  # (m, r)
 
 
+_Pass = Literal["unedited", "edited"] | int
+"""With no edit, with the edit, or with the control of that number."""
+
+
+class _BatchEdit:
+    """An `edit` in the rows of one `batch`. Its pushes are found once, and serve all of its controls.
+
+    A control makes the very pushes that the edit has made, in other directions. So it has the edit's rank and size at
+    every site and step, and it cannot feed on its own effects.
+    """
+
+    def __init__(self, subject: Subject, edit: TargetEdit, batch: _Cases) -> None:
+        self._holders = edit.holders
+        self._group = batch.group
+        rows, no_states = torch.arange(len(batch.changes)), torch.zeros_like(batch.changes)
+        gains = [RowDirections(holder.gains, batch.group) for holder in edit.holders]
+        self._amounts = [one.moved(no_states, rows, batch.changes) for one in gains]
+        # Where no push reaches the states of another, each is its whole shift. Otherwise it takes two passes to tell.
+        reaches_itself = len(rows) > len(batch.cases) and subject._feeds_itself(edit.holders[0].site)
+        self._is_settled = len(edit.holders) == 1 and not reaches_itself
+
+    def _at_the_holders(self, changes: Iterable[Any]) -> list[Intervention]:
+        pairs = zip(self._holders, changes, strict=True)
+        return [Intervention(Site(holder.site, "read"), change) for holder, change in pairs]
+
+    def _pushes(self, which: _Pass) -> list[Intervention]:
+        if which == "unedited":
+            return []
+        bases = [holder.bases if which == "edited" else holder.controls[which, None] for holder in self._holders]
+        return self._at_the_holders(map(Push, (RowDirections(one, self._group) for one in bases), self._amounts))
+
+    def rounds(self, wanted: Sequence[_Pass]) -> Iterator[dict[_Pass, list[Intervention]]]:
+        """The interventions of at least the `wanted` passes. Each round must have been run before the next is made."""
+        if not self._is_settled:
+            origins = [Starts(RowDirections(holder.bases, self._group)) for holder in self._holders]
+            yield {"unedited": self._at_the_holders(origins)}
+            holds = list(map(Hold, origins, self._amounts))
+            yield {"edited": self._at_the_holders(holds)}
+            self._amounts = [hold.amounts for hold in holds]
+            self._is_settled = True
+            wanted = [which for which in wanted if isinstance(which, int)]
+        if wanted:
+            yield {which: self._pushes(which) for which in wanted}
+
+
 class Editor:
-    """Makes the edits of one `kind` in a `subject`."""
+    """Makes the edits of one `kind` in a `subject`. No pass is scored twice."""
 
     def __init__(self, subject: Subject, kind: EditKind) -> None:
         self._subject, self._kind = subject, kind
+        # Both are by split and batch. The pass with no edit serves all edits, and stands under None.
+        self._made: dict[tuple[str, bytes], dict[TargetEdit, _BatchEdit]] = defaultdict(dict)
+        self._scored: dict[tuple[str, bytes], dict[tuple[TargetEdit | None, _Pass], Tensor]] = defaultdict(dict)
 
     def _batches(self, edit: TargetEdit, split: str, most_examples: int | None = None) -> Iterator[_Cases]:
         part, examples = edit.part, self._kind.examples(split)
@@ -120,50 +169,36 @@ class Editor:
             changes = self._kind.changes(part, rows[batch], split, cases)
             yield _Cases(data.take(batch), cases.unique(), part.group[rows[batch]], changes)
 
-    def _trials(self, edit: TargetEdit, batch: _Cases, controls: Sequence[int]) -> Iterator[list[list[Intervention]]]:
-        """No edit, the edit, and these of its `controls`, in sets. Each set must have been run before the next is made.
+    def _outputs(self, made: _BatchEdit, batch: _Cases, wanted: Sequence[_Pass]) -> Iterator[tuple[_Pass, Any]]:
+        for passes in made.rounds(wanted):
+            yield from zip(passes, self._subject._run_each(batch.data, list(passes.values())), strict=True)
 
-        A control makes the very pushes that the edit has made, in other directions. So it has the edit's rank and
-        size at every site and step, and it cannot feed on its own effects.
-        """
+    def _scored_passes(self, edit: TargetEdit, split: str, batch: _Cases, wanted: Sequence[_Pass]) -> Tensor:
+        """(len(wanted), truths, b)."""
+        place = split, batch.cases.numpy().tobytes()
+        made, scored = self._made[place], self._scored[place]
+        if edit not in made:
+            made[edit] = _BatchEdit(self._subject, edit, batch)
 
-        def at_the_holders(changes: Sequence[Any]) -> list[Intervention]:
-            pairs = zip(edit.holders, changes, strict=True)
-            return [Intervention(Site(holder.site, "read"), change) for holder, change in pairs]
+        def key(which: _Pass) -> tuple[TargetEdit | None, _Pass]:
+            return None if which == "unedited" else edit, which
 
-        def control(number: int, pushes: Sequence[Push]) -> list[Intervention]:
-            turned = [RowDirections(holder.controls[number, None], batch.group) for holder in edit.holders]
-            return at_the_holders([Push(one, push.amounts) for one, push in zip(turned, pushes, strict=True)])
-
-        directions = [RowDirections(holder.bases, batch.group) for holder in edit.holders]
-        no_states = torch.zeros_like(batch.changes)
-        rows = torch.arange(len(no_states))
-        shifts = [RowDirections(one.gains, batch.group).moved(no_states, rows, batch.changes) for one in edit.holders]
-        if len(edit.holders) == 1 and len(rows) == len(batch.cases):  # Then no push comes after another.
-            push = Push(directions[0], shifts[0])
-            yield [[], at_the_holders([push]), *(control(number, [push]) for number in controls)]
-            return
-        origins = list(map(Starts, directions))
-        yield [at_the_holders(origins)]
-        holds = list(map(Hold, origins, shifts))
-        yield [at_the_holders(holds)]
-        if controls:
-            yield [control(number, holds) for number in controls]
-
-    def _outputs(self, edit: TargetEdit, batch: _Cases, controls: Sequence[int]) -> Iterator[Any]:
-        for trials in self._trials(edit, batch, controls):
-            yield from self._subject._run_each(batch.data, trials)
+        for which, outputs in self._outputs(made[edit], batch, [one for one in wanted if key(one) not in scored]):
+            if key(which) not in scored:
+                scored[key(which)] = self._kind.losses(outputs, split, batch.cases)
+        return torch.stack([scored[key(which)] for which in wanted])
 
     def first_outputs(self, edit: TargetEdit, control: int, count: int) -> list[Any]:
         """For the first batch of the first `count` test examples: with no edit, the `edit`, and that `control`."""
-        return list(self._outputs(edit, next(self._batches(edit, "test", count)), [control]))
+        batch = next(self._batches(edit, "test", count))
+        passes = self._outputs(_BatchEdit(self._subject, edit, batch), batch, ["unedited", "edited", control])
+        return [outputs for _, outputs in passes]
 
     def losses(self, edit: TargetEdit, split: str, controls: Sequence[int] = ()) -> Tensor:
         """(2 + len(controls), truths, n): with no edit, with the `edit`, and with each of these `controls`."""
         parts, cases = [], []
         for batch in self._batches(edit, split):
-            scored = [self._kind.losses(one, split, batch.cases) for one in self._outputs(edit, batch, controls)]
-            parts.append(torch.stack(scored))
+            parts.append(self._scored_passes(edit, split, batch, ["unedited", "edited", *controls]))
             cases.append(batch.cases)
         return torch.cat(parts, dim=2)[:, :, torch.cat(cases).argsort()]
 
@@ -175,9 +210,9 @@ class Editor:
         """
         batch, sites = next(self._batches(edit, "test", _WATCHED_EXAMPLES)), [one.site for one in edit.holders]
         unedited, *edited = (
-            read_or_miss(self._subject, batch.data, sites, trial)
-            for trials in self._trials(edit, batch, [control])
-            for trial in trials
+            states_or_miss(self._subject, batch.data, sites, interventions)
+            for passes in _BatchEdit(self._subject, edit, batch).rounds(["unedited", "edited", control])
+            for interventions in passes.values()
         )
 
         def distance(states: dict[SiteName, Tensor], site: SiteName) -> float:
@@ -201,7 +236,7 @@ class Editor:
         amounts = part.own[rows] @ holder.gains[holder.clearest] * ~is_later[:, None]
         push = Push(RowDirections(holder.bases[holder.clearest, None], part.group[rows]), amounts)
         before, after = (
-            read_or_miss(self._subject, part.data.take(rows), [holder.site], trial)[holder.site][is_later]
+            states_or_miss(self._subject, part.data.take(rows), [holder.site], trial)[holder.site][is_later]
             for trial in ([], [Intervention(Site(holder.site, "read"), push)])
         )
         if is_later.any() and amounts.any() and torch.equal(before, after):

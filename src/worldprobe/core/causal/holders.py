@@ -1,6 +1,6 @@
 """How a site holds a target's own part: the directions in which its states move with it, and how clearly."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -8,15 +8,16 @@ from torch import Tensor
 
 from worldprobe.analysis.ridge import fit_ridge
 from worldprobe.analysis.seeds import generator_for
-from worldprobe.core.causal.own_part import OwnPart, in_groups, slopes, solved
+from worldprobe.core.causal.own_part import OwnPart, in_groups, solved, state_slopes
 from worldprobe.core.causal.random_directions import unread_directions
+from worldprobe.core.causal.site_reader import SiteReader
 from worldprobe.core.context import Condition
-from worldprobe.core.subject import read_or_miss
 from worldprobe.store.activations import SiteName
 
 _MOST_PROBED_ROWS = 4_000
 _MOST_CELLS, _ROWS_A_CELL = 64, 10
 _PENALTIES = torch.logspace(-4, 3, 8)  # For each row, of units with a variance of 1.
+_ROUNDING = 1e-5  # As a share of a unit's size.
 
 
 class _RowStates(NamedTuple):
@@ -31,7 +32,28 @@ class _RowStates(NamedTuple):
 
     def among(self, mask: Tensor) -> "_RowStates":
         """Those that a `mask` over all rows marks."""
-        return _RowStates(self.rows[mask[self.rows]], self.states[mask[self.rows]])
+        places = mask[self.rows].nonzero()[:, 0]
+        return _RowStates(self.rows[places], self.states[places])
+
+
+class _GroupSums:
+    """The `products` (r, d) of the own part with the states of one group of rows, starting from its `first` (b, d)."""
+
+    def __init__(self, first: Tensor) -> None:
+        # The own part has a mean of 0 in each group, so the centre changes nothing but the rounding.
+        self._centre = first.mean(dim=0)
+        self._reach = torch.zeros_like(self._centre)
+        self.products = self._centre.new_zeros(())
+
+    def add(self, own: Tensor, states: Tensor) -> None:
+        centred = states - self._centre
+        self.products = self.products + own.to(states).T @ centred
+        self._reach = self._reach.maximum(centred.abs().amax(dim=0))
+
+    @property
+    def varies(self) -> bool:
+        sizes = self._centre.abs()
+        return bool((self._reach > _ROUNDING * (sizes + sizes.median())).any())
 
 
 class Holder:
@@ -43,19 +65,22 @@ class Holder:
 
     `clarities` has the R² with which a probe reads the own part on validation rows, for some of the groups. `controls`
     (count, r, d) are random directions in which the states vary while the target stays about the same, and in which a
-    probe reads none of the targets.
+    probe reads none of the targets. The `bases` and the `controls` lie on the network's device.
     """
 
-    def __init__(self, model: Condition, part: OwnPart, site: SiteName) -> None:
-        self.site, self.part, self._model = site, part, model
+    def __init__(self, model: Condition, part: OwnPart, site: SiteName, reader: SiteReader | None = None) -> None:
+        self.site = site
+        self.part = part
+        reader = reader or SiteReader(model, part, [site])
         generator = generator_for(part.data.seed, "holder")
-        slope, train = self._regression(self._probed(part.fitted, generator))
+        slope, train = self._regression(reader.blocks(part.fitted, site), self._probed(part.fitted, generator))
         left, sizes, right = torch.linalg.svd(slope, full_matrices=False)
         # Unlike the singular vectors, their product keeps its signs from one step to the next.
-        self.bases, self.gains = (left @ right).float(), (left * sizes[:, None] @ left.mT).float()
+        self.bases = (left @ right).to(train.states)
+        self.gains = (left * sizes[:, None] @ left.mT).float()
         self.rank = min(self.bases.shape[1:])
 
-        checked = _RowStates.joined(self._blocks(self._probed(part.checked, generator)))
+        checked = _RowStates.joined(reader.blocks(self._probed(part.checked, generator), site))
         self.clarities: dict[int, float] = {}
         readings = {}
         for group in part.probed_groups:
@@ -72,32 +97,25 @@ class Holder:
         rows = rows[torch.isin(self.part.group[rows], torch.tensor(self.part.probed_groups))]
         return rows[torch.randperm(len(rows), generator=generator)[:_MOST_PROBED_ROWS].sort().values]
 
-    def _blocks(self, rows: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-        """Some of the `rows` at a time, with their states (b, d). A carried state need not have been scanned."""
-        if not self.part.by_step:
-            stored = self._model.read(self._model._context._dataset_of(self.part.name), self.part.position).activations
-            if self.site in stored.sites:
-                yield rows, stored.take(rows)[self.site].float().nan_to_num(0, 0, 0)
-                return
-        subject, data = self._model.subject, self.part.data.take(rows)
-        for batch in subject.batches(data):
-            yield rows[batch], read_or_miss(subject, data.take(batch), [self.site])[self.site].nan_to_num(0, 0, 0)
-
-    def _regression(self, kept: Tensor) -> tuple[Tensor, _RowStates]:
+    def _regression(self, blocks: Iterable[tuple[Tensor, Tensor]], kept: Tensor) -> tuple[Tensor, _RowStates]:
         """The slopes (groups, r, d) of the states on the own part, and the `kept` rows with their states."""
-        part, parts, products = self.part, [], None
+        part, parts = self.part, []
         squares = torch.zeros(part.group_count, part.own.shape[1], part.own.shape[1], dtype=torch.float64)
-        for rows, states in self._blocks(part.fitted):
-            if products is None:
-                products = squares.new_zeros(*squares.shape[:2], states.shape[1])
-                # The own part has a mean of 0, so this changes nothing but the rounding.
-                centre = states.mean(dim=0)
+        sums: dict[int, _GroupSums] = {}
+        for rows, states in blocks:
             for group, members in in_groups(torch.arange(len(rows)), part.group[rows]):
                 own = part.own[rows[members]]
                 squares[group] += own.T @ own
-                products[group] += own.T @ (states[members] - centre)
-            parts.append((rows[is_kept := torch.isin(rows, kept)], states[is_kept]))
-        assert products is not None
+                if group not in sums:
+                    sums[group] = _GroupSums(states[members])
+                sums[group].add(own, states[members])
+            places = torch.isin(rows, kept).nonzero()[:, 0]
+            parts.append((rows[places], states[places]))
+        products = squares.new_zeros(*squares.shape[:2], states.shape[1])
+        # At a step that all examples share, as in a prompt's opening words, a slope would be mere rounding. A push of
+        # exactly 0 lets the examples share that step's work too.
+        varying = [group for group, one in sums.items() if one.varies] or list(sums)
+        products[varying] = torch.stack([sums[group].products for group in varying]).cpu().double()
         return solved(squares, products, len(part.fitted) // part.group_count + 1), _RowStates.joined(parts)
 
     def _probe(self, train: Tensor, states: Tensor, checked: Tensor, checked_states: Tensor) -> tuple[float, Tensor]:
@@ -105,15 +123,14 @@ class Holder:
 
         The probe of the own part is told the rivals, so that it finds a code whose units they share.
         """
-        own, rivals = self.part.own.double(), self.part.rivals
+        own, rivals, plain = self.part.own, self.part.rivals, self.part.plain_rivals
         scale, mean = states.std(dim=0), states.mean(dim=0)
-        seen, unseen = (((one - mean) / scale).where(scale > 0, 0).double() for one in (states, checked_states))
-        by_rivals, penalties = slopes(rivals[train], seen), _PENALTIES * len(train)
-        probe = fit_ridge(seen - rivals[train].double() @ by_rivals, own[train], penalties)
-        errors = probe.predict(unseen - rivals[checked].double() @ by_rivals) - own[checked]
-        clarity = 1 - errors.square().sum() / own[checked].square().sum()
-        plain = self.part.plain_rivals[train].double()
-        probes = [probe, *([fit_ridge(seen, plain, penalties)] if plain.shape[1] else [])]
+        seen, unseen = (((one - mean) / scale).where(scale > 0, 0) for one in (states, checked_states))
+        by_rivals, penalties = state_slopes(rivals[train], seen), _PENALTIES * len(train)
+        probe = fit_ridge(seen - rivals[train].to(seen) @ by_rivals, own[train].to(seen), penalties)
+        errors = probe.predict(unseen - rivals[checked].to(seen) @ by_rivals).cpu().double() - own[checked]
+        clarity = 1 - errors.square().sum() / own[checked].double().square().sum()
+        probes = [probe, *([fit_ridge(seen, plain[train].to(seen), penalties)] if plain.shape[1] else [])]
         return float(clarity.nan_to_num(0, 0, 0)), torch.cat([one.predict(seen) for one in probes], dim=1)
 
 

@@ -159,8 +159,9 @@ class OwnPart:
     def _left_by(self, columns: Tensor, values: Tensor, group: Tensor) -> Tensor:
         """What a regression on the `columns` (m, j) leaves of the `values` (m, k), within each `group` (m,)."""
         left = torch.zeros_like(values)
+        members = dict(in_groups(torch.arange(len(group)), group))
         for number, train in in_groups(self.fitted, group):
-            rows = group == number
+            rows = members[number]
             centred = columns[rows].double() - columns[train].double().mean(dim=0)
             left[rows] = values[rows] - values[train].mean(dim=0) - centred @ slopes(columns[train], values[train])
         return left
@@ -227,13 +228,23 @@ def in_groups(rows: Tensor, group: Tensor) -> Iterator[tuple[int, Tensor]]:
 def means_by(values: Tensor, labels: Tensor) -> Tensor:
     """Each row of `values` (m, k) becomes the mean of all rows that share its label in `labels` (m,)."""
     _, place, counts = labels.unique(return_inverse=True, return_counts=True)
-    return (values.new_zeros(len(counts), values.shape[1]).index_add(0, place, values) / counts[:, None])[place]
+    if len(counts) == len(labels):
+        return values
+    place = place.to(values.device)
+    sums = values.new_zeros(len(counts), values.shape[1]).index_add(0, place, values)
+    return (sums / counts[:, None].to(values))[place]
 
 
 def slopes(columns: Tensor, values: Tensor) -> Tensor:
     """(j, k), in float64: of the regression of `values` (m, k) on `columns` (m, j) whose variances are about 1."""
     centred = columns.double() - columns.double().mean(dim=0)
     return solved(centred.T @ centred, centred.T @ values.double(), len(columns))
+
+
+def state_slopes(columns: Tensor, states: Tensor) -> Tensor:
+    """(j, d): as `slopes`, for `states` (m, d) that stay in their dtype and on their device."""
+    centred = columns.double() - columns.double().mean(dim=0)
+    return solved(centred.T @ centred, centred.T, len(columns)).to(states) @ (states - states.mean(dim=0))
 
 
 def solved(squares: Tensor, products: Tensor, rows: int) -> Tensor:

@@ -16,13 +16,15 @@ def unread_directions(states: Tensor, readings: Tensor, cell: Tensor, rank: int,
     They vary among rows of one `cell` (m,), in which the target is about the same. Each set has the size of `rank`
     orthonormal directions. It has fewer of them, or none, where the states vary in fewer.
     """
-    centred, read = (one.double() - means_by(one.double(), cell) for one in (states, readings))
+    centred = states.float() - states.float().mean(dim=0)
+    centred = centred - means_by(centred, cell)
+    read = readings.cpu().double()
+    axes, sizes, _ = torch.linalg.svd(read - means_by(read, cell), full_matrices=False)
+    axes = axes[:, sizes > 1e-6 * sizes[:1]].to(centred)
+    unread = centred - axes @ (axes.T @ centred)
     negligible = _NEGLIGIBLE * float(states.var(dim=0).sum().sqrt())
-    axes, sizes, _ = torch.linalg.svd(read, full_matrices=False)
-    axes = axes[:, sizes > 1e-6 * sizes[:1]]
-    unread = (centred - axes @ (axes.T @ centred)).float()
-    mixtures = torch.randn(RANDOM_CONTROLS, rank, len(centred), generator=generator) @ unread
+    mixtures = (torch.randn(RANDOM_CONTROLS, rank, len(centred), generator=generator).to(unread) @ unread).cpu()
     left, sizes, right = torch.linalg.svd(mixtures, full_matrices=False)
     varies = sizes > negligible * len(centred) ** 0.5
     growth = (min(rank, centred.shape[1]) / varies.sum(dim=1).clamp_min(1)).sqrt()
-    return left * varies[:, None] @ right * growth[:, None, None]
+    return (left * varies[:, None] @ right * growth[:, None, None]).to(states.device)

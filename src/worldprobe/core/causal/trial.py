@@ -11,8 +11,8 @@ from worldprobe.analysis.jackknife import Estimate, Jackknife
 from worldprobe.core.causal.edits import EditKind, Editor, TargetEdit
 from worldprobe.core.causal.holders import Holder, by_preference, holding
 from worldprobe.core.causal.own_part import OwnPart
+from worldprobe.core.causal.places import Places
 from worldprobe.core.causal.search import EditSearch, EditTrial, why_control_hides
-from worldprobe.core.causal.span_parts import places_in_spans
 from worldprobe.core.claims import Contrast, Evidence
 from worldprobe.core.context import Context
 from worldprobe.core.log import MeasurementLog
@@ -97,7 +97,7 @@ class CausalTest:
     """Of the target whose own `part` this is, where the `kind` of edit says what is done to it.
 
     An effect counts from the `smallest` share of the stake. In a text with spans, the edit is first sought at the
-    position where the target is `held_at`.
+    position where the target is `held_at`. Another test of the same part may have found its `places` already.
     """
 
     def __init__(
@@ -108,35 +108,21 @@ class CausalTest:
         held_at: int | str | None = None,
         *,
         smallest: float = SMALLEST_SHARE,
+        places: Places | None = None,
     ) -> None:
         self._held_at = held_at
         self._smallest = smallest
         self._context, self._part, self._kind = context, part, kind
         self._editor = Editor(context.model.subject, kind)
-        self._scanned = list(context.model.scan(part.name).sites)
-        self._miss: str | None = None
+        self._places = places or Places(context, part)
+        self._scanned = self._places.scanned
         self._search = EditSearch(
             self._validation_shares, torch.ones(len(kind.examples("validation")), dtype=torch.bool)
         )
 
     @cached_property
     def holders(self) -> list[Holder]:
-        """The scanned sites and those that carry a state. For truth about a whole example, also all their steps."""
-        model, found = self._context.model, []
-        carried = list(model.subject.carried_sites())
-        sites = [*(site for site in carried if site not in self._scanned), *self._scanned]
-        places = [(self._part, site) for site in sites]
-        if self._part.data.scanned_spans:
-            places = places_in_spans(model.subject, self._part)
-        elif steps := self._part.at_all_steps(self._context):
-            stepped = [*carried, *model.subject.sites_of(steps.data)]
-            places += [(steps, site) for site in sites if site in stepped]
-        for part, site in places:
-            try:
-                found.append(Holder(model, part, site))
-            except EditMissed as miss:
-                self._miss = str(miss)
-        return found
+        return self._places.holders
 
     def _shares(self, edit: TargetEdit, split: str, losses: Tensor) -> Tensor:
         """(len(losses) - 1, n): the effects in each case, as shares of the mean stake."""
@@ -285,7 +271,7 @@ class CausalTest:
                 f"some of it is within the outputs' reach elsewhere. An edit at {edit.words} may move them, but so "
                 "faint a code cannot be told from what only goes with it"
             )
-        return self._miss
+        return self._places.miss
 
     def outcome(self, log: MeasurementLog) -> TestedEdit:
         self._log_curve(log.under(variant="by site"))

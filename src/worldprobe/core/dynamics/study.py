@@ -140,7 +140,7 @@ class _OnSequences:
         return context.once(lambda: Driver(self._histories(context), rule).detours(), Detours)
 
     def check_loss(self, context: Context) -> str:
-        return "" if self.loss is None else context.once(partial(loss_key, context, self.loss), (loss_key, "dynamics"))
+        return "" if self.loss is None else loss_key(context, self.loss)
 
     def check(self, context: Context) -> str:
         """A faulty transition is refused here, before any work. It is known by the routes that it leads to."""

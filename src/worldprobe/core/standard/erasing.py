@@ -10,6 +10,7 @@ from torch import Tensor
 
 from worldprobe.analysis.seeds import generator_for
 from worldprobe.core.causal.own_part import OwnPart
+from worldprobe.core.causal.places import Places
 from worldprobe.core.causal.trial import CausalTest
 from worldprobe.core.claims import Contrast, Evidence
 from worldprobe.core.context import Context
@@ -17,7 +18,7 @@ from worldprobe.core.log import MeasurementLog
 from worldprobe.core.sites import place_words, position_label
 from worldprobe.core.span_swaps import swaps_at_positions
 from worldprobe.core.standard.decoding import if_decodable
-from worldprobe.core.standard.step_choice import chosen_step, corrupt_rows
+from worldprobe.core.standard.step_choice import chosen_step
 from worldprobe.core.steps import sample_examples
 from worldprobe.core.subject import Subject
 from worldprobe.core.subspace import RANDOM_CONTROLS, followed_sites
@@ -62,7 +63,10 @@ class _Erasing:
         rows = self.rows(self._part, split)
         data = self._part.data.take(rows)
         for batch in self._subject.batches(data):
-            yield self._subject.run(data.take(batch)), self._part.example[rows[batch]].unique()
+            some = data.take(batch)
+            # Training examples are never edited, so the subject need keep nothing of their pass.
+            outputs = self._subject.run(some) if split == "train" else next(self._subject._run_each(some, [[]]))
+            yield outputs, self._part.example[rows[batch]].unique()
 
     def _baselines(self, split: str) -> Tensor:
         """(3, n): the loss of the network, of the best constant output, and against another example's target."""
@@ -123,9 +127,10 @@ def _told_apart(losses: Sequence[float]) -> list[str]:
 
 
 def _erase_target(context: Context, name: str, loss: TaskLoss, log: MeasurementLog) -> Evidence:
-    part = OwnPart.of(context, name, corrupt_rows(context, name))
+    places = Places.of(context, name)
+    part = places.part
     erasure = _Erasing(context.model.subject, part, loss)
-    found = CausalTest(context, part, erasure, chosen_step(context, name).step).outcome(log)
+    found = CausalTest(context, part, erasure, chosen_step(context, name).step, places=places).outcome(log)
     edit, (unedited, constant, _) = found.edit, erasure.baselines["test"].nan_to_num(0, 0, 0)
     here = log.under(variant="chosen", site=edit.site, dimensions=edit.rank, **position_label(edit.part.position))
     losses = {

@@ -3,7 +3,7 @@
 A true code carries over to them, and labels that were learned by heart do not.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import torch
@@ -44,6 +44,7 @@ class HeldOut:
 
     scan: Scan
     rows: Tensor
+    _read: dict[bytes, Tensor] = field(default_factory=dict)
 
     @cached_property
     def target(self) -> Tensor:
@@ -52,6 +53,11 @@ class HeldOut:
 
     def _readings(self, sets: Tensor) -> Tensor:
         """(m, k): each row's, by a probe that was fitted without its own of the `sets` (m,)."""
+        if (key := sets.numpy().tobytes()) not in self._read:
+            self._read[key] = self._read_in_folds(sets)
+        return self._read[key]
+
+    def _read_in_folds(self, sets: Tensor) -> Tensor:
         masks, states = self.scan._task.masks, self.scan._fits.activations.stream(self.scan.site)
         names, member = sets.unique(return_inverse=True)
         fold = (

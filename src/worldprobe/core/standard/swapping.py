@@ -12,6 +12,7 @@ from torch import Tensor
 
 from worldprobe.analysis.jackknife import Jackknife
 from worldprobe.core.causal.own_part import OwnPart
+from worldprobe.core.causal.places import Places
 from worldprobe.core.causal.trial import CausalTest, TestedEdit
 from worldprobe.core.claims import Contrast, Evidence
 from worldprobe.core.context import Context
@@ -20,7 +21,7 @@ from worldprobe.core.log import MeasurementLog
 from worldprobe.core.sites import place_words, position_label, position_words
 from worldprobe.core.span_swaps import swaps_at_positions
 from worldprobe.core.standard.decoding import if_decodable
-from worldprobe.core.standard.step_choice import chosen_step, corrupt_rows
+from worldprobe.core.standard.step_choice import chosen_step
 from worldprobe.core.subspace import (
     NO_PREFERENCE,
     RANDOM_CONTROLS,
@@ -88,12 +89,13 @@ def _pushed_evidence(swaps: Interchange, found: TestedEdit, log: MeasurementLog)
 
 
 def _swap_target(context: Context, name: str, loss: TaskLoss, log: MeasurementLog) -> Evidence | None:
-    part = OwnPart.of(context, name, corrupt_rows(context, name))
+    places = Places.of(context, name)
+    part = places.part
     swaps = Interchange(context.model, name, loss, part)
     if not swaps.moves_the_loss:
         return None
     judged = chosen_step(context, name).step
-    found = CausalTest(context, part, _Swapping(swaps, part), judged).outcome(log)
+    found = CausalTest(context, part, _Swapping(swaps, part), judged, places=places).outcome(log)
     pushed = _pushed_evidence(swaps, found, log)
     if pushed.obstacle or found.contrasts[0].verdict == "supported":
         return pushed

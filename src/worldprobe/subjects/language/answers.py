@@ -2,19 +2,22 @@
 
 import logging
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from worldprobe.analysis.changes import Change
+from worldprobe.analysis.changes import Change, RowChanges
+from worldprobe.core.sites import changed_rows
 from worldprobe.errors import InputError, quoted
 from worldprobe.subjects.language.generation import next_logits
 from worldprobe.subjects.language.model import LanguageModel
 from worldprobe.subjects.language.requests import Prompt
 from worldprobe.subjects.language.resuming import Resumption
 from worldprobe.subjects.language.tokens import Text, decode_continuation, encode, encode_rendered, render
+from worldprobe.subjects.language.unedited import UneditedPasses
 
 Tokens = tuple[int, ...]
 
@@ -30,6 +33,20 @@ class AnswerOutputs(NamedTuple):
 
     logits: Tensor
     answers: Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class _Repeated(RowChanges):
+    """Each of the `changes`, so many `times` in turn."""
+
+    changes: Sequence[Change]
+    times: int
+
+    def __len__(self) -> int:
+        return len(self.changes) * self.times
+
+    def apply(self, states: Tensor, rows: Tensor) -> Tensor:
+        return changed_rows(self.changes, states, rows // self.times)
 
 
 def _warn_of_missing_space(prompt: Text, answers: Sequence[str]) -> None:
@@ -114,12 +131,14 @@ class LongAnswers:
         rest = (1 - scores.exp().sum(dim=1, keepdim=True)).clamp_min(1e-7).log()
         return AnswerOutputs(logits[:, 0].clone(), torch.cat([rest, scores], dim=1))
 
-    def after(self, lm: LanguageModel, prompts: Sequence[Prompt]) -> AnswerOutputs:
+    def after(
+        self, lm: LanguageModel, prompts: Sequence[Prompt], unedited: UneditedPasses | None = None
+    ) -> AnswerOutputs:
         together, parts = max(1, _LOGITS_AT_ONCE // len(self._beginnings)), []
         for start in range(0, len(prompts), together):
             some = prompts[start : start + together]
             continued = [Prompt(tokens + beginning, edits) for tokens, edits in some for beginning in self._beginnings]
-            parts.append(self._answered(next_logits(lm, continued)))
+            parts.append(self._answered(*next_logits(lm, continued, unedited=unedited)))
         return AnswerOutputs(*map(torch.cat, zip(*parts, strict=True)))
 
     @property
@@ -138,6 +157,6 @@ class LongAnswers:
 
         def resume(rows: Tensor, change: Sequence[Change]) -> AnswerOutputs:
             continued = (rows[:, None] * count + torch.arange(count)).flatten()
-            return self._answered(resumption(continued, [change[at] for at in range(len(rows)) for _ in range(count)]))
+            return self._answered(resumption(continued, _Repeated(change, count)))
 
         return resume

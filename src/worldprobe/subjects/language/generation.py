@@ -18,6 +18,7 @@ from worldprobe.subjects.language.parts import layer_before
 from worldprobe.subjects.language.requests import Prompt, Request, Runner, shared_length
 from worldprobe.subjects.language.sizes import pack_tokens, shrunk
 from worldprobe.subjects.language.tokens import Prompts, check_texts, decode_continuation, encode, encode_continued
+from worldprobe.subjects.language.unedited import UneditedPasses
 from worldprobe.subjects.positions import ONWARD
 from worldprobe.subjects.seq2seq.model import EncoderDecoder
 
@@ -137,23 +138,34 @@ def continue_prompts(
         for runner, active in _groups(lm, prompts, max_new_tokens, label):
             while active:
                 asked = [Prompt(prompts[number].tokens + new[number], prompts[number].edits) for number in active]
-                chosen = torch.cat([logits.argmax(dim=1) for logits in _last_logits(lm, runner, asked)]).tolist()
+                every = logits_of(runner.logits, _last_states(lm, runner, asked))
+                chosen = torch.cat([logits.argmax(dim=1) for logits in every]).tolist()
                 active = [number for number, token in zip(active, chosen, strict=True) if goes_on(number, token)]
     return [text_of(number) for number in range(len(prompts))]
 
 
-def _last_logits(lm: LanguageModel, runner: Runner, prompts: Sequence[Prompt]) -> Iterator[Tensor]:
+def _last_states(lm: LanguageModel, runner: Runner, prompts: Sequence[Prompt]) -> Tensor:
     requests = [Request(tokens, (range(len(tokens) - 1, len(tokens)),), edits) for tokens, edits in prompts]
-    return logits_of(runner.logits, runner.read(requests)[lm.depth])
+    return runner.read(requests)[lm.depth]
 
 
-def next_logits(lm: LanguageModel, prompts: Sequence[Prompt]) -> Tensor:
-    """For the token after each prompt: float32 (len(prompts), vocabulary), on the CPU."""
-    found: dict[int, Tensor] = {}
+def next_logits(
+    lm: LanguageModel, prompts: Sequence[Prompt], parts: int = 1, unedited: UneditedPasses | None = None
+) -> Iterator[Tensor]:
+    """For the token after each prompt: float32 (len(prompts) / parts, vocabulary), for each of so many equal `parts`.
+
+    They lie on the model's device. Logits are far larger than states, so few are made before they are asked for.
+    """
+    found, order = [], []
     for runner, group in _groups(lm, prompts, 0, "Running"):
-        asked = [prompts[number] for number in group]
-        found |= zip(group, torch.cat([logits.cpu() for logits in _last_logits(lm, runner, asked)]), strict=True)
-    return torch.stack([found[number] for number in range(len(prompts))])
+        if unedited is not None:
+            unedited.lend(runner, (prompts[number].tokens for number in group))
+        found.append(_last_states(lm, runner, [prompts[number] for number in group]))
+        order += group
+    runner.keep_only(None)
+    states = torch.cat(found)[torch.tensor(order).argsort()].unflatten(0, (parts, -1))
+    for some in states.split(max(1, _HEAD_ROWS // states.shape[1])):
+        yield from runner.logits(some.flatten(0, 1)).float().unflatten(0, some.shape[:2])
 
 
 def log_probabilities(

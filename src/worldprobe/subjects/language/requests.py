@@ -1,20 +1,29 @@
 """What is asked of a model: tokens, the positions to read, and edits to make on the way."""
 
-from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
-from worldprobe.analysis.changes import Change
-from worldprobe.core.sites import changed_states
+from worldprobe.analysis.changes import Change, RowChanges
+from worldprobe.core.sites import changed_rows
 from worldprobe.errors import InputError
 from worldprobe.store.activations import SiteName
 
 
 class NotFinite(InputError):
     """A layer holds inf or NaN."""
+
+
+class RowChange(NamedTuple):
+    """The change of one `row`, among `changes` that can be made to many rows in one step."""
+
+    changes: RowChanges
+    row: int
+
+    def __call__(self, states: Tensor) -> Tensor:
+        return self.changes.apply(states, torch.full((len(states),), self.row))
 
 
 class Edit(NamedTuple):
@@ -62,19 +71,21 @@ class BatchEdits:
 
     def __init__(self, tokens: Iterable[TokenEdits]) -> None:
         # Keyed by its place among a token's edits too, so that edits apply in order and a repeated one counts twice.
-        self._rows: dict[SiteName, dict[tuple[int, Change], list[int]]] = defaultdict(lambda: defaultdict(list))
-        for row, edits in enumerate(tokens):
+        self._tokens: dict[SiteName, dict[tuple[int, Change | RowChanges], list[tuple[int, int]]]] = {}
+        for token, edits in enumerate(tokens):
             for order, (site, change) in enumerate(edits):
-                self._rows[site][order, change].append(row)
+                shared, row = change if isinstance(change, RowChange) else (change, 0)
+                self._tokens.setdefault(site, {}).setdefault((order, shared), []).append((token, row))
 
     def apply(self, site: SiteName, states: Tensor) -> Tensor:
         """`states` (batch, tokens, d) hold the tokens in order. They are copied if any changes."""
-        if site not in self._rows:
+        if site not in self._tokens:
             return states
         flat = states.flatten(0, 1).clone()
-        for (_, change), rows in sorted(self._rows[site].items(), key=lambda entry: entry[0][0]):
-            index = torch.tensor(rows, device=flat.device)
-            flat[index] = changed_states(change, flat[index].float()).to(flat)
+        for (_, change), places in sorted(self._tokens[site].items(), key=lambda entry: entry[0][0]):
+            tokens, rows = torch.tensor(places).T
+            index = tokens.to(flat.device)
+            flat[index] = changed_rows(change, flat[index].float(), rows).to(flat)
         return flat.view(states.shape)
 
 

@@ -86,12 +86,32 @@ class Stage:
             leaf = self.nodes[leaf].parent
         return path[::-1]
 
+    def _tensors(self) -> dict[tuple[str, SiteName], _GrowingTensor]:
+        kinds: dict[str, Mapping[Any, _GrowingTensor]] = {
+            "states": self.states,
+            "keys": self._keys,
+            "values": self._values,
+        }
+        return {(kind, place): rows for kind, own in kinds.items() for place, rows in own.items()}
+
+    @property
+    def held_bytes(self) -> int:
+        return sum(rows.data[: self._computed].nbytes for rows in self._tensors().values())
+
+    def copy_from(self, other: "Stage", numbers: Sequence[int]) -> None:
+        """The waiting nodes are copied, and not computed. In the `other`, its own nodes have these `numbers`."""
+        if waiting := numbers[self._computed :]:
+            index, theirs = torch.tensor(waiting), other._tensors()
+            for place, rows in self._tensors().items():
+                rows.put(self._computed, theirs[place].take(index))
+            self._computed = len(self.nodes)
+
     def keep_path(self, leaf: int) -> None:
         """Drop every node off the path to `leaf`. Each survivor's number becomes its position, in every stage."""
         path = self.path(leaf)
         if path and path[-1] >= len(path):
             index = torch.tensor(path)
-            for rows in [*self.states.values(), *self._keys.values(), *self._values.values()]:
+            for rows in self._tensors().values():
                 rows.put(0, rows.take(index))
         self.nodes = [
             self.nodes[old]._replace(parent=new - 1, source=new if self.below else ROOT) for new, old in enumerate(path)

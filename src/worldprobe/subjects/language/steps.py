@@ -13,6 +13,7 @@ from worldprobe.subjects.language.model import LanguageModel
 from worldprobe.subjects.language.network import by_step
 from worldprobe.subjects.language.requests import Prompt, Request, Runner
 from worldprobe.subjects.language.tokens import encode
+from worldprobe.subjects.language.unedited import UneditedPasses
 from worldprobe.subjects.language.weights import input_embeddings
 from worldprobe.subjects.positions import READ, token_ranges
 
@@ -33,6 +34,7 @@ def read_prompts(
     reads: Sequence[tuple[int, range]],
     sites: Sequence[SiteName],
     may_use_tree: bool = True,
+    unedited: UneditedPasses | None = None,
 ) -> tuple[Runner, dict[SiteName, Tensor]]:
     """For each site (len(reads), d), with the runner that computed it. A read is a prompt's number and its tokens."""
     rows: dict[int, list[int]] = {}
@@ -45,6 +47,8 @@ def read_prompts(
     ]
     tree = may_use_tree and tree_fault(lm, max(len(prompt.tokens) for prompt in prompts)) is None
     runner = make_runner(lm, sites, {edit.layer for prompt in prompts for edit in prompt.edits}, tree)
+    if unedited is not None:
+        unedited.lend(runner, (request.tokens for request in requests))
     back = torch.tensor([row for number in order for row in rows[number]]).argsort()
     return runner, {site: states[back] for site, states in runner.read(requests).items()}
 
@@ -63,12 +67,12 @@ def embedding_history(lm: LanguageModel, tokens: Sequence[Tokens], place: Tensor
     return history(embedded, padded >= 0, place, step, STEPS_TOLD_APART)
 
 
-def every_logit(lm: LanguageModel, prompts: Sequence[Prompt], steps: int) -> Tensor:
+def every_logit(lm: LanguageModel, prompts: Sequence[Prompt], steps: int, unedited: UneditedPasses | None) -> Tensor:
     """After each token of each prompt: (len(prompts), steps, vocabulary), with zeros at padding."""
     lengths = [len(prompt.tokens) for prompt in prompts]
     reads = [(number, range(at, at + 1)) for number, length in enumerate(lengths) for at in range(length)]
-    runner, states = read_prompts(lm, prompts, reads, [lm.depth])
-    return by_step(runner.logits(states[lm.depth]).float().cpu(), lengths, steps)
+    runner, states = read_prompts(lm, prompts, reads, [lm.depth], unedited=unedited)
+    return by_step(runner.logits(states[lm.depth]).float(), lengths, steps)
 
 
 def own_next_logits(lm: LanguageModel, dataset: Dataset) -> Tensor:

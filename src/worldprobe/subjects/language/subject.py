@@ -9,7 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from worldprobe.analysis.changes import Change, RowChanges
 from worldprobe.analysis.streaming import only
+from worldprobe.core.causal.pushes import Push
 from worldprobe.core.costs import Costs
 from worldprobe.core.dataset import Dataset
 from worldprobe.core.sites import Intervention, Site, require_change_for_each
@@ -36,7 +38,7 @@ from worldprobe.subjects.language.neurons import neuron_weights
 from worldprobe.subjects.language.parts import block_of, checked_names, checked_sites, widths
 from worldprobe.subjects.language.precision import choose_dtype, is_coarse
 from worldprobe.subjects.language.refusals import NOT_CAUSAL
-from worldprobe.subjects.language.requests import Edit, Prompt, shared_length
+from worldprobe.subjects.language.requests import Edit, Prompt, RowChange, shared_length
 from worldprobe.subjects.language.resuming import Resumption
 from worldprobe.subjects.language.sources import find_source
 from worldprobe.subjects.language.steps import (
@@ -47,6 +49,7 @@ from worldprobe.subjects.language.steps import (
     read_prompts,
 )
 from worldprobe.subjects.language.tokens import Encoded, check_texts, encode, own_text, with_token_steps
+from worldprobe.subjects.language.unedited import UneditedPasses
 from worldprobe.subjects.language.weights import input_embeddings, logit_directions
 from worldprobe.subjects.network import NetworkSubject
 from worldprobe.subjects.positions import READ, token_ranges
@@ -93,6 +96,10 @@ class LanguageSubject(NetworkSubject[LanguageNetwork], Pretrained, GeneratesText
     def info(self, site: SiteName, batch: Batch | None = None) -> SiteInfo:
         """The parts of the blocks are looked for only if one is named."""
         return token_site(*widths(self.lm, checked_sites(self.lm, [site])).values())
+
+    def _feeds_itself(self, site: SiteName) -> bool:
+        """A token's states reach other tokens only in later blocks."""
+        return False
 
     def checked_sites(self, sites: Any) -> list[SiteName]:
         return checked_names(sites, self.depth, self.name)
@@ -208,9 +215,10 @@ class LanguageSubject(NetworkSubject[LanguageNetwork], Pretrained, GeneratesText
         for one in interventions:
             require_change_for_each(one.change, len(dataset))
             (site,) = checked_sites(self.lm, [one.site.layer])
+            changes = _change_of_each(one.change, len(dataset))
             for row, tokens in enumerate(token_ranges(texts, one.site.position, dataset)):
-                if tokens:
-                    edits[place[row]].append(Edit(site, tokens, one.change_for(row)))
+                if tokens and (change := changes[row]) is not None:
+                    edits[place[row]].append(Edit(site, tokens, change))
         return [Prompt(text.tokens, tuple(own)) for text, own in zip(texts, edits, strict=True)]
 
     def _prompts(self, dataset: Dataset, trials: Trials, room: int = 0) -> list[Prompt]:
@@ -221,21 +229,31 @@ class LanguageSubject(NetworkSubject[LanguageNetwork], Pretrained, GeneratesText
         return self._answers.scorer(answer_tokens(self.lm, examples.inputs[0], answers))
 
     def run(self, dataset: Dataset, interventions: Sequence[Intervention] = ()) -> Any:
-        return next(self._run_each(dataset, [interventions]))
+        return next(self._outputs_under(dataset, [interventions], None))
+
+    @cached_property
+    def _unedited(self) -> UneditedPasses:
+        return UneditedPasses(self.lm)
 
     def _run_each(self, dataset: Dataset, trials: Trials) -> Iterator[Tensor | AnswerOutputs]:
+        """Only these resume from earlier passes. Around a `run`, a user's experiment may have changed the model."""
+        return self._outputs_under(dataset, trials, self._unedited)
+
+    def _outputs_under(
+        self, dataset: Dataset, trials: Trials, unedited: UneditedPasses | None
+    ) -> Iterator[Tensor | AnswerOutputs]:
         steps = self.network.steps
         together = max(1, 4 * BATCH_LOGITS // len(places_in(dataset)[0]) // (steps or 1))
         for start in range(0, len(trials), together):
             some = trials[start : start + together]
             prompts = self._prompts(dataset, some, self._answers.room)
             if self._answers:
-                yield from map(
-                    AnswerOutputs, *(part.tensor_split(len(some)) for part in self._answers.after(self.lm, prompts))
-                )
-                continue
-            logits = next_logits(self.lm, prompts) if steps is None else every_logit(self.lm, prompts, steps)
-            yield from logits.tensor_split(len(some))
+                parts = self._answers.after(self.lm, prompts, unedited)
+                yield from map(AnswerOutputs, *(part.tensor_split(len(some)) for part in parts))
+            elif steps is None:
+                yield from next_logits(self.lm, prompts, len(some), unedited)
+            else:
+                yield from every_logit(self.lm, prompts, steps, unedited).tensor_split(len(some))
 
     def _resumed(self, dataset: Dataset, site: Site) -> Resume:
         """The tree resumes only from a layer. From a part of a block, each pass is a plain one."""
@@ -275,6 +293,18 @@ class LanguageSubject(NetworkSubject[LanguageNetwork], Pretrained, GeneratesText
         return logit_directions(self.lm, self.tokens_at(texts, starts))
 
 
+def _change_of_each(change: Change | Sequence[Change], count: int) -> Sequence[Change | None]:
+    """Rows that get equal changes share their work in the tree. So does one that gets None, with the unedited pass."""
+    if callable(change):
+        return [change] * count
+    if isinstance(change, Push):
+        return [None if is_idle else RowChange(change, row) for row, is_idle in enumerate(change.is_idle)]
+    if not isinstance(change, RowChanges):
+        return change
+    first_rows: dict[Change, int] = {}
+    return [RowChange(change, first_rows.setdefault(change[row], row)) for row in range(count)]
+
+
 class _Twin(LanguageSubject):
     @property
     def identity(self) -> dict[str, Any]:
@@ -282,6 +312,7 @@ class _Twin(LanguageSubject):
         return {}
 
     def _release(self) -> None:
+        vars(self).pop("_unedited", None)
         self.network.release()
 
 
@@ -303,7 +334,7 @@ class _NextTokens(Features):
 
     def _with_answers(self, dataset: Dataset) -> Tensor:
         """A loss on answers of several tokens reads more than the next one's logits."""
-        answers = [with_softmax(self._language.run(dataset).answers)] if self._language._answers else []
+        answers = [with_softmax(self._language.run(dataset).answers).cpu()] if self._language._answers else []
         return torch.cat([self._logits(dataset), *answers], dim=1)
 
     def _logits(self, dataset: Dataset) -> Tensor:

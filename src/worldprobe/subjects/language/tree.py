@@ -80,6 +80,20 @@ class PrefixTree:
         self._leaves[tokens, edits] = leaves
         return leaves
 
+    def take_unedited(self, whole: Stage, prompts: Sequence[tuple[int, ...]]) -> None:
+        """Copy these `prompts` from a stage that has the `whole` depth, which first computes any that it lacks.
+
+        The tree must hold no edited token yet. Then its nodes have the same numbers in every stage.
+        """
+        for tokens in prompts:
+            self._grow_unedited(tokens)
+        numbers: list[int] = []
+        for node in self._stages[0].nodes:
+            numbers.append(whole.add(node._replace(parent=ROOT if node.parent == ROOT else numbers[node.parent])))
+        whole.compute()
+        for stage in self._stages:
+            stage.copy_from(whole, numbers)
+
     def _compute(self, requests: Sequence[Request]) -> list[Leaves]:
         leaves = [self._grow(request.tokens, request.edits) for request in requests]
         for stage in self._stages:
