@@ -1,6 +1,7 @@
 """Ready-made losses for a language model. Each finds the right answer from the truth, so that it can score a swap."""
 
 import logging
+import weakref
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -180,15 +181,31 @@ class BoundAnswerLoss:
         texts = list(dict.fromkeys([*self._right.every, *(self._wrong.every if self._wrong else [])]))
         self._columns = {text: column for column, text in enumerate(texts)}
         self._scorer = subject.answer_scorer(examples, texts)
+        self._masks: dict[tuple[str, ...], Tensor] = {}
+        self._scored: tuple[weakref.ref[Tensor], Tensor] | None = None
+
+    def _mask_of(self, texts: tuple[str, ...]) -> Tensor:
+        """(all texts,)."""
+        if texts not in self._masks:
+            columns = torch.tensor([self._columns[text] for text in texts])
+            self._masks[texts] = torch.zeros(len(self._columns), dtype=torch.bool).index_fill_(0, columns, True)
+        return self._masks[texts]
+
+    def _scores(self, outputs: Any) -> Tensor:
+        """(b, all texts). A swap holds the same logits against nine truths in turn, and they are normalised once."""
+        if not isinstance(outputs, Tensor):
+            return self._scorer(outputs)
+        if self._scored is None or self._scored[0]() is not outputs:
+            self._scored = weakref.ref(outputs), self._scorer(outputs)
+        return self._scored[1]
 
     def __call__(self, outputs: Any, truth: Mapping[str, Tensor], examples: Tensor) -> Tensor:
         """(b,), for the `outputs` of these `examples` (b,), if the `truth` were theirs."""
-        scores, rows = self._scorer(outputs), _plain_rows(self._targets, truth)
+        scores = self._scores(outputs)
+        rows = list(zip(_plain_rows(self._targets, truth), examples.tolist(), strict=True))
 
         def log_probability(answers: _AnswersByTruth | _OwnAnswers) -> Tensor:
-            chosen = torch.zeros(scores.shape, dtype=torch.bool)
-            for place, (row, example) in enumerate(zip(rows, examples.tolist(), strict=True)):
-                chosen[place, [self._columns[text] for text in answers.of(row, example)]] = True
+            chosen = torch.stack([self._mask_of(answers.of(row, example)) for row, example in rows])
             return scores.where(chosen.to(scores.device), -torch.inf).logsumexp(dim=1)
 
         return (log_probability(self._wrong) if self._wrong else 0) - log_probability(self._right)

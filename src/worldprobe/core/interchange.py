@@ -14,18 +14,19 @@ from torch import Tensor
 from worldprobe.analysis.changes import ByRow, Replace, Swap
 from worldprobe.analysis.jackknife import Estimate, Jackknife
 from worldprobe.analysis.seeds import generator_for
-from worldprobe.core.causal.own_part import OwnPart, slopes
+from worldprobe.core.causal.own_part import OwnPart, state_slopes
 from worldprobe.core.context import Condition
 from worldprobe.core.sites import Intervention, Site
 from worldprobe.core.steps import Steps, example_numbers, last_steps
-from worldprobe.core.subject import read_or_miss
+from worldprobe.core.subject import Resume, states_or_miss
 from worldprobe.core.task_loss import TaskLoss
 from worldprobe.errors import InputError
 from worldprobe.store.activations import SiteName
 
-_MOST_PAIRS = {"train": 2_000, "validation": 400, "test": 1_000}
+MOST_PAIRS = {"train": 2_000, "validation": 400, "test": 1_000}
 # In training any of them is the donor. Otherwise the first is, and the others are unrelated examples.
 _DONORS = 8
+_SHORTFALL = 0.02
 
 
 class _Pairs(NamedTuple):
@@ -65,9 +66,10 @@ class Interchange:
         self._target, self._loss, self._example = target, loss, example_numbers(self.data)
         self._is_per_step = isinstance(self.data.inputs, Steps)
         self._step = self.data.inputs.step if self._is_per_step else torch.zeros_like(self._example)
-        self.pairs = {split: self._draw(split) for split in _MOST_PAIRS}
+        self.pairs = {split: self._draw(split) for split in MOST_PAIRS}
         self._donors: dict[tuple[str, SiteName], Tensor] = {}
         self._unedited: dict[str, SwapLosses] = {}
+        self._resumed: dict[SiteName, Resume] = {}
 
     def in_another(self, condition: Condition) -> "Interchange":
         """The same swaps, in a twin."""
@@ -93,19 +95,19 @@ class Interchange:
         places = places[self._example[rows[places]].argsort(stable=True)]
         _, runs = self._example[rows[places]].unique_consecutive(return_counts=True)
         places = places[runs.cumsum(0) - 1]
-        places = places[torch.randperm(len(places), generator=generator)[: _MOST_PAIRS[split]].sort().values, None]
+        places = places[torch.randperm(len(places), generator=generator)[: MOST_PAIRS[split]].sort().values, None]
         ahead = 2 + torch.arange(-1, _DONORS - 1) % (count[places] - 2)
         ahead[:, 0] = 1
         return _Pairs(rows[places[:, 0]], rows[first[places] + (places - first[places] + ahead) % count[places]])
 
     def _donor_states(self, split: str, site: SiteName) -> Tensor:
-        """(m, several, d)."""
+        """(m, several, d), on the network's device."""
         if (split, site) not in self._donors:
             rows, places = self.pairs[split].donors[:, : _DONORS if split == "train" else 1].unique(return_inverse=True)
             states = self._states(rows, site)[places]
             if self._part is not None and self._part.rival_names:
                 differences = self._part.rivals[self.pairs[split].rows, None] - self._part.rivals[rows[places]]
-                states = states + differences @ self._slopes_of_rivals(self._part, site)
+                states = states + differences.to(states) @ self._slopes_of_rivals(self._part, site)
             self._donors[split, site] = states
         return self._donors[split, site]
 
@@ -113,15 +115,15 @@ class Interchange:
         """(j, d): how the states move with the rivals, while the target stays as it is."""
         rows = self.pairs["train"].rows
         columns = torch.cat([part.rivals[rows], part.target_curves[rows]], dim=1)
-        return slopes(columns, self._states(rows, site))[: part.rivals.shape[1]].float()
+        return state_slopes(columns, self._states(rows, site))[: part.rivals.shape[1]]
 
     def _states(self, rows: Tensor, site: SiteName) -> Tensor:
         """(len(rows), d). A carried state need not have been scanned."""
         if site in self.data.activations.sites:
-            return self.data.activations.take(rows)[site]
+            return self.data.activations.take(rows)[site].to(self.subject.device)
         part = self.data.take(rows)
         batches = self.subject.batches(part)
-        states = [read_or_miss(self.subject, part.take(batch), [site])[site] for batch in batches]
+        states = [states_or_miss(self.subject, part.take(batch), [site])[site] for batch in batches]
         return torch.cat(states)[torch.cat(list(batches)).argsort()]
 
     def _loss_against(self, outputs: Any, rows: Tensor, sources: Tensor) -> Tensor:
@@ -154,7 +156,7 @@ class Interchange:
         """After a swap at `site` within each of the `bases` (d, r)."""
         donors, place = self._donor_states(split, site)[:, 0], Site(site, "read")
         return self._losses_after(
-            split, lambda pairs: [[Intervention(place, Swap(one, donors[pairs]))] for one in bases]
+            split, lambda pairs: [[Intervention(place, Swap(one.to(donors), donors[pairs]))] for one in bases]
         )
 
     def whole_site_losses(self, split: str, site: SiteName) -> SwapLosses:
@@ -184,13 +186,25 @@ class Interchange:
         share = (losses.preference - before.preference).nanmean() / before.own_preference.nanmean().abs()
         return float(share.nan_to_num(0, 0, 0))
 
+    @cached_property
+    def attainable_loss(self) -> float:
+        """A mean loss against the donors' truth at which a swap is as good as the donors' own inputs.
+
+        It is the unedited loss against the own truth, at the low end of its interval, plus a fiftieth of the way that
+        a swap has to go. Those are measured on the validation pairs.
+        """
+        own, donor, *_ = self.unedited("validation")
+        return float(own.mean() - 2 * own.std() / len(own) ** 0.5 + _SHORTFALL * (donor - own).mean())
+
     def training_loss(self, site: SiteName) -> Callable[[Tensor, Tensor, Tensor], Tensor]:
         """The mean loss against the donors' truth, of a basis (d, r), training pairs (b,) and a donor for each."""
         (rows, donors), states = self.pairs["train"], self._donor_states("train", site)
-        resume = self.subject._resumed(self.data.take(rows), Site(site, "read"))
+        if site not in self._resumed:  # All ranks share what comes before the site. One site's is kept at a time.
+            self._resumed = {site: self.subject._resumed(self.data.take(rows), Site(site, "read"))}
+        resume = self._resumed[site]
 
         def loss(basis: Tensor, pairs: Tensor, donor: Tensor) -> Tensor:
-            outputs = resume(pairs, Swap(basis, states[pairs, donor]))
+            outputs = resume(pairs, Swap(basis.to(states), states[pairs, donor]))
             return self._loss_against(outputs, rows[pairs], donors[pairs, donor]).mean()
 
         return loss

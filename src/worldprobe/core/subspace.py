@@ -1,7 +1,9 @@
 """Learning the subspace of a swap from the loss: distributed alignment search (Geiger and others, 2024)."""
 
+from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from statistics import fmean
 from typing import NamedTuple
 
 import pandas as pd
@@ -25,6 +27,8 @@ _TRAINED_SITES, _HIGHEST_RANK = 3, 64
 # A higher rank must do this much better, since it could always do as well.
 _WORTH_A_RANK = 1.02
 _MOST_STEPS = 100_000
+# A search has converged once the mean loss of so many of the latest pairs is as low as a perfect swap's.
+_RECENT_PAIRS = 384
 # In units of a basis vector's typical entry.
 _LEARNING_RATE = 0.5
 # The share of the way to the donor's outputs beyond a random subspace's, and the lead over a twin's preference.
@@ -35,7 +39,7 @@ NO_PREFERENCE = "even without an edit the outputs do not clearly fit their own t
 
 @dataclass(frozen=True)
 class SubspaceSearch:
-    """Adam's `steps` and `batch_size`, and the `ranks` to try: by default the probe's, and two and four times that."""
+    """Adam's most `steps` and its `batch_size`, and the `ranks` to try: by default the probe's, times 1, 2 and 4."""
 
     ranks: Sequence[int] | None = None
     steps: int = 80
@@ -71,7 +75,8 @@ class Subspace:
     basis: Tensor
     scores: dict[str, dict[str, Estimate]] = field(default_factory=dict)
     _checks: _Checks | None = None  # Known only where the controls were scored too.
-    _search_fault: str | None = None  # Why it was not trained to the end.
+    _search_fault: str | None = None  # Why it could not be trained.
+    _has_converged: bool = False  # Whether it did as well in training as a perfect swap would.
 
     @property
     def rank(self) -> int:
@@ -171,11 +176,12 @@ def _of_rank(basis: Tensor, rank: int, seed: int) -> Tensor:
 
 
 def _trained(swaps: Interchange, site: SiteName, start: Tensor, search: SubspaceSearch) -> Subspace:
-    """From the basis `start` (d, r). It stops where no finite gradient reaches the site from the loss."""
+    """From the basis `start` (d, r). It stops once it has converged, or if no finite gradient reaches the site."""
     pairs, donors = swaps.pairs["train"].donors.shape
     generator, loss_of = generator_for(swaps.data.seed, "alignment search"), swaps.training_loss(site)
     weights = start.clone().requires_grad_()
     has_moved = not search.steps
+    recent: deque[float] = deque(maxlen=-(-_RECENT_PAIRS // min(search.batch_size, pairs)))
     optimiser = torch.optim.Adam([weights], _LEARNING_RATE / len(start) ** 0.5)
     schedule = torch.optim.lr_scheduler.LinearLR(optimiser, 1.0, 0.0, search.steps)
     with torch.enable_grad(), progress(f"Learning a subspace at {site}", search.steps) as advance:
@@ -187,6 +193,9 @@ def _trained(swaps: Interchange, site: SiteName, start: Tensor, search: Subspace
                 fault = f"no finite gradient of the loss reaches {site_words(site)}, so no subspace was learned there"
                 return Subspace(site, torch.linalg.qr(weights.detach()).Q, _search_fault=fault)
             has_moved |= bool(weights.grad.any())
+            recent.append(float(loss.detach()))
+            if len(recent) == recent.maxlen and fmean(recent) < swaps.attainable_loss:
+                return Subspace(site, torch.linalg.qr(weights.detach()).Q, _has_converged=True)
             optimiser.step()
             schedule.step()
             advance(1)
@@ -229,6 +238,8 @@ def search_subspace(swaps: Interchange, search: SubspaceSearch, sites: Sequence[
         sites = sorted(sites, key=lambda site: -swaps.merits(site, [starts[site]])[0])[:_TRAINED_SITES]
     merit, best = max((attempt(site, ranks(site)[0]) for site in sites), key=lambda found: found[0])
     for rank in ranks(best.site)[1:]:
+        if best._has_converged:
+            break
         wider_merit, wider = attempt(best.site, rank)
         if wider_merit > max(merit, _WORTH_A_RANK * merit):
             merit, best = wider_merit, wider

@@ -26,6 +26,7 @@ class Point:
 
     With `before` it is in the module's `(args, kwargs)`, and with an `operation` in the result of that, inside the
     module's own code. A `state` is one of a fused recurrent operation, and is seen as (examples, steps, d).
+    It may be known that a touch changes it only in some `changed_steps`.
     """
 
     module: nn.Module
@@ -33,6 +34,7 @@ class Point:
     before: bool = False
     operation: Operation | None = None
     state: str | None = None
+    changed_steps: range | None = None
 
 
 @dataclass(eq=False)
@@ -107,9 +109,15 @@ def _fused(hooks: Sequence[_Hook], function: Any, args: tuple) -> Any:
             states = hook.touch(states, hook.calls) if hook.point.state == state else states
         return states
 
-    if all(hook.reads_only and hook.point.state == TOP for hook in hooks):
+    are_on_top = all(hook.point.state == TOP for hook in hooks)
+    changed = [hook.point.changed_steps for hook in hooks if not hook.reads_only]
+    if are_on_top and all(steps == range(0) for steps in changed):
         result = function(*args)  # Its own kernel is faster.
         visit(TOP, call.top_states(result, args[1]))
+    elif are_on_top and None not in changed and call.can_resume():
+        known = list(filter(None, changed))
+        steps = range(min(one.start for one in known), max(one.stop for one in known))
+        result = call.unrolled_within(steps, lambda inputs, start: function(inputs, start, *args[2:-1], True), visit)
     else:
         result = call.unrolled(visit)
     for hook in hooks:

@@ -5,7 +5,7 @@ hook changes never reaches the next step.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -21,6 +21,10 @@ TOP = "h"
 
 VisitState = Callable[[str, Tensor], Tensor]
 """Sees a state's name and its next steps (examples, steps, d), and returns the states to go on with."""
+
+
+Kernel = Callable[[Tensor, Any], Sequence[Tensor]]
+"""A fused operation with its weights. It takes inputs (examples, steps, features) and the states to start from."""
 
 
 class _CellWeights(NamedTuple):
@@ -106,6 +110,29 @@ class FusedCall:
         order = torch.arange(len(states)) if self.order is None else self.order.cpu()
         packed = pack_padded_sequence(states[order], self.lengths[order], batch_first=True)
         return packed.data, *(final[:, order] for final in finals)
+
+    def can_resume(self) -> bool:
+        """Whether its steps may be run in parts, each from the states that the one before has left."""
+        return self.directions == 1 and self.lengths is None and not self.dropout
+
+    def unrolled_within(self, steps: range, kernel: Kernel, visit: VisitState) -> tuple[Tensor, ...]:
+        """As `unrolled`, for a `visit` that sees only the `TOP` state and changes only these `steps`.
+
+        The operation's own `kernel` runs the steps before and after those, at a fraction of the time.
+        """
+        start, parts = self.start, []
+        for number, inputs in enumerate(self.inputs.tensor_split([steps.start, steps.stop], dim=1)):
+            if not inputs.shape[1]:
+                continue
+            if number == 1:
+                states, *finals = replace(self, inputs=inputs, start=start, batch_first=True).unrolled(visit)
+            else:
+                states, *finals = kernel(inputs, list(start.values()) if self.function == "lstm" else start["h"])
+                visit(TOP, states)
+            start = dict(zip(start, finals, strict=True))
+            parts.append(states)
+        states = torch.cat(parts, dim=1)
+        return states if self.batch_first else states.transpose(0, 1).contiguous(), *start.values()
 
     def _one_way(self, layer: int, inputs: Tensor, visit: VisitState) -> list[_Direction]:
         def amend(kind: str, _: int, states: Tensor) -> Tensor:

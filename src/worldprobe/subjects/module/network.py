@@ -89,10 +89,8 @@ class ModuleNetwork:
 
         taps = {str(site): self.survey.taps[str(site)] for site in sites}
         visiting = visit if order is None else in_the_batchs_order
-        with (
-            self._gradients(),
-            watching(self.call.network, taps, self.survey.size_of(batch.inputs), visiting, reads_only=reads_only),
-        ):
+        size = self.survey.size_of(batch.inputs)
+        with self._gradients(), watching(self.call.network, taps, size, visiting, batch.changed, reads_only=reads_only):
             outputs = self.call(batch.inputs if order is None else rows_of(batch.inputs, order), batch.seed)
         return map_tensors(lambda place, tensor: self._as_in_batch(place, tensor, batch, order), outputs)
 

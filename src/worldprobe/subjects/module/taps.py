@@ -3,12 +3,13 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from torch import Tensor, nn
 
 from worldprobe.core.layouts import Layout
+from worldprobe.store.activations import SiteName
 from worldprobe.subjects.contract import SiteInfo, Visit
 from worldprobe.subjects.hooks import Point, Touch, hooked
 from worldprobe.subjects.module.graph import Source
@@ -37,6 +38,12 @@ class Tap:
         return long[0] if self.units is None and len(long) == 1 else self.units
 
     @property
+    def is_one_fused_call(self) -> bool:
+        """Whether its steps are those of one call of a fused recurrent operation, in their order."""
+        is_whole = len(self.calls) == 1 and self.opening is None and not self.is_reversed
+        return self.source.state is not None and is_whole and self.layout == Layout(examples=0, steps=1)
+
+    @property
     def axes(self) -> str:
         """Those of the network's own tensor, in words."""
         rest = range(len(self.info.pooling.shape))
@@ -58,10 +65,21 @@ class PassSize:
     steps: Mapping[str, int]
 
 
+def _steps_spanned(mask: Tensor | None) -> range:
+    """From the first to the last step that a `mask` (examples, steps) marks in any example."""
+    steps = [] if mask is None else mask.any(dim=0).nonzero()[:, 0].tolist()
+    return range(steps[0], steps[-1] + 1) if steps else range(0)
+
+
 def watching(
-    network: nn.Module, taps: Mapping[str, Tap], size: PassSize, visit: Visit, **options: bool
+    network: nn.Module,
+    taps: Mapping[str, Tap],
+    size: PassSize,
+    visit: Visit,
+    changed: Mapping[SiteName, Tensor] | None = None,
+    **options: bool,
 ) -> AbstractContextManager[None]:
-    """For one pass. The `options` are those of `hooked`."""
+    """For one pass. `changed` is as in a `Batch`, and the `options` are those of `hooked`."""
     steps_done: Counter[str] = Counter()
     orders: dict[Source, Tensor] = {}
 
@@ -89,7 +107,10 @@ def watching(
         for order in {tap.order for tap in taps.values() if tap.order}:
             yield order.point(network), partial(keep_order, order)
         for name, tap in taps.items():
-            yield tap.source.point(network), partial(touch, name, tap.calls)
+            point = tap.source.point(network)
+            if changed is not None and tap.is_one_fused_call:
+                point = replace(point, changed_steps=_steps_spanned(changed.get(name)))
+            yield point, partial(touch, name, tap.calls)
             if tap.opening:
                 source, call = tap.opening
                 yield source.point(network), partial(touch, name, range(call, call + 1))
