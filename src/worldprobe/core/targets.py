@@ -1,7 +1,6 @@
 """What is true of each row, and how well a probe's output matches it."""
 
 import copy
-import math
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any, Self
@@ -11,10 +10,10 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from worldprobe.analysis.geometry import cosine, degrees
+from worldprobe.analysis.circles import MOST_HARMONIC, decode_angles, encode_angles
 from worldprobe.analysis.jackknife import Estimate, Jackknife
 from worldprobe.analysis.ties import best_class
-from worldprobe.errors import InputError, checked_amount, checked_name, require_known
+from worldprobe.errors import InputError, as_list, checked_amount, checked_count, checked_name, require_known
 
 Scores = dict[tuple[str | None, str], Estimate]
 """By column, where None is the whole target, and by metric."""
@@ -29,6 +28,7 @@ class Target:
     With `per_step` it has one for each step of each example: (n, steps, ...), or lists of unequal length.
     `kind` is "number", "class" or "angle". By default text is a class, and a number with a `period` an angle.
     `classes` fixes the classes and their order. `columns` names a vector's parts, each of which is then scored too.
+    An angle is read as its cosine and sine at each of its `harmonics`. Unless they are given, a study searches for them.
 
     A probe is fitted to `encoded` (n, k), on the rows that are `known` (n,). To score it another way, override
     `metric` and `scores`, and to choose its site another way, `merit`.
@@ -42,6 +42,8 @@ class Target:
     scale = 1.0  # What one unit of `encoded` is in the target's own units.
     per_step = False
     grid: tuple[int, ...] = ()  # The shape of a row's classes, such as a board's.
+    harmonics: tuple[int, ...] = (1,)
+    _has_own_harmonics = False
     _lengths: Tensor | None = None  # Of lists of steps that had to be padded.
 
     def __init__(
@@ -53,6 +55,7 @@ class Target:
         period: float | None = None,
         classes: Sequence[Any] | None = None,
         columns: Sequence[str] = (),
+        harmonics: Sequence[int] | None = None,
     ) -> None:
         if per_step and isinstance(values, list | tuple | pd.Series):
             values, self._lengths = _padded(values)
@@ -66,6 +69,9 @@ class Target:
         if self.kind != "class" and not is_numeric:
             raise InputError(f'The target holds {array.dtype}. Give numbers, with NaN where missing, or kind="class".')
         self._period = checked_amount("The period of an angle", period) if self.kind == "angle" else 1.0
+        if harmonics is not None:
+            self.harmonics = _checked_harmonics(harmonics, self.kind)
+            self._has_own_harmonics = True
         self.columns = list(columns)
         self.classes = [] if classes is None else list(classes)
         for column in self.columns:
@@ -100,10 +106,21 @@ class Target:
                 f"The target has {numbers.shape[1]} columns and {len(self.columns)} names. Name each once."
             )
         if self.kind == "angle":
-            radians = 2 * math.pi * numbers / self._period
-            numbers = torch.cat([radians.cos(), radians.sin()], dim=1)
+            numbers = encode_angles(self._turns, self.harmonics).to(numbers.dtype)
         self.known = numbers.isfinite().all(dim=1)
         self.encoded = numbers.where(self.known[:, None], 0)
+
+    @property
+    def _turns(self) -> Tensor:
+        """(n, k): an angle, as a share of its period."""
+        return self.values.reshape(len(self), -1).double() / self._period
+
+    def _on_harmonics(self, harmonics: Sequence[int]) -> Self:
+        recoded = copy.copy(self)
+        recoded.harmonics = tuple(harmonics)
+        if not self.per_step:
+            recoded._encode()
+        return recoded
 
     def _encode_classes(self) -> None:
         codes, self.grid = self.values, tuple(self.values.shape[1:])
@@ -187,7 +204,8 @@ class Target:
             return self._class_scores(output[test], self.encoded[test], jackknife)
         output, truth = output[test], self.encoded[test]
         if self.kind == "angle":
-            errors = degrees(cosine(*(both.unflatten(1, (2, -1)).mT for both in (output, truth))))
+            turns = decode_angles(output, self.harmonics) - self._turns[test]
+            errors = 360 * (turns - turns.round()).abs()
             return {(None, "r2"): _mean_r2(output, truth, jackknife), (None, "angle"): jackknife.mean(errors.mean(1))}
         parts = {None: slice(None)} | {name: slice(at, at + 1) for at, name in enumerate(self.columns)}
         scores: Scores = {}
@@ -197,6 +215,17 @@ class Target:
             scores[name, "mae"] = jackknife.mean(errors.abs().mean(dim=1))
             scores[name, "rmse"] = jackknife.estimate(jackknife.mean(errors.square().mean(dim=1)).replicates.sqrt())
         return scores
+
+
+def _checked_harmonics(harmonics: Sequence[int], kind: str) -> tuple[int, ...]:
+    if kind != "angle":
+        raise InputError("Only an angle has harmonics. Give its `period` too.")
+    checked = {checked_count("harmonic", one, most=MOST_HARMONIC) for one in as_list(harmonics)}
+    if not checked:
+        raise InputError(
+            "The list of harmonics is empty. Give at least one, or leave it out to have them searched for."
+        )
+    return tuple(sorted(checked))
 
 
 def _as_array(values: Any) -> np.ndarray:
