@@ -1,6 +1,6 @@
 """How often `wp.examine`, at its defaults, judges a claim wrongly on networks whose answers are known.
 
-python -m benchmarks.zoo [state | dynamics | policies] [--seeds N] [--first-seed N]
+python -m benchmarks.zoo [state | dynamics | geometry | policies] [--seeds N] [--first-seed N]
 """
 
 import logging
@@ -10,13 +10,14 @@ from functools import partial
 
 from benchmarks.seeds import over_seeds, verdict_shares
 from tests.zoo.feedforward import FEEDFORWARD
+from tests.zoo.geometry import GEOMETRY
 from tests.zoo.members import trials
 from tests.zoo.moving import MOVING
 from tests.zoo.policies import POLICIES, policy_trials
 from tests.zoo.recurrent import RECURRENT
 
 MOST_WRONG, LEAST_SUPPORTED, LEAST_REFUTED = 0.01, 0.9, 0.7
-PARTS = {"state": [*FEEDFORWARD, *RECURRENT], "dynamics": MOVING, "policies": POLICIES}
+PARTS = {"state": [*FEEDFORWARD, *RECURRENT], "dynamics": MOVING, "geometry": GEOMETRY, "policies": POLICIES}
 PARTS["all"] = [build for members in PARTS.values() for build in members]
 
 

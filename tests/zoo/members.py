@@ -28,9 +28,12 @@ class Member:
     unused: tuple[str, ...] = ()
     transition: Callable[..., Any] | None = None
     experiments: tuple[str, ...] = ("all",)  # Those that its claims rest on. They do not depend on the others.
+    sites: list[str] | None = None  # Where another site would hold the same truth in another way.
+    across: Mapping[str, Any] | None = None
 
     def examined(self, out: Any, **options: Any) -> wp.Results:
-        given = {"loss": self.loss, "transition": self.transition, "experiments": self.experiments} | options
+        given = {"loss": self.loss, "transition": self.transition, "experiments": self.experiments}
+        given |= {"sites": self.sites, "across": self.across} | options
         return wp.examine(self.network, self.inputs, self.truth, out=out, **given)
 
     @property

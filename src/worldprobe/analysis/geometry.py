@@ -147,3 +147,22 @@ def in_majority(points: Tensor, labels: Tensor, clusters: int, seed: int) -> Ten
         found = torch.from_numpy(KMeans(clusters, n_init=10, random_state=seed).fit_predict(points.numpy())).long()
     counts = one_hot(found, clusters).T @ one_hot(labels)
     return counts.argmax(dim=1)[found] == labels
+
+
+def principal_cosines(one: Tensor, other: Tensor, again: tuple[Tensor, Tensor] | None = None) -> Tensor:
+    """Of the angles between the spans of `one` (..., k, d) and `other` (..., j, d): (..., min(k, j)), greatest first.
+
+    Two single vectors keep the sign of their cosine. Noise lengthens estimated vectors, and so draws every angle
+    towards 90 degrees. Given both `again`, from independent rows, each inner product is taken across the two estimates,
+    which has no such bias. A span that those two do not agree on then gives NaN.
+    """
+    if again is None and one.shape[-2] == other.shape[-2] == 1:
+        return cosine(one, other)
+    first, second = (torch.cat(pair, dim=-2).double() for pair in ((one, other), again or (one, other)))
+    products, size = (first @ second.mT + second @ first.mT) / 2, one.shape[-2]
+    left, failed = torch.linalg.cholesky_ex(products[..., :size, :size])
+    right, also_failed = torch.linalg.cholesky_ex(products[..., size:, size:])
+    between = torch.linalg.solve_triangular(left, products[..., :size, size:], upper=False)
+    between = torch.linalg.solve_triangular(right, between.mT, upper=False).nan_to_num(0, 0, 0)
+    cosines = between[..., 0] if between.shape[-2:] == (1, 1) else torch.linalg.svdvals(between)
+    return cosines.masked_fill(((failed > 0) | (also_failed > 0))[..., None], torch.nan)

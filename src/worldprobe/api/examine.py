@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 
 from worldprobe.api.dry_run import DryRun, planned
-from worldprobe.api.examples import checked_baseline
+from worldprobe.api.examples import checked_baseline, conditions_of
 from worldprobe.api.frames import GivenExamples
 from worldprobe.api.networks import require_sites_with_steps, subject_and_examples, with_span_controls
 from worldprobe.api.results import Results, write_report
@@ -39,6 +39,7 @@ def examine(
     *,
     loss: Loss | None = None,
     transition: Transition | None = None,
+    across: Mapping[str, Any] | Iterable[str] | str | None = None,
     spans: Mapping[str, Any] | None = None,
     places: Any = None,
     text: str | None = None,
@@ -81,6 +82,7 @@ def examine(
     own, each a function of (context, log), and `claims` names `Claim`s of your own. The same call resumes,
     or if the network or the data has changed, sets the earlier run aside.
     `transition(truth, inputs)` gives the truth after one more step's inputs, and is needed for `lawful`.
+    `across` labels each example, or each step, with a condition such as its room, and is needed for `general`.
     With `dry_run`, it only prints and returns the sites, axes and carried state that it has found, and the cost.
 
     Examples:
@@ -95,7 +97,7 @@ def examine(
         raise InputError('Give the baselines by name, as in baselines={"counts": counts}.')
     if not controls and (baselines or twins or untrained):
         raise InputError("`baselines`, `twins` and `untrained` are controls. Leave them out, or controls=False.")
-    given = GivenExamples(inputs, truth, loss, spans, groups, split, time).from_columns(text, template, answer)
+    given = GivenExamples(inputs, truth, loss, spans, groups, split, time, across).from_columns(text, template, answer)
     data: dict[str, Any] = {
         "mask": mask,
         "groups": given.groups,
@@ -127,6 +129,7 @@ def examine(
             controls=_controls(subject, examples, twins, baselines or {}) if controls else {},
             lacks=None if controls else WITHOUT_CONTROLS,
             transition=transition,
+            across=conditions_of(given.across, inputs, examples),
             tests_dynamics=True,
             experiments=further,
             claims=claims,

@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader
 from worldprobe.core.dataset import Dataset, named_target
 from worldprobe.core.splits import SPLITS, warn_of_leaks
 from worldprobe.core.targets import Target
-from worldprobe.errors import InputError
+from worldprobe.errors import InputError, as_list
 from worldprobe.subjects.module.inputs import ONLY, Slot, as_tensor, loaded_inputs, split_inputs
 
 _FEWEST_EXAMPLES = 10
@@ -102,3 +102,13 @@ def checked_baseline(name: str, given: Any, examples: Dataset) -> tuple[Tensor, 
         values.ndim > 2 or any(one.per_step for one in examples.truth.values())
     )
     return values, has_steps
+
+
+def conditions_of(across: Any, inputs: Any, examples: Dataset) -> Any:
+    """In place of the labels, `across` may name targets, also those of a `Dataset` that are not being examined."""
+    if across is None or not all(isinstance(name, str) for name in as_list(across)) or isinstance(across, Mapping):
+        return across
+    truth = (inputs.truth if isinstance(inputs, Dataset) else {}) | examples.truth
+    if unknown := [name for name in as_list(across) if name not in truth]:
+        raise InputError(f'`across` names {unknown[0]!r}, which is no target. Give labels by name: {{"room": rooms}}.')
+    return {name: truth[name] for name in as_list(across)}

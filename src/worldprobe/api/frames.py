@@ -147,6 +147,7 @@ class GivenExamples:
     groups: Any
     split: Any
     time: Any
+    across: Any = None
 
     def from_columns(self, text: str | None, template: str | None, answer: str | None) -> "GivenExamples":
         """With values in the place of each column's name. A DataFrame of features beside its truth stays as it is."""
@@ -166,6 +167,10 @@ class GivenExamples:
         frame = GivenTable.of(self.inputs)
         truth = frame.truth(self.truth)
         groups, split, time = map(frame.given, (self.groups, self.split, self.time))
+        across = self.across
+        if across is not None:
+            named = across if isinstance(across, Mapping) else {name: name for name in as_list(across)}
+            across = {name: frame.given(labels) for name, labels in named.items()}
         spans = {
             name: frame.column(one).tolist() if frame.has(one) else one for name, one in (self.spans or {}).items()
         }
@@ -178,4 +183,4 @@ class GivenExamples:
             asked = texts["text"] if isinstance(texts, dict) else texts
             loss = AnswerLoss(answers_after(asked, answers) if frame.has(answer) else tuple(answers))
         inputs = frame.with_companions(texts) if (text or template) and text not in _BESIDE_TEXTS else texts
-        return GivenExamples(inputs, truth, loss, slots | spans or None, groups, split, time)
+        return GivenExamples(inputs, truth, loss, slots | spans or None, groups, split, time, across)

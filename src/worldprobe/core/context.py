@@ -265,6 +265,12 @@ class Context(Generic[Shared]):
         earlier.model, earlier.controls = model, self.controls
         return earlier
 
+    def _for_study(self, study: Any) -> "Context":
+        """For a `study` that differs from this one only in its truth. The two share their captures."""
+        other: Context = Context(study, self.models[-1].subject, self._store, self.seed)
+        other._captures = self._captures
+        return other
+
     def _further_twin(self, number: int, deepest: int | None) -> Condition | None:
         """One beyond the study's own, if the subject can draw another. Only the claim that asks for it sees it."""
 

@@ -16,6 +16,7 @@ from worldprobe.core.context import Condition, Context
 from worldprobe.core.controls import NoTwin
 from worldprobe.core.costs import Costs, require_room, tell
 from worldprobe.core.fingerprints import code_key, content_key, is_packaged, package_key
+from worldprobe.core.geometry.harmonics import on_found_circles
 from worldprobe.core.log import MeasurementLog
 from worldprobe.core.study import Study
 from worldprobe.core.subject import Subject
@@ -125,6 +126,7 @@ def run_checks(study: Study, context: Context, names: Sequence[str]) -> dict[str
 
 def run_experiment(study: Study, context: Context, name: str) -> Findings:
     """Its measurements, and the verdicts that it settles."""
+    context = on_found_circles(context)
     findings = Findings()
     measurements = MeasurementLog(findings, {"experiment": name})
     context.outcome = study.experiments[name].run(context, measurements)

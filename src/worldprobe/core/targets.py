@@ -28,7 +28,7 @@ class Target:
     With `per_step` it has one for each step of each example: (n, steps, ...), or lists of unequal length.
     `kind` is "number", "class" or "angle". By default text is a class, and a number with a `period` an angle.
     `classes` fixes the classes and their order. `columns` names a vector's parts, each of which is then scored too.
-    An angle is read as its cosine and sine at each of its `harmonics`. Unless they are given, a study searches for them.
+    An angle is read as its cosine and sine at each of its `harmonics`. A study searches for those if none are given.
 
     A probe is fitted to `encoded` (n, k), on the rows that are `known` (n,). To score it another way, override
     `metric` and `scores`, and to choose its site another way, `merit`.
@@ -222,9 +222,7 @@ def _checked_harmonics(harmonics: Sequence[int], kind: str) -> tuple[int, ...]:
         raise InputError("Only an angle has harmonics. Give its `period` too.")
     checked = {checked_count("harmonic", one, most=MOST_HARMONIC) for one in as_list(harmonics)}
     if not checked:
-        raise InputError(
-            "The list of harmonics is empty. Give at least one, or leave it out to have them searched for."
-        )
+        raise InputError("The list of harmonics is empty. Give at least one, or leave it out.")
     return tuple(sorted(checked))
 
 

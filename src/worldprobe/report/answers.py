@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from worldprobe.report.blocks import Answer, Overview
 from worldprobe.report.cards import Card, read_cards
+from worldprobe.report.geometry import geometry_answers
 from worldprobe.report.metrics import MEANINGS, in_words
 from worldprobe.report.moving import KINDS, MOVES, moves
 from worldprobe.report.positions import other_positions, position_after
@@ -197,6 +198,8 @@ def standard_overview(facts: RunFacts, paragraphs: Sequence[str]) -> Overview:
             answers[USES].append(facts.uses(scan.title, used))
             if cards.keys() & set(KINDS):
                 answers.setdefault(MOVES, []).append(moves(scan.title, cards))
+            for question, answer in geometry_answers(facts.view, scan.item, cards).items():
+                answers.setdefault(question, []).append(answer)
             meanings += [MEANINGS[scan.metric]] if scan.metric in MEANINGS else []
     if not answers[HOLDS]:
         return Overview(paragraphs)

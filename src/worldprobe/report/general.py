@@ -12,6 +12,7 @@ from worldprobe.report.charts import figure
 from worldprobe.report.dynamics import dynamics_section
 from worldprobe.report.evidence import evidence_section
 from worldprobe.report.finding import finding_panel
+from worldprobe.report.geometry import shape_section, transfer_section
 from worldprobe.report.legend import Legend
 from worldprobe.report.locating import locating_section
 from worldprobe.report.prose import by_verdict, tally
@@ -63,6 +64,8 @@ def with_general_parts(view: RunView, own: Contents, legend: Legend | None, pict
             scores_section(view, legend),
             *own.sections,
             locating_section(view, legend, with_readings),
+            shape_section(view, legend),
+            transfer_section(view),
             use_section(view, legend),
             dynamics_section(view),
             _plots_section(view),

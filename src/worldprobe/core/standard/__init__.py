@@ -24,7 +24,7 @@ class _Standard(NamedTuple):
 
 
 _CLAIMS = {
-    "decodable": _Standard(decoding.decodable, "A linear probe reads {} on held-out rows.", "decode", 4),
+    "decodable": _Standard(decoding.decodable, "A linear probe reads {} on held-out rows.", "decode", 5),
     "linear": _Standard(decoding.linear, "Non-linear parts add little to a linear probe's reading of {}.", "decode", 5),
     "learned": _Standard(decoding.learned, "Reading {} takes a trained network.", "decode", 5),
     "beyond_inputs": _Standard(decoding.beyond_inputs, "It holds more of {} than its inputs show.", "decode", 1),

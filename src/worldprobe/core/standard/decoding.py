@@ -9,6 +9,7 @@ from worldprobe.analysis.jackknife import Estimate
 from worldprobe.core.claims import Contrast, Evidence
 from worldprobe.core.comparisons import against_floors, against_nonlinear, against_twins, what_is_ruled_out
 from worldprobe.core.context import Condition, Context
+from worldprobe.core.geometry.harmonics import circles_found, each_circle, harmonic_words, why_not_identified
 from worldprobe.core.log import MeasurementLog
 from worldprobe.core.scan import Scan
 from worldprobe.core.sites import is_picture_site, site_words
@@ -20,7 +21,7 @@ from worldprobe.errors import InputError
 # In R² or accuracy: above a floor, and ahead of a rival.
 _READABLE, _LEAD = 0.05, 0.02
 _FURTHER_TWINS = 7
-_METRICS = {
+METRIC_WORDS = {
     "accuracy": "an accuracy of",
     "balanced_accuracy": "a balanced accuracy of",
     "r2": "R²",
@@ -70,7 +71,7 @@ def _finding(context: Context, target: str, others: Mapping[str, Estimate], scor
         f"{one.value:z.{digits}f} for {name}{_elsewhere(context, one, scan)}" for name, one in others.items()
     ]
     against = f"{', '.join(earlier)} and {last}" if earlier else last
-    metric = _METRICS.get(scan.target.metric, scan.target.metric)
+    metric = METRIC_WORDS.get(scan.target.metric, scan.target.metric)
     return f"At {_place(context, target)}, a linear probe has {metric} {own:z.{digits}f}, against {against}"
 
 
@@ -79,7 +80,7 @@ def _place(context: Context, target: str) -> str:
     return site_words(site) + ("" if isinstance(choice.step, str) and is_picture_site(site) else choice.words)
 
 
-def _positioned(context: Context, target: str, evidence: Evidence) -> Evidence:
+def positioned(context: Context, target: str, evidence: Evidence) -> Evidence:
     """Truth for each step, and an example that has no steps, are read at no one position."""
     data, step = context.dataset(context._dataset_of(target)), chosen_step(context, target).step
     has_positions = data.mask is not None or "read" in data.spans or isinstance(data.inputs, list | tuple)
@@ -102,7 +103,21 @@ def decodable(context: Context, target: str) -> Evidence:
         first, last = span
         held = f"It is held at step {first} alone" if first == last else f"It is held from step {first} to step {last}"
         evidence = replace(evidence, finding=f"{evidence.finding}. {held}", steps=span)
-    return _positioned(context, target, evidence)
+    return positioned(context, target, evidence)
+
+
+def _with_circles(context: Context, scan: Scan, contrasts: list[Contrast], finding: str) -> tuple[list[Contrast], str]:
+    """An angle is read only if each of its circles is, and they identify it together."""
+    harmonics, partial = circles_found(context, scan.name)
+    if partial and (reason := why_not_identified(partial, scan.target)):
+        return contrasts, f"{finding}. More is read of it on {harmonic_words(partial)}, but {reason}"
+    if harmonics == (1,):
+        return contrasts, finding
+    obstacle = why_not_identified(harmonics, scan.target)
+    circles = each_circle(scan) if len(harmonics) > 1 else {}
+    each = [Contrast(f"an R² of 0 on harmonic {one}", score, 0, _READABLE) for one, score in circles.items()]
+    contrasts = [replace(one, obstacle=one.obstacle or obstacle) for one in (*contrasts, *each)]
+    return contrasts, f"{finding}. It is read on {harmonic_words(harmonics)}"
 
 
 def _decodable(context: Context, target: str) -> Evidence:
@@ -120,6 +135,8 @@ def _decodable(context: Context, target: str) -> Evidence:
         floors = {"an R² of 0": 0, **nulls}
     others |= nulls
     contrasts, finding = against_floors(scan, floors, _READABLE), _finding(context, target, others)
+    if scan.target.kind == "angle":
+        contrasts, finding = _with_circles(context, scan, contrasts, finding)
     if note := _outlier_note(scan):
         logging.getLogger("worldprobe").warning("For %s: %s.", target, note)
         finding = f"{finding}. {note}"
@@ -131,13 +148,13 @@ def _decodable(context: Context, target: str) -> Evidence:
     return Evidence(contrasts, finding, scan.site, quoted=others)
 
 
-def _is_decodable(context: Context, target: str) -> bool:
+def is_decodable(context: Context, target: str) -> bool:
     return all(contrast.verdict == "supported" for contrast in decodable(context, target).contrasts)
 
 
 def if_decodable(context: Context, target: str, evidence: Evidence) -> Evidence:
     """For a claim that presumes that the target is decodable."""
-    doubt = "" if _is_decodable(context, target) else f", and {target} is not shown to be readable"
+    doubt = "" if is_decodable(context, target) else f", and {target} is not shown to be readable"
     return replace(evidence, finding=evidence.finding + doubt, presumes=decodable(context, target).contrasts)
 
 
@@ -145,7 +162,7 @@ def _evidence(context: Context, target: str, contrasts: Sequence[Contrast], scor
     others = {one.comparator: one.control for one in contrasts if isinstance(one.control, Estimate)}
     finding = _finding(context, target, others, score)
     evidence = Evidence(contrasts, finding, judged_scan(context, context.model, target).site)
-    return if_decodable(context, target, _positioned(context, target, evidence))
+    return if_decodable(context, target, positioned(context, target, evidence))
 
 
 def _lead(scan: Scan, name: str, rival: Scan) -> Contrast:
@@ -160,7 +177,7 @@ def linear(context: Context, target: str) -> Evidence:
     evidence = _evidence(context, target, [contrast], contrast.score)
     if note := _outlier_note(scan):
         evidence = replace(evidence, finding=f"{evidence.finding}. {note}")
-    if contrast.verdict == "supported" and _is_decodable(context, target):
+    if contrast.verdict == "supported" and is_decodable(context, target):
         return replace(evidence, finding=f"{evidence.finding}. {what_is_ruled_out(scan)}")
     # A rival that clearly reads more refutes the claim however weak the linear probe is, unless rows were memorised.
     if contrast.verdict == "not supported" and not dependence_of(context, target, _READABLE):
@@ -188,7 +205,7 @@ def learned(context: Context, target: str) -> Evidence:
         return judged_scan(context, twin, target).merit(), judged_scan(context, twin, target)._score_without(left_out)
 
     # Further twins are worth their time only where they would decide.
-    most = len(twins) + _FURTHER_TWINS if _is_decodable(context, target) else 0
+    most = len(twins) + _FURTHER_TWINS if is_decodable(context, target) else 0
     # An untrained network mostly reads best near its input, and then its deep layers would be run for nothing.
     has_layers = all(isinstance(site, int) for site in scan.sites)
     deepest = 2 * first.site + 1 if has_layers and isinstance(first.site, int) else None

@@ -89,9 +89,10 @@ def _in_time(scan: Scan, rows: Tensor, states: Tensor, has_inputs: bool) -> Iter
     # Inputs that are laid out by the target owe their order to that. They are still judged by their neighbours.
     if has_inputs and _is_sorted(target):
         return
-    # Lists of texts and images are often made in a loop, and then one part of the list teaches the next.
+    # Texts, tokens and images are often made in a loop, and then one part of the list teaches the next.
     inputs = data.inputs.examples.inputs if isinstance(data.inputs, Steps) else data.inputs
-    is_list = has_inputs and not isinstance(inputs, Tensor | Mapping)
+    parts = inputs.values() if isinstance(inputs, Mapping) else [inputs]
+    is_list = has_inputs and not any(isinstance(part, Tensor) and part.is_floating_point() for part in parts)
     stretches = torch.arange(len(rows)) * FOLDS // len(rows) if is_list else None
     yield _Dependence(_SHIFTED, cause, f"{_BY_TIME}. {_OR_DECLARE}", rows, orders, stretches)
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from itertools import product
 from textwrap import shorten
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,7 +19,7 @@ from worldprobe.core.scan import Scan, scan_targets
 from worldprobe.core.standard.planting import history_control
 from worldprobe.core.standard.step_choice import chosen_step, evenly, fills_splits, judged_scan
 from worldprobe.core.steps import Steps, last_steps, sample_examples
-from worldprobe.store.activations import SiteName, in_memory
+from worldprobe.store.activations import Activations, SiteName, in_memory
 from worldprobe.store.files import folder_name
 
 _WIDEST, _MOST_DIMENSIONS = 2_048, 256
@@ -148,13 +148,30 @@ def _by_position(data: Dataset) -> tuple[Dataset, Tensor]:
     return steps, position[steps.inputs.example, steps.inputs.step]
 
 
+class PositionStates(NamedTuple):
+    steps: Dataset
+    position: Tensor
+    activations: Activations
+
+
+def read_by_position(condition: Condition, dataset: str) -> PositionStates | None:
+    """The states at some steps of some examples, unless no site has steps."""
+
+    def read() -> PositionStates | None:
+        steps, position = _by_position(condition.dataset(dataset))
+        if not condition.subject.sites_of(steps):
+            return None
+        prefix = condition._context._store / folder_name("-".join(map(str, [*condition.labels.values(), "positions"])))
+        return PositionStates(steps, position, condition.subject.capture(steps, prefix))
+
+    return condition._context.once(read, (read_by_position, condition, dataset))
+
+
 def _log_probes_by_step(condition: Condition, dataset: str, log: MeasurementLog) -> None:
     """A target of the whole example may lie elsewhere at each step, so each gets a probe of its own."""
-    steps, position = _by_position(condition.dataset(dataset))
-    if not condition.subject.sites_of(steps):
+    if (found := read_by_position(condition, dataset)) is None:
         return
-    prefix = condition._context._store / folder_name("-".join(map(str, [*condition.labels.values(), "positions"])))
-    activations = condition.subject.capture(steps, prefix)
+    steps, position, activations = found
     parts = {at: steps.take(position == at) for at in position.unique().tolist()}
     judged = {judged_scan(condition._context, condition, name).site for name in steps.truth}
     chosen = judged & set(activations.sites) or {activations.sites[-1]}

@@ -8,6 +8,8 @@ from worldprobe.core.claims import Claim
 from worldprobe.core.dataset import Dataset
 from worldprobe.core.dynamics.rule import Transition
 from worldprobe.core.dynamics.study import dynamics_of
+from worldprobe.core.geometry.conditions import checked_conditions
+from worldprobe.core.geometry.study import geometry_of
 from worldprobe.core.standard import standard_claims, standard_experiments
 from worldprobe.core.study import Study
 from worldprobe.core.task_loss import Loss
@@ -24,6 +26,7 @@ def examine_study(
     loss: Loss | None = None,
     tests_dynamics: bool = False,
     transition: Transition | None = None,
+    across: Mapping[str, Any] | None = None,
     controls: Mapping[str, Any],
     experiments: Mapping[str, Any] | None = None,
     claims: Mapping[str, Claim] | None = None,
@@ -33,11 +36,13 @@ def examine_study(
     """`experiments` and `claims` join the standard ones, or take their place.
 
     `lacks` says what some kinds of standard claim would need. If it `tests_dynamics`, targets with steps get those too.
+    `across` labels the conditions of the examples, for `general`.
     """
     own = {} if claims is None else claims
     if not isinstance(own, Mapping) or not all(isinstance(claim, Claim) for claim in own.values()):
         raise InputError('Give the claims by name, as in claims={"ordered": wp.Claim(statement, evidence)}.')
-    truth = (dataset if isinstance(dataset, Dataset) else next(iter(dataset.values()))).truth
+    examples = dataset if isinstance(dataset, Dataset) else next(iter(dataset.values()))
+    truth = examples.truth
     standard = standard_claims(truth, use=True)
     missing = {} if loss else dict.fromkeys(["needed", "steerable"], _NO_LOSS)
     for kind, needed in (missing | dict(lacks or {})).items():
@@ -45,12 +50,14 @@ def examine_study(
     moving, about_moving = (
         dynamics_of(dataset, loss, transition, _NO_LOSS, list(experiments or ())) if tests_dynamics else ({}, {})
     )
+    conditions = checked_conditions({} if across is None else across, examples)
+    geometry, about_geometry = geometry_of(examples, conditions, list(experiments or ()))
     return Study(
         name,
         dataset,
         question=f"Does it hold a linear model of {' and '.join(truth)}, where, and does it use it?",
         controls=controls,
-        experiments=standard_experiments(loss) | moving | dict(experiments or {}),
-        claims=standard | about_moving | dict(own),
+        experiments=standard_experiments(loss) | geometry | moving | dict(experiments or {}),
+        claims=standard | about_geometry | about_moving | dict(own),
         **description,
     )

@@ -4,24 +4,25 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import combinations
 
+import torch
 from torch import Tensor
 from torch.nn.functional import one_hot
 
 from worldprobe.analysis import (
     centred,
-    cosine,
-    degrees,
     frame_margin,
     frame_scores,
     jackknife_weights,
     principal_components,
     unit,
 )
+from worldprobe.analysis.geometry import principal_cosines
 from worldprobe.analysis.jackknife import Estimate
 from worldprobe.analysis.ridge import RidgeProbe
 from worldprobe.core.claims import Contrast, Evidence
 from worldprobe.core.comparisons import against_twins
 from worldprobe.core.context import Condition
+from worldprobe.core.geometry.angles import add_angle
 from worldprobe.core.log import MeasurementLog
 from worldprobe.papers.spatial.experiments.conditions import SpatialContext, per_layer, world_of
 from worldprobe.papers.spatial.experiments.decode import above_chance, least_squares_probe, relation_read
@@ -99,18 +100,13 @@ def _all_directions(context: SpatialContext, log: MeasurementLog) -> Iterator[tu
                 yield log.under(condition=condition.name, site=layer), directions
 
 
-def _add_angle(log: MeasurementLog, cosines: Tensor, rows: int, item: str) -> None:
-    log.add("cosine", Estimate(cosines, rows), item)
-    log.add("angle", Estimate(degrees(cosines), rows), item)
-
-
 def run_inverse(context: SpatialContext, log: MeasurementLog) -> None:
     world, names = world_of(context), world_of(context).names
     for at_layer, directions in _all_directions(context, log):
         for here, vectors in directions.spaces(at_layer, world.spans):
             for one in range(0, vectors.shape[1], 2):
-                opposition = cosine(vectors[:, one], -vectors[:, one + 1])
-                _add_angle(here, opposition, directions.rows, f"{names[one]}/{names[one + 1]}")
+                opposition = principal_cosines(vectors[:, [one]], -vectors[:, [one + 1]])[:, 0]
+                add_angle(here, Estimate(opposition, directions.rows), f"{names[one]}/{names[one + 1]}")
             if here.labels["space"] == "pca":
                 here.plot_data("vectors", items=names[: vectors.shape[1]], points=unit(vectors[0]))
             if here.labels.get("dimensions") == world.axes:
@@ -149,9 +145,9 @@ def run_orthogonal(context: SpatialContext, log: MeasurementLog) -> None:
     for at_layer, directions in _all_directions(context, log):
         for here, vectors in directions.spaces(at_layer, world_of(context).spans):
             pairs = [(a, b) for a, b in combinations(range(vectors.shape[1]), 2) if a // 2 != b // 2]
-            cosines = cosine(vectors[:, [a for a, _ in pairs]], vectors[:, [b for _, b in pairs]])
+            cosines = torch.cat([principal_cosines(vectors[:, [a]], vectors[:, [b]]) for a, b in pairs], dim=1)
             for (a, b), one_pair in zip(pairs, cosines.T, strict=True):
-                _add_angle(here, one_pair, directions.rows, f"{names[a]}/{names[b]}")
+                add_angle(here, Estimate(one_pair, directions.rows), f"{names[a]}/{names[b]}")
             here.add("absolute_cosine", Estimate(cosines.abs().mean(dim=1), directions.rows))
 
 

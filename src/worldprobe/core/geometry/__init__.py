@@ -1,0 +1,1 @@
+"""What shape is a code, and does it hold elsewhere?"""

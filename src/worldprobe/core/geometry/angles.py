@@ -1,0 +1,130 @@
+"""The angles between the directions in which targets move the states, and between those of a vector's columns."""
+
+import math
+from collections.abc import Iterator, Mapping
+from itertools import combinations
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from worldprobe.analysis.geometry import principal_cosines
+from worldprobe.analysis.jackknife import Estimate, Jackknife
+from worldprobe.analysis.streaming import gathered, thinned
+from worldprobe.core.context import Context
+from worldprobe.core.log import MeasurementLog
+from worldprobe.core.scan import Scan
+from worldprobe.core.standard.decoding import is_decodable
+from worldprobe.core.standard.step_choice import chosen_step, judged_scan
+from worldprobe.core.targets import Target
+from worldprobe.store.activations import SiteName
+
+_MOST_TARGETS, _MOST_COLUMNS, _MOST_DIMENSIONS = 6, 4, 16
+_MOST_ROWS, _MOST_NUMBERS = 3_000, 2**22
+# A target that the others settle but for this share has no direction of its own.
+_LEAST_OWN_SHARE = 0.02
+
+
+def add_angle(log: MeasurementLog, cosine: Estimate, item: str) -> None:
+    """The `cosine`, and its angle in degrees. Near 0 and 180 degrees only the cosine's interval is symmetric."""
+    if math.isfinite(cosine.value):
+        log.add("cosine", Estimate(cosine.replicates + _clipped(cosine.value) - cosine.value, cosine.rows), item)
+        low, high = cosine.bounds()
+        value, *ends = (math.degrees(math.acos(_clipped(one))) for one in (cosine.value, high, low))
+        interval = (ends[0], ends[1]) if math.isfinite(low) else (math.nan, math.nan)
+        log.add_value("angle", value, cosine.rows, item, interval)
+
+
+def _clipped(cosine: float) -> float:
+    return min(max(cosine, -1), 1)
+
+
+class _Pair(NamedTuple):
+    """Two of the `parts`, each (n, k). The states are regressed on all of those at once."""
+
+    one: str
+    other: str
+    parts: Mapping[str, Tensor]
+
+
+def _independent(columns: Tensor, known: Tensor) -> Tensor:
+    """(n, r): uncorrelated columns with the same span. A one-hot has a spare one. A single column keeps its sign."""
+    centred = columns.double() - columns[known].double().mean(dim=0)
+    variances, axes = torch.linalg.eigh(centred[known].T @ centred[known] / known.sum())
+    kept = variances > 1e-8 * variances[-1]
+    return centred @ (axes[:, kept] if len(axes) > 1 else axes.abs()) / variances[kept].sqrt()
+
+
+def _columns(name: str, target: Target) -> dict[str, Tensor]:
+    """Those of a short vector, or the circles of each of several angles."""
+    count = target.values[0].numel()
+    if target.classes or not 2 <= count <= _MOST_COLUMNS:
+        return {}
+    names = target.columns or [f"{name}[{number}]" for number in range(count)]
+    return {title: target.encoded[:, number::count] for number, title in enumerate(names)}
+
+
+def _slopes(columns: Tensor, states: Tensor, jackknife: Jackknife) -> Tensor:
+    """(replicates, k, d): of the regression of the `states` (m, d) on the `columns` (m, k)."""
+    design = torch.nn.functional.pad(columns, (0, 1), value=1)
+    weighted = jackknife.kept[:, None] * design.T
+    squares = weighted @ design + 1e-9 * len(design) * torch.eye(design.shape[1])
+    return torch.linalg.solve(squares, (weighted.float() @ (states - states.mean(dim=0)).float()).double())[:, :-1]
+
+
+def _cosines(pair: _Pair, scan: Scan, site: SiteName, kept: Tensor) -> list[Estimate]:
+    """From the training rows and the test rows among those that are `kept` (n,), as two independent estimates."""
+    parts = {name: _independent(columns, kept) for name, columns in pair.parts.items()}
+    columns = torch.cat(list(parts.values()), dim=1)
+    places = dict(
+        zip(parts, torch.arange(columns.shape[1]).split([one.shape[1] for one in parts.values()]), strict=True)
+    )
+    if torch.linalg.eigvalsh(columns[kept].T @ columns[kept] / kept.sum())[0] < _LEAST_OWN_SHARE:
+        return []
+    data, most = scan._task.dataset, min(_MOST_ROWS, _MOST_NUMBERS // len(scan.probe(site).weights))
+    halves = [thinned(kept & split, most) for split in (data.train, data.test)]
+    both = halves[0] | halves[1]
+    jackknife, estimates = data.jackknife_over(both), []
+    for half in halves:
+        rows, states = (one.cpu() for one in gathered(scan._fits.activations.stream(site), half))
+        slopes = _slopes(columns[rows], states, Jackknife(jackknife.kept[:, both.cumsum(dim=0)[rows] - 1]))
+        estimates.append((slopes[:, places[pair.one]], slopes[:, places[pair.other]]))
+    return [jackknife.estimate(one) for one in principal_cosines(*estimates[0], again=estimates[1]).T]
+
+
+def _shared_site(one: Scan, other: Scan) -> SiteName | None:
+    """Among the sites that hold both targets, the one where the weaker is held best."""
+
+    def weaker(site: SiteName) -> float:
+        floors = [(scan, scan._constant_merit()) for scan in (one, other)]
+        return min((scan.merit(site) - floor) / (scan.merit() - floor or 1) for scan, floor in floors)
+
+    return max((site for site in one._readable_sites() if site in other._readable_sites()), key=weaker, default=None)
+
+
+def _pairs(context: Context) -> Iterator[tuple[list[str], _Pair, SiteName]]:
+    """Each comes after the names of its targets. Two targets are compared if they are read in the same rows."""
+    scans = {name: judged_scan(context, context.model, name) for name in context._targets}
+    readable = [name for name, scan in scans.items() if scan.target.encoded.shape[1] <= _MOST_DIMENSIONS]
+    readable = [name for name in readable if is_decodable(context, name)][:_MOST_TARGETS]
+    reading = {name: (context._dataset_of(name), chosen_step(context, name).step) for name in readable}
+    for name in readable:
+        columns = _columns(name, scans[name].target)
+        for one, other in combinations(columns, 2):
+            yield [name], _Pair(one, other, columns), scans[name].site
+    for one, other in combinations(readable, 2):
+        if reading[one] == reading[other] and (site := _shared_site(scans[one], scans[other])) is not None:
+            yield [one, other], _Pair(one, other, {name: scans[name].target.encoded for name in (one, other)}), site
+
+
+def measure_angles(context: Context, log: MeasurementLog) -> None:
+    """For the model, and at the same site for its first twin if that holds both targets there."""
+    for names, pair, site in _pairs(context):
+        for condition in [context.model, *context.with_role("twin")[:1]]:
+            scans = [judged_scan(context, condition, name) for name in names]
+            if not all(scan.score(site).bounds()[0] > max(scan.constant_score().value, 0) for scan in scans):
+                continue
+            kept = torch.stack([scan._task.used & ~scan._at(site).left_out for scan in scans]).all(dim=0)
+            for number, cosine in enumerate(_cosines(pair, scans[0], site, kept), start=1):
+                here = log.under(variant="angles", site=site, dimensions=number, **condition.labels)
+                add_angle(here, cosine, f"{pair.one} and {pair.other}")

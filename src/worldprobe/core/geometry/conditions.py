@@ -1,0 +1,252 @@
+"""Does a probe that was fitted in some conditions, such as rooms, read the target in the others?"""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from worldprobe.analysis.jackknife import Estimate
+from worldprobe.analysis.seeds import generator_for
+from worldprobe.core.claims import Contrast, Evidence
+from worldprobe.core.context import Context
+from worldprobe.core.dataset import Dataset
+from worldprobe.core.geometry.carrying import KEPT_SHARE, Carrier
+from worldprobe.core.log import MeasurementLog
+from worldprobe.core.scan import Scan
+from worldprobe.core.sites import site_words
+from worldprobe.core.standard.decoding import METRIC_WORDS, if_decodable, positioned
+from worldprobe.core.standard.step_choice import chosen_step, evenly, judged_scan
+from worldprobe.core.steps import Steps, last_steps, step_columns
+from worldprobe.core.targets import Target
+from worldprobe.errors import InputError, checked_name, listed
+from worldprobe.store.activations import SiteName
+
+_READABLE = 0.05
+_MOST_VARIABLES, _MOST_FOLDS, _MOST_SITES, _MOST_NAMED = 8, 8, 12, 3
+# On the validation rows. Other sites are tried where less carries over, and taken if they lead by the margin.
+_ENOUGH, _MARGIN = 0.9, 0.05
+
+
+def checked_conditions(across: Mapping[str, Any], examples: Dataset) -> dict[str, Target]:
+    """Each has a label for each example, or for each step of each."""
+    if not isinstance(across, Mapping) or len(across) > _MOST_VARIABLES:
+        raise InputError(f'Give up to {_MOST_VARIABLES} kinds of condition by name, as in across={{"room": rooms}}.')
+    checked = {}
+    for name, given in across.items():
+        try:
+            checked[checked_name("condition", name)] = _labels(given, examples)
+        except InputError as error:
+            raise InputError(f"In `across`, {name}: {str(error).replace('The target', 'It')}") from None
+    return checked
+
+
+def _labels(given: Any, examples: Dataset) -> Target:
+    if isinstance(given, str) or not hasattr(given, "__len__") or len(given) != len(examples):
+        raise InputError(f"Give a label for each of the {len(examples):,} examples.")
+    if isinstance(given, Target):
+        labels = given if given.kind == "class" else Target(given.values, per_step=given.per_step, kind="class")
+    else:
+        labels = Target(given, per_step=np.ndim(next(iter(given))) > 0, kind="class")
+    steps = () if examples.mask is None else examples.mask.shape[1:]
+    if labels.values.shape[1:] != (steps if labels.per_step else ()):
+        wanted = f"({len(examples)},)" + (f" or {(len(examples), *steps)}" if steps else "")
+        raise InputError(f"It has shape {tuple(labels.values.shape)}. Give the shape {wanted}.")
+    real = labels._at_steps(*examples.mask.nonzero().T) if labels.per_step and examples.mask is not None else labels
+    if not real.known.all():
+        raise InputError(f"{int((~real.known).sum()):,} labels are missing. Fill them in, or leave out those examples.")
+    if len(real.codes.unique()) < 2:
+        raise InputError("Every example has the same label. Give at least two conditions.")
+    return labels
+
+
+def _at_rows(labels: Target, data: Dataset, step: int | str | None) -> Target:
+    """With a label for each row of `data`. Truth about a whole example has that of the `step` at which it is read."""
+    if isinstance(data.inputs, Steps):
+        return labels._at_steps(data.inputs.example, data.inputs.step)
+    if not labels.per_step or data.mask is None:
+        return labels
+    columns = step_columns(data.mask, step) if isinstance(step, int) else last_steps(data.mask)
+    return labels._at_steps(torch.arange(len(data)), columns)
+
+
+class _Fold(NamedTuple):
+    """The `rows` (n,) of one or more conditions of a `variable`, and the `others` (n,) in which its probe is fitted."""
+
+    variable: str
+    name: str
+    rows: Tensor
+    others: Tensor
+    condition: Tensor
+
+    @property
+    def words(self) -> str:
+        return f"{self.variable} {self.name}"
+
+
+def _test_clusters(scan: Scan, rows: Tensor) -> int:
+    return len(np.unique(scan._task.dataset.clusters[(scan._task.masks["test"] & rows).numpy(), 0]))
+
+
+def _folds(scan: Scan, variable: str, labels: Target) -> Iterator[_Fold]:
+    """A fold for each condition. Many conditions, or small ones, are dealt into fewer folds."""
+    present, condition = labels.codes.unique(return_inverse=True)
+    enough = sum(_test_clusters(scan, condition == one) for one in range(len(present))) // (
+        2 * Contrast.fewest_clusters
+    )
+    count = min(len(present), max(2, min(_MOST_FOLDS, enough)))
+    dealt = torch.randperm(len(present), generator=generator_for(scan._task.dataset.seed, "conditions")) % count
+    for members in sorted((dealt == fold).nonzero()[:, 0].tolist() for fold in range(count)):
+        names = [str(labels.classes[int(present[member])]) for member in members]
+        more = [f"{len(names) - _MOST_NAMED:,} more"] if len(names) > _MOST_NAMED else []
+        rows = torch.isin(condition, torch.tensor(members))
+        others = ~rows
+        if scan.target.classes and not scan.target.grid:  # No probe can name a class that it has never seen.
+            rows = rows & torch.isin(scan.target.codes, scan.target.codes[others & scan._task.masks["train"]])
+        yield _Fold(variable, listed([*names[:_MOST_NAMED], *more]), rows, others, condition)
+
+
+def _carrier(scan: Scan, site: SiteName) -> Carrier:
+    fits = scan._fits
+    return Carrier(scan._task, fits.activations.stream(site), fits.search_for(scan._task), ~scan._at(site).left_out)
+
+
+def _best_site(scan: Scan, folds: list[_Fold]) -> tuple[SiteName, list[Any]]:
+    """With each fold's probe there. The site that reads best may have a code for each condition, and another one."""
+
+    def tried(site: SiteName) -> tuple[float, SiteName, list[Any]]:
+        carrier = _carrier(scan, site)
+        probes = [carrier.fitted(fold.others).probe for fold in folds]
+        return min(carrier.merit(probe, fold.rows) for probe, fold in zip(probes, folds, strict=True)), site, probes
+
+    first = tried(scan.site)
+    others = [site for site in scan._readable_sites() if site != scan.site]
+    if first[0] >= _ENOUGH * scan._share_explained() or not others:
+        return first[1:]
+    best = max((tried(others[at]) for at in evenly(torch.arange(len(others)), _MOST_SITES)), key=lambda one: one[0])
+    return (best if best[0] > max(first[0], 0) + _MARGIN else first)[1:]
+
+
+class _Transfer(NamedTuple):
+    """Test scores for one `fold`: of the others' probe there and at `home`, and of a probe of its `own`."""
+
+    fold: _Fold
+    carried: Estimate
+    home: Estimate
+    own: Estimate
+    contrasts: list[Contrast]
+    failure: str
+
+
+def _leads(score: Estimate, chance: float) -> bool:
+    return Contrast("chance", score, chance, _READABLE).verdict == "supported"
+
+
+def _without_shifts(carrier: Carrier, probe: Any, fold: _Fold) -> Estimate | None:
+    """The score once each condition's mean shift is taken out. Training rows in that condition give it."""
+    train, test = (carrier.kept & carrier.task.masks[split] & fold.rows for split in ("train", "test"))
+    conditions = fold.condition[test].unique()
+    if len(conditions) > _MOST_FOLDS or not torch.isin(conditions, fold.condition[train]).all():
+        return None
+    parts = [fold.rows & (fold.condition == one) for one in conditions]
+    outputs = [carrier.read(probe, rows, shift=carrier.shift(fold.others, rows)) for rows in parts]
+    return carrier.score(torch.stack(outputs).sum(dim=0), fold.rows)
+
+
+def _transfer(scan: Scan, carrier: Carrier, probe: Any, fold: _Fold, log: MeasurementLog) -> _Transfer:
+    def scored(source: str, score: Estimate) -> Estimate:
+        return log.add(carrier.metric, score, scan.name, source=source, across=fold.words)
+
+    output, own_probe = carrier.read(probe, fold.rows | fold.others), carrier.fitted(fold.rows).probe
+    carried = scored("others", carrier.score(output, fold.rows))
+    home = scored("at home", carrier.score(output, fold.others))
+    own = scored("own", carrier.score(carrier.read(own_probe, fold.rows), fold.rows))
+    chance = carrier.chance(fold.rows)
+    # A probe that had few rows, or a condition that is hard to read, must not pass for a failure to carry over.
+    bar, words = min(
+        (home, "its score where it was fitted"),
+        (own, "the score of a probe fitted there"),
+        key=lambda one: one[0].value,
+    )
+
+    def contrasts_of(score: Estimate) -> list[Contrast]:
+        return [
+            Contrast(f"chance, in {fold.words}", score, chance, _READABLE),
+            Contrast(f"half of {words}, in {fold.words}", score, bar, (1 - KEPT_SHARE) * chance, KEPT_SHARE),
+        ]
+
+    contrasts, obstacle, failure = contrasts_of(carried), None, ""
+    if (count := _test_clusters(scan, fold.rows)) < Contrast.fewest_clusters:
+        obstacle = f"{fold.words} has only {count} independent test examples ({Contrast.fewest_clusters} are needed)"
+    elif all(one.verdict == "supported" for one in contrasts):
+        pass
+    elif not _leads(home, carrier.chance(fold.others)):
+        obstacle = "that probe is not shown to read it even where it was fitted"
+    elif not _leads(own, chance):
+        failure = "A probe that is fitted there is not shown to read it either"
+        spreads = [
+            scan.target.encoded[rows & scan._task.used].double().var(dim=0).sum() for rows in (fold.rows, fold.others)
+        ]
+        if spreads[0] < spreads[1] / 2:
+            obstacle = f"it varies too little in {fold.words} to be read there"
+    elif any(one.verdict == "not supported" for one in contrasts) and (
+        shifted := _without_shifts(carrier, probe, fold)
+    ):
+        verdicts = {one.verdict for one in contrasts_of(scored("others, less the shift", shifted))}
+        less = f"with the mean shift of the states taken out, the score is {shifted.value:z.2f}"
+        failure = f"It is open whether that is only a shift: {less}"
+        if verdicts == {"supported"}:
+            failure = f"The failure is only a shift: {less}"
+        elif "not supported" in verdicts:
+            failure = f"The code has another direction or size there, since {less}"
+    return _Transfer(fold, carried, home, own, [replace(one, obstacle=obstacle) for one in contrasts], failure)
+
+
+def measure_conditions(context: Context, name: str, across: Mapping[str, Target], log: MeasurementLog) -> Evidence:
+    """The evidence for `general`. The probe must carry over to every condition, of every variable."""
+    scan, choice = judged_scan(context, context.model, name), chosen_step(context, name)
+    first = _carrier(scan, scan.site)
+    every = [
+        fold
+        for variable, labels in across.items()
+        for fold in _folds(scan, variable, _at_rows(labels, scan._task.dataset, choice.step))
+        if first.varies(fold.rows & scan._task.used) and first.varies(fold.others & scan._task.used)
+    ]
+    folds = [fold for fold in every if first.can_be_probed(fold.rows) and first.can_be_probed(fold.others)]
+    if not folds:
+        return Evidence([], f"conditions within which {name} varies, each with examples in all three splits")
+    site, probes = _best_site(scan, folds)
+    here = log.under(variant="conditions", site=site, **context.model.labels)
+    found = [
+        _transfer(scan, _carrier(scan, site), probe, fold, here) for probe, fold in zip(probes, folds, strict=True)
+    ]
+
+    def standing(one: _Transfer) -> tuple[bool, bool, float]:
+        verdicts = {contrast.verdict for contrast in one.contrasts}
+        return "not supported" not in verdicts, verdicts == {"supported"}, one.carried.value
+
+    worst = min(found, key=standing)
+    finding = (
+        f"At {site_words(site)}{choice.words}, a probe that was fitted without {worst.fold.words} has "
+        f"{METRIC_WORDS[first.metric]} {worst.carried.value:z.2f} there, against {worst.home.value:z.2f} where it was "
+        f"fitted and {worst.own.value:z.2f} for a probe that was fitted there"
+    )
+    if len(found) > 1:
+        others = sorted(one.carried.value for one in found if one is not worst)
+        span = f"{others[0]:z.2f}" if len(others) == 1 else f"{others[0]:z.2f} to {others[-1]:z.2f}"
+        finding += f". The other conditions that were held out give {span}"
+    if worst.failure:
+        finding += f". {worst.failure}"
+    if not standing(worst)[0]:
+        finding += (
+            f". That does not rule out a shared read-out: one that is fitted in all conditions has "
+            f"{scan.score(site).value:z.2f}"
+        )
+    untested = [fold.words for fold in every if not any(fold is one for one in folds)]
+    obstacle = f"{listed(untested)} has too few examples to be tested" if untested and standing(worst)[0] else None
+    contrasts = [contrast for one in found for contrast in one.contrasts]
+    quoted = {"a probe fitted there": worst.own, "the same probe where it was fitted": worst.home}
+    evidence = Evidence(contrasts, finding, site, obstacle, quoted=quoted)
+    return if_decodable(context, name, positioned(context, name, evidence))

@@ -1,0 +1,171 @@
+"""Do a target's few values lie in their order, on a line or on a circle, or are they mere clusters?"""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from worldprobe.analysis.geometry import principal_components
+from worldprobe.analysis.jackknife import Estimate
+from worldprobe.analysis.neighbours import set_means
+from worldprobe.analysis.seeds import generator_for
+from worldprobe.analysis.streaming import gathered
+from worldprobe.core.claims import Contrast, Evidence
+from worldprobe.core.context import Context
+from worldprobe.core.geometry.values import SCRAMBLES, FewValues, UnseenReadings, UnseenValues
+from worldprobe.core.log import MeasurementLog
+from worldprobe.core.scan import Scan
+from worldprobe.core.sites import site_words
+from worldprobe.core.standard.decoding import if_decodable, is_decodable, positioned
+from worldprobe.core.standard.step_choice import chosen_step, judged_scan
+from worldprobe.store.activations import SiteName
+
+SHAPES = ("line", "circle")
+_READABLE, _LEAD = 0.05, 0.02
+# An order is refuted only if more than this share of the scrambled ones do as well.
+_COMMON = 0.1
+_TIE = 1e-4  # An order's mirror image has its score, but for rounding.
+_DRAWN_ROWS = 600
+
+
+class _ShapeFit(NamedTuple):
+    """Of one shape, at the `site` that the validation rows choose. Each of the `scrambled` scores has chosen too."""
+
+    shape: str
+    site: SiteName
+    merit: float
+    readings: UnseenReadings
+    scrambled: Tensor
+
+    @property
+    def as_good(self) -> int:
+        """How many scrambled orders do as well as the true one."""
+        return int((self.scrambled >= self.readings.score.value - _TIE).sum())
+
+    def contrasts(self, score: Estimate, count: int) -> list[Contrast]:
+        """For `count` values."""
+        orders = math.factorial(count - (self.shape == "circle")) // 2
+        obstacle = None
+        if self.as_good <= _COMMON * SCRAMBLES and orders * Contrast.tail < 1:
+            obstacle = f"{count} values have only {orders} orders on a {self.shape}, so luck could give the true one"
+        elif Contrast.tail * SCRAMBLES < self.as_good <= _COMMON * SCRAMBLES:
+            obstacle = "that is too many to rule out luck, and too few to rule out an order"
+        elif self.as_good > _COMMON * SCRAMBLES and orders * _COMMON / 2 < 1 and score.value > _READABLE:
+            obstacle = f"{count} values have only {orders} orders on a {self.shape}, which is too few to judge by"
+        bar = float(self.scrambled.quantile(1 - Contrast.tail, interpolation="higher"))
+        return [
+            Contrast("an R² of 0", score, 0, _READABLE, obstacle=obstacle),
+            Contrast("the best hundredth of the scrambled orders", score, bar, 0, obstacle=obstacle),
+        ]
+
+    def holds(self, count: int) -> bool:
+        return all(one.verdict == "supported" for one in self.contrasts(self.readings.score, count))
+
+
+def _labels(values: FewValues) -> Tensor:
+    """(shapes, V, 2)."""
+    return torch.stack([values.line(), values.circle()])
+
+
+def _fits(unseen: UnseenValues, with_scrambled: bool) -> dict[str, _ShapeFit]:
+    values, sites = unseen.values, unseen.scan.sites
+    orders = _labels(values)[:, None]
+    if with_scrambled:
+        scrambled = [values.scrambled(labels, unseen.scan._task.dataset.seed) for labels in _labels(values)]
+        orders = torch.cat([orders, torch.stack(scrambled)], dim=1)
+    best = unseen.best(orders.flatten(0, 1), sites)
+    merits, scores, chosen = (one.view(len(SHAPES), -1) for one in (best.merit, best.score, best.site))
+    fits = {}
+    for number, shape in enumerate(SHAPES):
+        site = sites[int(chosen[number, 0])]
+        (readings,) = unseen.tested(orders[number, :1], site)
+        fits[shape] = _ShapeFit(shape, site, float(merits[number, 0]), readings, scores[number, 1:])
+    return fits
+
+
+def _plot_frame(unseen: UnseenValues, fit: _ShapeFit, log: MeasurementLog) -> None:
+    """A probe that has seen every value draws a perfect shape from any clusters, so its readings are not shown."""
+    values, (rows, read, _) = unseen.values, fit.readings
+    if fit.shape == "line":
+        read = torch.stack(
+            [values.amounts[values.place[rows]], values.amounts.mean() + values.amounts.std() * read[:, 0]], 1
+        )
+    tested = torch.zeros(len(values.place), dtype=torch.bool).index_fill_(0, rows, True)
+    numbers, states = gathered(unseen.scan._fits.activations.stream(fit.site), tested)
+    present, member = values.place[rows].unique(return_inverse=True)
+    means = set_means(states.cpu().double()[numbers.cpu().argsort()], member)
+    components = torch.nn.functional.pad(principal_components(means, 2)[0], (0, 2))[:, :2]
+    drawn = torch.randperm(len(rows), generator=generator_for(0, "drawn rows"))[:_DRAWN_ROWS]
+    size = 10 ** read.abs().amax().clamp_min(1e-30).log10().floor() / 100
+    log.plot_data(
+        "shapes",
+        shape=fit.shape,
+        site=str(fit.site),
+        labels=[f"{amount:g}" for amount in values.amounts[present].tolist()],
+        unit=float(size),
+        points=read[drawn] / size,
+        places=member[drawn].tolist(),
+        means=set_means(read, member) / size,
+        components=components / components.abs().max().clamp_min(1e-30),
+    )
+
+
+def _comparison(
+    unseen: UnseenValues, fits: dict[str, _ShapeFit], is_read: bool, log: MeasurementLog
+) -> tuple[str, str]:
+    """The name of the shape that fits, and a sentence. Both shapes are scored at the better one's site."""
+    count, leader = len(unseen.values.amounts), max(fits.values(), key=lambda fit: fit.merit)
+    tested = unseen.tested(_labels(unseen.values), leader.site)
+    scores = dict(zip(SHAPES, (one.score for one in tested), strict=True))
+    here = log.under(variant="compared", site=leader.site)
+    for shape, score in scores.items():
+        here.add("r2", score, unseen.scan.name, source=shape)
+    (other,) = set(SHAPES) - {leader.shape}
+    lead = here.add(
+        "lead", scores[leader.shape] - scores[other], unseen.scan.name, source=f"{leader.shape} over {other}"
+    )
+    figures = (
+        f"On values that the probe never saw, a {leader.shape} has R² {scores[leader.shape].value:z.2f} at "
+        f"{site_words(leader.site)} and a {other} {scores[other].value:z.2f}, where mere clusters give 0 or less"
+    )
+    if not is_read:
+        return "unread", f"{figures}."
+    if not leader.holds(count):
+        contrasts = [fit.contrasts(fit.readings.score, count) for fit in fits.values()]
+        is_refuted = all(any(one.verdict == "not supported" for one in both) for both in contrasts)
+        return "clusters" if is_refuted else "unsettled", f"{figures}."
+    low, high = lead.bounds()
+    if Contrast(other, scores[leader.shape], scores[other], _LEAD).verdict != "supported":
+        return "either", f"{figures}. Neither leads clearly: by {lead.value:z.2f} ({low:z.2f} to {high:z.2f})."
+    return leader.shape, f"{figures}. The {leader.shape} leads by {lead.value:.2f} ({low:.2f} to {high:.2f})."
+
+
+def _own_shape(scan: Scan) -> str:
+    return "circle" if scan.target.kind == "angle" else "line"
+
+
+def measure_shape(context: Context, name: str, values: FewValues, log: MeasurementLog) -> Evidence:
+    """The evidence for `ordered`, which is about the line of a number, and the first circle of an angle."""
+    scores: dict[str, Estimate] = {}
+    for condition in [*context.with_role("twin")[:1], context.model]:
+        unseen = UnseenValues(judged_scan(context, condition, name), values)
+        fits, here = _fits(unseen, with_scrambled=condition is context.model), log.under(**condition.labels)
+        for shape, fit in fits.items():
+            score = here.add("r2", fit.readings.score, name, variant="unseen values", source=shape, site=fit.site)
+            _plot_frame(unseen, fit, here.under(target=name))
+            if shape == _own_shape(unseen.scan):
+                scores[condition.description if condition.role else "model"] = score
+    # The loop ends with the model.
+    own, score = fits[_own_shape(unseen.scan)], scores.pop("model")
+    found, sentence = _comparison(unseen, fits, is_decodable(context, name), here)
+    here.plot_data("shape found", target=name, shape=found, sentence=sentence, own=own.shape)
+    here.plot_data("scrambled", target=name, true=score.value, scores=own.scrambled.clamp_min(-1).sort().values)
+    twin = "".join(f", against {one.value:z.2f} for {words}" for words, one in scores.items())
+    finding = (
+        f"At {site_words(own.site)}{chosen_step(context, name).words}, probes that each lacked one of the "
+        f"{len(values.amounts)} values place that one on a {own.shape} with R² {score.value:z.2f}{twin}. Of "
+        f"{SCRAMBLES} scrambled orders, {own.as_good or 'none'} did as well"
+    )
+    evidence = Evidence(own.contrasts(score, len(values.amounts)), finding, own.site, quoted=scores)
+    return if_decodable(context, name, positioned(context, name, evidence))
