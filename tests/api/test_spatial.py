@@ -66,8 +66,8 @@ def test_an_interrupted_run_resumes_to_the_result_of_an_unbroken_one(tiny_folder
     monkeypatch.setattr(loop, "run_experiment", stops_once)
     with pytest.raises(KeyboardInterrupt):
         smoke(tiny_folder, tmp_path / "broken", experiments=experiments, layers=1)
-    with pytest.raises(wp.InputError, match="unfinished"):
-        wp.load_run(tmp_path / "broken")
+    so_far = wp.load_run(tmp_path / "broken").verdicts
+    assert so_far["geometric"] == unbroken.verdicts["geometric"] and so_far["bound"]["verdict"] == "not run"
     resumed = smoke(tiny_folder, tmp_path / "broken", experiments=experiments, layers=1)
     assert begun == ["inverse", "binding", "binding"]
     pd.testing.assert_frame_equal(resumed.measurements, unbroken.measurements)

@@ -3,7 +3,7 @@
 import logging
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -21,7 +21,9 @@ _RIDGE_COST = 10
 
 @dataclass(frozen=True)
 class Costs:
-    """Floating-point operations, and bytes. Probes and environments run on the CPU, wherever the model is.
+    """Floating-point operations, and bytes. Probes are fitted in float32 where the model is.
+
+    `other_seconds` are those of small operations, which neither more threads nor a GPU would shorten.
 
     Examples:
         >>> wp.Costs.of_probing(rows=10_000, widths=[512, 512]).disk
@@ -32,12 +34,14 @@ class Costs:
     cpu_operations: float = 0
     memory: int = 0
     disk: int = 0
+    probe_operations: float = 0
+    other_seconds: float = 0
 
     @classmethod
     def of_probing(cls, rows: int, widths: Sequence[int]) -> "Costs":
         """Of storing so many `rows` at sites of these `widths`, and fitting ridge at each."""
         operations = _RIDGE_COST * rows * sum(width * min(width, rows) for width in widths)
-        return cls(0, operations, ridge_memory(max(widths)), 4 * rows * sum(widths))
+        return cls(memory=ridge_memory(max(widths)), disk=4 * rows * sum(widths), probe_operations=operations)
 
     def __add__(self, other: "Costs") -> "Costs":
         """One after the other."""
@@ -46,7 +50,15 @@ class Costs:
             self.cpu_operations + other.cpu_operations,
             max(self.memory, other.memory),
             self.disk + other.disk,
+            self.probe_operations + other.probe_operations,
+            self.other_seconds + other.other_seconds,
         )
+
+
+def repeated(costs: Costs, times: float) -> Costs:
+    """The same work so many `times`, in the same memory and on the same disk."""
+    work = ("model_operations", "cpu_operations", "probe_operations", "other_seconds")
+    return replace(costs, **{name: times * getattr(costs, name) for name in work})
 
 
 def require_room(costs: Costs, folder: Path, fix: str) -> None:
@@ -55,18 +67,33 @@ def require_room(costs: Costs, folder: Path, fix: str) -> None:
     require_disk(folder, costs.disk - stored, fix)
 
 
-def seconds(costs: Costs, model_rate: float, cpu_rate: float) -> float:
-    return (costs.model_operations / model_rate + costs.cpu_operations / cpu_rate) / _EFFICIENCY
+def seconds(costs: Costs, model_rate: float, cpu_rate: float, probe_rate: float | None = None) -> float:
+    """From the operations a second of each kind. By default the probes have the CPU's."""
+    arithmetic = costs.model_operations / model_rate + costs.cpu_operations / cpu_rate
+    return (arithmetic + costs.probe_operations / (probe_rate or cpu_rate)) / _EFFICIENCY + costs.other_seconds
+
+
+def seconds_on(costs: Costs, device: torch.device, dtype: torch.dtype) -> float:
+    """With the model on this `device` and in this `dtype`, at the rates that this machine has now."""
+    kinds = [(device, dtype), (torch.device("cpu"), torch.float32), (device, torch.float32)]
+    rates = {kind: matmul_rate(*kind) for kind in set(kinds)}
+    return seconds(costs, *(rates[kind] for kind in kinds))
 
 
 def tell(costs: Costs, device: torch.device, dtype: torch.dtype = torch.float32) -> None:
-    log.info("The model runs on %s in %s, and the probes on cpu", device, str(dtype).removeprefix("torch."))
+    log.info("The model runs on %s in %s, and the probes on %s", device, str(dtype).removeprefix("torch."), device)
     log.info("Estimate, from the start: %s", estimate_words(costs, device, dtype))
 
 
+def duration_words(taken: float) -> str:
+    """For so many seconds."""
+    if taken < 90:
+        return f"{max(1, taken):.0f} s"
+    return f"{taken / 60:.0f} min" if taken < 7_200 else f"{taken / 3_600:.1f} h"
+
+
 def estimate_words(costs: Costs, device: torch.device, dtype: torch.dtype) -> str:
-    minutes = seconds(costs, matmul_rate(device, dtype), matmul_rate(torch.device("cpu"), torch.float32)) / 60
-    duration = "under a minute" if minutes < 1 else f"{minutes:.0f} min" if minutes < 120 else f"{minutes / 60:.1f} h"
+    duration = duration_words(seconds_on(costs, device, dtype))
     return f"{duration}, {costs.memory / 2**30:.1f} GiB of memory and {costs.disk / 2**30:.1f} GiB of disk"
 
 

@@ -13,6 +13,7 @@ from worldprobe.core.log import MeasurementLog
 class Experiment:
     """`run(context, log)` measures. It reads the `datasets` that are named, or any, and has further `costs`.
 
+    `costs` may also be a function of the context.
     `check(context)` may refuse it before any experiment has begun. An experiment of your own is run again at every
     call. A standard one is kept while the string that its check returns stays the same.
 
@@ -23,5 +24,5 @@ class Experiment:
 
     run: Callable[[Context, MeasurementLog], Any]
     datasets: Sequence[str] | None = None
-    costs: Costs = field(default_factory=Costs)
+    costs: Costs | Callable[[Context], Costs] = field(default_factory=Costs)
     check: Callable[[Context], Any] | None = None

@@ -28,8 +28,11 @@ _IMMUTABLE = (str, bytes, int, float, complex, tuple, range, type(None), np.gene
 _ARRAYS = (Tensor, np.ndarray, pd.DataFrame, pd.Series)
 _LONG_TEXT = r'"""(?:[^"\\]+|\\[\s\S]|"(?!""))*+"""'
 _SHORT_TEXT = r'"(?:[^"\\\n]+|\\.)*+"' + r"|'(?:[^'\\\n]+|\\.)*+'"
+_TEXT_IN_BRACKETS = rf"[(\[{{,]\n *+r?{_LONG_TEXT}"
 # A docstring, a comment or a blank line. Any other `text` is matched too, so that nothing inside it is taken for one.
-_INERT = re.compile(rf"\n *+r?{_LONG_TEXT}(?=\n)|\n *+#.*|  #.*|\n(?=\n)|(?P<text>{_LONG_TEXT}|{_SHORT_TEXT})")
+_INERT = re.compile(
+    rf"\n *+r?{_LONG_TEXT}(?=\n)|\n *+#.*|  #.*|\n(?=\n)|(?P<text>{_TEXT_IN_BRACKETS}|{_LONG_TEXT}|{_SHORT_TEXT})"
+)
 
 
 def content_key(value: Any) -> str:

@@ -10,11 +10,12 @@ from typing import Any
 
 import torch
 
+from worldprobe.core.answer_loss import ScoresAnswers
 from worldprobe.core.behaviour import controls_key, outputs_key
 from worldprobe.core.claims import Verdict, judge, not_run, with_positive_controls
 from worldprobe.core.context import Condition, Context
 from worldprobe.core.controls import NoTwin
-from worldprobe.core.costs import Costs, require_room, tell
+from worldprobe.core.costs import Costs, estimate_words, require_room, tell
 from worldprobe.core.fingerprints import code_key, content_key, is_packaged, package_key
 from worldprobe.core.geometry.harmonics import on_found_circles
 from worldprobe.core.log import MeasurementLog
@@ -33,6 +34,7 @@ log = logging.getLogger("worldprobe")
 # The twins that a claim has drawn stay with its experiment, until the run's record lists them.
 _FURTHER_TWINS = "further twins"
 _IN_A_CURVE = ("checkpoint", "verdict", "site", "comparator", "effect", "low", "high", "smallest")
+_MUCH_MORE = 1.5
 _LESS_MEMORY = (
     "Free some and run the same command again, which keeps finished work. "
     "For a language model, --dtype=bfloat16 takes half as much."
@@ -65,18 +67,26 @@ def run_study(
             log.warning("The network or the data has changed. The earlier run is now in %s.", folder.set_aside())
             context, keys = begin()
         names = list(keys)
+        # A finished run stays as it is until all of its own experiments are up to date.
+        held = max((number for number, name in enumerate(names, start=1) if folder.has_part(name)), default=0)
         for number, name in enumerate(names, start=1):
             done = _bring_up_to_date(study, context, folder, name, keys[name])
             log.info("[%d/%d] %s: %s", number, len(names), name, done)
             if number < len(names):
                 _tell_verdicts(study, Findings.load(folder.part(name)))
-        whole = Findings.joined(Findings.load(folder.part(name)) for name in names)
-        whole.verdicts = with_positive_controls(study.claims, whole.verdicts)
-        described = _as_json(study.describe(context)) if study.describe else {}
-        controls = _roles(context.controls.values())
-        for drawn in whole.exhibits.pop(_FURTHER_TWINS, []):
-            controls |= drawn["controls"]
-        folder.finish(names, whole, described | {CONTROLS: controls | described.get(CONTROLS, {})})
+            if number >= held:
+                _publish(study, context, folder, names[:number], names[number:])
+
+
+def _publish(study: Study, context: Context, folder: RunFolder, names: Sequence[str], pending: Sequence[str]) -> None:
+    """Write the run's files from the experiments with these `names`, so that it opens even if it goes no further."""
+    whole = Findings.joined(Findings.load(folder.part(name)) for name in names)
+    whole.verdicts = with_positive_controls(study.claims, whole.verdicts)
+    described = _as_json(study.describe(context)) if study.describe else {}
+    controls = _roles(context.controls.values())
+    for drawn in whole.exhibits.pop(_FURTHER_TWINS, []):
+        controls |= drawn["controls"]
+    folder.finish(names, whole, described | {CONTROLS: controls | described.get(CONTROLS, {})}, pending)
 
 
 def _begin(
@@ -99,13 +109,18 @@ def _begin(
     names = [name for name in study.experiments if name in experiments or folder.has_part(name)]
 
     device = torch.device(subject.device)
-    costs = costs or estimated_costs(study, context, names)
-    require_room(costs, folder.path, f"Free some, choose another --out, or {smaller}.")
+    expected = costs or estimated_costs(study, context, names)
+    require_room(expected, folder.path, f"Free some, choose another --out, or {smaller}.")
     log.info("Studying %s, into %s", subject.name, folder.path)
-    tell(costs, device, subject.dtype)
+    tell(expected, device, subject.dtype)
 
     folder.require_same(study.name, {"model": _as_json(subject.identity)})
     checked = run_checks(study, context, names)
+    # Only the check of a loss shows that its answers have several tokens, each of which an edit must then run.
+    if costs is None and isinstance(subject, ScoresAnswers) and any(checked.values()):
+        known = estimated_costs(study, context, names)
+        if known.model_operations > _MUCH_MORE * expected.model_operations:
+            log.info("Estimate, with the answers of this loss: %s", estimate_words(known, device, subject.dtype))
     about = {"study": study.name, "question": study.question, "seed": seed, "device": device.type}
     folder.begin(about | sections | {"model": _as_json(subject.record)})
     reading_code = digest(package_key(), code_key(subject), folder.versions | {"python": None})
@@ -210,7 +225,8 @@ def _key(study: Study, context: Context, name: str, shared_key: str) -> str:
 
 
 def estimated_costs(study: Study, context: Context, names: Sequence[str]) -> Costs:
-    total = sum((study.experiments[name].costs for name in names), Costs())
+    further = (study.experiments[name].costs for name in names)
+    total = sum((costs(context) if callable(costs) else costs for costs in further), Costs())
     for name in _datasets_of(study, names):
         pairs = (condition._apply(name) for condition in context.conditions)
         for subject, dataset in {(id(pair[0]), pair[1]._inputs_key): pair for pair in pairs if pair}.values():

@@ -225,7 +225,15 @@ class Subject:
 
     def costs(self, dataset: Dataset) -> Costs:
         """Of reading and probing `dataset`. By default the cost of its own passes is not known, and is left out."""
-        return Costs.of_probing(len(dataset), [states.shape[1] for states in self.sample(dataset).values()])
+        return Costs.of_probing(len(dataset), self._widths(dataset))
+
+    def _widths(self, dataset: Dataset) -> list[int]:
+        """Of the sites at which the `dataset` is read."""
+        return [states.shape[1] for states in self.sample(dataset).values()] or [1]
+
+    def _edited_pass(self, examples: Dataset, sites: Sequence[SiteName], in_all_steps: bool) -> Costs:
+        """Of one more pass to the outputs, with an edit at a typical one of the `sites`."""
+        return Costs(self.costs(examples).model_operations)
 
     def neurons(self) -> Iterator[tuple[str, Tensor]]:
         """Named sets of weights (neurons, d) by which its neurons read or write the states at its sites."""

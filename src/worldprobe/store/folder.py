@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import logging
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -14,7 +15,7 @@ import pandas as pd
 from safetensors import SafetensorError
 from torch import Tensor
 
-from worldprobe.errors import InputError
+from worldprobe.errors import InputError, listed
 from worldprobe.store.activations import rows_agree
 from worldprobe.store.files import claim, write_whole
 from worldprobe.store.findings import FORMAT, Findings, read_measurements
@@ -25,6 +26,7 @@ from worldprobe.store.tensors import open_tensors, write_tensors
 
 RECORD = "run.json"
 CONTROLS = "control_roles"  # The section of the record that gives each control's role and description.
+PENDING = "pending"  # The experiments that an interrupted run has not finished.
 SWEEP = "sweep.json"
 PREDICTIONS = "predictions.parquet"
 REPLACED = "replaced"  # The folder for runs whose place a later one has taken.
@@ -71,6 +73,10 @@ def read_run(path: str | os.PathLike[str]) -> Run:
     record = read_versioned(path / RECORD, FORMAT)
     if not record.get("experiments"):
         raise InputError(f"The run in {path} is unfinished. Run the command that started it again to resume it.")
+    if pending := record.get(PENDING):
+        logging.getLogger("worldprobe").warning(
+            "The run in %s has not finished %s. The command that started it resumes it.", path, listed(pending)
+        )
     is_format_1 = record["format"] == 1
     record = upgrade_record(record) if is_format_1 else record
     with checked_file(path, record, "measurements.csv") as file:
@@ -99,7 +105,7 @@ def is_whole(path: Path) -> bool:
                 pass
     except InputError:
         return False
-    return True
+    return PENDING not in record
 
 
 class RunFolder:
@@ -163,7 +169,10 @@ class RunFolder:
         """Or had it, when the run was last finished."""
         return self.part(experiment).exists() or experiment in self._held.get("experiments", ())
 
-    def finish(self, experiments: Sequence[str], whole: Findings, described: Mapping[str, Any]) -> None:
+    def finish(
+        self, experiments: Sequence[str], whole: Findings, described: Mapping[str, Any], pending: Sequence[str] = ()
+    ) -> None:
+        """It is called again once more of the `pending` experiments have run."""
         files = whole.files | {
             "measurements.csv": csv_bytes(whole.table()),
             "exhibits.json": json.dumps({"format": FORMAT, "exhibits": whole.exhibits}).encode(),
@@ -171,10 +180,12 @@ class RunFolder:
         }
         for name, content in files.items():
             write_whole(self.path / name, content)
+        record = dict(self._record)
         for section, values in described.items():
-            self._record[section] = values | self._record[section] if section in self._record else values
-        self._record |= {"experiments": list(experiments), "verdicts": whole.verdicts, "types": whole.types()}
-        write_json(self.path / RECORD, self._record | {"files": {name: _checksum(files[name]) for name in files}})
+            record[section] = values | record[section] if section in record else values
+        record |= {"experiments": list(experiments), "verdicts": whole.verdicts, "types": whole.types()}
+        record |= {PENDING: list(pending)} if pending else {}
+        write_json(self.path / RECORD, record | {"files": {name: _checksum(files[name]) for name in files}})
 
 
 @contextmanager

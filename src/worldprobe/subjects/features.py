@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from worldprobe.analysis.seeds import generator_for
-from worldprobe.core.costs import Costs
 from worldprobe.core.dataset import Dataset
 from worldprobe.core.steps import Steps, last_steps
 from worldprobe.core.subject import Subject
@@ -41,9 +40,9 @@ class Features(Subject):
     def batches(self, dataset: Dataset) -> Sequence[Tensor]:
         return self._model.batches(dataset)
 
-    def costs(self, dataset: Dataset) -> Costs:
-        """Its true width would take a loaded model to find."""
-        return Costs.of_probing(len(dataset), [WIDEST_STEP])
+    def _widths(self, dataset: Dataset) -> list[int]:
+        """Beside a model of numbered layers it is about as wide as it may be. To measure that would load the model."""
+        return [_WIDEST_HISTORY] if self.sites == [0] else super()._widths(dataset)
 
 
 def places_in(dataset: Dataset) -> tuple[Dataset, Tensor, Tensor | None]:

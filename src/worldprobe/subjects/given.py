@@ -76,5 +76,9 @@ class GivenActivations(Subject):
         return {}
 
     def costs(self, dataset: Dataset) -> Costs:
-        probing = Costs.of_probing(len(dataset), list(self.survey.widths.values()))
-        return Costs(cpu_operations=probing.cpu_operations, memory=probing.memory)
+        """It stores nothing, and lies on the CPU."""
+        probing = super().costs(dataset)
+        return Costs(cpu_operations=probing.probe_operations, memory=probing.memory)
+
+    def _widths(self, dataset: Dataset) -> list[int]:
+        return list(self.survey.widths.values())

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from worldprobe.analysis.seeds import derive_seed
-from worldprobe.core.costs import Costs
 from worldprobe.core.dataset import Dataset
 from worldprobe.core.sites import Intervention, Site, require_change_for_each
 from worldprobe.core.steps import Steps, even_parts
@@ -76,9 +75,8 @@ class NetworkSubject(Subject, Generic[Adapter]):
             return dataset.inputs.batches(self.network.batch_size)
         return even_parts(torch.arange(len(dataset)), self.network.batch_size)
 
-    def costs(self, dataset: Dataset) -> Costs:
-        """Of probing alone. A subclass that knows the cost of its passes adds that."""
-        return Costs.of_probing(len(dataset), [self.info(site).width for site in self.sites_of(dataset)] or [1])
+    def _widths(self, dataset: Dataset) -> list[int]:
+        return [self.info(site).width for site in self.sites_of(dataset)] or [1]
 
     def read(self, dataset: Dataset) -> dict[SiteName, Tensor]:
         return self.read_edited(dataset, self.sites_of(dataset), ())

@@ -26,6 +26,7 @@ from worldprobe.core.experiment import Experiment
 from worldprobe.core.fingerprints import content_key
 from worldprobe.core.log import MeasurementLog
 from worldprobe.core.standard.decoding import if_decodable
+from worldprobe.core.standard.estimates import splicing_costs
 from worldprobe.core.subject import EditMissed
 from worldprobe.core.task_loss import Loss
 from worldprobe.errors import InputError
@@ -186,7 +187,7 @@ def dynamics_of(
         return {}, {}
     tests = _OnSequences(targets, loss, transition)
     experiments = {
-        "splice": Experiment(tests.splice, check=tests.check_loss),
+        "splice": Experiment(tests.splice, costs=splicing_costs, check=tests.check_loss),
         "match": Experiment(tests.match, check=tests.check),
         "drive": Experiment(tests.drive, check=tests.check),
     }

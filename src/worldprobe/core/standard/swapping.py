@@ -4,6 +4,7 @@ A code that bends does not follow so straight a push. Where the outputs do follo
 that site is learned. No other site is searched, since a search can steer by a path that the network never uses.
 """
 
+import logging
 from dataclasses import replace
 from typing import Any
 
@@ -16,12 +17,15 @@ from worldprobe.core.causal.places import Places
 from worldprobe.core.causal.trial import CausalTest, TestedEdit
 from worldprobe.core.claims import Contrast, Evidence
 from worldprobe.core.context import Context
+from worldprobe.core.costs import duration_words, seconds_on
 from worldprobe.core.interchange import Interchange, SwapLosses
 from worldprobe.core.log import MeasurementLog
 from worldprobe.core.sites import place_words, position_label, position_words
 from worldprobe.core.span_swaps import swaps_at_positions
 from worldprobe.core.standard.decoding import if_decodable
+from worldprobe.core.standard.estimates import search_costs
 from worldprobe.core.standard.step_choice import chosen_step
+from worldprobe.core.steps import Steps
 from worldprobe.core.subspace import (
     NO_PREFERENCE,
     RANDOM_CONTROLS,
@@ -30,6 +34,7 @@ from worldprobe.core.subspace import (
     tested_subspace,
 )
 from worldprobe.core.task_loss import Loss, TaskLoss, task_loss
+from worldprobe.store.activations import SiteName
 
 
 class _Swapping:
@@ -88,6 +93,14 @@ def _pushed_evidence(swaps: Interchange, found: TestedEdit, log: MeasurementLog)
     return found.evidence(finding, found.obstacle)
 
 
+def _tell_of_search(swaps: Interchange, name: str, sites: list[SiteName]) -> None:
+    """The run's estimate cannot count it, since only the plain swap shows whether it is needed."""
+    subject, rows = swaps.subject, swaps.data.inputs
+    costs = search_costs(subject, rows.examples if isinstance(rows, Steps) else swaps.data, sites)
+    taken = duration_words(seconds_on(costs, torch.device(subject.device), subject.dtype))
+    logging.getLogger("worldprobe").info("A subspace of %s is learned too, which takes up to %s more.", name, taken)
+
+
 def _swap_target(context: Context, name: str, loss: TaskLoss, log: MeasurementLog) -> Evidence | None:
     places = Places.of(context, name)
     part = places.part
@@ -103,6 +116,7 @@ def _swap_target(context: Context, name: str, loss: TaskLoss, log: MeasurementLo
     for position, there in swaps_at_positions(context.model, name, loss, part, judged):
         if not (sites := followed_sites(there)):
             continue
+        _tell_of_search(there, name, sites)
         subspace = tested_subspace(there, SubspaceSearch(), sites)
         log.under(**position_label(position)).add_subspace(subspace, name, variant="learned")
         learned = subspace.evidence()

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import repeat
 from pathlib import Path
 from typing import Any, Self
@@ -14,10 +14,11 @@ from torch.nn.functional import one_hot, unfold
 from worldprobe.core.costs import Costs
 from worldprobe.core.dataset import Dataset
 from worldprobe.core.steps import Steps
-from worldprobe.core.subject import Subject
+from worldprobe.core.subject import Subject, spread_rows
 from worldprobe.errors import InputError, require_known
 from worldprobe.store.activations import SiteName
 from worldprobe.subjects.abilities import Pretrained
+from worldprobe.subjects.arithmetic import operations_of
 from worldprobe.subjects.contract import STEPS, Batch
 from worldprobe.subjects.encoders.images import as_pictures, pixel_values
 from worldprobe.subjects.encoders.model import Encoder
@@ -96,12 +97,13 @@ class EncoderSubject(NetworkSubject[TextNetwork | ImageNetwork], Pretrained):
         return self.network.encode(examples)
 
     def costs(self, dataset: Dataset) -> Costs:
-        """As if each weight were used once for each of a usual number of tokens or patches."""
         examples = dataset.inputs.examples if isinstance(dataset.inputs, Steps) else dataset
-        positions = _USUAL_TOKENS**2 if self.reads_images else _USUAL_TOKENS
-        weights = self.network.encoder.model.num_parameters(exclude_embeddings=True)
-        widths = [self.width] * len(self.sites_of(dataset))
-        return Costs(2 * weights * positions * len(examples)) + Costs.of_probing(len(dataset), widths)
+        sample = examples.take(spread_rows(len(examples))[::4])
+        products = operations_of(self.module, partial(self.run, sample), len(sample) * _USUAL_TOKENS)
+        return Costs(products * len(examples) / len(sample)) + super().costs(dataset)
+
+    def _widths(self, dataset: Dataset) -> list[int]:
+        return [self.width] * len(self.sites_of(dataset))
 
     def _of(self, network: TextNetwork | ImageNetwork) -> Self:
         return type(self)(network.encoder)

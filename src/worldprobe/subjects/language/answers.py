@@ -98,6 +98,11 @@ class LongAnswers:
         return self._answers
 
     @property
+    def beginnings(self) -> int:
+        """The number of ways in which each prompt is continued, the empty one too."""
+        return len(self._beginnings)
+
+    @property
     def room(self) -> int:
         """The most tokens that are put after a prompt."""
         return max(map(len, self._beginnings))

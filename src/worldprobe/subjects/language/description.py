@@ -7,7 +7,7 @@ import torch
 from transformers.quantizers.auto import AUTO_QUANTIZER_MAPPING
 
 from worldprobe.errors import InputError
-from worldprobe.subjects.language.model import LanguageModel
+from worldprobe.subjects.language.model import LanguageModel, vocabulary_size
 from worldprobe.subjects.language.refusals import explained
 from worldprobe.subjects.language.sources import ModelSource
 
@@ -23,6 +23,7 @@ class Description:
     block_weights: int  # Those outside the embeddings, which every token is multiplied by.
     depth: int
     width: int
+    vocabulary: int
     quantised_bits: int | None = None  # Of each of the block weights.
 
     def size(self, dtype: torch.dtype) -> int:
@@ -38,12 +39,12 @@ def describe(source: ModelSource) -> Description:
     text = shell.config.get_text_config()
     # Cross-attention blocks run only on images.
     depth = text.num_hidden_layers - len(getattr(text, "cross_attention_layers", None) or ())
-    return Description(*_count_weights(shell), depth, text.hidden_size, _quantised_bits(source))
+    return Description(*_count_weights(shell), depth, text.hidden_size, text.vocab_size, _quantised_bits(source))
 
 
 def description_of(lm: LanguageModel) -> Description:
     """From the blocks that run, since the config of a pruned model is out of date."""
-    return Description(*_count_weights(lm._blocks.base), lm.depth, lm.width)
+    return Description(*_count_weights(lm._blocks.base), lm.depth, lm.width, vocabulary_size(lm))
 
 
 def _count_weights(model: Any) -> tuple[int, int]:

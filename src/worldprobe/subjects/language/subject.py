@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property, partial
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import torch
@@ -49,7 +50,7 @@ from worldprobe.subjects.language.steps import (
     read_prompts,
 )
 from worldprobe.subjects.language.tokens import Encoded, check_texts, encode, own_text, with_token_steps
-from worldprobe.subjects.language.unedited import UneditedPasses
+from worldprobe.subjects.language.unedited import HELD_BYTES, UneditedPasses
 from worldprobe.subjects.language.weights import input_embeddings, logit_directions
 from worldprobe.subjects.network import NetworkSubject
 from worldprobe.subjects.positions import READ, token_ranges
@@ -179,7 +180,23 @@ class LanguageSubject(NetworkSubject[LanguageNetwork], Pretrained, GeneratesText
             len(text) - shared_length(before, text) for before, text in zip(["", *ordered], ordered, strict=False)
         )
         tokens = new / _CHARACTERS_A_TOKEN * block_of(layers[-1]) / self.depth
-        return self.token_costs(tokens) + Costs.of_probing(len(dataset), [self.width] * len(layers))
+        return self.token_costs(tokens) + super().costs(dataset)
+
+    def _widths(self, dataset: Dataset) -> list[int]:
+        return [self.width] * len(self.sites_of(dataset))
+
+    def _edited_pass(self, examples: Dataset, sites: Sequence[SiteName], in_all_steps: bool) -> Costs:
+        """It runs the blocks above the site, from the first token that is edited, and then the head."""
+        texts = [own_text(text) for text in examples.inputs]
+        differing = max(1, (fmean(map(len, texts)) - shared_length(min(texts), max(texts))) / _CHARACTERS_A_TOKEN)
+        # Truth for each token, and a span, are edited about halfway through a text.
+        is_midway = self.network.steps is not None or len(examples.positions) > 1
+        edited = differing if in_all_steps else (1 + differing) / 2 if is_midway else 1
+        continued = self._answers.beginnings - 1
+        blocks = self.shape.block_weights * (1 - fmean(map(block_of, sites)) / self.depth)
+        head = self.shape.vocabulary * self.width * ((self.network.steps or 1) + continued)
+        operations = 2 * len(texts) * (blocks * (edited + continued) + head)
+        return Costs(operations, memory=self.token_costs(0).memory + HELD_BYTES)
 
     def token_costs(self, tokens: float) -> Costs:
         """The untrained twin needs no memory: where it does not fit beside the model, it runs from the disk."""

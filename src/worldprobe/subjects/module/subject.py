@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Self
 
 from torch import Tensor, nn
@@ -13,10 +13,11 @@ from worldprobe.core.dataset import Dataset
 from worldprobe.core.dynamics.step_inputs import StepInputs
 from worldprobe.core.layouts import Layout, Place
 from worldprobe.core.steps import Steps
-from worldprobe.core.subject import Subject
+from worldprobe.core.subject import Subject, spread_rows
 from worldprobe.core.targets import Target
 from worldprobe.errors import InputError, as_list
 from worldprobe.store.activations import SiteName
+from worldprobe.subjects.arithmetic import operations_of
 from worldprobe.subjects.contract import STEPS
 from worldprobe.subjects.module.axes import checked_axes
 from worldprobe.subjects.module.choice import DefaultSites, named_sites
@@ -30,6 +31,9 @@ from worldprobe.subjects.network import NetworkSubject
 from worldprobe.subjects.twins import undrawn_note
 
 log = logging.getLogger("worldprobe")
+
+# A small network spends most of its time outside its matmuls: for each number in its states, as long as this many take.
+_OPERATIONS_A_STATE = 800
 
 
 class ModuleSubject(NetworkSubject[ModuleNetwork]):
@@ -132,10 +136,12 @@ class ModuleSubject(NetworkSubject[ModuleNetwork]):
         return dataset.replace(mask=scored)
 
     def costs(self, dataset: Dataset) -> Costs:
-        """As if each weight were used once at each step."""
         examples = dataset.inputs.examples if isinstance(dataset.inputs, Steps) else dataset
         steps = 1 if examples.mask is None else examples.mask.shape[1]
-        return Costs(2 * self.record["parameters"] * len(examples) * steps) + super().costs(dataset)
+        sample = examples.take(spread_rows(len(examples)))
+        products = operations_of(self.network.call.network, partial(self.run, sample), len(sample) * steps)
+        each = products / len(sample) + _OPERATIONS_A_STATE * steps * sum(self._widths(examples))
+        return Costs(each * len(examples)) + super().costs(dataset)
 
     def blind_spot(self, dataset: Dataset) -> str | None:
         if self._are_named or dataset.sites:

@@ -1,0 +1,33 @@
+"""How much arithmetic a pass takes, for a run's estimate."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+_CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
+
+
+def operations_of(network: nn.Module, run: Callable[[], Any], steps: int) -> float:
+    """Those of the pass that `run` makes, whose examples have so many `steps` in all.
+
+    A linear or convolutional layer uses its weights once for each place in its output, such as a pixel or a token, and
+    those places are counted. Any other weight that is no embedding is taken to be used once at each step.
+    """
+    uses: dict[Tensor, float] = {}
+
+    def count(layer: Any, _: Any, output: Any) -> None:
+        if isinstance(output, Tensor) and not output.is_nested:
+            units = layer.out_features if isinstance(layer, nn.Linear) else layer.out_channels
+            for weight in layer.parameters():
+                uses[weight] = uses.get(weight, 0) + output.numel() / units
+
+    with ExitStack() as hooks, torch.no_grad():
+        for layer in network.modules():
+            if isinstance(layer, (nn.Linear, *_CONVOLUTIONS)):
+                hooks.enter_context(layer.register_forward_hook(count))
+        run()
+    tables = {weight for one in network.modules() if isinstance(one, nn.Embedding) for weight in one.parameters()}
+    return sum(2 * one.numel() * uses.get(one, 0 if one in tables else steps) for one in network.parameters())
