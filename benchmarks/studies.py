@@ -54,8 +54,10 @@ def meets_its_targets(job: str, now: dict[str, Any], released: dict[str, Any] | 
     if released is None:
         return 0.5 <= factor <= 2
     share, allowed = taken / told(RELEASE, released), TARGETS[job][1]
-    changed = [name for name, verdict in released["verdicts"].items() if now["verdicts"][name] != verdict]
-    print(f"    It takes {share:.0%} of the time, and may take {allowed:.0%}. Other verdicts: {changed or 'none'}.")
+    # Later rules settle some claims that were inconclusive there.
+    settled = {name: verdict for name, verdict in released["verdicts"].items() if verdict != "inconclusive"}
+    changed = [name for name, verdict in settled.items() if now["verdicts"][name] != verdict]
+    print(f"    It takes {share:.0%} of the time, and may take {allowed:.0%}. Changed verdicts: {changed or 'none'}.")
     return 0.5 <= factor <= 2 and share <= allowed and not changed
 
 
