@@ -9,7 +9,7 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import balanced_accuracy_score
 
 import worldprobe as wp
-from worldprobe.analysis.logistic import fit_logistic
+from worldprobe.analysis.logistic import PrincipalRows, fit_logistic
 
 
 def unequal_classes(rows=900):
@@ -27,7 +27,7 @@ def on_a_line(rows=800):
 def test_logistic_regression_equals_scikit_learns_at_the_penalty_that_it_chose():
     X, labels = unequal_classes()
     one_hot, validation = torch.eye(4)[labels], torch.arange(len(X)) % 5 == 0
-    probe, _ = fit_logistic(torch.tensor(X), one_hot, validation, classes=4, alpha=100)
+    probe, _ = fit_logistic(PrincipalRows.of(torch.tensor(X)), one_hot, validation, classes=4, alpha=100)
     reference = LogisticRegression(C=1 / probe.alpha, tol=1e-10, max_iter=10_000).fit(X, labels)
     assert np.abs(probe.predict(torch.tensor(X)).numpy() - reference.predict_proba(X)).mean() < 0.003
 

@@ -23,7 +23,7 @@ def solve_shifted(matrix: Tensor, sides: Tensor, alphas: Tensor) -> Tensor:
     while len(matrix) > b:
         vectors, weights, coupling = _reflectors(matrix[b:, :b])
         both = torch.cat([coupling.T.expand(len(alphas), -1, -1), sides[:b] - taken_from_sides], dim=2)
-        solved = torch.linalg.solve(matrix[:b, :b] + shifts - taken, both)
+        solved = _solve(matrix[:b, :b] + shifts - taken, both)
         steps.append((vectors, weights, solved))
         taken, taken_from_sides = (coupling @ solved).tensor_split([len(coupling)], dim=2)
         matrix, sides = matrix[b:, b:], sides[b:]
@@ -31,7 +31,7 @@ def solve_shifted(matrix: Tensor, sides: Tensor, alphas: Tensor) -> Tensor:
         sides -= vectors @ (weights.T @ (vectors.T @ sides))
 
     n = len(matrix)
-    first = torch.linalg.solve(matrix + shifts[:, :n, :n] - taken[:, :n, :n], sides - taken_from_sides[:, :n])
+    first = _solve(matrix + shifts[:, :n, :n] - taken[:, :n, :n], sides - taken_from_sides[:, :n])
     # A column for each penalty and side, so that one product reflects them all.
     solution = matrix.new_empty(b * len(steps) + n, len(alphas), sides.shape[1])
     solution[-n:] = first.transpose(0, 1)
@@ -41,6 +41,11 @@ def solve_shifted(matrix: Tensor, sides: Tensor, alphas: Tensor) -> Tensor:
         first = solved[:, :, n:] - solved[:, :, :n] @ first
         solution[-len(vectors) - b : -len(vectors)] = first.transpose(0, 1)
     return solution.transpose(0, 1)
+
+
+def _solve(matrices: Tensor, sides: Tensor) -> Tensor:
+    """A positive penalty leaves no system singular, and to check that would make a GPU wait at every block."""
+    return torch.linalg.solve_ex(matrices, sides).result
 
 
 def _reflectors(panel: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -8,6 +8,8 @@ from torch import Tensor
 
 from worldprobe.analysis.inputs import as_floats, as_matrix, as_targets, centre, like
 from worldprobe.errors import InputError, checked_count
+from worldprobe.machine.default_device import cpu_by_default
+from worldprobe.machine.fitting import fitted_on_device
 
 # Relative sizes below this are float32 rounding, not a further dimension of the concept.
 _NEGLIGIBLE = 1e-5
@@ -43,10 +45,12 @@ class Eraser:
                 f"The states have shape {tuple(states.shape)}. This eraser needs (rows, {len(self.mean)})."
             )
         x = states.to(torch.promote_types(states.dtype, torch.float32))
-        erased = x - (x - self.mean.to(x)) @ self.read.to(x) @ self.write.to(x)
+        mean, read, write = (part.to(x.dtype).to(x.device) for part in (self.mean, self.read, self.write))
+        erased = x - (x - mean) @ read @ write
         return erased.to(states.dtype) if states.is_floating_point() else erased
 
 
+@fitted_on_device
 def fit_eraser(X: Any, Z: Any) -> Eraser:
     """The least change to states `X` (n, d) that leaves them no covariance with the concept `Z` (n, k) or (n,).
 
@@ -58,6 +62,7 @@ def fit_eraser(X: Any, Z: Any) -> Eraser:
     return Whitening.of(X).concept_eraser(Z)
 
 
+@cpu_by_default
 @dataclass(frozen=True)
 class Whitening:
     """The shrunk covariance of the v columns that vary. They are standardised first, so huge ones do not set it.
@@ -76,6 +81,7 @@ class Whitening:
     _standard: Tensor  # (n, v)
     _root: Tensor  # (v, v), the Cholesky factor of the shrunk correlation
     _dtype: torch.dtype  # of the erasers
+    _device: torch.device  # of the erasers
 
     @classmethod
     def of(cls, X: Any, least_shrinkage: float = _LEAST_SHRINKAGE) -> "Whitening":
@@ -86,12 +92,13 @@ class Whitening:
         varies = scale > 0
         standard = centred[:, varies] / scale[varies]
         root = torch.linalg.cholesky(_shrunk_correlation(standard, least_shrinkage))
-        return cls(mean, varies, scale[varies], standard, root, X.dtype)
+        return cls(mean, varies, scale[varies], standard, root, X.dtype, X.device)
 
     def concept_eraser(self, Z: Any) -> Eraser:
         """For the concept `Z` (n, k) of the same rows."""
         rows = len(self._standard)
         concept, _ = centre(as_targets(Z, self._standard, "Z").reshape(rows, -1))
+        concept = concept.to(self._root.device)
         # An orthonormal basis makes the rank independent of the concept's units, and drops a one-hot's spare column.
         concept = _span(concept / concept.norm(dim=0).clamp_min(torch.finfo(concept.dtype).tiny))
         covariance = self._standard.T @ concept / rows**0.5
@@ -111,9 +118,7 @@ class Whitening:
         read, write = self._mean.new_zeros(2, len(self._mean), subspace.shape[1])
         read[self._varies] = torch.linalg.solve_triangular(self._root.T, subspace, upper=True) / self._scale[:, None]
         write[self._varies] = self._root @ subspace * self._scale[:, None]
-        return Eraser(
-            self._mean.to(self._dtype), read.to(self._dtype).contiguous(), write.T.to(self._dtype).contiguous()
-        )
+        return Eraser(*(part.to(self._dtype).to(self._device).contiguous() for part in (self._mean, read, write.T)))
 
 
 def _shrunk_correlation(standard: Tensor, least: float) -> Tensor:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from worldprobe.errors import InputError
+from worldprobe.machine.fitting import float64_device, in_float64
 
 _LARGEST_FLOAT32_INTEGER = 2**24
 
@@ -15,15 +16,13 @@ _LARGEST_FLOAT32_INTEGER = 2**24
 def as_floats(values: Any, name: str) -> Tensor:
     """A finite tensor of the same shape: float32 where that loses nothing, otherwise float64. It may share memory."""
     tensor = values.detach() if isinstance(values, Tensor) else _from_array(values, name)
-    if tensor.is_mps:  # It has no float64, which the probes are solved in.
-        tensor = tensor.cpu()
     if tensor.is_complex():
         raise InputError(f"{name} holds complex numbers. Give real ones.")
     if tensor.layout != torch.strided:
         raise InputError(f"{name} is sparse. Make it dense with .to_dense().")
     if not tensor.is_floating_point():
-        tensor = tensor.double()
-        return tensor if (tensor.abs() > _LARGEST_FLOAT32_INTEGER).any() else tensor.float()
+        exact = tensor.to(float64_device(tensor.device)).double()
+        return exact if (exact.abs() > _LARGEST_FLOAT32_INTEGER).any() else tensor.float()
     if tensor.dtype != torch.float64:
         tensor = tensor.float()
     # A sum is far cheaper than a mask, and is finite unless an entry is not or it overflows.
@@ -67,12 +66,12 @@ def as_matrix(values: Any, name: str = "X") -> Tensor:
 
 
 def as_targets(values: Any, X: Tensor, name: str = "Y") -> Tensor:
-    """(n,) or (n, k), on the device of `X` (n, d)."""
+    """(n,) or (n, k), for the rows of `X` (n, d)."""
     targets = as_floats(values, name)
     if targets.ndim not in (1, 2) or 0 in targets.shape[1:]:
         raise InputError(f"{name} has shape {tuple(targets.shape)}. Give (rows,) or (rows, targets).")
     _check_length(len(targets), len(X), name)
-    return targets.to(X.device)
+    return targets
 
 
 def as_labels(values: Any, rows: int, name: str) -> list[Hashable]:
@@ -107,15 +106,16 @@ def _check_length(length: int, rows: int, name: str) -> None:
 
 
 def as_queries(values: Any, weights: Tensor, name: str = "X") -> Tensor:
-    """(..., d) rows for something fitted with `weights` (d, ...). Tensors stay on their device."""
+    """(..., d) rows for something fitted with `weights` (d, ...). Tensors stay on their device if they can."""
     queries = as_floats(values, name)
     if queries.shape[-1:] != weights.shape[:1]:
         raise InputError(
             f"{name} has shape {tuple(queries.shape)}, but the fit was on {len(weights)} features."
             f" Give (rows, {len(weights)})."
         )
-    queries = queries.to(torch.promote_types(queries.dtype, weights.dtype))
-    return queries if isinstance(values, Tensor) else queries.to(weights.device)
+    device = queries.device if isinstance(values, Tensor) else weights.device
+    dtype = torch.promote_types(queries.dtype, weights.dtype)
+    return queries.to(float64_device(device) if dtype == torch.float64 else device).to(dtype)
 
 
 def like(result: Tensor, given: Any) -> Any:
@@ -124,8 +124,8 @@ def like(result: Tensor, given: Any) -> Any:
 
 
 def centre(X: Tensor) -> tuple[Tensor, Tensor]:
-    """A float64 copy of `X` (n, d) with columns of mean zero, and the means (d,)."""
-    centred = X.to(torch.float64, copy=True, memory_format=torch.contiguous_format)
+    """A float64 copy of `X` (n, d) with columns of mean zero, and the means (d,), on the device that fits."""
+    centred = in_float64(X, copy=True).contiguous()
     # Taking off a row first leaves constant columns exactly zero, which a rounded mean does not.
     first = centred[0].clone()
     rest = centred.sub_(first).mean(0)

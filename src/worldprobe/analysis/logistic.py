@@ -11,6 +11,7 @@ from torch import Tensor
 
 from worldprobe.analysis.inputs import as_queries
 from worldprobe.analysis.spectrum import principal_axes
+from worldprobe.machine.fitting import fitted_on_device, in_float32, in_float64
 
 _ITERATIONS, _MOST_PENALTIES, _PENALTY_STEP, _TOLERANCE = 40, 10, 6, 3e-4
 # A weaker penalty must lower the validation loss by this share, and by this many nats.
@@ -26,9 +27,10 @@ class LogisticProbe:
     alpha: float
     classes: int
 
+    @fitted_on_device
     def predict(self, X: Tensor) -> Tensor:
         """The probabilities (m, cells * classes) for `X` (m, d), in float64."""
-        logits = as_queries(X, self.weights).double() @ self.weights + self.bias
+        logits = in_float64(as_queries(X, self.weights)) @ in_float64(self.weights) + in_float64(self.bias)
         return logits.unflatten(1, (-1, self.classes)).softmax(dim=2).flatten(1)
 
 
@@ -37,7 +39,7 @@ class _LabelledRows:
 
     def __init__(self, coordinates: Tensor, one_hot: Tensor, classes: int) -> None:
         self.inputs = torch.nn.functional.pad(coordinates, (0, 1), value=1).T.contiguous()
-        self.one_hot = one_hot.T.float().contiguous().unflatten(0, (-1, classes))
+        self.one_hot = in_float32(one_hot).T.contiguous().unflatten(0, (-1, classes))
 
     def log_probabilities(self, weights: Tensor) -> Tensor:
         """(cells, classes, m) for `weights` (cells * classes, r + 1). Denormal probabilities would be slow."""
@@ -48,7 +50,8 @@ class _LabelledRows:
 
     def fitted(self, start: Tensor, alpha: float) -> Tensor:
         """The weights that minimise the summed loss plus alpha |weights|^2 / 2. The bias goes free."""
-        penalty = torch.full((len(self.inputs),), alpha).index_fill_(0, torch.tensor(-1), 0)
+        penalty = self.inputs.new_full((len(self.inputs),), alpha)
+        penalty[-1] = 0
         logs = self.log_probabilities(start)
         # The solver sees the loss as a share of this, so that its tolerance is relative.
         unit = 1 - float(torch.dot(logs.flatten(), self.one_hot.flatten()))
@@ -72,23 +75,37 @@ class _LabelledRows:
         return start + scale * step
 
 
+@dataclass(frozen=True, eq=False)
+class PrincipalRows:
+    """Rows X (n, d) as float32 `coordinates` (n, r) = (X - mean) @ axes. Any number of targets can share them."""
+
+    mean: Tensor  # (d,)
+    axes: Tensor  # (d, r), each of length 1 / size
+    size: float  # of a typical entry of X
+    coordinates: Tensor
+
+    @classmethod
+    def of(cls, X: Tensor) -> "PrincipalRows":
+        centred = in_float64(X, copy=True)
+        mean = centred.mean(dim=0)
+        size = float(centred.sub_(mean).square().mean().sqrt()) or 1
+        axes = principal_axes(centred, X.shape[1]) / size
+        return cls(mean, axes, size, in_float32(centred @ axes))
+
+
 def fit_logistic(
-    X: Tensor, one_hot: Tensor, validation: Tensor, classes: int, alpha: float
+    X: PrincipalRows, one_hot: Tensor, validation: Tensor, classes: int, alpha: float
 ) -> tuple[LogisticProbe, LogisticProbe]:
-    """A probe on all rows of `X` (n, d), and one without the `validation` (n,) rows, which choose the penalty.
+    """A probe on all n rows of `X`, and one without the `validation` (n,) rows, which choose the penalty.
 
     `one_hot` is (n, cells * classes). The penalties fall from `alpha` for as long as that helps.
     """
-    mean = X.double().mean(dim=0)
-    centred = X.double() - mean
-    size = float(centred.square().mean().sqrt()) or 1
-    axes = principal_axes(centred, X.shape[1]) / size
-    coordinates, alpha = (centred @ axes).float(), max(alpha / size**2, 1e-6)
+    coordinates, alpha = X.coordinates, max(alpha / X.size**2, 1e-6)
     training, held_out = (
         _LabelledRows(coordinates[rows], one_hot[rows], classes) for rows in (~validation, validation)
     )
 
-    weights = torch.zeros(one_hot.shape[1], axes.shape[1] + 1)
+    weights = coordinates.new_zeros(one_hot.shape[1], coordinates.shape[1] + 1)
     weights[:, -1] = (training.one_hot.sum(dim=2).flatten() + 1e-3).log()
     tuned = training.fitted(weights, alpha)
     least = held_out.mean_loss(tuned)
@@ -102,7 +119,8 @@ def fit_logistic(
             break
 
     def probe(weights: Tensor) -> LogisticProbe:
-        raw = axes @ weights[:, :-1].T.double()
-        return LogisticProbe(raw, weights[:, -1] - mean @ raw, alpha * size**2, classes)
+        exact = in_float64(weights)
+        raw = X.axes @ exact[:, :-1].T
+        return LogisticProbe(raw, exact[:, -1] - X.mean @ raw, alpha * X.size**2, classes)
 
     return probe(_LabelledRows(coordinates, one_hot, classes).fitted(tuned, alpha)), probe(tuned)

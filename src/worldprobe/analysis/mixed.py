@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from worldprobe.analysis.spectrum import apply, gram
+from worldprobe.machine.fitting import in_float32, in_float64
 
 _ROWS = 2048  # summed in float32 before the sum goes on in float64
 _PROBES = 8
@@ -53,7 +54,7 @@ class _Inverse:
         d = X.shape[1]
         product = X.new_zeros(d, d)
         for rows in X.split(_ROWS):
-            gram(rows.float(), onto=product)
+            gram(in_float32(rows), onto=product)
         if not product.sum().isfinite():
             return None
         # Rounding in the product is relative to each column's own size, but eigh's is relative to the largest.
@@ -78,9 +79,10 @@ class _Inverse:
         """(a, n): the hat matrix's diagonal, less the intercept's 1 / n."""
         # Whitened first, so that the squares are at most 1 and cannot leave float32's range.
         least = self.values + alphas.min()
-        whitening = (self.vectors * least.rsqrt()).float().contiguous()
+        whitening = in_float32(self.vectors * least.rsqrt()).contiguous()
         gains = least / (self.values + alphas[:, None])
-        return torch.cat([gains @ (rows.float() @ whitening).square_().double().T for rows in X.split(_ROWS // 4)], 1)
+        squares = ((in_float32(rows) @ whitening).square_() for rows in X.split(_ROWS // 4))
+        return torch.cat([gains @ in_float64(part).T for part in squares], dim=1)
 
 
 def _refine(

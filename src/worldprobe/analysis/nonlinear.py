@@ -12,9 +12,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from worldprobe.machine.fitting import fitted_on_device, in_float32, in_float64
+
 _MOST_COMPONENTS, _FEW_COMPONENTS, _LEADING = 512, 32, 8
 _MOST_COLUMNS, _HARMONICS, _HESSIAN_DIRECTIONS = 4, 4, 4
 _CENTRES, _REFINING_STEPS = 192, 40
+_POWER_STEPS = 2
 _QUADRATIC_SIZES = (4, 8, 16)
 _BUMP_WIDTH = 2.5  # Times the spread of the rows.
 
@@ -27,9 +30,11 @@ class KernelFit:
     centres: Tensor  # (c, r)
     weights: Tensor  # (c + 1, k)
 
+    @fitted_on_device
     def predict(self, X: Tensor) -> Tensor:
         """(m, k) for centred `X` (m, d)."""
-        return (_bumps(X @ self.directions, self.centres) @ self.weights).float()
+        points = in_float32(X) @ in_float32(self.directions)
+        return (_bumps(points, in_float32(self.centres)) @ in_float64(self.weights)).float()
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,9 +45,11 @@ class QuadraticFit:
     directions: Tensor  # (d, r)
     weights: Tensor  # (t, k), for the t terms
 
+    @fitted_on_device
     def predict(self, X: Tensor) -> Tensor:
         """(m, k) for `X` (m, d)."""
-        return (_terms((X - self.mean) @ self.directions) @ self.weights).float()
+        points = (in_float32(X) - in_float32(self.mean)) @ in_float32(self.directions)
+        return (_terms(points) @ in_float64(self.weights)).float()
 
 
 Errors = Callable[[KernelFit | QuadraticFit], Tensor]
@@ -50,7 +57,7 @@ Errors = Callable[[KernelFit | QuadraticFit], Tensor]
 
 def _terms(points: Tensor) -> Tensor:
     """Float64 (m, t): the products of two of a constant and the `points`' (m, r) coordinates."""
-    padded = torch.nn.functional.pad(points.double(), (0, 1), value=1)
+    padded = torch.nn.functional.pad(in_float64(points), (0, 1), value=1)
     one, other = torch.triu_indices(padded.shape[1], padded.shape[1])
     return padded[:, one] * padded[:, other]
 
@@ -58,24 +65,43 @@ def _terms(points: Tensor) -> Tensor:
 def _bumps(points: Tensor, centres: Tensor) -> Tensor:
     """Float64 (m, c + 1), with a constant."""
     bumps = torch.cdist(points, centres).square_().clamp_max_(50).neg_().exp_()
-    return torch.nn.functional.pad(bumps, (0, 1), value=1).double()
+    return in_float64(torch.nn.functional.pad(bumps, (0, 1), value=1))
 
 
+@fitted_on_device
 def leading_axes(values: Tensor, most: int) -> tuple[Tensor, Tensor]:
     """The leading principal axes (k, r) of centred `values` (m, k), and the spread (r,) along each."""
+    values = in_float32(values)
     if min(values.shape) > 2 * most + 256:
-        # This draws from the global generator.
-        with torch.random.fork_rng(devices=[]):
-            torch.manual_seed(0)
-            _, sizes, axes = torch.svd_lowrank(values, most, niter=2)
+        axes, sizes = _wide_axes(_sketched(values, most))
     elif len(values) < values.shape[1]:
-        _, sizes, rows = torch.linalg.svd(values, full_matrices=False)
-        axes = rows.T
+        axes, sizes = _wide_axes(values)
     else:
-        squares, axes = torch.linalg.eigh((values.T @ values).double())
-        sizes, axes = squares.flip(0).clamp_min(0).sqrt().float(), axes.flip(1).float()
+        squares, axes = torch.linalg.eigh(in_float64(values.T @ values))
+        sizes, axes = in_float32(squares.flip(0).clamp_min(0).sqrt()), in_float32(axes.flip(1))
     kept = (sizes > 1e-3 * sizes[0]).nonzero()[:most, 0]
     return axes[:, kept], sizes[kept] / len(values) ** 0.5
+
+
+def _wide_axes(values: Tensor) -> tuple[Tensor, Tensor]:
+    """The right singular vectors (k, m) and the singular values (m,) of `values` (m, k), which have fewer rows."""
+    exact = in_float64(values)
+    squares, left = torch.linalg.eigh(exact @ exact.T)
+    sizes = squares.flip(0).clamp_min(0).sqrt()
+    return in_float32(exact.T @ left.flip(1) / sizes.clamp_min(1e-300)), in_float32(sizes)
+
+
+def _sketched(values: Tensor, rank: int) -> Tensor:
+    """Rows (rank, k) with about the leading axes and sizes of `values` (m, k), by randomised subspace iteration."""
+
+    def orthonormal(columns: Tensor) -> Tensor:
+        return in_float32(torch.linalg.qr(in_float64(columns)).Q)
+
+    start = torch.randn(values.shape[1], rank, generator=torch.Generator().manual_seed(0))
+    basis = orthonormal(values @ in_float32(start))
+    for _ in range(_POWER_STEPS):
+        basis = orthonormal(values @ orthonormal(values.T @ basis))
+    return basis.T @ values
 
 
 def _whitened(values: Tensor, most: int) -> Tensor:
@@ -91,7 +117,7 @@ def _inverse_regression(white: Tensor, spreads: Tensor, target: Tensor) -> tuple
     waves = torch.cat([(torch.pi * ranks * (1 + number)).cos() for number in range(_HARMONICS)], dim=1)
     waves = waves - waves.mean(dim=0)
     fits = []
-    for penalty in spreads.square().mean() * torch.logspace(-3, 1, 5):
+    for penalty in spreads.square().mean() * torch.logspace(-3, 1, 5).to(spreads):
         gains = spreads.square() / (spreads.square() + penalty) / len(white)
         directions, leverage = gains[:, None] * (white.T @ waves), (white.square() @ gains)[:, None].clamp_max(0.99)
         fits.append((directions, (white @ directions - leverage * waves) / (1 - leverage)))
@@ -111,7 +137,7 @@ def _hessian_directions(white: Tensor, left: Tensor) -> Tensor:
 
 def _refined(white: Tensor, left: Tensor, start: Tensor) -> Tensor:
     """The directions (r, h), moved so that a quadratic in them fits what is `left` (m, k) better."""
-    pairs, directions = torch.triu_indices(start.shape[1], start.shape[1]), start.clone()
+    pairs, directions = torch.triu_indices(start.shape[1], start.shape[1]).to(start.device), start.clone()
     optimiser = torch.optim.LBFGS([directions], 1, _REFINING_STEPS, history_size=8, line_search_fn="strong_wolfe")
     forms = left.new_zeros(start.shape[1], start.shape[1], left.shape[1])
 
@@ -119,9 +145,10 @@ def _refined(white: Tensor, left: Tensor, start: Tensor) -> Tensor:
         points = white @ directions
         terms = points[:, pairs[0]] * points[:, pairs[1]]
         terms -= terms.mean(dim=0)
-        product = (terms.T @ terms).double()
+        product = in_float64(terms.T @ terms)
         product.diagonal().mul_(1 + 1e-4).add_(1e-6)
-        forms[pairs[0], pairs[1]] = weights = torch.linalg.solve(product, (terms.T @ left).double()).float()
+        weights = in_float32(torch.linalg.solve(product, in_float64(terms.T @ left)))
+        forms[pairs[0], pairs[1]] = weights
         errors = terms @ weights - left
         slopes = torch.einsum("mk,abk,mb->ma", errors, forms + forms.transpose(0, 1), points)
         directions.grad = white.T @ slopes / len(white)
@@ -150,19 +177,23 @@ def _direction_sets(X: Tensor, target: Tensor, left: Tensor) -> Iterator[tuple[T
             yield whitening[:, :count] @ directions, part @ directions
 
 
+@fitted_on_device
 def kernel_fits(X: Tensor, target: Tensor, left: Tensor, error: Errors) -> list[KernelFit]:
     """Several fits of what is `left` (m, k) of the `target` (m, k), from centred `X` (m, d) in a random order.
 
     `error` chooses each one's penalty. It is given fits of several side by side, and returns their errors by column.
     """
+    X, target, left = map(in_float32, (X, target, left))
     fits = (bump_fit(directions, points, left, error) for directions, points in _direction_sets(X, target, left))
     return [fit for fit in fits if fit]
 
 
+@fitted_on_device
 def bump_fit(
     directions: Tensor, points: Tensor, left: Tensor, error: Errors, spreads: float = _BUMP_WIDTH
 ) -> KernelFit | None:
     """From the rows' `points` (m, r) along the `directions` (d, r), if they vary, with bumps so many `spreads` wide."""
+    points = in_float32(points)
     if not (width := spreads * float(points.var(dim=0).sum().sqrt())) > 0:
         return None
     centres = points[:_CENTRES] / width
@@ -185,8 +216,10 @@ def _strong_directions(X: Tensor, left: Tensor) -> Iterator[Tensor]:
     yield whitening @ _refined(white, left, _hessian_directions(white.clamp(-3, 3), left)[:, :2])
 
 
+@fitted_on_device
 def quadratic_fits(X: Tensor, left: Tensor, error: Errors) -> list[QuadraticFit]:
     """Fits of what is `left` (m, k), in the leading principal components of `X` (m, d). `error` is as for kernels."""
+    X, left = map(in_float32, (X, left))
     mean, fits = X.mean(dim=0), []
     for directions in _strong_directions(X - mean, left):
         terms = _terms((X - mean) @ directions)
@@ -203,5 +236,5 @@ def quadratic_fits(X: Tensor, left: Tensor, error: Errors) -> list[QuadraticFit]
 def _ridge_path(features: Tensor, left: Tensor, penalties: Tensor) -> list[Tensor]:
     """For each of the `penalties`, the weights (f, k) by which float64 `features` (m, f) fit what is `left` (m, k)."""
     squares, axes = torch.linalg.eigh(features.T @ features)
-    sides = axes.T @ (features.T @ left.double())
+    sides = axes.T @ (features.T @ in_float64(left))
     return [axes @ (sides / (squares[:, None].clamp_min(0) + penalty)) for penalty in penalties]

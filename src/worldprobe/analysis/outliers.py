@@ -17,6 +17,7 @@ from torch import Tensor
 from worldprobe.analysis.ridge_path import RidgePath
 from worldprobe.analysis.spectrum import apply
 from worldprobe.analysis.streaming import Stream, collect, in_order, only, robust_scaler, thinned
+from worldprobe.machine.fitting import fitted_on_device, in_float32, in_float64
 
 _SAMPLED_ROWS = 400
 # Times what nine rows in ten stay within: for a row's overall size, and for its farthest unit.
@@ -43,9 +44,10 @@ def value_remoteness(values: Tensor, among: Tensor) -> Tensor:
     return ((values - (low + high) / 2) / fence).where(among[:, None], 0)
 
 
+@fitted_on_device
 def state_remoteness(states: Stream, among: Tensor) -> Tensor:
     """(n,): how large each of the rows `among` (n,) is, as a whole or in one unit. It is 0 for the other rows."""
-    low, middle, high = _middle_range(collect(only(states, thinned(among, _SAMPLED_ROWS))))
+    low, middle, high = _middle_range(in_float32(collect(only(states, thinned(among, _SAMPLED_ROWS)))))
     ranges = high - low
     if not ranges.any():
         return torch.zeros(len(among))
@@ -53,10 +55,10 @@ def state_remoteness(states: Stream, among: Tensor) -> Tensor:
     gain = ranges.clamp_min(ranges[ranges > 0].median()).reciprocal()
 
     def sizes(block: Tensor) -> Tensor:
-        scaled = torch.addcmul(-middle * gain, block, gain).abs_()
+        scaled = torch.addcmul(-middle * gain, in_float32(block), gain).abs_()
         return torch.stack([scaled.norm(dim=1), scaled.amax(dim=1)], dim=1)
 
-    (found,) = in_order(only(states, among), len(among), [sizes])
+    found = in_order(only(states, among), len(among), [sizes])[0].cpu()
     usual = found[among].kthvalue(max(1, round(0.9 * int(among.sum()))), dim=0).values
     return (found / (usual * torch.tensor([_FAR_OVERALL, _FAR_IN_A_UNIT])).clamp_min(1e-30)).amax(dim=1)
 
@@ -90,6 +92,7 @@ def readable_remoteness(sites: Sequence[Stream], remoteness: Tensor, used: Tenso
     return reach
 
 
+@fitted_on_device
 def _crossed_readings(states: Stream, targets: Tensor, used: Tensor, half: Tensor) -> Tensor:
     """(n, k): the `targets` (n, k) of the `used` (n,) rows in each `half` (n,), as read by a probe on the other."""
     scale, readings = robust_scaler(states, used), torch.zeros(targets.shape, dtype=torch.float64)
@@ -107,7 +110,7 @@ def _crossed_readings(states: Stream, targets: Tensor, used: Tensor, half: Tenso
         solver.add(only(featured, used & fitted))
         (weights,) = solver.weights(solver.moments.variance.sum()[None].clamp_min(1e-30))
         for rows, block in only(featured, used & ~fitted)():
-            readings[rows] = (block - solver.moments.mean) @ weights
+            readings[rows] = ((in_float64(block) - solver.moments.mean) @ weights).cpu()
     return readings
 
 
@@ -138,6 +141,7 @@ class _Trial(NamedTuple):
     misreads_most: bool  # Of the validation rows in its last tier.
 
 
+@fitted_on_device
 def corrupt_rows(
     states: Stream, remoteness: Tensor, masks: Mapping[str, Tensor], targets: Sequence[Tensor]
 ) -> list[Tensor]:
@@ -157,7 +161,7 @@ def corrupt_rows(
         held_out = kept & (validation | (test & (remoteness > 1)))
         readings = _best_readings(solver, states, joined, columns, held_out, validation)
         for own, found in zip(columns, trials, strict=True):
-            truth, read, mean = joined[:, own], readings[:, own], solver.moments.target_mean[own]
+            truth, read, mean = joined[:, own], readings[:, own], solver.moments.target_mean[own].cpu()
             misread = held_out & (remoteness > 1) & _is_misread(read, truth, truth[train], mean)
             left_out = (~kept | misread) & (train | validation | test)
             errors = (read.where(~left_out[:, None], mean) - truth)[validation].square().sum(dim=1)
@@ -171,22 +175,22 @@ def _best_readings(
     solver: RidgePath, states: Stream, targets: Tensor, columns: Sequence[Tensor], read: Tensor, validation: Tensor
 ) -> Tensor:
     """(n, k) on the rows `read` (n,). Each target's `columns` have the penalty that suits their `validation` rows."""
-    moments = solver.moments
+    moments, targets = solver.moments, in_float64(targets)
     gain = moments.standardising_gain
-    alphas = 10 ** torch.arange(-8, 4, dtype=torch.float64) * moments.count
+    alphas = 10 ** in_float64(torch.arange(-8, 4)) * moments.count
     path = solver.weights(alphas * moments.variance.mean())
     path = path if gain is None else torch.cat([path, solver.weights(alphas, gain)])
     # No single row may choose the penalty, so none counts for more than a miss by the targets' whole range.
     worst = (targets[validation].amax(dim=0) - targets[validation].amin(dim=0)).square()
     errors = path.new_zeros(len(path), targets.shape[1])
     for rows, block in only(states, read & validation)():
-        misses = apply(block.double() - moments.mean, path) + moments.target_mean - targets[rows]
+        misses = apply(in_float64(block) - moments.mean, path) + moments.target_mean - targets[rows]
         errors += misses.square().minimum(worst).sum(dim=1)
     weights = torch.cat([path[errors[:, own].sum(dim=1).argmin()][:, own] for own in columns], dim=1)
     readings = torch.zeros_like(targets)
     for rows, block in only(states, read)():
-        readings[rows] = (block.double() - moments.mean) @ weights + moments.target_mean
-    return readings
+        readings[rows] = (in_float64(block) - moments.mean) @ weights + moments.target_mean
+    return readings.cpu()
 
 
 def _is_misread(read: Tensor, truth: Tensor, fitted: Tensor, mean: Tensor) -> Tensor:

@@ -13,6 +13,7 @@ from worldprobe.analysis.leave_out import held_out_errors
 from worldprobe.analysis.mixed import is_worthwhile, solve_mixed
 from worldprobe.analysis.spectrum import decompose
 from worldprobe.errors import InputError
+from worldprobe.machine.fitting import fitted_on_device, in_float64
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,9 +33,10 @@ class RidgeProbe:
     def predict(self, X: Any) -> Any:
         """(m, k) or (m,) for `X` (m, d): a tensor for a tensor, and otherwise a NumPy array."""
         rows = as_queries(X, self.weights)
-        return like(rows @ self.weights.to(rows) + self.bias.to(rows), X)
+        return like(rows @ self.weights.to(rows.device).to(rows) + self.bias.to(rows.device), X)
 
 
+@fitted_on_device
 def fit_ridge(X: Any, Y: Any, alphas: Any = None, groups: Any = None, *, standardize: bool = False) -> RidgeProbe:
     """Minimise |Y - X @ weights - bias|^2 + alpha |weights|^2, for `X` (n, d) and `Y` (n,) or (n, k).
 
@@ -47,7 +49,7 @@ def fit_ridge(X: Any, Y: Any, alphas: Any = None, groups: Any = None, *, standar
         torch.Size([100, 2])
     """
     problem = _Problem.of(X, Y, standardize)
-    penalties = problem.default_penalties() if alphas is None else _penalties(alphas, "alphas").to(problem.X.device)
+    penalties = problem.default_penalties() if alphas is None else _penalties(alphas, "alphas")
     members = None if groups is None else _members(groups, len(problem.X))
     if problem.is_constant:
         return problem.flat_probe(float(penalties[0]))
@@ -132,7 +134,7 @@ class _Problem:
 
 
 def _penalties(values: Any, name: str) -> Tensor:
-    penalties = as_floats(values, name).double().reshape(-1)
+    penalties = in_float64(as_floats(values, name)).reshape(-1)
     if not len(penalties):
         raise InputError(f"{name} is empty. Give at least one penalty.")
     if penalties.min() < 0:

@@ -1,6 +1,6 @@
 """The probes that a scan fits: each is trained on the training rows, and tuned on the validation rows."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
@@ -9,19 +9,25 @@ import torch
 from scipy.optimize import nnls
 from torch import Tensor
 
-from worldprobe.analysis.logistic import fit_logistic
+from worldprobe.analysis.logistic import PrincipalRows, fit_logistic
 from worldprobe.analysis.nonlinear import KernelFit, QuadraticFit, kernel_fits, quadratic_fits
 from worldprobe.analysis.ridge import RidgeProbe
 from worldprobe.analysis.ridge_path import RidgePath
 from worldprobe.analysis.spectrum import apply
 from worldprobe.analysis.streamed_mlp import MLPRegressor, fit_streamed_mlp
-from worldprobe.analysis.streaming import Stream, gathered, in_order, only, robust_scaler, thinned
+from worldprobe.analysis.streaming import RobustScaler, Stream, gathered, in_order, only, robust_scaler, thinned
+from worldprobe.machine.fitting import fitted_on_device, in_float32, in_float64
 
 K = TypeVar("K", bound=Hashable)
 
 _FEWEST_EPOCH_ROWS, _KERNEL_ROWS = 2_048, 8_192
+_BLOCK_ROWS = 2_048
 _WORTH_A_REFIT = 0.95  # The share of the linear probe's error that is left.
 _REFITS = 3
+# Where the linear probe leaves less than this share of each column's variance, an MLP has too little to gain.
+_WORTH_AN_MLP = 0.01
+# So many random mixtures of a one-hot target's columns choose about the penalty that all of them would.
+_MIXTURES = 16
 # Past these sizes, the fits that go through their rows many times take a sample.
 _HELD_NUMBERS, _HELD_OUTPUTS, _MLP_NUMBERS = 2**25, 2**21, 2**22
 
@@ -64,6 +70,7 @@ class RidgeSearch:
     def _for_classes(self, classes: int) -> "RidgeSearch | LogisticSearch":
         return LogisticSearch(classes, self) if self.logistic else self
 
+    @fitted_on_device
     def fit(self, states: Stream, train: Tensor, validation: Tensor, targets: Mapping[K, Tensor]) -> dict[K, Fitted]:
         """A probe for each of the `targets` (n, k), in the target's dtype. `train` and `validation` are masks (n,)."""
         solver, columns, chosen = self._tuned(states, train, validation, targets)
@@ -77,8 +84,7 @@ class RidgeSearch:
         final = dict(tuned)
         if self.refit:
             solver.add(only(states, validation & ~train))
-            for gain in {id(choice.gain): choice.gain for choice in chosen.values()}.values():
-                names = [name for name, choice in chosen.items() if choice.gain is gain]
+            for gain, names in _by_gain(chosen):
                 alphas, places = torch.stack([chosen[name].alpha for name in names]).unique(return_inverse=True)
                 path = solver.weights(alphas, gain)
                 final |= {name: probe(name, path[at][:, columns[name]]) for name, at in zip(names, places, strict=True)}
@@ -93,7 +99,7 @@ class RidgeSearch:
         solver, chosen = RidgePath(Y), dict[K, _Choice]()
         solver.add(only(states, train))
         moments = solver.moments
-        shares = 10 ** (torch.arange(2 * self.least_power, 7, dtype=torch.float64) / 2)
+        shares = 10 ** (in_float64(torch.arange(2 * self.least_power, 7)) / 2)
         standardising = moments.standardising_gain if self.rescale else None
         for gain in [None] if standardising is None else [None, standardising]:
             # States that are constant here may vary in the rows of the refit, which then needs a penalty above 0.
@@ -101,7 +107,8 @@ class RidgeSearch:
             path = solver.weights(alphas, gain)
             errors = path.new_zeros(len(alphas), Y.shape[1])
             for rows, block in only(states, validation)():
-                errors += (apply(block.double() - moments.mean, path) + moments.target_mean - Y[rows]).square().sum(1)
+                read = apply(in_float64(block) - moments.mean, path) + moments.target_mean
+                errors += (read - in_float64(Y[rows])).square().sum(1)
             for name, own in columns.items():
                 error, at = errors[:, own].sum(1).min(dim=0)
                 if name not in chosen or error < chosen[name].error:
@@ -111,25 +118,47 @@ class RidgeSearch:
 
 @dataclass(frozen=True)
 class LogisticSearch:
-    """For one-hot targets of so many `classes`. It starts from the penalty and the scaling that `ridge` chooses."""
+    """For one-hot targets of so many `classes`. It starts from the penalty and the scaling that `ridge` chooses.
+
+    Both see the same sample of the rows, and ridge sees a few mixtures of the columns.
+    """
 
     classes: int
     ridge: RidgeSearch
 
+    @fitted_on_device
     def fit(self, states: Stream, train: Tensor, validation: Tensor, targets: Mapping[K, Tensor]) -> dict[K, Fitted]:
-        solver, _, chosen = self.ridge._tuned(states, train, validation, targets)
         most = max(_HELD_OUTPUTS // max(target.shape[1] for target in targets.values()), 100 * self.classes)
-        most = min(most, _HELD_NUMBERS // len(solver.moments.mean))
+        most = min(most, _HELD_NUMBERS // next(iter(states()))[1].shape[1])
         rows, X = gathered(states, thinned(train, most) | thinned(validation, most // 4))
+        blocks = list(zip(rows.split(_BLOCK_ROWS), X.split(_BLOCK_ROWS), strict=True))
+        mixtures = {name: _mixed(target) for name, target in targets.items()}
+        chosen = self.ridge._tuned(lambda: blocks, train, validation, mixtures)[2]
         fitted = {}
-        for name, (_, alpha, gain, _) in chosen.items():
-            gain = torch.ones_like(solver.moments.mean) if gain is None else gain
-            # The logistic loss curves about this much less than the squared one.
-            start = float(alpha) * len(rows) / int((train | validation).sum()) / self.classes
-            probes = fit_logistic(X * gain, targets[name][rows], validation[rows], self.classes, start)
-            final, tuned = (replace(probe, weights=probe.weights * gain[:, None]) for probe in probes)
-            fitted[name] = Fitted(final if self.ridge.refit else tuned, tuned)
-        return fitted
+        for gain, names in _by_gain(chosen):
+            gain = in_float64(torch.ones(X.shape[1])) if gain is None else gain
+            principal = PrincipalRows.of(in_float64(X) * gain)
+            for name in names:
+                # The logistic loss curves about this much less than the squared one.
+                start = float(chosen[name].alpha) / self.classes
+                probes = fit_logistic(principal, targets[name][rows], validation[rows], self.classes, start)
+                final, tuned = (replace(probe, weights=probe.weights * gain[:, None]) for probe in probes)
+                fitted[name] = Fitted(final if self.ridge.refit else tuned, tuned)
+        return {name: fitted[name] for name in targets}
+
+
+def _by_gain(chosen: Mapping[K, _Choice]) -> Iterator[tuple[Tensor | None, list[K]]]:
+    """Each scaling of the units, with the targets that have chosen it."""
+    for gain in {id(choice.gain): choice.gain for choice in chosen.values()}.values():
+        yield gain, [name for name, choice in chosen.items() if choice.gain is gain]
+
+
+def _mixed(target: Tensor) -> Tensor:
+    """(n, `_MIXTURES`) for a `target` (n, k) that is wider. Any fit's squared error stays about in proportion."""
+    if target.shape[1] <= _MIXTURES:
+        return target
+    draws = torch.randn(target.shape[1], _MIXTURES, generator=torch.Generator().manual_seed(0))
+    return target @ draws.to(target)
 
 
 @dataclass(frozen=True)
@@ -149,20 +178,26 @@ class MLPSearch:
     name = "mlp"
     shares_work = False
 
+    @fitted_on_device
     def fit(self, states: Stream, train: Tensor, validation: Tensor, targets: Mapping[K, Tensor]) -> dict[K, Fitted]:
         """As in `RidgeSearch`."""
-        scale = robust_scaler(states, train) if self.robust else lambda block: block
+        scale = robust_scaler(states, train) if self.robust else None
         passes = -(-_FEWEST_EPOCH_ROWS // int(train.sum())) if self.robust else 1
 
         def scaled(chosen: Tensor, passes: int = 1) -> Stream:
-            return lambda: ((rows, scale(block)) for _ in range(passes) for rows, block in only(states, chosen)())
+            def blocks() -> Iterator[tuple[Tensor, Tensor]]:
+                for _ in range(passes):
+                    for rows, block in only(states, chosen)():
+                        yield rows, scale(in_float32(block)) if scale else block
+
+            return blocks
 
         fitted = {}
         for name, target in targets.items():
             network = fit_streamed_mlp(
                 scaled(train, passes), scaled(validation), target.float(), self.decays, self.seed
             )
-            probe = _Scaled(scale, network)
+            probe = _Scaled(scale, network) if scale else network
             fitted[name] = Fitted(probe, probe)
         return fitted
 
@@ -171,7 +206,8 @@ class MLPSearch:
 class NonlinearSearch:
     """The `linear` probe, with non-linear fits of what it leaves added. The validation rows choose how much of each.
 
-    They are kernels on a few directions, quadratics in the strongest ones and, with enough rows, an MLP.
+    They are kernels on a few directions, quadratics in the strongest ones and, with enough rows, an MLP. The MLP is
+    left out where the linear probe leaves under 1% of the variance of each column on the validation rows.
 
     Examples:
         >>> scans = wp.scan(X, data, probe=analysis.NonlinearSearch(seed=1))
@@ -185,18 +221,16 @@ class NonlinearSearch:
     def _for_classes(self, classes: int) -> "NonlinearSearch":
         return replace(self, linear=self.linear._for_classes(classes))
 
+    @fitted_on_device
     def fit(self, states: Stream, train: Tensor, validation: Tensor, targets: Mapping[K, Tensor]) -> dict[K, Fitted]:
         """As in `RidgeSearch`."""
         scale, width = robust_scaler(states, train), next(iter(states()))[1].shape[1]
         rows, X = gathered(states, thinned(train, min(_KERNEL_ROWS, _HELD_NUMBERS // width)))
         order = torch.randperm(len(rows), generator=torch.Generator().manual_seed(self.seed))
-        rows, unscaled = rows[order], X[order]
+        rows, unscaled = rows[order], in_float32(X)[order]
         X = scale(unscaled)
         held_rows, held = gathered(states, thinned(validation, _KERNEL_ROWS // 4))
-        mean, fitted = X.mean(dim=0), {}
-
-        def centred(block: Tensor) -> Tensor:
-            return scale(block) - mean
+        held, centred, fitted = in_float32(held), _Centred(scale, X.mean(dim=0)), {}
 
         def helpful(parts: Sequence[Any], left: Tensor) -> list[tuple[float, Any]]:
             """Of the `parts`, and of quadratics that are fitted to what is `left` (n, k), which takes little time."""
@@ -206,14 +240,16 @@ class NonlinearSearch:
         for name, (linear, tuned) in self.linear.fit(states, train, validation, targets).items():
             left = (targets[name] - in_order(states, len(train), [tuned.predict])[0]).float()
             error = partial(_column_errors, centred(held), left[held_rows])
-            kernels = kernel_fits(X - mean, targets[name][rows].float(), left[rows], error)
+            kernels = kernel_fits(X - centred.mean, targets[name][rows].float(), left[rows], error)
             parts: list[Any] = [_Scaled(centred, kernel) for kernel in kernels]
-            if train.sum() >= _FEWEST_EPOCH_ROWS:
+            shares_left = left[held_rows].square().mean(dim=0) / targets[name][train].float().var(dim=0)
+            has_much_left = bool((shares_left > _WORTH_AN_MLP).any())
+            if has_much_left and train.sum() >= _FEWEST_EPOCH_ROWS:
                 some = thinned(train, max(_KERNEL_ROWS, _MLP_NUMBERS // width))
                 parts.append(MLPSearch(seed=self.seed).fit(states, some, validation, {name: left})[name].probe)
             added = helpful(parts, left)
-            still_left = targets[name][held_rows] - _Sum(tuned, added).predict(held)
-            has_helped = still_left.square().sum() < _WORTH_A_REFIT * left[held_rows].square().sum()
+            still_left = targets[name][held_rows] - _Sum(tuned, added).predict(held.cpu())
+            has_helped = has_much_left and still_left.square().sum() < _WORTH_A_REFIT * left[held_rows].square().sum()
             # The first linear fit has taken some of what the parts explain better, so the two are fitted in turn.
             for _ in range(_REFITS if has_helped and isinstance(self.linear, RidgeSearch) else 0):
                 whole, straight = in_order(states, len(train), [_Sum(tuned, added).predict, tuned.predict])
@@ -226,7 +262,9 @@ class NonlinearSearch:
 
 def _column_errors(X: Tensor, wanted: Tensor, fit: KernelFit | QuadraticFit) -> Tensor:
     """The `fit` gives several attempts at `wanted` (m, k), side by side."""
-    return (fit.predict(X).unflatten(1, (-1, wanted.shape[1])) - wanted[:, None]).square().sum(dim=0).flatten()
+    return (
+        (fit.predict(X).unflatten(1, (-1, wanted.shape[1])) - in_float32(wanted)[:, None]).square().sum(dim=0).flatten()
+    )
 
 
 def _helpful(parts: Sequence[Any], states: Tensor, left: Tensor) -> list[tuple[float, Any]]:
@@ -234,7 +272,7 @@ def _helpful(parts: Sequence[Any], states: Tensor, left: Tensor) -> list[tuple[f
     if not parts:
         return []
     outputs = torch.stack([part.predict(states).flatten() for part in parts], dim=1)
-    shares, _ = nnls(outputs.double(), left.flatten().double())
+    shares, _ = nnls(outputs.cpu().double(), left.flatten().double())
     return [(float(share), part) for share, part in zip(shares, parts, strict=True) if share]
 
 
@@ -243,11 +281,20 @@ class _Sum(NamedTuple):
     added: list[tuple[float, Any]]
 
     def predict(self, states: Tensor) -> Tensor:
-        return sum((share * part.predict(states) for share, part in self.added), self.linear.predict(states))
+        straight = self.linear.predict(states)
+        return sum((share * part.predict(states).to(straight.device) for share, part in self.added), straight)
+
+
+class _Centred(NamedTuple):
+    scale: RobustScaler
+    mean: Tensor  # (d,), after scaling
+
+    def __call__(self, block: Tensor) -> Tensor:
+        return self.scale(block).sub_(self.mean.to(block.device))
 
 
 class _Scaled(NamedTuple):
-    scale: Any
+    scale: RobustScaler | _Centred
     fit: MLPRegressor | KernelFit
 
     def predict(self, states: Tensor) -> Tensor:

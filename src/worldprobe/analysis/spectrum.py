@@ -5,6 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from worldprobe.machine.fitting import fitted_on_device, in_float64
+
 _EPSILON = torch.finfo(torch.float64).eps
 # Eigenvalues of a Gram matrix err by about _EPSILON times the largest, so one this small still has five digits.
 _RESOLVED = 1e-11
@@ -74,9 +76,11 @@ def decompose(X: Tensor, smallest_penalty: float = torch.inf) -> Spectrum:
     return Spectrum(X, values.where(values > floor * values.max(), 0), left, right)
 
 
+@fitted_on_device
 def principal_axes(X: Tensor, count: int) -> Tensor:
     """Up to `count` orthonormal axes (d, r) of `X` (n, d), from the one along which it varies most."""
-    spectrum = decompose(X.double() - X.double().mean(dim=0))
+    exact = in_float64(X)
+    spectrum = decompose(exact - exact.mean(dim=0))
     order = spectrum.values.argsort(descending=True)[: min(count, int((spectrum.values > 0).sum()))]
     if spectrum.right is not None:
         return spectrum.right[:, order].to(X.dtype)
@@ -95,7 +99,8 @@ def gram(X: Tensor, onto: Tensor | None = None) -> Tensor:
     d = X.shape[1]
     product = X.new_zeros(d, d) if onto is None else onto
     for start in range(0, d, _PANEL):
-        product[start:, start : start + _PANEL].add_(X[:, start:].T @ X[:, start : start + _PANEL])
+        panel = X[:, start:].T @ X[:, start : start + _PANEL]
+        product[start:, start : start + _PANEL].add_(panel.to(product.device))
     return product
 
 

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from worldprobe.machine.fitting import fitted_on_device, in_float32, in_float64
+
 Stream = Callable[[], Iterable[tuple[Tensor, Tensor]]]
 """Each call goes through the same blocks again: row numbers (m,), and those rows (m, d)."""
 
@@ -25,8 +27,9 @@ def only(stream: Stream, chosen: Tensor) -> Stream:
 
     def blocks() -> Iterator[tuple[Tensor, Tensor]]:
         for rows, block in stream():
-            if len(kept := chosen[rows].nonzero()[:, 0]):
-                yield rows[kept], block.index_select(0, kept)
+            kept = chosen[rows].nonzero()[:, 0]
+            if len(kept):
+                yield rows[kept], block.index_select(0, kept.to(block.device))
 
     return blocks
 
@@ -67,14 +70,25 @@ def in_order(stream: Stream, count: int, transforms: Sequence[Callable[[Tensor],
     return wholes
 
 
-def robust_scaler(stream: Stream, chosen: Tensor) -> Callable[[Tensor], Tensor]:
+@dataclass(frozen=True, eq=False)
+class RobustScaler:
+    """Call it on a block (m, d), which stays on its device."""
+
+    middle: Tensor  # (d,)
+    gain: Tensor  # (d,)
+
+    def __call__(self, block: Tensor) -> Tensor:
+        return (block - self.middle.to(block.device)).mul_(self.gain.to(block.device)).clamp_(-_FURTHEST, _FURTHEST)
+
+
+@fitted_on_device
+def robust_scaler(stream: Stream, chosen: Tensor) -> RobustScaler:
     """Scales by the bulk of the `chosen` (n,) rows, and clips, so that a few huge rows do not drown the rest."""
-    sample = collect(only(stream, thinned(chosen, _SAMPLED_ROWS)))
+    sample = in_float32(collect(only(stream, thinned(chosen, _SAMPLED_ROWS))))
     low, middle, high = sample.sort(dim=0).values[[round(share * (len(sample) - 1)) for share in (0.16, 0.5, 0.84)]]
     # A unit that is mostly silent has no bulk to go by.
     spread = ((high - low) / 2).where(high > low, sample.std(dim=0))
-    gain = spread.reciprocal().where(spread > _ROUNDING * middle.abs(), 0)
-    return lambda block: (block - middle).mul_(gain).clamp_(-_FURTHEST, _FURTHEST)
+    return RobustScaler(middle, spread.reciprocal().where(spread > _ROUNDING * middle.abs(), 0))
 
 
 @dataclass(frozen=True, eq=False)
@@ -93,6 +107,7 @@ class Moments:
     count: int
 
     @classmethod
+    @fitted_on_device
     def of(cls, stream: Stream, Y: Tensor) -> "Moments":
         """`Y` has a row for every row number."""
         sums = RunningSums(Y)
@@ -123,8 +138,9 @@ class RunningSums:
         self.origin, self.count = torch.empty(0), 0
 
     def add(self, rows: Tensor, block: Tensor) -> Tensor:
-        """Returns the `block` (m, d) less the origin, in float64."""
-        x, y = block.to(torch.float64, copy=True), self._Y[rows].double()
+        """Returns the `block` (m, d) less the origin, in float64 on the device that fits."""
+        x = in_float64(block, copy=True)
+        y = in_float64(self._Y[rows])
         if not self.count:
             self.origin = x[0] + (x - x[0]).mean(dim=0)
         x -= self.origin

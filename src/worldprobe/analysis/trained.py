@@ -12,6 +12,7 @@ from torch import Tensor
 from worldprobe.analysis.inputs import as_labels, as_matrix, as_queries, like
 from worldprobe.analysis.training import DenseLayers, Examples, Schedule, train
 from worldprobe.errors import InputError, checked_count
+from worldprobe.machine.fitting import fitted_on_device, in_float32
 
 _MOST_HIDDEN = 65_536
 
@@ -78,6 +79,7 @@ class MLPProbe(_Classifier):
         return hidden @ self.output_weights.to(rows) + self.output_bias.to(rows)
 
 
+@fitted_on_device
 def fit_softmax(
     X: Any,
     labels: Any,
@@ -118,6 +120,7 @@ def fit_softmax(
     return probe
 
 
+@fitted_on_device
 def fit_mlp(
     X: Any,
     labels: Any,
@@ -157,7 +160,7 @@ def _examples(
     X: Any, labels: Any, validation: Any, generator: torch.Generator
 ) -> tuple[tuple[Any, ...], Examples, Examples]:
     """The classes, the rows to train on, and the rows to stop by."""
-    X = as_matrix(X).float()
+    X = in_float32(as_matrix(X))
     labels = as_labels(labels, len(X), "labels")
     classes = _classes(labels)
     codes = _codes(labels, classes, X.device)
@@ -166,7 +169,7 @@ def _examples(
         return classes, Examples(X[~held], codes[~held]), Examples(X[held], codes[held])
     if not isinstance(validation, tuple | list) or len(validation) != 2:
         raise InputError("validation is not a pair. Give validation=(X, labels), or None to set rows aside.")
-    rows = as_matrix(validation[0], "The validation X").to(X)
+    rows = in_float32(as_matrix(validation[0], "The validation X"))
     if rows.shape[1] != X.shape[1]:
         raise InputError(f"The validation X has {rows.shape[1]} features but X has {X.shape[1]}. Give the same ones.")
     held_codes = _codes(as_labels(validation[1], len(rows), "the validation's list of labels"), classes, X.device)

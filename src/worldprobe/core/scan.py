@@ -19,6 +19,7 @@ from worldprobe.core.dataset import Dataset
 from worldprobe.core.fingerprints import content_key
 from worldprobe.core.targets import Scores
 from worldprobe.errors import InputError, require_known
+from worldprobe.machine.default_device import cpu_by_default
 from worldprobe.machine.progress import progress
 from worldprobe.store.activations import Activations, SiteName
 
@@ -211,6 +212,7 @@ class Fits:
             self._results[site, key] = _SiteResult(one.probe, merit, scores, corrupt_states, corrupt_targets)
 
 
+@cpu_by_default
 class Scan:
     """One target, probed at each of the `sites`. Where a method takes a site, the default is the chosen one.
 

@@ -44,6 +44,10 @@ def _present_devices() -> list[str]:
         present += ["cuda", *(f"cuda:{index}" for index in range(torch.cuda.device_count()))]
     if torch.backends.mps.is_available():
         present += ["mps", "mps:0"]
+    other = torch.accelerator.current_accelerator(check_available=True)
+    if other and other.type not in _WHY_ABSENT:
+        count = torch.get_device_module(other).device_count()
+        present += [other.type, *(f"{other.type}:{index}" for index in range(count))]
     return present
 
 
@@ -69,6 +73,13 @@ def _why_no_mps() -> str:
 
 
 _WHY_ABSENT = {"cuda": _why_no_cuda, "mps": _why_no_mps}
+
+
+def rounds_products(device: torch.device) -> bool:
+    """Whether the user has float32 matrices multiplied in fewer bits there, by autocast or TF32."""
+    backend = {"cuda": torch.backends.cuda, "cpu": torch.backends.mkldnn}.get(device.type)
+    precision = getattr(getattr(backend, "matmul", None), "fp32_precision", None)
+    return torch.is_autocast_enabled(device.type) or precision in ("tf32", "bf16")
 
 
 def require_memory(needed: int, what: str, fix: str, device: torch.device = _CPU) -> None:

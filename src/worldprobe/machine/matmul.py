@@ -4,7 +4,6 @@ Its default, MKL, leaves the AVX-512 units of AMD's processors idle, and oneDNN 
 by the processor and not by timing, so that one machine always rounds the same way.
 """
 
-import os
 from collections.abc import Mapping
 from functools import cache
 
@@ -27,13 +26,6 @@ def prefers_onednn() -> bool:
     return torch.backends.mkldnn.is_available() and bool(torch.backends.mkldnn.enabled) and _has_idle_units()
 
 
-@cache
-def _keep_few_kernels() -> None:
-    """oneDNN and PyTorch's layer over it each keep 1,024 kernels, in 0.4 GiB. They read these limits at first use."""
-    for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
-        os.environ.setdefault(name, "128")
-
-
 def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """As `torch.nn.functional.linear`: `inputs` (..., d) and `weight` (k, d) give (..., k)."""
     is_large = weight.numel() >= _FEWEST_WEIGHTS and inputs.numel() >= _FEWEST_ROWS * weight.shape[-1]
@@ -42,6 +34,5 @@ def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
         type(one) in (Tensor, nn.Parameter) and one.is_cpu and one.dtype == torch.float32 for one in (inputs, weight)
     )
     if is_large and are_plain and prefers_onednn() and not torch.is_autocast_enabled("cpu"):
-        _keep_few_kernels()
         return nn.functional.linear(inputs.to_mkldnn(), weight, bias).to_dense()
     return nn.functional.linear(inputs, weight, bias)

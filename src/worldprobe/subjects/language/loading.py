@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from worldprobe.errors import InputError, require_known
+from worldprobe.machine.default_device import cpu_by_default
 from worldprobe.machine.devices import choose_device, require_memory
 from worldprobe.subjects.encoders.loading import CAUSAL_HEADS, holds_encoder, is_encoder, load_encoder
 from worldprobe.subjects.encoders.model import Encoder
@@ -28,6 +29,7 @@ TOO_LARGE = "Use --dtype=bfloat16, --device-map=auto, a smaller model or another
 _DEVICE_MAPS = ("auto", "balanced", "balanced_low_0", "sequential")
 
 
+@cpu_by_default
 def load_model(
     model: str | os.PathLike[str] | torch.nn.Module,
     tokenizer: Any = None,

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from worldprobe.errors import require_known
+from worldprobe.machine.devices import rounds_products
 from worldprobe.subjects.language.model import LanguageModel, text_setting
 
 log = logging.getLogger("worldprobe")
@@ -46,11 +47,5 @@ def arithmetic(lm: LanguageModel) -> tuple:
 
 def is_coarse(lm: LanguageModel) -> bool:
     """Whether it rounds more than float32 does: in half precision, quantised, under autocast, or with TF32."""
-    backend = {"cuda": torch.backends.cuda, "cpu": torch.backends.mkldnn}.get(lm.device.type)
-    matmul = getattr(backend, "matmul", None)
-    return (
-        lm.dtype.itemsize < 4
-        or getattr(lm._blocks.base.config, "quantization_config", None) is not None
-        or torch.is_autocast_enabled(lm.device.type)
-        or getattr(matmul, "fp32_precision", None) in ("tf32", "bf16")
-    )
+    is_quantised = getattr(lm._blocks.base.config, "quantization_config", None) is not None
+    return lm.dtype.itemsize < 4 or is_quantised or rounds_products(lm.device)
