@@ -9,7 +9,7 @@ from worldprobe.dreamer.history import open_history
 
 
 def test_a_fast_gpu_does_not_shorten_the_work_on_the_cpu():
-    costs = Costs(model_operations=65e12, cpu_operations=13e12, memory=0, disk=0)
+    costs = Costs(model_operations=55e12, cpu_operations=11e12, memory=0, disk=0)
     assert seconds(costs, model_rate=1e11, cpu_rate=1e11) == pytest.approx(1000 + 200)
     assert seconds(costs, model_rate=1e14, cpu_rate=1e11) == pytest.approx(1 + 200)
 

@@ -2,21 +2,26 @@
 
 import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
+from torch import Tensor
 
+from worldprobe.machine.matmul import linear
 from worldprobe.store.files import require_disk
 from worldprobe.store.folder import REPLACED
 
 log = logging.getLogger("worldprobe")
 
 # Of the matmul rate, what a whole run reaches.
-_EFFICIENCY = 0.65
+_EFFICIENCY = 0.55
 # A probe's cost is in matmul operations that would take as long.
 _RIDGE_COST = 10
+_TIMED_SIZES, _TIMINGS, _A_WHILE = (256, 512, 1_024, 2_048, 4_096), 8, 1e-3
+
+Product = Callable[[Tensor, Tensor], Tensor]
 
 
 @dataclass(frozen=True)
@@ -75,9 +80,9 @@ def seconds(costs: Costs, model_rate: float, cpu_rate: float, probe_rate: float 
 
 def seconds_on(costs: Costs, device: torch.device, dtype: torch.dtype) -> float:
     """With the model on this `device` and in this `dtype`, at the rates that this machine has now."""
-    kinds = [(device, dtype), (torch.device("cpu"), torch.float32), (device, torch.float32)]
-    rates = {kind: matmul_rate(*kind) for kind in set(kinds)}
-    return seconds(costs, *(rates[kind] for kind in kinds))
+    cpu_rate = matmul_rate(torch.device("cpu"), torch.float32)
+    probe_rate = cpu_rate if device.type == "cpu" else matmul_rate(device, torch.float32)
+    return seconds(costs, matmul_rate(device, dtype, linear), cpu_rate, probe_rate)
 
 
 def tell(costs: Costs, device: torch.device, dtype: torch.dtype = torch.float32) -> None:
@@ -97,14 +102,22 @@ def estimate_words(costs: Costs, device: torch.device, dtype: torch.dtype) -> st
     return f"{duration}, {costs.memory / 2**30:.1f} GiB of memory and {costs.disk / 2**30:.1f} GiB of disk"
 
 
-def matmul_rate(device: torch.device, dtype: torch.dtype, size: int = 512) -> float:
-    """Floating-point operations a second."""
-    square, times = torch.ones(size if device.type == "cpu" else 8 * size, device=device, dtype=dtype).diag(), []
-    for _ in range(5):
-        start = time.perf_counter()
-        float((square @ square)[0, 0])
-        times.append(time.perf_counter() - start)
-    return 2 * len(square) ** 3 / min(times)
+def matmul_rate(device: torch.device, dtype: torch.dtype, product: Product = torch.matmul) -> float:
+    """Floating-point operations a second, in the smallest square `product` that keeps the device busy for a while.
+
+    On a busy machine a longer one is always interrupted, and its time says more of the other jobs than of this one.
+    """
+    best = 0.0
+    for size in _TIMED_SIZES:
+        square, times = torch.ones(size, device=device, dtype=dtype).diag(), []
+        for _ in range(_TIMINGS):
+            start = time.perf_counter()
+            float(product(square, square)[0, 0])
+            times.append(time.perf_counter() - start)
+        best = max(best, 2 * size**3 / min(times))
+        if min(times) > _A_WHILE:
+            break
+    return best
 
 
 def ridge_memory(width: int) -> int:

@@ -182,22 +182,23 @@ def _trained(swaps: Interchange, site: SiteName, start: Tensor, search: Subspace
     weights = start.clone().requires_grad_()
     has_moved = not search.steps
     recent: deque[float] = deque(maxlen=-(-_RECENT_PAIRS // min(search.batch_size, pairs)))
-    optimiser = torch.optim.Adam([weights], _LEARNING_RATE / len(start) ** 0.5)
-    schedule = torch.optim.lr_scheduler.LinearLR(optimiser, 1.0, 0.0, search.steps)
+    mean, square = torch.zeros_like(start), torch.zeros_like(start)
     with torch.enable_grad(), progress(f"Learning a subspace at {site}", search.steps) as advance:
-        for _ in range(search.steps):
+        for step in range(search.steps):
             batch = torch.randperm(pairs, generator=generator)[: search.batch_size].sort().values
             loss = loss_of(torch.linalg.qr(weights).Q, batch, torch.randint(donors, batch.shape, generator=generator))
-            weights.grad = torch.autograd.grad(loss, weights, allow_unused=True)[0] if loss.requires_grad else None
-            if weights.grad is None or not weights.grad.isfinite().all():
+            gradient = torch.autograd.grad(loss, weights, allow_unused=True)[0] if loss.requires_grad else None
+            if gradient is None or not gradient.isfinite().all():
                 fault = f"no finite gradient of the loss reaches {site_words(site)}, so no subspace was learned there"
                 return Subspace(site, torch.linalg.qr(weights.detach()).Q, _search_fault=fault)
-            has_moved |= bool(weights.grad.any())
+            has_moved |= bool(gradient.any())
             recent.append(float(loss.detach()))
             if len(recent) == recent.maxlen and fmean(recent) < swaps.attainable_loss:
                 return Subspace(site, torch.linalg.qr(weights.detach()).Q, _has_converged=True)
-            optimiser.step()
-            schedule.step()
+            # This is Adam, at a rate that falls to 0. PyTorch's own imports its compiler, which takes seconds.
+            mean, square = mean.lerp(gradient, 0.1), square.lerp(gradient.square(), 0.001)
+            direction = mean / (1 - 0.9 ** (step + 1)) / ((square / (1 - 0.999 ** (step + 1))).sqrt() + 1e-8)
+            weights.data -= _LEARNING_RATE / len(start) ** 0.5 * (1 - step / search.steps) * direction
             advance(1)
     flat = f"the gradient of the loss is zero at {site_words(site)}, so no subspace was learned there"
     return Subspace(site, torch.linalg.qr(weights.detach()).Q, _search_fault=None if has_moved else flat)

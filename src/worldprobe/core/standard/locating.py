@@ -19,6 +19,7 @@ from worldprobe.core.scan import Scan, scan_targets
 from worldprobe.core.standard.planting import history_control
 from worldprobe.core.standard.step_choice import chosen_step, evenly, fills_splits, judged_scan
 from worldprobe.core.steps import Steps, last_steps, sample_examples
+from worldprobe.machine.fitting import in_float32
 from worldprobe.store.activations import Activations, SiteName, in_memory
 from worldprobe.store.files import folder_name
 
@@ -56,12 +57,18 @@ def _scans(states: Mapping[Any, Tensor], dataset: Dataset) -> dict[str, Scan]:
     return scan_targets(in_memory(dataset.rows, states, "derived"), dataset, "ridge", {})
 
 
+def _leading_components(states: Tensor, train: Tensor, most: int) -> Tensor:
+    """(n, up to `most`), along the principal axes of the `states` (n, d) in the `train` (n,) rows."""
+    return (in_float32(states) @ in_float32(principal_axes(states[train], most))).cpu()
+
+
 def _log_spread(data: Observations, scans: Mapping[str, Scan], log: MeasurementLog) -> None:
     """All sites side by side, and the chosen site's leading principal components. Both are held in memory."""
     data = data.replace(truth={name: data.truth[name] for name in scans})
     widths = {site: next(data.activations.blocks(site))[1].shape[1] for site in data.activations.sites}
     most_rows = _HELD_NUMBERS // max(min(sum(widths.values()), _WIDEST), *widths.values())
-    if len(data) > most_rows:
+    is_sampled = len(data) > most_rows
+    if is_sampled:
         examples = len(data.inputs.examples) if isinstance(data.inputs, Steps) else len(data)
         everything, generator = torch.ones(len(data), dtype=torch.bool), generator_for(data.seed, "locate")
         data = data.take(sample_examples(data, everything, examples * most_rows // len(data), generator))
@@ -73,7 +80,7 @@ def _log_spread(data: Observations, scans: Mapping[str, Scan], log: MeasurementL
         parts = []
         for site, width in widths.items():
             states, share = data.states(site), _WIDEST // len(widths)
-            parts.append(states if is_whole or width <= share else states @ principal_axes(states[data.train], share))
+            parts.append(states if is_whole or width <= share else _leading_components(states, data.train, share))
         # Deep layers are often far larger than early ones, and would otherwise take all of the penalty's attention.
         together = torch.cat([part / part[data.train].var(dim=0).sum().sqrt().clamp_min(1e-30) for part in parts], 1)
         for name, scan in _scans({"all": together}, data).items():
@@ -83,12 +90,15 @@ def _log_spread(data: Observations, scans: Mapping[str, Scan], log: MeasurementL
     for name in data.truth:
         site = scans[name].site
         states = data.states(site)
-        components = states @ principal_axes(states[data.train], _MOST_DIMENSIONS)
+        components = _leading_components(states, data.train, _MOST_DIMENSIONS)
         counts = [count for count in (2**power for power in range(9)) if count <= components.shape[1]]
         kept = {count: components[:, :count] for count in counts if count < states.shape[1]}
         scan = _scans(kept | {states.shape[1]: states}, data.replace(truth={name: data.truth[name]}))[name]
+        # On the same rows, the probe of all dimensions is the one that the site has already.
+        is_known = not is_sampled and scans[name]._fits.search == scan._fits.search
         for count in scan.sites:
-            log.add(scan.target.metric, scan.score(count), name, variant="dimensions", site=site, dimensions=count)
+            score = scans[name].score() if is_known and count not in kept else scan.score(count)
+            log.add(scan.target.metric, score, name, variant="dimensions", site=site, dimensions=count)
 
 
 def _test_readings(scan: Scan, site: SiteName) -> tuple[Tensor, Tensor]:

@@ -1,5 +1,7 @@
 """A model's size, for the checks and estimates that come before it is loaded."""
 
+import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +15,9 @@ from worldprobe.subjects.language.sources import ModelSource
 
 # For methods whose settings do not say. Any other is taken to have 4, so that no model is refused that might fit.
 _BITS = {"fp8": 8, "fbgemm_fp8": 8, "eetq": 8}
+# About one token each: a common word, three letters of a name or of a long word, two digits, or any other sign.
+_PIECE = re.compile(r"(?<![A-Za-z])[a-z]{1,7}|[A-Za-z]{1,3}|\d{1,2}|\S")
+_SAMPLED_TEXTS = 200
 
 
 @dataclass(frozen=True)
@@ -45,6 +50,12 @@ def describe(source: ModelSource) -> Description:
 def description_of(lm: LanguageModel) -> Description:
     """From the blocks that run, since the config of a pruned model is out of date."""
     return Description(*_count_weights(lm._blocks.base), lm.depth, lm.width, vocabulary_size(lm))
+
+
+def tokens_a_character(texts: Sequence[str]) -> float:
+    """Roughly, and with no tokenizer. Names and numbers take more tokens than prose of the same length."""
+    sample = " ".join(texts[:: 1 + len(texts) // _SAMPLED_TEXTS])
+    return len(_PIECE.findall(sample)) / max(len(sample), 1)
 
 
 def _count_weights(model: Any) -> tuple[int, int]:

@@ -29,7 +29,7 @@ from worldprobe.subjects.features import Features, places_in, with_softmax
 from worldprobe.subjects.language.answers import AnswerOutputs, LongAnswers, answer_tokens
 from worldprobe.subjects.language.capture import Capture, text_rows
 from worldprobe.subjects.language.checking import tree_fault
-from worldprobe.subjects.language.description import describe, description_of
+from worldprobe.subjects.language.description import describe, description_of, tokens_a_character
 from worldprobe.subjects.language.exactness import require_exact_head
 from worldprobe.subjects.language.generation import continue_prompts, log_probabilities, next_logits
 from worldprobe.subjects.language.loading import TOO_LARGE, check_device_map, load_source
@@ -57,7 +57,6 @@ from worldprobe.subjects.positions import READ, token_ranges
 from worldprobe.subjects.seq2seq.model import EncoderDecoder
 
 _WORKING_MEMORY = 2**29
-_CHARACTERS_A_TOKEN = 4
 
 
 class LanguageSubject(NetworkSubject[LanguageNetwork], Pretrained, GeneratesText):
@@ -179,7 +178,7 @@ class LanguageSubject(NetworkSubject[LanguageNetwork], Pretrained, GeneratesText
         new = sum(
             len(text) - shared_length(before, text) for before, text in zip(["", *ordered], ordered, strict=False)
         )
-        tokens = new / _CHARACTERS_A_TOKEN * block_of(layers[-1]) / self.depth
+        tokens = new * tokens_a_character(ordered) * block_of(layers[-1]) / self.depth
         return self.token_costs(tokens) + super().costs(dataset)
 
     def _widths(self, dataset: Dataset) -> list[int]:
@@ -188,7 +187,7 @@ class LanguageSubject(NetworkSubject[LanguageNetwork], Pretrained, GeneratesText
     def _edited_pass(self, examples: Dataset, sites: Sequence[SiteName], in_all_steps: bool) -> Costs:
         """It runs the blocks above the site, from the first token that is edited, and then the head."""
         texts = [own_text(text) for text in examples.inputs]
-        differing = max(1, (fmean(map(len, texts)) - shared_length(min(texts), max(texts))) / _CHARACTERS_A_TOKEN)
+        differing = max(1, (fmean(map(len, texts)) - shared_length(min(texts), max(texts))) * tokens_a_character(texts))
         # Truth for each token, and a span, are edited about halfway through a text.
         is_midway = self.network.steps is not None or len(examples.positions) > 1
         edited = differing if in_all_steps else (1 + differing) / 2 if is_midway else 1
