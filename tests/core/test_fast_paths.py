@@ -21,7 +21,7 @@ from worldprobe.analysis.changes import Add, ByRow, Swap
 from worldprobe.core import dataset as datasets
 from worldprobe.core.causal import site_reader
 from worldprobe.core.causal.edits import Editor, TargetEdit
-from worldprobe.core.causal.own_part import OwnPart
+from worldprobe.core.causal.own_part import OwnPart, _PartialRegression, slopes
 from worldprobe.core.causal.places import Places
 from worldprobe.core.fingerprints import acting_code
 from worldprobe.core.interchange import Interchange
@@ -230,15 +230,24 @@ def test_a_search_stops_once_it_does_as_well_as_a_perfect_swap(noise, stops_earl
             back = torch.linalg.solve(self.code.weight, (self.code(inputs) - self.code.bias).T).T
             return (back[:, 0] + noise * inputs[:, 0]) / (1 + noise)
 
-    steps, loss_against = Counter(), Interchange._loss_against
+    steps, loss_against = Counter(), Interchange._losses_against
     monkeypatch.setattr(
-        Interchange, "_loss_against", lambda *given: steps.update([torch.is_grad_enabled()]) or loss_against(*given)
+        Interchange, "_losses_against", lambda *given: steps.update([torch.is_grad_enabled()]) or loss_against(*given)
     )
     network = Reader()
     nn.init.orthogonal_(network.code.weight)
     found = wp.fit_subspace(network, X, {"x": X[:, 0]}, error, sites="code", ranks=1, steps=120, controls=False)
     assert (steps[True] < 120) == stops_early
     assert not stops_early or found.scores["model"]["share_followed"].value > 0.95
+
+
+def test_further_columns_give_the_regression_on_all():
+    columns, fitted, checked = X[:, :9] + X[:, 9:10], torch.arange(700), torch.arange(700, 1_000)
+    values = (X[:, [0, 7]] + X[:, 9:11]).double()
+    predicted = (columns[checked] - columns[fitted].mean(dim=0)).double() @ slopes(columns[fitted], values[fitted])
+    partial = _PartialRegression(columns[:, :6], values, fitted, checked)
+    assert partial.error_with(columns[:, 6:]) == pytest.approx(float((values[checked] - predicted).square().mean()))
+    assert partial.error > 1.2 * partial.error_with(columns[:, 6:])
 
 
 def test_a_part_of_a_part_has_its_own_truth_which_is_cut_when_it_is_read():

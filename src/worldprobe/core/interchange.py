@@ -4,7 +4,7 @@ A swap that merely ruins the state also brings a confident network's loss closer
 are held against the donor's truth and against an unrelated example's, and only the difference counts.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -126,21 +126,22 @@ class Interchange:
         states = [states_or_miss(self.subject, part.take(batch), [site])[site] for batch in batches]
         return torch.cat(states)[torch.cat(list(batches)).argsort()]
 
-    def _loss_against(self, outputs: Any, rows: Tensor, sources: Tensor) -> Tensor:
-        """(b,), for the outputs of `rows` (b,), if the target were as it is in the rows `sources` (b,)."""
+    def _losses_against(self, outputs: Any, rows: Tensor, sources: Tensor) -> Iterator[Tensor]:
+        """For each of the `sources` (several, b): the loss (b,) of the `rows` (b,), if the target were as in those."""
         examples, name = self._example[rows], self._target
-        truth, theirs = self._loss.truth_of(examples), self._loss.truth_of(self._example[sources])[name]
+        truth = self._loss.truth_of(examples)
         place = (torch.arange(len(rows)), self._step[rows]) if self._is_per_step else slice(None)
-        truth[name][place] = theirs[place]
-        losses = self._loss(outputs, examples, truth)
-        return (
-            losses[place] if self._is_per_step and losses.ndim == 2 else self._loss.for_each_example(losses, examples)
-        )
+        values, given_by = self._loss.values_of(name), self._example[sources]
+        for theirs in values[given_by, self._step[sources]] if self._is_per_step else values[given_by]:
+            truth[name][place] = theirs
+            losses = self._loss(outputs, examples, truth)
+            has_steps = self._is_per_step and losses.ndim == 2
+            yield losses[place] if has_steps else self._loss.for_each_example(losses, examples)
 
     def losses_of(self, outputs: Any, split: str, pairs: Tensor) -> SwapLosses:
         """Of the `outputs` for these `pairs` (b,) of the split."""
         rows, donors = (one[pairs] for one in self.pairs[split])
-        own, donor, *others = (self._loss_against(outputs, rows, sources) for sources in (rows, *donors.T))
+        own, donor, *others = self._losses_against(outputs, rows, torch.cat([rows[None], donors.T]))
         return SwapLosses(own, donor, others[0], torch.stack(others).mean(dim=0))
 
     def _losses_after(self, split: str, trials: Callable[[Tensor], Sequence[list[Intervention]]]) -> list[SwapLosses]:
@@ -205,7 +206,7 @@ class Interchange:
 
         def loss(basis: Tensor, pairs: Tensor, donor: Tensor) -> Tensor:
             outputs = resume(pairs, Swap(basis.to(states), states[pairs, donor]))
-            return self._loss_against(outputs, rows[pairs], donors[pairs, donor]).mean()
+            return next(self._losses_against(outputs, rows[pairs], donors[pairs, donor][None])).mean()
 
         return loss
 

@@ -114,6 +114,10 @@ class TaskLoss:
         """Copies, for these example numbers (b,)."""
         return {name: values[examples] for name, values in self._truth.items()}
 
+    def values_of(self, target: str) -> Tensor:
+        """Of all examples, as the loss is given them. It is no copy."""
+        return self._truth[target]
+
     def _call(self, outputs: Any, examples: Tensor, truth: Mapping[str, Tensor]) -> Tensor:
         if isinstance(self._function, BoundAnswerLoss):
             return self._function(outputs, truth, examples)

@@ -69,8 +69,7 @@ class OwnPart:
         # A rare class is a small part of a target, and a number in small units is not.
         self._target = target.encoded.double() if target.classes else standardised(target.encoded, self.fitted)
         values = _whitened(self._target, self.fitted)
-        for rival in rivals:
-            self._hold_at_another_step(rival, values)
+        self._hold_at_other_steps(values)
         self.rivals = self._with_joint_curves(list(plain.values()), values)
         own = self._left_by(self.rivals, values, self.group).where(target.known[:, None], 0)
         variances, axes = torch.linalg.eigh(own[self.fitted].T @ own[self.fitted] / len(self.fitted))
@@ -129,24 +128,19 @@ class OwnPart:
             encoded = truth[name]._at_steps(self.example, step.where(is_real, self.step)).encoded
             yield standardised(encoded, self.fitted).float().where(is_real[:, None], 0)
 
-    def _hold_at_another_step(self, name: str, values: Tensor) -> None:
-        """At the one where the rival explains most of the `values` (m, r), if that is much of what was left of them.
+    def _hold_at_other_steps(self, values: Tensor) -> None:
+        """Each rival where it explains most of the `values` (m, r), if that is much of what was left of them.
 
         It is not held there if next to nothing stays. The target is then that rival in another form, as a velocity is
         the change of a position.
         """
-
-        def left_with(other: Tensor) -> float:
-            train, checked = (
-                torch.cat([*(one[rows] for one in self._rivals.values()), other[rows]], dim=1).double()
-                for rows in (self.fitted, self.checked)
-            )
-            predicted = (checked - train.mean(dim=0)) @ slopes(train, values[self.fitted])
-            return float((values[self.checked] - predicted).square().mean())
-
-        best = min(self._at_other_steps(name), key=left_with, default=None)
-        if best is not None and _LEAST_OWN_SHARE <= left_with(best) < (1 - _LEAST_STEP_GAIN) * left_with(best[:, :0]):
-            self._rivals[name] = torch.cat([self._rivals[name], best], dim=1)
+        held = None
+        for name in self.rival_names:
+            held = held or _PartialRegression(self._columns_of(self.rival_names), values, self.fitted, self.checked)
+            best = min(self._at_other_steps(name), key=held.error_with, default=None)
+            if best is not None and _LEAST_OWN_SHARE <= held.error_with(best) < (1 - _LEAST_STEP_GAIN) * held.error:
+                self._rivals[name] = torch.cat([self._rivals[name], best], dim=1)
+                held = None
 
     def _with_joint_curves(self, plain: Sequence[Tensor], values: Tensor) -> Tensor:
         """(m, j): each rival's columns, and what the `plain` ones explain of the `values` (m, r) only together."""
@@ -217,6 +211,35 @@ class OwnPart:
         groups = groups[2 * counts >= counts.max()]
         places = torch.linspace(0, len(groups) - 1, min(_MOST_PROBED_STEPS, len(groups)))
         return groups[places.round().long()].tolist()
+
+
+class _PartialRegression:
+    """Of `values` (m, k) on `columns` (m, j), fitted in the rows `fitted` and scored in the rows `checked`.
+
+    Further columns are fitted to what these leave. That gives the regression on all, without solving it afresh.
+    """
+
+    def __init__(self, columns: Tensor, values: Tensor, fitted: Tensor, checked: Tensor) -> None:
+        self._fitted = fitted
+        self._checked = checked
+        self._seen, self._unseen = self._centred(columns)
+        self._inverse = solved(self._seen.T @ self._seen, torch.eye(columns.shape[1]).double(), len(fitted))
+        own = self._inverse @ (self._seen.T @ values[fitted])
+        self._left_in_fit = values[fitted] - self._seen @ own
+        self._left = values[checked] - self._unseen @ own
+        self.error = float(self._left.square().mean())
+
+    def _centred(self, columns: Tensor) -> tuple[Tensor, Tensor]:
+        seen, unseen = columns[self._fitted].double(), columns[self._checked].double()
+        return seen - seen.mean(dim=0), unseen - seen.mean(dim=0)
+
+    def error_with(self, further: Tensor) -> float:
+        """The mean square that is left in the checked rows, with these `further` columns (m, any) too."""
+        seen, unseen = self._centred(further)
+        shared = self._seen.T @ seen
+        by_columns = self._inverse @ shared
+        own = solved(seen.T @ seen - shared.T @ by_columns, seen.T @ self._left_in_fit, len(seen))
+        return float((self._left - (unseen - self._unseen @ by_columns) @ own).square().mean())
 
 
 def in_groups(rows: Tensor, group: Tensor) -> Iterator[tuple[int, Tensor]]:
