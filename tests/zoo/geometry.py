@@ -9,7 +9,7 @@ from torch.nn.functional import cross_entropy
 import worldprobe as wp
 from tests.zoo.members import Member, linear, rotation
 
-COUNT, WIDTH, NUISANCES = 720, 32, 12
+COUNT, WIDTH, NUISANCES = 1_000, 32, 12
 
 
 class Table(nn.Module):
@@ -66,15 +66,15 @@ def a_faint_circle():
 
 
 def a_table_of_angles():
-    return of_table(quirks(12, 2), 12, "decodable", "ordered")
+    return of_table(quirks(12, 2), 12, false="ordered")
 
 
 def a_table_of_numbers():
-    return of_table(quirks(12, 2), None, "decodable", "ordered")
+    return of_table(quirks(12, 2), None, false="ordered")
 
 
 def a_scrambled_circle():
-    return of_table(torch.cat([circle(12)[torch.randperm(12)], quirks(12, 1)], 1), 12, "decodable", "ordered")
+    return of_table(torch.cat([circle(12)[torch.randperm(12)], quirks(12, 1)], 1), 12, false="ordered")
 
 
 def no_code():
@@ -136,6 +136,13 @@ def one_room_apart():
     return of_rooms(rotation(WIDTH)[[0, 0, 1]], torch.zeros(3, WIDTH), False, as_classes=True)
 
 
+def quiet_rooms_apart():
+    """With so little noise, a probe's stray weights sort the other room's classes, rightly or wrongly."""
+    member = of_rooms(rotation(WIDTH)[:2], torch.zeros(2, WIDTH), False, as_classes=True)
+    member.inputs["noise"] *= 0.02
+    return member
+
+
 def a_shifted_axis():
     turn = rotation(WIDTH)
     return of_rooms(turn[:1].expand(2, -1), torch.stack([0 * turn[0], 2 * turn[0] + 2 * turn[1]]), False)
@@ -156,5 +163,6 @@ GEOMETRY = [
     a_shared_axis_of_classes,
     an_axis_for_each_room,
     one_room_apart,
+    quiet_rooms_apart,
     a_shifted_axis,
 ]

@@ -141,4 +141,48 @@ def no_memory():
     return Member(network, inputs, truth, loss, {"trace": "decodable needed"}, {"stimulus": "beyond_inputs needed"})
 
 
+def _drifting():
+    """The first input drifts, and the second is constant, so that the second unit can count the steps."""
+    inputs = torch.randn(COUNT, STEPS, UNITS) * 0.6
+    inputs[..., 0] += 1
+    inputs[..., 1] = 1
+    return inputs, per_step(position=inputs[..., 0].cumsum(dim=1))
+
+
+def _counting(head):
+    network = Loop(nn.Identity(), head)
+    network.recur.weight[1, 1] = 1
+    return network
+
+
+def clock_watcher():
+    """It keeps its position, and answers from its count of the steps, which is not given as truth."""
+    inputs, truth = _drifting()
+    return Member(
+        _counting(SECOND), inputs, truth, squared_error("position"), {"position": "decodable"}, {"position": "needed"}
+    )
+
+
+def drifter():
+    inputs, truth = _drifting()
+    return Member(_counting(FIRST), inputs, truth, squared_error("position"), {"position": f"decodable {USES}"})
+
+
+class Latching(Loop):
+    def forward(self, inputs):
+        return super().forward(inputs)[:, 3]
+
+
+def latch():
+    """Its answer is its position at one step."""
+    inputs = torch.randn(COUNT, STEPS, UNITS)
+
+    def loss(outputs, truth):
+        return (outputs[:, 0] - truth["position"][:, 3]).square()
+
+    truth = per_step(position=walk(inputs[..., 0], hardtanh))
+    return Member(Latching(hardtanh), inputs, truth, loss, {"position": "decodable needed"})
+
+
 RECURRENT = [between_walls, open_field, spectator, noisy_policy, queue, memory_that_ends, no_memory]
+RECURRENT += [clock_watcher, drifter, latch]

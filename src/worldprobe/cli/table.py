@@ -38,6 +38,9 @@ def probe(
     answer: Annotated[
         str | None, _option(_QUESTION, "The column of what the model should say next. With it, use is tested too.")
     ] = None,
+    across: Annotated[
+        list[str] | None, _option(_QUESTION, "A column of conditions. A probe is fitted in some, and tested in others.")
+    ] = None,
     model: Annotated[str | None, _option(_QUESTION, "A hub id, or a folder.", DEFAULT_MODEL)] = None,
     at: Annotated[
         str | None, _option(_QUESTION, "The name's last token, the mean of its tokens, or an encoder's first.", "last")
@@ -59,7 +62,8 @@ def probe(
     out: Annotated[Path | None, typer.Option(help="The run folder.", show_default="runs/probe-TABLE-MODEL-KEY")] = None,
     preset: Annotated[str, typer.Option(help="smoke (a sample), quick (all) or paper (four MLPs a layer).")] = "quick",
     experiments: Annotated[
-        list[str] | None, typer.Option(help="Some of decode, locate, erase and swap.", show_default="all")
+        list[str] | None,
+        typer.Option(help="Some of decode, locate, erase, swap, shape and transfer.", show_default="all"),
     ] = None,
     controls: Controls = True,
     twins: Annotated[int, typer.Option(help="How many untrained networks to draw at first.")] = 1,
@@ -75,6 +79,7 @@ def probe(
     """Test whether a network holds a linear model of a table's columns. Run it again to resume."""
     options = dict(locals())
     options["target"] = [*(target or []), *(options.pop("more_targets") or [])]
+    options["across"] = across or []
     options["layers"] = layers and [
         int(word) if re.fullmatch("0|[1-9][0-9]*", word) else word for word in words(layers)
     ]

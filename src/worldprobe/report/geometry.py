@@ -191,7 +191,7 @@ def _steps_panel(run: RunView, record: Record) -> Panel:
 
 
 def transfer_section(run: RunView) -> Section:
-    rows = run.measured("transfer", variant="conditions")
+    rows = Rows([row for row in run.measured("transfer", variant="conditions") if row["source"] in _SOURCES])
     panels = [_conditions_panel(name, rows.where(item=name)) for name in rows.distinct("item")]
     panels += [_steps_panel(run, record) for record in run.exhibit("over steps")]
     opening = "A probe is fitted in one place and tested in another."

@@ -24,8 +24,9 @@ from worldprobe.keys import digest
 from worldprobe.store.files import folder_name
 from worldprobe.subjects.borrowing import borrowed
 from worldprobe.subjects.given import GivenActivations
-from worldprobe.tables.inputs.prepared import counted, prepare_table, with_equal_activations
+from worldprobe.tables.inputs.prepared import PreparedTable, counted, prepare_table, with_equal_activations
 from worldprobe.tables.inputs.prompts import Prompting, answer_columns, read_answers
+from worldprobe.tables.inputs.sheet import Sheet
 from worldprobe.tables.inputs.sources import TableSource, is_cities, open_sheet
 from worldprobe.tables.inputs.splits import Splitting
 from worldprobe.tables.inputs.targets import Spelling, possible_columns
@@ -55,6 +56,7 @@ def probe(
     split: str | None = None,
     group: str | None = None,
     groups: str | None = None,
+    across: Iterable[str] | str = (),
     hold_out: str | None = None,
     time: str | None = None,
     rows: int | None = None,
@@ -82,6 +84,7 @@ def probe(
     names image files. Or give `activations`, with a row for each row of the table: a file, an array, a mapping of
     names to arrays, a `Recorder` or a capture. The same call resumes.
     With `answer`, the column of what the model should say next, or with a `loss`, use is tested too.
+    `across` names columns of conditions, such as the country, and is needed for `general`.
     `sites` and `groups`, as `examine` has them, are `layers` and `group`.
 
     Examples:
@@ -115,6 +118,7 @@ def probe(
     prompting, splitting = Prompting(text, template), Splitting(split, group, hold_out, time)
     spelling = Spelling(decimal, date_order)
     wanted = {*prompting.columns, *splitting.columns, *possible_columns(targets), *answer_columns(answer)}
+    wanted |= set(as_list(across))
     cells = open_sheet(table, wanted, sheet, encoding, PRESETS[preset].cities)
     prepared = prepare_table(cells, targets, prompting, splitting, spelling, most_rows, seed)
     given = None if layers is None else as_list(layers)
@@ -180,12 +184,21 @@ def probe(
         log.warning("%s", with_options(note))
     name = f"probe-{folder_name(Path(prepared.name).stem)}-{label}-{digest(settings.record, prepared.identity)[:6]}"
     folder = Path("runs", name) if out is None else Path(out)
-    study = table_study(prepared, inputs, settings, subject, width, loss, twins)
+    conditions = {cells.find(column): _conditions(cells, column, prepared) for column in as_list(across)}
+    study = table_study(prepared, inputs, settings, subject, width, loss, twins, conditions)
     with left_as_it_was:
         if dry_run:
             return planned(study, subject, seed, study.choose(experiments))
         run_study(study, subject, folder, seed, study.choose(experiments), "give fewer --layers or --rows")
     return write_report(folder)
+
+
+def _conditions(cells: Sheet, column: str, table: PreparedTable) -> list[str]:
+    """A label for each readable row."""
+    labels, positions = cells.texts(column), (table.rows["row"][table.readable] - 1).tolist()
+    if empty := [position for position in positions if not labels[position]]:
+        raise cells.fault(column, empty[0], "so the row has no condition. Fill it in, or remove the row.")
+    return [labels[position] for position in positions]
 
 
 def _either(name: str, value: Any, other_name: str, other: Any) -> Any:

@@ -1,5 +1,6 @@
 """A table as a way into the general study, with an MLP at every layer and what the chosen probes show."""
 
+from collections.abc import Mapping
 from dataclasses import asdict
 from functools import partial
 from typing import Any
@@ -39,6 +40,7 @@ def table_study(
     width: int,
     loss: Loss | None = None,
     twins: int = 1,
+    across: Mapping[str, list[str]] | None = None,
 ) -> Study:
     """`inputs` are the texts or images of the readable rows, or None where the activations are given."""
     dataset, decays = _dataset(table.take(table.readable), inputs, settings), PRESETS[settings.preset].decays
@@ -54,6 +56,7 @@ def table_study(
         "table",
         {"table": dataset},
         loss=loss,
+        across=across,
         controls=standard_controls(twins) if settings.controls else {},
         experiments={"decode": Experiment(partial(_measure, table, settings), costs=costs, check=check)},
         lacks=lacks,

@@ -22,6 +22,7 @@ _LEAST_IN_A_DIRECTION, _LEAST_OWN_SHARE = 0.02, 0.05
 _LEAST_STEP_GAIN = 0.2
 _MOST_LAGS, _MOST_OTHER_STEPS = 3, 12
 _MOST_BENDS, _EXAMPLES_A_BEND = 12, 20
+_THE_STEP = "the step"
 _RIDGE = 1e-5  # For each row, of columns with a variance of 1.
 
 
@@ -86,6 +87,23 @@ class OwnPart:
             target.known = target.known & ~corrupt
             data = data.replace(truth=data.truth | {name: target}, split=data.split)
         return cls(data, name, _all_truth(context, data))
+
+    def beside_the_step(self) -> "OwnPart":
+        """With the step's number as one more rival, if the target trends with it and is more than a clock.
+
+        To erase the trend would also erase the network's count of the steps, which it may read in the target's place.
+        """
+        if not isinstance(self.data.inputs, Steps) or self.by_step:
+            return self
+        within, whole = (
+            self._left_by(columns, self._target, group)[self.checked].square().sum()
+            for columns, group in ((self.rivals, self.step), (self.rivals[:, :0], self.group))
+        )
+        if not 2 * _LEAST_OWN_SHARE <= within / whole < (1 - _LEAST_STEP_GAIN) * self.share:
+            return self
+        mask = self.data.inputs.examples.mask
+        clock = Target(torch.arange(mask.shape[1]).expand_as(mask), per_step=True)
+        return OwnPart(self.data, self.name, {**self.truth, _THE_STEP: clock}, position=self.position)
 
     def at_all_steps(self, context: Context) -> "OwnPart | None":
         """The same with a row for each step, if the target is about whole examples that have steps."""
@@ -177,6 +195,11 @@ class OwnPart:
     def share(self) -> float:
         """Of the target's variance, that is its own."""
         return self._share_left(self.rival_names, self.group)
+
+    @cached_property
+    def share_between_examples(self) -> float:
+        """The same, of how two examples differ at one step. A trend with the step is no part of that."""
+        return self._share_left(self.rival_names, self.step) if _THE_STEP in self.rival_names else self.share
 
     @cached_property
     def target_curves(self) -> Tensor:

@@ -13,6 +13,8 @@ from worldprobe.core.scan import Search, Task
 
 KEPT_SHARE = 0.5
 """A probe carries over if it keeps this share of its lead over chance."""
+LEAST_SIZE = 0.3
+"""A number that is read at this share of its size keeps half of its R². Classes must keep as much of their distance."""
 
 _FEWEST_ROWS = {"train": 8, "validation": 3, "test": 3}
 
@@ -68,8 +70,25 @@ class Carrier:
     def score(self, output: Tensor, rows: Tensor) -> Estimate:
         """On the test ones of the `rows`. All scores have the same replicates, so that their differences pair."""
         tested = self._masks["test"] & rows
-        jackknife = Jackknife(self.task.jackknife.kept[:, tested[self.task.masks["test"]]])
-        return self.task.target.scores(output, tested, jackknife)[None, self.metric]
+        return self.task.target.scores(output, tested, self._jackknife(tested))[None, self.metric]
+
+    def _jackknife(self, tested: Tensor) -> Jackknife:
+        return Jackknife(self.task.jackknife.kept[:, tested[self.task.masks["test"]]])
+
+    def size(self, probe: Any, source: Tensor, rows: Tensor) -> Estimate:
+        """How far apart the classes lie along the `probe` in the `rows`, as a share of how far in its `source`.
+
+        An accuracy ignores that. So with little noise, a probe's stray weights could sort another axis by luck.
+        """
+        home, away = (self._masks["test"] & one for one in (source, rows))
+        (logits,) = in_order(only(self.states, home | away), len(rows), [lambda block: block @ probe.weights.to(block)])
+        logits, encoded = logits.cpu().double(), self.task.target.encoded.double()
+        centred = encoded[home] - encoded[home].mean(dim=0)
+        expected = encoded[away] @ (torch.linalg.pinv(centred, rtol=1e-6) @ logits[home])
+        expected, found = (one - one.mean(dim=0) for one in (expected, logits[away]))
+        jackknife = self._jackknife(away)
+        products, squares = jackknife.average(torch.stack([expected * found, expected.square()]).sum(dim=2).T).T
+        return jackknife.estimate(products / squares)
 
     def chance(self, rows: Tensor) -> float:
         """The score of a constant on the test ones of the `rows`."""

@@ -13,7 +13,7 @@ from worldprobe.analysis.seeds import generator_for
 from worldprobe.core.claims import Contrast, Evidence
 from worldprobe.core.context import Context
 from worldprobe.core.dataset import Dataset
-from worldprobe.core.geometry.carrying import KEPT_SHARE, Carrier
+from worldprobe.core.geometry.carrying import KEPT_SHARE, LEAST_SIZE, Carrier
 from worldprobe.core.log import MeasurementLog
 from worldprobe.core.scan import Scan
 from worldprobe.core.sites import site_words
@@ -155,53 +155,68 @@ def _without_shifts(carrier: Carrier, probe: Any, fold: _Fold) -> Estimate | Non
     return carrier.score(torch.stack(outputs).sum(dim=0), fold.rows)
 
 
-def _transfer(scan: Scan, carrier: Carrier, probe: Any, fold: _Fold, log: MeasurementLog) -> _Transfer:
-    def scored(source: str, score: Estimate) -> Estimate:
-        return log.add(carrier.metric, score, scan.name, source=source, across=fold.words)
+def _why_open(scan: Scan, carrier: Carrier, fold: _Fold, home: Estimate, own: Estimate) -> str | None:
+    """Why a low score in the `fold` would not show that its code differs."""
+    if not _leads(home, carrier.chance(fold.others)):
+        return "that probe is not shown to read it even where it was fitted"
+    encoded = scan.target.encoded.double()
+    here, there = (encoded[rows & scan._task.used].var(dim=0).sum() for rows in (fold.rows, fold.others))
+    if here < there / 2 and not _leads(own, carrier.chance(fold.rows)):
+        return f"it varies too little in {fold.words} to be read there"
+    return None
 
-    output, own_probe = carrier.read(probe, fold.rows | fold.others), carrier.fitted(fold.rows).probe
+
+def _kind_of_failure(shifted: Estimate, contrasts: list[Contrast]) -> str:
+    """A sentence, with no full stop, from the score without the shift and its `contrasts`."""
+    verdicts = {one.verdict for one in contrasts}
+    less = f"with the mean shift of the states taken out, the score is {shifted.value:z.2f}"
+    if "not supported" in verdicts:
+        return f"The code has another direction or size there: {less}"
+    return f"{'The failure is' if verdicts == {'supported'} else 'It is open whether that is'} only a shift: {less}"
+
+
+def _transfer(scan: Scan, carrier: Carrier, probe: Any, fold: _Fold, log: MeasurementLog) -> _Transfer:
+    log = log.under(across=fold.words)
+
+    def scored(source: str, score: Estimate) -> Estimate:
+        return log.add(carrier.metric, score, scan.name, source=source)
+
+    output = carrier.read(probe, fold.rows | fold.others)
     carried = scored("others", carrier.score(output, fold.rows))
     home = scored("at home", carrier.score(output, fold.others))
-    own = scored("own", carrier.score(carrier.read(own_probe, fold.rows), fold.rows))
+    own = scored("own", carrier.score(carrier.read(carrier.fitted(fold.rows).probe, fold.rows), fold.rows))
     chance = carrier.chance(fold.rows)
     # A probe that had few rows, or a condition that is hard to read, must not pass for a failure to carry over.
-    bar, words = min(
-        (home, "its score where it was fitted"),
-        (own, "the score of a probe fitted there"),
-        key=lambda one: one[0].value,
-    )
+    bars = {"its score where it was fitted": home, "the score of a probe fitted there": own}
+    bar = min(bars, key=lambda words: bars[words].value)
+    sizes = []
+    if scan.target.classes:
+        size = log.add(
+            "share", carrier.size(probe, fold.others, fold.rows), scan.name, source="distance of the classes"
+        )
+        sizes = [Contrast(f"no distance between the classes, in {fold.words}", size, 0, LEAST_SIZE)]
 
     def contrasts_of(score: Estimate) -> list[Contrast]:
         return [
             Contrast(f"chance, in {fold.words}", score, chance, _READABLE),
-            Contrast(f"half of {words}, in {fold.words}", score, bar, (1 - KEPT_SHARE) * chance, KEPT_SHARE),
+            Contrast(f"half of {bar}, in {fold.words}", score, bars[bar], (1 - KEPT_SHARE) * chance, KEPT_SHARE),
+            *sizes,
         ]
 
-    contrasts, obstacle, failure = contrasts_of(carried), None, ""
+    verdicts = {one.verdict for one in contrasts_of(carried)}
+    obstacle = None if verdicts == {"supported"} else _why_open(scan, carrier, fold, home, own)
     if (count := _test_clusters(scan, fold.rows)) < Contrast.fewest_clusters:
         obstacle = f"{fold.words} has only {count} independent test examples ({Contrast.fewest_clusters} are needed)"
-    elif all(one.verdict == "supported" for one in contrasts):
-        pass
-    elif not _leads(home, carrier.chance(fold.others)):
-        obstacle = "that probe is not shown to read it even where it was fitted"
-    elif not _leads(own, chance):
-        failure = "A probe that is fitted there is not shown to read it either"
-        spreads = [
-            scan.target.encoded[rows & scan._task.used].double().var(dim=0).sum() for rows in (fold.rows, fold.others)
-        ]
-        if spreads[0] < spreads[1] / 2:
-            obstacle = f"it varies too little in {fold.words} to be read there"
-    elif any(one.verdict == "not supported" for one in contrasts) and (
-        shifted := _without_shifts(carrier, probe, fold)
-    ):
-        verdicts = {one.verdict for one in contrasts_of(scored("others, less the shift", shifted))}
-        less = f"with the mean shift of the states taken out, the score is {shifted.value:z.2f}"
-        failure = f"It is open whether that is only a shift: {less}"
-        if verdicts == {"supported"}:
-            failure = f"The failure is only a shift: {less}"
-        elif "not supported" in verdicts:
-            failure = f"The code has another direction or size there, since {less}"
-    return _Transfer(fold, carried, home, own, [replace(one, obstacle=obstacle) for one in contrasts], failure)
+    failure = ""
+    if "not supported" in verdicts and not obstacle:
+        if not _leads(own, chance):
+            failure = "A probe that is fitted there is not shown to read it either"
+        elif shifted := _without_shifts(carrier, probe, fold):
+            shifted = scored("others, less the shift", shifted)
+            failure = _kind_of_failure(shifted, contrasts_of(shifted))
+    return _Transfer(
+        fold, carried, home, own, [replace(one, obstacle=obstacle) for one in contrasts_of(carried)], failure
+    )
 
 
 def measure_conditions(context: Context, name: str, across: Mapping[str, Target], log: MeasurementLog) -> Evidence:
@@ -237,6 +252,11 @@ def measure_conditions(context: Context, name: str, across: Mapping[str, Target]
         others = sorted(one.carried.value for one in found if one is not worst)
         span = f"{others[0]:z.2f}" if len(others) == 1 else f"{others[0]:z.2f} to {others[-1]:z.2f}"
         finding += f". The other conditions that were held out give {span}"
+    if scan.target.classes:
+        size = worst.contrasts[-1].score.value
+        finding += (
+            f". Along that probe, the classes lie {size:z.0%} as far apart in {worst.fold.words} as where it was fitted"
+        )
     if worst.failure:
         finding += f". {worst.failure}"
     if not standing(worst)[0]:

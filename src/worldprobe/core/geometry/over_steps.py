@@ -9,7 +9,7 @@ from torch import Tensor
 from worldprobe.analysis.jackknife import Estimate, mean_of
 from worldprobe.core.claims import Contrast
 from worldprobe.core.context import Context
-from worldprobe.core.geometry.carrying import KEPT_SHARE, Carrier
+from worldprobe.core.geometry.carrying import KEPT_SHARE, LEAST_SIZE, Carrier
 from worldprobe.core.log import MeasurementLog
 from worldprobe.core.scan import Task
 from worldprobe.core.sites import site_words
@@ -19,7 +19,7 @@ from worldprobe.core.standard.step_choice import evenly, fills_splits, judged_sc
 from worldprobe.core.steps import Steps
 from worldprobe.store.activations import SiteName
 
-_MOST_STEPS, _MOST_COLUMNS = 8, 32
+_MOST_STEPS, _MOST_COLUMNS = 8, 256
 _READABLE = 0.05
 _WORDS = {
     "stable": "The code is stable",
@@ -49,22 +49,67 @@ def _rows_by_step(context: Context, name: str) -> tuple[Carrier, Tensor, SiteNam
     return Carrier(Task(found.steps, name), found.activations.stream(site), search, kept), found.position, site
 
 
-def _kept_share(scores: Mapping[Pair, Estimate], pairs: list[Pair], chances: Mapping[int, float]) -> Estimate:
-    """Of the weaker step's lead over chance, on average over the `pairs`. A reading worse than chance keeps none."""
-    shares = []
-    for fitted, tested in pairs:
-        own = torch.minimum(*((scores[step, step] - chances[step]).replicates for step in (fitted, tested)))
-        share = (scores[fitted, tested] - chances[tested]).replicates / own
-        shares.append(Estimate(share.clamp(0, 1), scores[fitted, tested].rows))
-    return mean_of(shares)
+class _StepProbes:
+    """A probe for each step, on its `rows` (n,), with its `scores` at every step."""
+
+    def __init__(self, carrier: Carrier, rows: Mapping[int, Tensor]) -> None:
+        self._carrier, self._rows = carrier, rows
+        self._probes = {step: carrier.fitted(own).probe for step, own in rows.items()}
+        self._chances = {step: carrier.chance(own) for step, own in rows.items()}
+        everywhere = torch.stack(list(rows.values())).any(dim=0)
+        outputs = {step: carrier.read(probe, everywhere) for step, probe in self._probes.items()}
+        self.scores = {pair: carrier.score(outputs[pair[0]], rows[pair[1]]) for pair in product(rows, rows)}
+
+    def _lead(self, step: int) -> Estimate:
+        return self.scores[step, step] - self._chances[step]
+
+    def holding_steps(self) -> list[int]:
+        least = max(_READABLE, *(self._lead(step).value / 2 for step in self._rows))
+        return [step for step in self._rows if Contrast("chance", self._lead(step), 0, least).verdict == "supported"]
+
+    def share_kept(self, pair: Pair, without_shift: bool) -> Estimate:
+        """Of the weaker step's lead over chance. A reading that is worse than chance keeps none."""
+        carrier, probe, score = self._carrier, self._probes[pair[0]], self.scores[pair]
+        source, rows = (self._rows[step] for step in pair)
+        if without_shift:
+            score = carrier.score(carrier.read(probe, rows, shift=carrier.shift(source, rows)), rows)
+        weaker = torch.minimum(*(self._lead(step).replicates for step in pair))
+        share = (score - self._chances[pair[1]]).replicates / weaker
+        if carrier.task.target.classes:
+            share = share.minimum(carrier.size(probe, source, rows).replicates * KEPT_SHARE / LEAST_SIZE)
+        return Estimate(share.clamp(0, 1), score.rows)
+
+
+def _course(probes: _StepProbes, name: str, site: SiteName, log: MeasurementLog) -> tuple[str, str]:
+    """One of the keys of `_WORDS`, and a sentence."""
+    holding = probes.holding_steps()
+    if len(holding) < 2:
+        return "unsettled", f"At {site_words(site)}, fewer than two of these steps hold it clearly."
+    # Neighbouring steps are alike even where a code turns steadily.
+    distant = [pair for pair in product(holding, holding) if 2 * abs(pair[0] - pair[1]) >= holding[-1] - holding[0]]
+
+    def kept(variant: str, without_shift: bool) -> Contrast:
+        share = mean_of([probes.share_kept(pair, without_shift) for pair in distant])
+        return Contrast("half", log.add("share_kept", share, name, variant=variant), KEPT_SHARE, 0)
+
+    plain = kept("distant steps", without_shift=False)
+    course, further = "stable", ""
+    if plain.verdict != "supported":
+        shifted = kept("distant steps, less the shift", without_shift=True)
+        courses = {("not supported", "supported"): "shifts", ("not supported", "not supported"): "moves"}
+        course = courses.get((plain.verdict, shifted.verdict), "unsettled")
+        further = f", and {shifted.score.value:.0%} with the mean shift of the states taken out"
+    low, high = plain.score.bounds()
+    return course, (
+        f"{_WORDS[course]} from step {holding[0]} to step {holding[-1]}, at {site_words(site)}. Between distant "
+        f"steps a probe keeps {plain.score.value:.0%} ({max(low, 0):.0%} to {min(high, 1):.0%}) of its lead over "
+        f"chance{further}."
+    )
 
 
 def measure_steps(context: Context, name: str, log: MeasurementLog) -> None:
-    if judged_scan(context, context.model, name).target.encoded.shape[1] > _MOST_COLUMNS or not is_decodable(
-        context, name
-    ):
-        return
-    if (found := _rows_by_step(context, name)) is None:
+    is_narrow = judged_scan(context, context.model, name).target.encoded.shape[1] <= _MOST_COLUMNS
+    if not (is_narrow and is_decodable(context, name) and (found := _rows_by_step(context, name))):
         return
     carrier, step_of, site = found
     steps, counts = step_of.unique(return_counts=True)
@@ -72,43 +117,8 @@ def measure_steps(context: Context, name: str, log: MeasurementLog) -> None:
     rows = {step: own for step, own in rows.items() if carrier.can_be_probed(own)}
     if len(rows) < 2:
         return
-    here, everywhere = log.under(site=site, **context.model.labels), torch.stack(list(rows.values())).any(dim=0)
-    probes = {step: carrier.fitted(own).probe for step, own in rows.items()}
-    outputs = {step: carrier.read(probe, everywhere) for step, probe in probes.items()}
-    scores = {(fitted, tested): carrier.score(outputs[fitted], rows[tested]) for fitted, tested in product(rows, rows)}
-    for (fitted, tested), score in scores.items():
+    probes, here = _StepProbes(carrier, rows), log.under(site=site, **context.model.labels)
+    for (fitted, tested), score in probes.scores.items():
         here.add(carrier.metric, score, name, variant="steps", fitted_at=fitted, steps=tested)
-
-    chances = {step: carrier.chance(own) for step, own in rows.items()}
-    best = max((scores[step, step] - chances[step]).value for step in rows)
-    least = max(_READABLE, best / 2)
-    holding = [
-        step for step in rows if Contrast("chance", scores[step, step], chances[step], least).verdict == "supported"
-    ]
-    if len(holding) < 2:
-        sentence = (
-            f"At {site_words(site)}, fewer than two of these steps hold it clearly, so there are none to compare."
-        )
-        here.plot_data("over steps", target=name, site=str(site), course="unsettled", sentence=sentence)
-        return
-    # Neighbouring steps are alike even where a code turns steadily.
-    distant = [pair for pair in product(holding, holding) if 2 * abs(pair[0] - pair[1]) >= holding[-1] - holding[0]]
-    kept = here.add("share_kept", _kept_share(scores, distant, chances), name, variant="distant steps")
-    low, high = kept.bounds()
-    course, shifted_words = "stable", ""
-    if (verdict := Contrast("half", kept, KEPT_SHARE, 0).verdict) != "supported":
-        for fitted, tested in distant:
-            output = carrier.read(probes[fitted], rows[tested], shift=carrier.shift(rows[fitted], rows[tested]))
-            scores[fitted, tested] = carrier.score(output, rows[tested])
-        shifted = _kept_share(scores, distant, chances)
-        here.add("share_kept", shifted, name, variant="distant steps, less the shift")
-        after = Contrast("half", shifted, KEPT_SHARE, 0).verdict
-        course = {"supported": "shifts", "not supported": "moves"}.get(after, "unsettled")
-        course = course if verdict == "not supported" else "unsettled"
-        shifted_words = f", and {shifted.value:.0%} with the mean shift of the states taken out"
-    sentence = (
-        f"{_WORDS[course]} from step {holding[0]} to step {holding[-1]}, at {site_words(site)}. Between distant "
-        f"steps a probe keeps {kept.value:.0%} ({max(low, 0):.0%} to {min(high, 1):.0%}) of its lead over "
-        f"chance{shifted_words}."
-    )
+    course, sentence = _course(probes, name, site, here)
     here.plot_data("over steps", target=name, site=str(site), course=course, sentence=sentence)

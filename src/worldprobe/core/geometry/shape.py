@@ -1,6 +1,7 @@
 """Do a target's few values lie in their order, on a line or on a circle, or are they mere clusters?"""
 
 import math
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -17,7 +18,8 @@ from worldprobe.core.geometry.values import SCRAMBLES, FewValues, UnseenReadings
 from worldprobe.core.log import MeasurementLog
 from worldprobe.core.scan import Scan
 from worldprobe.core.sites import site_words
-from worldprobe.core.standard.decoding import if_decodable, is_decodable, positioned
+from worldprobe.core.standard.decoding import decodable, if_decodable, positioned
+from worldprobe.core.standard.dependence import REPEATED_VALUES
 from worldprobe.core.standard.step_choice import chosen_step, judged_scan
 from worldprobe.store.activations import SiteName
 
@@ -145,6 +147,14 @@ def _own_shape(scan: Scan) -> str:
     return "circle" if scan.target.kind == "angle" else "line"
 
 
+def _told_apart(context: Context, name: str) -> list[Contrast]:
+    """Those of `decodable`, without its doubt that the values were learned by heart. The order settles that doubt."""
+    return [
+        replace(one, obstacle=None) if (one.obstacle or "").startswith(REPEATED_VALUES) else one
+        for one in decodable(context, name).contrasts
+    ]
+
+
 def measure_shape(context: Context, name: str, values: FewValues, log: MeasurementLog) -> Evidence:
     """The evidence for `ordered`, which is about the line of a number, and the first circle of an angle."""
     scores: dict[str, Estimate] = {}
@@ -158,7 +168,9 @@ def measure_shape(context: Context, name: str, values: FewValues, log: Measureme
                 scores[condition.description if condition.role else "model"] = score
     # The loop ends with the model.
     own, score = fits[_own_shape(unseen.scan)], scores.pop("model")
-    found, sentence = _comparison(unseen, fits, is_decodable(context, name), here)
+    told_apart = _told_apart(context, name)
+    is_read = all(one.verdict == "supported" for one in told_apart)
+    found, sentence = _comparison(unseen, fits, is_read, here)
     here.plot_data("shape found", target=name, shape=found, sentence=sentence, own=own.shape)
     here.plot_data("scrambled", target=name, true=score.value, scores=own.scrambled.clamp_min(-1).sort().values)
     twin = "".join(f", against {one.value:z.2f} for {words}" for words, one in scores.items())
@@ -168,4 +180,5 @@ def measure_shape(context: Context, name: str, values: FewValues, log: Measureme
         f"{SCRAMBLES} scrambled orders, {own.as_good or 'none'} did as well"
     )
     evidence = Evidence(own.contrasts(score, len(values.amounts)), finding, own.site, quoted=scores)
-    return if_decodable(context, name, positioned(context, name, evidence))
+    evidence = positioned(context, name, evidence)
+    return replace(evidence, presumes=told_apart) if is_read else if_decodable(context, name, evidence)

@@ -29,7 +29,7 @@ _CLAIMS = {
     "learned": _Standard(decoding.learned, "Reading {} takes a trained network.", "decode", 5),
     "beyond_inputs": _Standard(decoding.beyond_inputs, "It holds more of {} than its inputs show.", "decode", 1),
     "beyond_output": _Standard(decoding.beyond_output, "It holds more of {} than its outputs show.", "decode", 3),
-    "needed": _Standard(erasing.needed, "Erasing {} hurts the task.", "erase", 4),
+    "needed": _Standard(erasing.needed, "Erasing {} hurts the task.", "erase", 5),
     "steerable": _Standard(
         swapping.steerable, "When {} is swapped for another example's, the outputs follow.", "swap", 4
     ),

@@ -39,6 +39,7 @@ _LEAST_NULL = 0.2
 # Inputs that are repeats of a few things read traded labels at least this share as well as the real ones.
 _OF_REPEATS = 0.4
 _SHIFTED, _TRADED = "labels that are shifted in time", "labels that are traded among such rows"
+REPEATED_VALUES = "rows with one value look like repeats of one thing"
 _BY_TIME = "Split by blocks of time, with `time=` or --time, or by recording, with `groups=` or --group"
 _BY_THING = "Keep the rows of one thing together, with `groups=` or --group"
 _OR_DECLARE = "If the examples are independent, give each its own group: `groups=range(n)`, or --group with their ids"
@@ -153,7 +154,7 @@ def _repeats(scan: Scan, rows: Tensor, points: Tensor, source: Scan) -> Iterator
         yield from _traded(scan, rows, copies, cause, advice)
     values = scan.target.encoded[rows].unique(dim=0, return_inverse=True)[1]
     if not scan.target.classes and not isinstance(data.inputs, Steps) and are_alike_within(points, values):
-        for kind in _traded(scan, rows, values, "rows with one value look like repeats of one thing", advice):
+        for kind in _traded(scan, rows, values, REPEATED_VALUES, advice):
             # A network may rightly give each value a state of its own. Repeats show in its inputs as well.
             if source is scan or (_sampled_neighbours(points).differ_by_noise and _reads_any_labels(source, kind)):
                 yield kind

@@ -97,9 +97,12 @@ class _Erasing:
         costs = (exchanged - unedited)[(exchanged - unedited).isfinite()] / 2
         gap, cost = (constant - unedited).nanmean(), costs.mean()
         is_read = cost > _LEAST_STAKE * gap or cost > _CLEAR_ERRORS * costs.std() / len(costs) ** 0.5
-        resting_on_it = float((cost / gap).clamp(_LEAST_STAKE, 1)) if gap > 0 and is_read else 1
+        resting_on_it, share = 1.0, part.share
+        if gap > 0 and is_read:
+            resting_on_it = float((cost / gap).clamp(_LEAST_STAKE, 1))
+            share = part.share_between_examples
         unedited, constant, _ = self.baselines[split]
-        return (constant - unedited) * resting_on_it * max(part.share, _LEAST_STAKE)
+        return (constant - unedited) * resting_on_it * max(share, _LEAST_STAKE)
 
 
 def _bent_code(context: Context, part: OwnPart, loss: TaskLoss) -> str | None:
@@ -123,7 +126,7 @@ def _told_apart(losses: Sequence[float]) -> list[str]:
 
 
 def _erase_target(context: Context, name: str, loss: TaskLoss, log: MeasurementLog) -> Evidence:
-    part = OwnPart.of(context, name, corrupt_rows(context, name))
+    part = OwnPart.of(context, name, corrupt_rows(context, name)).beside_the_step()
     erasure = _Erasing(context.model.subject, part, loss)
     found = CausalTest(context, part, erasure, chosen_step(context, name).step).outcome(log)
     edit, (unedited, constant, _) = found.edit, erasure.baselines["test"].nan_to_num(0, 0, 0)

@@ -21,6 +21,7 @@ from worldprobe.core.sites import place_words, position_label, position_words
 from worldprobe.core.span_swaps import swaps_at_positions
 from worldprobe.core.standard.decoding import if_decodable
 from worldprobe.core.standard.step_choice import chosen_step, corrupt_rows
+from worldprobe.core.steps import Steps
 from worldprobe.core.subspace import (
     NO_PREFERENCE,
     RANDOM_CONTROLS,
@@ -123,5 +124,9 @@ def swap(context: Context, log: MeasurementLog, function: Loss) -> dict[str, Evi
 
 def steerable(context: Context, target: str) -> Evidence:
     if context.outcome[target] is None:
-        return Evidence([], f"a loss that depends on {target}, since otherwise no output can be said to follow it")
+        has_steps = isinstance(context.dataset(context._dataset_of(target)).inputs, Steps)
+        where = " at the last step or with a value for each step" if has_steps else ""
+        return Evidence(
+            [], f"a loss that depends on {target}{where}, since otherwise no output can be said to follow it"
+        )
     return if_decodable(context, target, context.outcome[target])
