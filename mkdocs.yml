@@ -69,6 +69,7 @@ nav:
   - Explanations:
       - controls.md
       - verdicts.md
+      - geometry.md
       - dynamics.md
       - results.md
       - alternatives.md

@@ -1,6 +1,6 @@
 """Published networks, as their authors wrote them and at default settings.
 
-python -m benchmarks.published FOLDER [ring ring-and-context torus timer]
+python -m benchmarks.published FOLDER [ring ring-and-context ring-across torus timer clock pizza]
 
 FOLDER holds `outside.py`, with the networks and their trials, and the weights. Those are not ours to distribute.
 """
@@ -12,6 +12,7 @@ import time
 from pathlib import Path
 
 import torch
+from sklearn.linear_model import RidgeCV
 from torch.nn.functional import cross_entropy
 
 import worldprobe as wp
@@ -58,7 +59,36 @@ def timer(outside, _):
     return outside["timer"](), pulses, {"interval": interval}, {"loss": outside["ramp_loss"]}
 
 
-NETWORKS = {"ring": integrator, "ring-and-context": ring_and_context, "torus": integrator, "timer": timer}
+def ring_across(outside, _):
+    """The ring's transfer between its contexts, after that of a plain script on the same walks and split."""
+    network, inputs, truth, _ = integrator(outside, "ring")
+    _, degrees, context = outside["walks"](WALKS, WALK_STEPS)
+    split = wp.split_clusters(range(WALKS), seed=0)
+    with torch.no_grad():
+        states = network(inputs[0], *(one.transpose(0, 1) for one in inputs[1:]))[2].transpose(0, 1)
+    circle = torch.cat([degrees.deg2rad().cos(), degrees.deg2rad().sin()], dim=2)
+    is_test = torch.from_numpy(split == "test")[:, None]
+    for held_out in (0, 1):
+        fitted, tested = ~is_test & (context != held_out), is_test & (context == held_out)
+        probe = RidgeCV(torch.logspace(-3, 4, 15).tolist()).fit(states[fitted].double(), circle[fitted].double())
+        print(f"A plain script, without context {held_out}: R² {probe.score(states[tested], circle[tested]):.2f} there")
+    options = {"across": {"context": context}, "split": split, "experiments": ["decode", "transfer"]}
+    return network, inputs, truth, options
+
+
+def adder(outside, name):
+    """Zhong and others (2023). It adds two numbers modulo 59."""
+    pairs = outside["all_pairs"]()
+    truth = {"sum": wp.Target(pairs.sum(dim=1) % 59, period=59)}
+
+    def loss(outputs, truth):
+        return cross_entropy(outputs, truth["sum"], reduction="none")
+
+    return outside["adder"](name), pairs, truth, {"loss": loss}
+
+
+NETWORKS = {"ring": integrator, "ring-and-context": ring_and_context, "ring-across": ring_across, "torus": integrator}
+NETWORKS |= {"timer": timer, "clock": adder, "pizza": adder}
 
 
 def main(folder, *names):
