@@ -1,7 +1,5 @@
 """What large models need: half precision, sharding, and smaller packs when memory runs out."""
 
-import sys
-from pathlib import Path
 from types import SimpleNamespace
 
 import pandas as pd
@@ -11,9 +9,11 @@ import torch
 
 import worldprobe as wp
 from tests.language.reference import SENTENCES
-from tests.tiny import tiny_model
+from tests.marks import thorough_except
+from tests.tiny import FAMILIES, tiny_model
 from worldprobe.subjects.language.untrained import untrained_twin
 from worldprobe.subjects.language.weights import fingerprint
+from worldprobe.subjects.twins import deferred
 
 # With no second device here, the disk stands in for one: its weights too arrive through accelerate's hooks.
 SHARDED = {"model.embed_tokens": "disk", "model.rotary_emb": "cpu", "model.norm": "cpu", "lm_head": "disk"}
@@ -61,23 +61,36 @@ def test_a_model_that_never_fits_says_so(lm, tmp_path):
         wp.spatial(lm, preset="smoke", out=tmp_path)
 
 
+@pytest.fixture
+def small_weights_deferred(monkeypatch):
+    monkeypatch.setattr(deferred, "_FEWEST_ENTRIES", 512)
+
+
 @pytest.mark.parametrize("family", ["llama3.2", "mixtral"])
-def test_a_twin_that_does_not_fit_is_the_same_one_on_disk(family, tmp_path, monkeypatch):
+def test_a_twin_that_does_not_fit_is_the_same_one_drawn_as_it_runs(family, small_weights_deferred, monkeypatch):
     lm = tiny_model(family)
-    in_memory = untrained_twin(lm, 1, tmp_path)
+    held = untrained_twin(lm, 1)
     monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=0))
-    on_disk = untrained_twin(lm, 1, tmp_path)
-    assert fingerprint(on_disk) == fingerprint(in_memory)
-    torch.testing.assert_close(wp.capture(on_disk, SENTENCES)[4], wp.capture(in_memory, SENTENCES)[4])
-    assert not list(tmp_path.iterdir())
-    if sys.platform == "linux":
-        mapped = [
-            line.split()[0].split("-")
-            for line in Path("/proc/self/maps").read_text().splitlines()
-            if str(tmp_path) in line
-        ]
-        for weight in on_disk.model.parameters():
-            assert any(int(start, 16) <= weight.data_ptr() < int(end, 16) for start, end in mapped)
+    drawn = untrained_twin(lm, 1)
+    assert fingerprint(drawn) == fingerprint(held) != fingerprint(untrained_twin(lm, 2))
+    torch.testing.assert_close(wp.capture(drawn, SENTENCES)[4], wp.capture(held, SENTENCES)[4])
+    torch.testing.assert_close(*(wp.score(one, SENTENCES[:1], [" left"]) for one in (drawn, held)))
+    assert all(weight.is_meta for weight in drawn.model.parameters())
+
+
+@pytest.mark.parametrize("family", thorough_except(list(FAMILIES), "gpt2", "llama3.2", "mamba"))
+def test_deferred_weights_are_distributed_as_the_models_own_initialisers_make_them(family, monkeypatch):
+    lm = tiny_model(family)
+    eager = dict(untrained_twin(lm, 1).model.named_parameters())
+    monkeypatch.setattr(deferred, "_FEWEST_ENTRIES", 512)
+    late = dict(untrained_twin(lm, 1).model.named_parameters())
+    assert late.keys() == eager.keys()  # So the same weights are tied.
+    large = [name for name, weight in eager.items() if weight.numel() >= 512]
+    for name in large:
+        assert late[name].std().item() == pytest.approx(eager[name].std().item(), rel=0.2), name
+        assert torch.equal(late[name] == 0, eager[name] == 0), name
+    drawn = [late[name].flatten()[-8:] for name in large if not torch.equal(late[name], eager[name])]
+    assert len(torch.stack(drawn).unique(dim=0)) == len(drawn) > 4
 
 
 @pytest.mark.thorough

@@ -58,21 +58,22 @@ class _LabelledRows:
         chances = logs.exp_().flatten(0, 1)
         curvature = (chances * (1 - chances)).mean(dim=1, keepdim=True).clamp_min(1 / chances.shape[1])
         scale = (curvature * self.inputs.square().sum(dim=1) + penalty).div(unit).rsqrt()
-        step = torch.zeros_like(start)
+        # The solver looks at its numbers dozens of times in each step, and a GPU would wait for each look.
+        step = torch.zeros(start.shape)
         optimiser = torch.optim.LBFGS(
             [step], 1, _ITERATIONS, None, 0, _TOLERANCE, history_size=8, line_search_fn="strong_wolfe"
         )
 
         def loss() -> Tensor:
-            weights = start + scale * step
+            weights = start + scale * in_float32(step)
             logs = self.log_probabilities(weights)
             total = (penalty * weights.square()).sum() / 2 - torch.dot(logs.flatten(), self.one_hot.flatten())
             errors = logs.exp_().sub_(self.one_hot).flatten(0, 1)
-            step.grad = scale * (errors @ self.inputs.T + penalty * weights) / unit
-            return total / unit
+            step.grad = (scale * (errors @ self.inputs.T + penalty * weights) / unit).cpu()
+            return total.cpu() / unit
 
         optimiser.step(loss)
-        return start + scale * step
+        return start + scale * in_float32(step)
 
 
 @dataclass(frozen=True, eq=False)

@@ -136,26 +136,31 @@ def _hessian_directions(white: Tensor, left: Tensor) -> Tensor:
 
 
 def _refined(white: Tensor, left: Tensor, start: Tensor) -> Tensor:
-    """The directions (r, h), moved so that a quadratic in them fits what is `left` (m, k) better."""
-    pairs, directions = torch.triu_indices(start.shape[1], start.shape[1]).to(start.device), start.clone()
+    """The directions (r, h), moved so that a quadratic in them fits what is `left` (m, k) better.
+
+    The solver and its small systems stay on the CPU, since a GPU would wait for each of its looks at them.
+    """
+    one, other = torch.triu_indices(start.shape[1], start.shape[1])
+    directions = start.to("cpu", copy=True)
     optimiser = torch.optim.LBFGS([directions], 1, _REFINING_STEPS, history_size=8, line_search_fn="strong_wolfe")
-    forms = left.new_zeros(start.shape[1], start.shape[1], left.shape[1])
+    forms = torch.zeros(start.shape[1], start.shape[1], left.shape[1])
+    # With the rows along the last axis, each of the few terms is one run of memory.
+    wanted = left.T.contiguous()
 
     def loss() -> Tensor:
-        points = white @ directions
-        terms = points[:, pairs[0]] * points[:, pairs[1]]
-        terms -= terms.mean(dim=0)
-        product = in_float64(terms.T @ terms)
+        points = in_float32(directions).T @ white.T
+        terms = (points[:, None] * points)[one, other]
+        terms -= terms.mean(dim=1, keepdim=True)
+        product = (terms @ terms.T).cpu().double()
         product.diagonal().mul_(1 + 1e-4).add_(1e-6)
-        weights = in_float32(torch.linalg.solve(product, in_float64(terms.T @ left)))
-        forms[pairs[0], pairs[1]] = weights
-        errors = terms @ weights - left
-        slopes = torch.einsum("mk,abk,mb->ma", errors, forms + forms.transpose(0, 1), points)
-        directions.grad = white.T @ slopes / len(white)
-        return errors.square().sum() / 2 / len(white)
+        forms[one, other] = weights = torch.linalg.solve(product, (terms @ left).cpu().double()).float()
+        errors = in_float32(weights).T @ terms - wanted
+        slopes = ((in_float32(forms + forms.transpose(0, 1)) @ errors) * points).sum(dim=1)
+        directions.grad = (slopes @ white).cpu().T.contiguous() / len(white)
+        return errors.square().sum().cpu() / 2 / len(white)
 
     optimiser.step(loss)
-    return directions.nan_to_num()
+    return in_float32(directions.nan_to_num())
 
 
 def _direction_sets(X: Tensor, target: Tensor, left: Tensor) -> Iterator[tuple[Tensor, Tensor]]:

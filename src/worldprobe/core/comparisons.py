@@ -23,6 +23,7 @@ from worldprobe.core.context import Condition, Context, Observations
 from worldprobe.core.folds import can_be_folded, score_over_folds
 from worldprobe.core.scan import Scan
 from worldprobe.core.sites import site_words
+from worldprobe.machine.default_device import cpu_by_default
 from worldprobe.store.activations import SiteName
 
 # Planted linear codes: how many, the share of variance that each explains, and how much of it a probe must find.
@@ -86,6 +87,7 @@ def _share_found(scan: Scan, site: SiteName, search: Any, code: Tensor, share: f
     return max(0.0, 1 - float((output - code)[test].square().sum() / code[test].square().sum()))
 
 
+@cpu_by_default
 def planted_code_found(scan: Scan, site: SiteName | None = None) -> float:
     """The share that the probe finds of linear codes that are planted at `site`, by default the chosen one.
 
@@ -123,6 +125,7 @@ def _why_nothing_is_shown(scan: Scan, site: SiteName) -> str | None:
     return f"on these rows the probe also misses most of a planted code, of which it finds {found:.0%}"
 
 
+@cpu_by_default
 def against_floors(
     scan: Scan, floors: Mapping[str, Estimate | float], smallest: float, site: SiteName | None = None
 ) -> list[Contrast]:
@@ -212,6 +215,7 @@ def _why_a_part_may_hide(scan: Scan, rival: Scan, most_added: float) -> str | No
     return f"on these rows the non-linear parts find only {found:.0%} of a planted code, and could miss a real one"
 
 
+@cpu_by_default
 def against_nonlinear(scan: Scan, rival: Scan) -> Contrast:
     """At the chosen site, the `rival`, a scan with the probe "nonlinear", may add at most 0.05 to the linear `scan`.
 

@@ -2,55 +2,58 @@
 
 import copy
 import logging
-import tempfile
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from accelerate import cpu_offload, dispatch_model
-from torch import nn
+from torch import Tensor, nn
 
 from worldprobe.errors import InputError
 from worldprobe.machine.memory import free_memory
-from worldprobe.store.files import require_disk
 from worldprobe.subjects.language.model import LanguageModel
 from worldprobe.subjects.language.structure import stacks_of
-from worldprobe.subjects.language.weights import linear_shape
+from worldprobe.subjects.language.weights import DRAWN_WEIGHTS, linear_shape
+from worldprobe.subjects.twins.deferred import DeferredDraws, Draw
 
 log = logging.getLogger("worldprobe")
 
 _CPU = torch.device("cpu")
-# What must stay free on a device that takes the twin, for the passes and the probes.
+# What must stay free on a host that takes the twin, for the passes and the probes.
 _WORKING_MEMORY = 2**31
+# A GPU draws a weight about as fast as it reads one, so there a twin is held only if it takes this share of the room.
+_HELD_SHARE = 0.25
 
 
 def untrained_twin(lm: LanguageModel, seed: int, scratch: Path | None = None) -> LanguageModel:
     """The same architecture and tokenizer, with freshly drawn weights, and no adapter, wrapper or quantiser.
 
-    Where it does not fit in memory beside the model, its weights lie in nameless files under `scratch`.
+    Its large weights are drawn on the model's device. Where there is little room beside the model they are not held:
+    each is drawn again, with the same numbers, whenever its layer runs.
     """
-    size = lm._blocks.base.num_parameters() * lm.dtype.itemsize
-    on_disk = nullcontext() if _has_room(_CPU, size) else _weights_on_disk(scratch or Path(tempfile.gettempdir()), size)
-    # Drawn on the CPU, so that a seed gives the same control on every device.
-    with torch.random.fork_rng(devices=[]), on_disk:
+    with torch.random.fork_rng(devices=[]), _CPU, DeferredDraws(seed) as deferred:
         torch.default_generator.manual_seed(seed)
-        network = _draw(lm)
-    twin = LanguageModel(_placed(network.eval(), lm, size), lm.tokenizer, f"{lm.name} (untrained)")
+        network = _built(lm).eval()
+    draws = deferred.of_parameters(network)
+    setattr(network, DRAWN_WEIGHTS, {name: f"{draw} on {lm.device.type}" for name, draw in draws.items()})
+    placed = _held(network, draws, lm) if _has_room(lm) else _drawn_as_it_runs(network, draws, lm.device)
+    twin = LanguageModel(placed, lm.tokenizer, f"{lm.name} (untrained)")
     if (twin.depth, twin.width) != (lm.depth, lm.width):
         raise InputError(
             f"The config of {lm.name} gives {twin.depth} blocks of width {twin.width}, and {lm.depth} of width "
             f"{lm.width} run, so no untrained twin can be drawn from it. Correct the config, or give --no-controls."
         )
     twin._origin = lm._origin and replace(lm._origin, seed=seed)
+    # Whether the prefix tree is exact is a matter of the architecture, so a check that the model has passed holds.
+    for arithmetic, checks in lm._self_checks.items():
+        twin._self_checks[arithmetic] = {length: None for length, fault in checks.items() if fault is None}
     return twin
 
 
-def _draw(lm: LanguageModel) -> Any:
+def _built(lm: LanguageModel) -> Any:
     """From the config, and then pruned as the model was."""
     base, config = lm._blocks.base, copy.deepcopy(lm._blocks.base.config)
     vars(config).pop("quantization_config", None)
@@ -72,40 +75,57 @@ def _draw(lm: LanguageModel) -> Any:
     return network
 
 
-def _has_room(device: torch.device, size: int) -> bool:
-    return size + _WORKING_MEMORY <= free_memory(device).size
-
-
-@contextmanager
-def _weights_on_disk(folder: Path, size: int) -> Iterator[None]:
-    """New weights are mapped from files, whose pages the system evicts as it needs to. The draws stay the same."""
-    require_disk(folder, size, "Free some for the untrained twin, or give --no-controls.")
-    log.info("The untrained twin does not fit in memory beside the model, so it runs from the disk.")
-    mapped: set[int] = set()
-    with tempfile.TemporaryFile(dir=folder) as file:
-
-        def move_to_file(_: nn.Module, __: str, weight: nn.Parameter) -> None:
-            if weight.data_ptr() not in mapped and weight.numel():  # A tied weight is registered twice.
-                end = -(-file.seek(0, 2) // 64) * 64
-                pages = torch.from_numpy(np.memmap(file, np.uint8, "r+", offset=end, shape=weight.nbytes))
-                weight.data = pages.view(weight.dtype).view(weight.shape).copy_(weight.data)
-                mapped.add(weight.data_ptr())
-
-        with nn.modules.module.register_module_parameter_registration_hook(move_to_file):
-            yield
-
-
-def _placed(network: Any, lm: LanguageModel, size: int) -> Any:
-    """Like the model where there is room. Otherwise each part visits the device only while it runs."""
-    if lm.device == _CPU:
-        return network
-    held = Counter[torch.device]()
+def _has_room(lm: LanguageModel) -> bool:
+    """For a twin that is spread over the devices as the model is."""
+    sizes = Counter[torch.device]()
     for weight in lm._blocks.base.parameters():
-        held[weight.device] += weight.numel()
-    shares = {device: count / held.total() for device, count in held.items() if device.type not in ("cpu", "meta")}
-    if not all(_has_room(device, int(share * size)) for device, share in shares.items()):
-        return cpu_offload(network, execution_device=lm.device)
-    # The twin has no files of its own to offload to.
+        sizes[_place_of(weight)] += weight.numel()
+    # A quantised weight holds several numbers in each of its entries.
+    entry_size = lm._blocks.base.num_parameters() * lm.dtype.itemsize / sizes.total()
+    return all(entry_size * size <= _room_on(device) for device, size in sizes.items())
+
+
+def _room_on(device: torch.device) -> float:
+    free = free_memory(device).size
+    return free - _WORKING_MEMORY if device == _CPU else _HELD_SHARE * free
+
+
+def _place_of(weight: Tensor) -> torch.device:
+    """The twin has no files of its own to offload to."""
+    return _CPU if weight.is_meta else weight.device
+
+
+def _held(network: Any, draws: Mapping[str, Draw], lm: LanguageModel) -> Any:
     device_map = getattr(lm._blocks.base, "hf_device_map", None) or {}
     places = {part: "cpu" if place == "disk" else place for part, place in device_map.items()}
-    return dispatch_model(network, places) if len(set(places.values())) > 1 else network.to(lm.device)
+    is_sharded = lm.device != _CPU and len(set(places.values())) > 1
+    drawn: dict[Draw, nn.Parameter] = {}
+    for name, draw in draws.items():
+        if draw not in drawn:
+            own = (place for part, place in places.items() if is_sharded and name.startswith(f"{part}."))
+            drawn[draw] = nn.Parameter(draw.on(lm.device).to(next(own, lm.device)))
+        owner, _, word = name.rpartition(".")
+        setattr(network.get_submodule(owner), word, drawn[draw])
+    return dispatch_model(network, places) if is_sharded else network.to(lm.device)
+
+
+def _drawn_as_it_runs(network: Any, draws: Mapping[str, Draw], device: torch.device) -> Any:
+    log.info("The untrained twin is too large to hold beside the model, so each layer is drawn as it runs.")
+    small = {name: tensor for name, tensor in network.state_dict().items() if name not in draws}
+    return cpu_offload(network, execution_device=device, state_dict=_Weights(small, draws, device))
+
+
+class _Weights(Mapping[str, Tensor]):
+    """A state dict that holds the `small` tensors, and makes one of the `draws` on the `device` when it is asked."""
+
+    def __init__(self, small: Mapping[str, Tensor], draws: Mapping[str, Draw], device: torch.device) -> None:
+        self._small, self._draws, self._device = small, draws, device
+
+    def __getitem__(self, name: str) -> Tensor:
+        return self._draws[name].on(self._device) if name in self._draws else self._small[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter([*self._small, *self._draws])
+
+    def __len__(self) -> int:
+        return len(self._small) + len(self._draws)

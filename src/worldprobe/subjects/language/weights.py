@@ -14,6 +14,9 @@ from worldprobe.keys import digest
 from worldprobe.subjects.hooks import Point, hooked
 from worldprobe.subjects.language.model import LanguageModel
 
+# A twin's attribute of this name says how each large weight is drawn, which keys it without reading its numbers.
+DRAWN_WEIGHTS = "_drawn_weights"
+
 
 def weight_of(module: nn.Module, name: str = "weight") -> Tensor:
     """Also where a device map has offloaded it."""
@@ -81,7 +84,7 @@ def fingerprint(lm: LanguageModel) -> str:
 
 def weights_key(model: nn.Module, config: Any) -> str:
     weights = hashlib.sha256()
-    for name, weight in model.state_dict().items():
+    for name, weight in (model.state_dict() | getattr(model, DRAWN_WEIGHTS, {})).items():
         if getattr(weight, "is_meta", False):
             owner, _, own_name = name.rpartition(".")
             weight = weight_of(model.get_submodule(owner), own_name)
