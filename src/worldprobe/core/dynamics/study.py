@@ -26,6 +26,7 @@ from worldprobe.core.experiment import Experiment
 from worldprobe.core.fingerprints import content_key
 from worldprobe.core.log import MeasurementLog
 from worldprobe.core.standard.decoding import if_decodable
+from worldprobe.core.standard.estimates import splicing_costs
 from worldprobe.core.subject import EditMissed
 from worldprobe.core.task_loss import Loss
 from worldprobe.errors import InputError
@@ -140,7 +141,7 @@ class _OnSequences:
         return context.once(lambda: Driver(self._histories(context), rule).detours(), Detours)
 
     def check_loss(self, context: Context) -> str:
-        return "" if self.loss is None else context.once(partial(loss_key, context, self.loss), (loss_key, "dynamics"))
+        return "" if self.loss is None else loss_key(context, self.loss)
 
     def check(self, context: Context) -> str:
         """A faulty transition is refused here, before any work. It is known by the routes that it leads to."""
@@ -186,7 +187,7 @@ def dynamics_of(
         return {}, {}
     tests = _OnSequences(targets, loss, transition)
     experiments = {
-        "splice": Experiment(tests.splice, check=tests.check_loss),
+        "splice": Experiment(tests.splice, costs=splicing_costs, check=tests.check_loss),
         "match": Experiment(tests.match, check=tests.check),
         "drive": Experiment(tests.drive, check=tests.check),
     }

@@ -109,8 +109,7 @@ def _folds(scan: Scan, variable: str, labels: Target) -> Iterator[_Fold]:
 
 
 def _carrier(scan: Scan, site: SiteName) -> Carrier:
-    fits = scan._fits
-    return Carrier(scan._task, fits.activations.stream(site), fits.search_for(scan._task), ~scan._at(site).left_out)
+    return Carrier(scan._task, scan._fits.activations.stream(site), ~scan._at(site).left_out)
 
 
 def _best_site(scan: Scan, folds: list[_Fold]) -> tuple[SiteName, list[Any]]:

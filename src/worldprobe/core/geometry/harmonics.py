@@ -50,9 +50,7 @@ def _read_on_rows(scan: Scan, site: SiteName, split: str) -> list[Estimate]:
     fitted = RidgeSearch(refit=split == "test").fit(only(states, train | validation), train, validation, circles)
     outputs = in_order(only(states, scored), len(scored), [one.probe.predict for one in fitted.values()])
     jackknife = scan._task.dataset.jackknife_over(scored)
-    return [
-        jackknife.r2(read.cpu()[scored], true[scored]) for read, true in zip(outputs, circles.values(), strict=True)
-    ]
+    return [jackknife.r2(read[scored], true[scored]) for read, true in zip(outputs, circles.values(), strict=True)]
 
 
 def _labellings(values: FewValues, target: Target) -> Tensor:

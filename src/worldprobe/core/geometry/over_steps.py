@@ -35,10 +35,10 @@ Pair = tuple[int, int]
 def _rows_by_step(context: Context, name: str) -> tuple[Carrier, Tensor, SiteName] | None:
     """The probes at the chosen site, or at the last before it that has steps, and each row's step (n,)."""
     scan = judged_scan(context, context.model, name)
-    data, search = scan._task.dataset, scan._fits.search_for(scan._task)
+    data = scan._task.dataset
     if isinstance(data.inputs, Steps):
         states = scan._fits.activations.stream(scan.site)
-        return Carrier(scan._task, states, search, ~scan._at(None).left_out), data.inputs.step, scan.site
+        return Carrier(scan._task, states, ~scan._at(None).left_out), data.inputs.step, scan.site
     if data.mask is None or len(data.positions) > 1:
         return None
     found = read_by_position(context.model, context._dataset_of(name))
@@ -46,7 +46,7 @@ def _rows_by_step(context: Context, name: str) -> tuple[Carrier, Tensor, SiteNam
         return None
     site = scan.site if scan.site in found.activations.sites else found.activations.sites[-1]
     kept = ~scan._at(None).left_out[found.steps.inputs.example]
-    return Carrier(Task(found.steps, name), found.activations.stream(site), search, kept), found.position, site
+    return Carrier(Task(found.steps, name), found.activations.stream(site), kept), found.position, site
 
 
 class _StepProbes:
