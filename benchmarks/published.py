@@ -61,8 +61,8 @@ def timer(outside, _):
 
 def ring_across(outside, _):
     """The ring's transfer between its contexts, after that of a plain script on the same walks and split."""
-    # The walks of the seeds 0 and 1 have steered the choice of the penalty.
-    inputs, degrees, context = outside["walks"](WALKS, WALK_STEPS, seed=2)
+    # The walks of the seeds 0 to 2 have steered the choice of the penalty.
+    inputs, degrees, context = outside["walks"](WALKS, WALK_STEPS, seed=3)
     network, truth = outside["integrator"]("ring"), {"position": wp.Target(degrees, per_step=True, period=360)}
     split = wp.split_clusters(range(WALKS), seed=0)
     with torch.no_grad():

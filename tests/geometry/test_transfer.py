@@ -30,7 +30,8 @@ def test_transfer_is_that_of_a_plain_script_and_each_failure_is_named(tmp_path):
     assert "The failure is only a shift" in found["shifted"]["sentence"]
     assert "not shown to read it either" in found["absent"]["sentence"]
 
-    fitted, tested = (room == 0) & (split != "test"), (room == 1) & (split == "test")
+    is_test = torch.from_numpy(split == "test")
+    fitted, tested = (room == 0) & ~is_test, (room == 1) & is_test
     plain = LinearRegression().fit(states[fitted], shared[fitted]).score(states[tested], shared[tested])
     ours = results.measurements.query("item == 'shared' and source == 'others' and across == 'room 1'").value.item()
     assert ours == pytest.approx(plain, abs=0.02)

@@ -55,7 +55,8 @@ class RidgeSearch:
     A first token can be a thousand times as large as the rest, and then the penalty that suits them is a tiny share.
     With `refit`, the validation rows join the fit once they have chosen the penalty. With `rescale`, units of very
     unlike sizes are also tried standardised. With `logistic`, classes get logistic regression with a ridge penalty.
-    With `slack`, the strongest penalty is taken that gives up no more than that share of what the best one explains.
+    With `slack`, the strongest penalty is taken that gives up no more than that share of what the best one explains,
+    and standardising must gain more than that.
 
     Examples:
         >>> scans = wp.scan(X, data, probe=analysis.RidgeSearch(least_power=-4, refit=False))
@@ -114,9 +115,11 @@ class RidgeSearch:
             for name, own in columns.items():
                 total = errors[:, own].sum(1)
                 error, at = total.min(dim=0)
-                if self.slack:  # The strongest penalty leaves next to a constant.
-                    at = (total <= error + self.slack * (total[-1] - error)).nonzero()[-1, 0]
-                if name not in chosen or error < chosen[name].error:
+                # The strongest penalty leaves next to a constant.
+                allowed = error + self.slack * (total[-1] - error)
+                if self.slack:
+                    at = (total <= allowed).nonzero()[-1, 0]
+                if name not in chosen or allowed < chosen[name].error:
                     chosen[name] = _Choice(float(error), alphas[at], gain, path[at][:, own])
         return solver, columns, chosen
 

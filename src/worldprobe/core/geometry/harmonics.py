@@ -120,7 +120,8 @@ def _search(context: Context, name: str) -> Circles:
 
     # One site may hold one of a network's circles, and a later one all of them.
     found = [circles_of(merits) for merits in spectra if weakest_needed(merits) > max(least, best - _AS_GOOD)]
-    return Circles(tuple(max(found, key=len)))
+    most = max(found, key=len)
+    return Circles(tuple(most))
 
 
 def circles_found(context: Context, name: str) -> Circles:
