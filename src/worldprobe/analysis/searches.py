@@ -55,6 +55,8 @@ class RidgeSearch:
     A first token can be a thousand times as large as the rest, and then the penalty that suits them is a tiny share.
     With `refit`, the validation rows join the fit once they have chosen the penalty. With `rescale`, units of very
     unlike sizes are also tried standardised. With `logistic`, classes get logistic regression with a ridge penalty.
+    With `slack`, the strongest penalty is taken that gives up no more than that share of what the best one explains,
+    and standardising must gain more than that.
 
     Examples:
         >>> scans = wp.scan(X, data, probe=analysis.RidgeSearch(least_power=-4, refit=False))
@@ -64,6 +66,7 @@ class RidgeSearch:
     refit: bool = True
     rescale: bool = True
     logistic: bool = True
+    slack: float = 0
     name = "ridge"
     shares_work = True  # One decomposition serves any number of targets.
 
@@ -110,8 +113,13 @@ class RidgeSearch:
                 read = apply(in_float64(block) - moments.mean, path) + moments.target_mean
                 errors += (read - in_float64(Y[rows])).square().sum(1)
             for name, own in columns.items():
-                error, at = errors[:, own].sum(1).min(dim=0)
-                if name not in chosen or error < chosen[name].error:
+                total = errors[:, own].sum(1)
+                error, at = total.min(dim=0)
+                # The strongest penalty leaves next to a constant.
+                allowed = error + self.slack * (total[-1] - error)
+                if self.slack:
+                    at = (total <= allowed).nonzero()[-1, 0]
+                if name not in chosen or allowed < chosen[name].error:
                     chosen[name] = _Choice(float(error), alphas[at], gain, path[at][:, own])
         return solver, columns, chosen
 

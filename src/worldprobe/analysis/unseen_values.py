@@ -8,25 +8,42 @@ where the value lies.
 A reading is linear in the labels, so one fit serves any labelling of the values: a line, a circle, or a scrambled one.
 """
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
 from worldprobe.analysis.neighbours import set_means
+from worldprobe.machine.fitting import fitted_on_device, in_float64
 
 # For each row, as shares of a unit's mean variance.
 _PENALTIES = (1e-8, 1e-6, 1e-4, 1e-3, 1e-2, 1e-1, 1, 10, 100, 1_000)
 _MOST_SCATTERED_ROWS = 1_024
 
 
-class UnseenValueRidge:
-    """Fitted on `states` (m, d), whose rows have the `value` (m,), a number below `count`."""
+@fitted_on_device
+def unseen_value_readers(
+    states: Tensor, value: Tensor, count: int, queries: Sequence[tuple[Tensor, Tensor]]
+) -> list[Tensor]:
+    """Fit on the `states` (m, d), whose rows have a `value` (m,) below `count`, and read each of the `queries`.
 
+    Those are further states (q, d) with their values (q,). Each gets readers (penalties, q, count), and for labels
+    (count, k), `readers @ labels` is what is read. A row gives no weight to its own value.
+    """
+    ridge = _ValueRidge(in_float64(states), value, count)
+    return [ridge.readers(in_float64(rows), own) for rows, own in queries]
+
+
+class _ValueRidge:
     def __init__(self, states: Tensor, value: Tensor, count: int) -> None:
-        self._count, self._centre = count, states.double().mean(dim=0)
-        centred = states.double() - self._centre
+        self._count = count
+        self._centre = states.mean(dim=0)
+        centred = states - self._centre
         self._seen, member, sizes = value.unique(return_inverse=True, return_counts=True)
-        self._noise, self._means = 1 / sizes.double(), set_means(centred, member)
-        self._alphas = torch.tensor(_PENALTIES).double() * len(states) * centred.square().mean().clamp_min(1e-30)
+        member = member.to(states.device)
+        self._noise = 1 / in_float64(sizes)
+        self._means = set_means(centred, member)
+        self._alphas = states.new_tensor(_PENALTIES) * len(states) * centred.square().mean().clamp_min(1e-30)
         self._axes, self._scatter = _scatter_axes(centred - self._means[member])
 
     def _kernels(self, centred: Tensor) -> Tensor:
@@ -36,18 +53,14 @@ class UnseenValueRidge:
         return (centred @ self._means.T - within) / self._alphas[:, None, None]
 
     def readers(self, states: Tensor, value: Tensor) -> Tensor:
-        """(penalties, m, count). For labels (count, k), `readers @ labels` is what is read from the `states` (m, d).
-
-        A row gives no weight to its own `value` (m,).
-        """
         # The last row and column stand for the bias, which has no penalty.
         system = torch.nn.functional.pad(self._kernels(self._means) + self._noise.diag(), (0, 1, 0, 1), value=1)
         system[:, -1, -1] = 0
         inverse = torch.linalg.inv(system)[:, :, :-1]
-        weights = torch.nn.functional.pad(self._kernels(states.double() - self._centre), (0, 1), value=1) @ inverse
+        weights = torch.nn.functional.pad(self._kernels(states - self._centre), (0, 1), value=1) @ inverse
         rows, own = (value[:, None] == self._seen).nonzero().T
         weights[:, rows] -= (weights[:, rows, own] / inverse[:, own, own])[:, :, None] * inverse[:, own]
-        return weights.new_zeros(*weights.shape[:2], self._count).index_copy_(2, self._seen, weights)
+        return weights.new_zeros(*weights.shape[:2], self._count).index_copy_(2, self._seen.to(weights.device), weights)
 
 
 def _scatter_axes(residuals: Tensor) -> tuple[Tensor, Tensor]:
@@ -62,15 +75,16 @@ def _scatter_axes(residuals: Tensor) -> tuple[Tensor, Tensor]:
     return sample.T @ rows[:, kept] / squares[kept].sqrt(), squares[kept] * count / len(sample)
 
 
+@fitted_on_device
 def r2_of_labellings(readers: Tensor, value: Tensor, labellings: Tensor) -> Tensor:
     """R² (penalties, L), pooled over columns, of rows with these `readers` and `value`, for `labellings` (L, V, k)."""
     count = labellings.shape[1]
-    own = torch.nn.functional.one_hot(value, count).double()
-    columns = labellings.double().transpose(0, 1).flatten(1)
+    own = in_float64(torch.nn.functional.one_hot(value, count))
+    columns = in_float64(labellings).transpose(0, 1).flatten(1)
 
     def squares(maps: Tensor) -> Tensor:
         """(L,): the sum of squares of `maps` (m, V) times each labelling."""
         return ((maps.T @ maps) @ columns * columns).sum(dim=0).view(len(labellings), -1).sum(dim=1)
 
-    unexplained = torch.stack([squares(one - own) for one in readers]) / squares(own - own.mean(dim=0))
+    unexplained = torch.stack([squares(one - own) for one in in_float64(readers)]) / squares(own - own.mean(dim=0))
     return 1 - unexplained.nan_to_num(torch.inf, torch.inf)

@@ -50,9 +50,7 @@ def _read_on_rows(scan: Scan, site: SiteName, split: str) -> list[Estimate]:
     fitted = RidgeSearch(refit=split == "test").fit(only(states, train | validation), train, validation, circles)
     outputs = in_order(only(states, scored), len(scored), [one.probe.predict for one in fitted.values()])
     jackknife = scan._task.dataset.jackknife_over(scored)
-    return [
-        jackknife.r2(read.cpu()[scored], true[scored]) for read, true in zip(outputs, circles.values(), strict=True)
-    ]
+    return [jackknife.r2(read[scored], true[scored]) for read, true in zip(outputs, circles.values(), strict=True)]
 
 
 def _labellings(values: FewValues, target: Target) -> Tensor:
@@ -122,7 +120,8 @@ def _search(context: Context, name: str) -> Circles:
 
     # One site may hold one of a network's circles, and a later one all of them.
     found = [circles_of(merits) for merits in spectra if weakest_needed(merits) > max(least, best - _AS_GOOD)]
-    return Circles(tuple(max(found, key=len)))
+    most = max(found, key=len)
+    return Circles(tuple(most))
 
 
 def circles_found(context: Context, name: str) -> Circles:

@@ -1,6 +1,7 @@
 """Do a target's few values lie in their order, on a line or on a circle, or are they mere clusters?"""
 
 import math
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -17,7 +18,8 @@ from worldprobe.core.geometry.values import SCRAMBLES, FewValues, UnseenReadings
 from worldprobe.core.log import MeasurementLog
 from worldprobe.core.scan import Scan
 from worldprobe.core.sites import site_words
-from worldprobe.core.standard.decoding import if_decodable, is_decodable, positioned
+from worldprobe.core.standard.decoding import decodable, if_decodable, positioned
+from worldprobe.core.standard.dependence import REPEATED_VALUES
 from worldprobe.core.standard.step_choice import chosen_step, judged_scan
 from worldprobe.store.activations import SiteName
 
@@ -87,14 +89,17 @@ def _fits(unseen: UnseenValues, with_scrambled: bool) -> dict[str, _ShapeFit]:
 def _plot_frame(unseen: UnseenValues, fit: _ShapeFit, log: MeasurementLog) -> None:
     """A probe that has seen every value draws a perfect shape from any clusters, so its readings are not shown."""
     values, (rows, read, _) = unseen.values, fit.readings
+    labels = _labels(values)[SHAPES.index(fit.shape)]
+    # A probe that reads nothing gives the mean of the other values, and that alone would draw a small, perfect shape.
+    if fit.readings.score.value < 0:
+        read = read + (labels[values.place[rows]] - labels.mean(dim=0)) / (len(labels) - 1)
     if fit.shape == "line":
-        read = torch.stack(
-            [values.amounts[values.place[rows]], values.amounts.mean() + values.amounts.std() * read[:, 0]], 1
-        )
+        amounts = values.amounts.mean() + values.amounts.std() * read[:, 0]
+        read = torch.stack([values.amounts[values.place[rows]], amounts], dim=1)
     tested = torch.zeros(len(values.place), dtype=torch.bool).index_fill_(0, rows, True)
     numbers, states = gathered(unseen.scan._fits.activations.stream(fit.site), tested)
     present, member = values.place[rows].unique(return_inverse=True)
-    means = set_means(states.cpu().double()[numbers.cpu().argsort()], member)
+    means = set_means(states.double()[numbers.argsort()], member)
     components = torch.nn.functional.pad(principal_components(means, 2)[0], (0, 2))[:, :2]
     drawn = torch.randperm(len(rows), generator=generator_for(0, "drawn rows"))[:_DRAWN_ROWS]
     size = 10 ** read.abs().amax().clamp_min(1e-30).log10().floor() / 100
@@ -145,6 +150,14 @@ def _own_shape(scan: Scan) -> str:
     return "circle" if scan.target.kind == "angle" else "line"
 
 
+def _told_apart(context: Context, name: str) -> list[Contrast]:
+    """Those of `decodable`, without its doubt that the values were learned by heart. The order settles that doubt."""
+    return [
+        replace(one, obstacle=None) if (one.obstacle or "").startswith(REPEATED_VALUES) else one
+        for one in decodable(context, name).contrasts
+    ]
+
+
 def measure_shape(context: Context, name: str, values: FewValues, log: MeasurementLog) -> Evidence:
     """The evidence for `ordered`, which is about the line of a number, and the first circle of an angle."""
     scores: dict[str, Estimate] = {}
@@ -158,7 +171,9 @@ def measure_shape(context: Context, name: str, values: FewValues, log: Measureme
                 scores[condition.description if condition.role else "model"] = score
     # The loop ends with the model.
     own, score = fits[_own_shape(unseen.scan)], scores.pop("model")
-    found, sentence = _comparison(unseen, fits, is_decodable(context, name), here)
+    told_apart = _told_apart(context, name)
+    is_read = all(one.verdict == "supported" for one in told_apart)
+    found, sentence = _comparison(unseen, fits, is_read, here)
     here.plot_data("shape found", target=name, shape=found, sentence=sentence, own=own.shape)
     here.plot_data("scrambled", target=name, true=score.value, scores=own.scrambled.clamp_min(-1).sort().values)
     twin = "".join(f", against {one.value:z.2f} for {words}" for words, one in scores.items())
@@ -168,4 +183,5 @@ def measure_shape(context: Context, name: str, values: FewValues, log: Measureme
         f"{SCRAMBLES} scrambled orders, {own.as_good or 'none'} did as well"
     )
     evidence = Evidence(own.contrasts(score, len(values.amounts)), finding, own.site, quoted=scores)
-    return if_decodable(context, name, positioned(context, name, evidence))
+    evidence = positioned(context, name, evidence)
+    return replace(evidence, presumes=told_apart) if is_read else if_decodable(context, name, evidence)

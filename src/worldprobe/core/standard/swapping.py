@@ -139,5 +139,9 @@ def swap(context: Context, log: MeasurementLog, function: Loss) -> dict[str, Evi
 
 def steerable(context: Context, target: str) -> Evidence:
     if context.outcome[target] is None:
-        return Evidence([], f"a loss that depends on {target}, since otherwise no output can be said to follow it")
+        has_steps = isinstance(context.dataset(context._dataset_of(target)).inputs, Steps)
+        where = " at the last step or with a value for each step" if has_steps else ""
+        return Evidence(
+            [], f"a loss that depends on {target}{where}, since otherwise no output can be said to follow it"
+        )
     return if_decodable(context, target, context.outcome[target])
