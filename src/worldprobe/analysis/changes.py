@@ -3,8 +3,8 @@
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
-from typing import Any
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,10 +21,17 @@ class RowChanges(Sequence[Change]):
         """`states` (m, d) belong to the `rows` (m,)."""
 
     def __getitem__(self, row: Any) -> Any:
-        return partial(self._apply_to_one, range(len(self))[row])
+        return RowChange(self, range(len(self))[row])
 
-    def _apply_to_one(self, row: int, states: Tensor) -> Tensor:
-        return self.apply(states, torch.full((len(states),), row))
+
+class RowChange(NamedTuple):
+    """The change of one `row`. A batch gathers those that are among the same `changes`, and makes them in one step."""
+
+    changes: RowChanges
+    row: int
+
+    def __call__(self, states: Tensor) -> Tensor:
+        return self.changes.apply(states, torch.full((len(states),), self.row))
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,14 +87,14 @@ class ByRow(RowChanges):
         return self.kind(self.values[rows.to(self.values.device)])(states)
 
     def __getitem__(self, row: Any) -> Any:
-        return self._each[row]
+        return RowChange(self, self._first_equal_rows[row])
 
     @cached_property
-    def _each(self) -> list[Change]:
-        """Rows with equal values get one object, so that they share their work."""
-        distinct, places = self.values.detach().cpu().unique(dim=0, return_inverse=True)
-        changes = [self.kind(value) for value in distinct]
-        return [changes[place] for place in places.tolist()]
+    def _first_equal_rows(self) -> list[int]:
+        """Rows with equal values get equal changes, so that they share their work."""
+        places = self.values.detach().cpu().unique(dim=0, return_inverse=True)[1].tolist()
+        first: dict[int, int] = {}
+        return [first.setdefault(place, row) for row, place in enumerate(places)]
 
 
 @dataclass(frozen=True, eq=False)

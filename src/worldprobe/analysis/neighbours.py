@@ -11,6 +11,8 @@ import torch
 from scipy.sparse.csgraph import connected_components
 from torch import Tensor
 
+from worldprobe.machine.fitting import fitted_on_device, in_own_precision
+
 _NEIGHBOURS, _SAMPLED_ROWS, _LLOYD_STEPS = 10, 256, 10
 # The tenth neighbour is so many times as far as the first: about 1 in noise, √5 on a random walk, 5 on a smooth line.
 _IN_NOISE, _ON_A_WALK, _ON_A_LINE = 1.6, 2, 4.5
@@ -26,6 +28,16 @@ def set_means(values: Tensor, sets: Tensor) -> Tensor:
     return values.new_zeros(len(sizes), values.shape[1]).index_add_(0, sets, values) / sizes[:, None]
 
 
+@fitted_on_device
+def _nearest(points: Tensor, same: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """The numbers and distances, each (n, count), of the nearest `points` (n, d) that are not the `same` (n,)."""
+    points = in_own_precision(points)
+    same = same.to(points.device)
+    between = torch.cdist(points, points).masked_fill_(same[:, None] == same, torch.inf)
+    distances, numbers = between.topk(count, dim=1, largest=False)
+    return numbers, distances
+
+
 @dataclass(frozen=True, eq=False)
 class Neighbours:
     """Of `points` (n, d). Each row's nearest others are `numbers` (n, k), at the `distances` (n, k)."""
@@ -39,9 +51,7 @@ class Neighbours:
         """Equal points are each other's neighbours only where there are too few others."""
         points = points - points.mean(dim=0)
         same = points.unique(dim=0, return_inverse=True)[1]
-        between = torch.cdist(points, points).masked_fill_(same[:, None] == same, torch.inf)
-        distances, numbers = between.topk(min(count, len(points)), dim=1, largest=False)
-        return cls(points, numbers, distances)
+        return cls(points, *_nearest(points, same, min(count, len(points))))
 
     @property
     def _sample(self) -> slice:

@@ -20,6 +20,7 @@ from worldprobe.core.fingerprints import content_key
 from worldprobe.core.targets import Scores
 from worldprobe.errors import InputError, require_known
 from worldprobe.machine.default_device import cpu_by_default
+from worldprobe.machine.fitting import fitting_device, fitting_on
 from worldprobe.machine.progress import progress
 from worldprobe.store.activations import Activations, SiteName
 
@@ -131,6 +132,7 @@ class Fits:
     ) -> None:
         self.activations, self.tasks, self.search = activations, tasks, search
         self._leader = leader
+        self._device = fitting_device()  # A scan may be asked for its probes after the call that made it has ended.
         self._results: dict[tuple[SiteName, Hashable], _SiteResult] = {}
         self._remoteness: dict[tuple[SiteName, bytes], Tensor] = {}
         self._reaches: dict[Hashable, float] = {}
@@ -139,17 +141,21 @@ class Fits:
         require_known("site", site, self.activations.sites)
         site = site if self.activations.layered else self.activations.sites[0]
         if (site, key) not in self._results:
-            states = self.activations.stream(site)
-            alike = defaultdict(list)
-            # Tasks that have the same rows and the same kind of probe share one decomposition.
-            for each in list(self.tasks) if self.search.shares_work else [key]:
-                task = self.tasks[each]
-                rows = [*task.masks.values(), self._corrupt_targets(each)]
-                alike[len(task.target.classes), *(mask.numpy().tobytes() for mask in rows)].append(each)
-            for keys in alike.values():
-                for corrupt, sharing in self._by_corrupt_states(site, states, keys):
-                    self._fit(site, states, sharing, corrupt)
+            with fitting_on(self._device):
+                self._fit_site(site, list(self.tasks) if self.search.shares_work else [key])
         return self._results[site, key]
+
+    def _fit_site(self, site: SiteName, wanted: list[Hashable]) -> None:
+        states = self.activations.stream(site)
+        alike = defaultdict(list)
+        # Tasks that have the same rows and the same kind of probe share one decomposition.
+        for key in wanted:
+            task = self.tasks[key]
+            rows = [*task.masks.values(), self._corrupt_targets(key)]
+            alike[len(task.target.classes), *(mask.numpy().tobytes() for mask in rows)].append(key)
+        for keys in alike.values():
+            for corrupt, sharing in self._by_corrupt_states(site, states, keys):
+                self._fit(site, states, sharing, corrupt)
 
     def reach(self, key: Hashable) -> float:
         """How remote the task's target may be in a row that counts."""

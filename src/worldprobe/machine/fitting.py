@@ -73,6 +73,10 @@ def in_float64(tensor: Tensor, copy: bool = False) -> Tensor:
     return placed.to(torch.float64, copy=copy and placed is tensor)
 
 
+def in_own_precision(tensor: Tensor) -> Tensor:
+    return in_float64(tensor) if tensor.dtype == torch.float64 else in_float32(tensor)
+
+
 def fitted_on_device(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
     """Its result comes back to the device of its first tensor. If that is an accelerator, it also computes there.
 
@@ -96,6 +100,12 @@ def fitted_on_device(function: Callable[Arguments, Result]) -> Callable[Argument
             return function(*arguments, **options)
 
     return cpu_by_default(placed)
+
+
+@fitted_on_device
+def product(rows: Tensor, matrix: Tensor) -> Tensor:
+    """`rows` (m, d) @ `matrix` (d, r), in the precision of the rows. It repays the copying if r is more than a few."""
+    return in_own_precision(rows) @ in_own_precision(matrix.to(rows.dtype))
 
 
 def moved(value: Any, device: torch.device) -> Any:
