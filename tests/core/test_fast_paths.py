@@ -291,6 +291,15 @@ def test_the_key_of_each_of_our_files_drops_just_what_python_ignores():
         assert [one.string for one in tokens(acting_code(source))] == wanted, path
 
 
+def test_no_twin_is_drawn_without_controls():
+    network = nn.Sequential(nn.Linear(32, 8), nn.Linear(8, 1), nn.Flatten(0))
+
+    def untrained():
+        pytest.fail("A twin was drawn.")
+
+    wp.fit_subspace(network, X[:200], {"x": X[:200, 0]}, error, untrained=untrained, controls=False, steps=1)
+
+
 def test_a_convolution_is_counted_at_each_pixel():
     network = nn.Sequential(nn.Conv2d(3, 4, 3, bias=False), nn.Flatten(), nn.Linear(4 * 36, 2, bias=False))
     assert operations_of(network, lambda: network(torch.ones(5, 3, 8, 8)), 5) == 2 * 5 * (108 * 36 + 288)
