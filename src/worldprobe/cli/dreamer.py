@@ -38,15 +38,16 @@ def train(
     preset: Annotated[
         str,
         typer.Option(
-            help="smoke (seconds), quick (under an hour), long (1.6 million steps, overnight on one core) "
-            "or paper (the official settings, for a GPU)."
+            help="smoke (seconds), quick (under an hour), long (1.6 million steps, overnight on one core), "
+            "paper (the official settings, for a GPU) or room (the dark room, in under an hour)."
         ),
     ] = "quick",
     environment: Annotated[
         str | None,
         typer.Option(
-            help="crafter, recall (a small test of memory), or a Gymnasium id such as MiniGrid-FourRooms-v0.",
-            show_default="crafter, or the checkpoint's",
+            help="crafter, dark-room (a small test of a map), recall (a small test of memory), or a Gymnasium id "
+            "such as MiniGrid-FourRooms-v0.",
+            show_default="the preset's, or the checkpoint's",
         ),
     ] = None,
     size: Annotated[str | None, _overrides("1m, 12m, 25m, 50m, 100m, 200m or 400m; or tiny.")] = None,
@@ -117,7 +118,7 @@ def probe(
         list[str] | None,
         typer.Option(
             help="What to read: names in the environment's info, or of its attributes. Separate them with commas.",
-            show_default="Crafter's position and time",
+            show_default="Crafter's position and time, or the dark room's position",
         ),
     ] = None,
 ) -> None:

@@ -27,6 +27,11 @@ from worldprobe.subjects.network import NetworkSubject
 POOLED = 16
 
 
+def _pooled(frames: Tensor) -> Tensor:
+    """(n, 64, 64, 3) in [0, 1], to (n, d)."""
+    return F.adaptive_avg_pool2d(frames.permute(0, 3, 1, 2), POOLED).flatten(1)
+
+
 class _FrameSubject(Subject):
     def batches(self, dataset: Dataset) -> Sequence[Tensor]:
         return dataset.inputs.numbers
@@ -43,7 +48,22 @@ class Pixels(_FrameSubject):
 
     def read(self, dataset: Dataset) -> dict[SiteName, Tensor]:
         images = dataset.inputs.source.take(dataset.inputs.chosen).images
-        return {"pixels": F.adaptive_avg_pool2d(images.permute(0, 3, 1, 2) / 255, POOLED).flatten(1)}
+        return {"pixels": _pooled(images / 255)}
+
+
+class _Outputs(_FrameSubject):
+    """What an `agent` gives out at each frame: its policy's logits, and the frame that it draws, pooled."""
+
+    sites = ("outputs",)
+
+    def __init__(self, agent: "AgentSubject") -> None:
+        self._agent = agent
+        self.key = ["outputs", agent.key]
+
+    def read(self, dataset: Dataset) -> dict[SiteName, Tensor]:
+        with torch.no_grad():
+            outputs = self._agent.run(dataset)
+        return {"outputs": torch.cat([outputs.policy, _pooled(outputs.frames)], dim=1).cpu()}
 
 
 class AgentSubject(_FrameSubject, NetworkSubject[AgentNetwork], ImaginesFrames):
@@ -123,6 +143,7 @@ class TrainedAgent(AgentSubject):
             subject.checkpoint = snapshot.step
         self._history = history
         self._pixels = Pixels()
+        self._outputs = _Outputs(self)
 
     def _of(self, network: AgentNetwork) -> Any:
         """A twin has no history of training."""
@@ -130,6 +151,9 @@ class TrainedAgent(AgentSubject):
 
     def embeddings(self) -> Subject:
         return self._pixels
+
+    def outputs(self) -> Subject:
+        return self._outputs
 
     @property
     def identity(self) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable
 
+from worldprobe.dreamer.environments import dark_room
 from worldprobe.dreamer.environments.interface import Environment
 from worldprobe.dreamer.environments.recall import Recall
 from worldprobe.errors import InputError, did_you_mean
@@ -16,7 +17,11 @@ def make_crafter(anywhere: bool = False) -> Environment:
     return CrafterAnywhere() if anywhere else Crafter()
 
 
-ENVIRONMENTS: dict[str, Callable[[], Environment]] = {"crafter": make_crafter, "recall": Recall}
+ENVIRONMENTS: dict[str, Callable[[], Environment]] = {
+    "crafter": make_crafter,
+    "recall": Recall,
+    dark_room.NAME: dark_room.DarkRoom,
+}
 
 
 def is_gymnasium_id(name: str) -> bool:

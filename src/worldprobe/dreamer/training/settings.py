@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from worldprobe.dreamer.environments import dark_room
 from worldprobe.dreamer.networks.architecture import SIZES
 from worldprobe.dreamer.training.losses import ENTROPY_BONUS, WEIGHTS
 from worldprobe.dreamer.training.restarts import Start
@@ -82,6 +83,25 @@ PRESETS["long"] = replace(
     steps=1_600_000,
     checkpoint_every=50_000,
     save_seconds=600.0,
+)
+# Only the world model has anything to learn in the dark room, so the hour goes into many small updates.
+PRESETS["room"] = TrainingSettings(
+    environment=dark_room.NAME,
+    size="tiny",
+    lanes=16,
+    batch_size=8,
+    # A sequence starts from the replay's stored state, and so need only span the steps from one landmark to the next.
+    batch_length=16,
+    train_ratio=8.0,
+    learning_rate=3e-3,
+    warmup=100,
+    # There is no reward. This keeps noise in the critic from narrowing the policy.
+    entropy_bonus=0.1,
+    replay_gib=0.25,
+    log_every=2_000,
+    steps=240_000,
+    checkpoint_every=10_000,
+    save_seconds=300.0,
 )
 
 

@@ -11,16 +11,26 @@ from torch import Tensor
 from torch.nn.functional import one_hot
 
 from worldprobe.core.claims import Claim
-from worldprobe.core.controls import Control, standard_controls
+from worldprobe.core.controls import Control, Controlled, standard_controls
 from worldprobe.core.dataset import Dataset
-from worldprobe.core.dynamics.study import dynamics_claims
+from worldprobe.core.experiment import Experiment
+from worldprobe.core.log import MeasurementLog
+from worldprobe.core.scan import Search
 from worldprobe.core.standard import decode, standard_claims
 from worldprobe.core.study import Study
 from worldprobe.core.subject import Subject
 from worldprobe.core.targets import Target
-from worldprobe.papers.agent.experiments import dynamics, erasure, swapping
+from worldprobe.dreamer.episodes import SingleFrames
+from worldprobe.papers.agent.experiments import dynamics, erasure, paper, swapping
 from worldprobe.papers.agent.experiments.claims import used
-from worldprobe.papers.agent.experiments.conditions import RIDGE, AgentContext, by_episodes, episodes_by_split, pixels
+from worldprobe.papers.agent.experiments.conditions import (
+    RIDGE,
+    AgentContext,
+    by_episodes,
+    episodes_by_split,
+    papers_frames,
+    pixels,
+)
 from worldprobe.papers.agent.presets import AgentSettings
 from worldprobe.papers.agent.targets import earlier
 
@@ -44,15 +54,29 @@ class _Actions(Subject):
         return {"actions": torch.cat([total - total[earlier(table, lag)] for lag in lags], dim=1)[rows]}
 
 
+_ACTIONS = _Actions()
+
+
+def _actions(subject: Subject, dataset: Dataset) -> Controlled:
+    """A single frame has no actions before it."""
+    return (_ACTIONS, dataset) if dataset.at == "history" else None
+
+
+def _decode_with_history(context: AgentContext, log: MeasurementLog) -> None:
+    """Its rows have the labels that tell them from those of the paper's protocol."""
+    decode(context, log.under(variant="history", split="episodes"))
+
+
 def _claims_about(target: str, is_alone: bool) -> dict[str, Claim]:
     """If it `is_alone`, no other target is held fixed, and no edit can tell it from what goes with it."""
     claims = standard_claims(target)
-    del claims[f"{target}_beyond_output"]
     evidence, company = partial(used, target=target), ", together with what goes with it" if is_alone else ""
     claims[f"{target}_needed"] = Claim(f"The agent's predictions rely on {target}{company}.", evidence, "erase", rule=2)
     statement = f"The frame that it imagines follows a swap of {target}{company}."
     claims[f"{target}_steerable"] = Claim(statement, evidence, "swap", rule=3)
-    return {title: replace(claim, each_checkpoint=True) for title, claim in claims.items()} | dynamics_claims([target])
+    claims |= dynamics.claims([target])
+    # The control has the outputs of the newest checkpoint alone.
+    return {title: replace(one, each_checkpoint=title != f"{target}_beyond_output") for title, one in claims.items()}
 
 
 def environment_study(
@@ -60,8 +84,13 @@ def environment_study(
     targets: tuple[str, ...],
     settings: AgentSettings,
     environment: Mapping[str, Any],
+    *,
+    single_frames: Callable[[], SingleFrames] | None = None,
 ) -> Study:
-    """`episodes` records the frames, and gives them with their truth. `environment` tells one run from another."""
+    """`episodes` records the frames, and gives them with their truth. `environment` tells one run from another.
+
+    With `single_frames`, whose rows have an x and a y, the study also has the paper's protocol.
+    """
 
     def dataset() -> Dataset:
         frames, truth = episodes()
@@ -69,30 +98,40 @@ def environment_study(
 
     def describe(context: AgentContext) -> dict[str, Any]:
         whole = context.dataset("history")
-        return {"frames": {"steps": len(whole)}, "episodes": episodes_by_split(whole)}
+        frames = {"steps": len(whole)} | (paper.frames_record(context) if single_frames else {})
+        return {"frames": frames, "episodes": episodes_by_split(whole)}
 
-    standard, actions = standard_controls(), _Actions()
+    standard = standard_controls()
     concepts = {name: (name,) for name in targets}
+    datasets: dict[str, Callable[[], Dataset]] = {"history": dataset}
+    probes: dict[str, Search] = {"ridge": RIDGE}
+    experiments = {
+        "decode": Experiment(decode, ["history"]),
+        "erase": Experiment(partial(erasure.run, concepts), ["history"]),
+        "swap": Experiment(partial(swapping.run, concepts), ["history"]),
+        **dynamics.experiments(concepts, each_checkpoint=True),
+    }
+    if single_frames is not None:
+        datasets["paper"] = lambda: papers_frames(single_frames(), settings.seed)
+        probes["mlp"] = paper.mlp(settings.seed)
+        experiments["decode"] = Experiment(_decode_with_history, ["history"])
+        experiments["paper"] = Experiment(partial(paper.run, ("untrained", "baseline pixels")), ["paper"])
     return Study(
         "environment",
-        {"history": dataset},
+        datasets,
         question=f"Does it hold a linear model of {' and '.join(targets)}, where, and does it use it?",
         controls={
             "untrained": standard["untrained"],
             "baseline pixels": Control(pixels, "inputs"),
-            "baseline actions": Control(lambda _, data: (actions, data), "inputs"),
+            "baseline actions": Control(_actions, "inputs"),
+            "outputs": standard["outputs"],
             "shuffled": standard["shuffled"],
         },
-        experiments={
-            "decode": decode,
-            "erase": partial(erasure.run, concepts),
-            "swap": partial(swapping.run, concepts),
-            **dynamics.experiments(concepts),
-        },
+        experiments=experiments,
         claims={
             title: claim for target in targets for title, claim in _claims_about(target, len(targets) == 1).items()
         },
-        probes={"ridge": RIDGE},
+        probes=probes,
         clusters="episodes",
         settings=asdict(settings),
         identity={"environment": dict(environment)},

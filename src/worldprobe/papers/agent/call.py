@@ -13,7 +13,7 @@ from worldprobe.core.fingerprints import content_key
 from worldprobe.core.loop import run_study
 from worldprobe.core.study import Study
 from worldprobe.dreamer.costs import agent_costs
-from worldprobe.dreamer.environments import make_crafter, make_environment
+from worldprobe.dreamer.environments import dark_room, make_crafter, make_environment
 from worldprobe.dreamer.environments.interface import Environment
 from worldprobe.dreamer.environments.labelled import Labelled, Targets, recorded_truth
 from worldprobe.dreamer.episodes import Episodes, SingleFrames, record
@@ -25,6 +25,7 @@ from worldprobe.errors import InputError, as_list, checked_count, require_known
 from worldprobe.keys import digest
 from worldprobe.machine.devices import choose_device, require_memory
 from worldprobe.papers.agent.any_environment import environment_study
+from worldprobe.papers.agent.dark_room import room_study
 from worldprobe.papers.agent.presets import FEWEST_EPISODES, POLICIES, PRESETS, AgentSettings, other_policy
 from worldprobe.papers.agent.study import agent_study
 from worldprobe.papers.agent.targets import MOVE_ACTIONS
@@ -50,7 +51,9 @@ class _Recordings:
         player = wandering_policy(moves) if policy == "wander" else AgentPolicy(self.agent.network.agent)
         return record(self.folder / name, player, episodes, self.settings.seed, make)
 
-    def episodes(self, make: Callable[[], Environment] = make_crafter) -> Episodes:
+    def episodes(self, make: Callable[[], Environment] | None = None) -> Episodes:
+        """By default in the agent's own environment, with that environment's own labels."""
+        make = make or partial(make_environment, self.history.environment)
         return self.play("recordings", self.settings.policy, self.settings.episodes, make)
 
     def single_frames(self) -> SingleFrames:
@@ -86,8 +89,8 @@ def probe_dreamer(
     whose earlier checkpoints are studied only if `checkpoints` asks for them.
     The same call resumes, and a call with further `experiments` adds them to the run.
 
-    Outside Crafter, give `targets`: names in the environment's `info` or of its attributes, or a function from
-    (env, info) to values by name. The `environment` is by default the one that the agent was trained on.
+    Outside Crafter and the dark room, give `targets`: names in the environment's `info` or of its attributes, or a
+    function from (env, info) to values by name. The `environment` is by default the one that the agent was trained on.
 
     Examples:
         >>> run = wp.probe_dreamer(preset="smoke", experiments="moves", out="runs/agent-study")
@@ -106,7 +109,7 @@ def probe_dreamer(
         checked_count("seed", seed, 0),
     )
     place, history = choose_device(device), open_history(checkpoint, settings.checkpoints, environment)
-    if targets is None and history.environment != "crafter":
+    if targets is None and history.environment not in ("crafter", dark_room.NAME):
         raise InputError(
             f"This agent plays {history.environment}, which has no map and no days that worldprobe knows of. "
             "Say what to read with --targets: names in the environment's info, or of its attributes."
@@ -114,10 +117,12 @@ def probe_dreamer(
     world = {} if targets is None else {"name": history.environment, "targets": _key_of(targets, history)}
     agent, folder = TrainedAgent(history, settings.seed, place), Path(out or _default_folder(history, settings, world))
     recordings = _Recordings(folder, agent, history, settings)
-    if targets is None:
-        study = agent_study(recordings, settings, history.given, folder)
-    else:
+    if targets is not None:
         study = _study_of_targets(recordings, targets, world)
+    elif history.environment == dark_room.NAME:
+        study = room_study(recordings.episodes, recordings.single_frames, settings)
+    else:
+        study = agent_study(recordings, settings, history.given, folder)
 
     chosen, agents = study.choose(experiments), len(history.snapshots)
     further = len({"starts", "players"} & set(chosen)) * settings.further_episodes

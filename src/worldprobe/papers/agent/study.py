@@ -6,10 +6,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from worldprobe.analysis import MLPSearch, NonlinearSearch, derive_seed
+from worldprobe.analysis import NonlinearSearch
 from worldprobe.core.claims import Claim, Evidence
 from worldprobe.core.controls import Control, standard_controls
-from worldprobe.core.dynamics.study import dynamics_claims
 from worldprobe.core.experiment import Experiment
 from worldprobe.core.standard import decoding, standard_claims
 from worldprobe.core.study import Study
@@ -37,13 +36,12 @@ from worldprobe.papers.agent.experiments.conditions import (
 from worldprobe.papers.agent.presets import AgentSettings, other_policy
 from worldprobe.store.folder import CONTROLS
 
-WEIGHT_DECAYS = (0.01, 0.03, 0.1, 0.3)
 _CONCEPTS = {"position": ("position",), "time": ("time", "time_of_day")}
 
 
 def _experiments(policy: str) -> dict[str, Experiment]:
     return {
-        "paper": Experiment(paper.run, ["paper"]),
+        "paper": Experiment(partial(paper.run, ("untrained", "pixels")), ["paper"]),
         "history": Experiment(history.run, ["history"]),
         "protocols": Experiment(history.run_protocols, ["history", "lone"]),
         "neurons": Experiment(neurons.run, ["history"]),
@@ -56,7 +54,7 @@ def _experiments(policy: str) -> dict[str, Experiment]:
         "steer": Experiment(steering.run, ["history"]),
         "erase": Experiment(partial(erasure.run, _CONCEPTS), ["history"]),
         "swap": Experiment(partial(swapping.run, _CONCEPTS), ["history"]),
-        **dynamics.experiments(_CONCEPTS),
+        **dynamics.experiments(_CONCEPTS, each_checkpoint=False),
     }
 
 
@@ -113,11 +111,11 @@ def agent_study(recordings: Any, settings: AgentSettings, given: str | None, out
         experiments=_experiments(settings.policy),
         claims={
             name: replace(one, command=settings.command(given, one.experiment, out))
-            for name, one in (CLAIMS | dynamics_claims(MAIN)).items()
+            for name, one in (CLAIMS | dynamics.claims(MAIN)).items()
         },
         probes={
             "ridge": RIDGE,
-            "mlp": MLPSearch(WEIGHT_DECAYS, derive_seed(seed, "mlp"), robust=False),
+            "mlp": paper.mlp(seed),
             "nonlinear": NonlinearSearch(seed, RIDGE),
         },
         clusters="episodes",
@@ -129,9 +127,9 @@ def agent_study(recordings: Any, settings: AgentSettings, given: str | None, out
 
 
 def _describe(context: AgentContext) -> dict[str, Any]:
-    whole, single = context.dataset("history"), context.dataset("paper")
+    whole = context.dataset("history")
     return {
-        "frames": {"steps": len(whole), "lone": len(single), "lone_from": single.inputs.origin},
+        "frames": {"steps": len(whole)} | paper.frames_record(context),
         "episodes": episodes_by_split(whole),
         # The experiments measure these for themselves.
         CONTROLS: {

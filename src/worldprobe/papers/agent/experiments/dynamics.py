@@ -1,16 +1,22 @@
 """The general tests of dynamics, in the agent's imagination. A real frame would give the state away."""
 
-from collections.abc import Mapping, Sequence
+import copy
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from worldprobe.core.claims import Evidence
+from worldprobe.core.claims import Claim, Evidence
+from worldprobe.core.context import Condition
+from worldprobe.core.dynamics.coherence import coherence
 from worldprobe.core.dynamics.histories import Histories, SplicedRows, Unsuited
 from worldprobe.core.dynamics.lawfulness import in_imagination
-from worldprobe.core.dynamics.study import for_each_target, match, splice
+from worldprobe.core.dynamics.pairing import Pairing
+from worldprobe.core.dynamics.persistence import persistence
+from worldprobe.core.dynamics.study import dynamics_claims, for_each_target
 from worldprobe.core.experiment import Experiment
 from worldprobe.core.log import MeasurementLog
 from worldprobe.core.sites import Intervention, changed_rows
@@ -24,9 +30,12 @@ from worldprobe.subjects.abilities import ImaginesFrames
 _BATCH_SIZE, _LONGEST_ROLLOUT = 64, 15
 _STATE = ("deter", "stoch")
 
+_Test = Callable[[Concepts, AgentContext, MeasurementLog, str], Evidence]
+"""Of one target, at the checkpoint that the context is about."""
+
 
 class ImaginedHistories(Histories):
-    """From its state at a recorded frame, the newest agent imagines what follows under the actions after another.
+    """From its state at a recorded frame, the agent imagines what follows under the actions after another.
 
     Its outputs are the imagined frames, of which there is none for the step of the splice.
     """
@@ -117,28 +126,55 @@ class ImaginedHistories(Histories):
         return torch.stack([losses(rows) for rows in unrelated.T]).mean(dim=0) - losses(later)
 
 
-def _histories(concepts: Concepts, context: Any) -> ImaginedHistories:
-    return context.once(partial(ImaginedHistories, concepts, context), ImaginedHistories)
+def _histories(concepts: Concepts, context: AgentContext) -> ImaginedHistories:
+    return context.once(partial(ImaginedHistories, concepts, context), (ImaginedHistories, context.model))
 
 
-def _roll_out(concepts: Concepts, context: AgentContext, log: MeasurementLog) -> dict[str, Evidence]:
+def _pairing(concepts: Concepts, context: AgentContext) -> Pairing:
+    return context.once(lambda: Pairing(_histories(concepts, context)), (Pairing, context.model))
+
+
+def _splice(concepts: Concepts, context: AgentContext, log: MeasurementLog, target: str) -> Evidence:
+    return persistence(context, _pairing(concepts, context), target, log)
+
+
+def _match(concepts: Concepts, context: AgentContext, log: MeasurementLog, target: str) -> Evidence:
+    return coherence(_pairing(concepts, context), target, log)
+
+
+def _roll_out(concepts: Concepts, context: AgentContext, log: MeasurementLog, target: str) -> Evidence:
     histories = ImaginedHistories(concepts, context)
     histories.longest_horizon = _LONGEST_ROLLOUT
-
-    def test(target: str) -> Evidence:
-        is_known = concept_truth(context, concepts)[1]
-        if not len(starts := draw_moments(histories.data, histories.data.test & is_known, histories.horizon)):
-            raise Unsuited(f"test episodes of more than {histories.horizon} steps")
-        return in_imagination(histories, starts, target, log)
-
-    return for_each_target(concepts, test)
+    is_known = concept_truth(context, concepts)[1]
+    if not len(starts := draw_moments(histories.data, histories.data.test & is_known, histories.horizon)):
+        raise Unsuited(f"test episodes of more than {histories.horizon} steps")
+    return in_imagination(histories, starts, target, log)
 
 
-def experiments(concepts: Concepts) -> dict[str, Experiment]:
-    """Each of the `concepts` is the name of a target too."""
-    histories, targets = partial(_histories, concepts), tuple(concepts)
+def _run(
+    test: _Test, concepts: Concepts, each_checkpoint: bool, context: AgentContext, log: MeasurementLog
+) -> dict[Condition, dict[str, Evidence]]:
     return {
-        "splice": Experiment(partial(splice, histories, targets), ["history"]),
-        "match": Experiment(partial(match, histories, targets), ["history"]),
-        "drive": Experiment(partial(_roll_out, concepts), ["history"]),
+        model: for_each_target(concepts, partial(test, concepts, context._about(model), log.under(**model.labels)))
+        for model in (context.models if each_checkpoint else [context.model])
     }
+
+
+def experiments(concepts: Concepts, each_checkpoint: bool) -> dict[str, Experiment]:
+    """Each of the `concepts` is the name of a target too. Without `each_checkpoint`, only the newest is tested."""
+    tests: dict[str, _Test] = {"splice": _splice, "match": _match, "drive": _roll_out}
+    return {
+        name: Experiment(partial(_run, test, concepts, each_checkpoint), ["history"]) for name, test in tests.items()
+    }
+
+
+def _at_this_checkpoint(evidence: Callable[[AgentContext], Evidence], context: AgentContext) -> Evidence:
+    own = copy.copy(context)
+    own.outcome = context.outcome[context.model]
+    return evidence(own)
+
+
+def claims(targets: Iterable[str]) -> dict[str, Claim]:
+    """The general claims, on what `experiments` has found at the checkpoint that is judged."""
+    general = dynamics_claims(targets).items()
+    return {title: replace(one, evidence=partial(_at_this_checkpoint, one.evidence)) for title, one in general}

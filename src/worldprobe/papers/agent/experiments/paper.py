@@ -1,17 +1,32 @@
 """The paper's protocol: single frames, and rows split at random."""
 
+from collections.abc import Sequence
+from typing import Any
+
 import torch
 
-from worldprobe.analysis import Moments
+from worldprobe.analysis import MLPSearch, Moments, derive_seed
 from worldprobe.analysis.ridge import fit_ridge
 from worldprobe.core.log import MeasurementLog
 from worldprobe.papers.agent.experiments.conditions import AgentContext
 
 PENALTIES = torch.logspace(0.8, 4.1, 12, dtype=torch.float64)
+WEIGHT_DECAYS = (0.01, 0.03, 0.1, 0.3)
 
 
-def run(context: AgentContext, log: MeasurementLog) -> None:
-    for condition in context.conditions:
+def mlp(seed: int) -> MLPSearch:
+    return MLPSearch(WEIGHT_DECAYS, derive_seed(seed, "mlp"), robust=False)
+
+
+def frames_record(context: AgentContext) -> dict[str, Any]:
+    """How many single frames there are, and where they came from."""
+    single = context.dataset("paper")
+    return {"lone": len(single), "lone_from": single.inputs.origin}
+
+
+def run(controls: Sequence[str], context: AgentContext, log: MeasurementLog) -> None:
+    """On every checkpoint, and on the `controls` with these names."""
+    for condition in [*context.models, *(one for name, one in context.controls.items() if name in controls)]:
         frames = condition.read("paper")
         for site in frames.activations.sites:
             here = log.under(experiment="decode", variant="paper", split="rows", **condition.labels, site=site)
