@@ -35,7 +35,7 @@ POLICIES = {"wander": wandering_policy(range(ACTIONS)), "random": random_policy(
 
 def frame_numbers(positions: np.ndarray) -> np.ndarray:
     """(n,): a number that two of the `positions` (n, 2) share if they show the same frame."""
-    return pd.factorize(np.array([hash(dark_room.frame_at(position).tobytes()) for position in positions]))[0]
+    return pd.Series([dark_room.frame_at(position).tobytes() for position in positions]).factorize()[0]
 
 
 def beliefs(rows: pd.DataFrame) -> np.ndarray:

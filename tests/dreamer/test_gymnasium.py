@@ -46,7 +46,7 @@ def test_another_agents_network_is_examined_on_them(tmp_path):
 def test_an_agent_is_trained_evaluated_and_studied(corridor_run, environment_run):
     assert "return" in set(wp.evaluate_dreamer(corridor_run, episodes=4)["metric"])
     verdicts = wp.load_run(environment_run).verdicts
-    kinds = ("decodable", "linear", "learned", "beyond_inputs", "needed", "steerable")
+    kinds = ("decodable", "linear", "learned", "beyond_inputs", "beyond_output", "needed", "steerable")
     assert list(verdicts) == [f"x_{kind}" for kind in (*kinds, "persistent", "coherent", "lawful")]
     assert [one["checkpoint"] for one in verdicts["x_needed"]["over_training"]] == [0, 100]
     assert verdicts["x_decodable"]["verdict"] == "supported"

@@ -99,7 +99,7 @@ PRESETS["room"] = TrainingSettings(
     entropy_bonus=0.1,
     replay_gib=0.25,
     log_every=2_000,
-    steps=240_000,
+    steps=180_000,
     checkpoint_every=10_000,
     save_seconds=300.0,
 )

@@ -74,9 +74,9 @@ def _claims_about(target: str, is_alone: bool) -> dict[str, Claim]:
     claims[f"{target}_needed"] = Claim(f"The agent's predictions rely on {target}{company}.", evidence, "erase", rule=2)
     statement = f"The frame that it imagines follows a swap of {target}{company}."
     claims[f"{target}_steerable"] = Claim(statement, evidence, "swap", rule=3)
-    claims |= dynamics.claims([target])
     # The control has the outputs of the newest checkpoint alone.
-    return {title: replace(one, each_checkpoint=title != f"{target}_beyond_output") for title, one in claims.items()}
+    claims = {title: replace(one, each_checkpoint=title != f"{target}_beyond_output") for title, one in claims.items()}
+    return claims | dynamics.claims([target])
 
 
 def environment_study(
@@ -109,7 +109,7 @@ def environment_study(
         "decode": Experiment(decode, ["history"]),
         "erase": Experiment(partial(erasure.run, concepts), ["history"]),
         "swap": Experiment(partial(swapping.run, concepts), ["history"]),
-        **dynamics.experiments(concepts, each_checkpoint=True),
+        **dynamics.experiments(concepts, each_checkpoint=False),
     }
     if single_frames is not None:
         datasets["paper"] = lambda: papers_frames(single_frames(), settings.seed)
