@@ -35,7 +35,12 @@ _STEPS = np.array(list(MOVES.values()))
 # The frame is 4 x 4 cells, as is the map that the agent's decoder starts from, so even the smallest learns to draw it.
 _CELL = 16
 _MIDDLE = slice(1, 3)
-_SIDES = {"left": (_MIDDLE, 0), "right": (_MIDDLE, 3), "up": (0, _MIDDLE), "down": (3, _MIDDLE)}
+_SIDES: dict[str, tuple[int | slice, int | slice]] = {
+    "left": (_MIDDLE, 0),
+    "right": (_MIDDLE, 3),
+    "up": (0, _MIDDLE),
+    "down": (3, _MIDDLE),
+}
 
 PLACES = np.argwhere(_TILES != "#")[:, ::-1] - 1  # Every position (x, y) that is no wall: (places, 2).
 
