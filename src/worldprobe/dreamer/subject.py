@@ -51,7 +51,7 @@ class Pixels(_FrameSubject):
         return {"pixels": _pooled(images / 255)}
 
 
-class _Outputs(_FrameSubject):
+class _PolicyAndFrame(_FrameSubject):
     """What an `agent` gives out at each frame: its policy's logits, and the frame that it draws, pooled."""
 
     sites = ("outputs",)
@@ -143,7 +143,7 @@ class TrainedAgent(AgentSubject):
             subject.checkpoint = snapshot.step
         self._history = history
         self._pixels = Pixels()
-        self._outputs = _Outputs(self)
+        self._outputs = _PolicyAndFrame(self)
 
     def _of(self, network: AgentNetwork) -> Any:
         """A twin has no history of training."""
