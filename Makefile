@@ -2,8 +2,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 
 .PHONY: bench-illusion bench-linear bench-examine bench-walkers bench-patching bench-heads bench-generation bench-subspace
-.PHONY: setup docs demo demo-agent demo-examine test test-all conformance check-gpu lint bench bench-capture bench-ridge bench-steering bench-verdicts bench-untrained
-.PHONY: bench-dreamer bench-dreamer-update bench-dreamer-memory bench-dreamer-agent
+.PHONY: setup docs demo demo-agent demo-examine test test-all conformance check-gpu train-gpu lint bench bench-capture bench-ridge bench-steering bench-verdicts bench-untrained
+.PHONY: bench-dreamer bench-dreamer-update bench-dreamer-memory bench-dreamer-agent bench-dark-room
 .PHONY: bench-zoo bench-published bench-outside bench-agent-wide bench-sweep bench-spatial bench-hops bench-checkout
 
 # Compiling only what is imported saves minutes of installing, as long as Python may keep the result.
@@ -44,6 +44,10 @@ check-gpu: setup
 	HF_HUB_OFFLINE=1 $(BIN)/python -m benchmarks.check_gpu
 	HF_HUB_OFFLINE=1 $(BIN)/pytest -q tests/language/test_cuda.py tests/dreamer/test_update.py
 
+HOURS ?= 8
+train-gpu: check-gpu
+	$(BIN)/python -m benchmarks.larger_agent --hours $(HOURS)
+
 docs: setup
 	$(BIN)/mkdocs build
 
@@ -83,7 +87,7 @@ bench-examine bench-walkers bench-zoo bench-generation: bench-%: setup
 bench-illusion bench-linear bench-ridge bench-steering bench-verdicts bench-untrained bench-sweep bench-spatial bench-hops: bench-%: setup
 	$(BIN)/python -m benchmarks.$*
 
-bench-dreamer: bench-dreamer-update bench-dreamer-memory bench-dreamer-agent
+bench-dreamer: bench-dreamer-update bench-dreamer-memory bench-dreamer-agent bench-dark-room
 
 .venv-sheeprl/installed: benchmarks/dreamer_peers.txt
 	$(PYTHON) -m venv .venv-sheeprl
@@ -95,6 +99,9 @@ bench-dreamer-update: setup .venv-sheeprl/installed
 
 bench-dreamer-memory: setup
 	$(BIN)/python -m benchmarks.dreamer_memory
+
+bench-dark-room: setup
+	$(BIN)/python -m benchmarks.dark_room
 
 bench-dreamer-agent: setup
 	$(BIN)/worldprobe dreamer evaluate

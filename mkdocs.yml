@@ -63,6 +63,7 @@ nav:
       - relations.md
       - dreamer.md
       - agent.md
+      - dark-room.md
       - environments.md
       - sweeps.md
       - troubleshooting.md

@@ -52,7 +52,7 @@ def _by_horizon(rows: Rows, looks: Curves, across: str, guide: float | None = No
 
 
 def dynamics_section(run: RunView) -> Section:
-    spliced, matched, driven = (run.measured(experiment) for experiment in ("splice", "match", "drive"))
+    spliced, matched, driven = (run.newest(run.measured(experiment)) for experiment in ("splice", "match", "drive"))
     panels = []
     for target in (spliced + matched + driven).distinct("item"):
         panels += [
@@ -60,7 +60,7 @@ def dynamics_section(run: RunView) -> Section:
                 f"map-{target}",
                 f"The map of {target} that the network implies",
                 "Each arrow is a move from one place. In the network's map it ends where the probe then reads.",
-                map(map_view, run.exhibit("maps", target=target)),
+                map(map_view, run.newest(run.exhibit("maps", target=target))),
             ),
             Panel(
                 f"splice-{target}",

@@ -6,9 +6,8 @@ import torch
 from torch import Tensor
 
 from worldprobe.analysis.seeds import generator_for
-from worldprobe.core.dynamics.histories import NO_ROW, Unsuited
+from worldprobe.core.dynamics.histories import NO_ROW, DrivableHistories, Unsuited
 from worldprobe.core.dynamics.rule import Rule
-from worldprobe.core.dynamics.splicing import SplicedHistories
 from worldprobe.core.dynamics.step_inputs import Tensors
 from worldprobe.core.dynamics.values import first_of_each, hashes
 
@@ -36,7 +35,7 @@ class Detours:
 class Driver:
     """Chooses each next input from among those that the data has at that step, and favours the moves that are rare."""
 
-    def __init__(self, histories: SplicedHistories, rule: Rule) -> None:
+    def __init__(self, histories: DrivableHistories, rule: Rule) -> None:
         self._histories, self._rule = histories, rule
         self._generator = generator_for(histories.data.seed, "detours")
         has_few_states = all(values.are_few for values in histories.values.values())

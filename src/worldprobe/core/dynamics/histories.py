@@ -11,6 +11,7 @@ from torch import Tensor
 from worldprobe.analysis.jackknife import Jackknife
 from worldprobe.core.context import Condition
 from worldprobe.core.dataset import Dataset
+from worldprobe.core.dynamics.step_inputs import StepInputs, Tensors
 from worldprobe.core.dynamics.values import TargetValues, hashes
 from worldprobe.core.sites import Intervention
 from worldprobe.core.targets import Target
@@ -176,3 +177,16 @@ class Histories(ABC):
     def preferences(self, outputs: Any, later: Tensor, unrelated: Tensor, target: str) -> Tensor:
         """(1 + horizon, m): by how much the `outputs` of `run` fit the `target` better after the `later` rows (m,) than
         after the `unrelated` ones (m, several)."""
+
+
+class DrivableHistories(Histories):
+    """They can also go on under inputs that no example had. `inputs` are the recorded ones."""
+
+    inputs: StepInputs
+
+    @abstractmethod
+    def read_routes(self, starts: Tensor, inputs: Tensors, is_real: Tensor, site: SiteName) -> Tensor:
+        """(r, d): the states at the steps that `is_real` (m, 1 + h) marks, on one batch of routes.
+
+        They set out from the rows `starts` (m,), and their `inputs` are those of m whole examples.
+        """

@@ -12,13 +12,11 @@ from torch import Tensor
 from worldprobe.analysis.jackknife import Estimate
 from worldprobe.core.claims import Contrast, Evidence
 from worldprobe.core.dynamics.detours import LONGEST_ROUTE, Detours
-from worldprobe.core.dynamics.histories import NO_ROW, Histories, SplicedRows, Unsuited
+from worldprobe.core.dynamics.histories import NO_ROW, DrivableHistories, Histories, SplicedRows, Unsuited
 from worldprobe.core.dynamics.implied_map import Edge, implied_edges, place_names, place_points
 from worldprobe.core.dynamics.readings import RouteReadings
-from worldprobe.core.dynamics.splicing import SplicedHistories
 from worldprobe.core.log import MeasurementLog
 from worldprobe.core.sites import site_words
-from worldprobe.core.subject import read_or_miss
 from worldprobe.store.activations import SiteName
 
 LEAST_FOLLOWED = 0.9
@@ -35,15 +33,12 @@ def _recorded(histories: Histories, target: str, starts: Tensor, length: int, by
     return RouteReadings(values, values.target.encoded[rows], read[rows], rows != NO_ROW, jackknife, by_codes)
 
 
-def _driven(histories: SplicedHistories, detours: Detours, target: str, recorded: RouteReadings) -> RouteReadings:
-    site, subject = histories.site_of(target), histories.model.subject
+def _driven(histories: DrivableHistories, detours: Detours, target: str, recorded: RouteReadings) -> RouteReadings:
+    site = histories.site_of(target)
     probe, parts = histories.model.scan(target).probe(site), []
     for batch in histories.batches(len(detours.starts)):
-        starts = detours.starts[batch]
         inputs = {name: part[batch] for name, part in detours.inputs.items()}
-        route, place = detours.is_real[batch].nonzero().T
-        rows = histories.steps_of(inputs, histories.example[starts], route, histories.step[starts][route] + place)
-        parts.append(probe.predict(read_or_miss(subject, rows, [site])[site]))
+        parts.append(probe.predict(histories.read_routes(detours.starts[batch], inputs, detours.is_real[batch], site)))
     truth = recorded.values.encoded(detours.truth[target].flatten(0, 1)).unflatten(0, detours.is_real.shape)
     read = torch.zeros(truth.shape).index_put((detours.is_real,), torch.cat(parts).float())
     return replace(recorded, truth=truth, read=read, real=detours.is_real)
@@ -101,7 +96,7 @@ def _map_words(edges: Sequence[Edge]) -> str:
     return words + (f", and {unsettled} could not be settled" if unsettled else "")
 
 
-def on_detours(histories: SplicedHistories, detours: Detours, target: str, log: MeasurementLog) -> Evidence:
+def on_detours(histories: DrivableHistories, detours: Detours, target: str, log: MeasurementLog) -> Evidence:
     values, site = histories.values[target], histories.site_of(target)
     recorded = _recorded(histories, target, detours.starts, LONGEST_ROUTE, values.is_discrete)
     driven = _driven(histories, detours, target, recorded)
@@ -119,7 +114,7 @@ def on_detours(histories: SplicedHistories, detours: Detours, target: str, log: 
     return _evidence(own, usual, recorded.share_where(driven), edges, finding, site)
 
 
-def _edges(histories: SplicedHistories, detours: Detours, target: str, driven: RouteReadings) -> list[Edge]:
+def _edges(histories: DrivableHistories, detours: Detours, target: str, driven: RouteReadings) -> list[Edge]:
     """From the detours, and from each recorded test move once."""
     moves = histories.moves[histories.data.test[histories.moves[:, 0]]]
     recorded = _recorded(histories, target, moves[:, 0], 1, by_codes=True)

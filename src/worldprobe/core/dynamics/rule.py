@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 
 from worldprobe.analysis.seeds import generator_for
-from worldprobe.core.dynamics.histories import Unsuited
-from worldprobe.core.dynamics.splicing import SplicedHistories
+from worldprobe.core.dynamics.histories import DrivableHistories, Unsuited
 from worldprobe.core.dynamics.step_inputs import Tensors
 from worldprobe.core.dynamics.values import hashes
 from worldprobe.errors import InputError
@@ -36,7 +35,7 @@ class NextTruth(NamedTuple):
 class Rule:
     """Making one checks the `transition` against recorded moves."""
 
-    def __init__(self, transition: Transition, histories: SplicedHistories) -> None:
+    def __init__(self, transition: Transition, histories: DrivableHistories) -> None:
         self._transition, self._histories = transition, histories
         self.targets = list(histories.data.truth)
         if not len(moves := histories.moves):

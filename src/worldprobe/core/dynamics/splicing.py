@@ -9,7 +9,7 @@ from torch import Tensor
 
 from worldprobe.core.context import Context
 from worldprobe.core.dataset import Dataset
-from worldprobe.core.dynamics.histories import Histories, SplicedRows, Unsuited
+from worldprobe.core.dynamics.histories import DrivableHistories, SplicedRows, Unsuited
 from worldprobe.core.dynamics.output_forms import OutputForms
 from worldprobe.core.dynamics.step_inputs import StepInputs, Tensors
 from worldprobe.core.dynamics.values import hashes
@@ -22,7 +22,7 @@ from worldprobe.store.activations import SiteName
 _HASHED_NUMBERS = 2**22
 
 
-class SplicedHistories(Histories):
+class SplicedHistories(DrivableHistories):
     """Of the study's dataset of steps. Making one may raise `Unsuited`."""
 
     def __init__(self, context: Context, loss: Loss | None) -> None:
@@ -101,6 +101,11 @@ class SplicedHistories(Histories):
     def read(self, splices: SplicedRows, site: SiteName) -> Tensor:
         states = read_or_miss(self._subject, self.joined(splices, 1 + self.horizon), [site])[site]
         return states.unflatten(0, (-1, 1 + self.horizon))
+
+    def read_routes(self, starts: Tensor, inputs: Tensors, is_real: Tensor, site: SiteName) -> Tensor:
+        route, place = is_real.nonzero().T
+        rows = self.steps_of(inputs, self.example[starts], route, self.step[starts][route] + place)
+        return read_or_miss(self._subject, rows, [site])[site]
 
     def outputs(self, splices: SplicedRows) -> list[Tensor]:
         return list(self.forms.at(self.run(splices), self._steps_from(splices.later)).values())

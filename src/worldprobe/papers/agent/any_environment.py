@@ -13,6 +13,7 @@ from torch.nn.functional import one_hot
 from worldprobe.core.claims import Claim
 from worldprobe.core.controls import Control, Controlled, standard_controls
 from worldprobe.core.dataset import Dataset
+from worldprobe.core.dynamics.rule import Transition
 from worldprobe.core.experiment import Experiment
 from worldprobe.core.log import MeasurementLog
 from worldprobe.core.scan import Search
@@ -74,9 +75,9 @@ def _claims_about(target: str, is_alone: bool) -> dict[str, Claim]:
     claims[f"{target}_needed"] = Claim(f"The agent's predictions rely on {target}{company}.", evidence, "erase", rule=2)
     statement = f"The frame that it imagines follows a swap of {target}{company}."
     claims[f"{target}_steerable"] = Claim(statement, evidence, "swap", rule=3)
+    claims |= dynamics.claims([target])
     # The control has the outputs of the newest checkpoint alone.
-    claims = {title: replace(one, each_checkpoint=title != f"{target}_beyond_output") for title, one in claims.items()}
-    return claims | dynamics.claims([target])
+    return {title: replace(one, each_checkpoint=title != f"{target}_beyond_output") for title, one in claims.items()}
 
 
 def environment_study(
@@ -86,10 +87,12 @@ def environment_study(
     environment: Mapping[str, Any],
     *,
     single_frames: Callable[[], SingleFrames] | None = None,
+    transition: Transition | None = None,
 ) -> Study:
     """`episodes` records the frames, and gives them with their truth. `environment` tells one run from another.
 
-    With `single_frames`, whose rows have an x and a y, the study also has the paper's protocol.
+    With `single_frames`, whose rows have an x and a y, the study also has the paper's protocol. With the
+    environment's `transition`, `lawful` is tested on detours.
     """
 
     def dataset() -> Dataset:
@@ -109,7 +112,7 @@ def environment_study(
         "decode": Experiment(decode, ["history"]),
         "erase": Experiment(partial(erasure.run, concepts), ["history"]),
         "swap": Experiment(partial(swapping.run, concepts), ["history"]),
-        **dynamics.experiments(concepts, each_checkpoint=False),
+        **dynamics.experiments(concepts, each_checkpoint=True, transition=transition),
     }
     if single_frames is not None:
         datasets["paper"] = lambda: papers_frames(single_frames(), settings.seed)

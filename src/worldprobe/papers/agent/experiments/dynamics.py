@@ -12,10 +12,13 @@ from torch import Tensor
 from worldprobe.core.claims import Claim, Evidence
 from worldprobe.core.context import Condition
 from worldprobe.core.dynamics.coherence import coherence
-from worldprobe.core.dynamics.histories import Histories, SplicedRows, Unsuited
-from worldprobe.core.dynamics.lawfulness import in_imagination
+from worldprobe.core.dynamics.detours import Detours, Driver
+from worldprobe.core.dynamics.histories import DrivableHistories, SplicedRows, Unsuited
+from worldprobe.core.dynamics.lawfulness import in_imagination, on_detours
 from worldprobe.core.dynamics.pairing import Pairing
 from worldprobe.core.dynamics.persistence import persistence
+from worldprobe.core.dynamics.rule import Rule, Transition
+from worldprobe.core.dynamics.step_inputs import StepInputs, Tensors
 from worldprobe.core.dynamics.study import dynamics_claims, for_each_target
 from worldprobe.core.experiment import Experiment
 from worldprobe.core.log import MeasurementLog
@@ -34,7 +37,7 @@ _Test = Callable[[Concepts, AgentContext, MeasurementLog, str], Evidence]
 """Of one target, at the checkpoint that the context is about."""
 
 
-class ImaginedHistories(Histories):
+class ImaginedHistories(DrivableHistories):
     """From its state at a recorded frame, the agent imagines what follows under the actions after another.
 
     Its outputs are the imagined frames, of which there is none for the step of the splice.
@@ -51,6 +54,10 @@ class ImaginedHistories(Histories):
         self._agent: ImaginesFrames = context.model.subject
         self._actions = torch.tensor(data.rows["action"].to_numpy())
         self._starts: dict[int, dict[str, Tensor]] = {}
+        # For each episode and step, the action that led to its frame. A first step has none, and is never asked for.
+        leading = torch.zeros(int(self.example.max()) + 1, int(steps.max()) + 1, dtype=torch.long)
+        leading[self.example, steps] = self._actions.roll(1)
+        self.inputs = StepInputs({0: leading}, axes={0: 1}, length=None, outputs=(), looks_ahead=False)
 
     def site_of(self, target: str) -> SiteName:
         return "deter"
@@ -95,14 +102,22 @@ class ImaginedHistories(Histories):
         return torch.stack([torch.zeros_like(pixels[0]), *pixels], dim=1)
 
     def read(self, splices: SplicedRows, site: SiteName) -> Tensor:
-        start = self._states(splices.earlier)
+        return self._imagined(splices.earlier, self._actions_after(splices.later), site)
+
+    def read_routes(self, starts: Tensor, inputs: Tensors, is_real: Tensor, site: SiteName) -> Tensor:
+        steps = (self.step[starts, None] + torch.arange(1, is_real.shape[1])).where(is_real[:, 1:], 0)
+        return self._imagined(starts, inputs[0].gather(1, steps).T, site)[is_real]
+
+    def _imagined(self, rows: Tensor, actions: Tensor, site: SiteName) -> Tensor:
+        """(m, 1 + h, d): the `site` at the `rows` (m,), and in a rollout from each under the `actions` (h, m)."""
+        start = self._states(rows)
         seen = [start[str(site)]]
 
         def watch(visited: str, states: Tensor, _: int) -> Tensor:
             seen.extend([states.float().cpu()] if visited == site else [])
             return states
 
-        self._agent.imagine(start, self._actions_after(splices.later), [1], watch)
+        self._agent.imagine(start, actions, [1], watch)
         return torch.stack(seen, dim=1)
 
     def outputs(self, splices: SplicedRows) -> list[Tensor]:
@@ -151,6 +166,23 @@ def _roll_out(concepts: Concepts, context: AgentContext, log: MeasurementLog, ta
     return in_imagination(histories, starts, target, log)
 
 
+def _drive(
+    transition: Transition, concepts: Concepts, context: AgentContext, log: MeasurementLog, target: str
+) -> Evidence:
+    """Detours decide the claim. They count only exact readings, so the share on recorded actions stands beside them."""
+    histories = _histories(concepts, context)
+    # The routes follow from the recordings, so every checkpoint takes the same ones.
+    detours = context.once(lambda: Driver(histories, Rule(transition, histories)).detours(), Detours)
+    driven = on_detours(histories, detours, target, log)
+    rolled_out = _roll_out(concepts, context, log.under(experiment="roll_out"), target)
+    sentences = [
+        driven.finding,
+        "The agent imagines the detours, and sees the frames of the recorded routes",
+        f"{rolled_out.finding}, under the recorded actions and by squared error",
+    ]
+    return replace(driven, finding=". ".join(sentences))
+
+
 def _run(
     test: _Test, concepts: Concepts, each_checkpoint: bool, context: AgentContext, log: MeasurementLog
 ) -> dict[Condition, dict[str, Evidence]]:
@@ -160,9 +192,15 @@ def _run(
     }
 
 
-def experiments(concepts: Concepts, each_checkpoint: bool) -> dict[str, Experiment]:
-    """Each of the `concepts` is the name of a target too. Without `each_checkpoint`, only the newest is tested."""
-    tests: dict[str, _Test] = {"splice": _splice, "match": _match, "drive": _roll_out}
+def experiments(
+    concepts: Concepts, each_checkpoint: bool, transition: Transition | None = None
+) -> dict[str, Experiment]:
+    """Each of the `concepts` is the name of a target too. Without `each_checkpoint`, only the newest is tested.
+
+    A `transition` gets the truth and the actions (m,) that are taken there.
+    """
+    drive = _roll_out if transition is None else partial(_drive, transition)
+    tests: dict[str, _Test] = {"splice": _splice, "match": _match, "drive": drive}
     return {
         name: Experiment(partial(_run, test, concepts, each_checkpoint), ["history"]) for name, test in tests.items()
     }

@@ -57,7 +57,7 @@ def splits(run: Run) -> str:
 
 
 def environment_contents(run: Run) -> Contents:
-    return agent_contents(run, [erasure_topic])
+    return agent_contents(run, [paper_topic, erasure_topic] if "lone" in run.record["frames"] else [erasure_topic])
 
 
 def agent_contents(run: Run, makers: Sequence[Callable[[RunView], Topic]] = _TOPICS) -> Contents:

@@ -100,7 +100,7 @@ def paper_topic(source: RunView) -> Topic:
     tables = Chart(
         "tables",
         "The paper's Tables 3 to 6",
-        "Stars are the published figures, for a far larger agent on frames of its own.",
+        "Stars are the published figures, for a far larger agent on its own frames of Crafter.",
         source.measured("decode", variant="paper"),
         {name: partial(_table, *table) for name, table in _TABLES.items()},
         note="The paper calls its time target both elapsed time and episode count, so its figures stand beside both. "

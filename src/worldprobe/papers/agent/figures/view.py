@@ -48,7 +48,7 @@ R2 = Scale(3)
 
 def facet(title: str, scale: Scale, lines: Mapping[Any, Rows], guide: float | None = 0) -> Facet:
     """For rows of one probe."""
-    return Legend(CONDITIONS, {}).facet(title, scale, lines, guide)
+    return Legend(CONDITIONS | {"baseline pixels": CONDITIONS["pixels"]}, {}).facet(title, scale, lines, guide)
 
 
 def by_site(rows: Rows) -> dict[str, Rows]:
