@@ -36,11 +36,13 @@ plugins:
           options:
             show_root_heading: true
             show_source: false
+            docstring_options: { returns_multiple_items: false, returns_named_value: false }
             separate_signature: true
             filters: ["!^_"]
 
 nav:
   - Start: index.md
+  - choosing.md
   - Tutorials:
       - From your network to its verdicts: tutorial-examine.md
       - From your table to a verdict: tutorial-table.md
@@ -68,6 +70,7 @@ nav:
       - sweeps.md
       - troubleshooting.md
   - Explanations:
+      - claims.md
       - controls.md
       - verdicts.md
       - geometry.md

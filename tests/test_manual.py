@@ -1,6 +1,7 @@
 """The manual's code, as it is written. Only the model is swapped for a tiny one, with layers and names to fit it."""
 
 import doctest
+import inspect
 import re
 import shlex
 import textwrap
@@ -85,6 +86,7 @@ def test_from_capture_to_steering(tiny_folder, tmp_path, monkeypatch):
         *(f"docs/{name}.md" for name in ("probes", "spatial", "studies")),
         thorough("docs/dynamics.md"),
         thorough("docs/environments.md"),
+        thorough("docs/geometry.md"),
         thorough("docs/policies.md"),
         thorough("docs/prompts.md"),
         thorough("docs/reports.md"),
@@ -102,6 +104,19 @@ def test_the_python_of_a_guide_runs(page, tiny_folder, tmp_path, monkeypatch):
 def test_every_public_name_has_an_example(module):
     examples_in = doctest.DocTestParser().get_examples
     assert [name for name in module.__all__ if not examples_in(getattr(module, name).__doc__)] == []
+
+
+MAIN_CALLS = (
+    "examine examine_policy probe run spatial probe_dreamer train_dreamer evaluate_dreamer record_episodes "
+    "fit_subspace intervene patch capture generate score steer load_model compare sweep"
+)
+
+
+@pytest.mark.parametrize("name", MAIN_CALLS.split())
+def test_a_main_call_explains_each_of_its_arguments(name):
+    call = getattr(wp, name)
+    section = inspect.getdoc(call).partition("Args:\n")[2].partition("\n\n")[0]
+    assert re.findall(r"^    (\w+): ", section, re.MULTILINE) == list(inspect.signature(call).parameters)
 
 
 @pytest.mark.parametrize("module", [thorough(wp), analysis], ids=["worldprobe", "analysis"])

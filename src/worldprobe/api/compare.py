@@ -67,10 +67,17 @@ def _folders(given: Iterable[str | os.PathLike[str]]) -> Iterator[Path]:
 def compare(
     runs: Iterable[str | os.PathLike[str]] | str | os.PathLike[str], *, out: str | os.PathLike[str] | None = None
 ) -> Comparison:
-    """Write one report and one table on `runs`: run folders, or the folders of sweeps.
+    """Write one report and one table on several runs.
 
-    A mapping gives each run a name. The largest set that asked one question, or has the same test rows, is compared.
-    The others are named, with the reason.
+    The largest set that asked one question, or has the same test rows, is compared. The others are named, with the
+    reason.
+
+    Args:
+        runs: Run folders, or the folders of sweeps. A mapping gives each run a name.
+        out: The folder for the report and the table.
+
+    Returns:
+        A `Comparison`.
 
     Examples:
         >>> wp.compare({"mine": results.path}, out="runs/named").report.name

@@ -31,14 +31,21 @@ def record_episodes(
     steps: int = 100,
     seed: int = 0,
 ) -> Dataset:
-    """Play `episodes` of "crafter" or of a Gymnasium id, each for at most `steps` frames, and keep their truth.
+    """Play episodes of an environment, and keep their frames, actions and truth.
 
-    `targets` are names in the environment's `info` or of its attributes, or a function from (env, info) to values by
-    name. `policy` is a DreamerV3 checkpoint, or a function from (images, previous actions, is_first), each with a row
-    for each of several environments, to their actions. By default a random action is held for a few steps.
+    Args:
+        environment: "crafter", or a Gymnasium id.
+        targets: Names in the environment's `info` or of its attributes, or a function from (env, info) to values by
+            name.
+        policy: A DreamerV3 checkpoint, or a function from (images, previous actions, is_first), each with a row for
+            each of several environments, to their actions. By default a random action is held for a few steps.
+        episodes: How many are played.
+        steps: An episode is cut off after so many frames.
+        seed: Fixes the episodes.
 
-    The dataset's inputs are `image`, uint8 (episodes, steps, 64, 64, 3), and `action` (episodes, steps), which led to
-    the image. Each target is (episodes, steps, k), and the mask marks the real steps.
+    Returns:
+        A `Dataset`. Its inputs are `image`, uint8 (episodes, steps, 64, 64, 3), and `action` (episodes, steps), which
+        led to the image. Each target is (episodes, steps, k), and the mask marks the real steps.
 
     Examples:
         >>> episodes = wp.record_episodes("minigrid:MiniGrid-FourRooms-v0", "agent_pos", episodes=4, steps=10)

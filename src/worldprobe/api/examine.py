@@ -70,20 +70,66 @@ def examine(
     scheduler: str | None = None,
     dry_run: bool = False,
 ) -> Results | DryRun:
-    """Does `network` hold each target of `truth`, where, and does it use it? The report goes to `out`.
+    """Does `network` hold each target of `truth`, where, and does it use it?
 
-    `network` is a `torch.nn.Module`, a loaded model or a hub id. `inputs` is a tensor with a row for each example, a
-    mapping of them, or texts. A target has a value for each example, or is `Target(values, per_step=True)`.
-    `inputs` may also be a `Dataset`, such as recorded episodes, and `truth` then names some of its targets.
-    In a DataFrame or a Hugging Face dataset, `truth`, `text`, `answer`, `groups`, `split` and `time` name columns.
-    `spans` names places in the texts, each of which is scanned beside the last token, and so are the slots of a
-    `template` over columns. With `places`, truth for each step has a value for each of those, and not for each token.
-    `loss(outputs, truth)` gives (n,) or (n, steps), and is needed to test use. `further` names experiments of your
-    own, each a function of (context, log), and `claims` names `Claim`s of your own. The same call resumes,
-    or if the network or the data has changed, sets the earlier run aside.
-    `transition(truth, inputs)` gives the truth after one more step's inputs, and is needed for `lawful`.
-    `across` labels each example, or each step, with a condition such as its room, and is needed for `general`.
-    With `dry_run`, it only prints and returns the sites, axes and carried state that it has found, and the cost.
+    The same call resumes. If the network or the data has changed, it sets the earlier run aside and measures afresh.
+
+    Args:
+        network: A `torch.nn.Module`, a model from `load_model`, or a hub id.
+        inputs: A tensor or array with a row for each of n examples, or a tuple, dict or loader of them. A language
+            model or an encoder takes texts or images. They may also be a DataFrame, a Hugging Face dataset or a
+            `Dataset`.
+        truth: What is true of each example, by name: numbers (n,), vectors (n, k), classes, or a `Target`, as for
+            angles and for truth at each step. For a table or a `Dataset`, the names alone.
+        loss: A function of (outputs, truth) that says how wrong the outputs are, as (n,) or (n, steps). It is needed to
+            test use.
+        transition: A function of (truth, one step's inputs) that gives the truth after that step. It is needed for
+            `lawful`.
+        across: Labels of conditions for each example or each step, as in {"room": rooms}, or the names of columns or
+            targets. It is needed for `general`.
+        spans: Named places in the texts, each as characters (start, end) for every text. Each is scanned beside the
+            last token.
+        places: For truth at some places of a text and not at each token: a regular expression, or for each text
+            the characters (start, end) of each place.
+        text: In a table, the column of texts.
+        template: In a table, a prompt with slots for columns, such as "{city} is in". Each slot becomes a span.
+        answer: In a table, the column of what the model should say next, or a template of it. It makes the loss.
+        baselines: Features of your own by name, each (n, k) or (n, steps, k). `beyond_inputs` must lead them too.
+        out: The run's folder. By default it is a new one under `runs/`.
+        mask: (n, steps), True at the steps to score. By default those are all but padding. The network does not get it.
+        groups: A label for each example. Examples with one label stay in one split, and count as one in intervals.
+            Groups are taken to be independent, so `range(n)` declares that the examples are.
+        split: "train", "validation", "test" or "unused" for each example. By default 60%, 15% and 25% are drawn.
+        time: A number or a date for each example, if they were recorded one after another. They are then split by
+            blocks of time.
+        sites: The names or patterns of the submodules, variables or layers to read. By default they are found by
+            running the network.
+        axes: For any site whose axes cannot be measured, their names in order: "examples", "steps", "units" or
+            "places".
+        seed: Fixes the split, the probes and the controls.
+        untrained: A function that builds the network afresh, for its untrained twins. By default a copy initialises
+            itself again.
+        twins: How many untrained twins are drawn at first: by default 3, or 1 from a million parameters on.
+        controls: Whether the controls are run. Without them, the claims that need one are not run.
+        experiments: Some of "decode", "locate", "erase", "swap", "shape", "transfer", "splice", "match" and "drive", or
+            of `further`.
+        further: Experiments of your own by name, each a function of (context, log).
+        claims: `Claim`s of your own by name, which are judged and shown like the standard ones.
+        checkpoint: The network's step of training, by which `compare` draws curves over training.
+        at: Where a text or an image is read: at its "last" token or as the "mean". An encoder also has "first" and
+            "all".
+        device: For a model that is given by name: "cpu", "cuda", "cuda:N" or "mps". By default it is the best one
+            present.
+        device_map: In place of `device`, how transformers spreads the model over several devices, such as "auto".
+        dtype: The precision of a model that is given by name, such as "bfloat16". By default it is "float32".
+        revision: A branch, tag or commit of a model on the hub.
+        trust_remote_code: Whether code that comes with the model may run.
+        scheduler: The address of a Dask scheduler, whose workers then share a language model's capture.
+        dry_run: Only print and return what would be read, and what that would cost. No probe is fitted.
+
+    Returns:
+        The `Results`, with a verdict on each claim, every measurement and the path of the report. With `dry_run`, a
+        `DryRun`.
 
     Examples:
         >>> results = wp.examine(net, X, {"position": Y}, loss=loss, out="runs/net")

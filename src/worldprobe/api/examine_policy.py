@@ -43,17 +43,33 @@ def examine_policy(
     twins: int | None = None,
     experiments: Iterable[str] | str = "all",
 ) -> Results:
-    """Does `policy` hold each of the `targets`, where, and does that guide its behaviour? The report goes to `out`.
+    """Does `policy` hold each of the `targets`, where, and does that guide its behaviour?
 
-    `policy(observations, state)` returns logits or a distribution, and its next state. It gets a batch of observations
-    as tensors, and None as its first state. It is a module, a function that calls one, or sb3-contrib's `RecurrentPPO`.
-    `environment` is a Gymnasium id, or a function that makes one. `targets` are names in the environment's `info` or
-    of its attributes, or a function from (env, info) to values by name. `kinds` may call each a "number" or a "class".
+    Args:
+        policy: A module or a function from (observations, state) to (logits or a distribution, the next state), or
+            sb3-contrib's `RecurrentPPO`. It gets a batch of observations as tensors, and None as its first state.
+        environment: A Gymnasium id, or a function that makes a new environment.
+        targets: Names in the environment's `info` or of its attributes, or a function from (env, info) to values by
+            name.
+        episodes: How many are played. 60% fit the probes, 15% choose the edits, and 25% score them.
+        steps: An episode is cut off after so many.
+        deterministic: Whether the likeliest action is taken, in place of one that is drawn.
+        kinds: "number" or "class" for any target whose kind would otherwise be inferred from its values.
+        path: The position that the report follows, named in the way of a target.
+        loss: As for `examine`, on the logits (episodes, steps, actions). Only claims about the outputs, such as
+            `steerable`, need it.
+        transition: A function of (truth, observations) that gives the truth at the step which shows those observations.
+            It is needed for `lawful`.
+        out: The run's folder. By default it is a new one under `runs/`.
+        sites: The names or patterns of the sites to read. By default they are found by running the policy.
+        seed: Fixes the episodes, their split, the probes and the controls.
+        untrained: A function that builds the network afresh, for its untrained twins. By default a copy initialises
+            itself again.
+        twins: How many untrained twins are drawn at first: by default 3, or 1 from a million parameters on.
+        experiments: As for `examine`. Those in closed loop are "erase" and "guide".
 
-    It plays `episodes` of at most `steps`, and draws its actions unless it is `deterministic`. `path` names the
-    position that the report follows, in the way of a target. `loss(outputs, truth)` is as for `examine`, on the logits
-    (episodes, steps, actions), and is needed only for the claims about the outputs, such as `steerable`.
-    `transition(truth, observations)` gives the truth at the step that shows those observations, and tests `lawful`.
+    Returns:
+        The `Results`, with a verdict on each claim, every measurement and the path of the report.
 
     Examples:
         >>> class Policy(torch.nn.Module):

@@ -46,22 +46,26 @@ def intervene(
 ) -> AbstractContextManager[None]:
     """Change the states at `site` in every `capture`, `generate`, `score`, `patch` and forward pass inside the block.
 
-    A language model's `site` is a layer, or a block's part: "3.attention", "3.mlp" or "3.head.0". With pictures it may
-    be "vision.3" or "image.3", and an encoder-decoder's is "encoder.3" or "decoder.3". A module's is named as in
-    `examine`. Its examples stand for prompts, and its steps for tokens. Give one of:
+    Give one of `change`, `add`, `replace`, `scale` and `erase`. A module's examples stand for the n prompts, and its
+    steps for tokens. Blocks may be nested, and the outer change comes first. A change that was never made is an error
+    when the block ends.
 
-    - `add` or `replace`: a vector (d,), or (n, d) with one for each of the n prompts. With `within`, directions
-      (d, r) or a `Subspace`, `replace` swaps only what lies in their span.
-    - `scale`: a number, or (n,).
-    - `erase`: an eraser from `fit_eraser`, or directions (d,) or (d, r) to project out.
-    - `change`: a function from states (m, d) to states (m, d), or a list with one for each prompt.
-
-    `at` is "all", "last" (the prompt's last token and every one after it), or token positions, which count from the
-    prompt's end if negative. In its place, `spans` gives characters as (start, end): one span for each prompt, or one
-    for all. Blocks may be nested, and the outer change comes first.
-
-    A module's axes are measured at its first call. Where they cannot be, `axes` names each axis of the site's tensor
-    as "examples", "steps", "units" or "places". A change that was never made is an error when the block ends.
+    Args:
+        model: A model from `load_model`, or any `torch.nn.Module`.
+        site: A language model's layer, or a block's part: "3.attention", "3.mlp" or "3.head.0". With pictures it may be
+            "vision.3" or "image.3", and an encoder-decoder's is "encoder.3" or "decoder.3". A module's is named as in
+            `examine`.
+        change: A function from states (m, d) to states (m, d), or a list with one for each prompt.
+        add: A vector (d,) to add, or (n, d) with one for each prompt.
+        replace: A vector (d,) or (n, d) that takes the states' place.
+        scale: A number, or (n,), by which the states are multiplied.
+        erase: An eraser from `fit_eraser`, or directions (d,) or (d, r) to project out.
+        within: Directions (d, r), or a `Subspace`. `replace` then swaps only what lies in their span.
+        at: "all" tokens, "last" for the prompt's last token and every one after it, or positions, which count from the
+            prompt's end if negative.
+        spans: In place of `at`, characters as (start, end): one span for each prompt, or one for all.
+        axes: A module's axes are measured at its first call. Where they cannot be, this names each axis of the site's
+            tensor as "examples", "steps", "units" or "places".
 
     Examples:
         >>> with wp.intervene(lm, "2.mlp", scale=0):

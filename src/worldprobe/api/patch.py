@@ -116,14 +116,27 @@ def patch(
 ) -> Patching:
     """Copy states from one prompt of each pair into the other, a site and position at a time, and measure the effect.
 
-    "denoise" runs the `corrupt` prompt with states of the `clean` one, and "noise" does the reverse.
-    The metric is the log-probability of each pair's answer; with `wrong`, the answer's logit less the wrong one's; or
-    `metric(logits, pairs)`, from the next token's logits (m, vocabulary) and their pairs' numbers (m,) to (m,).
-    `over` is "layers", "attention", "mlp" or "heads", in all `layers` by default. With pictures it may be "image" or
-    "vision", which are patched whole by default, and for an encoder-decoder it is "encoder" or "decoder".
-    By default each token is patched alone, and a head at all tokens together. `at` is "all", "last" or positions.
-    `spans` names characters to patch together, as {name: (clean_spans, corrupt_spans)}, and aligns unequal prompts.
-    With `out`, that folder gets the table and a report.
+    Args:
+        lm: A model from `load_model`.
+        clean: The prompts on which the model gives the answer.
+        corrupt: For each of those, a prompt on which it does not.
+        answers: Each pair's answer, or one for all. Alone, the metric is its log-probability.
+        wrong: With it, the metric is the answer's logit less this one's.
+        metric: In place of both, a function from the next token's logits (m, vocabulary) and their pairs' numbers (m,)
+            to (m,).
+        over: "layers", "attention", "mlp" or "heads". With pictures it may be "image" or "vision", which are patched
+            whole by default, and for an encoder-decoder it is "encoder" or "decoder".
+        layers: The layers or blocks to patch. By default all are.
+        at: Positions, "last", or "all" tokens together. By default each token is patched alone, and a head at all
+            tokens together.
+        spans: Characters to patch together, as {name: (clean_spans, corrupt_spans)}. They also align prompts of unequal
+            length.
+        direction: "denoise" runs the corrupt prompt with states of the clean one, and "noise" does the reverse.
+        chat: Whether a plain text is a user's turn in the model's chat template.
+        out: A folder for the table and a report.
+
+    Returns:
+        A `Patching`, with the effect of each patch and its interval.
 
     Examples:
         >>> wp.patch(lm, texts[:1], texts[1:], " above", over="mlp", at="last").values.shape == (1, lm.depth)

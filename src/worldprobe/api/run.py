@@ -42,11 +42,28 @@ def run(
     scheduler: str | None = None,
     dry_run: bool = False,
 ) -> Results | DryRun:
-    """Run `study` on `subject`, and write the report to `out`. The same call resumes.
+    """Run `study` on `subject`, and write its report. The same call resumes.
 
-    `subject` is a `torch.nn.Module`, a language model (a hub id, a folder, or the result of `load_model`), a `Subject`,
-    or activations in any form that `probe` takes, with a row for each row of the study's one dataset.
-    With `dry_run`, it only prints and returns what would be read, and the cost.
+    Args:
+        study: A `Study`.
+        subject: A `torch.nn.Module`, a language model (a hub id, a folder, or the result of `load_model`), a `Subject`,
+            or activations in any form that `probe` takes, with a row for each row of the study's one dataset.
+        out: The run's folder. By default it is a new one under `runs/`.
+        experiments: Some of the study's, by name. A later call may add others to the run.
+        controls: Whether the controls are run. Without them, the claims that need one are not run.
+        seed: Fixes the split, the probes and the controls.
+        device: For a model that is given by name: "cpu", "cuda", "cuda:N" or "mps". By default it is the best one
+            present.
+        device_map: In place of `device`, how transformers spreads the model over several devices, such as "auto".
+        dtype: The precision of a model that is given by name, such as "bfloat16". By default it is "float32".
+        revision: A branch, tag or commit of a model on the hub.
+        trust_remote_code: Whether code that comes with the model may run.
+        scheduler: The address of a Dask scheduler, whose workers then share a language model's capture.
+        dry_run: Only print and return what would be read, and what that would cost. No probe is fitted.
+
+    Returns:
+        The `Results`, with a verdict on each claim, every measurement and the path of the report. With `dry_run`, a
+        `DryRun`.
 
     Examples:
         >>> wp.run(wp.Study("room", data), {"hidden": X}, out="runs/room").verdicts["position_decodable"]["verdict"]

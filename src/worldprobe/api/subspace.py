@@ -40,11 +40,37 @@ def fit_subspace(
     steps: int = SubspaceSearch.steps,
     batch_size: int = SubspaceSearch.batch_size,
 ) -> Subspace:
-    """The subspace in which a swap of `target`, by default the first, best makes the outputs follow the donor.
+    """Learn the subspace in which a swap of a target best makes the outputs follow the donor.
 
-    The arguments that `examine` has too mean the same. Validation examples choose among the `sites` and `ranks`, and
-    the scores are on test examples. With `controls`, random subspaces and the same search on a twin are scored too.
-    A language model is swapped at each text's last token, or in all tokens of its characters `spans` (n, 2).
+    Validation examples choose the site and the rank, and the scores are on test examples.
+
+    Args:
+        network: As for `examine`.
+        inputs: As for `examine`.
+        truth: As for `examine`.
+        loss: As for `examine`.
+        target: The name of the target that is swapped. By default it is the first.
+        sites: The sites to choose among.
+        ranks: The ranks to choose among. By default they are the probe's, and two and four times that.
+        mask: (n, steps), True at the steps to score. By default those are all but padding. The network does not get it.
+        groups: A label for each example. Examples with one label stay in one split, and count as one in intervals.
+            Groups are taken to be independent, so `range(n)` declares that the examples are.
+        split: "train", "validation", "test" or "unused" for each example. By default 60%, 15% and 25% are drawn.
+        time: A number or a date for each example, if they were recorded one after another. They are then split by
+            blocks of time.
+        spans: For a language model, the characters (n, 2) in all of whose tokens it is swapped. By default it is
+            swapped at each text's last token.
+        axes: For any site whose axes cannot be measured, their names in order: "examples", "steps", "units" or
+            "places".
+        seed: Fixes the split, the probes and the controls.
+        untrained: A function that builds the network afresh, for its untrained twins. By default a copy initialises
+            itself again.
+        controls: Whether random subspaces, and the same search on an untrained twin, are scored too.
+        steps: The most steps of Adam in each search.
+        batch_size: Swaps in each of those steps.
+
+    Returns:
+        A `Subspace`, with its site, its basis (d, rank) and its scores.
 
     Examples:
         >>> wp.fit_subspace(net, X, {"position": Y}, loss, sites="1", ranks=2).basis.shape

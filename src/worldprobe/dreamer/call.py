@@ -44,10 +44,31 @@ def train_dreamer(
     start_from: str | os.PathLike[str] | None = None,
     dtype: str | None = None,
 ) -> Path:
-    """Train an agent, and return its run folder. A setting that is None takes the preset's value.
+    """Train a DreamerV3 agent. The same call resumes, and a call with more `steps` extends a finished run.
 
-    The same call resumes, and a call with more `steps` extends a finished run. `start_from` is a run folder or a
-    checkpoint, ours or official, whose weights a new run trains further. `steps` then includes those it has taken.
+    A setting that is None takes the preset's value.
+
+    Args:
+        out: The run's folder.
+        preset: "smoke", "quick", "long", "paper" or "room".
+        environment: "crafter", "dark-room", or a Gymnasium id.
+        size: "tiny", "1m", "12m", "25m", "50m", "100m", "200m" or "400m".
+        steps: Steps in the environment, with any that `start_from` has taken.
+        seed: Fixes the weights, the maps and every draw.
+        device: Where the agent is trained. By default it is the best one present.
+        batch_size: Sequences in an update.
+        batch_length: Steps in each of those sequences.
+        train_ratio: Replayed steps for each new one.
+        learning_rate: That of the optimiser.
+        entropy_bonus: The weight of the policy's entropy in its loss.
+        reward_weight: The weight of the reward's loss.
+        replay_gib: The most memory that the replay may take, in GiB.
+        checkpoint_every: Steps between two checkpoints.
+        start_from: A run folder or a checkpoint, ours or official, whose weights a new run trains further.
+        dtype: "float32", or "bfloat16" for the updates. The weights stay in float32.
+
+    Returns:
+        The path of the run's folder.
 
     Examples:
         >>> wp.train_dreamer(preset="smoke", environment="recall", out="runs/agent").name
@@ -90,9 +111,18 @@ def evaluate_dreamer(
 ) -> pd.DataFrame:
     """Play fresh episodes, and measure the agent's score, return and predictions beside their baselines.
 
-    `checkpoint` is a run folder or a checkpoint, ours or official; by default, the agent that comes with worldprobe.
-    An episode is cut off after `steps`: by default after 1,000, and only if the environment has no time limit.
-    The table has the columns of a run's `measurements.csv`.
+    Args:
+        checkpoint: A run folder or a checkpoint, ours or official. By default it is the agent that comes with
+            worldprobe.
+        episodes: How many are played.
+        seed: Fixes the maps and the actions that are drawn.
+        device: Where the agent runs. By default it is the best one present.
+        environment: By default it is the one that the agent was trained on.
+        steps: An episode is cut off after so many: by default after 1,000, and only if the environment has no time
+            limit.
+
+    Returns:
+        A table with the columns of a run's `measurements.csv`.
 
     Examples:
         >>> table = wp.evaluate_dreamer(episodes=2)

@@ -44,9 +44,16 @@ class Sweep:
 def sweep(
     file: str | os.PathLike[str], *, scheduler: str | None = None, out: str | os.PathLike[str] | None = None
 ) -> Sweep:
-    """Run the jobs of a TOML `file` that `out` does not yet hold, and compare the runs.
+    """Run the jobs of a sweep that are not yet done, and compare the runs. A failed job stops no other.
 
-    They run one after another, or on the workers of the Dask `scheduler` at that address. A failed job stops no other.
+    Args:
+        file: A TOML file that names the study, and the models, revisions or checkpoints and the seeds to run it on.
+        scheduler: The address of a Dask scheduler, whose workers then run the jobs. Without it they run one after
+            another.
+        out: The folder for all the runs and their comparison.
+
+    Returns:
+        A `Sweep`, with its runs, its failures and the comparison.
 
     Examples:
         >>> wp.sweep("sweeps/small.toml", out="runs/sizes").comparison.report  # doctest: +SKIP

@@ -78,14 +78,53 @@ def probe(
     scheduler: str | None = None,
     dry_run: bool = False,
 ) -> Results | DryRun:
-    """Probe each `target` column of `table` (a DataFrame, a dataset, a file, or "cities"), and report to `out`.
+    """Does a network hold the `target` columns of a table? The same call resumes.
 
-    A language `model` reads the column `text`, inside the `template` if there is one. For a vision model that column
-    names image files. Or give `activations`, with a row for each row of the table: a file, an array, a mapping of
-    names to arrays, a `Recorder` or a capture. The same call resumes.
-    With `answer`, the column of what the model should say next, or with a `loss`, use is tested too.
-    `across` names columns of conditions, such as the country, and is needed for `general`.
-    `sites` and `groups`, as `examine` has them, are `layers` and `group`.
+    Args:
+        table: A DataFrame, a Hugging Face dataset, a CSV, TSV, Excel, Parquet or JSON Lines file, or "cities".
+        target: Columns of numbers, dates or classes, or a latitude and a longitude. A suffix such as ":class" says
+            which.
+        text: The column of names that the model reads. For a vision model it names image files.
+        template: A prompt with slots for columns, such as "{creator}: {title}".
+        answer: The column of what the model should say next. With it, use is tested too.
+        loss: In place of `answer`, a loss as for `examine`.
+        model: A hub id, a folder, or a model from `load_model`.
+        activations: In place of a model, states with a row for each row of the table: a file, an array, a mapping of
+            names to arrays, a `Recorder` or a capture.
+        untrained: The same as `activations`, from an untrained network.
+        at: Where the name is read: at its "last" token or as the "mean". An encoder also has "first" and "all".
+        layers: Numbers of layers, parts such as "3.mlp", or the names of arrays. By default all are read.
+        sites: The name that `examine` has for `layers`.
+        split: A column of your own that says which rows train and which test.
+        group: A column whose equal rows stay in one split.
+        groups: The name that `examine` has for `group`.
+        across: Columns of conditions, such as the country. They are needed for `general`.
+        hold_out: A block of rows to test on, such as "country=France" or "year=1990..1999".
+        time: A column of dates or numbers. The last quarter of the rows is then the test.
+        rows: Study only a random sample of so many.
+        sheet: The sheet of a workbook. By default it is the one with these columns.
+        encoding: That of a text file, such as "cp1252". By default it is UTF-8.
+        decimal: "." or ",", where the numbers leave a doubt.
+        date_order: "dmy" or "mdy", where the dates leave a doubt.
+        out: The run's folder. By default it is a new one under `runs/`.
+        preset: "smoke" samples 300 rows, "quick" takes all, and "paper" also gives the MLP four weight decays to choose
+            from.
+        experiments: Some of "decode", "locate", "erase", "swap", "shape" and "transfer".
+        controls: Whether the controls are run. Without them, the claims that need one are not run.
+        twins: How many untrained twins are drawn at first.
+        seed: Fixes the split, the probes and the controls.
+        device: For a model that is given by name: "cpu", "cuda", "cuda:N" or "mps". By default it is the best one
+            present.
+        device_map: In place of `device`, how transformers spreads the model over several devices, such as "auto".
+        dtype: The precision of a model that is given by name, such as "bfloat16". By default it is "float32".
+        revision: A branch, tag or commit of a model on the hub.
+        trust_remote_code: Whether code that comes with the model may run.
+        scheduler: The address of a Dask scheduler, whose workers then share a language model's capture.
+        dry_run: Only print and return what would be read, and what that would cost. No probe is fitted.
+
+    Returns:
+        The `Results`, with a verdict on each claim, every measurement and the path of the report. With `dry_run`, a
+        `DryRun`.
 
     Examples:
         >>> table = pd.DataFrame({"x": Y[:, 0]})

@@ -83,14 +83,26 @@ def probe_dreamer(
     environment: str | None = None,
     targets: Targets | None = None,
 ) -> Results:
-    """Study where a DreamerV3 agent keeps space and time, and write the report to `out`.
+    """Where does a DreamerV3 agent keep space and time? The same call resumes.
 
-    `checkpoint` is a run folder or a checkpoint, ours or official; by default, the agent that comes with worldprobe,
-    whose earlier checkpoints are studied only if `checkpoints` asks for them.
-    The same call resumes, and a call with further `experiments` adds them to the run.
+    Args:
+        checkpoint: A run folder or a checkpoint, ours or official. By default it is the agent that comes with
+            worldprobe.
+        out: The run's folder. By default it is a new one under `runs/`.
+        preset: How many episodes and checkpoints are studied: "smoke", "quick" or "paper".
+        policy: Who plays the episodes: "wander", which mostly keeps its direction, or "agent".
+        episodes: In place of the preset's number. Verdicts need 80 or more.
+        checkpoints: The most to study: the newest, and others evenly spaced back to the first. Of the agent in the
+            package, only the newest is studied unless this is given.
+        experiments: Their names. A later call may add others to the run.
+        seed: Fixes the episodes, their split, the probes and the controls.
+        device: Where the agent runs. By default it is the best one present.
+        environment: By default it is the one that the agent was trained on.
+        targets: Outside Crafter and the dark room: names in the environment's `info` or of its attributes, or a
+            function from (env, info) to values by name.
 
-    Outside Crafter and the dark room, give `targets`: names in the environment's `info` or of its attributes, or a
-    function from (env, info) to values by name. The `environment` is by default the one that the agent was trained on.
+    Returns:
+        The `Results`, with a verdict on each claim, every measurement and the path of the report.
 
     Examples:
         >>> run = wp.probe_dreamer(preset="smoke", experiments="moves", out="runs/agent-study")

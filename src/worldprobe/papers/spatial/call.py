@@ -39,10 +39,27 @@ def spatial(
     revision: str | None = None,
     trust_remote_code: bool = False,
 ) -> Results:
-    """Run the study on `model` (a hub id, a folder, or the result of `load_model`), and write its report to `out`.
+    """Does a language model hold a linear model of spatial relations? The same call resumes.
 
-    `relations` is "space", "compass", "time" or a TOML file. The same call resumes, and a call with further
-    `experiments` adds them to the run.
+    Args:
+        model: A hub id, a folder, or a model from `load_model`.
+        relations: "space", "compass", "time", or a TOML file of your own.
+        out: The run's folder. By default it is a new one under `runs/`.
+        preset: How much text each experiment gets: "smoke", "quick" or "paper".
+        layers: Where the geometry and the edits are measured. By default they are the paper's three, scaled to the
+            model's depth.
+        experiments: Their names, or "default", "paper" or "all". A later call may add others to the run.
+        controls: Whether the controls are run. Without them, the claims that need one are not run.
+        seed: Fixes the split of the objects, the probes and the controls.
+        device: For a model that is given by name: "cpu", "cuda", "cuda:N" or "mps". By default it is the best one
+            present.
+        device_map: In place of `device`, how transformers spreads the model over several devices, such as "auto".
+        dtype: The precision of a model that is given by name, such as "bfloat16". By default it is "float32".
+        revision: A branch, tag or commit of a model on the hub.
+        trust_remote_code: Whether code that comes with the model may run.
+
+    Returns:
+        The `Results`, with a verdict on each claim, every measurement and the path of the report.
 
     Examples:
         >>> run = wp.spatial(lm, preset="smoke", experiments="inverse", controls=False, out="runs/space")

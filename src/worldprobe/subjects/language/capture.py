@@ -55,20 +55,27 @@ def capture(
     method: str = "auto",
     scheduler: str | None = None,
 ) -> Activations:
-    """Read `layers` (default: all) for each text. The result gives a float32 tensor (len(texts), d) for each layer.
+    """Read a model's states for each text.
 
-    A block's part may stand for a layer, as in `intervene`: "3.attention", "3.mlp" or "3.head.0".
-    `at` is "last" (the default), "mean" (over the text's own tokens), or one (start, end) character span for each
-    text, whose tokens are averaged. A text may be a list of messages, and with `chat` a string is a user's turn. Then
-    "last" is the token before the model's answer, and the others count within the last message.
-    With `out`, rows stream to that folder, and the same call resumes after an interruption.
-    `method` is "auto", "tree" (an error where the tree would be wrong) or "plain".
-    With the address of a Dask `scheduler`, its workers share the rows. That needs `out`.
+    Args:
+        lm: A model from `load_model`.
+        texts: Texts or lists of messages. An encoder takes texts or images, and a vision-language model also takes
+            {"images": images, "text": questions}.
+        layers: Numbers of layers, by default all. A block's part may stand for one: "3.attention", "3.mlp" or
+            "3.head.0". An encoder-decoder has "encoder.3" and "decoder.3". A vision-language model has "vision.3" in
+            its tower and "image.3" at the picture's tokens, which are read as their means.
+        at: "last", the default; "mean", over the text's own tokens; or characters (start, end) for each text, whose
+            tokens are averaged. In a conversation "last" is the token before the model's answer, and the others count
+            within the last message. An encoder also has "first", its class token, and "all". A sentence-transformers
+            model is read by default as it pools.
+        chat: Whether a plain text is a user's turn in the model's chat template.
+        out: A folder that the rows stream to. The same call then resumes after an interruption.
+        method: "auto", "tree" (an error where the prefix tree would be wrong) or "plain". An encoder always runs in
+            plain batches.
+        scheduler: The address of a Dask scheduler, whose workers share the rows. It needs `out`.
 
-    An encoder takes texts or images. It always runs in plain batches, and `at` may also be "first", its class token,
-    or "all". A sentence-transformers model is read by default as it pools. An encoder-decoder has the sites "encoder.3"
-    and "decoder.3". A vision-language model also takes {"images": images, "text": questions}, and then has the sites
-    "vision.3" in its tower and "image.3" at the picture's tokens, which are read as their means.
+    Returns:
+        `Activations`, which give a float32 tensor (len(texts), d) for each layer.
 
     Examples:
         >>> wp.capture(lm, texts, layers=[1, 2], at="mean")[2].shape == (2, lm.width)

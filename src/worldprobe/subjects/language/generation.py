@@ -32,8 +32,15 @@ def generate(
 ) -> list[str]:
     """Continue each prompt greedily, up to an end token.
 
-    A prompt is a text or a list of messages. With `chat`, a text is a user's turn. A vision-language model also takes
-    {"images": images, "text": questions}, whose texts are always a user's turns.
+    Args:
+        lm: A model from `load_model`.
+        prompts: Texts or lists of messages. A vision-language model also takes {"images": images, "text": questions},
+            whose texts are always a user's turns.
+        max_new_tokens: The most tokens in a continuation.
+        chat: Whether a plain text is a user's turn in the model's chat template.
+
+    Returns:
+        The text that follows each prompt.
 
     Examples:
         >>> first, second = wp.generate(lm, texts, max_new_tokens=3)
@@ -53,10 +60,17 @@ def generate(
 def score(
     lm: LanguageModel | EncoderDecoder, prompts: Prompts, continuations: Sequence[str], *, chat: bool = False
 ) -> Tensor:
-    """The log-probability (len(prompts),) of each prompt's continuation, such as " left", summed over its tokens.
+    """How likely is each prompt's continuation?
 
-    A prompt is a text or a list of messages. With `chat`, a text is a user's turn. A vision-language model also takes
-    {"images": images, "text": questions}, whose texts are always a user's turns.
+    Args:
+        lm: A model from `load_model`.
+        prompts: Texts or lists of messages. A vision-language model also takes {"images": images, "text": questions},
+            whose texts are always a user's turns.
+        continuations: A text for each prompt, such as " left".
+        chat: Whether a plain text is a user's turn in the model's chat template.
+
+    Returns:
+        The log-probabilities (len(prompts),), each summed over its continuation's tokens.
 
     Examples:
         >>> wp.score(lm, texts, [" above", " below"]).shape

@@ -41,14 +41,22 @@ def load_model(
     revision: str | None = None,
     trust_remote_code: bool = False,
 ) -> Any:
-    """Load a causal language model or a PEFT adapter from a hub id or a folder, or wrap a model that is loaded already.
+    """Load a model from the hub or a folder, or wrap one that is loaded already.
 
-    That gives a `LanguageModel`, as a vision-language model does. A text encoder or a vision model gives an `Encoder`,
-    and a model such as T5 an `EncoderDecoder`. A loaded model needs its `tokenizer`, or for images its `processor`.
+    Args:
+        model: A hub id or a folder, of a model or a PEFT adapter, or a loaded model. That stays as it is, unless
+            `device` or `dtype` is given.
+        tokenizer: That of a loaded model.
+        processor: In place of `tokenizer`, for a loaded model that takes images.
+        device: "cpu", "cuda", "cuda:N" or "mps". By default it is the best one present.
+        device_map: In place of `device`, how transformers spreads the model over several devices, such as "auto".
+        dtype: The precision, such as "bfloat16". By default it is "float32".
+        revision: A branch, tag or commit of a model on the hub.
+        trust_remote_code: Whether code that comes with the model may run.
 
-    `device` defaults to the best one present and `dtype` to float32. A loaded model stays as it is unless they are
-    given. A model's own code runs only with `trust_remote_code`. A `device_map`, such as "auto", shards the model as
-    transformers does.
+    Returns:
+        A `LanguageModel` for a causal language model or a vision-language model, an `Encoder` for a text encoder or a
+        vision model, and an `EncoderDecoder` for a model such as T5.
 
     Examples:
         >>> half = wp.load_model("HuggingFaceTB/SmolLM2-135M-Instruct", dtype="bfloat16")

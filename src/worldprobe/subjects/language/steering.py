@@ -24,11 +24,18 @@ def steer(
     *,
     spans: Sequence[Span] | None = None,
 ) -> Iterator[None]:
-    """Add `strength * vector` (d,) to `layer` in every `capture`, `generate` and `score` inside the block.
+    """Add a vector to a layer in every `capture`, `generate` and `score` inside the block.
 
-    `at` is "all", "last" (the prompt's last token and every one after it), or token positions in the prompt, which
-    count from its end if negative. In its place, `spans` gives characters as (start, end): one span for each prompt,
-    or one for all. Blocks may be nested. It is `intervene` with `add`, for one vector at a layer.
+    Blocks may be nested. It is `intervene` with `add`, for one vector at a layer.
+
+    Args:
+        lm: A model from `load_model`.
+        layer: The number of the layer.
+        vector: The direction (d,).
+        strength: The vector is multiplied by this.
+        at: "all" tokens, "last" for the prompt's last token and every one after it, or positions, which count from the
+            prompt's end if negative.
+        spans: In place of `at`, characters as (start, end): one span for each prompt, or one for all.
 
     Examples:
         >>> above, below = wp.capture(lm, texts, layers=2)[2]
