@@ -42,6 +42,16 @@ def test_a_scan_finds_classes_that_lie_between_others():
     assert logistic > 0.97 and one_hot < 0.5
 
 
+def test_a_grid_that_ridge_sees_only_in_mixtures_is_read_as_well_as_by_scikit_learn():
+    draw = np.random.default_rng(0)
+    X = draw.normal(size=(600, 10))
+    cells = (X @ draw.normal(size=(10, 24)) + draw.normal(size=(600, 24))).reshape(600, 8, 3).argmax(axis=2)
+    data = wp.Dataset(None, {"board": wp.Target(cells, kind="class")})
+    test = data.test.numpy()
+    reference = [LogisticRegression().fit(X[~test], cell[~test]).score(X[test], cell[test]) for cell in cells.T]
+    assert wp.scan({0: X}, data)["board"].score().value == pytest.approx(np.mean(reference), abs=0.02)
+
+
 def test_balanced_accuracy_equals_scikit_learns():
     X, labels = unequal_classes()
     data = wp.Dataset(None, {"class": wp.Target(labels, kind="class")})

@@ -8,13 +8,24 @@ import torch
 from torch import Tensor
 
 _BLOCK = 32
+# Up to so many penalties, a plain solve of each is less work. Up to so many rows, an eigendecomposition is.
+_FEW_PENALTIES, _FEW_ROWS = 2, 256
 
 
 def solve_shifted(matrix: Tensor, sides: Tensor, alphas: Tensor) -> Tensor:
     """(a, n, k): the solutions of (`matrix` + alpha I) x = `sides` (n, k), for positive `alphas` (a,).
 
-    `matrix` (n, n) is positive semidefinite. It is overwritten.
+    `matrix` (n, n) is positive semidefinite. It may be overwritten.
     """
+    if len(alphas) <= _FEW_PENALTIES:
+        return torch.stack([_solve(matrix.diagonal_scatter(matrix.diagonal() + alpha), sides) for alpha in alphas])
+    if len(matrix) <= _FEW_ROWS:
+        values, vectors = torch.linalg.eigh(matrix)
+        return vectors @ (vectors.T @ sides / (values.clamp_min(0) + alphas[:, None])[:, :, None])
+    return _solve_banded(matrix, sides, alphas)
+
+
+def _solve_banded(matrix: Tensor, sides: Tensor, alphas: Tensor) -> Tensor:
     b, sides = _BLOCK, sides.clone()
     shifts = alphas[:, None, None] * torch.eye(b).to(matrix)
     # What eliminating the block before takes from this one and from its sides, at each penalty.
