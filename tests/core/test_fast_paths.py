@@ -28,7 +28,7 @@ from worldprobe.core.interchange import Interchange
 from worldprobe.core.standard.erasing import _Erasing
 from worldprobe.core.task_loss import task_loss
 from worldprobe.store.folder import is_whole
-from worldprobe.subjects import recurrent
+from worldprobe.subjects import features, recurrent
 from worldprobe.subjects.arithmetic import operations_of
 from worldprobe.subjects.borrowing import borrowed
 from worldprobe.subjects.language import generation, stage, unedited
@@ -289,6 +289,20 @@ def test_the_key_of_each_of_our_files_drops_just_what_python_ignores():
         starts = {(one.lineno, one.col_offset) for one in alone if isinstance(getattr(one.value, "value", None), str)}
         wanted = [one.string for one in tokens(source, starts) if one.type != tokenize.COMMENT]
         assert [one.string for one in tokens(acting_code(source))] == wanted, path
+
+
+def test_the_inputs_of_long_sequences_are_stored_in_small_batches(tmp_path, monkeypatch):
+    """The second capture finds the first one's larger batches in its folder, with the last of them unfinished."""
+    network = KINDS["gru"]()
+    with borrowed(network):
+        subject, examples = recurrent_subject(network, torch.randn(20, 9, 3))
+        steps, history = examples.by_step(), subject.history()
+        whole = history.read(steps)["inputs"]
+        for most in (100, 20):
+            monkeypatch.setattr(features, "_MOST_STEPS_A_BATCH", most)
+            stored = history.capture(steps, tmp_path / "inputs")
+            assert stored["inputs"].equal(whole) and max(len(rows) for rows, _ in stored.blocks("inputs")) <= most
+            max(tmp_path.glob("*/shard-*")).unlink()
 
 
 def test_no_twin_is_drawn_without_controls():

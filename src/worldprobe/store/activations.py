@@ -144,6 +144,9 @@ class Store:
 
     def begin(self, rows: pd.DataFrame, sites: Sequence[SiteName], shards: int, method: str) -> None:
         """From here on, the folder belongs to this capture."""
+        is_begun = self._is_ours and (self.folder / MANIFEST).exists()
+        if is_begun and read_versioned(self.folder / MANIFEST, FORMAT).get("shards") != shards:
+            shutil.rmtree(self.folder)  # Its rows were divided in another way.
         if not (self.folder / MANIFEST).exists():
             manifest = {"format": FORMAT, "key": self.key, "sites": list(sites), "shards": shards, "method": method}
             write_json(self.folder / MANIFEST, manifest)
@@ -164,7 +167,8 @@ class Store:
         No key can cover all that changes a row, such as a user's hook, so stored rows are reused only if these agree.
         """
         with openable(_shard_path(self.folder, shard)) as path, safe_open(path, framework="pt") as file:
-            places = (rows[:, None] == file.get_tensor("row")).int().argmax(dim=1)
+            stored, order = file.get_tensor("row").sort()
+            places = order[torch.searchsorted(stored, rows.contiguous()).clamp_max(len(stored) - 1)]
             if rows_agree(fresh, {site: file.get_tensor(str(site))[places] for site in fresh}, tolerance):
                 return
         if not self._is_ours:

@@ -19,6 +19,7 @@ STEPS_TOLD_APART = 16  # In texts, whose length has no bound.
 WIDEST_STEP = 512
 _WIDEST_HISTORY = 1_536
 _MOST_STEP_CODES = 256
+_MOST_STEPS_A_BATCH = 8_192
 
 
 class Features(Subject):
@@ -38,7 +39,11 @@ class Features(Subject):
         return {self.sites[0]: self._compute(dataset)}
 
     def batches(self, dataset: Dataset) -> Sequence[Tensor]:
-        return self._model.batches(dataset)
+        """The model's, or smaller ones where its rows are steps. A history is far wider than a small model's states."""
+        batches = self._model.batches(dataset)
+        if not isinstance(dataset.inputs, Steps) or max(map(len, batches)) <= _MOST_STEPS_A_BATCH:
+            return batches
+        return dataset.inputs.batches(max(1, _MOST_STEPS_A_BATCH // int(dataset.inputs.example.bincount().max())))
 
     def _widths(self, dataset: Dataset) -> list[int]:
         """Beside a model of numbered layers it is about as wide as it may be. To measure that would load the model."""

@@ -1,7 +1,7 @@
 """A module's inputs and outputs, as controls."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -132,6 +132,10 @@ class Outputs(Features):
         self._places = dict.fromkeys(places, False)
         super().__init__("outputs", None, self._rows, model)
         self.cover({})
+
+    def batches(self, dataset: Dataset) -> Sequence[Tensor]:
+        """A network's noise is drawn batch by batch, and these must be the outputs of the states that were read."""
+        return self._model.batches(dataset)
 
     def cover(self, read: Mapping[Place, bool]) -> None:
         """`read` says of each output that the loss reads whether it reads more steps of it than the last."""
