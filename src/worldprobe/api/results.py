@@ -18,6 +18,8 @@ from worldprobe.store.folder import PREDICTIONS, Run, checked_file, read_predict
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
+    from worldprobe.api.probe.probe import Probe
+
 
 class Results:
     """A run folder's content. In a notebook it shows a summary, which links to the report.
@@ -68,6 +70,14 @@ class Results:
         if PREDICTIONS not in self._run.record["files"] and self._run.record["study"] != "table":
             raise AttributeError(f"{self.path} has no {PREDICTIONS}. Only a run of `probe` makes predictions.")
         return read_predictions(self._run)
+
+    def probe(self, name: str | None = None) -> "Probe":
+        """The linear probe that the verdicts on the target `name` rest on. Without a name it has every target's."""
+        # Opening a run needs none of the code that reads a network.
+        from worldprobe.api.probe.probe import probe_of_run
+
+        every = probe_of_run(self._run)
+        return every if name is None else every[name]
 
     @property
     def summary(self) -> str:

@@ -98,7 +98,8 @@ def predict(
     trust_remote_code: Trust = False,
 ) -> None:
     """Apply a saved probe to new texts."""
-    from worldprobe.tables.predict import load_probe, predict_table
+    from worldprobe.api.probe.probe import load_probe
+    from worldprobe.tables.predict import predict_table
 
     saved = load_probe(run, model, device=device, trust_remote_code=trust_remote_code)
     print(predict_table(saved, table, activations, out, sheet=sheet, encoding=encoding))

@@ -87,3 +87,19 @@ def _table_scans(record: Record, exhibits: dict[str, list[Record]]) -> Iterator[
         metric = "accuracy" if target["kind"] == "class" else "skill" if record["settings"]["hold_out"] else "r2"
         scan = {"title": target["name"], "item": target["name"], "columns": target["columns"], "metric": metric}
         yield chosen | scan | {"where": {"experiment": "decode"}}
+
+
+def upgrade_probes(record: Record) -> Record:
+    """In format 1 only a table had probes. They read the span of its names, and knew the model by its weights."""
+    source, targets = record["source"], record["targets"]
+    crossing = record.get("crosses_180", [False] * len(targets))
+    reading = {} if source["model"] is None else {"at": source["at"], "span": "read"}
+    key = "activations" if source["model"] is None else "weights"
+    named = {"study": "table", "name": source["model"] or "Given activations", "identity": {key: source.get(key)}}
+    return {
+        "source": named | {name: source.get(name) for name in ("model", "revision", "dtype", "text", "template")},
+        "targets": [
+            target | reading | {"crosses_180": crosses, "shape": [] if target["classes"] else [len(target["columns"])]}
+            for target, crosses in zip(targets, crossing, strict=True)
+        ],
+    }

@@ -14,7 +14,7 @@ from worldprobe.errors import InputError
 from worldprobe.store.files import openable, write_whole
 from worldprobe.store.records import versioned
 
-FORMATS = {"agent": 1, "recording": 1, "training state": 1, "replay": 1, "probe": 1, "sample": 1}
+FORMATS = {"agent": 1, "recording": 1, "training state": 1, "replay": 1, "probe": 2, "sample": 1}
 
 
 def tensor_file(kind: str, tensors: Mapping[str, Tensor], **record: Any) -> bytes:

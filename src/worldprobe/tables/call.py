@@ -160,8 +160,7 @@ def probe(
         at = at or subject.default_place
         settings = replace(settings, at=at, model=subject.name, dtype=subject._dtype_name, layers=read)
         label, width = subject_label(subject), subject.width
-        folder_of_images = Path() if isinstance(table, pd.DataFrame) else Path(table).expanduser().parent
-        inputs = subject.as_inputs(prepared.rows["text"][prepared.readable].tolist(), folder_of_images)
+        inputs = subject.as_inputs(prepared.rows["text"][prepared.readable].tolist(), cells.folder)
         shown = {"images": cells.exact_texts("images")} if cells.has("images") else None
         require_no_unseen_pictures(subject, inputs, shown)
         if at not in subject.places_to_read:

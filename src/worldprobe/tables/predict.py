@@ -1,171 +1,161 @@
-"""A table run's probes, applied to new texts or activations."""
+"""A table's probes on new rows: the run's prompt, its columns and their spelling."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any
 
+import numpy as np
 import pandas as pd
+import torch
 from torch import Tensor
 
-from worldprobe.analysis.ridge import RidgeProbe
-from worldprobe.analysis.streaming import in_order
-from worldprobe.api.networks import is_loaded_model
-from worldprobe.errors import InputError
-from worldprobe.store.activations import Activations, SiteName
+from worldprobe.analysis.jackknife import Jackknife
+from worldprobe.api.frames import GivenTable
+from worldprobe.api.probe.forms import NO_TRUTH
+from worldprobe.api.probe.probe import Probe
+from worldprobe.api.probe.reading import NewExamples, ProbeOutputs
+from worldprobe.api.probe.terms import class_shares, decoded
+from worldprobe.core.targets import Scores, Target
+from worldprobe.errors import InputError, require_known
 from worldprobe.store.files import write_whole
+from worldprobe.store.probes import ProbeFile, StoredProbe
 from worldprobe.store.spreadsheets import csv_bytes
-from worldprobe.store.tensors import open_tensors
-from worldprobe.subjects.arrays import Survey, open_arrays
 from worldprobe.tables.inputs.encoder import TargetEncoder
+from worldprobe.tables.inputs.longitudes import degrees_east, wrapped
 from worldprobe.tables.inputs.prompts import Prompting
-from worldprobe.tables.inputs.sheet import Sheet, from_frame
+from worldprobe.tables.inputs.sheet import Sheet, as_text, from_frame
 from worldprobe.tables.inputs.sources import TableSource, open_sheet
-from worldprobe.tables.study import PROMPT
-
-if TYPE_CHECKING:
-    from worldprobe.subjects.language.model import LanguageModel
+from worldprobe.tables.inputs.targets import Spelling, TargetColumns, read_column
+from worldprobe.tables.targets import TableTarget
 
 
-class _SavedProbe(NamedTuple):
-    encoder: TargetEncoder
-    site: SiteName
-    ridge: RidgeProbe
+class TableForm:
+    """New examples are rows like the table's, or a list of names. Predictions come back as columns."""
 
+    def __init__(self, file: ProbeFile) -> None:
+        self.prompting = Prompting(file.source.text, file.source.template)
+        self._spelling = Spelling(**file.source.spelling)
 
-class TableProbe:
-    """For each target of a table run, the ridge probe at its chosen site. Get one from `load_probe`.
-
-    Examples:
-        >>> run = wp.probe(pd.DataFrame({"x": Y[:, 0]}), target="x", activations=X, out="runs/table")
-        >>> wp.load_probe(run.path).directions["x"].shape
-        torch.Size([1, 16])
-    """
-
-    def __init__(self, path: Path, model: Any, options: dict[str, Any]) -> None:
-        if not path.is_file():
-            raise InputError(f"{path} is not a saved probe. Give the folder of a finished `worldprobe probe`.")
-        self._probes = []
-        with open_tensors(path, "probe") as stored:
-            self._source = stored.record["source"]  # How the activations were made: the model, prompt and tokens.
-            for number, target in enumerate(stored.record["targets"]):
-                site, alpha = target.pop("site"), target.pop("alpha")
-                if "crosses_180" in stored.record:
-                    target["crosses_180"] = stored.record["crosses_180"][number]
-                ridge = RidgeProbe(stored[f"{number}/weights"], stored[f"{number}/bias"], alpha)
-                self._probes.append(_SavedProbe(TargetEncoder(**target), site, ridge))
-        self._model, self._options = model, options
-        self._prompting = Prompting(self._source["text"], self._source["template"])
-        self._lm: Any = None
-
-    @property
-    def sites(self) -> dict[str, int | str]:
-        """For each target, the layer or site that its probe reads."""
-        return {one.encoder.name: one.site for one in self._probes}
-
-    @property
-    def directions(self) -> dict[str, Tensor]:
-        """For each target, weights (k, d) in its own units: a row for each of its columns, or each sorted class."""
-        return {one.encoder.name: one.ridge.weights.T * one.encoder.scale for one in self._probes}
-
-    def predict(self, texts: Iterable[str] | pd.DataFrame) -> pd.DataFrame:
-        """A column `predicted_NAME` for each target column. Give a DataFrame if the template has several slots."""
-        if isinstance(texts, pd.DataFrame):
-            return self._predict_sheet(from_frame(texts)).set_axis(texts.index)
-        if isinstance(texts, str | os.PathLike):
+    def _sheet(self, given: Any) -> Sheet:
+        if isinstance(given, Sheet):
+            return given
+        if isinstance(given, str | os.PathLike):
             raise InputError("Give a list of texts, [text], or a DataFrame.")
-        columns = self._prompting.columns or ["text"]
-        return self._predict_sheet(from_frame(pd.DataFrame({columns[0]: list(texts)}), "the texts"))
+        if hasattr(given, "column_names"):  # A Hugging Face dataset.
+            table = GivenTable.of(given)
+            given = pd.DataFrame({name: table.column(name) for name in table.names})
+        if isinstance(given, pd.DataFrame):
+            return from_frame(given)
+        return from_frame(pd.DataFrame({next(iter(self.prompting.columns), "text"): list(given)}), "the texts")
 
-    def predict_activations(self, activations: Any) -> pd.DataFrame:
-        """The same, from activations in any form that `probe` takes. One array will do if one site is read."""
-        sites = list(dict.fromkeys(self.sites.values()))
-        arrays = open_arrays(activations, None)
-        names = {str(site): site for site in arrays.sites}
-        if list(names) == ["activations"] and len(sites) == 1:
-            names = {str(sites[0]): "activations"}
-        if lacking := [site for site in sites if str(site) not in names]:
-            raise InputError(f"The probe reads the site {lacking[0]!r}, and the activations have: {', '.join(names)}.")
-        Survey(arrays, [names[str(site)] for site in sites], None)
-        return self._predictions(Activations(arrays.rows, sites, lambda site: arrays.blocks(names[str(site)]), "given"))
-
-    def _predictions(self, activations: Activations) -> pd.DataFrame:
-        columns: dict[str, Any] = {}
-        for encoder, site, ridge in self._probes:
-            (output,) = in_order(activations.stream(site), len(activations), [ridge.predict])
-            columns |= encoder.cells(encoder.decode(output), "predicted_")
-        return pd.DataFrame(columns)
-
-    def _loaded_model(self) -> Any:
-        # Only a language model needs transformers, which takes seconds to import.
-        from worldprobe.subjects.language.loading import load_model
-        from worldprobe.subjects.models import model_subject
-
-        source = self._source
-        if source["model"] is None:
-            raise InputError("This probe was fitted on given activations, so it cannot read text. Give activations.")
-        if self._lm is None:
-            lm = self._model
-            if not is_loaded_model(lm):
-                revision = source["revision"] if lm is None else None
-                lm = load_model(lm or source["model"], dtype=source["dtype"], revision=revision, **self._options)
-            if model_subject(lm).key["weights"] != source["weights"]:
-                raise InputError(
-                    f"{lm.name} has other weights than the model that the probe was fitted on. "
-                    f"Give that one as --model: {source['model']} in {source['dtype']}, with any adapter or pruning "
-                    "that it had."
-                )
-            self._lm = lm
-        return self._lm
-
-    def _predict_sheet(self, sheet: Sheet, folder: Path = Path()) -> pd.DataFrame:
-        """A row with no text gets no prediction. The names of image files count from `folder`."""
-        from worldprobe.subjects.conditioned import calls
-        from worldprobe.subjects.conditioned.choosing import conditioned_network
-        from worldprobe.subjects.encoders.capture import capture_encoder
-        from worldprobe.subjects.encoders.model import Encoder
-        from worldprobe.subjects.language.capture import Capture
-
-        lm, prompts = self._loaded_model(), self._prompting.prompts(sheet)
-        rows = prompts.loc[prompts["text"] != "", PROMPT]
+    def examples(self, probes: Sequence[StoredProbe], inputs: Any, truth: Any, **options: Any) -> NewExamples:
+        """A row with no text is left out."""
+        groups = options.pop("groups", None)
+        if given := [name for name, option in options.items() if option is not None]:
+            raise InputError(f"A table's probe makes the run's own prompts. Leave out `{given[0]}`.")
+        sheet = self._sheet(inputs)
+        prompts = self.prompting.prompts(sheet)
+        rows = prompts[prompts["text"] != ""]
         if rows.empty:
             raise InputError(f"No row of {sheet.name} has a text. Give at least one.")
-        layers, at = set(self.sites.values()), self._source["at"]
-        if isinstance(lm, Encoder):
-            inputs = [folder / name for name in rows["text"]] if lm.reads_images else rows["text"].tolist()
-            read = capture_encoder(lm, inputs, layers, at, None, rows[["start", "end"]])
-        elif network := conditioned_network(lm):
-            read = calls.capture(network, rows["text"].tolist(), layers, at, None, rows[["start", "end"]])
+        examples = NewExamples(
+            rows["text"].tolist(),
+            characters={"read": rows[["start", "end"]]},
+            rows=pd.DataFrame({"row": rows.index, "rows": len(sheet)}),
+            folder=sheet.folder,
+        )
+        if truth is NO_TRUTH:
+            return examples
+        targets = self.truth(probes, sheet if truth is None else truth)
+        groups = np.asarray(
+            sheet.texts(groups) if isinstance(groups, str) else prompts["name"] if groups is None else groups
+        )
+        for name, part in (targets | {"groups": groups}).items():
+            if len(part) != len(sheet):
+                raise InputError(f"{name} has {len(part):,} values, for {len(sheet):,} rows. Give one for each.")
+        kept = torch.tensor(rows.index)
+        return replace(
+            examples, truth={name: one.take(kept) for name, one in targets.items()}, groups=groups[rows.index]
+        )
+
+    def truth(self, probes: Sequence[StoredProbe], truth: Any) -> dict[str, Target]:
+        """From a table that has the targets' columns, or from the values of one target."""
+        if isinstance(truth, Mapping):
+            truth = pd.DataFrame(truth)
+        elif not isinstance(truth, Sheet | pd.DataFrame) and not hasattr(truth, "column_names"):
+            truth = _as_columns([column for probe in probes for column in probe.columns], truth)
+        sheet = self._sheet(truth)
+        return {
+            probe.name: TableTarget(self._columns(probe, sheet), _encoder(probe), probe.metric == "skill")
+            for probe in probes
+        }
+
+    def _columns(self, probe: StoredProbe, sheet: Sheet) -> TargetColumns:
+        if probe.classes:
+            codes = {label: code for code, label in enumerate(probe.classes)}
+            texts = sheet.texts(probe.columns[0])
+            for text in set(texts) - {"", *codes}:
+                require_known("class", text, codes, f" of {probe.name} in the run")
+            values = np.array([[codes.get(text, np.nan)] for text in texts], dtype=float)
         else:
-            read = Capture(lm, rows.reset_index(drop=True), layers, at, in_spans=True).in_memory()
-        return self._predictions(read).set_axis(rows.index).reindex(prompts.index)
+            kinds = ["latitude", "longitude"] if probe.kind == "place" else [probe.axis or probe.kind]
+            if probe.crosses_180:
+                kinds[-1] = "longitude"
+            pairs = zip(probe.columns, kinds, strict=True)
+            values = np.hstack([read_column(sheet, column, kind, self._spelling).values for column, kind in pairs])
+            if kinds[-1] == "longitude":  # The circle is cut where the run cut it.
+                west = (probe.middle or probe.mean)[-1] - 180
+                values[:, -1] = (
+                    west + degrees_east(values[:, -1], west) if probe.crosses_180 else wrapped(values[:, -1])
+                )
+        return TargetColumns(probe.name, probe.kind, tuple(probe.columns), values, tuple(probe.classes))
 
-    def __repr__(self) -> str:
-        return f"TableProbe({self.sites})"
+    def value(self, probe: StoredProbe, value: Any) -> Any:
+        frame = _as_columns(probe.columns, value)
+        if probe.classes:
+            return [as_text(label) or None for label in frame.iloc[:, 0]]
+        is_year = probe.kind == "date" and pd.api.types.is_float_dtype(frame.iloc[:, 0])
+        return frame.to_numpy() if is_year else self._columns(probe, from_frame(frame, "the value")).values
+
+    def predictions(self, found: Sequence[tuple[StoredProbe, ProbeOutputs]], inputs: Any, balanced: bool) -> Any:
+        columns: dict[str, Any] = {}
+        for probe, read in found:
+            values = decoded(probe, read.outputs, balanced)
+            columns |= _encoder(probe).cells(values.reshape(len(values), -1), "predicted_")
+        predicted = pd.DataFrame(columns)
+        if inputs is None:
+            return predicted
+        rows = found[0][1].rows.rows
+        predicted = predicted.set_axis(rows["row"].tolist()).reindex(range(rows["rows"][0]))
+        return predicted.set_axis(inputs.index) if isinstance(inputs, pd.DataFrame) else predicted
+
+    def scores(self, probe: StoredProbe, target: Target, outputs: Tensor, jackknife: Jackknife) -> Scores:
+        if probe.classes:
+            target._class_shares = class_shares(probe).numpy()
+        return target.scores(outputs, target.known, jackknife)
 
 
-def load_probe(
-    run: str | os.PathLike[str],
-    model: "str | os.PathLike[str] | LanguageModel | None" = None,
-    *,
-    device: str | None = None,
-    trust_remote_code: bool = False,
-) -> TableProbe:
-    """From a table run's folder, or its `probe.safetensors`. The model is loaded by its recorded name, unless given.
+def _as_columns(columns: Sequence[str], values: Any) -> pd.DataFrame:
+    cells = np.array(values.tolist() if hasattr(values, "tolist") else values, dtype=object)
+    if not cells.size or (len(columns) > 1 and cells.shape[-1:] != (len(columns),)) or cells.ndim > 2:
+        raise InputError(f"The values have shape {cells.shape}. Give a column for each of: {', '.join(columns)}.")
+    return pd.DataFrame(cells.reshape(-1, len(columns)), columns=list(columns)).infer_objects()
 
-    Examples:
-        >>> run = wp.probe(pd.DataFrame({"x": Y[:, 0]}), target="x", activations=X, out="runs/table")
-        >>> wp.load_probe("runs/table").predict_activations(X[:3]).columns.tolist()
-        ['predicted_x']
-    """
-    path = Path(run, "probe.safetensors") if Path(run).is_dir() else Path(run)
-    return TableProbe(path, model, {"device": device, "trust_remote_code": trust_remote_code})
+
+def _encoder(probe: StoredProbe) -> TargetEncoder:
+    return TargetEncoder(
+        probe.name, probe.kind, probe.columns, probe.classes, probe.mean, probe.scale, probe.crosses_180
+    )
 
 
 def predict_table(
-    saved: TableProbe, table: TableSource | None, activations: Path | None, out: Path | None, **reading: str | None
+    saved: Probe, table: TableSource | None, activations: Path | None, out: Path | None, **reading: str | None
 ) -> str:
     """The predictions as CSV, or if they are written to `out`, a line that says so."""
+    if not isinstance(form := saved._form, TableForm):
+        raise InputError("This probe is not of a table. Apply it in Python, with worldprobe.load_probe.")
     if (table is None) == (activations is None):
         raise InputError("Give a table of new texts or --activations, and not both.")
     if out is not None and os.path.lexists(out):
@@ -173,9 +163,9 @@ def predict_table(
     if table is None:
         predicted = saved.predict_activations(activations)
     else:
-        sheet = open_sheet(table, saved._prompting.columns, reading["sheet"], reading["encoding"])
-        predicted = saved._predict_sheet(sheet, Path() if isinstance(table, pd.DataFrame) else Path(table).parent)
-        predicted.insert(0, "text", saved._prompting.prompts(sheet)["name"])
+        sheet = open_sheet(table, form.prompting.columns, reading["sheet"], reading["encoding"])
+        predicted = saved.predict(sheet)
+        predicted.insert(0, "text", form.prompting.prompts(sheet)["name"])
     predicted.insert(0, "row", range(1, len(predicted) + 1))
     content = csv_bytes(predicted, digits=10)
     if out is None:

@@ -1,8 +1,12 @@
 """A table as a way into the general study, with an MLP at every layer and what the chosen probes show."""
 
-from dataclasses import asdict
+from collections.abc import Sequence
+from dataclasses import asdict, replace
 from functools import partial
 from typing import Any
+
+import numpy as np
+import torch
 
 from worldprobe.analysis import MLPSearch
 from worldprobe.core.context import Context
@@ -13,11 +17,13 @@ from worldprobe.core.experiment import Experiment
 from worldprobe.core.log import MeasurementLog
 from worldprobe.core.splits import SPLITS
 from worldprobe.core.standard import decode
+from worldprobe.core.standard.saving import chosen_probes
 from worldprobe.core.standard.study import WITHOUT_CONTROLS, examine_study
 from worldprobe.core.study import Study
 from worldprobe.core.subject import Subject
 from worldprobe.core.task_loss import Loss, task_loss
 from worldprobe.errors import InputError
+from worldprobe.store.probes import ProbeFile
 from worldprobe.subjects.abilities import Pretrained
 from worldprobe.tables.experiments.neurons import log_neurons
 from worldprobe.tables.experiments.predictions import log_predictions, prediction_table
@@ -114,15 +120,22 @@ def _measure(table: PreparedTable, settings: TableSettings, context: Context, lo
         log_predictions(scan.target, dataset, values, names, here.under(target=scan.name))
         log_neurons(context, scan, here.under(experiment="neurons"))
     log.save_predictions(prediction_table(table, scans, predicted))
+    file = _with_table_terms(chosen_probes(context), table, settings, [scan.target.encoder for scan in scans])
+    log.save_probes(file.tensors, **file.record)
 
-    source = {name: getattr(settings, name) for name in ("model", "dtype", "at", "text", "template")}
-    source |= {"revision": context.model.subject.record.get("revision")} | context.model.subject.identity
-    targets = [asdict(scan.target.encoder) | {"site": scan.site, "alpha": scan.probe().alpha} for scan in scans]
-    # The format of a saved probe has these in a list of their own, beside the targets.
-    crossing = [target.pop("crosses_180") for target in targets]
-    parts = ("weights", "bias")
-    tensors = {f"{number}/{part}": getattr(scan.probe(), part) for number, scan in enumerate(scans) for part in parts}
-    log.save_probes(tensors, targets=targets, source=source, crosses_180=crossing)
+
+def _with_table_terms(
+    file: ProbeFile, table: PreparedTable, settings: TableSettings, encoders: Sequence[TargetEncoder]
+) -> ProbeFile:
+    """The general study's probes, with the table's prompt, its columns' units and its own numbers of rows."""
+    rows, probes = torch.from_numpy(np.flatnonzero(table.readable)).int(), []
+    for probe, columns, encoder in zip(file.probes, table.targets, encoders, strict=True):
+        values = columns.values[columns.known]
+        middle = [] if columns.classes else ((values.min(axis=0) + values.max(axis=0)) / 2).tolist()
+        tested = rows[probe.test_examples]
+        probes.append(replace(probe, **asdict(encoder), axis=columns.axis, middle=middle, test_examples=tested))
+    source = replace(file.source, text=settings.text, template=settings.template, spelling=asdict(table.spelling))
+    return ProbeFile(source, probes)
 
 
 def _record(table: PreparedTable) -> dict[str, Any]:

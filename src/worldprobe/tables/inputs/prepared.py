@@ -35,6 +35,7 @@ class PreparedTable:
     leaks: int
     credit: str
     splitting: Splitting
+    spelling: Spelling
 
     def in_split(self, split: str, target: TargetColumns) -> np.ndarray:
         return (self.rows["split"] == split).to_numpy() & target.known
@@ -128,7 +129,7 @@ def prepare_table(
     if named:
         notes += _white_space_notes(sheet, prompting, rows)
     notes += _warnings(sheet, targets, prompting, splitting)
-    table = PreparedTable(sheet.name, rows, targets, notes, leaks, sheet.credit, splitting)
+    table = PreparedTable(sheet.name, rows, targets, notes, leaks, sheet.credit, splitting, spelling)
     for target in targets:
         _require_enough(table, target, splitting.describe(named))
     return table

@@ -4,6 +4,7 @@ import re
 import unicodedata
 from dataclasses import dataclass
 from datetime import datetime, time
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -56,6 +57,7 @@ class Sheet:
     delimiter: str | None = None
     credit: str = ""
     padded: bool = False
+    folder: Path = Path()  # The names of image files count from here.
 
     @property
     def columns(self) -> list[str]:

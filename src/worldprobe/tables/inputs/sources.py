@@ -31,4 +31,4 @@ def open_sheet(
     if is_cities(table):
         return cities(most_cities)
     cells = read_sheet(Path(table).expanduser(), wanted, sheet, encoding)
-    return replace(cells, name=readable(cells.name))
+    return replace(cells, name=readable(cells.name), folder=Path(table).expanduser().parent)

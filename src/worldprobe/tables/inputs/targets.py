@@ -49,6 +49,7 @@ class TargetColumns:
     values: np.ndarray
     classes: tuple[str, ...] = ()
     crosses_180: bool = False
+    axis: str | None = None  # "latitude" or "longitude", for a number that is one.
 
     @property
     def known(self) -> np.ndarray:
@@ -159,7 +160,8 @@ def read_column(sheet: Sheet, column: str, kind: str, spelling: Spelling) -> Tar
         raise sheet.fault(column, int(outside.argmax()), problem)
     if kind == "longitude":
         values = unwrapped(values)
-    return TargetColumns(column, "number", (column,), values[:, None], crosses_180=bool((np.abs(values) > 180).any()))
+    crosses_180 = bool((np.abs(values) > 180).any())
+    return TargetColumns(column, "number", (column,), values[:, None], crosses_180=crosses_180, axis=kind)
 
 
 def read_targets(sheet: Sheet, specs: Sequence[str], spelling: Spelling) -> list[TargetColumns]:
