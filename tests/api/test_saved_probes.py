@@ -107,6 +107,18 @@ def test_a_saved_probe_stands_alone(room, tmp_path):
         results.probe("side").predict(inputs)
 
 
+def test_bad_inputs_are_named(room):
+    net, inputs, truth, results = room
+    probe = results.probe("position")
+    for given, message in [(inputs[0], "a row for each"), (inputs[:0], "no example"), (pd.DataFrame(inputs), "order")]:
+        with pytest.raises(wp.InputError, match=message):
+            probe.predict(given, net)
+    with pytest.raises(wp.InputError, match="300 values, for 5 examples"):
+        probe.evaluate(inputs[:5], truth["position"], net)
+    with pytest.raises(wp.InputError, match="in the place of the truth"):
+        probe.evaluate(inputs, net)
+
+
 def test_another_network_is_refused_even_with_the_same_weights(room):
     net, inputs, _, results = room
     probe, retrained, hooked = results.probe("position"), copy.deepcopy(net), copy.deepcopy(net)

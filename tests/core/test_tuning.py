@@ -66,7 +66,7 @@ def test_planted_cells_lead_and_noise_is_not_selective(planted, target, cells):
     own, twin = (units_of(results, target, condition) for condition in ("model", "untrained"))
     assert set(own.index[: len(cells)]) == {f"unit {cell}" for cell in cells}
     assert (own["low"][: len(cells)] > 0.6).all()
-    assert len(twin) == 6
+    assert len(twin) == 4
     assert (pd.concat([own[len(cells) :], twin])["low"] < 0).all()
     assert results.measurements.query(f"metric == 'selectivity_lead' and item == {target!r}")["low"].item() > 0.2
 
@@ -90,9 +90,9 @@ def test_the_figures_have_each_field_in_its_place(planted):
     (mesh,) = by_title["Model, unit 1"].collections
     peak = np.unravel_index(mesh.get_array().argmax(), mesh.get_array().shape)
     assert mesh.get_coordinates()[peak].tolist() == pytest.approx(FIELDS[1].tolist(), abs=0.15)
-    assert sum(title.startswith("Untrained") for title in by_title) == 6
+    assert sum(title.startswith("Untrained") for title in by_title) == 4
     by_title = {axes.get_title("left").split(":")[0]: axes for axes in results.plot("rate-maps", "heading").axes}
-    angles, activity = by_title["Model, unit 4"].lines[0].get_data()
+    angles, activity = by_title["Model, unit 4"].lines[-1].get_data()
     assert angles[activity.argmax()] == pytest.approx(120, abs=15)
 
 

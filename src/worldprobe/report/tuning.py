@@ -1,73 +1,80 @@
 """The rate maps of the most selective units, beside those of an untrained twin."""
 
 from itertools import pairwise
+from typing import NamedTuple
 
 from worldprobe.report import pictures
 from worldprobe.report.blocks import Figure, Panel, Section, View
-from worldprobe.report.charts import Plot, figure, trace
+from worldprobe.report.charts import figure, trace
 from worldprobe.report.facets import table
 from worldprobe.report.legend import Legend
 from worldprobe.report.rows import Record, Rows
-from worldprobe.report.styles import NUMBER, Series
+from worldprobe.report.styles import NUMBER
 from worldprobe.report.view import RunView, site_name
 
 _SELECTIVITY = "selectivity_r2"
 _MOST_TARGETS = 24
-_ACROSS = 3
-_NARROWEST = 150
 
 
-def _axis_names(unit: Record) -> list[str]:
-    if len(unit["edges"]) == 1:
-        return [unit["target"]]
-    return unit["columns"] or [f"{unit['target']}, column {number}" for number in (1, 2)]
+class _MapAxis(NamedTuple):
+    name: str
+    edges: list[float]
+
+    def __str__(self) -> str:
+        return f"{self.name} from {self.edges[0]:.4g} to {self.edges[-1]:.4g}"
 
 
-def _axis(name: str, edges: list[float]) -> Plot:
-    return {"range": [edges[0], edges[-1]], "title": {"text": name}, "showgrid": False, "nticks": 5, "tickangle": 0}
+def _map_axes(unit: Record) -> list[_MapAxis]:
+    """The one across and then the one up. A place has its latitude first, which runs up."""
+    names = unit["columns"] or ["the first column", "the second column"]
+    axes = [_MapAxis(name, edges) for name, edges in zip(names, unit["edges"], strict=True)]
+    return axes[::-1] if unit["kind"] == "place" else axes
 
 
-def _map(title: str, unit: Record) -> Plot:
-    """The first column runs across. A place has its latitude first, which runs up."""
-    size = len(unit["edges"][1]) - 1
-    lines = [unit["activity"][start : start + size] for start in range(0, len(unit["activity"]), size)]
-    axes = list(zip(_axis_names(unit), unit["edges"], strict=True))
-    if unit["kind"] != "place":
-        lines = [list(line) for line in zip(*lines, strict=True)]
-        axes.reverse()
-    up, across = axes
-    cells = pictures.cells(across[1], up[1], lines)
-    return {"title": title, "traces": [cells], "xaxis": _axis(*across), "yaxis": _axis(*up), "aspect": 1}
+def _title(unit: Record, scores: Rows, legend: Legend) -> str:
+    mark = scores.where(condition=unit["condition"], source=unit["source"]).mark()
+    return f"{legend.conditions[unit['condition']].name}, {unit['source']}" + (
+        f": {NUMBER.value(mark)}" if mark else ""
+    )
 
 
-def _curve(title: str, unit: Record, series: Series, span: list[float]) -> Plot:
-    (edges,) = unit["edges"]
-    middles = [(start + end) / 2 for start, end in pairwise(edges)]
-    hover = [
-        "" if mean is None else f"{at:.4g}: {mean:.2f}" for at, mean in zip(middles, unit["activity"], strict=True)
-    ]
-    line = trace(series, 4, mode="lines+markers", x=middles, y=unit["activity"], hovertext=hover)
-    yaxis = {"range": span, "nticks": 5}
-    return {"title": title, "traces": [line], "xaxis": _axis(unit["target"], edges), "yaxis": yaxis, "aspect": 0.6}
-
-
-def _rate_maps(units: Rows, scores: Rows, legend: Legend) -> Figure | None:
-    """Units of equal rank stand side by side. All share one scale, so that a flat map looks flat."""
+def _span(units: Rows) -> tuple[float, float]:
+    """All units share one scale, so that a flat map looks flat."""
     means = [mean for unit in units for mean in unit["activity"] if mean is not None]
-    low, high = min(-1, *means), max(1, *means)
+    return min(-1, *means), max(1, *means)
+
+
+def _maps(units: Rows, scores: Rows, legend: Legend) -> Figure | None:
+    """Units of equal rank stand side by side."""
     plots = []
     for unit in sorted(units, key=lambda unit: unit["rank"]):
-        series = legend.conditions[unit["condition"]]
-        mark = scores.where(condition=unit["condition"], source=unit["source"]).mark()
-        title = f"{series.name}, {unit['source']}" + (f": {NUMBER.value(mark)}" if mark else "")
-        if len(unit["edges"]) == 2:
-            plots.append(_map(title, unit))
-        else:
-            plots.append(_curve(title, unit, series, [1.1 * low, 1.1 * high]))
-    across = 4 if len(units.distinct("condition")) > 1 else _ACROSS
-    if len(units.records[0]["edges"]) == 2:
-        return pictures.coloured(plots, low, high, _NARROWEST, across)
-    return figure(plots, [], _NARROWEST, across)
+        size = len(unit["edges"][1]) - 1
+        lines = [unit["activity"][start : start + size] for start in range(0, len(unit["activity"]), size)]
+        lines = lines if unit["kind"] == "place" else [list(line) for line in zip(*lines, strict=True)]
+        across, up = (axis.edges for axis in _map_axes(unit))
+        plot = pictures.square(_title(unit, scores, legend), [pictures.cells(across, up, lines)], 0, 0, 1)
+        ranges = {"xaxis": [across[0], across[-1]], "yaxis": [up[0], up[-1]]}
+        plots.append(plot | {axis: plot[axis] | {"range": ends} for axis, ends in ranges.items()})
+    return pictures.coloured(plots, *_span(units), 150, 4)
+
+
+def _curves(units: Rows, scores: Rows, legend: Legend) -> Figure | None:
+    """Units of equal rank share a plot."""
+    (edges,) = units.records[0]["edges"]
+    middles = [(start + end) / 2 for start, end in pairwise(edges)]
+    xaxis = {"range": [edges[0], edges[-1]], "title": {"text": units.records[0]["target"]}, "showgrid": False}
+    yaxis = {"range": [1.1 * end for end in _span(units)], "nticks": 5}
+    plots = []
+    for own in units.along("rank").values():
+        traces = []
+        for unit in reversed(own.records):
+            points = zip(middles, unit["activity"], strict=True)
+            hover = ["" if mean is None else f"{unit['source']} at {at:.4g}: {mean:.2f}" for at, mean in points]
+            series = legend.conditions[unit["condition"]]
+            traces.append(trace(series, 4, mode="lines+markers", x=middles, y=unit["activity"], hovertext=hover))
+        title = ". ".join(_title(unit, scores, legend) for unit in own)
+        plots.append({"title": title, "traces": traces, "xaxis": xaxis, "yaxis": yaxis, "height": 140})
+    return figure(plots, [legend.conditions[name] for name in units.distinct("condition")], 300, 2)
 
 
 def _view(run: RunView, target: str, legend: Legend) -> View:
@@ -80,11 +87,18 @@ def _view(run: RunView, target: str, legend: Legend) -> View:
         for rank, own in units.along("rank").items()
     }
     facet = legend.facet("", NUMBER, {"Mean of these units": scores.where(source=None)} | lines)
-    note = f"At {site_name(units.records[0]['site'])}."
+    first = units.records[0]
+    is_flat = len(first["edges"]) == 1
+    note = f"At {site_name(first['site'])}." + ("" if is_flat else " Across: {}. Up: {}.".format(*_map_axes(first)))
     if lead := run.measured("tuning", item=target, metric="selectivity_lead").mark():
         interval = f" ({NUMBER.interval(lead)})" if NUMBER.interval(lead) else ""
         note += f" The model's mean selectivity minus the twin's is {NUMBER.value(lead)}{interval}."
-    return View(_rate_maps(units, scores, legend), [table("Selectivity", [facet], "Unit")], note, choice=target)
+    return View(
+        (_curves if is_flat else _maps)(units, scores, legend),
+        [table("Selectivity", [facet], "Unit")],
+        note,
+        choice=target,
+    )
 
 
 def tuning_section(run: RunView, legend: Legend) -> Section:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from worldprobe.analysis.jackknife import Jackknife
 from worldprobe.api.frames import GivenExamples
+from worldprobe.api.networks import is_loaded_model
 from worldprobe.api.probe.reading import NewExamples, ProbeOutputs
 from worldprobe.api.probe.terms import class_shares, coded_as_in_the_run, decoded, given_target, labels_of
 from worldprobe.core.dataset import Dataset
@@ -66,6 +67,11 @@ class ArrayForm:
         named = {} if truth is None or truth is NO_TRUTH else _by_name(probes, truth)
         columns = GivenExamples(inputs, in_columns | named, None, options["spans"], options.get("groups"), None, None)
         columns = columns.from_columns(options["text"], options["template"], None)
+        if len(names) and getattr(columns.inputs, "shape", ())[1:] > (1,):
+            raise InputError(
+                "A run does not record the names of its input columns, so these could be in another order. Give "
+                "table[columns].to_numpy(), with the columns in the run's order."
+            )
         return NewExamples(
             columns.inputs,
             None if truth is NO_TRUTH else self.truth(probes, columns.truth),
@@ -98,6 +104,8 @@ class ArrayForm:
 
 
 def _by_name(probes: Sequence[StoredProbe], truth: Any) -> dict[str, Any]:
+    if isinstance(truth, torch.nn.Module) or is_loaded_model(truth):
+        raise InputError("The network stands in the place of the truth. Give evaluate(inputs, truth, model).")
     if isinstance(truth, Mapping) or (isinstance(truth, pd.DataFrame) and probes[0].name in truth):
         return {str(name): values for name, values in truth.items()}
     if len(probes) > 1:

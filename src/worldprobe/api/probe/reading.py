@@ -187,6 +187,9 @@ def _examples(
     count = len(Dataset(inputs)) if count is None else count
     if given.truth is not None:
         truth = {probe.name: given.truth[probe.name] for probe in probes}
+        for name, target in truth.items():
+            if len(target) != count:
+                raise InputError(f"{name} has {len(target):,} values, for {count:,} examples. Give one for each.")
     elif first.per_step:
         lengths = steps if isinstance(steps, list) else [steps] * count
         truth = {first.name: Target([torch.arange(length) for length in lengths], per_step=True)}

@@ -20,7 +20,7 @@ from worldprobe.core.standard.step_choice import chosen_step, judged_scan
 from worldprobe.core.targets import Target
 
 SELECTIVITY = "selectivity_r2"
-_DRAWN_UNITS = 6
+_DRAWN_UNITS = 4
 _TEST_ROWS_A_BIN = 4
 _FEWEST_BINS = 3
 # Along each axis, by the number of axes.

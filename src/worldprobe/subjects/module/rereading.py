@@ -124,6 +124,8 @@ def network_as_read(
     network: nn.Module, form: Any, inputs: Inputs, site: str, reading: Reading, sample: Mapping[str, Tensor]
 ) -> ModuleNetwork:
     """Use it while the `network` is `borrowed`."""
+    if not example_count(inputs):
+        raise InputError("The inputs have no example. Give at least one.")
     names = list(inputs)
     sampled = _sampled_inputs(names, sample)
     for name, part in sampled.items():
