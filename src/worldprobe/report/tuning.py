@@ -1,5 +1,6 @@
 """The rate maps of the most selective units, beside those of an untrained twin."""
 
+import math
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -21,7 +22,8 @@ class _MapAxis(NamedTuple):
     edges: list[float]
 
     def __str__(self) -> str:
-        return f"{self.name} from {self.edges[0]:.4g} to {self.edges[-1]:.4g}"
+        digits = max(0, 2 - math.floor(math.log10(self.edges[-1] - self.edges[0])))
+        return f"{self.name} from {NUMBER.number(self.edges[0], digits)} to {NUMBER.number(self.edges[-1], digits)}"
 
 
 def _map_axes(unit: Record) -> list[_MapAxis]:
