@@ -98,6 +98,10 @@ class Subject:
         """Whether the states of a step at this `site` depend on later steps' inputs."""
         return False
 
+    def _feeds_itself(self, site: SiteName) -> bool:
+        """Whether an edit at one step of this `site` may change the site's own states at another."""
+        return True
+
     def steps_at(self, dataset: Dataset, span: str | None) -> Tensor | None:
         """A mask (len(dataset), steps) of the tokens in this `span`, or with None of all tokens.
 
@@ -221,7 +225,15 @@ class Subject:
 
     def costs(self, dataset: Dataset) -> Costs:
         """Of reading and probing `dataset`. By default the cost of its own passes is not known, and is left out."""
-        return Costs.of_probing(len(dataset), [states.shape[1] for states in self.sample(dataset).values()])
+        return Costs.of_probing(len(dataset), self._widths(dataset))
+
+    def _widths(self, dataset: Dataset) -> list[int]:
+        """Of the sites at which the `dataset` is read."""
+        return [states.shape[1] for states in self.sample(dataset).values()] or [1]
+
+    def _edited_pass(self, examples: Dataset, sites: Sequence[SiteName], in_all_steps: bool) -> Costs:
+        """Of one more pass to the outputs, with an edit at a typical one of the `sites`."""
+        return Costs(self.costs(examples).model_operations)
 
     def neurons(self) -> Iterator[tuple[str, Tensor]]:
         """Named sets of weights (neurons, d) by which its neurons read or write the states at its sites."""
@@ -266,13 +278,20 @@ class EditMissed(Exception):
     """A subject did not make an edit as it was asked to. The message is the obstacle to a verdict."""
 
 
+def states_or_miss(
+    subject: Subject, dataset: Dataset, sites: Sequence[SiteName], edits: Sequence[Intervention] = ()
+) -> dict[SiteName, Tensor]:
+    """Float32 (len(dataset), d) on the subject's device, for each of the `sites` under the `edits`."""
+    if (found := subject.read_edited(dataset, sites, edits)) is None:
+        raise EditMissed("the subject's `run` does not make its edits in every row")
+    return {site: torch.as_tensor(found[site]).detach().float().to(subject.device) for site in sites}
+
+
 def read_or_miss(
     subject: Subject, dataset: Dataset, sites: Sequence[SiteName], edits: Sequence[Intervention] = ()
 ) -> dict[SiteName, Tensor]:
-    """Float32 (len(dataset), d) on the CPU, for each of the `sites` under the `edits`."""
-    if (found := subject.read_edited(dataset, sites, edits)) is None:
-        raise EditMissed("the subject's `run` does not make its edits in every row")
-    return {site: torch.as_tensor(found[site]).detach().float().cpu() for site in sites}
+    """The same on the CPU."""
+    return {site: states.cpu() for site, states in states_or_miss(subject, dataset, sites, edits).items()}
 
 
 def spread_rows(count: int) -> Tensor:

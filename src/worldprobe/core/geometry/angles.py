@@ -17,6 +17,7 @@ from worldprobe.core.scan import Scan
 from worldprobe.core.standard.decoding import is_decodable
 from worldprobe.core.standard.step_choice import chosen_step, judged_scan
 from worldprobe.core.targets import Target
+from worldprobe.machine.fitting import fitted_on_device, in_float32, in_float64
 from worldprobe.store.activations import SiteName
 
 _MOST_TARGETS, _MOST_COLUMNS, _MOST_DIMENSIONS = 6, 4, 16
@@ -64,12 +65,14 @@ def _columns(name: str, target: Target) -> dict[str, Tensor]:
     return {title: target.encoded[:, number::count] for number, title in enumerate(names)}
 
 
+@fitted_on_device
 def _slopes(columns: Tensor, states: Tensor, jackknife: Jackknife) -> Tensor:
     """(replicates, k, d): of the regression of the `states` (m, d) on the `columns` (m, k)."""
     design = torch.nn.functional.pad(columns, (0, 1), value=1)
-    weighted = jackknife.kept[:, None] * design.T
-    squares = weighted @ design + 1e-9 * len(design) * torch.eye(design.shape[1])
-    return torch.linalg.solve(squares, (weighted.float() @ (states - states.mean(dim=0)).float()).double())[:, :-1]
+    weighted = in_float64(jackknife.kept)[:, None] * in_float64(design).T
+    squares = weighted @ in_float64(design) + 1e-9 * len(design) * in_float64(torch.eye(design.shape[1]))
+    products = in_float32(weighted) @ in_float32(states - states.mean(dim=0))
+    return torch.linalg.solve(squares, in_float64(products))[:, :-1]
 
 
 def _cosines(pair: _Pair, scan: Scan, site: SiteName, kept: Tensor) -> list[Estimate]:
@@ -86,7 +89,7 @@ def _cosines(pair: _Pair, scan: Scan, site: SiteName, kept: Tensor) -> list[Esti
     both = halves[0] | halves[1]
     jackknife, estimates = data.jackknife_over(both), []
     for half in halves:
-        rows, states = (one.cpu() for one in gathered(scan._fits.activations.stream(site), half))
+        rows, states = gathered(scan._fits.activations.stream(site), half)
         slopes = _slopes(columns[rows], states, Jackknife(jackknife.kept[:, both.cumsum(dim=0)[rows] - 1]))
         estimates.append((slopes[:, places[pair.one]], slopes[:, places[pair.other]]))
     return [jackknife.estimate(one) for one in principal_cosines(*estimates[0], again=estimates[1]).T]

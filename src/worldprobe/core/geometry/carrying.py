@@ -8,14 +8,17 @@ import torch
 from torch import Tensor
 
 from worldprobe.analysis.jackknife import Estimate, Jackknife
+from worldprobe.analysis.searches import RidgeSearch
 from worldprobe.analysis.streaming import Moments, Stream, in_order, only
-from worldprobe.core.scan import Search, Task
+from worldprobe.core.scan import Task
 
 KEPT_SHARE = 0.5
 """A probe carries over if it keeps this share of its lead over chance."""
 LEAST_SIZE = 0.3
 """A number that is read at this share of its size keeps half of its R². Classes must keep as much of their distance."""
 
+# Weights in directions that hardly vary cost nothing where they are fitted, and decide the score anywhere else.
+_SEARCH = RidgeSearch(slack=0.005)
 _FEWEST_ROWS = {"train": 8, "validation": 3, "test": 3}
 
 
@@ -25,7 +28,6 @@ class Carrier:
 
     task: Task
     states: Stream
-    search: Search
     kept: Tensor
 
     @property
@@ -48,9 +50,9 @@ class Carrier:
     def fitted(self, rows: Tensor) -> Any:
         """Its `probe`, and the `tuned` one that has not seen the validation rows."""
         train, validation = (self._masks[split] & rows for split in ("train", "validation"))
-        return self.search.fit(only(self.states, train | validation), train, validation, {0: self.task.target.encoded})[
-            0
-        ]
+        classes = len(self.task.target.classes)
+        search = _SEARCH._for_classes(classes) if classes else _SEARCH
+        return search.fit(only(self.states, train | validation), train, validation, {0: self.task.target.encoded})[0]
 
     def read(self, probe: Any, rows: Tensor, split: str = "test", shift: Tensor | None = None) -> Tensor:
         """(n, k), with zeros outside the `rows` of that `split`. A `shift` (d,) is first taken from the states."""
@@ -58,7 +60,7 @@ class Carrier:
         def predict(block: Tensor) -> Tensor:
             return probe.predict(block if shift is None else block - shift.to(block))
 
-        return in_order(only(self.states, self._masks[split] & rows), len(rows), [predict])[0].cpu()
+        return in_order(only(self.states, self._masks[split] & rows), len(rows), [predict])[0]
 
     def merit(self, probe: Any, rows: Tensor) -> float:
         """The share of the target's variance that the `probe` explains in the validation ones of the `rows`."""
@@ -82,7 +84,7 @@ class Carrier:
         """
         home, away = (self._masks["test"] & one for one in (source, rows))
         (logits,) = in_order(only(self.states, home | away), len(rows), [lambda block: block @ probe.weights.to(block)])
-        logits, encoded = logits.cpu().double(), self.task.target.encoded.double()
+        logits, encoded = logits.double(), self.task.target.encoded.double()
         centred = encoded[home] - encoded[home].mean(dim=0)
         expected = encoded[away] @ (torch.linalg.pinv(centred, rtol=1e-6) @ logits[home])
         expected, found = (one - one.mean(dim=0) for one in (expected, logits[away]))
@@ -100,5 +102,5 @@ class Carrier:
         encoded, fitted = self.task.target.encoded.double(), self._masks["train"]
         home, away = (Moments.of(only(self.states, fitted & one), encoded) for one in (source, rows))
         spread = torch.atleast_2d(encoded[fitted & source].T.cov(correction=0))
-        slopes = home.covariance.cpu().double() @ torch.linalg.pinv(spread, rtol=1e-6, hermitian=True)
-        return (away.mean - home.mean).cpu().double() - slopes @ (away.target_mean - home.target_mean).cpu().double()
+        slopes = home.covariance.double() @ torch.linalg.pinv(spread, rtol=1e-6, hermitian=True)
+        return (away.mean - home.mean).double() - slopes @ (away.target_mean - home.target_mean).double()
