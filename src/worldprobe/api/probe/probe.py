@@ -22,6 +22,7 @@ from worldprobe.core.dataset import Dataset
 from worldprobe.core.log import MeasurementLog
 from worldprobe.core.targets import Target
 from worldprobe.errors import InputError, listed, require_known
+from worldprobe.machine.default_device import cpu_by_default
 from worldprobe.store.activations import SiteName
 from worldprobe.store.files import write_whole
 from worldprobe.store.findings import VALUES, Findings
@@ -34,6 +35,7 @@ from worldprobe.subjects.arrays import Survey, open_arrays
 _FORMS = {"table": "worldprobe.tables.predict:TableForm"}
 
 
+@cpu_by_default
 class Probe:
     """The linear probe that a run's verdicts rest on, for one target or for several.
 
