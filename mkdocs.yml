@@ -54,6 +54,7 @@ nav:
       - modules.md
       - policies.md
       - table.md
+      - saved-probes.md
       - reports.md
       - capture.md
       - interventions.md

@@ -10,7 +10,7 @@ from worldprobe import analysis
 from worldprobe.cli import app
 
 # Users get these from a call, and their constructors take private types.
-_MADE_BY_US = {"Activations", "Comparison", "Encoder", "LanguageModel", "Results", "Subspace", "Sweep", "TableProbe"}
+_MADE_BY_US = {"Activations", "Comparison", "Encoder", "LanguageModel", "Results", "Subspace", "Sweep", "Probe"}
 _MADE_BY_US |= {"Condition", "Context", "MeasurementLog", "Observations", "Patching", "Scan"}
 _MADE_BY_US |= {"analysis.Eraser", "analysis.Jackknife", "analysis.Moments", "analysis.Whitening"}
 

@@ -16,6 +16,7 @@ import worldprobe as wp
 from worldprobe import analysis
 from worldprobe.core import fingerprints
 from worldprobe.core.answer_loss import ScoresAnswers
+from worldprobe.core.standard.saving import MeasuredByRunning
 from worldprobe.report.figures import FIGURES, StudyFigures
 from worldprobe.subjects import abilities
 
@@ -42,12 +43,12 @@ def test_no_module_imports_the_top_level_package():
     assert {name for name in imported_modules(PACKAGE) if name == "worldprobe" or name.startswith(".")} == set()
 
 
-def test_only_the_report_and_sweeps_find_a_study_by_name():
+def test_only_probes_the_report_and_sweeps_find_a_study_by_name():
     """An import by name is hidden from the contracts."""
     by_name = re.compile(r"""resolve_name|__import__|import_module\(f?["']worldprobe""")
     files = [path for path in PACKAGE.rglob("*.py") if by_name.search(path.read_text(encoding="utf-8"))]
     found = {path.relative_to(PACKAGE).as_posix() for path in files}
-    assert found == {"__init__.py", "report/figures.py", "sweeps/study_files.py"}
+    assert found == {"__init__.py", "api/probe/probe.py", "report/figures.py", "sweeps/study_files.py"}
 
 
 def test_the_command_line_reaches_a_study_only_through_its_calls():
@@ -66,6 +67,7 @@ def test_hooks_are_registered_in_one_file():
 def test_a_study_uses_only_members_that_a_subject_or_an_ability_declares():
     """A condition's subject may be a user's own, so it has no type that mypy could check."""
     kinds = (wp.Subject, abilities.Pretrained, abilities.GeneratesText, abilities.ImaginesFrames, ScoresAnswers)
+    kinds += (MeasuredByRunning,)
     declared = {name for kind in kinds for name in (*vars(kind), *kind.__annotations__)}
     used = {
         node.attr

@@ -83,7 +83,7 @@ def test_from_capture_to_steering(tiny_folder, tmp_path, monkeypatch):
     [
         "README.md",
         *(f"docs/{name}.md" for name in ("capture", "examine", "interventions")),
-        *(f"docs/{name}.md" for name in ("probes", "spatial", "studies")),
+        *(f"docs/{name}.md" for name in ("probes", "saved-probes", "spatial", "studies")),
         thorough("docs/dynamics.md"),
         thorough("docs/environments.md"),
         thorough("docs/geometry.md"),

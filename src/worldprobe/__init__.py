@@ -21,6 +21,7 @@ if _typing.TYPE_CHECKING:
     from worldprobe.api.examine_policy import examine_policy
     from worldprobe.api.intervene import intervene
     from worldprobe.api.patch import Patching, patch
+    from worldprobe.api.probe.probe import Probe, load_probe
     from worldprobe.api.results import Results, load_run, write_report
     from worldprobe.api.run import run
     from worldprobe.api.scan import scan
@@ -56,7 +57,6 @@ if _typing.TYPE_CHECKING:
     from worldprobe.subjects.seq2seq.model import EncoderDecoder
     from worldprobe.sweeps.call import Sweep, sweep
     from worldprobe.tables.call import probe
-    from worldprobe.tables.predict import TableProbe, load_probe
 
 # Imported on first use, so that `worldprobe --help` loads no PyTorch, and arrays load no transformers.
 _MODULES = {
@@ -72,6 +72,7 @@ _MODULES = {
     "api.examine_policy": ("examine_policy",),
     "api.intervene": ("intervene",),
     "api.patch": ("Patching", "patch"),
+    "api.probe.probe": ("Probe", "load_probe"),
     "api.results": ("Results", "load_run", "write_report"),
     "api.run": ("run",),
     "api.scan": ("scan",),
@@ -107,7 +108,6 @@ _MODULES = {
     "subjects.seq2seq.model": ("EncoderDecoder",),
     "sweeps.call": ("Sweep", "sweep"),
     "tables.call": ("probe",),
-    "tables.predict": ("TableProbe", "load_probe"),
 }
 __all__ = [
     "Activations",
@@ -133,6 +133,7 @@ __all__ = [
     "MeasurementLog",
     "Observations",
     "Patching",
+    "Probe",
     "Recorder",
     "Results",
     "RidgeEstimator",
@@ -145,7 +146,6 @@ __all__ = [
     "Subject",
     "Subspace",
     "Sweep",
-    "TableProbe",
     "Target",
     "against_floors",
     "against_nonlinear",

@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from safetensors.torch import load_file
 from sklearn.metrics import balanced_accuracy_score, r2_score
 from torch import nn
 from torch.testing import assert_close
@@ -378,3 +379,11 @@ def test_an_earlier_run_that_stored_no_bias_says_so(room, tmp_path):
     room[-1].probe("side").save(folder / "probe.safetensors")
     with pytest.raises(wp.InputError, match="damaged, or has been changed"):
         wp.load_run(folder).probe()
+
+
+def test_a_probes_file_holds_none_of_the_inputs(tmp_path):
+    inputs = torch.randn(100, 8)
+    results = wp.examine(nn.Linear(8, 4), inputs, {"x": inputs[:, 0]}, out=tmp_path, **QUICK)
+    stored = load_file(results.path / "probe.safetensors")["sample/inputs/0"]
+    assert stored.shape[1:] == inputs.shape[1:]
+    assert not torch.isin(stored, inputs).any()

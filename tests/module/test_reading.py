@@ -23,6 +23,7 @@ from tests.module.networks import (
 from worldprobe.analysis import Add
 from worldprobe.subjects.borrowing import borrowed
 from worldprobe.subjects.module.inputs import split_inputs
+from worldprobe.subjects.module.padding import Padding, is_ignored
 from worldprobe.subjects.module.subject import ModuleSubject
 
 COUNT = 11
@@ -207,3 +208,11 @@ def test_the_outputs_control_is_the_first_output_and_its_softmax():
     subject, examples = subject_of(network)
     logits = network(MOVES)[0].flatten(0, 1)
     assert_close(subject.outputs().read(examples.by_step())["outputs"], torch.cat([logits, logits.softmax(1)], dim=1))
+
+
+@pytest.mark.parametrize("shortest", [1, 2, 3])
+@pytest.mark.parametrize("example", range(4))
+def test_padding_is_found_whichever_example_is_the_shortest(shortest, example):
+    inputs = {"moves": MOVES[:4], "lengths": torch.full((4,), STEPS).index_fill(0, torch.tensor(example), shortest)}
+    network = Packed()
+    assert is_ignored(Padding("lengths", "lengths"), {"moves": 1}, inputs, lambda given: network(**given))

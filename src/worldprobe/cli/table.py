@@ -63,7 +63,7 @@ def probe(
     preset: Annotated[str, typer.Option(help="smoke (a sample), quick (all) or paper (four MLPs a layer).")] = "quick",
     experiments: Annotated[
         list[str] | None,
-        typer.Option(help="Some of decode, locate, erase, swap, shape and transfer.", show_default="all"),
+        typer.Option(help="Some of decode, locate, erase, swap, shape, transfer and tuning.", show_default="all"),
     ] = None,
     controls: Controls = True,
     twins: Annotated[int, typer.Option(help="How many untrained networks to draw at first.")] = 1,

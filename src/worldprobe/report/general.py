@@ -20,6 +20,7 @@ from worldprobe.report.provenance import language_model_facts
 from worldprobe.report.rows import Rows
 from worldprobe.report.scores import scores_section
 from worldprobe.report.styles import PALETTE, SHAPES, Series
+from worldprobe.report.tuning import tuning_section
 from worldprobe.report.use import use_section
 from worldprobe.report.view import RunView, site_name
 from worldprobe.store.folder import Run
@@ -65,6 +66,7 @@ def with_general_parts(view: RunView, own: Contents, legend: Legend | None, pict
             *own.sections,
             locating_section(view, legend, with_readings),
             shape_section(view, legend),
+            tuning_section(view, legend),
             transfer_section(view),
             use_section(view, legend),
             dynamics_section(view),

@@ -109,7 +109,7 @@ def probe(
         out: The run's folder. By default it is a new one under `runs/`.
         preset: "smoke" samples 300 rows, "quick" takes all, and "paper" also gives the MLP four weight decays to choose
             from.
-        experiments: Some of "decode", "locate", "erase", "swap", "shape" and "transfer".
+        experiments: Some of "decode", "locate", "erase", "swap", "shape", "transfer" and "tuning".
         controls: Whether the controls are run. Without them, the claims that need one are not run.
         twins: How many untrained twins are drawn at first.
         seed: Fixes the split, the probes and the controls.

@@ -120,8 +120,7 @@ def _search(context: Context, name: str) -> Circles:
 
     # One site may hold one of a network's circles, and a later one all of them.
     found = [circles_of(merits) for merits in spectra if weakest_needed(merits) > max(least, best - _AS_GOOD)]
-    most = max(found, key=len)
-    return Circles(tuple(most))
+    return Circles(tuple(sorted(found, key=len)[-1]))
 
 
 def circles_found(context: Context, name: str) -> Circles:

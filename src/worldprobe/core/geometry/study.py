@@ -12,6 +12,7 @@ from worldprobe.core.geometry.conditions import measure_conditions
 from worldprobe.core.geometry.harmonics import circles_found, spectrum
 from worldprobe.core.geometry.over_steps import measure_steps
 from worldprobe.core.geometry.shape import measure_shape
+from worldprobe.core.geometry.tuning import tuning
 from worldprobe.core.geometry.values import FewValues
 from worldprobe.core.log import MeasurementLog
 from worldprobe.core.standard.step_choice import judged_scan
@@ -51,7 +52,7 @@ def geometry_of(
     examples: Dataset, across: Mapping[str, Target], taken: Collection[str]
 ) -> tuple[dict[str, Experiment], dict[str, Claim]]:
     """`across` holds the conditions, as checked. An experiment gives way to a user's own whose name is `taken`."""
-    experiments = {"shape": Experiment(shape)}
+    experiments = {"shape": Experiment(shape), "tuning": Experiment(tuning)}
     if across or examples.mask is not None:
         experiments["transfer"] = Experiment(partial(transfer, across))
 

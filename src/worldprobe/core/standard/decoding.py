@@ -15,6 +15,7 @@ from worldprobe.core.scan import Scan
 from worldprobe.core.sites import is_picture_site, site_words
 from worldprobe.core.standard.dependence import dependence_of
 from worldprobe.core.standard.planting import why_inputs_are_missed
+from worldprobe.core.standard.saving import save_probes
 from worldprobe.core.standard.step_choice import chosen_step, judged_scan
 from worldprobe.errors import InputError
 
@@ -52,6 +53,7 @@ def decode(context: Context, log: MeasurementLog) -> None:
         here = log.under(**rival.labels)
         here.add(rival.target.metric, rival.score(site), name, site=site)
         here.show_by_site(name, rival.target.metric, site, name, rival.target.columns)
+    save_probes(context, log)
 
 
 def _elsewhere(context: Context, control: Estimate, scan: Scan) -> str:

@@ -91,7 +91,9 @@ def is_ignored(padding: Padding, axes: Mapping[Any, int], inputs: Inputs, call: 
         }
         outputs = tensors_in(if_it_runs(lambda: call({**inputs, **changed})))
         same = [place for place, tensor in base.items() if place in outputs and outputs[place].shape == tensor.shape]
-        return any(_lies_beyond(difference(base[place], outputs[place]), step, real.shape[1]) for place in same)
+        # On an axis of examples, this example's number may happen to be the step's.
+        alike = int(example == step and len(real) <= real.shape[1])
+        return any(_lies_beyond(difference(base[place], outputs[place]), step, real.shape[1], alike) for place in same)
 
     # A network that forgets would pass over any step, so the last real one must count.
     return not reaches_further(outside) and (reaches_further(inside) or _has_steps(base, real))
@@ -101,10 +103,11 @@ def _has_steps(outputs: Mapping[Any, Tensor], real: Tensor) -> bool:
     return all({real.shape[1], int(real.sum(dim=1).max())} & set(tensor.shape) for tensor in outputs.values())
 
 
-def _lies_beyond(change: Tensor, step: int, steps: int) -> bool:
+def _lies_beyond(change: Tensor, step: int, steps: int, alike: int) -> bool:
+    """Whether no axis confines the `change` to that `step`, but for so many that only look `alike`."""
     places = change.nonzero()
     axes = [axis for axis, size in enumerate(change.shape) if step < size <= steps]
-    return bool(len(places)) and not any((places[:, axis] == step).all() for axis in axes)
+    return bool(len(places)) and sum(bool((places[:, axis] == step).all()) for axis in axes) <= alike
 
 
 def _may_be_cut_off(real: Tensor, axes: Mapping[Any, int], inputs: Inputs, call: Callable[[Inputs], Any]) -> bool:

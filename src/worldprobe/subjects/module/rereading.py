@@ -22,7 +22,7 @@ from worldprobe.subjects.module.network import ModuleNetwork
 from worldprobe.subjects.module.padding import Padding, is_declared
 from worldprobe.subjects.module.streams import Stream
 from worldprobe.subjects.module.survey import NetworkSurvey, survey_network
-from worldprobe.subjects.module.trials import along, with_other_values
+from worldprobe.subjects.module.trials import along, if_it_runs, with_other_values
 
 Reading = Mapping[str, Any]
 
@@ -61,16 +61,40 @@ def reading_of(network: ModuleNetwork, site: str, axes: Mapping[str, Sequence[st
 
 
 def sample_pass(survey: NetworkSurvey) -> dict[str, Tensor]:
-    """The key of the weights, and unless they are large, the survey's few examples with some of their outputs."""
+    """The key of the weights, and unless they are large, a few made-up examples with some of their outputs."""
     sample = {"weights": _as_bytes(weights_key(survey.call.network))}
     parts = survey.trial.values()
     # Safetensors holds no complex128 and no sparse tensor.
     are_plain = all(part.layout == torch.strided and not part.is_complex() for part in parts)
     if not are_plain or sum(part.numel() for part in parts) > _LARGEST_SAMPLE:
         return sample
-    sample |= {f"inputs/{place}": part for place, part in enumerate(parts)}
+    inputs = _made_up(survey)
+    if (outputs := if_it_runs(lambda: _some_outputs(survey.call, inputs))) is None:
+        return sample
+    sample |= {f"inputs/{place}": part for place, part in enumerate(inputs.values())}
     # Another device draws other noise from the same seed.
-    return sample if survey.is_noisy else sample | {"outputs": _some_outputs(survey.call, survey.trial)}
+    return sample if survey.is_noisy else sample | {"outputs": outputs}
+
+
+def _made_up(survey: NetworkSurvey) -> dict[Any, Tensor]:
+    """Random inputs with the shapes, the ranges and the padding of the survey's. A probe's file is made to be shared."""
+    generator = generator_for(0, "sampled inputs")
+    paddings = {one.padding.name: one.padding for one in survey.possible_streams.values() if one.padding}
+
+    def drawn(name: Any, part: Tensor) -> Tensor:
+        padding, numbers = paddings.get(name), part.cpu().double().nan_to_num(0, 0, 0)
+        if padding and padding.kind != "filler":
+            return part
+        low, high = numbers.aminmax()
+        draws = torch.rand(part.shape, generator=generator, dtype=torch.float64)
+        is_whole = torch.equal(numbers, numbers.round())
+        made = (low + draws * (high - low + 1)).floor() if is_whole else low + draws * (high - low)
+        if padding:
+            made = made.where(made != padding.value, low if low != padding.value else high)
+            made = made.where(numbers != padding.value, numbers)
+        return made.to(part)
+
+    return {name: drawn(name, part) for name, part in survey.trial.items()}
 
 
 def _as_bytes(key: str) -> Tensor:

@@ -25,6 +25,7 @@ from worldprobe.subjects.module.controls import InputsSoFar, Outputs
 from worldprobe.subjects.module.cuts import is_bypassed, misaligned
 from worldprobe.subjects.module.inputs import input_words, named_tensors
 from worldprobe.subjects.module.network import ModuleNetwork
+from worldprobe.subjects.module.rereading import reading_of, sample_pass
 from worldprobe.subjects.module.step_inputs import step_inputs
 from worldprobe.subjects.module.survey import NetworkSurvey, survey_network
 from worldprobe.subjects.network import NetworkSubject
@@ -57,7 +58,7 @@ class ModuleSubject(NetworkSubject[ModuleNetwork]):
         if not isinstance(axes or {}, Mapping):
             raise InputError('Give `axes` by site, as in axes={"mixer": "examples units steps"}.')
         self._inputs = named_tensors(examples.inputs)
-        words = {site: checked_axes(text) for site, text in (axes or {}).items()}
+        self._axes = words = {site: checked_axes(text) for site, text in (axes or {}).items()}
         survey = survey_network(network, form, self._inputs, examples.mask, words)
         for site in words:
             named_sites(survey, [site])
@@ -103,6 +104,12 @@ class ModuleSubject(NetworkSubject[ModuleNetwork]):
         parameters = sum(weight.numel() for weight in self.network.call.network.parameters())
         readings = {site: self.info(site).reading for site in self.sites}
         return super().record | {"parameters": parameters, "readings": readings, "notes": self.notes}
+
+    def reading_of(self, site: SiteName) -> dict[str, Any]:
+        return reading_of(self.network, str(site), self._axes)
+
+    def sample_pass(self) -> dict[str, Tensor]:
+        return sample_pass(self.network.survey)
 
     def findings(self) -> list[str]:
         """What was measured of its inputs and outputs, in sentences."""

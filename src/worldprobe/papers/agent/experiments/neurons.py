@@ -9,6 +9,7 @@ from worldprobe.analysis import Moments, collect, generator_for, only
 from worldprobe.api.scan import scan as scan_arrays
 from worldprobe.core.context import Condition
 from worldprobe.core.dataset import Dataset
+from worldprobe.core.geometry.tuning import rate_maps
 from worldprobe.core.log import MeasurementLog
 from worldprobe.core.targets import Target
 from worldprobe.papers.agent.experiments.conditions import MAIN, RIDGE, AgentContext, blocks_of, episode_numbers, truth
@@ -60,7 +61,7 @@ def _plot_units(condition: Condition, site: str, units: Tensor, r2: Tensor, item
     activity = ((activity - activity.mean(0)) / activity.std(0)).nan_to_num(0, 0, 0)
     size = _TILES if item == "position" else _STEPS
     bins, member = (target[test] // size).unique(dim=0, return_inverse=True)
-    means = activity.new_zeros(len(bins), len(units)).index_add_(0, member, activity) / member.bincount()[:, None]
+    means = rate_maps(activity, member, len(bins))
     visitors = torch.stack([member, episode_numbers(dataset)[test]], 1).unique(dim=0)[:, 0].bincount()
     shown, again = visitors >= _FEWEST_EPISODES, unit_r2(condition, site, target, test)
     for number, curve in zip(units.tolist(), means[shown].T, strict=True):
