@@ -111,8 +111,8 @@ def examine(
             itself again.
         twins: How many untrained twins are drawn at first: by default 3, or 1 from a million parameters on.
         controls: Whether the controls are run. Without them, the claims that need one are not run.
-        experiments: Some of "decode", "locate", "erase", "swap", "shape", "transfer", "tuning", "splice", "match" and "drive", or
-            of `further`.
+        experiments: Some of "decode", "locate", "erase", "swap", "shape", "transfer", "tuning", "splice", "match" and
+            "drive", or of `further`.
         further: Experiments of your own by name, each a function of (context, log).
         claims: `Claim`s of your own by name, which are judged and shown like the standard ones.
         checkpoint: The network's step of training, by which `compare` draws curves over training.

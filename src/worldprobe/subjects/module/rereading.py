@@ -77,7 +77,7 @@ def sample_pass(survey: NetworkSurvey) -> dict[str, Tensor]:
 
 
 def _made_up(survey: NetworkSurvey) -> dict[Any, Tensor]:
-    """Random inputs with the shapes, the ranges and the padding of the survey's. A probe's file is made to be shared."""
+    """Random inputs with the shapes, the ranges and the padding of the survey's. A probe's file gets shared."""
     generator = generator_for(0, "sampled inputs")
     paddings = {one.padding.name: one.padding for one in survey.possible_streams.values() if one.padding}
 
