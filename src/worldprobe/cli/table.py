@@ -63,7 +63,7 @@ def probe(
     preset: Annotated[str, typer.Option(help="smoke (a sample), quick (all) or paper (four MLPs a layer).")] = "quick",
     experiments: Annotated[
         list[str] | None,
-        typer.Option(help="Some of decode, locate, erase, swap, shape and transfer.", show_default="all"),
+        typer.Option(help="Some of decode, locate, erase, swap, shape, transfer and tuning.", show_default="all"),
     ] = None,
     controls: Controls = True,
     twins: Annotated[int, typer.Option(help="How many untrained networks to draw at first.")] = 1,
@@ -103,7 +103,8 @@ def predict(
     trust_remote_code: Trust = False,
 ) -> None:
     """Apply a saved probe to new texts."""
-    from worldprobe.tables.predict import load_probe, predict_table
+    from worldprobe.api.probe.probe import load_probe
+    from worldprobe.tables.predict import predict_table
 
     saved = load_probe(run, model, device=device, trust_remote_code=trust_remote_code)
     print(predict_table(saved, table, activations, out, sheet=sheet, encoding=encoding))
