@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from worldprobe.analysis.changes import Change, RowChanges
+from worldprobe.analysis.changes import Change, RowChange, RowChanges
 from worldprobe.core.sites import changed_rows
 from worldprobe.errors import InputError
 from worldprobe.store.activations import SiteName
@@ -14,16 +14,6 @@ from worldprobe.store.activations import SiteName
 
 class NotFinite(InputError):
     """A layer holds inf or NaN."""
-
-
-class RowChange(NamedTuple):
-    """The change of one `row`, among `changes` that can be made to many rows in one step."""
-
-    changes: RowChanges
-    row: int
-
-    def __call__(self, states: Tensor) -> Tensor:
-        return self.changes.apply(states, torch.full((len(states),), self.row))
 
 
 class Edit(NamedTuple):

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from worldprobe.analysis.changes import Change, RowChanges
+from worldprobe.analysis.changes import Change
 from worldprobe.analysis.streaming import only
 from worldprobe.core.causal.pushes import Push
 from worldprobe.core.costs import Costs
@@ -39,7 +39,7 @@ from worldprobe.subjects.language.neurons import neuron_weights
 from worldprobe.subjects.language.parts import block_of, checked_names, checked_sites, widths
 from worldprobe.subjects.language.precision import choose_dtype, is_coarse
 from worldprobe.subjects.language.refusals import NOT_CAUSAL
-from worldprobe.subjects.language.requests import Edit, Prompt, RowChange, shared_length
+from worldprobe.subjects.language.requests import Edit, Prompt, shared_length
 from worldprobe.subjects.language.resuming import Resumption
 from worldprobe.subjects.language.sources import find_source
 from worldprobe.subjects.language.steps import (
@@ -314,11 +314,8 @@ def _change_of_each(change: Change | Sequence[Change], count: int) -> Sequence[C
     if callable(change):
         return [change] * count
     if isinstance(change, Push):
-        return [None if is_idle else RowChange(change, row) for row, is_idle in enumerate(change.is_idle)]
-    if not isinstance(change, RowChanges):
-        return change
-    first_rows: dict[Change, int] = {}
-    return [RowChange(change, first_rows.setdefault(change[row], row)) for row in range(count)]
+        return [None if is_idle else change[row] for row, is_idle in enumerate(change.is_idle)]
+    return change
 
 
 class _Twin(LanguageSubject):
