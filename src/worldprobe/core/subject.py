@@ -232,8 +232,8 @@ class Subject:
         return [states.shape[1] for states in self.sample(dataset).values()] or [1]
 
     def _edited_pass(self, examples: Dataset, sites: Sequence[SiteName], in_all_steps: bool) -> Costs:
-        """Of one more pass to the outputs, with an edit at a typical one of the `sites`."""
-        return Costs(self.costs(examples).model_operations)
+        """Of one more pass to the outputs, with an edit at a typical one of the `sites`, if that is known."""
+        return Costs()
 
     def neurons(self) -> Iterator[tuple[str, Tensor]]:
         """Named sets of weights (neurons, d) by which its neurons read or write the states at its sites."""

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from worldprobe.analysis.seeds import derive_seed
+from worldprobe.core.costs import Costs
 from worldprobe.core.dataset import Dataset
 from worldprobe.core.sites import Intervention, Site, require_change_for_each
 from worldprobe.core.steps import Steps, even_parts
@@ -77,6 +78,9 @@ class NetworkSubject(Subject, Generic[Adapter]):
 
     def _widths(self, dataset: Dataset) -> list[int]:
         return [self.info(site).width for site in self.sites_of(dataset)] or [1]
+
+    def _edited_pass(self, examples: Dataset, sites: Sequence[SiteName], in_all_steps: bool) -> Costs:
+        return Costs(self.costs(examples).model_operations)
 
     def read(self, dataset: Dataset) -> dict[SiteName, Tensor]:
         return self.read_edited(dataset, self.sites_of(dataset), ())

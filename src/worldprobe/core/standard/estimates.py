@@ -77,7 +77,8 @@ def _jobs(context: Context) -> Iterator[_Job]:
         data = context.dataset(dataset)
         if sites := subject.sites_of(data):
             widths = subject._widths(data)
-            yield from (_Job(subject, data, target, sites, widths) for target in data.truth.values())
+            # A scan will refuse truth for each step in a dataset of whole examples, and say why.
+            yield from (_Job(subject, data, one, sites, widths) for one in data.truth.values() if not one.per_step)
 
 
 def decoding_costs(context: Context) -> Costs:

@@ -97,8 +97,9 @@ def _tell_of_search(swaps: Interchange, name: str, sites: list[SiteName]) -> Non
     """The run's estimate cannot count it, since only the plain swap shows whether it is needed."""
     subject, rows = swaps.subject, swaps.data.inputs
     costs = search_costs(subject, rows.examples if isinstance(rows, Steps) else swaps.data, sites)
-    taken = duration_words(seconds_on(costs, torch.device(subject.device), subject.dtype))
-    logging.getLogger("worldprobe").info("A subspace of %s is learned too, which takes up to %s more.", name, taken)
+    if costs.model_operations:
+        taken = duration_words(seconds_on(costs, torch.device(subject.device), subject.dtype))
+        logging.getLogger("worldprobe").info("A subspace of %s is learned too, which takes up to %s more.", name, taken)
 
 
 def _swap_target(context: Context, name: str, loss: TaskLoss, log: MeasurementLog) -> Evidence | None:
