@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import worldprobe as wp
-from tests.marks import thorough
+from tests.marks import thorough, thorough_except
 from tests.zoo import geometry
 from tests.zoo.members import rotation
 from worldprobe.core.geometry.values import FewValues
@@ -91,6 +91,44 @@ def test_an_arc_across_zero_is_one_line_and_a_full_turn_is_no_new_value():
     assert values.amounts.tolist() == [-20, -10, 0, 10, 20]
     assert values.place[:6].tolist() == [0, 1, 2, 3, 4, 2]
     assert FewValues.of(wp.Target(torch.rand(100))) is None
+
+
+def test_rounding_makes_no_new_values_and_joins_no_dense_ones():
+    steps = torch.arange(720)
+    radians = FewValues.of(wp.Target(steps * 2 * math.pi / 12 % (2 * math.pi), period=2 * math.pi))
+    assert len(radians.amounts) == 12
+    assert torch.equal(radians.place, radians.place[:12].repeat(60))
+    sums = (0.1 * steps.double() + 0.1 * (steps % 12)) - 0.1 * steps.double()
+    assert len(sums.unique()) > 12
+    assert torch.equal(FewValues.of(wp.Target(sums)).place, steps % 12)
+    assert len(FewValues.of(wp.Target((10.0 ** torch.arange(-6, 0)).repeat(5))).amounts) == 6
+    assert FewValues.of(wp.Target(torch.linspace(0, 1, 50_000) + torch.arange(50_000) // 5_000)) is None
+
+
+@pytest.mark.parametrize("is_marked", thorough_except([True, False], True))
+def test_a_stand_in_for_a_missing_value_has_no_place_in_the_order(is_marked, tmp_path):
+    month, missing = torch.randint(12, (400,)), torch.arange(400) < 12
+    states = torch.stack([month / 4, 1.0 * missing * is_marked], dim=1) + 0.1 * torch.randn(400, 2)
+    results = examined(states, {"month": month.masked_fill(missing, -999)}, tmp_path)
+    assert results.verdicts["month_ordered"]["verdict"] == "supported"
+    assert "-999 were left out" in results.verdicts["month_ordered"]["sentence"]
+    assert "Month: A line" in results.summary
+
+
+def test_neighbours_that_share_a_cluster_count_as_one_value(tmp_path):
+    day = torch.randint(36, (500,))
+    month = (day + 1) % 36 // 3  # The first cluster goes across the end of the year.
+    results = examined(torch.eye(12)[month] + 0.1 * torch.randn(500, 12), {"x": wp.Target(day, period=36)}, tmp_path)
+    assert results.verdicts["x_ordered"]["verdict"] == "not supported"
+    assert "36 values are told apart only as 12 runs" in results.verdicts["x_ordered"]["sentence"]
+    assert results.plot("shape-x").axes
+
+
+def test_a_third_target_lends_its_direction_to_neither_of_two(tmp_path):
+    x, y, own = torch.randn(3, 400)
+    truth = {"x": x, "y": y, "time": x + y + 0.7 * own}
+    results = examined(torch.stack([*truth.values()], dim=1) + 0.1 * torch.randn(400, 3), truth, tmp_path)
+    assert results.measurements.query("metric == 'angle'").value.tolist() == pytest.approx([90] * 3, abs=5)
 
 
 def test_the_angles_between_planted_axes_are_found_in_a_wide_noisy_site(tmp_path):

@@ -19,6 +19,7 @@ _SHAPES = {
     "line": ("supported", "A line"),
     "circle": ("supported", "A circle"),
     "either": ("supported", "In order, and a line and a circle fit about as well"),
+    "open": ("supported", "In order, but it is open whether on a line or on a circle"),
     "clusters": ("not supported", "Mere clusters, in no order"),
     "unsettled": ("inconclusive", "Not settled"),
     "unread": ("not run", "None that this run can show"),

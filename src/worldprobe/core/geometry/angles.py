@@ -41,7 +41,10 @@ def _clipped(cosine: float) -> float:
 
 
 class _Pair(NamedTuple):
-    """Two of the `parts`, each (n, k). The states are regressed on all of those at once."""
+    """Two of the `parts`, each (n, k). The states are regressed on all of those at once.
+
+    A third variable that goes with both would otherwise lend its direction to both.
+    """
 
     one: str
     other: str
@@ -77,13 +80,18 @@ def _slopes(columns: Tensor, states: Tensor, jackknife: Jackknife) -> Tensor:
 
 def _cosines(pair: _Pair, scan: Scan, site: SiteName, kept: Tensor) -> list[Estimate]:
     """From the training rows and the test rows among those that are `kept` (n,), as two independent estimates."""
-    parts = {name: _independent(columns, kept) for name, columns in pair.parts.items()}
+    parts: dict[str, Tensor] = {}
+    for name in dict.fromkeys([pair.one, pair.other, *pair.parts]):
+        own = _independent(pair.parts[name], kept)
+        joined = torch.cat([*parts.values(), own], dim=1)[kept]
+        if torch.linalg.eigvalsh(joined.T @ joined / len(joined))[0] >= _LEAST_OWN_SHARE:
+            parts[name] = own
+        elif name in (pair.one, pair.other):
+            return []
     columns = torch.cat(list(parts.values()), dim=1)
     places = dict(
         zip(parts, torch.arange(columns.shape[1]).split([one.shape[1] for one in parts.values()]), strict=True)
     )
-    if torch.linalg.eigvalsh(columns[kept].T @ columns[kept] / kept.sum())[0] < _LEAST_OWN_SHARE:
-        return []
     data, most = scan._task.dataset, min(_MOST_ROWS, _MOST_NUMBERS // len(scan.probe(site).weights))
     halves = [thinned(kept & split, most) for split in (data.train, data.test)]
     both = halves[0] | halves[1]
@@ -105,29 +113,43 @@ def _shared_site(one: Scan, other: Scan) -> SiteName | None:
     return max((site for site in one._readable_sites() if site in other._readable_sites()), key=weaker, default=None)
 
 
-def _pairs(context: Context) -> Iterator[tuple[list[str], _Pair, SiteName]]:
-    """Each comes after the names of its targets. Two targets are compared if they are read in the same rows."""
+def _pairs(context: Context) -> Iterator[tuple[list[str], _Pair, SiteName, Tensor]]:
+    """Each comes after the names of its targets, and before the rows (n,) that have all its parts.
+
+    Two targets are compared if they are read in the same rows.
+    """
     scans = {name: judged_scan(context, context.model, name) for name in context._targets}
     readable = [name for name, scan in scans.items() if scan.target.encoded.shape[1] <= _MOST_DIMENSIONS]
     readable = [name for name in readable if is_decodable(context, name)][:_MOST_TARGETS]
     reading = {name: (context._dataset_of(name), chosen_step(context, name).step) for name in readable}
+    usable = {name: scans[name]._task.used & ~scans[name]._at(None).targets_left_out for name in readable}
+
+    def beside(names: list[str]) -> tuple[dict[str, Tensor], Tensor]:
+        """The other targets that are known in most of the same rows, and those rows."""
+        others, rows = {}, torch.stack([usable[name] for name in names]).all(dim=0)
+        for name in readable:
+            if name not in names and reading[name] == reading[names[0]] and 2 * usable[name][rows].sum() > rows.sum():
+                others[name], rows = scans[name].target.encoded, rows & usable[name]
+        return others, rows
+
     for name in readable:
-        columns = _columns(name, scans[name].target)
+        columns, (others, rows) = _columns(name, scans[name].target), beside([name])
         for one, other in combinations(columns, 2):
-            yield [name], _Pair(one, other, columns), scans[name].site
+            yield [name], _Pair(one, other, others | columns), scans[name].site, rows
     for one, other in combinations(readable, 2):
         if reading[one] == reading[other] and (site := _shared_site(scans[one], scans[other])) is not None:
-            yield [one, other], _Pair(one, other, {name: scans[name].target.encoded for name in (one, other)}), site
+            own, (others, rows) = {name: scans[name].target.encoded for name in (one, other)}, beside([one, other])
+            yield [one, other], _Pair(one, other, own | others), site, rows
 
 
 def measure_angles(context: Context, log: MeasurementLog) -> None:
     """For the model, and at the same site for its first twin if that holds both targets there."""
-    for names, pair, site in _pairs(context):
+    for names, pair, site, rows in _pairs(context):
         for condition in [context.model, *context.with_role("twin")[:1]]:
             scans = [judged_scan(context, condition, name) for name in names]
             if not all(scan.score(site).bounds()[0] > max(scan.constant_score().value, 0) for scan in scans):
                 continue
-            kept = torch.stack([scan._task.used & ~scan._at(site).left_out for scan in scans]).all(dim=0)
+            kept = torch.stack([rows & ~scan._at(site).left_out for scan in scans]).all(dim=0)
             for number, cosine in enumerate(_cosines(pair, scans[0], site, kept), start=1):
                 here = log.under(variant="angles", site=site, dimensions=number, **condition.labels)
                 add_angle(here, cosine, f"{pair.one} and {pair.other}")

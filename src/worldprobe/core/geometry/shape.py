@@ -14,13 +14,15 @@ from worldprobe.analysis.seeds import generator_for
 from worldprobe.analysis.streaming import gathered
 from worldprobe.core.claims import Contrast, Evidence
 from worldprobe.core.context import Context
-from worldprobe.core.geometry.values import SCRAMBLES, FewValues, UnseenReadings, UnseenValues
+from worldprobe.core.geometry.runs import shared_clusters
+from worldprobe.core.geometry.values import FEWEST_VALUES, SCRAMBLES, FewValues, UnseenReadings, UnseenValues
 from worldprobe.core.log import MeasurementLog
 from worldprobe.core.scan import Scan
 from worldprobe.core.sites import site_words
 from worldprobe.core.standard.decoding import decodable, if_decodable, positioned
 from worldprobe.core.standard.dependence import REPEATED_VALUES
 from worldprobe.core.standard.step_choice import chosen_step, judged_scan
+from worldprobe.errors import listed
 from worldprobe.store.activations import SiteName
 
 SHAPES = ("line", "circle")
@@ -28,7 +30,9 @@ _READABLE, _LEAD = 0.05, 0.02
 # An order is refuted only if more than this share of the scrambled ones do as well.
 _COMMON = 0.1
 _TIE = 1e-4  # An order's mirror image has its score, but for rounding.
-_DRAWN_ROWS = 600
+_ABOUT_AS_WELL = 0.15
+_FEWEST_RUNS = 7
+_DRAWN_ROWS, _MOST_NAMED = 600, 3
 
 
 class _ShapeFit(NamedTuple):
@@ -62,7 +66,9 @@ class _ShapeFit(NamedTuple):
         ]
 
     def holds(self, count: int) -> bool:
-        return all(one.verdict == "supported" for one in self.contrasts(self.readings.score, count))
+        score = self.readings.score
+        is_supported = all(one.verdict == "supported" for one in self.contrasts(score, count))
+        return is_supported and score.clusters >= Contrast.fewest_clusters
 
 
 def _labels(values: FewValues) -> Tensor:
@@ -84,6 +90,35 @@ def _fits(unseen: UnseenValues, with_scrambled: bool) -> dict[str, _ShapeFit]:
         (readings,) = unseen.tested(orders[number, :1], site)
         fits[shape] = _ShapeFit(shape, site, float(merits[number, 0]), readings, scores[number, 1:])
     return fits
+
+
+class _Order(NamedTuple):
+    """The `fits` of the model. Where its values were pooled, `unseen` has the pools, and `words` say so.
+
+    An `obstacle` says why the fits show no order, however good they are.
+    """
+
+    unseen: UnseenValues
+    fits: dict[str, _ShapeFit]
+    words: str = ""
+    obstacle: str | None = None
+
+
+def _order(scan: Scan, values: FewValues) -> _Order:
+    """An order that may rest on neighbours who share a cluster must also hold when whole clusters are held out."""
+    unseen, count = UnseenValues(scan, values), len(values.amounts)
+    fits = _fits(unseen, with_scrambled=True)
+    for fit, labels in zip(fits.values(), _labels(values), strict=True):
+        if not fit.holds(count) or (run := shared_clusters(unseen, fit.site, fit.readings, labels)) is None:
+            continue
+        pools, runs = UnseenValues(scan, values.pooled(run)), int(run.max()) + 1
+        words = f"{count} values are told apart only as {runs} runs of neighbours"
+        if runs < _FEWEST_RUNS:
+            return _Order(unseen, fits, obstacle=f"the {words}, which are too few to show an order")
+        pooled = _fits(pools, with_scrambled=True)
+        if not pooled[fit.shape].holds(runs):
+            return _Order(pools, pooled, f"The {words}, so each run counts as one value")
+    return _Order(unseen, fits)
 
 
 def _plot_frame(unseen: UnseenValues, fit: _ShapeFit, log: MeasurementLog) -> None:
@@ -116,11 +151,10 @@ def _plot_frame(unseen: UnseenValues, fit: _ShapeFit, log: MeasurementLog) -> No
     )
 
 
-def _comparison(
-    unseen: UnseenValues, fits: dict[str, _ShapeFit], is_read: bool, log: MeasurementLog
-) -> tuple[str, str]:
+def _comparison(order: _Order, told_apart: list[Contrast], log: MeasurementLog) -> tuple[str, str]:
     """The name of the shape that fits, and a sentence. Both shapes are scored at the better one's site."""
-    count, leader = len(unseen.values.amounts), max(fits.values(), key=lambda fit: fit.merit)
+    unseen, fits, count = order.unseen, order.fits, len(order.unseen.values.amounts)
+    leader = max(fits.values(), key=lambda fit: (fit.holds(count), fit.merit))
     tested = unseen.tested(_labels(unseen.values), leader.site)
     scores = dict(zip(SHAPES, (one.score for one in tested), strict=True))
     here = log.under(variant="compared", site=leader.site)
@@ -134,15 +168,21 @@ def _comparison(
         f"On values that the probe never saw, a {leader.shape} has R² {scores[leader.shape].value:z.2f} at "
         f"{site_words(leader.site)} and a {other} {scores[other].value:z.2f}, where mere clusters give 0 or less"
     )
-    if not is_read:
+    figures = f"{order.words}. {figures}" if order.words else figures
+    if any(one.verdict == "not supported" for one in told_apart):
         return "unread", f"{figures}."
+    if any(one.verdict != "supported" for one in told_apart):
+        return "unsettled", f"{figures}, but the values are not shown to be readable."
+    if order.obstacle:
+        return "unsettled", f"{figures}, but {order.obstacle}."
     if not leader.holds(count):
         contrasts = [fit.contrasts(fit.readings.score, count) for fit in fits.values()]
         is_refuted = all(any(one.verdict == "not supported" for one in both) for both in contrasts)
         return "clusters" if is_refuted else "unsettled", f"{figures}."
     low, high = lead.bounds()
     if Contrast(other, scores[leader.shape], scores[other], _LEAD).verdict != "supported":
-        return "either", f"{figures}. Neither leads clearly: by {lead.value:z.2f} ({low:z.2f} to {high:z.2f})."
+        found = "either" if max(-low, high) < _ABOUT_AS_WELL else "open"
+        return found, f"{figures}. Neither leads clearly: the difference lies between {low:z.2f} and {high:z.2f}."
     return leader.shape, f"{figures}. The {leader.shape} leads by {lead.value:.2f} ({low:.2f} to {high:.2f})."
 
 
@@ -158,12 +198,23 @@ def _told_apart(context: Context, name: str) -> list[Contrast]:
     ]
 
 
-def measure_shape(context: Context, name: str, values: FewValues, log: MeasurementLog) -> Evidence:
+def _left_out_words(scan: Scan, values: FewValues) -> str:
+    absent = scan.target.values.flatten()[scan._task.used & (values.place < 0)].unique().tolist()
+    names = [f"{one:g}" for one in absent[:_MOST_NAMED]] + ["others"] * (len(absent) > _MOST_NAMED)
+    return f"Rows with {listed(names)} were left out, as far from the rest" if absent else ""
+
+
+def measure_shape(context: Context, name: str, log: MeasurementLog) -> Evidence:
     """The evidence for `ordered`, which is about the line of a number, and the first circle of an angle."""
-    scores: dict[str, Estimate] = {}
+    scan = judged_scan(context, context.model, name)
+    given = FewValues.of(scan.target, scan._task.used & ~scan._at(None).targets_left_out)
+    if given is None:
+        return Evidence([], f"at least {FEWEST_VALUES} values of {name}, with several rows for each")
+    order = _order(scan, given)
+    values, scores = order.unseen.values, dict[str, Estimate]()
     for condition in [*context.with_role("twin")[:1], context.model]:
-        unseen = UnseenValues(judged_scan(context, condition, name), values)
-        fits, here = _fits(unseen, with_scrambled=condition is context.model), log.under(**condition.labels)
+        unseen, here = UnseenValues(judged_scan(context, condition, name), values), log.under(**condition.labels)
+        fits = order.fits if condition is context.model else _fits(unseen, with_scrambled=False)
         for shape, fit in fits.items():
             score = here.add("r2", fit.readings.score, name, variant="unseen values", source=shape, site=fit.site)
             _plot_frame(unseen, fit, here.under(target=name))
@@ -173,7 +224,7 @@ def measure_shape(context: Context, name: str, values: FewValues, log: Measureme
     own, score = fits[_own_shape(unseen.scan)], scores.pop("model")
     told_apart = _told_apart(context, name)
     is_read = all(one.verdict == "supported" for one in told_apart)
-    found, sentence = _comparison(unseen, fits, is_read, here)
+    found, sentence = _comparison(order, told_apart, here)
     here.plot_data("shape found", target=name, shape=found, sentence=sentence, own=own.shape)
     here.plot_data("scrambled", target=name, true=score.value, scores=own.scrambled.clamp_min(-1).sort().values)
     twin = "".join(f", against {one.value:z.2f} for {words}" for words, one in scores.items())
@@ -182,6 +233,10 @@ def measure_shape(context: Context, name: str, values: FewValues, log: Measureme
         f"{len(values.amounts)} values place that one on a {own.shape} with R² {score.value:z.2f}{twin}. Of "
         f"{SCRAMBLES} scrambled orders, {own.as_good or 'none'} did as well"
     )
-    evidence = Evidence(own.contrasts(score, len(values.amounts)), finding, own.site, quoted=scores)
+    finding = ". ".join(filter(None, [_left_out_words(scan, given), order.words, finding]))
+    contrasts = [
+        replace(one, obstacle=order.obstacle or one.obstacle) for one in own.contrasts(score, len(values.amounts))
+    ]
+    evidence = Evidence(contrasts, finding, own.site, quoted=scores)
     evidence = positioned(context, name, evidence)
     return replace(evidence, presumes=told_apart) if is_read else if_decodable(context, name, evidence)

@@ -31,8 +31,8 @@ def shape(context: Context, log: MeasurementLog) -> dict[str, Evidence]:
                 here.add("r2", score, name, variant="harmonics", harmonic=harmonic)
             used = list(circles_found(context, name).harmonics)
             here.plot_data("circles", target=name, site=str(scan.site), harmonics=used)
-        if values := FewValues.of(scan.target):
-            found[name] = measure_shape(context, name, values, log)
+        if FewValues.of(scan.target):
+            found[name] = measure_shape(context, name, log)
     measure_angles(context, log)
     return found
 
