@@ -8,7 +8,7 @@ from torch import nn
 
 import worldprobe as wp
 from tests.geometry.test_shape import examined
-from tests.marks import thorough_except
+from tests.marks import thorough, thorough_except
 
 EXPERIMENTS = ("decode", "transfer")
 
@@ -63,6 +63,57 @@ def test_a_code_is_stable_or_moves(course, per_step, tmp_path):
     assert f"The code {course}" in results.report.read_text()
     assert len(results.measurements.query("variant == 'steps'")) == 36
     assert results.plot("steps-cue").axes
+
+
+def _over_steps(states, values, out):
+    truth = {"x": wp.Target(values, per_step=True)}
+    results = examined(states + 0.1 * torch.randn_like(states), truth, out, EXPERIMENTS)
+    return results.report.read_text()
+
+
+def test_a_code_does_not_move_because_its_target_does(tmp_path):
+    values = 0.3 * torch.randn(300, 6) + 2 * torch.arange(6)
+    assert "the target itself moves too far" in _over_steps(values[..., None].expand(-1, -1, 2) / 2, values, tmp_path)
+
+
+@thorough
+def test_a_code_that_grows_keeps_its_direction(tmp_path):
+    values = torch.randn(300, 6)
+    states = (values * 2 ** torch.arange(6))[..., None].expand(-1, -1, 2)
+    assert "changes in size or in noise" in _over_steps(states, values, tmp_path)
+
+
+@thorough
+def test_a_code_that_turns_a_right_angle_is_not_called_stable(tmp_path):
+    values, radians = torch.randn(300, 6), torch.linspace(0, math.pi / 2, 6)
+    states = values[..., None] * torch.stack([radians.cos(), radians.sin()], dim=1)
+    assert "only partly stable" in _over_steps(states, values, tmp_path)
+
+
+@thorough
+def test_a_failure_is_not_blamed_on_the_code_where_the_code_is_the_same(tmp_path):
+    room, (near, noisy, local, noise) = torch.arange(2_000) % 2, torch.randn(4, 2_000)
+    truth = {"far": near + 20 * room, "noisy": noisy, "local": local + 20 * room}
+    states = {"far": truth["far"] + 0.5 * noise, "noisy": noisy + 1.5 * room * noise, "local": local + 3 * room}
+    expected = {
+        "far": ("inconclusive", "may fall short too"),
+        "noisy": ("not supported", "much the same direction"),
+        "local": ("not supported", "only a shift"),
+    }
+    for name, (verdict, words) in expected.items():
+        site = states[name][:, None] + 0.05 * torch.randn(2_000, 2)
+        results = examined(site, {"x": truth[name]}, tmp_path / name, EXPERIMENTS, across={"room": room})
+        assert results.verdicts["x_general"]["verdict"] == verdict
+        assert words in results.verdicts["x_general"]["sentence"]
+
+
+def test_one_column_that_does_not_carry_over_is_named(tmp_path):
+    room, place = torch.arange(600)[:, None] % 2, torch.randn(600, 3)
+    states = torch.cat([place[:, :2], place[:, 2:] * room, place[:, 2:] * (1 - room)], dim=1)
+    truth = {"place": wp.Target(place, columns=["x", "y", "z"])}
+    results = examined(states + 0.1 * torch.randn(600, 4), truth, tmp_path, EXPERIMENTS, across={"room": room[:, 0]})
+    assert results.verdicts["place_general"]["verdict"] == "not supported"
+    assert "Column z alone" in results.verdicts["place_general"]["sentence"]
 
 
 def test_a_table_takes_a_column_of_conditions(tmp_path):

@@ -77,6 +77,25 @@ def a_scrambled_circle():
     return of_table(torch.cat([circle(12)[torch.randperm(12)], quirks(12, 1)], 1), 12, false="ordered")
 
 
+def clusters_of_neighbours():
+    """Each of twelve clusters holds five values in a row, as a code for the month holds the days."""
+    return of_table(quirks(12, 2).repeat_interleave(5, dim=0), None, false="ordered")
+
+
+def low_or_high():
+    return of_table(torch.eye(2).repeat_interleave(10, dim=0), None, "decodable", "ordered")
+
+
+def a_coarse_circle():
+    """The clusters of neighbours lie in order."""
+    return of_table(circle(12).repeat_interleave(5, dim=0), 60, "decodable ordered")
+
+
+def a_blurred_line():
+    """Noise hides the step from each value to the next."""
+    return of_table(torch.linspace(-0.25, 0.25, 40)[:, None].expand(-1, 2) * 0.7, None, "decodable ordered")
+
+
 def no_code():
     return of_table(torch.zeros(23, 2), 23, false="decodable ordered")
 
@@ -107,11 +126,11 @@ class Rooms(nn.Module):
         return self.head(self.code(x * self.axes(room) + self.offsets(room) + 0.3 * noise))
 
 
-def of_rooms(axes, offsets, is_general, as_classes=False):
-    x, room = torch.randn(COUNT, 1), torch.randint(len(axes), (COUNT,))
+def of_rooms(axes, offsets, is_general, as_classes=False, count=COUNT):
+    x, room = torch.randn(count, 1), torch.randint(len(axes), (count,))
     truth = {"x": wp.Target(x[:, 0] > 0, kind="class") if as_classes else x[:, 0]}
     claims = [{"x": "general"}, {}][:: 1 if is_general else -1]
-    inputs = {"x": x, "room": room, "noise": torch.randn(COUNT, WIDTH)}
+    inputs = {"x": x, "room": room, "noise": torch.randn(count, WIDTH)}
     options = {"experiments": ("decode", "transfer"), "sites": ["code"], "across": {"room": room}}
     return Member(Rooms(axes, offsets), inputs, truth, None, *claims, **options)
 
@@ -136,6 +155,15 @@ def one_room_apart():
     return of_rooms(rotation(WIDTH)[[0, 0, 1]], torch.zeros(3, WIDTH), False, as_classes=True)
 
 
+def one_of_many_rooms_apart():
+    """The mean over the rooms that are held out together hides it."""
+    return of_rooms(rotation(WIDTH)[[1] + [0] * 31], torch.zeros(32, WIDTH), False, count=6_000)
+
+
+def many_rooms_alike():
+    return of_rooms(rotation(WIDTH)[[0] * 32], torch.zeros(32, WIDTH), True, count=3_000)
+
+
 def quiet_rooms_apart():
     """With so little noise, a probe's stray weights sort the other room's classes, rightly or wrongly."""
     member = of_rooms(rotation(WIDTH)[:2], torch.zeros(2, WIDTH), False, as_classes=True)
@@ -156,6 +184,10 @@ GEOMETRY = [
     a_table_of_angles,
     a_table_of_numbers,
     a_scrambled_circle,
+    clusters_of_neighbours,
+    low_or_high,
+    a_coarse_circle,
+    a_blurred_line,
     no_code,
     parity_alone,
     two_fast_circles,
@@ -163,6 +195,8 @@ GEOMETRY = [
     a_shared_axis_of_classes,
     an_axis_for_each_room,
     one_room_apart,
+    one_of_many_rooms_apart,
+    many_rooms_alike,
     quiet_rooms_apart,
     a_shifted_axis,
 ]

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,7 +19,19 @@ LEAST_SIZE = 0.3
 
 # Weights in directions that hardly vary cost nothing where they are fitted, and decide the score anywhere else.
 _SEARCH = RidgeSearch(slack=0.005)
+_SAME_DIRECTION = 0.9
 _FEWEST_ROWS = {"train": 8, "validation": 3, "test": 3}
+
+
+class Likeness(NamedTuple):
+    """Of the ways in which the states move with the truth in two sets of rows. `size` is the second's, as a share."""
+
+    cosine: float
+    size: float
+
+    @property
+    def has_one_direction(self) -> bool:
+        return self.cosine > _SAME_DIRECTION
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,6 +86,12 @@ class Carrier:
         tested = self._masks["test"] & rows
         return self.task.target.scores(output, tested, self._jackknife(tested))[None, self.metric]
 
+    def column_scores(self, output: Tensor, rows: Tensor) -> list[Estimate]:
+        """As `score`, for each column of a vector of numbers."""
+        tested = self._masks["test"] & rows
+        columns = zip(output[tested].T, self.task.target.encoded[tested].T, strict=True)
+        return [self._jackknife(tested).r2(read[:, None], true[:, None]) for read, true in columns]
+
     def _jackknife(self, tested: Tensor) -> Jackknife:
         return Jackknife(self.task.jackknife.kept[:, tested[self.task.masks["test"]]])
 
@@ -97,10 +115,50 @@ class Carrier:
         target = self.task.target
         return 1 / len(target.codes[self._masks["test"] & rows].unique()) if target.classes else 0
 
-    def shift(self, source: Tensor, rows: Tensor) -> Tensor:
-        """(d,): how far the states in the `rows` lie from those in the `source` that have the same truth."""
-        encoded, fitted = self.task.target.encoded.double(), self._masks["train"]
-        home, away = (Moments.of(only(self.states, fitted & one), encoded) for one in (source, rows))
-        spread = torch.atleast_2d(encoded[fitted & source].T.cov(correction=0))
-        slopes = home.covariance.double() @ torch.linalg.pinv(spread, rtol=1e-6, hermitian=True)
-        return (away.mean - home.mean).double() - slopes @ (away.target_mean - home.target_mean).double()
+    def _regression(self, rows: Tensor) -> tuple[Moments, Tensor]:
+        """The moments of the training ones of the `rows`, and the slopes (d, k) of their states on the truth."""
+        encoded, fitted = self.task.target.encoded.double(), self._masks["train"] & rows
+        moments = Moments.of(only(self.states, fitted), encoded)
+        spread = torch.atleast_2d(encoded[fitted].T.cov(correction=0))
+        return moments, moments.covariance.double() @ torch.linalg.pinv(spread, rtol=1e-6, hermitian=True)
+
+    def likeness(self, source: Tensor, rows: Tensor) -> Likeness:
+        home, away = (self._regression(one)[1] for one in (source, rows))
+        return Likeness(float((home * away).sum() / home.norm() / away.norm()), float(away.norm() / home.norm()))
+
+    def _bias(self, probe: Any, rows: Tensor) -> Tensor:
+        """(k,): the `probe`'s mean error in the training ones of the `rows`."""
+        errors = self.read(probe, rows, "train") - self.task.target.encoded
+        return errors[self._masks["train"] & rows].mean(dim=0)
+
+    def read_without_shift(self, probe: Any, source: Tensor, rows: Tensor) -> Tensor:
+        """As `read`, less the mean shift from the `source`, which the training ones of the `rows` give."""
+        if not self.task.target.classes:
+            return (self.read(probe, rows) - self._bias(probe, rows)) * rows[:, None]
+        (home, slopes), (away, _) = self._regression(source), self._regression(rows)
+        shift = (away.mean - home.mean).double() - slopes @ (away.target_mean - home.target_mean).double()
+        return self.read(probe, rows, shift=shift)
+
+    def falls_short(self, probe: Any, source: Tensor, rows: Tensor) -> bool:
+        """Whether the `probe`'s mean error in the `rows` may be its own shrinkage, and no shift of the code.
+
+        A probe reads only a share of any change. That shows where the truth itself lies far from that in its `source`.
+        """
+        if self.task.target.classes:
+            return False
+        home, away = (self.task.target.encoded[self._masks["train"] & one].double() for one in (source, rows))
+        scale = home.std(dim=0).where(home.std(dim=0) > 0, torch.inf)
+        change, bias = (away.mean(dim=0) - home.mean(dim=0)) / scale, self._bias(probe, rows) / scale
+        return bool(bias.norm() < (1 - KEPT_SHARE * self.merit(probe, source)) * change.norm())
+
+    def misread(self, probe: Any, source: Tensor, rows: Tensor, condition: Tensor) -> Tensor:
+        """Those of the numbers `condition` (n,) in whose training `rows` the `probe` clearly keeps too little."""
+        encoded, fitted = self.task.target.encoded, self._masks["train"] & rows
+        errors = (self.read(probe, rows, "train") - encoded)[fitted].square().sum(dim=1)
+        bar = (1 - KEPT_SHARE * self.merit(probe, source)) * encoded[self._masks["train"]].var(dim=0).sum()
+
+        def fails(own: Tensor) -> bool:
+            return len(own) >= _FEWEST_ROWS["train"] and bool(own.mean() - 2 * own.std() / len(own) ** 0.5 > bar)
+
+        present = condition[fitted].unique()
+        return present[[fails(errors[condition[fitted] == one]) for one in present]]

@@ -1,6 +1,6 @@
 """Does a probe that was fitted in some conditions, such as rooms, read the target in the others?"""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -13,7 +13,7 @@ from worldprobe.analysis.seeds import generator_for
 from worldprobe.core.claims import Contrast, Evidence
 from worldprobe.core.context import Context
 from worldprobe.core.dataset import Dataset
-from worldprobe.core.geometry.carrying import KEPT_SHARE, LEAST_SIZE, Carrier
+from worldprobe.core.geometry.carrying import KEPT_SHARE, LEAST_SIZE, Carrier, Likeness
 from worldprobe.core.log import MeasurementLog
 from worldprobe.core.scan import Scan
 from worldprobe.core.sites import site_words
@@ -26,6 +26,7 @@ from worldprobe.store.activations import SiteName
 
 _READABLE = 0.05
 _MOST_VARIABLES, _MOST_FOLDS, _MOST_SITES, _MOST_NAMED = 8, 8, 12, 3
+_MOST_COLUMNS = 16
 # On the validation rows. Other sites are tried where less carries over, and taken if they lead by the margin.
 _ENOUGH, _MARGIN = 0.9, 0.05
 
@@ -39,7 +40,9 @@ def checked_conditions(across: Mapping[str, Any], examples: Dataset) -> dict[str
         try:
             checked[checked_name("condition", name)] = _labels(given, examples)
         except InputError as error:
-            raise InputError(f"In `across`, {name}: {str(error).replace('The target', 'It')}") from None
+            reason = str(error).replace("The target", "It").partition(" If they are amounts")
+            advice = " If they are amounts, cut them into a few ranges." if reason[1] else ""
+            raise InputError(f"In `across`, {name}: {reason[0]}{advice}") from None
     return checked
 
 
@@ -85,27 +88,48 @@ class _Fold(NamedTuple):
     def words(self) -> str:
         return f"{self.variable} {self.name}"
 
+    @property
+    def is_mixed(self) -> bool:
+        return len(self.condition[self.rows].unique()) > 1
+
 
 def _test_clusters(scan: Scan, rows: Tensor) -> int:
     return len(np.unique(scan._task.dataset.clusters[(scan._task.masks["test"] & rows).numpy(), 0]))
 
 
+def _fold(scan: Scan, variable: str, labels: Target, members: Tensor) -> _Fold:
+    """Of the conditions whose codes are the `members` (m,)."""
+    names = [str(labels.classes[member]) for member in members.tolist()]
+    more = [f"{len(names) - _MOST_NAMED:,} more"] if len(names) > _MOST_NAMED else []
+    rows = torch.isin(labels.codes, members)
+    others = ~rows
+    if scan.target.classes and not scan.target.grid:  # No probe can name a class that it has never seen.
+        rows = rows & torch.isin(scan.target.codes, scan.target.codes[others & scan._task.masks["train"]])
+    return _Fold(variable, listed([*names[:_MOST_NAMED], *more]), rows, others, labels.codes)
+
+
 def _folds(scan: Scan, variable: str, labels: Target) -> Iterator[_Fold]:
     """A fold for each condition. Many conditions, or small ones, are dealt into fewer folds."""
-    present, condition = labels.codes.unique(return_inverse=True)
-    enough = sum(_test_clusters(scan, condition == one) for one in range(len(present))) // (
-        2 * Contrast.fewest_clusters
-    )
+    codes = labels.codes
+    present = codes.unique()
+    enough = sum(_test_clusters(scan, codes == one) for one in present) // (2 * Contrast.fewest_clusters)
     count = min(len(present), max(2, min(_MOST_FOLDS, enough)))
     dealt = torch.randperm(len(present), generator=generator_for(scan._task.dataset.seed, "conditions")) % count
-    for members in sorted((dealt == fold).nonzero()[:, 0].tolist() for fold in range(count)):
-        names = [str(labels.classes[int(present[member])]) for member in members]
-        more = [f"{len(names) - _MOST_NAMED:,} more"] if len(names) > _MOST_NAMED else []
-        rows = torch.isin(condition, torch.tensor(members))
-        others = ~rows
-        if scan.target.classes and not scan.target.grid:  # No probe can name a class that it has never seen.
-            rows = rows & torch.isin(scan.target.codes, scan.target.codes[others & scan._task.masks["train"]])
-        yield _Fold(variable, listed([*names[:_MOST_NAMED], *more]), rows, others, condition)
+    for members in sorted(present[dealt == fold].tolist() for fold in range(count)):
+        yield _fold(scan, variable, labels, torch.tensor(members))
+
+
+def _doubtful_folds(
+    scan: Scan, carrier: Carrier, across: Mapping[str, Target], probed: list[tuple[_Fold, Any]]
+) -> Iterator[_Fold]:
+    """A fold's mean can hide a condition that fails. Those that fail in their training rows make one more fold."""
+    for variable, labels in across.items():
+        mixed = [one for one in probed if one[0].variable == variable and one[0].is_mixed]
+        failing = [carrier.misread(probe, fold.others, fold.rows, fold.condition) for fold, probe in mixed]
+        if any(map(len, failing)):
+            doubtful = _fold(scan, variable, labels, torch.cat(failing).sort().values)
+            if not any(fold.words == doubtful.words for fold, _ in mixed):
+                yield doubtful
 
 
 def _carrier(scan: Scan, site: SiteName) -> Carrier:
@@ -150,7 +174,7 @@ def _without_shifts(carrier: Carrier, probe: Any, fold: _Fold) -> Estimate | Non
     if len(conditions) > _MOST_FOLDS or not torch.isin(conditions, fold.condition[train]).all():
         return None
     parts = [fold.rows & (fold.condition == one) for one in conditions]
-    outputs = [carrier.read(probe, rows, shift=carrier.shift(fold.others, rows)) for rows in parts]
+    outputs = [carrier.read_without_shift(probe, fold.others, rows) for rows in parts]
     return carrier.score(torch.stack(outputs).sum(dim=0), fold.rows)
 
 
@@ -165,13 +189,33 @@ def _why_open(scan: Scan, carrier: Carrier, fold: _Fold, home: Estimate, own: Es
     return None
 
 
-def _kind_of_failure(shifted: Estimate, contrasts: list[Contrast]) -> str:
+def _kind_of_failure(shifted: Estimate, contrasts: list[Contrast], likeness: Likeness) -> str:
     """A sentence, with no full stop, from the score without the shift and its `contrasts`."""
     verdicts = {one.verdict for one in contrasts}
     less = f"with the mean shift of the states taken out, the score is {shifted.value:z.2f}"
+    if "not supported" in verdicts and likeness.has_one_direction:
+        return f"The code has much the same direction there, at {likeness.size:.0%} of its size, but {less}"
     if "not supported" in verdicts:
-        return f"The code has another direction or size there: {less}"
+        return f"The code has another direction or size there, or more noise: {less}"
     return f"{'The failure is' if verdicts == {'supported'} else 'It is open whether that is'} only a shift: {less}"
+
+
+def _lost_column(carrier: Carrier, output: Tensor, own: Tensor, fold: _Fold) -> tuple[Contrast, str] | None:
+    """A column of a short vector that does not carry over, with a sentence. The mean over the columns could hide it.
+
+    `output` (n, k) is that of the others' probe, and `own` (n, k) that of the fold's.
+    """
+    target = carrier.task.target
+    if target.kind != "number" or not 1 < target.encoded.shape[1] <= _MOST_COLUMNS:
+        return None
+    scored = [(output, fold.rows), (output, fold.others), (own, fold.rows)]
+    for number, (carried, *bars) in enumerate(zip(*(carrier.column_scores(*one) for one in scored), strict=True)):
+        if all(_leads(bar, 0) for bar in bars):
+            name, bar = target.columns[number] if target.columns else number, min(bars, key=lambda one: one.value)
+            contrast = Contrast(f"half of the score of column {name}, in {fold.words}", carried, bar, 0, KEPT_SHARE)
+            if contrast.verdict == "not supported":
+                return contrast, f"Column {name} alone has {carried.value:z.2f} there, against {bar.value:z.2f}"
+    return None
 
 
 def _transfer(scan: Scan, carrier: Carrier, probe: Any, fold: _Fold, log: MeasurementLog) -> _Transfer:
@@ -183,7 +227,8 @@ def _transfer(scan: Scan, carrier: Carrier, probe: Any, fold: _Fold, log: Measur
     output = carrier.read(probe, fold.rows | fold.others)
     carried = scored("others", carrier.score(output, fold.rows))
     home = scored("at home", carrier.score(output, fold.others))
-    own = scored("own", carrier.score(carrier.read(carrier.fitted(fold.rows).probe, fold.rows), fold.rows))
+    own_output = carrier.read(carrier.fitted(fold.rows).probe, fold.rows)
+    own = scored("own", carrier.score(own_output, fold.rows))
     chance = carrier.chance(fold.rows)
     # A probe that had few rows, or a condition that is hard to read, must not pass for a failure to carry over.
     bars = {"its score where it was fitted": home, "the score of a probe fitted there": own}
@@ -206,36 +251,45 @@ def _transfer(scan: Scan, carrier: Carrier, probe: Any, fold: _Fold, log: Measur
     obstacle = None if verdicts == {"supported"} else _why_open(scan, carrier, fold, home, own)
     if (count := _test_clusters(scan, fold.rows)) < Contrast.fewest_clusters:
         obstacle = f"{fold.words} has only {count} independent test examples ({Contrast.fewest_clusters} are needed)"
-    failure = ""
+    contrasts, failure = contrasts_of(carried), ""
     if "not supported" in verdicts and not obstacle:
         if not _leads(own, chance):
             failure = "A probe that is fitted there is not shown to read it either"
         elif shifted := _without_shifts(carrier, probe, fold):
             shifted = scored("others, less the shift", shifted)
-            failure = _kind_of_failure(shifted, contrasts_of(shifted))
-    return _Transfer(
-        fold, carried, home, own, [replace(one, obstacle=obstacle) for one in contrasts_of(carried)], failure
-    )
+            failure = _kind_of_failure(shifted, contrasts_of(shifted), carrier.likeness(fold.others, fold.rows))
+            is_shift = all(one.verdict != "not supported" for one in contrasts_of(shifted))
+            if is_shift and carrier.falls_short(probe, fold.others, fold.rows):
+                failure = f"With its mean error taken out, it has {shifted.value:z.2f} there"
+                obstacle = (
+                    "the values there lie so far from the others that a probe of a shared code may fall short too"
+                )
+    elif not obstacle and (lost := _lost_column(carrier, output, own_output, fold)):
+        contrasts, failure = [*contrasts, lost[0]], lost[1]
+    return _Transfer(fold, carried, home, own, [replace(one, obstacle=obstacle) for one in contrasts], failure)
 
 
 def measure_conditions(context: Context, name: str, across: Mapping[str, Target], log: MeasurementLog) -> Evidence:
     """The evidence for `general`. The probe must carry over to every condition, of every variable."""
     scan, choice = judged_scan(context, context.model, name), chosen_step(context, name)
     first = _carrier(scan, scan.site)
-    every = [
-        fold
-        for variable, labels in across.items()
-        for fold in _folds(scan, variable, _at_rows(labels, scan._task.dataset, choice.step))
-        if first.varies(fold.rows & scan._task.used) and first.varies(fold.others & scan._task.used)
-    ]
-    folds = [fold for fold in every if first.can_be_probed(fold.rows) and first.can_be_probed(fold.others)]
-    if not folds:
+    across = {variable: _at_rows(labels, scan._task.dataset, choice.step) for variable, labels in across.items()}
+
+    def varied(folds: Iterable[_Fold]) -> list[_Fold]:
+        return [fold for fold in folds if all(first.varies(one & scan._task.used) for one in (fold.rows, fold.others))]
+
+    def testable(folds: Iterable[_Fold]) -> list[_Fold]:
+        return [fold for fold in folds if first.can_be_probed(fold.rows) and first.can_be_probed(fold.others)]
+
+    every = varied(fold for variable, labels in across.items() for fold in _folds(scan, variable, labels))
+    if not (folds := testable(every)):
         return Evidence([], f"conditions within which {name} varies, each with examples in all three splits")
     site, probes = _best_site(scan, folds)
+    carrier, probed = _carrier(scan, site), list(zip(folds, probes, strict=True))
+    doubtful = varied(_doubtful_folds(scan, carrier, across, probed))
+    probed += [(fold, carrier.fitted(fold.others).probe) for fold in testable(doubtful)]
     here = log.under(variant="conditions", site=site, **context.model.labels)
-    found = [
-        _transfer(scan, _carrier(scan, site), probe, fold, here) for probe, fold in zip(probes, folds, strict=True)
-    ]
+    found = [_transfer(scan, carrier, probe, fold, here) for fold, probe in probed]
 
     def standing(one: _Transfer) -> tuple[bool, bool, float]:
         verdicts = {contrast.verdict for contrast in one.contrasts}
@@ -249,8 +303,10 @@ def measure_conditions(context: Context, name: str, across: Mapping[str, Target]
     )
     if len(found) > 1:
         others = sorted(one.carried.value for one in found if one is not worst)
-        span = f"{others[0]:z.2f}" if len(others) == 1 else f"{others[0]:z.2f} to {others[-1]:z.2f}"
-        finding += f". The other conditions that were held out give {span}"
+        span = " to ".join(dict.fromkeys(f"{one:z.2f}" for one in (others[0], others[-1])))
+        finding += f". Holding out the {'others' if len(others) > 1 else 'other'} gives {span}"
+    if standing(worst)[1] and any(fold.is_mixed for fold in folds):
+        finding += ". Conditions were scored several at a time, so a small one could differ unseen"
     if scan.target.classes:
         size = worst.contrasts[-1].score.value
         finding += (
@@ -259,11 +315,11 @@ def measure_conditions(context: Context, name: str, across: Mapping[str, Target]
     if worst.failure:
         finding += f". {worst.failure}"
     if not standing(worst)[0]:
-        finding += (
-            f". That does not rule out a shared read-out: one that is fitted in all conditions has "
-            f"{scan.score(site).value:z.2f}"
-        )
-    untested = [fold.words for fold in every if not any(fold is one for one in folds)]
+        shared = scan.score(site).value
+        is_shared = shared >= _ENOUGH * min(worst.home.value, worst.own.value)
+        opening = "That does not rule out a shared read-out: one" if is_shared else "A probe"
+        finding += f". {opening} that is fitted in all conditions has {shared:z.2f}"
+    untested = [fold.words for fold in (*every, *doubtful) if not any(fold is one.fold for one in found)]
     obstacle = f"{listed(untested)} has too few examples to be tested" if untested and standing(worst)[0] else None
     contrasts = [contrast for one in found for contrast in one.contrasts]
     quoted = {"a probe fitted there": worst.own, "the same probe where it was fitted": worst.home}

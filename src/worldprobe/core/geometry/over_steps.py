@@ -1,6 +1,6 @@
 """Is a code stable, or does it move? A probe is fitted at one step, and tested at each other."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from itertools import product
 
 import torch
@@ -23,7 +23,10 @@ _MOST_STEPS, _MOST_COLUMNS = 8, 256
 _READABLE = 0.05
 _WORDS = {
     "stable": "The code is stable",
+    "partly": "The code is only partly stable",
     "shifts": "The code keeps its directions, but shifts along them",
+    "outruns": "The code keeps its directions, while the target itself moves too far to say whether it shifts,",
+    "resized": "The code keeps its directions, but changes in size or in noise",
     "moves": "The code moves",
     "unsettled": "It is open whether the code moves",
 }
@@ -72,12 +75,18 @@ class _StepProbes:
         carrier, probe, score = self._carrier, self._probes[pair[0]], self.scores[pair]
         source, rows = (self._rows[step] for step in pair)
         if without_shift:
-            score = carrier.score(carrier.read(probe, rows, shift=carrier.shift(source, rows)), rows)
+            score = carrier.score(carrier.read_without_shift(probe, source, rows), rows)
         weaker = torch.minimum(*(self._lead(step).replicates for step in pair))
         share = (score - self._chances[pair[1]]).replicates / weaker
         if carrier.task.target.classes:
             share = share.minimum(carrier.size(probe, source, rows).replicates * KEPT_SHARE / LEAST_SIZE)
         return Estimate(share.clamp(0, 1), score.rows)
+
+    def keeps_direction(self, pair: Pair) -> bool:
+        return self._carrier.likeness(*(self._rows[step] for step in pair)).has_one_direction
+
+    def falls_short(self, pair: Pair) -> bool:
+        return self._carrier.falls_short(self._probes[pair[0]], *(self._rows[step] for step in pair))
 
 
 def _course(probes: _StepProbes, name: str, site: SiteName, log: MeasurementLog) -> tuple[str, str]:
@@ -88,17 +97,24 @@ def _course(probes: _StepProbes, name: str, site: SiteName, log: MeasurementLog)
     # Neighbouring steps are alike even where a code turns steadily.
     distant = [pair for pair in product(holding, holding) if 2 * abs(pair[0] - pair[1]) >= holding[-1] - holding[0]]
 
-    def kept(variant: str, without_shift: bool) -> Contrast:
-        share = mean_of([probes.share_kept(pair, without_shift) for pair in distant])
-        return Contrast("half", log.add("share_kept", share, name, variant=variant), KEPT_SHARE, 0)
+    def kept(variant: str, shares: Iterable[Estimate]) -> Contrast:
+        return Contrast("half", log.add("share_kept", mean_of([*shares]), name, variant=variant), KEPT_SHARE, 0)
 
-    plain = kept("distant steps", without_shift=False)
+    shares = {pair: probes.share_kept(pair, without_shift=False) for pair in distant}
+    plain, weakest = kept("distant steps", shares.values()), min(distant, key=lambda pair: shares[pair].value)
     course, further = "stable", ""
     if plain.verdict != "supported":
-        shifted = kept("distant steps, less the shift", without_shift=True)
+        shifted = kept("distant steps, less the shift", (probes.share_kept(one, without_shift=True) for one in distant))
         courses = {("not supported", "supported"): "shifts", ("not supported", "not supported"): "moves"}
         course = courses.get((plain.verdict, shifted.verdict), "unsettled")
         further = f", and {shifted.score.value:.0%} with the mean shift of the states taken out"
+    elif Contrast("half", shares[weakest], KEPT_SHARE, 0).verdict == "not supported":
+        course, further = "partly", f", but {shares[weakest].value:.0%} from step {weakest[0]} to step {weakest[1]}"
+    failing = [pair for pair in distant if shares[pair].value < KEPT_SHARE]
+    if course == "shifts" and all(map(probes.falls_short, failing)):
+        course = "outruns"
+    elif course == "moves" and all(map(probes.keeps_direction, failing)):
+        course = "resized"
     low, high = plain.score.bounds()
     return course, (
         f"{_WORDS[course]} from step {holding[0]} to step {holding[-1]}, at {site_words(site)}. Between distant "
