@@ -305,13 +305,13 @@ def measure_conditions(context: Context, name: str, across: Mapping[str, Target]
         others = sorted(one.carried.value for one in found if one is not worst)
         span = " to ".join(dict.fromkeys(f"{one:z.2f}" for one in (others[0], others[-1])))
         finding += f". Holding out the {'others' if len(others) > 1 else 'other'} gives {span}"
-    if standing(worst)[1] and any(fold.is_mixed for fold in folds):
-        finding += ". Conditions were scored several at a time, so a small one could differ unseen"
     if scan.target.classes:
         size = worst.contrasts[-1].score.value
         finding += (
             f". Along that probe, the classes lie {size:z.0%} as far apart in {worst.fold.words} as where it was fitted"
         )
+    if standing(worst)[1] and any(fold.is_mixed for fold in folds):
+        finding += ". Conditions were scored several at a time, so a small one could differ unseen"
     if worst.failure:
         finding += f". {worst.failure}"
     if not standing(worst)[0]:
