@@ -112,7 +112,7 @@ def _with_circles(context: Context, scan: Scan, contrasts: list[Contrast], findi
     """An angle is read only if each of its circles is, and they identify it together."""
     harmonics, partial = circles_found(context, scan.name)
     if partial and (reason := why_not_identified(partial, scan.target)):
-        return contrasts, f"{finding}. More is read of it on {harmonic_words(partial)}, but {reason}"
+        return contrasts, f"{finding}. It is clearer on {harmonic_words(partial)} than on the first, but {reason}"
     if harmonics == (1,):
         return contrasts, finding
     obstacle = why_not_identified(harmonics, scan.target)
