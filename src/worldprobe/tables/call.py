@@ -109,7 +109,7 @@ def probe(
         out: The run's folder. By default it is a new one under `runs/`.
         preset: "smoke" samples 300 rows, "quick" takes all, and "paper" also gives the MLP four weight decays to choose
             from.
-        experiments: Some of "decode", "locate", "erase", "swap", "shape" and "transfer".
+        experiments: Some of "decode", "locate", "erase", "swap", "shape", "transfer" and "tuning".
         controls: Whether the controls are run. Without them, the claims that need one are not run.
         twins: How many untrained twins are drawn at first.
         seed: Fixes the split, the probes and the controls.
@@ -203,8 +203,7 @@ def probe(
         at = at or subject.default_place
         settings = replace(settings, at=at, model=subject.name, dtype=subject._dtype_name, layers=read)
         label, width = subject_label(subject), subject.width
-        folder_of_images = Path() if isinstance(table, pd.DataFrame) else Path(table).expanduser().parent
-        inputs = subject.as_inputs(prepared.rows["text"][prepared.readable].tolist(), folder_of_images)
+        inputs = subject.as_inputs(prepared.rows["text"][prepared.readable].tolist(), cells.folder)
         shown = {"images": cells.exact_texts("images")} if cells.has("images") else None
         require_no_unseen_pictures(subject, inputs, shown)
         if at not in subject.places_to_read:
