@@ -6,6 +6,7 @@ Row numbers, masks, truth and scores lie on the CPU throughout this package, whi
 import inspect
 import sys
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property, wraps
 from types import FrameType
 from typing import Any, TypeVar
@@ -40,11 +41,20 @@ class _OursOnTheCpu(TorchFunctionMode):
         return function(*arguments, **options)
 
 
+def ours_on_the_cpu() -> AbstractContextManager[Any]:
+    """For a block in which our code runs, also as a hook in the user's own call. It leaves the user's code alone."""
+    modes = torch.overrides._get_current_function_mode_stack()
+    if not modes or any(type(mode) is _OursOnTheCpu for mode in modes) or torch.get_default_device().type == "cpu":
+        return nullcontext()
+    return _OursOnTheCpu()
+
+
 def cpu_by_default(public: Public) -> Public:
     """For a public function, or all methods of a public class. It does nothing while the default device is the CPU."""
     if isinstance(public, type):
         for name, member in list(vars(public).items()):
-            if inspect.isfunction(member):
+            # These two may open and close modes of their own, which must not cross this one.
+            if inspect.isfunction(member) and name not in ("__enter__", "__exit__"):
                 setattr(public, name, cpu_by_default(member))
             elif isinstance(member, cached_property):
                 member.func = cpu_by_default(member.func)
@@ -54,10 +64,7 @@ def cpu_by_default(public: Public) -> Public:
 
     @wraps(public)
     def guarded(*arguments: Any, **options: Any) -> Any:
-        modes = torch.overrides._get_current_function_mode_stack()
-        if not modes or any(type(mode) is _OursOnTheCpu for mode in modes) or torch.get_default_device().type == "cpu":
-            return public(*arguments, **options)
-        with _OursOnTheCpu():
+        with ours_on_the_cpu():
             return public(*arguments, **options)
 
     return guarded  # type: ignore[return-value]
