@@ -18,7 +18,7 @@ log = logging.getLogger("worldprobe")
 # Of the matmul rate, what a whole run reaches.
 _EFFICIENCY = 0.55
 # A probe's cost is in matmul operations that would take as long.
-_RIDGE_COST = 10
+_RIDGE_COST, _SOLVING_COST = 10, 15
 _TIMED_SIZES, _TIMINGS, _A_WHILE = (256, 512, 1_024, 2_048, 4_096), 8, 1e-3
 
 Product = Callable[[Tensor, Tensor], Tensor]
@@ -46,6 +46,7 @@ class Costs:
     def of_probing(cls, rows: int, widths: Sequence[int]) -> "Costs":
         """Of storing so many `rows` at sites of these `widths`, and fitting ridge at each."""
         operations = _RIDGE_COST * rows * sum(width * min(width, rows) for width in widths)
+        operations += _SOLVING_COST * sum(min(width, rows) ** 3 for width in widths)
         return cls(memory=ridge_memory(max(widths)), disk=4 * rows * sum(widths), probe_operations=operations)
 
     def __add__(self, other: "Costs") -> "Costs":

@@ -57,6 +57,8 @@ from worldprobe.subjects.positions import READ, token_ranges
 from worldprobe.subjects.seq2seq.model import EncoderDecoder
 
 _WORKING_MEMORY = 2**29
+# To draw, key and check a twin takes as long as this many matmul operations for each of its weights.
+_DRAWING_COST = 1_400
 
 
 class LanguageSubject(NetworkSubject[LanguageNetwork], Pretrained, GeneratesText):
@@ -324,6 +326,9 @@ class _Twin(LanguageSubject):
         """The model and the seed determine it. Its key would build it, which a finished run has no need of."""
         return {}
 
+    def costs(self, dataset: Dataset) -> Costs:
+        return Costs(_DRAWING_COST * self.shape.weights) + super().costs(dataset)
+
     def _release(self) -> None:
         vars(self).pop("_unedited", None)
         self.network.release()
@@ -344,6 +349,11 @@ class _NextTokens(Features):
         self._states = model._last_layers[key].stream(model.depth)
         self.key = ["outputs", model.key, *model._answers.key]
         return super().capture(dataset, prefix)
+
+    def costs(self, dataset: Dataset) -> Costs:
+        """The head, and half as much again for the softmax and for narrowing the two."""
+        shape = self._language.shape
+        return Costs(3 * shape.vocabulary * shape.width * len(dataset)) + super().costs(dataset)
 
     def _with_answers(self, dataset: Dataset) -> Tensor:
         """A loss on answers of several tokens reads more than the next one's logits."""
