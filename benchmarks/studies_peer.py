@@ -52,6 +52,7 @@ def language(wp: Any) -> Call:
 
 
 def table(wp: Any) -> Call:
+    """It has no counterpart in the other commit, and is held only to its estimate."""
     lm = wp.load_model("distilbert/distilgpt2", device="cpu")
     return lambda out: wp.probe("cities", model=lm, rows=1_000, out=out)
 
