@@ -321,9 +321,11 @@ def test_a_convolution_is_counted_at_each_pixel():
 
 def test_the_estimate_counts_the_edits(lm):
     texts = [f"{text} and the {thing}" for text in TEXTS for thing in THINGS[:2]]
-    call = {"inputs": texts, "truth": {"first": torch.arange(128.0) // 16}, "sites": [1, 3], "dry_run": True}
-    with_loss = wp.examine(lm, **call, loss=lambda logits, truth: (logits[:, 5] - truth["first"]).square())
-    assert with_loss.costs.model_operations > 3 * wp.examine(lm, **call).costs.model_operations
+    call = {"inputs": texts, "truth": {"first": torch.arange(128.0) // 16}, "sites": [1, 3], "controls": False}
+    with_loss = wp.examine(
+        lm, **call, dry_run=True, loss=lambda logits, truth: (logits[:, 5] - truth["first"]).square()
+    )
+    assert with_loss.costs.model_operations > 3 * wp.examine(lm, **call, dry_run=True).costs.model_operations
 
 
 def test_the_finished_experiments_of_an_interrupted_run_open(tmp_path, caplog):
