@@ -68,6 +68,7 @@ nav:
       - agent.md
       - dark-room.md
       - environments.md
+      - devices.md
       - sweeps.md
       - troubleshooting.md
   - Explanations:

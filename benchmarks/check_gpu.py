@@ -1,128 +1,67 @@
-"""Checks each CUDA path against the CPU's result, and prints the speed of both. It needs no network.
+"""Checks every public call on a GPU against the CPU's result, and prints the time of both. It needs no network.
 
-`--device cpu` tries the checks themselves, on a machine with no GPU.
+The calls are those that `make test` makes on a stand-in. `--device standin` tries this script on a machine with no GPU.
 """
 
 import argparse
 import logging
 import sys
 import traceback
-from functools import cache, partial
-from itertools import permutations
-from pathlib import Path
-from tempfile import TemporaryDirectory
 
 import torch
 from torch import Tensor
 
 import worldprobe as wp
 from benchmarks.timing import seconds
-from examples.walker import Walker, loss, train, walks
+from tests.devices import standin
+from tests.devices.calls import CALLS, call, figures, new_folder, noise, on_the_cpu
 from tests.dreamer.test_update import SHAPE, inputs, new_agent
-from tests.tiny import save_tiny
 from worldprobe.dreamer.training.learner import Learner
-
-SIZES = {"hidden_size": 512, "intermediate_size": 1_024, "num_hidden_layers": 4, "initializer_range": 0.05}
-PAIRS = list(permutations(["cup", "pen", "key", "book", "lamp", "box"], 2))
-ABOVE, BELOW = ([f"The {a} is {side} the {b}. So the {a} is" for a, b in PAIRS] for side in ("above", "below"))
-SCRATCH = TemporaryDirectory()
+from worldprobe.machine.devices import choose_device
 
 
-@cache
-def model(device: str) -> wp.LanguageModel:
-    folder = Path(SCRATCH.name, "model")
-    return wp.load_model(folder if folder.exists() else save_tiny(folder, **SIZES), device=device)
-
-
-def capture(method: str, device: str) -> Tensor:
-    states = wp.capture(model(device), ABOVE + BELOW, [2, "3.mlp", 4], method=method)
-    return torch.cat([states[site] for site in states], dim=1)
-
-
-def interventions(device: str) -> Tensor:
-    lm, basis = model(device), torch.randn(SIZES["hidden_size"], 4, generator=torch.Generator().manual_seed(0))
-    donors, scores = wp.capture(lm, BELOW, 2)[2], []
-    for change in ({"add": basis[:, 0]}, {"scale": 0.5}, {"erase": basis}, {"replace": donors, "within": basis}):
-        with wp.intervene(lm, 2, at=-1, **change):
-            scores.append(wp.score(lm, ABOVE, [" above"] * len(ABOVE)))
-    return torch.stack(scores) - wp.score(lm, ABOVE, [" above"] * len(ABOVE))
-
-
-def patching(device: str) -> Tensor:
-    return wp.patch(model(device), ABOVE, BELOW, " above", at=[-1, -2, -3]).values
-
-
-def generation(device: str) -> Tensor:
-    """The texts' log-probabilities on the CPU, since two tokens that tie may fall either way."""
-    return wp.score(model("cpu"), ABOVE, [text or "." for text in wp.generate(model(device), ABOVE, 4)])
-
-
-def probes(device: str) -> Tensor:
-    states = torch.randn(4_000, 512, generator=torch.Generator().manual_seed(0)).to(device)
-    ridge, softmax = (
-        wp.fit_ridge(states, states[:, :3].tanh()),
-        wp.fit_softmax(states, states[:, :3].argmax(dim=1), warn=False),
-    )
-    return torch.cat([ridge.predict(states), softmax.probabilities(states)], dim=1)
-
-
-@cache
-def walker() -> tuple[dict, Tensor, Tensor]:
-    torch.manual_seed(0)
-    return train(Walker(), 200).state_dict(), *walks(400)
-
-
-def examine(device: str) -> Tensor:
-    (weights, moves, positions), network = walker(), Walker()
-    network.load_state_dict(weights)
-    with TemporaryDirectory() as out:
-        truth = {"position": wp.Target(positions, per_step=True)}
-        table = wp.examine(network.to(device), moves, truth, loss=loss, twins=1, out=out).measurements
-    own = table.query(
-        "condition == 'model' and metric in ['r2', 'share_lost', 'share_followed'] and variant != 'chosen'"
-    )
-    return torch.tensor(own["value"].to_numpy())
-
-
+# TF32 and bfloat16 round more than the CPU does.
+@call(tolerance=0.1)
 def dreamer_updates(device: str) -> Tensor:
     """Enough of them for the captured graph to take over."""
     learner = Learner(new_agent(SHAPE, 0).to(device))
-    return torch.stack([learner.update(*inputs(index, device)).figures.clone() for index in range(8)])
+    return torch.stack([learner.update(*inputs(index, device)).figures.clone() for index in range(8)]).double().cpu()
 
 
-# Each with the error that it may have, as a share of the norm. TF32 and bfloat16 round more than the CPU does.
-CHECKS = {
-    "capture, as a tree": (partial(capture, "tree"), 1e-3),
-    "capture, in batches": (partial(capture, "plain"), 1e-3),
-    "interventions": (interventions, 1e-2),
-    "patching": (patching, 1e-3),
-    "generation": (generation, 0.05),
-    "probes": (probes, 1e-2),
-    "examine": (examine, 0.05),
-    "DreamerV3 updates": (dreamer_updates, 0.1),
-}
+@call(tolerance=1e-2)
+def wide_scan(device: str) -> Tensor:
+    """The other calls are so small that a GPU only adds to their time."""
+    network, X = torch.nn.Sequential(torch.nn.Linear(1_024, 1_024), torch.nn.Tanh()), noise(20_000, 1_024)
+    options = {"sites": "1", "controls": False, "experiments": "decode", "out": new_folder()}
+    return figures(wp.examine(network.to(device), X, {"place": X[:, :2]}, **options))
 
 
 def passes(name: str, device: str) -> bool:
-    (check, tolerance), found = CHECKS[name], []
-    check(device)  # The first call also loads the model and its kernels.
-    cpu, other = (seconds(lambda on=on: found.append(check(on).double().cpu())) for on in ("cpu", device))
-    error = float((found[1] - found[0]).norm() / found[0].norm())
-    verdict = "ok" if error <= tolerance else "WRONG"
-    print(f"{name:22}{verdict:7}error {error:.1e}   {other:6.2f} s on {device}, {cpu:6.2f} s on the CPU", flush=True)
-    return error <= tolerance
+    check, found = CALLS[name], []
+    check.run(device)  # The first call also loads the model and its kernels.
+    cpu, other = seconds(lambda: on_the_cpu(name)), seconds(lambda: found.append(check.run(device)))
+    error = float((found[0] - on_the_cpu(name)).norm() / on_the_cpu(name).norm())
+    verdict = "ok" if error <= check.tolerance else "WRONG"
+    print(f"{name:36}{verdict:7}error {error:.1e}   {other:6.2f} s on {device}, {cpu:6.2f} s on the CPU", flush=True)
+    return error <= check.tolerance
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cuda")
-    device, failed = parser.parse_args().device, []
-    if device.startswith("cuda") and not torch.cuda.is_available():
-        sys.exit("PyTorch finds no CUDA GPU here, so nothing was checked.")
+    parser.add_argument("calls", nargs="*", help=f"By default all of: {', '.join(CALLS)}.")
+    options = parser.parse_args()
+    if options.device == standin.NAME:
+        standin.install()
+    try:
+        choose_device(options.device)
+    except wp.InputError as error:
+        sys.exit(f"Nothing was checked. {error}")
     logging.getLogger("worldprobe").setLevel(logging.ERROR)
-    for name in CHECKS:
+    failed = []
+    for name in options.calls or CALLS:
         try:
-            failed += [] if passes(name, device) else [name]
+            failed += [] if passes(name, options.device) else [name]
         except Exception:  # One broken path must not hide the state of the others.
             traceback.print_exc()
             failed.append(name)

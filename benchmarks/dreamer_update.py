@@ -17,7 +17,6 @@ from benchmarks.timing import print_machine, seconds
 from worldprobe.dreamer.environments import make_environment
 from worldprobe.dreamer.training.settings import TrainingSettings
 from worldprobe.dreamer.training.trainer import Trainer, rows_before_learning
-from worldprobe.machine.allocator import reusing_memory
 
 ROUNDS = {"1m": 9, "12m": 3}
 
@@ -26,10 +25,9 @@ def measure(size: str) -> tuple[list[float], float, int]:
     """Each update's seconds, the peak memory in GiB, and the number of trained weights."""
     settings = TrainingSettings(size=size, lanes=8, steps=2_000)
     trainer = Trainer(settings, [make_environment("crafter") for _ in range(settings.lanes)], torch.device("cpu"))
-    with reusing_memory():
-        while trainer.step < rows_before_learning(settings):
-            trainer.advance()  # the last of these makes the first update, which warms up
-        times = [seconds(trainer.update) for _ in range(ROUNDS[size])]
+    while trainer.step < rows_before_learning(settings):
+        trainer.advance()  # the last of these makes the first update, which warms up
+    times = [seconds(trainer.update) for _ in range(ROUNDS[size])]
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**30 if sys.platform == "darwin" else 2**20)
     return times, peak, sum(weight.numel() for weight in trainer.agent.trained().values())
 

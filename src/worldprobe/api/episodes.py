@@ -16,12 +16,14 @@ from worldprobe.dreamer.environments import make_environment
 from worldprobe.dreamer.environments.labelled import Labelled, Targets, recorded_truth
 from worldprobe.dreamer.playing import AgentPolicy, Policy, wandering_policy
 from worldprobe.errors import InputError, checked_count, checked_seed
+from worldprobe.machine.default_device import cpu_by_default
 from worldprobe.machine.devices import require_memory
 from worldprobe.machine.progress import progress
 
 _FRAME_BYTES = 64 * 64 * 3
 
 
+@cpu_by_default
 def record_episodes(
     environment: str,
     targets: Targets,

@@ -24,6 +24,7 @@ from worldprobe.core.subject import Subject
 from worldprobe.core.task_loss import Loss
 from worldprobe.errors import InputError, checked_count, checked_seed
 from worldprobe.keys import digest
+from worldprobe.machine.default_device import cpu_by_default
 from worldprobe.subjects.baselines import baseline_control
 
 # A smaller network gets three twins, and a larger one gets one.
@@ -32,6 +33,7 @@ _SMALL_NETWORK = 1_000_000
 _LATEST_CHECKPOINT = 10**15
 
 
+@cpu_by_default
 def examine(
     network: Any,
     inputs: Any,

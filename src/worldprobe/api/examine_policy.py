@@ -19,11 +19,13 @@ from worldprobe.core.task_loss import Loss
 from worldprobe.dreamer.environments.labelled import Targets
 from worldprobe.errors import InputError, checked_count, checked_seed
 from worldprobe.keys import digest
+from worldprobe.machine.default_device import cpu_by_default
 from worldprobe.subjects.borrowing import borrowed
 
 _FEWEST_EPISODES, _MOST_EPISODES, _MOST_STEPS = 20, 100_000, 10_000
 
 
+@cpu_by_default
 def examine_policy(
     policy: Any,
     environment: str | Callable[[], Any],

@@ -15,6 +15,7 @@ from torch import Tensor
 from worldprobe.analysis.jackknife import Estimate, Jackknife
 from worldprobe.core.fingerprints import content_key
 from worldprobe.errors import InputError, require_known
+from worldprobe.machine.default_device import cpu_by_default
 from worldprobe.report.exports import notebook_summary
 from worldprobe.report.links import REPORT
 from worldprobe.report.page import render
@@ -98,6 +99,7 @@ class Patching:
         return notebook_summary(overview, view.figure, view.tables, self.report)
 
 
+@cpu_by_default
 def patch(
     lm: LanguageModel | EncoderDecoder,
     clean: Prompts,

@@ -20,12 +20,14 @@ from worldprobe.core.study import Study
 from worldprobe.core.subject import Subject, as_subject
 from worldprobe.errors import InputError, checked_seed
 from worldprobe.keys import digest
+from worldprobe.machine.default_device import cpu_by_default
 from worldprobe.report.figures import FIGURES
 from worldprobe.store.activations import MANIFEST
 from worldprobe.store.files import folder_name
 from worldprobe.subjects.given import GivenActivations
 
 
+@cpu_by_default
 def run(
     study: Study,
     subject: Any,

@@ -16,9 +16,11 @@ from worldprobe.core.study import Study
 from worldprobe.core.subspace import Subspace, SubspaceSearch, search_subspace, sites_to_search, tested_subspace
 from worldprobe.core.task_loss import Loss, task_loss
 from worldprobe.errors import InputError, as_list, checked_seed, require_known
-from worldprobe.machine.allocator import reusing_memory
+from worldprobe.machine.default_device import cpu_by_default
+from worldprobe.machine.fitting import fitting_on
 
 
+@cpu_by_default
 def fit_subspace(
     network: Any,
     inputs: Any,
@@ -83,7 +85,7 @@ def fit_subspace(
     with (
         subject_and_examples(network, inputs, truth, seed=seed, spans=spans, axes=axes, **data) as (subject, examples),
         tempfile.TemporaryDirectory() as store,
-        reusing_memory(),
+        fitting_on(subject.device),
     ):
         target = next(iter(examples.truth)) if target is None else target
         require_known("target", target, examples.truth)

@@ -17,6 +17,7 @@ from worldprobe.core.splits import checked_split, linked, split_clusters
 from worldprobe.core.steps import Steps, step_columns
 from worldprobe.core.targets import Target
 from worldprobe.errors import InputError, checked_count, checked_name, require_known
+from worldprobe.machine.default_device import cpu_by_default
 from worldprobe.timeline import split_of_blocks, time_blocks
 
 _NAMED_ROWS = 5
@@ -28,6 +29,7 @@ _DERIVED = ("train", "validation", "test", "jackknife", "key", "split", "cluster
 _DERIVED_FROM = {"_equal_inputs": {"inputs"}, "_inputs_key": {"inputs", "spans", "at", "sites", "mask"}}
 
 
+@cpu_by_default
 class Dataset:
     """A row for each example, or for each step of one. `inputs` are texts, an array, or whatever a subject reads.
 

@@ -23,8 +23,8 @@ from worldprobe.core.study import Study
 from worldprobe.core.subject import Subject
 from worldprobe.errors import InputError
 from worldprobe.keys import digest
-from worldprobe.machine.allocator import reusing_memory
 from worldprobe.machine.devices import memory_explained
+from worldprobe.machine.fitting import fitting_on
 from worldprobe.store.findings import Findings
 from worldprobe.store.folder import CONTROLS, RunFolder, open_run
 from worldprobe.store.records import AnotherRun
@@ -187,7 +187,7 @@ def _bring_up_to_date(study: Study, context: Context, folder: RunFolder, name: s
     elif folder.has_part(name):
         reason = "is missing or damaged" if held is None else "came from other code, data, outputs or libraries"
         log.info("The stored result of %s %s, so it is measured afresh.", name, reason)
-    with reusing_memory():
+    with fitting_on(context.model.subject.device):
         findings = run_experiment(study, context, name)
     findings.table()  # It refuses two measurements with the same labels, before they are stored.
     findings.save(folder.part(name), key)

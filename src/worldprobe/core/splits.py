@@ -12,6 +12,7 @@ from scipy.sparse.csgraph import connected_components
 
 from worldprobe.analysis.seeds import generator_for
 from worldprobe.errors import InputError, require_known
+from worldprobe.machine.default_device import cpu_by_default
 
 SPLITS = ("train", "validation", "test")
 UNUSED = "unused"
@@ -49,6 +50,7 @@ def linked(labels: Sequence[np.ndarray]) -> np.ndarray:
     return connected_components(links, directed=False)[1][:rows]
 
 
+@cpu_by_default
 def split_clusters(
     clusters: Any, seed: int, purpose: str = "split", *, validation: float = 0.15, test: float = 0.25
 ) -> np.ndarray:

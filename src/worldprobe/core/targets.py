@@ -14,6 +14,7 @@ from worldprobe.analysis.circles import MOST_HARMONIC, decode_angles, encode_ang
 from worldprobe.analysis.jackknife import Estimate, Jackknife
 from worldprobe.analysis.ties import best_class
 from worldprobe.errors import InputError, as_list, checked_amount, checked_count, checked_name, require_known
+from worldprobe.machine.default_device import cpu_by_default
 
 Scores = dict[tuple[str | None, str], Estimate]
 """By column, where None is the whole target, and by metric."""
@@ -22,6 +23,7 @@ MOST_CLASSES = 1_000
 _MOST_ENCODED_NUMBERS = 2**29
 
 
+@cpu_by_default
 class Target:
     """`values` has a number, a vector, a class or a grid of classes for each row. NaN or None marks a missing one.
 

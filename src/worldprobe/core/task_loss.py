@@ -34,7 +34,10 @@ class TaskLoss:
             raise InputError("The outputs hold no tensor with a row for each example. Return one, such as the logits.")
         rows = _trial_rows(subject, examples)
         outputs = subject.run(examples.take(rows))
-        self._device = tensors_in(outputs)[next(iter(self._layouts))].device
+        first = tensors_in(outputs)[next(iter(self._layouts))]
+        # A language model hands some of its logits to the CPU. The loss gets them all where the model is.
+        self._device = torch.device(subject.device) if first.is_cpu else first.device
+        self._moves_outputs = first.device != self._device
         self._needs_all_examples = False
         self.has_steps = self._checked(outputs, rows).ndim == 2
         self._read = self._outputs_read(outputs, rows)
@@ -124,6 +127,8 @@ class TaskLoss:
         # NumPy's numbers are float64, which PyTorch's losses will not mix with a network's float32.
         is_double = any(tensor.dtype == torch.float64 for tensor in tensors_in(outputs).values())
         given = {name: one if is_double or one.dtype != torch.float64 else one.float() for name, one in truth.items()}
+        if self._moves_outputs:
+            outputs = map_tensors(lambda _, tensor: tensor.to(self._device), outputs)
         return self._function(outputs, {name: values.to(self._device, copy=True) for name, values in given.items()})
 
     def __call__(self, outputs: Any, examples: Tensor, truth: Mapping[str, Tensor]) -> Tensor:

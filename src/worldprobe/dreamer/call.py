@@ -16,6 +16,7 @@ from worldprobe.dreamer.training.run import find_start, train
 from worldprobe.dreamer.training.settings import PRESETS, SCHEDULE, TrainingSettings, choose_settings
 from worldprobe.errors import checked_count
 from worldprobe.keys import digest
+from worldprobe.machine.default_device import cpu_by_default
 from worldprobe.machine.devices import choose_device, memory_explained
 from worldprobe.store.files import folder_name
 
@@ -24,6 +25,7 @@ log = logging.getLogger("worldprobe")
 _MOST_EPISODES = 100_000
 
 
+@cpu_by_default
 def train_dreamer(
     *,
     out: str | os.PathLike[str] | None = None,
@@ -100,6 +102,7 @@ def train_dreamer(
     return folder
 
 
+@cpu_by_default
 def evaluate_dreamer(
     checkpoint: str | os.PathLike[str] | None = None,
     *,

@@ -146,8 +146,8 @@ class ActionLayout:
                 decision = _mode(decision) if deterministic else decision.sample()
             else:
                 decision = self.outputs(decision, count)
-            return decision.double().cpu().numpy().reshape(count, *self.shape)
-        logits = self.outputs(decision, count).double().cpu()
+            return decision.cpu().double().numpy().reshape(count, *self.shape)
+        logits = self.outputs(decision, count).cpu().double()
         uniform = torch.full_like(logits, 0.5) if deterministic else torch.rand_like(logits)
         if self.kind == "switches":
             return (uniform < logits.sigmoid()).long().numpy().reshape(count, *self.shape)

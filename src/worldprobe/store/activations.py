@@ -14,6 +14,7 @@ from safetensors.torch import save
 from torch import Tensor
 
 from worldprobe.errors import InputError
+from worldprobe.machine.default_device import cpu_by_default
 from worldprobe.store.files import openable, write_whole
 from worldprobe.store.records import AnotherRun, read_versioned, write_json
 
@@ -28,6 +29,7 @@ SiteName = int | str
 Blocks = Iterator[tuple[Tensor, Tensor]]
 
 
+@cpu_by_default
 class Activations:
     """A table of `rows`, and for each of the `sites` a float32 tensor (len(rows), d): `activations[site]`.
 

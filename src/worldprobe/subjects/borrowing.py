@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from worldprobe.core.layouts import tensors_in
+from worldprobe.machine.random_states import own_torch_states
 from worldprobe.subjects.passes import uncompiled
 
 
@@ -17,13 +18,9 @@ from worldprobe.subjects.passes import uncompiled
 def own_random_state(seed: int | None = None) -> Iterator[None]:
     """That of PyTorch, NumPy and Python. It comes back at the end."""
     numpy_state, python_state = np.random.get_state(), random.getstate()
-    devices = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
     try:
-        with torch.random.fork_rng(devices=devices):
+        with own_torch_states(seed):
             if seed is not None:
-                # Unlike `torch.manual_seed`, these leave alone the devices whose state is not brought back.
-                for generator in (torch.default_generator, *(torch.cuda.default_generators[at] for at in devices)):
-                    generator.manual_seed(seed)
                 np.random.seed(seed)
                 random.seed(seed)
             yield

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from worldprobe.core.layouts import Place, map_tensors, tensors_in
+from worldprobe.machine.default_device import ours_on_the_cpu
 from worldprobe.subjects.operations import Operation, function_name, is_running
 from worldprobe.subjects.passes import uncompiled
 from worldprobe.subjects.recurrent import TOP, FusedCall
@@ -141,7 +142,7 @@ def hooked(touches: Iterable[tuple[Point, Touch]], *, first: bool = False, reads
     Tensor operations are watched only if a point names one, since that slows each of them down.
     """
     hooks = [_Hook(point, touch, reads_only) for point, touch in touches]
-    with ExitStack() as stack, uncompiled():
+    with ours_on_the_cpu(), ExitStack() as stack, uncompiled():
         for hook in (hook for hook in hooks if hook.point.operation is None):
             module = hook.point.module
             stack.enter_context(
@@ -179,7 +180,7 @@ def around_calls(
             if not running:
                 end(module, output)
 
-    with ExitStack() as stack, uncompiled():
+    with ours_on_the_cpu(), ExitStack() as stack, uncompiled():
         for module in modules:
             stack.enter_context(module.register_forward_pre_hook(enter, prepend=True, with_kwargs=True))
             stack.enter_context(module.register_forward_hook(leave, always_call=True))

@@ -1,7 +1,7 @@
 """Any `Network` as the subject of a study. Reading and editing are written here, once."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any, Generic, Self, TypeVar
@@ -16,6 +16,7 @@ from worldprobe.core.sites import Intervention, Site, require_change_for_each
 from worldprobe.core.steps import Steps, even_parts
 from worldprobe.core.subject import Subject
 from worldprobe.errors import require_known
+from worldprobe.machine.devices import rounds_products
 from worldprobe.store.activations import SiteName
 from worldprobe.subjects.contract import STEPS, Batch, Network, SiteInfo
 from worldprobe.subjects.features import places_in
@@ -31,11 +32,23 @@ class NetworkSubject(Subject, Generic[Adapter]):
     A subclass adds the controls that have no layers, and may put a faster path in the place of these plain passes.
     """
 
+    _redraw: Callable[[], Any] | None = None  # For a twin, it draws the same network again.
+
     def __init__(self, network: Adapter, sites: Sequence[SiteName] | None = None) -> None:
         self.network, self.name = network, network.name
         self.sites = list(network.sites()) if sites is None else sites
         self.device, self.dtype = network.device, network.dtype
         self._twins: dict[int, Self | None] = {}
+
+    @cached_property
+    def network(self) -> Adapter:
+        """Only a twin that has been released comes here."""
+        assert self._redraw is not None
+        return self._redraw()
+
+    def _release(self) -> None:
+        if self._redraw:
+            vars(self).pop("network", None)
 
     @property
     def key(self) -> Any:
@@ -43,7 +56,7 @@ class NetworkSubject(Subject, Generic[Adapter]):
 
     @cached_property
     def tolerance(self) -> float:  # type: ignore[override]
-        return 1e-3 if self.dtype.itemsize >= 4 and self.device.type == "cpu" else 5e-2
+        return 1e-3 if self.dtype.itemsize >= 4 and not rounds_products(self.device) else 5e-2
 
     def encode(self, dataset: Dataset) -> Batch:
         """The examples that the dataset's rows belong to."""
@@ -122,8 +135,11 @@ class NetworkSubject(Subject, Generic[Adapter]):
 
     def untrained(self, seed: int) -> Self | None:
         if seed not in self._twins:
-            network = self.network.redrawn(self._twin_seed(seed))
-            self._twins[seed] = None if network is None else self._of(network)
+            redraw = partial(self.network.redrawn, self._twin_seed(seed))
+            network = redraw()
+            self._twins[seed] = twin = None if network is None else self._of(network)
+            if twin is not None:
+                twin._redraw = redraw
         return self._twins[seed]
 
     def _twin_seed(self, seed: int) -> int:

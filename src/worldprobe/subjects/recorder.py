@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from worldprobe.core.sites import checked_positions
 from worldprobe.errors import InputError, as_list, require_known
+from worldprobe.machine.default_device import cpu_by_default
 from worldprobe.store.activations import SiteName
 from worldprobe.subjects.hooks import whole_outputs
 from worldprobe.subjects.module.axes import checked_axes
@@ -38,6 +39,7 @@ def _pooled(output: Tensor, pool: str, mask: Any, channels_last: bool) -> Tensor
     return torch.stack([row[real].mean(dim=0) if pool == "mean" else row[real][-1] for row, real in kept])
 
 
+@cpu_by_default
 class Recorder(Mapping[str, Tensor]):
     """Inside `with`, each call of `module` adds rows. `recorder[name]` is then float32 (rows, d), on the CPU.
 

@@ -21,6 +21,7 @@ from worldprobe.core.subject import Subject
 from worldprobe.core.task_loss import Loss
 from worldprobe.errors import InputError, as_list, checked_count, checked_seed, require_known, with_options
 from worldprobe.keys import digest
+from worldprobe.machine.default_device import cpu_by_default
 from worldprobe.store.files import folder_name
 from worldprobe.subjects.borrowing import borrowed
 from worldprobe.subjects.given import GivenActivations
@@ -39,6 +40,7 @@ if TYPE_CHECKING:
 log = logging.getLogger("worldprobe")
 
 
+@cpu_by_default
 def probe(
     table: TableSource,
     *,

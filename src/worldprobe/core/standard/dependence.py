@@ -23,6 +23,7 @@ from worldprobe.core.standard.planting import history_control
 from worldprobe.core.standard.step_choice import judged_scan
 from worldprobe.core.steps import Steps
 from worldprobe.core.subject import Subject
+from worldprobe.machine.fitting import product
 
 log = logging.getLogger("worldprobe")
 
@@ -63,7 +64,7 @@ def _sketch(scan: Scan, rows: Tensor) -> Tensor:
     if width <= _SKETCH_WIDTH:
         return in_order(states, len(masks["train"]), [scale])[0][rows]
     projection = torch.linalg.qr(torch.randn(width, _SKETCH_WIDTH, generator=generator_for(0, "sketch"))).Q
-    return in_order(states, len(masks["train"]), [lambda block: scale(block) @ projection])[0][rows]
+    return in_order(states, len(masks["train"]), [lambda block: product(scale(block), projection)])[0][rows]
 
 
 def _numbered(labels: np.ndarray) -> Tensor:

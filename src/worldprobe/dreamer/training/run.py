@@ -23,7 +23,6 @@ from worldprobe.dreamer.training.restarts import Start, read_start
 from worldprobe.dreamer.training.settings import SCHEDULE, TrainingSettings
 from worldprobe.dreamer.training.trainer import Trainer, saved_step, shape_of
 from worldprobe.errors import InputError, with_options
-from worldprobe.machine.allocator import reusing_memory
 from worldprobe.machine.progress import progress
 from worldprobe.store.files import claim, write_whole
 from worldprobe.store.records import library_versions, read_versioned, require_same, write_json
@@ -112,8 +111,7 @@ def train(settings: TrainingSettings, folder: Path, device: torch.device, start:
                 start.file,
                 f"{learns_at:,}",
             )
-        with reusing_memory():
-            run.finish()
+        run.finish()
 
 
 class _TrainingLoop:

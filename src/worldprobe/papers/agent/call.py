@@ -23,6 +23,7 @@ from worldprobe.dreamer.recording import record_episodes
 from worldprobe.dreamer.subject import TrainedAgent
 from worldprobe.errors import InputError, as_list, checked_count, require_known
 from worldprobe.keys import digest
+from worldprobe.machine.default_device import cpu_by_default
 from worldprobe.machine.devices import choose_device, require_memory
 from worldprobe.papers.agent.any_environment import environment_study
 from worldprobe.papers.agent.dark_room import room_study
@@ -69,6 +70,7 @@ class _Recordings:
         return self.play(f"recordings/{policy}", policy, self.settings.further_episodes, make_crafter)
 
 
+@cpu_by_default
 def probe_dreamer(
     checkpoint: str | os.PathLike[str] | None = None,
     *,

@@ -12,6 +12,7 @@ from worldprobe.api.run import subject_label
 from worldprobe.core.claims import Contrast
 from worldprobe.core.loop import run_study
 from worldprobe.errors import checked_seed, require_known
+from worldprobe.machine.default_device import cpu_by_default
 from worldprobe.papers.spatial.inputs.corpus import Corpus
 from worldprobe.papers.spatial.inputs.relation_files import load_world
 from worldprobe.papers.spatial.presets import PRESETS, SpatialSettings, default_layers
@@ -23,6 +24,7 @@ from worldprobe.subjects.language.subject import language_subject
 log = logging.getLogger("worldprobe")
 
 
+@cpu_by_default
 def spatial(
     model: str | os.PathLike[str] | LanguageModel = DEFAULT_MODEL,
     *,

@@ -80,7 +80,7 @@ def as_picture(number: int, image: Any, folder: Path = Path()) -> Picture:
         with _explained(path), _pillow()[0].open(path), path.open("rb") as file:
             return Picture(path, hashlib.file_digest(file, "sha256").hexdigest()[:16])
     if isinstance(image, Tensor | np.ndarray):
-        array = np.asarray(image)
+        array = np.asarray(image.cpu() if isinstance(image, Tensor) else image)
         array = array.transpose(1, 2, 0) if array.ndim == 3 and array.shape[0] == 3 != array.shape[2] else array
         if array.dtype != np.uint8 or array.shape[2:] not in ((), (3,), (4,)) or array.ndim < 2:
             raise InputError(f"Image {number} is {array.dtype} of shape {array.shape}. Give bytes (height, width, 3).")

@@ -16,6 +16,7 @@ from torch import Tensor
 from worldprobe.core.subject import spread_rows
 from worldprobe.errors import InputError, require_known
 from worldprobe.keys import digest
+from worldprobe.machine.default_device import cpu_by_default
 from worldprobe.machine.progress import progress
 from worldprobe.store.activations import MANIFEST, Activations, SiteName, Store, in_memory, load_activations
 from worldprobe.store.files import claim, require_disk
@@ -44,6 +45,7 @@ _WORTH_A_TREE = 0.12
 _WORTH_A_SHARED_PREFIX = 16
 
 
+@cpu_by_default
 def capture(
     lm: LanguageModel | Encoder | EncoderDecoder,
     texts: Any,

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from worldprobe.errors import checked_count
+from worldprobe.machine.default_device import cpu_by_default
 from worldprobe.machine.progress import progress
 from worldprobe.subjects.conditioned import calls
 from worldprobe.subjects.conditioned.choosing import conditioned_network
@@ -27,6 +28,7 @@ GROUP_PACKS = 4
 _HEAD_ROWS = 256
 
 
+@cpu_by_default
 def generate(
     lm: LanguageModel | EncoderDecoder, prompts: Prompts, max_new_tokens: int = 20, *, chat: bool = False
 ) -> list[str]:
@@ -57,6 +59,7 @@ def generate(
     return continue_prompts(lm, edited, max_new_tokens)
 
 
+@cpu_by_default
 def score(
     lm: LanguageModel | EncoderDecoder, prompts: Prompts, continuations: Sequence[str], *, chat: bool = False
 ) -> Tensor:

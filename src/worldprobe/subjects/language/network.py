@@ -4,7 +4,6 @@ from collections.abc import Callable, Collection
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property
-from pathlib import Path
 from typing import Self
 
 import torch
@@ -41,7 +40,6 @@ class LanguageNetwork:
     device: torch.device
     dtype: torch.dtype
     steps: int | None = None
-    scratch: Path | None = None  # Where a twin that does not fit in memory keeps its weights.
 
     @cached_property
     def lm(self) -> LanguageModel:
@@ -90,10 +88,7 @@ class LanguageNetwork:
         return by_step(logits, real.sum(dim=1).tolist(), self.steps)
 
     def redrawn(self, seed: int) -> Self:
-        twin: Self = replace(
-            self, load=lambda: untrained_twin(self.lm, seed, twin.scratch), name=f"{self.name} (untrained)"
-        )
-        return twin
+        return replace(self, load=lambda: untrained_twin(self.lm, seed), name=f"{self.name} (untrained)")
 
 
 def token_site(width: int) -> SiteInfo:

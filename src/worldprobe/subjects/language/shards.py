@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from worldprobe.errors import InputError
-from worldprobe.machine.allocator import release_freed_memory
 from worldprobe.machine.cluster import on_workers
 from worldprobe.store.activations import SiteName
 from worldprobe.subjects.language.checking import make_runner
@@ -51,7 +50,6 @@ def compute_here(
             advance(len(batch))
         states = {layer: torch.cat([part[layer] for part in parts]) for layer in plan.layers}
         parts.clear()
-        release_freed_memory()
         yield number, states
 
 

@@ -156,7 +156,6 @@ class LanguageSubject(NetworkSubject[LanguageNetwork], Pretrained, GeneratesText
         return read_prompts(self.lm, prompts, reads, checked_sites(self.lm, sites), may_use_tree)[1]
 
     def capture(self, dataset: Dataset, prefix: Path) -> Activations:
-        self.network.scratch = prefix.parent
         if isinstance(dataset.inputs, Steps):
             activations = super().capture(dataset, prefix)
         else:

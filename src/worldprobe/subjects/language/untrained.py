@@ -5,7 +5,6 @@ import logging
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -28,7 +27,7 @@ _WORKING_MEMORY = 2**31
 _HELD_SHARE = 0.25
 
 
-def untrained_twin(lm: LanguageModel, seed: int, scratch: Path | None = None) -> LanguageModel:
+def untrained_twin(lm: LanguageModel, seed: int) -> LanguageModel:
     """The same architecture and tokenizer, with freshly drawn weights, and no adapter, wrapper or quantiser.
 
     Its large weights are drawn on the model's device. Where there is little room beside the model they are not held:
@@ -112,10 +111,10 @@ def _held(network: Any, draws: Mapping[str, Draw], lm: LanguageModel) -> Any:
 def _drawn_as_it_runs(network: Any, draws: Mapping[str, Draw], device: torch.device) -> Any:
     log.info("The untrained twin is too large to hold beside the model, so each layer is drawn as it runs.")
     small = {name: tensor for name, tensor in network.state_dict().items() if name not in draws}
-    return cpu_offload(network, execution_device=device, state_dict=_Weights(small, draws, device))
+    return cpu_offload(network, execution_device=device, state_dict=_DrawnStateDict(small, draws, device))
 
 
-class _Weights(Mapping[str, Tensor]):
+class _DrawnStateDict(Mapping[str, Tensor]):
     """A state dict that holds the `small` tensors, and makes one of the `draws` on the `device` when it is asked."""
 
     def __init__(self, small: Mapping[str, Tensor], draws: Mapping[str, Draw], device: torch.device) -> None:

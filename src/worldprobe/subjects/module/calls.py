@@ -15,11 +15,15 @@ from worldprobe.subjects.module.inputs import Inputs, filled
 
 @dataclass(frozen=True)
 class Caller:
-    """Gives a `network` its inputs, in the user's `form`. Those that are `turned` get their first two axes swapped."""
+    """Gives a `network` its inputs, in the user's `form`. Those that are `turned` get their first two axes swapped.
+
+    Those `on_cpu` stay there, wherever the network is.
+    """
 
     network: nn.Module
     form: Any
     turned: frozenset[Any] = frozenset()
+    on_cpu: frozenset[Any] = frozenset()
 
     @property
     def like(self) -> Tensor:
@@ -34,7 +38,8 @@ class Caller:
         """Copies, since the network may work in place."""
         like, prepared = self.like, {}
         for name, part in inputs.items():
-            part = part.to(like.device, like.dtype if part.is_floating_point() else None, copy=True)
+            device = "cpu" if name in self.on_cpu else like.device
+            part = part.to(like.dtype if part.is_floating_point() else part.dtype).to(device, copy=True)
             prepared[name] = part.transpose(0, 1).contiguous() if name in self.turned else part
         return prepared
 

@@ -116,7 +116,7 @@ class ModuleNetwork:
     def _gradients(self) -> AbstractContextManager[Any]:
         """What a gradient needs of a network that may have been written for inference alone."""
         stack = ExitStack()
-        if torch.is_grad_enabled() and self.device.type == "cuda":
+        if torch.is_grad_enabled() and self.device.type != "cpu":
             # cuDNN has no gradient for a recurrent layer in evaluation mode.
             stack.callback(setattr, torch.backends.cudnn, "enabled", torch.backends.cudnn.enabled)
             torch.backends.cudnn.enabled = False

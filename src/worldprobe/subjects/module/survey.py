@@ -4,7 +4,7 @@ import copy
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import combinations, islice
+from itertools import combinations, islice, product
 from typing import Any
 
 import torch
@@ -108,6 +108,13 @@ def _ways_to_turn(inputs: Inputs, declared: int | None) -> Iterator[frozenset[An
     return iter(dict.fromkeys(map(frozenset, [(), likeliest, *islice(others, _MOST_WAYS_TO_TURN)])))
 
 
+def _ways_to_place(call: Caller, inputs: Inputs) -> list[frozenset[Any]]:
+    """The inputs that stay on the CPU: none, or some that may be lengths, which PyTorch wants there to pack a batch."""
+    counts = [name for name, part in inputs.items() if part.ndim == 1 and not part.is_floating_point()]
+    ways = [()] if call.like.is_cpu else [(), *([name] for name in counts), counts]
+    return list(dict.fromkeys(map(frozenset, ways)))
+
+
 def _keeps_examples_apart(call: Caller, inputs: Inputs, rows: _TrialRows) -> bool:
     """Whether another example in one row moves only that row of each output."""
     base, again, other, fewer = (
@@ -135,9 +142,9 @@ def _keeps_examples_apart(call: Caller, inputs: Inputs, rows: _TrialRows) -> boo
 def _caller(network: nn.Module, form: Any, inputs: Inputs, rows: _TrialRows, declared: int | None) -> Caller:
     """If the network mixes up the examples or fails, it is tried with the steps of some inputs first."""
     failure, has_run = None, False
-    for turned in _ways_to_turn(inputs, declared):
+    for turned, on_cpu in product(_ways_to_turn(inputs, declared), _ways_to_place(Caller(network, form), inputs)):
         try:
-            if _keeps_examples_apart(call := Caller(network, form, turned), inputs, rows):
+            if _keeps_examples_apart(call := Caller(network, form, turned, on_cpu), inputs, rows):
                 return call
             has_run |= not turned
         except Exception as error:  # The user's code can fail in any way.

@@ -50,11 +50,12 @@ def with_other_values(tensor: Tensor, chosen: Tensor, among: Tensor | None = Non
 
     So an index stays within its range, and a flag stays a flag.
     """
-    values = (tensor if among is None else tensor[among.expand_as(tensor)]).unique()
+    given = tensor.cpu()  # Not every GPU has float64.
+    values = (given if among is None else given[among.cpu().expand_as(given)]).unique()
     if len(values) == 1:  # Then 0 or 1 is the likeliest to be allowed.
         values = torch.cat([values, (values == 0).to(values)]).unique()
-    ranks = torch.searchsorted(values.double(), tensor.double().contiguous())
-    return values[(ranks + len(values) // 2) % len(values)].where(chosen.to(tensor.device), tensor)
+    ranks = torch.searchsorted(values.double(), given.double().contiguous())
+    return values[(ranks + len(values) // 2) % len(values)].where(chosen.cpu(), given).to(tensor.device)
 
 
 def along(tensor: Tensor, axes: tuple[int, ...], mask: Tensor) -> Tensor:

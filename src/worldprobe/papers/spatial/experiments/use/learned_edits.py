@@ -57,8 +57,9 @@ def _learned_basis(context: SpatialContext, layer: int, rank: int) -> Tensor:
     wanted, opposite = torch.tensor(list(tokens.values())), opposites(world)
 
     def loss(logits: Tensor, truth: dict[str, Tensor]) -> Tensor:
-        start, asks_second = truth["question"].long().T
-        side = opposite[truth["relation"]].where(asks_second.bool(), truth["relation"])
+        start, asks_second = truth["question"].cpu().long().T
+        relation = truth["relation"].cpu()
+        side = opposite[relation].where(asks_second.bool(), relation)
         return cross_entropy(logits, wanted[start, side].to(logits.device), reduction="none", ignore_index=_NO_ANSWER)
 
     truth = {
