@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import numpy as np
 from scipy.special import ndtri, stdtrit
@@ -17,6 +17,19 @@ Verdict = dict[str, Any]
 
 _WORST_FIRST = ("not supported", "inconclusive", "supported")
 _IN_A_FIGURE = ("value", "low", "high", "condition", "site", "probe")
+
+
+class FailedCheck(str):
+    """The words of an obstacle that a number has decided. The verdict records that number, and the report draws it."""
+
+    check: Mapping[str, Any]
+
+    @classmethod
+    def of(cls, words: str, name: str, value: float, must: str, limit: float, metric: str = "share") -> Self:
+        """The `value` of what `name` says `must` "reach", or "stay under", the `limit`."""
+        obstacle = cls(words)
+        obstacle.check = {"name": name, "value": finite(value), "must": must, "limit": limit, "metric": metric}
+        return obstacle
 
 
 @dataclass(frozen=True)
@@ -152,19 +165,27 @@ def judge(title: str, claim: Claim, evidence: Evidence, log: MeasurementLog, clu
     if not evidence.contrasts:
         # Its experiment has run, so the command that runs it would change nothing.
         return not_run(replace(claim, command=None), evidence.finding)
-    deciding, every = _worst(evidence.contrasts), [*evidence.contrasts, *evidence.presumes]
+    deciding = _worst(evidence.contrasts)
     if evidence.presumes and (presumed := _worst(evidence.presumes)).verdict != "supported":
         deciding = presumed
     verdict: Verdict = _record(deciding) | {"site": evidence.site, "sentence": f"{evidence.finding}."}
     verdict |= {"position": evidence.position} | ({"steps": list(evidence.steps)} if evidence.steps else {})
     if obstacle := _too_little_data(deciding.effect, clusters) or evidence.obstacle or deciding.obstacle:
-        verdict |= {"verdict": "inconclusive", "sentence": f"{evidence.finding}, but {obstacle}.", "obstacle": obstacle}
+        verdict |= {"verdict": "inconclusive", "sentence": f"{evidence.finding}, but {obstacle}."}
+        verdict |= {"obstacle": str(obstacle)} | (
+            {"check": obstacle.check} if isinstance(obstacle, FailedCheck) else {}
+        )
     elif deciding.verdict == "inconclusive":
         verdict["sentence"] += f" {_why_it_is_open(deciding)}."
     if evidence.positive_control:
         verdict["sentence"] += f" As a positive control, {evidence.positive_control}."
     about = {"claim": claim.statement, "experiment": claim.experiment, "rule": claim.rule}
-    return verdict | about | {"comparisons": list(map(_record, every))} | _numbers_behind(title, evidence, log)
+    comparisons = [
+        _record(contrast) | {"metric": contrast.score.labels.get("metric"), "presumed": is_presumed}
+        for contrasts, is_presumed in ((evidence.contrasts, False), (evidence.presumes, True))
+        for contrast in contrasts
+    ]
+    return verdict | about | {"comparisons": comparisons} | _numbers_behind(title, evidence, log)
 
 
 def _numbers_behind(title: str, evidence: Evidence, log: MeasurementLog) -> Verdict:
@@ -244,7 +265,10 @@ def _too_little_data(effect: Estimate, clusters: str) -> str | None:
     if count < Contrast.fewest_clusters:
         singular = re.sub(r"s\b", "", clusters, count=1)
         subject = f"1 test {singular} is" if count == 1 else f"{count} test {clusters} are"
-        return f"{subject} too few to judge by ({Contrast.fewest_clusters} are needed)"
+        words = f"{subject} too few to judge by ({Contrast.fewest_clusters} are needed)"
+        return FailedCheck.of(
+            words, f"the number of test {clusters}", count, "reach", Contrast.fewest_clusters, "count"
+        )
     if effect.clusters < Contrast.fewest_clusters:
         return f"the score is undefined on these {count} test {clusters}, as when they all have the same true value"
     return None
@@ -259,6 +283,7 @@ def with_positive_controls(claims: Mapping[str, Claim], verdicts: Mapping[str, V
         )
         failed = [other for other in claim.requires if settled[other]["verdict"] != "supported"]
         if failed and verdict["verdict"] != "not run":
-            reason = f"Its positive control, {failed[0]}, is {settled[failed[0]]['verdict']}."
-            settled[name] = verdict | {"verdict": "inconclusive", "sentence": f"{verdict['sentence']} {reason}"}
+            reason = f"positive control, {failed[0]}, is {settled[failed[0]]['verdict']}"
+            overruled = {"verdict": "inconclusive", "sentence": f"{verdict['sentence']} Its {reason}."}
+            settled[name] = {"obstacle": f"its {reason}"} | verdict | overruled
     return settled

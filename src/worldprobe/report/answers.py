@@ -9,54 +9,45 @@ from worldprobe.report.cards import Card, read_cards
 from worldprobe.report.metrics import MEANINGS, in_words
 from worldprobe.report.moving import KINDS, MOVES, moves
 from worldprobe.report.positions import other_positions, position_after
+from worldprobe.report.prose import sentence_case
 from worldprobe.report.rows import Record
 from worldprobe.report.view import RunView, ScanRows, site_name
 
 HOLDS, WHERE, USES = "Does it hold it?", "Where?", "Does it use it?"
+FURTHER = "What else was tested?"
 PROBE = (
     "A probe is a linear function of the network's activations, scored on examples that it never saw. "
     "A control is the same test with something taken away, such as the training."
 )
 _SCORES = {"r2": "an R² of", "skill": "a skill of", "balanced_accuracy": "a balanced accuracy of"}
-# The headline for a decodable target, by the verdict on `learned`.
-_BY_TWINS = {
-    "not supported": "Readable, but an untrained network does about as well",
-    "inconclusive": "Readable, but not clearly better than in an untrained network",
-    "not run": "Readable, but untested against an untrained network",
+_BY_INPUTS = ("beyond_inputs", "beyond_screen")
+_BY_USE = ("needed", "causal", "steerable")
+_ANSWERED = ("decodable", "linear", "learned", "beyond_output", *_BY_INPUTS, *_BY_USE, *KINDS)
+# What the control of a claim does, if it is as good as the model and if it is better.
+_CONTROL_DOES = {
+    "learned": ("an untrained network does about as well", "an untrained network does better"),
+    "beyond_inputs": ("its inputs alone show about as much", "its inputs alone show more"),
+    "beyond_screen": ("the screen alone shows about as much", "the screen alone shows more"),
+    "beyond_output": ("the outputs alone show about as much", "the outputs alone show more"),
+    "both": ("a control does about as well", "a control does better"),
 }
-# For a learned one, the colour and the headline, by the verdict on `beyond_inputs`.
-_BY_INPUTS = {
-    "supported": ("supported", "Yes"),
-    "not supported": ("inconclusive", "Learned, but its inputs alone show about as much"),
-    "inconclusive": ("inconclusive", "Learned, but not clearly beyond its inputs"),
-    "not run": ("supported", "Yes, though untested against its inputs"),
-}
-# A stored run with no `beyond_inputs` has set `learned` against the twins and the inputs together.
-_BY_BOTH = _BY_TWINS | {
-    "supported": "Yes",
-    "not supported": "Readable, but a control does about as well",
-    "inconclusive": "Readable, but not clearly beyond the controls",
-}
-_INPUTS_TOO = {
-    "supported": "It holds more than its inputs alone show.",
-    "not supported": "The inputs alone show about as much.",
-}
-_CAVEATS = {
-    "linear": "Part of the code is not linear.",
-    "beyond_output": "The outputs alone show about as much.",
-    "beyond_screen": "The screen alone shows about as much.",
+_NOT_CLEARLY = {
+    "learned": "not clearly better than in an untrained network",
+    "beyond_inputs": "not clearly beyond its inputs",
+    "beyond_screen": "not clearly beyond what the screen shows",
+    "both": "not clearly beyond the controls",
 }
 # By the metric of a claim's score: what was done and what came of it, and the same for its control.
 _USES = {
-    "share_lost": "Erasing it at {site} costs {own} of the network's skill at its task, and a random edit {other}.",
-    "extra_error": "Erasing it raises the prediction error by {own}, and the worst control erasure by {other}.",
-    "share_followed": "Swapping it moves the output {own} of the way to another example's, and a random edit {other}.",
-    "darkening": "Steering towards night gives {own} of a real nightfall, and the best random direction {other}.",
-    "success": "Editing the scene at {site} flips both answers in {own} of cases, and a random edit in {other}.",
+    "share_lost": "Erasing it at {site} costs {own} of the network's skill at its task. {control} costs {other}.",
+    "extra_error": "Erasing it raises the prediction error by {own}. {control} raises it by {other}.",
+    "share_followed": "Swapping it moves the output {own} of the way to another example's. {control} gives {other}.",
+    "darkening": "Steering towards night gives {own} of a real nightfall. {control} gives {other}.",
+    "success": "Editing the scene at {site} flips both answers in {own} of cases. {control} does so in {other}.",
 }
-_ALL_AT_STAKE = "Erasing it at {site} costs all the skill that could rest on it, and a random edit {other} of that."
+_ALL_AT_STAKE = "Erasing it at {site} costs all the skill that could rest on it. {control} costs {other} of that."
 _WORSE_THAN_A_CONSTANT = (
-    "Erasing it at {site} leaves the network worse than a constant guess. A random edit costs {other} of its skill."
+    "Erasing it at {site} leaves the network worse than a constant guess. {control} costs {other} of its skill."
 )
 
 
@@ -87,46 +78,58 @@ class RunFacts:
         """`cards` may know of further controls, as when a verdict has drawn more twins."""
         if (own := self.own_score(scan)) is None:
             return ""
-        scores = [(row["condition"], row["value"]) for row in self.chosen(scan)]
-        scores += [(one.condition, one.value) for card in cards for one in card.numbers if one.metric == scan.metric]
-        rivals = [(value, name) for condition, value in scores if (name := self.view.controls.rival(condition))]
+        rivals = [(row["value"], self.view.controls.rival(row["condition"])) for row in self.chosen(scan)]
+        for number in (one for card in cards for one in card.numbers if one.metric == scan.metric):
+            rivals.append((number.value, self.view.controls.rival(number.condition)))
+        rivals = [(value, name) for value, name in rivals if name]
         score = f"{_SCORES.get(scan.metric, 'an accuracy of')} {in_words(scan.metric, own['value'])}"
         if not rivals:
             return f"A probe reads {what} with {score}. No control was run."
         value, name = max(rivals)
         return f"A probe reads {what} with {score}. The strongest control, {name}, has {in_words(scan.metric, value)}."
 
-    def where(self, scan: ScanRows, target: str, is_read: bool) -> Answer:
+    def where(self, scan: ScanRows, target: str, read: Card) -> Answer:
+        """`read` is the claim that a probe reads the target."""
         own = self.own_score(scan)
-        if own is None or not is_read:
-            return Answer(target, "not run", "Nowhere that this run can show", "")
+        if own is None or read.verdict != "supported":
+            return Answer(target, "not run", "Nowhere that this run can show", "", read.name)
         rows = self.view.newest(scan.rows).where(
             item=scan.item, metric=scan.metric, condition="model", probe=own["probe"]
         )
         others = [row for row in rows if row["site"] != own["site"] and row["value"] is not None]
         if not others:
             alone = "" if scan.rows.distinct("position") else "No other place was read."
-            return Answer(target, "supported", f"At {self.site(own['site'])}", alone)
-        near = sum(row["value"] >= 0.9 * own["value"] for row in others)
-        kind = "layers" if isinstance(own["site"], int) else "places"
-        if len(others) == 1:
-            reasons = f"At {self.site(others[0]['site'])} the score is {in_words(scan.metric, others[0]['value'])}."
-        else:
-            reasons = f"Of {len(others)} other {kind}, {near or 'none'} reached nine tenths of its score."
-        return Answer(target, "supported", f"Best at {self.site(own['site'])}", reasons)
+            return Answer(target, "supported", f"At {self.site(own['site'])}", alone, read.name)
+        best = max(others, key=lambda row: row["value"])
+        score, rival = (in_words(scan.metric, row["value"]) for row in (own, best))
+        is_best = own["value"] >= best["value"]
+        reasons = []
+        if not is_best:
+            against = f"does as well, with {rival}" if rival == score else f"has {rival}, against its {score}"
+            reasons.append(f"Validation rows chose it. On the test rows, {self.site(best['site'])} {against}.")
+        elif len(others) == 1:
+            reasons.append(f"At {self.site(best['site'])} the score is {rival}.")
+        if len(others) > 1:
+            near = sum(row["value"] >= 0.9 * own["value"] for row in others)
+            kind = "layers" if isinstance(own["site"], int) else "places"
+            reasons.append(f"Of {len(others)} other {kind}, {near or 'none'} reached nine tenths of its score.")
+        headline = f"{'Best at' if is_best else 'At'} {self.site(own['site'])}"
+        return Answer(target, "supported", headline, " ".join(reasons), read.name)
 
     def uses(self, target: str, cards: Sequence[Card]) -> Answer:
         tested = [card for card in cards if card.verdict != "not run"]
         verdicts = {card.verdict for card in tested}
         if not tested:
-            return Answer(target, "not run", "Not tested", cards[0].sentence if cards else "")
+            reasons = "That takes edits of the running network, and this run has judged none."
+            return Answer(target, "not run", "Not tested", reasons, cards[0].name if cards else "")
         if "supported" in verdicts:
             verdict, headline = "supported", "Yes" if len(verdicts) == 1 else "By one test, but not by all"
         elif verdicts == {"not supported"}:
             verdict, headline = "not supported", "No sign of it"
         else:
             verdict, headline = "inconclusive", "Not settled"
-        return Answer(target, verdict, headline, " ".join(map(self._use, tested)))
+        first = next(card for card in tested if card.verdict == verdict)
+        return Answer(target, verdict, headline, " ".join(map(self._use, tested)), first.name)
 
     def _use(self, card: Card) -> str:
         if len(card.numbers) < 2 or (metric := card.numbers[0].metric) not in _USES:
@@ -140,27 +143,56 @@ class RunFacts:
                 _WORSE_THAN_A_CONSTANT if losses.get("model", 0) > losses.get("constant", math.inf) else _ALL_AT_STAKE
             )
         site = self.site(card.site or 0) + position_after(card.site, " of", card.record.get("position"))
-        said = words.format(site=site, own=own, other=other)
-        obstacle = card.record.get("obstacle")
-        return f"{said} But {obstacle.partition('. ')[0]}." if obstacle else said
+        said = words.format(site=site, own=own, other=other, control=sentence_case(card.leads[0].name))
+        return f"{said} But {card.obstacle}." if card.obstacle else said
+
+
+def _shortfall(kind: str, card: Card) -> str:
+    """How the control of a claim that is not shown to hold stands to the model, as a clause."""
+    is_behind = any(lead.is_behind and not lead.presumed for lead in card.leads)
+    if card.verdict == "inconclusive" and not is_behind:
+        return _NOT_CLEARLY[kind]
+    as_good, better = _CONTROL_DOES[kind]
+    return better if is_behind else as_good
 
 
 def _holds(facts: RunFacts, scan: ScanRows, cards: Mapping[str, Card]) -> Answer:
-    verdicts = {kind: card.verdict for kind, card in cards.items()}
-    reading = facts.reading(scan, "it", [cards["learned"]] if "learned" in cards else [])
-    if verdicts["decodable"] != "supported":
-        headline = "No sign of it" if verdicts["decodable"] == "not supported" else "Not settled"
-        return Answer(scan.title, verdicts["decodable"], headline, reading)
-    learned = verdicts.get("learned", "not run")
-    caveats = [caveat for kind, caveat in _CAVEATS.items() if verdicts.get(kind) == "not supported"]
-    if "beyond_inputs" not in verdicts:
-        verdict, headline = learned, _BY_BOTH[learned]
-    elif learned == "supported":
-        verdict, headline = _BY_INPUTS[verdicts["beyond_inputs"]]
+    """Only a target that leads every control that it was set against gets a green answer."""
+    tested = {kind: card for kind, card in cards.items() if card.verdict != "not run"}
+    reasons = [facts.reading(scan, "it", [tested[kind] for kind in ("learned", *_BY_INPUTS) if kind in tested])]
+    decodable, learned = cards["decodable"], tested.get("learned")
+    if decodable.verdict != "supported":
+        headline = {"not supported": "No sign of it", "not run": "Not tested"}.get(decodable.verdict, "Not settled")
+        return Answer(scan.title, decodable.verdict, headline, reasons[0], decodable.name)
+    by_inputs = [kind for kind in _BY_INPUTS if kind in tested]
+    # A control that is shown to match the model counts before one that only may.
+    short = [
+        kind for wanted in ("not supported", "inconclusive") for kind in by_inputs if cards[kind].verdict == wanted
+    ]
+    if learned is None:
+        verdict, headline, card = "not run", "Readable, but untested against an untrained network", decodable
+    elif learned.verdict != "supported":
+        # A stored run with no `beyond_inputs` has set `learned` against the twins and the inputs together.
+        shortfall = _shortfall("learned" if "beyond_inputs" in cards else "both", learned)
+        verdict, headline, card = learned.verdict, f"Readable, but {shortfall}", learned
+    elif short:
+        card = cards[kind := short.pop(0)]
+        verdict, headline = "inconclusive", f"Learned, but {_shortfall(kind, card)}"
     else:
-        verdict, headline = learned, _BY_TWINS[learned]
-        caveats.insert(0, _INPUTS_TOO.get(verdicts["beyond_inputs"], ""))
-    return Answer(scan.title, verdict, headline, " ".join(filter(None, [reading, *caveats])))
+        is_untested = "beyond_inputs" in cards and not by_inputs
+        verdict, headline, card = (
+            "supported",
+            "Yes, though untested against its inputs" if is_untested else "Yes",
+            learned,
+        )
+    if card in (learned, decodable) and verdict != "supported" and by_inputs and not short:
+        reasons.append("It holds more than its inputs alone show.")
+    for kind in [*short, "beyond_output"]:
+        if kind in tested and tested[kind].verdict == "not supported":
+            reasons.append(f"{sentence_case(_shortfall(kind, tested[kind]))}.")
+    if "linear" in tested and tested["linear"].verdict == "not supported":
+        reasons.append("Part of the code is not linear.")
+    return Answer(scan.title, verdict, headline, " ".join(filter(None, reasons)), card.name)
 
 
 def _with_steps(where: Answer, decodable: Card) -> Answer:
@@ -177,27 +209,34 @@ def _with_steps(where: Answer, decodable: Card) -> Answer:
     return where
 
 
+def _further(card: Card) -> Answer:
+    """For a claim that none of the usual questions rests on."""
+    reasons = f"The claim is “{card.statement}”"
+    return Answer(card.name.replace("_", " "), card.verdict, sentence_case(card.verdict), reasons, card.name)
+
+
 def standard_overview(facts: RunFacts, paragraphs: Sequence[str]) -> Overview:
     """For each scanned target that has claims named like the standard ones."""
-    answers: dict[str, list[Answer]] = {HOLDS: [], WHERE: [], USES: []}
-    every, meanings = facts.cards, []
+    answers: dict[str, list[Answer]] = {HOLDS: [], WHERE: [], USES: [], MOVES: []}
+    every, meanings, answered = facts.cards, [], set[str]()
     for scan in facts.view.scans():
-        prefix = f"{scan.item}_"
-        cards = {name.removeprefix(prefix): card for name, card in every.items() if name.startswith(prefix)}
+        cards = {kind: every[name] for kind in _ANSWERED if (name := f"{scan.item}_{kind}") in every}
         if "decodable" in cards:
-            used = [cards[kind] for kind in ("needed", "causal", "steerable") if kind in cards]
+            answered |= {card.name for card in cards.values()}
             answers[HOLDS].append(_holds(facts, scan, cards))
-            where = facts.where(scan, scan.title, cards["decodable"].verdict == "supported")
+            where = facts.where(scan, scan.title, cards["decodable"])
             if (judged := scan.rows.distinct("position")) and where.verdict == "supported":
                 where = where._replace(
                     headline=where.headline + position_after(cards["decodable"].site, ", at", judged[0]),
                     reasons=f"{where.reasons} {other_positions(facts.view, scan, judged[0])}".strip(),
                 )
             answers[WHERE].append(_with_steps(where, cards["decodable"]))
-            answers[USES].append(facts.uses(scan.title, used))
+            answers[USES].append(facts.uses(scan.title, [cards[kind] for kind in _BY_USE if kind in cards]))
             if cards.keys() & set(KINDS):
-                answers.setdefault(MOVES, []).append(moves(scan.title, cards))
+                answers[MOVES].append(moves(scan.title, cards))
             meanings += [MEANINGS[scan.metric]] if scan.metric in MEANINGS else []
     if not answers[HOLDS]:
         return Overview(paragraphs)
-    return Overview(paragraphs, " ".join([PROBE, *dict.fromkeys(meanings)]), answers)
+    answers[FURTHER] = [_further(card) for card in every.values() if card.name not in answered and card.leads]
+    asked = {question: own for question, own in answers.items() if own}
+    return Overview(paragraphs, " ".join([PROBE, *dict.fromkeys(meanings)]), asked)

@@ -48,7 +48,10 @@ class Table:
 
 @dataclass(frozen=True)
 class View:
-    """Shown while its `layer` and its panel's `choice` are selected. None fits any. `search` is for `search.js`."""
+    """Shown while its `layer` and its panel's `choice` are selected. None fits any. `search` is for `search.js`.
+
+    The `note` says what the figure shows, and is saved with it. Advice to the reader goes in the panel's `reading`.
+    """
 
     figure: Figure | None = None
     tables: Sequence[Table] = ()
@@ -82,12 +85,16 @@ class Section:
 
 
 class Answer(NamedTuple):
-    """To one of the summary's questions: a `headline` of a few words, coloured as the `verdict`, and its reasons."""
+    """To one of the summary's questions: a `headline` of a few words, coloured as the `verdict`, and its reasons.
+
+    The headline links to the card of the `claim` that it rests on most.
+    """
 
     target: str
     verdict: str
     headline: str
     reasons: str
+    claim: str = ""
 
 
 @dataclass(frozen=True)
@@ -113,10 +120,11 @@ class Contents:
     key: Sequence[Series] = ()
     question: str = ""
     picture: Panel | None = None  # Of the finding, for the first screen.
-    methods_paragraph: str = ""
+    methods: Sequence[str] = ()  # Paragraphs for a paper.
+    bibtex: str = ""
+    files: Mapping[str, bytes] = field(default_factory=dict)  # By name. The page carries them, to be downloaded.
     key_note: str = (
         "Controls go through the same steps as the model, and keep one colour and shape throughout. A result means "
         "little where a control matches it. Bars, ribbons and the small numbers in tables are 95% intervals. Click "
-        "a name in a legend to hide its series. “Save SVG” saves a figure as it is shown."
+        "a name in a legend, or press Enter on it, to hide its series. “Save SVG” saves a figure for a paper."
     )
-    files_note: str = "Every measurement is in measurements.csv, and the verdicts are in run.json, beside this page."

@@ -1,49 +1,88 @@
-"""Verdicts, ready to be shown as cards."""
+"""The record of how each verdict was reached. Its card, its evidence, the summary and the methods all read this."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from worldprobe.report.blocks import Cell, Line, Table
-from worldprobe.report.styles import NUMBER, Scale
+from worldprobe.report.metrics import metric_of, noun_of
+from worldprobe.report.rows import Mark
+from worldprobe.report.styles import Scale
 
 _NOT_LABELS = ("experiment", "value", "low", "high", "n", "row")
 VERDICTS = ("supported", "not supported", "inconclusive", "not run")
+SET_ASIDE = "set aside"
 _ERROR_RATE = 0.01
-_FINE = 0.05  # a threshold below this gets another digit
+_IDENTIFYING = ("comparator", "effect", "smallest")
 
 
 class Gauge(NamedTuple):
     """Places along a bar, from 0 to 100."""
 
     zero: float
-    smallest: float
-    effect: float
+    threshold: float
+    value: float
     low: float
     high: float
 
 
 @dataclass(frozen=True)
-class Effect:
-    comparator: str
-    effect: str
-    bounds: str
-    smallest: str
-    gauge: Gauge | None
+class Criterion:
+    """A number that a verdict holds against a `threshold`: a lead over the control that `name` says, or a check.
 
-    @classmethod
-    def of(cls, record: Mapping[str, Any]) -> "Effect":
-        effect, low, high, smallest = (record.get(name) for name in ("effect", "low", "high", "smallest"))
-        bounds, gauge = "", None
-        scale = Scale(3) if smallest is not None and abs(smallest) < _FINE else NUMBER
-        if low is not None and high is not None:
-            bounds = f"{scale.number(low)} to {scale.number(high)}"
-        if effect is not None and smallest is not None:
-            places: list[Any] = [0, smallest, effect, *((low, high) if bounds else (effect, effect))]
-            least, width = min(places), max(places) - min(places) or 1
-            gauge = Gauge(*(round(4 + 92 * (place - least) / width, 1) for place in places))
-        text, threshold = ("unknown" if value is None else scale.number(value) for value in (effect, smallest))
-        return cls(record["comparator"], text, bounds, threshold, gauge)
+    Its `standing` is the verdict that it gives alone, or `SET_ASIDE` where an obstacle has overruled it. It is
+    `presumed` if it belongs to what the claim takes for granted, such as that the target can be read at all.
+    """
+
+    name: str
+    metric: str | None
+    mark: Mark | None
+    threshold: float
+    standing: str
+    must: str = "exceed"
+    presumed: bool = False
+
+    @property
+    def noun(self) -> str:
+        return noun_of(self.metric)
+
+    @property
+    def scale(self) -> Scale:
+        own = metric_of(self.metric)[1]
+        return Scale(own.digits, None, own.factor, own.unit)
+
+    def text(self, value: float) -> str:
+        return self.scale.number(value) + self.scale.unit
+
+    @property
+    def value_text(self) -> str:
+        return self.text(self.mark.value) if self.mark else "unknown"
+
+    @property
+    def bounds_text(self) -> str:
+        if not self.mark or self.mark.low is None or self.mark.high is None:
+            return ""
+        return f"{self.text(self.mark.low)} to {self.text(self.mark.high)}"
+
+    @property
+    def threshold_text(self) -> str:
+        return f"{self.threshold * self.scale.factor:.3g}{self.scale.unit}".replace("-", "\N{MINUS SIGN}")
+
+    @property
+    def is_behind(self) -> bool:
+        """Whether the control leads the model by as much as the model had to lead it."""
+        return self.mark is not None and self.mark.value < -abs(self.threshold)
+
+    @property
+    def gauge(self) -> Gauge | None:
+        if self.mark is None:
+            return None
+        ends = [self.mark.value if end is None else end for end in (self.mark.low, self.mark.high)]
+        places = [0, self.threshold, self.mark.value, *ends]
+        width = max(places) - min(places) or 1
+        return Gauge(*(round(4 + 92 * (place - min(places)) / width, 1) for place in places))
 
 
 class Quoted(NamedTuple):
@@ -59,28 +98,120 @@ class Quoted(NamedTuple):
     probe: str | None
 
 
+def _standing_by_bounds(comparison: Mapping[str, Any]) -> str:
+    low, high, smallest = (comparison[name] for name in ("low", "high", "smallest"))
+    if low is not None and low > smallest:
+        return "supported"
+    return "not supported" if high is not None and high < smallest else "inconclusive"
+
+
 @dataclass(frozen=True)
 class Card:
-    """`deciding` is the comparison that gave the verdict, and `others` had to hold too."""
+    """One verdict, from its `record` in `run.json`, of any format."""
 
     name: str
-    verdict: str
-    statement: str
-    sentence: str
-    experiment: str
-    site: int | str | None
-    checkpoint: int | None
-    command: str | None
-    deciding: Effect | None
-    others: list[Effect]
     record: Mapping[str, Any]
+
+    @property
+    def verdict(self) -> str:
+        return self.record["verdict"]
+
+    @property
+    def statement(self) -> str:
+        return self.record["claim"]
+
+    @property
+    def sentence(self) -> str:
+        return self.record["sentence"]
+
+    @property
+    def experiment(self) -> str:
+        return self.record["experiment"]
+
+    @property
+    def site(self) -> int | str | None:
+        return self.record.get("site")
+
+    @property
+    def checkpoint(self) -> int | None:
+        return self.record.get("checkpoint")
+
+    @property
+    def command(self) -> str | None:
+        return self.record.get("command")
+
+    @property
+    def rule(self) -> int:
+        """Format 1 does not record its rules, which are each claim's first."""
+        return self.record.get("rule", 1)
+
+    @property
+    def obstacle(self) -> str | None:
+        """Why the leads do not decide it, as a clause with no advice. An earlier run has that only in its sentence."""
+        words = self.record.get("obstacle")
+        if not words and self.verdict == "inconclusive" and "comparator" in self.record:
+            if "figures" not in self.record and ", but " in self.sentence:
+                words = self.sentence.rpartition(", but ")[2]
+            elif _standing_by_bounds(self.record) != "inconclusive":
+                words = "its positive control has not passed"
+        return words and words.partition(". ")[0].rstrip(".")
+
+    @property
+    def check(self) -> Criterion | None:
+        """The number behind the obstacle, if there is one."""
+        if not (check := self.record.get("check")):
+            return None
+        mark = None if check["value"] is None else Mark(check["value"], row=0)
+        return Criterion(check["name"], check["metric"], mark, check["limit"], "inconclusive", check["must"])
+
+    @cached_property
+    def leads(self) -> list[Criterion]:
+        """The model's lead over each comparator, in the order of the record."""
+        return list(map(self._lead, self.record.get("comparisons", ())))
+
+    @property
+    def deciding(self) -> Criterion | None:
+        """The lead that gave the verdict, or that would have given it but for an obstacle."""
+        for comparison, lead in zip(self.record.get("comparisons", ()), self.leads, strict=True):
+            if all(comparison[name] == self.record[name] for name in _IDENTIFYING):
+                return lead
+        return None
+
+    @property
+    def others(self) -> list[Criterion]:
+        return [lead for lead in self.leads if lead is not self.deciding]
+
+    def _lead(self, comparison: Mapping[str, Any]) -> Criterion:
+        name, effect = comparison["comparator"], comparison["effect"]
+        standing = _standing_by_bounds(comparison)
+        if self.obstacle or comparison.get("verdict", standing) != standing:
+            standing = SET_ASIDE
+        # An earlier run names no metric. It is that of the control's own number, or else of the model's.
+        known = [number.metric for number in [*(one for one in self.numbers if one.name == name), *self.numbers]]
+        return Criterion(
+            self.in_full(name),
+            comparison.get("metric", next(iter(known), None)),
+            None if effect is None else Mark(effect, comparison["low"], comparison["high"], row=0),
+            comparison["smallest"],
+            standing,
+            presumed=comparison.get("presumed", False),
+        )
+
+    def in_full(self, control: str) -> str:
+        """A control that was picked from several says from how many, which the verdict's sentence gives."""
+
+        def counted(named: re.Match[str]) -> str:
+            given = re.search(rf"\b{named[1]} of \d+ random {named[2]}s", self.sentence)
+            return given[0] if given else named[0]
+
+        return re.sub(r"\b(best|worst) random (\w+)", counted, control)
 
     @property
     def measurements(self) -> Sequence[Mapping[str, Any]]:
         """The rows of the table that it rests on. Format 1 has none."""
         return self.record.get("measurements", ())
 
-    @property
+    @cached_property
     def numbers(self) -> list[Quoted]:
         """The model's score comes first, and then its control. An earlier run has only its rows to go by."""
         rows = (
@@ -89,6 +220,12 @@ class Card:
         )
         every = (Quoted(*map(one.get, Quoted._fields)) for one in self.record.get("figures", rows))
         return [one for one in every if one.value is not None]
+
+    @property
+    def left_out(self) -> str | None:
+        """The part of its sentence that names the rows which were neither fitted nor scored."""
+        found = re.search(r"Rows with (?:extreme targets|outlying activations) .*?\) were left out", self.sentence)
+        return found[0] if found else None
 
     @property
     def table(self) -> Table:
@@ -101,7 +238,10 @@ def labels_text(row: Mapping[str, Any]) -> str:
 
 
 def value_cell(row: Mapping[str, Any]) -> Cell:
-    value, low, high = ("" if row[name] is None else f"{row[name]:z.4g}" for name in ("value", "low", "high"))
+    value, low, high = (
+        "" if row[name] is None else f"{row[name]:z.4g}".replace("-", "\N{MINUS SIGN}")
+        for name in ("value", "low", "high")
+    )
     return Cell(value, f"{low} to {high}" if low and high else "", row["n"])
 
 
@@ -118,19 +258,4 @@ def chance_of_error(cards: Sequence[Card]) -> str:
 
 
 def read_cards(verdicts: Mapping[str, Mapping[str, Any]]) -> list[Card]:
-    return [
-        Card(
-            name,
-            record["verdict"],
-            record["claim"],
-            record["sentence"],
-            record["experiment"],
-            record.get("site"),
-            record.get("checkpoint"),
-            record.get("command"),
-            Effect.of(record) if "comparator" in record else None,
-            [Effect.of(one) for one in record.get("comparisons", ()) if one["comparator"] != record.get("comparator")],
-            record,
-        )
-        for name, record in verdicts.items()
-    ]
+    return [Card(name, record) for name, record in verdicts.items()]

@@ -1,8 +1,8 @@
 """Figures of measurements. Each is a list of plots that `charts.js` fits to the window, as one Plotly figure.
 
-A plot has a `title`, Plotly `traces`, `xaxis` and `yaxis`, a `height` in pixels (or is `square`), and may have
-`shapes`, or an `aspect` that sets its height from its width. With `layers`, its x axis counts layers and the chosen one
-is ruled. With `is_cut`, an interval runs past its axis, and the page says so.
+A plot has a `title`, Plotly `traces`, `xaxis` and `yaxis` with their titles, a `height` in pixels (or is `square`), and
+may have `shapes`, or an `aspect` that sets its height from its width. With `layers`, its x axis counts layers and the
+chosen one is ruled. With `is_cut`, an interval runs past its axis, and the page says so.
 """
 
 import operator
@@ -19,13 +19,18 @@ Plot = dict[str, Any]
 
 _DODGE_PIXELS, _GAP_PIXELS, _LABELLED_PIXELS = 8, 16, 36
 _MOST_LOG_TICKS = 9
+_NARROWEST_SHARE = 0.01  # On a narrower axis of percentages, every tick would read the same.
 
 
-def figure(plots: Sequence[Plot], key: Iterable[Series], narrowest: int, most_columns: int = 3) -> Figure | None:
-    """Plots go side by side while each can be `narrowest` pixels wide."""
+def figure(
+    plots: Sequence[Plot], key: Iterable[Series], narrowest: int, most_columns: int = 3, mode: str = "markers"
+) -> Figure | None:
+    """Plots go side by side while each can be `narrowest` pixels wide. The legend draws the `key` in that `mode`."""
     if not plots:
         return None
-    legend = [trace(series) for series in key]
+    guides = {shape["name"]: shape["line"] for plot in plots for shape in plot.get("shapes", ()) if "name" in shape}
+    legend = [trace(series, mode=mode) for series in key]
+    legend += [{"name": name, "mode": "lines", "line": line} for name, line in guides.items()]
     return {"kind": "plots", "plots": plots, "legend": legend, "narrowest": narrowest, "columns": most_columns}
 
 
@@ -57,6 +62,8 @@ def _value_axis(facet: Facet, facets: Sequence[Facet]) -> dict[str, Any]:
     marks = [m for one in facets if one.scale == facet.scale for line in one.lines.values() for m in line.values()]
     values = [0, facet.guide or 0, *(facet.scale.span or ()), *(mark.value for mark in marks)]
     low, high = min(values), max(values)
+    if facet.scale.unit == "%":
+        high = max(high, low + _NARROWEST_SHARE)
     width = high - low or 1
     low = max(low - width, min(low, *(_ends(mark)[0] for mark in marks)))
     high = min(high + width, max(high, *(_ends(mark)[1] for mark in marks)))
@@ -84,8 +91,10 @@ def _guide(facet: Facet, along: str, across: str) -> list[dict[str, Any]]:
     if facet.guide is None:
         return []
     place = {f"{along}0": facet.guide, f"{along}1": facet.guide, f"{across}0": 0, f"{across}1": 1}
-    line = {"color": SLATE, "width": 1, "dash": "dot"}
-    return [{"type": "line", "spans": across, "layer": "above", "line": line} | place]
+    look: dict[str, Any] = {"line": {"color": SLATE, "width": 1, "dash": "dot"}}
+    if named := facet.guide_look:
+        look = {"name": named.name, "line": {"color": named.colour, "width": 1, "dash": named.dash}}
+    return [{"type": "line", "spans": across, "layer": "above"} | look | place]
 
 
 def _banded(facet: Facet, traces: list[Plot], xaxis: dict[str, Any], pixels: int) -> Plot:
@@ -125,8 +134,10 @@ def _side_with_room(value: float, low: float, high: float) -> str:
     return "top right" if share < 0.3 else "top left" if share > 0.75 else "top center"
 
 
-def labelled_dots(facets: Sequence[Facet], most_columns: int = 2, with_intervals: bool = True) -> Figure | None:
-    """Each line is one named dot, with its number written above it. So it needs no legend."""
+def labelled_dots(
+    facets: Sequence[Facet], most_columns: int = 2, with_intervals: bool = True, key: Iterable[Series] = ()
+) -> Figure | None:
+    """Each line is one named dot, with its number written above it. So it needs no `key` to tell the lines apart."""
     plots = []
     for facet in (facet for facet in facets if facet.lines):
         xaxis, traces = _value_axis(facet, [facet]), []
@@ -142,7 +153,7 @@ def labelled_dots(facets: Sequence[Facet], most_columns: int = 2, with_intervals
             label = {"text": texts, "textposition": sides, "textfont": {"size": 11, "color": INK}, "cliponaxis": False}
             traces += [points | label | {"mode": "markers+text"}, *arrowheads]
         plots.append(_banded(facet, traces, xaxis, _LABELLED_PIXELS))
-    return figure(plots, [], 260, most_columns)
+    return figure(plots, key, 260, most_columns)
 
 
 def _ribbon(series: Series, marks: dict[float, Mark], among: int) -> dict[str, Any]:
@@ -176,8 +187,7 @@ def curves(facets: Sequence[Facet], across: str, layers: bool = False, logarithm
             xaxis |= _layer_axis(list(facet.lines))
         plot = {"title": facet.title, "traces": traces, "xaxis": xaxis, "yaxis": yaxis}
         plots.append(_with_cuts(plot | {"shapes": _guide(facet, "y", "x"), "height": 260, "layers": layers}))
-    shown = figure(plots, [], 300, 2)
-    return shown and shown | {"legend": [trace(series, mode="lines+markers") for series in series_of(facets)]}
+    return figure(plots, series_of(facets), 300, 2, "lines+markers")
 
 
 def _log_ticks(places: Sequence[float]) -> list[float]:
@@ -197,9 +207,12 @@ def _layer_axis(layers: Sequence[float]) -> dict[str, Any]:
 
 
 def heatmaps(
-    grids: Mapping[str, Mapping[str, Mapping[Any, Mark | None]]], scale: Scale, across: str = "Layer"
+    grids: Mapping[str, Mapping[str, Mapping[Any, Mark | None]]], scale: Scale, across: str = "Layer", measure: str = ""
 ) -> Figure | None:
-    """For each title, a row of cells for each label, with a cell for each layer, or whatever else runs `across`."""
+    """For each title, a row of cells for each label, with a cell for each layer, or whatever else runs `across`.
+
+    `measure` names the colours, where the titles do not.
+    """
     plots = []
     for title, grid in grids.items():
         layers, rows = list(next(iter(grid.values()))), list(range(len(grid)))
@@ -223,4 +236,5 @@ def heatmaps(
         plot = {"title": title, "traces": [cells], "xaxis": xaxis, "yaxis": yaxis}
         plots.append(plot | {"height": 18 * len(grid), "layers": across == "Layer"})
     shown, (low, high) = figure(plots, [], 250), scale.span or (None, None)
-    return shown and shown | {"colours": {"cmin": low, "cmax": high, "tickformat": ".0%" if scale.unit == "%" else ""}}
+    colours = {"cmin": low, "cmax": high, "tickformat": ".0%" if scale.unit == "%" else "", "title": measure}
+    return shown and shown | {"colours": colours}

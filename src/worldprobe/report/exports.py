@@ -13,6 +13,7 @@ from worldprobe.report.cards import Card, read_cards
 from worldprobe.report.evidence import evidence_name
 from worldprobe.report.facets import word_table
 from worldprobe.report.figures import figures_of
+from worldprobe.report.latex import escaped
 from worldprobe.report.links import link_to
 from worldprobe.report.metrics import in_words
 from worldprobe.report.page import contents_of, fill_template
@@ -63,15 +64,15 @@ def _verdict_row(card: Card) -> list[str]:
         card.verdict,
         "" if card.site is None else site_name(card.site),
         in_words(own.metric, own.value) if own else "",
-        lead.comparator if lead else "",
-        f"{lead.effect} ({lead.bounds or 'too few rows'})" if lead else "",
+        lead.name if lead else "",
+        f"{lead.value_text} ({lead.bounds_text or 'too few rows'})" if lead else "",
     ]
 
 
 def latex_table(run: Run) -> str:
-    table = pd.DataFrame(map(_verdict_row, read_cards(run.record["verdicts"])), columns=_COLUMNS)
-    latex = table.to_latex(index=False, escape=True, column_format="lllrlr")
-    return latex.replace("\N{MINUS SIGN}", "$-$").replace("²", "$^2$")
+    rows = [list(map(escaped, row)) for row in map(_verdict_row, read_cards(run.record["verdicts"]))]
+    table = pd.DataFrame(rows, columns=list(map(escaped, _COLUMNS)))
+    return table.to_latex(index=False, escape=False, column_format="lllrlr")
 
 
 def notebook_summary(overview: Overview, figure: Figure | None, tables: Sequence[Table], report: Path | None) -> str:

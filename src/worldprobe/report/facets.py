@@ -11,12 +11,16 @@ from worldprobe.report.styles import Scale, Series
 
 @dataclass(frozen=True)
 class Facet:
-    """Each line has a label (a number, on a curve) and a mark for some of the series. `guide` is a value to rule."""
+    """Each line has a label (a number, on a curve) and a mark for some of the series.
+
+    `guide` is a value to rule. It is a dotted line, unless a `guide_look` gives it a name in the legend.
+    """
 
     title: str
     scale: Scale
     lines: Mapping[Any, Mapping[Series, Mark]]
     guide: float | None = None
+    guide_look: Series | None = None
 
     def marks(self, series: Series) -> dict[Any, Mark]:
         return {label: marks[series] for label, marks in self.lines.items() if series in marks}

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from worldprobe.report import examine, general
 from worldprobe.report.blocks import Contents, Overview, View
+from worldprobe.report.citations import Citation
 from worldprobe.report.legend import Legend
 from worldprobe.store.folder import Run
 
@@ -13,7 +14,7 @@ from worldprobe.store.folder import Run
 class StudyFigures(NamedTuple):
     overview: Callable[[Run], Overview] = general.plain_overview
     contents: Callable[[Run], Contents] = general.plain_contents
-    # A sentence for the paragraph of methods.
+    # The first sentences of the methods: what the data was, and how it was split.
     splits: Callable[[Run], str] = lambda run: "The rows were split for training, validation and testing."
     # Runs are compared if they share their terms, or else the key of their test rows.
     terms: Callable[[Run], dict[str, Any]] = lambda run: {"data": run.record.get("datasets")}
@@ -21,7 +22,7 @@ class StudyFigures(NamedTuple):
     # By target, for the first screen, in place of its scores by site.
     pictures: Callable[[Run], dict[str, View]] = lambda run: {}
     legend: Legend | None = None
-    citations: Sequence[str] = ()
+    citations: Sequence[Citation] = ()
 
 
 EXAMINE = StudyFigures(examine.examine_overview, examine.examine_contents, examine.splits, examine.terms)

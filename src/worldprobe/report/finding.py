@@ -3,12 +3,13 @@
 from worldprobe.report.answers import RunFacts
 from worldprobe.report.blocks import Figure, Panel, View
 from worldprobe.report.charts import labelled_dots
-from worldprobe.report.evidence import sentence_case
 from worldprobe.report.facets import Facet
 from worldprobe.report.legend import Legend
 from worldprobe.report.metrics import metric_of
+from worldprobe.report.prose import sentence_case
 from worldprobe.report.rows import Rows
 from worldprobe.report.scores import every_site
+from worldprobe.report.styles import CHANCE
 from worldprobe.report.view import RunView, ScanRows
 
 _MOST_SITES = 6
@@ -22,9 +23,11 @@ def _named_sites(view: RunView, scan: ScanRows, legend: Legend, rows: Rows) -> V
     for row in sorted(RunFacts(view).chosen(scan), key=lambda row: row["value"]):
         if name := view.controls.rival(row["condition"]):
             lines[sentence_case(name)] = Rows([row])
-    facet: Facet = legend.facet(*metric_of(scan.metric), lines, scan.chance)
+    facet: Facet = legend.facet(*metric_of(scan.metric), lines, scan.chance, CHANCE)
     note = f"These are the best {_MOST_SITES} of {len(own)} sites. " if len(own) > _MOST_SITES else ""
-    return View(labelled_dots([facet], 1, with_intervals=False), note=f"{note}Each control is at its own best.")
+    return View(
+        labelled_dots([facet], 1, with_intervals=False), note=f"{note}Validation rows chose the site of each control."
+    )
 
 
 def scores_picture(view: RunView, scan: ScanRows, legend: Legend) -> View:

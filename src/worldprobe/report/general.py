@@ -23,7 +23,6 @@ from worldprobe.report.use import use_section
 from worldprobe.report.view import RunView, site_name
 from worldprobe.store.folder import Run
 
-_MOST_LISTED = 1_000
 _EVERY_RUNS = ("seed", "controls", "revision", "dtype")
 
 
@@ -94,11 +93,10 @@ def _plots_section(run: RunView) -> Section:
 
 def _table_section(run: RunView) -> Section:
     groups: dict[str, list[Line]] = {}
-    for row in run.rows.records[:_MOST_LISTED]:
+    for row in run.rows:
         groups.setdefault(row["experiment"], []).append(
             Line(labels_text(row), [value_cell(row), Cell(f"{row['n']:,}")])
         )
-    cut = f"These are the first {_MOST_LISTED:,} of {len(run.rows):,}. " if len(run.rows) > _MOST_LISTED else ""
     listed = View(tables=[Table("The table", ["Value", "Rows"], groups, "Measurement")])
-    panel = Panel("every-row", "Row by row", f"{cut}measurements.csv has them all.", [listed])
+    panel = Panel("every-row", "Row by row", "These are all the rows of measurements.csv.", [listed])
     return Section(["measurements"], "The measurements", "Every figure and verdict is drawn from this table.", [panel])

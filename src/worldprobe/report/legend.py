@@ -119,8 +119,14 @@ class Legend:
     def marks(self, rows: Rows) -> dict[Series, Mark]:
         return {series: mark for series, own in self.grouped(rows).items() if (mark := own.mark())}
 
-    def facet(self, title: str, scale: Scale, lines: Mapping[Any, Rows], guide: float | None = None) -> Facet:
+    def facet(
+        self,
+        title: str,
+        scale: Scale,
+        lines: Mapping[Any, Rows],
+        guide: float | None = None,
+        guide_look: Series | None = None,
+    ) -> Facet:
         """Each line's conditions side by side. Lines that were not measured are left out."""
-        return Facet(
-            title, scale, {label: found for label, rows in lines.items() if (found := self.marks(rows))}, guide
-        )
+        marks = {label: found for label, rows in lines.items() if (found := self.marks(rows))}
+        return Facet(title, scale, marks, guide, guide_look)

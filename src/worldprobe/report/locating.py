@@ -1,6 +1,7 @@
 """Where each target is held: in all sites together, in how many dimensions, and at which steps."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from itertools import product
 
 from worldprobe.report import planes
 from worldprobe.report.blocks import Figure, Panel, Section, View
@@ -62,26 +63,49 @@ def _by_step(scan: ScanRows, legend: Legend, rows: Rows) -> Iterator[View]:
         )
 
 
-def readings(record: Record) -> tuple[Figure | None, str]:
-    true, read = ([[value * record["unit"] for value in row] for row in record[name]] for name in ("true", "read"))
-    if len(true[0]) == 1:
-        points = [(one, other) for (one,), (other,) in zip(true, read, strict=True)]
-        span = planes.span([value for point in points for value in point])
-        traces = [planes.segment([span[0]] * 2, [span[1]] * 2, SLATE, "dot"), planes.cloud(_ROW, points, 4)]
-        axes = {"xaxis": {"range": span, "title": {"text": "True"}}, "yaxis": {"range": span}}
-        return figure([{"title": "Read by the probe", "traces": traces, "height": 300} | axes], [], 300), ""
-    middle = [sum(planes.span(values)) / 2 for values in zip(*true, strict=True)]
-    true, read = ([[x - middle[0], y - middle[1]] for x, y in points] for points in (true, read))
-    marker = {"color": planes.colours_by_place(true), "size": 4}
-    sides = {"The truth": true, "Read by the probe": read}
-    plots = [
-        planes.plane(title, [planes.cloud(_ROW, own, marker=marker)], planes.reach(true + read))
-        for title, own in sides.items()
-    ]
-    note = "A row has the same colour in both. " + (
-        "The plane is the one in which the truth varies most." if record["is_projected"] else ""
+def _axis_names(run: RunView, scan: ScanRows, record: Record) -> list[str]:
+    if record["is_projected"]:
+        return [f"{place} principal axis of {scan.title}" for place in ("First", "Second")]
+    kinds = {target["name"]: target["kind"] for target in run.record.get("examples", {}).get("targets", ())}
+    if kinds.get(scan.item) == "angle":
+        return [f"Cosine of {scan.title}", f"Sine of {scan.title}"]
+    return scan.columns if len(scan.columns) == 2 else [f"{scan.title}[{column}]" for column in (0, 1)]
+
+
+def _read_against_true(title: str, points: Sequence[planes.Point]) -> Figure | None:
+    span = planes.span([value for point in points for value in point])
+    traces = [planes.segment([span[0]] * 2, [span[1]] * 2, SLATE, "dot"), planes.cloud(_ROW, points, 4)]
+    xaxis, yaxis = ({"range": span, "title": {"text": text}} for text in (f"True {title}", f"{title}, as read"))
+    return figure(
+        [{"title": "Read by the probe", "traces": traces, "height": 300, "xaxis": xaxis, "yaxis": yaxis}], [], 300
     )
-    return figure(plots, [], 150, 2), note
+
+
+def _read_beside_true(names: Sequence[str], true: list[list[float]], read: list[list[float]]) -> Figure | None:
+    """The key gives the colours of the four corners of the truth."""
+    corners = list(product(*((min(values), max(values)) for values in zip(*true, strict=True))))
+    key = [
+        Series(f"True ({x:z.3g}, {y:z.3g})", colour, "circle")
+        for (x, y), colour in zip(corners, planes.colours_by_place(corners), strict=True)
+    ]
+    marker = {"color": planes.colours_by_place(true), "size": 5}
+    plots = [
+        planes.plane_with_axes(title, [planes.cloud(_ROW, own, marker=marker, opacity=1)], true + read, names)
+        for title, own in {"The truth": true, "Read by the probe": read}.items()
+    ]
+    return figure(plots, dict.fromkeys(key), 190, 2)
+
+
+def _readings(run: RunView, scan: ScanRows, record: Record) -> View:
+    true, read = ([[value * record["unit"] for value in row] for row in record[name]] for name in ("true", "read"))
+    note = f"{len(true):,} test rows, read at {site_name(record['site'])}. The axes are in the target's own units."
+    if len(true[0]) == 1:
+        shown = _read_against_true(scan.title, [(one, other) for (one,), (other,) in zip(true, read, strict=True)])
+        note += " The dotted line is exact."
+    else:
+        shown = _read_beside_true(_axis_names(run, scan, record), true, read)
+        note += " A row has the colour of its true value in both plots."
+    return View(shown, note=note, choice="What the probe reads")
 
 
 def grids(record: Record) -> Iterator[View]:
@@ -100,12 +124,7 @@ def locating_section(run: RunView, legend: Legend, with_readings: bool = True) -
     for number, scan in enumerate(run.scans()):
         rows, views = run.measured("locate", item=scan.item, metric=scan.metric), list[View]()
         for record in run.exhibit("readings", target=scan.item) if with_readings else ():
-            shown, note = readings(record)
-            views.append(
-                View(
-                    shown, note=f"Test rows, read at {site_name(record['site'])}. {note}", choice="What the probe reads"
-                )
-            )
+            views.append(_readings(run, scan, record))
         for record in run.exhibit("grids", target=scan.item):
             views += grids(record)
         views += _by_step(scan, legend, rows.where(variant="by step"))

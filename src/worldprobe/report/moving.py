@@ -9,10 +9,16 @@ from worldprobe.report.metrics import in_words
 MOVES = "Does it move with the world?"
 KINDS = ("persistent", "coherent", "lawful", "guides")
 _SAID = {
-    "persistent": "A few steps after an edit, the outputs show {own} of it, against {other} for a random edit.",
+    "persistent": "A few steps after an edit, the outputs show {own} of it, against {other} for {control}.",
     "coherent": "Histories that end with the same truth go on alike with a score of {own}, where {needed} is needed.",
-    "guides": "Putting it back into another episode's state restores {own} of the return, and a random edit {other}.",
+    "guides": "Putting it back into another episode's state restores {own} of the return, and {control} {other}.",
     "lawful": "{routes}, its reading follows {own} of the world's movement.",
+}
+_METRICS = {
+    "persistent": "share_carried",
+    "coherent": "coherence",
+    "guides": "share_restored",
+    "lawful": "rule_followed",
 }
 _FAILURES = {
     "lawful": "No: it breaks the world's rule",
@@ -43,15 +49,14 @@ def _headline(verdicts: Mapping[str, str]) -> tuple[str, str]:
 
 
 def _said(kind: str, card: Card) -> str:
-    if kind not in _SAID or len(card.numbers) < 2:
+    if len(card.numbers) < 2 or card.numbers[0].metric != _METRICS[kind]:
         return f"{card.sentence.partition('. ')[0].rstrip('.')}."
     own, other = (in_words(card.numbers[0].metric, number.value) for number in card.numbers[:2])
     is_imagined = any(row.get("variant") == "imagined" for row in card.measurements)
     routes = "In what it imagines" if is_imagined else "On routes that its data seldom takes"
-    needed = f"{card.record['comparisons'][0]['smallest']:g}"
-    said = _SAID[kind].format(own=own, other=other, needed=needed, routes=routes)
-    obstacle = card.record.get("obstacle")
-    return f"{said} But {obstacle.partition('. ')[0]}." if obstacle else said
+    lead = card.leads[0]
+    said = _SAID[kind].format(own=own, other=other, control=lead.name, needed=lead.threshold_text, routes=routes)
+    return f"{said} But {card.obstacle}." if card.obstacle else said
 
 
 def moves(target: str, cards: Mapping[str, Card]) -> Answer:
@@ -60,10 +65,13 @@ def moves(target: str, cards: Mapping[str, Card]) -> Answer:
     tested = {kind: card for kind, card in own.items() if card.verdict != "not run"}
     if not tested:
         # `coherent` asks for the least, so what it lacks is what stands in the way.
-        return Answer(target, "not run", "Not tested", own.get("coherent", next(iter(own.values()))).sentence)
+        lacking = own.get("coherent", next(iter(own.values())))
+        reasons = "This run has judged no test of how the state changes from step to step."
+        return Answer(target, "not run", "Not tested", reasons, lacking.name)
     verdict, headline = _headline({kind: card.verdict for kind, card in tested.items()})
     # What has failed comes first, in the order in which a failure gives the headline.
     kinds = sorted(
         (kind for kind in _FAILURES if kind in tested), key=lambda kind: own[kind].verdict != "not supported"
     )
-    return Answer(target, verdict, headline, " ".join(_said(kind, tested[kind]) for kind in kinds))
+    reasons = " ".join(_said(kind, tested[kind]) for kind in kinds)
+    return Answer(target, verdict, headline, reasons, tested[kinds[0]].name)

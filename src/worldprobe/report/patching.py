@@ -10,6 +10,7 @@ from worldprobe.report.charts import Plot
 from worldprobe.report.pictures import cells, coloured, named_axis
 from worldprobe.report.rows import Mark, Record, Rows
 from worldprobe.report.styles import BLUE, RED, WHITE, Scale
+from worldprobe.store.spreadsheets import csv_bytes
 
 _EFFECT, _SHARE = Scale(3), Scale(1, None, 100, "%")
 _DIVERGING = [[0, RED], [0.5, WHITE], [1, BLUE]]
@@ -63,7 +64,7 @@ def _grid(title: str, lines: Mapping[str, Sequence[Record]], across: str) -> Plo
     return {"title": title, "traces": [trace], "xaxis": xaxis, "yaxis": yaxis, "height": 22 * len(lines)}
 
 
-def _heatmap(over: str, rows: Sequence[Record]) -> View:
+def _heatmap(over: str, metric: str, rows: Sequence[Record]) -> View:
     by_position: dict[str, list[Record]] = {}
     for row in rows:
         by_position.setdefault(_position(row), []).append(row)
@@ -79,7 +80,7 @@ def _heatmap(over: str, rows: Sequence[Record]) -> View:
             note = f"The first {hidden} positions have no effect, and are not drawn."
         plots.append(_grid("Effect of each patch", by_position, "Block" if over in _PARTS else "Layer"))
     reach = max(abs(row["effect"]) for row in rows) or 1
-    shown = coloured(plots, -reach, reach, 300, 2)
+    shown = coloured(plots, -reach, reach, 300, 2, f"Change in the {metric}")
     figure = shown and shown | {"colours": shown["colours"] | {"colorscale": _DIVERGING}}
     return View(figure, [_largest(rows)], note)
 
@@ -131,7 +132,7 @@ def patching_contents(record: Mapping[str, Any], table: pd.DataFrame) -> tuple[C
         reading += " Positions are labelled with the tokens of the first clean prompt."
     if over in _PARTS:
         reading += " Blocks count from 1, and heads from 0." if over == "heads" else " Blocks count from 1."
-    panel = Panel("heatmap", f"Change in the {record['metric']}", reading, [_heatmap(over, rows)])
+    panel = Panel("heatmap", f"Change in the {record['metric']}", reading, [_heatmap(over, record["metric"], rows)])
     method = {
         "Model": " at ".join(filter(None, [record["model"], record["revision"]])),
         "Pairs": f"{record['pairs']:,}",
@@ -149,6 +150,6 @@ def patching_contents(record: Mapping[str, Any], table: pd.DataFrame) -> tuple[C
         key_note=f"An effect is the patched {record['metric']} less the unpatched one, averaged over the pairs. Its "
         "share is that of the gap between the clean and the corrupt prompts. Intervals are 95%, over pairs, and need "
         "three pairs or more. They are for each cell alone, so among many cells a few exclude zero by chance.",
-        files_note="Every cell is in patching.csv, beside this page.",
+        files={"patching.csv": csv_bytes(table)},
     )
     return contents, Overview(_summary(record, rows))

@@ -29,7 +29,9 @@ def named_axis(names: Mapping[float, str], start: float, end: float) -> dict[str
     return {"range": [start, end], "tickvals": list(names), "ticktext": list(names.values()), "showgrid": False}
 
 
-def coloured(plots: Sequence[Plot], low: float, high: float, narrowest: int, most_columns: int = 3) -> Figure | None:
-    """Plots of `cells` under one colour bar."""
+def coloured(
+    plots: Sequence[Plot], low: float, high: float, narrowest: int, most_columns: int = 3, measure: str = ""
+) -> Figure | None:
+    """Plots of `cells` under one colour bar. `measure` names the colours, where the plots' titles do not."""
     shown = figure(plots, [], narrowest, most_columns)
-    return shown and shown | {"colours": {"cmin": low, "cmax": high}}
+    return shown and shown | {"colours": {"cmin": low, "cmax": high, "title": measure}}

@@ -1,14 +1,18 @@
 """Square plots of points and arrows, for `charts.figure`."""
 
-import colorsys
 import math
 from collections.abc import Sequence
 from typing import Any
+
+import numpy as np
 
 from worldprobe.report.charts import Plot, trace
 from worldprobe.report.styles import WHITE, Series
 
 Point = Sequence[float]
+
+_OKLAB_TO_CONES = np.array([[1, 0.39634, 0.21580], [1, -0.10556, -0.06385], [1, -0.08948, -1.29149]])
+_CONES_TO_RGB = np.array([[4.07674, -3.30771, 0.23097], [-1.26844, 2.60976, -0.34132], [-0.00420, -0.70342, 1.70761]])
 
 
 def cloud(series: Series, points: Sequence[Point], size: float = 6, /, **more: Any) -> dict[str, Any]:
@@ -41,14 +45,21 @@ def span(values: Sequence[float]) -> list[float]:
     return [min(values) - margin, max(values) + margin]
 
 
+def _from_oklab(lightness: float, a: float, b: float) -> str:
+    """Ottosson's colour space, in which equal distances look about equally different."""
+    cones = (_OKLAB_TO_CONES @ [lightness, a, b]) ** 3
+    light = (_CONES_TO_RGB @ cones).clip(0, 1)
+    parts = np.where(light > 0.0031308, 1.055 * light ** (1 / 2.4) - 0.055, 12.92 * light)
+    return "#" + bytes(round(255 * part) for part in parts).hex()
+
+
 def colours_by_place(places: Sequence[Point]) -> list[str]:
-    """Hue runs from left to right, and the top is darker."""
+    """Green turns to red from left to right, and blue to yellow upwards. All stand out on white and on a dark page."""
     (west, east), (south, north) = (span(values) for values in zip(*places, strict=True))
-    shades = [
-        colorsys.hls_to_rgb(0.9 * (x - west) / (east - west), 0.68 - 0.45 * (y - south) / (north - south), 0.8)
+    return [
+        _from_oklab(0.61, 0.34 * ((x - west) / (east - west) - 0.44), 0.34 * ((y - south) / (north - south) - 0.56))
         for x, y in places
     ]
-    return ["#" + bytes(round(255 * part) for part in shade).hex() for shade in shades]
 
 
 def bisector(one: Point, other: Point, length: float, colour: str) -> list[dict[str, Any]]:
@@ -65,3 +76,19 @@ def plane(title: str, traces: Sequence[dict[str, Any]], half: float) -> Plot:
     axis = {"range": [-half, half], "showticklabels": False, "showgrid": False, "zeroline": True}
     frame = axis | {"showline": True, "mirror": True}
     return {"title": title, "traces": traces, "xaxis": frame, "yaxis": frame, "square": True}
+
+
+def plane_with_axes(title: str, traces: Sequence[dict[str, Any]], held: Sequence[Point], names: Sequence[str]) -> Plot:
+    """A square that has room for the `held` points, with ticks on its two named axes, which have one scale."""
+    spans = [span(values) for values in zip(*held, strict=True)]
+    half = max(high - low for low, high in spans) / 2
+    xaxis, yaxis = (
+        {
+            "range": [sum(ends) / 2 - half, sum(ends) / 2 + half],
+            "title": {"text": name},
+            "showline": True,
+            "mirror": True,
+        }
+        for ends, name in zip(spans, names, strict=True)
+    )
+    return {"title": title, "traces": traces, "xaxis": xaxis, "yaxis": yaxis, "square": True}

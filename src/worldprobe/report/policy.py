@@ -57,12 +57,15 @@ def _path(record: Record) -> dict[str, Any]:
     return trace(series, mode="lines+markers", line=line, marker=marker, hovertext=hover, **_places(points))
 
 
-def _episode_plot(records: Rows, every: dict[str, list[float]]) -> Plot:
+def _episode_plot(records: Rows, every: dict[str, list[float]], names: list[str]) -> Plot:
     own = records.records[0]
     exchanged = [point for point in own["points"] if point[0] > own["step"]][:1]
     traces = [*map(_path, records), trace(_SPLICE, 14, hovertext=_SPLICE.name, **_places(exchanged))]
     title = f"{own['target']} is {_in_words(own['truth'])}, and the donor's {_in_words(own['donor_truth'])}"
-    axes = {f"{axis}axis": {"range": _with_room(values), "nticks": 6} for axis, values in every.items()}
+    axes = {
+        f"{axis}axis": {"range": _with_room(values), "nticks": 6, "title": {"text": name}}
+        for (axis, values), name in zip(every.items(), names, strict=True)
+    }
     return {"title": title, "traces": traces, "height": _PATH_PIXELS} | axes
 
 
@@ -70,34 +73,52 @@ def _with_room(values: list[float]) -> list[float]:
     return planes.span(planes.span(values))
 
 
+def _never_part(records: Rows) -> bool:
+    """Whether each episode takes one course from all three states, as it does if no action moves what is followed."""
+    episodes = (records.where(episode=episode) for episode in records.distinct("episode"))
+    return all(record["points"] == own.records[0]["points"] for own in episodes for record in own)
+
+
 def _paths(records: Rows) -> View:
     points = [point for record in records for point in record["points"]]
-    if not points:
+    if not points or _never_part(records):
         return View()
-    plots = [_episode_plot(records.where(episode=one), _places(points)) for one in records.distinct("episode")]
-    name = records.records[0]["follows"]
-    if name is None:
-        shown = "Each line is the action against the step. To follow a position, give examine_policy a path."
-    else:
-        shown = f"Each line is {name}{' against the step' if len(points[0]) == 2 else ''}, and its marker is the end."
+    name = records.records[0]["follows"] or "the action"
+    names = ["Step", name] if len(points[0]) == 2 else [f"{name}[0]", f"{name}[1]"]
+    episodes = records.distinct("episode")
+    plots = [_episode_plot(records.where(episode=one), _places(points), names) for one in episodes]
     key = [*(_RESTORED[condition] for condition in _WIDTHS), _SPLICE]
-    return View(figure(plots, key, 230), note=f"{shown} These are the first test episodes whose donor differs.")
+    note = (
+        f"Each line follows {name}, and its marker is the end. These are the first test episodes whose donor differs."
+    )
+    return View(figure(plots, key, 230), note=note)
+
+
+def _guide_reading(records: Rows) -> str:
+    reading = "The effect is the gain in return over the other episode's state as it is."
+    if not (records and _never_part(records)):
+        return reading
+    return (
+        f"{reading} No paths are drawn, since {records.records[0]['follows'] or 'the action'} took the same course "
+        "from all three states. To follow something that the actions move, give examine_policy a path."
+    )
 
 
 def _play_section(view: RunView) -> Section:
     panels = []
     for number, target in enumerate((one["name"] for one in view.record["examples"]["targets"]), start=1):
+        paths = view.exhibit("policy paths", target=target)
         panels += [
             Panel(
                 f"paths-{number}",
                 f"Paths before and after {target} is put back",
                 "If the part guides the policy, the edited path leaves the donor's way and follows its own.",
-                [_paths(view.exhibit("policy paths", target=target))],
+                [_paths(paths)],
             ),
             Panel(
                 f"guide-{number}",
                 f"Putting {target} back",
-                "The effect is the gain in return over the other episode's state as it is.",
+                _guide_reading(paths),
                 [_returns(view.measured("guide", variant="chosen", item=target), _RESTORED)],
             ),
             Panel(
@@ -132,7 +153,8 @@ def _contents(run: Run) -> Contents:
 
 def _splits(run: Run) -> str:
     counts = "{train:,} training, {validation:,} validation and {test:,} test".format(**run.record["examples"]["split"])
-    return f"The policy played {counts} episodes, each from a seed of its own."
+    played = f"It played {counts} episodes of {run.record['environment']['name']}, each from a seed of its own."
+    return f"{examine.what_was_examined(run)} {played} Edits were made while it played, and scored by its return."
 
 
 POLICY = StudyFigures(examine.examine_overview, _contents, _splits, examine.terms)

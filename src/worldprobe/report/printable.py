@@ -2,6 +2,7 @@
 
 import base64
 import io
+import math
 import re
 from collections.abc import Mapping, Sequence
 from textwrap import fill
@@ -11,6 +12,7 @@ import matplotlib
 import numpy as np
 from matplotlib import figure as canvas
 from matplotlib.axes import Axes
+from matplotlib.backends.backend_pdf import PdfPages
 from matplotlib.colors import LinearSegmentedColormap
 from matplotlib.image import imread
 from matplotlib.layout_engine import ConstrainedLayoutEngine
@@ -23,6 +25,7 @@ from worldprobe.report.styles import INK, SLATE
 
 COLUMN_INCHES = 3.4
 _PIXELS_AN_INCH, _POINTS_A_PIXEL = 150, 0.55
+_LINE_INCHES = 0.115
 _STYLE: Any = {
     "font.size": 7,
     "axes.titlesize": 7.5,
@@ -33,22 +36,23 @@ _STYLE: Any = {
     "xtick.major.width": 0.5,
     "ytick.major.width": 0.5,
     "legend.frameon": False,
-    # Publishers refuse the Type 3 fonts that are the default.
-    "pdf.fonttype": 42,
-    "ps.fonttype": 42,
 }
+# Publishers refuse the Type 3 fonts that are the default.
+_TRUE_TYPE = {"pdf.fonttype": 42, "ps.fonttype": 42}
 _MARKERS = {"circle": "o", "square": "s", "diamond": "D", "x": "X", "cross": "P", "hexagon": "h", "star": "*"}
 _MARKERS |= {"triangle-up": "^", "triangle-down": "v", "triangle-left": "<", "triangle-right": ">"}
 _MARKERS |= {"hourglass": "d", "bowtie": "p"}
+_ALIGNED = {"top": "bottom", "middle": "center", "bottom": "top"}
 _DASHES: dict[str, Any] = {"solid": "-", "dash": "--", "dot": ":", "dashdot": "-.", "longdash": (0, (8, 3))}
 
 
 class PaperFigure(canvas.Figure):
     """It is saved with embedded fonts, and shows in a notebook without pyplot."""
 
-    def savefig(self, *args: Any, **options: Any) -> None:
-        with matplotlib.rc_context(_STYLE):
-            super().savefig(*args, **options)
+    def savefig(self, fname: Any, **options: Any) -> None:
+        # A PdfPages embeds its fonts when it is closed, by the caller's settings, and the text must match those.
+        with matplotlib.rc_context(_STYLE if isinstance(fname, PdfPages) else _STYLE | _TRUE_TYPE):
+            super().savefig(fname, **options)
 
     def _repr_png_(self) -> bytes:
         file = io.BytesIO()
@@ -58,7 +62,7 @@ class PaperFigure(canvas.Figure):
 
 def _text(text: Any, width: int = 60) -> str:
     """Matplotlib would read what stands between two dollar signs as mathematics."""
-    return fill(str(text), width).replace("$", r"\$")
+    return "\n".join(fill(line, width) for line in str(text).split("\n")).replace("$", r"\$")
 
 
 def _colour(css: Any) -> Any:
@@ -98,8 +102,12 @@ def _scatter(axes: Axes, trace: Mapping[str, Any]) -> None:
     if "text" in mode:
         sides = np.broadcast_to(trace["textposition"], len(x))
         for text, side, *point in zip(trace["text"], sides, x, y, strict=True):
-            align = {"top left": "right", "top right": "left"}.get(side, "center")
-            axes.annotate(_text(text), (point[0], point[1]), (0, 4), textcoords="offset points", ha=align, size=6)
+            height, _, across = side.partition(" ")
+            place = {"ha": {"left": "right", "right": "left"}.get(across, "center"), "va": _ALIGNED[height]}
+            offset = (
+                (0, {"top": 3, "bottom": -3}[height]) if height != "middle" else (3 if across == "right" else -3, 0)
+            )
+            axes.annotate(_text(text), (point[0], point[1]), offset, textcoords="offset points", size=6, **place)
 
 
 def _cells(axes: Axes, trace: Mapping[str, Any], colours: Mapping[str, Any]) -> None:
@@ -107,7 +115,8 @@ def _cells(axes: Axes, trace: Mapping[str, Any], colours: Mapping[str, Any]) -> 
     palette = LinearSegmentedColormap.from_list("", [tuple(stop) for stop in scale]) if scale else "viridis"
     values = np.array(trace["z"], dtype=float)
     mesh = axes.pcolormesh(trace["x"], trace["y"], values, cmap=palette, vmin=colours["cmin"], vmax=colours["cmax"])
-    axes.figure.colorbar(mesh, ax=axes)
+    ticks = PercentFormatter(1) if "%" in colours.get("tickformat", "") else None
+    axes.figure.colorbar(mesh, ax=axes, label=_text(colours.get("title", ""), 30), format=ticks)
 
 
 def _shape(axes: Axes, shape: Mapping[str, Any]) -> None:
@@ -136,6 +145,11 @@ def _set_axis(axes: Axes, name: str, spec: Mapping[str, Any]) -> None:
     axis.set_label_text(_text(spec.get("title", {}).get("text", "")))
 
 
+def _title(plot: Plot) -> str:
+    is_banded = "ticktext" in plot["yaxis"] and "aspect" not in plot
+    return _text(plot["title"], 24 if plot.get("square") else 28 if is_banded else 56)
+
+
 def _draw(axes: Axes, plot: Plot, colours: Mapping[str, Any]) -> None:
     for shape in plot.get("shapes", ()):
         _shape(axes, shape)
@@ -151,20 +165,30 @@ def _draw(axes: Axes, plot: Plot, colours: Mapping[str, Any]) -> None:
         _set_axis(axes, name, plot[f"{name}axis"])
     if aspect := plot.get("aspect", plot.get("square")):
         axes.set_box_aspect(aspect)
-    axes.set_title(_text(plot["title"], 24 if plot.get("square") else 28 if "ticktext" in plot["yaxis"] else 56))
+    axes.set_title(_title(plot))
 
 
 def _handle(entry: Mapping[str, Any]) -> Line2D:
+    if "marker" not in entry:
+        return Line2D([], [], label=_text(entry["name"], 26), **_line_style(entry))
     shape, face, edge = _marker(entry)
     line = _line_style(entry) if "lines" in entry["mode"] else {"linestyle": "none"}
     return Line2D([], [], marker=shape, mfc=face, mec=edge, mew=0.4, ms=4, label=_text(entry["name"], 26), **line)
 
 
 def _inches(plot: Plot, columns: int) -> float:
+    """The height within its axes."""
     if aspect := plot.get("aspect", plot.get("square")):
-        return 0.5 + 0.85 * aspect * COLUMN_INCHES / columns
-    lines = sum(_text(text, 26).count("\n") + 1.3 for text in plot["yaxis"].get("ticktext", ()))
-    return 0.55 + max(plot["height"] / _PIXELS_AN_INCH, 0.115 * lines)
+        return 0.05 + 0.85 * aspect * COLUMN_INCHES / columns
+    labels = [_text(text, 26).count("\n") + 1.3 for text in plot["yaxis"].get("ticktext", ())]
+    return 0.1 + max(plot["height"] / _PIXELS_AN_INCH, _LINE_INCHES * len(labels) * max(labels, default=0))
+
+
+def _margins(figure: Figure, columns: int) -> float:
+    """The inches that its titles, ticks and legend take."""
+    titles = sum(0.45 + _LINE_INCHES * _title(plot).count("\n") for plot in figure["plots"][::columns])
+    entries = sum(_text(entry["name"], 26).count("\n") + 1.3 for entry in figure["legend"])
+    return titles + _LINE_INCHES * math.ceil(entries / 2)
 
 
 def paper_figure(figures: Sequence[Figure]) -> PaperFigure:
@@ -173,12 +197,12 @@ def paper_figure(figures: Sequence[Figure]) -> PaperFigure:
     rows = [
         [_inches(plot, count) for plot in one["plots"][::count]] for one, count in zip(figures, columns, strict=True)
     ]
-    heights = [sum(own) + 0.15 * ((len(one["legend"]) + 1) // 2) for one, own in zip(figures, rows, strict=True)]
+    heights = [sum(own) + _margins(one, count) for one, own, count in zip(figures, rows, columns, strict=True)]
     with matplotlib.rc_context(_STYLE | {"axes.edgecolor": SLATE}):
         whole = PaperFigure((COLUMN_INCHES, sum(heights)), layout=ConstrainedLayoutEngine(h_pad=0.06))
         parts = whole.subfigures(len(figures), squeeze=False, height_ratios=heights)[:, 0]
         for part, one, own, count in zip(parts, figures, rows, columns, strict=True):
-            grid = part.add_gridspec(len(own), count, height_ratios=[height - 0.45 for height in own])
+            grid = part.add_gridspec(len(own), count, height_ratios=own)
             for number, plot in enumerate(one["plots"]):
                 _draw(part.add_subplot(grid[divmod(number, count)]), plot, one.get("colours", {}))
             if one["legend"]:

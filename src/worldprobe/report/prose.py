@@ -17,6 +17,10 @@ def by_verdict(verdicts: Mapping[str, Mapping[str, Any]]) -> dict[str, list[str]
     return {verdict: [name for name in verdicts if verdicts[name]["verdict"] == verdict] for verdict in VERDICTS}
 
 
+def sentence_case(text: str) -> str:
+    return text[:1].upper() + text[1:]
+
+
 def listed(parts: Sequence[str], conjunction: str) -> str:
     if len(parts) < 3:
         return f" {conjunction} ".join(parts)

@@ -12,7 +12,7 @@ from worldprobe.report.facets import Facet, series_of, table
 from worldprobe.report.legend import Legend
 from worldprobe.report.metrics import OF_PROBES, metric_of
 from worldprobe.report.rows import Rows
-from worldprobe.report.styles import PALETTE, SHAPES, Scale, Series
+from worldprobe.report.styles import CHANCE, PALETTE, SHAPES, Scale, Series
 from worldprobe.report.view import Controls, RunView, ScanRows, site_name
 
 _MOST_PLOTS = 4
@@ -40,8 +40,9 @@ def _spanning(facet: Facet, layered: Collection[Series]) -> Facet:
 def every_site(scan: ScanRows, legend: Legend, rows: Rows, most_plots: int = _MOST_PLOTS) -> View:
     sites = rows.distinct("site")
     numbered = all(isinstance(site, int) for site in sites)
+    sites = sorted(sites) if numbered else sites
     facets = [
-        legend.facet(title, scale, {at: own.where(site=at) for at in (sorted(sites) if numbered else sites)}, guide)
+        legend.facet(title, scale, {at: own.where(site=at) for at in sites}, guide, CHANCE)
         for title, scale, own, guide in _metrics(scan, rows.where(item=scan.item))
     ]
     drawn = [facet for facet in facets if facet.lines][:most_plots]
@@ -55,13 +56,13 @@ def every_site(scan: ScanRows, legend: Legend, rows: Rows, most_plots: int = _MO
     figure = (
         curves([_spanning(facet, layered) for facet in drawn], "Layer", layers=True) if numbered else dots(drawn, 2)
     )
-    return View(figure, [table("The numbers", facets, "Layer" if numbered else "Site")])
+    return View(figure, [table("The numbers", facets, "Layer" if numbered else "Site")], "Each score is on test rows.")
 
 
 def _chosen_sites(scan: ScanRows, legend: Legend, controls: Controls, rows: Rows) -> View:
     items = {scan.item: scan.title.capitalize() if scan.item == "all" else scan.item} | {at: at for at in scan.columns}
     facets = [
-        legend.facet(title, scale, own.each("item", items), guide)
+        legend.facet(title, scale, own.each("item", items), guide, CHANCE)
         for title, scale, own, guide in _metrics(scan, Rows([row for row in rows if row["item"] in items]))
     ]
     chosen = [
@@ -81,22 +82,18 @@ def _across_training(scan: ScanRows) -> View:
     return View(curves(facets, "Training step"), [table("The numbers", facets, "Training step")], choice="In training")
 
 
-def panel_name(number: int) -> str:
-    return f"scores-{number + 1}"
-
-
 def scores_section(run: RunView, legend: Legend) -> Section:
     panels = []
-    for number, scan in enumerate(run.scans()):
+    for number, scan in enumerate(run.scans(), start=1):
         views = run.by_step(scan.rows, partial(every_site, scan, legend), "At every site")
         views += run.by_step(
             scan.at_chosen_sites, partial(_chosen_sites, scan, legend, run.controls), "At the chosen site"
         )
         views += [_across_training(scan)] if len(run.steps) > 1 else []
-        reading = "Each score is on the test rows, and means little where a control matches it."
-        panels.append(Panel(panel_name(number), f"Reading {scan.title}", reading, views))
+        reading = "A score means little where a control matches it."
+        panels.append(Panel(f"scores-{number}", f"Reading {scan.title}", reading, views))
     opening = (
         "At each site, a probe learns the target from the activations of the training rows. Validation rows choose "
-        "its penalty and the best site, and it is scored on rows that it never saw. A dotted line is chance."
+        "its penalty and the best site, and it is scored on rows that it never saw."
     )
     return Section(["scores"], "Scores by site", opening, panels)

@@ -11,19 +11,27 @@ INK, SLATE, GREY, FAINT = "#1b2430", "#55606e", "#8d949c", "#d5d9de"
 WHITE, GRID, BAND = "#ffffff", "#e8eaed", "rgba(27,36,48,0.04)"
 PALETTE = (BLUE, ORANGE, GREEN, PINK, RED, SKY, INDIGO, BROWN, SLATE, GREY)
 
-# What takes the place of each colour that is too dark, or too light, for a dark page.
+# What takes the place of a colour on a dark page, so that it stands out there, and apart from the others.
 ON_DARK = {
-    BLUE: "#3f9fe0",
-    INDIGO: "#9d8df5",
-    BROWN: "#c9a15c",
-    INK: "#e6e9ee",
-    SLATE: "#a5aebb",
-    FAINT: "#454d59",
+    BLUE: "#2f8be0",
+    SKY: "#9be8f7",
+    INDIGO: "#b09cff",
+    BROWN: "#a8783c",
+    PINK: "#e070a8",
+    RED: "#f0602a",
+    ORANGE: "#f2b41e",
+    GREEN: "#19b885",
+    INK: "#f0f2f5",
+    SLATE: "#b0b9c5",
+    GREY: "#757d87",
+    FAINT: "#555e6b",
     BAND: "rgba(230,233,238,0.06)",
     GRID: "#323944",
     WHITE: "#1d222a",
-    "#882255": "#d76aa5",
+    "#5fb0e0": "#9be8f7",
+    "#882255": "#e8456f",
     "#117733": "#49b56d",
+    "#e58a9a": "#ffdcd0",
 }
 
 # Plotly's markers as SVG paths about 10 wide, for drawing them outside Plotly.
@@ -88,6 +96,9 @@ class Scale:
     def interval(self, mark: Mark) -> str:
         return "" if mark.low is None or mark.high is None else f"{self.number(mark.low)} to {self.number(mark.high)}"
 
+
+CHANCE = Series("Chance", INK, "circle", "solid")
+THRESHOLD = Series("The threshold", INK, "circle", "dash")
 
 SHARE = Scale(1, (0, 1), 100, "%")
 POINTS = Scale(1, None, 100)

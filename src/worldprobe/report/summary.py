@@ -5,8 +5,8 @@ from textwrap import fill
 
 from worldprobe.report.blocks import Answer
 from worldprobe.report.cards import Card, chance_of_error, read_cards
-from worldprobe.report.evidence import sentence_case
 from worldprobe.report.figures import figures_of
+from worldprobe.report.prose import sentence_case
 from worldprobe.store.folder import Run
 
 _WIDTH = 100

@@ -31,9 +31,12 @@ class Controls:
     def with_role(self, role: str) -> list[str]:
         return [name for name, control in self._controls.items() if control.role == role]
 
+    def description(self, condition: str | None) -> str | None:
+        return self._controls[condition].description if condition in self._controls else None
+
     def rival(self, condition: str | None) -> str | None:
         """The description of a control that a probe's score must lead, and None for any other condition."""
-        return self._controls[str(condition)].description if self.role(condition) in _RIVALS else None
+        return self.description(condition) if self.role(condition) in _RIVALS else None
 
     def has_sites(self, condition: str | None) -> bool:
         """The inputs and the outputs belong to no site of the network."""
@@ -84,8 +87,15 @@ class RunView:
             # Rows with a label that only other scans have belong to those.
             others = dict.fromkeys(name for one in every if one["where"].items() >= set(where) for name in one["where"])
             if rows := self.rows.where(**others | dict(where)):
+                chance = self._chance(item, metric) if chance is None else chance
                 scans.append(ScanRows(title, item, metric, columns, chance, rows, chosen))
         return scans
+
+    def _chance(self, item: str, metric: str) -> float | None:
+        """What a probe scores by always giving one answer."""
+        if metric in ("r2", "skill"):
+            return 0
+        return next(iter(self.rows.where(condition="constant", item=item, metric=metric).distinct("value")), None)
 
     def newest(self, rows: Rows) -> Rows:
         return at_step(rows, self.steps[-1]) if self.steps else rows

@@ -3,6 +3,7 @@
 
 (() => {
   const bar = document.querySelector(".bar");
+  const menu = bar.querySelector(".menu");
   const [radios, folds, links] = [".pills input", "main details", 'a[href^="#"]'].map((all) => [...document.querySelectorAll(all)]);
   const placesOf = (all, isOn) => all.flatMap((one, at) => (isOn(one) ? [at] : []));
 
@@ -35,17 +36,27 @@
     const link = event.target.closest('a[href^="#"]');
     if (!link || event.ctrlKey || event.metaKey || event.shiftKey) return;
     event.preventDefault();
-    bar.querySelector(".menu").open = false;
+    menu.open = false;
     remember(links.indexOf(link));
     history.pushState(null, "", link.getAttribute("href"));
-    // A verdict's further figures are at its own layer, and its evidence opens at the verdict itself.
+    // A verdict's further figures open at its own layer and choice, and its evidence at the verdict itself.
     const ownLayer = [...bar.querySelectorAll("input")].find((input) => input.value === link.dataset.site);
-    const firstChoice = link.closest(".claim") && document.getElementById(decodeURIComponent(link.hash.slice(1))).querySelector("input");
-    for (const input of [ownLayer, firstChoice].filter(Boolean)) input.checked = true;
+    const choices = [...document.getElementById(decodeURIComponent(link.hash.slice(1))).querySelectorAll(".pills input")];
+    const ownChoice = link.closest(".claim") ? choices[0] : choices.find((input) => input.value === link.dataset.choice);
+    for (const input of [ownLayer, ownChoice].filter(Boolean)) input.checked = true;
     panels.showAll();
     goToAnchor();
     remember();
   });
+
+  document.addEventListener("keydown", (event) => {
+    if (event.key !== "Escape" || !menu.open) return;
+    menu.open = false;
+    menu.querySelector("summary").focus();
+  });
+  for (const kind of ["pointerdown", "focusin"]) {
+    document.addEventListener(kind, (event) => (menu.open &&= menu.contains(event.target)));
+  }
 
   // Panels above the window may change their height, so the first one in sight is held still.
   bar.addEventListener("change", () => {

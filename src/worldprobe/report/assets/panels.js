@@ -4,13 +4,14 @@
 const panels = (() => {
   const KINDS = { plots: charts, space };
   // What fits between the margins of A4 and of US letter, in pixels.
-  const [PAPER_WIDTH, PAPER_HEIGHT] = [680, 800];
+  const [PAPER_WIDTH, PAPER_HEIGHT] = [680, 780];
   const every = [...document.querySelectorAll(".panel")];
   const near = new Set();
   const dark = matchMedia("(prefers-color-scheme: dark)");
   const layerName = document.querySelector(".bar .pills")?.ariaLabel;
   const checked = (scope) => scope.querySelector(".pills input:checked");
-  const shownFigure = (panel) => panel.querySelector(".view:not([hidden]) .figure");
+  const SHOWN_FIGURES = ".view:not([hidden]) .figure";
+  const shownFigure = (panel) => panel.querySelector(SHOWN_FIGURES);
   const searchBeside = (element) => element.parentElement.querySelector(".search");
   const figureOf = (element) => search.marked(JSON.parse(element.nextElementSibling.textContent), searchBeside(element));
   let unfolded = null; // While printing: the tables that were opened for it.
@@ -21,12 +22,13 @@ const panels = (() => {
   }
 
   const lookOf = (element) => ({
-    width: unfolded ? PAPER_WIDTH : element.clientWidth, layer: chosenLayer(), isDark: dark.matches && !unfolded,
+    layer: chosenLayer(),
+    ...(unfolded ? { width: PAPER_WIDTH, tallest: PAPER_HEIGHT, isDark: false } : { width: element.clientWidth, isDark: dark.matches }),
   });
 
   // Only a change of layer, width, colours or search calls for the work to be done again.
   function once(element, work, run) {
-    const state = JSON.stringify([lookOf(element), searchBeside(element)?.querySelector("input").value]);
+    const state = JSON.stringify([lookOf(element), search.query(searchBeside(element))]);
     if (!element.clientWidth || element.dataset[work] === state) return;
     element.dataset[work] = state;
     const figure = figureOf(element);
@@ -34,14 +36,15 @@ const panels = (() => {
   }
 
   function refresh(panel) {
-    const element = shownFigure(panel);
-    if (!element) return;
-    once(element, "sized", (kind, figure, look) => (element.style.height = `${kind.height(figure, look)}px`));
-    if (near.has(panel) || unfolded) once(element, "drawn", (kind, figure, look) => kind.draw(element, figure, look));
+    for (const element of panel.querySelectorAll(SHOWN_FIGURES)) {
+      once(element, "sized", (kind, figure, look) => (element.style.height = unfolded ? "" : `${kind.height(figure, look)}px`));
+      if (near.has(panel) || unfolded) once(element, "drawn", (kind, figure, look) => kind.draw(element, figure, look));
+    }
   }
 
+  // Paper has no buttons, so it gets every choice.
   function show(panel) {
-    const [layer, choice, old] = [String(chosenLayer()), checked(panel)?.value, shownFigure(panel)];
+    const [layer, choice] = [String(chosenLayer()), unfolded ? undefined : checked(panel)?.value];
     const open = new Map();
     const caption = (table) => table.querySelector("summary").firstChild.textContent;
     const tables = () => panel.querySelectorAll(".view:not([hidden]) .table");
@@ -51,15 +54,14 @@ const panels = (() => {
     }
     for (const table of tables()) table.open = open.get(caption(table)) ?? table.open;
 
-    const now = shownFigure(panel);
-    if (old?.dataset.drawn && old !== now) {
+    for (const old of panel.querySelectorAll(".view[hidden] .figure[data-drawn]")) {
       KINDS[figureOf(old).kind].clear(old);
       delete old.dataset.drawn;
     }
     const tag = panel.querySelector(".tag");
     tag.hidden = !panel.querySelector(".view[data-layer]:not([hidden])");
     tag.textContent = `${layerName} ${chosenLayer()?.toLocaleString("en")}`;
-    panel.querySelector(".save").hidden = !now;
+    panel.querySelector(".save").hidden = !shownFigure(panel);
     refresh(panel);
   }
 
@@ -69,31 +71,28 @@ const panels = (() => {
     const details = [choice, layer && `${layerName.toLowerCase()} ${layer}`].filter(Boolean);
     const subject = document.querySelector(".subject").textContent;
     const heading = `${panel.querySelector("h3").textContent} (${[subject, ...details].join("; ")})`;
-    const notes = [panel.querySelector(".reading"), ...element.parentElement.querySelectorAll(":scope > .note")];
-    const caption = notes.map((note) => note.textContent.trim()).join(" ");
+    const caption = [...element.parentElement.querySelectorAll(":scope > .note")].map((note) => note.textContent.trim()).join(" ");
     const figure = figureOf(element);
-    const text = await KINDS[figure.kind].svg(element, figure, chosenLayer(), heading, caption);
-    const link = document.createElement("a");
-    link.href = URL.createObjectURL(new Blob([text], { type: "image/svg+xml" }));
-    link.download = `${[panel.id, ...details].join("-").toLowerCase().replace(/[^\p{L}\p{N}]+/gu, "-")}.svg`;
-    link.click();
-    setTimeout(() => URL.revokeObjectURL(link.href), 60000);
+    const text = await KINDS[figure.kind].svg(element, figure, heading, caption);
+    const name = [panel.id, ...details].join("-").toLowerCase().replace(/[^\p{L}\p{N}]+/gu, "-");
+    download(`${name}.svg`, new Blob([text], { type: "image/svg+xml" }));
   }
 
-  // The list of all measurements stays folded, since it would fill dozens of pages and says where to find them.
+  // The list of all measurements stays folded, since it would fill dozens of pages and can be downloaded.
   function beforePrint() {
     unfolded ??= [...document.querySelectorAll("main details:not([open]):not(#every-row *)")];
     for (const details of unfolded) details.open = true;
-    every.forEach(refresh);
-    for (const element of every.map(shownFigure).filter(Boolean)) {
-      element.style.setProperty("--fit", Math.min(1, PAPER_HEIGHT / parseFloat(element.style.height)));
-    }
+    every.forEach(show);
+    document.querySelectorAll(".view:not([hidden]) .table[open] table:not(.sheet)").forEach(sheets.cut);
   }
 
   function afterPrint() {
     for (const details of unfolded ?? []) details.open = false;
     unfolded = null;
-    every.forEach(refresh);
+    sheets.restore();
+    const open = [...document.querySelectorAll(".table")].map((table) => [table, table.open]);
+    every.forEach(show);
+    for (const [table, wasOpen] of open) table.open = wasOpen;
   }
 
   const approaching = new IntersectionObserver(

@@ -167,7 +167,7 @@ const space = (() => {
     height: (figure, look) => paint(node(null, "svg", {}), figure, look),
     draw,
     clear: (element) => element.replaceChildren(),
-    svg(element, figure, layer, heading) {
+    svg(element, figure, heading) {
       const svg = node(null, "svg", {});
       paint(svg, figure, { width: SAVED_WIDTH, isDark: false }, wrap(heading, SAVED_WIDTH - 10, 14, 600));
       return new XMLSerializer().serializeToString(svg);

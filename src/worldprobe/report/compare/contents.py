@@ -8,7 +8,7 @@ from pathlib import Path
 from worldprobe.report.blocks import Contents, Overview, Panel, Section, View
 from worldprobe.report.charts import curves
 from worldprobe.report.compare.runs import ComparedRun, RunSet
-from worldprobe.report.compare.verdicts import summary, verdicts_section
+from worldprobe.report.compare.verdicts import effects_table, summary, verdicts_section
 from worldprobe.report.facets import Facet, table
 from worldprobe.report.figures import figures_of
 from worldprobe.report.metrics import metric_of
@@ -17,6 +17,7 @@ from worldprobe.report.rows import Mark, Rows
 from worldprobe.report.styles import Scale, Series
 from worldprobe.report.view import Controls, RunView, at_step
 from worldprobe.store.folder import CONTROLS
+from worldprobe.store.spreadsheets import csv_bytes
 
 
 def _followed(member: ComparedRun, by_training: bool) -> dict[str, dict[float, Rows]]:
@@ -45,7 +46,7 @@ def _curves_section(runs: RunSet, by_training: bool) -> Section:
     looks = runs.over_training() if by_training else {member: member.series for member in runs.compared}
     models = {member: ["model"] for member in runs.compared}
     twins = {member: Controls(member.run.record[CONTROLS]).with_role("twin")[:1] for member in runs.compared}
-    for choice, dash, conditions in [("The models", "solid", models), ("Their untrained twins", "dash", twins)]:
+    for choice, dash, conditions in [("The models", "solid", models), ("The same, untrained", "dash", twins)]:
         lines: dict[str, dict[float, dict[Series, Mark]]] = defaultdict(lambda: defaultdict(dict))
         for member, followed in every.items():
             series = replace(looks[member], dash=dash)
@@ -81,6 +82,6 @@ def comparison_page(runs: RunSet, folder: Path) -> str:
         key=[member.series for member in runs.compared],
         question="Does the finding hold across models?",
         key_note="Each run keeps one colour and shape. Ribbons around curves are 95% intervals.",
-        files_note="Every verdict and effect is in comparison.csv, beside this page.",
+        files={"comparison.csv": csv_bytes(effects_table(runs))},
     )
     return render(contents, Overview(summary(runs)))

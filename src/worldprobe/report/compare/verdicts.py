@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from operator import attrgetter
 from pathlib import Path
@@ -10,12 +11,13 @@ from typing import Any
 import pandas as pd
 
 from worldprobe.report.blocks import Cell, Line, Panel, Section, Table, View
-from worldprobe.report.charts import curves, dots
+from worldprobe.report.cards import Card
+from worldprobe.report.charts import curves, labelled_dots
 from worldprobe.report.compare.runs import ComparedRun, RunSet
 from worldprobe.report.facets import Facet, table, word_table
 from worldprobe.report.links import REPORT, link_to
 from worldprobe.report.rows import Mark
-from worldprobe.report.styles import Scale, Series
+from worldprobe.report.styles import THRESHOLD, Series
 from worldprobe.store.files import readable
 
 _ABOUT = ("run", "label", "model", "revision", "seed", "parameters", "step", "claim", "verdict", "site")
@@ -59,8 +61,7 @@ def summary(runs: RunSet) -> list[str]:
     lead = " ".join([f"{count} runs of the {runs.study} study are compared.", *agreement])
     paragraphs = [lead if count > 1 else "There is only one run to show, so nothing is compared."]
     for claim in _claims(runs):
-        # Format 1 does not record its rules, which are each claim's first.
-        rules = {one.get("rule", 1) for member in runs.compared if "effect" in (one := _verdict(member, claim))}
+        rules = {card.rule for member in runs.compared if (card := _card(member, claim)).leads}
         if len(rules) > 1:
             versions = " and ".join(map(str, sorted(rules)))
             paragraphs.append(f"{claim} was judged by versions {versions} of its rule. Run the older runs again.")
@@ -72,16 +73,28 @@ def comparison_text(runs: RunSet) -> str:
     return "\n\n".join([*summary(runs), pd.DataFrame(grid).T.to_string()])
 
 
+def _card(member: ComparedRun, claim: str) -> Card:
+    return Card(claim, _verdict(member, claim))
+
+
 def _facets(runs: RunSet, claim: str, place: Callable[[ComparedRun], Any], joined: bool) -> list[Facet]:
     """One for each comparator. `place` gives a run's line. Checkpoints of one network may be `joined` as a curve."""
     looks = runs.over_training() if joined else {}
-    lines: dict[tuple[str, float], dict[Any, dict[Series, Mark]]] = defaultdict(lambda: defaultdict(dict))
+    lines: dict[str, dict[Any, dict[Series, Mark]]] = defaultdict(lambda: defaultdict(dict))
+    facets: dict[str, Facet] = {}
     for member in runs.compared:
-        for one in _verdict(member, claim).get("comparisons", ()):
-            if one["effect"] is not None and (at := place(member)) is not None:
-                mark = Mark(round(one["effect"], 3), one["low"], one["high"])
-                lines[one["comparator"], one["smallest"]][at][looks.get(member, member.series)] = mark
-    return [Facet(f"Beyond {name}", Scale(3), dict(sorted(own.items())), least) for (name, least), own in lines.items()]
+        for lead in _card(member, claim).leads:
+            if lead.mark and (at := place(member)) is not None:
+                title = f"The lead in {lead.noun} over {lead.name} must exceed {lead.threshold_text}"
+                facets.setdefault(title, Facet(title, lead.scale, {}, lead.threshold, THRESHOLD))
+                lines[title][at][looks.get(member, member.series)] = lead.mark
+    return [replace(facet, lines=dict(sorted(lines[title].items()))) for title, facet in facets.items()]
+
+
+def _obstacles(runs: RunSet, claim: str) -> str:
+    """A bar says nothing of a verdict that a failed check has left open."""
+    found = {member.label: _card(member, claim).obstacle for member in runs.compared}
+    return " ".join(f"{label} is inconclusive whatever its lead, since {why}." for label, why in found.items() if why)
 
 
 def verdicts_table(runs: RunSet, folder: Path) -> Table:
@@ -102,16 +115,19 @@ def verdicts_section(runs: RunSet, folder: Path) -> Section:
         verdicts_table(runs, folder),
         word_table("The claims", ["Claim", "What it says"], list(claims.items())),
     ]
-    bars = "Each bar ends at one-sided 99% bounds, and must lie beyond the dotted line for the claim to be supported."
+    bars = "Each bar ends at one-sided 99% bounds, and must lie beyond the threshold for the claim to be supported."
 
-    def views(draw: Callable[[list[Facet]], Any], place: Callable[[ComparedRun], Any], corner: str) -> list[View]:
-        facets = {claim: _facets(runs, claim, place, corner == "Training step") for claim in claims}
-        return [View(draw(own), [table("The numbers", own, corner)], choice=claim) for claim, own in facets.items()]
+    def view(claim: str, draw: Callable[[list[Facet]], Any], place: Callable[[ComparedRun], Any], corner: str) -> View:
+        facets = _facets(runs, claim, place, corner == "Training step")
+        return View(draw(facets), [table("The numbers", facets, corner)], _obstacles(runs, claim), choice=claim)
+
+    def effects(claim: str) -> View:
+        return view(claim, labelled_dots, lambda one: f"{one.label}: {_verdict(one, claim)['verdict']}", "Run")
 
     reading = "A run's name opens its own report. A verdict is marked ≠ unless most of the runs share it."
     panels = [
         Panel("verdicts", "Verdicts by model", reading, [View(tables=tables)]),
-        Panel("effects", "Effects", bars, views(lambda facets: dots(facets, 2), lambda _: "Effect", "")),
+        Panel("effects", "Effects", bars, map(effects, claims)),
     ]
     trends: list[tuple[str, str, Callable[[ComparedRun], Any], bool]] = [
         ("size", "Millions of parameters", lambda one: one.parameters and float(f"{one.parameters / 1e6:.3g}"), True),
@@ -119,7 +135,7 @@ def verdicts_section(runs: RunSet, folder: Path) -> Section:
     ]
     for name, across, place, log in trends:
         if len({place(member) for member in compared} - {None}) > 1:
-            shown = views(partial(curves, across=across, logarithmic=log), place, across)
+            shown = [view(claim, partial(curves, across=across, logarithmic=log), place, across) for claim in claims]
             panels.append(Panel(f"by-{name}", f"Effects against {name}", bars, shown))
-    opening = "An effect is a model's score less that of a comparator, such as its untrained twin."
+    opening = "An effect is a model's score less that of a comparator, such as the same network untrained."
     return Section(["claims-by-model"], "Verdicts and effects", opening, panels)

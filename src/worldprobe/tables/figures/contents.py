@@ -5,13 +5,14 @@ from typing import Any
 from worldprobe.errors import InputError
 from worldprobe.keys import digest
 from worldprobe.report.blocks import Contents, View
+from worldprobe.report.citations import Citation
 from worldprobe.report.provenance import language_model_facts
 from worldprobe.report.view import RunView
 from worldprobe.store.folder import Run, read_predictions
 from worldprobe.tables.figures.neurons import neurons_section
 from worldprobe.tables.figures.predictions import predicted_view, predictions_section
 
-CITATION = "Gurnee and Tegmark, “Language Models Represent Space and Time”"
+CITATION = Citation(["Gurnee, Wes", "Tegmark, Max"], "Language Models Represent Space and Time", "2310.02207")
 _TOKENS = {"last": "the name's last token", "mean": "the mean over the name's tokens", "first": "the class token"}
 _TOKENS["all"] = "the mean over the name's tokens, or without a template over all tokens"
 _PATCHES = dict.fromkeys(["last", "first"], "the class token, or without one the whole map") | {
@@ -47,7 +48,15 @@ def table_contents(run: Run) -> Contents:
 def splits(run: Run) -> str:
     table = run.record["table"]
     counts = "{train:,} training, {validation:,} validation and {test:,} test rows".format(**table["rows"])
-    return f"The rows of {table['name']} were split {table['split']}, into {counts}."
+    facts = _method(run)
+    sentences = [f"The rows of {table['name']} were split {table['split']}, into {counts}.", *table["notes"]]
+    if "Prompt" in facts:
+        sentences.append(
+            f"{run.record['model']['name']} was given “{facts['Prompt']}”, and read at {facts['Read at']}."
+        )
+    if "loss" in table:
+        sentences.append(f"The loss was {table['loss']}.")
+    return " ".join(sentences)
 
 
 def pictures(run: Run) -> dict[str, View]:

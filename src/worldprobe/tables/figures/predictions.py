@@ -10,6 +10,7 @@ import pandas as pd
 from worldprobe.errors import InputError
 from worldprobe.report import pictures, planes
 from worldprobe.report.blocks import Figure, Panel, Section, View
+from worldprobe.report.cards import Card
 from worldprobe.report.charts import Plot, figure
 from worldprobe.report.facets import word_table
 from worldprobe.report.rows import Record
@@ -37,8 +38,8 @@ def _line(target: dict[str, Any], traces: list[dict[str, Any]], every: Points) -
     unit = ", as a year" if target["kind"] == "date" else ""
     diagonal = planes.segment([span[0]] * 2, [span[1]] * 2, SLATE, "dot")
     xaxis = {"range": span, "title": {"text": f"True {target['name']}{unit}"}}
-    title = f"Predicted {target['name']}{unit}"
-    return {"title": title, "traces": [*traces, diagonal], "xaxis": xaxis, "yaxis": {"range": span}, "height": 380}
+    yaxis = {"range": span, "title": {"text": f"Predicted {target['name']}{unit}"}}
+    return {"title": target["name"], "traces": [*traces, diagonal], "xaxis": xaxis, "yaxis": yaxis, "height": 380}
 
 
 def _confusion(record: Record) -> Figure | None:
@@ -89,22 +90,23 @@ def _misses(source: RunView, target: dict[str, Any]) -> View:
         columns.append([f"{error:,.0f}" if error >= 1000 else f"{error:.3g}" for error in misses["errors"]])
         headings.append(_ERRORS[target["kind"]])
         if target["kind"] == "place" and names:
-            shown, note = place_map(misses["true"], misses["predicted"], names, len(names))
+            shown, note = place_map(misses["true"], misses["predicted"], names, len(names), is_named=True)
+            note = f"The {len(names)} test rows that are furthest off, each joined to its prediction. {note}"
     table = word_table("The rows", headings, list(zip(*columns, strict=True)))
     return View(shown, [table], note=note, choice=target["name"])
 
 
-def _with_search(view: View, predictions: pd.DataFrame | None, target: dict[str, Any]) -> View:
-    return (
-        view
-        if predictions is None
-        else replace(view, search=searchable(predictions, target, _ERRORS.get(target["kind"])))
-    )
+def _with_search(run: Run, view: View, predictions: pd.DataFrame | None, target: dict[str, Any]) -> View:
+    if predictions is None:
+        return view
+    name = f"{target['name']}_decodable"
+    has_left_out = bool(Card(name, run.record["verdicts"][name]).left_out)
+    return replace(view, search=searchable(predictions, target, _ERRORS.get(target["kind"]), has_left_out))
 
 
 def predictions_section(run: Run) -> Section:
     source, targets, predictions = RunView(run), run.record["table"]["targets"], None
-    opening = "These are the ridge probe's predictions at its best layer."
+    opening = "These are the ridge probe's predictions, at the layer that validation rows chose."
     # The rest of the report does not need that file.
     with suppress(InputError):
         predictions = read_predictions(run)
@@ -122,7 +124,7 @@ def predictions_section(run: Run) -> Section:
             "Predicted beside true",
             "A probe that knows little puts every row near the mean"
             + (", or in the commonest class." if has_classes else "."),
-            [_with_search(predicted_view(source, target), predictions, target) for target in targets],
+            [_with_search(run, predicted_view(source, target), predictions, target) for target in targets],
         ),
         Panel(
             "misses",

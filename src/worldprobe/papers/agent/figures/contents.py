@@ -12,10 +12,15 @@ from worldprobe.papers.agent.figures.neurons import neurons_topic
 from worldprobe.papers.agent.figures.paper import PAPER, paper_topic, protocols_topic
 from worldprobe.papers.agent.figures.use import erasure_topic, steering_topic
 from worldprobe.report.blocks import Contents, Section
+from worldprobe.report.citations import Citation
 from worldprobe.report.view import RunView
 from worldprobe.store.folder import Run
 
-DREAMER = "Hafner and others, “Mastering Diverse Domains through World Models”"
+DREAMER = Citation(
+    ["Hafner, Danijar", "Pasukonis, Jurgis", "Ba, Jimmy", "Lillicrap, Timothy"],
+    "Mastering Diverse Domains through World Models",
+    "2301.04104",
+)
 _TOPICS = (
     decoding_topic,
     blocked_topic,

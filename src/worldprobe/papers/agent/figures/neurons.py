@@ -28,7 +28,7 @@ def _maps(units: Rows) -> View:
         edges = list(range(min(along), max(along) + 2 * size, size))
         trace = pictures.cells(edges, edges, [[activity.get((x, y)) for x in edges[:-1]] for y in edges[:-1]])
         plots.append(pictures.square(_title(unit), [trace], edges[0], edges[0], edges[-1] - edges[0]))
-    return View(pictures.coloured(plots, -_DEVIATIONS, _DEVIATIONS, 130, 6))
+    return View(pictures.coloured(plots, -_DEVIATIONS, _DEVIATIONS, 130, 6, "Mean activity, in standard deviations"))
 
 
 def _tuning(units: Rows) -> View:

@@ -5,12 +5,16 @@ from functools import partial
 
 from worldprobe.papers.agent.figures.chart import Chart, Topic
 from worldprobe.papers.agent.figures.view import R2, SITES, TARGETS, by_site, facet
+from worldprobe.report.citations import Citation
 from worldprobe.report.facets import Facet
 from worldprobe.report.rows import Mark, Rows
 from worldprobe.report.styles import BLUE, INK, NUMBER, RED, SLATE, Series
 from worldprobe.report.view import RunView
 
-CITATION = "Nonaka, Imadate and Ogawa, “Investigating the Understanding of Spatio-temporal Information in World Models”"
+CITATION = Citation(
+    ["Nonaka, Hiroshi", "Imadate, Asato", "Ogawa, Tatsuya"],
+    "Investigating the Understanding of Spatio-temporal Information in World Models",
+)
 PAPER = (
     Series("Paper, at 1.1", INK, "star", meaning=f"{CITATION}: the default size, presumably after 1.1 million steps."),
     Series("Paper, at 1.6", SLATE, "star-open", meaning="The same, presumably after 1.6 million steps."),

@@ -59,7 +59,10 @@ def _layers(source: SpatialView) -> Panel:
         "decode-heatmap",
         "Each relation at every layer",
         "Lighter is more accurate, so a dark row is a relation that the probe tends to miss.",
-        [View(heatmaps(grids, SHARE), note=source.if_papers(note) or ""), *source.by_layer(rows, by_relation)],
+        [
+            View(heatmaps(grids, SHARE, measure="Accuracy"), note=source.if_papers(note) or ""),
+            *source.by_layer(rows, by_relation),
+        ],
     )
 
 

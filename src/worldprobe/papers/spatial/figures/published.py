@@ -7,10 +7,15 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from worldprobe.report.citations import Citation
 from worldprobe.report.rows import Mark
 from worldprobe.report.styles import INK, Series
 
-CITATION = "Tehenan, Moya, Long and Lin, “Linear Spatial World Models Emerge in Large Language Models”"
+CITATION = Citation(
+    ["Tehenan, Matthieu", "Moya, Christian Bolivar", "Long, Tenghai", "Lin, Guang"],
+    "Linear Spatial World Models Emerge in Large Language Models",
+    "2506.02996",
+)
 
 
 @dataclass(frozen=True)

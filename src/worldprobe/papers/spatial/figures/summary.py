@@ -83,7 +83,7 @@ def spatial_overview(run: Run) -> Overview:
     for claim, (experiment, what) in _READ.items():
         for scan in (one for one in facts.view.scans() if one.rows.where(experiment=experiment)):
             reasons.append(facts.reading(scan, what, [cards[claim]]))
-            places.append(facts.where(scan, scan.title, cards[claim].verdict == "supported"))
+            places.append(facts.where(scan, scan.title, cards[claim]))
     is_split = "beyond_inputs" in cards
     for claim, (if_so, if_not) in (_BEYOND_READING | ({} if is_split else {"learned": _AGAINST_BOTH})).items():
         if claim in cards:
@@ -91,9 +91,10 @@ def spatial_overview(run: Run) -> Overview:
     # Trained embeddings alone can lead a twin.
     easy = _EASY | {"learned"} if is_split else _EASY
     held = by_verdict({name: verdict for name, verdict in verdicts.items() if name != "causal"})
+    weakest = [*held["not supported"], *held["inconclusive"], *held["supported"], *held["not run"]][0]
     answers = {
-        HOLDS: [Answer(topic, *_headline(held, easy), " ".join(filter(None, reasons)))],
-        WHERE: places or [Answer(topic, "not run", "Not tested", "")],
+        HOLDS: [Answer(topic, *_headline(held, easy), " ".join(filter(None, reasons)), weakest)],
+        WHERE: places or [Answer(topic, "not run", "Not tested", "", "decodable")],
         USES: [facts.uses(topic, [cards["causal"]])],
     }
     return Overview(list(filter(None, [_behaviour(run), tally(by_verdict(verdicts))])), PROBE, answers)

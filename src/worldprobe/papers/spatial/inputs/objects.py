@@ -18,6 +18,8 @@ def split_objects(world: World, objects: Sequence[str], held_out: tuple[int, int
         min(most, max(_FEWEST_HELD_OUT, round(share * len(objects))))
         for most, share in zip(held_out, _MOST_SHARES, strict=True)
     )
+    # In a very small world the examples take so many objects that the test must do with fewer.
+    test = min(test, max(_FEWEST_HELD_OUT, len(free) - validation))
     if validation + test > len(free):
         raise InputError(
             f"The examples use all but {len(free)} of the objects. Give the examples objects of their own."

@@ -1,0 +1,46 @@
+"""Where a claim's evidence links on to: the figure that shows the rest of its experiment."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from worldprobe.report.blocks import Panel, Section, View
+from worldprobe.report.cards import Card
+from worldprobe.report.evidence import evidence_name
+from worldprobe.report.view import RunView
+
+
+class Onward(NamedTuple):
+    """The `anchor` of a panel or a section, with the `layer` and the `choice` to select there."""
+
+    anchor: str
+    layer: int | str | None
+    choice: str | None = None
+
+
+def _rows_in(view: View) -> set[int | None]:
+    lines = (line for table in view.tables for group in table.groups.values() for line in group)
+    return {cell.row for line in lines for cell in line.cells}
+
+
+def _onward(
+    card: Card, run: RunView, sections: Sequence[Section], shown: Sequence[tuple[Panel, View, set[int | None]]]
+) -> Onward | None:
+    """The first view that has the card's own score wins. Next comes one with its experiment and its target."""
+    layer = card.site if card.checkpoint is None else card.checkpoint
+    experiments = {card.experiment, *(row["experiment"] for row in card.measurements[:1])} - {"claims"}
+    wanted = [run.rows.where(**row) for row in card.measurements[:1]]
+    wanted += [run.measured(name, item=row.get("item")) for name in experiments for row in card.measurements[:1]]
+    for rows in wanted:
+        numbers = {row["row"] for row in rows}
+        for panel, view, own in shown:
+            if own & numbers:
+                return Onward(panel.name, layer if view.layer is None else view.layer, view.choice)
+    section = next((one for one in sections if one.panels and card.experiment in one.experiments), None)
+    return section and Onward(section.name, layer)
+
+
+def onward_links(run: RunView, sections: Sequence[Section], cards: Sequence[Card]) -> dict[str, Onward]:
+    """By the name of each claim's evidence."""
+    panels = [panel for section in sections for panel in section.panels]
+    shown = [(panel, view, _rows_in(view)) for panel in panels for view in panel.views]
+    return {evidence_name(card): found for card in cards if (found := _onward(card, run, sections, shown))}
