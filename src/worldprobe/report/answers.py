@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from worldprobe.report.blocks import Answer, Overview
 from worldprobe.report.cards import Card, read_cards
+from worldprobe.report.geometry import ELSEWHERE, SHAPE, geometry_answers
 from worldprobe.report.metrics import MEANINGS, in_words
 from worldprobe.report.moving import KINDS, MOVES, moves
 from worldprobe.report.positions import other_positions, position_after
@@ -23,6 +24,7 @@ _SCORES = {"r2": "an R² of", "skill": "a skill of", "balanced_accuracy": "a bal
 _BY_INPUTS = ("beyond_inputs", "beyond_screen")
 _BY_USE = ("needed", "causal", "steerable")
 _ANSWERED = ("decodable", "linear", "learned", "beyond_output", *_BY_INPUTS, *_BY_USE, *KINDS)
+_BY_GEOMETRY = {SHAPE: "ordered", ELSEWHERE: "general"}
 # What the control of a claim does, if it is as good as the model and if it is better.
 _CONTROL_DOES = {
     "learned": ("an untrained network does about as well", "an untrained network does better"),
@@ -220,9 +222,10 @@ def standard_overview(facts: RunFacts, paragraphs: Sequence[str]) -> Overview:
     answers: dict[str, list[Answer]] = {HOLDS: [], WHERE: [], USES: [], MOVES: []}
     every, meanings, answered = facts.cards, [], set[str]()
     for scan in facts.view.scans():
-        cards = {kind: every[name] for kind in _ANSWERED if (name := f"{scan.item}_{kind}") in every}
+        names = {kind: f"{scan.item}_{kind}" for kind in (*_ANSWERED, *_BY_GEOMETRY.values())}
+        cards = {kind: every[name] for kind, name in names.items() if name in every}
         if "decodable" in cards:
-            answered |= {card.name for card in cards.values()}
+            answered |= {names[kind] for kind in _ANSWERED}
             answers[HOLDS].append(_holds(facts, scan, cards))
             where = facts.where(scan, scan.title, cards["decodable"])
             if (judged := scan.rows.distinct("position")) and where.verdict == "supported":
@@ -234,6 +237,10 @@ def standard_overview(facts: RunFacts, paragraphs: Sequence[str]) -> Overview:
             answers[USES].append(facts.uses(scan.title, [cards[kind] for kind in _BY_USE if kind in cards]))
             if cards.keys() & set(KINDS):
                 answers[MOVES].append(moves(scan.title, cards))
+            for question, answer in geometry_answers(facts.view, scan.item, cards).items():
+                card = cards.get(_BY_GEOMETRY.get(question, ""), cards["decodable"])
+                answers.setdefault(question, []).append(answer._replace(claim=card.name))
+                answered.add(card.name)
             meanings += [MEANINGS[scan.metric]] if scan.metric in MEANINGS else []
     if not answers[HOLDS]:
         return Overview(paragraphs)

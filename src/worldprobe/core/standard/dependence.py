@@ -39,6 +39,7 @@ _LEAST_NULL = 0.2
 # Inputs that are repeats of a few things read traded labels at least this share as well as the real ones.
 _OF_REPEATS = 0.4
 _SHIFTED, _TRADED = "labels that are shifted in time", "labels that are traded among such rows"
+REPEATED_VALUES = "rows with one value look like repeats of one thing"
 _BY_TIME = "Split by blocks of time, with `time=` or --time, or by recording, with `groups=` or --group"
 _BY_THING = "Keep the rows of one thing together, with `groups=` or --group"
 _OR_DECLARE = "If the examples are independent, give each its own group: `groups=range(n)`, or --group with their ids"
@@ -89,9 +90,10 @@ def _in_time(scan: Scan, rows: Tensor, states: Tensor, has_inputs: bool) -> Iter
     # Inputs that are laid out by the target owe their order to that. They are still judged by their neighbours.
     if has_inputs and _is_sorted(target):
         return
-    # Lists of texts and images are often made in a loop, and then one part of the list teaches the next.
+    # Texts, tokens and images are often made in a loop, and then one part of the list teaches the next.
     inputs = data.inputs.examples.inputs if isinstance(data.inputs, Steps) else data.inputs
-    is_list = has_inputs and not isinstance(inputs, Tensor | Mapping)
+    parts = inputs.values() if isinstance(inputs, Mapping) else [inputs]
+    is_list = has_inputs and not any(isinstance(part, Tensor) and part.is_floating_point() for part in parts)
     stretches = torch.arange(len(rows)) * FOLDS // len(rows) if is_list else None
     yield _Dependence(_SHIFTED, cause, f"{_BY_TIME}. {_OR_DECLARE}", rows, orders, stretches)
 
@@ -152,7 +154,7 @@ def _repeats(scan: Scan, rows: Tensor, points: Tensor, source: Scan) -> Iterator
         yield from _traded(scan, rows, copies, cause, advice)
     values = scan.target.encoded[rows].unique(dim=0, return_inverse=True)[1]
     if not scan.target.classes and not isinstance(data.inputs, Steps) and are_alike_within(points, values):
-        for kind in _traded(scan, rows, values, "rows with one value look like repeats of one thing", advice):
+        for kind in _traded(scan, rows, values, REPEATED_VALUES, advice):
             # A network may rightly give each value a state of its own. Repeats show in its inputs as well.
             if source is scan or (_sampled_neighbours(points).differ_by_noise and _reads_any_labels(source, kind)):
                 yield kind

@@ -1,0 +1,124 @@
+"""Is a code stable, or does it move? A probe is fitted at one step, and tested at each other."""
+
+from collections.abc import Mapping
+from itertools import product
+
+import torch
+from torch import Tensor
+
+from worldprobe.analysis.jackknife import Estimate, mean_of
+from worldprobe.core.claims import Contrast
+from worldprobe.core.context import Context
+from worldprobe.core.geometry.carrying import KEPT_SHARE, LEAST_SIZE, Carrier
+from worldprobe.core.log import MeasurementLog
+from worldprobe.core.scan import Task
+from worldprobe.core.sites import site_words
+from worldprobe.core.standard.decoding import is_decodable
+from worldprobe.core.standard.locating import read_by_position
+from worldprobe.core.standard.step_choice import evenly, fills_splits, judged_scan
+from worldprobe.core.steps import Steps
+from worldprobe.store.activations import SiteName
+
+_MOST_STEPS, _MOST_COLUMNS = 8, 256
+_READABLE = 0.05
+_WORDS = {
+    "stable": "The code is stable",
+    "shifts": "The code keeps its directions, but shifts along them",
+    "moves": "The code moves",
+    "unsettled": "It is open whether the code moves",
+}
+
+Pair = tuple[int, int]
+"""The step at which a probe is fitted, and that at which it is tested."""
+
+
+def _rows_by_step(context: Context, name: str) -> tuple[Carrier, Tensor, SiteName] | None:
+    """The probes at the chosen site, or at the last before it that has steps, and each row's step (n,)."""
+    scan = judged_scan(context, context.model, name)
+    data, search = scan._task.dataset, scan._fits.search_for(scan._task)
+    if isinstance(data.inputs, Steps):
+        states = scan._fits.activations.stream(scan.site)
+        return Carrier(scan._task, states, search, ~scan._at(None).left_out), data.inputs.step, scan.site
+    if data.mask is None or len(data.positions) > 1:
+        return None
+    found = read_by_position(context.model, context._dataset_of(name))
+    if found is None or not fills_splits(found.steps):
+        return None
+    site = scan.site if scan.site in found.activations.sites else found.activations.sites[-1]
+    kept = ~scan._at(None).left_out[found.steps.inputs.example]
+    return Carrier(Task(found.steps, name), found.activations.stream(site), search, kept), found.position, site
+
+
+class _StepProbes:
+    """A probe for each step, on its `rows` (n,), with its `scores` at every step."""
+
+    def __init__(self, carrier: Carrier, rows: Mapping[int, Tensor]) -> None:
+        self._carrier, self._rows = carrier, rows
+        self._probes = {step: carrier.fitted(own).probe for step, own in rows.items()}
+        self._chances = {step: carrier.chance(own) for step, own in rows.items()}
+        everywhere = torch.stack(list(rows.values())).any(dim=0)
+        outputs = {step: carrier.read(probe, everywhere) for step, probe in self._probes.items()}
+        self.scores = {pair: carrier.score(outputs[pair[0]], rows[pair[1]]) for pair in product(rows, rows)}
+
+    def _lead(self, step: int) -> Estimate:
+        return self.scores[step, step] - self._chances[step]
+
+    def holding_steps(self) -> list[int]:
+        least = max(_READABLE, *(self._lead(step).value / 2 for step in self._rows))
+        return [step for step in self._rows if Contrast("chance", self._lead(step), 0, least).verdict == "supported"]
+
+    def share_kept(self, pair: Pair, without_shift: bool) -> Estimate:
+        """Of the weaker step's lead over chance. A reading that is worse than chance keeps none."""
+        carrier, probe, score = self._carrier, self._probes[pair[0]], self.scores[pair]
+        source, rows = (self._rows[step] for step in pair)
+        if without_shift:
+            score = carrier.score(carrier.read(probe, rows, shift=carrier.shift(source, rows)), rows)
+        weaker = torch.minimum(*(self._lead(step).replicates for step in pair))
+        share = (score - self._chances[pair[1]]).replicates / weaker
+        if carrier.task.target.classes:
+            share = share.minimum(carrier.size(probe, source, rows).replicates * KEPT_SHARE / LEAST_SIZE)
+        return Estimate(share.clamp(0, 1), score.rows)
+
+
+def _course(probes: _StepProbes, name: str, site: SiteName, log: MeasurementLog) -> tuple[str, str]:
+    """One of the keys of `_WORDS`, and a sentence."""
+    holding = probes.holding_steps()
+    if len(holding) < 2:
+        return "unsettled", f"At {site_words(site)}, fewer than two of these steps hold it clearly."
+    # Neighbouring steps are alike even where a code turns steadily.
+    distant = [pair for pair in product(holding, holding) if 2 * abs(pair[0] - pair[1]) >= holding[-1] - holding[0]]
+
+    def kept(variant: str, without_shift: bool) -> Contrast:
+        share = mean_of([probes.share_kept(pair, without_shift) for pair in distant])
+        return Contrast("half", log.add("share_kept", share, name, variant=variant), KEPT_SHARE, 0)
+
+    plain = kept("distant steps", without_shift=False)
+    course, further = "stable", ""
+    if plain.verdict != "supported":
+        shifted = kept("distant steps, less the shift", without_shift=True)
+        courses = {("not supported", "supported"): "shifts", ("not supported", "not supported"): "moves"}
+        course = courses.get((plain.verdict, shifted.verdict), "unsettled")
+        further = f", and {shifted.score.value:.0%} with the mean shift of the states taken out"
+    low, high = plain.score.bounds()
+    return course, (
+        f"{_WORDS[course]} from step {holding[0]} to step {holding[-1]}, at {site_words(site)}. Between distant "
+        f"steps a probe keeps {plain.score.value:.0%} ({max(low, 0):.0%} to {min(high, 1):.0%}) of its lead over "
+        f"chance{further}."
+    )
+
+
+def measure_steps(context: Context, name: str, log: MeasurementLog) -> None:
+    is_narrow = judged_scan(context, context.model, name).target.encoded.shape[1] <= _MOST_COLUMNS
+    if not (is_narrow and is_decodable(context, name) and (found := _rows_by_step(context, name))):
+        return
+    carrier, step_of, site = found
+    steps, counts = step_of.unique(return_counts=True)
+    rows = {step: step_of == step for step in evenly(steps[2 * counts >= counts.max()], _MOST_STEPS)}
+    rows = {step: own for step, own in rows.items() if carrier.can_be_probed(own)}
+    if len(rows) < 2:
+        return
+    probes, here = _StepProbes(carrier, rows), log.under(site=site, **context.model.labels)
+    for (fitted, tested), score in probes.scores.items():
+        here.add(carrier.metric, score, name, variant="steps", fitted_at=fitted, steps=tested)
+    course, sentence = _course(probes, name, site, here)
+    here.plot_data("over steps", target=name, site=str(site), course=course, sentence=sentence)
