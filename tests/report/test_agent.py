@@ -2,9 +2,14 @@ from dataclasses import replace
 
 import pytest
 
+from worldprobe.report.cards import read_cards
+from worldprobe.report.onward import onward_links
 from worldprobe.report.page import contents_of, render_page
 from worldprobe.report.summary import summary_text
+from worldprobe.report.view import RunView
 from worldprobe.store.folder import read_run
+
+BEYOND = ("beyond_inputs", "beyond_screen")
 
 
 @pytest.fixture(scope="module")
@@ -51,23 +56,40 @@ def test_paths_are_drawn_whole_and_in_order_of_time(run):
 
 
 @pytest.mark.parametrize(
-    ("supported", "words"),
+    ("supported", "lead", "words"),
     [
-        ((), "Time: No sign of it."),
-        (("decodable", "linear"), "Time: Readable, but an untrained network does about as well."),
-        (("decodable", "beyond_inputs"), "It holds more than its inputs alone show."),
-        (("decodable", "learned"), "Time: Learned, but its inputs alone show about as much."),
-        (("decodable", "learned", "beyond_inputs"), "Time: Yes. A probe"),
-        (("decodable", "learned", "causal"), "Time: By one test, but not by all."),
-        (("decodable", "learned", "causal", "steerable"), "Time: Yes. Steering"),
+        ((), 0, "Time: No sign of it."),
+        (("decodable", "linear"), 0, "Time: Readable, but an untrained network does about as well."),
+        (("decodable", "linear"), -0.19, "Time: Readable, but an untrained network does better."),
+        (("decodable", *BEYOND), 0, "It holds more than its inputs alone show."),
+        (("decodable", "learned"), 0, "Time: Learned, but its inputs alone show about as much."),
+        (("decodable", "learned"), -0.19, "Time: Learned, but its inputs alone show more."),
+        (("decodable", "learned", "beyond_inputs"), 0, "Time: Learned, but the screen alone shows about as much."),
+        (("decodable", "learned", *BEYOND), 0, "Time: Yes. A probe"),
+        (("decodable", "learned", "causal"), 0, "Time: By one test, but not by all."),
+        (("decodable", "learned", "causal", "steerable"), 0, "Time: Yes. Steering"),
     ],
 )
-def test_the_summary_follows_the_verdicts(run, supported, words):
+def test_the_summary_follows_the_verdicts(run, supported, lead, words):
     verdicts = {
-        claim: found | {"verdict": "supported" if claim.removeprefix("time_") in supported else "not supported"}
+        claim: found
+        | {
+            "verdict": "supported" if claim.removeprefix("time_") in supported else "not supported",
+            "comparisons": [one | {"effect": lead} for one in found.get("comparisons", ())],
+        }
         for claim, found in run.record["verdicts"].items()
     }
     text = " ".join(summary_text(replace(run, record=run.record | {"verdicts": verdicts})).split())
     assert words in text
     assert "Position: No sign of it." in text
     assert "That is little" in text
+
+
+def test_the_evidence_of_an_erasure_leads_on_to_erasures_and_that_of_a_swap_to_swaps(run):
+    sections, cards = contents_of(run).sections, read_cards(run.record["verdicts"])
+    titles = {panel.name: panel.title for section in sections for panel in section.panels}
+    links = onward_links(RunView(run), sections, cards)
+    assert "eras" in titles[links["evidence-position_causal"].anchor].lower()
+    assert titles[links["evidence-position_steerable"].anchor] == "Swapping position"
+    assert "Darkening" in titles[links["evidence-time_causal"].anchor]
+    assert links["evidence-time_decodable"] == ("scores-2", 300, "At every site")

@@ -4,7 +4,7 @@ from worldprobe.report.charts import _log_ticks, dots
 from worldprobe.report.facets import Facet
 from worldprobe.report.legend import MLP
 from worldprobe.report.rows import Mark
-from worldprobe.report.styles import NUMBER
+from worldprobe.report.styles import NUMBER, Scale
 
 
 @pytest.mark.parametrize(
@@ -18,6 +18,12 @@ from worldprobe.report.styles import NUMBER
 )
 def test_a_logarithmic_axis_labels_only_places_that_are_apart(places, ticks):
     assert _log_ticks(places) == ticks
+
+
+def test_an_axis_of_percentages_is_wide_enough_for_its_ticks_to_differ():
+    facet = Facet("Share", Scale(1, None, 100, "%"), {"nothing": {MLP: Mark(1e-8, 0, 2e-8)}})
+    low, high = dots([facet])["plots"][0]["xaxis"]["range"]
+    assert high - low >= 0.01
 
 
 def test_an_interval_is_drawn_whole_or_else_marked():

@@ -1,14 +1,18 @@
 """Figures, tables and summaries from code."""
 
+import io
 import re
 from dataclasses import replace
 
 import numpy as np
 import pytest
+from matplotlib import rc_context
+from matplotlib.backends.backend_pdf import PdfPages
 from matplotlib.collections import PathCollection
 
 import worldprobe as wp
 from worldprobe.api.results import Results
+from worldprobe.report.latex import escaped
 from worldprobe.store.folder import read_run
 
 
@@ -16,15 +20,31 @@ def points_of(axes):
     return np.concatenate([one.get_offsets().data for one in axes.collections if isinstance(one, PathCollection)])
 
 
+def leads_in(axes):
+    """Each has its number written above it."""
+    return [text.xy[0] for text in axes.texts]
+
+
 def test_a_claims_figure_has_its_verdicts_numbers(examined_run, tmp_path):
     results = wp.load_run(examined_run)
     verdict, figure = results.verdicts["shares_learned"], results.plot("shares_learned")
-    scores, leads = figure.axes
+    *leads, scores = figure.axes
     assert sorted(points_of(scores)[:, 0]) == pytest.approx(sorted(one["value"] for one in verdict["figures"]))
-    assert points_of(leads)[:, 0].tolist() == pytest.approx([one["effect"] for one in verdict["comparisons"]])
+    drawn = [(lead, axes.lines[0].get_xdata()[0]) for axes in leads for lead in leads_in(axes)]
+    assert sorted(drawn) == sorted((one["effect"], one["smallest"]) for one in verdict["comparisons"])
     assert figure.get_figwidth() == 3.4
     figure.savefig(tmp_path / "claim.pdf")
     assert b"/Type3" not in (tmp_path / "claim.pdf").read_bytes()
+
+
+def test_a_figure_in_a_pdf_of_several_pages_has_no_text_that_its_fonts_cannot_show(examined_run):
+    figure = wp.load_run(examined_run).plot("shares_decodable")
+    for kind in (3, 42):
+        file = io.BytesIO()
+        with rc_context({"pdf.fonttype": kind, "pdf.compression": 0}), PdfPages(file) as pages:
+            pages.savefig(figure)
+        assert b"/Type3" not in file.getvalue()
+        assert (b"] TJ" in file.getvalue()) == (kind == 42), "without TrueType fonts the text is drawn as outlines"
 
 
 def test_a_targets_figure_has_its_predictions(table_run):
@@ -69,9 +89,24 @@ def test_the_latex_table_has_a_row_for_each_claim_and_keeps_text_as_text(examine
     assert latex.isascii()
 
 
+@pytest.mark.parametrize(
+    ("text", "latex"),
+    [
+        ("θ and Δ²", r"$\theta$ and $\Delta$\textsuperscript{2}"),
+        ("θ\N{COMBINING DOT ABOVE}", r"$\dot{\theta}$"),
+        ("x<0 | y≥1", r"x$<$0 $|$ y$\geq$1"),
+        ("[m] a_b--c", r"{[}m] a\_b-{}-c"),
+        ("Łódź, 5 µm", r"\L{}\'{o}d\'{z}, 5 $\mu$m"),
+        ("位\n\\", r"$\langle$U+4F4D$\rangle$ $\backslash$"),
+    ],
+)
+def test_any_name_becomes_latex_that_prints_it(text, latex):
+    assert escaped(text) == latex
+
+
 def test_the_methods_are_the_runs_own(agent_run, table_run):
     agent, table = (wp.load_run(folder).methods for folder in (agent_run, table_run))
-    assert all(words in agent for words in ("3 for training", "the sum of the actions", "Nonaka", "position causal"))
+    assert all(words in agent for words in ("3 for training", "the sum of the actions", "Nonaka", "“causal”"))
     assert all(words in table for words in ("test rows", "the inputs so far", "Gurnee", "0.02 over"))
     assert "the pixels" not in table
 

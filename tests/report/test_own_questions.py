@@ -36,8 +36,8 @@ def test_a_row_is_found_and_marked_on_a_map_with_coastlines(open_report, tmp_pat
     assert report.empty_figures() == []
     assert report.page.evaluate("document.documentElement.scrollWidth") == 390
     for wanted, row in (("zurich", 0), ("القاهرة", 1)):
-        report.shown("predicted", "input").fill(wanted)
-        expect(report.shown("predicted", ".search td").first).to_have_text(table["name"][row])
+        report.shown("predicted", "[type=search]").fill(wanted)
+        expect(report.shown("predicted", ".search tbody th").first).to_have_text(table["name"][row])
         traces = {
             one.get("meta"): one for one in report.shown("predicted", ".js-plotly-plot").evaluate("plot => plot.data")
         }
@@ -46,7 +46,7 @@ def test_a_row_is_found_and_marked_on_a_map_with_coastlines(open_report, tmp_pat
         )
     assert len(traces["coastlines"]["x"]) > 100
     assert len(traces["errors"]["x"]) == 3 * sum(results.predictions["split"] == "test")
-    report.shown("predicted", "input").fill("Atlantis")
+    report.shown("predicted", "[type=search]").fill("Atlantis")
     expect(report.shown("predicted", "output")).to_have_text("No row has that name.")
     assert "classes" not in report.page.inner_text("#predictions")
 
@@ -58,7 +58,13 @@ def test_a_comparison_marks_what_differs_and_leads_to_each_run(open_report, tmp_
     runs = {
         name: wp.probe(table, activations=one, target="lat", out=tmp_path / name).path for name, one in states.items()
     }
-    page = open_report(wp.compare(runs, out=tmp_path / "compared").report).page
+    report = open_report(wp.compare(runs, out=tmp_path / "compared").report)
+    page, layout = report.page, report.plot("effects")["layout"]
+    assert [text.replace("<br>", " ") for text in layout["yaxis"]["ticktext"]] == [
+        f"{name}: {wp.load_run(runs[name]).verdicts['lat_decodable']['verdict']}" for name in sorted(runs)
+    ]
+    assert [shape["x0"] for shape in layout["shapes"] if shape["type"] == "line"] == [0.05, 0.05]
+    assert report.download("comparison.csv") == (tmp_path / "compared" / "comparison.csv").read_bytes()
     assert set(page.locator("tr:has(.differs) th").all_inner_texts()) == {"noise"}
     page.get_by_role("link", name="two #2").click()
     expect(page.locator("#claim-lat_decodable .badge")).to_have_text("Supported")

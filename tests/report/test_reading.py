@@ -4,16 +4,12 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.report.changes import only
+from worldprobe.store.folder import read_run
 
 _LUMINANCE = """(element, property) => {
   const [red, green, blue] = getComputedStyle(element)[property].match(/[\\d.]+/g).map(Number);
   return (0.21 * red + 0.72 * green + 0.07 * blue) / 255;
 }"""
-# The labels of figures that reach past the edge of their figure.
-_CUT_LABELS = """(panel) => [...panel.querySelectorAll(".view:not([hidden]) .figure text")].filter((text) => {
-  const [own, frame] = [text, text.closest(".figure")].map((one) => one.getBoundingClientRect());
-  return own.width && (own.left < frame.left - 2 || own.right > frame.right + 2 || own.bottom > frame.bottom + 2);
-}).map((text) => text.textContent)"""
 
 
 @pytest.fixture(scope="module")
@@ -82,10 +78,11 @@ def test_a_phone_has_a_menu_and_every_label(agent_run, open_report):
     assert report.shown("sites", ".xtick").count() == 7
     for panel in ("finding", "evidence-time_beyond_screen", "sites", "erasure"):
         expect(report.shown(panel, ".main-svg").first).to_be_visible()
-        assert page.locator(f"#{panel}").evaluate(_CUT_LABELS) == []
+        assert report.spoilt_texts(f"#{panel}") == []
     assert page.evaluate("document.documentElement.scrollWidth") == 390
 
 
+@pytest.mark.thorough
 def test_a_dark_page_has_light_ink_and_prints_whole_on_white(short, open_report):
     report = open_report(short, color_scheme="dark")
     page, title = report.page, report.page.locator("#finding .annotation-text").first
@@ -94,17 +91,17 @@ def test_a_dark_page_has_light_ink_and_prints_whole_on_white(short, open_report)
     assert title.evaluate(_LUMINANCE, "fill") > 0.8
 
     folded = page.locator("main details:not([open])").count()
-    page.set_viewport_size({"width": 688, "height": 800})  # A4, within its margins.
-    page.emulate_media(media="print")
-    page.evaluate("dispatchEvent(new Event('beforeprint'))")
+    report.start_printing()
     assert title.evaluate(_LUMINANCE, "fill") < 0.2
     assert page.locator("main details:not([open])").count() == 1 < folded
     assert page.locator(".view:not([hidden]) .figure:empty").count() == 0
-    assert page.locator("#scores-1 .pills").inner_text() == "At every site"
+    assert page.locator("#scores-1 .view:visible").count() == 2, "paper gets every choice"
+    assert report.spoilt_texts() == []
     too_wide = "all => all.filter((one) => one.scrollWidth > one.clientWidth + 1).length"
     assert page.locator("html, .command, .scroll").evaluate_all(too_wide) == 0
     page.evaluate("dispatchEvent(new Event('afterprint'))")
     assert page.locator("main details:not([open])").count() == folded
+    assert page.locator("#scores-1 .view:not([hidden])").count() == 1
 
 
 @pytest.mark.thorough
@@ -114,4 +111,29 @@ def test_a_saved_figure_is_what_is_on_the_screen(short, open_report):
     report.shown("scores-1", ".traces[style*='opacity: 0.5']").wait_for()
     text = " ".join(report.save("scores-1")[1].itertext())
     assert "Untrained" not in text
-    assert all(words in text for words in ("Shuffled labels", "Accuracy", "chosen for the page", "on the test rows"))
+    assert all(words in text for words in ("Shuffled labels", "Accuracy", "Chance", "on test rows"))
+    assert not any(words in text for words in ("chosen for the page", "means little"))
+
+
+@pytest.mark.thorough
+def test_a_legend_and_a_colour_bar_each_have_their_own_room(short, open_report):
+    report = open_report(short)
+    expect(report.shown("decode-heatmap", ".legendtext")).to_contain_text("chosen for the page")
+    assert report.spoilt_texts("#decode-heatmap") == []
+    assert "Accuracy" in report.save("decode-heatmap")[1].itertext()
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("kind", ["agent_run", "examined_run"])
+def test_no_text_in_a_figure_is_cut_or_overprinted_on_a_phone(kind, request, open_report):
+    report = open_report(request.getfixturevalue(kind) / "report.html", width=390)
+    assert report.empty_figures() == []
+    assert report.spoilt_texts() == []
+
+
+def test_an_agent_with_several_checkpoints_prints_every_table_of_the_paper(agent_run, open_report):
+    report = open_report(only(read_run(agent_run), "paper"))
+    report.start_printing()
+    shown = report.page.locator("#tables .view:visible")
+    assert shown.evaluate_all("all => all.map((view) => view.dataset.layer)") == ["300"] * 4
+    assert shown.locator(".figure:has(.point)").count() == 4

@@ -53,18 +53,13 @@ class Criterion:
         own = metric_of(self.metric)[1]
         return Scale(own.digits, None, own.factor, own.unit)
 
-    def text(self, value: float) -> str:
-        return self.scale.number(value) + self.scale.unit
-
     @property
     def value_text(self) -> str:
-        return self.text(self.mark.value) if self.mark else "unknown"
+        return self.scale.value(self.mark) if self.mark else "unknown"
 
     @property
     def bounds_text(self) -> str:
-        if not self.mark or self.mark.low is None or self.mark.high is None:
-            return ""
-        return f"{self.text(self.mark.low)} to {self.text(self.mark.high)}"
+        return self.scale.interval(self.mark, with_unit=True) if self.mark else ""
 
     @property
     def threshold_text(self) -> str:
@@ -96,6 +91,11 @@ class Quoted(NamedTuple):
     condition: str | None
     site: int | str | None
     probe: str | None
+
+
+def is_picked(control: str) -> bool:
+    """Whether these words name the one of several controls that validation rows chose."""
+    return bool(re.search(r"\b(best|worst) (of \d+|random)\b", control))
 
 
 def _standing_by_bounds(comparison: Mapping[str, Any]) -> str:

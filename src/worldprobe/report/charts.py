@@ -144,7 +144,7 @@ def labelled_dots(
         for series in series_of([facet]):
             points, *arrowheads = _dots_of(series, facet, 0.2, xaxis)
             marks = facet.marks(series).values()
-            intervals = [facet.scale.interval(mark) if with_intervals else "" for mark in marks]
+            intervals = [facet.scale.interval(mark, with_unit=True) if with_intervals else "" for mark in marks]
             texts = [
                 f"{facet.scale.number(mark.value)}{facet.scale.unit}" + (f" ({interval})" if interval else "")
                 for mark, interval in zip(marks, intervals, strict=True)

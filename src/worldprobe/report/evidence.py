@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from worldprobe.report.blocks import Panel, Section, View
-from worldprobe.report.cards import SET_ASIDE, Card, Criterion, Quoted
+from worldprobe.report.cards import SET_ASIDE, Card, Criterion, Quoted, is_picked
 from worldprobe.report.charts import curves, labelled_dots
 from worldprobe.report.facets import Facet, series_of, word_table
 from worldprobe.report.legend import Legend
@@ -25,7 +25,6 @@ STANDINGS = {
 _LEAD = Series("Lead over the control that decides", BLUE, "circle")
 _OTHER = Series("A control", SLATE, "diamond")
 _PROBES = {"mlp": "by an MLP", "nonlinear": "with non-linear parts"}
-_PICKED = re.compile(r"\b(best|worst) (of \d+|random)\b")
 
 Lines = dict[str, dict[Series, Mark]]
 
@@ -41,7 +40,7 @@ def _label(card: Card, number: Quoted, controls: Controls) -> str:
     name = card.in_full(number.name)
     if drawn := re.fullmatch(r"twin (\d+)", name):
         name = f"{'untrained network' if controls.role(number.condition) == 'twin' else 'draw'} {drawn[1]}"
-    elif _PICKED.search(name):
+    elif is_picked(name):
         name += " (chosen on validation rows)"
     has_site = number.site is not None and number.condition != "constant" and controls.has_sites(number.condition)
     place = [f"at {site_name(number.site or 0)}"] if has_site else []

@@ -1,6 +1,5 @@
 """Any text as ASCII that pdflatex prints as it stands, with no further package and in any font encoding."""
 
-import re
 import unicodedata
 
 _SYMBOLS = {character: f"\\{character}" for character in "&%$#_{}"} | {
@@ -23,6 +22,7 @@ _SYMBOLS = {character: f"\\{character}" for character in "&%$#_{}"} | {
     "“": "{``}",
     "”": "{''}",
     "\N{MULTIPLICATION SIGN}": r"$\times$",
+    "\N{FRACTION SLASH}": "/",
     "·": r"$\cdot$",
     "°": r"$^\circ$",
     "±": r"$\pm$",
@@ -46,9 +46,10 @@ _SYMBOLS = {character: f"\\{character}" for character in "&%$#_{}"} | {
     "Œ": r"\OE{}",
     "\N{LATIN SMALL LETTER DOTLESS I}": r"\i{}",
 }
-# By the code point of a combining mark: its command in text.
+# By the code point of a combining mark: its command in text. The ogonek needs a package, so a cedilla stands in.
 _ACCENTS = {0x300: "`", 0x301: "'", 0x302: "^", 0x303: "~", 0x304: "=", 0x306: "u", 0x307: ".", 0x308: '"'}
-_ACCENTS |= {0x30A: "r", 0x30B: "H", 0x30C: "v", 0x323: "d", 0x327: "c"}
+_ACCENTS |= {0x30A: "r", 0x30B: "H", 0x30C: "v", 0x323: "d", 0x327: "c", 0x328: "c"}
+_IN_MATHEMATICS = {"'": "acute", "^": "hat", "~": "tilde", "=": "bar", ".": "dot", '"': "ddot"}
 # Greek letters that TeX leaves to the Latin ones that look the same.
 _LIKE_LATIN = {"Alpha": "A", "Beta": "B", "Epsilon": "E", "Zeta": "Z", "Eta": "H", "Iota": "I", "Kappa": "K", "Mu": "M"}
 _LIKE_LATIN |= {"Nu": "N", "Omicron": "O", "Rho": "P", "Tau": "T", "Chi": "X", "omicron": "o"}
@@ -56,7 +57,7 @@ _SCRIPTS = {"<super>": "textsuperscript", "<sub>": "textsubscript"}
 
 
 def _greek(character: str) -> str | None:
-    if not re.fullmatch("[\u0391-\u03a9\u03b1-\u03c9]", character):
+    if not ("\u0391" <= character <= "\u03c9" and character.isalpha()):
         return None
     name = unicodedata.name(character).partition(" LETTER ")[2].replace("LAMDA", "LAMBDA").replace("FINAL ", "VAR")
     name = name.lower() if character.islower() else name.capitalize()
@@ -77,11 +78,17 @@ def _character(character: str) -> str:
     return f"$\\langle$U+{ord(character):04X}$\\rangle$"
 
 
+def _accented(letter: str, accent: str) -> str:
+    if letter.startswith("$") and letter.count("$") == 2 and accent in _IN_MATHEMATICS:
+        return f"$\\{_IN_MATHEMATICS[accent]}{{{letter.strip('$')}}}$"
+    return f"\\{accent}{{{letter}}}"
+
+
 def escaped(text: str) -> str:
     parts: list[str] = []
     for character in "".join(one if one in _SYMBOLS else unicodedata.normalize("NFD", one) for one in text):
         if parts and (accent := _ACCENTS.get(ord(character))):
-            parts[-1] = f"\\{accent}{{{parts[-1]}}}"
+            parts[-1] = _accented(parts[-1], accent)
         else:
             # TeX would join two hyphens into a dash, and two apostrophes into a quotation mark.
             is_doubled = character in "-'," and parts[-1:] == [character]

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from itertools import groupby
 
-from worldprobe.report.cards import Card, Criterion, read_cards
+from worldprobe.report.cards import Card, Criterion, is_picked, read_cards
 from worldprobe.report.citations import Citation
 from worldprobe.report.metrics import PROCEDURES
 from worldprobe.report.prose import listed
@@ -43,7 +43,7 @@ def _probes(view: RunView) -> list[str]:
 def _procedures(cards: Sequence[Card]) -> list[str]:
     leads = [lead for card in cards for lead in card.leads]
     sentences = [PROCEDURES[name] for name in dict.fromkeys(lead.metric for lead in leads) if name in PROCEDURES]
-    if any(lead.name.startswith(("the best ", "the worst ")) for lead in leads):
+    if any(is_picked(lead.name) for lead in leads):
         sentences.append("The best or the worst of several controls was also chosen on the validation data.")
     return sentences
 

@@ -62,6 +62,11 @@ def colours_by_place(places: Sequence[Point]) -> list[str]:
     ]
 
 
+def colours_by_hue(turns: Sequence[float]) -> list[str]:
+    """For shares of a turn of the colour wheel. Like those by place, they stand out on both kinds of page."""
+    return [_from_oklab(0.62, 0.15 * math.cos(math.tau * turn), 0.15 * math.sin(math.tau * turn)) for turn in turns]
+
+
 def bisector(one: Point, other: Point, length: float, colour: str) -> list[dict[str, Any]]:
     """The line of points as near to one as to the other, where there is such a line."""
     apart = math.dist(one, other)

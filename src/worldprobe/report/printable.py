@@ -4,7 +4,8 @@ import base64
 import io
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from textwrap import fill
 from typing import Any
 
@@ -17,6 +18,8 @@ from matplotlib.colors import LinearSegmentedColormap
 from matplotlib.image import imread
 from matplotlib.layout_engine import ConstrainedLayoutEngine
 from matplotlib.lines import Line2D
+from matplotlib.patheffects import Normal
+from matplotlib.text import Text
 from matplotlib.ticker import MaxNLocator, NullLocator, PercentFormatter
 
 from worldprobe.report.blocks import Figure
@@ -36,9 +39,10 @@ _STYLE: Any = {
     "xtick.major.width": 0.5,
     "ytick.major.width": 0.5,
     "legend.frameon": False,
+    # Publishers refuse the Type 3 fonts that are the default.
+    "pdf.fonttype": 42,
+    "ps.fonttype": 42,
 }
-# Publishers refuse the Type 3 fonts that are the default.
-_TRUE_TYPE = {"pdf.fonttype": 42, "ps.fonttype": 42}
 _MARKERS = {"circle": "o", "square": "s", "diamond": "D", "x": "X", "cross": "P", "hexagon": "h", "star": "*"}
 _MARKERS |= {"triangle-up": "^", "triangle-down": "v", "triangle-left": "<", "triangle-right": ">"}
 _MARKERS |= {"hourglass": "d", "bowtie": "p"}
@@ -50,9 +54,22 @@ class PaperFigure(canvas.Figure):
     """It is saved with embedded fonts, and shows in a notebook without pyplot."""
 
     def savefig(self, fname: Any, **options: Any) -> None:
-        # A PdfPages embeds its fonts when it is closed, by the caller's settings, and the text must match those.
-        with matplotlib.rc_context(_STYLE if isinstance(fname, PdfPages) else _STYLE | _TRUE_TYPE):
+        # A PdfPages embeds its fonts when it is closed, by the caller's setting. Outlines need no font at all.
+        needs_outlines = isinstance(fname, PdfPages) and matplotlib.rcParams["pdf.fonttype"] != 42
+        with matplotlib.rc_context(_STYLE), self._text_as_outlines() if needs_outlines else nullcontext():
             super().savefig(fname, **options)
+
+    @contextmanager
+    def _text_as_outlines(self) -> Iterator[None]:
+        self.draw_without_rendering()  # That makes the ticks.
+        plain = [text for text in self.findobj(Text) if not text.get_path_effects()]
+        for text in plain:
+            text.set_path_effects([Normal()])
+        try:
+            yield
+        finally:
+            for text in plain:
+                text.set_path_effects([])
 
     def _repr_png_(self) -> bytes:
         file = io.BytesIO()

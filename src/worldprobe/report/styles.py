@@ -93,8 +93,10 @@ class Scale:
         printed = len(f"{mark.value * self.factor:.8f}".rstrip("0").partition(".")[2]) if mark.row is None else 0
         return self.number(mark.value, max(self.digits, printed)) + self.unit
 
-    def interval(self, mark: Mark) -> str:
-        return "" if mark.low is None or mark.high is None else f"{self.number(mark.low)} to {self.number(mark.high)}"
+    def interval(self, mark: Mark, with_unit: bool = False) -> str:
+        if mark.low is None or mark.high is None:
+            return ""
+        return " to ".join(self.number(end) + (self.unit if with_unit else "") for end in (mark.low, mark.high))
 
 
 CHANCE = Series("Chance", INK, "circle", "solid")

@@ -81,7 +81,7 @@ const charts = (() => {
     const widest = Math.max(0, ...labels.flat(2).map((line) => textWidth(line)));
     const isBare = (plot) => plot.yaxis.showticklabels === false;
     const numbers = plots.map((plot) => (isBare(plot) || plot.yaxis.ticktext ? 0 : Math.max(30, tickWidth(plot.yaxis, 7))));
-    const gutter = plots.every(isBare) ? 1 : Math.max(widest, ...numbers) + 12 + (plots.some((plot) => plot.yaxis.title) ? LINE + 4 : 0);
+    const gutter = (plots.every(isBare) ? 1 : Math.max(widest, ...numbers) + 12) + (plots.some((plot) => plot.yaxis.title) ? LINE + 4 : 0);
     const repeats = (at) => widest > 0 && String(labels[at]) === String(labels[at - 1]);
     const needsGutter = (column, columns) => !column || plots.some((_, at) => at % columns === column && !repeats(at));
     const gutters = (columns) => Array.from({ length: columns }, (_, column) => (needsGutter(column, columns) ? gutter : 0));
@@ -109,7 +109,7 @@ const charts = (() => {
         return height;
       });
       const tickLines = Math.max(1, ...row.flatMap((plot) => (plot.xaxis.ticktext ?? []).map((text) => text.split("\n").length)));
-      top += Math.max(...heights) + (row[0].xaxis.showticklabels === false ? 8 : LINE * tickLines + (row[0].xaxis.title ? 35 : 17));
+      top += Math.max(...heights) + (row[0].xaxis.showticklabels === false ? 8 : LINE * tickLines + 17) + (row[0].xaxis.title ? 18 : 0);
       top += Math.max(...row.map((plot) => uprightLabels(plot, inner)));
     }
     return { boxes, height: top };
