@@ -9,7 +9,7 @@ _PATIENCE = 120_000  # milliseconds, so that a busy machine fails no test
 expect.set_options(timeout=_PATIENCE / 4)
 
 # Scrolls to each panel as a reader would, waits for its figure, and returns the panels whose figures have no ink.
-_EMPTY_FIGURES = """async () => {
+EMPTY_FIGURES = """async () => {
   const inked = (plot) => [...plot.querySelectorAll(".point, .hm image, .im image, .arrow, .dot")].some(
     (mark) => mark.getBoundingClientRect().width > 0);
   const drawn = (figure) => {
@@ -28,9 +28,10 @@ _EMPTY_FIGURES = """async () => {
 }"""
 
 # In the figures that are drawn within an element: the texts that are cut, or written over each other.
-_SPOILT_TEXTS = """(scope) => [...scope.querySelectorAll(".js-plotly-plot")].flatMap((plot) => {
+SPOILT_TEXTS = """(scope) => [...scope.querySelectorAll(".js-plotly-plot")].flatMap((plot) => {
   const frame = plot.getBoundingClientRect();
-  const texts = [...plot.querySelectorAll(".cartesianlayer [class$=tick] text, .infolayer text")]
+  const numbers = plot.closest("#evidence") ? ", .textpoint text" : "";
+  const texts = [...plot.querySelectorAll(`.cartesianlayer [class$=tick] text, .infolayer text${numbers}`)]
     .map((text) => [text.textContent, text.getBoundingClientRect()]).filter(([words, box]) => words && box.width);
   const bar = plot.querySelector(".cbfill")?.getBoundingClientRect();
   if (bar) texts.push(["the colour bar", bar]);
@@ -55,10 +56,10 @@ class Report:
         page.goto(path.as_uri())
 
     def empty_figures(self):
-        return self.page.evaluate(_EMPTY_FIGURES)
+        return self.page.evaluate(EMPTY_FIGURES)
 
     def spoilt_texts(self, selector="main"):
-        return self.page.locator(selector).evaluate(_SPOILT_TEXTS)
+        return self.page.locator(selector).evaluate(SPOILT_TEXTS)
 
     def plot(self, panel):
         """The traces and the layout that Plotly has drawn."""

@@ -1,5 +1,7 @@
 """Reading a report as people do: by keyboard, on a phone, in the dark, and on paper."""
 
+from dataclasses import replace
+
 import pytest
 from playwright.sync_api import expect
 
@@ -132,7 +134,8 @@ def test_no_text_in_a_figure_is_cut_or_overprinted_on_a_phone(kind, request, ope
 
 
 def test_an_agent_with_several_checkpoints_prints_every_table_of_the_paper(agent_run, open_report):
-    report = open_report(only(read_run(agent_run), "paper"))
+    run = only(read_run(agent_run), "decode")
+    report = open_report(replace(run, measurements=run.measurements.query("variant == 'paper'"), exhibits={}))
     report.start_printing()
     shown = report.page.locator("#tables .view:visible")
     assert shown.evaluate_all("all => all.map((view) => view.dataset.layer)") == ["300"] * 4

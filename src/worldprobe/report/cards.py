@@ -11,7 +11,7 @@ from worldprobe.report.metrics import metric_of, noun_of
 from worldprobe.report.rows import Mark
 from worldprobe.report.styles import Scale
 
-_NOT_LABELS = ("experiment", "value", "low", "high", "n", "row")
+NOT_LABELS = ("value", "low", "high", "n", "row")
 VERDICTS = ("supported", "not supported", "inconclusive", "not run")
 SET_ASIDE = "set aside"
 _ERROR_RATE = 0.01
@@ -92,10 +92,10 @@ class Quoted(NamedTuple):
     site: int | str | None
     probe: str | None
 
-
-def is_picked(control: str) -> bool:
-    """Whether these words name the one of several controls that validation rows chose."""
-    return bool(re.search(r"\b(best|worst) (of \d+|random)\b", control))
+    @property
+    def is_picked(self) -> bool:
+        """Whether validation rows chose it among several untrained networks or random edits."""
+        return bool(re.search(r"\b\w+st (of \d+ )?(untrained networks|random (edit|subspace))", self.name))
 
 
 def _standing_by_bounds(comparison: Mapping[str, Any]) -> str:
@@ -204,7 +204,7 @@ class Card:
             given = re.search(rf"\b{named[1]} of \d+ random {named[2]}s", self.sentence)
             return given[0] if given else named[0]
 
-        return re.sub(r"\b(best|worst) random (\w+)", counted, control)
+        return re.sub(r"\b(\w+st) random (\w+)", counted, control)
 
     @property
     def measurements(self) -> Sequence[Mapping[str, Any]]:
@@ -234,7 +234,8 @@ class Card:
 
 
 def labels_text(row: Mapping[str, Any]) -> str:
-    return ", ".join(f"{name} {label}" for name, label in row.items() if name not in _NOT_LABELS and label is not None)
+    labels = {name: label for name, label in row.items() if name not in ("experiment", *NOT_LABELS)}
+    return ", ".join(f"{name} {label}" for name, label in labels.items() if label is not None)
 
 
 def value_cell(row: Mapping[str, Any]) -> Cell:

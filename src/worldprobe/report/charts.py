@@ -87,14 +87,14 @@ def _with_cuts(plot: Plot) -> Plot:
     return plot | {"is_cut": any(one.get("meta") == "arrowhead" for one in plot["traces"])}
 
 
-def _guide(facet: Facet, along: str, across: str) -> list[dict[str, Any]]:
+def _guide(facet: Facet, along: str, across: str, layer: str = "above") -> list[dict[str, Any]]:
     if facet.guide is None:
         return []
     place = {f"{along}0": facet.guide, f"{along}1": facet.guide, f"{across}0": 0, f"{across}1": 1}
     look: dict[str, Any] = {"line": {"color": SLATE, "width": 1, "dash": "dot"}}
     if named := facet.guide_look:
-        look = {"name": named.name, "line": {"color": named.colour, "width": 1, "dash": named.dash}}
-    return [{"type": "line", "spans": across, "layer": "above"} | look | place]
+        look = {"name": named.name, "line": {"color": named.colour, "width": 1.4, "dash": named.dash}}
+    return [{"type": "line", "spans": across, "layer": layer} | look | place]
 
 
 def _banded(facet: Facet, traces: list[Plot], xaxis: dict[str, Any], pixels: int) -> Plot:
@@ -104,7 +104,9 @@ def _banded(facet: Facet, traces: list[Plot], xaxis: dict[str, Any], pixels: int
     bands = [band | {"y0": line - 0.5, "y1": line + 0.5} for line in range(0, len(labels), 2)]
     yaxis = {"range": [len(labels) - 0.5, -0.5], "tickvals": list(range(len(labels))), "ticktext": labels}
     plot = {"title": facet.title, "traces": traces, "xaxis": xaxis, "yaxis": yaxis | {"showgrid": False}}
-    return _with_cuts(plot | {"shapes": bands + _guide(facet, "x", "y"), "height": pixels * len(labels)})
+    # A grid would hide a guide that lay below it.
+    guide = _guide(facet, "x", "y", "above" if xaxis.get("showgrid", True) else "below")
+    return _with_cuts(plot | {"shapes": bands + guide, "height": pixels * len(labels)})
 
 
 def _dots_of(series: Series, facet: Facet, shift: float, xaxis: Mapping[str, Any]) -> list[Plot]:
@@ -151,8 +153,8 @@ def labelled_dots(
             ]
             sides = [_side_with_room(mark.value, *xaxis["range"]) for mark in marks]
             label = {"text": texts, "textposition": sides, "textfont": {"size": 11, "color": INK}, "cliponaxis": False}
-            traces += [points | label | {"mode": "markers+text"}, *arrowheads]
-        plots.append(_banded(facet, traces, xaxis, _LABELLED_PIXELS))
+            traces += [points | label | {"mode": "markers+text", "meta": "numbered"}, *arrowheads]
+        plots.append(_banded(facet, traces, xaxis | {"showgrid": False}, _LABELLED_PIXELS))
     return figure(plots, key, 260, most_columns)
 
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from worldprobe.report.blocks import Panel, Section, View
-from worldprobe.report.cards import SET_ASIDE, Card, Criterion, Quoted, is_picked
+from worldprobe.report.cards import SET_ASIDE, Card, Criterion, Quoted
 from worldprobe.report.charts import curves, labelled_dots
 from worldprobe.report.facets import Facet, series_of, word_table
 from worldprobe.report.legend import Legend
@@ -40,7 +40,7 @@ def _label(card: Card, number: Quoted, controls: Controls) -> str:
     name = card.in_full(number.name)
     if drawn := re.fullmatch(r"twin (\d+)", name):
         name = f"{'untrained network' if controls.role(number.condition) == 'twin' else 'draw'} {drawn[1]}"
-    elif is_picked(name):
+    elif number.is_picked:
         name += " (chosen on validation rows)"
     has_site = number.site is not None and number.condition != "constant" and controls.has_sites(number.condition)
     place = [f"at {site_name(number.site or 0)}"] if has_site else []

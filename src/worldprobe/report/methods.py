@@ -3,11 +3,11 @@
 from collections.abc import Mapping, Sequence
 from itertools import groupby
 
-from worldprobe.report.cards import Card, Criterion, is_picked, read_cards
+from worldprobe.report.cards import Card, Criterion, read_cards
 from worldprobe.report.citations import Citation
 from worldprobe.report.metrics import PROCEDURES
 from worldprobe.report.prose import listed
-from worldprobe.report.view import RunView
+from worldprobe.report.view import RunView, site_name
 
 _RULE = (
     "A lead is the model's score less a comparator's, on the test data, and has one-sided 99% bounds from a jackknife. "
@@ -43,7 +43,10 @@ def _probes(view: RunView) -> list[str]:
 def _procedures(cards: Sequence[Card]) -> list[str]:
     leads = [lead for card in cards for lead in card.leads]
     sentences = [PROCEDURES[name] for name in dict.fromkeys(lead.metric for lead in leads) if name in PROCEDURES]
-    if any(is_picked(lead.name) for lead in leads):
+    numbers = [number for card in cards for number in card.numbers]
+    if any(number.condition == "nothing held" for number in numbers):
+        sentences.append("Each edit changed only that part of its target which the other targets do not explain.")
+    if any(number.is_picked for number in numbers):
         sentences.append("The best or the worst of several controls was also chosen on the validation data.")
     return sentences
 
@@ -70,7 +73,9 @@ def _outcome(card: Card) -> str:
     if card.obstacle:
         return f"{card.verdict}, since {card.obstacle}"
     is_presumed = card.verdict != "supported" and card.deciding is not None and card.deciding.presumed
-    return card.verdict + (", for want of what it presumed" if is_presumed else "")
+    if is_presumed:
+        return f"{card.verdict}, for want of what it presumed"
+    return card.verdict if card.site is None else f"{card.verdict} at {site_name(card.site)}"
 
 
 def _claims(cards: Sequence[Card], targets: Sequence[str]) -> list[str]:

@@ -118,12 +118,12 @@ MEANINGS = {
 
 
 def metric_of(name: str | None) -> tuple[str, Scale]:
-    return (OF_PROBES | _OTHERS).get(name or "score", (str(name), FINE))
+    return (OF_PROBES | _OTHERS).get(name or "score", (str(name).replace("_", " "), FINE))
 
 
 def noun_of(metric: str | None) -> str:
     """What follows "a lead in"."""
-    title = metric_of(metric)[0].partition(":")[0].replace("_", " ")
+    title = metric_of(metric)[0].partition(":")[0]
     return _NOUNS.get(metric or "", title[:1].lower() + title[1:] if title[1:2].islower() else title)
 
 

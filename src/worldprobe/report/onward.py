@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from worldprobe.report.blocks import Panel, Section, View
-from worldprobe.report.cards import Card
+from worldprobe.report.cards import NOT_LABELS, Card
 from worldprobe.report.evidence import evidence_name
 from worldprobe.report.view import RunView
 
@@ -27,9 +27,11 @@ def _onward(
 ) -> Onward | None:
     """The first view that has the card's own score wins. Next comes one with its experiment and its target."""
     layer = card.site if card.checkpoint is None else card.checkpoint
-    experiments = {card.experiment, *(row["experiment"] for row in card.measurements[:1])} - {"claims"}
-    wanted = [run.rows.where(**row) for row in card.measurements[:1]]
-    wanted += [run.measured(name, item=row.get("item")) for name in experiments for row in card.measurements[:1]]
+    wanted = []
+    for score in card.measurements[:1]:
+        # The table keeps fewer digits than the verdict does, so the row is found by its labels.
+        wanted.append(run.rows.where(**{name: label for name, label in score.items() if name not in NOT_LABELS}))
+        wanted.append(run.measured(card.experiment, item=score.get("item")))
     for rows in wanted:
         numbers = {row["row"] for row in rows}
         for panel, view, own in shown:

@@ -46,7 +46,9 @@ _STYLE: Any = {
 _MARKERS = {"circle": "o", "square": "s", "diamond": "D", "x": "X", "cross": "P", "hexagon": "h", "star": "*"}
 _MARKERS |= {"triangle-up": "^", "triangle-down": "v", "triangle-left": "<", "triangle-right": ">"}
 _MARKERS |= {"hourglass": "d", "bowtie": "p"}
-_ALIGNED = {"top": "bottom", "middle": "center", "bottom": "top"}
+# For each side of a dot that a text may stand on: its distance in points, and the text's own edge that faces the dot.
+_SIDES = {"top": (3, "bottom"), "bottom": (-3, "top"), "left": (-3, "right"), "right": (3, "left")}
+_SIDES |= dict.fromkeys(["middle", "center"], (0, "center"))
 _DASHES: dict[str, Any] = {"solid": "-", "dash": "--", "dot": ":", "dashdot": "-.", "longdash": (0, (8, 3))}
 
 
@@ -120,11 +122,9 @@ def _scatter(axes: Axes, trace: Mapping[str, Any]) -> None:
         sides = np.broadcast_to(trace["textposition"], len(x))
         for text, side, *point in zip(trace["text"], sides, x, y, strict=True):
             height, _, across = side.partition(" ")
-            place = {"ha": {"left": "right", "right": "left"}.get(across, "center"), "va": _ALIGNED[height]}
-            offset = (
-                (0, {"top": 3, "bottom": -3}[height]) if height != "middle" else (3 if across == "right" else -3, 0)
-            )
-            axes.annotate(_text(text), (point[0], point[1]), offset, textcoords="offset points", size=6, **place)
+            (shift, horizontal), (lift, vertical) = _SIDES[across], _SIDES[height]
+            place = {"textcoords": "offset points", "ha": horizontal, "va": vertical}
+            axes.annotate(_text(text), (point[0], point[1]), (shift, lift), size=6, **place)
 
 
 def _cells(axes: Axes, trace: Mapping[str, Any], colours: Mapping[str, Any]) -> None:
@@ -196,7 +196,7 @@ def _handle(entry: Mapping[str, Any]) -> Line2D:
 def _inches(plot: Plot, columns: int) -> float:
     """The height within its axes."""
     if aspect := plot.get("aspect", plot.get("square")):
-        return 0.05 + 0.85 * aspect * COLUMN_INCHES / columns
+        return 0.25 + 0.85 * aspect * COLUMN_INCHES / columns
     labels = [_text(text, 26).count("\n") + 1.3 for text in plot["yaxis"].get("ticktext", ())]
     return 0.1 + max(plot["height"] / _PIXELS_AN_INCH, _LINE_INCHES * len(labels) * max(labels, default=0))
 

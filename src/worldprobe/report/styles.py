@@ -100,7 +100,7 @@ class Scale:
 
 
 CHANCE = Series("Chance", INK, "circle", "solid")
-THRESHOLD = Series("The threshold", INK, "circle", "dash")
+THRESHOLD = Series("The threshold", INK, "circle", "dot")
 
 SHARE = Scale(1, (0, 1), 100, "%")
 POINTS = Scale(1, None, 100)

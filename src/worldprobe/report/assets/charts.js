@@ -56,6 +56,19 @@ const charts = (() => {
     return { nticks: Math.min(wanted, steps), tickangle: 0 };
   }
 
+  // The numbers that are written above their dots become a trace of their own, each moved to lie within the plot.
+  function withFittedNumbers(trace, { range }, width) {
+    if (trace.meta !== "numbered") return [trace];
+    const unit = (range[1] - range[0]) / width;
+    const x = trace.x.map((at, number) => {
+      const half = (unit * textWidth(trace.text[number], 11)) / 2;
+      return Math.max(range[0] + half, Math.min(at, range[1] - half));
+    });
+    const { y, text, textfont, legendgroup } = trace;
+    const numbers = { mode: "text", x, y: y.map((at) => at - 0.1), text, textfont, legendgroup, textposition: "top center", cliponaxis: false, hoverinfo: "skip" };
+    return [{ ...trace, mode: "markers" }, numbers];
+  }
+
   // The legend is laid out here and not by Plotly, which cannot say how tall its own will be.
   function legendRows(entries, width) {
     const rows = [];
@@ -165,7 +178,8 @@ const charts = (() => {
       for (const { spans, name, ...shape } of [...(plot.shapes ?? []), ...(plot.layers && layer !== null ? [chosenLayer(layer)] : [])]) {
         layout.shapes.push({ layer: "below", ...shape, xref: spans === "x" ? `${x} domain` : x, yref: spans === "y" ? `${y} domain` : y });
       }
-      data.push(...plot.traces.map((trace) => ({ hoverinfo: "text", ...trace, xaxis: x, yaxis: y, showlegend: false, visible: visible(trace) })));
+      const traces = plot.traces.flatMap((trace) => withFittedNumbers(trace, plot.xaxis, box.width));
+      data.push(...traces.map((trace) => ({ hoverinfo: "text", ...trace, xaxis: x, yaxis: y, showlegend: false, visible: visible(trace) })));
     });
     rows.forEach((entries, at) => {
       const legend = at ? `legend${at + 1}` : "legend";
