@@ -138,5 +138,6 @@ def test_an_agent_with_several_checkpoints_prints_every_table_of_the_paper(agent
     report = open_report(replace(run, measurements=run.measurements.query("variant == 'paper'"), exhibits={}))
     report.start_printing()
     shown = report.page.locator("#tables .view:visible")
-    assert shown.evaluate_all("all => all.map((view) => view.dataset.layer)") == ["300"] * 4
-    assert shown.locator(".figure:has(.point)").count() == 4
+    choices = report.page.locator("#tables .pills input").count()
+    assert shown.evaluate_all("all => all.map((view) => view.dataset.layer)") == ["300"] * choices
+    assert shown.locator(".figure:has(.point)").count() == choices >= 4

@@ -1,20 +1,20 @@
 """The runs' verdicts and effects: as one table, in words, and against size and training."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
-from functools import partial
 from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
-from worldprobe.report.blocks import Cell, Line, Panel, Section, Table, View
+from worldprobe.report.blocks import Cell, Figure, Line, Panel, Section, Table, View
 from worldprobe.report.cards import Card
 from worldprobe.report.charts import curves, labelled_dots
 from worldprobe.report.compare.runs import ComparedRun, RunSet
-from worldprobe.report.facets import Facet, table, word_table
+from worldprobe.report.evidence import STANDINGS
+from worldprobe.report.facets import Facet, series_of, table, word_table
 from worldprobe.report.links import REPORT, link_to
 from worldprobe.report.rows import Mark
 from worldprobe.report.styles import THRESHOLD, Series
@@ -77,17 +77,18 @@ def _card(member: ComparedRun, claim: str) -> Card:
     return Card(claim, _verdict(member, claim))
 
 
-def _facets(runs: RunSet, claim: str, place: Callable[[ComparedRun], Any], joined: bool) -> list[Facet]:
-    """One for each comparator. `place` gives a run's line. Checkpoints of one network may be `joined` as a curve."""
-    looks = runs.over_training() if joined else {}
+def _facets(
+    runs: RunSet, claim: str, place: Callable[[ComparedRun], Any], looks: Mapping[ComparedRun, Series]
+) -> list[Facet]:
+    """One for each comparator. `place` gives a run's line. A run with none of the `looks` shows its lead's standing."""
     lines: dict[str, dict[Any, dict[Series, Mark]]] = defaultdict(lambda: defaultdict(dict))
     facets: dict[str, Facet] = {}
     for member in runs.compared:
         for lead in _card(member, claim).leads:
             if lead.mark and (at := place(member)) is not None:
-                title = f"The lead in {lead.noun} over {lead.name} must exceed {lead.threshold_text}"
+                title = f"The lead over {lead.name}, in {lead.noun}, must exceed {lead.threshold_text}"
                 facets.setdefault(title, Facet(title, lead.scale, {}, lead.threshold, THRESHOLD))
-                lines[title][at][looks.get(member, member.series)] = lead.mark
+                lines[title][at][looks.get(member, STANDINGS[lead.standing])] = lead.mark
     return [replace(facet, lines=dict(sorted(lines[title].items()))) for title, facet in facets.items()]
 
 
@@ -117,12 +118,12 @@ def verdicts_section(runs: RunSet, folder: Path) -> Section:
     ]
     bars = "Each bar ends at one-sided 99% bounds, and must lie beyond the threshold for the claim to be supported."
 
-    def view(claim: str, draw: Callable[[list[Facet]], Any], place: Callable[[ComparedRun], Any], corner: str) -> View:
-        facets = _facets(runs, claim, place, corner == "Training step")
-        return View(draw(facets), [table("The numbers", facets, corner)], _obstacles(runs, claim), choice=claim)
+    def view(claim: str, shown: Figure | None, facets: list[Facet], corner: str) -> View:
+        return View(shown, [table("The numbers", facets, corner)], _obstacles(runs, claim), choice=claim)
 
     def effects(claim: str) -> View:
-        return view(claim, labelled_dots, lambda one: f"{one.label}: {_verdict(one, claim)['verdict']}", "Run")
+        facets = _facets(runs, claim, lambda one: f"{one.label}: {_card(one, claim).verdict}", {})
+        return view(claim, labelled_dots(facets, key=series_of(facets)), facets, "Run")
 
     reading = "A run's name opens its own report. A verdict is marked ≠ unless most of the runs share it."
     panels = [
@@ -135,7 +136,9 @@ def verdicts_section(runs: RunSet, folder: Path) -> Section:
     ]
     for name, across, place, log in trends:
         if len({place(member) for member in compared} - {None}) > 1:
-            shown = [view(claim, partial(curves, across=across, logarithmic=log), place, across) for claim in claims]
+            looks = runs.over_training() if name == "training" else {member: member.series for member in compared}
+            by_claim = {claim: _facets(runs, claim, place, looks) for claim in claims}
+            shown = [view(claim, curves(own, across, logarithmic=log), own, across) for claim, own in by_claim.items()]
             panels.append(Panel(f"by-{name}", f"Effects against {name}", bars, shown))
     opening = "An effect is a model's score less that of a comparator, such as the same network untrained."
     return Section(["claims-by-model"], "Verdicts and effects", opening, panels)
