@@ -12,7 +12,7 @@ import time
 from pathlib import Path
 
 import torch
-from sklearn.linear_model import RidgeCV
+from sklearn.linear_model import Ridge
 from torch.nn.functional import cross_entropy
 
 import worldprobe as wp
@@ -61,8 +61,9 @@ def timer(outside, _):
 
 def ring_across(outside, _):
     """The ring's transfer between its contexts, after that of a plain script on the same walks and split."""
-    network, inputs, truth, _ = integrator(outside, "ring")
-    _, degrees, context = outside["walks"](WALKS, WALK_STEPS)
+    # The walks of the seeds 0 to 2 have steered the choice of the penalty.
+    inputs, degrees, context = outside["walks"](WALKS, WALK_STEPS, seed=3)
+    network, truth = outside["integrator"]("ring"), {"position": wp.Target(degrees, per_step=True, period=360)}
     split = wp.split_clusters(range(WALKS), seed=0)
     with torch.no_grad():
         states = network(inputs[0], *(one.transpose(0, 1) for one in inputs[1:]))[2].transpose(0, 1)
@@ -70,8 +71,9 @@ def ring_across(outside, _):
     is_test = torch.from_numpy(split == "test")[:, None]
     for held_out in (0, 1):
         fitted, tested = ~is_test & (context != held_out), is_test & (context == held_out)
-        probe = RidgeCV(torch.logspace(-3, 4, 15).tolist()).fit(states[fitted].double(), circle[fitted].double())
-        print(f"A plain script, without context {held_out}: R² {probe.score(states[tested], circle[tested]):.2f} there")
+        probes = {alpha: Ridge(alpha).fit(states[fitted].double(), circle[fitted]) for alpha in (0.01, 1, 100)}
+        scores = [f"{one.score(states[tested], circle[tested]):.2f} at {alpha}" for alpha, one in probes.items()]
+        print(f"A plain script, without context {held_out}: R² there by penalty, {', '.join(scores)}")
     options = {"across": {"context": context}, "split": split, "experiments": ["decode", "transfer"]}
     return network, inputs, truth, options
 

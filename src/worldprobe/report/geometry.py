@@ -70,14 +70,12 @@ def _readings_plot(record: Record, legend: Legend, name: str) -> Plot:
     cloud = planes.cloud(_ROW, points, marker=marker, opacity=0.45)
     if record["shape"] == "circle":
         traces = [cloud, *_joined_means(means, record["labels"], "circle")]
-        plot = planes.plane(_title(record, legend), traces, planes.reach([*means, (1, 1)]))
-        axes = {"xaxis": "Cosine read", "yaxis": "Sine read"}
-        return plot | {axis: plot[axis] | {"title": {"text": text}} for axis, text in axes.items()}
+        return planes.plane(_title(record, legend), traces, planes.reach([*means, (1, 1)]))
     span = planes.span([one for point in means for one in point])
     diagonal = planes.segment([span[0]] * 2, [span[1]] * 2, SLATE, "dot")
     traces = [diagonal, cloud, *_joined_means(means, [""] * len(means), "line")]
     axes = {"xaxis": f"True {name}", "yaxis": "Read"}
-    plot = {"title": _title(record, legend), "traces": traces, "square": True}
+    plot = {"title": _title(record, legend), "traces": traces, "height": 280}
     return plot | {axis: {"range": span, "title": {"text": text}} for axis, text in axes.items()}
 
 
@@ -107,6 +105,7 @@ def _shape_views(run: RunView, legend: Legend, found: Record) -> Iterator[View]:
     for shape in dict.fromkeys([found["own"], "line", "circle"]):
         plots = [_readings_plot(record, legend, name) for record in model_first(shape)]
         note = "Each test row is placed by a probe that never saw its value. Mere clusters fall towards the middle."
+        note += " The cosine that is read runs across, and the sine upwards." if shape == "circle" else ""
         yield View(figure(plots, [_ROW, _MEAN], 220, 2), note=note, choice=f"On a {shape}")
     plots = [
         planes.plane(_title(one, legend), _joined_means(one["components"], one["labels"], found["own"]), 1.25)
@@ -128,7 +127,7 @@ def _harmonics_panel(run: RunView, legend: Legend, record: Record) -> Panel:
     shown = curves(facets, "Harmonic")
     reading = (
         f"Harmonic h goes round h times for one turn of {name}. These scores are at {site_name(record['site'])}, and "
-        "on values that the probe never saw if there are few. The study uses "
+        "on values that the probe never saw if there are few. The study reads it on: "
         f"{', '.join(map(str, record['harmonics']))}."
     )
     views = [View(shown, [table("The numbers", facets, "Harmonic", aside=True)])] if len(rows) > 1 else []

@@ -89,14 +89,17 @@ def _fits(unseen: UnseenValues, with_scrambled: bool) -> dict[str, _ShapeFit]:
 def _plot_frame(unseen: UnseenValues, fit: _ShapeFit, log: MeasurementLog) -> None:
     """A probe that has seen every value draws a perfect shape from any clusters, so its readings are not shown."""
     values, (rows, read, _) = unseen.values, fit.readings
+    labels = _labels(values)[SHAPES.index(fit.shape)]
+    # A probe that reads nothing gives the mean of the other values, and that alone would draw a small, perfect shape.
+    if fit.readings.score.value < 0:
+        read = read + (labels[values.place[rows]] - labels.mean(dim=0)) / (len(labels) - 1)
     if fit.shape == "line":
-        read = torch.stack(
-            [values.amounts[values.place[rows]], values.amounts.mean() + values.amounts.std() * read[:, 0]], 1
-        )
+        amounts = values.amounts.mean() + values.amounts.std() * read[:, 0]
+        read = torch.stack([values.amounts[values.place[rows]], amounts], dim=1)
     tested = torch.zeros(len(values.place), dtype=torch.bool).index_fill_(0, rows, True)
     numbers, states = gathered(unseen.scan._fits.activations.stream(fit.site), tested)
     present, member = values.place[rows].unique(return_inverse=True)
-    means = set_means(states.cpu().double()[numbers.cpu().argsort()], member)
+    means = set_means(states.double()[numbers.argsort()], member)
     components = torch.nn.functional.pad(principal_components(means, 2)[0], (0, 2))[:, :2]
     drawn = torch.randperm(len(rows), generator=generator_for(0, "drawn rows"))[:_DRAWN_ROWS]
     size = 10 ** read.abs().amax().clamp_min(1e-30).log10().floor() / 100

@@ -10,7 +10,7 @@ from worldprobe.analysis.circles import encode_angles
 from worldprobe.analysis.jackknife import Estimate
 from worldprobe.analysis.seeds import generator_for
 from worldprobe.analysis.streaming import gathered, thinned
-from worldprobe.analysis.unseen_values import UnseenValueRidge, r2_of_labellings
+from worldprobe.analysis.unseen_values import r2_of_labellings, unseen_value_readers
 from worldprobe.core.scan import Scan
 from worldprobe.core.targets import Target
 from worldprobe.store.activations import SiteName
@@ -105,12 +105,15 @@ class UnseenValues:
 
         def states_of(split: str) -> tuple[Tensor, Tensor]:
             rows, states = gathered(stream, self._masks[split])
-            rows, order = rows.cpu().sort()
-            return rows, states.cpu()[order].nan_to_num(0, 0, 0)
+            rows, order = rows.sort()
+            return rows, states[order].nan_to_num(0, 0, 0)
 
         rows, states = states_of("train")
-        ridge = UnseenValueRidge(states, place[rows], len(self.values.amounts))
-        return [(rows, ridge.readers(states, place[rows])) for rows, states in map(states_of, splits)]
+        numbers, others = zip(*map(states_of, splits), strict=True)
+        queries = [(one, place[own]) for one, own in zip(others, numbers, strict=True)]
+        return list(
+            zip(numbers, unseen_value_readers(states, place[rows], len(self.values.amounts), queries), strict=True)
+        )
 
     def best(self, labellings: Tensor, sites: Sequence[SiteName]) -> BestReaders:
         """Each of the `labellings` (L, V, k) chooses among the `sites` for itself, so all have the same luck."""

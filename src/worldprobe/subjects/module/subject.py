@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Self
 
 from torch import Tensor, nn
@@ -13,10 +13,11 @@ from worldprobe.core.dataset import Dataset
 from worldprobe.core.dynamics.step_inputs import StepInputs
 from worldprobe.core.layouts import Layout, Place
 from worldprobe.core.steps import Steps
-from worldprobe.core.subject import Subject
+from worldprobe.core.subject import Subject, spread_rows
 from worldprobe.core.targets import Target
 from worldprobe.errors import InputError, as_list
 from worldprobe.store.activations import SiteName
+from worldprobe.subjects.arithmetic import operations_of
 from worldprobe.subjects.contract import STEPS
 from worldprobe.subjects.module.axes import checked_axes
 from worldprobe.subjects.module.choice import DefaultSites, named_sites
@@ -24,12 +25,16 @@ from worldprobe.subjects.module.controls import InputsSoFar, Outputs
 from worldprobe.subjects.module.cuts import is_bypassed, misaligned
 from worldprobe.subjects.module.inputs import input_words, named_tensors
 from worldprobe.subjects.module.network import ModuleNetwork
+from worldprobe.subjects.module.rereading import reading_of, sample_pass
 from worldprobe.subjects.module.step_inputs import step_inputs
 from worldprobe.subjects.module.survey import NetworkSurvey, survey_network
 from worldprobe.subjects.network import NetworkSubject
 from worldprobe.subjects.twins import undrawn_note
 
 log = logging.getLogger("worldprobe")
+
+# A small network spends most of its time outside its matmuls: for each number in its states, as long as this many take.
+_OPERATIONS_A_STATE = 800
 
 
 class ModuleSubject(NetworkSubject[ModuleNetwork]):
@@ -53,7 +58,7 @@ class ModuleSubject(NetworkSubject[ModuleNetwork]):
         if not isinstance(axes or {}, Mapping):
             raise InputError('Give `axes` by site, as in axes={"mixer": "examples units steps"}.')
         self._inputs = named_tensors(examples.inputs)
-        words = {site: checked_axes(text) for site, text in (axes or {}).items()}
+        self._axes = words = {site: checked_axes(text) for site, text in (axes or {}).items()}
         survey = survey_network(network, form, self._inputs, examples.mask, words)
         for site in words:
             named_sites(survey, [site])
@@ -100,6 +105,12 @@ class ModuleSubject(NetworkSubject[ModuleNetwork]):
         readings = {site: self.info(site).reading for site in self.sites}
         return super().record | {"parameters": parameters, "readings": readings, "notes": self.notes}
 
+    def reading_of(self, site: SiteName) -> dict[str, Any]:
+        return reading_of(self.network, str(site), self._axes)
+
+    def sample_pass(self) -> dict[str, Tensor]:
+        return sample_pass(self.network.survey)
+
     def findings(self) -> list[str]:
         """What was measured of its inputs and outputs, in sentences."""
         survey, lines = self.network.survey, []
@@ -132,10 +143,12 @@ class ModuleSubject(NetworkSubject[ModuleNetwork]):
         return dataset.replace(mask=scored)
 
     def costs(self, dataset: Dataset) -> Costs:
-        """As if each weight were used once at each step."""
         examples = dataset.inputs.examples if isinstance(dataset.inputs, Steps) else dataset
         steps = 1 if examples.mask is None else examples.mask.shape[1]
-        return Costs(2 * self.record["parameters"] * len(examples) * steps) + super().costs(dataset)
+        sample = examples.take(spread_rows(len(examples)))
+        products = operations_of(self.network.call.network, partial(self.run, sample), len(sample) * steps)
+        each = products / len(sample) + _OPERATIONS_A_STATE * steps * sum(self._widths(examples))
+        return Costs(each * len(examples)) + super().costs(dataset)
 
     def blind_spot(self, dataset: Dataset) -> str | None:
         if self._are_named or dataset.sites:
