@@ -38,7 +38,7 @@ def _onward(
             if own & numbers:
                 return Onward(panel.name, layer if view.layer is None else view.layer, view.choice)
     section = next((one for one in sections if one.panels and card.experiment in one.experiments), None)
-    return section and Onward(section.name, layer)
+    return Onward(section.name, layer) if section else None
 
 
 def onward_links(run: RunView, sections: Sequence[Section], cards: Sequence[Card]) -> dict[str, Onward]:

@@ -154,7 +154,10 @@ def _contents(run: Run) -> Contents:
 def _splits(run: Run) -> str:
     counts = "{train:,} training, {validation:,} validation and {test:,} test".format(**run.record["examples"]["split"])
     played = f"It played {counts} episodes of {run.record['environment']['name']}, each from a seed of its own."
-    return f"{examine.what_was_examined(run)} {played} Edits were made while it played, and scored by its return."
+    scored = "Erasures and restored states were scored by the return that it then earned."
+    if loss := run.record["examples"].get("loss"):
+        scored += f" For other edits, the loss was {loss}."
+    return f"{examine.what_was_examined(run)} {played} {scored}"
 
 
 POLICY = StudyFigures(examine.examine_overview, _contents, _splits, examine.terms)

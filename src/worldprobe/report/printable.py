@@ -123,7 +123,7 @@ def _scatter(axes: Axes, trace: Mapping[str, Any]) -> None:
         for text, side, *point in zip(trace["text"], sides, x, y, strict=True):
             height, _, across = side.partition(" ")
             (shift, horizontal), (lift, vertical) = _SIDES[across], _SIDES[height]
-            place = {"textcoords": "offset points", "ha": horizontal, "va": vertical}
+            place: dict[str, Any] = {"textcoords": "offset points", "ha": horizontal, "va": vertical}
             axes.annotate(_text(text), (point[0], point[1]), (shift, lift), size=6, **place)
 
 

@@ -38,8 +38,8 @@ def _heatmap(rows: Rows) -> View:
         xaxis = pictures.named_axis(dict(enumerate(sites)), -0.5, len(sites) - 0.5)
         yaxis = pictures.named_axis(dict(enumerate(targets)), len(targets) - 0.5, -0.5)
         plots.append({"title": title, "traces": [trace], "xaxis": xaxis, "yaxis": yaxis})
-    plots = [plot | {"height": _ROW_PIXELS * len(targets)} for plot in plots]
-    return View(pictures.coloured(plots, 0, 1, 380, measure="R² of a ridge probe"))
+    sized = [plot | {"height": _ROW_PIXELS * len(targets)} for plot in plots]
+    return View(pictures.coloured(sized, 0, 1, 380, measure="R² of a ridge probe"))
 
 
 def _memory(site: str, rows: Rows) -> list[Facet]:
