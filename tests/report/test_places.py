@@ -78,15 +78,15 @@ def test_a_region_across_180_degrees_stays_whole_and_its_ticks_name_the_hemisphe
 
 def test_a_site_is_called_the_best_only_if_it_is_so_on_the_test_rows(table_run):
     run = read_run(table_run)
-    for value, headline, reasons in ((-9, "Best at layer", "Of 2 other"), (0.999, "At layer", "Validation rows chose")):
+    for value, is_best in ((-9, True), (0.999, False)):
         view = RunView(run)
         (scan, *_), facts = view.scans(), RunFacts(view)
         for row in scan.rows.where(condition="model"):
             row["value"] = 0.5 if row["site"] == facts.own_score(scan)["site"] else value
         card = facts.cards[f"{scan.item}_decodable"]
         answer = facts.where(scan, "it", replace(card, record=card.record | {"verdict": "supported"}))
-        assert answer.headline.startswith(headline)
-        assert answer.reasons.startswith(reasons)
+        assert answer.headline.startswith("Best at layer" if is_best else "At layer")
+        assert ("Validation rows chose it" in answer.reasons) != is_best
 
 
 @pytest.mark.thorough

@@ -21,6 +21,7 @@ PROBE = (
     "A control is the same test with something taken away, such as the training."
 )
 _SCORES = {"r2": "an R² of", "skill": "a skill of", "balanced_accuracy": "a balanced accuracy of"}
+_UNSEEN_DIFFERENCE = 0.0005  # No figure or table shows a smaller one between two scores.
 _BY_INPUTS = ("beyond_inputs", "beyond_screen")
 _BY_USE = ("needed", "causal", "steerable")
 _ANSWERED = ("decodable", "linear", "learned", "beyond_output", *_BY_INPUTS, *_BY_USE, *KINDS)
@@ -104,17 +105,17 @@ class RunFacts:
             return Answer(target, "supported", f"At {self.site(own['site'])}", alone, read.name)
         best = max(others, key=lambda row: row["value"])
         score, rival = (in_words(scan.metric, row["value"]) for row in (own, best))
-        is_best = own["value"] >= best["value"]
+        is_best = own["value"] > best["value"] - _UNSEEN_DIFFERENCE
         reasons = []
+        if len(others) > 1:
+            near = sum(row["value"] >= 0.9 * own["value"] for row in others)
+            kind = "layers" if isinstance(own["site"], int) else "places"
+            reasons.append(f"Of {len(others)} other {kind}, {near or 'none'} reached nine tenths of its score.")
         if not is_best:
             against = f"does as well, with {rival}" if rival == score else f"has {rival}, against its {score}"
             reasons.append(f"Validation rows chose it. On the test rows, {self.site(best['site'])} {against}.")
         elif len(others) == 1:
             reasons.append(f"At {self.site(best['site'])} the score is {rival}.")
-        if len(others) > 1:
-            near = sum(row["value"] >= 0.9 * own["value"] for row in others)
-            kind = "layers" if isinstance(own["site"], int) else "places"
-            reasons.append(f"Of {len(others)} other {kind}, {near or 'none'} reached nine tenths of its score.")
         headline = f"{'Best at' if is_best else 'At'} {self.site(own['site'])}"
         return Answer(target, "supported", headline, " ".join(reasons), read.name)
 
