@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import nn
 
+from worldprobe.api.described import inputs_and_loss
 from worldprobe.api.dry_run import DryRun, planned
 from worldprobe.api.examples import checked_baseline, conditions_of
 from worldprobe.api.frames import GivenExamples
@@ -183,7 +184,7 @@ def examine(
             claims=claims,
             clusters="blocks of time" if time is not None else "examples" if groups is None else "groups",
             settings=settings | {"checkpoint": subject.checkpoint},
-            describe=lambda _: {"examples": examples_record(examples)},
+            describe=lambda _: {"examples": examples_record(examples) | inputs_and_loss(examples.inputs, given.loss)},
         )
         study = with_span_controls(study, subject)
         require_sites_with_steps(subject, study.dataset())

@@ -8,6 +8,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from worldprobe.api.described import loss_record
 from worldprobe.api.examine import examples_record, network_controls
 from worldprobe.api.examples import require_sound_truth
 from worldprobe.api.networks import require_sites_with_steps
@@ -129,7 +130,10 @@ def examine_policy(
             transition=transition,
             path=path,
             settings=settings | {"deterministic": arena.deterministic},
-            describe=lambda _: {"examples": examples_record(examples), "environment": environment_record(played)},
+            describe=lambda _: {
+                "examples": examples_record(examples) | loss_record(loss),
+                "environment": environment_record(played),
+            },
         )
         require_sites_with_steps(subject, study.dataset())
         if out is None:

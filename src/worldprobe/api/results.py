@@ -10,7 +10,7 @@ from torch import Tensor
 
 from worldprobe.report import exports
 from worldprobe.report.links import REPORT
-from worldprobe.report.page import methods_of, render_page
+from worldprobe.report.page import bibtex_of, methods_of, render_page
 from worldprobe.report.summary import summary_text
 from worldprobe.store.files import openable, write_whole
 from worldprobe.store.folder import PREDICTIONS, Run, checked_file, read_predictions, read_run
@@ -86,8 +86,13 @@ class Results:
 
     @property
     def methods(self) -> str:
-        """A paragraph that states the run's splits, controls and rules, with what to cite."""
+        """Paragraphs for a paper that state the run's data, controls, edits and rules."""
         return methods_of(self._run)
+
+    @property
+    def bibtex(self) -> str:
+        """The entries of worldprobe and of the papers that the methods name."""
+        return bibtex_of(self._run)
 
     def plot(self, name: str, choice: str | None = None) -> "Figure":
         """A Matplotlib figure, 3.4 inches wide, of a target, of a claim, or of any flat figure of the report.

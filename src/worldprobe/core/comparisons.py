@@ -18,7 +18,7 @@ from worldprobe.analysis.outliers import state_remoteness
 from worldprobe.analysis.searches import NonlinearSearch, RidgeSearch
 from worldprobe.analysis.seeds import generator_for
 from worldprobe.analysis.streaming import collect, in_order, only, robust_scaler, thinned
-from worldprobe.core.claims import Contrast
+from worldprobe.core.claims import Contrast, FailedCheck
 from worldprobe.core.context import Condition, Context, Observations
 from worldprobe.core.folds import can_be_folded, score_over_folds
 from worldprobe.core.scan import Scan
@@ -122,7 +122,8 @@ def _why_nothing_is_shown(scan: Scan, site: SiteName) -> str | None:
             return f"more than half of the error is in {named}. Mend those, or leave them out"
     if (found := planted_code_found(scan, site)) >= _LINEAR_FOUND:
         return None
-    return f"on these rows the probe also misses most of a planted code, of which it finds {found:.0%}"
+    words = f"on these rows the probe also misses most of a planted code, of which it finds {found:.0%}"
+    return FailedCheck.of(words, "the share of a planted code that is found", found, "reach", _LINEAR_FOUND)
 
 
 @cpu_by_default
@@ -200,19 +201,23 @@ def _why_a_part_may_hide(scan: Scan, rival: Scan, most_added: float) -> str | No
     unseen = _share_left_out(scan)
     if most_added + unseen >= _MAY_ADD:
         named = scan._task.dataset._row_names(scan._at(None).left_out.nonzero()[:, 0])
-        return (
+        words = (
             f"{unseen:.0%} of the target's variance is in rows that were left out ({named}), and a non-linear code "
             "may lie in those. Mend or remove them"
         )
+        return FailedCheck.of(words, "the variance in rows left out", unseen, "stay under", _MAY_ADD - most_added)
     if (gain := _gain_in_remote_rows(scan, rival)) >= _MAY_ADD:
-        return f"the non-linear parts add {gain:.2f} in rows with outlying activations, few of which are test rows"
+        words = f"the non-linear parts add {gain:.2f} in rows with outlying activations, few of which are test rows"
+        return FailedCheck.of(words, "what non-linear parts add in outlying rows", gain, "stay under", _MAY_ADD, "r2")
     if _leaves_little(scan):
         return None
     found = _products_found(scan)
     # Whatever the rival has added, it may have missed as large a share as it misses of the planted code.
     if found >= _NONLINEAR_FOUND and most_added + unseen < _MAY_ADD * found:
         return None
-    return f"on these rows the non-linear parts find only {found:.0%} of a planted code, and could miss a real one"
+    words = f"on these rows the non-linear parts find only {found:.0%} of a planted code, and could miss a real one"
+    needed = max(_NONLINEAR_FOUND, (most_added + unseen) / _MAY_ADD)
+    return FailedCheck.of(words, "the share of a planted code that is found", found, "reach", needed)
 
 
 @cpu_by_default

@@ -62,6 +62,10 @@ def log_paths(
     filming.editor.losses(edit, "test")
     own = splices.with_donors("own").subject(policy, watched).run(part.data.take(splices.rows(shown)))
     name = _moving_target(splices.episodes) if path is None else next(iter(own.trails[0][-1]), None)
+    # A target that no action moves takes one course from every state, so the actions are followed instead.
+    lanes = range(len(shown))
+    if path is None and all(_points(one, at, name) == _points(own, at, name) for one in filming.games for at in lanes):
+        name = None
     truth = splices.episodes.truth[part.name]
     for lane, episode in enumerate(shown.tolist()):
         step, donor = int(splices.steps[episode]), int(splices.donors[episode])

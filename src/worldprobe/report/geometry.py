@@ -1,6 +1,5 @@
 """What shape a code has, and whether it holds in other conditions and at other steps."""
 
-import colorsys
 from collections.abc import Iterator, Mapping, Sequence
 
 from worldprobe.report import planes
@@ -39,8 +38,7 @@ _MOST_LABELS = 12
 def _colours(count: int, shape: str) -> list[str]:
     """Hue goes once round a circle, and not quite round for a line."""
     reach = 1 if shape == "circle" else 0.75
-    shades = [colorsys.hls_to_rgb(reach * place / count, 0.5, 0.65) for place in range(count)]
-    return ["#" + bytes(round(255 * part) for part in shade).hex() for shade in shades]
+    return planes.colours_by_hue([reach * place / count for place in range(count)])
 
 
 def _joined_means(points: Sequence[planes.Point], labels: Sequence[str], shape: str) -> list[Plot]:

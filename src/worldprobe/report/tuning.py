@@ -57,7 +57,7 @@ def _maps(units: Rows, scores: Rows, legend: Legend) -> Figure | None:
         plot = pictures.square(_title(unit, scores, legend), [pictures.cells(across, up, lines)], 0, 0, 1)
         ranges = {"xaxis": [across[0], across[-1]], "yaxis": [up[0], up[-1]]}
         plots.append(plot | {axis: plot[axis] | {"range": ends} for axis, ends in ranges.items()})
-    return pictures.coloured(plots, *_span(units), 150, 4)
+    return pictures.coloured(plots, *_span(units), 150, 4, "Mean activity, in standard deviations")
 
 
 def _curves(units: Rows, scores: Rows, legend: Legend) -> Figure | None:

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from worldprobe.analysis import MLPSearch
+from worldprobe.api.described import loss_record
 from worldprobe.core.context import Context
 from worldprobe.core.controls import standard_controls
 from worldprobe.core.costs import Costs
@@ -69,7 +70,7 @@ def table_study(
         clusters=_clusters(table, settings),
         settings=settings.record,
         identity={"table": table.identity},
-        describe=lambda _: {"table": _record(table)},
+        describe=lambda _: {"table": _record(table) | loss_record(loss)},
     )
 
 
