@@ -3,7 +3,7 @@ BIN := .venv/bin
 
 .PHONY: bench-illusion bench-linear bench-examine bench-walkers bench-patching bench-heads bench-generation bench-subspace
 .PHONY: setup docs demo demo-agent demo-examine test test-all conformance check-gpu train-gpu lint bench bench-capture bench-ridge bench-steering bench-verdicts bench-untrained
-.PHONY: bench-dreamer bench-dreamer-update bench-dreamer-memory bench-dreamer-agent bench-dark-room
+.PHONY: bench-dreamer bench-dreamer-update bench-dreamer-memory bench-dreamer-agent bench-dark-room bench-studies bench-growth
 .PHONY: bench-zoo bench-published bench-outside bench-agent-wide bench-sweep bench-spatial bench-hops bench-checkout
 
 # Compiling only what is imported saves minutes of installing, as long as Python may keep the result.
@@ -60,6 +60,7 @@ lint: setup
 # One at a time, also under `make -j`: they would slow each other down.
 .NOTPARALLEL:
 bench: bench-capture bench-ridge bench-steering bench-verdicts bench-untrained
+bench: bench-studies bench-growth
 bench: bench-examine bench-walkers bench-zoo bench-patching bench-heads bench-generation bench-subspace
 bench: bench-linear bench-spatial bench-hops bench-dreamer bench-agent-wide bench-sweep
 
@@ -81,7 +82,7 @@ bench-outside: .venv-outside/installed
 bench-checkout: setup
 	$(BIN)/python -m benchmarks.checkout $(OTHER)
 
-bench-examine bench-walkers bench-zoo bench-generation: bench-%: setup
+bench-studies bench-growth bench-examine bench-walkers bench-zoo bench-generation: bench-%: setup
 	$(BIN)/python -m benchmarks.$*
 
 bench-illusion bench-linear bench-ridge bench-steering bench-verdicts bench-untrained bench-sweep bench-spatial bench-hops: bench-%: setup

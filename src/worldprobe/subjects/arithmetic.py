@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from worldprobe.subjects.hooks import around_calls
+
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 
 
@@ -18,7 +20,7 @@ def operations_of(network: nn.Module, run: Callable[[], Any], steps: int) -> flo
     """
     uses: dict[Tensor, float] = {}
 
-    def count(layer: Any, _: Any, output: Any) -> None:
+    def count(layer: Any, output: Any) -> None:
         if isinstance(output, Tensor) and not output.is_nested:
             units = layer.out_features if isinstance(layer, nn.Linear) else layer.out_channels
             for weight in layer.parameters():
@@ -27,7 +29,7 @@ def operations_of(network: nn.Module, run: Callable[[], Any], steps: int) -> flo
     with ExitStack() as hooks, torch.no_grad():
         for layer in network.modules():
             if isinstance(layer, (nn.Linear, *_CONVOLUTIONS)):
-                hooks.enter_context(layer.register_forward_hook(count))
+                hooks.enter_context(around_calls([layer], lambda *_: None, count))
         run()
     tables = {weight for one in network.modules() if isinstance(one, nn.Embedding) for weight in one.parameters()}
     return sum(2 * one.numel() * uses.get(one, 0 if one in tables else steps) for one in network.parameters())

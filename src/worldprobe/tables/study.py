@@ -18,6 +18,7 @@ from worldprobe.core.experiment import Experiment
 from worldprobe.core.log import MeasurementLog
 from worldprobe.core.splits import SPLITS
 from worldprobe.core.standard import decode
+from worldprobe.core.standard.estimates import decoding_costs
 from worldprobe.core.standard.saving import chosen_probes
 from worldprobe.core.standard.study import WITHOUT_CONTROLS, examine_study
 from worldprobe.core.study import Study
@@ -56,7 +57,10 @@ def table_study(
     if settings.controls and not settings.model and not subject.untrained(settings.seed):
         lacks["learned"] = "an untrained network's activations, as --untrained"
     mlps = len(dataset.truth) * len(decays) * len(settings.layers)
-    costs = Costs(cpu_operations=_MLP_COST * mlps * len(dataset) * width)
+
+    def costs(context: Context) -> Costs:
+        return decoding_costs(context) + Costs(probe_operations=_MLP_COST * mlps * len(dataset) * width)
+
     check = partial(_require_readable, table, loss) if settings.model else None
     return examine_study(
         "table",

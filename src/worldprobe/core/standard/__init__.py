@@ -7,7 +7,7 @@ from typing import NamedTuple
 from worldprobe.core.behaviour import loss_key
 from worldprobe.core.claims import Claim, Evidence
 from worldprobe.core.experiment import Experiment
-from worldprobe.core.standard import decoding, erasing, swapping
+from worldprobe.core.standard import decoding, erasing, estimates, swapping
 from worldprobe.core.standard.decoding import decode
 from worldprobe.core.standard.locating import locate
 from worldprobe.core.task_loss import Loss, task_loss
@@ -45,12 +45,17 @@ def standard_experiments(loss: Loss | None = None) -> dict[str, Experiment]:
     """
     # The control of the outputs covers what the loss reads, so `decode` needs the loss to be checked too.
     decoding_check = None if loss is None else partial(task_loss, function=loss)
-    experiments = {"decode": Experiment(decode, check=decoding_check), "locate": Experiment(locate)}
+    experiments = {
+        "decode": Experiment(decode, costs=estimates.decoding_costs, check=decoding_check),
+        "locate": Experiment(locate, costs=estimates.locating_costs),
+    }
     if loss is None:
         return experiments
-    uses = {"erase": erasing.erase, "swap": swapping.swap}
     check = partial(loss_key, function=loss)
-    return experiments | {name: Experiment(partial(run, function=loss), check=check) for name, run in uses.items()}
+    return experiments | {
+        "erase": Experiment(partial(erasing.erase, function=loss), costs=estimates.erasing_costs, check=check),
+        "swap": Experiment(partial(swapping.swap, function=loss), costs=estimates.swapping_costs, check=check),
+    }
 
 
 def standard_claims(targets: Iterable[str] | str, use: bool = False) -> dict[str, Claim]:

@@ -32,7 +32,7 @@ _SECONDS_A_PASS = 0.005
 _SPLICED_EXAMPLES = 5_000  # In all passes that test one target's dynamics.
 
 
-class _Job(NamedTuple):
+class _CostedTarget(NamedTuple):
     """One target of the study, with its `data`, and the `widths` of the `sites` at which that is read."""
 
     subject: Subject
@@ -71,14 +71,16 @@ class _Job(NamedTuple):
         return min(int(getattr(self.examples, split).sum()), MOST_PAIRS[split])
 
 
-def _jobs(context: Context) -> Iterator[_Job]:
+def _jobs(context: Context) -> Iterator[_CostedTarget]:
     subject = context.model.subject
     for dataset in dict.fromkeys(map(context._dataset_of, context._targets)):
         data = context.dataset(dataset)
         if sites := subject.sites_of(data):
             widths = subject._widths(data)
             # A scan will refuse truth for each step in a dataset of whole examples, and say why.
-            yield from (_Job(subject, data, one, sites, widths) for one in data.truth.values() if not one.per_step)
+            yield from (
+                _CostedTarget(subject, data, one, sites, widths) for one in data.truth.values() if not one.per_step
+            )
 
 
 def decoding_costs(context: Context) -> Costs:
@@ -109,7 +111,7 @@ def locating_costs(context: Context) -> Costs:
     return total
 
 
-def _causal_test(job: _Job, single_steps: int) -> Costs:
+def _causal_test(job: _CostedTarget, single_steps: int) -> Costs:
     """The curve over all sites, and then the chosen edit beside all of its controls."""
     validation, test, positions = job.tested("validation"), job.tested("test"), len(job.data.positions)
     has_steps = job.examples.mask is not None or positions > 1
