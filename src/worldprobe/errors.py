@@ -29,7 +29,8 @@ def with_options(message: str) -> str:
     """The message with its options as the caller writes them: flags on the command line, and keywords in Python."""
 
     def keyword(match: re.Match[str]) -> str:
-        flag, value = match["flag"], match["value"]
+        flag = match["flag"]
+        value = match["value"]
         if flag is None or flag in _FLAGS_OF_DASK:
             return match[0]
         name = flag.replace("-", "_")

@@ -26,10 +26,12 @@ def solve_shifted(matrix: Tensor, sides: Tensor, alphas: Tensor) -> Tensor:
 
 
 def _solve_banded(matrix: Tensor, sides: Tensor, alphas: Tensor) -> Tensor:
-    b, sides = _BLOCK, sides.clone()
+    b = _BLOCK
+    sides = sides.clone()
     shifts = alphas[:, None, None] * torch.eye(b).to(matrix)
     # What eliminating the block before takes from this one and from its sides, at each penalty.
-    taken, taken_from_sides = torch.zeros_like(shifts), shifts.new_zeros(len(alphas), b, sides.shape[1])
+    taken = torch.zeros_like(shifts)
+    taken_from_sides = shifts.new_zeros(len(alphas), b, sides.shape[1])
     steps = []
     while len(matrix) > b:
         vectors, weights, coupling = _reflectors(matrix[b:, :b])
@@ -37,7 +39,8 @@ def _solve_banded(matrix: Tensor, sides: Tensor, alphas: Tensor) -> Tensor:
         solved = _solve(matrix[:b, :b] + shifts - taken, both)
         steps.append((vectors, weights, solved))
         taken, taken_from_sides = (coupling @ solved).tensor_split([len(coupling)], dim=2)
-        matrix, sides = matrix[b:, b:], sides[b:]
+        matrix = matrix[b:, b:]
+        sides = sides[b:]
         _reflect_both_sides(matrix, vectors, weights)
         sides -= vectors @ (weights.T @ (vectors.T @ sides))
 
@@ -47,7 +50,8 @@ def _solve_banded(matrix: Tensor, sides: Tensor, alphas: Tensor) -> Tensor:
     solution = matrix.new_empty(b * len(steps) + n, len(alphas), sides.shape[1])
     solution[-n:] = first.transpose(0, 1)
     for vectors, weights, solved in reversed(steps):
-        n, rest = first.shape[1], solution[-len(vectors) :].flatten(1)
+        n = first.shape[1]
+        rest = solution[-len(vectors) :].flatten(1)
         rest.addmm_(vectors, weights @ (vectors.T @ rest), alpha=-1)
         first = solved[:, :, n:] - solved[:, :, :n] @ first
         solution[-len(vectors) - b : -len(vectors)] = first.transpose(0, 1)

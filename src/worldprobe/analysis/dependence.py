@@ -38,7 +38,8 @@ def is_serial(target: Tensor, states: Tensor, clusters: Tensor) -> bool:
     A table that is merely sorted by its target has the first and not the second.
     """
     runs = clusters.unique_consecutive(return_inverse=True)[1]
-    target, states = _run_means(target.double(), runs), _run_means(states.double(), runs)
+    target = _run_means(target.double(), runs)
+    states = _run_means(states.double(), runs)
     beyond = states - target @ (torch.linalg.pinv(target, rtol=1e-6) @ states)
     # A slow drift under much noise shows only in the means of many rows.
     blocks = torch.arange(len(target)) // -(-len(target) // _COARSE_BLOCKS)
@@ -81,7 +82,8 @@ def near_copies(
         return None
 
     anchors = points[order[:most]]
-    between, (distance, anchor) = torch.cdist(anchors, anchors), _nearest(points, anchors)
+    between = torch.cdist(anchors, anchors)
+    (distance, anchor) = _nearest(points, anchors)
 
     @cache
     def joined(radius: float) -> Tensor:
@@ -121,7 +123,8 @@ def are_alike_within(points: Tensor, clusters: Tensor) -> bool:
 def traded_orders(clusters: Tensor, generator: torch.Generator) -> list[Tensor]:
     """In each, every one of the `clusters` (n,) takes the labels of another's rows, in turn."""
     _, member, counts = clusters.unique(return_inverse=True, return_counts=True)
-    by_cluster, starts = member.argsort(stable=True), counts.cumsum(0) - counts
+    by_cluster = member.argsort(stable=True)
+    starts = counts.cumsum(0) - counts
     place = by_cluster.argsort() - starts[member]
     # Each gives to the next in a random circle, since a large cluster that kept its own labels would be no null.
     circles = [torch.randperm(len(counts), generator=generator) for _ in range(SURROGATES)]

@@ -32,7 +32,8 @@ class RidgeEstimator(MultiOutputMixin, RegressorMixin, BaseEstimator):
     """
 
     def __init__(self, alphas: Any = None, *, standardize: bool = False) -> None:
-        self.alphas, self.standardize = alphas, standardize
+        self.alphas = alphas
+        self.standardize = standardize
 
     def fit(self, X: Any, y: Any, groups: Any = None) -> Self:
         """Fit `y` (n,) or (n, k) from `X` (n, d). The penalty is chosen by leaving out whole `groups` (n,)."""
@@ -87,8 +88,12 @@ class SoftmaxEstimator(_TrainedEstimator):
         patience: int = 5,
         seed: int = 0,
     ) -> None:
-        self.bias, self.batch_size, self.learning_rate = bias, batch_size, learning_rate
-        self.max_epochs, self.patience, self.seed = max_epochs, patience, seed
+        self.bias = bias
+        self.batch_size = batch_size
+        self.learning_rate = learning_rate
+        self.max_epochs = max_epochs
+        self.patience = patience
+        self.seed = seed
 
 
 class MLPEstimator(_TrainedEstimator):
@@ -112,5 +117,10 @@ class MLPEstimator(_TrainedEstimator):
         patience: int = 5,
         seed: int = 0,
     ) -> None:
-        self.hidden, self.weight_decay, self.batch_size = hidden, weight_decay, batch_size
-        self.learning_rate, self.max_epochs, self.patience, self.seed = learning_rate, max_epochs, patience, seed
+        self.hidden = hidden
+        self.weight_decay = weight_decay
+        self.batch_size = batch_size
+        self.learning_rate = learning_rate
+        self.max_epochs = max_epochs
+        self.patience = patience
+        self.seed = seed

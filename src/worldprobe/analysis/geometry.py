@@ -96,7 +96,8 @@ def _nearest_pairings(count: int) -> list[list[int]]:
     for one, other in product(range(1, count, 2), range(count)):
         if one < other:
             pairings.append(list(range(count)))
-            pairings[-1][one], pairings[-1][other] = other, one
+            pairings[-1][one] = other
+            pairings[-1][other] = one
     return pairings
 
 
@@ -113,7 +114,8 @@ def frame_scores(vectors: Tensor) -> Tensor:
     count = vectors.shape[-2]
     pairings = list(_pairings(range(count))) if count <= _MOST_FULLY_PAIRED else _nearest_pairings(count)
     paired = unit(vectors)[..., torch.tensor(pairings), :]
-    one, other = paired[..., 0::2, :], paired[..., 1::2, :]
+    one = paired[..., 0::2, :]
+    other = paired[..., 1::2, :]
     axes = unit(one - other)
     return cosine(one, -other).amin(dim=-1) - (axes @ axes.mT).triu(1).abs().amax(dim=(-1, -2))
 
@@ -129,7 +131,8 @@ def frame_margin(vectors: Tensor) -> Tensor:
         >>> round(float(analysis.frame_margin(axes)), 2)
         1.0
     """
-    directions, dimensions = unit(vectors.double()), vectors.shape[-2] // 2
+    directions = unit(vectors.double())
+    dimensions = vectors.shape[-2] // 2
     scores = frame_scores(principal_components(directions, dimensions)[0])
     lead = scores[..., 0] - scores[..., 1:].amax(dim=-1).clamp(min=0)
     return lead.clamp(min=0) * variance_explained(directions, dimensions).nan_to_num()
@@ -159,7 +162,8 @@ def principal_cosines(one: Tensor, other: Tensor, again: tuple[Tensor, Tensor] |
     if again is None and one.shape[-2] == other.shape[-2] == 1:
         return cosine(one, other)
     first, second = (torch.cat(pair, dim=-2).double() for pair in ((one, other), again or (one, other)))
-    products, size = (first @ second.mT + second @ first.mT) / 2, one.shape[-2]
+    products = (first @ second.mT + second @ first.mT) / 2
+    size = one.shape[-2]
     left, failed = torch.linalg.cholesky_ex(products[..., :size, :size])
     right, also_failed = torch.linalg.cholesky_ex(products[..., size:, size:])
     between = torch.linalg.solve_triangular(left, products[..., :size, size:], upper=False)

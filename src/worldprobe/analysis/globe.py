@@ -14,6 +14,7 @@ def kilometres(one: Tensor, other: Tensor) -> Tensor:
         111
     """
     latitude, other_latitude = (places[:, 0].clamp(-90, 90).deg2rad() for places in (one, other))
-    north, east = (latitude - other_latitude) / 2, (one[:, 1] - other[:, 1]).deg2rad() / 2
+    north = (latitude - other_latitude) / 2
+    east = (one[:, 1] - other[:, 1]).deg2rad() / 2
     haversine = north.sin().square() + latitude.cos() * other_latitude.cos() * east.sin().square()
     return 2 * _EARTH_RADIUS_KM * torch.asin(haversine.clamp(0, 1).sqrt())

@@ -164,7 +164,8 @@ class Jackknife:
 
     def correlation(self, one: Tensor, other: Tensor) -> Estimate:
         """Pearson's, of two (n,). It is NaN where one of them is constant."""
-        one, other = one.double() - one[0], other.double() - other[0]
+        one = one.double() - one[0]
+        other = other.double() - other[0]
         a, b, aa, bb, ab = self.average(torch.stack([one, other, one * one, other * other, one * other], dim=1)).T
         return self.estimate((ab - a * b) / ((aa - a * a) * (bb - b * b)).sqrt())
 

@@ -17,17 +17,20 @@ _BATCH_ENTRIES = 2**22
 
 def held_out_errors(spectrum: Spectrum, Y: Tensor, alphas: Tensor, groups: Sequence[list[int]] | None) -> Tensor:
     """(a,) mean squared errors for centred `Y` (n, k). `groups` lists each group's rows, and groups count equally."""
-    n, values = len(Y), spectrum.values
+    n = len(Y)
+    values = spectrum.values
     # Least squares is the limit of a small penalty. At 0 itself, a row that is fitted exactly would give 0 / 0.
     alphas = alphas.where(alphas > 0, 1e-6 * values[values > 0].min())[:, None]
     basis = spectrum.left_vectors()
     # Either way, M = identity * I + basis @ diag(gain) @ basis.T for each penalty.
     if basis.shape[1] == n - 1:
         # A wide fit nearly interpolates, so "I less the hat matrix" would cancel to nothing.
-        identity, gains = 0, alphas / (values + alphas)
+        identity = 0
+        gains = alphas / (values + alphas)
     else:
         basis = torch.cat([basis, basis.new_full((n, 1), n**-0.5)], dim=1)
-        identity, gains = 1, -torch.cat([values / (values + alphas), torch.ones_like(alphas)], dim=1)
+        identity = 1
+        gains = -torch.cat([values / (values + alphas), torch.ones_like(alphas)], dim=1)
     coordinates = basis.T @ Y
     residuals = [identity * Y + basis @ (gain[:, None] * coordinates) for gain in gains]
 

@@ -101,7 +101,8 @@ def fit_logistic(
 
     `one_hot` is (n, cells * classes). The penalties fall from `alpha` for as long as that helps.
     """
-    coordinates, alpha = X.coordinates, max(alpha / X.size**2, 1e-6)
+    coordinates = X.coordinates
+    alpha = max(alpha / X.size**2, 1e-6)
     training, held_out = (
         _LabelledRows(coordinates[rows], one_hot[rows], classes) for rows in (~validation, validation)
     )
@@ -115,7 +116,10 @@ def fit_logistic(
         loss = held_out.mean_loss(weights)
         if not loss < least:
             break
-        gain, tuned, least, alpha = least - loss, weights, loss, alpha / _PENALTY_STEP
+        gain = least - loss
+        tuned = weights
+        least = loss
+        alpha = alpha / _PENALTY_STEP
         if gain < max(_WORTH_A_STEP * loss, _NEGLIGIBLE_LOSS):
             break
 

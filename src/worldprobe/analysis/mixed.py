@@ -36,7 +36,8 @@ def solve_mixed(X: Tensor, Y: Tensor, alphas: Tensor) -> tuple[Tensor, float] | 
         best = _clear_winner(residuals.square().mean(2), inverse.leverages(X, alphas), inverse.error, len(X))
         if best is None:
             return None
-        weights, alphas = weights[best, None], alphas[best, None]
+        weights = weights[best, None]
+        alphas = alphas[best, None]
     weights, _ = _refine(inverse, X, Y, alphas, weights, tolerance=1e-12)
     return weights[0], float(alphas)
 

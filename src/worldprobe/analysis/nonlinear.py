@@ -78,7 +78,8 @@ def leading_axes(values: Tensor, most: int) -> tuple[Tensor, Tensor]:
         axes, sizes = _wide_axes(values)
     else:
         squares, axes = torch.linalg.eigh(in_float64(values.T @ values))
-        sizes, axes = in_float32(squares.flip(0).clamp_min(0).sqrt()), in_float32(axes.flip(1))
+        sizes = in_float32(squares.flip(0).clamp_min(0).sqrt())
+        axes = in_float32(axes.flip(1))
     kept = (sizes > 1e-3 * sizes[0]).nonzero()[:most, 0]
     return axes[:, kept], sizes[kept] / len(values) ** 0.5
 
@@ -119,7 +120,8 @@ def _inverse_regression(white: Tensor, spreads: Tensor, target: Tensor) -> tuple
     fits = []
     for penalty in spreads.square().mean() * torch.logspace(-3, 1, 5).to(spreads):
         gains = spreads.square() / (spreads.square() + penalty) / len(white)
-        directions, leverage = gains[:, None] * (white.T @ waves), (white.square() @ gains)[:, None].clamp_max(0.99)
+        directions = gains[:, None] * (white.T @ waves)
+        leverage = (white.square() @ gains)[:, None].clamp_max(0.99)
         fits.append((directions, (white @ directions - leverage * waves) / (1 - leverage)))
     directions, readings = min(fits, key=lambda fit: float((fit[1] - waves).square().sum()))
     # A wave that is not read would add only noise.
@@ -225,7 +227,8 @@ def _strong_directions(X: Tensor, left: Tensor) -> Iterator[Tensor]:
 def quadratic_fits(X: Tensor, left: Tensor, error: Errors) -> list[QuadraticFit]:
     """Fits of what is `left` (m, k), in the leading principal components of `X` (m, d). `error` is as for kernels."""
     X, left = map(in_float32, (X, left))
-    mean, fits = X.mean(dim=0), []
+    mean = X.mean(dim=0)
+    fits = []
     for directions in _strong_directions(X - mean, left):
         terms = _terms((X - mean) @ directions)
         # A product of two heavy-tailed components would otherwise escape the penalty.

@@ -78,7 +78,9 @@ def readable_remoteness(sites: Sequence[Stream], remoteness: Tensor, used: Tenso
     for a missing value. Each half of the `clusters` (n,) is read by a probe that is fitted on the other half.
     """
     size, column = remoteness.abs().max(dim=1)
-    ordinary, tiers, reach = used & (size <= 1), _tiers(size), 1.0
+    ordinary = used & (size <= 1)
+    tiers = _tiers(size)
+    reach = 1.0
     # Extreme values may go on from the ordinary ones, or have a cause of their own.
     views = torch.cat([remoteness.clamp(-1, 1), remoteness.sign() * (remoteness.abs() > 1)], dim=1)
     for states in sites:
@@ -95,7 +97,8 @@ def readable_remoteness(sites: Sequence[Stream], remoteness: Tensor, used: Tenso
 @fitted_on_device
 def _crossed_readings(states: Stream, targets: Tensor, used: Tensor, half: Tensor) -> Tensor:
     """(n, k): the `targets` (n, k) of the `used` (n,) rows in each `half` (n,), as read by a probe on the other."""
-    scale, readings = robust_scaler(states, used), torch.zeros(targets.shape, dtype=torch.float64)
+    scale = robust_scaler(states, used)
+    readings = torch.zeros(targets.shape, dtype=torch.float64)
 
     def features(block: Tensor) -> Tensor:
         scaled = scale(block)
@@ -153,7 +156,8 @@ def corrupt_rows(
     train, validation, test = masks.values()
     joined = torch.cat(list(targets), dim=1).double()
     columns = torch.arange(joined.shape[1]).split([target.shape[1] for target in targets])
-    solver, kept = RidgePath(joined), torch.zeros_like(train)
+    solver = RidgePath(joined)
+    kept = torch.zeros_like(train)
     trials: list[list[_Trial]] = [[] for _ in targets]
     for tier in [remoteness <= 1, *_tiers(remoteness)]:
         kept = kept | tier
@@ -161,7 +165,9 @@ def corrupt_rows(
         held_out = kept & (validation | (test & (remoteness > 1)))
         readings = _best_readings(solver, states, joined, columns, held_out, validation)
         for own, found in zip(columns, trials, strict=True):
-            truth, read, mean = joined[:, own], readings[:, own], solver.moments.target_mean[own].cpu()
+            truth = joined[:, own]
+            read = readings[:, own]
+            mean = solver.moments.target_mean[own].cpu()
             misread = held_out & (remoteness > 1) & _is_misread(read, truth, truth[train], mean)
             left_out = (~kept | misread) & (train | validation | test)
             errors = (read.where(~left_out[:, None], mean) - truth)[validation].square().sum(dim=1)
@@ -175,7 +181,8 @@ def _best_readings(
     solver: RidgePath, states: Stream, targets: Tensor, columns: Sequence[Tensor], read: Tensor, validation: Tensor
 ) -> Tensor:
     """(n, k) on the rows `read` (n,). Each target's `columns` have the penalty that suits their `validation` rows."""
-    moments, targets = solver.moments, in_float64(targets)
+    moments = solver.moments
+    targets = in_float64(targets)
     gain = moments.standardising_gain
     alphas = 10 ** in_float64(torch.arange(-8, 4)) * moments.count
     path = solver.weights(alphas * moments.variance.mean())

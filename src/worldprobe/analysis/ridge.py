@@ -91,7 +91,8 @@ class _Problem:
     def of(cls, X: Any, Y: Any, standardize: bool = False) -> "_Problem":
         X = as_matrix(X)
         Y = as_targets(Y, X)
-        (inputs, x_mean), (targets, y_mean) = centre(X), centre(Y)
+        (inputs, x_mean) = centre(X)
+        (targets, y_mean) = centre(Y)
         squares = sum((rows.square().sum(0) for rows in inputs.split(256)), torch.zeros_like(x_mean))
         if not (squares.sum() + targets.square().sum()) < 1e300:
             raise InputError("X or Y holds numbers too large to square in float64. Rescale them.")
@@ -100,7 +101,8 @@ class _Problem:
             scale = (squares / len(X)).sqrt().where(squares > 0, 1)
             inputs /= scale
             squares /= scale.square()
-        epsilon, dtype = torch.finfo(X.dtype).eps, torch.promote_types(X.dtype, Y.dtype)
+        epsilon = torch.finfo(X.dtype).eps
+        dtype = torch.promote_types(X.dtype, Y.dtype)
         return cls(inputs, targets.reshape(len(X), -1), x_mean, y_mean, scale, squares, epsilon, dtype)
 
     @property

@@ -29,7 +29,8 @@ class RidgePath:
     """
 
     def __init__(self, Y: Tensor) -> None:
-        self._Y, self._sums = Y, RunningSums(Y)
+        self._Y = Y
+        self._sums = RunningSums(Y)
         self._held: list[tuple[Tensor, Tensor]] = []
         self._streams: list[Stream] = []
         self._gram: Tensor | None = None
@@ -40,7 +41,8 @@ class RidgePath:
         self._streams.append(stream)
         for rows, block in stream():
             self._held.append((rows, self._sums.add(rows, block)))
-            count, width = self._sums.count, block.shape[1]
+            count = self._sums.count
+            width = block.shape[1]
             if count >= width or count * width > _HELD_NUMBERS:
                 for _, shifted in self._held:
                     self._gram = gram(self._in_precision(shifted), onto=self._gram)
@@ -59,7 +61,8 @@ class RidgePath:
 
     def _is_resolved(self, lower: Tensor) -> bool:
         """Each entry is rounded relative to the sizes of its two units, and those errors add up as noise does."""
-        sizes, product = in_float64(lower.diagonal()), self._centred(lower)
+        sizes = in_float64(lower.diagonal())
+        product = self._centred(lower)
         floor = _RESOLVED * torch.finfo(torch.float32).eps * len(sizes) ** 0.5
         # A constant unit has no error, and must not make the matrix singular.
         product.diagonal().sub_((floor * sizes).where(self.moments.variance > 0, -1))
@@ -67,13 +70,15 @@ class RidgePath:
 
     def weights(self, alphas: Tensor, gain: Tensor | None = None) -> Tensor:
         """Float64 (a, d, k) for `alphas` (a,). With a `gain` (d,), the penalty falls on units that are scaled by it."""
-        moments, shift = self.moments, self.moments.mean - self._sums.origin
+        moments = self.moments
+        shift = self.moments.mean - self._sums.origin
         if not moments.varies.any():
             return alphas.new_zeros(len(alphas), *moments.covariance.shape)
         gain = torch.ones_like(shift) if gain is None else gain
         if self._gram is None:
             numbers, shifted = (torch.cat(part) for part in zip(*self._held, strict=True))
-            centred, sides = shifted.sub_(shift).mul_(gain), in_float64(self._Y[numbers]) - moments.target_mean
+            centred = shifted.sub_(shift).mul_(gain)
+            sides = in_float64(self._Y[numbers]) - moments.target_mean
             return gain[:, None] * apply(centred.T, solve_shifted(_mirrored(gram(centred.T)), sides, alphas))
         product = self._centred(self._gram).mul_(gain).mul_(gain[:, None])
         return gain[:, None] * solve_shifted(product, gain[:, None] * moments.covariance * moments.count, alphas)

@@ -79,7 +79,8 @@ class RidgeSearch:
         solver, columns, chosen = self._tuned(states, train, validation, targets)
 
         def probe(name: K, weights: Tensor) -> RidgeProbe:
-            own, moments = weights.to(targets[name].dtype), solver.moments
+            own = weights.to(targets[name].dtype)
+            moments = solver.moments
             bias = moments.target_mean[columns[name]] - moments.mean @ own.double()
             return RidgeProbe(own, bias.to(own.dtype), float(chosen[name].alpha))
 
@@ -97,9 +98,11 @@ class RidgeSearch:
         self, states: Stream, train: Tensor, validation: Tensor, targets: Mapping[K, Tensor]
     ) -> tuple[RidgePath, dict[K, Tensor], dict[K, _Choice]]:
         """The solver with the training rows in it, each target's columns there, and the validation rows' choices."""
-        Y, widths = torch.cat(list(targets.values()), 1), [target.shape[1] for target in targets.values()]
+        Y = torch.cat(list(targets.values()), 1)
+        widths = [target.shape[1] for target in targets.values()]
         columns = dict(zip(targets, torch.arange(Y.shape[1]).split(widths), strict=True))
-        solver, chosen = RidgePath(Y), dict[K, _Choice]()
+        solver = RidgePath(Y)
+        chosen = dict[K, _Choice]()
         solver.add(only(states, train))
         moments = solver.moments
         shares = 10 ** (in_float64(torch.arange(2 * self.least_power, 7)) / 2)
@@ -232,13 +235,17 @@ class NonlinearSearch:
     @fitted_on_device
     def fit(self, states: Stream, train: Tensor, validation: Tensor, targets: Mapping[K, Tensor]) -> dict[K, Fitted]:
         """As in `RidgeSearch`."""
-        scale, width = robust_scaler(states, train), next(iter(states()))[1].shape[1]
+        scale = robust_scaler(states, train)
+        width = next(iter(states()))[1].shape[1]
         rows, X = gathered(states, thinned(train, min(_KERNEL_ROWS, _HELD_NUMBERS // width)))
         order = torch.randperm(len(rows), generator=torch.Generator().manual_seed(self.seed))
-        rows, unscaled = rows[order], in_float32(X)[order]
+        rows = rows[order]
+        unscaled = in_float32(X)[order]
         X = scale(unscaled)
         held_rows, held = gathered(states, thinned(validation, _KERNEL_ROWS // 4))
-        held, centred, fitted = in_float32(held), _Centred(scale, X.mean(dim=0)), {}
+        held = in_float32(held)
+        centred = _Centred(scale, X.mean(dim=0))
+        fitted = {}
 
         def helpful(parts: Sequence[Any], left: Tensor) -> list[tuple[float, Any]]:
             """Of the `parts`, and of quadratics that are fitted to what is `left` (n, k), which takes little time."""

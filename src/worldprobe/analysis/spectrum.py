@@ -69,7 +69,9 @@ def decompose(X: Tensor, smallest_penalty: float = torch.inf) -> Spectrum:
     floor = max(min(n, d), 16) * _EPSILON
     if values[0] + smallest_penalty < _RESOLVED * values[-1]:
         left, singular, right = torch.linalg.svd(rows, full_matrices=False)
-        values, right, floor = singular.square(), right.T, (max(n, d) * _EPSILON) ** 2
+        values = singular.square()
+        right = right.T
+        floor = (max(n, d) * _EPSILON) ** 2
     if wide:
         assert left is not None
         left = _reflect(torch.nn.functional.pad(left, (0, 0, 1, 0)))

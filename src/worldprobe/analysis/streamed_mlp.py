@@ -53,13 +53,16 @@ class _CandidateMLP:
         self.network = DenseLayers(widths, fitting_device())
         self.network.randomize(torch.Generator().manual_seed(seed))
         self.optimiser = AdamW(self.network, _LEARNING_RATE, weight_decay)
-        self.best, self.best_error, self.best_epoch = self.network.parameters.clone(), math.inf, 0
+        self.best = self.network.parameters.clone()
+        self.best_error = math.inf
+        self.best_epoch = 0
 
 
 @fitted_on_device
 def fit_streamed_mlp(train: Stream, validation: Stream, Y: Tensor, decays: Sequence[float], seed: int) -> MLPRegressor:
     """Regress `Y` (n, k) with AdamW. The `validation` rows choose the epoch, and one of the weight `decays`."""
-    moments, Y = Moments.of(train, Y), in_float32(Y)
+    moments = Moments.of(train, Y)
+    Y = in_float32(Y)
     target_mean = in_float32(moments.target_mean)
     spread = float(sum((Y[rows] - target_mean).square().mean(1).sum() for rows, _ in train())) / moments.count
     # A unit that is nearly silent in training must not be magnified without bound.
@@ -69,7 +72,8 @@ def fit_streamed_mlp(train: Stream, validation: Stream, Y: Tensor, decays: Seque
     training, held_out = (_ScaledRows(stream, scaling, targets) for stream in (train, validation))
 
     candidates = [_CandidateMLP([len(gain), HIDDEN, Y.shape[1]], decay, seed) for decay in decays]
-    going, generator = candidates, torch.Generator().manual_seed(seed)
+    going = candidates
+    generator = torch.Generator().manual_seed(seed)
     for epoch in range(1, _MOST_EPOCHS + 1):
         for X, wanted in training:
             for batch in torch.randperm(len(X), generator=generator).to(X.device).split(_BATCH):
@@ -83,7 +87,9 @@ def fit_streamed_mlp(train: Stream, validation: Stream, Y: Tensor, decays: Seque
                 errors += torch.stack([(one.network.forward(rows)[-1] - own).square().sum() for one in going])
         for one, error in zip(going, errors.tolist(), strict=True):
             if error < one.best_error:
-                one.best, one.best_error, one.best_epoch = one.network.parameters.clone(), error, epoch
+                one.best = one.network.parameters.clone()
+                one.best_error = error
+                one.best_epoch = epoch
         if not (going := [one for one in going if epoch - one.best_epoch < _PATIENCE]):
             break
     winner = min(candidates, key=lambda one: one.best_error)
@@ -98,19 +104,25 @@ class _ScaledRows:
     """
 
     def __init__(self, stream: Stream, scaling: _Scaling, targets: Tensor) -> None:
-        self._stream, self._scaling, self._targets = stream, scaling, targets
+        self._stream = stream
+        self._scaling = scaling
+        self._targets = targets
         self._whole: tuple[Tensor, Tensor] | None = None
 
     def __iter__(self) -> Iterator[tuple[Tensor, Tensor]]:
         if self._whole:
             yield self._whole
             return
-        held, numbers, is_whole = [], 0, True
+        held = []
+        numbers = 0
+        is_whole = True
         for rows, block in self._stream():
             held.append((self._scaling.inputs(block), self._targets[rows]))
             if (numbers := numbers + block.numel()) >= _SHUFFLED_NUMBERS:
                 yield _joined(held)
-                held, numbers, is_whole = [], 0, False
+                held = []
+                numbers = 0
+                is_whole = False
         if held:
             last = _joined(held)
             self._whole = last if is_whole else None

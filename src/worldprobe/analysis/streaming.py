@@ -134,8 +134,10 @@ class RunningSums:
     """Towards `Moments`. They are about the first block's mean, so they do not cancel, and a constant column is 0."""
 
     def __init__(self, Y: Tensor) -> None:
-        self._Y, self._sums = Y, list[Tensor]()
-        self.origin, self.count = torch.empty(0), 0
+        self._Y = Y
+        self._sums = list[Tensor]()
+        self.origin = torch.empty(0)
+        self.count = 0
 
     def add(self, rows: Tensor, block: Tensor) -> Tensor:
         """Returns the `block` (m, d) less the origin, in float64 on the device that fits."""

@@ -45,7 +45,8 @@ class DenseLayers:
     """Linear layers with ReLUs between, at first all zero. They are views of one vector, which Adam updates at once."""
 
     def __init__(self, widths: list[int], device: torch.device, bias: bool = True) -> None:
-        self.widths, self.has_bias = widths, bias
+        self.widths = widths
+        self.has_bias = bias
         size = sum((inputs + 1) * outputs for inputs, outputs in pairwise(widths))
         self.parameters = torch.zeros(size, dtype=torch.float32, device=device)
         self.gradient = torch.zeros_like(self.parameters)
@@ -95,8 +96,11 @@ class DenseLayers:
 
 class AdamW:
     def __init__(self, network: DenseLayers, learning_rate: float, weight_decay: float) -> None:
-        self.network, self.learning_rate, self.weight_decay = network, float(learning_rate), float(weight_decay)
-        self.mean, self.square = torch.zeros_like(network.parameters), torch.zeros_like(network.parameters)
+        self.network = network
+        self.learning_rate = float(learning_rate)
+        self.weight_decay = float(weight_decay)
+        self.mean = torch.zeros_like(network.parameters)
+        self.square = torch.zeros_like(network.parameters)
         self.steps = network.parameters.new_zeros(())
 
     def step(self) -> None:
@@ -126,7 +130,9 @@ def train(
     parameters = network.parameters
     targets = one_hot(training.codes, network.widths[-1]).float()
     optimiser = AdamW(network, schedule.learning_rate, schedule.weight_decay)
-    best, best_loss, best_epoch = parameters.clone(), math.inf, 0
+    best = parameters.clone()
+    best_loss = math.inf
+    best_epoch = 0
     small = parameters.is_cpu and min(schedule.batch_size, len(targets)) * len(parameters) < _SMALL_STEP
     with torch.autocast(parameters.device.type, enabled=False), _one_thread() if small else nullcontext():
         for epoch in range(1, schedule.max_epochs + 1):
@@ -136,7 +142,9 @@ def train(
                 optimiser.step()
             loss = float(cross_entropy(network.forward(validation.X)[-1], validation.codes))
             if loss < best_loss:
-                best, best_loss, best_epoch = parameters.clone(), loss, epoch
+                best = parameters.clone()
+                best_loss = loss
+                best_epoch = epoch
             elif epoch - best_epoch >= schedule.patience:
                 break
     if not best_epoch or not optimiser.square.isfinite().all():

@@ -33,7 +33,8 @@ class Comparison:
     """
 
     def __init__(self, path: Path, compared: RunSet) -> None:
-        self.path, self._compared = path, compared
+        self.path = path
+        self._compared = compared
 
     @property
     def report(self) -> Path:
@@ -85,7 +86,8 @@ def compare(
     """
     names = {Path(path): str(name) for name, path in runs.items()} if isinstance(runs, Mapping) else {}
     folders = {path.resolve(): path for path in _folders(names or as_list(runs))}
-    opened, unreadable = [], {}
+    opened = []
+    unreadable = {}
     for path in folders.values():
         try:
             opened.append(read_run(path))

@@ -54,9 +54,11 @@ def record_episodes(
         >>> episodes.inputs["image"].shape
         torch.Size([4, 10, 64, 64, 3])
     """
-    episodes, steps = checked_count("episodes", episodes), checked_count("steps", steps, 2)
+    episodes = checked_count("episodes", episodes)
+    steps = checked_count("steps", steps, 2)
     require_memory(2 * episodes * steps * _FRAME_BYTES, "This recording", "Lower `episodes` or `steps`.")
-    player, played = _player(policy, environment), []
+    player = _player(policy, environment)
+    played = []
     with progress("Recording episodes", episodes) as advance:
         for episode in recording.record_episodes(
             lambda: Labelled(make_environment(environment), targets, steps), player, episodes, checked_seed(seed)

@@ -54,7 +54,8 @@ def checked_examples(inputs: Any, truth: Any, mask: Any, groups: Any, split: Any
         if isinstance(part, str) or not (part is None or hasattr(part, "__len__")):
             raise InputError(f"{name} is {part!r}. Give a value for each of the {count:,} examples.")
         if part is not None and len(part) != count:
-            shape, theirs = tuple(_shape(part)), tuple(_shape(parts[first]))
+            shape = tuple(_shape(part))
+            theirs = tuple(_shape(parts[first]))
             is_turned = len(part) in theirs[1:2] or count in shape[1:2]
             turn = " Put the examples first, even for a network that takes its steps first." if is_turned else ""
             raise InputError(

@@ -102,7 +102,8 @@ class GivenTable:
                 raise InputError(
                     f"Row {is_empty.argmax()} has no {name} for the template. Fill it in, or drop the row."
                 )
-        texts, spans = [], []
+        texts = []
+        spans = []
         for cells in zip(*columns.values(), strict=True):
             row = dict(zip(columns, cells, strict=True))
             values = {slot: slot_text(slot, row, "column") for slot in parsed.slots}

@@ -71,7 +71,8 @@ def require_sites_with_steps(subject: Subject, dataset: Dataset) -> None:
             f"one that has{example}. Or give whole texts, with no `spans` and no slots of a `template`."
         )
     if isinstance(dataset.inputs, Steps) and not subject.sites_of(dataset):
-        name, examples = next(iter(dataset.truth)), dataset.inputs.examples
+        name = next(iter(dataset.truth))
+        examples = dataset.inputs.examples
         shape = tuple(examples.truth[name].values.shape)
         found = ", ".join(f"{site} has {reading}" for site, reading in subject.record["readings"].items())
         raise InputError(

@@ -83,7 +83,11 @@ class Patching:
     def __init__(
         self, table: pd.DataFrame, values: Tensor, clean: Tensor, corrupt: Tensor, record: dict, report: Path | None
     ) -> None:
-        self.table, self.values, self.clean, self.corrupt, self.report = table, values, clean, corrupt, report
+        self.table = table
+        self.values = values
+        self.clean = clean
+        self.corrupt = corrupt
+        self.report = report
         self._record = record
 
     def __repr__(self) -> str:
@@ -256,7 +260,8 @@ def _prompts(lm: LanguageModel, side: AnsweredPrompts) -> list[Prompt]:
     """An answer's tokens but the last follow its prompt, since the later ones are predicted from them."""
     prompts = []
     for number, (text, answer) in enumerate(zip(*side, strict=True)):
-        tokens, length = text.tokens + answer[:-1], len(text.tokens)
+        tokens = text.tokens + answer[:-1]
+        length = len(text.tokens)
         edits = active_edits(lm, text, length, number, len(side.texts), lm.depth, range(length - 1, len(tokens)))
         prompts.append(Prompt(tokens, edits))
     return prompts

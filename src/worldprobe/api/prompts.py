@@ -44,7 +44,8 @@ def with_spans(examples: Dataset, spans: Mapping[str, Any]) -> Dataset:
         raise InputError(f"There are {len(spans)} spans, each of which is scanned. Give at most {_MOST_SPANS}.")
     if all(target.per_step for target in examples.truth.values()):
         raise InputError("Spans are scanned for truth about a whole text. For truth at chosen places, give `places`.")
-    texts, found = _texts_of(examples), {}
+    texts = _texts_of(examples)
+    found = {}
     for name, given in spans.items():
         if name in WAYS_TO_READ:
             raise InputError(f"{name!r} is a way to read a whole text. Give the span another name.")
@@ -103,7 +104,8 @@ def with_places(subject: NetworkSubject, examples: Dataset, places: Any) -> Data
         if len(set(tokens)) < len(tokens):
             raise InputError(f"Two places of {quoted(texts[row])} end in one token. Give places further apart.")
         place[row, tokens] = torch.arange(len(tokens))
-    every, truth = torch.arange(len(texts))[:, None], dict(examples.truth)
+    every = torch.arange(len(texts))[:, None]
+    truth = dict(examples.truth)
     for name, target in targets.items():
         truth[name] = copy.copy(target)
         truth[name].values = target.values[every, place.clamp_min(0)]

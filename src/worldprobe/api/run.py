@@ -75,7 +75,8 @@ def run(
         raise InputError(f"The study is a {type(study).__name__}. Give a Study first, and then the subject.")
     if study.name in FIGURES:
         raise InputError(f"{study.name} is the name of one of worldprobe's own studies. Give yours another.")
-    chosen, seed = study.choose(experiments), checked_seed(seed)
+    chosen = study.choose(experiments)
+    seed = checked_seed(seed)
     loading: dict[str, Any] = {"device": device, "device_map": device_map, "dtype": dtype, "revision": revision}
     loading["scheduler"] = scheduler
     if _is_language_model(subject):

@@ -80,7 +80,8 @@ def fit_subspace(
     """
     if isinstance(spans, Mapping):
         raise InputError("A subspace is swapped in one span. Give `spans` as one (start, end) for each text.")
-    seed, search = checked_seed(seed), SubspaceSearch(None if ranks is None else as_list(ranks), steps, batch_size)
+    seed = checked_seed(seed)
+    search = SubspaceSearch(None if ranks is None else as_list(ranks), steps, batch_size)
     data = {"mask": mask, "groups": groups, "split": split, "time": time, "sites": sites, "untrained": untrained}
     with (
         subject_and_examples(network, inputs, truth, seed=seed, spans=spans, axes=axes, **data) as (subject, examples),

@@ -42,7 +42,8 @@ def require_no_unseen_pictures(subject: Subject, inputs: Any, table: Any = None)
     """
     if not isinstance(subject, LanguageSubject):
         return
-    are_given, columns = _are_pictures(inputs), _picture_columns(table)
+    are_given = _are_pictures(inputs)
+    columns = _picture_columns(table)
     if not (are_given or columns) or not sees_pictures(subject.lm):
         return
     if are_given:

@@ -35,7 +35,8 @@ class _Truth(Mapping[str, Any]):
     """One example's truth as plain values. It adds each target that is asked for to those that are `read`."""
 
     def __init__(self, values: Mapping[str, Any], read: set[str]) -> None:
-        self._values, self._read = values, read
+        self._values = values
+        self._read = read
 
     def __getitem__(self, name: str) -> Any:
         self._read.add(name)

@@ -23,7 +23,8 @@ _MOST_NUMBERS, _PROJECTIONS = 2**18, 3
 
 def outputs_key(context: Context) -> str | None:
     """For the model's outputs on some examples, if it has any."""
-    subject, examples = context.model.subject, _examples(context)
+    subject = context.model.subject
+    examples = _examples(context)
     if not has_run(subject):
         return None
     try:
@@ -58,7 +59,9 @@ def loss_key(context: Context, function: Loss) -> str:
 
 
 def _loss_key(context: Context, function: Loss) -> str:
-    loss, subject, examples = task_loss(context, function), context.model.subject, _examples(context)
+    loss = task_loss(context, function)
+    subject = context.model.subject
+    examples = _examples(context)
     parts = []
     with torch.no_grad():
         for rows in _batches(subject, examples, _SCORED_EXAMPLES):

@@ -74,7 +74,8 @@ class Contrast:
         low, high = self.effect.bounds(self.tail)
         if not self.draws:
             return low, high
-        values, count = np.array([draw.value for draw in self.draws]), len(self.draws)
+        values = np.array([draw.value for draw in self.draws])
+        count = len(self.draws)
         level = 1 - self.tail / 2  # Stricter, since the bound is looked at again after each further draw.
         if self.spread is None:
             scatter = self.weight * values.std(ddof=1) * stdtrit(count - 1, level)
@@ -205,7 +206,8 @@ def _numbers_behind(title: str, evidence: Evidence, log: MeasurementLog) -> Verd
         return figures.setdefault((place, row.get("variant")), figure)
 
     for contrast in [*evidence.contrasts, *evidence.presumes]:
-        name, metric = contrast.comparator, contrast.score.labels.get("metric")
+        name = contrast.comparator
+        metric = contrast.score.labels.get("metric")
         add("the model", contrast.score, "model", name, metric)
         add(name, contrast.control, name, name, metric)
         for number, draw in enumerate(contrast.draws, start=1):

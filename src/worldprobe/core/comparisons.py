@@ -44,8 +44,10 @@ _COMPARED_ROWS, _ROUNDING = 256, 1e-3
 
 def _random_readings(scan: Scan, site: SiteName, count: int, generator: torch.Generator) -> Tensor:
     """(n, count): the states along random directions."""
-    states, train = scan._fits.activations.stream(site), scan._masks(site)["train"]
-    scale, width = robust_scaler(states, train), scan.probe(site).weights.shape[0]
+    states = scan._fits.activations.stream(site)
+    train = scan._masks(site)["train"]
+    scale = robust_scaler(states, train)
+    width = scan.probe(site).weights.shape[0]
     directions = torch.randn(width, count, generator=generator)
     return _standardised(in_order(states, len(train), [lambda block: scale(block) @ directions])[0], train)
 
@@ -55,7 +57,8 @@ def _readings_as_strong(scan: Scan, count: int, generator: torch.Generator) -> T
 
     Each takes the same share of its variance from each band of principal components as the probe's reading does.
     """
-    states, train = scan._fits.activations.stream(scan.site), scan._masks(scan.site)["train"]
+    states = scan._fits.activations.stream(scan.site)
+    train = scan._masks(scan.site)["train"]
     weights = scan.probe().weights.float()
     sample = collect(only(states, thinned(train, max(_SAMPLED_NUMBERS // len(weights), 2 * _BANDS[-1]))))
     mean = sample.mean(dim=0)
@@ -78,7 +81,8 @@ def _standardised(values: Tensor, train: Tensor) -> Tensor:
 
 def _share_found(scan: Scan, site: SiteName, search: Any, code: Tensor, share: float, draw: torch.Generator) -> float:
     """Of a `code` (n, k), where it explains that `share` of a target, and the rest is noise."""
-    states, (train, validation, test) = scan._fits.activations.stream(site), scan._masks(site).values()
+    states = scan._fits.activations.stream(site)
+    (train, validation, test) = scan._masks(site).values()
     if not code[test].any():  # States that never vary can hold no code, so none is missed.
         return 1
     noisy = code + math.sqrt(1 / share - 1) * torch.randn(code.shape, generator=draw)
@@ -159,7 +163,8 @@ def _product_found(scan: Scan, number: int) -> float:
 
 def _share_left_out(scan: Scan) -> float:
     """Of the target's variance, in the rows that the scan neither fits nor scores. Classes are scored on all rows."""
-    used, left_out = scan._task.used, scan._at(None).left_out
+    used = scan._task.used
+    left_out = scan._at(None).left_out
     if scan.target.classes or not left_out.any():
         return 0
     encoded = scan.target.encoded.double()
@@ -309,7 +314,8 @@ def against_twins(
     obstacle = next(filter(None, obstacles), None)
 
     def contrast(assumed: float) -> Contrast:
-        draws, pick = [estimate for _, estimate in twins], "best" if any_draw else "mean"
+        draws = [estimate for _, estimate in twins]
+        pick = "best" if any_draw else "mean"
         name = "the untrained network" if len(twins) == 1 else f"the {pick} of {len(twins)} untrained networks"
         control = max(twins, key=lambda twin: twin[0])[1] if any_draw or len(twins) == 1 else mean_of(draws)
         known = assumed if len(twins) < _FEWEST_TWINS else None

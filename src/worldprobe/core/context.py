@@ -74,7 +74,9 @@ class Condition:
         self.name = name
         self.role: Role | None = control.role if isinstance(control, Control) else None
         self._no_twin: NoTwin | None = None
-        self._context, self._given, self._control = context, subject, control
+        self._context = context
+        self._given = subject
+        self._control = control
         self._applied: dict[str, tuple[Subject, Dataset] | None] = {}
         self._observations: dict[tuple[str, int | str | None], Observations] = {}
         self._scans: dict[Hashable, Scan] = {}
@@ -114,7 +116,8 @@ class Condition:
         return self._apply(dataset)[1]
 
     def _reads_like(self, other: "Condition", dataset: str) -> bool:
-        (subject, data), theirs = self._apply(dataset), other._apply(dataset)
+        (subject, data) = self._apply(dataset)
+        theirs = other._apply(dataset)
         return theirs is not None and subject is theirs[0] and data._inputs_key == theirs[1]._inputs_key
 
     def read(self, dataset: str | None = None, step: int | str | None = None) -> Observations:
@@ -123,7 +126,8 @@ class Condition:
         With a `step`, each example is read at that step, unless the subject reads only whole examples.
         A name in its place is one of the dataset's `positions`. The outputs are still those after the whole text.
         """
-        name, context = dataset or self._context.first_dataset, self._context
+        name = dataset or self._context.first_dataset
+        context = self._context
         if (name, step) not in self._observations:
             subject, data = self._apply(name)
             if isinstance(step, str):
@@ -202,7 +206,9 @@ class Context(Generic[Shared]):
         self.models = [Condition(self, "model", one) for one in (*subject.earlier, subject)]
         self.model = self.models[-1]  # The one that the verdicts are about.
         self.first_dataset: str = next(iter(study.datasets))
-        self._study, self._store, self._probes = study, store, study.probes
+        self._study = study
+        self._store = store
+        self._probes = study.probes
         self._captures: dict[tuple[int, str], Activations] = {}
         self._cache: dict[Hashable, Any] = {}
         self._further_twins: list[Condition] = []
@@ -262,7 +268,8 @@ class Context(Generic[Shared]):
     def _about(self, model: Condition) -> Self:
         """The same context, with an earlier checkpoint as its `model`. The two share all of their work."""
         earlier = copy.copy(self)
-        earlier.model, earlier.controls = model, self.controls
+        earlier.model = model
+        earlier.controls = self.controls
         return earlier
 
     def _for_study(self, study: Any) -> "Context":

@@ -76,7 +76,8 @@ def shuffled(subject: Subject, dataset: Dataset) -> Controlled:
     """The labels that a probe is fitted on, permuted within their split. The test rows keep their own."""
     truth = {}
     for name, target in dataset.truth.items():
-        order, generator = torch.arange(len(dataset)), torch.Generator().manual_seed(dataset.seed)
+        order = torch.arange(len(dataset))
+        generator = torch.Generator().manual_seed(dataset.seed)
         for split in (dataset.train & target.known, dataset.validation & target.known):
             order[split] = order[split][torch.randperm(int(split.sum()), generator=generator)]
         truth[name] = target.take(order)

@@ -110,7 +110,8 @@ def matmul_rate(device: torch.device, dtype: torch.dtype, product: Product = tor
     """
     best = 0.0
     for size in _TIMED_SIZES:
-        square, times = torch.ones(size, device=device, dtype=dtype).diag(), []
+        square = torch.ones(size, device=device, dtype=dtype).diag()
+        times = []
         for _ in range(_TIMINGS):
             start = time.perf_counter()
             float(product(square, square)[0, 0])

@@ -99,7 +99,9 @@ class Dataset:
         self.mask = _real_steps(self.truth, self.mask)
         self.numbers = torch.arange(max(lengths.values()))  # Each row's place before any `take`.
         self.rows = pd.DataFrame({"row": range(len(self))}) if rows is None else rows.reset_index(drop=True)
-        self.at, self.sites, self.blocks = at, sites, blocks
+        self.at = at
+        self.sites = sites
+        self.blocks = blocks
         self.seed = 0
         self.permutation: Tensor | None = None  # For a null: each row gets the activations of the row named here.
 
@@ -155,7 +157,9 @@ class Dataset:
             rows=self.rows.iloc[index].reset_index(drop=True),
             mask=None if self.mask is None else self.mask[rows],
         )
-        part._groups, part._split, part.numbers = self.clusters[index], self.split[index], self.numbers[rows]
+        part._groups = self.clusters[index]
+        part._split = self.split[index]
+        part.numbers = self.numbers[rows]
         part._time = None if self._time is None else self._time[index]
         if vars(part).pop("truth", None) is None:
             part._taken_from = self._taken_from[0], self._taken_from[1][rows]
@@ -186,7 +190,8 @@ class Dataset:
             rows=pd.DataFrame({"example": example, "step": step}),
             blocks=self.blocks,
         )
-        index, steps.seed = example.numpy(), self.seed
+        index = example.numpy()
+        steps.seed = self.seed
         given = (self._groups, self._split, self._time)
         steps._groups, steps._split, steps._time = (None if part is None else part[index] for part in given)
         steps._has_own_groups = self._has_own_groups

@@ -47,8 +47,10 @@ def score_over_folds(scan: Scan, site: SiteName) -> Estimate:
 
 
 def _score_over_folds(scan: Scan, site: SiteName) -> Estimate:
-    dataset, target = scan._task.dataset, scan.target
-    states, search = scan._fits.activations.stream(site), scan._fits.search_for(scan._task)
+    dataset = scan._task.dataset
+    target = scan.target
+    states = scan._fits.activations.stream(site)
+    search = scan._fits.search_for(scan._task)
     kept = scan._task.used & ~scan._at(site).left_out
     output = scan._test_output(site)
     for held_out, validation in _further_folds(dataset):

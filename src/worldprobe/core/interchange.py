@@ -61,7 +61,8 @@ class Interchange:
 
     def __init__(self, condition: Condition, target: str, loss: TaskLoss, part: OwnPart | None = None) -> None:
         self._part = part
-        self.scan, self.subject = condition.scan(target), condition.subject
+        self.scan = condition.scan(target)
+        self.subject = condition.subject
         self.data = condition.read(condition._context._dataset_of(target))
         self._target, self._loss, self._example = target, loss, example_numbers(self.data)
         self._is_per_step = isinstance(self.data.inputs, Steps)
@@ -83,7 +84,8 @@ class Interchange:
         # In a random order within each step, a row's donors are the rows that follow it.
         rows = rows[self._step[rows].argsort(stable=True)]
         _, group, counts = self._step[rows].unique_consecutive(return_inverse=True, return_counts=True)
-        first, count = (counts.cumsum(0) - counts)[group], counts[group]
+        first = (counts.cumsum(0) - counts)[group]
+        count = counts[group]
         may_receive = count > 2
         if self._is_per_step and not self._loss.has_steps and self._loss.mask is not None:
             # Such a loss cannot score one step alone, and only a swap at the last leaves the others as they were.
@@ -128,10 +130,12 @@ class Interchange:
 
     def _losses_against(self, outputs: Any, rows: Tensor, sources: Tensor) -> Iterator[Tensor]:
         """For each of the `sources` (several, b): the loss (b,) of the `rows` (b,), if the target were as in those."""
-        examples, name = self._example[rows], self._target
+        examples = self._example[rows]
+        name = self._target
         truth = self._loss.truth_of(examples)
         place = (torch.arange(len(rows)), self._step[rows]) if self._is_per_step else slice(None)
-        values, given_by = self._loss.values_of(name), self._example[sources]
+        values = self._loss.values_of(name)
+        given_by = self._example[sources]
         for theirs in values[given_by, self._step[sources]] if self._is_per_step else values[given_by]:
             truth[name][place] = theirs
             losses = self._loss(outputs, examples, truth)
@@ -146,7 +150,8 @@ class Interchange:
 
     def _losses_after(self, split: str, trials: Callable[[Tensor], Sequence[list[Intervention]]]) -> list[SwapLosses]:
         """After each of the sets of interventions that `trials` gives for some pairs (b,)."""
-        part, found = self.data.take(self.pairs[split].rows), []
+        part = self.data.take(self.pairs[split].rows)
+        found = []
         batches = self.subject.batches(part)
         for batch in batches:
             every = self.subject._run_each(part.take(batch), trials(batch))
@@ -155,14 +160,16 @@ class Interchange:
 
     def losses(self, split: str, site: SiteName, bases: Sequence[Tensor]) -> list[SwapLosses]:
         """After a swap at `site` within each of the `bases` (d, r)."""
-        donors, place = self._donor_states(split, site)[:, 0], Site(site, "read")
+        donors = self._donor_states(split, site)[:, 0]
+        place = Site(site, "read")
         return self._losses_after(
             split, lambda pairs: [[Intervention(place, Swap(one.to(donors), donors[pairs]))] for one in bases]
         )
 
     def whole_site_losses(self, split: str, site: SiteName) -> SwapLosses:
         """After the donors' whole states are put in at `site`."""
-        donors, place = self._donor_states(split, site)[:, 0], Site(site, "read")
+        donors = self._donor_states(split, site)[:, 0]
+        place = Site(site, "read")
         return self._losses_after(split, lambda pairs: [[Intervention(place, ByRow(Replace, donors[pairs]))]])[0]
 
     def unedited(self, split: str) -> SwapLosses:
@@ -199,7 +206,8 @@ class Interchange:
 
     def training_loss(self, site: SiteName) -> Callable[[Tensor, Tensor, Tensor], Tensor]:
         """The mean loss against the donors' truth, of a basis (d, r), training pairs (b,) and a donor for each."""
-        (rows, donors), states = self.pairs["train"], self._donor_states("train", site)
+        (rows, donors) = self.pairs["train"]
+        states = self._donor_states("train", site)
         if site not in self._resumed:  # All ranks share what comes before the site. One site's is kept at a time.
             self._resumed = {site: self.subject._resumed(self.data.take(rows), Site(site, "read"))}
         resume = self._resumed[site]

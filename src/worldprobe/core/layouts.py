@@ -64,7 +64,8 @@ def _parts_of(value: Any) -> dict[Any, Any]:
 
 def _parameters_of(distribution: Distribution) -> dict[str, Any]:
     """Those that it was built from. It adds others, such as the logits of its probabilities, as they are asked for."""
-    held, takes = vars(distribution), inspect.signature(type(distribution)).parameters
+    held = vars(distribution)
+    takes = inspect.signature(type(distribution)).parameters
     if inner := {name: part for name, part in held.items() if isinstance(part, Distribution)}:
         return inner | {name: held[name] for name in takes if isinstance(held.get(name), int | Tensor)}
     tensors = {name: part for name, part in held.items() if isinstance(part, Tensor) and not name.startswith("_")}
@@ -169,7 +170,8 @@ class _TrialBatches:
         ]
         if len(grown) != 1 or 3 * small.shape[grown[0]] != 2 * large.shape[grown[0]]:
             return
-        axis, steps = grown[0], small.shape[grown[0]] // 2
+        axis = grown[0]
+        steps = small.shape[grown[0]] // 2
         if steps == 1:
             others = [other for other, size in enumerate(small.shape) if other != axis and self.is_length(size)]
             yield from (Layout(axis, other) for other in [*others, None])
@@ -178,16 +180,19 @@ class _TrialBatches:
 
     def agree(self, small: Tensor, large: Tensor, has_steps: bool) -> bool:
         """Whether the shared examples have the same values in the two views, (2, steps, ...) and (3, steps, ...)."""
-        one, other = small, large[1:]
+        one = small
+        other = large[1:]
         if one.shape == other.shape and has_steps and self.real is not None:
             real = self.real[:, : one.shape[1]].to(one.device)
-            one, other = one[real], other[real]
+            one = one[real]
+            other = other[real]
         return nearly_equal(one, other)
 
 
 def layouts_by_trial(run: Callable[[Tensor], Any], count: int, mask: Tensor | None) -> dict[Place, Layout]:
     """Of the outputs that `run` gives for some row numbers, among `count` examples with this `mask`."""
-    trial, layouts = _TrialBatches.of(count, mask), {}
+    trial = _TrialBatches.of(count, mask)
+    layouts = {}
     larger = tensors_in(run(trial.large))
     for place, tensor in tensors_in(run(trial.small)).items():
         for layout in trial.layouts(tensor, larger.get(place, tensor)):

@@ -76,7 +76,8 @@ class MeasurementLog:
         self, scan: Scan, item: str | None = None, title: str | None = None, chance: float | None = None
     ) -> None:
         """Every score at every site. The report draws them beside those of the same scan on the controls."""
-        here, item = self.under(**scan.labels), item or scan.name
+        here = self.under(**scan.labels)
+        item = item or scan.name
         for site in scan.sites:
             for (column, metric), estimate in scan.scores(site).items():
                 here.add(metric, estimate, column or item, site=site)

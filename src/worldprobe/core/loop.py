@@ -168,7 +168,8 @@ def _roles(controls: Iterable[Condition]) -> dict[str, dict[str, str | None]]:
 
 def _over_training(study: Study, context: Context, title: str, newest: Verdict) -> list[dict[str, Any]]:
     """The claim's verdict at each checkpoint, oldest first, with the contrast that decided it."""
-    claim, verdicts = study.claims[title], []
+    claim = study.claims[title]
+    verdicts = []
     for model in context.models[:-1]:
         unsaved = MeasurementLog(Findings(), {"experiment": claim.experiment})
         verdict = judge(title, claim, claim.evidence(context._about(model)), unsaved, study.clusters)
@@ -178,7 +179,8 @@ def _over_training(study: Study, context: Context, title: str, newest: Verdict) 
 
 def _bring_up_to_date(study: Study, context: Context, folder: RunFolder, name: str, key: str) -> str:
     """Returns what was done, in words."""
-    start, held = time.monotonic(), Findings.key_of(folder.part(name))
+    start = time.monotonic()
+    held = Findings.key_of(folder.part(name))
     if _runs_users_code(study, context, name):
         if folder.has_part(name):
             log.info("%s runs code of your own, so it is measured again. Stored activations are reused.", name)

@@ -96,7 +96,8 @@ class Task:
 
     def scores(self, output: Tensor, left_out: Tensor) -> Scores:
         """Of a probe's `output` (n, k) on the test rows. The replicates stay the same, so that differences pair."""
-        test, scored = self.masks["test"], self.scored("test", left_out)
+        test = self.masks["test"]
+        scored = self.scored("test", left_out)
         if torch.equal(test, scored):
             return self.target.scores(output, test, self.jackknife)
         return self.target.scores(output, scored, Jackknife(self.jackknife.kept[:, scored[test]]))
@@ -130,7 +131,9 @@ class Fits:
         search: Search,
         leader: "Callable[[str], Scan] | None" = None,
     ) -> None:
-        self.activations, self.tasks, self.search = activations, tasks, search
+        self.activations = activations
+        self.tasks = tasks
+        self.search = search
         self._leader = leader
         self._device = fitting_device()  # A scan may be asked for its probes after the call that made it has ended.
         self._results: dict[tuple[SiteName, Hashable], _SiteResult] = {}
@@ -214,7 +217,8 @@ class Fits:
         for (key, one), held_out, output in zip(fitted.items(), tuned, final, strict=True):
             # Sites are compared on the same rows, so that none is chosen for leaving out the hard ones.
             held_out[compared & ~validation] = encoded[key][train].mean(dim=0).to(held_out.dtype)
-            merit, scores = tasks[key].target.merit(held_out, compared), tasks[key].scores(output, left_out)
+            merit = tasks[key].target.merit(held_out, compared)
+            scores = tasks[key].scores(output, left_out)
             self._results[site, key] = _SiteResult(one.probe, merit, scores, corrupt_states, corrupt_targets)
 
 
@@ -229,7 +233,9 @@ class Scan:
     """
 
     def __init__(self, fits: Fits, key: Hashable, labels: Mapping[str, Any]) -> None:
-        self._fits, self._key, self._task = fits, key, fits.tasks[key]
+        self._fits = fits
+        self._key = key
+        self._task = fits.tasks[key]
         self.name = self._task.name
         self.target: Any = self._task.dataset.truth[self.name]  # Of whichever class the dataset was given.
         self.sites = fits.activations.sites
@@ -294,7 +300,8 @@ class Scan:
 
     def score(self, site: SiteName | None = None) -> Estimate:
         """On the test rows, by the target's own `metric`."""
-        site, metric = self.site if site is None else site, self.target.metric
+        site = self.site if site is None else site
+        metric = self.target.metric
         return self.scores(site)[None, metric].labelled(**self.labels, site=site, item=self.name, metric=metric)
 
     def _constant_output(self) -> Tensor:
@@ -324,7 +331,8 @@ class Scan:
 
     def predict(self, site: SiteName | None = None) -> Tensor:
         """The probe's output for every row: (n, k), as the target is `encoded`."""
-        site, activations = self.site if site is None else site, self._fits.activations
+        site = self.site if site is None else site
+        activations = self._fits.activations
         return in_order(lambda: activations.blocks(site), len(activations), [self.probe(site).predict])[0]
 
     @property

@@ -48,9 +48,12 @@ class SpanInterchange(Interchange):
         if self._span is None or site not in self.subject.sites_of(self._tokens):
             return super().whole_site_losses(split, site)
         recipients, donors = self.pairs[split]
-        example, offset = self._tokens.inputs.example, offsets_from_end(self._span)[self._span]
+        example = self._tokens.inputs.example
+        offset = offsets_from_end(self._span)[self._span]
         lengths = self._span.sum(dim=1)
-        rows, found, order = torch.isin(example, recipients).nonzero()[:, 0], [], []
+        rows = torch.isin(example, recipients).nonzero()[:, 0]
+        found = []
+        order = []
         for batch in self.subject.batches(self._tokens.take(rows)):
             own = rows[batch]
             pair = torch.searchsorted(recipients, example[own])

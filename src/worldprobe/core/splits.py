@@ -29,7 +29,8 @@ def warn_of_leaks(split: np.ndarray | None, clusters: np.ndarray) -> None:
     """A `split` (n,) that the user gave may cut through the `clusters` (n, k)."""
     if split is None:
         return
-    fitted, tested = clusters[np.isin(split, SPLITS[:2])], clusters[split == "test"]
+    fitted = clusters[np.isin(split, SPLITS[:2])]
+    tested = clusters[split == "test"]
     if shared := len(np.intersect1d(fitted, tested)):
         logging.getLogger("worldprobe").warning(
             "%d groups or repeated inputs lie both in the test rows and in those that probes are fitted on, so scores "
@@ -40,7 +41,9 @@ def warn_of_leaks(split: np.ndarray | None, clusters: np.ndarray) -> None:
 
 def linked(labels: Sequence[np.ndarray]) -> np.ndarray:
     """A cluster for each row (n,), where rows that share a value of any of the `labels`, each (n, k), are in one."""
-    rows, ends, nodes = len(labels[0]), [], len(labels[0])
+    rows = len(labels[0])
+    ends = []
+    nodes = len(labels[0])
     for columns in labels:
         codes = pd.factorize(columns.T.ravel(), use_na_sentinel=False)[0]
         ends.append(nodes + codes)
@@ -61,7 +64,8 @@ def split_clusters(
         100
     """
     names, member = np.unique(np.asarray(clusters), return_inverse=True)
-    tested, validated = round(len(names) * test), round(len(names) * validation)
+    tested = round(len(names) * test)
+    validated = round(len(names) * validation)
     if not tested or not validated:
         raise InputError(
             f"The rows form only {len(names)} clusters of equal inputs or groups, which is too few to split three "

@@ -53,7 +53,9 @@ class Study:
         identity: Mapping[str, Mapping[str, Any]] | None = None,
         describe: Callable[[Context], Mapping[str, Any]] | None = None,
     ) -> None:
-        self.name, self.clusters, self.shared = name, clusters, shared
+        self.name = name
+        self.clusters = clusters
+        self.shared = shared
         self.question = question or f"What does it hold of {name}?"
         self._examples = datasets if isinstance(datasets, Dataset) else None
         self.datasets = _by_kind_of_truth(datasets) if isinstance(datasets, Dataset) else datasets
@@ -68,8 +70,11 @@ class Study:
         if claims is None:
             standard = standard_claims(self._targets, use=True) if "decode" in self.experiments else {}
             claims = {title: claim for title, claim in standard.items() if claim.experiment in self.experiments}
-        self.claims, self.probes, self.settings = dict(claims), dict(probes or {}), dict(settings or {})
-        self.identity, self.describe = identity, describe
+        self.claims = dict(claims)
+        self.probes = dict(probes or {})
+        self.settings = dict(settings or {})
+        self.identity = identity
+        self.describe = describe
         self._check()
 
     def _check(self) -> None:

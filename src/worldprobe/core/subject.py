@@ -30,7 +30,8 @@ class _Watch(RowChanges):
     """Changes nothing. For each of `count` rows, it keeps the `sums` (count, d) of the states and their `visits`."""
 
     def __init__(self, count: int) -> None:
-        self.sums, self.visits = torch.zeros(count, 1), torch.zeros(count)
+        self.sums = torch.zeros(count, 1)
+        self.visits = torch.zeros(count)
 
     def __len__(self) -> int:
         return len(self.visits)
@@ -189,7 +190,8 @@ class Subject:
 
     def read_batch(self, dataset: Dataset, number: int, rows: Tensor) -> dict[SiteName, Tensor]:
         """Float32 (len(rows), d) for each site."""
-        found, states = self.read(dataset.take(rows)), {}
+        found = self.read(dataset.take(rows))
+        states = {}
         for site in self.sites_of(dataset):
             require_known("site", site, found, f" in what {self.name} read")
             states[site] = as_floats(found[site], f"The site {site}").to("cpu", torch.float32, copy=True).contiguous()

@@ -101,7 +101,8 @@ class Subspace:
         """That the outputs follow the swap: further than in random subspaces, and more surely than a twin's do."""
         if (checks := self._checks) is None:
             raise InputError("This subspace has no controls to be judged against. Fit it with controls=True.")
-        model, at_random = self.scores["model"], self.scores["random"]["share_followed"]
+        model = self.scores["model"]
+        at_random = self.scores["random"]["share_followed"]
         finding = (
             f"A swap of rank {self.rank} at {site_words(self.site)} moves the outputs "
             f"{model['share_followed'].value:z.0%} of the way to the donor's, against {at_random.value:z.0%} for the "
@@ -110,7 +111,8 @@ class Subspace:
         contrasts = [Contrast("the best random subspace", model["share_followed"], at_random, SMALLEST_SHARE)]
         # Where even a perfect swap has about the preference of chance, that score cannot tell a network from its twin.
         if "untrained" in self.scores and checks.best_donor_preference.bounds(Contrast.tail)[0] > 0.5 + _LEAD:
-            ours, theirs = model["donor_preference"], self.scores["untrained"]["donor_preference"]
+            ours = model["donor_preference"]
+            theirs = self.scores["untrained"]["donor_preference"]
             contrasts.append(Contrast("the same search on an untrained network", ours, theirs, _LEAD))
             finding += (
                 f". They fit the donor better than another example in {ours.value:.0%} of swaps, against "
@@ -147,7 +149,8 @@ def probe_subspace(swaps: Interchange, site: SiteName) -> Tensor:
 
     The probe's weights would not do. They favour directions with little noise, and so little to swap.
     """
-    probe, train = swaps.scan.probe(site), swaps.scan._task.masks["train"]
+    probe = swaps.scan.probe(site)
+    train = swaps.scan._task.masks["train"]
     states = only(swaps.data.activations.stream(site), train)
     readings = torch.zeros_like(swaps.scan.target.encoded)
     for rows, block in states():
@@ -178,11 +181,13 @@ def _of_rank(basis: Tensor, rank: int, seed: int) -> Tensor:
 def _trained(swaps: Interchange, site: SiteName, start: Tensor, search: SubspaceSearch) -> Subspace:
     """From the basis `start` (d, r). It stops once it has converged, or if no finite gradient reaches the site."""
     pairs, donors = swaps.pairs["train"].donors.shape
-    generator, loss_of = generator_for(swaps.data.seed, "alignment search"), swaps.training_loss(site)
+    generator = generator_for(swaps.data.seed, "alignment search")
+    loss_of = swaps.training_loss(site)
     weights = start.clone().requires_grad_()
     has_moved = not search.steps
     recent: deque[float] = deque(maxlen=-(-_RECENT_PAIRS // min(search.batch_size, pairs)))
-    mean, square = torch.zeros_like(start), torch.zeros_like(start)
+    mean = torch.zeros_like(start)
+    square = torch.zeros_like(start)
     with torch.enable_grad(), progress(f"Learning a subspace at {site}", search.steps) as advance:
         for step in range(search.steps):
             batch = torch.randperm(pairs, generator=generator)[: search.batch_size].sort().values
@@ -196,7 +201,8 @@ def _trained(swaps: Interchange, site: SiteName, start: Tensor, search: Subspace
             if len(recent) == recent.maxlen and fmean(recent) < swaps.attainable_loss:
                 return Subspace(site, torch.linalg.qr(weights.detach()).Q, _has_converged=True)
             # This is Adam, at a rate that falls to 0. PyTorch's own imports its compiler, which takes seconds.
-            mean, square = mean.lerp(gradient, 0.1), square.lerp(gradient.square(), 0.001)
+            mean = mean.lerp(gradient, 0.1)
+            square = square.lerp(gradient.square(), 0.001)
             direction = mean / (1 - 0.9 ** (step + 1)) / ((square / (1 - 0.999 ** (step + 1))).sqrt() + 1e-8)
             weights.data -= _LEARNING_RATE / len(start) ** 0.5 * (1 - step / search.steps) * direction
             advance(1)
@@ -218,7 +224,8 @@ def sites_to_search(swaps: Interchange) -> list[SiteName]:
 
 def search_subspace(swaps: Interchange, search: SubspaceSearch, sites: Sequence[SiteName]) -> Subspace:
     """The validation pairs choose among the `sites` first, and then the rank."""
-    seed, starts = swaps.data.seed, {site: probe_subspace(swaps, site) for site in sites}
+    seed = swaps.data.seed
+    starts = {site: probe_subspace(swaps, site) for site in sites}
 
     def ranks(site: SiteName) -> list[int]:
         width, least = starts[site].shape
@@ -243,7 +250,8 @@ def search_subspace(swaps: Interchange, search: SubspaceSearch, sites: Sequence[
             break
         wider_merit, wider = attempt(best.site, rank)
         if wider_merit > max(merit, _WORTH_A_RANK * merit):
-            merit, best = wider_merit, wider
+            merit = wider_merit
+            best = wider
     return best
 
 

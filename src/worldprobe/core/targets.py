@@ -125,7 +125,8 @@ class Target:
         return recoded
 
     def _encode_classes(self) -> None:
-        codes, self.grid = self.values, tuple(self.values.shape[1:])
+        codes = self.values
+        self.grid = tuple(self.values.shape[1:])
         if not self._is_coded:
             self.classes = self.classes or _distinct(_as_array(codes))
             codes = _codes(_as_array(codes), self.classes)
@@ -176,7 +177,9 @@ class Target:
         if not self.per_step:
             return self.take(example)
         part = copy.copy(self)
-        part.values, part.per_step, part._lengths = self.values[example, step], False, None
+        part.values = self.values[example, step]
+        part.per_step = False
+        part._lengths = None
         part._encode()
         return part
 
@@ -192,7 +195,8 @@ class Target:
         """`accuracy` takes the likeliest class. `balanced_accuracy` is the mean of the classes' own accuracies, so it
         takes the class that is likeliest for its size, and a rare one counts as much as any."""
         present = one_hot.view(len(one_hot), -1, len(self.classes))
-        codes, shares = present.argmax(dim=2), torch.from_numpy(self._class_shares)
+        codes = present.argmax(dim=2)
+        shares = torch.from_numpy(self._class_shares)
         right = self._predicted_codes(output).view_as(codes) == codes
         evenly = (output.view_as(present) / shares).where(shares > 0, -torch.inf)
         found = present * (self._predicted_codes(evenly).view_as(codes) == codes)[:, :, None]
@@ -204,7 +208,8 @@ class Target:
         """Of a probe's `output` (n, k) on the `test` (n,) rows, which are those of the `jackknife`."""
         if self.classes:
             return self._class_scores(output[test], self.encoded[test], jackknife)
-        output, truth = output[test], self.encoded[test]
+        output = output[test]
+        truth = self.encoded[test]
         if self.kind == "angle":
             turns = decode_angles(output, self.harmonics) - self._turns[test]
             errors = 360 * (turns - turns.round()).abs()

@@ -17,7 +17,8 @@ class Template:
 
     @classmethod
     def of(cls, text: str) -> "Template":
-        words, slots = [""], []
+        words = [""]
+        slots = []
         try:
             for literal, name, after_colon, after_bang in Formatter().parse(text):
                 words[-1] += literal

@@ -134,7 +134,8 @@ def evaluate_dreamer(
     episodes = checked_count("episodes", episodes, 2, _MOST_EPISODES)
     seed = checked_count("seed", seed, 0)
     steps = None if steps is None else checked_count("steps", steps)
-    place, loaded = choose_device(device), load_checkpoint(checkpoint)
+    place = choose_device(device)
+    loaded = load_checkpoint(checkpoint)
     environment = loaded.require_environment(environment)
     trained = f"{loaded.step:,} steps and {loaded.updates:,} updates"
     log.info("Evaluating %s (%s) on %d episodes of %s, on %s", loaded.path, trained, episodes, environment, place)

@@ -94,7 +94,8 @@ def load_checkpoint(source: str | os.PathLike[str] | None = None) -> Checkpoint:
         is_crafter = task.startswith("crafter_") if task else agent.shape.actions == _CRAFTER_ACTIONS
         return Checkpoint(agent, path, "crafter" if is_crafter else task, step, updates)
     with open_tensors(path, "agent") as stored:
-        record, weights = stored.record, {name: tensor.clone() for name, tensor in stored.items()}
+        record = stored.record
+        weights = {name: tensor.clone() for name, tensor in stored.items()}
     weights |= {f"slow{name}": tensor.clone() for name, tensor in weights.items() if name.startswith("val/")}
     agent = agent_from(Architecture(**record["architecture"]), weights)
     settings = record["settings"]

@@ -13,8 +13,10 @@ _PLAYING_COST, _PASS_COST, _RIDGE_COST, _MLP_COST = 1e8, 10, 8, 40_000
 
 def agent_costs(history: TrainingHistory, episodes: int, single_frames: int, captures: int) -> Costs:
     """`captures` is how often an agent goes through all the episodes."""
-    widths, agents = site_widths(history.shape).values(), len(history.snapshots)
-    weights, steps = 4 * count_weights(history.shape), episodes * _USUAL_STEPS
+    widths = site_widths(history.shape).values()
+    agents = len(history.snapshots)
+    weights = 4 * count_weights(history.shape)
+    steps = episodes * _USUAL_STEPS
     step_bytes = 3 * 64 * 64 + 4 * (3 * POOLED**2 + captures * sum(widths))
     single_frame_bytes = single_frames * 4 * (agents + 1) * sum(widths)
     probing = sum(_RIDGE_COST * width**2 + _MLP_COST * width for width in widths)

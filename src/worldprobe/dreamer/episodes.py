@@ -85,7 +85,8 @@ class Episodes(Frames):
     """The images stay on disk."""
 
     def __init__(self, paths: Sequence[Path], seed: int) -> None:
-        self._paths, self._seed = paths, seed
+        self._paths = paths
+        self._seed = seed
         tables = [Recording.load(path).rows for path in paths]
         self.rows = pd.concat(tables, ignore_index=True)
         self.numbers = torch.arange(len(self.rows)).split([len(table) for table in tables])
@@ -115,7 +116,8 @@ class Episodes(Frames):
         """A Crafter episode's map as it began: uint8 (y, x, 3)."""
         from worldprobe.dreamer.environments.crafter import Crafter
 
-        game, (shard, within) = Crafter(), divmod(episode, PER_SHARD)
+        game = Crafter()
+        (shard, within) = divmod(episode, PER_SHARD)
         game.reset(derive_seed(self._seed, _purpose(shard), within))
         return torch.from_numpy(game.terrain())
 

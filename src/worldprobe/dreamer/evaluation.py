@@ -82,13 +82,16 @@ def evaluate(
             )
             logging.getLogger("worldprobe").warning("%s", with_options(message))
 
-    chance, pixel_sum, frames = [], torch.zeros(64, 64, 3, dtype=torch.int64), 0
+    chance = []
+    pixel_sum = torch.zeros(64, 64, 3, dtype=torch.int64)
+    frames = 0
     for episode in play("Random policy", random_policy(agent.shape.actions)):
         chance.append(_outcome(episode))
         pixel_sum += episode.images.sum(0)
         frames += len(episode.images)
 
-    played, errors = [], []
+    played = []
+    errors = []
     for index, episode in enumerate(play("Agent", AgentPolicy(agent))):
         played.append(_outcome(episode))
         errors.append(
@@ -136,7 +139,8 @@ def prediction_errors(
 
     The agent sees the episode up to the start, and then dreams once under the actions that were really taken.
     """
-    states, actions = follow(agent, episode, generator), episode.column("action")
+    states = follow(agent, episode, generator)
+    actions = episode.column("action")
     errors: dict[tuple[int, str], np.ndarray] = {}
     for horizon in HORIZONS:
         starts = torch.tensor(range(0, len(actions) - horizon, _START_EVERY), dtype=torch.int64)

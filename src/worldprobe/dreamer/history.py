@@ -52,7 +52,9 @@ def _file_key(path: Path) -> str:
 
 def open_history(given: str | os.PathLike[str] | None, most: int, environment: str | None = None) -> TrainingHistory:
     """The newest checkpoint, and up to `most` in all, evenly spaced back to the first."""
-    paths, snapshots, shapes = list_checkpoints(given), {}, set()
+    paths = list_checkpoints(given)
+    snapshots = {}
+    shapes = set()
     for index in sorted(set(np.linspace(len(paths) - 1, 0, min(most, len(paths))).round().astype(int))):
         loaded = load_checkpoint(paths[index])
         environment = loaded.require_environment(environment)
@@ -60,5 +62,6 @@ def open_history(given: str | os.PathLike[str] | None, most: int, environment: s
         snapshots[loaded.step] = Snapshot(loaded.path, _file_key(loaded.path), loaded.step, loaded.updates)
     if len(shapes) > 1:
         raise InputError(f"{given} holds agents of different sizes. Give one checkpoint, or the folder of one run.")
-    name, in_order = given if given is None else os.fspath(given), [snapshots[at] for at in sorted(snapshots)]
+    name = given if given is None else os.fspath(given)
+    in_order = [snapshots[at] for at in sorted(snapshots)]
     return TrainingHistory(name, shapes.pop(), in_order, str(environment))

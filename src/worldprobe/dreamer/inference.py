@@ -52,11 +52,14 @@ def observe_frames(
         if reads_only:
             for site, steps in {"deter": states.deter, "logits": logits.flatten(2), "stoch": states.stoch}.items():
                 visit(site, steps, slice(None))
-        frames, kept = rows[real], State(states.deter[real], states.stoch[real])
+        frames = rows[real]
+        kept = State(states.deter[real], states.stoch[real])
         policy = see("policy", agent.pol.mlp(kept.features()), frames)
         yield frames, policy, see("decoder", agent.dec.feature_map(*kept).flatten(1), frames)
         going = at + _STEPS < end
-        at, end, state = at[going] + _STEPS, end[going], State(states.deter[-1, going], states.stoch[-1, going])
+        at = at[going] + _STEPS
+        end = end[going]
+        state = State(states.deter[-1, going], states.stoch[-1, going])
 
 
 @torch.no_grad()
@@ -65,7 +68,8 @@ def read_sites(agent: Agent, recording: Recording, generator: torch.Generator) -
 
     The rows must be whole episodes in order.
     """
-    shape, count = agent.shape, len(recording.rows)
+    shape = agent.shape
+    count = len(recording.rows)
     found = {site: torch.empty(count, width, device=agent.device) for site, width in site_widths(shape).items()}
 
     def keep(site: str, states: Tensor, frames: Tensor) -> Tensor:
@@ -96,7 +100,10 @@ def imagine_rollout(agent: Agent, start: State, actions: Sequence[Tensor | None]
 
     Each is (N,), or None for the policy's own draw.
     """
-    shape, device, state, states = agent.shape, agent.device, start, []
+    shape = agent.shape
+    device = agent.device
+    state = start
+    states = []
     for given in actions:
         noise = draw_noise(generator, len(state.deter), shape.stoch + shape.actions).to(device)
         action = (

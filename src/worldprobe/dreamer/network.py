@@ -77,7 +77,8 @@ class AgentNetwork:
 
     def encode(self, examples: Dataset) -> Batch:
         """Its inputs are the episodes' frames end to end, as a recording, and the noise for each."""
-        source, real = examples.inputs.source, examples.mask
+        source = examples.inputs.source
+        real = examples.mask
         assert real is not None
         frames = (examples.inputs.chosen[:, None] + torch.arange(real.shape[1]))[real]
         purpose = "paper" if isinstance(source, SingleFrames) else examples.at
@@ -92,13 +93,15 @@ class AgentNetwork:
         self, batch: Batch, sites: Collection[SiteName], visit: Visit, *, reads_only: bool = False
     ) -> AgentOutputs | None:
         """The outputs are for the episodes' frames end to end."""
-        agent, (recording, noise) = self.agent, batch.inputs
+        agent = self.agent
+        (recording, noise) = batch.inputs
         episode, step = batch.masks[STEPS].to(self.device).nonzero().T
 
         def see(site: str, states: Tensor, frames: Tensor) -> Tensor:
             if site not in sites:
                 return states
-            first, last = int(step[frames].min()), int(step[frames].max())
+            first = int(step[frames].min())
+            last = int(step[frames].max())
             places = (episode[frames], step[frames] - first)
             padded = states.new_zeros(batch.count, last - first + 1, states.shape[1]).index_put_(places, states)
             return states if (changed := visit(site, padded, first)) is padded else changed[places]

@@ -26,7 +26,8 @@ class AgentPolicy:
     """Samples the agent's actions, and carries its recurrent `state`."""
 
     def __init__(self, agent: Agent) -> None:
-        self.agent, self.state = agent, agent.dyn.blank(1)
+        self.agent = agent
+        self.state = agent.dyn.blank(1)
 
     def __call__(
         self, images: Tensor, previous: Tensor, is_first: Tensor, generators: Sequence[torch.Generator]
@@ -79,7 +80,10 @@ class Player:
     """
 
     def __init__(self, environments: Sequence[Environment], policy: Policy, seed: int, purpose: str) -> None:
-        self.environments, self.policy, self.seed, self.purpose = environments, policy, seed, purpose
+        self.environments = environments
+        self.policy = policy
+        self.seed = seed
+        self.purpose = purpose
         self.places = [Place(lane, []) for lane in range(len(environments))]
 
     def step(self, episodes: float = float("inf")) -> list[Frame]:
@@ -105,7 +109,8 @@ class Player:
                 self.places[lane].actions.append(action)
 
     def _see(self, lane: int) -> Step:
-        environment, (episode, actions) = self.environments[lane], self.places[lane]
+        environment = self.environments[lane]
+        (episode, actions) = self.places[lane]
         if actions:
             return environment.step(actions[-1])
         return environment.reset(derive_seed(self.seed, self.purpose, episode))

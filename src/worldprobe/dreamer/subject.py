@@ -44,7 +44,8 @@ class _FrameSubject(Subject):
 class Pixels(_FrameSubject):
     """The frame itself, pooled."""
 
-    key, sites = POOLED, ("pixels",)
+    key = POOLED
+    sites = ("pixels",)
 
     def read(self, dataset: Dataset) -> dict[SiteName, Tensor]:
         images = dataset.inputs.source.take(dataset.inputs.chosen).images
@@ -95,7 +96,9 @@ class AgentSubject(_FrameSubject, NetworkSubject[AgentNetwork], ImaginesFrames):
         return AgentOutputs(*(part[frames] for part in super().run(steps, interventions)))
 
     def imagine(self, start: Mapping[str, Tensor], actions: Tensor, steps: Sequence[int], visit: VisitStep) -> Tensor:
-        agent, state, frames = self.network.agent, self._state(start), {}
+        agent = self.network.agent
+        state = self._state(start)
+        frames = {}
         generator = generator_for(self.network.seed, "dreaming")
         for step, action in enumerate(actions.to(self.device), start=1):
             noise = draw_noise(generator, len(action), agent.shape.latents, agent.shape.classes).to(self.device)
@@ -118,11 +121,13 @@ def _as_steps(dataset: Dataset) -> Dataset:
     """The same rows, as steps of the episodes that they lie in. With no history, each frame is an episode."""
     if isinstance(dataset.inputs, Steps):
         return dataset
-    source, frames = dataset.inputs.source, dataset.inputs.chosen
+    source = dataset.inputs.source
+    frames = dataset.inputs.chosen
     begins = torch.tensor(source.rows["is_first"].to_numpy(), dtype=torch.bool) | (dataset.at != "history")
     numbers, episode = (begins.cumsum(0) - 1)[frames].unique(return_inverse=True)
     bounds = torch.cat([begins.nonzero()[:, 0], torch.tensor([len(source)])])
-    starts, lengths = bounds[numbers], bounds.diff()[numbers]
+    starts = bounds[numbers]
+    lengths = bounds.diff()[numbers]
     real = torch.arange(int(lengths.max())) < lengths[:, None]
     episodes = Dataset(source[starts], groups=numbers, split=["unused"] * len(starts), mask=real, at=dataset.at)
     return Dataset(Steps(episodes, episode, frames - starts[episode]))

@@ -117,7 +117,8 @@ class Playthrough:
 
     def advance(self, actions: np.ndarray) -> None:
         """Takes the `actions` (n, ...) in the lanes that are still playing."""
-        moved, self.playing = self.playing, []
+        moved = self.playing
+        self.playing = []
         self.step += 1
         self.taken.append(actions)
         for lane, action in zip(moved, within_space(actions[moved], self.arena.action_space), strict=True):

@@ -63,7 +63,8 @@ class _LiveOwnPart:
         for group, rows in in_groups(fitted, part.group):
             if len(rows) >= _FEWEST_ROWS:
                 rows = rows[:: 1 + len(rows) // _MOST_REFERENCE_ROWS]
-                columns, own = recorded[rows] / self._scale, part.own[rows].double()
+                columns = recorded[rows] / self._scale
+                own = part.own[rows].double()
                 self._references[group] = (columns, own, slopes(columns, own))
 
     def _columns(self, truth: Mapping[str, Tensor]) -> Tensor:
@@ -107,8 +108,10 @@ class _ShadowedPlay(Playthrough):
 class _ErasingInPlay:
     """The `EditKind` that removes a target's own part at each step. Its effect is the fall in the return."""
 
-    metric, control_words = "share_lost", "the worst random edit"
-    may_lower_the_loss, is_made_at_one_step = True, False
+    metric = "share_lost"
+    control_words = "the worst random edit"
+    may_lower_the_loss = True
+    is_made_at_one_step = False
 
     def __init__(self, episodes: PolicyEpisodes, part: OwnPart, restoring: Restoring | None) -> None:
         self.episodes = episodes
@@ -200,7 +203,8 @@ def _pushed(bases: Tensor, amounts: Tensor, states: Tensor) -> Tensor:
 
 
 def _erase_target(context: Context, episodes: PolicyEpisodes, name: str, log: MeasurementLog) -> Evidence:
-    policy, part = context.model.subject, own_part_by_step(context, name)
+    policy = context.model.subject
+    part = own_part_by_step(context, name)
     restoring = best_restoring(context, episodes, name)
     kind = _ErasingInPlay(episodes, part, restoring)
     holders = holders_at(context, part, policy.sites_in_play([*policy.carried_sites(), *policy.sites]))

@@ -23,7 +23,8 @@ _RETURNS = {
 
 
 def _evidence(kind: Restoring, found: TestedEdit, log: MeasurementLog) -> Evidence:
-    splices, edit = kind.splices, found.edit
+    splices = kind.splices
+    edit = found.edit
     here = log.under(variant="chosen", site=edit.site, dimensions=edit.rank)
     returns = {
         words: here.add("return", found.jackknife.mean(values), edit.part.name, condition=condition)

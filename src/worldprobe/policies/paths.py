@@ -53,7 +53,8 @@ def log_paths(
     policy: PolicySubject, kind: Restoring, edit: TargetEdit, path: Targets | None, log: MeasurementLog
 ) -> None:
     """They are the first test episodes whose donor has another target, and are not chosen by how they end."""
-    splices, part = kind.splices, edit.part
+    splices = kind.splices
+    part = edit.part
     tested = kind.examples("test")
     differs = kind.changes(part, splices.rows(tested), "test", torch.arange(len(tested))).any(dim=1)
     shown = tested[(~differs).int().argsort(stable=True)[:_SHOWN_EPISODES]].sort().values
@@ -68,7 +69,8 @@ def log_paths(
         name = None
     truth = splices.episodes.truth[part.name]
     for lane, episode in enumerate(shown.tolist()):
-        step, donor = int(splices.steps[episode]), int(splices.donors[episode])
+        step = int(splices.steps[episode])
+        donor = int(splices.donors[episode])
         for condition, game in zip(("own state", "unedited", "model"), [own, *filming.games], strict=True):
             log.plot_data(
                 "policy paths",

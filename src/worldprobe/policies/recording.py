@@ -234,7 +234,8 @@ def _as_target(name: str, values: Tensor, kind: str | None) -> Target:
 
 def _kind_of(values: Tensor) -> str:
     """A single whole number with few values is a label, unless it moves in steps of 1 among more than two of them."""
-    count, moves = len(values.unique()), values.diff(dim=1).abs()
+    count = len(values.unique())
+    moves = values.diff(dim=1).abs()
     if values.shape[2] > 1 or (values != values.round()).any() or count > _MOST_CLASSES:
         return "number"
     return "number" if count > 2 and moves.max() == 1 else "class"

@@ -30,8 +30,10 @@ class Restoring:
     A policy that keeps a window or a cache of earlier steps has no one carried state, so each of those steps is edited.
     """
 
-    metric, control_words = "share_restored", "the best random edit"
-    may_lower_the_loss, is_made_at_one_step = False, False
+    metric = "share_restored"
+    control_words = "the best random edit"
+    may_lower_the_loss = False
+    is_made_at_one_step = False
 
     def __init__(self, policy: PolicySubject, splices: Splices) -> None:
         self.splices = splices

@@ -142,7 +142,10 @@ class _SplicedNetwork:
         self._policy = policy
         self._splices = splices
         self._watched = watched
-        self.name, self.key, self.device, self.dtype = policy.name, policy.key, policy.device, policy.dtype
+        self.name = policy.name
+        self.key = policy.key
+        self.device = policy.device
+        self.dtype = policy.dtype
 
     def sites(self) -> Mapping[SiteName, SiteInfo]:
         return self._policy.network.sites()

@@ -47,7 +47,8 @@ def policy_study(
     **description: Any,
 ) -> Study:
     """`examples` are the `episodes` as a dataset. A `loss` serves the standard claims that are about the outputs."""
-    standard, claims = standard_claims(examples.truth, use=True), {}
+    standard = standard_claims(examples.truth, use=True)
+    claims = {}
     for target in examples.truth:
         named = target if len(examples.truth) > 1 else f"{target}, together with what goes with it,"
         claims[f"{target}_needed"] = replace(
@@ -82,7 +83,8 @@ def policy_study(
 
 def notes_on(episodes: PolicyEpisodes) -> list[str]:
     """What a reader should know of the episodes, in sentences."""
-    arena, notes = episodes.arena, []
+    arena = episodes.arena
+    notes = []
     if cut := int(episodes.is_cut_off.sum()):
         notes.append(
             f"{cut:,} of {len(episodes):,} episodes had not ended after {arena.steps:,} steps, and were cut off there. "

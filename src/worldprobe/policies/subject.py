@@ -78,7 +78,8 @@ def _jumbled(episodes: PolicyEpisodes) -> Dataset:
 
     That takes inputs that differ from row to row and from step to step, and real episodes may be nearly all alike.
     """
-    generator, steps = generator_for(0, "jumbled"), episodes.real.shape[1]
+    generator = generator_for(0, "jumbled")
+    steps = episodes.real.shape[1]
     real = episodes.real.nonzero()
     # A cue may be shown only at the start of a long episode.
     places = torch.cat([real[real[:, 1] == 0], real[torch.randperm(len(real), generator=generator)]])

@@ -44,7 +44,8 @@ class UnrolledPolicy(nn.Module):
     def forward(self, source: Mapping[str, Tensor] | Feed) -> Tensor:
         """From recorded tensors (episodes, steps, ...) or a feed, to `ActionLayout.outputs` (episodes, steps, k)."""
         feed = _RecordedFeed(source) if isinstance(source, Mapping) else source
-        state, outputs = None, []
+        state = None
+        outputs = []
         while (tensors := feed.observe()) is not None:
             returned = self.policy(assembled(self._form, tensors), state)
             if not isinstance(returned, tuple | list) or len(returned) != 2:

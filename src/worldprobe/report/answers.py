@@ -126,11 +126,14 @@ class RunFacts:
             reasons = "That takes edits of the running network, and this run has judged none."
             return Answer(target, "not run", "Not tested", reasons, cards[0].name if cards else "")
         if "supported" in verdicts:
-            verdict, headline = "supported", "Yes" if len(verdicts) == 1 else "By one test, but not by all"
+            verdict = "supported"
+            headline = "Yes" if len(verdicts) == 1 else "By one test, but not by all"
         elif verdicts == {"not supported"}:
-            verdict, headline = "not supported", "No sign of it"
+            verdict = "not supported"
+            headline = "No sign of it"
         else:
-            verdict, headline = "inconclusive", "Not settled"
+            verdict = "inconclusive"
+            headline = "Not settled"
         first = next(card for card in tested if card.verdict == verdict)
         return Answer(target, verdict, headline, " ".join(map(self._use, tested)), first.name)
 
@@ -163,7 +166,8 @@ def _holds(facts: RunFacts, scan: ScanRows, cards: Mapping[str, Card]) -> Answer
     """Only a target that leads every control that it was set against gets a green answer."""
     tested = {kind: card for kind, card in cards.items() if card.verdict != "not run"}
     reasons = [facts.reading(scan, "it", [tested[kind] for kind in ("learned", *_BY_INPUTS) if kind in tested])]
-    decodable, learned = cards["decodable"], tested.get("learned")
+    decodable = cards["decodable"]
+    learned = tested.get("learned")
     if decodable.verdict != "supported":
         headline = {"not supported": "No sign of it", "not run": "Not tested"}.get(decodable.verdict, "Not settled")
         return Answer(scan.title, decodable.verdict, headline, reasons[0], decodable.name)
@@ -173,21 +177,24 @@ def _holds(facts: RunFacts, scan: ScanRows, cards: Mapping[str, Card]) -> Answer
         kind for wanted in ("not supported", "inconclusive") for kind in by_inputs if cards[kind].verdict == wanted
     ]
     if learned is None:
-        verdict, headline, card = "not run", "Readable, but untested against an untrained network", decodable
+        verdict = "not run"
+        headline = "Readable, but untested against an untrained network"
+        card = decodable
     elif learned.verdict != "supported":
         # A stored run with no `beyond_inputs` has set `learned` against the twins and the inputs together.
         shortfall = _shortfall("learned" if "beyond_inputs" in cards else "both", learned)
-        verdict, headline, card = learned.verdict, f"Readable, but {shortfall}", learned
+        verdict = learned.verdict
+        headline = f"Readable, but {shortfall}"
+        card = learned
     elif short:
         card = cards[kind := short.pop(0)]
-        verdict, headline = "inconclusive", f"Learned, but {_shortfall(kind, card)}"
+        verdict = "inconclusive"
+        headline = f"Learned, but {_shortfall(kind, card)}"
     else:
         is_untested = "beyond_inputs" in cards and not by_inputs
-        verdict, headline, card = (
-            "supported",
-            "Yes, though untested against its inputs" if is_untested else "Yes",
-            learned,
-        )
+        verdict = "supported"
+        headline = "Yes, though untested against its inputs" if is_untested else "Yes"
+        card = learned
     if card in (learned, decodable) and verdict != "supported" and by_inputs and not short:
         reasons.append("It holds more than its inputs alone show.")
     for kind in [*short, "beyond_output"]:
@@ -221,7 +228,9 @@ def _further(card: Card) -> Answer:
 def standard_overview(facts: RunFacts, paragraphs: Sequence[str]) -> Overview:
     """For each scanned target that has claims named like the standard ones."""
     answers: dict[str, list[Answer]] = {HOLDS: [], WHERE: [], USES: [], MOVES: []}
-    every, meanings, answered = facts.cards, [], set[str]()
+    every = facts.cards
+    meanings = []
+    answered = set[str]()
     for scan in facts.view.scans():
         names = {kind: f"{scan.item}_{kind}" for kind in (*_ANSWERED, *_BY_GEOMETRY.values())}
         cards = {kind: every[name] for kind, name in names.items() if name in every}

@@ -68,7 +68,9 @@ class Panel:
     """A figure with its tables, and a sentence on `reading` it. Views with nothing to show are dropped."""
 
     def __init__(self, name: str, title: str, reading: str, views: Iterable[View]) -> None:
-        self.name, self.title, self.reading = name, title, reading
+        self.name = name
+        self.title = title
+        self.reading = reading
         self.views = [
             view for view in views if view.figure or view.search or any(table.length for table in view.tables)
         ]
@@ -79,7 +81,9 @@ class Section:
     """The panels of some `experiments`. Panels with nothing to show are dropped."""
 
     def __init__(self, experiments: Sequence[str], title: str, opening: str, panels: Iterable[Panel]) -> None:
-        self.experiments, self.title, self.opening = experiments, title, opening
+        self.experiments = experiments
+        self.title = title
+        self.opening = opening
         self.name = experiments[0]
         self.panels = [panel for panel in panels if panel.views]
 

@@ -182,7 +182,8 @@ class Card:
         return [lead for lead in self.leads if lead is not self.deciding]
 
     def _lead(self, comparison: Mapping[str, Any]) -> Criterion:
-        name, effect = comparison["comparator"], comparison["effect"]
+        name = comparison["comparator"]
+        effect = comparison["effect"]
         standing = _standing_by_bounds(comparison)
         if self.obstacle or comparison.get("verdict", standing) != standing:
             standing = SET_ASIDE

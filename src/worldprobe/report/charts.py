@@ -61,7 +61,8 @@ def _value_axis(facet: Facet, facets: Sequence[Facet]) -> dict[str, Any]:
     """Facets with one scale share a range. It follows the values, so that one wild interval cannot flatten them."""
     marks = [m for one in facets if one.scale == facet.scale for line in one.lines.values() for m in line.values()]
     values = [0, facet.guide or 0, *(facet.scale.span or ()), *(mark.value for mark in marks)]
-    low, high = min(values), max(values)
+    low = min(values)
+    high = max(values)
     if facet.scale.unit == "%":
         high = max(high, low + _NARROWEST_SHARE)
     width = high - low or 1
@@ -73,7 +74,8 @@ def _value_axis(facet: Facet, facets: Sequence[Facet]) -> dict[str, Any]:
 
 def _arrowheads(series: Series, marks: Mapping[float, Mark], axis: Mapping[str, Any], along: str) -> list[Plot]:
     """Where an interval runs past an end of the value `axis`, which is `along` x or y. `marks` are by their places."""
-    traces, across = [], "y" if along == "x" else "x"
+    traces = []
+    across = "y" if along == "x" else "x"
     symbols = ("triangle-left", "triangle-right") if along == "x" else ("triangle-down", "triangle-up")
     for side, (edge, symbol) in enumerate(zip(axis["range"], symbols, strict=True)):
         is_beyond = operator.gt if side else operator.lt
@@ -120,10 +122,12 @@ def _dots_of(series: Series, facet: Facet, shift: float, xaxis: Mapping[str, Any
 def dots(facets: Sequence[Facet], most_columns: int = 3) -> Figure | None:
     """A band for each line, and in it a dot with its interval for each series."""
     facets = [facet for facet in facets if facet.lines]
-    every, plots = series_of(facets), []
+    every = series_of(facets)
+    plots = []
     pixels = _DODGE_PIXELS * len(every) + _GAP_PIXELS + 6 * (len(every) == 1)
     for facet in facets:
-        xaxis, traces = _value_axis(facet, facets), []
+        xaxis = _value_axis(facet, facets)
+        traces = []
         for number, series in enumerate(every):
             if facet.marks(series):
                 traces += _dots_of(series, facet, (number - (len(every) - 1) / 2) * _DODGE_PIXELS / pixels, xaxis)
@@ -142,7 +146,8 @@ def labelled_dots(
     """Each line is one named dot, with its number written above it. So it needs no `key` to tell the lines apart."""
     plots = []
     for facet in (facet for facet in facets if facet.lines):
-        xaxis, traces = _value_axis(facet, [facet]), []
+        xaxis = _value_axis(facet, [facet])
+        traces = []
         for series in series_of([facet]):
             points, *arrowheads = _dots_of(series, facet, 0.2, xaxis)
             marks = facet.marks(series).values()
@@ -170,7 +175,8 @@ def _ribbon(series: Series, marks: dict[float, Mark], among: int) -> dict[str, A
 
 def curves(facets: Sequence[Facet], across: str, layers: bool = False, logarithmic: bool = False) -> Figure | None:
     """Facets whose labels are numbers, named `across`. Intervals are ribbons."""
-    facets, plots = [facet for facet in facets if facet.lines], []
+    facets = [facet for facet in facets if facet.lines]
+    plots = []
     for facet in facets:
         traces = [_ribbon(series, facet.marks(series), len(series_of([facet]))) for series in series_of([facet])]
         yaxis = _value_axis(facet, facets)
@@ -217,7 +223,8 @@ def heatmaps(
     """
     plots = []
     for title, grid in grids.items():
-        layers, rows = list(next(iter(grid.values()))), list(range(len(grid)))
+        layers = list(next(iter(grid.values())))
+        rows = list(range(len(grid)))
         cells = {
             "type": "heatmap",
             "x": layers,
@@ -237,6 +244,7 @@ def heatmaps(
         yaxis = {"range": [len(grid) - 0.5, -0.5], "tickvals": rows, "ticktext": list(grid), "showgrid": False}
         plot = {"title": title, "traces": [cells], "xaxis": xaxis, "yaxis": yaxis}
         plots.append(plot | {"height": 18 * len(grid), "layers": across == "Layer"})
-    shown, (low, high) = figure(plots, [], 250), scale.span or (None, None)
+    shown = figure(plots, [], 250)
+    (low, high) = scale.span or (None, None)
     colours = {"cmin": low, "cmax": high, "tickformat": ".0%" if scale.unit == "%" else "", "title": measure}
     return shown and shown | {"colours": colours}

@@ -22,7 +22,8 @@ def _target_in_words(target: Mapping[str, Any]) -> str:
 
 
 def what_was_examined(run: Run) -> str:
-    model, examples = run.record["model"], run.record["examples"]
+    model = run.record["model"]
+    examples = run.record["examples"]
     sentences = [f"The network was {model['name']}, with {model['parameters']:,} parameters."]
     if inputs := examples.get("inputs"):
         sentences.append(f"Its input for each example was {inputs}.")
@@ -53,7 +54,8 @@ def examine_overview(run: Run) -> Overview:
 
 
 def examine_contents(run: Run) -> Contents:
-    model, examples = run.record["model"], run.record["examples"]
+    model = run.record["model"]
+    examples = run.record["examples"]
     if "depth" in model:
         facts = language_model_facts(run)
     else:

@@ -58,7 +58,8 @@ def plot(run: Run, name: str, choice: str | None) -> Any:
 
 
 def _verdict_row(card: Card) -> list[str]:
-    own, lead = card.numbers[0] if card.numbers else None, card.deciding
+    own = card.numbers[0] if card.numbers else None
+    lead = card.deciding
     return [
         card.name.replace("_", " "),
         card.verdict,
@@ -90,7 +91,8 @@ def notebook_summary(overview: Overview, figure: Figure | None, tables: Sequence
 
 
 def run_summary(run: Run, report: Path) -> str:
-    cards, picture = read_cards(run.record["verdicts"]), contents_of(run).picture
+    cards = read_cards(run.record["verdicts"])
+    picture = contents_of(run).picture
     caption = "Verdicts" if len(cards) <= _MOST_LISTED else f"The first {_MOST_LISTED} of {len(cards):,} verdicts"
     verdicts = word_table(caption, _COLUMNS, [_verdict_row(card) for card in cards[:_MOST_LISTED]])
     figure = picture.views[0].figure if picture and picture.views else None

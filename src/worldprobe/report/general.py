@@ -30,7 +30,8 @@ _EVERY_RUNS = ("seed", "controls", "revision", "dtype")
 
 def plain_contents(run: Run) -> Contents:
     """For a study that has no figures of its own."""
-    record, view = run.record, RunView(run)
+    record = run.record
+    view = RunView(run)
     facts = language_model_facts(run) if "depth" in record["model"] else {"Subject": record["model"]["name"]}
     facts |= {f"Setting: {name}": str(value) for name, value in record["settings"].items() if name not in _EVERY_RUNS}
     return Contents(record["model"]["name"], view.steps if len(view.steps) > 1 else [], [], facts, "Training step")
@@ -77,9 +78,11 @@ def with_general_parts(view: RunView, own: Contents, legend: Legend | None, pict
 
 
 def _plots_section(run: RunView) -> Section:
-    every, panels = run.exhibit("plots"), []
+    every = run.exhibit("plots")
+    panels = []
     for number, title in enumerate(every.distinct("title")):
-        records, plots = every.where(title=title), []
+        records = every.where(title=title)
+        plots = []
         names = dict.fromkeys(name for record in records for name in record["names"])
         looks = [Series(*look) for look in zip(names, cycle(PALETTE), cycle(SHAPES))]
         for record in records:

@@ -79,7 +79,8 @@ def _readings_plot(record: Record, legend: Legend, name: str) -> Plot:
 
 
 def _scrambled_view(record: Record) -> View:
-    scores, own = record["scores"], usual("model", name="The true order")
+    scores = record["scores"]
+    own = usual("model", name="The true order")
     scrambled = Series("Scrambled orders", GREY, "x")
     shares = [1 - place / len(scores) for place in range(len(scores))]
     as_good = sum(score >= record["true"] for score in scores) / len(scores)
@@ -134,7 +135,8 @@ def _harmonics_panel(run: RunView, legend: Legend, record: Record) -> Panel:
 
 
 def _angles_panel(run: RunView, legend: Legend) -> Panel:
-    rows, lines = run.measured("shape", variant="angles", metric="angle"), {}
+    rows = run.measured("shape", variant="angles", metric="angle")
+    lines = {}
     for item in rows.distinct("item"):
         ranked = rows.where(item=item).along("dimensions")
         for rank, own in ranked.items():

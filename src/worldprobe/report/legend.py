@@ -81,7 +81,8 @@ class Legend:
     """A series for each of the `conditions`, and for the `probes` that stand apart, by (condition, probe)."""
 
     def __init__(self, conditions: Mapping[str, Series], probes: Mapping[tuple[str, str], Series]) -> None:
-        self.conditions, self.probes = conditions, probes
+        self.conditions = conditions
+        self.probes = probes
 
     @classmethod
     def of(cls, rows: Rows, controls: Controls) -> "Legend":

@@ -41,11 +41,13 @@ def _dimensions(scan: ScanRows, legend: Legend, rows: Rows) -> View:
 def _by_step(scan: ScanRows, legend: Legend, rows: Rows) -> Iterator[View]:
     if not rows:
         return
-    (title, scale), model = metric_of(scan.metric), rows.where(condition="model")
+    (title, scale) = metric_of(scan.metric)
+    model = rows.where(condition="model")
     sites = model.distinct("site")
     shown = Rows([])
     for condition in rows.distinct("condition"):
-        own, chosen = rows.where(condition=condition), scan.chosen.where(condition=condition).distinct("site")
+        own = rows.where(condition=condition)
+        chosen = scan.chosen.where(condition=condition).distinct("site")
         # The chosen site may come after the steps are pooled, and then the last that has them stands in.
         places = own.distinct("site")
         shown += own.where(site=next((site for site in places if str(site) in chosen), places[-1]))
@@ -122,7 +124,8 @@ def grids(record: Record) -> Iterator[View]:
 def locating_section(run: RunView, legend: Legend, with_readings: bool = True) -> Section:
     panels = []
     for number, scan in enumerate(run.scans()):
-        rows, views = run.measured("locate", item=scan.item, metric=scan.metric), list[View]()
+        rows = run.measured("locate", item=scan.item, metric=scan.metric)
+        views = list[View]()
         for record in run.exhibit("readings", target=scan.item) if with_readings else ():
             views.append(_readings(run, scan, record))
         for record in run.exhibit("grids", target=scan.item):

@@ -60,13 +60,15 @@ def laid_out(count: int, links: Sequence[tuple[int, int]]) -> np.ndarray:
 
 def _arrows(series: Series, points: np.ndarray, links: Sequence[tuple[int, int]], unit: float) -> dict[str, Any]:
     """One trace, with gaps between its lines. A link from a place to itself is a small loop."""
-    plane, path = points @ [1, 1j], []
+    plane = points @ [1, 1j]
+    path = []
     for start, end in links:
         if start == end:
             path += [*(plane[start] + _HEAD * unit * (1 - 1j + np.exp(2j * np.pi * np.linspace(0, 1, 13)))), np.nan]
             continue
         along = unit * np.exp(1j * np.angle(plane[end] - plane[start]))
-        tail, tip = plane[start] + along * (_GAP - 1j * _ASIDE), plane[end] - along * (_GAP + 1j * _ASIDE)
+        tail = plane[start] + along * (_GAP - 1j * _ASIDE)
+        tip = plane[end] - along * (_GAP + 1j * _ASIDE)
         path += [tail, tip, np.nan, tip - _HEAD * along * (1 + 0.45j), tip, tip - _HEAD * along * (1 - 0.45j), np.nan]
     x, y = ([None if np.isnan(at) else round(float(part(at)), 3) for at in path] for part in (np.real, np.imag))
     line = {"color": series.colour, "dash": series.dash, "width": 2.2 if series in (_MISSED, _WRONG) else 1.1}
@@ -84,7 +86,8 @@ def _map(title: str, points: np.ndarray, names: Sequence[str], arrows: Sequence[
 
 def map_view(record: Record) -> View:
     """Of one of the exhibits "maps". A move that rightly leaves the place as it is, is not drawn."""
-    names, every = record["names"], [_StoredEdge(*edge) for edge in record["edges"]]
+    names = record["names"]
+    every = [_StoredEdge(*edge) for edge in record["edges"]]
     right, wrong, unsettled = (
         [edge for edge in every if edge.state == state and (edge.start != edge.end or state == "wrong")]
         for state in ("right", "wrong", "unsettled")

@@ -98,7 +98,8 @@ def _claims(cards: Sequence[Card], targets: Sequence[str]) -> list[str]:
 
 def methods_paragraphs(view: RunView, data: str, citations: Sequence[Citation]) -> list[str]:
     """`data` is what the study says of its examples and their split."""
-    record, targets = view.record, [scan.item for scan in view.scans()]
+    record = view.record
+    targets = [scan.item for scan in view.scans()]
     judged = [card for card in read_cards(record["verdicts"]) if card.leads]
     tool = f"The analysis used worldprobe {record['versions'].get('worldprobe', '')}".strip()
     sources = f"It builds on {', and on '.join(map(str, citations))}." if citations else ""

@@ -68,7 +68,8 @@ def _heatmap(over: str, metric: str, rows: Sequence[Record]) -> View:
     by_position: dict[str, list[Record]] = {}
     for row in rows:
         by_position.setdefault(_position(row), []).append(row)
-    note, plots = "", []
+    note = ""
+    plots = []
     if over == "heads":
         for position, own in by_position.items():
             heads = Rows(own).along("head")
@@ -124,7 +125,8 @@ def _summary(record: Mapping[str, Any], rows: Sequence[Record]) -> list[str]:
 
 
 def patching_contents(record: Mapping[str, Any], table: pd.DataFrame) -> tuple[Contents, Overview]:
-    rows, over = list(Rows.of(table)), record["over"]
+    rows = list(Rows.of(table))
+    over = record["over"]
     base, source = ("corrupt", "clean") if record["direction"] == "denoise" else ("clean", "corrupt")
     opening = f"The {base} prompt runs with {_STATES[over]} taken from the {source} prompt, for one cell at a time."
     reading = "A cell's colour is its effect, and the middle of the scale is no change."

@@ -21,7 +21,8 @@ def cells(x: Sequence[float], y: Sequence[float], z: Sequence[Sequence[float | N
 def square(title: str, traces: Sequence[dict[str, Any]], left: float, top: float, side: float) -> Plot:
     """A part of a map, whose y grows downwards."""
     axis = {"showticklabels": False, "showgrid": False, "showline": True, "mirror": True}
-    xaxis, yaxis = axis | {"range": [left, left + side]}, axis | {"range": [top + side, top]}
+    xaxis = axis | {"range": [left, left + side]}
+    yaxis = axis | {"range": [top + side, top]}
     return {"title": title, "traces": traces, "xaxis": xaxis, "yaxis": yaxis, "square": True}
 
 

@@ -72,8 +72,10 @@ def bisector(one: Point, other: Point, length: float, colour: str) -> list[dict[
     apart = math.dist(one, other)
     if not apart:
         return []
-    x, y = (one[0] + other[0]) / 2, (one[1] + other[1]) / 2
-    dx, dy = (other[1] - one[1]) * length / apart, (one[0] - other[0]) * length / apart
+    x = (one[0] + other[0]) / 2
+    y = (one[1] + other[1]) / 2
+    dx = (other[1] - one[1]) * length / apart
+    dy = (one[0] - other[0]) * length / apart
     return [segment((x - dx, y - dy), (x + dx, y + dy), colour, "dash")]
 
 

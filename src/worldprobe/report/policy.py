@@ -49,7 +49,9 @@ def _places(points: list[list[float]]) -> dict[str, list[float]]:
 
 
 def _path(record: Record) -> dict[str, Any]:
-    series, width, points = _RESTORED[record["condition"]], _WIDTHS[record["condition"]], record["points"]
+    series = _RESTORED[record["condition"]]
+    width = _WIDTHS[record["condition"]]
+    points = record["points"]
     line = {"color": series.colour, "width": width, "dash": "solid"}
     sizes = [0] * (len(points) - 1) + [9 + width]
     marker = {"color": series.colour, "symbol": series.symbol, "size": sizes, "opacity": 1, "line": {"width": 0}}
@@ -136,7 +138,8 @@ def _play_section(view: RunView) -> Section:
 
 
 def _contents(run: Run) -> Contents:
-    played, general = run.record["environment"], examine.examine_contents(run)
+    played = run.record["environment"]
+    general = examine.examine_contents(run)
     actions = "its likeliest actions" if run.record["settings"]["deterministic"] else "actions drawn from its outputs"
     facts = {
         "Environment": f"{played['name']}, which {'replays' if played['replays'] else 'does not replay'} from its seed",

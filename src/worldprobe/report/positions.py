@@ -36,7 +36,8 @@ def held_rows(run: RunView, scan: ScanRows) -> Rows:
 
 def other_positions(run: RunView, scan: ScanRows, judged: str) -> str:
     """A sentence for each other position, on the site that validation rows chose there."""
-    sentences, rows = [], held_rows(run, scan).where(condition="model")
+    sentences = []
+    rows = held_rows(run, scan).where(condition="model")
     for chosen in run.exhibit("positions", target=scan.item, condition="model"):
         for row in rows.where(position=chosen["position"]):
             if str(row["site"]) == chosen["site"] and row["position"] != judged and row["value"] is not None:
@@ -54,7 +55,8 @@ def _in_order(run: RunView, rows: Rows) -> list[str]:
 
 def _map(parts: dict[str, Rows], positions: list[str]) -> Figure | None:
     """Layers run across. Named sites may be many, and run down."""
-    sites, scale = next(iter(parts.values())).distinct("site"), Scale(2, (0, 1))
+    sites = next(iter(parts.values())).distinct("site")
+    scale = Scale(2, (0, 1))
     if all(isinstance(site, int) for site in sites):
         grids = {
             title: {at: {site: rows.where(position=at, site=site).mark() for site in sites} for at in positions}
@@ -69,16 +71,16 @@ def _map(parts: dict[str, Rows], positions: list[str]) -> Figure | None:
         }
         for title, rows in parts.items()
     }
-    shown, across = (
-        heatmaps(grids, scale, "Position"),
-        named_axis(dict(enumerate(positions)), -0.5, len(positions) - 0.5),
-    )
+    shown = heatmaps(grids, scale, "Position")
+    across = named_axis(dict(enumerate(positions)), -0.5, len(positions) - 0.5)
     return shown and shown | {"plots": [plot | {"xaxis": across} for plot in shown["plots"]]}
 
 
 def map_panel(run: RunView, scan: ScanRows, legend: Legend, number: int) -> Panel:
-    held, used = held_rows(run, scan), run.rows.where(variant="by site", item=scan.item)
-    name, title = f"map-{number}", f"{scan.title[:1].upper()}{scan.title[1:]}, by site and position"
+    held = held_rows(run, scan)
+    used = run.rows.where(variant="by site", item=scan.item)
+    name = f"map-{number}"
+    title = f"{scan.title[:1].upper()}{scan.title[1:]}, by site and position"
     if not held:
         return Panel(name, title, "", [])
     words, scale = metric_of(scan.metric)

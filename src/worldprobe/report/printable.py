@@ -99,12 +99,15 @@ def _line_style(trace: Mapping[str, Any]) -> dict[str, Any]:
 
 def _marker(trace: Mapping[str, Any]) -> tuple[str, Any, Any]:
     """Its shape, its face colour and its edge colour."""
-    symbol, colour = trace["marker"].get("symbol", "circle"), trace["marker"]["color"]
+    symbol = trace["marker"].get("symbol", "circle")
+    colour = trace["marker"]["color"]
     return _MARKERS[symbol.removesuffix("-open")], "none" if symbol.endswith("-open") else colour, colour
 
 
 def _scatter(axes: Axes, trace: Mapping[str, Any]) -> None:
-    x, y, mode = np.array(trace["x"], dtype=float), np.array(trace["y"], dtype=float), trace["mode"]
+    x = np.array(trace["x"], dtype=float)
+    y = np.array(trace["y"], dtype=float)
+    mode = trace["mode"]
     shared = {"alpha": trace.get("opacity"), "label": trace.get("name"), "clip_on": trace.get("cliponaxis", True)}
     if trace.get("fill"):
         axes.fill(x, y, color=trace["fillcolor"], alpha=trace["opacity"], linewidth=0)
@@ -122,7 +125,8 @@ def _scatter(axes: Axes, trace: Mapping[str, Any]) -> None:
         sides = np.broadcast_to(trace["textposition"], len(x))
         for text, side, *point in zip(trace["text"], sides, x, y, strict=True):
             height, _, across = side.partition(" ")
-            (shift, horizontal), (lift, vertical) = _SIDES[across], _SIDES[height]
+            (shift, horizontal) = _SIDES[across]
+            (lift, vertical) = _SIDES[height]
             place: dict[str, Any] = {"textcoords": "offset points", "ha": horizontal, "va": vertical}
             axes.annotate(_text(text), (point[0], point[1]), (shift, lift), size=6, **place)
 

@@ -4,7 +4,8 @@ from worldprobe.store.folder import Run
 
 
 def language_model_facts(run: Run) -> dict[str, str]:
-    settings, model = run.record["settings"], run.record["model"]
+    settings = run.record["settings"]
+    model = run.record["model"]
     layers = ", ".join(map(str, settings.get("layers", ["as the study has them"])))
     return {
         "Model": f"{model['name']}, {model['depth']} layers of width {model['width']}",

@@ -66,7 +66,8 @@ class ScanRows:
 
 class RunView:
     def __init__(self, run: Run) -> None:
-        self.record, self._exhibits = run.record, run.exhibits
+        self.record = run.record
+        self._exhibits = run.exhibits
         self.controls = Controls(run.record[CONTROLS])
         self.rows = Rows.of(run.measurements)
         self.steps: list[int] = sorted(self.rows.distinct("checkpoint"))
@@ -78,7 +79,8 @@ class RunView:
         return Rows.of(self._exhibits.get(name)).where(**labels)
 
     def scans(self) -> list[ScanRows]:
-        every, scans = self.exhibit("scans"), []
+        every = self.exhibit("scans")
+        scans = []
         for title, where in dict.fromkeys((one["title"], tuple(one["where"].items())) for one in every):
             chosen = every.where(title=title, where=dict(where))
             item, metric, columns, chance = [

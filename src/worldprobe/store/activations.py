@@ -77,7 +77,8 @@ class Activations:
         """Each call gives the site's blocks again: from memory if it is small, and otherwise from where it lies."""
         if len(self) * next(self.blocks(site))[1].shape[1] > _HELD_NUMBERS:
             return lambda: self.blocks(site)
-        numbers, states = torch.arange(len(self)), self[site]
+        numbers = torch.arange(len(self))
+        states = self[site]
         return lambda: zip(numbers.split(_BLOCK_ROWS), states.split(_BLOCK_ROWS), strict=True)
 
     def take(self, rows: Tensor) -> "Activations":
@@ -132,7 +133,9 @@ class Store:
     """
 
     def __init__(self, folder: Path, key: str, is_ours: bool = False) -> None:
-        self.folder, self.key, self._is_ours = folder, key, is_ours
+        self.folder = folder
+        self.key = key
+        self._is_ours = is_ours
         try:
             if (folder / MANIFEST).exists() and read_versioned(folder / MANIFEST, FORMAT).get("key") != key:
                 raise self._another("the weights, texts, layers, dtype, device or steering differ")
@@ -152,7 +155,8 @@ class Store:
         if not (self.folder / MANIFEST).exists():
             manifest = {"format": FORMAT, "key": self.key, "sites": list(sites), "shards": shards, "method": method}
             write_json(self.folder / MANIFEST, manifest)
-        table, path = rows.to_parquet(index=False), self.folder / "rows.parquet"
+        table = rows.to_parquet(index=False)
+        path = self.folder / "rows.parquet"
         if not path.exists() or path.read_bytes() != table:
             write_whole(path, table)
 
@@ -208,7 +212,8 @@ def load_activations(folder: str | os.PathLike[str]) -> Activations:
         for path in shards:
             try:
                 with openable(path) as same, safe_open(same, framework="pt") as shard:
-                    part, numbers = shard.get_tensor(str(site)), shard.get_tensor("row")
+                    part = shard.get_tensor(str(site))
+                    numbers = shard.get_tensor("row")
             except SafetensorError as error:
                 raise _damaged(path) from error
             yield numbers, part

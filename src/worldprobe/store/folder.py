@@ -51,7 +51,8 @@ class Run:
 @contextmanager
 def checked_file(folder: Path, record: Mapping[str, Any], name: str) -> Iterator[Path]:
     """One of a run's files, which is named if it is not as it was written, or if the block fails to parse it."""
-    path, fix = folder / name, "Run the command that made this run again, which writes it afresh."
+    path = folder / name
+    fix = "Run the command that made this run again, which writes it afresh."
     try:
         if name in record["files"] and _checksum(path.read_bytes()) != record["files"][name]:
             raise ValueError

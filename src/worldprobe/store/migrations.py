@@ -91,7 +91,8 @@ def _table_scans(record: Record, exhibits: dict[str, list[Record]]) -> Iterator[
 
 def upgrade_probes(record: Record) -> Record:
     """In format 1 only a table had probes. They read the span of its names, and knew the model by its weights."""
-    source, targets = record["source"], record["targets"]
+    source = record["source"]
+    targets = record["targets"]
     crossing = record.get("crosses_180", [False] * len(targets))
     reading = {} if source["model"] is None else {"at": source["at"], "span": "read"}
     key = "activations" if source["model"] is None else "weights"

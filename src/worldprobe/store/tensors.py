@@ -31,7 +31,8 @@ class Stored(Mapping[str, Tensor]):
     """A file's `record`, and its tensors, each read when it is asked for."""
 
     def __init__(self, file: Any, record: dict[str, Any]) -> None:
-        self._file, self.record = file, record
+        self._file = file
+        self.record = record
 
     def __getitem__(self, name: str) -> Tensor:
         return self._file.get_tensor(name)
@@ -53,7 +54,8 @@ def open_tensors(path: Path, kind: str) -> Iterator[Stored]:
     with file:
         try:
             record = json.loads(file.metadata()["worldprobe"])
-            found, record["format"] = record["kind"], int(record["format"])
+            found = record["kind"]
+            record["format"] = int(record["format"])
         except (TypeError, KeyError, ValueError):
             found = None
         if found != kind:

@@ -83,7 +83,8 @@ def _load(path: Path) -> Any:
 
 def _require_arrays(path: Path) -> None:
     """PyTorch's files and .npz files are both zip archives, so their members tell them apart."""
-    suffix, members = path.suffix.lower(), []
+    suffix = path.suffix.lower()
+    members = []
     with path.open("rb") as file:
         # The numbers in another format can happen to end as a zip archive does.
         if file.read(2) == b"PK" and is_zipfile(file):
@@ -118,7 +119,8 @@ def _require_rows(what: str, shape: tuple[int, ...], rows: int) -> None:
 
 
 def _sites(name: str, array: Any, rows: int) -> dict[SiteName, Any]:
-    what, shape = f"The array {name}".strip(), tuple(array.shape)
+    what = f"The array {name}".strip()
+    shape = tuple(array.shape)
     if (array.is_complex() if isinstance(array, Tensor) else array.dtype.kind not in "biuf") or 0 in shape:
         raise InputError(f"{what} is empty or holds {array.dtype}. Give real numbers.")
     if array.ndim not in (2, 3):

@@ -17,7 +17,8 @@ from worldprobe.subjects.passes import uncompiled
 @contextmanager
 def own_random_state(seed: int | None = None) -> Iterator[None]:
     """That of PyTorch, NumPy and Python. It comes back at the end."""
-    numpy_state, python_state = np.random.get_state(), random.getstate()
+    numpy_state = np.random.get_state()
+    python_state = random.getstate()
     try:
         with own_torch_states(seed):
             if seed is not None:

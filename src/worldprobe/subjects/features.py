@@ -28,7 +28,10 @@ class Features(Subject):
     reads_any_step = True
 
     def __init__(self, name: str, key: Any, compute: Callable[[Dataset], Tensor], model: Subject) -> None:
-        self.name, self.key, self._compute, self._model = name, key, compute, model
+        self.name = name
+        self.key = key
+        self._compute = compute
+        self._model = model
         self.sites = [0 if isinstance(model.sites[0], int) else name.split()[0]]
 
     @property
@@ -99,7 +102,8 @@ def history(
     reach = min(steps, max(2, _WIDEST_HISTORY // features.shape[2] // (2 if looks_ahead else 1)))
     padded = torch.nn.functional.pad(features, (0, 0, reach, reach))
     window = reach + step[:, None] + torch.arange(1 - reach, reach if looks_ahead else 1)
-    sums, counts = features.cumsum(dim=1)[place, step], mask.cumsum(dim=1)[place, step]
+    sums = features.cumsum(dim=1)[place, step]
+    counts = mask.cumsum(dim=1)[place, step]
     codes = min(steps, _MOST_STEP_CODES)
     parts = [padded[place[:, None], window].flatten(1), sums, sums / counts[:, None]]
     parts.append(torch.nn.functional.one_hot(step.clamp(max=steps - 1) * codes // steps, codes).float())

@@ -62,10 +62,8 @@ class GivenActivations(Subject):
         if self._dataset is not None:
             places = self._dataset._places_of(dataset)
         if self._dataset is not None and dataset.inputs is not self._dataset.inputs:
-            ours, theirs = (
-                rows_of(self._dataset.inputs, places.numpy()),
-                rows_of(dataset.inputs, np.arange(len(places))),
-            )
+            ours = rows_of(self._dataset.inputs, places.numpy())
+            theirs = rows_of(dataset.inputs, np.arange(len(places)))
             if content_key(ours) != content_key(theirs):
                 raise InputError("A control changes the inputs, and given activations cannot follow. Give a Subject.")
         rows = self._activations.take(places)

@@ -30,7 +30,8 @@ def heaviest_stack(model: nn.Module) -> list[nn.Module]:
 
 def layers_of(blocks: Sequence[nn.Module]) -> list[Layer]:
     """The input of the first block, and then each one's output. A block that runs again is listed again."""
-    runs, earlier = Counter(blocks), Counter[nn.Module]()
+    runs = Counter(blocks)
+    earlier = Counter[nn.Module]()
     layers = [Layer(Point(blocks[0], before=True), 0 if runs[blocks[0]] > 1 else None)]
     for block in blocks:
         layers.append(Layer(Point(block), earlier[block] if runs[block] > 1 else None))

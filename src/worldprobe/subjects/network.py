@@ -35,9 +35,11 @@ class NetworkSubject(Subject, Generic[Adapter]):
     _redraw: Callable[[], Any] | None = None  # For a twin, it draws the same network again.
 
     def __init__(self, network: Adapter, sites: Sequence[SiteName] | None = None) -> None:
-        self.network, self.name = network, network.name
+        self.network = network
+        self.name = network.name
         self.sites = list(network.sites()) if sites is None else sites
-        self.device, self.dtype = network.device, network.dtype
+        self.device = network.device
+        self.dtype = network.dtype
         self._twins: dict[int, Self | None] = {}
 
     @cached_property
@@ -149,5 +151,8 @@ class NetworkSubject(Subject, Generic[Adapter]):
     def _of(self, network: Adapter) -> Self:
         """The same reading of a twin."""
         twin = copy.copy(self)
-        twin.network, twin.name, twin.checkpoint, twin._twins = network, f"{self.name} (untrained)", None, {}
+        twin.network = network
+        twin.name = f"{self.name} (untrained)"
+        twin.checkpoint = None
+        twin._twins = {}
         return twin

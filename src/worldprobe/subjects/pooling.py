@@ -26,7 +26,8 @@ class Pooling:
 
     @cached_property
     def grid(self) -> tuple[int, ...]:
-        grid, channels = self._places, math.prod(self.shape) // math.prod(self._places)
+        grid = self._places
+        channels = math.prod(self.shape) // math.prod(self._places)
         while channels * math.prod(grid) > self.widest and math.prod(grid) > 1:
             grid = tuple(-(-size // 2) for size in grid)
         return grid
@@ -55,7 +56,8 @@ class Pooling:
         """(m, *shape) to float32 (m, width)."""
         if self.is_whole:
             return maps.reshape(len(maps), math.prod(self.shape)).float()
-        values, cells = self._by_channel(maps).float(), self._cells.to(maps.device)
+        values = self._by_channel(maps).float()
+        cells = self._cells.to(maps.device)
         sums = values.new_zeros(*values.shape[:2], math.prod(self.grid)).scatter_add(2, cells.expand_as(values), values)
         return (sums / cells.bincount()).flatten(1)
 

@@ -68,7 +68,8 @@ class FusedCall:
         order = lengths = None
         if is_packed := not isinstance(arguments[3], bool):
             data, batch_sizes, start, flat, has_biases, layers, rate, training, two_way = arguments
-            order, batch_first = _packing_order(data), True
+            order = _packing_order(data)
+            batch_first = True
             inputs, lengths = pad_packed_sequence(PackedSequence(data, batch_sizes, order), batch_first=True)
         else:
             inputs, start, flat, has_biases, layers, rate, training, two_way, batch_first = arguments
@@ -99,7 +100,8 @@ class FusedCall:
 
     def unrolled(self, visit: VisitState) -> tuple[Tensor, ...]:
         """What the fused operation gives, with each state visited before anything reads it."""
-        states, runs = self.inputs, list[_Direction]()
+        states = self.inputs
+        runs = list[_Direction]()
         for layer in range(self.layers):
             given = dropout(states, self.dropout) if layer and self.dropout else states
             runs += self._both_ways(layer, given, visit) if self.directions == 2 else self._one_way(layer, given, visit)
@@ -120,7 +122,8 @@ class FusedCall:
 
         The operation's own `kernel` runs the steps before and after those, at a fraction of the time.
         """
-        start, parts = self.start, []
+        start = self.start
+        parts = []
         for number, inputs in enumerate(self.inputs.tensor_split([steps.start, steps.stop], dim=1)):
             if not inputs.shape[1]:
                 continue
@@ -166,7 +169,8 @@ class FusedCall:
 
     def _run(self, layer: int, direction: int, inputs: Tensor, amend: Amend) -> _Direction:
         number = layer * self.directions + direction
-        weights, current = self.weights[number], {kind: states[number] for kind, states in self.start.items()}
+        weights = self.weights[number]
+        current = {kind: states[number] for kind, states in self.start.items()}
         driven = linear(inputs, weights.drive, weights.drive_bias).unbind(1)
         history: dict[int, dict[str, Tensor]] = {}
         for step in reversed(range(len(driven))) if direction else range(len(driven)):

@@ -58,7 +58,8 @@ def _control(name: str, subject: Subject, compute: Callable[..., Tensor], descri
 
 def _embedded(subject: TextSubject, dataset: Dataset) -> list[Tensor]:
     """For each row, the embeddings (tokens, d) of the tokens at which it is read."""
-    texts, places = subject.encode(dataset).texts, places_in(dataset)[1].tolist()
+    texts = subject.encode(dataset).texts
+    places = places_in(dataset)[1].tolist()
     table = (
         input_embeddings(subject.lm)
         if isinstance(subject, LanguageSubject)

@@ -65,7 +65,8 @@ def sweep(
             read_versioned(folder / SWEEP, FORMAT)
         write_json(folder / SWEEP, {"format": FORMAT, "jobs": [job.name for job in jobs]})
         (folder / "jobs").mkdir(exist_ok=True)
-        missing, shared = {job.name: job for job in jobs if not job.is_finished(folder)}, folder.resolve()
+        missing = {job.name: job for job in jobs if not job.is_finished(folder)}
+        shared = folder.resolve()
         log.info("%d of %d jobs to run, into %s. Their logs are in jobs/ there.", len(missing), len(jobs), folder)
         endings = (
             on_workers(scheduler, run_on_worker, {name: (job, shared) for name, job in missing.items()})

@@ -41,7 +41,8 @@ def read_jobs(path: Path) -> list[Job]:
         raise top["threads"].fault(f"is {threads}. Give 1 or more, and at most {_MOST_THREADS:,}.")
     seeds = [checked_seed(seed.of_type(int)) for seed in _listed(top["seeds"])] if "seeds" in top else [0]
 
-    subjects, jobs = list(_subjects(top)), dict[str, Job]()
+    subjects = list(_subjects(top))
+    jobs = dict[str, Job]()
     if len(subjects) * len(seeds) > MOST_JOBS:
         raise Entry(None, path.name).fault(f"makes over {MOST_JOBS:,} jobs. Split it into several sweeps.")
     for subject, seed in product(subjects, seeds):

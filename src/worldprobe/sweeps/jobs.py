@@ -76,7 +76,8 @@ class Job:
 
 def _run_or_replace(job: Job, sweep: Path) -> None:
     """A run from before its table or model changed is moved aside, and not lost."""
-    call, out = study_call(job.study), sweep / job.name
+    call = study_call(job.study)
+    out = sweep / job.name
     try:
         call(**job.arguments, out=out)
     except AnotherRun:

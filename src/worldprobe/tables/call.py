@@ -134,8 +134,10 @@ def probe(
         'supported'
     """
     require_known("preset", preset, PRESETS)
-    most_rows, seed = PRESETS[preset].most_rows if rows is None else checked_count("rows", rows), checked_seed(seed)
-    layers, group = _either("layers", layers, "sites", sites), _either("group", group, "groups", groups)
+    most_rows = PRESETS[preset].most_rows if rows is None else checked_count("rows", rows)
+    seed = checked_seed(seed)
+    layers = _either("layers", layers, "sites", sites)
+    group = _either("group", group, "groups", groups)
     if answer and loss is not None:
         raise InputError("`answer` makes the loss. Give it or `loss`, and not both.")
     if hasattr(table, "column_names"):  # A Hugging Face dataset.
@@ -143,7 +145,8 @@ def probe(
         table = pd.DataFrame({name: frame.column(name) for name in frame.names})
     targets = [str(name) for name in as_list(target)]
     if is_cities(table):
-        text, targets = text or "name", targets or ["latitude", "longitude"]
+        text = text or "name"
+        targets = targets or ["latitude", "longitude"]
     if activations is not None:
         if any([model, at, device_map, dtype, revision, scheduler, answer, loss]):
             raise InputError("The activations are given, so no model is run. Leave out --model and its options.")
@@ -156,7 +159,8 @@ def probe(
     else:
         require_known("token to read", at or "last", ("last", "mean", "first", "all"))
 
-    prompting, splitting = Prompting(text, template), Splitting(split, group, hold_out, time)
+    prompting = Prompting(text, template)
+    splitting = Splitting(split, group, hold_out, time)
     spelling = Spelling(decimal, date_order)
     wanted = {*prompting.columns, *splitting.columns, *possible_columns(targets), *answer_columns(answer)}
     wanted |= set(as_list(across))
@@ -204,7 +208,8 @@ def probe(
             left_as_it_was = borrowed(subject.module)
         at = at or subject.default_place
         settings = replace(settings, at=at, model=subject.name, dtype=subject._dtype_name, layers=read)
-        label, width = subject_label(subject), subject.width
+        label = subject_label(subject)
+        width = subject.width
         inputs = subject.as_inputs(prepared.rows["text"][prepared.readable].tolist(), cells.folder)
         shown = {"images": cells.exact_texts("images")} if cells.has("images") else None
         require_no_unseen_pictures(subject, inputs, shown)
@@ -216,7 +221,8 @@ def probe(
         subject = GivenActivations(activations, prepared.readable, given, untrained if controls else None)
         prepared = with_equal_activations(prepared, subject.survey.row_keys)
         settings = replace(settings, layers=list(subject.sites))
-        label, width = digest(subject.key)[:6], max(subject.survey.widths.values())
+        label = digest(subject.key)[:6]
+        width = max(subject.survey.widths.values())
 
     kinds = ", ".join(f"{one.name} ({one.kind})" for one in prepared.targets)
     log.info("Probing %s in %s of %s", kinds, counted(len(cells), "row", "rows"), prepared.name)
@@ -235,7 +241,8 @@ def probe(
 
 def _conditions(cells: Sheet, column: str, table: PreparedTable) -> list[str]:
     """A label for each readable row."""
-    labels, positions = cells.texts(column), (table.rows["row"][table.readable] - 1).tolist()
+    labels = cells.texts(column)
+    positions = (table.rows["row"][table.readable] - 1).tolist()
     if empty := [position for position in positions if not labels[position]]:
         raise cells.fault(column, empty[0], "so the row has no condition. Fill it in, or remove the row.")
     return [labels[position] for position in positions]

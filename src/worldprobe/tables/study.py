@@ -50,7 +50,8 @@ def table_study(
     across: Mapping[str, list[str]] | None = None,
 ) -> Study:
     """`inputs` are the texts or images of the readable rows, or None where the activations are given."""
-    dataset, decays = _dataset(table.take(table.readable), inputs, settings), PRESETS[settings.preset].decays
+    dataset = _dataset(table.take(table.readable), inputs, settings)
+    decays = PRESETS[settings.preset].decays
     lacks = {} if settings.controls else dict(WITHOUT_CONTROLS)
     if settings.model and loss is None:
         lacks |= dict.fromkeys(["needed", "steerable"], "a column of right answers, as --answer")
@@ -86,7 +87,8 @@ def _clusters(table: PreparedTable, settings: TableSettings) -> str:
 
 def _dataset(table: PreparedTable, inputs: Any, settings: TableSettings) -> Dataset:
     """`table` has only the readable rows."""
-    rows, truth = table.rows, {}
+    rows = table.rows
+    truth = {}
     for columns in table.targets:
         encoder = TargetEncoder.of(columns, table.in_split("train", columns))
         truth[columns.name] = TableTarget(columns, encoder, bool(settings.hold_out))
@@ -115,7 +117,8 @@ def _require_readable(table: PreparedTable, loss: Loss | None, context: Context)
 
 
 def _measure(table: PreparedTable, settings: TableSettings, context: Context, log: MeasurementLog) -> None:
-    log, rows = log.under(variant=settings.at or "given"), table.rows[table.readable]
+    log = log.under(variant=settings.at or "given")
+    rows = table.rows[table.readable]
     decode(context, log)
     names = rows["text"].tolist() if "text" in rows else [f"row {row}" for row in rows["row"]]
     dataset = context.model.dataset()
@@ -135,7 +138,8 @@ def _with_table_terms(
     file: ProbeFile, table: PreparedTable, settings: TableSettings, encoders: Sequence[TargetEncoder]
 ) -> ProbeFile:
     """The general study's probes, with the table's prompt, its columns' units and its own numbers of rows."""
-    rows, probes = torch.from_numpy(np.flatnonzero(table.readable)).int(), []
+    rows = torch.from_numpy(np.flatnonzero(table.readable)).int()
+    probes = []
     for probe, columns, encoder in zip(file.probes, table.targets, encoders, strict=True):
         values = columns.values[columns.known]
         middle = [] if columns.classes else ((values.min(axis=0) + values.max(axis=0)) / 2).tolist()

@@ -15,11 +15,15 @@ class TableTarget(Target):
     """`values` (n, columns) are as the table has them. If it `is_block`, the test rows are one block of them."""
 
     def __init__(self, columns: TargetColumns, encoder: TargetEncoder, is_block: bool) -> None:
-        self.encoder, self.is_block = encoder, is_block
-        self.kind, self.classes, self.scale = encoder.kind, encoder.classes, encoder.scale
+        self.encoder = encoder
+        self.is_block = is_block
+        self.kind = encoder.kind
+        self.classes = encoder.classes
+        self.scale = encoder.scale
         self._is_coded = bool(self.classes)
         self.columns = encoder.columns if self.kind == "place" else []
-        self.values, self.known = torch.from_numpy(columns.values), torch.from_numpy(columns.known)
+        self.values = torch.from_numpy(columns.values)
+        self.known = torch.from_numpy(columns.known)
         self.encoded = encoder.encode(self.values)
 
     @property
@@ -39,7 +43,8 @@ class TableTarget(Target):
             return super().scores(output, test, jackknife)
         errors = self.errors(self.encoder.decode(output))[test]
         scores: dict[tuple[str | None, str], Estimate] = {}
-        outputs, truths = output[test].double().T, self.encoded[test].double().T
+        outputs = output[test].double().T
+        truths = self.encoded[test].double().T
         names: list[str | None] = [*self.columns] or [None]
         for column, one, truth in zip(names, outputs, truths, strict=True):
             unexplained = jackknife.mean((one - truth).square()).replicates / jackknife.mean(truth.square()).replicates

@@ -138,7 +138,9 @@ class NetworkReader:
     def _module_examples(
         self, network: nn.Module, probes: Sequence[StoredProbe], given: NewExamples, any_network: bool
     ) -> tuple[Subject, Dataset, int | None]:
-        inputs, site, reading = given.inputs, str(probes[0].site), probes[0].reading or {}
+        inputs = given.inputs
+        site = str(probes[0].site)
+        reading = probes[0].reading or {}
         if given.spans or given.places is not None:
             raise InputError("`spans` and `places` are for a model from load_model. Leave them out.")
         if isinstance(inputs, DataLoader):

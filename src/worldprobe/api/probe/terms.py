@@ -35,7 +35,8 @@ def class_shares(probe: StoredProbe) -> Tensor:
 def decoded(probe: StoredProbe, outputs: Tensor, balanced: bool = False) -> Tensor:
     """From (m, k) to float64 (m, *shape): numbers, angles, or places among the classes."""
     if probe.classes:
-        chances, shares = outputs.reshape(-1, len(probe.classes)), class_shares(probe)
+        chances = outputs.reshape(-1, len(probe.classes))
+        shares = class_shares(probe)
         values = best_class((chances / shares).where(shares > 0, -math.inf) if balanced else chances).double()
     elif probe.period:
         first = torch.tensor(probe.middle, dtype=torch.float64) - probe.period / 2

@@ -118,7 +118,8 @@ class _BatchEdit:
     def __init__(self, subject: Subject, edit: TargetEdit, batch: _Cases) -> None:
         self._holders = edit.holders
         self._group = batch.group
-        rows, no_states = torch.arange(len(batch.changes)), torch.zeros_like(batch.changes)
+        rows = torch.arange(len(batch.changes))
+        no_states = torch.zeros_like(batch.changes)
         gains = [RowDirections(holder.gains, batch.group) for holder in edit.holders]
         self._amounts = [one.moved(no_states, rows, batch.changes) for one in gains]
         # Where no push reaches the states of another, each is its whole shift. Otherwise it takes two passes to tell.
@@ -153,13 +154,15 @@ class Editor:
     """Makes the edits of one `kind` in a `subject`. No pass is scored twice."""
 
     def __init__(self, subject: Subject, kind: EditKind) -> None:
-        self._subject, self._kind = subject, kind
+        self._subject = subject
+        self._kind = kind
         # Both are by split and batch. The pass with no edit serves all edits, and stands under None.
         self._made: dict[tuple[str, bytes], dict[TargetEdit, _BatchEdit]] = defaultdict(dict)
         self._scored: dict[tuple[str, bytes], dict[tuple[TargetEdit | None, _Pass], Tensor]] = defaultdict(dict)
 
     def _batches(self, edit: TargetEdit, split: str, most_examples: int | None = None) -> Iterator[_Cases]:
-        part, examples = edit.part, self._kind.examples(split)
+        part = edit.part
+        examples = self._kind.examples(split)
         rows = self._kind.rows(part, split)
         rows = rows[torch.isin(part.example[rows], examples[:most_examples])]
         rows = rows if edit.step is None else rows[part.step[rows] == edit.step]
@@ -176,7 +179,8 @@ class Editor:
     def _scored_passes(self, edit: TargetEdit, split: str, batch: _Cases, wanted: Sequence[_Pass]) -> Tensor:
         """(len(wanted), truths, b)."""
         place = split, batch.cases.numpy().tobytes()
-        made, scored = self._made[place], self._scored[place]
+        made = self._made[place]
+        scored = self._scored[place]
         if edit not in made:
             made[edit] = _BatchEdit(self._subject, edit, batch)
 
@@ -196,7 +200,8 @@ class Editor:
 
     def losses(self, edit: TargetEdit, split: str, controls: Sequence[int] = ()) -> Tensor:
         """(2 + len(controls), truths, n): with no edit, with the `edit`, and with each of these `controls`."""
-        parts, cases = [], []
+        parts = []
+        cases = []
         for batch in self._batches(edit, split):
             parts.append(self._scored_passes(edit, split, batch, ["unedited", "edited", *controls]))
             cases.append(batch.cases)
@@ -208,7 +213,8 @@ class Editor:
         A distance is the root of the mean square, as a share of that between two real states, at the site where it is
         greatest. It includes what earlier pushes have led to. `EditMissed` is raised if the edit does not show.
         """
-        batch, sites = next(self._batches(edit, "test", _WATCHED_EXAMPLES)), [one.site for one in edit.holders]
+        batch = next(self._batches(edit, "test", _WATCHED_EXAMPLES))
+        sites = [one.site for one in edit.holders]
         unedited, *edited = (
             states_or_miss(self._subject, batch.data, sites, interventions)
             for passes in _BatchEdit(self._subject, edit, batch).rounds(["unedited", "edited", control])

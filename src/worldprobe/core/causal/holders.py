@@ -99,7 +99,8 @@ class Holder:
 
     def _regression(self, blocks: Iterable[tuple[Tensor, Tensor]], kept: Tensor) -> tuple[Tensor, _RowStates]:
         """The slopes (groups, r, d) of the states on the own part, and the `kept` rows with their states."""
-        part, parts = self.part, []
+        part = self.part
+        parts = []
         squares = torch.zeros(part.group_count, part.own.shape[1], part.own.shape[1], dtype=torch.float64)
         sums: dict[int, _GroupSums] = {}
         for rows, states in blocks:
@@ -123,10 +124,14 @@ class Holder:
 
         The probe of the own part is told the rivals, so that it finds a code whose units they share.
         """
-        own, rivals, plain = self.part.own, self.part.rivals, self.part.plain_rivals
-        scale, mean = states.std(dim=0), states.mean(dim=0)
+        own = self.part.own
+        rivals = self.part.rivals
+        plain = self.part.plain_rivals
+        scale = states.std(dim=0)
+        mean = states.mean(dim=0)
         seen, unseen = (((one - mean) / scale).where(scale > 0, 0) for one in (states, checked_states))
-        by_rivals, penalties = state_slopes(rivals[train], seen), _PENALTIES * len(train)
+        by_rivals = state_slopes(rivals[train], seen)
+        penalties = _PENALTIES * len(train)
         probe = fit_ridge(seen - rivals[train].to(seen) @ by_rivals, own[train].to(seen), penalties)
         errors = probe.predict(unseen - rivals[checked].to(seen) @ by_rivals).cpu().double() - own[checked]
         clarity = 1 - errors.square().sum() / own[checked].double().square().sum()

@@ -31,11 +31,13 @@ def joint_curves(variables: Sequence[Tensor], left: Tensor, fitted: Tensor, chec
     It is made on the row numbers `fitted`, and scaled so that its greatest variance there is 1. If it does not clearly
     help on the rows `checked`, the result is (m, 0).
     """
-    nothing, generator = torch.zeros(len(left), 0), generator_for(0, "joint curves")
+    nothing = torch.zeros(len(left), 0)
+    generator = generator_for(0, "joint curves")
     if min(len(fitted), len(checked)) < _FEWEST_ROWS:
         return nothing
     fitted, checked = (rows[torch.randperm(len(rows), generator=generator)[:_MOST_ROWS]] for rows in (fitted, checked))
-    columns, left = torch.cat(list(variables), dim=1).float(), left.float()
+    columns = torch.cat(list(variables), dim=1).float()
+    left = left.float()
 
     def errors(fit: KernelFit | QuadraticFit) -> Tensor:
         """For each column of one fit, or of several side by side."""
@@ -45,7 +47,8 @@ def joint_curves(variables: Sequence[Tensor], left: Tensor, fitted: Tensor, chec
     def total(fit: KernelFit | QuadraticFit) -> float:
         return float(errors(fit).sum())
 
-    given, wanted = columns[fitted], left[fitted]
+    given = columns[fitted]
+    wanted = left[fitted]
     kernels = kernel_fits(given, wanted, wanted, errors)
     if not kernels:
         return nothing

@@ -50,8 +50,11 @@ class OwnPart:
         self.truth = truth
         self.position = position
         self.groups_are_steps = by_step and group is None
-        self.data, self.name, self.by_step = data, name, by_step
-        self.example, self.step = example_numbers(data), _steps_of(data)
+        self.data = data
+        self.name = name
+        self.by_step = by_step
+        self.example = example_numbers(data)
+        self.step = _steps_of(data)
         self.group = group if group is not None else self.step if by_step else torch.zeros_like(self.step)
         self.group_count = int(self.group.max()) + 1
         target = data.truth[name]
@@ -75,7 +78,8 @@ class OwnPart:
         own = self._left_by(self.rivals, values, self.group).where(target.known[:, None], 0)
         variances, axes = torch.linalg.eigh(own[self.fitted].T @ own[self.fitted] / len(self.fitted))
         axes = axes[:, variances >= min(_LEAST_IN_A_DIRECTION, float(variances.max()))]
-        self.values, self.own = (values @ axes).float(), (own @ axes).float()
+        self.values = (values @ axes).float()
+        self.own = (own @ axes).float()
 
     @classmethod
     def of(cls, context: Context, name: str, corrupt: Tensor | None = None) -> "OwnPart":
@@ -253,7 +257,8 @@ class _PartialRegression:
         self.error = float(self._left.square().mean())
 
     def _centred(self, columns: Tensor) -> tuple[Tensor, Tensor]:
-        seen, unseen = columns[self._fitted].double(), columns[self._checked].double()
+        seen = columns[self._fitted].double()
+        unseen = columns[self._checked].double()
         return seen - seen.mean(dim=0), unseen - seen.mean(dim=0)
 
     def error_with(self, further: Tensor) -> float:

@@ -50,7 +50,9 @@ class Places:
 
     @cached_property
     def holders(self) -> list[Holder]:
-        model, candidates, found = self._context.model, self._candidates(), []
+        model = self._context.model
+        candidates = self._candidates()
+        found = []
         for part in dict.fromkeys(part for part, _ in candidates):
             sites = [site for own, site in candidates if own is part]
             reader = SiteReader(model, part, sites)

@@ -39,7 +39,9 @@ class EditSearch(Generic[Edit]):
         opening: Tensor,
         preference: Callable[[Edit], Any] = lambda _: 0,
     ) -> None:
-        self._measure, self._opening, self._preference = measure, opening, preference
+        self._measure = measure
+        self._opening = opening
+        self._preference = preference
         self._effects: dict[EditTrial[Edit], Tensor] = {}
 
     def enter(self, edits: Iterable[Edit], controls: Iterable[int] = ()) -> None:

@@ -41,8 +41,10 @@ class SiteReader:
         return ((some, states.to(device, torch.float32).nan_to_num(0, 0, 0)) for some, states in blocks)
 
     def _read(self, rows: Tensor, site: SiteName) -> Iterator[Block]:
-        subject, data = self._model.subject, self._part.data.take(rows)
-        later, kept = self._unstored[self._unstored.index(site) + 1 :], defaultdict(list)
+        subject = self._model.subject
+        data = self._part.data.take(rows)
+        later = self._unstored[self._unstored.index(site) + 1 :]
+        kept = defaultdict(list)
         for batch in subject.batches(data):
             try:
                 found = states_or_miss(subject, data.take(batch), [site, *later])

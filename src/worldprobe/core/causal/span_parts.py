@@ -54,7 +54,9 @@ def places_in_spans(subject: Subject, whole: OwnPart) -> list[tuple[OwnPart, Sit
 def _parts_at_positions(subject: Subject, whole: OwnPart) -> list[OwnPart]:
     """One for each of the dataset's positions, and one for all tokens."""
     data = whole.data
-    real, parts, spans = subject.steps_at(data, None), list[OwnPart](), []
+    real = subject.steps_at(data, None)
+    parts = list[OwnPart]()
+    spans = []
     for position in data.positions:
         span = subject.steps_at(data, position) if position in data.scanned_spans else None
         spans += [] if span is None else [span]
@@ -90,15 +92,18 @@ def aligned_groups(real: Tensor, spans: Sequence[Tensor], train: Tensor) -> Tens
     end of the nearest span before it, or from the start of the text.
     """
     steps = torch.arange(real.shape[1]).expand_as(real)
-    stretch, offset = torch.zeros_like(steps), steps
+    stretch = torch.zeros_like(steps)
+    offset = steps
     for number, span in enumerate(spans, start=1):
         after = -offsets_from_end(span) - 1
         is_nearest = (after >= 0) & (after < offset)
-        stretch, offset = stretch.masked_fill(is_nearest, number), after.where(is_nearest, offset)
+        stretch = stretch.masked_fill(is_nearest, number)
+        offset = after.where(is_nearest, offset)
     last = real & (offsets_from_end(real) == 0)
     # Where spans overlap, the narrower one has the token.
     for number, span in enumerate([last, *sorted(spans, key=lambda one: -int(one.sum()))], start=len(spans) + 1):
-        stretch, offset = stretch.masked_fill(span, number), offsets_from_end(span).where(span, offset)
+        stretch = stretch.masked_fill(span, number)
+        offset = offsets_from_end(span).where(span, offset)
     groups = torch.full_like(stretch, -1)
     for number in stretch[real].unique().tolist():
         among = real & (stretch == number)

@@ -112,7 +112,9 @@ class CausalTest:
     ) -> None:
         self._held_at = held_at
         self._smallest = smallest
-        self._context, self._part, self._kind = context, part, kind
+        self._context = context
+        self._part = part
+        self._kind = kind
         self._editor = Editor(context.model.subject, kind)
         self._places = places or Places(context, part)
         self._scanned = self._places.scanned
@@ -134,7 +136,8 @@ class CausalTest:
         self, trials: Sequence[EditTrial[TargetEdit]], cases: Tensor
     ) -> dict[EditTrial[TargetEdit], Tensor]:
         """The `trials` are of one edit, whose own pass gives its controls their pushes."""
-        edit, controls = trials[0].edit, [trial.control for trial in trials if trial.control is not None]
+        edit = trials[0].edit
+        controls = [trial.control for trial in trials if trial.control is not None]
         shares = self._shares(edit, "validation", self._editor.losses(edit, "validation", controls))
         return {EditTrial(edit, number): one[cases] for number, one in zip([None, *controls], shares, strict=True)}
 
@@ -198,7 +201,8 @@ class CausalTest:
 
     def _at_each_step(self, throughout: TargetEdit) -> list[TargetEdit]:
         """At those of the probed steps that every example has, and that hold the target clearly."""
-        part, holder = throughout.part, max(throughout.holders, key=lambda one: one.clarity)
+        part = throughout.part
+        holder = max(throughout.holders, key=lambda one: one.clarity)
         in_every_example = part.step.bincount() == len(part.example.unique())
         steps = [step for step, clarity in holder.clarities.items() if clarity >= _CLEAR * holder.clarity]
         return [replace(throughout, step=step) for step in steps if in_every_example[step]]
@@ -231,7 +235,9 @@ class CausalTest:
 
     def _tested(self, edit: TargetEdit, log: MeasurementLog) -> TestedEdit:
         """Beside the one of its controls that does the most on validation examples."""
-        name, metric, obstacle = self._part.name, self._kind.metric, None
+        name = self._part.name
+        metric = self._kind.metric
+        obstacle = None
         control = self._search.strongest_control(edit)
         losses = self._editor.losses(edit, "test", [control])
         shares, jackknife = self._estimates(self._part, losses)

@@ -35,7 +35,8 @@ def _distances(histories: Histories, later: Tensor, earlier: list[Tensor]) -> Te
 
     They are shares of the squared distance between unrelated outputs, so each output counts alike.
     """
-    moved, spreads = [], []
+    moved = []
+    spreads = []
     for batch in histories.batches(len(later)):
         own, *others = (histories.outputs(SplicedRows(rows[batch], later[batch])) for rows in (later, *earlier))
         by_output = zip(own, *others, strict=True)
@@ -63,18 +64,21 @@ def _why_pairs_may_be_too_far(gaps: Tensor, alike: Tensor) -> str | None:
 
 
 def coherence(pairing: Pairing, target: str, log: MeasurementLog, further: FurtherScores | None = None) -> Evidence:
-    histories, same = pairing.histories, pairing.alike
+    histories = pairing.histories
+    same = pairing.alike
     pairing.require_no_clock(target)
     held = pairing.unlike(target, "test")
     if held is None or (same.found & held.found).sum() < FEWEST_PAIRS:
         other = pairing.at_random()
         scope = f". Too few histories differ in {target} alone, so this is about it together with"
     else:
-        other, scope = held, " that share"
+        other = held
+        scope = " that share"
     shared = f"{scope} {listed(rivals)}" if (rivals := pairing.rivals(target)) else ""
     cases = (same.found & other.found).nonzero()[:, 0]
     cases = cases[torch.randperm(len(cases), generator=generator_for(histories.data.seed, "cases"))[:_MOST_CASES]]
-    later, gaps = same.rows[cases], same.gaps[cases]
+    later = same.rows[cases]
+    gaps = same.gaps[cases]
     alike_splices, unlike_splices = (SplicedRows(one.partners[cases], later) for one in (same, other))
     alike, unlike = _distances(histories, later, [alike_splices.earlier, unlike_splices.earlier])
     jackknife = histories.jackknife(later, alike_splices.earlier, unlike_splices.earlier)

@@ -36,7 +36,8 @@ class Driver:
     """Chooses each next input from among those that the data has at that step, and favours the moves that are rare."""
 
     def __init__(self, histories: DrivableHistories, rule: Rule) -> None:
-        self._histories, self._rule = histories, rule
+        self._histories = histories
+        self._rule = rule
         self._generator = generator_for(histories.data.seed, "detours")
         has_few_states = all(values.are_few for values in histories.values.values())
         before, after = histories.moves.T
@@ -128,7 +129,8 @@ class Driver:
             raise Unsuited("test examples that have the truth at 2 or more steps in a row")
         count = _ROUTES if self._recorded_moves is None else _ROUTES_ON_A_MAP
         starts = rows[torch.randint(len(rows), (count,), generator=self._generator)]
-        examples, first_steps = histories.example[starts], histories.step[starts]
+        examples = histories.example[starts]
+        first_steps = histories.step[starts]
         is_real = histories.following(starts, LONGEST_ROUTE) != NO_ROW
         inputs = histories.inputs.of(examples)
         now = self._rule.truth_at(starts)

@@ -124,7 +124,8 @@ class Histories(ABC):
 
     def sites_to_edit(self, target: str) -> list[SiteName]:
         """The carried states. Unless one of those is seen to hold the `target`, also the sites that do."""
-        carried, readable = list(self.model.subject.carried_sites()), self.model.scan(target)._readable_sites()
+        carried = list(self.model.subject.carried_sites())
+        readable = self.model.scan(target)._readable_sites()
         return carried if set(carried) & set(readable) else [*carried, *readable]
 
     def readings(self, splices: SplicedRows, target: str) -> Tensor:

@@ -35,7 +35,8 @@ def _words(values: Tensor) -> str:
 
 
 def place_names(values: TargetValues) -> list[str]:
-    target, rows = values.target, values.first_rows
+    target = values.target
+    rows = values.first_rows
     if target.classes:
         return [str(target.classes[code]) for code in target.codes[rows].tolist()]
     return [_words(one) for one in target.values[rows]]
@@ -74,8 +75,10 @@ def implied_edges(routes: Sequence[RouteReadings], inputs: Sequence[list[Tensor]
     is_legible = 2 * truth[truth == read].bincount(minlength=values.count) > truth.bincount(minlength=values.count)
     edges = []
     for (start, key, end), counts in sorted(arrivals.items()):
-        visits, usual = counts.total(), max(counts, key=counts.__getitem__, default=None)
-        misses, state = visits - counts[end], "unsettled"
+        visits = counts.total()
+        usual = max(counts, key=counts.__getitem__, default=None)
+        misses = visits - counts[end]
+        state = "unsettled"
         if 2 * misses < visits:
             state = "right"
         # An edge into a place that the probe misreads everywhere says nothing about the network.

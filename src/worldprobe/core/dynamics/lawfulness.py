@@ -26,7 +26,8 @@ _CLEARLY_WORSE = 0.1
 
 def _recorded(histories: Histories, target: str, starts: Tensor, length: int, by_codes: bool) -> RouteReadings:
     """The routes that the data itself takes from the test rows `starts` (n,)."""
-    site, values = histories.site_of(target), histories.values[target]
+    site = histories.site_of(target)
+    values = histories.values[target]
     rows = histories.following(starts, length)
     read = histories.model.scan(target)._test_output(site)
     jackknife = histories.jackknife(starts)
@@ -35,7 +36,8 @@ def _recorded(histories: Histories, target: str, starts: Tensor, length: int, by
 
 def _driven(histories: DrivableHistories, detours: Detours, target: str, recorded: RouteReadings) -> RouteReadings:
     site = histories.site_of(target)
-    probe, parts = histories.model.scan(target).probe(site), []
+    probe = histories.model.scan(target).probe(site)
+    parts = []
     for batch in histories.batches(len(detours.starts)):
         inputs = {name: part[batch] for name, part in detours.inputs.items()}
         parts.append(probe.predict(histories.read_routes(detours.starts[batch], inputs, detours.is_real[batch], site)))
@@ -97,7 +99,8 @@ def _map_words(edges: Sequence[Edge]) -> str:
 
 
 def on_detours(histories: DrivableHistories, detours: Detours, target: str, log: MeasurementLog) -> Evidence:
-    values, site = histories.values[target], histories.site_of(target)
+    values = histories.values[target]
+    site = histories.site_of(target)
     recorded = _recorded(histories, target, detours.starts, LONGEST_ROUTE, values.is_discrete)
     driven = _driven(histories, detours, target, recorded)
     own, usual = _shares(driven, recorded, "detours", target, site, log)
@@ -127,7 +130,8 @@ def _edges(histories: DrivableHistories, detours: Detours, target: str, driven: 
 
 def in_imagination(histories: Histories, starts: Tensor, target: str, log: MeasurementLog) -> Evidence:
     """For a latent world model, whose `histories` go on in open loop. The recorded truth stands in for the rule."""
-    site, is_class = histories.site_of(target), bool(histories.values[target].target.classes)
+    site = histories.site_of(target)
+    is_class = bool(histories.values[target].target.classes)
     recorded = _recorded(histories, target, starts, histories.horizon, is_class)
     imagined = replace(recorded, read=histories.readings(SplicedRows(starts, starts), target))
     own, usual = _shares(imagined, recorded, "imagined", target, site, log.under(**histories.model.labels))

@@ -112,7 +112,8 @@ class OutputForms:
 
     def _ignores_a_shift(self, place: Place) -> bool:
         """As a loss does that takes the softmax along the last axis, whatever is added to all of that axis."""
-        layout, count = self._layouts[place], len(self._rows)
+        layout = self._layouts[place]
+        count = len(self._rows)
 
         def shifted(tensor: Tensor) -> Tensor:
             view = layout.view(tensor, count)

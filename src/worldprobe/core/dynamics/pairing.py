@@ -66,7 +66,8 @@ class Pairing:
 
     def unlike(self, target: str, split: str) -> Partners | None:
         """With partners that share the other targets, and are otherwise at random. None if too few of them differ."""
-        found, values = self._sharing(self.rivals(target), split), self.histories.values[target]
+        found = self._sharing(self.rivals(target), split)
+        values = self.histories.values[target]
         if not found.are_enough:
             return None
         earlier, later = (values.of(rows) for rows in found.splices)
@@ -84,7 +85,8 @@ class Pairing:
     def _at_step(self, shared: Sequence[str], split: str, step: int) -> Partners:
         """No row is the partner of two, and the sum of the gaps is the least that it can be."""
         histories = self.histories
-        rows, generator = histories.rows_at(step, split), generator_for(histories.data.seed, f"{split} partners", step)
+        rows = histories.rows_at(step, split)
+        generator = generator_for(histories.data.seed, f"{split} partners", step)
         rows = rows[torch.randperm(len(rows), generator=generator)[:_MOST_ROWS_A_STEP]]
         if len(rows) < 2:
             return Partners(rows, torch.full_like(rows, NO_ROW), torch.zeros(len(rows)))
@@ -125,7 +127,8 @@ class Pairing:
 
     @property
     def late_words(self) -> str:
-        first, last = self.histories.late.start, self.histories.horizon
+        first = self.histories.late.start
+        last = self.histories.horizon
         return f"{first} to {last} steps later" if first < last else f"{last} steps later"
 
     @property

@@ -51,7 +51,8 @@ class _Donations(NamedTuple):
 
     @classmethod
     def among(cls, histories: Histories, pairs: Partners, target: str, most: int) -> "_Donations":
-        splices, labels = pairs.splices, histories.values[target].labels
+        splices = pairs.splices
+        labels = histories.values[target].labels
         splices = splices.take(labels[splices.earlier] != labels[splices.later])
         generator = generator_for(histories.data.seed, "donors")
         recipients, donors = (histories.example[rows].tolist() for rows in splices)
@@ -71,7 +72,8 @@ class _Donations(NamedTuple):
 
 def _kept_by_the_world(histories: Histories, target: str) -> float:
     """The share of the `target`'s variance at the later steps that its value at the splice explains linearly."""
-    values, shares = histories.values[target], []
+    values = histories.values[target]
+    shares = []
     for step in histories.cuts:
         if len(rows := histories.following(histories.rows_at(step, "train"), histories.horizon)) > 1:
             now, later = (one - one.mean(dim=0) for one in map(values.of, (rows[:, 0], rows[:, histories.late])))
@@ -83,11 +85,14 @@ def _kept_by_the_world(histories: Histories, target: str) -> float:
 class _Carrying:
     """The `EditKind` whose effect is the gain in fit at the later steps. Its "losses" are fits (1 + horizon, n)."""
 
-    metric, control_words = "share_carried", "the best random edit"
-    may_lower_the_loss, is_made_at_one_step = False, False
+    metric = "share_carried"
+    control_words = "the best random edit"
+    may_lower_the_loss = False
+    is_made_at_one_step = False
 
     def __init__(self, pairing: Pairing, part: OwnPart) -> None:
-        self.histories, self._part = pairing.histories, part
+        self.histories = pairing.histories
+        self._part = part
         pairing.require_no_clock(part.name)
         self.cases: dict[str, _Donations] = {}
         for split, most in _MOST_PAIRS.items():
@@ -198,7 +203,8 @@ class _WholeState:
     """The donor's whole state at the `sites`. A control moves each state as far, as two unrelated states differ."""
 
     def __init__(self, kind: _Carrying, sites: Sequence[SiteName]) -> None:
-        self._kind, self._sites = kind, sites
+        self._kind = kind
+        self._sites = sites
         names = list(map(site_words, sites))
         self.site = listed(names) if len(names) <= _MOST_NAMED_SITES else f"{len(names)} sites from {names[0]} on"
         self.words = f"A swap of the whole state of {self.site}"
@@ -262,7 +268,8 @@ def persistence(context: Context, pairing: Pairing, target: str, log: Measuremen
     part = OwnPart(histories.data, target, {name: values.target for name, values in histories.values.items()})
     kind = _Carrying(pairing, part)
     sites = histories.sites_to_edit(target)
-    pushed, whole = _OwnDirections(context, part, kind, sites), _WholeState(kind, sites)
+    pushed = _OwnDirections(context, part, kind, sites)
+    whole = _WholeState(kind, sites)
     chosen = pushed if pushed.merit(pushed.edit) >= _ENOUGH else whole
     edited, at_random = chosen.fits("test", [chosen.strongest_control()])
     unedited, own = kind.baselines["test"]

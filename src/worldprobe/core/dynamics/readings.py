@@ -44,7 +44,8 @@ class RouteReadings:
             own, still = ((guess != truth[:, 1:]) & is_on_track for guess in (read[:, 1:], truth[:, before]))
         else:
             change = truth[:, 1:] - truth[:, before]
-            own, still = (read[:, 1:] - read[:, before] - change).square(), change.square()
+            own = (read[:, 1:] - read[:, before] - change).square()
+            still = change.square()
         return own.sum(dim=2) * self.real[:, 1:], still.sum(dim=2) * self.real[:, 1:]
 
     def share_followed(self, from_the_start: bool) -> Estimate:
@@ -79,7 +80,8 @@ class RouteReadings:
         scores = {}
         for step in range(truth.shape[1]):
             if 4 * self.real[:, step].sum() >= len(truth):
-                jackknife, guess = self.jackknife.only(self.real[:, step]), read[:, 0 if is_frozen else step]
+                jackknife = self.jackknife.only(self.real[:, step])
+                guess = read[:, 0 if is_frozen else step]
                 if self.by_codes:
                     scores[step] = jackknife.mean((guess == truth[:, step]).to(torch.float64).mean(dim=1))
                 else:

@@ -36,13 +36,15 @@ class Rule:
     """Making one checks the `transition` against recorded moves."""
 
     def __init__(self, transition: Transition, histories: DrivableHistories) -> None:
-        self._transition, self._histories = transition, histories
+        self._transition = transition
+        self._histories = histories
         self.targets = list(histories.data.truth)
         if not len(moves := histories.moves):
             raise Unsuited("examples that have the truth at 2 or more steps in a row")
         order = torch.randperm(len(moves), generator=generator_for(histories.data.seed, "checked moves"))
         before, after = moves[order[:_CHECKED_MOVES]].T
-        examples, truth = histories.example[before], self.truth_at(before)
+        examples = histories.example[before]
+        truth = self.truth_at(before)
         inputs = histories.inputs.at(examples, histories.step[after])
         self._require_like_the_data(self.apply(truth, inputs, examples), before, after)
         shuffled = {name: part.roll(1, dims=0) for name, part in inputs.items()}
@@ -108,11 +110,13 @@ class Rule:
 
     def apply(self, truth: Mapping[str, Tensor], inputs: Tensors, examples: Tensor) -> NextTruth:
         """For m moves, under the `inputs` of one step. Inputs with no steps are those of the `examples` (m,)."""
-        returned, count = self._call(truth, inputs, examples), len(examples)
+        returned = self._call(truth, inputs, examples)
+        count = len(examples)
         found = {name: self._as_tensor(name, returned[name], truth[name]) for name in self.targets}
         is_impossible, is_unknown = torch.zeros(2, count, dtype=torch.bool)
         for name, values in found.items():
-            target, recorded = self._histories.values[name].target, self._recorded[name]
+            target = self._histories.values[name].target
+            recorded = self._recorded[name]
             is_value = torch.isin(values, recorded) if target.classes else values.isfinite()
             is_impossible |= ~is_value.reshape(count, -1).all(dim=1)
             if target.kind == "number":

@@ -83,7 +83,8 @@ class SplicedHistories(DrivableHistories):
         cuts = self.step[splices.later]
         is_later = torch.arange(self.examples.mask.shape[1]) > cuts[:, None]
         mask = self.examples.mask[later].where(is_later, self.examples.mask[earlier])
-        example, steps = torch.arange(len(cuts)).repeat_interleave(count), cuts[:, None] + torch.arange(count)
+        example = torch.arange(len(cuts)).repeat_interleave(count)
+        steps = cuts[:, None] + torch.arange(count)
         return self.steps_of(self.inputs.spliced(earlier, later, cuts), later, example, steps.flatten(), mask)
 
     def _steps_from(self, rows: Tensor) -> Tensor:
@@ -114,9 +115,12 @@ class SplicedHistories(DrivableHistories):
         return self.forms.words
 
     def preferences(self, outputs: Any, later: Tensor, unrelated: Tensor, target: str) -> Tensor:
-        loss, examples, steps = self._loss, self.example[later], self._steps_from(later)
+        loss = self._loss
+        examples = self.example[later]
+        steps = self._steps_from(later)
         assert loss is not None
-        case, values = torch.arange(len(later))[:, None], self.examples.truth[target].values
+        case = torch.arange(len(later))[:, None]
+        values = self.examples.truth[target].values
 
         def losses(sources: Tensor, at: Tensor) -> Tensor:
             """With the target of the `sources` (m,) `at` some steps (m, h)."""

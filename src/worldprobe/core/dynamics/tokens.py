@@ -27,8 +27,10 @@ Tokens = tuple[int, ...]
 def _edges_by_rule(histories: SplicedHistories, rule: Rule) -> Tensor:
     """(e, 3): each recorded state, a token that the `rule` allows after it, and the next state, or -1 for a new one."""
     (name,) = histories.inputs.axes
-    states, tokens = first_of_each(histories.states), histories.inputs_into(histories.moves[:, 1])[0].unique()
-    rows, tokens = states.repeat_interleave(len(tokens)), tokens.repeat(len(states))
+    states = first_of_each(histories.states)
+    tokens = histories.inputs_into(histories.moves[:, 1])[0].unique()
+    rows = states.repeat_interleave(len(tokens))
+    tokens = tokens.repeat(len(states))
     outcome = rule.apply(rule.truth_at(rows), {name: tokens}, histories.example[rows])
     label_of = dict(zip(rule.keys(rule.truth_at(states)).tolist(), histories.states[states].tolist(), strict=True))
     following = torch.tensor([label_of.get(key, -1) for key in rule.keys(outcome.truth).tolist()])
@@ -83,13 +85,15 @@ class _TokenModel:
 
     def _probabilities(self, rows: Tensor, tokens: Tensor, places: Tensor) -> Tensor:
         """(m, len(places), vocabulary): of the next token, after the `rows` (m,) and so many of their `tokens`."""
-        histories, found = self._histories, []
+        histories = self._histories
+        found = []
         (name,) = histories.inputs.axes
         keys = hashes([rows, tokens], len(rows))
         distinct = first_of_each(keys)
         for batch in histories.batches(len(distinct)):
             own = rows[distinct[batch]]
-            examples, steps = histories.example[own], histories.step[own, None]
+            examples = histories.example[own]
+            steps = histories.step[own, None]
             inputs = histories.inputs.of(examples)
             given = tokens[distinct[batch]].to(inputs[name].dtype)
             inputs[name].scatter_(1, steps + 1 + torch.arange(tokens.shape[1]), given)
@@ -155,7 +159,8 @@ def token_scores(
     chosen = (histories.states[unlike.earlier] != histories.states[unlike.later]).nonzero()[:_PAIRS, 0]
     if not len(chosen):
         return {}, []
-    alike, unlike = alike.take(chosen), unlike.take(chosen)
+    alike = alike.take(chosen)
+    unlike = unlike.take(chosen)
     model = _TokenModel(histories)
     edges = _edges_by_rule(histories, rule) if rule and rule.says_what_is_impossible else _recorded_edges(histories)
     samples = model.sampled(alike.later.repeat_interleave(_SAMPLES))

@@ -17,7 +17,8 @@ _HASH_WEIGHTS = 2**62
 
 def hashes(parts: Iterable[Tensor], count: int) -> Tensor:
     """(count,): an integer that equal rows share. Each of the `parts` is (count, ...)."""
-    total, generator = torch.zeros(count, dtype=torch.long), generator_for(0, "hashes")
+    total = torch.zeros(count, dtype=torch.long)
+    generator = generator_for(0, "hashes")
     for part in parts:
         # Adding 0 makes the two signs of zero one.
         bits = (part.float() + 0.0).view(torch.int32) if part.is_floating_point() else part

@@ -18,7 +18,8 @@ _DIFFERENT, _MAY_DIFFER = 0.25, 0.03
 def _repeats(histories: Histories, before: Tensor, inputs: list[Tensor]) -> tuple[Tensor, Tensor]:
     """The places (r,) of two moves with the same step, truth and `inputs`, among those that leave the rows `before`."""
     count = len(before)
-    exact, near = [histories.step[before]], [torch.zeros(count, 0)]
+    exact = [histories.step[before]]
+    near = [torch.zeros(count, 0)]
     for values in histories.values.values():
         if values.is_discrete:
             exact.append(values.labels[before])

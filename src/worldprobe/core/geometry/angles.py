@@ -92,10 +92,12 @@ def _cosines(pair: _Pair, scan: Scan, site: SiteName, kept: Tensor) -> list[Esti
     places = dict(
         zip(parts, torch.arange(columns.shape[1]).split([one.shape[1] for one in parts.values()]), strict=True)
     )
-    data, most = scan._task.dataset, min(_MOST_ROWS, _MOST_NUMBERS // len(scan.probe(site).weights))
+    data = scan._task.dataset
+    most = min(_MOST_ROWS, _MOST_NUMBERS // len(scan.probe(site).weights))
     halves = [thinned(kept & split, most) for split in (data.train, data.test)]
     both = halves[0] | halves[1]
-    jackknife, estimates = data.jackknife_over(both), []
+    jackknife = data.jackknife_over(both)
+    estimates = []
     for half in halves:
         rows, states = gathered(scan._fits.activations.stream(site), half)
         slopes = _slopes(columns[rows], states, Jackknife(jackknife.kept[:, both.cumsum(dim=0)[rows] - 1]))
@@ -126,19 +128,23 @@ def _pairs(context: Context) -> Iterator[tuple[list[str], _Pair, SiteName, Tenso
 
     def beside(names: list[str]) -> tuple[dict[str, Tensor], Tensor]:
         """The other targets that are known in most of the same rows, and those rows."""
-        others, rows = {}, torch.stack([usable[name] for name in names]).all(dim=0)
+        others = {}
+        rows = torch.stack([usable[name] for name in names]).all(dim=0)
         for name in readable:
             if name not in names and reading[name] == reading[names[0]] and 2 * usable[name][rows].sum() > rows.sum():
-                others[name], rows = scans[name].target.encoded, rows & usable[name]
+                others[name] = scans[name].target.encoded
+                rows = rows & usable[name]
         return others, rows
 
     for name in readable:
-        columns, (others, rows) = _columns(name, scans[name].target), beside([name])
+        columns = _columns(name, scans[name].target)
+        (others, rows) = beside([name])
         for one, other in combinations(columns, 2):
             yield [name], _Pair(one, other, others | columns), scans[name].site, rows
     for one, other in combinations(readable, 2):
         if reading[one] == reading[other] and (site := _shared_site(scans[one], scans[other])) is not None:
-            own, (others, rows) = {name: scans[name].target.encoded for name in (one, other)}, beside([one, other])
+            own = {name: scans[name].target.encoded for name in (one, other)}
+            (others, rows) = beside([one, other])
             yield [one, other], _Pair(one, other, own | others), site, rows
 
 

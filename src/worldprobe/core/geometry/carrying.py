@@ -102,7 +102,8 @@ class Carrier:
         """
         home, away = (self._masks["test"] & one for one in (source, rows))
         (logits,) = in_order(only(self.states, home | away), len(rows), [lambda block: block @ probe.weights.to(block)])
-        logits, encoded = logits.double(), self.task.target.encoded.double()
+        logits = logits.double()
+        encoded = self.task.target.encoded.double()
         centred = encoded[home] - encoded[home].mean(dim=0)
         expected = encoded[away] @ (torch.linalg.pinv(centred, rtol=1e-6) @ logits[home])
         expected, found = (one - one.mean(dim=0) for one in (expected, logits[away]))
@@ -117,7 +118,8 @@ class Carrier:
 
     def _regression(self, rows: Tensor) -> tuple[Moments, Tensor]:
         """The moments of the training ones of the `rows`, and the slopes (d, k) of their states on the truth."""
-        encoded, fitted = self.task.target.encoded.double(), self._masks["train"] & rows
+        encoded = self.task.target.encoded.double()
+        fitted = self._masks["train"] & rows
         moments = Moments.of(only(self.states, fitted), encoded)
         spread = torch.atleast_2d(encoded[fitted].T.cov(correction=0))
         return moments, moments.covariance.double() @ torch.linalg.pinv(spread, rtol=1e-6, hermitian=True)
@@ -135,7 +137,8 @@ class Carrier:
         """As `read`, less the mean shift from the `source`, which the training ones of the `rows` give."""
         if not self.task.target.classes:
             return (self.read(probe, rows) - self._bias(probe, rows)) * rows[:, None]
-        (home, slopes), (away, _) = self._regression(source), self._regression(rows)
+        (home, slopes) = self._regression(source)
+        (away, _) = self._regression(rows)
         shift = (away.mean - home.mean).double() - slopes @ (away.target_mean - home.target_mean).double()
         return self.read(probe, rows, shift=shift)
 
@@ -148,12 +151,14 @@ class Carrier:
             return False
         home, away = (self.task.target.encoded[self._masks["train"] & one].double() for one in (source, rows))
         scale = home.std(dim=0).where(home.std(dim=0) > 0, torch.inf)
-        change, bias = (away.mean(dim=0) - home.mean(dim=0)) / scale, self._bias(probe, rows) / scale
+        change = (away.mean(dim=0) - home.mean(dim=0)) / scale
+        bias = self._bias(probe, rows) / scale
         return bool(bias.norm() < (1 - KEPT_SHARE * self.merit(probe, source)) * change.norm())
 
     def misread(self, probe: Any, source: Tensor, rows: Tensor, condition: Tensor) -> Tensor:
         """Those of the numbers `condition` (n,) in whose training `rows` the `probe` clearly keeps too little."""
-        encoded, fitted = self.task.target.encoded, self._masks["train"] & rows
+        encoded = self.task.target.encoded
+        fitted = self._masks["train"] & rows
         errors = (self.read(probe, rows, "train") - encoded)[fitted].square().sum(dim=1)
         bar = (1 - KEPT_SHARE * self.merit(probe, source)) * encoded[self._masks["train"]].var(dim=0).sum()
 

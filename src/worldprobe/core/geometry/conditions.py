@@ -211,7 +211,8 @@ def _lost_column(carrier: Carrier, output: Tensor, own: Tensor, fold: _Fold) -> 
     scored = [(output, fold.rows), (output, fold.others), (own, fold.rows)]
     for number, (carried, *bars) in enumerate(zip(*(carrier.column_scores(*one) for one in scored), strict=True)):
         if all(_leads(bar, 0) for bar in bars):
-            name, bar = target.columns[number] if target.columns else number, min(bars, key=lambda one: one.value)
+            name = target.columns[number] if target.columns else number
+            bar = min(bars, key=lambda one: one.value)
             contrast = Contrast(f"half of the score of column {name}, in {fold.words}", carried, bar, 0, KEPT_SHARE)
             if contrast.verdict == "not supported":
                 return contrast, f"Column {name} alone has {carried.value:z.2f} there, against {bar.value:z.2f}"
@@ -251,7 +252,8 @@ def _transfer(scan: Scan, carrier: Carrier, probe: Any, fold: _Fold, log: Measur
     obstacle = None if verdicts == {"supported"} else _why_open(scan, carrier, fold, home, own)
     if (count := _test_clusters(scan, fold.rows)) < Contrast.fewest_clusters:
         obstacle = f"{fold.words} has only {count} independent test examples ({Contrast.fewest_clusters} are needed)"
-    contrasts, failure = contrasts_of(carried), ""
+    contrasts = contrasts_of(carried)
+    failure = ""
     if "not supported" in verdicts and not obstacle:
         if not _leads(own, chance):
             failure = "A probe that is fitted there is not shown to read it either"
@@ -265,13 +267,15 @@ def _transfer(scan: Scan, carrier: Carrier, probe: Any, fold: _Fold, log: Measur
                     "the values there lie so far from the others that a probe of a shared code may fall short too"
                 )
     elif not obstacle and (lost := _lost_column(carrier, output, own_output, fold)):
-        contrasts, failure = [*contrasts, lost[0]], lost[1]
+        contrasts = [*contrasts, lost[0]]
+        failure = lost[1]
     return _Transfer(fold, carried, home, own, [replace(one, obstacle=obstacle) for one in contrasts], failure)
 
 
 def measure_conditions(context: Context, name: str, across: Mapping[str, Target], log: MeasurementLog) -> Evidence:
     """The evidence for `general`. The probe must carry over to every condition, of every variable."""
-    scan, choice = judged_scan(context, context.model, name), chosen_step(context, name)
+    scan = judged_scan(context, context.model, name)
+    choice = chosen_step(context, name)
     first = _carrier(scan, scan.site)
     across = {variable: _at_rows(labels, scan._task.dataset, choice.step) for variable, labels in across.items()}
 
@@ -285,7 +289,8 @@ def measure_conditions(context: Context, name: str, across: Mapping[str, Target]
     if not (folds := testable(every)):
         return Evidence([], f"conditions within which {name} varies, each with examples in all three splits")
     site, probes = _best_site(scan, folds)
-    carrier, probed = _carrier(scan, site), list(zip(folds, probes, strict=True))
+    carrier = _carrier(scan, site)
+    probed = list(zip(folds, probes, strict=True))
     doubtful = varied(_doubtful_folds(scan, carrier, across, probed))
     probed += [(fold, carrier.fitted(fold.others).probe) for fold in testable(doubtful)]
     here = log.under(variant="conditions", site=site, **context.model.labels)

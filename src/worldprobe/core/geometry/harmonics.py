@@ -44,9 +44,13 @@ def _lattice(target: Target) -> int | None:
 
 def _read_on_rows(scan: Scan, site: SiteName, split: str) -> list[Estimate]:
     """R² for each of the `candidates`, in a `split` that no probe was fitted on."""
-    target, masks, states = scan.target, scan._masks(scan.site), scan._fits.activations.stream(site)
+    target = scan.target
+    masks = scan._masks(scan.site)
+    states = scan._fits.activations.stream(site)
     circles = {one: encode_angles(target._turns.nan_to_num(), [one]).float() for one in candidates(target)}
-    train, validation, scored = masks["train"], masks["validation"], masks[split]
+    train = masks["train"]
+    validation = masks["validation"]
+    scored = masks[split]
     fitted = RidgeSearch(refit=split == "test").fit(only(states, train | validation), train, validation, circles)
     outputs = in_order(only(states, scored), len(scored), [one.probe.predict for one in fitted.values()])
     jackknife = scan._task.dataset.jackknife_over(scored)
@@ -93,10 +97,12 @@ def _by_luck(scans: Sequence[Scan], values: FewValues | None) -> float:
 
 
 def _search(context: Context, name: str) -> Circles:
-    model, dataset = context.models[-1], context._dataset_of(name)
+    model = context.models[-1]
+    dataset = context._dataset_of(name)
     data = model.dataset(dataset)
     scans = [model.scan(name, step=place) for place in (data.positions if len(data.positions) > 1 else [None])]
-    values, lattice = FewValues.of(data.truth[name]), _lattice(data.truth[name])
+    values = FewValues.of(data.truth[name])
+    lattice = _lattice(data.truth[name])
     if values is None and max(scan._share_explained() for scan in scans) >= _ENOUGH:
         return Circles()
     spectra = [_merits(scan, site, values) for scan in scans for site in scan.sites]
@@ -157,7 +163,8 @@ def on_found_circles(context: Context) -> Context:
 
 def each_circle(scan: Scan) -> dict[int, Estimate]:
     """The test R² of each harmonic that the probe at the chosen site reads. Their mean could hide a missing one."""
-    harmonics, test = scan.target.harmonics, scan._masks(scan.site)["test"]
+    harmonics = scan.target.harmonics
+    test = scan._masks(scan.site)["test"]
     tested = scan._task.masks["test"]
     jackknife = scan._task.jackknife.only(test[tested])
     read, true = (

@@ -56,7 +56,8 @@ class _StepProbes:
     """A probe for each step, on its `rows` (n,), with its `scores` at every step."""
 
     def __init__(self, carrier: Carrier, rows: Mapping[int, Tensor]) -> None:
-        self._carrier, self._rows = carrier, rows
+        self._carrier = carrier
+        self._rows = rows
         self._probes = {step: carrier.fitted(own).probe for step, own in rows.items()}
         self._chances = {step: carrier.chance(own) for step, own in rows.items()}
         everywhere = torch.stack(list(rows.values())).any(dim=0)
@@ -72,7 +73,9 @@ class _StepProbes:
 
     def share_kept(self, pair: Pair, without_shift: bool) -> Estimate:
         """Of the weaker step's lead over chance. A reading that is worse than chance keeps none."""
-        carrier, probe, score = self._carrier, self._probes[pair[0]], self.scores[pair]
+        carrier = self._carrier
+        probe = self._probes[pair[0]]
+        score = self.scores[pair]
         source, rows = (self._rows[step] for step in pair)
         if without_shift:
             score = carrier.score(carrier.read_without_shift(probe, source, rows), rows)
@@ -101,15 +104,18 @@ def _course(probes: _StepProbes, name: str, site: SiteName, log: MeasurementLog)
         return Contrast("half", log.add("share_kept", mean_of([*shares]), name, variant=variant), KEPT_SHARE, 0)
 
     shares = {pair: probes.share_kept(pair, without_shift=False) for pair in distant}
-    plain, weakest = kept("distant steps", shares.values()), min(distant, key=lambda pair: shares[pair].value)
-    course, further = "stable", ""
+    plain = kept("distant steps", shares.values())
+    weakest = min(distant, key=lambda pair: shares[pair].value)
+    course = "stable"
+    further = ""
     if plain.verdict != "supported":
         shifted = kept("distant steps, less the shift", (probes.share_kept(one, without_shift=True) for one in distant))
         courses = {("not supported", "supported"): "shifts", ("not supported", "not supported"): "moves"}
         course = courses.get((plain.verdict, shifted.verdict), "unsettled")
         further = f", and {shifted.score.value:.0%} with the mean shift of the states taken out"
     elif Contrast("half", shares[weakest], KEPT_SHARE, 0).verdict == "not supported":
-        course, further = "partly", f", but {shares[weakest].value:.0%} from step {weakest[0]} to step {weakest[1]}"
+        course = "partly"
+        further = f", but {shares[weakest].value:.0%} from step {weakest[0]} to step {weakest[1]}"
     failing = [pair for pair in distant if shares[pair].value < KEPT_SHARE]
     if course == "shifts" and all(map(probes.falls_short, failing)):
         course = "outruns"
@@ -133,7 +139,8 @@ def measure_steps(context: Context, name: str, log: MeasurementLog) -> None:
     rows = {step: own for step, own in rows.items() if carrier.can_be_probed(own)}
     if len(rows) < 2:
         return
-    probes, here = _StepProbes(carrier, rows), log.under(site=site, **context.model.labels)
+    probes = _StepProbes(carrier, rows)
+    here = log.under(site=site, **context.model.labels)
     for (fitted, tested), score in probes.scores.items():
         here.add(carrier.metric, score, name, variant="steps", fitted_at=fitted, steps=tested)
     course, sentence = _course(probes, name, site, here)

@@ -35,11 +35,13 @@ def _runs(means: Tensor, sizes: Tensor, price: float) -> Tensor:
     sums = torch.nn.functional.pad((means * sizes[:, None]).cumsum(dim=0), (0, 0, 1, 0))
     rows = torch.nn.functional.pad(sizes.cumsum(dim=0), (1, 0))
     gains = torch.cdist(sums, sums).square() / (rows - rows[:, None]) - price  # Of a run, by its start and its end.
-    best, starts = torch.zeros_like(rows), [0]
+    best = torch.zeros_like(rows)
+    starts = [0]
     for end in range(1, len(rows)):
         best[end], start = (best[:end] + gains[:end, end]).max(dim=0)
         starts.append(int(start))
-    is_start, end = torch.zeros(len(means), dtype=torch.long), len(means)
+    is_start = torch.zeros(len(means), dtype=torch.long)
+    end = len(means)
     while end := starts[end]:
         is_start[end] = 1
     run = is_start.cumsum(dim=0)
@@ -75,7 +77,8 @@ def shared_clusters(unseen: UnseenValues, site: SiteName, readings: UnseenReadin
     """(V,): each value's run, if the `readings` of the `labels` (V, k) at that `site` know no more than the runs."""
     place, profiles = unseen.profiles(site)
     present, member = place.unique(return_inverse=True)
-    means, sizes = set_means(profiles, member), member.bincount().double()
+    means = set_means(profiles, member)
+    sizes = member.bincount().double()
     price = _gain_by_noise(profiles - means[member], len(means))
     found = _runs(means, sizes, price)
     # Noise also blurs the neighbours on a true line into runs, but then a smooth curve fits better.

@@ -77,7 +77,8 @@ def _labels(values: FewValues) -> Tensor:
 
 
 def _fits(unseen: UnseenValues, with_scrambled: bool) -> dict[str, _ShapeFit]:
-    values, sites = unseen.values, unseen.scan.sites
+    values = unseen.values
+    sites = unseen.scan.sites
     orders = _labels(values)[:, None]
     if with_scrambled:
         scrambled = [values.scrambled(labels, unseen.scan._task.dataset.seed) for labels in _labels(values)]
@@ -106,12 +107,14 @@ class _Order(NamedTuple):
 
 def _order(scan: Scan, values: FewValues) -> _Order:
     """An order that may rest on neighbours who share a cluster must also hold when whole clusters are held out."""
-    unseen, count = UnseenValues(scan, values), len(values.amounts)
+    unseen = UnseenValues(scan, values)
+    count = len(values.amounts)
     fits = _fits(unseen, with_scrambled=True)
     for fit, labels in zip(fits.values(), _labels(values), strict=True):
         if not fit.holds(count) or (run := shared_clusters(unseen, fit.site, fit.readings, labels)) is None:
             continue
-        pools, runs = UnseenValues(scan, values.pooled(run)), int(run.max()) + 1
+        pools = UnseenValues(scan, values.pooled(run))
+        runs = int(run.max()) + 1
         words = f"{count} values are told apart only as {runs} runs of neighbours"
         if runs < _FEWEST_RUNS:
             return _Order(unseen, fits, obstacle=f"the {words}, which are too few to show an order")
@@ -123,7 +126,8 @@ def _order(scan: Scan, values: FewValues) -> _Order:
 
 def _plot_frame(unseen: UnseenValues, fit: _ShapeFit, log: MeasurementLog) -> None:
     """A probe that has seen every value draws a perfect shape from any clusters, so its readings are not shown."""
-    values, (rows, read, _) = unseen.values, fit.readings
+    values = unseen.values
+    (rows, read, _) = fit.readings
     labels = _labels(values)[SHAPES.index(fit.shape)]
     # A probe that reads nothing gives the mean of the other values, and that alone would draw a small, perfect shape.
     if fit.readings.score.value < 0:
@@ -153,7 +157,9 @@ def _plot_frame(unseen: UnseenValues, fit: _ShapeFit, log: MeasurementLog) -> No
 
 def _comparison(order: _Order, told_apart: list[Contrast], log: MeasurementLog) -> tuple[str, str]:
     """The name of the shape that fits, and a sentence. Both shapes are scored at the better one's site."""
-    unseen, fits, count = order.unseen, order.fits, len(order.unseen.values.amounts)
+    unseen = order.unseen
+    fits = order.fits
+    count = len(order.unseen.values.amounts)
     leader = max(fits.values(), key=lambda fit: (fit.holds(count), fit.merit))
     tested = unseen.tested(_labels(unseen.values), leader.site)
     scores = dict(zip(SHAPES, (one.score for one in tested), strict=True))
@@ -211,9 +217,11 @@ def measure_shape(context: Context, name: str, log: MeasurementLog) -> Evidence:
     if given is None:
         return Evidence([], f"at least {FEWEST_VALUES} values of {name}, with several rows for each")
     order = _order(scan, given)
-    values, scores = order.unseen.values, dict[str, Estimate]()
+    values = order.unseen.values
+    scores = dict[str, Estimate]()
     for condition in [*context.with_role("twin")[:1], context.model]:
-        unseen, here = UnseenValues(judged_scan(context, condition, name), values), log.under(**condition.labels)
+        unseen = UnseenValues(judged_scan(context, condition, name), values)
+        here = log.under(**condition.labels)
         fits = order.fits if condition is context.model else _fits(unseen, with_scrambled=False)
         for shape, fit in fits.items():
             score = here.add("r2", fit.readings.score, name, variant="unseen values", source=shape, site=fit.site)
@@ -221,7 +229,8 @@ def measure_shape(context: Context, name: str, log: MeasurementLog) -> Evidence:
             if shape == _own_shape(unseen.scan):
                 scores[condition.description if condition.role else "model"] = score
     # The loop ends with the model.
-    own, score = fits[_own_shape(unseen.scan)], scores.pop("model")
+    own = fits[_own_shape(unseen.scan)]
+    score = scores.pop("model")
     told_apart = _told_apart(context, name)
     is_read = all(one.verdict == "supported" for one in told_apart)
     found, sentence = _comparison(order, told_apart, here)

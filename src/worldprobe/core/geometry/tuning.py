@@ -72,7 +72,8 @@ def bins_of(target: Target, masks: dict[str, Tensor]) -> Bins:
     count = min(max(count, _FEWEST_BINS), _MOST_BINS[axes])
     # A bin for each value is worth it while the training rows come several times to each.
     most_values = min((int(masks["train"].sum()) / _TEST_ROWS_A_BIN) ** (1 / axes), _MOST_VALUES[axes])
-    edges, member = [], torch.zeros(len(target), dtype=torch.long)
+    edges = []
+    member = torch.zeros(len(target), dtype=torch.long)
     for column in values.T:
         least, most = map(float, column[used].aminmax())
         if target.kind == "angle":
@@ -132,7 +133,8 @@ def _most_selective(scan: Scan, states: Stream, bins: Bins, masks: dict[str, Ten
     if not len(units):
         return []
     (activity,) = in_order(states, len(bins.member), [lambda block: block[:, units].double()])
-    fitted, test = masks["train"] | masks["validation"], masks["test"]
+    fitted = masks["train"] | masks["validation"]
+    test = masks["test"]
     activity = (activity - activity[fitted].mean(dim=0)) / activity[fitted].std(dim=0)
     count = math.prod(bins.shape)
     predicted = rate_maps(activity[fitted], bins.member[fitted], count).nan_to_num()[bins.member[test]]

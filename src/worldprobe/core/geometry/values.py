@@ -38,7 +38,8 @@ class FewValues(NamedTuple):
         """None unless the `target` has one column, and few values that each come up several times `among` (n,) rows."""
         if target.kind not in ("number", "angle") or target.values[0].numel() != 1:
             return None
-        numbers, is_angle = target.values.flatten().double(), target.kind == "angle"
+        numbers = target.values.flatten().double()
+        is_angle = target.kind == "angle"
         rows = target.known if among is None else target.known & among
         rows = rows if is_angle else rows & ~_lies_far(numbers, rows)
         given = numbers[rows]
@@ -77,7 +78,8 @@ def _lies_far(numbers: Tensor, rows: Tensor) -> Tensor:
     distinct = numbers[rows].unique()
     if len(distinct) <= FEWEST_VALUES:
         return torch.zeros_like(rows)
-    low, high = distinct[1], distinct[-2]
+    low = distinct[1]
+    high = distinct[-2]
     return (numbers - numbers.clamp(low, high)).abs() > _FAR * (high - low)
 
 
@@ -125,7 +127,8 @@ class UnseenValues:
     """Probes on the states of a `scan`, each of which reads a row without having seen that row's value."""
 
     def __init__(self, scan: Scan, values: FewValues) -> None:
-        self.scan, self.values = scan, values
+        self.scan = scan
+        self.values = values
         masks = scan._masks(scan.site)
         self._masks = {split: thinned(mask & (values.place >= 0), _MOST_ROWS[split]) for split, mask in masks.items()}
 
@@ -135,7 +138,8 @@ class UnseenValues:
 
     def _readers(self, site: SiteName, splits: Sequence[str], unseen: bool = True) -> list[tuple[Tensor, Tensor]]:
         """For each of the `splits`, its rows' numbers (m,) in rising order and their readers (penalties, m, V)."""
-        stream, place = self.scan._fits.activations.stream(site), self.values.place
+        stream = self.scan._fits.activations.stream(site)
+        place = self.values.place
 
         def states_of(split: str) -> tuple[Tensor, Tensor]:
             rows, states = gathered(stream, self._masks[split])
@@ -157,13 +161,15 @@ class UnseenValues:
         Values that the states do not tell apart have one profile, however loud the states' other directions are.
         """
         (checked, checking), (rows, readers) = self._readers(site, ["validation", "test"], unseen=False)
-        place, own = self.values.place, torch.eye(len(self.values.amounts), dtype=torch.float64)
+        place = self.values.place
+        own = torch.eye(len(self.values.amounts), dtype=torch.float64)
         penalty = (checking - own[place[checked]]).square().sum(dim=(1, 2)).argmin()
         return place[torch.cat([checked, rows])], torch.cat([checking[penalty], readers[penalty]])
 
     def best(self, labellings: Tensor, sites: Sequence[SiteName]) -> BestReaders:
         """Each of the `labellings` (L, V, k) chooses among the `sites` for itself, so all have the same luck."""
-        merits, scores = [], []
+        merits = []
+        scores = []
         for site in sites:
             found = self._readers(site, ["validation", "test"])
             merit, score = (r2_of_labellings(readers, self.values.place[rows], labellings) for rows, readers in found)

@@ -46,10 +46,8 @@ def decode(context: Context, log: MeasurementLog) -> None:
             log.add_scan(scan)
             for site in scan.sites:
                 log.under(**condition.labels, site=site).save(name, scan.probe(site).weights.T * scan.target.scale)
-        site, rival = (
-            judged_scan(context, context.model, name).site,
-            judged_scan(context, context.model, name, probe="nonlinear"),
-        )
+        site = judged_scan(context, context.model, name).site
+        rival = judged_scan(context, context.model, name, probe="nonlinear")
         here = log.under(**rival.labels)
         here.add(rival.target.metric, rival.score(site), name, site=site)
         here.show_by_site(name, rival.target.metric, site, name, rival.target.columns)
@@ -78,20 +76,23 @@ def _finding(context: Context, target: str, others: Mapping[str, Estimate], scor
 
 
 def _place(context: Context, target: str) -> str:
-    site, choice = judged_scan(context, context.model, target).site, chosen_step(context, target)
+    site = judged_scan(context, context.model, target).site
+    choice = chosen_step(context, target)
     return site_words(site) + ("" if isinstance(choice.step, str) and is_picture_site(site) else choice.words)
 
 
 def positioned(context: Context, target: str, evidence: Evidence) -> Evidence:
     """Truth for each step, and an example that has no steps, are read at no one position."""
-    data, step = context.dataset(context._dataset_of(target)), chosen_step(context, target).step
+    data = context.dataset(context._dataset_of(target))
+    step = chosen_step(context, target).step
     has_positions = data.mask is not None or "read" in data.spans or isinstance(data.inputs, list | tuple)
     return replace(evidence, position=step if step is not None else data.at if has_positions else None)
 
 
 def _outlier_note(scan: Scan) -> str:
     """A sentence, with no full stop, on the rows that were left out at the chosen site."""
-    found, names = scan._at(None), scan._task.dataset._row_names
+    found = scan._at(None)
+    names = scan._task.dataset._row_names
     kinds = {"extreme targets": found.targets_left_out, "outlying activations": found.states_left_out}
     parts = [f"{kind} ({names(rows.nonzero()[:, 0])})" for kind, rows in kinds.items() if rows.any()]
     return f"Rows with {' or '.join(parts)} were left out" if parts else ""
@@ -136,7 +137,8 @@ def _decodable(context: Context, target: str) -> Evidence:
     elif scan.target.metric == "r2":  # Where the splits differ, the training mean scores far below 0.
         floors = {"an R² of 0": 0, **nulls}
     others |= nulls
-    contrasts, finding = against_floors(scan, floors, _READABLE), _finding(context, target, others)
+    contrasts = against_floors(scan, floors, _READABLE)
+    finding = _finding(context, target, others)
     if scan.target.kind == "angle":
         contrasts, finding = _with_circles(context, scan, contrasts, finding)
     if note := _outlier_note(scan):

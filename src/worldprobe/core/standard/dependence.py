@@ -59,8 +59,10 @@ class _Dependence(NamedTuple):
 
 def _sketch(scan: Scan, rows: Tensor) -> Tensor:
     """The chosen site's `rows` (m,), with each unit scaled, in few enough dimensions to compare them quickly."""
-    states, masks = scan._fits.activations.stream(scan.site), scan._task.masks
-    scale, width = robust_scaler(states, masks["train"]), next(iter(states()))[1].shape[1]
+    states = scan._fits.activations.stream(scan.site)
+    masks = scan._task.masks
+    scale = robust_scaler(states, masks["train"])
+    width = next(iter(states()))[1].shape[1]
     if width <= _SKETCH_WIDTH:
         return in_order(states, len(masks["train"]), [scale])[0][rows]
     projection = torch.linalg.qr(torch.randn(width, _SKETCH_WIDTH, generator=generator_for(0, "sketch"))).Q
@@ -80,11 +82,13 @@ def _is_sorted(target: Tensor) -> bool:
 
 
 def _in_time(scan: Scan, rows: Tensor, states: Tensor, has_inputs: bool) -> Iterator[_Dependence]:
-    data, target = scan._task.dataset, scan.target.encoded[rows]
+    data = scan._task.dataset
+    target = scan.target.encoded[rows]
     clusters = data.inputs.example[rows] if isinstance(data.inputs, Steps) else torch.arange(len(rows))
     if not is_serial(target, states, clusters if data._groups is None else _numbered(data._groups[rows.numpy(), 0])):
         return
-    orders, cause = shifted_orders(len(rows), generator_for(data.seed, "shifted labels")), "neighbouring rows are alike"
+    orders = shifted_orders(len(rows), generator_for(data.seed, "shifted labels"))
+    cause = "neighbouring rows are alike"
     if data._time is not None:
         yield _Dependence(_SHIFTED, cause, "Give a longer recording, or several that are independent", rows, orders)
         return
@@ -123,7 +127,8 @@ def _traded(scan: Scan, rows: Tensor, sets: Tensor, cause: str, advice: str) -> 
 def _cut_groups(scan: Scan, rows: Tensor) -> Iterator[_Dependence]:
     data = scan._task.dataset
     if data._groups is not None and data._groups.shape[1] == 1:
-        groups, tested = _numbered(data._groups[rows.numpy(), 0]), data.test[rows]
+        groups = _numbered(data._groups[rows.numpy(), 0])
+        tested = data.test[rows]
         if torch.isin(groups[tested], groups[~tested]).any():
             yield from _traded(scan, rows, groups, "the split cuts through groups", _BY_THING)
 
@@ -145,7 +150,8 @@ def _reads_any_labels(scan: Scan, kind: _Dependence) -> bool:
 
 def _repeats(scan: Scan, rows: Tensor, points: Tensor, source: Scan) -> Iterator[_Dependence]:
     """Among the `points` (m, d) of the `rows` (m,), which are a sketch of what `source` reads."""
-    data, advice = scan._task.dataset, f"{_BY_THING}. {_OR_DECLARE}"
+    data = scan._task.dataset
+    advice = f"{_BY_THING}. {_OR_DECLARE}"
     anchors = min(_MOST_ANCHORS, 16 * scan.probe().weights.shape[0])
     # Copies can explain no more of the score than their share of the rows.
     least_share = max(scan.score().value - max(scan.constant_score().value, 0), 0.1) / 2
@@ -163,7 +169,8 @@ def _repeats(scan: Scan, rows: Tensor, points: Tensor, source: Scan) -> Iterator
 
 def _null_scores(scan: Scan, rows: Tensor, orders: list[Tensor]) -> Tensor:
     """R² (1 + len(orders), replicates) of ridge, for the target and then each surrogate, on the `rows` (m,)."""
-    masks, encoded = scan._task.masks, few_columns(scan.target.encoded[rows])
+    masks = scan._task.masks
+    encoded = few_columns(scan.target.encoded[rows])
     looked_at = torch.zeros_like(masks["test"]).index_fill_(0, rows, True)
     train, validation, test = (mask & looked_at for mask in masks.values())
     blank = torch.zeros(len(test), encoded.shape[1])
@@ -179,7 +186,8 @@ def _null_scores(scan: Scan, rows: Tensor, orders: list[Tensor]) -> Tensor:
 
 def _follows_changes(scan: Scan) -> bool:
     """From one test block of time to the next. Two unrelated drifts can run side by side, but do not turn together."""
-    test, data = scan._masks(scan.site)["test"], scan._task.dataset
+    test = scan._masks(scan.site)["test"]
+    data = scan._task.dataset
     both = pd.DataFrame(torch.cat([scan.target.encoded, scan._test_output(scan.site)], dim=1)[test].numpy())
     both.index = pd.Index(data.clusters[test.numpy(), 0])
     in_order_of_time = both.iloc[data._time[test.numpy()].argsort(kind="stable")]  # type: ignore[index]
@@ -250,14 +258,16 @@ def _last_steps(data: Dataset, rows: Tensor) -> Tensor:
     """A mask (m,) of the `rows` (m,) that stand for their examples. Independent walks are all alike at their start."""
     if not isinstance(data.inputs, Steps):
         return torch.ones(len(rows), dtype=torch.bool)
-    example, step = data.inputs.example[rows], data.inputs.step[rows]
+    example = data.inputs.example[rows]
+    step = data.inputs.step[rows]
     return step == step.new_zeros(int(example.max()) + 1).scatter_reduce_(0, example, step, "amax")[example]
 
 
 def _reasons(context: Context, target: str, smallest: float) -> Iterator[str | None]:
     """One for each kind of dependence, which is None if that kind does not explain the score."""
     scan = judged_scan(context, context.model, target)
-    data, masks = scan._task.dataset, scan._masks(scan.site)
+    data = scan._task.dataset
+    masks = scan._masks(scan.site)
     rows = thinned(masks["train"] | masks["validation"] | masks["test"], _MOST_SKETCHED).nonzero()[:, 0]
     rows = rows if data._time is None else rows[torch.from_numpy(data._time[rows.numpy()].argsort(kind="stable"))]
     has_inputs = type(context.model.subject).history is not Subject.history

@@ -42,12 +42,17 @@ _NO_SKILL = "the network is not shown to beat a constant output, so no share of 
 class _Erasing:
     """The `EditKind` that removes a target's own `part` at each scored step. Its effect is the rise in the loss."""
 
-    metric, control_words = "share_lost", "the worst random edit"
-    may_lower_the_loss, is_made_at_one_step = True, False
+    metric = "share_lost"
+    control_words = "the worst random edit"
+    may_lower_the_loss = True
+    is_made_at_one_step = False
 
     def __init__(self, subject: Subject, part: OwnPart, loss: TaskLoss) -> None:
-        self._subject, self._part, self._loss = subject, part, loss
-        data, generator = part.data, generator_for(part.data.seed, "erasure")
+        self._subject = subject
+        self._part = part
+        self._loss = loss
+        data = part.data
+        generator = generator_for(part.data.seed, "erasure")
         rows = {
             split: sample_examples(data, getattr(data, split) & part.known, most, generator)
             for split, most in _MOST_EXAMPLES.items()
@@ -70,7 +75,8 @@ class _Erasing:
 
     def _baselines(self, split: str) -> Tensor:
         """(3, n): the loss of the network, of the best constant output, and against another example's target."""
-        parts, order = [], []
+        parts = []
+        order = []
         for outputs, examples in self._unedited_outputs(split):
             losses = [self._loss.true_loss(one, examples) for one in (outputs, self._constant(outputs, len(examples)))]
             parts.append(torch.stack([*losses, self._loss.exchanged_loss(outputs, examples, self._part.name)]))
@@ -99,9 +105,11 @@ class _Erasing:
         """
         unedited, constant, exchanged = self.baselines["validation"]
         costs = (exchanged - unedited)[(exchanged - unedited).isfinite()] / 2
-        gap, cost = (constant - unedited).nanmean(), costs.mean()
+        gap = (constant - unedited).nanmean()
+        cost = costs.mean()
         is_read = cost > _LEAST_STAKE * gap or cost > _CLEAR_ERRORS * costs.std() / len(costs) ** 0.5
-        resting_on_it, share = 1.0, part.share
+        resting_on_it = 1.0
+        share = part.share
         if gap > 0 and is_read:
             resting_on_it = float((cost / gap).clamp(_LEAST_STAKE, 1))
             share = part.share_between_examples
@@ -124,7 +132,8 @@ def _bent_code(context: Context, part: OwnPart, loss: TaskLoss) -> str | None:
 
 def _told_apart(losses: Sequence[float]) -> list[str]:
     """With three digits, or up to seven where the `losses` share a large offset."""
-    spread, size = max(losses) - min(losses), max(map(abs, losses))
+    spread = max(losses) - min(losses)
+    size = max(map(abs, losses))
     shared = int(math.log10(size / spread)) if 0 < spread < math.inf else 0
     return [f"{one:.{min(3 + shared, 7)}g}" for one in losses]
 
@@ -135,7 +144,8 @@ def _erase_target(context: Context, name: str, loss: TaskLoss, log: MeasurementL
     places = places if part is places.part else Places(context, part)
     erasure = _Erasing(context.model.subject, part, loss)
     found = CausalTest(context, part, erasure, chosen_step(context, name).step, places=places).outcome(log)
-    edit, (unedited, constant, _) = found.edit, erasure.baselines["test"].nan_to_num(0, 0, 0)
+    edit = found.edit
+    (unedited, constant, _) = erasure.baselines["test"].nan_to_num(0, 0, 0)
     here = log.under(variant="chosen", site=edit.site, dimensions=edit.rank, **position_label(edit.part.position))
     losses = {
         words: here.add("loss", found.jackknife.mean(one), name, condition=condition)

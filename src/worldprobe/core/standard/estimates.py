@@ -52,7 +52,8 @@ class _CostedTarget(NamedTuple):
 
     def fits(self, count: float, rows: int | None = None) -> Costs:
         """Of `count` probes, each at a typical site and by default on all rows. Targets share the ridge."""
-        rows, width = min(rows or len(self.data), len(self.data)), sum(self.widths) // len(self.widths)
+        rows = min(rows or len(self.data), len(self.data))
+        width = sum(self.widths) // len(self.widths)
         ridge = Costs.of_probing(rows, [width]).probe_operations / len(self.data.truth)
         return repeated(Costs(probe_operations=ridge) + self.own_work(rows, width), count)
 
@@ -88,7 +89,8 @@ def decoding_costs(context: Context) -> Costs:
     total = Costs()
     networks = len(context.models) + len(context.with_role("twin")) + len(context.with_role("null"))
     for job in _jobs(context):
-        rows, width = len(job.data), max(job.widths)
+        rows = len(job.data)
+        width = max(job.widths)
         scans = (networks * len(job.sites) + len(context.conditions) - networks) * len(job.data.positions)
         total += repeated(job.own_work(rows, width), scans) + job.fits(_CHECKING_FITS, _HOLDER_ROWS)
         has_mlp = _TRAINING_SHARE * rows >= _FEWEST_MLP_ROWS
@@ -113,7 +115,9 @@ def locating_costs(context: Context) -> Costs:
 
 def _causal_test(job: _CostedTarget, single_steps: int) -> Costs:
     """The curve over all sites, and then the chosen edit beside all of its controls."""
-    validation, test, positions = job.tested("validation"), job.tested("test"), len(job.data.positions)
+    validation = job.tested("validation")
+    test = job.tested("test")
+    positions = len(job.data.positions)
     has_steps = job.examples.mask is not None or positions > 1
     curve = _CURVE_PASSES * len(job.sites)
     chosen = RANDOM_CONTROLS * validation + 2 * test
@@ -139,7 +143,8 @@ def swapping_costs(context: Context) -> Costs:
 
 def search_costs(subject: Subject, examples: Dataset, sites: list[SiteName]) -> Costs:
     """At most: of learning subspaces at up to three of the `sites`, and then at two further ranks."""
-    search, attempts = SubspaceSearch(), min(len(sites), 3) + 2
+    search = SubspaceSearch()
+    attempts = min(len(sites), 3) + 2
     # The weights need no gradient, so the backward pass costs about as much as the forward one.
     passes = repeated(subject._edited_pass(examples, sites, False), 2 * search.batch_size / len(examples))
     return repeated(passes + Costs(other_seconds=2 * _SECONDS_A_PASS), attempts * search.steps)

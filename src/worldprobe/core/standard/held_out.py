@@ -58,7 +58,8 @@ class HeldOut:
         return self._read[key]
 
     def _read_in_folds(self, sets: Tensor) -> Tensor:
-        masks, states = self.scan._task.masks, self.scan._fits.activations.stream(self.scan.site)
+        masks = self.scan._task.masks
+        states = self.scan._fits.activations.stream(self.scan.site)
         names, member = sets.unique(return_inverse=True)
         fold = (
             torch.randperm(len(names), generator=generator_for(self.scan._task.dataset.seed, "folds"))[member] % FOLDS
@@ -68,7 +69,8 @@ class HeldOut:
         readings = self.target.mean(dim=0).repeat(len(self.rows), 1)
         for number in fold.unique():
             held, rest = (blank.index_fill(0, self.rows[part], True) for part in (fold == number, fold != number))
-            train, validation = rest & ~masks["validation"], rest & masks["validation"]
+            train = rest & ~masks["validation"]
+            validation = rest & masks["validation"]
             if train.any() and validation.any():
                 probe = RidgeSearch().fit(only(states, rest), train, validation, {0: target})[0].probe
                 (read,) = in_order(only(states, held), len(held), [probe.predict])

@@ -70,7 +70,8 @@ def _log_spread(data: Observations, scans: Mapping[str, Scan], log: MeasurementL
     is_sampled = len(data) > most_rows
     if is_sampled:
         examples = len(data.inputs.examples) if isinstance(data.inputs, Steps) else len(data)
-        everything, generator = torch.ones(len(data), dtype=torch.bool), generator_for(data.seed, "locate")
+        everything = torch.ones(len(data), dtype=torch.bool)
+        generator = generator_for(data.seed, "locate")
         data = data.take(sample_examples(data, everything, examples * most_rows // len(data), generator))
     if not fills_splits(data):
         return
@@ -79,7 +80,8 @@ def _log_spread(data: Observations, scans: Mapping[str, Scan], log: MeasurementL
         is_whole = sum(widths.values()) <= _WIDEST or len(data) <= min(_WIDEST, _HELD_NUMBERS // sum(widths.values()))
         parts = []
         for site, width in widths.items():
-            states, share = data.states(site), _WIDEST // len(widths)
+            states = data.states(site)
+            share = _WIDEST // len(widths)
             parts.append(states if is_whole or width <= share else _leading_components(states, data.train, share))
         # Deep layers are often far larger than early ones, and would otherwise take all of the penalty's attention.
         together = torch.cat([part / part[data.train].var(dim=0).sum().sqrt().clamp_min(1e-30) for part in parts], 1)
@@ -133,7 +135,8 @@ def _log_scores_by_step(condition: Condition, data: Dataset, log: MeasurementLog
         scan = condition.scan(name)
         for site in scan.sites if condition is condition._context.model else [scan.site]:
             rows, output = _test_readings(scan, site)
-            steps, places = data.inputs.step[rows], scan._task.masks["test"].cumsum(0)[rows] - 1
+            steps = data.inputs.step[rows]
+            places = scan._task.masks["test"].cumsum(0)[rows] - 1
             for step in evenly(steps, _MOST_SCORED_STEPS):
                 at = steps == step
                 jackknife = Jackknife(scan._task.jackknife.kept[:, places[at]])
@@ -198,7 +201,8 @@ def _plot_readings(scan: Scan, log: MeasurementLog) -> None:
     """What the probe reads on some test rows, beside the truth."""
     rows, output = _test_readings(scan, scan.site)
     drawn = torch.randperm(len(rows), generator=generator_for(0, "drawn rows"))[:_DRAWN_ROWS]
-    target, here = scan.target.take(rows), log.under(target=scan.name, site=str(scan.site))
+    target = scan.target.take(rows)
+    here = log.under(target=scan.name, site=str(scan.site))
     if target.grid:
         true, read = (
             codes.reshape(len(rows), -1, target.grid[-1]) for codes in (target.codes, target._predicted_codes(output))
@@ -208,7 +212,8 @@ def _plot_readings(scan: Scan, log: MeasurementLog) -> None:
             "grids", classes=list(map(str, target.classes)), accuracy=(true == read).double().mean(dim=0), **shown
         )
     elif not target.classes:
-        true, read = target.encoded[drawn].double(), output[drawn].double()
+        true = target.encoded[drawn].double()
+        read = output[drawn].double()
         # More than two columns are drawn in the plane in which the truth varies most.
         plane = principal_axes(true, 2) if true.shape[1] > 2 else torch.eye(true.shape[1]).double()
         size = 10 ** true.std(dim=0).max().clamp_min(1e-30).log10().floor()

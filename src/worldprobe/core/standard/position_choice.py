@@ -51,7 +51,8 @@ def scan_at(context: Context, condition: Condition, target: str, position: str, 
 
 
 def position_scores(context: Context, target: str) -> dict[str, PositionScore]:
-    model, scores = context.models[-1], {}
+    model = context.models[-1]
+    scores = {}
     for position in model.dataset(context._dataset_of(target)).positions:
         given = [scan_at(context, one, target, position)._share_explained() for one in context.with_role("inputs")]
         scores[position] = PositionScore(model.scan(target, step=position)._share_explained(), max([0, *given]))

@@ -113,7 +113,8 @@ def _choices(context: Context, dataset: str) -> dict[str, StepChoice]:
     if not model.subject.reads_any_step or data.mask is None or data.mask.sum(dim=1).max() < 2:
         return {}
     drawn = (torch.randperm(len(data), generator=generator_for(data.seed, "steps")) < _MOST_EXAMPLES).nonzero()[:, 0]
-    sample, at_end = data.take(drawn), model.read(dataset).activations.take(drawn)
+    sample = data.take(drawn)
+    at_end = model.read(dataset).activations.take(drawn)
     sites = model.subject.sites_of(sample.at_step(-1))
     if not sites or not fills_splits(sample):
         return {}

@@ -40,11 +40,14 @@ from worldprobe.store.activations import SiteName
 class _Swapping:
     """The `EditKind` that gives a target a donor's value. Its effect is how much better the outputs fit the donor."""
 
-    metric, control_words = "share_followed", "the best random edit"
-    may_lower_the_loss, is_made_at_one_step = False, True
+    metric = "share_followed"
+    control_words = "the best random edit"
+    may_lower_the_loss = False
+    is_made_at_one_step = True
 
     def __init__(self, swaps: Interchange, part: OwnPart) -> None:
-        self._swaps, self._part = swaps, part
+        self._swaps = swaps
+        self._part = part
 
     @property
     def jackknife(self) -> Jackknife:
@@ -74,7 +77,8 @@ class _Swapping:
 
 
 def _pushed_evidence(swaps: Interchange, found: TestedEdit, log: MeasurementLog) -> Evidence:
-    edit, name = found.edit, found.edit.part.name
+    edit = found.edit
+    name = found.edit.part.name
     here = log.under(variant="chosen", site=edit.site, dimensions=edit.rank, steps=edit.step)
     here = here.under(**position_label(edit.part.position))
     for condition, losses in zip(("unedited", "model", "random"), found.losses, strict=True):
@@ -95,7 +99,8 @@ def _pushed_evidence(swaps: Interchange, found: TestedEdit, log: MeasurementLog)
 
 def _tell_of_search(swaps: Interchange, name: str, sites: list[SiteName]) -> None:
     """The run's estimate cannot count it, since only the plain swap shows whether it is needed."""
-    subject, rows = swaps.subject, swaps.data.inputs
+    subject = swaps.subject
+    rows = swaps.data.inputs
     costs = search_costs(subject, rows.examples if isinstance(rows, Steps) else swaps.data, sites)
     if costs.model_operations:
         taken = duration_words(seconds_on(costs, torch.device(subject.device), subject.dtype))

@@ -19,7 +19,8 @@ class Crafter:
         self._game = _Game(length=length, seed=0)
 
     def reset(self, seed: int) -> Step:
-        self._game._seed, self._game._episode = seed, 0
+        self._game._seed = seed
+        self._game._episode = 0
         return Step(np.ascontiguousarray(self._game.reset()), 0.0, False, False, self._labels())
 
     def step(self, action: int) -> Step:
@@ -32,7 +33,8 @@ class Crafter:
 
     def terrain(self) -> np.ndarray:
         """The whole map as it is now, with a pixel for each tile: uint8 (y, x, 3)."""
-        world, textures = self._game._world, self._game._textures
+        world = self._game._world
+        textures = self._game._textures
         colours = np.zeros((len(world._mat_names), 3), np.uint8)
         for number, name in world._mat_names.items():
             if name:
@@ -58,7 +60,9 @@ class CrafterAnywhere(Crafter):
 
     def reset(self, seed: int) -> Step:
         super().reset(seed)
-        game, world, random = self._game, self._game._world, np.random.default_rng(seed)
+        game = self._game
+        world = self._game._world
+        random = np.random.default_rng(seed)
         free = np.argwhere((world._mat_map == world._mat_ids["grass"]) & (world._obj_map == 0))
         world.move(game._player, random.choice(free))
         game._step = int(random.integers(_DAY))
@@ -93,7 +97,8 @@ class _Game(crafter.Env):
 
 def _distance(player: Any, target: Any) -> int:
     """The player's own measure, without NumPy's overhead: each step takes it to every creature on the map."""
-    (x, y), (other_x, other_y) = player.pos.tolist(), getattr(target, "pos", target).tolist()
+    (x, y) = player.pos.tolist()
+    (other_x, other_y) = getattr(target, "pos", target).tolist()
     return abs(x - other_x) + abs(y - other_y)
 
 
@@ -105,12 +110,14 @@ class _QuickView(crafter.engine.LocalView):
         self._tile = lru_cache(None)(self._draw_tile)
 
     def __call__(self, player: Any, unit: np.ndarray) -> np.ndarray:
-        (columns, rows), (left, top) = self._grid.tolist(), (player.pos - self._offset).tolist()
+        (columns, rows) = self._grid.tolist()
+        (left, top) = (player.pos - self._offset).tolist()
         size = tuple(unit.tolist())
         grounds, things = (
             _window(layer, left, top, columns, rows) for layer in (self._world._mat_map, self._world._obj_map)
         )
-        names, objects = self._world._mat_names, self._world._objects
+        names = self._world._mat_names
+        objects = self._world._objects
         tiles = b"".join(
             self._tile(names[ground], objects[thing].texture if thing else None, size)
             for ground, thing in zip(grounds, things, strict=True)

@@ -20,7 +20,9 @@ class Labelled:
 
     def __init__(self, environment: Environment, targets: Targets, most_frames: int) -> None:
         self.actions = environment.actions
-        self._environment, self._targets, self._most_frames = environment, targets, most_frames
+        self._environment = environment
+        self._targets = targets
+        self._most_frames = most_frames
         self._frames = 0
 
     def reset(self, seed: int) -> Step:
@@ -31,10 +33,8 @@ class Labelled:
         return self._labelled(self._environment.step(action))
 
     def _labelled(self, step: Step) -> Step:
-        env, info = (
-            getattr(self._environment, "env", self._environment),
-            getattr(self._environment, "info", step.labels),
-        )
+        env = getattr(self._environment, "env", self._environment)
+        info = getattr(self._environment, "info", step.labels)
         labels = {
             f"{_PREFIX}{name}/{place}": number
             for name, numbers in read_targets(self._targets, env, info, is_first=not self._frames).items()

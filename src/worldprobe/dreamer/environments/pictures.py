@@ -129,7 +129,8 @@ def _bounds(space: Any) -> tuple[float, float] | None:
 
 def _levels(arrays: np.ndarray, bounds: tuple[float, float] | None, side: int) -> tuple[float, float] | None:
     """Spaces often declare 0 to 255 for what are small codes, or for floats that a wrapper has scaled to 1."""
-    least, most = float(np.nanmin(arrays)), float(np.nanmax(arrays))
+    least = float(np.nanmin(arrays))
+    most = float(np.nanmax(arrays))
     are_whole = np.array_equal(arrays, np.round(arrays.astype(float)))
     is_declared_wide = bounds is None or bounds[1] > _GREATEST_CODE
     if are_whole and is_declared_wide and side < SIDE and least >= 0 and 0 < most <= _GREATEST_CODE:

@@ -23,7 +23,8 @@ class Recall:
         self._cue = self._time = 0
 
     def reset(self, seed: int) -> Step:
-        self._cue, self._time = int(np.random.default_rng(seed).integers(len(self.actions))), 0
+        self._cue = int(np.random.default_rng(seed).integers(len(self.actions)))
+        self._time = 0
         return self._show(_COLOURS[self._cue])
 
     def step(self, action: int) -> Step:

@@ -26,7 +26,8 @@ class Head(nn.Module):
             self.mlp.add_module(f"norm{index}", NormSiLU(shape.units))
         output: nn.Module = Dense(shape.units, outputs, gain)
         for part in reversed(name.split("/")):
-            inner, output = output, nn.Sequential()
+            inner = output
+            output = nn.Sequential()
             output.add_module(part, inner)
         self.head = output
 
@@ -41,7 +42,9 @@ class Agent(nn.Module):
     def __init__(self, shape: Architecture) -> None:
         super().__init__()
         self.shape = shape
-        self.enc, self.dyn, self.dec = FrameEncoder(shape), Dynamics(shape), Decoder(shape)
+        self.enc = FrameEncoder(shape)
+        self.dyn = Dynamics(shape)
+        self.dec = Decoder(shape)
         self.rew = Head(shape, 1, "logits", BINS, gain=0.0)
         self.con = Head(shape, 1, "logit", 1, gain=1.0)
         self.pol = Head(shape, 3, "action/logits", shape.actions, gain=0.01)
@@ -81,7 +84,8 @@ class Agent(nn.Module):
 
 def new_agent(shape: Architecture, seed: int) -> Agent:
     """An untrained agent. It is drawn on the CPU, so that a seed gives the same one on every device."""
-    agent, generator = Agent(shape), generator_for(seed, "weights")
+    agent = Agent(shape)
+    generator = generator_for(seed, "weights")
     for module in agent.modules():
         if isinstance(module, Weights):
             module.initialise(generator)

@@ -50,7 +50,8 @@ def bins(device: torch.device) -> Tensor:
 
 def two_hot_mean(logits: Tensor) -> Tensor:
     """(..., 255) to (...), with no gradient."""
-    p, middle = logits.detach().float().softmax(-1), BINS // 2
+    p = logits.detach().float().softmax(-1)
+    middle = BINS // 2
     # The end bins are +-4.85e8, so mirrored bins must cancel before anything is summed.
     return (p[..., middle + 1 :] - p[..., :middle].flip(-1)).mul_(bins(p.device)[middle + 1 :]).sum(-1)
 

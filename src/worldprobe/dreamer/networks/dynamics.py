@@ -31,16 +31,25 @@ class Dynamics(nn.Module):
     def __init__(self, shape: Architecture) -> None:
         super().__init__()
         self.shape = shape
-        deter, hidden, blocks = shape.deter, shape.hidden, shape.blocks
-        self.dynin0, self.dynin0norm = Dense(deter, hidden), NormSiLU(hidden)
-        self.dynin1, self.dynin1norm = Dense(shape.stoch, hidden), NormSiLU(hidden)
-        self.dynin2, self.dynin2norm = Dense(shape.actions, hidden), NormSiLU(hidden)
-        self.dynhid0, self.dynhid0norm = Block(deter + 3 * hidden * blocks, deter, blocks), NormSiLU(deter)
+        deter = shape.deter
+        hidden = shape.hidden
+        blocks = shape.blocks
+        self.dynin0 = Dense(deter, hidden)
+        self.dynin0norm = NormSiLU(hidden)
+        self.dynin1 = Dense(shape.stoch, hidden)
+        self.dynin1norm = NormSiLU(hidden)
+        self.dynin2 = Dense(shape.actions, hidden)
+        self.dynin2norm = NormSiLU(hidden)
+        self.dynhid0 = Block(deter + 3 * hidden * blocks, deter, blocks)
+        self.dynhid0norm = NormSiLU(deter)
         self.dyngru = Block(deter, 3 * deter, blocks)
-        self.obs0, self.obs0norm = Dense(deter + shape.tokens, hidden), NormSiLU(hidden)
+        self.obs0 = Dense(deter + shape.tokens, hidden)
+        self.obs0norm = NormSiLU(hidden)
         self.obslogit = Dense(hidden, shape.stoch)
-        self.prior0, self.prior0norm = Dense(deter, hidden), NormSiLU(hidden)
-        self.prior1, self.prior1norm = Dense(hidden, hidden), NormSiLU(hidden)
+        self.prior0 = Dense(deter, hidden)
+        self.prior0norm = NormSiLU(hidden)
+        self.prior1 = Dense(hidden, hidden)
+        self.prior1norm = NormSiLU(hidden)
         self.priorlogit = Dense(hidden, shape.stoch)
 
     def blank(self, batch: int) -> State:
@@ -66,7 +75,8 @@ class Dynamics(nn.Module):
         `tokens` is (T, B, E), `previous` (T, B) holds the action that led to each, and `noise` is (T, B, S, C).
         `visit` sees "deter", "logits" and "stoch" (B, width) at each step, and returns what to go on with.
         """
-        dtype, advance = tokens.dtype, self._core(tokens.dtype)
+        dtype = tokens.dtype
+        advance = self._core(tokens.dtype)
         # Whatever does not depend on the state is computed for all steps at once.
         keep = (~is_first).to(dtype).unsqueeze(-1)
         acted = self._embed(F.one_hot(previous, self.shape.actions) * keep)
@@ -75,7 +85,8 @@ class Dynamics(nn.Module):
         seen = F.linear(tokens, from_tokens.T, bias)
         to_logits, logit_bias = self.obslogit.cast(dtype)
 
-        deter, stoch = state.deter.to(dtype), state.stoch.to(dtype)
+        deter = state.deter.to(dtype)
+        stoch = state.stoch.to(dtype)
         steps = []
         for step, (keep_t, acted_t, seen_t, noise_t) in enumerate(zip(keep, acted, seen, noise, strict=True)):
             deter = visit("deter", advance(deter * keep_t, stoch * keep_t, acted_t), step)
@@ -102,8 +113,10 @@ class Dynamics(nn.Module):
 
     def _core(self, dtype: torch.dtype) -> Callable[[Tensor, Tensor, Tensor], Tensor]:
         """The GRU step, with its weights cast once for a whole sequence."""
-        (deter_kernel, deter_bias), (stoch_kernel, stoch_bias) = self.dynin0.cast(dtype), self.dynin1.cast(dtype)
-        (hidden_kernel, hidden_bias), (gate_kernel, gate_bias) = self.dynhid0.cast(dtype), self.dyngru.cast(dtype)
+        (deter_kernel, deter_bias) = self.dynin0.cast(dtype)
+        (stoch_kernel, stoch_bias) = self.dynin1.cast(dtype)
+        (hidden_kernel, hidden_bias) = self.dynhid0.cast(dtype)
+        (gate_kernel, gate_bias) = self.dyngru.cast(dtype)
         blocks = self.shape.blocks
 
         def advance(deter: Tensor, stoch: Tensor, acted: Tensor) -> Tensor:

@@ -31,7 +31,8 @@ class Weights(nn.Module):
         self.kernel.mul_(self.gain * _TRUNCATION_GAIN / math.sqrt(math.prod(self.kernel.shape[:-1])))
 
     def cast(self, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-        kernel, bias = self.kernel, self.bias
+        kernel = self.kernel
+        bias = self.bias
         return (kernel, bias) if dtype == kernel.dtype else (kernel.to(dtype), bias.to(dtype))
 
 

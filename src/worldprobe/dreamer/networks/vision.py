@@ -97,11 +97,16 @@ class Decoder(nn.Module):
         widths = shape.channels
         self.width = widths[0]
         self.sp0 = Block(shape.deter, shape.tokens, 8)
-        self.sp1, self.sp1norm = Dense(shape.stoch, 2 * shape.units), NormSiLU(2 * shape.units)
-        self.sp2, self.spnorm = Dense(2 * shape.units, shape.tokens), NormSiLU(widths[3])
-        self.conv2, self.conv2norm = Weights(5, 5, widths[3], widths[2]), NormSiLU(widths[2])
-        self.conv1, self.conv1norm = Weights(5, 5, widths[2], widths[1]), NormSiLU(widths[1])
-        self.conv0, self.conv0norm = Weights(5, 5, widths[1], widths[0]), NormSiLU(widths[0])
+        self.sp1 = Dense(shape.stoch, 2 * shape.units)
+        self.sp1norm = NormSiLU(2 * shape.units)
+        self.sp2 = Dense(2 * shape.units, shape.tokens)
+        self.spnorm = NormSiLU(widths[3])
+        self.conv2 = Weights(5, 5, widths[3], widths[2])
+        self.conv2norm = NormSiLU(widths[2])
+        self.conv1 = Weights(5, 5, widths[2], widths[1])
+        self.conv1norm = NormSiLU(widths[1])
+        self.conv0 = Weights(5, 5, widths[1], widths[0])
+        self.conv0norm = NormSiLU(widths[0])
         self.imgout = Weights(5, 5, widths[0], 3)
 
     def feature_map(self, deter: Tensor, stoch: Tensor) -> Tensor:

@@ -40,7 +40,9 @@ class Learner:
         reward_weight: float = WEIGHTS["rew"],
         dtype: torch.dtype | None = None,
     ) -> None:
-        self.agent, self.entropy_bonus, self.reward_weight = agent, entropy_bonus, reward_weight
+        self.agent = agent
+        self.entropy_bonus = entropy_bonus
+        self.reward_weight = reward_weight
         self.dtype = dtype or _best_dtype(agent.device)
         self.optimiser = Optimiser(list(agent.trained().values()), learning_rate, warmup)
         self.percentiles = torch.zeros(2, device=agent.device)
@@ -96,7 +98,8 @@ class _Graphed:
     """An update launches thousands of small kernels. Replayed as a CUDA graph, it costs one launch."""
 
     def __init__(self, update: Callable[[ReplayBatch, SamplingNoise], Outcome], device: torch.device) -> None:
-        self.update, self.device = update, device
+        self.update = update
+        self.device = device
         self.stream = torch.cuda.Stream(device)
         self.graph = torch.cuda.CUDAGraph()
         self.calls = 0
@@ -112,7 +115,8 @@ class _Graphed:
                 torch.cuda.synchronize()
                 return outcome
             if self.calls == _EAGER_UPDATES + 1:
-                self.batch, self.noise = ReplayBatch(*map(torch.clone, batch)), SamplingNoise(*map(torch.clone, noise))
+                self.batch = ReplayBatch(*map(torch.clone, batch))
+                self.noise = SamplingNoise(*map(torch.clone, noise))
                 # Capturing records the work without doing it, so this batch too is replayed below.
                 with torch.cuda.graph(self.graph, stream=self.stream):
                     self.outcome = self.update(self.batch, self.noise)

@@ -91,8 +91,10 @@ def all_losses(
     states, logits = agent.dyn.observe(
         State(batch.deter, batch.stoch), agent.enc(batch.image, dtype), batch.previous, batch.is_first, noise.posterior
     )
-    features, starts = states.features(), State(states.deter.flatten(0, 1), states.stoch.flatten(0, 1))
-    posterior, prior = latent_probabilities(logits), latent_probabilities(agent.dyn.prior(states.deter))
+    features = states.features()
+    starts = State(states.deter.flatten(0, 1), states.stoch.flatten(0, 1))
+    posterior = latent_probabilities(logits)
+    prior = latent_probabilities(agent.dyn.prior(states.deter))
     alive = DISCOUNT * ~batch.is_terminal
     rollout = imagine(agent, starts, noise)
     behaviour = behaviour_losses(rollout, percentiles, entropy_bonus)
@@ -118,7 +120,9 @@ def all_losses(
 
 def imagine(agent: Agent, start: State, noise: SamplingNoise) -> Rollout:
     """Only the policy's and the critic's logits carry gradients, and only to their own weights."""
-    state, states, actions = State(start.deter.detach(), start.stoch.detach()), [], []
+    state = State(start.deter.detach(), start.stoch.detach())
+    states = []
+    actions = []
     with torch.inference_mode():
         for action_noise, prior_noise in zip(noise.action, noise.prior, strict=True):
             states.append(state.features())
@@ -130,7 +134,8 @@ def imagine(agent: Agent, start: State, noise: SamplingNoise) -> Rollout:
     value_logits = agent.val(acted_in)
     with torch.no_grad():
         value = torch.cat([two_hot_mean(value_logits), two_hot_mean(agent.val(features[-1:]))])
-        slow_value, reward = two_hot_mean(agent.slowval(acted_in)), two_hot_mean(agent.rew(features))
+        slow_value = two_hot_mean(agent.slowval(acted_in))
+        reward = two_hot_mean(agent.rew(features))
         cont = agent.con(features).squeeze(-1).sigmoid()
     return Rollout(torch.stack(actions), agent.pol(acted_in), value_logits, slow_value, value, reward, cont)
 
@@ -159,7 +164,8 @@ def replay_value_loss(value_logits: Tensor, slow_value: Tensor, returns: Tensor,
 
 def _lambda_returns(reward: Tensor, discount: Tensor, trust: Tensor, value: Tensor) -> Tensor:
     """All (T, N), to (T - 1, N). `trust` is the share of the next return, as against the next value."""
-    near, far = reward + discount * (1 - trust) * value, discount * trust
+    near = reward + discount * (1 - trust) * value
+    far = discount * trust
     returns = [value[-1]]
     for step in range(len(value) - 1, 0, -1):
         returns.append(torch.addcmul(near[step], far[step], returns[-1]))

@@ -55,5 +55,6 @@ class Metrics:
             line["score"] = float(crafter_score(np.array(list(self.successes.values())) / self.episodes))
             line["recent_score"] = float(crafter_score(np.mean([episode["reached"] for episode in self.recent], 0)))
         self.lines.append(line)
-        self.sums, self.summed = {}, 0
+        self.sums = {}
+        self.summed = 0
         return line

@@ -14,7 +14,9 @@ _EPSILON = 1e-20
 
 class Optimiser:
     def __init__(self, weights: Sequence[Tensor], learning_rate: float, warmup: int) -> None:
-        self.weights, self.learning_rate, self.warmup = list(weights), learning_rate, warmup
+        self.weights = list(weights)
+        self.learning_rate = learning_rate
+        self.warmup = warmup
         self.squares = [torch.zeros_like(weight) for weight in self.weights]
         self.momenta = [torch.zeros_like(weight) for weight in self.weights]
         # On the device, so that a CUDA graph's replays advance the schedule.

@@ -34,7 +34,10 @@ class Replay:
     """Holds the newest `capacity` rows. A window is one row of context, and then `length` rows to train on."""
 
     def __init__(self, shape: Architecture, capacity: int, length: int, lanes: int) -> None:
-        self.shape, self.capacity, self.window, self.lanes = shape, capacity, length + 1, lanes
+        self.shape = shape
+        self.capacity = capacity
+        self.window = length + 1
+        self.lanes = lanes
         # The system hands over zeroed pages as they are first written, so memory grows with the rows.
         self.columns = {name: np.zeros((capacity, *size), dtype) for name, (size, dtype) in _layout(shape).items()}
         self.added = 0
@@ -115,7 +118,9 @@ class Replay:
 
     def restore(self, folder: Path, record: dict[str, Any]) -> None:
         """Fills the ring a chunk at a time, so that resuming takes no more memory than training."""
-        self.added, self._fresh, self._files = record["added"], record["fresh"], dict(record["files"])
+        self.added = record["added"]
+        self._fresh = record["fresh"]
+        self._files = dict(record["files"])
         for file in self._files.values():
             with open_tensors(folder / file, "replay") as stored:
                 start = stored.record["start"]

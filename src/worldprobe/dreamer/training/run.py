@@ -80,7 +80,8 @@ def train(settings: TrainingSettings, folder: Path, device: torch.device, start:
     with claim(folder, RECORD):
         if (folder / RECORD).exists():
             _require_same_run(folder, settings, start)
-        saved, kept = saved_step(folder / _RESUME, first_step), checkpoint_steps(folder)
+        saved = saved_step(folder / _RESUME, first_step)
+        kept = checkpoint_steps(folder)
         if settings.steps in kept and saved in (None, kept[-1]):
             advice = with_options("Give more --steps to go on.")
             log.info("%s has already trained for %s steps. %s", folder, f"{kept[-1]:,}", advice)
@@ -116,12 +117,15 @@ def train(settings: TrainingSettings, folder: Path, device: torch.device, start:
 
 class _TrainingLoop:
     def __init__(self, trainer: Trainer, folder: Path) -> None:
-        self.trainer, self.settings, self.folder = trainer, trainer.settings, folder
+        self.trainer = trainer
+        self.settings = trainer.settings
+        self.folder = folder
         self.probing: list[Frame] = []
         self.saved_at = time.monotonic()
 
     def finish(self) -> None:
-        trainer, settings = self.trainer, self.settings
+        trainer = self.trainer
+        settings = self.settings
         # A run that was killed between saving its state and its checkpoint gets that checkpoint now.
         self._keep_checkpoint_if_due()
         with _patient_interrupt() as interrupted, progress("Training", settings.steps, trainer.step) as advance:
@@ -133,7 +137,8 @@ class _TrainingLoop:
                     line = trainer.metrics.close_line(trainer.step, trainer.updates, ("update_seconds", *FIGURES))
                     self._write_metrics()
                     log.info(_describe(line))
-                stopping, overdue = interrupted.is_set(), time.monotonic() - self.saved_at > settings.save_seconds
+                stopping = interrupted.is_set()
+                overdue = time.monotonic() - self.saved_at > settings.save_seconds
                 if stopping or overdue or self._due(settings.checkpoint_every):
                     self.save()
                     self._keep_checkpoint_if_due()

@@ -92,7 +92,8 @@ class Trainer:
 
     def advance(self) -> list[Frame]:
         """One step in each lane, and the updates that fall due with them."""
-        settings, frames = self.settings, self.player.step()
+        settings = self.settings
+        frames = self.player.step()
         self.replay.add(frames, self.policy.state)
         for frame in frames:
             self.metrics.add_step(frame.row)
@@ -152,7 +153,8 @@ class Trainer:
             self.policy.state = State(*(stored[name].to(self.agent.device, copy=True) for name in State._fields))
         self.replay.restore(folder, record["replay"])
         self.player.return_to([Place(*place) for place in record["places"]])
-        self.updates, self.metrics = record["updates"], Metrics(**record["metrics"])
+        self.updates = record["updates"]
+        self.metrics = Metrics(**record["metrics"])
 
 
 def saved_step(folder: Path, first_step: int = 0) -> int | None:

@@ -41,7 +41,9 @@ _RECENT_ACTIONS = 4
 class _Actions(Subject):
     """How often each action has been taken in the episode, and which the last few were."""
 
-    key, sites, name = "actions", ("actions",), "The actions"
+    key = "actions"
+    sites = ("actions",)
+    name = "The actions"
 
     def batches(self, dataset: Dataset) -> list[Tensor]:
         return [torch.arange(len(dataset))]
@@ -71,7 +73,8 @@ def _decode_with_history(context: AgentContext, log: MeasurementLog) -> None:
 def _claims_about(target: str, is_alone: bool) -> dict[str, Claim]:
     """If it `is_alone`, no other target is held fixed, and no edit can tell it from what goes with it."""
     claims = standard_claims(target)
-    evidence, company = partial(used, target=target), ", together with what goes with it" if is_alone else ""
+    evidence = partial(used, target=target)
+    company = ", together with what goes with it" if is_alone else ""
     claims[f"{target}_needed"] = Claim(f"The agent's predictions rely on {target}{company}.", evidence, "erase", rule=2)
     statement = f"The frame that it imagines follows a swap of {target}{company}."
     claims[f"{target}_steerable"] = Claim(statement, evidence, "swap", rule=3)

@@ -122,14 +122,16 @@ def probe_dreamer(
         usual.checkpoints if checkpoints is None else checked_count("checkpoints", checkpoints),
         checked_count("seed", seed, 0),
     )
-    place, history = choose_device(device), open_history(checkpoint, settings.checkpoints, environment)
+    place = choose_device(device)
+    history = open_history(checkpoint, settings.checkpoints, environment)
     if targets is None and history.environment not in ("crafter", dark_room.NAME):
         raise InputError(
             f"This agent plays {history.environment}, which has no map and no days that worldprobe knows of. "
             "Say what to read with --targets: names in the environment's info, or of its attributes."
         )
     world = {} if targets is None else {"name": history.environment, "targets": _key_of(targets, history)}
-    agent, folder = TrainedAgent(history, settings.seed, place), Path(out or _default_folder(history, settings, world))
+    agent = TrainedAgent(history, settings.seed, place)
+    folder = Path(out or _default_folder(history, settings, world))
     recordings = _Recordings(folder, agent, history, settings)
     if targets is not None:
         study = _study_of_targets(recordings, targets, world)
@@ -138,7 +140,8 @@ def probe_dreamer(
     else:
         study = agent_study(recordings, settings, history.given, folder)
 
-    chosen, agents = study.choose(experiments), len(history.snapshots)
+    chosen = study.choose(experiments)
+    agents = len(history.snapshots)
     further = len({"starts", "players"} & set(chosen)) * settings.further_episodes
     captures = (0 if chosen == ["paper"] else agents + 1) + (agents if "protocols" in chosen else 0)
     costs = agent_costs(history, settings.episodes + further, usual.single_frames, captures)

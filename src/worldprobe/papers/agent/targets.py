@@ -47,7 +47,8 @@ class _Facing(Target):
 
 def targets_of(rows: pd.DataFrame) -> dict[str, Target]:
     """`move` marks the step just taken, and is all zero where the agent stayed."""
-    position, time = columns(rows, "x", "y"), columns(rows, "episode_step")
+    position = columns(rows, "x", "y")
+    time = columns(rows, "episode_step")
     displacements = _displacements(rows, position)
     return {
         "position": Target(position, columns=("x", "y")),
@@ -69,7 +70,8 @@ def baselines_of(rows: pd.DataFrame) -> dict[str, dict[str, Tensor]]:
     tried = tried_moves(rows)
     # A row's action comes after its frame.
     total = tried.cumsum(0) - tried
-    implied, time = total - total[earlier(rows, len(rows))], columns(rows, "episode_step")
+    implied = total - total[earlier(rows, len(rows))]
+    time = columns(rows, "episode_step")
     # Ramps let a linear probe follow any curve in time.
     clock = (time - time.quantile(torch.arange(_CLOCK_MARKS) / _CLOCK_MARKS)).relu()
     moved = _displacements(rows, columns(rows, "x", "y"))
@@ -87,7 +89,8 @@ def circular_shift(rows: pd.DataFrame, groups: Tensor, generator: torch.Generato
     They are read in a circle from a random step. So they change as slowly as real labels, and tell no time.
     """
     starts = torch.tensor(rows["is_first"].to_numpy()).nonzero()[:, 0]
-    lengths, lenders = starts.diff(append=torch.tensor([len(rows)])), torch.arange(len(starts))
+    lengths = starts.diff(append=torch.tensor([len(rows)]))
+    lenders = torch.arange(len(starts))
     for group in groups.unique():
         members = (groups[starts] == group).nonzero()[:, 0]
         members = members[torch.randperm(len(members), generator=generator)]

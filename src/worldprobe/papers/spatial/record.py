@@ -9,7 +9,8 @@ _SHOWN = ("cup", "book")
 
 
 def world_record(world: World) -> dict[str, Any]:
-    phrasing, relation = world.phrasing, world.relations[0]
+    phrasing = world.phrasing
+    relation = world.relations[0]
     first, second = _SHOWN if {*_SHOWN} <= {*world.objects} else world.objects[:2]
     papers = load_world()
     shapes = {name: phrasing.state((first, second), relation.phrase, one) for name, one in phrasing.shapes.items()}

@@ -89,7 +89,9 @@ _NEED_CONTROLS = ("decodable", "learned", "beyond_inputs", "specific", "bound")
 
 
 def spatial_study(corpus: Corpus, settings: SpatialSettings, subject: GeneratesText, out: Path) -> Study:
-    world, experiments, claims = corpus.world, {}, {}
+    world = corpus.world
+    experiments = {}
+    claims = {}
     for name, plan in EXPERIMENTS.items():
         costs = subject.token_costs(plan.asking * len(corpus.question_pairs["test"]) * world.axes / 3)
         experiments[name] = Experiment(plan.run, _tables(world, plan), costs, partial(_require_fit, plan))
@@ -163,7 +165,8 @@ def lack(world: World, name: str) -> str | None:
 
 def choose_experiments(study: Study, names: Iterable[str] | str) -> list[str]:
     """A group leaves out those that the world cannot give."""
-    world, names = study.shared.corpus.world, [names] if isinstance(names, str) else list(names)
+    world = study.shared.corpus.world
+    names = [names] if isinstance(names, str) else list(names)
     chosen = study.choose(names, _GROUPS)
     for name in names:
         if needed := lack(world, name):

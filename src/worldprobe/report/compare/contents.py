@@ -22,7 +22,8 @@ from worldprobe.store.spreadsheets import csv_bytes
 
 def _followed(member: ComparedRun, by_training: bool) -> dict[str, dict[float, Rows]]:
     """For each scan, the ridge probes' rows by training step at the chosen site, or else by relative depth."""
-    view, followed = RunView(member.run), dict[str, dict[float, Rows]]()
+    view = RunView(member.run)
+    followed = dict[str, dict[float, Rows]]()
     for scan in view.scans():
         title = f"{metric_of(scan.metric)[0]} for {scan.title}"
         rows = Rows(
@@ -41,7 +42,8 @@ def _followed(member: ComparedRun, by_training: bool) -> dict[str, dict[float, R
 
 
 def _curves_section(runs: RunSet, by_training: bool) -> Section:
-    across, views = "Training step" if by_training else "Relative depth", []
+    across = "Training step" if by_training else "Relative depth"
+    views = []
     every = {member: _followed(member, by_training) for member in runs.compared}
     looks = runs.over_training() if by_training else {member: member.series for member in runs.compared}
     models = {member: ["model"] for member in runs.compared}

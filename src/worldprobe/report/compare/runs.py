@@ -30,7 +30,8 @@ class ComparedRun:
     @property
     def step(self) -> int | None:
         """Of training: the one that was given, an agent's newest, or the number in a name such as step1000."""
-        model, settings = self.run.record["model"], self.run.record["settings"]
+        model = self.run.record["model"]
+        settings = self.run.record["settings"]
         if "steps" in model:
             return model["steps"][-1]
         if isinstance(settings.get("checkpoint"), int):
@@ -92,13 +93,16 @@ def _labels(runs: Sequence[Run]) -> list[str]:
 
 def comparable_runs(runs: Sequence[Run], names: Mapping[Path, str], unreadable: Mapping[str, str]) -> RunSet:
     """The largest set that asked one question, or that was tested on the same rows. `names` are the user's own."""
-    terms, tested = [_terms(run) for run in runs], [figures_of(run).test_rows(run) for run in runs]
+    terms = [_terms(run) for run in runs]
+    tested = [figures_of(run).test_rows(run) for run in runs]
 
     def alike(one: int) -> list[int]:
         return [at for at in range(len(runs)) if terms[at] == terms[one] or tested[at] == (tested[one] or "")]
 
     centre = max(range(len(runs)), key=lambda one: len(alike(one)))
-    kept, usual, left_out = [runs[at] for at in alike(centre)], terms[centre], dict(unreadable)
+    kept = [runs[at] for at in alike(centre)]
+    usual = terms[centre]
+    left_out = dict(unreadable)
     for at in set(range(len(runs))) - set(alike(centre)):
         name = next(name for name in usual if terms[at][name] != usual[name])
         left_out[str(runs[at].path)] = f"Its {name} is {terms[at][name]}, and that of the others {usual[name]}."

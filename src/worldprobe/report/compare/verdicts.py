@@ -52,7 +52,8 @@ def effects_table(runs: RunSet) -> pd.DataFrame:
 
 
 def summary(runs: RunSet) -> list[str]:
-    count, groups = len(runs.compared), defaultdict(list)
+    count = len(runs.compared)
+    groups = defaultdict(list)
     for claim in _claims(runs):
         verdicts = {_verdict(member, claim)["verdict"] for member in runs.compared}
         agreed = f"Always {verdicts.pop()}" if len(verdicts) == 1 else None
@@ -100,7 +101,8 @@ def _obstacles(runs: RunSet, claim: str) -> str:
 
 def verdicts_table(runs: RunSet, folder: Path) -> Table:
     """Each run links to its report, from `folder`. A verdict is marked unless most runs share it."""
-    claims, lines = _claims(runs), []
+    claims = _claims(runs)
+    lines = []
     counts = {claim: Counter(_verdict(one, claim)["verdict"] for one in runs.compared) for claim in claims}
     for member in runs.compared:
         verdicts = {claim: _verdict(member, claim)["verdict"] for claim in claims}
@@ -111,7 +113,8 @@ def verdicts_table(runs: RunSet, folder: Path) -> Table:
 
 
 def verdicts_section(runs: RunSet, folder: Path) -> Section:
-    claims, compared = _claims(runs), runs.compared
+    claims = _claims(runs)
+    compared = runs.compared
     tables = [
         verdicts_table(runs, folder),
         word_table("The claims", ["Claim", "What it says"], list(claims.items())),

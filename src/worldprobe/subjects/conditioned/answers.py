@@ -14,7 +14,8 @@ from worldprobe.subjects.language.tokens import Text
 
 def answer_tokens(network: Conditioned, prompt: Text, answers: Sequence[str]) -> list[Tokens]:
     """As they continue the `prompt`."""
-    (alone,), answered = network.questions([prompt]), network.questions([prompt] * len(answers), answers)
+    (alone,) = network.questions([prompt])
+    answered = network.questions([prompt] * len(answers), answers)
     for answer, question in zip(answers, answered, strict=True):
         if question.text.tokens != alone.text.tokens or content_key(question.context) != content_key(alone.context):
             raise InputError(

@@ -63,7 +63,8 @@ def _batches(network: Conditioned, questions: Sequence[Query], room: int, label:
 
 @torch.no_grad()
 def score(network: Conditioned, given: Any, continuations: Sequence[str]) -> Tensor:
-    inputs, totals = network.as_inputs(given), []
+    inputs = network.as_inputs(given)
+    totals = []
     questions = network.questions(inputs, check_continuations(continuations, len(inputs)))
     for batch, visits in _batches(network, questions, 0, "Scoring"):
         for question, logits in zip(batch.inputs, network.answer_logits(batch, visits.sites, visits), strict=True):

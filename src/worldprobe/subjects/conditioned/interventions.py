@@ -27,7 +27,8 @@ def intervening(
     network: Conditioned, site: SiteName, change: Change | Sequence[Change], at: Any, spans: Sequence[Span] | None
 ) -> Iterator[None]:
     """Make `change` at a `site` that has been checked, in worldprobe's own passes and in direct calls of the model."""
-    active, info = checked_active(site, change, at, spans), network.info(site)
+    active = checked_active(site, change, at, spans)
+    info = network.info(site)
     if spans is not None:
         require_characters(site, info)
 
@@ -68,7 +69,8 @@ def active_edits(network: Conditioned, batch: Batch, numbers: Sequence[int], cou
     for active in network.active:
         active.require_rows(count)
         info = network.info(active.site)
-        real, lengths = batch.masks[str(info.stream)], prompts.masks[str(info.stream)].sum(dim=1).tolist()
+        real = batch.masks[str(info.stream)]
+        lengths = prompts.masks[str(info.stream)].sum(dim=1).tolist()
         rows = torch.full(real.shape, NOBODY)
         for row, number in enumerate(numbers):
             columns = real[row].nonzero()[:, 0]

@@ -113,7 +113,8 @@ class _PairPasses(NamedTuple):
 
     def patched(self, base: Query, patches: Sequence[_Transplant]) -> Tensor:
         """(len(patches),)."""
-        batch, edits = self.network.batch_of([base] * len(patches)), []
+        batch = self.network.batch_of([base] * len(patches))
+        edits = []
         for site in dict.fromkeys(patch.site for patch in patches):
             there = {row: patch for row, patch in enumerate(patches) if patch.site == site}
             chosen = self._chosen(batch, self.sites[site], {row: patch.steps for row, patch in there.items()})
@@ -122,7 +123,8 @@ class _PairPasses(NamedTuple):
 
     def _chosen(self, batch: Batch, site: SiteName, steps: Mapping[int, Tensor]) -> Chosen:
         """The `steps` of some of the batch's examples. Each state is a row of its own, numbered in that order."""
-        info, taken = self.network.info(site), 0
+        info = self.network.info(site)
+        taken = 0
         real = batch.masks[str(info.stream)]
         rows = torch.full(real.shape, NOBODY)
         for example, own in steps.items():

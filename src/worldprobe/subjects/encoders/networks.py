@@ -45,8 +45,10 @@ class _EncoderNetwork:
     """Its sites are its layers. Layer 0 is the input of the first block, and layer k the output of the k-th."""
 
     def __init__(self, encoder: Encoder) -> None:
-        self.encoder, self.name = encoder, encoder.name
-        self.device, self.dtype = encoder.device, encoder.dtype
+        self.encoder = encoder
+        self.name = encoder.name
+        self.device = encoder.device
+        self.dtype = encoder.dtype
         self.layers = range(encoder.depth + 1)
         self.notes: list[str] = []
 
@@ -57,7 +59,8 @@ class _EncoderNetwork:
         self, inputs: Mapping[str, Tensor], layers: Collection[Any], see: Callable[[int, Tensor], Tensor], stop: bool
     ) -> Any:
         """The model's outputs, or with `stop` None, and then nothing past the last of the `layers` is computed."""
-        model, tracks_gradient = self.encoder.model, torch.is_grad_enabled()
+        model = self.encoder.model
+        tracks_gradient = torch.is_grad_enabled()
         wanted = {layer: self.encoder._layers[layer] for layer in layers}
         with (
             borrowed(model),

@@ -45,7 +45,8 @@ def call_encoder(model: Any, inputs: Mapping[str, Tensor], **options: Any) -> An
 @contextmanager
 def _unmasked(model: Any, inputs: Mapping[str, Tensor]) -> Iterator[dict[str, Tensor]]:
     """A masked autoencoder drops patches even in evaluation mode. Yields the further arguments of its call."""
-    config, further = model.config, {}
+    config = model.config
+    further = {}
     ratio = getattr(config, "mask_ratio", None)
     if ratio is None:
         yield {}
@@ -74,9 +75,11 @@ def find_layers(model: Any, sample: Mapping[str, Tensor], name: str) -> tuple[li
     blocks, hidden = _traced(model, sample, set(heaviest_stack(model.base_model)))
     # The last hidden state may have passed a final norm.
     if blocks and (not hidden or all(_is_among(block.states, hidden) for block in blocks[:-1])):
-        layers, last = layers_of([block.module for block in blocks]), blocks[-1].states
+        layers = layers_of([block.module for block in blocks])
+        last = blocks[-1].states
     elif (found := _giving(*_traced(model, sample, model.base_model.modules()))) is not None:
-        layers, last = found, hidden[-1]
+        layers = found
+        last = hidden[-1]
     else:
         raise InputError(f"{name} has no list of blocks whose outputs are its hidden states. {_AS_A_MODULE}")
     _require_repeatable(model, sample, layers, name)
@@ -143,7 +146,8 @@ def measure_grids(model: Any, layers: Sequence[Layer], size: Sequence[int]) -> d
     if states[0].ndim == 3:
         one, other = states[0].float()
         (moved,) = ((one - other).norm(dim=1) > 1e-4 * one.norm(dim=1)).nonzero(as_tuple=True)
-        leading, trailing = int(moved[0]), len(one) - 1 - int(moved[-1])
+        leading = int(moved[0])
+        trailing = len(one) - 1 - int(moved[-1])
     grids = {}
     for layer, (first, _) in states.items():
         if first.ndim == 3:

@@ -39,7 +39,8 @@ class EncoderSubject(NetworkSubject[TextNetwork | ImageNetwork], Pretrained):
     def __init__(self, encoder: Encoder) -> None:
         network = ImageNetwork(encoder) if encoder.reads_images else TextNetwork(encoder)
         super().__init__(network, network.layers)
-        self.width, self.reads_images = encoder.width, encoder.reads_images
+        self.width = encoder.width
+        self.reads_images = encoder.reads_images
         self.places_to_read = ("last", "mean", "first") if self.reads_images else ("last", "mean", "first", "all")
         self.default_place = encoder.at
 
@@ -71,7 +72,8 @@ class EncoderSubject(NetworkSubject[TextNetwork | ImageNetwork], Pretrained):
             return examples.replace(mask=None) if self.reads_images else examples
         if isinstance(self.network, TextNetwork):
             return with_token_steps(examples, self.count_tokens(examples.inputs))
-        shape, patches = tuple(examples.truth[target].values.shape), self.network.patches_by_layer(examples)
+        shape = tuple(examples.truth[target].values.shape)
+        patches = self.network.patches_by_layer(examples)
         counts = {layer: patches[int(layer)] for layer in self.sites_of(examples)}
         if shape[1] not in counts.values():
             raise InputError(
@@ -123,7 +125,8 @@ class EncoderSubject(NetworkSubject[TextNetwork | ImageNetwork], Pretrained):
 
     def _embeddings(self, dataset: Dataset) -> Tensor:
         """Those of the tokens around the last one that is read, and their sums."""
-        batch, table = self.encode(dataset), self.network.encoder.model.get_input_embeddings()
+        batch = self.encode(dataset)
+        table = self.network.encoder.model.get_input_embeddings()
         with torch.no_grad():
             embedded = table(batch.inputs["input_ids"].to(self.device)).float().cpu()
         last = torch.tensor([tokens[-1] for tokens in token_ranges(batch.texts, READ, dataset, looks_ahead=True)])
@@ -131,7 +134,8 @@ class EncoderSubject(NetworkSubject[TextNetwork | ImageNetwork], Pretrained):
 
     def _logits(self, dataset: Dataset) -> Tensor:
         """Those of the whole example, or their mean over the tokens that are read."""
-        batch, place = self.encode(dataset), places_in(dataset)[1]
+        batch = self.encode(dataset)
+        place = places_in(dataset)[1]
         with torch.no_grad():
             logits = self.network.forward(batch, (), lambda _, states, __: states).logits
         if logits.ndim == 2:

@@ -62,7 +62,8 @@ def _warn_of_missing_space(prompt: Text, answers: Sequence[str]) -> None:
 def answer_tokens(lm: LanguageModel, prompt: Text, answers: Sequence[str]) -> list[Tokens]:
     """As they continue the `prompt`, whose own tokens stay as they are even where the two would merge."""
     _warn_of_missing_space(prompt, answers)
-    (before,), rendered = encode(lm, [prompt]), render(lm, prompt, False)
+    (before,) = encode(lm, [prompt])
+    rendered = render(lm, prompt, False)
     joined = encode_rendered(lm, [rendered._replace(whole=rendered.whole + answer) for answer in answers])
     found = []
     for answer, whole in zip(answers, joined, strict=True):
@@ -139,7 +140,8 @@ class LongAnswers:
     def after(
         self, lm: LanguageModel, prompts: Sequence[Prompt], unedited: UneditedPasses | None = None
     ) -> AnswerOutputs:
-        together, parts = max(1, _LOGITS_AT_ONCE // len(self._beginnings)), []
+        together = max(1, _LOGITS_AT_ONCE // len(self._beginnings))
+        parts = []
         for start in range(0, len(prompts), together):
             some = prompts[start : start + together]
             continued = [Prompt(tokens + beginning, edits) for tokens, edits in some for beginning in self._beginnings]

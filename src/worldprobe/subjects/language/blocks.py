@@ -36,7 +36,8 @@ class Blocks:
     """The text blocks of a model. Layer k is the output of the k-th, and layer 0 is the input of the first."""
 
     def __init__(self, model: nn.Module) -> None:
-        self.model, self.base = without_replicas(model), base_model(model)
+        self.model = without_replicas(model)
+        self.base = base_model(model)
         self._tracks_gradient = False
         self._calls = find_blocks(self.base, self._run_sample, _SAMPLE_TOKENS)
         self.stack = list(self._calls)
@@ -153,7 +154,8 @@ class Blocks:
 
         If `first` > 0, `visit` must supply its states.
         """
-        layers, visited = range(first, last + 1), []
+        layers = range(first, last + 1)
+        visited = []
 
         def visit_then_stop(site: int | str, states: Tensor) -> Tensor:
             if not isinstance(site, str):

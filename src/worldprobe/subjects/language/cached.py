@@ -41,7 +41,8 @@ class _CachedBatch:
     """While it is `running`, `logits` (rows, vocabulary) are for each row's next token."""
 
     def __init__(self, lm: LanguageModel, prompts: Sequence[Prompt]) -> None:
-        self.lm, self._edits = lm, [prompt.edits for prompt in prompts]
+        self.lm = lm
+        self._edits = [prompt.edits for prompt in prompts]
         self._virtual = virtual_tokens(lm.model)
         self._cache: Any = None
         length = max(len(prompt.tokens) for prompt in prompts)
@@ -53,7 +54,8 @@ class _CachedBatch:
     def running(self) -> Iterator["_CachedBatch"]:
         """The hooks stay on from step to step, since a step of one token is short enough for their cost to show."""
         sites = {self.lm.depth, *(edit.layer for edits in self._edits for edit in edits)}
-        layers, parts = [site for site in sites if not isinstance(site, str)], locate(self.lm, sites)
+        layers = [site for site in sites if not isinstance(site, str)]
+        parts = locate(self.lm, sites)
         with self.lm._blocks.inference(), self.lm._blocks.visiting(self._visit, layers, parts):
             self.logits = self._run(self._padded)
             yield self
@@ -68,12 +70,14 @@ class _CachedBatch:
         """Only these `rows` go on, each with its one of the `tokens`."""
         if len(rows) < len(self._edits):
             self._cache.reorder_cache(torch.tensor(rows))
-            self._positions, self._edits = self._positions[list(rows)], [self._edits[row] for row in rows]
+            self._positions = self._positions[list(rows)]
+            self._edits = [self._edits[row] for row in rows]
         self._positions = torch.cat([self._positions, self._positions[:, -1:] + 1], dim=1)
         self.logits = self._run([(token,) for token in tokens])
 
     def _run(self, tokens: Sequence[Sequence[int]]) -> Tensor:
-        blocks, positions = self.lm._blocks, self._positions[:, -len(tokens[0]) :]
+        blocks = self.lm._blocks
+        positions = self._positions[:, -len(tokens[0]) :]
         by_row = zip(self._edits, positions.tolist(), strict=True)
         self._step_edits = BatchEdits(edits_at(own, position) for own, row in by_row for position in row)
         # An adapter would put its virtual tokens first again, and they are in the cache already.
@@ -136,7 +140,8 @@ def continue_with_cache(
     label: str,
 ) -> None:
     """`goes_on` gets a prompt's number and its greedy next token, and says whether it needs another, up to `room`."""
-    waiting, rescaled_past = dict(enumerate(prompts)), rescaling_length(lm) or ONWARD
+    waiting = dict(enumerate(prompts))
+    rescaled_past = rescaling_length(lm) or ONWARD
 
     def run(batch: _CachedBatch, numbers: list[int], advance: Callable[[int], None]) -> None:
         while True:

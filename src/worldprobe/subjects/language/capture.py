@@ -139,7 +139,8 @@ class Capture:
         in_spans: bool,
     ) -> None:
         require_known("method", method, ("auto", "tree", "plain"))
-        self.lm, self.rows = lm, rows
+        self.lm = lm
+        self.rows = rows
         self.layers = checked_sites(lm, range(lm.depth + 1) if layers is None else layers)
         self._widths = widths(lm, self.layers)
 
@@ -202,7 +203,8 @@ class Capture:
                 shards.append([])
                 shard_start = start
             shards[-1].append(range(start, stop))
-            start, tokens = stop, 0
+            start = stop
+            tokens = 0
         return shards
 
     @cached_property
@@ -223,7 +225,8 @@ class Capture:
         self, wanted: Sequence[int], label: str, weights: str = "", scheduler: str | None = None
     ) -> Iterator[tuple[int, Tensor, dict[SiteName, Tensor]]]:
         """For each shard `wanted`: its number, its row numbers (m,), and (m, d) for each layer."""
-        first, last = self._work[0].request, self._work[-1].request
+        first = self._work[0].request
+        last = self._work[-1].request
         common = shared_length(first.tokens, last.tokens)
         shared_prefix = first._replace(tokens=first.tokens[:common]) if common >= _WORTH_A_SHARED_PREFIX else None
         plan = CapturePlan(self.layers, [edit.layer for edit in first.edits], self.tree, shared_prefix)
@@ -252,7 +255,8 @@ class Capture:
 
     def _verify(self, store: Store, shard: int) -> None:
         """A few of its rows are read again. The tolerance allows for what the tree and a batch round differently."""
-        first, last = self._shards[shard][0].start, self._shards[shard][-1].stop
+        first = self._shards[shard][0].start
+        last = self._shards[shard][-1].stop
         rows = [self._work[first + at] for at in spread_rows(last - first)]
         fresh = PlainBatches(self.lm, self.layers).read([row.request for row in rows])
         store.verify(shard, torch.tensor([row.number for row in rows]), fresh, 0.25 if is_coarse(self.lm) else 5e-4)

@@ -52,11 +52,13 @@ def render_chat(lm: LanguageModel, messages: Messages) -> Rendered:
             f"{lm.name} has no chat template. Give plain texts with chat off, or choose an instruction-tuned model."
         )
     *earlier, last = messages
-    text, marked = last["content"], [*earlier, {**last, "content": _MARK}]
+    text = last["content"]
+    marked = [*earlier, {**last, "content": _MARK}]
     try:
         # Searching for the text itself could find it in the system prompt.
         in_parts = _has_images(messages) or _wants_parts(lm)
-        whole, start = _apply(lm, messages, in_parts), _apply(lm, marked, in_parts).rfind(_MARK)
+        whole = _apply(lm, messages, in_parts)
+        start = _apply(lm, marked, in_parts).rfind(_MARK)
     except (TemplateError, ValueError) as error:
         reason = str(error).partition("\n")[0].rstrip(".")
         raise InputError(f"The chat template of {lm.name} refuses these messages: {reason}. Change them.") from error

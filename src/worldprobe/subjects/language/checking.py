@@ -85,7 +85,8 @@ def _self_check_fault(lm: LanguageModel, length: int) -> str | None:
     ]
     layers = sorted({1, middle, lm.depth})
     # The gap sets a prefix as far from its branches as the largest pack does, without computing one.
-    plain, tree = PlainBatches(lm, layers), PrefixTree(lm, layers, [middle], gap=3 * pack_tokens(lm) // 2)
+    plain = PlainBatches(lm, layers)
+    tree = PrefixTree(lm, layers, [middle], gap=3 * pack_tokens(lm) // 2)
     try:
         wanted = plain.read(checked)
     except NotFinite:  # The layer at fault may be deeper than any that the caller reads.

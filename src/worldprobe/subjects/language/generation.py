@@ -51,7 +51,8 @@ def generate(
     if (network := conditioned_network(lm, prompts)) is not None:
         return calls.generate(network, prompts, max_new_tokens)
     lm = checked_language_model(lm)
-    prompts, edited = check_texts(prompts), []
+    prompts = check_texts(prompts)
+    edited = []
     for number, text in enumerate(encode(lm, prompts, chat, room=max_new_tokens)):
         length = len(text.tokens)
         edits = active_edits(lm, text, length, number, len(prompts), lm.depth, range(length - 1, ONWARD))
@@ -82,7 +83,8 @@ def score(
     if (network := conditioned_network(lm, prompts)) is not None:
         return calls.score(network, prompts, continuations)
     lm = checked_language_model(lm)
-    edited, starts = [], []
+    edited = []
+    starts = []
     texts = encode_continued(lm, prompts, continuations, chat)
     for number, (text, start) in enumerate(texts):
         scored = range(start - 1, len(text.tokens) - 1)
@@ -116,7 +118,8 @@ def _groups(lm: LanguageModel, prompts: Sequence[Prompt], room: int, label: str)
                     unedited = min([len(tokens), *(edit.positions.start for edit in edits)])
                     runner.keep_only(Request(tokens[:unedited], ()) if unedited else None)
                 advance(len(group))
-                group, cost = [], 0.0
+                group = []
+                cost = 0.0
 
 
 def logits_of(head: Callable[[Tensor], Tensor], states: Tensor) -> Iterator[Tensor]:
@@ -173,7 +176,8 @@ def next_logits(
 
     They lie on the model's device. Logits are far larger than states, so few are made before they are asked for.
     """
-    found, order = [], []
+    found = []
+    order = []
     for runner, group in _groups(lm, prompts, 0, "Running"):
         if unedited is not None:
             unedited.lend(runner, (prompts[number].tokens for number in group))
@@ -191,7 +195,8 @@ def log_probabilities(
     """For each prompt, the summed log-probability of its tokens from position `start` on: (len(prompts),)."""
     totals = torch.zeros(len(prompts))
     for runner, group in _groups(lm, prompts, 0, label):
-        requests, owners = [], []
+        requests = []
+        owners = []
         targets: list[int] = []
         for number in group:
             tokens, edits = prompts[number]

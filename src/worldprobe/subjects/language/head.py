@@ -28,7 +28,8 @@ def head_for(lm: LanguageModel, runner: Runner, tokens: Tensor) -> Callable[[Ten
         return runner.logits(states)[:, columns]
 
     def narrow(states: Tensor) -> Tensor:
-        weight, bias = head.weight[columns], None if head.bias is None else head.bias[columns]
+        weight = head.weight[columns]
+        bias = None if head.bias is None else head.bias[columns]
         with standing_in({head: lambda normed: nn.functional.linear(normed, weight, bias)}):
             return runner.logits(states)
 

@@ -65,7 +65,8 @@ def load_model(
     """
     check_device_map(device, device_map)
     if processor is None and hasattr(tokenizer, "image_processor"):
-        processor, tokenizer = tokenizer, None
+        processor = tokenizer
+        tokenizer = None
     if processor is not None:
         if tokenizer is not None:
             raise InputError("A processor holds its own tokenizer. Give one of the two.")
@@ -91,7 +92,9 @@ def _loader(source: ModelSource) -> Callable[..., LanguageModel | Encoder | Enco
 def load_source(
     source: ModelSource, tokenizer: Any, device: str | torch.device | None, device_map: Any, dtype: torch.dtype
 ) -> LanguageModel:
-    name, place, size = source.name, choose_device(device), describe(source).size(dtype)
+    name = source.name
+    place = choose_device(device)
+    size = describe(source).size(dtype)
     if device_map is None:
         require_memory(size, name, TOO_LARGE, place)
     with explained(name):
@@ -157,7 +160,8 @@ def _with_adapter(network: Any, source: ModelSource, vocabulary: int) -> Any:
 
 def load_again(origin: Origin) -> LanguageModel:
     options = asdict(origin)
-    name, seed = options.pop("name"), options.pop("seed")
+    name = options.pop("name")
+    seed = options.pop("seed")
     lm = load_model(name, **options)
     return lm if seed is None else untrained_twin(lm, seed)
 

@@ -70,7 +70,9 @@ class LanguageNetwork:
     def forward(
         self, batch: Batch, sites: Collection[SiteName], visit: Visit, *, reads_only: bool = False
     ) -> Tensor | None:
-        lm, real, found = self.lm, batch.masks[STEPS], dict[SiteName, Tensor]()
+        lm = self.lm
+        real = batch.masks[STEPS]
+        found = dict[SiteName, Tensor]()
         last = max(map(block_of, sites)) if reads_only else lm.depth
 
         def see(site: SiteName, states: Tensor) -> Tensor:

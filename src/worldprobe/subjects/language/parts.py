@@ -114,7 +114,8 @@ def locate(lm: LanguageModel, sites: Iterable[SiteName]) -> dict[str, Part]:
 
 
 def _why_missing(lm: LanguageModel, name: str) -> str:
-    block, kind = block_of(name), name.split(".")[1]
+    block = block_of(name)
+    kind = name.split(".")[1]
     if kind == "head" and (count := len(names_of(lm, kind, [block]))):
         return f"There is no site {name!r}. The heads of that block count from 0 to {count - 1}."
     made_of = ", ".join(dict.fromkeys(type(part).__name__ for part in lm._blocks.stack[block - 1].children()))

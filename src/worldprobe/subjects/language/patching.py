@@ -112,11 +112,13 @@ def _cost(lm: LanguageModel, prompt: Prompt, site: SiteName, start: int) -> floa
 
 def _within_budget(lm: LanguageModel, costs: Sequence[float]) -> Iterator[range]:
     """Runs whose states, keys and values are held at once."""
-    start, total = 0, 0.0
+    start = 0
+    total = 0.0
     for place, cost in enumerate(costs):
         if place > start and total + cost > GROUP_PACKS * shrunk(lm, pack_tokens(lm)):
             yield range(start, place)
-            start, total = place, 0.0
+            start = place
+            total = 0.0
         total += cost
     if costs:
         yield range(start, len(costs))
@@ -124,7 +126,8 @@ def _within_budget(lm: LanguageModel, costs: Sequence[float]) -> Iterator[range]
 
 def _groups_of_pairs(lm: LanguageModel, pairs: Sequence[PromptPair], sites: Sequence[SiteName]) -> Iterator[list[int]]:
     """Neighbours share the most tokens. Several pairs together fill the packs that one alone would not."""
-    order, costs = sorted(range(len(pairs)), key=lambda number: pairs[number].base.tokens), []
+    order = sorted(range(len(pairs)), key=lambda number: pairs[number].base.tokens)
+    costs = []
     before: tuple[int, ...] = ()
     for base, source, places, _ in (pairs[number] for number in order):
         new = len(base.tokens) - shared_length(before, base.tokens)
@@ -138,7 +141,8 @@ def _patches(
     lm: LanguageModel, runner: Runner, pairs: dict[int, PromptPair], sites: Sequence[SiteName]
 ) -> Iterator[_Patch]:
     """Those that can change the metric. A state that is the same in both prompts cannot."""
-    pairs, requests = {number: pair for number, pair in pairs.items() if any(pair.places)}, []
+    pairs = {number: pair for number, pair in pairs.items() if any(pair.places)}
+    requests = []
     if not pairs:
         return
     for base, source, places, _ in pairs.values():
@@ -180,7 +184,9 @@ def _measure(
     ]
     states = runner.read(requests, [lm.depth])[lm.depth]
     owners, steps = torch.tensor([(owner, step) for owner, count in enumerate(scored) for step in range(count)]).T
-    pairs, totals, done = torch.tensor(numbers)[owners], torch.zeros(len(prompts)), 0
+    pairs = torch.tensor(numbers)[owners]
+    totals = torch.zeros(len(prompts))
+    done = 0
     for logits in logits_of(head, states):
         rows = slice(done, done + len(logits))
         totals.index_add_(0, owners[rows], metric.of(logits.cpu(), pairs[rows], steps[rows]).float())

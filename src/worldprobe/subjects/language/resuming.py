@@ -31,7 +31,11 @@ class Resumption:
         layer: int,
         steps: int | None,
     ) -> None:
-        self._lm, self._tokens, self._edited, self._layer, self._steps = lm, tokens, edited, layer, steps
+        self._lm = lm
+        self._tokens = tokens
+        self._edited = edited
+        self._layer = layer
+        self._steps = steps
         self._most_nodes = _HELD_BYTES // (2 * lm.depth * lm.width * lm.dtype.itemsize)
         self._forget()
 
@@ -43,7 +47,8 @@ class Resumption:
     def _path(self, row: int) -> tuple[list[int], list[int]]:
         """The prompt's nodes below the edit, and above it those of the tokens before the edit."""
         if row not in self._paths:
-            lower, upper = [ROOT], [ROOT]
+            lower = [ROOT]
+            upper = [ROOT]
             for position, token in enumerate(self._tokens[row]):
                 lower.append(self._lower.add(Node(lower[-1], token, position, ROOT, ())))
                 if position < self._edited[row].start:
@@ -72,7 +77,9 @@ class Resumption:
         paths = [self._path(row) for row in rows]
         self._lower.compute()
         self._upper.compute()
-        nodes, owners, counts = list[Node](), [], []
+        nodes = list[Node]()
+        owners = []
+        counts = []
         for owner, (row, (lower, upper)) in enumerate(zip(rows, paths, strict=True)):
             parent = upper[-1] if upper else ROOT
             for position in range(len(upper), len(lower)):

@@ -38,7 +38,8 @@ class _GrowingTensor:
     def put(self, first: int, rows: Tensor) -> None:
         stop = first + len(rows)
         if stop > len(self.data):
-            old, self.data = self.data, rows.new_empty(2 * stop, *rows.shape[1:])
+            old = self.data
+            self.data = rows.new_empty(2 * stop, *rows.shape[1:])
             if first:
                 self.data[:first] = old[:first]
         self.data[first:stop] = rows
@@ -64,7 +65,11 @@ class Stage:
         gap: int = 0,
     ) -> None:
         self._parts = parts
-        self.lm, self.first, self.last, self.below, self.gap = lm, first, last, below, gap
+        self.lm = lm
+        self.first = first
+        self.last = last
+        self.below = below
+        self.gap = gap
         self.nodes: list[Node] = []
         self.states = {layer: _GrowingTensor() for layer in kept}
         self._numbers: dict[Node, int] = {}
@@ -101,7 +106,8 @@ class Stage:
     def copy_from(self, other: "Stage", numbers: Sequence[int]) -> None:
         """The waiting nodes are copied, and not computed. In the `other`, its own nodes have these `numbers`."""
         if waiting := numbers[self._computed :]:
-            index, theirs = torch.tensor(waiting), other._tensors()
+            index = torch.tensor(waiting)
+            theirs = other._tensors()
             for place, rows in self._tensors().items():
                 rows.put(self._computed, theirs[place].take(index))
             self._computed = len(self.nodes)
@@ -160,7 +166,9 @@ class Stage:
 
     def try_out(self, nodes: Sequence[Node], change: Change) -> Tensor:
         """The last layer (len(nodes), d) of further `nodes`, after a `change` to what comes up. Nothing is kept."""
-        start, context, found = len(self.nodes), set[int](), {}
+        start = len(self.nodes)
+        context = set[int]()
+        found = {}
 
         def visit(site: SiteName, states: Tensor) -> Tensor:
             found[site] = change(states[0]) if site == self.first else states[0]

@@ -31,7 +31,8 @@ def states_of(output: Any) -> Any:
 
 def find_blocks(model: nn.Module, run: Callable[[], object], tokens: int) -> dict[nn.Module, BlockCall]:
     """The blocks in the order that they ran, each with its call. `run` passes one text of so many `tokens`."""
-    name, stacks = type(model).__name__, list(stacks_of(model).values())
+    name = type(model).__name__
+    stacks = list(stacks_of(model).values())
     calls: list[tuple[nn.Module, Any]] = []
     places: dict[nn.Module, Place] = {}
 

@@ -73,7 +73,8 @@ class LanguageSubject(NetworkSubject[LanguageNetwork], Pretrained, GeneratesText
     def __init__(self, network: LanguageNetwork, scheduler: str | None = None) -> None:
         super().__init__(network, range(network.shape.depth + 1))
         self.shape = network.shape
-        self.depth, self.width = self.shape.depth, self.shape.width
+        self.depth = self.shape.depth
+        self.width = self.shape.width
         self._scheduler = scheduler
         self._answers = LongAnswers()
         self._last_layers: dict[str, Activations] = {}
@@ -159,7 +160,8 @@ class LanguageSubject(NetworkSubject[LanguageNetwork], Pretrained, GeneratesText
         if isinstance(dataset.inputs, Steps):
             activations = super().capture(dataset, prefix)
         else:
-            job, weights = self._capture(dataset), self.key["weights"]
+            job = self._capture(dataset)
+            weights = self.key["weights"]
             folder = prefix.with_name(f"{prefix.name}-{job.key(weights)[:8]}")
             activations = job.stored(folder, weights, prefix.name, self._scheduler, is_ours=True)
         if self.depth in activations.sites:
@@ -341,7 +343,8 @@ class _NextTokens(Features):
         self._language = model
 
     def capture(self, dataset: Dataset, prefix: Path) -> Activations:
-        model, key = self._language, dataset.replace(sites=None)._inputs_key
+        model = self._language
+        key = dataset.replace(sites=None)._inputs_key
         if key not in model._last_layers:
             model.capture(dataset.replace(sites=[model.depth]), prefix.with_name(f"{prefix.name}-last-layer"))
         self._dataset = dataset
@@ -376,7 +379,8 @@ class BagOfEmbeddings(Subject):
     It belongs to no layer, and gives the same at any that is asked for.
     """
 
-    key, sites = "embeddings", (0,)
+    key = "embeddings"
+    sites = (0,)
 
     def __init__(self, model: LanguageSubject) -> None:
         self._model = model
@@ -416,7 +420,8 @@ def language_subject(
     if not isinstance(model, str | os.PathLike):
         raise InputError("Give a hub id, a folder, or load_model(model, tokenizer=tokenizer).")
     check_device_map(device, device_map)
-    place, precision = choose_device(device), choose_dtype(dtype)
+    place = choose_device(device)
+    precision = choose_dtype(dtype)
     source = find_source(os.fspath(model), revision, trust_remote_code)
     shape = describe(source)
     if not device_map:

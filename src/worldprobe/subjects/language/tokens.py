@@ -155,7 +155,9 @@ def split_answer(text: Encoded, start: int) -> tuple[Encoded, tuple[int, ...]]:
 def encode_rendered(
     lm: LanguageModel, texts: Sequence[Rendered], room: int = 0, with_pictures: bool = False
 ) -> Iterator[Encoded]:
-    limit, vocabulary, placeholders = context_length(lm), vocabulary_size(lm), placeholder_tokens(lm)
+    limit = context_length(lm)
+    vocabulary = vocabulary_size(lm)
+    placeholders = placeholder_tokens(lm)
     for first in range(0, len(texts), _CHUNK):
         chunk = texts[first : first + _CHUNK]
         batch = lm.tokenizer(
@@ -164,7 +166,8 @@ def encode_rendered(
         if "offset_mapping" not in batch:
             raise InputError("This tokenizer reports no character offsets. Load its fast version.")
         for i, (whole, text, shift, is_templated) in enumerate(chunk):
-            ids, added = batch["input_ids"][i], batch["special_tokens_mask"][i]
+            ids = batch["input_ids"][i]
+            added = batch["special_tokens_mask"][i]
             if all(added):
                 raise InputError(f"Text {first + i}, {quoted(text)}, has no tokens. Remove it.")
             # A chat template writes its own start token, also where the user has applied it.
@@ -196,13 +199,16 @@ def encode_rendered(
 def _character_offsets(offsets: Sequence[Span], added: Sequence[int], length: int) -> Sequence[Span]:
     """Llama 3.2 has reported only where a token starts, for some words and not others. It then reaches to the next."""
     spans = []
-    following, widened = (length, length), False
+    following = (length, length)
+    widened = False
     for span, special in zip(reversed(offsets), reversed(added), strict=True):
         if not special:
             if span[1] > span[0]:
-                following, widened = span, False
+                following = span
+                widened = False
             elif not (widened and span[0] == following[0]):  # The bytes of one character share their span.
-                following, widened = (span[0], following[0]), True
+                following = (span[0], following[0])
+                widened = True
         spans.append((0, 0) if special else following)
     return spans[::-1]
 
@@ -221,6 +227,7 @@ def decode_after(tokenizer: Any, prompt: Sequence[int], new: Sequence[int]) -> s
     start = max(0, len(prompt) - _CONTEXT_TOKENS)
     while start and decode(prompt[start:])[:1] in ("", "\ufffd"):
         start -= 1
-    before, after = decode(prompt[start:]), decode([*prompt[start:], *new])
+    before = decode(prompt[start:])
+    after = decode([*prompt[start:], *new])
     # A character that is cut short can spoil the bytes before it too.
     return after.removeprefix(before) if after.startswith(before) else decode(new)

@@ -54,7 +54,8 @@ class PrefixTree:
         for edit in edits_at(edits, position):
             place = self._stage_of.get(edit[0])
             by_stage[place] = (*by_stage.get(place, ()), edit)
-        grown, source = [], ROOT
+        grown = []
+        source = ROOT
         for place, (stage, parent) in enumerate(zip(self._stages, leaves, strict=True)):
             source = stage.add(Node(parent, token, position, source, by_stage.get(place, ())))
             grown.append(source)
@@ -71,7 +72,8 @@ class PrefixTree:
     def _grow(self, tokens: tuple[int, ...], edits: tuple[Edit, ...]) -> Leaves:
         # Walking down from the root each time would cost more than the model does on a sweep.
         if (tokens[:-1], edits) in self._leaves:
-            start, leaves = len(tokens) - 1, self._leaves[tokens[:-1], edits]
+            start = len(tokens) - 1
+            leaves = self._leaves[tokens[:-1], edits]
         else:
             start = min([len(tokens), *(edit.positions.start for edit in edits)])
             leaves = self._grow_unedited(tokens[:start])
@@ -101,7 +103,8 @@ class PrefixTree:
         return leaves
 
     def read(self, requests: Sequence[Request], sites: Sequence[SiteName] | None = None) -> dict[SiteName, Tensor]:
-        leaves, readers = self._compute(requests), {site: self._stage_of[site] for site in sites or self._layers}
+        leaves = self._compute(requests)
+        readers = {site: self._stage_of[site] for site in sites or self._layers}
         groups: dict[int, list[list[int]]] = {reader: [] for reader in readers.values()}
         for request, leaf in zip(requests, leaves, strict=True):
             start = min((read.start for read in request.reads), default=0)

@@ -54,7 +54,8 @@ def untrained_twin(lm: LanguageModel, seed: int) -> LanguageModel:
 
 def _built(lm: LanguageModel) -> Any:
     """From the config, and then pruned as the model was."""
-    base, config = lm._blocks.base, copy.deepcopy(lm._blocks.base.config)
+    base = lm._blocks.base
+    config = copy.deepcopy(lm._blocks.base.config)
     vars(config).pop("quantization_config", None)
     network = type(base)._from_config(config, dtype=lm.dtype)
     drawn_stacks = stacks_of(network)
@@ -118,7 +119,9 @@ class _DrawnStateDict(Mapping[str, Tensor]):
     """A state dict that holds the `small` tensors, and makes one of the `draws` on the `device` when it is asked."""
 
     def __init__(self, small: Mapping[str, Tensor], draws: Mapping[str, Draw], device: torch.device) -> None:
-        self._small, self._draws, self._device = small, draws, device
+        self._small = small
+        self._draws = draws
+        self._device = device
 
     def __getitem__(self, name: str) -> Tensor:
         return self._draws[name].on(self._device) if name in self._draws else self._small[name]

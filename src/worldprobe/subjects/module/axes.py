@@ -66,7 +66,8 @@ class _Arrangement:
     def tensors(self, recording: Recording | None) -> list[Tensor]:
         if recording is None:
             return []
-        every, opening = recording.get(self.candidate.source, []), self.candidate.opening
+        every = recording.get(self.candidate.source, [])
+        opening = self.candidate.opening
         tensors = [tensor for call, tensor in enumerate(every) if call in self.calls]
         tensors = tensors if self.calls.step > 0 else tensors[::-1]
         if self.has_opening and opening and opening.source:
@@ -88,7 +89,9 @@ class _Arrangement:
 
 class _Measure:
     def __init__(self, candidate: Candidate, trials: TrialPasses, axes: Sequence[str]) -> None:
-        self._candidate, self._trials, self._axes = candidate, trials, axes
+        self._candidate = candidate
+        self._trials = trials
+        self._axes = axes
         self._is_output = candidate.module == ""
         self._units = axes.index("units") if axes else candidate.nodes[-1].units
         self._tensors = trials.base.get(candidate.source, [])
@@ -101,7 +104,8 @@ class _Measure:
 
     def _change(self, reading: _Arrangement, recording: Recording | None) -> Tensor | None:
         """(examples, steps): how far each step's states have moved in that pass."""
-        base, states = self._base(reading), reading.states(recording, self._trials.count)
+        base = self._base(reading)
+        states = reading.states(recording, self._trials.count)
         if states is None or states.shape != base.shape:
             return None
         return difference(base, states).reshape(*base.shape[:2], -1).norm(dim=2).cpu()
@@ -127,12 +131,14 @@ class _Measure:
         return [*example_layouts(self._tensors[0], 1), Layout(None)]
 
     def _keeps_examples_apart(self, reading: _Arrangement) -> bool:
-        trials, change = self._trials, self._change(reading, self._trials.other)
+        trials = self._trials
+        change = self._change(reading, self._trials.other)
         if change is None or not is_confined(change, torch.arange(trials.count)[:, None] == trials.changed):
             return False
         if trials.larger is None:
             return True
-        base, larger = self._base(reading), reading.states(trials.larger, trials.larger_count)
+        base = self._base(reading)
+        larger = reading.states(trials.larger, trials.larger_count)
         return larger is not None and larger.shape[1:] == base.shape[1:]
 
     def _holds_in_a_larger_batch(self, reading: _Arrangement, stream: StepTrials | None) -> bool:
@@ -166,7 +172,8 @@ class _Measure:
     def tap(self, reading: _Arrangement, stream: StepTrials | None = None, is_loop: bool = False) -> Tap:
         if not self._holds_in_a_larger_batch(reading, stream):
             raise Unreadable("an example's states there change with the others in its batch")
-        states, opening = self._base(reading), self._candidate.opening
+        states = self._base(reading)
+        opening = self._candidate.opening
         shape = tuple(states.shape[2:]) or (1,)
         units = len(shape) - 1 if self._is_fused else reading.layout.place_of(self._units)
         units = 0 if len(shape) == 1 else units
@@ -191,7 +198,8 @@ class _Measure:
 
     def of_one_call(self, call: int) -> Tap:
         if (reading := self.by_examples(range(call, call + 1))) is None:
-            shape, count = tuple(self._tensors[call].shape), self._trials.count
+            shape = tuple(self._tensors[call].shape)
+            count = self._trials.count
             raise Unreadable(f"for {count} examples it gives {shape}, in which no row belongs to one example alone")
         found = sorted(self._axes_of_steps(reading), key=lambda one: one[0], reverse=True)
         if not found:
@@ -235,7 +243,8 @@ class _Measure:
 
     def _axes_of_steps(self, reading: _Arrangement) -> Iterator[tuple[tuple[bool, bool], _Arrangement, StepTrials]]:
         """Each axis that could be a stream's steps, with whether it shrinks and is causal along them."""
-        layout, rest = reading.layout, self._base(reading).ndim - 2
+        layout = reading.layout
+        rest = self._base(reading).ndim - 2
         every = [axis for axis in range(rest + (layout.examples is not None)) if axis != layout.examples]
         if self._axes:
             every = [axis for axis in every if self._axes[axis] == "steps"]
@@ -244,7 +253,8 @@ class _Measure:
             is_units = not self._is_fused and stepped.layout.place_of(self._units) is None
             is_units = is_units and self._units is not None and rest > 1
             for stream in (one for one in self._trials.streams if self._base(stepped).shape[1] in one.lengths):
-                shrinks, is_causal = self._shrinks(stepped, stream), self._moves_only(stepped, stream, later=True)
+                shrinks = self._shrinks(stepped, stream)
+                is_causal = self._moves_only(stepped, stream, later=True)
                 is_known = self._is_fused or self._axes
                 if stream.may_be_rows and rest > 2 and layout.merged is None and not is_known:
                     continue
@@ -257,7 +267,8 @@ class _Measure:
         every = self.by_examples(range(_ONWARD))
         if every is None:
             return []
-        total, found = self._base(every).shape[1], []
+        total = self._base(every).shape[1]
+        found = []
         for stream in self._trials.streams:
             for length in stream.lengths:
                 for readings in self._arrangements(every, total, length):
@@ -302,7 +313,8 @@ class _Measure:
         return is_causal, bool(shrinks), is_plausible and (calls_a_step == 1 or reading.calls.step > 1)
 
     def taps(self) -> dict[str, Tap]:
-        name, count = self._candidate.name, len(self._tensors)
+        name = self._candidate.name
+        count = len(self._tensors)
         if not count:
             raise Unreadable("it gives no dense tensor of numbers")
         if count == 1:

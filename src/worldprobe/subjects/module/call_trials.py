@@ -34,7 +34,8 @@ class CallTrials:
     """
 
     def __init__(self, call: Call, graph: Graph, meant: Sequence[Candidate], outputs: Sequence[Source]) -> None:
-        self.call, self._outputs = call, outputs
+        self.call = call
+        self._outputs = outputs
         self._sources = [
             *outputs,
             *(one.source for one in meant),
@@ -52,7 +53,8 @@ class CallTrials:
         self.is_assumed = False
         self.trials = TrialPasses(1, self._base, self._base, 0)
         if self.main is not None:
-            given, node = call.tensors[self.main], graph.inputs.get(self.main)
+            given = call.tensors[self.main]
+            node = graph.inputs.get(self.main)
             is_packed = node is not None and len(node.shape) != given.ndim
             units = None if node is None or is_packed else node.units
             self._measure(
@@ -112,7 +114,8 @@ def _are_apart(base: Recording, other: Recording, sources: Sequence[Source], cou
     """Whether the site, the first of the `sources`, and each output that has rows moved in one of the `rows`."""
     allowed = [torch.arange(count)[:, None] == row for row in rows]
     for source in (one for one in sources if one in base):
-        before, after = base[source][-1], other.get(source, [torch.empty(0)])[-1]
+        before = base[source][-1]
+        after = other.get(source, [torch.empty(0)])[-1]
         layouts = list(example_layouts(before, count)) if before.shape == after.shape else []
         changes = (one.view(difference(before, after), count).reshape(count, -1) for one in layouts)
         if (layouts or source == sources[0]) and not any(

@@ -36,7 +36,8 @@ class Caller:
 
     def prepared(self, inputs: Inputs) -> dict[Any, Tensor]:
         """Copies, since the network may work in place."""
-        like, prepared = self.like, {}
+        like = self.like
+        prepared = {}
         for name, part in inputs.items():
             device = "cpu" if name in self.on_cpu else like.device
             part = part.to(like.dtype if part.is_floating_point() else part.dtype).to(device, copy=True)

@@ -48,7 +48,8 @@ def _module_site(network: nn.Module, module: str, place: Place, is_first: bool) 
 
 def _of_modules(network: nn.Module, flow: Flow) -> Iterator[Candidate]:
     """A module that returns the states of a loop inside it stands for those, so that an edit there carries on."""
-    graph, named = flow.graph, set[str]()
+    graph = flow.graph
+    named = set[str]()
     returned = {source: nodes for source, nodes in graph.calls.items() if source.operation is None}
     for source, nodes in returned.items():
         if not nodes[0].is_float and source.module:
@@ -106,7 +107,8 @@ def _of_uncalled_modules(flow: Flow) -> Iterator[Candidate]:
 
 def _of_variables(flow: Flow, of_modules: list[Candidate], taken: set[str]) -> list[Candidate]:
     """A variable that a module returns keeps that module's hook, which is faster than watching operations."""
-    graph, found = flow.graph, list[Candidate]()
+    graph = flow.graph
+    found = list[Candidate]()
     finished = (flow.finished_form(one.nodes[-1]) for one in of_modules if one.module)
     wanted = {
         *flow.carried,
@@ -138,7 +140,9 @@ def _of_variables(flow: Flow, of_modules: list[Candidate], taken: set[str]) -> l
 def _with_distinct_names(candidates: list[Candidate], taken: set[str]) -> list[Candidate]:
     """Where a variable is assigned in several places, the places are numbered. A loop's only state keeps its name."""
     states = Counter(one.name for one in candidates if one.is_state)
-    totals, counts, renamed = Counter(one.name for one in candidates), Counter[str](), []
+    totals = Counter(one.name for one in candidates)
+    counts = Counter[str]()
+    renamed = []
     for one in candidates:
         counts[one.name] += 1
         is_shared = (totals[one.name] > 1 and not (one.is_state and states[one.name] == 1)) or one.name in taken

@@ -65,8 +65,11 @@ class DefaultSites:
     """
 
     def __init__(self, survey: NetworkSurvey) -> None:
-        self._survey, self._flow, network = survey, survey.flow, survey.call.network
-        self._modules, self._parts = dict(network.named_modules()), set(_parts(network))
+        self._survey = survey
+        self._flow = survey.flow
+        network = survey.call.network
+        self._modules = dict(network.named_modules())
+        self._parts = set(_parts(network))
         self._blocks = {
             name for name in self._parts if _is_block(self._modules[name], self._modules[name.rpartition(".")[0]])
         }
@@ -112,7 +115,9 @@ class DefaultSites:
 
     def _rank(self, candidate: Candidate) -> int | None:
         """None if it is no likely site. Of several names for the same states, that with the least rank is used."""
-        flow, module, made = self._flow, candidate.module, origin(candidate.nodes[-1])
+        flow = self._flow
+        module = candidate.module
+        made = origin(candidate.nodes[-1])
         if candidate.is_state:
             return 0 if module else 1 if module is None else 2
         if made.function in FUSED or (made.source in flow.carried and len(candidate.nodes) == 1):  # Part of a state.
@@ -136,7 +141,8 @@ class DefaultSites:
 
     def _has_steps_that_its_whole_lacks(self, candidate: Candidate) -> bool:
         """As when a start token or a convolution's padding has been cut off."""
-        survey, parts = self._survey, set(computed_parts(candidate.nodes[-1]))
+        survey = self._survey
+        parts = set(computed_parts(candidate.nodes[-1]))
         wholes = [
             one for one in survey.candidates if one is not candidate and parts & set(computed_parts(one.nodes[-1]))
         ]
@@ -147,7 +153,9 @@ class DefaultSites:
 
     def _likely(self) -> list[str]:
         """None repeats another, is the same for all examples, or is too wide to probe."""
-        survey, seen, chosen = self._survey, list[Tensor](), set[str]()
+        survey = self._survey
+        seen = list[Tensor]()
+        chosen = set[str]()
         ranks = {one: rank for one in survey.candidates if (rank := self._rank(one)) is not None}
         for candidate in sorted(ranks, key=ranks.__getitem__):
             names = _calls_to_read(survey, candidate)
@@ -168,12 +176,14 @@ class DefaultSites:
 
     def _sample(self, name: str) -> Tensor:
         """(examples, steps, ...)."""
-        tap, count = self._survey.taps[name], example_count(self._survey.trial)
+        tap = self._survey.taps[name]
+        count = example_count(self._survey.trial)
         calls = enumerate(self._survey.samples[tap.source])
         return torch.cat([tap.layout.view(tensor, count) for call, tensor in calls if call in tap.calls], dim=1)
 
     def nodes_of(self, name: str) -> list[TensorNode]:
-        tap, graph = self._survey.taps[name], self._flow.graph
+        tap = self._survey.taps[name]
+        graph = self._flow.graph
         if tap.source.state is not None:  # All that a fused operation gives comes from its states.
             return [
                 node

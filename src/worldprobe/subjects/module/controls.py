@@ -60,7 +60,8 @@ class InputsSoFar(Features):
     """
 
     def __init__(self, model: Subject, network: ModuleNetwork, every: Inputs) -> None:
-        self._network, streams = network, network.survey.possible_streams
+        self._network = network
+        streams = network.survey.possible_streams
         self._is_in_step = network.main_stream in streams and bool(streams[network.main_stream].axes)
         read = {network.survey.taps[str(site)].info.stream for site in model.sites}
         used = [name for name, one in streams.items() if name == network.main_stream or name in read or one.padding]
@@ -80,7 +81,8 @@ class InputsSoFar(Features):
 
     def _rows(self, dataset: Dataset) -> Tensor:
         examples, place, step = places_in(dataset)
-        inputs, main = named_tensors(examples.inputs), self._network.main_stream
+        inputs = named_tensors(examples.inputs)
+        main = self._network.main_stream
         encoded = {name: encode(inputs[name]) for name, encode in self._encoders.items()}
         parts = [rows[place] for name, rows in encoded.items() if name not in self._streams]
         for stream in dict.fromkeys(filter(None, [main, *self._streams.values()])):
@@ -104,7 +106,9 @@ class InputsSoFar(Features):
     def own_input(self, dataset: Dataset) -> Tensor | None:
         """(len(dataset), k): each input as it was given, at the row's step if it has those steps."""
         examples, place, step = places_in(dataset)
-        inputs, main, parts = named_tensors(examples.inputs), self._network.main_stream, []
+        inputs = named_tensors(examples.inputs)
+        main = self._network.main_stream
+        parts = []
         for name, part in inputs.items():
             if (stream := self._streams.get(name)) is None:
                 parts.append(self._encoders[name].rows(part[place]))
@@ -145,7 +149,8 @@ class Outputs(Features):
 
     def _rows(self, dataset: Dataset) -> Tensor:
         examples, place, _ = places_in(dataset)
-        batch, parts = self._network.encode(examples), []
+        batch = self._network.encode(examples)
+        parts = []
         with torch.no_grad():
             outputs = tensors_in(self._network.forward(batch, (), lambda _, states, __: states))
         for at, has_all_steps in self._places.items():

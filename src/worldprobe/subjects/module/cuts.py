@@ -19,7 +19,8 @@ _MOST_SHARE_PAST = 0.05
 
 def is_bypassed(survey: NetworkSurvey, sites: Sequence[str], outputs: Collection[Place]) -> bool:
     """Whether the `outputs` still follow the inputs, while all `sites` are held at their states for other inputs."""
-    taps, size = {site: survey.taps[site] for site in sites}, survey.size_of(survey.trial)
+    taps = {site: survey.taps[site] for site in sites}
+    size = survey.size_of(survey.trial)
     held: dict[tuple[SiteName, int], Tensor] = {}
 
     def keep(site: SiteName, states: Tensor, first: int) -> Tensor:
@@ -48,7 +49,8 @@ def is_bypassed(survey: NetworkSurvey, sites: Sequence[str], outputs: Collection
 
 def misaligned(survey: NetworkSurvey, usual: DefaultSites, main: str | None) -> Iterator[str]:
     """The `usual` sites that follow the inputs of the `main` stream, and hold its steps in some other number or way."""
-    graph, infos = survey.flow.graph, {site: survey.taps[site].info for site in usual.names}
+    graph = survey.flow.graph
+    infos = {site: survey.taps[site].info for site in usual.names}
     stepped = survey.streams[main].axes if main in survey.streams else {}
     inputs = [node for (name, *_), node in graph.inputs.items() if name in stepped or not stepped]
     following = set(reach(inputs, lambda node: node.readers))

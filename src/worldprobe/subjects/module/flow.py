@@ -121,7 +121,8 @@ class Flow:
         calls = self.graph.calls[self.carried[source]]
         reader = self._next_round_reader(calls)
         assert reader is not None and reader.source is not None
-        first, place = self.graph.calls[reader.source][0], reader.parents.index(calls[(len(calls) - 1) // 2])
+        first = self.graph.calls[reader.source][0]
+        place = reader.parents.index(calls[(len(calls) - 1) // 2])
         shape = self.graph.calls[source][0].shape
         return next((one for one in [*first.parents[place : place + 1], first] if one.shape == shape), None)
 

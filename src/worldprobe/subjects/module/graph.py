@@ -89,7 +89,8 @@ class Graph:
 class _Tracer(TorchFunctionMode):
     def __init__(self, network: nn.Module) -> None:
         super().__init__()
-        self.graph, self._network = Graph(), network
+        self.graph = Graph()
+        self._network = network
         self._names = {module: name for name, module in network.named_modules()}
         self._owners = {id(weight): module for module in self._names for weight in module.parameters(recurse=False)}
         self._running: list[str] = []
@@ -105,14 +106,16 @@ class _Tracer(TorchFunctionMode):
         self._running.append(self._names[module])
 
     def end_call(self, _: nn.Module, output: Any) -> None:
-        name, self.graph.outputs = self._running.pop(), []
+        name = self._running.pop()
+        self.graph.outputs = []
         for place, tensor in tensors_in(output, padded=False).items():
             node = self._latest(tensor) or self._node(None, tensor, [], from_inputs=False)
             self.graph.calls[Source(name, place)].append(node)
             self.graph.outputs.append(node)
 
     def __torch_function__(self, function: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
-        result, name = function(*args, **(kwargs or {})), function_name(function)
+        result = function(*args, **(kwargs or {}))
+        name = function_name(function)
         results: dict[Place, Tensor] = {(): args[0]} if name == "__setitem__" else tensors_in(result, padded=False)
         if results and self._running and name != "_base":  # The tracer itself asks for that.
             self._note(name, args, kwargs or {}, results)
@@ -182,7 +185,8 @@ class _Tracer(TorchFunctionMode):
         """Of equally good names the outermost wins, since a helper's argument says less than its caller's variable."""
         if node.source is None or node.call >= _NAMED_CALLS or not node.is_float:
             return
-        module, found = "", [known] if (known := self.graph.variables.get(node.source)) else []
+        module = ""
+        found = [known] if (known := self.graph.variables.get(node.source)) else []
         for frame in reversed(list(takewhile(lambda frame: frame not in self._outside, calling_frames()))):
             variables = dict(frame.f_locals)
             if isinstance(owner := owner_of(frame), nn.Module) and owner in self._names:

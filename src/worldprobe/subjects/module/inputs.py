@@ -141,7 +141,8 @@ def filled(form: Any, inputs: Inputs, like: Tensor) -> Any:
     if isinstance(form, Slot):
         if form.lengths is None:
             return inputs[form.name]
-        padded, lengths = inputs[form.name], inputs[form.lengths].cpu()
+        padded = inputs[form.name]
+        lengths = inputs[form.lengths].cpu()
         if form.nested is None:
             return pack_padded_sequence(padded, lengths, batch_first=True, enforce_sorted=False)
         examples = [example[:length] for example, length in zip(padded, lengths.tolist(), strict=True)]

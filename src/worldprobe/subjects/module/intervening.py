@@ -36,7 +36,10 @@ class GivenChange:
 
 class _ModuleEdit:
     def __init__(self, finder: SiteFinder, change: GivenChange, steps: StepCount | None) -> None:
-        self._finder, self._site, self._change, self._steps = finder, finder.site, change, steps
+        self._finder = finder
+        self._site = finder.site
+        self._change = change
+        self._steps = steps
         self._has_run = False
 
     def follow(self, call: Call) -> Generator[None, Any, None]:
@@ -80,7 +83,8 @@ class _ModuleEdit:
             )
         if not is_chosen.any():
             return states
-        rows, is_chosen = is_chosen.nonzero()[:, 0], is_chosen.to(states.device)
+        rows = is_chosen.nonzero()[:, 0]
+        is_chosen = is_chosen.to(states.device)
         maps = states[is_chosen].reshape(-1, *pooling.shape)
         if units is None:
             changed = pooling.changed(maps, partial(changed_rows, change, rows=rows))
@@ -93,7 +97,8 @@ class _ModuleEdit:
 
     def _units_axis(self, tap: Tap) -> int | None:
         """The axis of one step's states along which the change works. None if it is made for the row of a whole map."""
-        pooling, units = tap.info.pooling, tap.units_axis
+        pooling = tap.info.pooling
+        units = tap.units_axis
         if self._change.width == pooling.width and (units is None or pooling.shape[units] != pooling.width):
             return None
         if units is None and not self._change.uniform:

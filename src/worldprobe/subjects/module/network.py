@@ -34,10 +34,14 @@ class ModuleNetwork:
         build: Callable[[], nn.Module] | None = None,
         call: Caller | None = None,
     ) -> None:
-        self.survey, self.main_stream, self._build = survey, main_stream, build
+        self.survey = survey
+        self.main_stream = main_stream
+        self._build = build
         self.call = call or survey.call
-        self.name, self.batch_size = type(self.call.network).__name__, survey.batch_size
-        self.device, self.dtype = self.call.like.device, self.call.like.dtype
+        self.name = type(self.call.network).__name__
+        self.batch_size = survey.batch_size
+        self.device = self.call.like.device
+        self.dtype = self.call.like.dtype
         self.shuffled: list[str] = []  # In a twin, the parameters that nothing has drawn afresh.
         self._sites: dict[SiteName, SiteInfo] = {
             name: replace(tap.info, stream=self.stream_name(tap.info.stream)) for name, tap in survey.taps.items()
@@ -49,7 +53,8 @@ class ModuleNetwork:
 
     @cached_property
     def key(self) -> dict[str, str]:
-        network, constants = self.call.network, constants_in(self.call.form)
+        network = self.call.network
+        constants = constants_in(self.call.form)
         key = {"weights": content_key([repr(network), network.state_dict()])}
         return key | ({"constants": content_key(constants)} if constants else {})
 
@@ -125,7 +130,8 @@ class ModuleNetwork:
         return stack
 
     def redrawn(self, seed: int) -> Self:
-        network, shuffled = self.call.network, list[str]()
+        network = self.call.network
+        shuffled = list[str]()
 
         def run(other: nn.Module) -> Any:
             return replace(self.call, network=other)(self.survey.trial)

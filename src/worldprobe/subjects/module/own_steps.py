@@ -52,7 +52,9 @@ class StepCount:
     """Follows the steps `at` of one `site` through the calls of a block."""
 
     def __init__(self, site: str, at: Sequence[int], chain: CallChain) -> None:
-        self._site, self._at, self.chain = site, at, chain
+        self._site = site
+        self._at = at
+        self.chain = chain
         self._is_padding: dict[Padding, bool] = {}
         self._steps_before = 0  # In earlier calls of the same rollout.
         self._steps_seen = 0  # In the latest call.
@@ -64,7 +66,8 @@ class StepCount:
         self._steps_seen = 0
         if not (self.chain.goes_on(call) and found.is_one_step):
             self._require_long_enough()
-            self._steps_before, self._has_prompt = 0, not found.is_one_step
+            self._steps_before = 0
+            self._has_prompt = not found.is_one_step
         elif min(self._at) < 0 and not self._has_prompt:
             raise InputError(f"{self._site} takes one step at each call, so its last is not known. Count `at` from 0.")
         self._wanted = self._wanted_in(call, found, taps)
@@ -105,7 +108,8 @@ class StepCount:
         """(examples, steps), if the call's arguments have padding that the network passes over."""
         if found.main is None or {found.examples, found.steps} != {0, 1}:
             return None
-        count, steps = found.size(call).count, call.tensors[found.main].shape[found.steps or 0]
+        count = found.size(call).count
+        steps = call.tensors[found.main].shape[found.steps or 0]
         for given in (*call.args, *call.kwargs.values()):
             if isinstance(given, PackedSequence):
                 return torch.arange(steps) < pad_packed_sequence(given)[1][:, None]

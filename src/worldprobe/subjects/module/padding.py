@@ -122,7 +122,8 @@ def _is_masked_inside(
     padding: Padding, real: Tensor, axes: Mapping[Any, int], inputs: Inputs, call: Callable[[Inputs], Any]
 ) -> bool:
     """Whether other tokens in those places would move the real steps' outputs, and cutting the places off does not."""
-    tokens, kept = inputs[padding.name], real.nonzero()[:, 0]
+    tokens = inputs[padding.name]
+    kept = real.nonzero()[:, 0]
     if tokens.is_floating_point():
         return False
     cut = {name: inputs[name].index_select(axis, kept) for name, axis in axes.items()}

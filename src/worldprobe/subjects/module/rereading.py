@@ -82,7 +82,8 @@ def _made_up(survey: NetworkSurvey) -> dict[Any, Tensor]:
     paddings = {one.padding.name: one.padding for one in survey.possible_streams.values() if one.padding}
 
     def drawn(name: Any, part: Tensor) -> Tensor:
-        padding, numbers = paddings.get(name), part.cpu().double().nan_to_num(0, 0, 0)
+        padding = paddings.get(name)
+        numbers = part.cpu().double().nan_to_num(0, 0, 0)
         if padding and padding.kind != "filler":
             return part
         low, high = numbers.aminmax()

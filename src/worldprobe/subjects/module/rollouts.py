@@ -74,7 +74,8 @@ def _share_a_state(one: Tensor, other: Tensor) -> bool:
         return False
     if one.is_nested or other.is_nested or one.numel() != other.numel() or not one.numel():
         return False
-    rows, others = one.reshape(-1, one.shape[-1]), other.to(one).reshape(-1, one.shape[-1])
+    rows = one.reshape(-1, one.shape[-1])
+    others = other.to(one).reshape(-1, one.shape[-1])
     # Zeros are how an episode begins, unless an edit has left nothing else.
     return bool(((rows == others).all(dim=1) & (rows.any(dim=1) | ~rows.any())).any())
 

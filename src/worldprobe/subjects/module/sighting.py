@@ -57,7 +57,8 @@ class SiteFinder:
     """Finds one `site` in each call. Only the first call of each form is measured, also over several blocks."""
 
     def __init__(self, network: nn.Module, site: str, axes: Sequence[str] = ()) -> None:
-        self.site, self._axes = site, tuple(axes)
+        self.site = site
+        self._axes = tuple(axes)
         self._names = {module: name for name, module in network.named_modules()}
         modules = dict(network.named_modules(remove_duplicate=False))
         owner, _, self._part = site.partition("#")[0].partition(":")
@@ -74,7 +75,8 @@ class SiteFinder:
         self.absence = f"There is no site {site!r}.{did_you_mean(owner, modules)}" if self.module is None else ""
         self._was_found = False
         structure = hash(tuple((name, id(module), type(module)) for name, module in modules.items()))
-        self._key, self._known = (structure, site, self._axes), _SIGHTINGS.setdefault(network, {})
+        self._key = (structure, site, self._axes)
+        self._known = _SIGHTINGS.setdefault(network, {})
 
     def find(self, call: Call) -> Sighting:
         if call.module not in self._callers:
@@ -138,7 +140,8 @@ class SiteFinder:
             if name not in taps:
                 raise InputError(f"There is no site {self.site!r}. Its calls are: {', '.join(list(taps)[:8])}.")
             taps = {name: taps[name]}
-        first, count = next(iter(taps.values())), trials.trials.count
+        first = next(iter(taps.values()))
+        count = trials.trials.count
         tensors = [one for number, one in enumerate(trials.trials.base[first.source]) if number in first.calls]
         states = first.layout.view(tensors[0], count)
         has_places = (

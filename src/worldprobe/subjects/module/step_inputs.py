@@ -14,7 +14,8 @@ def step_inputs(
     network: ModuleNetwork, examples: Dataset, sites: Sequence[SiteName], outputs: Sequence[Place]
 ) -> StepInputs | None:
     """For a network that is read at these `sites`. It is None if the network has no steps."""
-    survey, main = network.survey, network.main_stream
+    survey = network.survey
+    main = network.main_stream
     if main is None:
         return None
     taps = [*(survey.taps[str(site)] for site in sites), *(survey.outputs[place] for place in outputs)]

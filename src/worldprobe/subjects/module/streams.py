@@ -39,7 +39,8 @@ class Stream:
 
     def with_other_values(self, inputs: Inputs, chosen: Tensor) -> Inputs:
         """At the real steps among those `chosen` (steps,). The padding stays where it is."""
-        real, changed = self.real(inputs), dict(inputs)
+        real = self.real(inputs)
+        changed = dict(inputs)
         for name, axis in self.axes.items():
             if not (self.padding and self.padding.name == name and self.padding.kind == "flags"):
                 part = inputs[name]
@@ -77,7 +78,9 @@ def find_streams(
         joined = next((one for one in found if not shrunk or not one[1] or shrunk & one[1]), None)
         if joined:
             found.remove(joined)
-            axes, shrunk, shorter = joined[0] + axes, joined[1] | shrunk, joined[2] if joined[1] else shorter
+            axes = joined[0] + axes
+            shrunk = joined[1] | shrunk
+            shorter = joined[2] if joined[1] else shorter
         found.append((axes, shrunk, shorter))
     if not found:
         return [(Stream(dict(reversed(firsts.items())), length), None)]

@@ -62,7 +62,8 @@ class ModuleSubject(NetworkSubject[ModuleNetwork]):
         survey = survey_network(network, form, self._inputs, examples.mask, words)
         for site in words:
             named_sites(survey, [site])
-        self._usual, self._are_named = DefaultSites(survey), sites is not None
+        self._usual = DefaultSites(survey)
+        self._are_named = sites is not None
         names = self._usual.names if sites is None else named_sites(survey, as_list(sites))
         super().__init__(ModuleNetwork(survey, _main_stream(survey, names, examples), untrained), names)
         if not names:
@@ -113,7 +114,8 @@ class ModuleSubject(NetworkSubject[ModuleNetwork]):
 
     def findings(self) -> list[str]:
         """What was measured of its inputs and outputs, in sentences."""
-        survey, lines = self.network.survey, []
+        survey = self.network.survey
+        lines = []
         for name, stream in survey.streams.items():
             inputs = ", ".join(f"axis {axis} of {input_words(one)}" for one, axis in stream.axes.items())
             padding = f"padding {stream.padding}" if stream.padding else "no padding that the network passes over"
@@ -166,7 +168,8 @@ class ModuleSubject(NetworkSubject[ModuleNetwork]):
         return spot and f"{spot}. Name the sites to be judged with `sites`"
 
     def output_layouts(self, examples: Dataset) -> dict[Place, Layout]:
-        main, taps = self.network.main_stream, self.network.survey.outputs
+        main = self.network.main_stream
+        taps = self.network.survey.outputs
         return {
             at: one.layout if one.info.stream == main else replace(one.layout, steps=None) for at, one in taps.items()
         }
@@ -215,7 +218,8 @@ def _main_stream(survey: NetworkSurvey, sites: Sequence[str], examples: Dataset)
     given_out = [stream for tap in survey.outputs.values() if (stream := tap.info.stream)]
     if examples.mask is None:
         return next((one for one in [*given_out, *reversed(read)] if one in read), None)
-    mask, inputs = examples.mask, named_tensors(examples.inputs)
+    mask = examples.mask
+    inputs = named_tensors(examples.inputs)
     fitting = [name for name, stream in survey.streams.items() if stream.length == mask.shape[1]]
     same_padding = [name for name in fitting if not mask.all() and survey.streams[name].real(inputs).equal(mask)]
     for sign in (read, same_padding, given_out):

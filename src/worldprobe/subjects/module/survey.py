@@ -63,7 +63,8 @@ class _TrialRows:
     """Different examples, by falling length, since a network that packs its batch may need that order."""
 
     def __init__(self, inputs: Inputs, mask: Tensor | None) -> None:
-        count, declared = example_count(inputs), None if mask is None else mask.shape[1]
+        count = example_count(inputs)
+        declared = None if mask is None else mask.shape[1]
         suggested = (
             (one, steps) for steps in possible_lengths(inputs, declared) for one in possible_paddings(inputs, steps)
         )
@@ -125,7 +126,8 @@ def _keeps_examples_apart(call: Caller, inputs: Inputs, rows: _TrialRows) -> boo
             "The network gives other outputs from one call to the next, although its random numbers are seeded. Draw "
             "its noise from PyTorch, NumPy or Python, and keep no state between calls outside its own attributes."
         )
-    count, verdicts = len(rows.base), []
+    count = len(rows.base)
+    verdicts = []
     for place, tensor in base.items():
         if place in other and place in fewer and other[place].shape == tensor.shape:
             layouts = [one for one in example_layouts(tensor, count) if one.fits(fewer[place], count - 1)]
@@ -141,7 +143,8 @@ def _keeps_examples_apart(call: Caller, inputs: Inputs, rows: _TrialRows) -> boo
 
 def _caller(network: nn.Module, form: Any, inputs: Inputs, rows: _TrialRows, declared: int | None) -> Caller:
     """If the network mixes up the examples or fails, it is tried with the steps of some inputs first."""
-    failure, has_run = None, False
+    failure = None
+    has_run = False
     for turned, on_cpu in product(_ways_to_turn(inputs, declared), _ways_to_place(Caller(network, form), inputs)):
         try:
             if _keeps_examples_apart(call := Caller(network, form, turned, on_cpu), inputs, rows):
@@ -171,7 +174,8 @@ def survey_network(
     """`mask` (n, steps) is the dataset's, if it has steps. `axes` are those that the user has named, by site."""
     if any(isinstance(part, torch.jit.ScriptModule) for part in network.modules()):
         raise InputError("The network holds TorchScript, which takes no hooks. Give the module that it was made of.")
-    declared, rows = None if mask is None else mask.shape[1], _TrialRows(inputs, mask)
+    declared = None if mask is None else mask.shape[1]
+    rows = _TrialRows(inputs, mask)
     call = _caller(network, form, inputs, rows, declared)
     takes_any_order = if_it_runs(partial(_keeps_examples_apart, call, inputs, rows.shuffled()))
     rows = rows.shuffled() if takes_any_order else rows

@@ -91,7 +91,8 @@ def watching(
         first = calls.index(call) if calls.step < 0 else steps_done[name]
         steps_done[name] += states.shape[1]
         if tap.is_reversed:
-            states, first = states.flip(1), size.steps[str(tap.info.stream)] - steps_done[name]
+            states = states.flip(1)
+            first = size.steps[str(tap.info.stream)] - steps_done[name]
         if tap.order:
             states = states[orders[tap.order].argsort()]
         changed = visit(name, states, first)

@@ -102,7 +102,8 @@ class PictureNetwork(Conditioned):
 
     @cached_property
     def key(self) -> dict[str, str]:
-        processor, lm = self._processing.processor, self.lm
+        processor = self._processing.processor
+        lm = self.lm
         text = LanguageNetwork(lambda: lm, lm.name, description_of(lm), lm.device, lm.dtype)
         settings = processor.to_json_string(), processor.image_processor.to_json_string(), processor.chat_template
         return text.key | {"processor": digest(settings)}
@@ -184,7 +185,8 @@ class PictureNetwork(Conditioned):
 
     def generate(self, batch: Batch, sites: Collection[SiteName], visit: VisitApart, most: int) -> list[str]:
         features, in_text = self._through_tower(batch, sites, visit)
-        questions, new = batch.inputs, dict[int, Tokens]()
+        questions = batch.inputs
+        new = dict[int, Tokens]()
         if shares_openings(self.lm, questions[0], features[0]):
             pasts = self._openings(batch, features, in_text, visit)
             for rows in rows_by([(len(one.context), len(one.text.tokens)) for one in questions]):
@@ -234,7 +236,8 @@ class PictureNetwork(Conditioned):
         self, batch: Batch, features: Sequence[Any], sites: Collection[SiteName], visit: VisitApart, depth: int
     ) -> list[Tensor]:
         """For each question, (scored, d) at the layer `depth`."""
-        questions, found = batch.inputs, dict[int, Tensor]()
+        questions = batch.inputs
+        found = dict[int, Tensor]()
         if shares_openings(self.lm, questions[0], features[0]):
             pasts = self._openings(batch, features, sites, visit)
             for rows in rows_by([past.length for past in pasts]):
@@ -261,7 +264,8 @@ class PictureNetwork(Conditioned):
             keys.append(row if is_changed else (question.context.key, question.text.tokens[:length]))
         pasts: dict[int, Past] = {}
         for rows in rows_by(keys):
-            question, key = batch.inputs[rows[0]], keys[rows[0]]
+            question = batch.inputs[rows[0]]
+            key = keys[rows[0]]
             if isinstance(key, int):
                 past = opening_pass(self.lm, question, features[key], self._looking(sites, visit, 0, rows))
             else:

@@ -78,7 +78,9 @@ def whole_pass(lm: LanguageModel, opening: Opening, tokens: Sequence[int], featu
 
 
 def opening_pass(lm: LanguageModel, question: Query, features: Any, looking: Looking) -> Past:
-    opening, cache, given = question.context, DynamicCache(config=lm._blocks.base.config), dict[str, Any]()
+    opening = question.context
+    cache = DynamicCache(config=lm._blocks.base.config)
+    given = dict[str, Any]()
     inputs = opening.model_inputs(question.text.tokens[: len(opening)])
     inputs |= {"mm_encoder_outputs": {"image": features}, "use_cache": True, lm._blocks.cache_argument: cache}
     with around_calls([lm._blocks.base.get_decoder()], lambda _, __, kwargs: given.update(kwargs), lambda *_: None):
@@ -89,7 +91,8 @@ def opening_pass(lm: LanguageModel, question: Query, features: Any, looking: Loo
 
 def go_on(lm: LanguageModel, past: Past, tokens: Tensor, looking: Looking) -> tuple[Tensor, Past]:
     """The states (rows, n, d) of these further `tokens` (rows, n), and the past with them. The one given is used up."""
-    count, length = len(tokens), past.length + tokens.shape[1]
+    count = len(tokens)
+    length = past.length + tokens.shape[1]
     inputs = {"input_ids": tokens, "attention_mask": torch.ones(count, length, dtype=torch.long), "use_cache": True}
     inputs[lm._blocks.cache_argument] = past.cache
     positions = past.positions
@@ -102,7 +105,9 @@ def go_on(lm: LanguageModel, past: Past, tokens: Tensor, looking: Looking) -> tu
 def shares_openings(lm: LanguageModel, question: Query, features: Any) -> bool:
     """Whether going on from an opening's cache gives what a whole pass gives. One question is tried, once."""
     if (setting := ("pictures", *arithmetic(lm))) not in lm._cache_checks:
-        opening, tokens, plain = question.context, question.text.tokens, Looking(lm.depth)
+        opening = question.context
+        tokens = question.text.tokens
+        plain = Looking(lm.depth)
         whole = whole_pass(lm, opening, tokens, features, plain)[0].float()
         # Features that an edit has spoiled say nothing about the model.
         if not whole.isfinite().all():
@@ -121,7 +126,9 @@ def shares_openings(lm: LanguageModel, question: Query, features: Any) -> bool:
 
 def _goes_on_exactly(lm: LanguageModel, question: Query, features: Any, wanted: Tensor) -> bool:
     """Two rows go on together, first by all tokens but one, and then by that one, as in generating."""
-    rest, plain, parts = torch.tensor([question.text.tokens[len(question.context) :]] * 2), Looking(lm.depth), []
+    rest = torch.tensor([question.text.tokens[len(question.context) :]] * 2)
+    plain = Looking(lm.depth)
+    parts = []
     try:
         past = joined([opening_pass(lm, question, features, plain)] * 2)
         for tokens in filter(Tensor.numel, rest.tensor_split([-1], dim=1)):

@@ -46,7 +46,8 @@ def as_conversations(given: Any, folder: Path = Path()) -> list[Messages]:
         given = {"images": images, "text": given}
     if set(given) != {"images", "text"}:
         raise InputError(f"The inputs have the keys {listed(map(repr, given))}. {_FORM}")
-    images, texts = given["images"], given["text"]
+    images = given["images"]
+    texts = given["text"]
     if isinstance(images, str | os.PathLike) or not isinstance(images, Iterable):
         raise InputError("Give a list of images or of their files, not one: [image].")
     images = list(images)
@@ -162,7 +163,8 @@ class Processing:
 
     def _opening(self, pictures: tuple[Picture, ...], text: str) -> Opening:
         inputs = self._processed(pictures, text)
-        expanded, characters = "", 0
+        expanded = ""
+        characters = 0
         for one in inputs.pop("text_replacement_offsets", [[]])[0]:
             expanded += text[characters : one["span"][0]] + one["replacement"]
             characters = one["span"][1]

@@ -30,7 +30,8 @@ def require_text_to_text(config: Any, head: str, name: str) -> None:
 def load_encoder_decoder(
     source: ModelSource, tokenizer: Any, device: Any, device_map: Any, dtype: torch.dtype
 ) -> EncoderDecoder:
-    name, place = source.name, choose_device(device)
+    name = source.name
+    place = choose_device(device)
     if source.base is not None:
         raise InputError(
             f"{name} is a PEFT adapter of an encoder-decoder. Load it with PEFT, and give its merge_and_unload() and "

@@ -111,7 +111,8 @@ class EncoderDecoderNetwork(Conditioned):
         if isinstance(given, Mapping):
             if set(given) != {"text", "decoder_text"}:
                 raise InputError(f"The inputs have the keys {listed(map(repr, given))}. {_FORM}")
-            texts, starts = check_texts(given["text"]), given["decoder_text"]
+            texts = check_texts(given["text"])
+            starts = given["decoder_text"]
             starts = [starts] * len(texts) if isinstance(starts, str) else list(starts)
             if len(starts) != len(texts) or not all(isinstance(one, str) for one in [*texts, *starts]):
                 raise InputError(f"Give a string as decoder_text for each of the {len(texts)} texts.")
@@ -137,7 +138,8 @@ class EncoderDecoderNetwork(Conditioned):
     def questions(self, inputs: Sequence[Text], answers: Sequence[str] | None = None, room: int = 0) -> list[Query]:
         texts = [own_text(text) for text in inputs]
         list(count_tokens(self.tokenizer, self.module.config, texts, self.name))
-        encoded, questions = self.tokenizer(texts, return_offsets_mapping=True, verbose=False), []
+        encoded = self.tokenizer(texts, return_offsets_mapping=True, verbose=False)
+        questions = []
         if "offset_mapping" not in encoded:
             raise InputError(f"The tokenizer of {self.name} reports no character offsets. Load its fast version.")
         for number, (given, text) in enumerate(zip(inputs, texts, strict=True)):
@@ -157,7 +159,8 @@ class EncoderDecoderNetwork(Conditioned):
         if not begun + answer:
             return self._start, ()
         encoded = self.tokenizer(text_target=begun + answer, add_special_tokens=False, return_offsets_mapping=True)
-        tokens, offsets = tuple(encoded["input_ids"]), encoded["offset_mapping"]
+        tokens = tuple(encoded["input_ids"])
+        offsets = encoded["offset_mapping"]
         split = next((at for at, (_, stop) in enumerate(offsets) if stop > len(begun)), len(tokens)) if begun else 0
         return self._start + tokens[:split], tokens[split:]
 
@@ -173,7 +176,8 @@ class EncoderDecoderNetwork(Conditioned):
 
     @contextmanager
     def _running(self) -> Iterator[None]:
-        tracks_gradient, token = torch.is_grad_enabled(), own_pass.set(True)
+        tracks_gradient = torch.is_grad_enabled()
+        token = own_pass.set(True)
         try:
             with borrowed(self.module), torch.set_grad_enabled(tracks_gradient), faster_linear_layers(self.module):
                 yield
@@ -217,7 +221,9 @@ class EncoderDecoderNetwork(Conditioned):
     def generate(self, batch: Batch, sites: Collection[SiteName], visit: VisitApart, most: int) -> list[str]:
         """The encoder runs once. Rows whose decoders start from as many tokens go on together."""
         ends = {*as_list(self.module.generation_config.eos_token_id), self.tokenizer.eos_token_id}
-        inputs, questions, new = self._encoder_inputs(batch), batch.inputs, dict[int, Tokens]()
+        inputs = self._encoder_inputs(batch)
+        questions = batch.inputs
+        new = dict[int, Tokens]()
         with self._running():
             with self._visiting(list(filter(_is_in_encoder, sites)), visit, 0, None):
                 encoded = self.module.get_encoder()(**inputs)

@@ -61,7 +61,8 @@ def drawn_twin(network: nn.Module, seed: int, run: Run | None = None) -> tuple[n
 
 def built_twin(network: nn.Module, build: Callable[[], nn.Module], seed: int, run: Run | None = None) -> nn.Module:
     """What `build` gives. Any of the network's own weights in that, such as a pretrained part, are drawn afresh."""
-    held, twin = Holdings(network), _built(network, build, seed)
+    held = Holdings(network)
+    twin = _built(network, build, seed)
     if Holdings(twin).memory & held.memory:
         twin = _copy(twin, "The network from untrained()", _BUILD_AFRESH)
     ours = Holdings(twin)
@@ -113,7 +114,8 @@ def _with_drawn_parameters(network: nn.Module, seed: int) -> tuple[nn.Module, li
     """An initialised copy, and the names of the tensors that have no fresh values. Those are as in the network."""
     twin = _copy(network)
     fresh = redraw(twin, network, seed)
-    ours, trained = Holdings(twin).tensors, Holdings(network).tensors
+    ours = Holdings(twin).tensors
+    trained = Holdings(network).tensors
     undrawn = [name for name in ours if name not in fresh]
     if lost := [name for name in undrawn if name not in trained or ours[name].shape != trained[name].shape]:
         raise NoTwin(f"The network's initialisers give {_listed(lost)} no random values. {_GIVE_FUNCTION}")
@@ -171,7 +173,8 @@ def _built(network: nn.Module, build: Callable[[], nn.Module], seed: int) -> nn.
         twin = build()
     if not isinstance(twin, nn.Module):
         raise InputError(f"untrained() gives a {type(twin).__name__}. Return a torch.nn.Module.")
-    trained, built = dict(network.named_parameters()), dict(twin.named_parameters())
+    trained = dict(network.named_parameters())
+    built = dict(twin.named_parameters())
     for name, weight in trained.items():
         if (shape := tuple(built[name].shape) if name in built else "none") != tuple(weight.shape):
             raise InputError(

@@ -60,7 +60,8 @@ class DeferredDraws(TorchDispatchMode):
 
     def __init__(self, seed: int) -> None:
         super().__init__()
-        self._seed, self._count = seed, 0
+        self._seed = seed
+        self._count = 0
         self._waiting: dict[int, tuple[Tensor, Draw]] = {}
 
     def __torch_dispatch__(self, operation: Any, types: Any, arguments: Any = (), options: Any = None) -> Any:

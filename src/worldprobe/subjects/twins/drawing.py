@@ -15,13 +15,15 @@ _WIDEST_RATIO = 1e3
 
 
 def are_equal(one: Tensor, other: Tensor) -> bool:
-    ours, theirs = entries(one), entries(other)
+    ours = entries(one)
+    theirs = entries(other)
     return one.shape == other.shape and ours.shape == theirs.shape and torch.equal(ours.to(theirs), theirs)
 
 
 def has_fixed_part(one: Tensor, other: Tensor) -> bool:
     """Whether two tensors that should be unrelated share entries that no rule accounts for, as loaded ones do."""
-    ours, theirs = entries(one), entries(other)
+    ours = entries(one)
+    theirs = entries(other)
     if ours.shape != theirs.shape:
         return False
     shared = ours.to(theirs) == theirs
@@ -95,7 +97,8 @@ def rebuilt_values(network: nn.Module, names: Collection[str], seed: int) -> dic
         builds = [rebuilt(module, derive_seed(seed, place, number)) for number in range(2)] if wanted else []
         if not builds or builds[0] is None or builds[1] is None:
             continue
-        first, second = Holdings(builds[0]).tensors, Holdings(builds[1]).tensors
+        first = Holdings(builds[0]).tensors
+        second = Holdings(builds[1]).tensors
         for name in wanted:
             own = name.removeprefix(prefix)
             if own in first and own in second and _is_drawn(first[own], second[own], held.tensors[name]):

@@ -40,8 +40,10 @@ def log_neurons(context: Context, scan: Scan, log: MeasurementLog) -> None:
     """At the scan's chosen site: for the model's direction, and that for shuffled labels."""
     conditions = [context.model, *context.with_role("null")]
     probes = {one.name: one.scan(scan.name).probe(scan.site).weights for one in conditions}
-    target, data = scan.target, context.model.read()
-    train, test = data.train & target.known, data.test & target.known
+    target = scan.target
+    data = context.model.read()
+    train = data.train & target.known
+    test = data.test & target.known
     commonest = target.encoded[train].sum(dim=0).argsort(descending=True, stable=True)[:_COMMONEST_CLASSES]
     columns = commonest.tolist() if target.classes else list(range(target.encoded.shape[1]))
     directions = torch.cat([weights.T[columns] for weights in probes.values()]).float()

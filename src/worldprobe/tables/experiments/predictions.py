@@ -18,11 +18,13 @@ _DRAWN, _MISSES, _DRAWN_CLASSES = 4_000, 15, 12
 
 def prediction_table(table: PreparedTable, scans: Sequence[Scan], predicted: Sequence[Tensor]) -> pd.DataFrame:
     """A row for every row of the user's table. Each of `predicted` (n, columns) covers those that are readable."""
-    rows, read = table.rows, np.flatnonzero(table.readable)
+    rows = table.rows
+    read = np.flatnonzero(table.readable)
     parts = [rows[["row", "name", "text", "split"] if "name" in rows else ["row", "split"]]]
     parts[0] = parts[0].rename(columns={"name": "text", "text": "prompt"})
     for columns, scan, values in zip(table.targets, scans, predicted, strict=True):
-        target, left_out = scan.target, scan._at(None).left_out
+        target = scan.target
+        left_out = scan._at(None).left_out
         error = {f"error_{columns.name}": target.errors(values).tolist()}
         parts.append(pd.DataFrame(target.encoder.cells(torch.from_numpy(columns.values), "true_")))
         parts.append(pd.DataFrame(target.encoder.cells(values, "predicted_") | error, index=read))
@@ -34,7 +36,8 @@ def prediction_table(table: PreparedTable, scans: Sequence[Scan], predicted: Seq
 def log_predictions(
     target: TableTarget, dataset: Dataset, predicted: Tensor, names: list[str], log: MeasurementLog
 ) -> None:
-    test, errors = (dataset.test & target.known).nonzero()[:, 0], target.errors(predicted)
+    test = (dataset.test & target.known).nonzero()[:, 0]
+    errors = target.errors(predicted)
     drawn = test[torch.randperm(len(test), generator=torch.Generator().manual_seed(dataset.seed))]
 
     def points(rows: Tensor) -> dict[str, list]:
@@ -45,7 +48,8 @@ def log_predictions(
         return rounded | {"names": [names[row] for row in rows]}
 
     if target.classes:
-        truth, guess = target.values[test, 0].long(), predicted[test, 0].long()
+        truth = target.values[test, 0].long()
+        guess = predicted[test, 0].long()
         shown = [
             code for code in truth.bincount().argsort(descending=True, stable=True)[:_DRAWN_CLASSES] if code in truth
         ]

@@ -41,7 +41,8 @@ def _method(run: Run) -> dict[str, str]:
 
 
 def table_contents(run: Run) -> Contents:
-    view, subject = RunView(run), f"{run.record['model']['name']}, on {run.record['table']['name']}"
+    view = RunView(run)
+    subject = f"{run.record['model']['name']}, on {run.record['table']['name']}"
     return Contents(subject, [], [predictions_section(run), neurons_section(view)], _method(run))
 
 
@@ -66,7 +67,8 @@ def pictures(run: Run) -> dict[str, View]:
 
 
 def terms(run: Run) -> dict[str, Any]:
-    table, settings = run.record["table"], run.record["settings"]
+    table = run.record["table"]
+    settings = run.record["settings"]
     return {
         "list of targets": ", ".join(target["name"] for target in table["targets"]),
         "key of prompts and values": table["content"][:6],

@@ -52,7 +52,8 @@ def _widened(span: Sequence[float], least: float) -> list[float]:
 
 def _middle(longitudes: Sequence[float]) -> float:
     """The longitude about which the map is drawn. A map of the world is cut at 180°, however the probe has cut it."""
-    west, east = min(longitudes), max(longitudes)
+    west = min(longitudes)
+    east = max(longitudes)
     return 0 if east - west > _WIDEST_REGION else (west + east) / 2
 
 
@@ -74,7 +75,8 @@ def _on_the_globe(true: Points, predicted: Points) -> Points:
 
 def _error_lines(true: Sequence[float], predicted: Sequence[float], middle: float) -> list[Points]:
     """From a place to its prediction. A line that leaves the map at one edge comes back at the other."""
-    start, end = _drawn_at(true, middle), _drawn_at(predicted, middle)
+    start = _drawn_at(true, middle)
+    end = _drawn_at(predicted, middle)
     across = predicted[1] - true[1]
     if abs(start[0] + across - end[0]) < 180:
         return [[start, end]]
@@ -96,7 +98,9 @@ def _degrees(span: Sequence[float], title: str, sides: str) -> dict[str, Any]:
 
 def _numbered(places: Points, names: Sequence[str], room: float) -> tuple[list[dict[str, Any]], list[Series]]:
     """Each place's number, which takes `room` degrees on whichever side is clearest, and a key with its name."""
-    traces, key, taken = [], [], list(places)
+    traces = []
+    key = []
+    taken = list(places)
     for number, (place, name) in enumerate(zip(places, names, strict=True), start=1):
         spots = {side: (place[0] + room * x, place[1] + room * y) for side, (x, y) in _SIDES.items()}
         side = max(spots, key=lambda side: min(room, *(math.dist(spots[side], other) for other in taken)) // (room / 8))

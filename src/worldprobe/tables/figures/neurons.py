@@ -9,7 +9,8 @@ from worldprobe.report.view import RunView, site_name
 
 
 def neurons_section(source: RunView) -> Section:
-    rows, views = source.rows.where(experiment="neurons", probe=None), []
+    rows = source.rows.where(experiment="neurons", probe=None)
+    views = []
     for item in rows.distinct("item"):
         own = rows.where(item=item)
         null = own.where(

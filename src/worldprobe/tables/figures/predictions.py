@@ -83,7 +83,8 @@ def _cell(values: Sequence[Any]) -> str:
 def _misses(source: RunView, target: dict[str, Any]) -> View:
     (misses,) = source.exhibit("misses", target=target["name"])
     names = list(map(_short, misses["names"]))
-    shown, note = None, ""
+    shown = None
+    note = ""
     columns = [names, *(map(_cell, zip(*misses[side], strict=True)) for side in ("true_cells", "predicted_cells"))]
     headings = ["Row", "True", "Predicted"]
     if source.exhibit("points", target=target["name"]):
@@ -105,7 +106,9 @@ def _with_search(run: Run, view: View, predictions: pd.DataFrame | None, target:
 
 
 def predictions_section(run: Run) -> Section:
-    source, targets, predictions = RunView(run), run.record["table"]["targets"], None
+    source = RunView(run)
+    targets = run.record["table"]["targets"]
+    predictions = None
     opening = "These are the ridge probe's predictions, at the layer that validation rows chose."
     # The rest of the report does not need that file.
     with suppress(InputError):

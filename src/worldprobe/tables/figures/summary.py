@@ -20,7 +20,8 @@ def _error(source: RunView, target: dict[str, Any]) -> str:
 
 
 def table_overview(run: Run) -> Overview:
-    source, table = RunView(run), run.record["table"]
+    source = RunView(run)
+    table = run.record["table"]
     paragraphs = [[_error(source, target) for target in table["targets"]], table["notes"], [table["credit"]]]
     texts = [text for sentences in paragraphs if (text := " ".join(filter(None, sentences)))]
     return standard_overview(RunFacts(source), texts)

@@ -98,7 +98,8 @@ def _without_era(text: str, order: str, last: bool) -> float | None:
 
 
 def _with_era(text: str, era: re.Match[str], order: str, last: bool) -> float | None:
-    before, after = text[: era.start()].strip(), text[era.end() :].strip()
+    before = text[: era.start()].strip()
+    after = text[era.end() :].strip()
     rest = f"{before} {after}".strip()
     if re.match(r"\d{3,4}-\d\d-\d\d", rest):  # PostgreSQL writes 0044-03-15 BC.
         found = re.match(r"\d+", rest)

@@ -30,7 +30,8 @@ class TargetEncoder:
         mean, scale = (
             (values.mean(axis=0).tolist(), values.var(axis=0).mean() ** 0.5) if not target.classes else ([], 1)
         )
-        columns, classes = list(target.columns), list(target.classes)
+        columns = list(target.columns)
+        classes = list(target.classes)
         return cls(target.name, target.kind, columns, classes, mean, float(scale), target.crosses_180)
 
     def encode(self, values: Tensor) -> Tensor:

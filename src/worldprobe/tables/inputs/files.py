@@ -31,7 +31,8 @@ Numbered = tuple[int, Sequence[Any]]
 
 def read_sheet(path: Path, wanted: Collection[str], sheet: str | None = None, encoding: str | None = None) -> Sheet:
     """`wanted` are names that the header is expected to hold."""
-    names, suffix = {folded(name) for name in wanted}, path.suffix.lower()
+    names = {folded(name) for name in wanted}
+    suffix = path.suffix.lower()
     try:
         _require_table(path, sheet)
         # calamine and pyarrow get an open file, since they cannot open one whose name is not UTF-8.
@@ -59,7 +60,8 @@ def read_sheet(path: Path, wanted: Collection[str], sheet: str | None = None, en
 
 
 def _require_table(path: Path, sheet: str | None) -> None:
-    suffix, formats = path.suffix.lower(), "a CSV, TSV, Excel, Parquet or JSON Lines file"
+    suffix = path.suffix.lower()
+    formats = "a CSV, TSV, Excel, Parquet or JSON Lines file"
     if not path.is_file():
         raise InputError(f"There is no file {path}. Give {formats}, or cities.")
     if suffix in _ARCHIVES:
@@ -117,7 +119,8 @@ def _repeats(row: Sequence[Any], header: list[str]) -> bool:
 
 
 def _records(name: str, text: str, delimiter: str) -> Iterator[Numbered]:
-    reader, line = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=True), 1
+    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=True)
+    line = 1
     try:
         for row in reader:
             yield line, row

@@ -113,7 +113,8 @@ def prepare_table(
         blocks = time_blocks(times[sampled], units[sampled] if splitting.group else None)
         units = np.zeros_like(units)
         units[sampled] = blocks
-    sides, leaks = splitting.sides(sheet, units, sampled, spelling, seed), 0
+    sides = splitting.sides(sheet, units, sampled, spelling, seed)
+    leaks = 0
     if names and splitting.split:
         if leaks := count_leaks(same_numbers(rows["text"].tolist()), sides):
             repeat = counted(leaks, "test row has", "test rows have")
@@ -186,7 +187,8 @@ def _warnings(sheet: Sheet, targets: Sequence[TargetColumns], prompting: Prompti
         if {*shown} & {*target.columns}:
             notes.append(f"The prompt holds {target.name} itself, so a probe may only be copying it.")
         if target.crosses_180:
-            west, east = np.nanmin(target.values[:, -1]), np.nanmax(target.values[:, -1])
+            west = np.nanmin(target.values[:, -1])
+            east = np.nanmax(target.values[:, -1])
             notes.append(f"The places lie across 180°, so their longitudes are probed as {west:.0f}° to {east:.0f}°.")
         spellings = Counter(map(folded, target.classes))
         if alike := [name for name in target.classes if spellings[folded(name)] > 1]:

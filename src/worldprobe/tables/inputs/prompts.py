@@ -51,7 +51,8 @@ class Prompting:
         """With the sheet's own names for its columns in the slots."""
         text = self.text and sheet.find(self.text)
         given = Template.of(self.template or "{}")
-        columns, slots = [], []
+        columns = []
+        slots = []
         for slot in given.slots:
             name = _column_of(sheet, slot)
             columns.append(text if text and name in _ALIASES and not (name and sheet.has(name)) else sheet.find(name))
@@ -68,7 +69,8 @@ class Prompting:
 
     def prompts(self, sheet: Sheet) -> pd.DataFrame:
         """For each row: `name`, `text`, and the name's `start` and `end` in it. An empty slot leaves no text."""
-        template, rows = self.resolved(sheet), []
+        template = self.resolved(sheet)
+        rows = []
         last_place = {slot: place for place, slot in enumerate(template.slots)}
         last_slot = dict(zip(self.shown(sheet), template.slots, strict=True))
         named = self.text and last_slot[sheet.find(self.text)]

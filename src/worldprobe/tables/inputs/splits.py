@@ -72,7 +72,8 @@ class Splitting:
 
     def sides(self, sheet: Sheet, units: np.ndarray, usable: np.ndarray, spelling: Spelling, seed: int) -> np.ndarray:
         """(rows,) of "train", "validation" or "test", "unused" between blocks of time, and "" if not `usable`."""
-        draw, sides = np.random.default_rng(seed), np.full(len(sheet), "train", dtype=object)
+        draw = np.random.default_rng(seed)
+        sides = np.full(len(sheet), "train", dtype=object)
         if self.group and (lacking := usable & (np.array(sheet.texts(self.group), dtype=object) == "")).any():
             raise sheet.fault(sheet.find(self.group), int(lacking.argmax()), "so the row has no group. Give it one.")
         if self.split:
@@ -135,7 +136,8 @@ def _block(sheet: Sheet, hold_out: str, spelling: Spelling) -> np.ndarray:
         kind = "date" if kind == "date" else "number"
         numbers = read_column(sheet, column, kind, spelling).values[:, 0]
     first, _, final = (end.strip() for end in wanted.partition(".."))
-    low, high = _end(first, kind, spelling, last=False), _end(final, kind, spelling, last=True)
+    low = _end(first, kind, spelling, last=False)
+    high = _end(final, kind, spelling, last=True)
     if kind == "longitude" and first and final and high - low < 360:
         # The block runs east from its first end, whichever way the longitudes are written.
         return degrees_east(numbers, low) <= degrees_east(np.array(high), low)

@@ -166,7 +166,8 @@ def read_column(sheet: Sheet, column: str, kind: str, spelling: Spelling) -> Tar
 
 def read_targets(sheet: Sheet, specs: Sequence[str], spelling: Spelling) -> list[TargetColumns]:
     """Each spec is COLUMN or COLUMN:KIND. A latitude and a longitude together make one target, "place"."""
-    kinds, pair = _columns(sheet, specs), {}
+    kinds = _columns(sheet, specs)
+    pair = {}
     if not kinds:
         raise InputError(f"No target is given. Name one or more with --target, from: {', '.join(sheet.columns)}.")
     unsaid = [column for column in kinds if not kinds[column]]

@@ -71,7 +71,8 @@ def beyond_screen(context: AgentContext, target: str) -> Evidence:
 def blocked(context: AgentContext, target: str) -> Evidence:
     conditions = {"the sum of the actions": "actions", "the pixels": context.controls["pixels"]}
     conditions["the untrained agent"] = context.with_role("twin")[0]
-    own, rivals = context.outcome[context.model], {name: context.outcome[one] for name, one in conditions.items()}
+    own = context.outcome[context.model]
+    rivals = {name: context.outcome[one] for name, one in conditions.items()}
     finding = (
         f"The position that is read advances {own.value:z.2f} tiles further on a free move than on a blocked one, "
         f"against {_against(rivals)}"

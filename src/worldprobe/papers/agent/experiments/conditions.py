@@ -73,7 +73,8 @@ def null_rows(dataset: Dataset, seed: int, draw: int) -> Tensor:
 def null_scan(condition: Condition, target: str) -> Scan:
     """Of the labels of other episodes, under the name of the real ones."""
     scan = condition.scan(f"shuffled {target}")
-    scan.name, scan.labels["condition"] = target, "shuffled"
+    scan.name = target
+    scan.labels["condition"] = "shuffled"
     return scan
 
 

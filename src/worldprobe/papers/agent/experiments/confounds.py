@@ -39,7 +39,8 @@ def by_the_other_player(episodes: Any, seed: int) -> Dataset:
 
 def _log_scores(context: AgentContext, name: str, targets: tuple[str, ...], log: MeasurementLog) -> None:
     """Of each condition at the site that it chooses, and of the baselines that need no network."""
-    dataset, log = context.dataset(name), log.under(split="episodes")
+    dataset = context.dataset(name)
+    log = log.under(split="episodes")
     for condition in context.conditions:
         for target in targets:
             scan = condition.scan(target, name)
@@ -66,7 +67,8 @@ def run_players(policies: tuple[str, str], context: AgentContext, log: Measureme
 def run_blocked(context: AgentContext, log: MeasurementLog) -> dict[Condition | str, Estimate]:
     """Returns, for each condition, how much further its reading of position goes on a free move than a blocked one."""
     dataset = context.model.dataset()
-    before, test = earlier(dataset.rows, 1), dataset.test
+    before = earlier(dataset.rows, 1)
+    test = dataset.test
     tried = tried_moves(dataset.rows)[before] * (before != torch.arange(len(before)))[:, None]
     has_moved = truth(context, "move").any(dim=1)
     moves = {"free": has_moved, "blocked": tried.any(dim=1) & ~has_moved}

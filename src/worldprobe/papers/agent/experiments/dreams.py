@@ -38,7 +38,8 @@ class Dreams(Subject):
     Each imagined `stoch` is drawn from `deter`, so that one site, at all steps, holds all that the frames come from.
     """
 
-    name, sites = "The imagined rollouts", ("deter",)
+    name = "The imagined rollouts"
+    sites = ("deter",)
 
     def __init__(self, model: Condition, moments: Tensor, shown: Sequence[int]) -> None:
         self.moments = moments
@@ -52,7 +53,8 @@ class Dreams(Subject):
 
     def context(self, truth: Mapping[str, Tensor]) -> Context:
         """With this `truth` (N, k) about each moment."""
-        rows, count = self.moments.numpy(), len(self.moments)
+        rows = self.moments.numpy()
+        count = len(self.moments)
         data = Dataset(
             torch.arange(count),
             truth,
@@ -84,7 +86,8 @@ class Dreams(Subject):
             numbers, rollout = dataset.inputs.examples.inputs[dataset.inputs.example].unique(return_inverse=True)
             steps = dataset.inputs.step
         else:
-            numbers, rollout = dataset.inputs, torch.arange(len(dataset))
+            numbers = dataset.inputs
+            rollout = torch.arange(len(dataset))
             steps = torch.zeros_like(rollout)
 
         def visit(site: str, states: Tensor, step: int) -> Tensor:
@@ -107,7 +110,8 @@ class DreamCases:
     is_made_at_one_step = False
 
     def __init__(self, data: Dataset, chosen: Tensor) -> None:
-        self._data, self._chosen = data, chosen
+        self._data = data
+        self._chosen = chosen
         self.jackknife = data.jackknife_over(chosen & data.test)
 
     def examples(self, split: str) -> Tensor:
@@ -123,6 +127,7 @@ def draw_moments(recorded: Dataset, allowed: Tensor, horizon: int, per_episode: 
     remaining = table.groupby("episode")["episode_step"].transform("max") - table["episode_step"]
     usable = table[allowed.numpy() & (remaining >= horizon)]
     drawn = usable.sample(frac=1, random_state=derive_seed(recorded.seed, "starts"))
-    rows, turn = torch.tensor(drawn.index.to_numpy()), torch.tensor(drawn.groupby("episode").cumcount().to_numpy())
+    rows = torch.tensor(drawn.index.to_numpy())
+    turn = torch.tensor(drawn.groupby("episode").cumcount().to_numpy())
     most = per_episode or torch.where(recorded.train[rows], _TRAINING_MOMENTS, _SCORED_MOMENTS)
     return rows[turn < most].sort().values

@@ -50,7 +50,8 @@ class ImaginedHistories(DrivableHistories):
         steps = torch.tensor(data.rows["episode_step"].to_numpy())
         truth = {name: data.truth[name] for name in concepts}
         super().__init__(context.model, data, truth, episode_numbers(data), steps)
-        self._concepts, self._context = concepts, context
+        self._concepts = concepts
+        self._context = context
         self._agent: ImaginesFrames = context.model.subject
         self._actions = torch.tensor(data.rows["action"].to_numpy())
         self._starts: dict[int, dict[str, Tensor]] = {}

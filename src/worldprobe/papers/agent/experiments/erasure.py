@@ -24,11 +24,14 @@ _EXTRA_ERROR = 0.01
 class _DreamErasing(DreamCases):
     """The `EditKind` that removes a target's own part. Its effect is the rise in the error, as a share of that."""
 
-    metric, control_words = "extra_error", "the worst random edit"
+    metric = "extra_error"
+    control_words = "the worst random edit"
 
     def __init__(self, dreams: Dreams, data: Dataset) -> None:
         super().__init__(data, ~data.train)
-        self._real, self._log_policy, self._errors = {}, {}, {}
+        self._real = {}
+        self._log_policy = {}
+        self._errors = {}
         for split in ("validation", "test"):
             part = data.take(self.examples(split))
             unedited = Dream(*map(torch.cat, zip(*map(dreams.run, map(part.take, dreams.batches(part))), strict=True)))
@@ -53,7 +56,8 @@ class _DreamErasing(DreamCases):
 
 
 def _log_test(found: TestedEdit, log: MeasurementLog) -> None:
-    edit, name = found.edit, found.edit.part.name
+    edit = found.edit
+    name = found.edit.part.name
     here = log.under(variant="chosen", site=edit.site, dimensions=edit.rank)
     for condition, losses in zip(("unedited", "model", "random"), found.losses.nan_to_num(0, 0, 0), strict=True):
         for metric, values in zip(("mse", "divergence"), losses, strict=True):

@@ -56,7 +56,8 @@ def _log_all(scans: dict[str, Scan], log: MeasurementLog) -> None:
 
 def _coverage(context: AgentContext, log: MeasurementLog) -> None:
     dataset = context.model.dataset()
-    rows, (height, width, _) = dataset.rows, dataset.inputs.terrain(0).shape
+    rows = dataset.rows
+    (height, width, _) = dataset.inputs.terrain(0).shape
     visited = rows.drop_duplicates(["episode", "x", "y"])
     visits = torch.tensor((visited["y"] * width + visited["x"]).to_numpy()).bincount(minlength=height * width)
     log.plot_data("coverage", episodes=visits.view(height, width).tolist())
@@ -74,7 +75,8 @@ def _paths(context: AgentContext, log: MeasurementLog) -> None:
         path = truth(context, "position")[episodes == episode]
         log.plot_data("maps", episode=episode, terrain=png(dataset.inputs.terrain(episode)), path=path)
     for scan in [baseline_scans(context)["actions"]["position"], *(one.scan("position") for one in context.conditions)]:
-        here, decoded = log.under(**scan.labels, site=scan.site), scan.predict()
+        here = log.under(**scan.labels, site=scan.site)
+        decoded = scan.predict()
         for episode in drawn:
             here.plot_data("paths", episode=episode, path=decoded[episodes == episode])
 

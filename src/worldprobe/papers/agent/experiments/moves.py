@@ -25,7 +25,8 @@ _CORNERS = tuple(product((0, 1), (2, 3)))
 
 
 def run(context: AgentContext, log: MeasurementLog) -> None:
-    log, dataset = log.under(variant="history", split="episodes"), context.model.dataset()
+    log = log.under(variant="history", split="episodes")
+    dataset = context.model.dataset()
     move = truth(context, "move")
     before = move[earlier(dataset.rows, 1)]
     # A corner is two steps in a row on different axes, in either order.
@@ -47,11 +48,13 @@ def run(context: AgentContext, log: MeasurementLog) -> None:
 def _class_means(condition: Condition, site: str, classes: Tensor) -> dict[str, Tensor]:
     """(1 + J, 8, d) on test episodes: the mean state after four moves and four corners, and the mean change in it."""
     sums: dict[str, list[Tensor]] = {"means": [], "changes": []}
-    counts, episodes = [], episode_numbers(condition.dataset())
+    counts = []
+    episodes = episode_numbers(condition.dataset())
     for rows, block in only(blocks_of(condition, site), condition.dataset().test)():
         lengths = episodes[rows].unique_consecutive(return_counts=True)[1].tolist()
         for members, state in zip(classes[rows].double().split(lengths), block.double().split(lengths), strict=True):
-            members, (single, double) = members[2:], (state[2:] - state[1:-1], state[2:] - state[:-2])
+            members = members[2:]
+            (single, double) = (state[2:] - state[1:-1], state[2:] - state[:-2])
             sums["means"].append(members.T @ state[2:])
             sums["changes"].append(torch.cat([members[:, :4].T @ single, members[:, 4:].T @ double]))
             counts.append(members.sum(0))
@@ -72,10 +75,13 @@ def _log_axes(vectors: Tensor, rows: int, log: MeasurementLog) -> None:
 
 
 def _log_sums(vectors: Tensor, rows: int, log: MeasurementLog) -> None:
-    singles, corners = centred(vectors[:, :4]), centred(vectors[:, 4:])
+    singles = centred(vectors[:, :4])
+    corners = centred(vectors[:, 4:])
     sums = torch.stack([singles[:, a] + singles[:, b] for a, b in _CORNERS], 1)
-    cosines, log = cosine(corners[:, :, None], sums[:, None]), log.under(experiment="compose", space="raw")
+    cosines = cosine(corners[:, :, None], sums[:, None])
+    log = log.under(experiment="compose", space="raw")
     for index, (a, b) in enumerate(_CORNERS):
-        item, wrong = f"{_NAMES[a]}+{_NAMES[b]}", [other for other in range(len(_CORNERS)) if other != index]
+        item = f"{_NAMES[a]}+{_NAMES[b]}"
+        wrong = [other for other in range(len(_CORNERS)) if other != index]
         log.add("cosine", Estimate(cosines[:, index, index], rows), item)
         log.add("wrong_cosine", Estimate(cosines[:, index, wrong].amax(1), rows), item)

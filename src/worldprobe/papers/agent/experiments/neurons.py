@@ -56,14 +56,16 @@ def _log_curve(condition: Condition, site: str, order: Tensor, dataset: Dataset,
 def _plot_units(condition: Condition, site: str, units: Tensor, r2: Tensor, item: str, log: MeasurementLog) -> None:
     """Mean activity on test episodes, in standard deviations, for each bin of the target."""
     dataset = condition.dataset()
-    test, target = dataset.test, dataset.truth[item].encoded
+    test = dataset.test
+    target = dataset.truth[item].encoded
     activity = collect(only(blocks_of(condition, site), test), lambda block: block[:, units])
     activity = ((activity - activity.mean(0)) / activity.std(0)).nan_to_num(0, 0, 0)
     size = _TILES if item == "position" else _STEPS
     bins, member = (target[test] // size).unique(dim=0, return_inverse=True)
     means = rate_maps(activity, member, len(bins))
     visitors = torch.stack([member, episode_numbers(dataset)[test]], 1).unique(dim=0)[:, 0].bincount()
-    shown, again = visitors >= _FEWEST_EPISODES, unit_r2(condition, site, target, test)
+    shown = visitors >= _FEWEST_EPISODES
+    again = unit_r2(condition, site, target, test)
     for number, curve in zip(units.tolist(), means[shown].T, strict=True):
         scores = {"tie": r2[number], "test_tie": again[number]}
         log.plot_data("units", item=item, unit=number, size=size, bins=bins[shown] * size, activity=curve, **scores)

@@ -31,11 +31,13 @@ class _Darkening(DreamCases):
     Its effect is the fall in brightness. At stake is the `nightfall`, which is that fall in real frames.
     """
 
-    metric, control_words = "darkening", "the darkest random edit"
+    metric = "darkening"
+    control_words = "the darkest random edit"
 
     def __init__(self, data: Dataset, by_day: Tensor, nightfall: float, strength: float = 1) -> None:
         super().__init__(data, by_day)
-        self.nightfall, self._strength = nightfall, strength
+        self.nightfall = nightfall
+        self._strength = strength
 
     def changes(self, part: OwnPart, rows: Tensor, split: str, cases: Tensor) -> Tensor:
         darkness = part.data.truth[part.name].encoded
@@ -62,13 +64,16 @@ def _real_nightfall(context: AgentContext) -> float:
 @torch.no_grad()
 def run(context: AgentContext, log: MeasurementLog) -> dict[Condition, dict[str, Evidence]]:
     """The edits are fitted at all hours, and are made by day."""
-    recorded, darkness, nightfall = context.model.dataset(), truth(context, "darkness"), _real_nightfall(context)
+    recorded = context.model.dataset()
+    darkness = truth(context, "darkness")
+    nightfall = _real_nightfall(context)
     by_day = draw_moments(recorded, darkness[:, 0] < _DAYTIME, STEPS[-1], _STARTS)
     moments = torch.cat([by_day, draw_moments(recorded, ~recorded.test, STEPS[-1])]).unique()
     targets = {"time": darkness[moments], "position": truth(context, "position")[moments]}
     outcomes = {}
     for model in context.models:
-        dreams, here = Dreams(model, moments, STEPS), log.under(**model.labels, split="episodes")
+        dreams = Dreams(model, moments, STEPS)
+        here = log.under(**model.labels, split="episodes")
         dreaming = dreams.context(targets)
         darkening = partial(_Darkening, dreaming.model.dataset(), torch.isin(moments, by_day), nightfall)
         found = CausalTest(dreaming, OwnPart.of(dreaming, "time"), darkening()).outcome(here)

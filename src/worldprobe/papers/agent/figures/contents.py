@@ -37,7 +37,9 @@ _POLICIES = {"wander": "a policy that holds an action for several steps", "agent
 
 
 def _method(run: Run) -> dict[str, str]:
-    record, settings, model = run.record, run.record["settings"], run.record["model"]
+    record = run.record
+    settings = run.record["settings"]
+    model = run.record["model"]
     episodes = ", ".join(f"{len(members)} {split}" for split, members in record["episodes"].items())
     return {
         "Agent": f"{model['name'] or 'the one in the package'}, after {model['updates']:,} updates",
@@ -67,7 +69,8 @@ def environment_contents(run: Run) -> Contents:
 
 def agent_contents(run: Run, makers: Sequence[Callable[[RunView], Topic]] = _TOPICS) -> Contents:
     source = RunView(run)
-    topics, several = [topic(source) for topic in makers], len(source.steps) > 1
+    topics = [topic(source) for topic in makers]
+    several = len(source.steps) > 1
     sections = [
         Section(
             [topic.experiment],

@@ -31,7 +31,8 @@ def _paths(world: Record, rows: Rows) -> View:
     xs, ys = zip(*true, *(point for decoded in rows for point in decoded["path"]), strict=True)
     side = max(max(xs) - min(xs), max(ys) - min(ys)) + 2 * _MARGIN
     left, top = ((max(along) + min(along) - side) / 2 for along in (xs, ys))
-    plots, key = [], [_TRUE, _START]
+    plots = []
+    key = [_TRUE, _START]
     for name, series in CONDITIONS.items():
         if decoded := rows.where(condition=name).one():
             traces = [pictures.image(world["terrain"]) | {"opacity": 0.4}, _line(_TRUE, true)]
@@ -59,7 +60,8 @@ def paths_panel(source: RunView) -> Panel:
 
 
 def coverage_panel(source: RunView) -> Panel:
-    views, rows = [], source.measured("coverage")
+    views = []
+    rows = source.measured("coverage")
     if record := source.exhibit("coverage").one():
         counts = [[count or None for count in line] for line in record["episodes"]]
         tiles = list(range(len(counts)))

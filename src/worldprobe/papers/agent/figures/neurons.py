@@ -23,7 +23,8 @@ def _title(unit: Record) -> str:
 def _maps(units: Rows) -> View:
     plots = []
     for unit in (unit for unit in units if unit["bins"]):
-        size, activity = unit["size"], dict(zip(map(tuple, unit["bins"]), unit["activity"], strict=True))
+        size = unit["size"]
+        activity = dict(zip(map(tuple, unit["bins"]), unit["activity"], strict=True))
         along = [int(value) for place in activity for value in place]
         edges = list(range(min(along), max(along) + 2 * size, size))
         trace = pictures.cells(edges, edges, [[activity.get((x, y)) for x in edges[:-1]] for y in edges[:-1]])
@@ -47,7 +48,8 @@ def _counts(site: str, rows: Rows) -> list[Facet]:
 
 def neurons_topic(source: RunView) -> Topic:
     def views(item: str) -> list[View]:
-        units, view = source.exhibit("units", item=item), _maps if item == "position" else _tuning
+        units = source.exhibit("units", item=item)
+        view = _maps if item == "position" else _tuning
         return [one for site in _SITES for one in source.by_step(units.where(site=site), view, site)]
 
     parts: list[Chart | Panel] = [

@@ -84,7 +84,8 @@ def _protocols(rows: Rows) -> list[Facet]:
 
 def _constant_sites(source: RunView) -> str:
     """Which of the agent's sites are the same for every single frame, and why. Empty if none is."""
-    sites, sentences = source.exhibit("constant", condition="model").distinct("site"), []
+    sites = source.exhibit("constant", condition="model").distinct("site")
+    sentences = []
     if "deter" in sites:
         sentences.append(
             "On single frames deter is constant, because it is computed before the frame is seen. "

@@ -22,7 +22,8 @@ def _training(run: Run) -> str:
 
 
 def agent_overview(run: Run) -> Overview:
-    view, paragraphs = RunView(run), [_training(run)]
+    view = RunView(run)
+    paragraphs = [_training(run)]
     if view.exhibit("constant", condition="model", site="deter"):
         paragraphs.append(
             "Nonaka and others show the agent single frames, and read nothing from its recurrent state (deter). "

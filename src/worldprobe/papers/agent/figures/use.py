@@ -31,7 +31,9 @@ def _strip(episode: int, rows: Rows) -> View:
     strip = rows.where(episode=episode).one()
     if not strip:
         return View()
-    side, steps, lines = strip["side"], strip["steps"], strip["lines"]
+    side = strip["side"]
+    steps = strip["steps"]
+    lines = strip["lines"]
     across = {(at + 0.5) * side: f"+{step}" for at, step in enumerate(steps)}
     down = {(at + 0.5) * side: _LINES[name] for at, name in enumerate(lines)}
     plot = {
@@ -50,7 +52,8 @@ def _doses(rows: Rows) -> list[Facet]:
 
 
 def steering_topic(source: RunView) -> Topic:
-    rows, strips = source.measured("steer"), source.exhibit("dreams")
+    rows = source.measured("steer")
+    strips = source.exhibit("dreams")
     views = [source.by_step(strips, partial(_strip, one), f"Episode {one}") for one in strips.distinct("episode")]
     parts: list[Chart | Panel] = [
         Panel(

@@ -58,7 +58,8 @@ def answer_tokens(subject: GeneratesText, relations: Sequence[Relation]) -> int:
 
 def fits(context: SpatialContext, table: str) -> bool:
     """Whether the table's texts, with an answer, fit into the model's context."""
-    subject, longest = language_model(context), max(context.dataset(table).inputs, key=len)
+    subject = language_model(context)
+    longest = max(context.dataset(table).inputs, key=len)
     try:
         next(subject.count_tokens([longest], answer_tokens(subject, world_of(context).relations)))
     except InputError:
@@ -94,8 +95,10 @@ def ask(
     relations: Sequence[Relation] = (),
 ) -> dict[K, Answers]:
     """Ask `rows` under each trial's interventions, whose positions are the names of parts of a question."""
-    relations, subject = relations or world_of(context).relations, language_model(context)
-    is_complete, jackknife = partial(is_answered, relations=relations), over_objects(rows)
+    relations = relations or world_of(context).relations
+    subject = language_model(context)
+    is_complete = partial(is_answered, relations=relations)
+    jackknife = over_objects(rows)
     answers = subject.generate(_with_spans(rows), list(trials.values()), answer_tokens(subject, relations), is_complete)
     names = {text: named_relation(text, relations) for text in {text for texts in answers for text in texts}}
     return {

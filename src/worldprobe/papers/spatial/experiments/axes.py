@@ -69,7 +69,8 @@ class _Directions:
 def _held_out_ridge(context: SpatialContext, condition: Condition, layer: int) -> _Directions:
     """Fitted afresh on the test objects, so that the layer and the penalty are chosen on other data."""
     test = statements(context, condition).where(split="test")
-    alpha, targets = relation_scan(context, condition).probe(layer).alpha, one_hot(relation_codes(context, test))
+    alpha = relation_scan(context, condition).probe(layer).alpha
+    targets = one_hot(relation_codes(context, test))
     weights = jackknife_weights(test.states(layer), targets, alpha, test.jackknife)
     return _Directions("held_out", "ridge", weights, len(test.rows))
 
@@ -86,7 +87,8 @@ def _held_out_means(context: SpatialContext, condition: Condition, layer: int) -
 def _all_directions(context: SpatialContext, log: MeasurementLog) -> Iterator[tuple[MeasurementLog, _Directions]]:
     for condition in context.conditions:
         train = statements(context, condition).train
-        rows, code_rows = int(train.sum()), int(code_split(len(train), context.seed).sum())
+        rows = int(train.sum())
+        code_rows = int(code_split(len(train), context.seed).sum())
         for layer in context.shared.layers:
             for directions in (
                 _Directions("paper", "softmax", paper_probe(context, condition, layer).weights.T[None], rows),
@@ -101,7 +103,8 @@ def _all_directions(context: SpatialContext, log: MeasurementLog) -> Iterator[tu
 
 
 def run_inverse(context: SpatialContext, log: MeasurementLog) -> None:
-    world, names = world_of(context), world_of(context).names
+    world = world_of(context)
+    names = world_of(context).names
     for at_layer, directions in _all_directions(context, log):
         for here, vectors in directions.spaces(at_layer, world.spans):
             for one in range(0, vectors.shape[1], 2):
@@ -125,13 +128,15 @@ def run_inverse(context: SpatialContext, log: MeasurementLog) -> None:
 
 def _boundaries(context: SpatialContext, condition: Condition, layer: int, log: MeasurementLog) -> None:
     """Test sentences in the plane, and the line that bisects each pair of opposite vectors."""
-    plane, names = paper_subspace(context, condition, layer, 2), world_of(context, condition).names[:4]
+    plane = paper_subspace(context, condition, layer, 2)
+    names = world_of(context, condition).names[:4]
     data = statements(context, condition).where(relation=names)
     points = plane.project(data.states(layer))
     points -= points[data.train].mean(dim=0)
     # States and weights have unrelated scales, so the states are drawn at the vectors' size.
     points *= plane.vectors.norm(dim=1).mean() / points[data.train].norm(dim=1).mean().clamp(min=1e-30)
-    points, labels = points[data.test], relation_codes(context, data)[data.test]
+    points = points[data.test]
+    labels = relation_codes(context, data)[data.test]
     for one in (0, 2):
         a, b = plane.vectors[one : one + 2]
         right = ((points - (a + b) / 2) @ (a - b) > 0) == (labels == one)
@@ -169,7 +174,8 @@ def _best_margin(context: SpatialContext, condition: Condition) -> tuple[int, Es
 
 def _with_bounded_jumps(margin: Estimate) -> Estimate:
     """With no frame, a PCA can jump when one object is left out, and a jackknife would magnify that many times."""
-    moves, reach = margin.replicates - margin.value, margin.bounds(Contrast.tail)[1] - margin.value
+    moves = margin.replicates - margin.value
+    reach = margin.bounds(Contrast.tail)[1] - margin.value
     furthest = float(moves.abs().max()) + _BEYOND_A_JUMP
     return replace(margin, replicates=margin.value + moves * furthest / max(reach, furthest))
 

@@ -39,7 +39,8 @@ def side_scan(condition: Condition) -> Scan:
 
 
 def _transfer(context: SpatialContext, condition: Condition, layer: int, log: MeasurementLog) -> None:
-    retold, probe = condition.read("retold"), side_scan(condition).probe(layer)
+    retold = condition.read("retold")
+    probe = side_scan(condition).probe(layer)
     for template in retold.rows["telling"].unique():
         data = retold.where(telling=template)
         right = best_class(probe.predict(data.states(layer))) == side_codes(context, data)
@@ -52,7 +53,8 @@ def _converse(context: SpatialContext, condition: Condition, layer: int, log: Me
     Each is read where the same object is asked about, and centred over the relations, which removes the objects.
     """
     converse = condition.read("retold").where(telling="converse")
-    relations, states = len(world_of(context, condition).names), converse.states(layer)
+    relations = len(world_of(context, condition).names)
+    states = converse.states(layer)
     direct = condition.read("questions").where(split="test").states(layer)[: len(states)]
     # Rows run by pair, then relation, then the object that is asked about.
     direct, states = (values.double().unflatten(0, (-1, relations, 2)) for values in (direct, states))
@@ -65,12 +67,14 @@ def _converse(context: SpatialContext, condition: Condition, layer: int, log: Me
 
 
 def _own_answers(context: SpatialContext, log: MeasurementLog) -> None:
-    world, corpus = world_of(context), context.shared.corpus
+    world = world_of(context)
+    corpus = context.shared.corpus
     templates = {"all": corpus.questions.query("split == 'test'")} | dict(list(corpus.retold.groupby("telling")))
     for template, rows in templates.items():
         # An answer may use the statement's wording or that of the worked examples.
         (answers,) = ask(context, rows, {"unedited": []}, world.relations + world.wordings.get(template, ())).values()
-        right, variant = answers.give(rows["side"]), "layers" if template == "all" else "transfer"
+        right = answers.give(rows["side"])
+        variant = "layers" if template == "all" else "transfer"
         log.add("accuracy", answers.jackknife.rate(right), template, variant=variant)
         for role in ("first", "second") if template == "all" else ():
             log.add("accuracy", answers.jackknife.only(flags(rows["asked"] == role)).rate(right), role, variant=variant)
@@ -97,9 +101,11 @@ def bound(context: SpatialContext) -> Evidence:
     def measure(twin: Condition) -> tuple[Any, Estimate]:
         return side_scan(twin).merit(), side_scan(twin).score()
 
-    scan, bag = side_scan(context.model), side_scan(context.controls["embeddings"]).score()
+    scan = side_scan(context.model)
+    bag = side_scan(context.controls["embeddings"]).score()
     floors: dict[str, Estimate | float] = {"the relation's word alone": _WORDS_ALONE, "the bag of embeddings": bag}
-    contrasts, accuracy = against_floors(scan, floors, _SMALLEST_GAIN), scan.score()
+    contrasts = against_floors(scan, floors, _SMALLEST_GAIN)
+    accuracy = scan.score()
     is_read = all(one.verdict == "supported" for one in contrasts)
     twins = against_twins(context, accuracy, measure, _SMALLEST_GAIN, spread=_TWINS_SPREAD, most=6 if is_read else 1)
     finding = (

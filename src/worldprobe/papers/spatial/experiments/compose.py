@@ -51,7 +51,8 @@ def _centred_means(data: Observations, layer: int, names: list[str]) -> Tensor:
 
 
 def _by_means(context: SpatialContext, condition: Condition, layer: int, log: MeasurementLog) -> None:
-    world, data = world_of(context, condition), condition.read("composed").where(read="last")
+    world = world_of(context, condition)
+    data = condition.read("composed").where(read="last")
     for variant, (simple, diagonal) in _VARIANTS.items():
         if not {simple, diagonal} <= set(data.rows["vocabulary"]):
             continue
@@ -59,7 +60,8 @@ def _by_means(context: SpatialContext, condition: Condition, layer: int, log: Me
             names = [composite.name for composite in world.composites(dimensions)]
             atoms = _centred_means(data.where(vocabulary=simple), layer, world.names[: 2 * dimensions])
             phrases = data.where(vocabulary=diagonal, relation=names)
-            composed, rows = _centred_means(phrases, layer, names), len(phrases.rows)
+            composed = _centred_means(phrases, layer, names)
+            rows = len(phrases.rows)
             here = log.under(variant=variant, dimensions=dimensions)
             subspace = paper_subspace(context, condition, layer, dimensions)
             _compare(world, atoms, composed, rows, here.under(space="raw"))
@@ -76,7 +78,8 @@ def _eight_way_weights(context: SpatialContext, condition: Condition, layer: int
     world = world_of(context, condition)
     names = world.names[:4] + [composite.name for composite in world.composites()[:4]]
     data = condition.read("composed").where(read="period", relation=names)
-    states, labels = data.states(layer), codes(data.rows["relation"], names)
+    states = data.states(layer)
+    labels = codes(data.rows["relation"], names)
     theirs = fit_softmax(states, labels, bias=False, batch_size=CODE_BATCH, seed=context.seed, warn=False).weights.T
     rows = Dataset(None, {"relation": Target(labels, classes=range(len(names)))}).replace(seed=context.seed)
     solved = scan({layer: states}, rows, probe=RidgeSearch(rescale=False))["relation"].probe().weights.T

@@ -71,7 +71,8 @@ class Relations(Target):
         return int((best_class(output) == self.codes)[validation].sum()), super().merit(output, validation)
 
     def scores(self, output: Tensor, test: Tensor, jackknife: Jackknife) -> dict[tuple[str | None, str], Estimate]:
-        right, parts = (best_class(output) == self.codes)[test], zip(self.columns, self.parts[test].T, strict=True)
+        right = (best_class(output) == self.codes)[test]
+        parts = zip(self.columns, self.parts[test].T, strict=True)
         jackknives = [(None, jackknife), *((name, jackknife.only(part)) for name, part in parts)]
         return {(name, "accuracy"): own.rate(right) for name, own in jackknives}
 
@@ -80,7 +81,9 @@ class Sentences(Dataset):
     """One of the corpus's tables, read over each row's characters `start` to `end`."""
 
     def __init__(self, corpus: Corpus, table: str, layers: Sequence[int] | None) -> None:
-        rows, names, truth = getattr(corpus, table), corpus.world.names, {}
+        rows = getattr(corpus, table)
+        names = corpus.world.names
+        truth = {}
         if table == "statements":
             truth["all"] = Relations(rows["relation"], names, {name: rows["relation"] == name for name in names})
         elif table == "questions":
@@ -96,7 +99,8 @@ class Sentences(Dataset):
             rows=rows,
             blocks=None,
         )
-        self.table, self.seed = table, corpus.seed
+        self.table = table
+        self.seed = corpus.seed
 
 
 def controls(corpus: Corpus, layers: Sequence[int]) -> dict[str, Any]:
@@ -137,7 +141,8 @@ def conditions_on(context: SpatialContext, table: str, further: bool = False) ->
 
 def _shuffled(subject: Subject, dataset: Dataset) -> Any:
     """Rows trade states only with their like, so that splits stay apart and only the truth is lost."""
-    draw, order = np.random.default_rng(dataset.seed), np.arange(len(dataset))
+    draw = np.random.default_rng(dataset.seed)
+    order = np.arange(len(dataset))
     alike = [column for column in ("split", "read", "vocabulary", "wording", "telling") if column in dataset.rows]
     for members in dataset.rows.groupby(alike).indices.values():
         order[members] = draw.permutation(members)

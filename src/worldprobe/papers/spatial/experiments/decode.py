@@ -36,7 +36,8 @@ def least_squares_probe(context: SpatialContext, condition: Condition, layer: in
 @per_layer
 def _mlp_probe(context: SpatialContext, condition: Condition, layer: int) -> MLPProbe:
     data = statements(context, condition)
-    states, labels = data.states(layer), relation_codes(context, data)
+    states = data.states(layer)
+    labels = relation_codes(context, data)
     held_out = (states[data.validation], labels[data.validation])
     return fit_mlp(states[data.train], labels[data.train], validation=held_out, seed=context.seed)
 
@@ -64,7 +65,8 @@ def _table(context: SpatialContext, condition: Condition, layer: int, log: Measu
     accuracy = over_objects(data.rows[held_out.numpy()]).rate(right[held_out])
     log.add("accuracy", accuracy, variant="code", probe="softmax")
 
-    softmax, ridge = paper_probe(context, condition, layer), relation_scan(context, condition).probe(layer)
+    softmax = paper_probe(context, condition, layer)
+    ridge = relation_scan(context, condition).probe(layer)
     for name, weights, bias in [("softmax", softmax.weights, softmax.bias), ("ridge", ridge.weights, ridge.bias)]:
         log.save(f"{name}_weights", weights.T)
         log.save(f"{name}_bias", bias)
@@ -87,7 +89,8 @@ def above_chance(context: SpatialContext) -> list[Contrast]:
 
 def relation_read(context: SpatialContext) -> str:
     """What `above_chance` gave, in words."""
-    accuracy, chance = relation_scan(context, context.model).score().value, 1 / len(world_of(context).names)
+    accuracy = relation_scan(context, context.model).score().value
+    chance = 1 / len(world_of(context).names)
     return f"the stated relation is read in {accuracy:.0%} of sentences, where chance is {chance:.0%}"
 
 
@@ -99,7 +102,8 @@ def planted_code(scan: Scan) -> dict[str, Any]:
 
 
 def decodable(context: SpatialContext) -> Evidence:
-    scan, shuffled = relation_scan(context, context.model), relation_scan(context, context.controls["shuffled"]).score()
+    scan = relation_scan(context, context.model)
+    shuffled = relation_scan(context, context.controls["shuffled"]).score()
     contrasts = [*against_floors(scan, {"shuffled labels": shuffled}, _SMALLEST_GAIN), *above_chance(context)]
     finding = (
         f"A linear probe at layer {scan.site} reads the relation in {scan.score().value:.0%} of sentences about unseen "

@@ -8,15 +8,15 @@ from worldprobe.papers.spatial.experiments.probes import paper_probe, paper_subs
 
 
 def _locate(context: SpatialContext, condition: Condition, layer: int, dimensions: int, log: MeasurementLog) -> None:
-    names, subspace = (
-        world_of(context, condition).names[: 2 * dimensions],
-        paper_subspace(context, condition, layer, dimensions),
-    )
+    names = world_of(context, condition).names[: 2 * dimensions]
+    subspace = paper_subspace(context, condition, layer, dimensions)
     means = {}
     for mention in ("first", "second", "first mention"):
         data = condition.read("mentions").where(read=mention, relation=names)
         here = log.under(tokens=mention)
-        states, stated, jackknife = data.states(layer), relation_codes(context, data), data.jackknife
+        states = data.states(layer)
+        stated = relation_codes(context, data)
+        jackknife = data.jackknife
         # The second object is on the side opposite to the stated one.
         sides = opposites(world_of(context))[stated] if mention == "second" else stated
         means[mention] = subspace.project(centred(jackknife.class_means(states, sides, len(names))))

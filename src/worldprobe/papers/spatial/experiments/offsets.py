@@ -57,8 +57,10 @@ def at_statements(rows: pd.DataFrame, pairs: pd.DataFrame) -> Reader:
 
 def at_the_end(rows: pd.DataFrame, pairs: pd.DataFrame) -> Reader:
     """One state must hold all objects. So each has a probe by its order of mention, for its offset from the first."""
-    ends, objects = rows[rows["read"] == "end"], rows[rows["read"] == "still"].sort_values(["scene", "first_named"])
-    scene, order = numbers(objects, "scene"), torch.tensor(objects.groupby("scene").cumcount().to_numpy())
+    ends = rows[rows["read"] == "end"]
+    objects = rows[rows["read"] == "still"].sort_values(["scene", "first_named"])
+    scene = numbers(objects, "scene")
+    order = torch.tensor(objects.groupby("scene").cumcount().to_numpy())
     places = torch.full((len(ends), int(order.max()) + 1, coordinates(objects).shape[1]), torch.nan).double()
     places[scene, order] = coordinates(objects)
     places = places - places[:, :1]
@@ -67,7 +69,8 @@ def at_the_end(rows: pd.DataFrame, pairs: pd.DataFrame) -> Reader:
     dataset = Dataset(None, truth, split=ends["split"])
 
     def read(states: Tensor) -> Tensor:
-        by_order, by_row = torch.zeros_like(places), places.new_zeros(len(rows), places.shape[2])
+        by_order = torch.zeros_like(places)
+        by_row = places.new_zeros(len(rows), places.shape[2])
         for at, scan in scan_arrays({0: states[ends.index.tolist()]}, dataset, probe=RIDGE).items():
             by_order[:, int(at)] = scan.predict(0)
         by_row[objects.index.tolist()] = by_order[scene, order]
@@ -78,7 +81,8 @@ def at_the_end(rows: pd.DataFrame, pairs: pd.DataFrame) -> Reader:
 
 def at_questions(rows: pd.DataFrame, pairs: pd.DataFrame) -> Reader:
     asked = rows[rows["read"] == "question"]
-    pair, sign = numbers(asked, "pair"), numbers(asked, "sign")[:, None]
+    pair = numbers(asked, "pair")
+    sign = numbers(asked, "sign")[:, None]
     dataset = Dataset(None, {"offset": coordinates(asked)}, groups=asked["scene"], split=asked["split"])
 
     def read(states: Tensor) -> Tensor:

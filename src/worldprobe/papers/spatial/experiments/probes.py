@@ -42,7 +42,8 @@ def relation_scan(context: SpatialContext, condition: Condition) -> Scan:
 @per_layer
 def paper_probe(context: SpatialContext, condition: Condition, layer: int) -> SoftmaxProbe:
     data = statements(context, condition)
-    states, labels = data.states(layer), relation_codes(context, data)
+    states = data.states(layer)
+    labels = relation_codes(context, data)
     held_out = (states[data.validation], labels[data.validation])
     return fit_softmax(states[data.train], labels[data.train], validation=held_out, seed=context.seed, warn=False)
 
@@ -56,7 +57,8 @@ def code_split(rows: int, seed: int) -> Tensor:
 def code_probe(context: SpatialContext, condition: Condition, layer: int) -> SoftmaxProbe:
     data = statements(context, condition, "period")
     train = code_split(len(data.rows), context.seed)
-    states, labels = data.states(layer)[train], relation_codes(context, data)[train]
+    states = data.states(layer)[train]
+    labels = relation_codes(context, data)[train]
     return fit_softmax(states, labels, bias=False, batch_size=CODE_BATCH, seed=context.seed, warn=False)
 
 

@@ -55,7 +55,8 @@ def _places(context: SpatialContext) -> list[str]:
 @remembered
 def _outputs(context: SpatialContext) -> dict[_Spot, Tensor]:
     """The offset (pairs, coordinates) that is read at each."""
-    corpus, found = context.shared.corpus, dict[_Spot, Tensor]()
+    corpus = context.shared.corpus
+    found = dict[_Spot, Tensor]()
     for place in _places(context):
         table, reader, _ = _PLACES[place]
         data = context.model.read(table)
@@ -66,18 +67,23 @@ def _outputs(context: SpatialContext) -> dict[_Spot, Tensor]:
 
 def _best(context: SpatialContext, hops: str, place: str | None = None) -> _Spot:
     """On validation scenes, for the pairs that are so many hops apart."""
-    pairs, outputs = context.shared.corpus.scene_pairs, _outputs(context)
+    pairs = context.shared.corpus.scene_pairs
+    outputs = _outputs(context)
     chosen = still(pairs, "validation", hops)
-    truth, spots = coordinates(pairs)[chosen], [spot for spot in outputs if place in (None, spot.place)]
+    truth = coordinates(pairs)[chosen]
+    spots = [spot for spot in outputs if place in (None, spot.place)]
     return min(spots, key=lambda spot: float((outputs[spot][chosen] - truth).square().sum()))
 
 
 def _add_answers(context: SpatialContext, place: str, log: MeasurementLog) -> None:
     """An answer is right if its relation holds along its own axis. A probe answers with its longest component."""
-    world, pairs, rows = world_of(context), context.shared.corpus.scene_pairs, context.dataset(_PLACES[place][0]).rows
+    world = world_of(context)
+    pairs = context.shared.corpus.scene_pairs
+    rows = context.dataset(_PLACES[place][0]).rows
     rows = rows[(rows["read"] == "question") & (rows["split"] == "test")]
     rows = rows[rows["scene"].isin(rows["scene"].unique()[:_ANSWERED_SCENES])]
-    pair, rows = numbers(rows, "pair"), rows.assign(first=rows["object"], second=rows["partner"])
+    pair = numbers(rows, "pair")
+    rows = rows.assign(first=rows["object"], second=rows["partner"])
     vectors = torch.tensor([relation.vector for relation in world.relations]).double()
     holds = coordinates(rows) @ vectors.T > 0
 
@@ -120,7 +126,8 @@ def run(context: SpatialContext, log: MeasurementLog) -> None:
 
 
 def _against_the_baseline(context: SpatialContext, hops: str) -> tuple[_Spot, Estimate, Estimate]:
-    pairs, spot = context.shared.corpus.scene_pairs, _best(context, hops)
+    pairs = context.shared.corpus.scene_pairs
+    spot = _best(context, hops)
     labels = {"variant": "places", "item": "offset", "hops": hops, "metric": "r2"}
     own, baseline = (
         offset_r2(pairs, output, still(pairs, "test", hops))
@@ -139,7 +146,8 @@ def relational(context: SpatialContext) -> Evidence:
         f"Offsets between objects that are never mentioned together are read best at {spot}: with an R² of "
         f"{far.value:z.2f}, against {baseline.value:.2f} from adding up what was said of each object"
     )
-    contrast, obstacle = Contrast("the one-hop baseline", far, baseline, _SMALLEST_GAIN), None
+    contrast = Contrast("the one-hop baseline", far, baseline, _SMALLEST_GAIN)
+    obstacle = None
     # Where even stated offsets are not read, the probe may have looked in the wrong places.
     stated_spot, stated, readable = _against_the_baseline(context, "1")
     control = Contrast("half the baseline, on stated offsets", stated, readable, 0, weight=0.5)

@@ -49,7 +49,9 @@ def _after_a_move(pairs: pd.DataFrame, output: Tensor, log: MeasurementLog) -> N
     )
     truth = coordinates(pairs)
     both = both[(truth[numbers(both, "pair")] != truth[numbers(both, "pair_before")]).any(dim=1).numpy()]
-    now, before, jackknife = numbers(both, "pair"), numbers(both, "pair_before"), over_objects(both)
+    now = numbers(both, "pair")
+    before = numbers(both, "pair_before")
+    jackknife = over_objects(both)
     log = log.under(variant="moved")
     log.add("r2", jackknife.r2(output[now], truth[now]), "new offset")
     log.add("r2", jackknife.r2(output[now], truth[before]), "old offset")
@@ -66,14 +68,13 @@ def _draw(context: SpatialContext, condition: Condition, layer: int, probe: Ridg
     """The first large test scenes that have a move, if any do, whatever the probe makes of them."""
     data = condition.read("scenes").where(read=["still", "moved"])
     places = probe.predict(data.states(layer))
-    kind, large = (
-        "moved" if world_of(context, condition).phrasing.move else "still",
-        min(4, len(corpus_of(context, condition).objects["test"])),
-    )
+    kind = "moved" if world_of(context, condition).phrasing.move else "still"
+    large = min(4, len(corpus_of(context, condition).objects["test"]))
     moved = data.rows.query(f"split == 'test' and read == '{kind}' and size >= {large}")
     drawn = data.rows[data.rows["scene"].isin(moved["scene"].unique()[:_DRAWN_SCENES])]
     for (scene, state), rows in drawn.groupby(["scene", "read"], sort=False):
-        true, decoded = coordinates(rows), places[torch.tensor(rows.index.tolist())]
+        true = coordinates(rows)
+        decoded = places[torch.tensor(rows.index.tolist())]
         log.plot_data(
             "scenes",
             scene=int(scene),
@@ -94,7 +95,8 @@ def run(context: SpatialContext, log: MeasurementLog, further: bool = False) -> 
         pairs = corpus_of(context, condition).scene_pairs
         for layer in context.shared.layers:
             scan = difference_scan(pairs, condition.read("scenes").states(layer))
-            here, output = log.under(probe="ridge", condition=condition.name, site=layer), scan.predict()
+            here = log.under(probe="ridge", condition=condition.name, site=layer)
+            output = scan.predict()
             _by_hops(pairs, output, here)
             if world_of(context, condition).phrasing.move:
                 _after_a_move(pairs, output, here)

@@ -32,7 +32,8 @@ _ANTONYM_WEIGHT = 2
 
 @remembered
 def _axis_scan(context: SpatialContext, condition: Condition) -> Scan:
-    data, axes = statements(context, condition), world_of(context).axes
+    data = statements(context, condition)
+    axes = world_of(context).axes
     ends = torch.kron(torch.eye(axes), torch.tensor([[1.0], [-1.0]])).double()
     return data.replace(truth={"axes": Target(ends[relation_codes(context, data)])}).scan(RIDGE)["axes"]
 
@@ -85,15 +86,14 @@ def specific(context: SpatialContext) -> Evidence:
     layer = int(_axis_scan(context, context.model).choose(lead, context.shared.layers))
     labels = {"variant": "carry", "condition": "model", "site": layer, "probe": "ridge", "metric": "carry"}
     spatial, antonyms = transfers(layer, "test")
-    spatial, antonyms = (
-        spatial.labelled(item="other words", **labels),
-        antonyms.labelled(item="other antonyms", **labels),
-    )
+    spatial = spatial.labelled(item="other words", **labels)
+    antonyms = antonyms.labelled(item="other antonyms", **labels)
     # The words alone may already lie along the axes, and then the network has added nothing.
     bag = context.controls["embeddings"]
     in_words = _own_axis(context, bag, layer, bag.read("reworded").where(split="test"))
     in_words = in_words.labelled(item="other words", **labels | {"condition": bag.name})
-    topic, (one, other, *_) = world_of(context).topic, world_of(context, context.controls["antonyms"]).relations
+    topic = world_of(context).topic
+    (one, other, *_) = world_of(context, context.controls["antonyms"]).relations
     finding = (
         f"At layer {layer}, other words for {topic} move a sentence {spatial.value:.2f} of a step along the axes, "
         f"against {in_words.value:.2f} in a bag of embeddings, and antonyms such as {one.word} and {other.word} move "

@@ -13,7 +13,8 @@ _CHOSEN, _BEST = "At the chosen layer", "At the best layer"
 
 def binding_section(source: SpatialView) -> Section:
     rows = source.measured("binding")
-    answers, probed = rows.where(probe="answers"), Rows([row for row in rows if row["probe"] != "answers"])
+    answers = rows.where(probe="answers")
+    probed = Rows([row for row in rows if row["probe"] != "answers"])
     best = {name: record["site"] for name, record in per_condition(source.exhibit("best_layers"))}
     at_best = Rows([row for row in probed if row["site"] == best.get(row["condition"])])
     which = ", ".join(f"{CONDITIONS[name].name.lower()} {layer}" for name, layer in best.items())

@@ -37,7 +37,8 @@ _MEAN = "Mean"
 
 
 def _variants(source: SpatialView) -> dict[str, _Variant]:
-    world, (one, _, other, *_) = source.world, [*source.relations, ""]
+    world = source.world
+    (one, _, other, *_) = [*source.relations, ""]
     spelled_out = f"“{world['composite']}” against “{one}” plus “{other}”, by centred mean states."
     variants = {f"Paper, {size}-D": _Variant("paper", size, spelled_out) for size in sorted({2, 3, source.axes})}
     if diagonals := world["diagonals"]:
@@ -69,7 +70,8 @@ def _scores(source: SpatialView, variant: _Variant, rows: Rows, layer: int) -> V
             made.append(facet(title, _SCALES[metric], lines, 1, paper))
         return made
 
-    cosines, distances = facets("cosine"), table("Distances, each in its own model's units", facets("distance"))
+    cosines = facets("cosine")
+    distances = table("Distances, each in its own model's units", facets("distance"))
     return View(dots(cosines), [table("Cosines", cosines), table("Angles", facets("angle")), distances], variant.note)
 
 
@@ -86,7 +88,8 @@ def _wrong_sums(variants: dict[str, _Variant], rows: Rows, layer: int) -> View:
 
 
 def _drawn(rows: Rows, layer: int) -> View:
-    plots, key = [], []
+    plots = []
+    key = []
     for name, record in per_condition(rows):
         key = [
             Series(spaced(item), style[0], "circle") for item, style in zip(record["items"], SIDE_STYLES, strict=False)
@@ -98,7 +101,8 @@ def _drawn(rows: Rows, layer: int) -> View:
 
 
 def composition_section(source: SpatialView) -> Section:
-    rows, flat = source.measured("compose"), source.exhibit("sums", dimensions=2)
+    rows = source.measured("compose")
+    flat = source.exhibit("sums", dimensions=2)
     variants = _variants(source)
     panels = [
         Panel(

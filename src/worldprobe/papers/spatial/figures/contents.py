@@ -29,7 +29,8 @@ def _key(source: SpatialView) -> list[Series]:
 
 
 def _method(run: Run) -> dict[str, str]:
-    record, settings = run.record, run.record["settings"]
+    record = run.record
+    settings = run.record["settings"]
     antonyms = ", ".join(f"{side} is “{phrase}”" for side, phrase in record["phrases"].get("antonyms", {}).items())
     return language_model_facts(run) | {
         "Relations": settings["relations"],

@@ -35,7 +35,8 @@ def _methods(rows: Rows) -> dict[str, Rows]:
 
 def _tests(source: SpatialView) -> View:
     rows = source.measured("edit", split="test")
-    plain, samples = rows.where(condition="unedited"), source.exhibit("edits")
+    plain = rows.where(condition="unedited")
+    samples = source.exhibit("edits")
     methods = {f"{name} ({_setting(own.records[0])})": own + plain for name, own in _methods(rows).items()}
     facets = [facet(name, SHARE, own.where(metric="success").each("item", _OUTCOMES)) for name, own in methods.items()]
     kept = facet("", SHARE, {name: own.where(metric="accuracy") for name, own in methods.items()})

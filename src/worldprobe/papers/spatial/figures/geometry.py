@@ -38,7 +38,8 @@ def _pair_facets(source: SpatialView, rows: Rows, share: float, metric: str, gui
     facets = []
     for dimensions in [None, *sorted(rows.distinct("dimensions"))]:
         title = f"{dimensions}-D PCA" if dimensions else "Full space"
-        here, paper = rows.where(dimensions=dimensions), {}
+        here = rows.where(dimensions=dimensions)
+        paper = {}
         # Class means are not what the paper measured.
         for model in () if here.where(source="means") else source.if_papers(PAIRS) or ():
             if dimensions in (None, PCA_DIMENSIONS[model]):
@@ -94,8 +95,10 @@ def _in_the_plane(source: SpatialView, rows: Rows, layer: int) -> View:
 def _boundaries(source: SpatialView, rows: Rows, layer: int) -> View:
     plots = []
     for name, record in per_condition(rows):
-        vectors, points = record["vectors"], record["points"]
-        half, traces = planes.reach(vectors + points), []
+        vectors = record["vectors"]
+        points = record["points"]
+        half = planes.reach(vectors + points)
+        traces = []
         for number, side in enumerate(source.sides[: len(vectors)]):
             own = [point for point, label in zip(points, record["labels"], strict=True) if label == number]
             traces.append(planes.cloud(side, own))
@@ -109,7 +112,8 @@ def _boundaries(source: SpatialView, rows: Rows, layer: int) -> View:
 
 
 def geometry_section(source: SpatialView) -> Section:
-    flat, names = source.exhibit("vectors", dimensions=2), source.relations
+    flat = source.exhibit("vectors", dimensions=2)
+    names = source.relations
     published_pairs = [*(spaced(f"{one}/{other}") for one, other in zip(names, names[2:4], strict=False)), _MEAN_SIZE]
     panels = [
         Panel(

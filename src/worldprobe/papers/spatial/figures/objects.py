@@ -28,7 +28,8 @@ def _clouds(source: SpatialView, rows: Rows, layer: int) -> View:
 
 
 def _scores(source: SpatialView, dimensions: int, rows: Rows, layer: int) -> View:
-    cosines, above = rows.where(metric="cosine"), f"{_MENTIONS['first']}, {source.relations[0]}"
+    cosines = rows.where(metric="cosine")
+    above = f"{_MENTIONS['first']}, {source.relations[0]}"
     series = LLAMA_3B.series(OBJECTS_LAYER)
     numbers = {above: Mark(OBJECT_ABOVE_COSINE)}, {_MENTIONS["first"]: Mark(OBJECT_PURITY)}
     alignment, purity = ({series: marks} if source.if_papers(dimensions == 2) else None for marks in numbers)
@@ -54,7 +55,8 @@ def _scores(source: SpatialView, dimensions: int, rows: Rows, layer: int) -> Vie
 
 
 def objects_section(source: SpatialView) -> Section:
-    flat, rows = source.exhibit("objects", dimensions=2), source.measured("objects")
+    flat = source.exhibit("objects", dimensions=2)
+    rows = source.measured("objects")
     panels = [
         Panel(
             "object-clouds",

@@ -34,7 +34,8 @@ def _hops(rows: Rows, layer: int) -> View:
 
 
 def _search(source: SpatialView) -> list[View]:
-    rows, views = source.measured("scenes", variant="places"), []
+    rows = source.measured("scenes", variant="places")
+    views = []
     legend = Legend(PLACES | {"one_hop": CONDITIONS["one_hop"]}, {})
     for hops, choice in {"2+": "Never mentioned together", "1": "Stated: the positive control"}.items():
         own, baseline = (rows.where(hops=hops, condition=name) for name in ("model", "one_hop"))
@@ -96,7 +97,8 @@ def _drawn(rows: Rows, layer: int) -> View:
 
 
 def scenes_section(source: SpatialView) -> Section:
-    rows, drawn = source.measured("scenes"), source.exhibit("scenes")
+    rows = source.measured("scenes")
+    drawn = source.exhibit("scenes")
     panels = [
         Panel(
             "places",

@@ -71,7 +71,8 @@ def _sources(rows: Rows) -> View:
 
 
 def _doses(name: str, rows: Rows) -> Panel:
-    controls, views = rows.where(source=None), []
+    controls = rows.where(source=None)
+    views = []
     for kind, own in rows.each("source", _SOURCES).items():
         if own:
             facets = [

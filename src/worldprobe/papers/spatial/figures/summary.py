@@ -43,7 +43,8 @@ _EASY = {"decodable", "geometric"}
 
 def _headline(claims: dict[str, list[str]], easy: set[str]) -> tuple[str, str]:
     """A verdict for its colour, and a few words."""
-    supported, refused = set(claims["supported"]), claims["not supported"]
+    supported = set(claims["supported"])
+    refused = claims["not supported"]
     unsettled = claims["inconclusive"] + claims["not run"]
     if not supported:
         return ("not supported", "No sign of it") if refused else ("inconclusive", "Not settled")
@@ -55,7 +56,8 @@ def _headline(claims: dict[str, list[str]], easy: set[str]) -> tuple[str, str]:
 
 
 def _behaviour(run: Run) -> str:
-    table, sentences = run.measurements, []
+    table = run.measurements
+    sentences = []
     rows = Rows.of(table[table["experiment"].isin(["binding", "steer", "steer100"]) & (table["item"] == "all")])
     if answers := rows.where(experiment="binding", probe="answers").mark():
         sentences.append(f"Asked which side an object is on, the model is right {answers.value:.0%} of the time.")
@@ -64,7 +66,8 @@ def _behaviour(run: Run) -> str:
         "tuned": "Adding a tuned direction",
         "paper": "Adding the direction of Tehenan and others",
     }.items():
-        own, controls = steered.where(variant=variant, condition="model").mark(), steered.where(variant=variant)
+        own = steered.where(variant=variant, condition="model").mark()
+        controls = steered.where(variant=variant)
         marks = {words: mark for kind, words in _CONTROLS.items() if (mark := controls.where(condition=kind).mark())}
         if own and marks:
             strongest = max(marks, key=lambda words: marks[words].value)
@@ -78,8 +81,12 @@ def _behaviour(run: Run) -> str:
 
 
 def spatial_overview(run: Run) -> Overview:
-    facts, verdicts, topic = RunFacts(RunView(run)), run.record["verdicts"], run.record["world"]["topic"]
-    cards, reasons, places = facts.cards, [], []
+    facts = RunFacts(RunView(run))
+    verdicts = run.record["verdicts"]
+    topic = run.record["world"]["topic"]
+    cards = facts.cards
+    reasons = []
+    places = []
     for claim, (experiment, what) in _READ.items():
         for scan in (one for one in facts.view.scans() if one.rows.where(experiment=experiment)):
             reasons.append(facts.reading(scan, what, [cards[claim]]))

@@ -13,7 +13,8 @@ _CORRUPTIONS = {"relation": "Opposite relation", "roles": "Objects swapped"}
 
 
 def _view(rows: Rows) -> View:
-    effects, gap = rows.where(metric="effect"), rows.where(metric="gap").mark()
+    effects = rows.where(metric="effect")
+    gap = rows.where(metric="gap").mark()
     by_token = {name.capitalize(): effects.where(tokens=name).along("site") for name in effects.distinct("tokens")}
     grid = {name: {layer: own.mark() for layer, own in layers.items()} for name, layers in by_token.items()}
     facets = [facet(name, NUMBER, layers) for name, layers in by_token.items()]

@@ -21,7 +21,9 @@ class Corpus:
     def __init__(
         self, world: World, preset: SpatialPreset, seed: int, objects: dict[str, list[str]] | None = None
     ) -> None:
-        self.world, self.preset, self.seed = world, preset, seed
+        self.world = world
+        self.preset = preset
+        self.seed = seed
         self.objects = objects or split_objects(
             world, (preset.paper_objects and world.paper_objects) or world.objects, preset.held_out, seed
         )
@@ -57,8 +59,10 @@ class Corpus:
     @cached_property
     def composed(self) -> pd.DataFrame:
         """Atomic and composed relations on the same pairs. `vocabulary` tells them apart."""
-        world, pairs = self.world, {"test": draw_pairs(self.objects["test"], *self.preset.composed)}
-        composites, say = world.composites(), partial(sentences.statements, world, pairs)
+        world = self.world
+        pairs = {"test": draw_pairs(self.objects["test"], *self.preset.composed)}
+        composites = world.composites()
+        say = partial(sentences.statements, world, pairs)
         tables = {"atoms": say(world.relations, period=True)}
         if world.phrasing.composition:
             tables["composites"] = pd.concat([say(composites[:4], period=True), say(composites[4:])])
@@ -85,7 +89,8 @@ class Corpus:
     @cached_property
     def retold(self) -> pd.DataFrame:
         """Some test questions in each other `telling`: a wording, a sentence shape, or the converse."""
-        world, pairs = self.world, {"test": self.question_pairs["test"][: self.preset.transfer_pairs]}
+        world = self.world
+        pairs = {"test": self.question_pairs["test"][: self.preset.transfer_pairs]}
         tables = {name: questions.questions(world, pairs, relations) for name, relations in world.wordings.items()}
         tables |= {
             name: questions.questions(world, pairs, template=shape) for name, shape in world.phrasing.shapes.items()

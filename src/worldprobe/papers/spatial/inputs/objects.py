@@ -47,8 +47,10 @@ def draw_pairs(objects: Sequence[str], subjects: int, partners: int) -> list[Pai
 
     Sentences with one subject share their start, so a further partner costs far less than a further subject.
     """
-    subjects, partners = min(subjects, len(objects)), min(partners, len(objects) - 1)
-    pairs, turn = [], subjects
+    subjects = min(subjects, len(objects))
+    partners = min(partners, len(objects) - 1)
+    pairs = []
+    turn = subjects
     for first in objects[:subjects]:
         chosen: list[str] = []
         while len(chosen) < partners:

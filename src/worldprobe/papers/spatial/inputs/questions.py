@@ -15,7 +15,8 @@ _HANGUL = re.compile("[\uac00-\ud7a3]")
 
 
 def worked_examples(world: World) -> str:
-    phrasing, lines = world.phrasing, []
+    phrasing = world.phrasing
+    lines = []
     for pair, number, asks_second in world.examples:
         answer = phrasing.state(
             pair[::-1] if asks_second else pair, world.relations[number ^ asks_second].phrase, phrasing.question
@@ -35,7 +36,9 @@ def questions(
     Beside a sentence's columns: `asked` ("first" or "second"); `side`, the right answer; and where the relation's
     word (`word_start`, `word_end`) and the question (`question_start`) lie in the text.
     """
-    phrasing, examples, rows = world.phrasing, worked_examples(world), []
+    phrasing = world.phrasing
+    examples = worked_examples(world)
+    rows = []
     for split, members in pairs.items():
         for pair in members:
             for relation in relations or world.relations:

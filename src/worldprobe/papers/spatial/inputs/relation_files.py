@@ -27,7 +27,8 @@ def shipped_worlds() -> list[str]:
 
 def load_world(source: str | os.PathLike[str] = "space") -> World:
     """From the name of a shipped world, or a file."""
-    name, shipped = os.fspath(source), shipped_worlds()
+    name = os.fspath(source)
+    shipped = shipped_worlds()
     path = _SHIPPED / f"{name}.toml" if name in shipped else Path(name).expanduser()
     if not path.is_file():
         raise InputError(
@@ -76,7 +77,8 @@ def _vectors(axes: Sequence[Mapping[str, Entry]]) -> list[Vector]:
     """For each relation. An axis that names no coordinate takes the first that is free."""
     names = coordinate_names(max(3, len(axes)))
     chosen = {number: axis["coordinate"].text().lower() for number, axis in enumerate(axes) if "coordinate" in axis}
-    free, vectors = list(names), list[Vector]()
+    free = list(names)
+    vectors = list[Vector]()
     for number, name in chosen.items():
         require_known("free coordinate", name.removeprefix("-"), free, f" for {axes[number]['coordinate'].where}")
         free.remove(name.removeprefix("-"))
@@ -156,7 +158,9 @@ def _diagonals(entry: Entry | None, axes: int) -> dict[str, Any]:
 
 
 def _examples(entry: Entry, relations: Sequence[Relation]) -> tuple[Example, ...]:
-    names, keys, examples = [relation.name for relation in relations], ("first", "relation", "second", "ask"), []
+    names = [relation.name for relation in relations]
+    keys = ("first", "relation", "second", "ask")
+    examples = []
     for item in entry.items():
         one = {key: value.text() for key, value in item.table(keys, keys).items()}
         require_known("relation", one["relation"], names, f" for {item.where}")
@@ -170,7 +174,8 @@ def _usual_examples(objects: Sequence[str], axes: int) -> tuple[Example, ...]:
     cases = list(product(range(2 * axes), (False, True)))
     if axes > 2:
         cases = [(number, second) for number, second in cases if (number + number // 2) % 2 == second]
-    draw, pairs = random.Random(0), list(permutations(objects[:_EXAMPLE_OBJECTS], 2))
+    draw = random.Random(0)
+    pairs = list(permutations(objects[:_EXAMPLE_OBJECTS], 2))
     draw.shuffle(cases)
     draw.shuffle(pairs)
     return tuple(Example((a, b), *case) for (a, b), case in zip(cycle(pairs), cases, strict=False))

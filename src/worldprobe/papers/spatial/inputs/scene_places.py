@@ -25,10 +25,13 @@ def within_scenes(rows: pd.DataFrame) -> pd.DataFrame:
 
 def worked_scenes(world: World) -> str:
     """A scene of three objects for each worked example, with a question of one hop and of two in turn."""
-    draw, phrasing, lines = random.Random(0), world.phrasing, list[str]()
+    draw = random.Random(0)
+    phrasing = world.phrasing
+    lines = list[str]()
     objects = sorted({name for example in world.examples for name in example.pair})
     while len(objects) >= 3 and len(lines) < len(world.examples):
-        relation, hops = world.relations[world.examples[len(lines)].relation], 1 + len(lines) % 2
+        relation = world.relations[world.examples[len(lines)].relation]
+        hops = 1 + len(lines) % 2
         scene = draw_scene(draw, world, objects, 3, world.axes)
         for a, b in permutations(range(3), 2):
             if np.array_equal(scene.positions[a] - scene.positions[b], hops * np.array(relation.vector)):
@@ -46,7 +49,8 @@ def scene_questions(
     `pair` is its number among the pairs. `sign` is -1 where it asks about them the other way round. Its coordinates
     and sums are those of the `object` that is asked about, less those of its `partner`.
     """
-    draw, phrasing = np.random.default_rng(seed), world.phrasing
+    draw = np.random.default_rng(seed)
+    phrasing = world.phrasing
     asked = pairs[pairs["read"] == "still"].sample(frac=1, random_state=draw)
     is_kept = (asked["split"] != "train") | (asked.groupby("scene").cumcount() < _TRAINING_QUESTIONS)
     asked = asked[is_kept].sort_index()

@@ -32,8 +32,11 @@ def _free_step(draw: random.Random, positions: np.ndarray, anchors: Sequence[int
 
 def draw_scene(draw: random.Random, world: World, objects: Sequence[str], size: int, dimensions: int) -> Scene:
     """A random tree on the grid, with no two objects in one place."""
-    names, positions = draw.sample(objects, size), np.zeros((1, len(world.coordinates)), dtype=int)
-    phrasing, links, sentences = world.phrasing, [], []
+    names = draw.sample(objects, size)
+    positions = np.zeros((1, len(world.coordinates)), dtype=int)
+    phrasing = world.phrasing
+    links = []
+    sentences = []
     for new in range(1, size):
         anchor, step = _free_step(draw, positions, range(new), world.relations[: 2 * dimensions])
         positions = np.vstack([positions, positions[anchor] + step.vector])
@@ -94,7 +97,9 @@ def scenes(world: World, objects: Mapping[str, Sequence[str]], counts: Mapping[s
     In still rows, `sum_x`... add up the `links` relations stated about the object, and `hops` lists its distance in
     sentences from each `member` of the scene. `first_named` and `last_named` are where the statements name it.
     """
-    draw, rows, number = random.Random(seed), [], 0
+    draw = random.Random(seed)
+    rows = []
+    number = 0
     for split, count in counts.items():
         for _ in range(count):
             size = min(draw.choices(SIZES, _SIZE_WEIGHTS)[0], len(objects[split]))

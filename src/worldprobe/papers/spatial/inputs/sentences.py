@@ -52,9 +52,11 @@ def continued_statements(world: World, pairs: Sequence[Pair], objects: Sequence[
 
     The row's truth is the second sentence's. The table, here, is `third`, at `third_x`, `third_y`, `third_z`.
     """
-    state, rows = world.phrasing.state, []
+    state = world.phrasing.state
+    rows = []
     for turn, pair in enumerate(pairs):
-        earlier, third = world.relations[turn % len(world.relations)], _third(pair, objects, turn)
+        earlier = world.relations[turn % len(world.relations)]
+        third = _third(pair, objects, turn)
         scene = {"third": third} | coordinates(world.opposite(earlier).vector, "third_")
         for relation in world.relations:
             text = state((pair[1], third), earlier.phrase) + world.phrasing.gap + state(pair, relation.phrase)
@@ -69,7 +71,9 @@ def mentions(world: World, pairs: Sequence[Pair], objects: Sequence[str]) -> pd.
     That object's name is read there (`first` or `second`), after the relation. The first object is also read at
     its `first mention`, which comes before the relation and so cannot hold it.
     """
-    phrasing, origin, rows = world.phrasing, (0,) * len(world.coordinates), []
+    phrasing = world.phrasing
+    origin = (0,) * len(world.coordinates)
+    rows = []
     for turn, pair in enumerate(pairs):
         third = _third(pair, objects, turn)
         for number, relation in enumerate(world.relations):

@@ -17,7 +17,8 @@ TAKEN_NAMES = ("all", "space", "antonyms", "converse", "first", "second")
 
 def _template(entry: Entry, slots: Sequence[str], order: Sequence[str] = ()) -> str:
     """It has each of the `slots` once, and those of `order` in that order."""
-    parts, wanted = Template.of(entry.text()), ", ".join(f"{{{slot}}}" for slot in slots)
+    parts = Template.of(entry.text())
+    wanted = ", ".join(f"{{{slot}}}" for slot in slots)
     found = [slot.strip().lower() for slot in parts.slots]
     for slot in found:
         require_known("slot", slot, slots, f" for {entry.where}")

@@ -57,7 +57,8 @@ def span_of_means(by_relation: Tensor) -> Tensor:
 def _space(context: SpatialContext, part: str, layer: int) -> tuple[MoveDirections, Tensor]:
     """The span of the relations' means, and the training statements' coordinates (relations, pairs, r) in it."""
     data = context.model.read("told").where(read=part)
-    states, labels = data.states(layer), relation_codes(context, data)
+    states = data.states(layer)
+    labels = relation_codes(context, data)
     by_relation = torch.stack([states[labels == label] for label in range(len(world_of(context).names))])
     basis = span_of_means(by_relation)
     return MoveDirections.among(states, labels, basis, basis, context.seed), by_relation @ basis.T
@@ -66,9 +67,14 @@ def _space(context: SpatialContext, part: str, layer: int) -> tuple[MoveDirectio
 @remembered
 def edit_cases(context: SpatialContext, split: str) -> pd.DataFrame:
     """Two rows for each case, one for each question, with the `target` relation and the `wanted` answer."""
-    world, rows = world_of(context), context.shared.corpus.questions.query("split == @split")
-    names, count = world.names, context.shared.corpus.preset.edit_cases[split == "test"]
-    size, chosen, targets, wanted = len(names), list[int](), list[str](), list[str]()
+    world = world_of(context)
+    rows = context.shared.corpus.questions.query("split == @split")
+    names = world.names
+    count = context.shared.corpus.preset.edit_cases[split == "test"]
+    size = len(names)
+    chosen = list[int]()
+    targets = list[str]()
+    wanted = list[str]()
     pairs = len(rows) // (2 * size)
     for case in range(min(count, pairs * size)):
         lap, pair = divmod(case, pairs)
@@ -86,7 +92,8 @@ def both_follow(answers: Answers, rows: pd.DataFrame, column: str = "wanted") ->
 
 
 def add_successes(answers: Answers, rows: pd.DataFrame, log: MeasurementLog) -> None:
-    jackknife, hits = over_objects(rows[::2]), answers.give(rows["wanted"]).view(-1, 2)
+    jackknife = over_objects(rows[::2])
+    hits = answers.give(rows["wanted"]).view(-1, 2)
     log.add("success", jackknife.rate(hits[:, 0]), "first")
     log.add("success", jackknife.rate(hits[:, 1]), "second")
     log.add("success", jackknife.rate(hits.all(dim=1)), "both")
@@ -153,7 +160,9 @@ def run(context: SpatialContext, log: MeasurementLog) -> None:
         met, successes = _search(context).effects(trial)
         success = over_objects(edit_cases(context, "validation").iloc[2 * met.numpy()]).rate(successes)
         log.add("success", success, "both", split="validation", **_labels(trial))
-    rows, chosen, world = edit_cases(context, "test"), EditTrial(chosen_edit(context)), world_of(context)
+    rows = edit_cases(context, "test")
+    chosen = EditTrial(chosen_edit(context))
+    world = world_of(context)
     cases = rows[::2]
     jackknife = over_objects(cases)
     reverses = opposites(world)[codes(cases["relation"], world.names)] == codes(cases["target"], world.names)
@@ -171,8 +180,11 @@ def run(context: SpatialContext, log: MeasurementLog) -> None:
 
 
 def causal(context: SpatialContext) -> Evidence:
-    method, answers, rows = chosen_edit(context), _test(context), edit_cases(context, "test")
-    jackknife, labels = over_objects(rows[::2]), {"split": "test", "item": "both"}
+    method = chosen_edit(context)
+    answers = _test(context)
+    rows = edit_cases(context, "test")
+    jackknife = over_objects(rows[::2])
+    labels = {"split": "test", "item": "both"}
     flipped, by_chance = (
         jackknife.rate(both_follow(answers[trial], rows)).labelled(metric="success", **labels, **_labels(trial))
         for trial in (EditTrial(method), EditTrial(method, _search(context).strongest_control(method)))

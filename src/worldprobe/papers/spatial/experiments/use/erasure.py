@@ -35,7 +35,8 @@ def _eraser(context: SpatialContext, erasure: _Erasure, part: str) -> tuple[Move
     """LEACE, as the directions of a move and the coordinates (r,) that it gives every state."""
     table, label, _ = _PLACES[erasure.tokens]
     train = context.model.read(table).where(split="train", read=part)
-    states, labels = train.states(erasure.layer), codes(train.rows[label], world_of(context).names)
+    states = train.states(erasure.layer)
+    labels = codes(train.rows[label], world_of(context).names)
     eraser = fit_eraser(states, one_hot(labels).float())
     basis, scales = torch.linalg.qr(eraser.write.T)
     read = scales @ eraser.read.T

@@ -35,7 +35,8 @@ def _next_tokens(context: SpatialContext) -> dict[str, list[int]]:
 
     "To the left" and "to the right" part only after "to the", so questions are also trained on with that added.
     """
-    world, subject = world_of(context), language_model(context)
+    world = world_of(context)
+    subject = language_model(context)
     starts = [(world.phrasing.gap + one.phrase[: one.word_start]).rstrip() for one in world.relations]
     answers = [f"is{world.phrasing.gap}{one.phrase}" for one in world.relations]
     tokens = {}
@@ -48,13 +49,16 @@ def _next_tokens(context: SpatialContext) -> dict[str, list[int]]:
 
 def _learned_basis(context: SpatialContext, layer: int, rank: int) -> Tensor:
     """(d, rank), by distributed alignment search on questions about both objects."""
-    world, corpus, tokens = world_of(context), context.shared.corpus, _next_tokens(context)
+    world = world_of(context)
+    corpus = context.shared.corpus
+    tokens = _next_tokens(context)
     pairs = {pair for split, most in _MOST_PAIRS.items() for pair in corpus.question_pairs[split][:most]}
     rows = corpus.questions[
         [pair in pairs for pair in zip(corpus.questions["first"], corpus.questions["second"], strict=True)]
     ]
     rows = pd.concat([rows.assign(text=rows["text"] + start, start=number) for number, start in enumerate(tokens)])
-    wanted, opposite = torch.tensor(list(tokens.values())), opposites(world)
+    wanted = torch.tensor(list(tokens.values()))
+    opposite = opposites(world)
 
     def loss(logits: Tensor, truth: dict[str, Tensor]) -> Tensor:
         start, asks_second = truth["question"].cpu().long().T
@@ -73,14 +77,17 @@ def _learned_basis(context: SpatialContext, layer: int, rank: int) -> Tensor:
         "batch_size": _BATCH_SIZE,
         "controls": False,
     }
-    spans, lm = rows[["word_start", "question_start"]].to_numpy(), language_model(context).lm
-    texts, split = rows["text"].tolist(), rows["split"].to_numpy()
+    spans = rows[["word_start", "question_start"]].to_numpy()
+    lm = language_model(context).lm
+    texts = rows["text"].tolist()
+    split = rows["split"].to_numpy()
     return fit_subspace(lm, texts, truth, loss, spans=spans, split=split, seed=context.seed, **search).basis
 
 
 def run(context: SpatialContext, log: MeasurementLog) -> None:
     """Each subspace swaps the statement's tokens, from the relation's word on, for a training statement's mean."""
-    world, layer = world_of(context), edits.chosen_edit(context).layer
+    world = world_of(context)
+    layer = edits.chosen_edit(context).layer
     told = context.model.read("told").where(read="word").rows
     spans = told[["word_start", "question_start"]].to_numpy().tolist()
     states = capture(language_model(context).lm, told["text"].tolist(), layer, at=spans)[layer]
@@ -93,17 +100,16 @@ def run(context: SpatialContext, log: MeasurementLog) -> None:
     }
 
     def swaps(trial: EditTrial[str], rows: pd.DataFrame) -> list[Intervention]:
-        space, targets = spaces[trial.edit], codes(rows["target"][::2], world.names)
+        space = spaces[trial.edit]
+        targets = codes(rows["target"][::2], world.names)
         donors = by_relation[targets, torch.arange(len(targets)) % by_relation.shape[1]]
         moves = [space.move_to(space.read @ donor, trial.control) for donor in donors]
         return [Intervention(Site(layer, "statement"), [move for move in moves for _ in range(2)])]
 
     questioning = Questioning(context, swaps, edits.both_follow)
     control = questioning.search(edits.edit_cases(context, "validation")).strongest_control("learned")
-    trials, rows = (
-        [EditTrial("learned"), EditTrial("means"), EditTrial("learned", control)],
-        edits.edit_cases(context, "test"),
-    )
+    trials = [EditTrial("learned"), EditTrial("means"), EditTrial("learned", control)]
+    rows = edits.edit_cases(context, "test")
     answers = questioning.answers(rows, trials)
     for trial in trials:
         here = log.under(

@@ -35,7 +35,8 @@ class _Continuations(NamedTuple):
 
 def _cases(context: SpatialContext, prompt: str, split: str, count: int) -> pd.DataFrame:
     """`examples` is the study's usual question. `question` lacks the worked examples, and `open` the statement too."""
-    world, cases = world_of(context), steering_cases(context, split, count, distinct_pairs=True)
+    world = world_of(context)
+    cases = steering_cases(context, split, count, distinct_pairs=True)
     if prompt == "question":
         cases["text"] = cases["text"].str.removeprefix(worked_examples(world))
     elif prompt == "open":
@@ -49,7 +50,8 @@ def _cases(context: SpatialContext, prompt: str, split: str, count: int) -> pd.D
 def _outcomes(
     context: SpatialContext, cases: pd.DataFrame, methods: Sequence[SteeringMethod | None]
 ) -> dict[SteeringMethod | None, _Continuations]:
-    relations, outcomes = world_of(context).relations, {}
+    relations = world_of(context).relations
+    outcomes = {}
     trials = [[steering(context, method, cases)] if method else [] for method in methods]
     for method, texts in zip(methods, continue_freely(context, cases, trials, _NEW_TOKENS), strict=True):
         pairs = list(zip(texts, cases["target"], strict=True))
@@ -69,7 +71,8 @@ def _choices(
         ("paper", *CONTROLS), context.shared.layers, TOKENS, context.shared.corpus.preset.reading_strengths
     )
     methods = [SteeringMethod(*setting) for setting in settings]
-    outcomes, best = _outcomes(context, cases, methods), dict[tuple[str, str, str], SteeringMethod]()
+    outcomes = _outcomes(context, cases, methods)
+    best = dict[tuple[str, str, str], SteeringMethod]()
     for match in MATCHES:
         success = {method: over_objects(cases).rate(outcomes[method].hits[match]) for method in methods}
         for method in sorted(methods, key=lambda one: (success[one].value, *one.preference)):
@@ -84,8 +87,10 @@ def run(context: SpatialContext, log: MeasurementLog) -> None:
     for prompt in PROMPTS:
         here = log.under(prompt=prompt)
         chosen = _choices(context, _cases(context, prompt, "validation", counts[0]), here.under(split="validation"))
-        cases, methods = _cases(context, prompt, "test", counts[1]), list(dict.fromkeys(chosen.values()))
-        outcomes, jackknife = _outcomes(context, cases, [None, *methods]), over_objects(cases)
+        cases = _cases(context, prompt, "test", counts[1])
+        methods = list(dict.fromkeys(chosen.values()))
+        outcomes = _outcomes(context, cases, [None, *methods])
+        jackknife = over_objects(cases)
         # Unrelated text is steered at every word, whichever tokens a reading steers.
         damage = loss_increase(context, list({replace(method, tokens="every"): None for method in methods}))
         for (source, tokens, match), method in chosen.items():
@@ -95,5 +100,6 @@ def run(context: SpatialContext, log: MeasurementLog) -> None:
             if source == "paper":
                 unsteered = jackknife.rate(outcomes[None].hits[match])
                 here.add("success", unsteered, split="test", match=match, tokens=tokens, condition="unsteered")
-                question, target = cases["text"][0].splitlines()[-1], cases["target"][0]
+                question = cases["text"][0].splitlines()[-1]
+                target = cases["target"][0]
                 tested.plot_data("readings", question=question, target=target, steered=outcomes[method].texts[0])

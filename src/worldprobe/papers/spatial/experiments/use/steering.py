@@ -109,7 +109,8 @@ def _add_examples(cases: pd.DataFrame, plain: Answers, steered: Answers, log: Me
 
 
 def _test(context: SpatialContext, counts: tuple[int, int], log: MeasurementLog) -> None:
-    search, cases = _search(context, counts[0]), steering_cases(context, "test", counts[1])
+    search = _search(context, counts[0])
+    cases = steering_cases(context, "test", counts[1])
     for method in search.race.ranked():
         met, successes = search.race.effects(EditTrial(method))
         success = over_objects(search.cases.iloc[met.numpy()]).rate(successes)
@@ -120,7 +121,8 @@ def _test(context: SpatialContext, counts: tuple[int, int], log: MeasurementLog)
         "sources": [search.best(source, "tuned") for source in SOURCES],
     }
     methods = list(dict.fromkeys(method for group in variants.values() for method in group))
-    answers, increase = _steer(context, cases, [None, *methods]), loss_increase(context, methods)
+    answers = _steer(context, cases, [None, *methods])
+    increase = loss_increase(context, methods)
     plain = answers[None]
     for variant, group in variants.items():
         for method in group:
@@ -144,7 +146,8 @@ def _coefficient_curves(
 ) -> None:
     cases = steering_cases(context, "test", count)
     scaled = [replace(method, strength=strength) for method in methods for strength in coefficients]
-    answers, increase = _steer(context, cases, scaled), loss_increase(context, scaled)
+    answers = _steer(context, cases, scaled)
+    increase = loss_increase(context, scaled)
     for method in scaled:
         here = log.under(variant="dose", split="test", **method.labels)
         here.add("success", answers[method].jackknife.rate(answers[method].give(cases["target"])))

@@ -60,7 +60,8 @@ class SteeringMethod:
 @remembered
 def directions(context: SpatialContext, model: Condition, source: str, layer: int) -> Tensor:
     """(draws, relations, d), of the median norm. All but the paper's are fitted where the answer is about to come."""
-    train, names = model.read("questions").where(split="train"), world_of(context, model).names
+    train = model.read("questions").where(split="train")
+    names = world_of(context, model).names
     states = train.states(layer).double()
     if source == "paper":
         found = paper_subspace(context, model, layer, world_of(context, model).axes).directions
@@ -93,7 +94,8 @@ def steering_vectors(context: SpatialContext, method: SteeringMethod) -> list[li
 
 
 def steering(context: SpatialContext, method: SteeringMethod, cases: pd.DataFrame) -> Intervention:
-    draws, targets = steering_vectors(context, method), codes(cases["target"], world_of(context).names).tolist()
+    draws = steering_vectors(context, method)
+    targets = codes(cases["target"], world_of(context).names).tolist()
     vectors = [draws[number % len(draws)][target] for number, target in enumerate(targets)]
     return Intervention(Site(method.layer, method.tokens), vectors)
 
@@ -120,8 +122,10 @@ def steering_cases(context: SpatialContext, split: str, count: int, distinct_pai
     names = world_of(context).names
     rows = context.shared.corpus.questions.query("split == @split and asked == 'first'")
     rows = rows[rows["second"] == rows.groupby("first")["second"].transform("first")] if distinct_pairs else rows
-    pairs, others = min(len(rows) // len(names), count if distinct_pairs else -(-count // 2)), len(names) - 1
-    chosen, targets = [], []
+    pairs = min(len(rows) // len(names), count if distinct_pairs else -(-count // 2))
+    others = len(names) - 1
+    chosen = []
+    targets = []
     for target, name in enumerate(names):
         for case in range(min(count, pairs * others)):
             lap, pair = divmod(case, pairs)

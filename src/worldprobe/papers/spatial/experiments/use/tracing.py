@@ -26,7 +26,8 @@ class _Question(NamedTuple):
 
 def _question(world: World, pair: Pair, relation: Relation, about: str) -> _Question:
     """The statement about the `pair`, and then the question about one of its objects."""
-    phrasing, row = world.phrasing, questions(world, {"test": [pair]}, [relation]).iloc[pair.index(about)]
+    phrasing = world.phrasing
+    row = questions(world, {"test": [pair]}, [relation]).iloc[pair.index(about)]
     opening = row["question_start"] - len(phrasing.state(pair, relation.phrase))
     first, second = (opening + len(phrasing.until(slot, pair, relation.phrase)) for slot in ("first", "second"))
     asked = row["question_start"] + len(
@@ -45,19 +46,24 @@ def _question(world: World, pair: Pair, relation: Relation, about: str) -> _Ques
 
 def _pairs(context: SpatialContext) -> list[Pair]:
     """Test pairs with few objects in common. Names of as many tokens come first, since they can be patched whole."""
-    subject, pairs = language_model(context), context.shared.corpus.question_pairs["test"]
+    subject = language_model(context)
+    pairs = context.shared.corpus.question_pairs["test"]
     in_turn = [*pairs[::2], *pairs[1::2]]
     return sorted(in_turn, key=lambda pair: len({subject.longest_phrase([f" {name}"]) for name in pair}))[:_MOST_PAIRS]
 
 
 def run(context: SpatialContext, log: MeasurementLog) -> None:
     """Either corruption turns the answer into its opposite: the other relation, or the objects in the other order."""
-    world, pairs = world_of(context), _pairs(context)
-    clean, corrupt, answers = [], {"relation": list[_Question](), "roles": list[_Question]()}, []
+    world = world_of(context)
+    pairs = _pairs(context)
+    clean = []
+    corrupt = {"relation": list[_Question](), "roles": list[_Question]()}
+    answers = []
     asks_first = []
     for number, pair in enumerate(pairs):
         lap, stated = divmod(number, len(world.relations))
-        relation, about = world.relations[stated], pair[(lap + stated) % 2]
+        relation = world.relations[stated]
+        about = pair[(lap + stated) % 2]
         side = relation if about == pair[0] else world.opposite(relation)
         asks_first.append(about == pair[0])
         clean.append(_question(world, pair, relation, about))
