@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import nn
 
+from worldprobe.api.described import inputs_and_loss
 from worldprobe.api.dry_run import DryRun, planned
 from worldprobe.api.examples import checked_baseline, conditions_of
 from worldprobe.api.frames import GivenExamples
@@ -24,6 +25,7 @@ from worldprobe.core.subject import Subject
 from worldprobe.core.task_loss import Loss
 from worldprobe.errors import InputError, checked_count, checked_seed
 from worldprobe.keys import digest
+from worldprobe.machine.default_device import cpu_by_default
 from worldprobe.subjects.baselines import baseline_control
 
 # A smaller network gets three twins, and a larger one gets one.
@@ -32,6 +34,7 @@ _SMALL_NETWORK = 1_000_000
 _LATEST_CHECKPOINT = 10**15
 
 
+@cpu_by_default
 def examine(
     network: Any,
     inputs: Any,
@@ -181,7 +184,7 @@ def examine(
             claims=claims,
             clusters="blocks of time" if time is not None else "examples" if groups is None else "groups",
             settings=settings | {"checkpoint": subject.checkpoint},
-            describe=lambda _: {"examples": examples_record(examples)},
+            describe=lambda _: {"examples": examples_record(examples) | inputs_and_loss(examples.inputs, given.loss)},
         )
         study = with_span_controls(study, subject)
         require_sites_with_steps(subject, study.dataset())

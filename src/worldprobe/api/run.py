@@ -20,12 +20,14 @@ from worldprobe.core.study import Study
 from worldprobe.core.subject import Subject, as_subject
 from worldprobe.errors import InputError, checked_seed
 from worldprobe.keys import digest
+from worldprobe.machine.default_device import cpu_by_default
 from worldprobe.report.figures import FIGURES
 from worldprobe.store.activations import MANIFEST
 from worldprobe.store.files import folder_name
 from worldprobe.subjects.given import GivenActivations
 
 
+@cpu_by_default
 def run(
     study: Study,
     subject: Any,
@@ -73,7 +75,8 @@ def run(
         raise InputError(f"The study is a {type(study).__name__}. Give a Study first, and then the subject.")
     if study.name in FIGURES:
         raise InputError(f"{study.name} is the name of one of worldprobe's own studies. Give yours another.")
-    chosen, seed = study.choose(experiments), checked_seed(seed)
+    chosen = study.choose(experiments)
+    seed = checked_seed(seed)
     loading: dict[str, Any] = {"device": device, "device_map": device_map, "dtype": dtype, "revision": revision}
     loading["scheduler"] = scheduler
     if _is_language_model(subject):

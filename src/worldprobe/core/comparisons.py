@@ -18,7 +18,7 @@ from worldprobe.analysis.outliers import state_remoteness
 from worldprobe.analysis.searches import NonlinearSearch, RidgeSearch
 from worldprobe.analysis.seeds import generator_for
 from worldprobe.analysis.streaming import collect, in_order, only, robust_scaler, thinned
-from worldprobe.core.claims import Contrast
+from worldprobe.core.claims import Contrast, FailedCheck
 from worldprobe.core.context import Condition, Context, Observations
 from worldprobe.core.folds import can_be_folded, score_over_folds
 from worldprobe.core.scan import Scan
@@ -44,8 +44,10 @@ _COMPARED_ROWS, _ROUNDING = 256, 1e-3
 
 def _random_readings(scan: Scan, site: SiteName, count: int, generator: torch.Generator) -> Tensor:
     """(n, count): the states along random directions."""
-    states, train = scan._fits.activations.stream(site), scan._masks(site)["train"]
-    scale, width = robust_scaler(states, train), scan.probe(site).weights.shape[0]
+    states = scan._fits.activations.stream(site)
+    train = scan._masks(site)["train"]
+    scale = robust_scaler(states, train)
+    width = scan.probe(site).weights.shape[0]
     directions = torch.randn(width, count, generator=generator)
     return _standardised(in_order(states, len(train), [lambda block: scale(block) @ directions])[0], train)
 
@@ -55,7 +57,8 @@ def _readings_as_strong(scan: Scan, count: int, generator: torch.Generator) -> T
 
     Each takes the same share of its variance from each band of principal components as the probe's reading does.
     """
-    states, train = scan._fits.activations.stream(scan.site), scan._masks(scan.site)["train"]
+    states = scan._fits.activations.stream(scan.site)
+    train = scan._masks(scan.site)["train"]
     weights = scan.probe().weights.float()
     sample = collect(only(states, thinned(train, max(_SAMPLED_NUMBERS // len(weights), 2 * _BANDS[-1]))))
     mean = sample.mean(dim=0)
@@ -78,7 +81,8 @@ def _standardised(values: Tensor, train: Tensor) -> Tensor:
 
 def _share_found(scan: Scan, site: SiteName, search: Any, code: Tensor, share: float, draw: torch.Generator) -> float:
     """Of a `code` (n, k), where it explains that `share` of a target, and the rest is noise."""
-    states, (train, validation, test) = scan._fits.activations.stream(site), scan._masks(site).values()
+    states = scan._fits.activations.stream(site)
+    (train, validation, test) = scan._masks(site).values()
     if not code[test].any():  # States that never vary can hold no code, so none is missed.
         return 1
     noisy = code + math.sqrt(1 / share - 1) * torch.randn(code.shape, generator=draw)
@@ -122,7 +126,8 @@ def _why_nothing_is_shown(scan: Scan, site: SiteName) -> str | None:
             return f"more than half of the error is in {named}. Mend those, or leave them out"
     if (found := planted_code_found(scan, site)) >= _LINEAR_FOUND:
         return None
-    return f"on these rows the probe also misses most of a planted code, of which it finds {found:.0%}"
+    words = f"on these rows the probe also misses most of a planted code, of which it finds {found:.0%}"
+    return FailedCheck.of(words, "the share of a planted code that is found", found, "reach", _LINEAR_FOUND)
 
 
 @cpu_by_default
@@ -158,7 +163,8 @@ def _product_found(scan: Scan, number: int) -> float:
 
 def _share_left_out(scan: Scan) -> float:
     """Of the target's variance, in the rows that the scan neither fits nor scores. Classes are scored on all rows."""
-    used, left_out = scan._task.used, scan._at(None).left_out
+    used = scan._task.used
+    left_out = scan._at(None).left_out
     if scan.target.classes or not left_out.any():
         return 0
     encoded = scan.target.encoded.double()
@@ -200,19 +206,23 @@ def _why_a_part_may_hide(scan: Scan, rival: Scan, most_added: float) -> str | No
     unseen = _share_left_out(scan)
     if most_added + unseen >= _MAY_ADD:
         named = scan._task.dataset._row_names(scan._at(None).left_out.nonzero()[:, 0])
-        return (
+        words = (
             f"{unseen:.0%} of the target's variance is in rows that were left out ({named}), and a non-linear code "
             "may lie in those. Mend or remove them"
         )
+        return FailedCheck.of(words, "the variance in rows left out", unseen, "stay under", _MAY_ADD - most_added)
     if (gain := _gain_in_remote_rows(scan, rival)) >= _MAY_ADD:
-        return f"the non-linear parts add {gain:.2f} in rows with outlying activations, few of which are test rows"
+        words = f"the non-linear parts add {gain:.2f} in rows with outlying activations, few of which are test rows"
+        return FailedCheck.of(words, "what non-linear parts add in outlying rows", gain, "stay under", _MAY_ADD, "r2")
     if _leaves_little(scan):
         return None
     found = _products_found(scan)
     # Whatever the rival has added, it may have missed as large a share as it misses of the planted code.
     if found >= _NONLINEAR_FOUND and most_added + unseen < _MAY_ADD * found:
         return None
-    return f"on these rows the non-linear parts find only {found:.0%} of a planted code, and could miss a real one"
+    words = f"on these rows the non-linear parts find only {found:.0%} of a planted code, and could miss a real one"
+    needed = max(_NONLINEAR_FOUND, (most_added + unseen) / _MAY_ADD)
+    return FailedCheck.of(words, "the share of a planted code that is found", found, "reach", needed)
 
 
 @cpu_by_default
@@ -304,7 +314,8 @@ def against_twins(
     obstacle = next(filter(None, obstacles), None)
 
     def contrast(assumed: float) -> Contrast:
-        draws, pick = [estimate for _, estimate in twins], "best" if any_draw else "mean"
+        draws = [estimate for _, estimate in twins]
+        pick = "best" if any_draw else "mean"
         name = "the untrained network" if len(twins) == 1 else f"the {pick} of {len(twins)} untrained networks"
         control = max(twins, key=lambda twin: twin[0])[1] if any_draw or len(twins) == 1 else mean_of(draws)
         known = assumed if len(twins) < _FEWEST_TWINS else None

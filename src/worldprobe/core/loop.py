@@ -23,8 +23,8 @@ from worldprobe.core.study import Study
 from worldprobe.core.subject import Subject
 from worldprobe.errors import InputError
 from worldprobe.keys import digest
-from worldprobe.machine.allocator import reusing_memory
 from worldprobe.machine.devices import memory_explained
+from worldprobe.machine.fitting import fitting_on
 from worldprobe.store.findings import Findings
 from worldprobe.store.folder import CONTROLS, RunFolder, open_run
 from worldprobe.store.records import AnotherRun
@@ -168,7 +168,8 @@ def _roles(controls: Iterable[Condition]) -> dict[str, dict[str, str | None]]:
 
 def _over_training(study: Study, context: Context, title: str, newest: Verdict) -> list[dict[str, Any]]:
     """The claim's verdict at each checkpoint, oldest first, with the contrast that decided it."""
-    claim, verdicts = study.claims[title], []
+    claim = study.claims[title]
+    verdicts = []
     for model in context.models[:-1]:
         unsaved = MeasurementLog(Findings(), {"experiment": claim.experiment})
         verdict = judge(title, claim, claim.evidence(context._about(model)), unsaved, study.clusters)
@@ -178,7 +179,8 @@ def _over_training(study: Study, context: Context, title: str, newest: Verdict) 
 
 def _bring_up_to_date(study: Study, context: Context, folder: RunFolder, name: str, key: str) -> str:
     """Returns what was done, in words."""
-    start, held = time.monotonic(), Findings.key_of(folder.part(name))
+    start = time.monotonic()
+    held = Findings.key_of(folder.part(name))
     if _runs_users_code(study, context, name):
         if folder.has_part(name):
             log.info("%s runs code of your own, so it is measured again. Stored activations are reused.", name)
@@ -187,7 +189,7 @@ def _bring_up_to_date(study: Study, context: Context, folder: RunFolder, name: s
     elif folder.has_part(name):
         reason = "is missing or damaged" if held is None else "came from other code, data, outputs or libraries"
         log.info("The stored result of %s %s, so it is measured afresh.", name, reason)
-    with reusing_memory():
+    with fitting_on(context.model.subject.device):
         findings = run_experiment(study, context, name)
     findings.table()  # It refuses two measurements with the same labels, before they are stored.
     findings.save(folder.part(name), key)

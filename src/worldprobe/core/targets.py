@@ -14,6 +14,7 @@ from worldprobe.analysis.circles import MOST_HARMONIC, decode_angles, encode_ang
 from worldprobe.analysis.jackknife import Estimate, Jackknife
 from worldprobe.analysis.ties import best_class
 from worldprobe.errors import InputError, as_list, checked_amount, checked_count, checked_name, require_known
+from worldprobe.machine.default_device import cpu_by_default
 
 Scores = dict[tuple[str | None, str], Estimate]
 """By column, where None is the whole target, and by metric."""
@@ -22,6 +23,7 @@ MOST_CLASSES = 1_000
 _MOST_ENCODED_NUMBERS = 2**29
 
 
+@cpu_by_default
 class Target:
     """`values` has a number, a vector, a class or a grid of classes for each row. NaN or None marks a missing one.
 
@@ -123,7 +125,8 @@ class Target:
         return recoded
 
     def _encode_classes(self) -> None:
-        codes, self.grid = self.values, tuple(self.values.shape[1:])
+        codes = self.values
+        self.grid = tuple(self.values.shape[1:])
         if not self._is_coded:
             self.classes = self.classes or _distinct(_as_array(codes))
             codes = _codes(_as_array(codes), self.classes)
@@ -174,7 +177,9 @@ class Target:
         if not self.per_step:
             return self.take(example)
         part = copy.copy(self)
-        part.values, part.per_step, part._lengths = self.values[example, step], False, None
+        part.values = self.values[example, step]
+        part.per_step = False
+        part._lengths = None
         part._encode()
         return part
 
@@ -190,7 +195,8 @@ class Target:
         """`accuracy` takes the likeliest class. `balanced_accuracy` is the mean of the classes' own accuracies, so it
         takes the class that is likeliest for its size, and a rare one counts as much as any."""
         present = one_hot.view(len(one_hot), -1, len(self.classes))
-        codes, shares = present.argmax(dim=2), torch.from_numpy(self._class_shares)
+        codes = present.argmax(dim=2)
+        shares = torch.from_numpy(self._class_shares)
         right = self._predicted_codes(output).view_as(codes) == codes
         evenly = (output.view_as(present) / shares).where(shares > 0, -torch.inf)
         found = present * (self._predicted_codes(evenly).view_as(codes) == codes)[:, :, None]
@@ -202,7 +208,8 @@ class Target:
         """Of a probe's `output` (n, k) on the `test` (n,) rows, which are those of the `jackknife`."""
         if self.classes:
             return self._class_scores(output[test], self.encoded[test], jackknife)
-        output, truth = output[test], self.encoded[test]
+        output = output[test]
+        truth = self.encoded[test]
         if self.kind == "angle":
             turns = decode_angles(output, self.harmonics) - self._turns[test]
             errors = 360 * (turns - turns.round()).abs()

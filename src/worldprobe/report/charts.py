@@ -1,8 +1,8 @@
 """Figures of measurements. Each is a list of plots that `charts.js` fits to the window, as one Plotly figure.
 
-A plot has a `title`, Plotly `traces`, `xaxis` and `yaxis`, a `height` in pixels (or is `square`), and may have
-`shapes`, or an `aspect` that sets its height from its width. With `layers`, its x axis counts layers and the chosen one
-is ruled. With `is_cut`, an interval runs past its axis, and the page says so.
+A plot has a `title`, Plotly `traces`, `xaxis` and `yaxis` with their titles, a `height` in pixels (or is `square`), and
+may have `shapes`, or an `aspect` that sets its height from its width. With `layers`, its x axis counts layers and the
+chosen one is ruled. With `is_cut`, an interval runs past its axis, and the page says so.
 """
 
 import operator
@@ -19,13 +19,18 @@ Plot = dict[str, Any]
 
 _DODGE_PIXELS, _GAP_PIXELS, _LABELLED_PIXELS = 8, 16, 36
 _MOST_LOG_TICKS = 9
+_NARROWEST_SHARE = 0.01  # On a narrower axis of percentages, every tick would read the same.
 
 
-def figure(plots: Sequence[Plot], key: Iterable[Series], narrowest: int, most_columns: int = 3) -> Figure | None:
-    """Plots go side by side while each can be `narrowest` pixels wide."""
+def figure(
+    plots: Sequence[Plot], key: Iterable[Series], narrowest: int, most_columns: int = 3, mode: str = "markers"
+) -> Figure | None:
+    """Plots go side by side while each can be `narrowest` pixels wide. The legend draws the `key` in that `mode`."""
     if not plots:
         return None
-    legend = [trace(series) for series in key]
+    guides = {shape["name"]: shape["line"] for plot in plots for shape in plot.get("shapes", ()) if "name" in shape}
+    legend = [trace(series, mode=mode) for series in key]
+    legend += [{"name": name, "mode": "lines", "line": line} for name, line in guides.items()]
     return {"kind": "plots", "plots": plots, "legend": legend, "narrowest": narrowest, "columns": most_columns}
 
 
@@ -56,7 +61,10 @@ def _value_axis(facet: Facet, facets: Sequence[Facet]) -> dict[str, Any]:
     """Facets with one scale share a range. It follows the values, so that one wild interval cannot flatten them."""
     marks = [m for one in facets if one.scale == facet.scale for line in one.lines.values() for m in line.values()]
     values = [0, facet.guide or 0, *(facet.scale.span or ()), *(mark.value for mark in marks)]
-    low, high = min(values), max(values)
+    low = min(values)
+    high = max(values)
+    if facet.scale.unit == "%":
+        high = max(high, low + _NARROWEST_SHARE)
     width = high - low or 1
     low = max(low - width, min(low, *(_ends(mark)[0] for mark in marks)))
     high = min(high + width, max(high, *(_ends(mark)[1] for mark in marks)))
@@ -66,7 +74,8 @@ def _value_axis(facet: Facet, facets: Sequence[Facet]) -> dict[str, Any]:
 
 def _arrowheads(series: Series, marks: Mapping[float, Mark], axis: Mapping[str, Any], along: str) -> list[Plot]:
     """Where an interval runs past an end of the value `axis`, which is `along` x or y. `marks` are by their places."""
-    traces, across = [], "y" if along == "x" else "x"
+    traces = []
+    across = "y" if along == "x" else "x"
     symbols = ("triangle-left", "triangle-right") if along == "x" else ("triangle-down", "triangle-up")
     for side, (edge, symbol) in enumerate(zip(axis["range"], symbols, strict=True)):
         is_beyond = operator.gt if side else operator.lt
@@ -80,12 +89,14 @@ def _with_cuts(plot: Plot) -> Plot:
     return plot | {"is_cut": any(one.get("meta") == "arrowhead" for one in plot["traces"])}
 
 
-def _guide(facet: Facet, along: str, across: str) -> list[dict[str, Any]]:
+def _guide(facet: Facet, along: str, across: str, layer: str = "above") -> list[dict[str, Any]]:
     if facet.guide is None:
         return []
     place = {f"{along}0": facet.guide, f"{along}1": facet.guide, f"{across}0": 0, f"{across}1": 1}
-    line = {"color": SLATE, "width": 1, "dash": "dot"}
-    return [{"type": "line", "spans": across, "layer": "above", "line": line} | place]
+    look: dict[str, Any] = {"line": {"color": SLATE, "width": 1, "dash": "dot"}}
+    if named := facet.guide_look:
+        look = {"name": named.name, "line": {"color": named.colour, "width": 1.4, "dash": named.dash}}
+    return [{"type": "line", "spans": across, "layer": layer} | look | place]
 
 
 def _banded(facet: Facet, traces: list[Plot], xaxis: dict[str, Any], pixels: int) -> Plot:
@@ -95,7 +106,9 @@ def _banded(facet: Facet, traces: list[Plot], xaxis: dict[str, Any], pixels: int
     bands = [band | {"y0": line - 0.5, "y1": line + 0.5} for line in range(0, len(labels), 2)]
     yaxis = {"range": [len(labels) - 0.5, -0.5], "tickvals": list(range(len(labels))), "ticktext": labels}
     plot = {"title": facet.title, "traces": traces, "xaxis": xaxis, "yaxis": yaxis | {"showgrid": False}}
-    return _with_cuts(plot | {"shapes": bands + _guide(facet, "x", "y"), "height": pixels * len(labels)})
+    # A grid would hide a guide that lay below it.
+    guide = _guide(facet, "x", "y", "above" if xaxis.get("showgrid", True) else "below")
+    return _with_cuts(plot | {"shapes": bands + guide, "height": pixels * len(labels)})
 
 
 def _dots_of(series: Series, facet: Facet, shift: float, xaxis: Mapping[str, Any]) -> list[Plot]:
@@ -109,10 +122,12 @@ def _dots_of(series: Series, facet: Facet, shift: float, xaxis: Mapping[str, Any
 def dots(facets: Sequence[Facet], most_columns: int = 3) -> Figure | None:
     """A band for each line, and in it a dot with its interval for each series."""
     facets = [facet for facet in facets if facet.lines]
-    every, plots = series_of(facets), []
+    every = series_of(facets)
+    plots = []
     pixels = _DODGE_PIXELS * len(every) + _GAP_PIXELS + 6 * (len(every) == 1)
     for facet in facets:
-        xaxis, traces = _value_axis(facet, facets), []
+        xaxis = _value_axis(facet, facets)
+        traces = []
         for number, series in enumerate(every):
             if facet.marks(series):
                 traces += _dots_of(series, facet, (number - (len(every) - 1) / 2) * _DODGE_PIXELS / pixels, xaxis)
@@ -125,24 +140,27 @@ def _side_with_room(value: float, low: float, high: float) -> str:
     return "top right" if share < 0.3 else "top left" if share > 0.75 else "top center"
 
 
-def labelled_dots(facets: Sequence[Facet], most_columns: int = 2, with_intervals: bool = True) -> Figure | None:
-    """Each line is one named dot, with its number written above it. So it needs no legend."""
+def labelled_dots(
+    facets: Sequence[Facet], most_columns: int = 2, with_intervals: bool = True, key: Iterable[Series] = ()
+) -> Figure | None:
+    """Each line is one named dot, with its number written above it. So it needs no `key` to tell the lines apart."""
     plots = []
     for facet in (facet for facet in facets if facet.lines):
-        xaxis, traces = _value_axis(facet, [facet]), []
+        xaxis = _value_axis(facet, [facet])
+        traces = []
         for series in series_of([facet]):
             points, *arrowheads = _dots_of(series, facet, 0.2, xaxis)
             marks = facet.marks(series).values()
-            intervals = [facet.scale.interval(mark) if with_intervals else "" for mark in marks]
+            intervals = [facet.scale.interval(mark, with_unit=True) if with_intervals else "" for mark in marks]
             texts = [
                 f"{facet.scale.number(mark.value)}{facet.scale.unit}" + (f" ({interval})" if interval else "")
                 for mark, interval in zip(marks, intervals, strict=True)
             ]
             sides = [_side_with_room(mark.value, *xaxis["range"]) for mark in marks]
             label = {"text": texts, "textposition": sides, "textfont": {"size": 11, "color": INK}, "cliponaxis": False}
-            traces += [points | label | {"mode": "markers+text"}, *arrowheads]
-        plots.append(_banded(facet, traces, xaxis, _LABELLED_PIXELS))
-    return figure(plots, [], 260, most_columns)
+            traces += [points | label | {"mode": "markers+text", "meta": "numbered"}, *arrowheads]
+        plots.append(_banded(facet, traces, xaxis | {"showgrid": False}, _LABELLED_PIXELS))
+    return figure(plots, key, 260, most_columns)
 
 
 def _ribbon(series: Series, marks: dict[float, Mark], among: int) -> dict[str, Any]:
@@ -157,7 +175,8 @@ def _ribbon(series: Series, marks: dict[float, Mark], among: int) -> dict[str, A
 
 def curves(facets: Sequence[Facet], across: str, layers: bool = False, logarithmic: bool = False) -> Figure | None:
     """Facets whose labels are numbers, named `across`. Intervals are ribbons."""
-    facets, plots = [facet for facet in facets if facet.lines], []
+    facets = [facet for facet in facets if facet.lines]
+    plots = []
     for facet in facets:
         traces = [_ribbon(series, facet.marks(series), len(series_of([facet]))) for series in series_of([facet])]
         yaxis = _value_axis(facet, facets)
@@ -176,8 +195,7 @@ def curves(facets: Sequence[Facet], across: str, layers: bool = False, logarithm
             xaxis |= _layer_axis(list(facet.lines))
         plot = {"title": facet.title, "traces": traces, "xaxis": xaxis, "yaxis": yaxis}
         plots.append(_with_cuts(plot | {"shapes": _guide(facet, "y", "x"), "height": 260, "layers": layers}))
-    shown = figure(plots, [], 300, 2)
-    return shown and shown | {"legend": [trace(series, mode="lines+markers") for series in series_of(facets)]}
+    return figure(plots, series_of(facets), 300, 2, "lines+markers")
 
 
 def _log_ticks(places: Sequence[float]) -> list[float]:
@@ -197,12 +215,16 @@ def _layer_axis(layers: Sequence[float]) -> dict[str, Any]:
 
 
 def heatmaps(
-    grids: Mapping[str, Mapping[str, Mapping[Any, Mark | None]]], scale: Scale, across: str = "Layer"
+    grids: Mapping[str, Mapping[str, Mapping[Any, Mark | None]]], scale: Scale, across: str = "Layer", measure: str = ""
 ) -> Figure | None:
-    """For each title, a row of cells for each label, with a cell for each layer, or whatever else runs `across`."""
+    """For each title, a row of cells for each label, with a cell for each layer, or whatever else runs `across`.
+
+    `measure` names the colours, where the titles do not.
+    """
     plots = []
     for title, grid in grids.items():
-        layers, rows = list(next(iter(grid.values()))), list(range(len(grid)))
+        layers = list(next(iter(grid.values())))
+        rows = list(range(len(grid)))
         cells = {
             "type": "heatmap",
             "x": layers,
@@ -222,5 +244,7 @@ def heatmaps(
         yaxis = {"range": [len(grid) - 0.5, -0.5], "tickvals": rows, "ticktext": list(grid), "showgrid": False}
         plot = {"title": title, "traces": [cells], "xaxis": xaxis, "yaxis": yaxis}
         plots.append(plot | {"height": 18 * len(grid), "layers": across == "Layer"})
-    shown, (low, high) = figure(plots, [], 250), scale.span or (None, None)
-    return shown and shown | {"colours": {"cmin": low, "cmax": high, "tickformat": ".0%" if scale.unit == "%" else ""}}
+    shown = figure(plots, [], 250)
+    (low, high) = scale.span or (None, None)
+    colours = {"cmin": low, "cmax": high, "tickformat": ".0%" if scale.unit == "%" else "", "title": measure}
+    return shown and shown | {"colours": colours}

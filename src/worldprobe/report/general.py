@@ -25,13 +25,13 @@ from worldprobe.report.use import use_section
 from worldprobe.report.view import RunView, site_name
 from worldprobe.store.folder import Run
 
-_MOST_LISTED = 1_000
 _EVERY_RUNS = ("seed", "controls", "revision", "dtype")
 
 
 def plain_contents(run: Run) -> Contents:
     """For a study that has no figures of its own."""
-    record, view = run.record, RunView(run)
+    record = run.record
+    view = RunView(run)
     facts = language_model_facts(run) if "depth" in record["model"] else {"Subject": record["model"]["name"]}
     facts |= {f"Setting: {name}": str(value) for name, value in record["settings"].items() if name not in _EVERY_RUNS}
     return Contents(record["model"]["name"], view.steps if len(view.steps) > 1 else [], [], facts, "Training step")
@@ -78,9 +78,11 @@ def with_general_parts(view: RunView, own: Contents, legend: Legend | None, pict
 
 
 def _plots_section(run: RunView) -> Section:
-    every, panels = run.exhibit("plots"), []
+    every = run.exhibit("plots")
+    panels = []
     for number, title in enumerate(every.distinct("title")):
-        records, plots = every.where(title=title), []
+        records = every.where(title=title)
+        plots = []
         names = dict.fromkeys(name for record in records for name in record["names"])
         looks = [Series(*look) for look in zip(names, cycle(PALETTE), cycle(SHAPES))]
         for record in records:
@@ -99,11 +101,10 @@ def _plots_section(run: RunView) -> Section:
 
 def _table_section(run: RunView) -> Section:
     groups: dict[str, list[Line]] = {}
-    for row in run.rows.records[:_MOST_LISTED]:
+    for row in run.rows:
         groups.setdefault(row["experiment"], []).append(
             Line(labels_text(row), [value_cell(row), Cell(f"{row['n']:,}")])
         )
-    cut = f"These are the first {_MOST_LISTED:,} of {len(run.rows):,}. " if len(run.rows) > _MOST_LISTED else ""
     listed = View(tables=[Table("The table", ["Value", "Rows"], groups, "Measurement")])
-    panel = Panel("every-row", "Row by row", f"{cut}measurements.csv has them all.", [listed])
+    panel = Panel("every-row", "Row by row", "These are all the rows of measurements.csv.", [listed])
     return Section(["measurements"], "The measurements", "Every figure and verdict is drawn from this table.", [panel])

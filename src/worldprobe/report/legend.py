@@ -81,7 +81,8 @@ class Legend:
     """A series for each of the `conditions`, and for the `probes` that stand apart, by (condition, probe)."""
 
     def __init__(self, conditions: Mapping[str, Series], probes: Mapping[tuple[str, str], Series]) -> None:
-        self.conditions, self.probes = conditions, probes
+        self.conditions = conditions
+        self.probes = probes
 
     @classmethod
     def of(cls, rows: Rows, controls: Controls) -> "Legend":
@@ -119,8 +120,14 @@ class Legend:
     def marks(self, rows: Rows) -> dict[Series, Mark]:
         return {series: mark for series, own in self.grouped(rows).items() if (mark := own.mark())}
 
-    def facet(self, title: str, scale: Scale, lines: Mapping[Any, Rows], guide: float | None = None) -> Facet:
+    def facet(
+        self,
+        title: str,
+        scale: Scale,
+        lines: Mapping[Any, Rows],
+        guide: float | None = None,
+        guide_look: Series | None = None,
+    ) -> Facet:
         """Each line's conditions side by side. Lines that were not measured are left out."""
-        return Facet(
-            title, scale, {label: found for label, rows in lines.items() if (found := self.marks(rows))}, guide
-        )
+        marks = {label: found for label, rows in lines.items() if (found := self.marks(rows))}
+        return Facet(title, scale, marks, guide, guide_look)

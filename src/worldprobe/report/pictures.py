@@ -21,7 +21,8 @@ def cells(x: Sequence[float], y: Sequence[float], z: Sequence[Sequence[float | N
 def square(title: str, traces: Sequence[dict[str, Any]], left: float, top: float, side: float) -> Plot:
     """A part of a map, whose y grows downwards."""
     axis = {"showticklabels": False, "showgrid": False, "showline": True, "mirror": True}
-    xaxis, yaxis = axis | {"range": [left, left + side]}, axis | {"range": [top + side, top]}
+    xaxis = axis | {"range": [left, left + side]}
+    yaxis = axis | {"range": [top + side, top]}
     return {"title": title, "traces": traces, "xaxis": xaxis, "yaxis": yaxis, "square": True}
 
 
@@ -29,7 +30,9 @@ def named_axis(names: Mapping[float, str], start: float, end: float) -> dict[str
     return {"range": [start, end], "tickvals": list(names), "ticktext": list(names.values()), "showgrid": False}
 
 
-def coloured(plots: Sequence[Plot], low: float, high: float, narrowest: int, most_columns: int = 3) -> Figure | None:
-    """Plots of `cells` under one colour bar."""
+def coloured(
+    plots: Sequence[Plot], low: float, high: float, narrowest: int, most_columns: int = 3, measure: str = ""
+) -> Figure | None:
+    """Plots of `cells` under one colour bar. `measure` names the colours, where the plots' titles do not."""
     shown = figure(plots, [], narrowest, most_columns)
-    return shown and shown | {"colours": {"cmin": low, "cmax": high}}
+    return shown and shown | {"colours": {"cmin": low, "cmax": high, "title": measure}}

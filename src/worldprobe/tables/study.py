@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from worldprobe.analysis import MLPSearch
+from worldprobe.api.described import loss_record
 from worldprobe.core.context import Context
 from worldprobe.core.controls import standard_controls
 from worldprobe.core.costs import Costs
@@ -17,6 +18,7 @@ from worldprobe.core.experiment import Experiment
 from worldprobe.core.log import MeasurementLog
 from worldprobe.core.splits import SPLITS
 from worldprobe.core.standard import decode
+from worldprobe.core.standard.estimates import decoding_costs
 from worldprobe.core.standard.saving import chosen_probes
 from worldprobe.core.standard.study import WITHOUT_CONTROLS, examine_study
 from worldprobe.core.study import Study
@@ -48,14 +50,18 @@ def table_study(
     across: Mapping[str, list[str]] | None = None,
 ) -> Study:
     """`inputs` are the texts or images of the readable rows, or None where the activations are given."""
-    dataset, decays = _dataset(table.take(table.readable), inputs, settings), PRESETS[settings.preset].decays
+    dataset = _dataset(table.take(table.readable), inputs, settings)
+    decays = PRESETS[settings.preset].decays
     lacks = {} if settings.controls else dict(WITHOUT_CONTROLS)
     if settings.model and loss is None:
         lacks |= dict.fromkeys(["needed", "steerable"], "a column of right answers, as --answer")
     if settings.controls and not settings.model and not subject.untrained(settings.seed):
         lacks["learned"] = "an untrained network's activations, as --untrained"
     mlps = len(dataset.truth) * len(decays) * len(settings.layers)
-    costs = Costs(cpu_operations=_MLP_COST * mlps * len(dataset) * width)
+
+    def costs(context: Context) -> Costs:
+        return decoding_costs(context) + Costs(probe_operations=_MLP_COST * mlps * len(dataset) * width)
+
     check = partial(_require_readable, table, loss) if settings.model else None
     return examine_study(
         "table",
@@ -69,7 +75,7 @@ def table_study(
         clusters=_clusters(table, settings),
         settings=settings.record,
         identity={"table": table.identity},
-        describe=lambda _: {"table": _record(table)},
+        describe=lambda _: {"table": _record(table) | loss_record(loss)},
     )
 
 
@@ -81,7 +87,8 @@ def _clusters(table: PreparedTable, settings: TableSettings) -> str:
 
 def _dataset(table: PreparedTable, inputs: Any, settings: TableSettings) -> Dataset:
     """`table` has only the readable rows."""
-    rows, truth = table.rows, {}
+    rows = table.rows
+    truth = {}
     for columns in table.targets:
         encoder = TargetEncoder.of(columns, table.in_split("train", columns))
         truth[columns.name] = TableTarget(columns, encoder, bool(settings.hold_out))
@@ -110,7 +117,8 @@ def _require_readable(table: PreparedTable, loss: Loss | None, context: Context)
 
 
 def _measure(table: PreparedTable, settings: TableSettings, context: Context, log: MeasurementLog) -> None:
-    log, rows = log.under(variant=settings.at or "given"), table.rows[table.readable]
+    log = log.under(variant=settings.at or "given")
+    rows = table.rows[table.readable]
     decode(context, log)
     names = rows["text"].tolist() if "text" in rows else [f"row {row}" for row in rows["row"]]
     dataset = context.model.dataset()
@@ -130,7 +138,8 @@ def _with_table_terms(
     file: ProbeFile, table: PreparedTable, settings: TableSettings, encoders: Sequence[TargetEncoder]
 ) -> ProbeFile:
     """The general study's probes, with the table's prompt, its columns' units and its own numbers of rows."""
-    rows, probes = torch.from_numpy(np.flatnonzero(table.readable)).int(), []
+    rows = torch.from_numpy(np.flatnonzero(table.readable)).int()
+    probes = []
     for probe, columns, encoder in zip(file.probes, table.targets, encoders, strict=True):
         values = columns.values[columns.known]
         middle = [] if columns.classes else ((values.min(axis=0) + values.max(axis=0)) / 2).tolist()

@@ -23,12 +23,13 @@ def _title(unit: Record) -> str:
 def _maps(units: Rows) -> View:
     plots = []
     for unit in (unit for unit in units if unit["bins"]):
-        size, activity = unit["size"], dict(zip(map(tuple, unit["bins"]), unit["activity"], strict=True))
+        size = unit["size"]
+        activity = dict(zip(map(tuple, unit["bins"]), unit["activity"], strict=True))
         along = [int(value) for place in activity for value in place]
         edges = list(range(min(along), max(along) + 2 * size, size))
         trace = pictures.cells(edges, edges, [[activity.get((x, y)) for x in edges[:-1]] for y in edges[:-1]])
         plots.append(pictures.square(_title(unit), [trace], edges[0], edges[0], edges[-1] - edges[0]))
-    return View(pictures.coloured(plots, -_DEVIATIONS, _DEVIATIONS, 130, 6))
+    return View(pictures.coloured(plots, -_DEVIATIONS, _DEVIATIONS, 130, 6, "Mean activity, in standard deviations"))
 
 
 def _tuning(units: Rows) -> View:
@@ -47,7 +48,8 @@ def _counts(site: str, rows: Rows) -> list[Facet]:
 
 def neurons_topic(source: RunView) -> Topic:
     def views(item: str) -> list[View]:
-        units, view = source.exhibit("units", item=item), _maps if item == "position" else _tuning
+        units = source.exhibit("units", item=item)
+        view = _maps if item == "position" else _tuning
         return [one for site in _SITES for one in source.by_step(units.where(site=site), view, site)]
 
     parts: list[Chart | Panel] = [

@@ -18,6 +18,8 @@ def split_objects(world: World, objects: Sequence[str], held_out: tuple[int, int
         min(most, max(_FEWEST_HELD_OUT, round(share * len(objects))))
         for most, share in zip(held_out, _MOST_SHARES, strict=True)
     )
+    # In a very small world the examples take so many objects that the test must do with fewer.
+    test = min(test, max(_FEWEST_HELD_OUT, len(free) - validation))
     if validation + test > len(free):
         raise InputError(
             f"The examples use all but {len(free)} of the objects. Give the examples objects of their own."
@@ -45,8 +47,10 @@ def draw_pairs(objects: Sequence[str], subjects: int, partners: int) -> list[Pai
 
     Sentences with one subject share their start, so a further partner costs far less than a further subject.
     """
-    subjects, partners = min(subjects, len(objects)), min(partners, len(objects) - 1)
-    pairs, turn = [], subjects
+    subjects = min(subjects, len(objects))
+    partners = min(partners, len(objects) - 1)
+    pairs = []
+    turn = subjects
     for first in objects[:subjects]:
         chosen: list[str] = []
         while len(chosen) < partners:
