@@ -98,11 +98,9 @@ class OwnPart:
         """
         if not isinstance(self.data.inputs, Steps) or self.by_step:
             return self
-        within, whole = (
-            self._left_by(columns, self._target, group)[self.checked].square().sum()
-            for columns, group in ((self.rivals, self.step), (self.rivals[:, :0], self.group))
-        )
-        if not 2 * _LEAST_OWN_SHARE <= within / whole < (1 - _LEAST_STEP_GAIN) * self.share:
+        without_trend = self._left_by(self.rivals[:, :0], self.own.double(), self.step)
+        left = float(without_trend[self.checked].square().sum() / self.own[self.checked].square().sum())
+        if not (left < 1 - _LEAST_STEP_GAIN and left * self.share >= 2 * _LEAST_OWN_SHARE):
             return self
         mask = self.data.inputs.examples.mask
         clock = Target(torch.arange(mask.shape[1]).expand_as(mask), per_step=True)
