@@ -15,6 +15,7 @@ from worldprobe.core.geometry.shape import measure_shape
 from worldprobe.core.geometry.tuning import tuning
 from worldprobe.core.geometry.values import FewValues
 from worldprobe.core.log import MeasurementLog
+from worldprobe.core.standard.estimates import shape_costs, transfer_costs
 from worldprobe.core.standard.step_choice import judged_scan
 from worldprobe.core.targets import Target
 from worldprobe.errors import listed
@@ -52,9 +53,9 @@ def geometry_of(
     examples: Dataset, across: Mapping[str, Target], taken: Collection[str]
 ) -> tuple[dict[str, Experiment], dict[str, Claim]]:
     """`across` holds the conditions, as checked. An experiment gives way to a user's own whose name is `taken`."""
-    experiments = {"shape": Experiment(shape), "tuning": Experiment(tuning)}
+    experiments = {"shape": Experiment(shape, costs=shape_costs), "tuning": Experiment(tuning)}
     if across or examples.mask is not None:
-        experiments["transfer"] = Experiment(partial(transfer, across))
+        experiments["transfer"] = Experiment(partial(transfer, across), costs=partial(transfer_costs, len(across)))
 
     def claim(statement: str, target: str, experiment: str) -> Claim:
         lacks = f"the standard experiment {experiment}, whose name one of your own has taken"

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from worldprobe.core.context import Context
 from worldprobe.core.costs import Costs, repeated
 from worldprobe.core.dataset import Dataset
+from worldprobe.core.geometry.values import FewValues
 from worldprobe.core.interchange import MOST_PAIRS
 from worldprobe.core.steps import Steps
 from worldprobe.core.subject import Subject
@@ -29,6 +30,7 @@ _SURVEYED_EXAMPLES, _SURVEYED_STEPS, _FITTED_STEPS = 4_000, 64, 12
 _CURVE_PASSES, _SINGLE_STEPS = 3, 4
 _HOLDER_ROWS, _HOLDER_STEPS = 4_000, 8
 _SECONDS_A_PASS = 0.005
+_UNSEEN_VALUE_FITS, _USUAL_FOLDS = 2, 4
 _SPLICED_EXAMPLES = 5_000  # In all passes that test one target's dynamics.
 
 
@@ -153,3 +155,19 @@ def search_costs(subject: Subject, examples: Dataset, sites: list[SiteName]) -> 
 def splicing_costs(context: Context) -> Costs:
     jobs = (job for job in _jobs(context) if isinstance(job.data.inputs, Steps))
     return sum((job.passes(_SPLICED_EXAMPLES, False) + job.fits(2, _HOLDER_ROWS) for job in jobs), Costs())
+
+
+def shape_costs(context: Context) -> Costs:
+    """Few values are held out at every site, in the model and a twin, and for an angle once more for its harmonics."""
+    jobs = (job for job in _jobs(context) if FewValues.of(job.target))
+    passes = (job.fits(_UNSEEN_VALUE_FITS * len(job.sites) * (2 + (job.target.kind == "angle"))) for job in jobs)
+    return sum(passes, Costs())
+
+
+def transfer_costs(variables: int, context: Context) -> Costs:
+    """Two probes for each fold of each of so many `variables`, and one for each of some steps."""
+    total = Costs()
+    for job in _jobs(context):
+        # The probes of all steps together see no more rows than one on the whole dataset.
+        total += job.fits(2 * _USUAL_FOLDS * variables + (job.examples.mask is not None))
+    return total
