@@ -150,3 +150,9 @@ wp.run(wp.Study("own", data), states, out={str(tmp_path / "run")!r})
 assert "transformers" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+@pytest.mark.thorough
+def test_the_first_use_of_a_name_leaves_a_seeded_generator_as_it_was():
+    script = "import random, worldprobe as wp; was = random.getstate(); wp.examine; assert random.getstate() == was"
+    subprocess.run([sys.executable, "-c", script], check=True)

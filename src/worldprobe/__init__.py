@@ -3,8 +3,9 @@
 The names in `__all__`, and those of `worldprobe.analysis`, are the public interface. Every other submodule is private.
 """
 
+import importlib as _importlib
+import random as _random
 import typing as _typing
-from importlib import import_module as _import_module
 
 from worldprobe.errors import InputError
 
@@ -188,6 +189,15 @@ __all__ = [
     "train_dreamer",
     "write_report",
 ]
+
+
+def _import_module(name: str) -> _typing.Any:
+    """A library that we import draws from Python's generator, which the caller may have seeded by then."""
+    state = _random.getstate()
+    try:
+        return _importlib.import_module(name)
+    finally:
+        _random.setstate(state)
 
 
 def __getattr__(name: str) -> object:

@@ -183,3 +183,18 @@ def test_escape_closes_the_menu(report):
     report.page.keyboard.press("Escape")
     expect(report.page.locator(".menu nav")).to_be_hidden()
     expect(report.page.locator(".menu summary")).to_be_focused()
+
+
+def test_the_summary_gives_no_share_of_a_skill_that_the_network_lacks(tmp_path):
+    inputs = torch.randn(200, 3)
+    network = torch.nn.Sequential(torch.nn.Linear(3, 3, bias=False), torch.nn.Linear(3, 1, bias=False))
+    network.load_state_dict({"0.weight": torch.eye(3), "1.weight": -torch.eye(3)[:1]})
+
+    def loss(outputs, truth):
+        return (outputs[:, 0] - truth["x"]).square()
+
+    options = {"loss": loss, "experiments": ["decode", "erase"], "controls": False, "out": tmp_path}
+    summary = " ".join(wp.examine(network, inputs, {"x": inputs[:, 0]}, **options).summary.split())
+    use = summary.partition("Does it use it?")[2].partition("x_decodable")[0]
+    assert "not shown to beat a constant output" in use
+    assert "%" not in use
