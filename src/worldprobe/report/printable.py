@@ -14,6 +14,7 @@ import numpy as np
 from matplotlib import figure as canvas
 from matplotlib.axes import Axes
 from matplotlib.backends.backend_pdf import PdfPages
+from matplotlib.collections import QuadMesh
 from matplotlib.colors import LinearSegmentedColormap
 from matplotlib.image import imread
 from matplotlib.layout_engine import ConstrainedLayoutEngine
@@ -135,9 +136,18 @@ def _cells(axes: Axes, trace: Mapping[str, Any], colours: Mapping[str, Any]) -> 
     scale = colours.get("colorscale")
     palette = LinearSegmentedColormap.from_list("", [tuple(stop) for stop in scale]) if scale else "viridis"
     values = np.array(trace["z"], dtype=float)
-    mesh = axes.pcolormesh(trace["x"], trace["y"], values, cmap=palette, vmin=colours["cmin"], vmax=colours["cmax"])
-    ticks = PercentFormatter(1) if "%" in colours.get("tickformat", "") else None
-    axes.figure.colorbar(mesh, ax=axes, label=_text(colours.get("title", ""), 30), format=ticks)
+    axes.pcolormesh(trace["x"], trace["y"], values, cmap=palette, vmin=colours["cmin"], vmax=colours["cmax"])
+
+
+def _colour_bars(plots: Sequence[Axes], colours: Mapping[str, Any], are_side_by_side: bool) -> None:
+    """Plots that stand side by side on one fixed scale share a bar below them, since each has no room for its own."""
+    meshes = {axes: mesh for axes in plots for mesh in axes.collections if isinstance(mesh, QuadMesh)}
+    is_shared = are_side_by_side and colours.get("cmin") is not None
+    for group in [list(meshes)] if is_shared and meshes else [[axes] for axes in meshes]:
+        ticks = PercentFormatter(1) if "%" in colours.get("tickformat", "") else None
+        label = _text(colours.get("title", ""), 60 if is_shared else 30)
+        place: dict[str, Any] = {"location": "bottom", "fraction": 0.03, "pad": 0.02} if is_shared else {}
+        group[0].figure.colorbar(meshes[group[0]], ax=group, label=label, format=ticks, **place)
 
 
 def _shape(axes: Axes, shape: Mapping[str, Any]) -> None:
@@ -226,6 +236,7 @@ def paper_figure(figures: Sequence[Figure]) -> PaperFigure:
             grid = part.add_gridspec(len(own), count, height_ratios=own)
             for number, plot in enumerate(one["plots"]):
                 _draw(part.add_subplot(grid[divmod(number, count)]), plot, one.get("colours", {}))
+            _colour_bars(list(part.axes), one.get("colours", {}), count > 1)
             if one["legend"]:
                 part.legend(handles=list(map(_handle, one["legend"])), loc="outside lower center", ncols=2)
     return whole
