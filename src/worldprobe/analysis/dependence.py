@@ -83,7 +83,7 @@ def near_copies(
 
     anchors = points[order[:most]]
     between = torch.cdist(anchors, anchors)
-    (distance, anchor) = _nearest(points, anchors)
+    distance, anchor = _nearest(points, anchors)
 
     @cache
     def joined(radius: float) -> Tensor:

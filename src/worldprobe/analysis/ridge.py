@@ -91,8 +91,8 @@ class _Problem:
     def of(cls, X: Any, Y: Any, standardize: bool = False) -> "_Problem":
         X = as_matrix(X)
         Y = as_targets(Y, X)
-        (inputs, x_mean) = centre(X)
-        (targets, y_mean) = centre(Y)
+        inputs, x_mean = centre(X)
+        targets, y_mean = centre(Y)
         squares = sum((rows.square().sum(0) for rows in inputs.split(256)), torch.zeros_like(x_mean))
         if not (squares.sum() + targets.square().sum()) < 1e300:
             raise InputError("X or Y holds numbers too large to square in float64. Rescale them.")

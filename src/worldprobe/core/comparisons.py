@@ -82,7 +82,7 @@ def _standardised(values: Tensor, train: Tensor) -> Tensor:
 def _share_found(scan: Scan, site: SiteName, search: Any, code: Tensor, share: float, draw: torch.Generator) -> float:
     """Of a `code` (n, k), where it explains that `share` of a target, and the rest is noise."""
     states = scan._fits.activations.stream(site)
-    (train, validation, test) = scan._masks(site).values()
+    train, validation, test = scan._masks(site).values()
     if not code[test].any():  # States that never vary can hold no code, so none is missed.
         return 1
     noisy = code + math.sqrt(1 / share - 1) * torch.randn(code.shape, generator=draw)

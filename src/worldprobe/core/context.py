@@ -116,7 +116,7 @@ class Condition:
         return self._apply(dataset)[1]
 
     def _reads_like(self, other: "Condition", dataset: str) -> bool:
-        (subject, data) = self._apply(dataset)
+        subject, data = self._apply(dataset)
         theirs = other._apply(dataset)
         return theirs is not None and subject is theirs[0] and data._inputs_key == theirs[1]._inputs_key
 

@@ -206,7 +206,7 @@ class Interchange:
 
     def training_loss(self, site: SiteName) -> Callable[[Tensor, Tensor, Tensor], Tensor]:
         """The mean loss against the donors' truth, of a basis (d, r), training pairs (b,) and a donor for each."""
-        (rows, donors) = self.pairs["train"]
+        rows, donors = self.pairs["train"]
         states = self._donor_states("train", site)
         if site not in self._resumed:  # All ranks share what comes before the site. One site's is kept at a time.
             self._resumed = {site: self.subject._resumed(self.data.take(rows), Site(site, "read"))}

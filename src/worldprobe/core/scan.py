@@ -71,6 +71,10 @@ class Task:
         is_whole = self.dataset.truth[self.name].known.all()
         return self.dataset.jackknife if is_whole else self.dataset.jackknife_over(self.masks["test"])
 
+    def jackknife_within(self, tested: Tensor) -> Jackknife:
+        """The same replicates, over those test rows that the mask `tested` (n,) marks."""
+        return Jackknife(self.jackknife.kept[:, tested[self.masks["test"]]])
+
     @property
     def target(self) -> Any:
         return self.dataset.truth[self.name]
@@ -100,7 +104,7 @@ class Task:
         scored = self.scored("test", left_out)
         if torch.equal(test, scored):
             return self.target.scores(output, test, self.jackknife)
-        return self.target.scores(output, scored, Jackknife(self.jackknife.kept[:, scored[test]]))
+        return self.target.scores(output, scored, self.jackknife_within(scored))
 
 
 class _SiteResult(NamedTuple):

@@ -117,7 +117,7 @@ class Episodes(Frames):
         from worldprobe.dreamer.environments.crafter import Crafter
 
         game = Crafter()
-        (shard, within) = divmod(episode, PER_SHARD)
+        shard, within = divmod(episode, PER_SHARD)
         game.reset(derive_seed(self._seed, _purpose(shard), within))
         return torch.from_numpy(game.terrain())
 

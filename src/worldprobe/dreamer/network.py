@@ -94,7 +94,7 @@ class AgentNetwork:
     ) -> AgentOutputs | None:
         """The outputs are for the episodes' frames end to end."""
         agent = self.agent
-        (recording, noise) = batch.inputs
+        recording, noise = batch.inputs
         episode, step = batch.masks[STEPS].to(self.device).nonzero().T
 
         def see(site: str, states: Tensor, frames: Tensor) -> Tensor:

@@ -166,8 +166,8 @@ def _architecture(path: Path, found: dict[str, tuple[int, ...]], latents: int | 
 
 
 def _widths(found: dict[str, tuple[int, ...]], latents: int) -> Architecture:
-    (actions, hidden) = found["dyn/dynin2/kernel"]
-    (deter, _) = found["dyn/dynin0/kernel"]
+    actions, hidden = found["dyn/dynin2/kernel"]
+    deter, _ = found["dyn/dynin0/kernel"]
     stoch = found["dyn/obslogit/bias"][0]
     return Architecture(
         actions=actions,

@@ -110,7 +110,7 @@ class Player:
 
     def _see(self, lane: int) -> Step:
         environment = self.environments[lane]
-        (episode, actions) = self.places[lane]
+        episode, actions = self.places[lane]
         if actions:
             return environment.step(actions[-1])
         return environment.reset(derive_seed(self.seed, self.purpose, episode))

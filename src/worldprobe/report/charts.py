@@ -245,6 +245,6 @@ def heatmaps(
         plot = {"title": title, "traces": [cells], "xaxis": xaxis, "yaxis": yaxis}
         plots.append(plot | {"height": 18 * len(grid), "layers": across == "Layer"})
     shown = figure(plots, [], 250)
-    (low, high) = scale.span or (None, None)
+    low, high = scale.span or (None, None)
     colours = {"cmin": low, "cmax": high, "tickformat": ".0%" if scale.unit == "%" else "", "title": measure}
     return shown and shown | {"colours": colours}

@@ -41,7 +41,7 @@ def _dimensions(scan: ScanRows, legend: Legend, rows: Rows) -> View:
 def _by_step(scan: ScanRows, legend: Legend, rows: Rows) -> Iterator[View]:
     if not rows:
         return
-    (title, scale) = metric_of(scan.metric)
+    title, scale = metric_of(scan.metric)
     model = rows.where(condition="model")
     sites = model.distinct("site")
     shown = Rows([])

@@ -126,8 +126,8 @@ def _scatter(axes: Axes, trace: Mapping[str, Any]) -> None:
         sides = np.broadcast_to(trace["textposition"], len(x))
         for text, side, *point in zip(trace["text"], sides, x, y, strict=True):
             height, _, across = side.partition(" ")
-            (shift, horizontal) = _SIDES[across]
-            (lift, vertical) = _SIDES[height]
+            shift, horizontal = _SIDES[across]
+            lift, vertical = _SIDES[height]
             place: dict[str, Any] = {"textcoords": "offset points", "ha": horizontal, "va": vertical}
             axes.annotate(_text(text), (point[0], point[1]), (shift, lift), size=6, **place)
 

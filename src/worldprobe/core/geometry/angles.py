@@ -138,13 +138,13 @@ def _pairs(context: Context) -> Iterator[tuple[list[str], _Pair, SiteName, Tenso
 
     for name in readable:
         columns = _columns(name, scans[name].target)
-        (others, rows) = beside([name])
+        others, rows = beside([name])
         for one, other in combinations(columns, 2):
             yield [name], _Pair(one, other, others | columns), scans[name].site, rows
     for one, other in combinations(readable, 2):
         if reading[one] == reading[other] and (site := _shared_site(scans[one], scans[other])) is not None:
             own = {name: scans[name].target.encoded for name in (one, other)}
-            (others, rows) = beside([one, other])
+            others, rows = beside([one, other])
             yield [one, other], _Pair(one, other, own | others), site, rows
 
 

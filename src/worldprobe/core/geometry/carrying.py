@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from worldprobe.analysis.jackknife import Estimate, Jackknife
+from worldprobe.analysis.jackknife import Estimate
 from worldprobe.analysis.searches import RidgeSearch
 from worldprobe.analysis.streaming import Moments, Stream, in_order, only
 from worldprobe.core.scan import Task
@@ -84,16 +84,13 @@ class Carrier:
     def score(self, output: Tensor, rows: Tensor) -> Estimate:
         """On the test ones of the `rows`. All scores have the same replicates, so that their differences pair."""
         tested = self._masks["test"] & rows
-        return self.task.target.scores(output, tested, self._jackknife(tested))[None, self.metric]
+        return self.task.target.scores(output, tested, self.task.jackknife_within(tested))[None, self.metric]
 
     def column_scores(self, output: Tensor, rows: Tensor) -> list[Estimate]:
         """As `score`, for each column of a vector of numbers."""
         tested = self._masks["test"] & rows
         columns = zip(output[tested].T, self.task.target.encoded[tested].T, strict=True)
-        return [self._jackknife(tested).r2(read[:, None], true[:, None]) for read, true in columns]
-
-    def _jackknife(self, tested: Tensor) -> Jackknife:
-        return Jackknife(self.task.jackknife.kept[:, tested[self.task.masks["test"]]])
+        return [self.task.jackknife_within(tested).r2(read[:, None], true[:, None]) for read, true in columns]
 
     def size(self, probe: Any, source: Tensor, rows: Tensor) -> Estimate:
         """How far apart the classes lie along the `probe` in the `rows`, as a share of how far in its `source`.
@@ -107,7 +104,7 @@ class Carrier:
         centred = encoded[home] - encoded[home].mean(dim=0)
         expected = encoded[away] @ (torch.linalg.pinv(centred, rtol=1e-6) @ logits[home])
         expected, found = (one - one.mean(dim=0) for one in (expected, logits[away]))
-        jackknife = self._jackknife(away)
+        jackknife = self.task.jackknife_within(away)
         products, squares = jackknife.average(torch.stack([expected * found, expected.square()]).sum(dim=2).T).T
         return jackknife.estimate(products / squares)
 
@@ -137,8 +134,8 @@ class Carrier:
         """As `read`, less the mean shift from the `source`, which the training ones of the `rows` give."""
         if not self.task.target.classes:
             return (self.read(probe, rows) - self._bias(probe, rows)) * rows[:, None]
-        (home, slopes) = self._regression(source)
-        (away, _) = self._regression(rows)
+        home, slopes = self._regression(source)
+        away, _ = self._regression(rows)
         shift = (away.mean - home.mean).double() - slopes @ (away.target_mean - home.target_mean).double()
         return self.read(probe, rows, shift=shift)
 

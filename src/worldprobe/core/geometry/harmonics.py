@@ -113,7 +113,9 @@ def _search(context: Context, name: str) -> Circles:
     noise = _NOISE / len(set(data.clusters[data.validation.numpy(), 0])) ** 0.5
     least = max(0, *(merits[1] for merits in spectra)) + max(_LEAST_LEAD, noise)
     strongest = max(spectra, key=lambda merits: max(merits.values()))
-    if max(strongest.values()) <= least or max(strongest.values()) <= (least := max(least, _by_luck(scans, values))):
+    if max(strongest.values()) > least:  # Only then are the scrambled orders worth their fits.
+        least = max(least, _by_luck(scans, values))
+    if max(strongest.values()) <= least:
         return Circles()
     best = max(map(weakest_needed, spectra))
     if best <= least:

@@ -127,7 +127,7 @@ def _order(scan: Scan, values: FewValues) -> _Order:
 def _plot_frame(unseen: UnseenValues, fit: _ShapeFit, log: MeasurementLog) -> None:
     """A probe that has seen every value draws a perfect shape from any clusters, so its readings are not shown."""
     values = unseen.values
-    (rows, read, _) = fit.readings
+    rows, read, _ = fit.readings
     labels = _labels(values)[SHAPES.index(fit.shape)]
     # A probe that reads nothing gives the mean of the other values, and that alone would draw a small, perfect shape.
     if fit.readings.score.value < 0:

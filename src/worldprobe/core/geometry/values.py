@@ -107,12 +107,11 @@ def _cut_open(amounts: Tensor, period: float) -> Tensor:
 
 
 class BestReaders(NamedTuple):
-    """For each of L labellings, the site and the penalty that do best on the validation rows, by their numbers."""
+    """For each of L labellings, the scores at the site and penalty that validate best, and that site's number."""
 
     merit: Tensor
     score: Tensor  # R² on the test rows.
     site: Tensor
-    penalty: Tensor
 
 
 class UnseenReadings(NamedTuple):
@@ -177,7 +176,7 @@ class UnseenValues:
             scores.append(score)
         merit, chosen = torch.cat(merits).max(dim=0)
         score = torch.cat(scores).gather(0, chosen[None])[0]
-        return BestReaders(merit, score, chosen // len(merits[0]), chosen % len(merits[0]))
+        return BestReaders(merit, score, chosen // len(merits[0]))
 
     def tested(self, labellings: Tensor, site: SiteName) -> list[UnseenReadings]:
         """Of each of the `labellings` (L, V, k) at one `site`, with the penalty that the validation rows choose."""

@@ -145,7 +145,7 @@ def _erase_target(context: Context, name: str, loss: TaskLoss, log: MeasurementL
     erasure = _Erasing(context.model.subject, part, loss)
     found = CausalTest(context, part, erasure, chosen_step(context, name).step, places=places).outcome(log)
     edit = found.edit
-    (unedited, constant, _) = erasure.baselines["test"].nan_to_num(0, 0, 0)
+    unedited, constant, _ = erasure.baselines["test"].nan_to_num(0, 0, 0)
     here = log.under(variant="chosen", site=edit.site, dimensions=edit.rank, **position_label(edit.part.position))
     losses = {
         words: here.add("loss", found.jackknife.mean(one), name, condition=condition)

@@ -97,8 +97,8 @@ class _Game(crafter.Env):
 
 def _distance(player: Any, target: Any) -> int:
     """The player's own measure, without NumPy's overhead: each step takes it to every creature on the map."""
-    (x, y) = player.pos.tolist()
-    (other_x, other_y) = getattr(target, "pos", target).tolist()
+    x, y = player.pos.tolist()
+    other_x, other_y = getattr(target, "pos", target).tolist()
     return abs(x - other_x) + abs(y - other_y)
 
 
@@ -110,8 +110,8 @@ class _QuickView(crafter.engine.LocalView):
         self._tile = lru_cache(None)(self._draw_tile)
 
     def __call__(self, player: Any, unit: np.ndarray) -> np.ndarray:
-        (columns, rows) = self._grid.tolist()
-        (left, top) = (player.pos - self._offset).tolist()
+        columns, rows = self._grid.tolist()
+        left, top = (player.pos - self._offset).tolist()
         size = tuple(unit.tolist())
         grounds, things = (
             _window(layer, left, top, columns, rows) for layer in (self._world._mat_map, self._world._obj_map)

@@ -113,10 +113,10 @@ class Dynamics(nn.Module):
 
     def _core(self, dtype: torch.dtype) -> Callable[[Tensor, Tensor, Tensor], Tensor]:
         """The GRU step, with its weights cast once for a whole sequence."""
-        (deter_kernel, deter_bias) = self.dynin0.cast(dtype)
-        (stoch_kernel, stoch_bias) = self.dynin1.cast(dtype)
-        (hidden_kernel, hidden_bias) = self.dynhid0.cast(dtype)
-        (gate_kernel, gate_bias) = self.dyngru.cast(dtype)
+        deter_kernel, deter_bias = self.dynin0.cast(dtype)
+        stoch_kernel, stoch_bias = self.dynin1.cast(dtype)
+        hidden_kernel, hidden_bias = self.dynhid0.cast(dtype)
+        gate_kernel, gate_bias = self.dyngru.cast(dtype)
         blocks = self.shape.blocks
 
         def advance(deter: Tensor, stoch: Tensor, acted: Tensor) -> Tensor:

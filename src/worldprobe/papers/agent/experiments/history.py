@@ -57,7 +57,7 @@ def _log_all(scans: dict[str, Scan], log: MeasurementLog) -> None:
 def _coverage(context: AgentContext, log: MeasurementLog) -> None:
     dataset = context.model.dataset()
     rows = dataset.rows
-    (height, width, _) = dataset.inputs.terrain(0).shape
+    height, width, _ = dataset.inputs.terrain(0).shape
     visited = rows.drop_duplicates(["episode", "x", "y"])
     visits = torch.tensor((visited["y"] * width + visited["x"]).to_numpy()).bincount(minlength=height * width)
     log.plot_data("coverage", episodes=visits.view(height, width).tolist())

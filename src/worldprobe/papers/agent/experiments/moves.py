@@ -54,7 +54,7 @@ def _class_means(condition: Condition, site: str, classes: Tensor) -> dict[str, 
         lengths = episodes[rows].unique_consecutive(return_counts=True)[1].tolist()
         for members, state in zip(classes[rows].double().split(lengths), block.double().split(lengths), strict=True):
             members = members[2:]
-            (single, double) = (state[2:] - state[1:-1], state[2:] - state[:-2])
+            single, double = (state[2:] - state[1:-1], state[2:] - state[:-2])
             sums["means"].append(members.T @ state[2:])
             sums["changes"].append(torch.cat([members[:, :4].T @ single, members[:, 4:].T @ double]))
             counts.append(members.sum(0))

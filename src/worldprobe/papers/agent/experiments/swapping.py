@@ -31,7 +31,7 @@ def pooled(frames: Tensor) -> Tensor:
 
 def _judges(concepts: Concepts, context: AgentContext) -> dict[str, RidgeProbe]:
     recorded = context.model.dataset()
-    (truth, known) = concept_truth(context, concepts)
+    truth, known = concept_truth(context, concepts)
     rows = sample_rows(known, _JUDGES_FRAMES, context.seed, "judge").nonzero()[:, 0]
     frames = Dataset(None, {name: values[rows] for name, values in truth.items()}, split=recorded.split[rows.numpy()])
     scans = scan({"pixels": pooled(recorded.inputs.images(rows) / 255)}, frames, probe=RIDGE)

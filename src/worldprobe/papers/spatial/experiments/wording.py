@@ -93,7 +93,7 @@ def specific(context: SpatialContext) -> Evidence:
     in_words = _own_axis(context, bag, layer, bag.read("reworded").where(split="test"))
     in_words = in_words.labelled(item="other words", **labels | {"condition": bag.name})
     topic = world_of(context).topic
-    (one, other, *_) = world_of(context, context.controls["antonyms"]).relations
+    one, other, *_ = world_of(context, context.controls["antonyms"]).relations
     finding = (
         f"At layer {layer}, other words for {topic} move a sentence {spatial.value:.2f} of a step along the axes, "
         f"against {in_words.value:.2f} in a bag of embeddings, and antonyms such as {one.word} and {other.word} move "

@@ -38,7 +38,7 @@ _MEAN = "Mean"
 
 def _variants(source: SpatialView) -> dict[str, _Variant]:
     world = source.world
-    (one, _, other, *_) = [*source.relations, ""]
+    one, _, other, *_ = [*source.relations, ""]
     spelled_out = f"“{world['composite']}” against “{one}” plus “{other}”, by centred mean states."
     variants = {f"Paper, {size}-D": _Variant("paper", size, spelled_out) for size in sorted({2, 3, source.axes})}
     if diagonals := world["diagonals"]:
