@@ -215,12 +215,34 @@ def test_the_readings_name_the_choice_that_matters():
             frame = self.frame("space")
             return [[output(row, edits_of(dataset, trial, row)) for row in range(len(dataset))] for trial in trials]
 
-    found, tested = measure(Mentions(0, QUIET), "readings"), "split == 'test' and metric == 'success'"
+    found, tested = measure(Mentions(0, QUIET), "readings"), "split == 'test' and metric == 'success' and item == 'all'"
     works = "prompt == 'open' and tokens == 'every' and match == 'anywhere'"
     assert len(found(f"{tested} and condition == 'model'")) == 18
     assert found(f"{tested} and {works} and condition == 'model'").item() == 1
     assert found(f"{tested} and {works} and condition == 'random'").item() < 0.4
     assert found(f"{tested} and not ({works})").max() == 0
+
+
+def test_steering_at_every_token_names_the_relations_that_follow():
+    class Upright(Spatial):
+        """Steered at every token, it answers with the target if that is above or below, and else with no relation."""
+
+        def generate(self, dataset, trials, max_new_tokens, is_complete):
+            def output(edits):
+                if not edits or edits[0].start:
+                    return " there."
+                relation = SPACE.relations[(PLACES @ frame @ edits[0].change.vector.numpy()).argmax()]
+                return f" {relation.word}." if relation.name in ("above", "below") else " there."
+
+            frame = self.frame("space")
+            return [[output(edits_of(dataset, trial, row)) for row in range(len(dataset))] for trial in trials]
+
+    found = measure(Upright(0, QUIET), "steer_every")
+    tested = "split == 'test' and metric == 'success' and match == 'answer'"
+    steered = f"{tested} and condition == 'model'"
+    by_target = dict(zip(found(steered, "item"), found(steered), strict=True))
+    assert by_target == pytest.approx(dict.fromkeys(SPACE.names, 0) | {"above": 1, "below": 1, "all": 1 / 3})
+    assert found(f"{tested} and condition == 'unsteered'").max() == 0
 
 
 def test_steering_finds_the_layer_that_is_used_and_its_controls_fail(planted):

@@ -11,7 +11,7 @@ from worldprobe.errors import InputError
 
 _EXPERIMENTS = (
     "default, paper or all; or any of decode, inverse, orthogonal, compose, objects, wording, binding, steer, edit, "
-    "erase, and (not in the default) scenes, trace, align, readings, dose, steer100, further. "
+    "erase, and (not in the default) scenes, trace, align, readings, steer_every, dose, steer100, further. "
     "Separate them with commas."
 )
 

@@ -62,13 +62,14 @@ EXPERIMENTS = {
     "trace": _Plan(tracing.run, ("questions",), 300),
     "align": _Plan(learned_edits.run, ("told", "questions"), 680),
     "readings": _Plan(paper_readings.run, ("statements", "questions"), 2_500),
+    "steer_every": _Plan(paper_readings.run_every_token, ("statements", "questions"), 700),
     "dose": _Plan(steering.run_coefficients, ("statements", "questions"), 300),
     "steer100": _Plan(steering.run_hundred_cases, ("statements", "questions"), 400),
     "further": _Plan(
         _further_controls, ("statements", "composed", "mentions", "reworded", "questions", "retold", "scenes")
     ),
 }
-_ON_REQUEST = ("scenes", "trace", "align", "readings", "dose", "steer100", "further")
+_ON_REQUEST = ("scenes", "trace", "align", "readings", "steer_every", "dose", "steer100", "further")
 _GROUPS = {
     "default": [name for name in EXPERIMENTS if name not in _ON_REQUEST],
     "paper": ["decode", "inverse", "orthogonal", "compose", "objects", "steer"],

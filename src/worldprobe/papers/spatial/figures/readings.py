@@ -65,7 +65,7 @@ def _tested(source: SpatialView, rows: Rows) -> View:
             one["target"],
             one["steered"],
         ]
-        for one in source.exhibit("readings")
+        for one in source.exhibit("readings", experiment="readings")
     ]
     tables = [
         table("Cases that name the target", facets("success")),
@@ -86,7 +86,7 @@ def _by_strength(rows: Rows, layer: int) -> View:
 
 
 def readings_section(source: SpatialView) -> Section:
-    rows = source.measured("readings")
+    rows = source.measured("readings").where(item="all")
     by_prompt = rows.where(split="validation").each("prompt", _CHOICES["prompt"])
     panels = [
         Panel(

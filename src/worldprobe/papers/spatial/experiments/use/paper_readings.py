@@ -25,7 +25,9 @@ PROMPTS = ("examples", "question", "open")
 TOKENS = ("onward", "last", "every")
 MATCHES = ("answer", "anywhere")
 _NEW_TOKENS = 10
-_MOST_CASES = (2, 10)  # For each target: validation, test.
+# For each target.
+_MOST_VALIDATION_CASES = 2
+_MOST_TEST_CASES = 10
 
 
 class _Continuations(NamedTuple):
@@ -64,11 +66,11 @@ def _outcomes(
 
 
 def _choices(
-    context: SpatialContext, cases: pd.DataFrame, log: MeasurementLog
+    context: SpatialContext, cases: pd.DataFrame, tokens: Sequence[str], log: MeasurementLog
 ) -> dict[tuple[str, str, str], SteeringMethod]:
     """For each source, tokens and match rule, the layer and strength that do best on these validation `cases`."""
     settings = product(
-        ("paper", *CONTROLS), context.shared.layers, TOKENS, context.shared.corpus.preset.reading_strengths
+        ("paper", *CONTROLS), context.shared.layers, tokens, context.shared.corpus.preset.reading_strengths
     )
     methods = [SteeringMethod(*setting) for setting in settings]
     outcomes = _outcomes(context, cases, methods)
@@ -82,24 +84,43 @@ def _choices(
     return best
 
 
+def _add_success(cases: pd.DataFrame, hits: Tensor, log: MeasurementLog) -> None:
+    """Over all the cases, and for each target. `hits` has shape (cases,)."""
+    jackknife = over_objects(cases)
+    log.add("success", jackknife.rate(hits))
+    for target in cases["target"].unique():
+        log.add("success", jackknife.only(flags(cases["target"] == target)).rate(hits), target)
+
+
+def _test(context: SpatialContext, prompt: str, tokens: Sequence[str], test_cases: int, log: MeasurementLog) -> None:
+    """Each reading with this prompt and these `tokens` chooses its setting, and meets `test_cases` for each target."""
+    log = log.under(prompt=prompt)
+    validation_cases = min(_MOST_VALIDATION_CASES, context.shared.corpus.preset.steering_cases[0])
+    validation = _cases(context, prompt, "validation", validation_cases)
+    chosen = _choices(context, validation, tokens, log.under(split="validation"))
+    cases = _cases(context, prompt, "test", test_cases)
+    methods = list(dict.fromkeys(chosen.values()))
+    outcomes = _outcomes(context, cases, [None, *methods])
+    # Unrelated text is steered at every word, whichever tokens a reading steers.
+    damage = loss_increase(context, list({replace(method, tokens="every"): None for method in methods}))
+    for (source, steered, match), method in chosen.items():
+        here = log.under(split="test", match=match)
+        tested = here.under(**method.labels)
+        _add_success(cases, outcomes[method].hits[match], tested)
+        tested.add("damage", damage[replace(method, tokens="every")])
+        if source == "paper":
+            _add_success(cases, outcomes[None].hits[match], here.under(tokens=steered, condition="unsteered"))
+            question = cases["text"][0].splitlines()[-1]
+            target = cases["target"][0]
+            tested.plot_data("readings", question=question, target=target, steered=outcomes[method].texts[0])
+
+
 def run(context: SpatialContext, log: MeasurementLog) -> None:
-    counts = list(map(min, _MOST_CASES, context.shared.corpus.preset.steering_cases))
+    test_cases = min(_MOST_TEST_CASES, context.shared.corpus.preset.steering_cases[1])
     for prompt in PROMPTS:
-        here = log.under(prompt=prompt)
-        chosen = _choices(context, _cases(context, prompt, "validation", counts[0]), here.under(split="validation"))
-        cases = _cases(context, prompt, "test", counts[1])
-        methods = list(dict.fromkeys(chosen.values()))
-        outcomes = _outcomes(context, cases, [None, *methods])
-        jackknife = over_objects(cases)
-        # Unrelated text is steered at every word, whichever tokens a reading steers.
-        damage = loss_increase(context, list({replace(method, tokens="every"): None for method in methods}))
-        for (source, tokens, match), method in chosen.items():
-            tested = here.under(split="test", match=match, **method.labels)
-            tested.add("success", jackknife.rate(outcomes[method].hits[match]))
-            tested.add("damage", damage[replace(method, tokens="every")])
-            if source == "paper":
-                unsteered = jackknife.rate(outcomes[None].hits[match])
-                here.add("success", unsteered, split="test", match=match, tokens=tokens, condition="unsteered")
-                question = cases["text"][0].splitlines()[-1]
-                target = cases["target"][0]
-                tested.plot_data("readings", question=question, target=target, steered=outcomes[method].texts[0])
+        _test(context, prompt, TOKENS, test_cases, log)
+
+
+def run_every_token(context: SpatialContext, log: MeasurementLog) -> None:
+    """Only the reading that does best on a small model, so that a large one can afford more cases."""
+    _test(context, "examples", ["every"], context.shared.corpus.preset.steering_cases[1], log)
