@@ -10,7 +10,7 @@ from worldprobe.papers.spatial.figures.edits import edits_section, erasure_secti
 from worldprobe.papers.spatial.figures.geometry import geometry_section
 from worldprobe.papers.spatial.figures.objects import objects_section, space_section
 from worldprobe.papers.spatial.figures.published import CITATION, LLAMA_3B
-from worldprobe.papers.spatial.figures.readings import readings_section
+from worldprobe.papers.spatial.figures.readings import every_token_section, readings_section
 from worldprobe.papers.spatial.figures.scenes import scenes_section
 from worldprobe.papers.spatial.figures.steering import steering_sections
 from worldprobe.papers.spatial.figures.tracing import tracing_section
@@ -54,6 +54,7 @@ def spatial_contents(run: Run) -> Contents:
         tracing_section(source),
         *steering_sections(source),
         readings_section(source),
+        every_token_section(source),
         edits_section(source),
         erasure_section(source),
         scenes_section(source),

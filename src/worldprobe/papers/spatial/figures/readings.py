@@ -3,8 +3,8 @@
 from itertools import product
 from statistics import mean
 
-from worldprobe.papers.spatial.figures.published import STEERING
-from worldprobe.papers.spatial.figures.view import SpatialView, facet
+from worldprobe.papers.spatial.figures.published import LLAMA_3B, STEERING
+from worldprobe.papers.spatial.figures.view import CONDITIONS, SpatialView, facet, items
 from worldprobe.report.blocks import Panel, Section, View
 from worldprobe.report.charts import curves, dots
 from worldprobe.report.facets import table, word_table
@@ -16,6 +16,7 @@ _CHOICES = {
     "tokens": {"onward": "the last token onward", "last": "the last token only", "every": "every token"},
     "match": {"answer": "as the answer", "anywhere": "anywhere in the output"},
 }
+_ALL = "All targets"
 _TITLES = {"prompt": "the prompt", "tokens": "the steered tokens", "match": "where the word must stand"}
 
 
@@ -110,3 +111,50 @@ def readings_section(source: SpatialView) -> Section:
         "reading that its text allows, each beside the same controls."
     )
     return Section(["readings"], "The paper's steering, read every way", opening, panels)
+
+
+def _by_target(source: SpatialView, rows: Rows) -> View:
+    published = {LLAMA_3B.series(): {_ALL if item == "all" else item: mark for item, mark in STEERING.items()}}
+    success = [
+        facet(
+            f"The word {words}",
+            SHARE,
+            items(rows.where(match=match, metric="success"), _ALL),
+            paper=source.if_papers(published),
+        )
+        for match, words in _CHOICES["match"].items()
+    ]
+    settings = [
+        [
+            CONDITIONS[one["condition"]].name,
+            _words(one, "match"),
+            f"layer {one['site']}, strength {one['strength']:g}",
+            f"{one['value']:.2f}",
+        ]
+        for one in rows.where(metric="damage")
+    ]
+    tables = [
+        table("Cases that name the target", success),
+        word_table(
+            "The settings that validation objects chose",
+            ["Direction", "The word counts", "Setting", "Damage, in extra nats per token"],
+            settings,
+        ),
+    ]
+    return View(dots(success, 2), tables)
+
+
+def every_token_section(source: SpatialView) -> Section:
+    rows = source.measured("steer_every").where(split="test")
+    panel = Panel(
+        "steer-every",
+        "Success by target",
+        "Each dot is the share of test cases that name the target. The answer word's own direction shows how much is "
+        "possible by merely raising that word's odds.",
+        [_by_target(source, rows)] if rows else [],
+    )
+    opening = (
+        "The paper's direction for a relation is added at every token of a question that follows worked examples. "
+        "Of all the ways to read the paper's text, this one steers a small model best."
+    )
+    return Section(["steer_every"], "The paper's steering, at every token", opening, [panel])
