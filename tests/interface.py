@@ -1,7 +1,10 @@
-"""The public interface as lines of text. `python -m tests.interface` prints them."""
+"""The interface that the manual shows, as lines of text. `python -m tests.interface` prints them."""
 
 import inspect
+import re
 from dataclasses import fields, is_dataclass
+from functools import cache
+from pathlib import Path
 
 from typer.main import get_command
 
@@ -22,14 +25,33 @@ def _arguments(name, function):
             yield f"{name}({one.name}{default})" + f" at {place}" * (one.kind != one.KEYWORD_ONLY)
 
 
+@cache
+def words_in_code():
+    """For each page of the manual, the words in its code blocks and between its backticks."""
+    pages = [page for page in (Path(__file__).parents[1] / "docs").glob("*.md") if page.name != "development.md"]
+    code = (re.findall(r"```.*?```|`[^`]+`", page.read_text(encoding="utf-8"), re.DOTALL) for page in pages)
+    return [set(re.findall(r"--[\w-]+|\w+", " ".join(pieces))) for pieces in code]
+
+
+def _is_shown(kind, member):
+    """The API page shows a member that has a docstring or is in its class's. Another page must name its class too."""
+    found = getattr(kind, member, None)
+    is_code = inspect.isroutine(found) or inspect.isdatadescriptor(found) or hasattr(found, "func")
+    if (is_code and found.__doc__) or re.search(rf"[`.]{member}\b|^ +{member}:", kind.__doc__ or "", re.MULTILINE):
+        return True
+    return any({kind.__name__, member} <= words for words in words_in_code())
+
+
 def _members(name, kind):
     ours = [base for base in kind.__mro__ if base.__module__.startswith("worldprobe")]
     if ours and name not in _MADE_BY_US and not issubclass(kind, Exception):
         yield from _arguments(name, kind)
-    members = {member for base in ours for member in vars(base)}
+    members = {member for base in ours for member in [*vars(base), *inspect.get_annotations(base)]}
     members |= {field.name for field in fields(kind)} if is_dataclass(kind) else set()
+    members |= {member for base in ours for member in re.findall(r"self\.(\w+)(?::.*)? = ", inspect.getsource(base))}
     for member in sorted(members):
-        if not member.startswith(("_", "set_")):  # scikit-learn adds set_fit_request and its kin.
+        # scikit-learn adds set_fit_request and its kin.
+        if not member.startswith(("_", "set_")) and _is_shown(kind, member):
             yield f"{name}.{member}"
             if inspect.isfunction(method := getattr(kind, member, None)):
                 yield from _arguments(f"{name}.{member}", method)
