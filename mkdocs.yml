@@ -61,7 +61,6 @@ nav:
       - encoders.md
       - pictures.md
       - encoder-decoders.md
-      - studies.md
       - spatial.md
       - relations.md
       - dreamer.md
@@ -71,6 +70,10 @@ nav:
       - devices.md
       - sweeps.md
       - troubleshooting.md
+  - Writing a study:
+      - studies.md
+      - study-experiments.md
+      - study-subjects.md
   - Explanations:
       - claims.md
       - controls.md
