@@ -74,6 +74,7 @@ nav:
       - studies.md
       - study-experiments.md
       - study-subjects.md
+      - api-studies.md
   - Explanations:
       - claims.md
       - controls.md

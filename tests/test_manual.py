@@ -84,6 +84,7 @@ def test_from_capture_to_steering(tiny_folder, tmp_path, monkeypatch):
         "README.md",
         *(f"docs/{name}.md" for name in ("capture", "examine", "interventions")),
         *(f"docs/{name}.md" for name in ("probes", "saved-probes", "spatial", "studies")),
+        *(f"docs/{name}.md" for name in ("study-experiments", "study-subjects")),
         thorough("docs/dynamics.md"),
         thorough("docs/environments.md"),
         thorough("docs/geometry.md"),
