@@ -5,7 +5,7 @@ from scipy.linalg import subspace_angles
 
 from worldprobe.analysis.circles import decode_angles, encode_angles, lattice_size, repeats_a_turn
 from worldprobe.analysis.geometry import principal_cosines
-from worldprobe.analysis.unseen_values import r2_of_labellings, unseen_value_readers
+from worldprobe.analysis.unseen_values import r2_of_labellings, value_readers
 
 
 @pytest.mark.parametrize("harmonics", [(1,), (4, 5), (13, 16, 21)])
@@ -31,7 +31,7 @@ def test_each_value_is_read_as_by_a_ridge_that_was_fitted_without_its_label(widt
     value = torch.cat([torch.arange(6).repeat(8), torch.zeros(5, dtype=torch.long)])
     states = torch.randn(7, width)[value] + 0.5 * torch.randn(len(value), width) + 3
     labels, queries = torch.randn(7, 2, dtype=torch.float64), torch.randn(7, width) + 3
-    (readers,) = unseen_value_readers(states, value, 7, [(queries, torch.arange(7))])
+    readers = value_readers(states, value, 7, [queries])[0].without_own(torch.arange(7))
 
     X = states.double().numpy()
     alpha = 0.1 * len(X) * X.var(axis=0).mean()  # The sixth penalty.

@@ -98,3 +98,22 @@ def test_inputs_of_any_form_are_split_and_taken_by_row(form):
     assert data.split[:30].tolist() == data.split[30:].tolist()
     part = data.take([7, 3]).inputs
     assert np.asarray(part["x"] if isinstance(part, dict) else part).tolist() == [[7], [3]]
+
+
+@pytest.mark.parametrize(("name", "options"), [("time", {}), ("year", {"spans": {"year": [(0, 1)] * 3}})])
+def test_a_target_of_the_wrong_length_is_refused_whatever_else_has_its_name(name, options):
+    with pytest.raises(wp.InputError, match=f"inputs has 3, {name} has 2"):
+        wp.Dataset(["a", "b", "c"], {name: [1.0, 2.0]}, **options)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [{"seed": 1}, {"groups": np.arange(60) // 3}, {"blocks": 5}, {"inputs": np.arange(60) // 2}, {"at": "mean"}],
+)
+def test_a_changed_copy_does_not_depend_on_what_was_worked_out_before(change):
+    def derived(data):
+        return data.clusters.tolist(), data.split.tolist(), data.test.tolist(), data.jackknife.kept.tolist(), data.key
+
+    used, fresh = (wp.Dataset(np.arange(60)) for _ in range(2))
+    before = derived(used)
+    assert derived(used.replace(**change)) == derived(fresh.replace(**change)) != before

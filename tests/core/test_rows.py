@@ -9,6 +9,7 @@ from torch import nn
 
 import worldprobe as wp
 from tests import awkward
+from worldprobe.core.scan import fit_at
 
 
 def scan_of(states, y):
@@ -17,7 +18,7 @@ def scan_of(states, y):
 
 def test_a_sparse_code_keeps_its_rows_and_loses_only_the_corrupt_ones():
     subject, y, _ = awkward.sparse_code(np.random.default_rng(0), corrupt=9)
-    left_out = scan_of(subject.states, y)._at(None).left_out
+    left_out = fit_at(scan_of(subject.states, y)).left_out
     assert torch.equal(left_out, subject.states.norm(dim=1) > 1e3)
 
 
@@ -32,7 +33,7 @@ def test_rows_with_a_huge_unit_stay_if_a_probe_can_read_them():
 def test_extreme_targets_stay_where_the_states_show_their_cause():
     subject, y, _ = awkward.rare_jump(np.random.default_rng(0))
     y[:5] = -999
-    assert scan_of(subject.states, y)._at(None).left_out.nonzero()[:, 0].tolist() == [0, 1, 2, 3, 4]
+    assert fit_at(scan_of(subject.states, y)).left_out.nonzero()[:, 0].tolist() == [0, 1, 2, 3, 4]
 
 
 def test_a_jump_in_a_few_rows_is_not_linear():

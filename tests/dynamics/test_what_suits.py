@@ -9,6 +9,7 @@ import worldprobe as wp
 from tests.marks import thorough_except
 from tests.zoo.moving import STEPS, Summing
 from tests.zoo.recurrent import KEEPING, UNITS, Fused, Loop, per_step, squared_error, walk
+from worldprobe.core.standard.study import examine_study
 
 COUNT = 400
 LOSS = squared_error("position")
@@ -250,3 +251,12 @@ def test_an_experiment_of_ones_own_may_have_the_name_of_a_standard_one(tmp_path)
     results = wp.examine(Loop(nn.Identity()), *summed(), further=further, twins=1, experiments="match", out=tmp_path)
     assert results.measurements["metric"].tolist() == ["mine"]
     assert "one of your own has taken" in results.verdicts["position_coherent"]["sentence"]
+
+
+@pytest.mark.parametrize(
+    ("experiment", "needed"), [("splice", "a loss"), ("erase", "a loss"), ("drive", "a `transition`")]
+)
+def test_an_experiment_that_lacks_an_argument_says_which(experiment, needed):
+    study = examine_study("sums", wp.Dataset(*summed()), controls={}, tests_dynamics=True)
+    with pytest.raises(wp.InputError, match=f"The experiment {experiment} needs {needed}, given to wp.examine"):
+        study.choose(experiment)

@@ -4,6 +4,7 @@ A probe reads any slow target from any slow states, and any labels from things t
 dependence is found, the null must have it too. A surrogate is an order (n,): row i takes the labels of row order[i].
 """
 
+import math
 from functools import cache
 
 import numpy as np
@@ -42,7 +43,7 @@ def is_serial(target: Tensor, states: Tensor, clusters: Tensor) -> bool:
     states = _run_means(states.double(), runs)
     beyond = states - target @ (torch.linalg.pinv(target, rtol=1e-6) @ states)
     # A slow drift under much noise shows only in the means of many rows.
-    blocks = torch.arange(len(target)) // -(-len(target) // _COARSE_BLOCKS)
+    blocks = torch.arange(len(target)) // math.ceil(len(target) / _COARSE_BLOCKS)
     return all(
         max(_serial_evidence(values), _serial_evidence(_run_means(values, blocks))) > 2.5 for values in (target, beyond)
     )

@@ -39,7 +39,8 @@ class RidgeEstimator(MultiOutputMixin, RegressorMixin, BaseEstimator):
         """Fit `y` (n,) or (n, k) from `X` (n, d). The penalty is chosen by leaving out whole `groups` (n,)."""
         X, y = validate_data(self, _plain(X), _plain(y), multi_output=True, y_numeric=True)
         self.probe_ = fit_ridge(X, y, self.alphas, groups, standardize=self.standardize)
-        self.coef_, self.intercept_ = self.probe_.weights.numpy().T, self.probe_.bias.numpy()[()]
+        self.coef_ = self.probe_.weights.numpy().T
+        self.intercept_ = self.probe_.bias.numpy()[()]
         self.alpha_ = self.probe_.alpha
         return self
 

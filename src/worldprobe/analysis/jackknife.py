@@ -71,19 +71,17 @@ class Estimate:
             spread = self.value * (1 - self.value)
             independent_rows = spread / error**2 if error > 1e-9 else self.clusters
             return wilson(self.value, min(self.rows, independent_rows), tail)
-        reach = math.hypot(error, math.sqrt(_UNSEEN_CASES) * self.resolution) * float(
-            stdtrit(self.clusters - 1, 1 - tail)
-        )
+        quantile = float(stdtrit(self.clusters - 1, 1 - tail))
+        reach = math.hypot(error, math.sqrt(_UNSEEN_CASES) * self.resolution) * quantile
         return self.value - reach, self.value + reach
 
     def __sub__(self, other: "Estimate | float") -> "Estimate":
-        if isinstance(other, Estimate) and len(other.replicates) != len(self.replicates):
-            raise InputError("The two estimates leave out different clusters. Make both with the same Jackknife.")
         if not isinstance(other, Estimate):
             return Estimate(self.replicates - other, self.rows, resolution=self.resolution)
-        return Estimate(
-            self.replicates - other.replicates, self.rows, resolution=max(self.resolution, other.resolution)
-        )
+        if len(other.replicates) != len(self.replicates):
+            raise InputError("The two estimates leave out different clusters. Make both with the same Jackknife.")
+        resolution = max(self.resolution, other.resolution)
+        return Estimate(self.replicates - other.replicates, self.rows, resolution=resolution)
 
     def __mul__(self, factor: float) -> "Estimate":
         return Estimate(self.replicates * factor, self.rows, resolution=self.resolution * abs(factor))
@@ -173,6 +171,15 @@ class Jackknife:
         """`states` (n, d) and `labels` (n,) to (1 + J, classes, d)."""
         members = [labels == label for label in range(classes)]
         return torch.stack([Jackknife(self.kept[:, rows]).average(states[rows]) for rows in members], dim=1)
+
+
+def at_rows(jackknife: Jackknife, over: Tensor, rows: Tensor) -> Jackknife:
+    """The replicates of a `jackknife` over the rows that the mask `over` (n,) marks, for some of those rows alone.
+
+    `rows` (m,) are their numbers among all n rows, and may repeat.
+    """
+    column = over.cumsum(dim=0) - 1
+    return Jackknife(jackknife.kept[:, column[rows]])
 
 
 def jackknife_weights(states: Tensor, targets: Tensor, alpha: float, jackknife: Jackknife) -> Tensor:

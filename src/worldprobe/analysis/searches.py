@@ -1,5 +1,6 @@
 """The probes that a scan fits: each is trained on the training rows, and tuned on the validation rows."""
 
+import math
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -69,9 +70,6 @@ class RidgeSearch:
     slack: float = 0
     name = "ridge"
     shares_work = True  # One decomposition serves any number of targets.
-
-    def _for_classes(self, classes: int) -> "RidgeSearch | LogisticSearch":
-        return LogisticSearch(classes, self) if self.logistic else self
 
     @fitted_on_device
     def fit(self, states: Stream, train: Tensor, validation: Tensor, targets: Mapping[K, Tensor]) -> dict[K, Fitted]:
@@ -193,7 +191,7 @@ class MLPSearch:
     def fit(self, states: Stream, train: Tensor, validation: Tensor, targets: Mapping[K, Tensor]) -> dict[K, Fitted]:
         """As in `RidgeSearch`."""
         scale = robust_scaler(states, train) if self.robust else None
-        passes = -(-_FEWEST_EPOCH_ROWS // int(train.sum())) if self.robust else 1
+        passes = math.ceil(_FEWEST_EPOCH_ROWS / int(train.sum())) if self.robust else 1
 
         def scaled(chosen: Tensor, passes: int = 1) -> Stream:
             def blocks() -> Iterator[tuple[Tensor, Tensor]]:
@@ -228,9 +226,6 @@ class NonlinearSearch:
     linear: Any = RidgeSearch()
     name = "nonlinear"
     shares_work = False
-
-    def _for_classes(self, classes: int) -> "NonlinearSearch":
-        return replace(self, linear=self.linear._for_classes(classes))
 
     @fitted_on_device
     def fit(self, states: Stream, train: Tensor, validation: Tensor, targets: Mapping[K, Tensor]) -> dict[K, Fitted]:
@@ -273,6 +268,13 @@ class NonlinearSearch:
                 added = helpful(parts, (targets[name] - in_order(states, len(train), [tuned.predict])[0]).float())
             fitted[name] = Fitted(_Sum(linear, added), _Sum(tuned, added))
         return fitted
+
+
+def for_classes(search: Any, classes: int) -> Any:
+    """The search for a target of so many `classes`, in which logistic regression takes the place of ridge."""
+    if isinstance(search, NonlinearSearch):
+        return replace(search, linear=for_classes(search.linear, classes))
+    return LogisticSearch(classes, search) if isinstance(search, RidgeSearch) and search.logistic else search
 
 
 def _column_errors(X: Tensor, wanted: Tensor, fit: KernelFit | QuadraticFit) -> Tensor:

@@ -50,7 +50,8 @@ class DenseLayers:
         size = sum((inputs + 1) * outputs for inputs, outputs in pairwise(widths))
         self.parameters = torch.zeros(size, dtype=torch.float32, device=device)
         self.gradient = torch.zeros_like(self.parameters)
-        self._layers, self._gradients = self._views(self.parameters), self._views(self.gradient)
+        self._layers = self._views(self.parameters)
+        self._gradients = self._views(self.gradient)
 
     def _views(self, vector: Tensor) -> list[tuple[Tensor, Tensor]]:
         """Each layer's weights (outputs, inputs) and bias (outputs,)."""

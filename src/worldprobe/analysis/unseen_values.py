@@ -9,6 +9,7 @@ A reading is linear in the labels, so one fit serves any labelling of the values
 """
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -17,34 +18,58 @@ from worldprobe.analysis.neighbours import set_means
 from worldprobe.machine.fitting import fitted_on_device, in_float64
 
 # For each row, as shares of a unit's mean variance.
-_PENALTIES = (1e-8, 1e-6, 1e-4, 1e-3, 1e-2, 1e-1, 1, 10, 100, 1_000)
+PENALTIES = (1e-8, 1e-6, 1e-4, 1e-3, 1e-2, 1e-1, 1, 10, 100, 1_000)
 _MOST_SCATTERED_ROWS = 1_024
 
 
-@fitted_on_device
-def unseen_value_readers(
-    states: Tensor, value: Tensor, count: int, queries: Sequence[tuple[Tensor, Tensor]]
-) -> list[Tensor]:
-    """Fit on the `states` (m, d), whose rows have a `value` (m,) below `count`, and read each of the `queries`.
+@dataclass(frozen=True, eq=False)
+class ValueReaders:
+    """How q rows are read by a ridge whose training rows have the s values `seen` (s,), out of `count` values in all.
 
-    Those are further states (q, d) with their values (q,). Each gets readers (penalties, q, count), and for labels
-    (count, k), `readers @ labels` is what is read. A row gives no weight to its own value.
+    Both methods return readers (penalties, q, count). For labels (count, k), `readers @ labels` is what is read.
     """
-    ridge = _ValueRidge(in_float64(states), value, count)
-    return [ridge.readers(in_float64(rows), own) for rows, own in queries]
+
+    weights: Tensor  # (penalties, q, s): how much each seen value's label counts in each row's reading.
+    inverse: Tensor  # (penalties, s, s): of the kernel system, without the bias's row and column.
+    seen: Tensor
+    count: int
+
+    def knowing_all(self) -> Tensor:
+        """The readers of the ridge that was fitted to every value."""
+        return self._for_every_value(self.weights)
+
+    def without_own(self, value: Tensor) -> Tensor:
+        """The readers in which each row gives no weight to its own `value` (q,), as if the fit had lacked that one."""
+        rows, own = (value[:, None] == self.seen).nonzero().T
+        weights = self.weights.clone()
+        weights[:, rows] -= (weights[:, rows, own] / self.inverse[:, own, own])[:, :, None] * self.inverse[:, own]
+        return self._for_every_value(weights)
+
+    def _for_every_value(self, weights: Tensor) -> Tensor:
+        return weights.new_zeros(*weights.shape[:2], self.count).index_copy_(2, self.seen.to(weights.device), weights)
+
+
+@fitted_on_device
+def value_readers(states: Tensor, value: Tensor, count: int, queries: Sequence[Tensor]) -> list[ValueReaders]:
+    """Fits on `states` (m, d) that each have a `value` (m,) below `count`, and reads each of the `queries` (q, d)."""
+    ridge = _ValueRidge(in_float64(states), value)
+    return [ValueReaders(ridge.weights(in_float64(rows)), ridge.inverse[:, :-1], ridge.seen, count) for rows in queries]
 
 
 class _ValueRidge:
-    def __init__(self, states: Tensor, value: Tensor, count: int) -> None:
-        self._count = count
+    def __init__(self, states: Tensor, value: Tensor) -> None:
         self._centre = states.mean(dim=0)
         centred = states - self._centre
-        self._seen, member, sizes = value.unique(return_inverse=True, return_counts=True)
+        self.seen, member, sizes = value.unique(return_inverse=True, return_counts=True)
         member = member.to(states.device)
-        self._noise = 1 / in_float64(sizes)
         self._means = set_means(centred, member)
-        self._alphas = states.new_tensor(_PENALTIES) * len(states) * centred.square().mean().clamp_min(1e-30)
+        self._alphas = states.new_tensor(PENALTIES) * len(states) * centred.square().mean().clamp_min(1e-30)
         self._axes, self._scatter = _scatter_axes(centred - self._means[member])
+        noise = 1 / in_float64(sizes)
+        # The last row and column stand for the bias, which has no penalty.
+        system = torch.nn.functional.pad(self._kernels(self._means) + noise.diag(), (0, 1, 0, 1), value=1)
+        system[:, -1, -1] = 0
+        self.inverse = torch.linalg.inv(system)[:, :, :-1]
 
     def _kernels(self, centred: Tensor) -> Tensor:
         """(penalties, m, seen), between the `centred` states (m, d) and the means."""
@@ -52,15 +77,9 @@ class _ValueRidge:
         within = (centred @ self._axes) @ (damped[:, :, None] * (self._means @ self._axes).T)
         return (centred @ self._means.T - within) / self._alphas[:, None, None]
 
-    def readers(self, states: Tensor, value: Tensor) -> Tensor:
-        # The last row and column stand for the bias, which has no penalty.
-        system = torch.nn.functional.pad(self._kernels(self._means) + self._noise.diag(), (0, 1, 0, 1), value=1)
-        system[:, -1, -1] = 0
-        inverse = torch.linalg.inv(system)[:, :, :-1]
-        weights = torch.nn.functional.pad(self._kernels(states - self._centre), (0, 1), value=1) @ inverse
-        rows, own = (value[:, None] == self._seen).nonzero().T
-        weights[:, rows] -= (weights[:, rows, own] / inverse[:, own, own])[:, :, None] * inverse[:, own]
-        return weights.new_zeros(*weights.shape[:2], self._count).index_copy_(2, self._seen.to(weights.device), weights)
+    def weights(self, states: Tensor) -> Tensor:
+        """The weight (penalties, q, seen) of each seen value's label in the reading of each of the `states` (q, d)."""
+        return torch.nn.functional.pad(self._kernels(states - self._centre), (0, 1), value=1) @ self.inverse
 
 
 def _scatter_axes(residuals: Tensor) -> tuple[Tensor, Tensor]:

@@ -2,7 +2,7 @@
 
 import logging
 import weakref
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import product
@@ -13,7 +13,7 @@ from torch import Tensor
 
 from worldprobe.core.dataset import Dataset
 from worldprobe.core.subject import Subject
-from worldprobe.core.targets import Target
+from worldprobe.core.targets import Target, plain_values
 from worldprobe.core.templates import Template, slot_text
 from worldprobe.errors import InputError, as_list, listed
 
@@ -49,22 +49,8 @@ class _Truth(Mapping[str, Any]):
         return len(self._values)
 
 
-def _plain_values(target: Target, values: Tensor) -> list[Hashable]:
-    """For each row of `values` (b, ...): its class, its number, or a tuple of those. A missing one is None."""
-
-    def plain(value: Any) -> Any:
-        if value != value or (target._is_coded and value < 0):
-            return None
-        if target._is_coded:
-            return target.classes[int(value)]
-        return int(value) if isinstance(value, float) and value.is_integer() else value
-
-    rows = [tuple(map(plain, row)) for row in values.reshape(len(values), -1).tolist()]
-    return [row[0] if len(row) == 1 else row for row in rows]
-
-
 def _plain_rows(targets: Mapping[str, Target], truth: Mapping[str, Tensor]) -> list[dict[str, Any]]:
-    columns = [_plain_values(target, truth[name]) for name, target in targets.items()]
+    columns = [plain_values(target, truth[name]) for name, target in targets.items()]
     return [dict(zip(targets, row, strict=True)) for row in zip(*columns, strict=True)]
 
 

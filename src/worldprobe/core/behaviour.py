@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from worldprobe.analysis.seeds import generator_for
-from worldprobe.core.context import Context
+from worldprobe.core.context import Context, applied, study_examples, study_of
 from worldprobe.core.controls import Control
 from worldprobe.core.dataset import Dataset
 from worldprobe.core.fingerprints import content_key, is_packaged
@@ -24,7 +24,7 @@ _MOST_NUMBERS, _PROJECTIONS = 2**18, 3
 def outputs_key(context: Context) -> str | None:
     """For the model's outputs on some examples, if it has any."""
     subject = context.model.subject
-    examples = _examples(context)
+    examples = study_examples(context)
     if not has_run(subject):
         return None
     try:
@@ -41,12 +41,12 @@ def controls_key(context: Context, datasets: Sequence[str]) -> str:
     is_ours = is_packaged(context.model.subject) and is_packaged(context.model.subject.read)
     parts: list[Any] = []
     for control in context.controls.values():
-        given = control._control
+        given = study_of(context).controls[control.name]
         function = given.function if isinstance(given, Control) else given
         if is_ours and is_packaged(function):
             continue
         for name in datasets:
-            if (controlled := control._apply(name)) is not None:
+            if (controlled := applied(control, name)) is not None:
                 subject, data = controlled
                 states = [_rounded(rows) for rows in subject.sample(data).values()]
                 parts.append([control.name, name, data.key, content_key(data.permutation), states])
@@ -61,7 +61,7 @@ def loss_key(context: Context, function: Loss) -> str:
 def _loss_key(context: Context, function: Loss) -> str:
     loss = task_loss(context, function)
     subject = context.model.subject
-    examples = _examples(context)
+    examples = study_examples(context)
     parts = []
     with torch.no_grad():
         for rows in _batches(subject, examples, _SCORED_EXAMPLES):
@@ -69,10 +69,6 @@ def _loss_key(context: Context, function: Loss) -> str:
             exchanged = [loss.exchanged_loss(outputs, rows, target) for target in examples.truth]
             parts.append(torch.stack([loss.true_loss(outputs, rows), *exchanged]))
     return digest([_rounded(losses) for losses in torch.cat(parts, dim=1)])
-
-
-def _examples(context: Context) -> Dataset:
-    return context._study._examples or context.dataset(context.first_dataset)
 
 
 def _batches(subject: Subject, examples: Dataset, count: int) -> list[Tensor]:

@@ -10,7 +10,7 @@ import numpy as np
 from scipy.special import ndtri, stdtrit
 
 from worldprobe.analysis.jackknife import Estimate, mean_of
-from worldprobe.core.log import MeasurementLog, finite
+from worldprobe.core.log import MeasurementLog, finite, row_of
 from worldprobe.errors import InputError, with_options
 
 Verdict = dict[str, Any]
@@ -70,28 +70,42 @@ class Contrast:
 
     @property
     def bounds(self) -> tuple[float, float]:
-        """Of the effect."""
-        low, high = self.effect.bounds(self.tail)
+        """The lower and the upper bound of the `effect`. Each is one-sided, with the probability `tail` beyond it.
+
+        Without `draws` they are the effect's own jackknife bounds. With m draws, let L be the score's lead over their
+        weighted mean, w the distance from L to its own lower bound, and d their weighted standard deviation. Then
+
+            lower bound = L - sqrt(w^2 + (q d)^2 (1 + 1 / m)), and at most the effect itself.
+
+        q is Student's quantile at 1 - `tail` / 2. With a `spread`, q is the normal quantile, and d is the greater of
+        that spread and the draws' range, weighted. The upper bound stays the effect's own, since one draw that does as
+        well refutes a claim about `any_draw`. Against their mean, 1 / m takes the place of 1 + 1 / m, and the upper
+        bound lies as far above L.
+        """
+        own_low, own_high = self.effect.bounds(self.tail)
         if not self.draws:
-            return low, high
-        values = np.array([draw.value for draw in self.draws])
-        count = len(self.draws)
-        level = 1 - self.tail / 2  # Stricter, since the bound is looked at again after each further draw.
-        if self.spread is None:
-            scatter = self.weight * values.std(ddof=1) * stdtrit(count - 1, level)
-        else:
-            scatter = self.weight * max(self.spread, np.ptp(values)) * ndtri(level)
+            return own_low, own_high
         lead = self.score - mean_of(self.draws) * self.weight
-        reach = math.hypot(lead.value - lead.bounds(self.tail)[0], scatter * math.sqrt(self.any_draw + 1 / count))
-        # One draw that does as well is enough to show that some draw can.
-        return min(lead.value - reach, self.effect.value), high if self.any_draw else lead.value + reach
+        sampling_reach = lead.value - lead.bounds(self.tail)[0]
+        reach = math.hypot(sampling_reach, self._reach_of_the_draws)
+        low = min(lead.value - reach, self.effect.value)
+        return low, own_high if self.any_draw else lead.value + reach
 
     @property
-    def _hangs_on_draws(self) -> bool:
-        """Whether it is inconclusive, and many more draws like these would settle it."""
-        if not self.draws or self.verdict != "inconclusive":
-            return False
-        return replace(self, draws=[*self.draws] * 100, spread=None).verdict != "inconclusive"
+    def _reach_of_the_draws(self) -> float:
+        """How far above the mean of the `draws` a further draw may lie, or without `any_draw` their true mean."""
+        values = np.array([draw.value for draw in self.draws])
+        count = len(self.draws)
+        level = 1 - self.tail / 2  # It is stricter, since the bound is looked at again after each further draw.
+        if self.spread is None:
+            deviation = values.std(ddof=1)
+            quantile = stdtrit(count - 1, level)
+        else:
+            deviation = max(self.spread, np.ptp(values))
+            quantile = ndtri(level)
+        # The mean of the draws has 1 / count of the variance of one draw, and a further draw adds all of its own.
+        variances = 1 + 1 / count if self.any_draw else 1 / count
+        return self.weight * deviation * quantile * math.sqrt(variances)
 
     @property
     def verdict(self) -> str:
@@ -100,6 +114,13 @@ class Contrast:
         if self.obstacle or not (low > self.smallest or high < self.smallest):
             return "inconclusive"
         return "supported" if low > self.smallest else "not supported"
+
+
+def hangs_on_draws(contrast: Contrast) -> bool:
+    """Whether the `contrast` is inconclusive, and many more draws like its own would settle it."""
+    if not contrast.draws or contrast.verdict != "inconclusive":
+        return False
+    return replace(contrast, draws=[*contrast.draws] * 100, spread=None).verdict != "inconclusive"
 
 
 @dataclass(frozen=True)
@@ -173,9 +194,9 @@ def judge(title: str, claim: Claim, evidence: Evidence, log: MeasurementLog, clu
     verdict |= {"position": evidence.position} | ({"steps": list(evidence.steps)} if evidence.steps else {})
     if obstacle := _too_little_data(deciding.effect, clusters) or evidence.obstacle or deciding.obstacle:
         verdict |= {"verdict": "inconclusive", "sentence": f"{evidence.finding}, but {obstacle}."}
-        verdict |= {"obstacle": str(obstacle)} | (
-            {"check": obstacle.check} if isinstance(obstacle, FailedCheck) else {}
-        )
+        verdict["obstacle"] = str(obstacle)
+        if isinstance(obstacle, FailedCheck):
+            verdict["check"] = obstacle.check
     elif deciding.verdict == "inconclusive":
         verdict["sentence"] += f" {_why_it_is_open(deciding)}."
     if evidence.positive_control:
@@ -194,12 +215,14 @@ def _numbers_behind(title: str, evidence: Evidence, log: MeasurementLog) -> Verd
     measurements: list[dict[str, Any]] = []
     figures: dict[Any, dict[str, Any]] = {}
 
-    def add(name: str, term: Estimate | float, condition: str, source: str, metric: str | None) -> Any:
-        row: Mapping[str, Any] = {"value": finite(term)} if not isinstance(term, Estimate) else {}
+    def add(name: str, term: Estimate | float, condition: str, source: str, metric: str | None) -> dict[str, Any]:
         if isinstance(term, Estimate):
-            row = _measurement(term, term.labels or {"condition": condition, "item": title, "source": source}, log)
-            measurements.extend([] if row in measurements else [dict(row)])
+            row = row_of(log, term, term.labels or {"condition": condition, "item": title, "source": source})
+            if row not in measurements:
+                measurements.append(dict(row))
             metric = term.labels.get("metric", metric)
+        else:
+            row = {"value": finite(term)}
         figure = {label: row.get(label) for label in _IN_A_FIGURE} | {"name": name, "metric": metric}
         # One number can stand in several contrasts. A control may also be as good as the model, to the last digit.
         place = (*(figure[label] for label in ("value", "metric", "site", "probe")), figure["condition"] or name)
@@ -229,10 +252,10 @@ def _worst(contrasts: Sequence[Contrast]) -> Contrast:
 
 def _why_it_is_open(contrast: Contrast) -> str:
     """It names no amount of data that would settle it, since that turns on the true effect, which is not known."""
-    if contrast._hangs_on_draws or (contrast.draws and replace(contrast, draws=()).verdict != "inconclusive"):
+    if hangs_on_draws(contrast) or (contrast.draws and replace(contrast, draws=()).verdict != "inconclusive"):
         if len(contrast.draws) == 1:
             return "One untrained network is too few for so small a difference, since another draw might change it"
-        more = ". More of them could settle it" if contrast._hangs_on_draws else ""
+        more = ". More of them could settle it" if hangs_on_draws(contrast) else ""
         least, most = (pick(draw.value for draw in contrast.draws) for pick in (min, max))
         return f"The draws score from {least:z.3f} to {most:z.3f}, which leaves it open{more}"
     low, high = contrast.bounds
@@ -247,18 +270,6 @@ def _record(contrast: Contrast) -> Verdict:
     figures = {"effect": finite(contrast.effect.value), "low": finite(low), "high": finite(high)}
     bar = {"comparator": contrast.comparator, "smallest": float(contrast.smallest)}
     return {"verdict": contrast.verdict, **figures, **bar}
-
-
-def _measurement(term: Estimate, labels: Mapping[str, Any], log: MeasurementLog) -> dict[str, Any]:
-    """The row of the table that is this very estimate. One that the experiment has not logged goes under "claims"."""
-    apart = {"metric": "score", **labels, "experiment": "claims", "variant": log.labels["experiment"]}
-    figures = {"value": finite(term.value), "n": term.rows}
-    for wanted in ({**labels, **figures}, apart | figures):
-        for row in log._findings.measurements:
-            if all(row.get(name) == value for name, value in wanted.items()):
-                return row
-    log.add(estimate=term, **apart)
-    return log._findings.measurements[-1]
 
 
 def _too_little_data(effect: Estimate, clusters: str) -> str | None:
@@ -280,9 +291,8 @@ def with_positive_controls(claims: Mapping[str, Claim], verdicts: Mapping[str, V
     """In the order of the `claims`, each of which requires only earlier ones."""
     settled: dict[str, Verdict] = {}
     for name, claim in claims.items():
-        settled[name] = verdict = verdicts.get(name) or not_run(
-            claim, claim.lacks or f"the experiment {claim.experiment}"
-        )
+        verdict = verdicts.get(name) or not_run(claim, claim.lacks or f"the experiment {claim.experiment}")
+        settled[name] = verdict
         failed = [other for other in claim.requires if settled[other]["verdict"] != "supported"]
         if failed and verdict["verdict"] != "not run":
             reason = f"positive control, {failed[0]}, is {settled[failed[0]]['verdict']}"

@@ -18,10 +18,21 @@ from worldprobe.analysis.outliers import state_remoteness
 from worldprobe.analysis.searches import NonlinearSearch, RidgeSearch
 from worldprobe.analysis.seeds import generator_for
 from worldprobe.analysis.streaming import collect, in_order, only, robust_scaler, thinned
-from worldprobe.core.claims import Contrast, FailedCheck
-from worldprobe.core.context import Condition, Context, Observations
+from worldprobe.core.claims import Contrast, FailedCheck, hangs_on_draws
+from worldprobe.core.context import Condition, Context, Observations, draw_further_twin, read_by_both, required_twins
+from worldprobe.core.dataset import row_names
 from worldprobe.core.folds import can_be_folded, score_over_folds
-from worldprobe.core.scan import Scan
+from worldprobe.core.scan import (
+    Scan,
+    Search,
+    fit_and_read,
+    fit_at,
+    once_for_a_scan,
+    output_on_test_rows,
+    search_of,
+    states_at,
+    task_of,
+)
 from worldprobe.core.sites import site_words
 from worldprobe.machine.default_device import cpu_by_default
 from worldprobe.store.activations import SiteName
@@ -44,8 +55,8 @@ _COMPARED_ROWS, _ROUNDING = 256, 1e-3
 
 def _random_readings(scan: Scan, site: SiteName, count: int, generator: torch.Generator) -> Tensor:
     """(n, count): the states along random directions."""
-    states = scan._fits.activations.stream(site)
-    train = scan._masks(site)["train"]
+    states = states_at(scan, site)
+    train = fit_at(scan, site).masks["train"]
     scale = robust_scaler(states, train)
     width = scan.probe(site).weights.shape[0]
     directions = torch.randn(width, count, generator=generator)
@@ -57,8 +68,8 @@ def _readings_as_strong(scan: Scan, count: int, generator: torch.Generator) -> T
 
     Each takes the same share of its variance from each band of principal components as the probe's reading does.
     """
-    states = scan._fits.activations.stream(scan.site)
-    train = scan._masks(scan.site)["train"]
+    states = states_at(scan)
+    train = fit_at(scan).masks["train"]
     weights = scan.probe().weights.float()
     sample = collect(only(states, thinned(train, max(_SAMPLED_NUMBERS // len(weights), 2 * _BANDS[-1]))))
     mean = sample.mean(dim=0)
@@ -79,16 +90,24 @@ def _standardised(values: Tensor, train: Tensor) -> Tensor:
     return (values - values[train].mean(dim=0)) / values[train].std(dim=0).clamp_min(1e-30)
 
 
-def _share_found(scan: Scan, site: SiteName, search: Any, code: Tensor, share: float, draw: torch.Generator) -> float:
-    """Of a `code` (n, k), where it explains that `share` of a target, and the rest is noise."""
-    states = scan._fits.activations.stream(site)
-    train, validation, test = scan._masks(site).values()
+def _share_found(
+    scan: Scan, site: SiteName, search: Search, code: Tensor, share: float, generator: torch.Generator
+) -> float:
+    """How much of a `code` (n, k) the `search` finds, in a target of which it explains that `share` beside noise."""
+    train, validation, test = fit_at(scan, site).masks.values()
     if not code[test].any():  # States that never vary can hold no code, so none is missed.
         return 1
-    noisy = code + math.sqrt(1 / share - 1) * torch.randn(code.shape, generator=draw)
-    probe = search.fit(only(states, train | validation), train, validation, {"planted": noisy})["planted"].probe
-    (output,) = in_order(only(states, test), len(test), [probe.predict])
+    noisy = code + math.sqrt(1 / share - 1) * torch.randn(code.shape, generator=generator)
+    (output,) = fit_and_read(search, states_at(scan, site), [noisy], train, validation, test)
     return max(0.0, 1 - float((output - code)[test].square().sum() / code[test].square().sum()))
+
+
+@once_for_a_scan
+def _linear_codes_found(scan: Scan, site: SiteName) -> float:
+    generator = generator_for(task_of(scan).dataset.seed, "planted linear code")
+    search = search_of(scan) if isinstance(search_of(scan), RidgeSearch) else RidgeSearch()
+    code = _random_readings(scan, site, _LINEAR_CODES, generator)
+    return _share_found(scan, site, search, code, _LINEAR_SHARE, generator)
 
 
 @cpu_by_default
@@ -99,30 +118,25 @@ def planted_code_found(scan: Scan, site: SiteName | None = None) -> float:
         >>> wp.planted_code_found(wp.scan(X, data)["position"]) > 0.4
         True
     """
-    site = scan.site if site is None else site
-
-    def found() -> float:
-        generator = generator_for(scan._task.dataset.seed, "planted linear code")
-        search = scan._fits.search if isinstance(scan._fits.search, RidgeSearch) else RidgeSearch()
-        code = _random_readings(scan, site, _LINEAR_CODES, generator)
-        return _share_found(scan, site, search, code, _LINEAR_SHARE, generator)
-
-    return scan._once(found, (planted_code_found, site))
+    return _linear_codes_found(scan, scan.site if site is None else site)
 
 
+@once_for_a_scan
 def _why_nothing_is_shown(scan: Scan, site: SiteName) -> str | None:
-    """Why a low score does not show that the target is absent."""
-    if scan._at(site).targets_left_out.any():
+    """An obstacle, if a low score at this `site` does not show that the target is absent."""
+    task = task_of(scan)
+    fit = fit_at(scan, site)
+    if fit.targets_left_out.any():
         return "the rows whose targets are extreme were left out, and a code may lie in those. Mend or transform them"
-    if scan._task.are_few(extreme := (scan._task.remoteness.abs() > 1).any(dim=1)):
-        named = scan._task.dataset._row_names(extreme.nonzero()[:, 0])
+    if task.are_few(extreme := (task.remoteness.abs() > 1).any(dim=1)):
+        named = row_names(task.dataset, extreme.nonzero()[:, 0])
         return f"a few extreme targets decide the fit ({named}). Transform the target, as with a logarithm"
     if not scan.target.classes:
-        test = scan._masks(site)["test"]
-        errors = (scan._test_output(site) - scan.target.encoded).square().sum(dim=1).where(test, 0)
+        test = fit.masks["test"]
+        errors = (output_on_test_rows(scan, site) - scan.target.encoded).square().sum(dim=1).where(test, 0)
         worst = errors.topk(math.ceil(_FEW_ROWS * int(test.sum())))
         if worst.values.sum() > errors.sum() / 2 and test.sum() >= Contrast.fewest_clusters:
-            named = scan._task.dataset._row_names(worst.indices)
+            named = row_names(task.dataset, worst.indices)
             return f"more than half of the error is in {named}. Mend those, or leave them out"
     if (found := planted_code_found(scan, site)) >= _LINEAR_FOUND:
         return None
@@ -147,24 +161,24 @@ def against_floors(
     contrasts = [Contrast(name, scan.score(site), floor, smallest) for name, floor in floors.items()]
     if not any(one.verdict == "not supported" for one in contrasts):
         return contrasts
-    obstacle = scan._once(lambda: _why_nothing_is_shown(scan, site), (against_floors, site))
+    obstacle = _why_nothing_is_shown(scan, site)
     return [replace(one, obstacle=obstacle) if one.verdict == "not supported" else one for one in contrasts]
 
 
 def _product_found(scan: Scan, number: int) -> float:
     """The share that is found of a product of two directions, in as much noise as the linear probe leaves."""
-    seed = scan._task.dataset.seed
+    seed = task_of(scan).dataset.seed
     generator = generator_for(seed, "planted product", number)
     product = _readings_as_strong(scan, 2, generator).prod(dim=1, keepdim=True)
-    code = _standardised(product.clamp(-4, 4), scan._masks(scan.site)["train"])
+    code = _standardised(product.clamp(-4, 4), fit_at(scan).masks["train"])
     share = _NONLINEAR_SHARE / max(1 - scan.score().value, _NONLINEAR_SHARE)
     return _share_found(scan, scan.site, NonlinearSearch(seed), code, share, generator)
 
 
 def _share_left_out(scan: Scan) -> float:
     """Of the target's variance, in the rows that the scan neither fits nor scores. Classes are scored on all rows."""
-    used = scan._task.used
-    left_out = scan._at(None).left_out
+    used = task_of(scan).used
+    left_out = fit_at(scan).left_out
     if scan.target.classes or not left_out.any():
         return 0
     encoded = scan.target.encoded.double()
@@ -172,25 +186,24 @@ def _share_left_out(scan: Scan) -> float:
     return float((squares[left_out].sum(dim=0) / squares[used].sum(dim=0)).nanmean())
 
 
+@once_for_a_scan
 def _products_found(scan: Scan) -> float:
-    """Near its limit the rival finds one planted product and misses the next, so the worst of several counts."""
-
-    def worst() -> float:
-        found = 1.0
-        for number in range(_NONLINEAR_CODES):
-            found = min(found, _product_found(scan, number))
-            if not _NONLINEAR_FOUND <= found < _SURELY_FOUND:
-                break
-        return found
-
-    return scan._once(worst, _products_found)
+    """The least share that the rival finds of several planted products. Near its limit it finds only some."""
+    found = 1.0
+    for number in range(_NONLINEAR_CODES):
+        found = min(found, _product_found(scan, number))
+        if not _NONLINEAR_FOUND <= found < _SURELY_FOUND:
+            break
+    return found
 
 
 def _gain_in_remote_rows(scan: Scan, rival: Scan) -> float:
     """The share of the target's variance that the `rival` adds in the rows with remote states, in all splits."""
-    kept = scan._task.used & ~scan._at(None).left_out
-    remote = state_remoteness(scan._fits.activations.stream(scan.site), kept) > 1
-    if scan.target.classes or not remote.any():
+    if scan.target.classes:
+        return 0
+    kept = fit_at(scan).kept
+    remote = state_remoteness(states_at(scan), kept) > 1
+    if not remote.any():
         return 0
     encoded = scan.target.encoded.double()
     linear, bent = ((one.predict(scan.site) - encoded)[remote].square().sum(dim=0) for one in (scan, rival))
@@ -205,7 +218,7 @@ def _why_a_part_may_hide(scan: Scan, rival: Scan, most_added: float) -> str | No
     """Why a non-linear part may be there, although on the test rows the `rival` has added no more than `most_added`."""
     unseen = _share_left_out(scan)
     if most_added + unseen >= _MAY_ADD:
-        named = scan._task.dataset._row_names(scan._at(None).left_out.nonzero()[:, 0])
+        named = row_names(task_of(scan).dataset, fit_at(scan).left_out.nonzero()[:, 0])
         words = (
             f"{unseen:.0%} of the target's variance is in rows that were left out ({named}), and a non-linear code "
             "may lie in those. Mend or remove them"
@@ -268,10 +281,7 @@ def _are_same_states(ours: Observations, theirs: Observations, site: SiteName) -
 
 def _why_no_twin(twin: Condition, model: Condition, site: SiteName | None) -> str | None:
     """Whether it has the model's states at `site`, or with None at every site, in a dataset that both have read."""
-    for name, theirs in twin._observations.items():
-        ours = model._observations.get(name)
-        if ours is None or not torch.equal(ours.numbers, theirs.numbers):
-            continue
+    for ours, theirs in read_by_both(model, twin):
         sites = [one for one in theirs.activations.sites if one in ours.activations.sites and site in (one, None)]
         if sites and all(_are_same_states(ours, theirs, one) for one in sites):
             return (
@@ -308,7 +318,7 @@ def against_twins(
         ...     return wp.Evidence([contrast], "The model is set against its twins.")
         >>> claim = wp.Claim("Training put it there.", learned)
     """
-    given = context._twins()
+    given = required_twins(context)
     twins = [measure(twin) for twin in given]
     obstacles = (_why_no_twin(twin, context.model, score.labels.get("site")) for twin in given)
     obstacle = next(filter(None, obstacles), None)
@@ -321,8 +331,8 @@ def against_twins(
         known = assumed if len(twins) < _FEWEST_TWINS else None
         return Contrast(name, score, control, smallest, draws=draws, spread=known, any_draw=any_draw, obstacle=obstacle)
 
-    while len(twins) < most and contrast(spread)._hangs_on_draws:
-        if not (twin := context._further_twin(len(twins) + 1, deepest)):
+    while len(twins) < most and hangs_on_draws(contrast(spread)):
+        if not (twin := draw_further_twin(context, len(twins) + 1, deepest)):
             return contrast(min(spread, _SPREAD_OF_A_GIVEN_TWIN))
         twins.append(measure(twin))
         twin.subject._release()

@@ -2,14 +2,14 @@
 
 import copy
 import logging
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, Generic, Self, TypeVar, get_args
+from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar, get_args
 
 from torch import Tensor
 
-from worldprobe.core.controls import Control, ControlFunction, NoTwin, Role, untrained
+from worldprobe.core.controls import Control, ControlFunction, Controlled, NoTwin, Role, untrained
 from worldprobe.core.dataset import Dataset
 from worldprobe.core.roles import role_of
 from worldprobe.core.scan import Fits, Scan, Search, Task, scan_targets, search_for
@@ -18,7 +18,11 @@ from worldprobe.errors import InputError, require_known
 from worldprobe.store.activations import Activations, SiteName
 from worldprobe.store.files import folder_name
 
+if TYPE_CHECKING:
+    from worldprobe.core.study import Study
+
 Shared = TypeVar("Shared")
+Result = TypeVar("Result")
 
 
 class Observations(Dataset):
@@ -139,9 +143,7 @@ class Condition:
                 first = next(one for one in [*context.conditions, self] if self._reads_like(one, name))
                 place = step if isinstance(step, str) else f"step{step}"
                 words = [*first.labels.values(), name, *([] if rows is data else [place])]
-                context._captures[capture] = subject.capture(
-                    rows, context._store / folder_name("-".join(map(str, words)))
-                )
+                context._captures[capture] = subject.capture(rows, capture_prefix(context, *words))
             activations = context._captures[capture]
             if data.permutation is not None:
                 activations = activations.take(data.permutation)
@@ -161,7 +163,7 @@ class Condition:
         `step` is as for `read`.
         """
         context = self._context
-        name = dataset or context._dataset_of(target)
+        name = dataset or dataset_name(context, target)
         target = target or next(iter(self.dataset(name).truth), "")
         require_known("target", target, self.dataset(name).truth, f" in the dataset {name}")
         if (name, step, probe, target) not in self._scans:
@@ -197,7 +199,7 @@ class Context(Generic[Shared]):
         [240.0]
     """
 
-    def __init__(self, study: Any, subject: Subject, store: Path, seed: int) -> None:
+    def __init__(self, study: "Study", subject: Subject, store: Path, seed: int) -> None:
         self.seed = seed
         self.shared: Shared = study.shared
         self.outcome: Any = None  # What an experiment has returned, while its claims are judged.
@@ -218,14 +220,6 @@ class Context(Generic[Shared]):
         given = self._study.dataset(name)
         return self.once(lambda: given if given.seed == self.seed else given.replace(seed=self.seed), (Dataset, name))
 
-    @property
-    def _targets(self) -> list[str]:
-        """Those of the first dataset, whether it has them for each step or for each example."""
-        return list(self._study._targets)
-
-    def _dataset_of(self, target: str | None) -> str:
-        return self._study._targets.get(target, self.first_dataset)
-
     @cached_property
     def _given_controls(self) -> list[Condition]:
         """All of the study's, whether they apply or not."""
@@ -240,8 +234,8 @@ class Context(Generic[Shared]):
         for condition in applying:
             if not isinstance(condition._control, Control):
                 condition.role = role_of(self.models[-1]._apply(None), condition._apply(None), has_twin)
-        if self._no_twin and not any(condition.role == "twin" for condition in applying):
-            logging.getLogger("worldprobe").warning("There is no untrained twin. %s", self._no_twin)
+        if (refusal := twin_refusal(self)) and not any(condition.role == "twin" for condition in applying):
+            logging.getLogger("worldprobe").warning("There is no untrained twin. %s", refusal)
         return {condition.name: condition for condition in applying}
 
     def with_role(self, role: Role) -> list[Condition]:
@@ -250,58 +244,123 @@ class Context(Generic[Shared]):
         return [condition for condition in self.controls.values() if condition.role == role]
 
     @property
-    def _no_twin(self) -> NoTwin | None:
-        """Why the subject refused to draw a twin, if it did."""
-        return next((condition._no_twin for condition in self._given_controls if condition._no_twin), None)
-
-    def _twins(self) -> list[Condition]:
-        """At least one. A claim that asks where there is none is not run."""
-        if twins := self.with_role("twin"):
-            return twins
-        raise self._no_twin or NoTwin('The run has no control with the role "twin" that applies to this subject.')
-
-    @property
     def conditions(self) -> list[Condition]:
         """The model, and then its controls."""
         return [*self.models, *self.controls.values()]
 
-    def _about(self, model: Condition) -> Self:
-        """The same context, with an earlier checkpoint as its `model`. The two share all of their work."""
-        earlier = copy.copy(self)
-        earlier.model = model
-        earlier.controls = self.controls
-        return earlier
-
-    def _for_study(self, study: Any) -> "Context":
-        """For a `study` that differs from this one only in its truth. The two share their captures."""
-        other: Context = Context(study, self.models[-1].subject, self._store, self.seed)
-        other._captures = self._captures
-        return other
-
-    def _further_twin(self, number: int, deepest: int | None) -> Condition | None:
-        """One beyond the study's own, if the subject can draw another. Only the claim that asks for it sees it."""
-
-        first = self._twins()[0]
-
-        def control(subject: Subject, dataset: Dataset) -> Any:
-            dataset = self._study.controls[first.name](subject, dataset)[1]
-            if deepest is not None:
-                dataset = dataset.replace(sites=[site for site in subject.sites_of(dataset) if int(site) <= deepest])
-            return untrained(subject, dataset, number)
-
-        name = f"{first.name} {number}"
-        while name in self._study.controls:
-            name += "'"
-        draw = partial(Condition, self, name, self.models[-1].subject, Control(control, "twin"))
-        twin = self.once(draw, (untrained, number, deepest))
-        if twin._apply(None) is None or twin.subject is first.subject:
-            return None
-        first.subject._release()
-        self._further_twins.append(twin)
-        return twin
-
-    def once(self, compute: Callable[[], Any], key: Hashable) -> Any:
+    def once(self, compute: Callable[[], Result], key: Hashable) -> Result:
         """Experiments share what is computed under one `key`."""
         if key not in self._cache:
             self._cache[key] = compute()
         return self._cache[key]
+
+
+# What follows is what the package's own experiments need of a context and its conditions.
+
+
+def study_of(context: Context) -> "Study":
+    return context._study
+
+
+def targets_of(context: Context) -> list[str]:
+    """The targets that the standard experiments measure, whether they are given for each step or for each example."""
+    return list(context._study._targets)
+
+
+def dataset_name(context: Context, target: str | None) -> str:
+    """The name of the dataset that has the `target`, or else that of the first."""
+    return context._study._targets.get(target or "", context.first_dataset)
+
+
+def target_datasets(context: Context) -> list[str]:
+    """The names of the datasets that the standard experiments read."""
+    return list(dict.fromkeys(context._study._targets.values()))
+
+
+def data_of(condition: Condition, target: str) -> Dataset:
+    """The dataset that has the `target`, as the `condition` has changed it."""
+    return condition.dataset(dataset_name(condition._context, target))
+
+
+def observations_of(condition: Condition, target: str, step: int | str | None = None) -> Observations:
+    """What the `condition` reads in the dataset that has the `target`. `step` is as for `Condition.read`."""
+    return condition.read(dataset_name(condition._context, target), step)
+
+
+def study_examples(context: Context, otherwise: Dataset | None = None) -> Dataset:
+    """The one dataset that the study was given, with all its truth. With several, it is `otherwise` or the first."""
+    return context._study._examples or otherwise or context.dataset(context.first_dataset)
+
+
+def capture_prefix(context: Context, *words: object) -> Path:
+    """The start of the path of a folder in the run, for the capture that these `words` name."""
+    return context._store / folder_name("-".join(map(str, words)))
+
+
+def applied(condition: Condition, dataset: str) -> Controlled:
+    """The subject and the data that the `condition` makes of this `dataset`, or None if it does not apply to that."""
+    return condition._apply(dataset)
+
+
+def read_by_both(one: Condition, other: Condition) -> Iterator[tuple[Observations, Observations]]:
+    """Each pair of observations that the two conditions have made so far of the same rows."""
+    for place, theirs in other._observations.items():
+        ours = one._observations.get(place)
+        if ours is not None and ours.numbers.equal(theirs.numbers):
+            yield ours, theirs
+
+
+def about_checkpoint(context: Context, model: Condition) -> Context:
+    """The same context, with an earlier checkpoint as its `model`. The two share all of their work."""
+    earlier = copy.copy(context)
+    earlier.model = model
+    earlier.controls = context.controls
+    return earlier
+
+
+def with_other_truth(context: Context, change: Callable[[Dataset], Dataset]) -> Context:
+    """A context whose datasets have had a `change` to their truth alone. The two share their captures."""
+    study = context._study._with_datasets(change)
+    other: Context = Context(study, context.models[-1].subject, context._store, context.seed)
+    other._captures = context._captures
+    return other
+
+
+def twin_refusal(context: Context) -> NoTwin | None:
+    """The error with which the subject refused to draw a twin, if it did."""
+    return next((condition._no_twin for condition in context._given_controls if condition._no_twin), None)
+
+
+def required_twins(context: Context) -> list[Condition]:
+    """The study's own twins. If it has none, `NoTwin` is raised, and the claim that asked is not run."""
+    if twins := context.with_role("twin"):
+        return twins
+    raise twin_refusal(context) or NoTwin('The run has no control with the role "twin" that applies to this subject.')
+
+
+def further_twins(context: Context) -> list[Condition]:
+    """The twins that claims have drawn so far, beyond the study's own."""
+    return context._further_twins
+
+
+def draw_further_twin(context: Context, number: int, deepest: int | None) -> Condition | None:
+    """A twin beyond the study's own, if the subject can draw one. It is read no deeper than the layer `deepest`."""
+    first = required_twins(context)[0]
+    controls = context._study.controls
+
+    def control(subject: Subject, dataset: Dataset) -> Controlled:
+        _, data = controls[first.name](subject, dataset) or (subject, dataset)
+        if deepest is not None:
+            data = data.replace(sites=[site for site in subject.sites_of(data) if int(site) <= deepest])
+        return untrained(subject, data, number)
+
+    name = f"{first.name} {number}"
+    while name in controls:
+        name += "'"
+    draw = partial(Condition, context, name, context.models[-1].subject, Control(control, "twin"))
+    twin = context.once(draw, (untrained, number, deepest))
+    if twin._apply(None) is None or twin.subject is first.subject:
+        return None
+    first.subject._release()
+    context._further_twins.append(twin)
+    return twin

@@ -4,18 +4,18 @@ import copy
 import hashlib
 from collections.abc import Mapping, Sequence
 from functools import cached_property
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor
 
-from worldprobe.analysis.jackknife import Jackknife
+from worldprobe.analysis.jackknife import Jackknife, at_rows
 from worldprobe.core.fingerprints import content_key
-from worldprobe.core.splits import checked_split, linked, split_clusters
+from worldprobe.core.splits import SPLITS, checked_split, linked, split_clusters
 from worldprobe.core.steps import Steps, step_columns
-from worldprobe.core.targets import Target
+from worldprobe.core.targets import Target, at_steps, real_steps
 from worldprobe.errors import InputError, checked_count, checked_name, require_known
 from worldprobe.machine.default_device import cpu_by_default
 from worldprobe.timeline import split_of_blocks, time_blocks
@@ -24,9 +24,16 @@ _NAMED_ROWS = 5
 _MOST_TARGETS = 1_000
 WAYS_TO_READ = ("last", "mean", "first", "all")
 _PARTS = ("inputs", "truth", "groups", "split", "mask", "spans", "at", "sites", "rows", "blocks", "seed", "permutation")
-_DERIVED = ("train", "validation", "test", "jackknife", "key", "split", "clusters")
-# These take a pass over all inputs, so a copy keeps each unless one of the parts that it rests on changes.
-_DERIVED_FROM = {"_equal_inputs": {"inputs"}, "_inputs_key": {"inputs", "spans", "at", "sites", "mask"}}
+_OF_A_SPLIT = {"inputs", "groups", "split", "seed"}
+# Each cached property, with the parts that it rests on. A copy keeps its value unless one of those changes.
+_RESTS_ON = {
+    "_equal_inputs": {"inputs"},
+    "_inputs_key": {"inputs", "spans", "at", "sites", "mask"},
+    "clusters": {"inputs", "groups", "split"},
+    **dict.fromkeys(["split", *SPLITS], _OF_A_SPLIT),
+    "jackknife": _OF_A_SPLIT | {"blocks"},
+    "key": set(_PARTS),
+}
 
 
 @cpu_by_default
@@ -78,26 +85,15 @@ class Dataset:
         if isinstance(inputs, str):
             raise InputError("Give a list of texts, not one string: [text].")
         self._set(inputs=inputs, truth=truth, spans=spans, groups=groups, split=split, mask=mask)
-        parts = dict(self.inputs) if isinstance(self.inputs, Mapping) else {"inputs": self.inputs}
-        parts |= {
-            **self.truth,
-            **self.spans,
-            "groups": groups,
-            "split": split,
-            "time": time,
-            "mask": mask,
-            "rows": rows,
-        }
-        lengths = {name: len(part) for name, part in parts.items() if part is not None}
-        if len(set(lengths.values())) != 1 or 0 in lengths.values():
-            found = ", ".join(f"{name} has {length:,}" for name, length in lengths.items()) or "there are none"
-            raise InputError(f"Give the same rows in each part of a dataset: {found}.")
+        named_inputs = self.inputs if isinstance(self.inputs, Mapping) else {"inputs": self.inputs}
+        labels = {"groups": groups, "split": split, "time": time, "mask": mask, "rows": rows}
+        count = _shared_length(named_inputs, self.truth, self.spans, labels)
         if odd := [name for name, pairs in self.spans.items() if pairs.shape[1:] != (2,)]:
             raise InputError(f"The span {odd[0]} has shape {self.spans[odd[0]].shape}. Give (start, end) for each row.")
         if time is not None:
             self._split_by(time)
-        self.mask = _real_steps(self.truth, self.mask)
-        self.numbers = torch.arange(max(lengths.values()))  # Each row's place before any `take`.
+        self.mask = real_steps(self.truth, self.mask)
+        self.numbers = torch.arange(count)  # Each row's place before any `take`.
         self.rows = pd.DataFrame({"row": range(len(self))}) if rows is None else rows.reset_index(drop=True)
         self.at = at
         self.sites = sites
@@ -113,7 +109,7 @@ class Dataset:
 
     def _set(self, **parts: Any) -> None:
         for name, part in parts.items():
-            vars(self)[f"_{name}" if name in ("groups", "split") else name] = _checked(name, part)
+            setattr(self, f"_{name}" if name in ("groups", "split") else name, _checked(name, part))
         if "groups" in parts:
             self._has_own_groups = parts["groups"] is not None
 
@@ -128,28 +124,21 @@ class Dataset:
         if self._split is None:
             self._split = split_of_blocks(blocks)
 
-    def _row_names(self, rows: Tensor) -> str:
-        """The first few of these row numbers (m,), as the user knows them."""
-        columns = [name for name in ("episode", "episode_step", "example", "step", "row") if name in self.rows]
-        named = self.rows[columns] if columns else pd.DataFrame({"row": self.numbers})
-        first = named.iloc[rows[:_NAMED_ROWS].numpy()].to_dict("records")
-        text = "; ".join(", ".join(f"{name} {at}" for name, at in row.items()) for row in first)
-        return text + (f"; and {len(rows) - _NAMED_ROWS:,} more" if len(rows) > _NAMED_ROWS else "")
-
     def replace(self, **changes: Any) -> Self:
         """A copy with other values for some of its arguments, or another `seed` or `permutation`."""
         changed = copy.copy(self)
         for name in changes:
             require_known("part of a dataset", name, _PARTS)
-        for name in [*_DERIVED, *(name for name, parts in _DERIVED_FROM.items() if not parts.isdisjoint(changes))]:
-            vars(changed).pop(name, None)
+        for name, parts in _RESTS_ON.items():
+            if name in vars(changed) and not parts.isdisjoint(changes):
+                delattr(changed, name)
         changed._set(**changes)
         return changed
 
     def take(self, rows: Any) -> Self:
         """The rows with these numbers, or those that a mask marks. Each stays in its split."""
-        rows = torch.as_tensor(rows) if isinstance(rows, Tensor) else torch.tensor(np.asarray(rows))
-        rows = rows.nonzero()[:, 0] if rows.dtype == torch.bool else rows
+        given = rows if isinstance(rows, Tensor) else torch.tensor(np.asarray(rows))
+        rows = given.nonzero()[:, 0] if given.dtype == torch.bool else given
         index = rows.numpy()
         part = self.replace(
             inputs=rows_of(self.inputs, index),
@@ -161,10 +150,12 @@ class Dataset:
         part._split = self.split[index]
         part.numbers = self.numbers[rows]
         part._time = None if self._time is None else self._time[index]
-        if vars(part).pop("truth", None) is None:
-            part._taken_from = self._taken_from[0], self._taken_from[1][rows]
-        else:
+        if "truth" in vars(part):
+            del part.truth
             part._taken_from = dict(self.truth), rows.clone()
+        else:  # This dataset is itself a part whose targets have not been cut yet.
+            whole, own_rows = self._taken_from
+            part._taken_from = whole, own_rows[rows]
         return part
 
     @cached_property
@@ -185,7 +176,7 @@ class Dataset:
         names = [name for name, target in self.truth.items() if target.per_step] if targets is None else targets
         steps = Dataset(
             Steps(self, example, step),
-            {name: self.truth[name]._at_steps(example, step) for name in names},
+            {name: at_steps(self.truth[name], example, step) for name in names},
             sites=self.sites,
             rows=pd.DataFrame({"example": example, "step": step}),
             blocks=self.blocks,
@@ -228,9 +219,7 @@ class Dataset:
             return self
         # A class token lies in no span.
         at = "last" if self.at == "first" else self.at
-        moved = self.replace(spans=self.spans | {"read": self.spans[position]}, at=at)
-        vars(moved).update({name: known for name, known in vars(self).items() if name in ("split", "clusters")})
-        return moved
+        return self.replace(spans=self.spans | {"read": self.spans[position]}, at=at)
 
     def _places_of(self, part: "Dataset") -> Tensor:
         """Where the rows of a `part` that was taken from this one stand in it: (len(part),)."""
@@ -302,10 +291,6 @@ class Dataset:
             clusters = block[member].reshape(clusters.shape)
         return Jackknife.over(*clusters.T.tolist())
 
-    def _jackknife_at(self, rows: Tensor) -> Jackknife:
-        """The replicates of `jackknife`, over the test rows with these numbers (m,), which may repeat."""
-        return Jackknife(self.jackknife.kept[:, self.test.cumsum(0)[rows] - 1])
-
     @cached_property
     def _inputs_key(self) -> str:
         """For all that decides what a subject reads."""
@@ -318,6 +303,48 @@ class Dataset:
         return content_key(
             [self._inputs_key, self.truth, self.spans, self._groups, self._split, self.rows, self.blocks, order]
         )
+
+
+class Grouping(NamedTuple):
+    """What a dataset was told about how its rows belong together. Each array is None where nothing was given."""
+
+    groups: np.ndarray | None  # (n, k). They may also be blocks of time, or the clusters of a larger dataset.
+    split: np.ndarray | None  # (n,)
+    time: np.ndarray | None  # (n,)
+    has_own_groups: bool  # Whether the user has said which rows are independent.
+
+
+def grouping_of(dataset: Dataset) -> Grouping:
+    return Grouping(dataset._groups, dataset._split, dataset._time, dataset._has_own_groups)
+
+
+def examples_of(dataset: Dataset) -> Dataset:
+    """The `dataset` itself, or if its rows are steps, the dataset of the examples that they are steps of."""
+    return dataset.inputs.examples if isinstance(dataset.inputs, Steps) else dataset
+
+
+def jackknife_at(dataset: Dataset, rows: Tensor) -> Jackknife:
+    """The replicates of the dataset's `jackknife`, over the test rows with these numbers (m,), which may repeat."""
+    return at_rows(dataset.jackknife, dataset.test, rows)
+
+
+def row_names(dataset: Dataset, rows: Tensor) -> str:
+    """Names the first few of the rows with these numbers (m,), as the user knows them."""
+    columns = [name for name in ("episode", "episode_step", "example", "step", "row") if name in dataset.rows]
+    named = dataset.rows[columns] if columns else pd.DataFrame({"row": dataset.numbers})
+    first = named.iloc[rows[:_NAMED_ROWS].numpy()].to_dict("records")
+    text = "; ".join(", ".join(f"{name} {at}" for name, at in row.items()) for row in first)
+    return text + (f"; and {len(rows) - _NAMED_ROWS:,} more" if len(rows) > _NAMED_ROWS else "")
+
+
+def _shared_length(*kinds: Mapping[str, Any]) -> int:
+    """The number of rows that all parts must have. Parts of two `kinds`, as a target and a span, may share a name."""
+    lengths = [(name, len(part)) for parts in kinds for name, part in parts.items() if part is not None]
+    counts = {length for _, length in lengths}
+    if len(counts) != 1 or 0 in counts:
+        found = ", ".join(f"{name} has {length:,}" for name, length in lengths) or "there are none"
+        raise InputError(f"Give the same rows in each part of a dataset: {found}.")
+    return counts.pop()
 
 
 def rows_of(inputs: Any, index: Any) -> Any:
@@ -342,23 +369,6 @@ def _row_labels(inputs: Any, count: int) -> np.ndarray:
         keys = [content_key(rows_of(inputs, [row])) for row in range(count)]
     labels: dict[Any, int] = {}
     return np.array([labels.setdefault(key, len(labels)) for key in keys])
-
-
-def _real_steps(truth: Mapping[str, Target], mask: Tensor | None) -> Tensor | None:
-    """(n, steps), where anything has steps. Lists of unequal length imply it."""
-    targets = {name: target for name, target in truth.items() if target.per_step}
-    shapes = {name: tuple(target.values.shape) for name, target in targets.items()}
-    shapes |= {} if mask is None else {"the mask": tuple(mask.shape)}
-    if len({shape[1] for shape in shapes.values()}) > 1:
-        found = ", ".join(f"{name} has shape {shape}" for name, shape in shapes.items())
-        raise InputError(f"Give the same steps in each part of a dataset, as (examples, steps, ...): {found}.")
-    for target in targets.values():
-        steps = torch.arange(target.values.shape[1])
-        own = torch.full((len(target),), len(steps)) if target._lengths is None else target._lengths
-        mask = (steps < own[:, None]) if mask is None else mask & (steps < own[:, None])
-    if mask is not None and len(empty := (~mask.any(dim=1)).nonzero()):
-        raise InputError(f"Example {int(empty[0])} has no real step. The mask is True at real steps, not at padding.")
-    return mask
 
 
 def named_target(name: str, given: Any) -> Target:

@@ -7,9 +7,18 @@ from torch import Tensor
 
 from worldprobe.analysis.jackknife import Estimate
 from worldprobe.analysis.seeds import generator_for
-from worldprobe.analysis.streaming import in_order, only
-from worldprobe.core.dataset import Dataset
-from worldprobe.core.scan import Scan
+from worldprobe.core.dataset import Dataset, grouping_of
+from worldprobe.core.scan import (
+    Scan,
+    fit_and_read,
+    fit_at,
+    once_for_a_scan,
+    output_on_test_rows,
+    search_of,
+    states_at,
+    suited_to,
+    task_of,
+)
 from worldprobe.core.splits import linked
 from worldprobe.store.activations import SiteName
 
@@ -25,11 +34,12 @@ def _clusters(dataset: Dataset) -> Tensor:
 
 def can_be_folded(scan: Scan) -> bool:
     """A split by time, or one that was given without groups, may keep out a dependence that folds would let in."""
-    dataset = scan._task.dataset
-    if dataset._time is not None or (dataset._split is not None and not dataset._has_own_groups):
+    dataset = task_of(scan).dataset
+    given = grouping_of(dataset)
+    if given.time is not None or (given.split is not None and not given.has_own_groups):
         return False
     # A skill is that on a block which was held out on purpose.
-    return scan.target.metric != "skill" and len(_clusters(dataset)[scan._task.used].unique()) >= _FEWEST_CLUSTERS
+    return scan.target.metric != "skill" and len(_clusters(dataset)[task_of(scan).used].unique()) >= _FEWEST_CLUSTERS
 
 
 def _further_folds(dataset: Dataset) -> Iterator[tuple[Tensor, Tensor]]:
@@ -41,23 +51,19 @@ def _further_folds(dataset: Dataset) -> Iterator[tuple[Tensor, Tensor]]:
         yield held_out, ~held_out & (place % _VALIDATED_ONE_IN == 0)
 
 
+@once_for_a_scan
 def score_over_folds(scan: Scan, site: SiteName) -> Estimate:
-    """At `site`. The test rows keep their reading, and each third of the others is read by a probe of its own."""
-    return scan._once(lambda: _score_over_folds(scan, site), (score_over_folds, site))
-
-
-def _score_over_folds(scan: Scan, site: SiteName) -> Estimate:
-    dataset = scan._task.dataset
+    """The score at `site` on all rows. The test rows keep their reading, and each third of the others gets a probe."""
+    task = task_of(scan)
     target = scan.target
-    states = scan._fits.activations.stream(site)
-    search = scan._fits.search_for(scan._task)
-    kept = scan._task.used & ~scan._at(site).left_out
-    output = scan._test_output(site)
-    for held_out, validation in _further_folds(dataset):
+    states = states_at(scan, site)
+    search = suited_to(search_of(scan), target)
+    kept = fit_at(scan, site).kept
+    output = output_on_test_rows(scan, site)
+    for held_out, validation in _further_folds(task.dataset):
         fitted = kept & ~held_out
-        found = search.fit(only(states, fitted), fitted & ~validation, fitted & validation, {0: target.encoded})
-        (read,) = in_order(only(states, held_out), len(held_out), [found[0].probe.predict])
+        (read,) = fit_and_read(search, states, [target.encoded], fitted & ~validation, fitted & validation, held_out)
         output[held_out] = read[held_out].to(output.dtype)
-    scored = scan._task.used if target.classes else kept
-    score = target.scores(output, scored, dataset.jackknife_over(scored))[None, target.metric]
+    scored = task.used if target.classes else kept
+    score = target.scores(output, scored, task.dataset.jackknife_over(scored))[None, target.metric]
     return score.labelled(**scan.score(site).labels, source="all rows, in four folds")

@@ -15,7 +15,9 @@ from worldprobe.analysis.changes import ByRow, Replace, Swap
 from worldprobe.analysis.jackknife import Estimate, Jackknife
 from worldprobe.analysis.seeds import generator_for
 from worldprobe.core.causal.own_part import OwnPart, state_slopes
-from worldprobe.core.context import Condition
+from worldprobe.core.context import Condition, observations_of
+from worldprobe.core.dataset import jackknife_at
+from worldprobe.core.scan import task_of
 from worldprobe.core.sites import Intervention, Site
 from worldprobe.core.steps import Steps, example_numbers, last_steps
 from worldprobe.core.subject import Resume, states_or_miss
@@ -34,6 +36,36 @@ class _Pairs(NamedTuple):
 
     rows: Tensor  # (m,)
     donors: Tensor  # (m, several)
+
+
+class _DonorRings:
+    """The `rows` (m,) of each `step` (n,) stand in a ring, in the order given. A row's donors are those that follow it.
+
+    A place is an index into `rows`, which are sorted by step. `sizes` (m,) has the size of each place's ring.
+    """
+
+    def __init__(self, rows: Tensor, step: Tensor) -> None:
+        self.rows = rows[step[rows].argsort(stable=True)]
+        _, ring, sizes = step[self.rows].unique_consecutive(return_inverse=True, return_counts=True)
+        self.sizes = sizes[ring]
+        self._starts = (sizes.cumsum(0) - sizes)[ring]
+
+    def pairs_at(self, places: Tensor) -> _Pairs:
+        """The rows at these `places` (b,) with their donors. Each must be in a ring of three or more."""
+        start = self._starts[places, None]
+        size = self.sizes[places, None]
+        seat = places[:, None] - start
+        # The first donor is one seat ahead. A small ring repeats its other seats, but never that one or the row's own.
+        ahead = torch.cat([torch.ones_like(size), 2 + torch.arange(_DONORS - 1) % (size - 2)], dim=1)
+        return _Pairs(self.rows[places], self.rows[start + (seat + ahead) % size])
+
+
+def _one_of_each(labels: Tensor, generator: torch.Generator) -> Tensor:
+    """For each distinct one of the `labels` (m,), from the least up, the index of a random entry that has it."""
+    shuffled = torch.randperm(len(labels), generator=generator)
+    by_label = shuffled[labels[shuffled].argsort(stable=True)]
+    _, counts = labels[by_label].unique_consecutive(return_counts=True)
+    return by_label[counts.cumsum(0) - 1]
 
 
 class SwapLosses(NamedTuple):
@@ -63,8 +95,10 @@ class Interchange:
         self._part = part
         self.scan = condition.scan(target)
         self.subject = condition.subject
-        self.data = condition.read(condition._context._dataset_of(target))
-        self._target, self._loss, self._example = target, loss, example_numbers(self.data)
+        self.data = observations_of(condition, target)
+        self._target = target
+        self._loss = loss
+        self._example = example_numbers(self.data)
         self._is_per_step = isinstance(self.data.inputs, Steps)
         self._step = self.data.inputs.step if self._is_per_step else torch.zeros_like(self._example)
         self.pairs = {split: self._draw(split) for split in MOST_PAIRS}
@@ -77,30 +111,22 @@ class Interchange:
         return Interchange(condition, self._target, self._loss, self._part)
 
     def _draw(self, split: str) -> _Pairs:
+        """Draws one row from each of some examples of the `split`, in the examples' order, and gives it its donors."""
         generator = generator_for(self.data.seed, f"{split} pairs")
-        usable = self.scan._task.masks[split]
+        usable = task_of(self.scan).masks[split]
         rows = (usable if self._part is None else usable & self._part.known).nonzero()[:, 0]
-        rows = rows[torch.randperm(len(rows), generator=generator)]
-        # In a random order within each step, a row's donors are the rows that follow it.
-        rows = rows[self._step[rows].argsort(stable=True)]
-        _, group, counts = self._step[rows].unique_consecutive(return_inverse=True, return_counts=True)
-        first = (counts.cumsum(0) - counts)[group]
-        count = counts[group]
-        may_receive = count > 2
+        rings = _DonorRings(rows[torch.randperm(len(rows), generator=generator)], self._step)
+        example = self._example[rings.rows]
+        may_receive = rings.sizes >= 3  # It takes a recipient, a donor and an unrelated example.
         if self._is_per_step and not self._loss.has_steps and self._loss.mask is not None:
             # Such a loss cannot score one step alone, and only a swap at the last leaves the others as they were.
-            may_receive &= self._step[rows] == last_steps(self._loss.mask)[self._example[rows]]
-        places = may_receive.nonzero()[:, 0]
-        if not len(places):
+            may_receive &= self._step[rings.rows] == last_steps(self._loss.mask)[example]
+        candidates = may_receive.nonzero()[:, 0]
+        if not len(candidates):
             raise InputError(f"No three {split} examples share a step, so none can be swapped. Give more examples.")
-        places = places[torch.randperm(len(places), generator=generator)]
-        places = places[self._example[rows[places]].argsort(stable=True)]
-        _, runs = self._example[rows[places]].unique_consecutive(return_counts=True)
-        places = places[runs.cumsum(0) - 1]
-        places = places[torch.randperm(len(places), generator=generator)[: MOST_PAIRS[split]].sort().values, None]
-        ahead = 2 + torch.arange(-1, _DONORS - 1) % (count[places] - 2)
-        ahead[:, 0] = 1
-        return _Pairs(rows[places[:, 0]], rows[first[places] + (places - first[places] + ahead) % count[places]])
+        recipients = candidates[_one_of_each(example[candidates], generator)]
+        drawn = torch.randperm(len(recipients), generator=generator)[: MOST_PAIRS[split]]
+        return rings.pairs_at(recipients[drawn.sort().values])
 
     def _donor_states(self, split: str, site: SiteName) -> Tensor:
         """(m, several, d), on the network's device."""
@@ -222,7 +248,7 @@ class Interchange:
     def jackknife(self) -> Jackknife:
         """Over the test pairs. One is left out with its own cluster, and with its donor's."""
         rows, donors = self.pairs["test"]
-        return Jackknife(self.data._jackknife_at(rows).kept * self.data._jackknife_at(donors[:, 0]).kept)
+        return Jackknife(jackknife_at(self.data, rows).kept * jackknife_at(self.data, donors[:, 0]).kept)
 
     @cached_property
     def full_move(self) -> Estimate:

@@ -111,7 +111,8 @@ class Layout:
         return tuple(axis for axis in (self.examples, self.steps) if axis is not None)
 
     def fits(self, tensor: Tensor, count: int) -> bool:
-        if max(self._axes, default=-1) >= tensor.ndim + (self.merged is not None):
+        axes_once_split = tensor.ndim if self.merged is None else tensor.ndim + 1
+        if max(self._axes, default=-1) >= axes_once_split:
             return False
         if self.merged is not None:
             return tensor.ndim > self.merged and tensor.shape[self.merged] % count == 0
@@ -135,7 +136,8 @@ class Layout:
         """Where an `axis` of the tensor stands among those of one step's states, if it is one of them."""
         if axis is None or axis == self.merged:
             return None
-        axis += self.merged is not None and axis > self.merged
+        if self.merged is not None and axis > self.merged:
+            axis += 1
         return None if axis in self._axes else axis - sum(other < axis for other in self._axes)
 
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
@@ -17,7 +17,10 @@ from worldprobe.store.findings import VALUES, Findings
 from worldprobe.store.spreadsheets import csv_bytes
 from worldprobe.store.tensors import tensor_file
 
-# By the last word of a metric's name. A symmetric interval can reach beyond what is possible.
+if TYPE_CHECKING:
+    from worldprobe.core.subspace import Subspace
+
+# The values that a metric can take, by the last word of its name. A symmetric interval can reach beyond them.
 _RANGES = {"cosine": (-1, 1), "angle": (0, 180), "distance": (0, math.inf), "margin": (0, 1), "r2": (-math.inf, 1)}
 _RANGES |= {"spearman": (-1, 1), "skill": (-math.inf, 1), "km": (0, math.inf), "accuracy": (0, 1)}
 _VARIED_IN_A_SCAN = ("condition", "probe", "site", "checkpoint")
@@ -83,7 +86,7 @@ class MeasurementLog:
                 here.add(metric, estimate, column or item, site=site)
         here.show_by_site(title or scan.name, scan.target.metric, scan.site, item, scan.target.columns, chance)
 
-    def add_subspace(self, subspace: Any, item: str, variant: str = "chosen") -> None:
+    def add_subspace(self, subspace: "Subspace", item: str, variant: str = "chosen") -> None:
         """The basis and the scores of what `fit_subspace` has found. Its `evidence` then points to these rows."""
         self.under(site=subspace.site).save(item, subspace.basis.T)
         for condition, scores in subspace.scores.items():
@@ -141,6 +144,18 @@ class MeasurementLog:
     def save_probes(self, tensors: Mapping[str, Tensor], **record: Any) -> None:
         """As the run's probe.safetensors."""
         self._findings.files["probe.safetensors"] = tensor_file("probe", tensors, **record)
+
+
+def row_of(log: MeasurementLog, term: Estimate, labels: Mapping[str, Any]) -> dict[str, Any]:
+    """The row of the table that is this very estimate. One that the experiment has not logged goes under "claims"."""
+    apart = {"metric": "score", **labels, "experiment": "claims", "variant": log.labels["experiment"]}
+    figures = {"value": finite(term.value), "n": term.rows}
+    for wanted in ({**labels, **figures}, apart | figures):
+        for row in log._findings.measurements:
+            if all(row.get(name) == value for name, value in wanted.items()):
+                return row
+    log.add(estimate=term, **apart)
+    return log._findings.measurements[-1]
 
 
 def finite(value: float) -> float | None:

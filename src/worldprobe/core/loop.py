@@ -13,7 +13,7 @@ import torch
 from worldprobe.core.answer_loss import ScoresAnswers
 from worldprobe.core.behaviour import controls_key, outputs_key
 from worldprobe.core.claims import Verdict, judge, not_run, with_positive_controls
-from worldprobe.core.context import Condition, Context
+from worldprobe.core.context import Condition, Context, about_checkpoint, applied, further_twins
 from worldprobe.core.controls import NoTwin
 from worldprobe.core.costs import Costs, estimate_words, require_room, tell
 from worldprobe.core.fingerprints import code_key, content_key, is_packaged, package_key
@@ -157,8 +157,8 @@ def run_experiment(study: Study, context: Context, name: str) -> Findings:
                 verdict["over_training"] = _over_training(study, context, title, verdict)
             findings.verdicts[title] = verdict
     context.outcome = None  # Another experiment must not rely on it, since this one may be kept from before.
-    if context._further_twins:
-        findings.exhibit(_FURTHER_TWINS, controls=_roles(context._further_twins))
+    if drawn := further_twins(context):
+        findings.exhibit(_FURTHER_TWINS, controls=_roles(drawn))
     return findings
 
 
@@ -172,7 +172,7 @@ def _over_training(study: Study, context: Context, title: str, newest: Verdict) 
     verdicts = []
     for model in context.models[:-1]:
         unsaved = MeasurementLog(Findings(), {"experiment": claim.experiment})
-        verdict = judge(title, claim, claim.evidence(context._about(model)), unsaved, study.clusters)
+        verdict = judge(title, claim, claim.evidence(about_checkpoint(context, model)), unsaved, study.clusters)
         verdicts.append(verdict | {"checkpoint": model.subject.checkpoint})
     return [{name: verdict.get(name) for name in _IN_A_CURVE} for verdict in [*verdicts, newest]]
 
@@ -230,9 +230,11 @@ def estimated_costs(study: Study, context: Context, names: Sequence[str]) -> Cos
     further = (study.experiments[name].costs for name in names)
     total = sum((costs(context) if callable(costs) else costs for costs in further), Costs())
     for name in _datasets_of(study, names):
-        pairs = (condition._apply(name) for condition in context.conditions)
-        for subject, dataset in {(id(pair[0]), pair[1]._inputs_key): pair for pair in pairs if pair}.values():
-            total = sum((subject.costs(dataset.at_position(one)) for one in dataset.positions), total)
+        pairs = filter(None, (applied(condition, name) for condition in context.conditions))
+        # Conditions with the same subject and inputs share one capture.
+        captures = {(id(subject), data._inputs_key): (subject, data) for subject, data in pairs}
+        for subject, data in captures.values():
+            total = sum((subject.costs(data.at_position(one)) for one in data.positions), total)
     return total
 
 

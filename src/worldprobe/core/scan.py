@@ -2,22 +2,23 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
-from typing import Any, NamedTuple, Protocol
+from functools import cached_property, partial, wraps
+from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar
 
 import pandas as pd
 import torch
 from torch import Tensor
 
-from worldprobe.analysis.jackknife import Estimate, Jackknife
+from worldprobe.analysis.jackknife import Estimate, Jackknife, at_rows
 from worldprobe.analysis.outliers import corrupt_rows, readable_remoteness, state_remoteness, value_remoteness
-from worldprobe.analysis.searches import Fitted, MLPSearch, NonlinearSearch, RidgeSearch
+from worldprobe.analysis.searches import Fitted, MLPSearch, NonlinearSearch, RidgeSearch, for_classes
 from worldprobe.analysis.streaming import Stream, in_order, only
 from worldprobe.core.dataset import Dataset
 from worldprobe.core.fingerprints import content_key
-from worldprobe.core.targets import Scores
+from worldprobe.core.splits import SPLITS
+from worldprobe.core.targets import Scores, Target
 from worldprobe.errors import InputError, require_known
 from worldprobe.machine.default_device import cpu_by_default
 from worldprobe.machine.fitting import fitting_device, fitting_on
@@ -25,6 +26,9 @@ from worldprobe.machine.progress import progress
 from worldprobe.store.activations import Activations, SiteName
 
 _TIE_BREAK = 1e-6
+
+Further = ParamSpec("Further")
+Result = TypeVar("Result")
 
 
 class Search(Protocol):
@@ -46,6 +50,22 @@ def search_for(probe: str | Search, seed: int) -> Search:
     return searches[probe]
 
 
+def suited_to(search: Search, target: Target) -> Search:
+    """The `search`, or the one that takes its place where the `target` has classes."""
+    return for_classes(search, len(target.classes)) if target.classes else search
+
+
+def fit_and_read(
+    search: Search, states: Stream, targets: Iterable[Tensor], train: Tensor, validation: Tensor, read: Tensor
+) -> list[Tensor]:
+    """Fits a probe to each of the `targets` (n, k), and returns its output (n, k) in the rows `read`, with 0 elsewhere.
+
+    `train`, `validation` and `read` are masks (n,).
+    """
+    fitted = search.fit(only(states, train | validation), train, validation, dict(enumerate(targets)))
+    return in_order(only(states, read), len(read), [one.probe.predict for one in fitted.values()])
+
+
 @dataclass(frozen=True, eq=False)
 class Task:
     """One target of a dataset. Its masks (n,) leave out the rows that lack that target."""
@@ -56,15 +76,12 @@ class Task:
     def __post_init__(self) -> None:
         if self.dataset.truth[self.name].per_step:
             raise InputError(f"{self.name} is given for each step. Scan dataset.by_step(), with a row for each step.")
-        self.masks  # noqa: B018  (It refuses an empty split before any work.)
+        if empty := [split for split, mask in self.masks.items() if not mask.any()]:
+            raise InputError(f"No {empty[0]} row has the target {self.name}. Give it rows in all three splits.")
 
     @cached_property
     def masks(self) -> dict[str, Tensor]:
-        known = self.dataset.truth[self.name].known
-        masks = {split: getattr(self.dataset, split) & known for split in ("train", "validation", "test")}
-        if empty := [split for split, mask in masks.items() if not mask.any()]:
-            raise InputError(f"No {empty[0]} row has the target {self.name}. Give it rows in all three splits.")
-        return masks
+        return {split: getattr(self.dataset, split) & self.target.known for split in SPLITS}
 
     @cached_property
     def jackknife(self) -> Jackknife:
@@ -75,8 +92,12 @@ class Task:
         """The same replicates, over those test rows that the mask `tested` (n,) marks."""
         return Jackknife(self.jackknife.kept[:, tested[self.masks["test"]]])
 
+    def jackknife_at(self, rows: Tensor) -> Jackknife:
+        """The same replicates, over the test rows with these numbers (m,)."""
+        return at_rows(self.jackknife, self.masks["test"], rows)
+
     @property
-    def target(self) -> Any:
+    def target(self) -> Target:
         return self.dataset.truth[self.name]
 
     @cached_property
@@ -90,9 +111,9 @@ class Task:
     @cached_property
     def remoteness(self) -> Tensor:
         """(n, k): beyond 1 or -1 where a target is extreme. Classes never are."""
-        return (
-            torch.zeros(len(self.used), 1) if self.target.classes else value_remoteness(self.target.encoded, self.used)
-        )
+        if self.target.classes:
+            return torch.zeros(len(self.used), 1)
+        return value_remoteness(self.target.encoded, self.used)
 
     def scored(self, split: str, left_out: Tensor) -> Tensor:
         """A mask (n,). No row can ruin an accuracy, so for classes all of them are scored."""
@@ -107,9 +128,14 @@ class Task:
         return self.target.scores(output, scored, self.jackknife_within(scored))
 
 
-class _SiteResult(NamedTuple):
-    """The masks (n,) mark the outlying rows, which the probe was not fitted on."""
+@dataclass(frozen=True, eq=False)
+class SiteFit:
+    """The `probe` of a `task` at one site, with its `merit` on the validation rows and its `scores` on the test rows.
 
+    The masks (n,) mark the rows that it was not fitted on, since their states or their targets are outlying.
+    """
+
+    task: Task
     probe: Any
     merit: Any
     scores: Scores
@@ -119,6 +145,21 @@ class _SiteResult(NamedTuple):
     @property
     def left_out(self) -> Tensor:
         return self.states_left_out | self.targets_left_out
+
+    @property
+    def kept(self) -> Tensor:
+        """A mask (n,) of the task's rows in all three splits, without the outlying ones."""
+        return self.task.used & ~self.left_out
+
+    @property
+    def masks(self) -> dict[str, Tensor]:
+        """A mask (n,) of each split's rows, without the outlying ones."""
+        return {split: mask & ~self.left_out for split, mask in self.task.masks.items()}
+
+    @property
+    def scored(self) -> Tensor:
+        """A mask (n,) of the test rows that the `scores` rest on."""
+        return self.task.scored("test", self.left_out)
 
 
 class Fits:
@@ -140,11 +181,11 @@ class Fits:
         self.search = search
         self._leader = leader
         self._device = fitting_device()  # A scan may be asked for its probes after the call that made it has ended.
-        self._results: dict[tuple[SiteName, Hashable], _SiteResult] = {}
+        self._results: dict[tuple[SiteName, Hashable], SiteFit] = {}
         self._remoteness: dict[tuple[SiteName, bytes], Tensor] = {}
         self._reaches: dict[Hashable, float] = {}
 
-    def result(self, site: SiteName, key: Hashable) -> _SiteResult:
+    def result(self, site: SiteName, key: Hashable) -> SiteFit:
         require_known("site", site, self.activations.sites)
         site = site if self.activations.layered else self.activations.sites[0]
         if (site, key) not in self._results:
@@ -201,14 +242,10 @@ class Fits:
             sharing.setdefault(corrupt.numpy().tobytes(), (corrupt, []))[1].append(key)
         return list(sharing.values())
 
-    def search_for(self, task: Task) -> Search:
-        classes = len(task.target.classes)
-        return self.search._for_classes(classes) if classes and hasattr(self.search, "_for_classes") else self.search
-
     def _fit(self, site: SiteName, states: Stream, keys: list[Hashable], corrupt_states: Tensor) -> None:
         tasks = {key: self.tasks[key] for key in keys}
         first = tasks[keys[0]]
-        search = self.search_for(first)
+        search = suited_to(self.search, first.target)
         corrupt_targets = self._corrupt_targets(keys[0])
         left_out = corrupt_states | corrupt_targets
         train, validation = (first.masks[split] & ~left_out for split in ("train", "validation"))
@@ -223,7 +260,7 @@ class Fits:
             held_out[compared & ~validation] = encoded[key][train].mean(dim=0).to(held_out.dtype)
             merit = tasks[key].target.merit(held_out, compared)
             scores = tasks[key].scores(output, left_out)
-            self._results[site, key] = _SiteResult(one.probe, merit, scores, corrupt_states, corrupt_targets)
+            self._results[site, key] = SiteFit(tasks[key], one.probe, merit, scores, corrupt_states, corrupt_targets)
 
 
 @cpu_by_default
@@ -239,42 +276,11 @@ class Scan:
     def __init__(self, fits: Fits, key: Hashable, labels: Mapping[str, Any]) -> None:
         self._fits = fits
         self._key = key
-        self._task = fits.tasks[key]
-        self.name = self._task.name
-        self.target: Any = self._task.dataset.truth[self.name]  # Of whichever class the dataset was given.
+        self.name = fits.tasks[key].name
+        self.target: Any = fits.tasks[key].target  # It may be of a subclass, with members of its own.
         self.sites = fits.activations.sites
         self.labels = {**labels, "probe": fits.search.name}
         self._cache: dict[Hashable, Any] = {}
-
-    def _once(self, compute: Callable[[], Any], key: Hashable) -> Any:
-        if key not in self._cache:
-            self._cache[key] = compute()
-        return self._cache[key]
-
-    def _masks(self, site: SiteName) -> dict[str, Tensor]:
-        """Each split's rows (n,), without the outlying ones."""
-        return {split: mask & ~self._at(site).left_out for split, mask in self._task.masks.items()}
-
-    def _test_output(self, site: SiteName) -> Tensor:
-        """(n, k), with zeros outside the test rows."""
-        test = self._task.masks["test"]
-        return in_order(only(lambda: self._fits.activations.blocks(site), test), len(test), [self.probe(site).predict])[
-            0
-        ]
-
-    def _score_without(self, left_out: Tensor) -> Estimate:
-        """At the chosen site, without these rows (n,) as well as its own outlying ones."""
-        own = self._at(None).left_out
-        if torch.equal(*(self._task.scored("test", rows) for rows in (own, own | left_out))):
-            return self.score()
-        scores = self._task.scores(self._test_output(self.site), own | left_out)
-        # Each control may leave out other rows, and two measurements cannot share their labels.
-        rows = (own | left_out) & self._task.masks["test"]
-        source = f"without {int(rows.sum())} outlying rows ({content_key(rows)[:6]})"
-        return scores[None, self.target.metric].labelled(**self.score().labels, source=source)
-
-    def _at(self, site: SiteName | None) -> _SiteResult:
-        return self._fits.result(self.site if site is None else site, self._key)
 
     @cached_property
     def site(self) -> SiteName:
@@ -292,15 +298,15 @@ class Scan:
 
     def merit(self, site: SiteName | None = None) -> Any:
         """On the validation rows. More is better."""
-        return self._at(site).merit
+        return fit_at(self, site).merit
 
     def probe(self, site: SiteName | None = None) -> Any:
         """The probe that was fitted there."""
-        return self._at(site).probe
+        return fit_at(self, site).probe
 
     def scores(self, site: SiteName | None = None) -> Scores:
         """On the test rows, by column and metric."""
-        return self._at(site).scores
+        return fit_at(self, site).scores
 
     def score(self, site: SiteName | None = None) -> Estimate:
         """On the test rows, by the target's own `metric`."""
@@ -308,30 +314,13 @@ class Scan:
         metric = self.target.metric
         return self.scores(site)[None, metric].labelled(**self.labels, site=site, item=self.name, metric=metric)
 
-    def _constant_output(self) -> Tensor:
-        return self.target.encoded[self._masks(self.site)["train"]].mean(dim=0).expand_as(self.target.encoded)
-
     def constant_score(self) -> Estimate:
         """Of always predicting the training mean, which for classes names one of them."""
-        output = self._constant_output()
+        output = _constant_output(self)
         if self.target.classes:  # Classes of equal size tie, and each row would then draw a class of its own.
-            output = output + _TIE_BREAK * (torch.arange(output.shape[1]) % len(self.target.classes) == 0)
-        return self._task.scores(output, self._at(None).left_out)[None, self.target.metric]
-
-    def _constant_merit(self) -> Any:
-        compared = self._task.scored("validation", self._at(None).targets_left_out)
-        return self.target.merit(self._constant_output(), compared)
-
-    def _share_explained(self) -> float:
-        """Of the validation rows' error under a constant, the share that the probe at the chosen site removes."""
-        floor = self._constant_merit()
-        return (self.merit() - floor) / abs(floor) if floor else 0.0
-
-    def _readable_sites(self) -> list[SiteName]:
-        """Those that explain at least half as much of the validation rows as the best does."""
-        floor = self._constant_merit()
-        half = floor + (self.merit() - floor) / 2
-        return [site for site in self.sites if site == self.site or self.merit(site) >= half]
+            is_first_class = torch.arange(output.shape[1]) % len(self.target.classes) == 0
+            output = output + torch.where(is_first_class, _TIE_BREAK, 0)
+        return task_of(self).scores(output, fit_at(self).left_out)[None, self.target.metric]
 
     def predict(self, site: SiteName | None = None) -> Tensor:
         """The probe's output for every row: (n, k), as the target is `encoded`."""
@@ -357,3 +346,88 @@ def scan_targets(
     tasks: dict[Hashable, Task] = {name: Task(dataset, name) for name in dataset.truth}
     fits = Fits(activations, tasks, search_for(probe, dataset.seed))
     return {name: Scan(fits, name, labels) for name in dataset.truth}
+
+
+# What follows is what the package's own experiments need of a scan. A site of None is always the chosen one.
+
+
+def task_of(scan: Scan) -> Task:
+    return scan._fits.tasks[scan._key]
+
+
+def search_of(scan: Scan) -> Search:
+    return scan._fits.search
+
+
+def fit_at(scan: Scan, site: SiteName | None = None) -> SiteFit:
+    return scan._fits.result(scan.site if site is None else site, scan._key)
+
+
+def states_at(scan: Scan, site: SiteName | None = None) -> Stream:
+    """The states of all rows, for several passes. They are held in memory if they are few."""
+    return scan._fits.activations.stream(scan.site if site is None else site)
+
+
+def blocks_at(scan: Scan, site: SiteName | None = None) -> Stream:
+    """The states of all rows, for one pass. Each block is read when it is needed."""
+    return partial(scan._fits.activations.blocks, scan.site if site is None else site)
+
+
+def output_on_test_rows(scan: Scan, site: SiteName | None = None) -> Tensor:
+    """The probe's output (n, k), with zeros outside the test rows."""
+    test = task_of(scan).masks["test"]
+    return in_order(only(blocks_at(scan, site), test), len(test), [scan.probe(site).predict])[0]
+
+
+def score_without(scan: Scan, rows: Tensor) -> Estimate:
+    """The test score at the chosen site, without the rows that the mask `rows` (n,) marks or its own outlying ones."""
+    task = task_of(scan)
+    fit = fit_at(scan)
+    left_out = fit.left_out | rows
+    if torch.equal(fit.scored, task.scored("test", left_out)):
+        return scan.score()
+    scores = task.scores(output_on_test_rows(scan), left_out)
+    # Each control may leave out other rows, and two measurements cannot share their labels.
+    untested = left_out & task.masks["test"]
+    source = f"without {int(untested.sum())} outlying rows ({content_key(untested)[:6]})"
+    return scores[None, scan.target.metric].labelled(**scan.score().labels, source=source)
+
+
+def _constant_output(scan: Scan) -> Tensor:
+    """The mean of the target in the training rows, repeated for every row: (n, k)."""
+    encoded = scan.target.encoded
+    return encoded[fit_at(scan).masks["train"]].mean(dim=0).expand_as(encoded)
+
+
+def constant_merit(scan: Scan) -> Any:
+    """The merit on the validation rows of always predicting the training mean."""
+    compared = task_of(scan).scored("validation", fit_at(scan).targets_left_out)
+    return scan.target.merit(_constant_output(scan), compared)
+
+
+def share_explained(scan: Scan) -> float:
+    """The share of a constant's error on the validation rows that the probe at the chosen site removes."""
+    floor = constant_merit(scan)
+    return (scan.merit() - floor) / abs(floor) if floor else 0.0
+
+
+def readable_sites(scan: Scan) -> list[SiteName]:
+    """The sites whose probes explain at least half as much of the validation rows as the best one does."""
+    floor = constant_merit(scan)
+    half = floor + (scan.merit() - floor) / 2
+    return [site for site in scan.sites if site == scan.site or scan.merit(site) >= half]
+
+
+def once_for_a_scan(
+    function: Callable[Concatenate[Scan, Further], Result],
+) -> Callable[Concatenate[Scan, Further], Result]:
+    """Keeps each result of the `function` with the scan that is its first argument, for as long as that scan lives."""
+
+    @wraps(function)
+    def kept(scan: Scan, /, *arguments: Further.args, **options: Further.kwargs) -> Result:
+        key = (function, arguments, *options.items())
+        if key not in scan._cache:
+            scan._cache[key] = function(scan, *arguments, **options)
+        return scan._cache[key]
+
+    return kept

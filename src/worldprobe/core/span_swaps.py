@@ -9,7 +9,7 @@ from torch import Tensor
 from worldprobe.analysis.changes import ByRow, Replace
 from worldprobe.core.causal.own_part import OwnPart
 from worldprobe.core.causal.span_parts import offsets_from_end, token_rows
-from worldprobe.core.context import Condition
+from worldprobe.core.context import Condition, data_of, observations_of
 from worldprobe.core.dataset import Dataset
 from worldprobe.core.interchange import Interchange, SwapLosses
 from worldprobe.core.sites import Intervention, Site
@@ -28,8 +28,8 @@ class SpanInterchange(Interchange):
         super().__init__(model, target, loss, part)
         self.position = position
         self.scan = model.scan(target, step=position)
-        self._examples = model.dataset(model._context._dataset_of(target))
-        self.data = model.read(model._context._dataset_of(target), position)
+        self._examples = data_of(model, target)
+        self.data = observations_of(model, target, position)
 
     @cached_property
     def _span(self) -> Tensor | None:
@@ -51,6 +51,7 @@ class SpanInterchange(Interchange):
         example = self._tokens.inputs.example
         offset = offsets_from_end(self._span)[self._span]
         lengths = self._span.sum(dim=1)
+        last_token = lengths.cumsum(0) - 1  # The row, among the tokens, at which each example's span ends.
         rows = torch.isin(example, recipients).nonzero()[:, 0]
         found = []
         order = []
@@ -58,9 +59,8 @@ class SpanInterchange(Interchange):
             own = rows[batch]
             pair = torch.searchsorted(recipients, example[own])
             donor = donors[pair, 0]
-            sources, place = (lengths.cumsum(0)[donor] - 1 - offset[own].minimum(lengths[donor] - 1)).unique(
-                return_inverse=True
-            )
+            matching = last_token[donor] - offset[own].minimum(lengths[donor] - 1)
+            sources, place = matching.unique(return_inverse=True)
             states = read_or_miss(self.subject, self._tokens.take(sources), [site])[site][place]
             outputs = self.subject.run(
                 self._tokens.take(own), [Intervention(Site(site, "read"), ByRow(Replace, states))]
@@ -74,7 +74,7 @@ def swaps_at_positions(
     model: Condition, target: str, loss: TaskLoss, part: OwnPart, first: int | str | None
 ) -> Iterator[tuple[str | None, Interchange]]:
     """At each position of a dataset that has spans, with the `first` first. Otherwise only where it is read."""
-    data = model.dataset(model._context._dataset_of(target))
+    data = data_of(model, target)
     if not data.scanned_spans:
         yield None, Interchange(model, target, loss, part)
         return

@@ -43,7 +43,7 @@ def linked(labels: Sequence[np.ndarray]) -> np.ndarray:
     """A cluster for each row (n,), where rows that share a value of any of the `labels`, each (n, k), are in one."""
     rows = len(labels[0])
     ends = []
-    nodes = len(labels[0])
+    nodes = rows  # The graph has a node for each row, and then one for each distinct label.
     for columns in labels:
         codes = pd.factorize(columns.T.ravel(), use_na_sentinel=False)[0]
         ends.append(nodes + codes)

@@ -1,19 +1,23 @@
 """The steps of examples, as the rows of a dataset."""
 
+import math
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from worldprobe.core.fingerprints import content_key
 
+if TYPE_CHECKING:
+    from worldprobe.core.dataset import Dataset
+
 
 @dataclass(frozen=True, eq=False)
 class Steps:
     """The inputs of a dataset of steps. Row i is `step[i]` of the row `example[i]` of the dataset `examples`."""
 
-    examples: Any
+    examples: Any  # A `Dataset` that has a mask.
     example: Tensor  # (m,)
     step: Tensor  # (m,)
 
@@ -36,7 +40,19 @@ class Steps:
 
 def even_parts(values: Tensor, most: int) -> list[Tensor]:
     """None has a single row unless all do, since many networks squeeze the axis of such a batch away."""
-    return list(values.tensor_split(max(1, min(-(-len(values) // most), len(values) // 2))))
+    return list(values.tensor_split(max(1, min(math.ceil(len(values) / most), len(values) // 2))))
+
+
+def evenly(values: Tensor, most: int) -> list[int]:
+    """At most so many of the distinct `values`, evenly spread from the least to the greatest."""
+    distinct = values.unique()
+    return distinct[torch.linspace(0, len(distinct) - 1, min(most, len(distinct))).round().long()].tolist()
+
+
+def common_values(values: Tensor) -> Tensor:
+    """The distinct `values` that come up at least half as often as the commonest does, in rising order."""
+    distinct, counts = values.unique(return_counts=True)
+    return distinct[2 * counts >= counts.max()]
 
 
 def last_steps(mask: Tensor) -> Tensor:
@@ -61,12 +77,12 @@ def step_columns(mask: Tensor, step: int) -> Tensor:
     return (mask.cumsum(dim=1) <= rank[:, None]).sum(dim=1)
 
 
-def example_numbers(dataset: Any) -> Tensor:
+def example_numbers(dataset: "Dataset") -> Tensor:
     """Which example each row is, or is a step of: (len(dataset),)."""
     return dataset.inputs.example if isinstance(dataset.inputs, Steps) else torch.arange(len(dataset))
 
 
-def sample_examples(dataset: Any, among: Tensor, most: int, generator: torch.Generator) -> Tensor:
+def sample_examples(dataset: "Dataset", among: Tensor, most: int, generator: torch.Generator) -> Tensor:
     """The numbers of the rows that the mask `among` marks, for at most `most` examples that are drawn at random."""
     example = example_numbers(dataset)
     present = example[among].unique()

@@ -123,8 +123,13 @@ class Study:
     def choose(self, names: Iterable[str] | str, groups: Mapping[str, Sequence[str]] | None = None) -> list[str]:
         """Experiments, and `groups` of them such as "all", to experiments in the order that they run."""
         groups = {"all": list(self.experiments), **(groups or {})}
-        for name in (names := as_list(names)) or [""]:
-            require_known("experiment", name, [*self.experiments, *groups])
+        known = [*self.experiments, *groups]
+        names = as_list(names)
+        for name in names or [""]:
+            needs = [claim.lacks for claim in self.claims.values() if claim.experiment == name and claim.lacks]
+            if needs and name not in known:
+                raise InputError(f"The experiment {name} needs {needs[0]}.")
+            require_known("experiment", name, known)
         wanted = {member for name in names for member in groups.get(name, [name])}
         return [name for name in self.experiments if name in wanted]
 

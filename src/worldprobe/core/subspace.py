@@ -1,5 +1,6 @@
 """Learning the subspace of a swap from the loss: distributed alignment search (Geiger and others, 2024)."""
 
+import math
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -15,9 +16,10 @@ from worldprobe.analysis.jackknife import Estimate
 from worldprobe.analysis.seeds import generator_for
 from worldprobe.analysis.streaming import Moments, only
 from worldprobe.core.claims import Contrast, Evidence
-from worldprobe.core.context import Context
+from worldprobe.core.context import Context, twin_refusal
 from worldprobe.core.interchange import Interchange
-from worldprobe.core.sites import site_words
+from worldprobe.core.scan import readable_sites, task_of
+from worldprobe.core.sites import place_words, site_words
 from worldprobe.errors import InputError, checked_count
 from worldprobe.machine.progress import progress
 from worldprobe.store.activations import SiteName
@@ -48,7 +50,9 @@ class SubspaceSearch:
     def __post_init__(self) -> None:
         checked_count("steps", self.steps, least=0, most=_MOST_STEPS)
         checked_count("batch_size", self.batch_size, least=2)
-        for rank in [1] if self.ranks is None else self.ranks or [None]:  # type: ignore[list-item]
+        if self.ranks is not None and not self.ranks:
+            raise InputError("The list of ranks is empty. Give at least one rank, or leave it out.")
+        for rank in self.ranks or ():
             checked_count("rank", rank)
 
 
@@ -120,17 +124,13 @@ class Subspace:
             )
         return Evidence(contrasts, finding, self.site, self._obstacle(checks, contrasts[0]))
 
-    @property
-    def _site_is_unfollowed(self) -> bool:
-        return self._checks is not None and self._checks.whole_site.verdict == "not supported"
-
     def _obstacle(self, checks: _Checks, over_random: Contrast) -> str | None:
         if not checks.full_move.bounds(Contrast.tail)[0] > 0:
             return NO_PREFERENCE
         if over_random.verdict == "not supported":
             if min(over_random.score.value, self.scores["random"]["share_followed"].value) > _MOST_OF_THE_WAY:
                 return "the outputs follow random swaps of that rank too, so this one shows nothing"
-            return None if self._site_is_unfollowed else self._search_fault
+            return None if checks.whole_site.verdict == "not supported" else self._search_fault
         if over_random.verdict == "supported" and checks.whole_site.verdict != "supported":
             return (
                 f"a swap of the site's whole state moves them {checks.whole_site.score.value:z.0%} of the way, so the "
@@ -144,13 +144,23 @@ class Subspace:
         return f"Subspace of rank {self.rank} at {self.site}\n{shown}"
 
 
+def why_a_swap_may_exist(found: Subspace, position: str | None) -> str | None:
+    """An obstacle, unless the outputs ignore even the whole state of the site where a search has `found` too little."""
+    if found._checks is not None and found._checks.whole_site.verdict == "not supported":
+        return None
+    place = place_words(found.site, position)
+    return (
+        found._search_fault or f"they may follow the whole state of {place}, and no subspace was found that does that"
+    )
+
+
 def probe_subspace(swaps: Interchange, site: SiteName) -> Tensor:
     """(d, r): the directions along which the training states move with the probe's reading, the strongest first.
 
     The probe's weights would not do. They favour directions with little noise, and so little to swap.
     """
     probe = swaps.scan.probe(site)
-    train = swaps.scan._task.masks["train"]
+    train = task_of(swaps.scan).masks["train"]
     states = only(swaps.data.activations.stream(site), train)
     readings = torch.zeros_like(swaps.scan.target.encoded)
     for rows, block in states():
@@ -185,7 +195,7 @@ def _trained(swaps: Interchange, site: SiteName, start: Tensor, search: Subspace
     loss_of = swaps.training_loss(site)
     weights = start.clone().requires_grad_()
     has_moved = not search.steps
-    recent: deque[float] = deque(maxlen=-(-_RECENT_PAIRS // min(search.batch_size, pairs)))
+    recent: deque[float] = deque(maxlen=math.ceil(_RECENT_PAIRS / min(search.batch_size, pairs)))
     mean = torch.zeros_like(start)
     square = torch.zeros_like(start)
     with torch.enable_grad(), progress(f"Learning a subspace at {site}", search.steps) as advance:
@@ -212,13 +222,13 @@ def _trained(swaps: Interchange, site: SiteName, start: Tensor, search: Subspace
 
 def followed_sites(swaps: Interchange, least: float = SMALLEST_SHARE) -> list[SiteName]:
     """Those that read the target well, and whose whole state the outputs follow by the `least` share of the way."""
-    sites = swaps.scan._readable_sites()
+    sites = readable_sites(swaps.scan)
     return [site for site in sites if swaps.validation_share(swaps.whole_site_losses("validation", site)) > least]
 
 
 def sites_to_search(swaps: Interchange) -> list[SiteName]:
     """Those whose own changes move the outputs. If none does, it is all that read the target well."""
-    readable = swaps.scan._readable_sites()
+    readable = readable_sites(swaps.scan)
     return (len(readable) > 1 and followed_sites(swaps)) or readable
 
 
@@ -258,7 +268,7 @@ def search_subspace(swaps: Interchange, search: SubspaceSearch, sites: Sequence[
 def _twin_swaps(swaps: Interchange, context: Context) -> tuple[Interchange | None, str | None]:
     """The same swaps in the first twin, or else why a twin that the study asks for cannot serve."""
     if not (twins := context.with_role("twin")):
-        refusal = context._no_twin
+        refusal = twin_refusal(context)
         return None, None if refusal is None else f"no twin can be searched in the same way. {refusal}".rstrip(".")
     twin = swaps.in_another(twins[0])
     if torch.allclose(torch.stack(twin.unedited("validation")), torch.stack(swaps.unedited("validation")), atol=0):
@@ -277,7 +287,7 @@ def tested_subspace(
     learned, at_random = swaps.losses("test", found.site, [found.basis, randoms[int(shares.argmax())]])
     scores = {"model": swaps.scores(learned), "random": swaps.scores(at_random)}
     if twin is not None:
-        theirs = search_subspace(twin, search, twin.scan._readable_sites())
+        theirs = search_subspace(twin, search, readable_sites(twin.scan))
         own = twin.scores(twin.losses("test", theirs.site, [theirs.basis])[0])
         # A twin's outputs hardly depend on the truth, so there is no whole to take a share of.
         scores["untrained"] = {metric: one for metric, one in own.items() if metric != "share_followed"}

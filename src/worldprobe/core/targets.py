@@ -1,7 +1,8 @@
 """What is true of each row, and how well a probe's output matches it."""
 
 import copy
-from collections.abc import Sequence
+import math
+from collections.abc import Hashable, Mapping, Sequence
 from functools import cached_property
 from typing import Any, Self
 
@@ -64,7 +65,8 @@ class Target:
         array = _as_array(values)
         is_numeric = array.dtype.kind in "iuf"
         has_classes = classes is not None or isinstance(getattr(values, "dtype", None), pd.CategoricalDtype)
-        self.kind = kind or ("angle" if period else "number" if is_numeric and not has_classes else "class")
+        without_period = "number" if is_numeric and not has_classes else "class"
+        self.kind = kind or ("angle" if period else without_period)
         require_known("kind of target", self.kind, ("number", "class", "angle"))
         self.per_step = bool(per_step)
         self._require_shape(array.shape)
@@ -108,21 +110,9 @@ class Target:
                 f"The target has {numbers.shape[1]} columns and {len(self.columns)} names. Name each once."
             )
         if self.kind == "angle":
-            numbers = encode_angles(self._turns, self.harmonics).to(numbers.dtype)
+            numbers = encode_angles(turns_of(self), self.harmonics).to(numbers.dtype)
         self.known = numbers.isfinite().all(dim=1)
         self.encoded = numbers.where(self.known[:, None], 0)
-
-    @property
-    def _turns(self) -> Tensor:
-        """(n, k): an angle, as a share of its period."""
-        return self.values.reshape(len(self), -1).double() / self._period
-
-    def _on_harmonics(self, harmonics: Sequence[int]) -> Self:
-        recoded = copy.copy(self)
-        recoded.harmonics = tuple(harmonics)
-        if not self.per_step:
-            recoded._encode()
-        return recoded
 
     def _encode_classes(self) -> None:
         codes = self.values
@@ -169,27 +159,14 @@ class Target:
         part = copy.copy(self)
         if self.classes and not self.per_step:
             part._class_shares = self._class_shares
-        vars(part).update({name: held[rows] for name, held in vars(self).items() if isinstance(held, Tensor)})
-        return part
-
-    def _at_steps(self, example: Tensor, step: Tensor) -> Self:
-        """With a row for each of these examples (m,), at its own step (m,)."""
-        if not self.per_step:
-            return self.take(example)
-        part = copy.copy(self)
-        part.values = self.values[example, step]
-        part.per_step = False
-        part._lengths = None
-        part._encode()
+        for name, held in vars(self).items():  # A subclass may hold tensors of its own.
+            if isinstance(held, Tensor):
+                setattr(part, name, held[rows])
         return part
 
     def merit(self, output: Tensor, validation: Tensor) -> Any:
         """Of a probe's `output` (n, k), which is given only on the `validation` (n,) rows. The greatest is chosen."""
         return -float((output[validation] - self.encoded[validation]).square().mean())
-
-    def _predicted_codes(self, output: Tensor) -> Tensor:
-        """For a probe's `output` (n, k), shaped as `codes` are."""
-        return best_class(output.reshape(-1, len(self.classes))).view(len(output), *self.grid)
 
     def _class_scores(self, output: Tensor, one_hot: Tensor, jackknife: Jackknife) -> Scores:
         """`accuracy` takes the likeliest class. `balanced_accuracy` is the mean of the classes' own accuracies, so it
@@ -197,9 +174,9 @@ class Target:
         present = one_hot.view(len(one_hot), -1, len(self.classes))
         codes = present.argmax(dim=2)
         shares = torch.from_numpy(self._class_shares)
-        right = self._predicted_codes(output).view_as(codes) == codes
+        right = predicted_codes(self, output).view_as(codes) == codes
         evenly = (output.view_as(present) / shares).where(shares > 0, -torch.inf)
-        found = present * (self._predicted_codes(evenly).view_as(codes) == codes)[:, :, None]
+        found = present * (predicted_codes(self, evenly).view_as(codes) == codes)[:, :, None]
         accuracy = jackknife.mean(right.double().mean(dim=1)) if self.grid else jackknife.rate(right[:, 0])
         balanced = jackknife.mean_recall(found.sum(dim=1), present.sum(dim=1))
         return {(None, "accuracy"): accuracy, (None, "balanced_accuracy"): balanced}
@@ -211,7 +188,7 @@ class Target:
         output = output[test]
         truth = self.encoded[test]
         if self.kind == "angle":
-            turns = decode_angles(output, self.harmonics) - self._turns[test]
+            turns = decode_angles(output, self.harmonics) - turns_of(self)[test]
             errors = 360 * (turns - turns.round()).abs()
             return {(None, "r2"): _mean_r2(output, truth, jackknife), (None, "angle"): jackknife.mean(errors.mean(1))}
         parts = {None: slice(None)} | {name: slice(at, at + 1) for at, name in enumerate(self.columns)}
@@ -222,6 +199,80 @@ class Target:
             scores[name, "mae"] = jackknife.mean(errors.abs().mean(dim=1))
             scores[name, "rmse"] = jackknife.estimate(jackknife.mean(errors.square().mean(dim=1)).replicates.sqrt())
         return scores
+
+
+def period_of(angle: Target) -> float:
+    return angle._period
+
+
+def turns_of(angle: Target) -> Tensor:
+    """The values (n, k) of an `angle`, as shares of its period."""
+    return angle.values.reshape(len(angle), -1).double() / angle._period
+
+
+def has_open_harmonics(target: Target) -> bool:
+    """Whether the `target` is an angle that was given without harmonics, so that a study searches for them."""
+    return target.kind == "angle" and not target._has_own_harmonics
+
+
+def on_harmonics(angle: Target, harmonics: Sequence[int]) -> Target:
+    """A copy of the `angle` that is encoded on other `harmonics`."""
+    recoded = copy.copy(angle)
+    recoded.harmonics = tuple(harmonics)
+    if not angle.per_step:
+        recoded._encode()
+    return recoded
+
+
+def with_values(target: Target, values: Tensor) -> Target:
+    """A target with the same kind and classes, and a row for each of the `values` (m, ...)."""
+    other = copy.copy(target)
+    other.values = values
+    other.per_step = False
+    other._lengths = None
+    other._encode()
+    return other
+
+
+def at_steps(target: Target, example: Tensor, step: Tensor) -> Target:
+    """The `target` with a row for each `example` (m,), at its own `step` (m,)."""
+    return with_values(target, target.values[example, step]) if target.per_step else target.take(example)
+
+
+def predicted_codes(target: Target, output: Tensor) -> Tensor:
+    """The likeliest classes under a probe's `output` (n, k), in the shape of the target's `codes`."""
+    return best_class(output.reshape(-1, len(target.classes))).view(len(output), *target.grid)
+
+
+def plain_values(target: Target, values: Tensor) -> list[Hashable]:
+    """Each row of `values` (b, ...) as its class, its number, or a tuple of those. A missing one is None."""
+
+    def plain(value: Any) -> Any:
+        if math.isnan(value) or (target._is_coded and value < 0):
+            return None
+        if target._is_coded:
+            return target.classes[int(value)]
+        return int(value) if isinstance(value, float) and value.is_integer() else value
+
+    rows = [tuple(map(plain, row)) for row in values.reshape(len(values), -1).tolist()]
+    return [row[0] if len(row) == 1 else row for row in rows]
+
+
+def real_steps(truth: Mapping[str, Target], mask: Tensor | None) -> Tensor | None:
+    """The mask (n, steps) of the steps that are no padding, if anything has steps. Unequal lists imply one too."""
+    targets = {name: target for name, target in truth.items() if target.per_step}
+    shapes = {name: tuple(target.values.shape) for name, target in targets.items()}
+    shapes |= {} if mask is None else {"the mask": tuple(mask.shape)}
+    if len({shape[1] for shape in shapes.values()}) > 1:
+        found = ", ".join(f"{name} has shape {shape}" for name, shape in shapes.items())
+        raise InputError(f"Give the same steps in each part of a dataset, as (examples, steps, ...): {found}.")
+    for target in targets.values():
+        steps = torch.arange(target.values.shape[1])
+        own = torch.full((len(target),), len(steps)) if target._lengths is None else target._lengths
+        mask = (steps < own[:, None]) if mask is None else mask & (steps < own[:, None])
+    if mask is not None and len(empty := (~mask.any(dim=1)).nonzero()):
+        raise InputError(f"Example {int(empty[0])} has no real step. The mask is True at real steps, not at padding.")
+    return mask
 
 
 def _checked_harmonics(harmonics: Sequence[int], kind: str) -> tuple[int, ...]:

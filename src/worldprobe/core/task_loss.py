@@ -1,18 +1,20 @@
 """The user's loss, on any examples, against their own truth or another's."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from worldprobe.core.answer_loss import AnswerLoss, BoundAnswerLoss
-from worldprobe.core.context import Context
+from worldprobe.core.context import Context, study_examples
 from worldprobe.core.dataset import Dataset
 from worldprobe.core.layouts import Layout, Place, map_tensors, nearly_equal, tensors_in
 from worldprobe.core.steps import last_steps
 from worldprobe.core.subject import Subject, spread_rows
 from worldprobe.errors import InputError
+from worldprobe.machine.memory import free_memory
 
 Loss = Callable[[Any, dict[str, Tensor]], Tensor] | AnswerLoss
 """From a network's outputs and the truth, to how wrong they are: (n,) or (n, steps)."""
@@ -38,30 +40,32 @@ class TaskLoss:
         # A language model hands some of its logits to the CPU. The loss gets them all where the model is.
         self._device = torch.device(subject.device) if first.is_cpu else first.device
         self._moves_outputs = first.device != self._device
-        self._needs_all_examples = False
-        self.has_steps = self._checked(outputs, rows).ndim == 2
-        self._read = self._outputs_read(outputs, rows)
-        subject.cover_outputs(self._read)
+        self._needs_all_examples, losses = self._first_losses(outputs, rows)
+        self._require_sound(losses, rows)
+        self.has_steps = losses.ndim == 2
+        self.read_outputs = self._find_read_outputs(outputs, rows)
+        subject.cover_outputs(self.read_outputs)
         self._require_nothing_else_read(outputs, rows)
         if not self.has_steps:  # Then an output (n, k) holds classes, even if there are as many steps.
-            flat = [at for at, tensor in tensors_in(outputs).items() if tensor.ndim == 2 and at in self._layouts]
-            flat = [at for at in flat if self._layouts[at].merged is None]
-            self._layouts |= {at: Layout(self._layouts[at].examples) for at in flat}
+            for place, tensor in tensors_in(outputs).items():
+                if tensor.ndim == 2 and (layout := self._layouts.get(place)) and layout.merged is None:
+                    self._layouts[place] = Layout(layout.examples)
 
-    def _outputs_read(self, outputs: Any, rows: Tensor) -> dict[Place, bool]:
+    def _find_read_outputs(self, outputs: Any, rows: Tensor) -> dict[Place, bool]:
         """Those whose values matter to the loss, each with whether any step before an example's last does."""
         before = self.true_loss(outputs, rows)
 
         def matters(wanted: Place, among: Tensor | None) -> bool:
+            """Whether the loss changes with the output `wanted`, at the steps `among` (b, steps) or else at all."""
+
             def exchanged(place: Place, view: Tensor) -> Tensor:
                 if place != wanted:
                     return view
-                chosen = (
-                    None if among is None else among[(slice(None), slice(view.shape[1]), *[None] * (view.ndim - 2))]
-                )
-                return (
-                    view.roll(1, dims=0) if chosen is None else view.roll(1, dims=0).where(chosen.to(view.device), view)
-                )
+                theirs = view.roll(1, dims=0)
+                if among is None:
+                    return theirs
+                chosen = among[:, : view.shape[1]].to(view.device)
+                return theirs.where(chosen.view(*chosen.shape, *[1] * (view.ndim - 2)), view)
 
             after = self.true_loss(self._mapped(outputs, len(rows), exchanged), rows)
             return not torch.allclose(before, after, rtol=1e-4, atol=0)
@@ -84,34 +88,49 @@ class TaskLoss:
                 "examples. Have the network return that as a tensor, and compute each example's loss from its own row."
             )
 
-    def _checked(self, outputs: Any, rows: Tensor) -> Tensor:
+    def _first_losses(self, outputs: Any, rows: Tensor) -> tuple[bool, Any]:
+        """Whether the loss must be given all examples at once, and what it returns for the `outputs` of these `rows`.
+
+        A loss may look up labels of its own for all examples. On a few rows, such a loss fails or returns too many.
+        """
+        truth = self.truth_of(rows)
         try:
-            found = self._call(outputs, rows, self.truth_of(rows))
-            # One that looks up labels of its own has a row for every example, and so must be given them all.
-            self._needs_all_examples = self._count > len(rows) and getattr(found, "shape", ())[:1] == (self._count,)
+            found = self._call(outputs, rows, truth)
         except Exception as error:  # The user's code can fail in any way.
-            self._needs_all_examples = True
-            try:
-                found = self(outputs, rows, self.truth_of(rows))
-            except Exception:
-                shapes = ", ".join(f"{name} {tuple(values.shape)}" for name, values in self.truth_of(rows).items())
-                given = ", ".join(str(tuple(tensor.shape)) for tensor in tensors_in(outputs).values())
-                raise InputError(
-                    f"loss(outputs, truth) fails on {len(rows)} examples ({type(error).__name__}: {error}). "
-                    f"It was given outputs of shape {given}, and the truth {shapes}."
-                ) from error
-        else:
-            found = self(outputs, rows, self.truth_of(rows)) if self._needs_all_examples else found
+            return True, self._on_all_examples_or_refuse(outputs, rows, error)
+        if self._count > len(rows) and isinstance(found, Tensor) and found.shape[:1] == (self._count,):
+            return True, self._on_all_examples(outputs, rows, truth)
+        return False, found
+
+    def _on_all_examples_or_refuse(self, outputs: Any, rows: Tensor, error: Exception) -> Tensor:
+        """Tries again a loss that has raised an `error` on a few `rows`. If that fails too, the `error` is reported."""
+        truth = self.truth_of(rows)
+        tensors = tensors_in(outputs).values()
+        # The logits of all examples can be too large to hold, and a mere slip in the loss must not end the process.
+        if (
+            sum(tensor.numel() * tensor.element_size() for tensor in tensors) * self._count / len(rows)
+            < free_memory(self._device).size
+        ):
+            with suppress(Exception):
+                return self._on_all_examples(outputs, rows, truth)
+        shapes = ", ".join(f"{name} {tuple(values.shape)}" for name, values in truth.items())
+        given = ", ".join(str(tuple(tensor.shape)) for tensor in tensors)
+        raise InputError(
+            f"loss(outputs, truth) fails on {len(rows)} examples ({type(error).__name__}: {error}). "
+            f"It was given outputs of shape {given}, and the truth {shapes}."
+        ) from error
+
+    def _require_sound(self, losses: object, rows: Tensor) -> None:
+        """Refuses what the loss has returned for these `rows`, unless that is finite, for each row or for each step."""
         wanted = [(len(rows),), *([] if self.mask is None else [(len(rows), self.mask.shape[1])])]
-        if not isinstance(found, Tensor) or found.shape not in wanted:
-            what = f"shape {tuple(found.shape)}" if isinstance(found, Tensor) else f"a {type(found).__name__}"
+        if not isinstance(losses, Tensor) or losses.shape not in wanted:
+            what = f"shape {tuple(losses.shape)}" if isinstance(losses, Tensor) else f"a {type(losses).__name__}"
             raise InputError(
                 f"For {len(rows)} examples the loss gives {what}. Return a tensor of shape "
                 f"{' or '.join(map(str, wanted))}: use reduction='none', and average over any further axis."
             )
-        if not self.for_each_example(found.cpu(), rows).isfinite().all():
+        if not self.for_each_example(losses.cpu(), rows).isfinite().all():
             raise InputError("The loss gives inf or NaN on the network's own outputs. Mend it, or mask those steps.")
-        return found
 
     def truth_of(self, examples: Tensor) -> dict[str, Tensor]:
         """Copies, for these example numbers (b,)."""
@@ -133,8 +152,12 @@ class TaskLoss:
 
     def __call__(self, outputs: Any, examples: Tensor, truth: Mapping[str, Tensor]) -> Tensor:
         """(b,) or (b, steps) on the CPU, for the `outputs` of these `examples` (b,), if the `truth` were theirs."""
-        if not self._needs_all_examples:
-            return self._call(outputs, examples, truth).float().cpu()
+        if self._needs_all_examples:
+            return self._on_all_examples(outputs, examples, truth)
+        return self._call(outputs, examples, truth).float().cpu()
+
+    def _on_all_examples(self, outputs: Any, examples: Tensor, truth: Mapping[str, Tensor]) -> Tensor:
+        """Calls the loss with a row for every example, and keeps those of the `examples`. The others are fillers."""
         place = torch.zeros(self._count, dtype=torch.long).index_copy(0, examples, torch.arange(len(examples)))
         whole = self._mapped(outputs, len(examples), lambda _, view: view[place.to(view.device)])
         every = {name: self._truth[name].index_copy(0, examples, truth[name]) for name in truth}
@@ -177,9 +200,11 @@ class TaskLoss:
         averages: dict[Place, list[Tensor]] = {}
 
         def average(place: Place, view: Tensor) -> Tensor:
-            has_steps = self.mask is not None and self._layouts[place].steps is not None
-            rows = view[self.mask[examples, : view.shape[1]].to(view.device)] if has_steps else view[:, 0]  # type: ignore[index]
-            averages[place] = list(_averages(rows.float()))
+            if self.mask is not None and self._layouts[place].steps is not None:
+                rows = view[self.mask[examples, : view.shape[1]].to(view.device)]
+            else:
+                rows = view[:, 0]
+            averages[place] = _averages(rows.float())
             return view
 
         def constant(kinds: Mapping[Place, int]) -> Callable[[Any, int], Any]:
@@ -190,30 +215,40 @@ class TaskLoss:
         def loss_of(kinds: Mapping[Place, int]) -> float:
             try:
                 losses = self.true_loss(constant(kinds)(outputs, len(examples)), examples)
-            except (RuntimeError, ValueError):  # A loss on probabilities refuses an average that is made for logits.
+            except (RuntimeError, ValueError):  # A loss on a variance, say, refuses an average that is made for logits.
                 return torch.inf
             return float(losses.mean().nan_to_num(torch.inf))
 
         self._mapped(outputs, len(examples), average)
         every_kind = range(len(next(iter(averages.values()))))
         best = min((dict.fromkeys(averages, kind) for kind in every_kind), key=loss_of)
-        for place in self._read if len(self._read) > 1 else ():  # One output may be amounts, and another logits.
+        for place in (
+            self.read_outputs if len(self.read_outputs) > 1 else ()
+        ):  # One output may be amounts, and another logits.
             best = min((best | {place: kind} for kind in every_kind), key=loss_of)
         return constant(best)
 
 
 def task_loss(context: Context, function: Loss) -> TaskLoss:
-    examples = context._study._examples or context.dataset(context.first_dataset)
+    examples = study_examples(context)
     with torch.no_grad():
         return context.once(lambda: TaskLoss(function, context.model.subject, examples), (TaskLoss, id(function)))
 
 
-def _averages(rows: Tensor) -> Iterator[Tensor]:
+def are_probabilities(values: Tensor) -> bool:
+    return bool(((values >= 0) & (values <= 1)).all())
+
+
+def _averages(rows: Tensor) -> list[Tensor]:
     """Of outputs (m, ...): as amounts, as logits of separate events, and as logits of one choice."""
-    yield rows.mean(dim=0)
-    yield rows.median(dim=0).values
-    yield rows.sigmoid().mean(dim=0).logit(1e-7)
-    yield rows.softmax(dim=-1).mean(dim=0).clamp_min(1e-30).log() if rows.ndim > 1 else rows.mean(dim=0)
+    mean = rows.mean(dim=0)
+    of_events = rows.sigmoid().mean(dim=0).logit(1e-7)
+    of_a_choice = rows.softmax(dim=-1).mean(dim=0).clamp_min(1e-30).log() if rows.ndim > 1 else mean
+    if are_probabilities(rows):
+        # On CUDA, binary cross-entropy meets a number outside 0 to 1 with an assertion that the process cannot survive.
+        of_events = of_events.clamp(0, 1)
+        of_a_choice = mean
+    return [mean, rows.median(dim=0).values, of_events, of_a_choice]
 
 
 def _trial_rows(subject: Subject, examples: Dataset) -> Tensor:

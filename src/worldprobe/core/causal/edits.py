@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from worldprobe.analysis.changes import RowChanges
 from worldprobe.analysis.jackknife import Jackknife
 from worldprobe.core.causal.holders import Holder
 from worldprobe.core.causal.own_part import OwnPart
@@ -126,7 +127,7 @@ class _BatchEdit:
         reaches_itself = len(rows) > len(batch.cases) and subject._feeds_itself(edit.holders[0].site)
         self._is_settled = len(edit.holders) == 1 and not reaches_itself
 
-    def _at_the_holders(self, changes: Iterable[Any]) -> list[Intervention]:
+    def _at_the_holders(self, changes: Iterable[RowChanges]) -> list[Intervention]:
         pairs = zip(self._holders, changes, strict=True)
         return [Intervention(Site(holder.site, "read"), change) for holder, change in pairs]
 

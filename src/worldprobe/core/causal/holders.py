@@ -147,8 +147,10 @@ def _cells(values: Tensor, generator: torch.Generator) -> Tensor:
 
 def by_preference(holders: Sequence[Holder], held_at: int | str | None) -> list[list[Holder]]:
     """Those at the position where the target is `held_at`, then those at any other, and then those with none."""
-    ranks = [2 if (position := holder.part.position) is None else int(position != held_at) for holder in holders]
-    return [[one for one, own in zip(holders, ranks, strict=True) if own == rank] for rank in sorted(set(ranks))]
+    at_the_place = [one for one in holders if one.part.position is not None and one.part.position == held_at]
+    elsewhere = [one for one in holders if one.part.position not in (None, held_at)]
+    without_a_position = [one for one in holders if one.part.position is None]
+    return [some for some in (at_the_place, elsewhere, without_a_position) if some]
 
 
 def holding(holders: Sequence[Holder], share: float, least: float) -> list[Holder]:

@@ -9,10 +9,10 @@ from torch import Tensor
 
 from worldprobe.analysis.seeds import generator_for
 from worldprobe.core.causal.joint_curves import joint_curves
-from worldprobe.core.context import Context
-from worldprobe.core.dataset import Dataset
-from worldprobe.core.steps import Steps, example_numbers, last_steps, sample_examples
-from worldprobe.core.targets import Target
+from worldprobe.core.context import Context, data_of, study_examples
+from worldprobe.core.dataset import Dataset, examples_of
+from worldprobe.core.steps import Steps, common_values, evenly, example_numbers, last_steps, sample_examples
+from worldprobe.core.targets import Target, at_steps
 from worldprobe.errors import listed
 
 _MOST_ROWS, _FEWEST_EXAMPLES, _MOST_PROBED_STEPS = 20_000, 400, 8
@@ -55,7 +55,8 @@ class OwnPart:
         self.by_step = by_step
         self.example = example_numbers(data)
         self.step = _steps_of(data)
-        self.group = group if group is not None else self.step if by_step else torch.zeros_like(self.step)
+        usual_group = self.step if by_step else torch.zeros_like(self.step)
+        self.group = usual_group if group is None else group
         self.group_count = int(self.group.max()) + 1
         target = data.truth[name]
         self.known = target.known
@@ -84,7 +85,7 @@ class OwnPart:
     @classmethod
     def of(cls, context: Context, name: str, corrupt: Tensor | None = None) -> "OwnPart":
         """In the rows at which the study reads the target. It counts as missing in those that `corrupt` (m,) marks."""
-        data = context.model.dataset(context._dataset_of(name))
+        data = data_of(context.model, name)
         if corrupt is not None and corrupt.any():
             target = copy.copy(data.truth[name])
             target.known = target.known & ~corrupt
@@ -124,7 +125,7 @@ class OwnPart:
 
     def _encoded(self, name: str, target: Target) -> Tensor:
         """(m, k), at the step of each row."""
-        return (self.data.truth[name] if name in self.data.truth else target._at_steps(self.example, self.step)).encoded
+        return (self.data.truth[name] if name in self.data.truth else at_steps(target, self.example, self.step)).encoded
 
     def _columns_of(self, names: Sequence[str]) -> Tensor:
         return torch.cat([torch.zeros(len(self.data), 0), *(self._rivals[name] for name in names)], dim=1)
@@ -134,18 +135,18 @@ class OwnPart:
 
         For truth about each step those are the few before. For truth about a whole example they are spread over all.
         """
-        examples = self.data.inputs.examples if isinstance(self.data.inputs, Steps) else self.data
+        examples = examples_of(self.data)
         truth = {**self.truth, **examples.truth}
         if examples.mask is None or not truth[name].per_step:
             return
         if truth[self.name].per_step:
             steps = [self.step - lag for lag in range(1, _MOST_LAGS + 1)]
         else:
-            spread = torch.linspace(0, examples.mask.shape[1] - 1, _MOST_OTHER_STEPS).round().long().unique()
-            steps = [step.expand_as(self.step) for step in spread]
+            spread = evenly(torch.arange(examples.mask.shape[1]), _MOST_OTHER_STEPS)
+            steps = [torch.full_like(self.step, step) for step in spread]
         for step in steps:
             is_real = (step >= 0) & examples.mask[self.example, step.clamp_min(0)]
-            encoded = truth[name]._at_steps(self.example, step.where(is_real, self.step)).encoded
+            encoded = at_steps(truth[name], self.example, step.where(is_real, self.step)).encoded
             yield standardised(encoded, self.fitted).float().where(is_real[:, None], 0)
 
     def _hold_at_other_steps(self, values: Tensor) -> None:
@@ -232,10 +233,7 @@ class OwnPart:
     @cached_property
     def probed_groups(self) -> list[int]:
         """A few, evenly spread over those that most examples have."""
-        groups, counts = self.group[self.fitted].unique(return_counts=True)
-        groups = groups[2 * counts >= counts.max()]
-        places = torch.linspace(0, len(groups) - 1, min(_MOST_PROBED_STEPS, len(groups)))
-        return groups[places.round().long()].tolist()
+        return evenly(common_values(self.group[self.fitted]), _MOST_PROBED_STEPS)
 
 
 class _PartialRegression:
@@ -303,7 +301,7 @@ def solved(squares: Tensor, products: Tensor, rows: int) -> Tensor:
 
 def _all_truth(context: Context, data: Dataset) -> dict[str, Target]:
     """A study keeps the truth for each step and that for each example in two datasets."""
-    examples = context._study._examples or (data.inputs.examples if isinstance(data.inputs, Steps) else data)
+    examples = study_examples(context, otherwise=examples_of(data))
     return examples.truth | data.truth
 
 

@@ -6,7 +6,7 @@ from worldprobe.core.causal.holders import Holder
 from worldprobe.core.causal.own_part import OwnPart
 from worldprobe.core.causal.site_reader import SiteReader
 from worldprobe.core.causal.span_parts import places_in_spans
-from worldprobe.core.context import Context
+from worldprobe.core.context import Context, targets_of
 from worldprobe.core.standard.step_choice import corrupt_rows
 from worldprobe.core.subject import EditMissed
 from worldprobe.store.activations import SiteName
@@ -31,7 +31,7 @@ class Places:
         places = kept.get(name) or cls(context, OwnPart.of(context, name, corrupt_rows(context, name)))
         part = places.part
         steps = 1 if part.data.mask is None else part.data.mask.shape[1]
-        if (part.rivals.numel() + part.own.numel()) * steps * len(context._targets) <= _MOST_KEPT_NUMBERS:
+        if (part.rivals.numel() + part.own.numel()) * steps * len(targets_of(context)) <= _MOST_KEPT_NUMBERS:
             kept[name] = places
         return places
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from worldprobe.core.causal.own_part import OwnPart
-from worldprobe.core.context import Condition
+from worldprobe.core.context import Condition, observations_of
 from worldprobe.core.subject import EditMissed, states_or_miss
 from worldprobe.store.activations import SiteName
 
@@ -26,7 +26,7 @@ class SiteReader:
         self._part = part
         self._stored = None
         if not part.by_step:
-            self._stored = model.read(model._context._dataset_of(part.name), part.position).activations
+            self._stored = observations_of(model, part.name, part.position).activations
         # A carried state need not have been scanned.
         self._unstored = [site for site in sites if self._stored is None or site not in self._stored.sites]
         self._ahead: dict[tuple[bytes, SiteName], list[Block]] = {}

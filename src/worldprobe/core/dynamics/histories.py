@@ -10,10 +10,12 @@ from torch import Tensor
 
 from worldprobe.analysis.jackknife import Jackknife
 from worldprobe.core.context import Condition
-from worldprobe.core.dataset import Dataset
+from worldprobe.core.dataset import Dataset, jackknife_at
 from worldprobe.core.dynamics.step_inputs import StepInputs, Tensors
 from worldprobe.core.dynamics.values import TargetValues, hashes
+from worldprobe.core.scan import readable_sites
 from worldprobe.core.sites import Intervention
+from worldprobe.core.steps import common_values
 from worldprobe.core.targets import Target
 from worldprobe.store.activations import SiteName
 
@@ -106,8 +108,7 @@ class Histories(ABC):
     @cached_property
     def cuts(self) -> list[int]:
         """The steps at which histories are spliced: a few in the later half of those that most examples go on from."""
-        steps, counts = self.step[self._steps_left >= self.horizon].unique(return_counts=True)
-        steps = steps[2 * counts >= counts.max()]
+        steps = common_values(self.step[self._steps_left >= self.horizon])
         return steps[torch.linspace(len(steps) // 2, len(steps) - 1, _CUTS).long().unique()].tolist()
 
     def rows_at(self, step: int, split: str) -> Tensor:
@@ -116,7 +117,7 @@ class Histories(ABC):
 
     def jackknife(self, *members: Tensor) -> Jackknife:
         """Over m cases, each made of one test row from each of the `members` (m,), and left out with any of them."""
-        return Jackknife(torch.stack([self.data._jackknife_at(rows).kept for rows in members]).prod(dim=0))
+        return Jackknife(torch.stack([jackknife_at(self.data, rows).kept for rows in members]).prod(dim=0))
 
     def site_of(self, target: str) -> SiteName:
         """Where the `target` is read after a splice."""
@@ -125,7 +126,7 @@ class Histories(ABC):
     def sites_to_edit(self, target: str) -> list[SiteName]:
         """The carried states. Unless one of those is seen to hold the `target`, also the sites that do."""
         carried = list(self.model.subject.carried_sites())
-        readable = self.model.scan(target)._readable_sites()
+        readable = readable_sites(self.model.scan(target))
         return carried if set(carried) & set(readable) else [*carried, *readable]
 
     def readings(self, splices: SplicedRows, target: str) -> Tensor:

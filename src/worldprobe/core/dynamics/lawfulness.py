@@ -16,6 +16,7 @@ from worldprobe.core.dynamics.histories import NO_ROW, DrivableHistories, Histor
 from worldprobe.core.dynamics.implied_map import Edge, implied_edges, place_names, place_points
 from worldprobe.core.dynamics.readings import RouteReadings
 from worldprobe.core.log import MeasurementLog
+from worldprobe.core.scan import output_on_test_rows
 from worldprobe.core.sites import site_words
 from worldprobe.store.activations import SiteName
 
@@ -29,7 +30,7 @@ def _recorded(histories: Histories, target: str, starts: Tensor, length: int, by
     site = histories.site_of(target)
     values = histories.values[target]
     rows = histories.following(starts, length)
-    read = histories.model.scan(target)._test_output(site)
+    read = output_on_test_rows(histories.model.scan(target), site)
     jackknife = histories.jackknife(starts)
     return RouteReadings(values, values.target.encoded[rows], read[rows], rows != NO_ROW, jackknife, by_codes)
 

@@ -12,7 +12,7 @@ from worldprobe.core.dynamics.histories import Unsuited
 from worldprobe.core.dynamics.step_inputs import StepInputs
 from worldprobe.core.layouts import Place, map_tensors, nearly_equal, tensors_in
 from worldprobe.core.subject import Subject
-from worldprobe.core.task_loss import TaskLoss
+from worldprobe.core.task_loss import TaskLoss, are_probabilities
 
 Form = Callable[[Tensor], Tensor]
 
@@ -38,7 +38,9 @@ class OutputForms:
     def __init__(self, subject: Subject, examples: Dataset, inputs: StepInputs, loss: TaskLoss | None) -> None:
         self._loss = loss
         self._layouts = subject.output_layouts(examples)
-        places = [at for at in (inputs.outputs if loss is None else loss._read) if self._layouts[at].steps is not None]
+        places = [
+            at for at in (inputs.outputs if loss is None else loss.read_outputs) if self._layouts[at].steps is not None
+        ]
         if not places:
             read = "" if loss is None else " that the loss reads, and that differs from one example to another"
             raise Unsuited(f"a network that gives an output at each step{read}")
@@ -82,7 +84,7 @@ class OutputForms:
         if tokens.ndim != 2 or values.ndim != 2 or not 0 <= int(tokens.min()) <= int(tokens.max()) < values.shape[1]:
             return False
         following = tokens[self._rows].roll(-1, dims=1)[has_next].long()
-        probabilities = values if _are_probabilities(values) else _softmax(values)
+        probabilities = values if are_probabilities(values) else _softmax(values)
         given = probabilities.gather(1, following[:, None])[:, 0]
         # Probabilities, unlike their logarithms, let no few bad misses hide that it predicts the others.
         gains = given - probabilities.mean(dim=0)[following]
@@ -90,7 +92,7 @@ class OutputForms:
 
     def _form_of(self, place: Place) -> Form:
         values = self._real_values(place, self._real)
-        if _are_probabilities(values):
+        if are_probabilities(values):
             return _unchanged
         are_logarithms = values.shape[-1] > 1 and bool(values.logsumexp(dim=-1).abs().max() < 1e-3)
         if place == self.next_token or are_logarithms:
@@ -125,15 +127,10 @@ class OutputForms:
     def _bends_as_a_logistic_loss(self, place: Place) -> bool:
         """Under binary cross-entropy, loss(x) + loss(-x) - 2 loss(0) goes as log cosh(x / 2), whatever the truth."""
 
+        def loss_at(value: float) -> Tensor:
+            return self._loss_after(place, lambda tensor: torch.full_like(tensor, value)).mean()
+
         def bend(size: float) -> float:
-            above, below, middle = (
-                self._loss_after(place, lambda tensor, to=to: torch.full_like(tensor, to)).mean()  # type: ignore[misc]
-                for to in (size, -size, 0.0)
-            )
-            return float(above + below - 2 * middle) / math.log(math.cosh(size / 2))
+            return float(loss_at(size) + loss_at(-size) - 2 * loss_at(0.0)) / math.log(math.cosh(size / 2))
 
         return bend(1) > 0 and math.isclose(bend(1), bend(4), rel_tol=0.02)
-
-
-def _are_probabilities(values: Tensor) -> bool:
-    return bool(((values >= 0) & (values <= 1)).all())

@@ -29,6 +29,7 @@ from worldprobe.core.dynamics.histories import Histories, SplicedRows, Unsuited
 from worldprobe.core.dynamics.pairing import Pairing, Partners
 from worldprobe.core.log import MeasurementLog
 from worldprobe.core.sites import Intervention, Site, site_words
+from worldprobe.core.steps import evenly
 from worldprobe.core.subject import Subject
 from worldprobe.core.subspace import RANDOM_CONTROLS
 from worldprobe.errors import listed
@@ -185,7 +186,7 @@ class _OwnDirections(CausalTest):
     def __init__(self, context: Context, part: OwnPart, kind: _Carrying, sites: Sequence[SiteName]) -> None:
         super().__init__(context, part, kind)
         self._editor = Editor(_GoingOn(kind), kind)
-        spread = torch.linspace(0, len(sites) - 1, _MOST_PUSHED_SITES).round().long().unique().tolist()
+        spread = evenly(torch.arange(len(sites)), _MOST_PUSHED_SITES)
         self.holders = [Holder(context.model, part, sites[place]) for place in spread]
         self.edit: TargetEdit = self._chosen(self.holders)
         self.site = self.edit.site
@@ -301,9 +302,11 @@ def persistence(context: Context, pairing: Pairing, target: str, log: Measuremen
         f"{chosen.words}, made at one step, takes the outputs {share.value:z.0%} of the way to the donor's truth "
         f"{pairing.late_words}, against {random_share.value:z.0%} for the best of {RANDOM_CONTROLS} random edits of "
         "that size",
-        *(f"The donor has the same {listed(rivals)}" for rivals in [pairing.rivals(target)] if rivals),
-        *(f"A swap of only the directions of {target} gives {one.value:z.0%}" for one in finer),
     ]
+    if rivals := pairing.rivals(target):
+        sentences.append(f"The donor has the same {listed(rivals)}")
+    if finer:
+        sentences.append(f"A swap of only the directions of {target} gives {finer[0].value:z.0%}")
     if kind.has_forgotten:
         sentences.append(
             f"By then all earlier steps together give the outputs only {kind.remembered:z.0%} of a full fit"

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from worldprobe.analysis.seeds import generator_for
+from worldprobe.core.dataset import row_names
 from worldprobe.core.dynamics.histories import DrivableHistories, Unsuited
 from worldprobe.core.dynamics.step_inputs import Tensors
 from worldprobe.core.dynamics.values import hashes
@@ -138,6 +139,6 @@ class Rule:
             if (share := float(is_missed.float().mean())) > _MAY_MISS:
                 raise InputError(
                     f"The transition does not give the recorded {name} in {share:.0%} of {len(after):,} steps, such as "
-                    f"{self._histories.data._row_names(after[is_missed][:1])}. It gets the truth at one step and the "
+                    f"{row_names(self._histories.data, after[is_missed][:1])}. It gets the truth at one step and the "
                     "inputs at the next, and must return the truth at that next step."
                 )

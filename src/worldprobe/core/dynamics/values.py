@@ -1,6 +1,5 @@
 """The values that a target takes, and how two of them are compared."""
 
-import copy
 from collections.abc import Iterable
 from functools import cached_property
 
@@ -8,7 +7,7 @@ import torch
 from torch import Tensor
 
 from worldprobe.analysis.seeds import generator_for
-from worldprobe.core.targets import Target
+from worldprobe.core.targets import Target, with_values
 
 # Numbers count as discrete if they take so few values, and each is repeated this often on average.
 _MOST_VALUES, _FEWEST_REPEATS = 1_000, 10
@@ -64,10 +63,7 @@ class TargetValues:
 
     def encoded(self, values: Tensor) -> Tensor:
         """(m, k), of `values` (m, ...) as the user gives them."""
-        other = copy.copy(self.target)
-        other.values = values
-        other._encode()
-        return other.encoded
+        return with_values(self.target, values).encoded
 
     def codes(self, encoded: Tensor) -> Tensor:
         """(..., cells), for a discrete target: the label that is nearest, or for a grid the class of each cell."""

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from worldprobe.analysis.geometry import principal_cosines
-from worldprobe.analysis.jackknife import Estimate, Jackknife
+from worldprobe.analysis.jackknife import Estimate, Jackknife, at_rows
 from worldprobe.analysis.streaming import gathered, thinned
-from worldprobe.core.context import Context
+from worldprobe.core.context import Context, dataset_name, targets_of
 from worldprobe.core.log import MeasurementLog
-from worldprobe.core.scan import Scan
+from worldprobe.core.scan import Scan, constant_merit, fit_at, readable_sites, states_at, task_of
 from worldprobe.core.standard.decoding import is_decodable
 from worldprobe.core.standard.step_choice import chosen_step, judged_scan
 from worldprobe.core.targets import Target
@@ -92,15 +92,15 @@ def _cosines(pair: _Pair, scan: Scan, site: SiteName, kept: Tensor) -> list[Esti
     places = dict(
         zip(parts, torch.arange(columns.shape[1]).split([one.shape[1] for one in parts.values()]), strict=True)
     )
-    data = scan._task.dataset
+    data = task_of(scan).dataset
     most = min(_MOST_ROWS, _MOST_NUMBERS // len(scan.probe(site).weights))
     halves = [thinned(kept & split, most) for split in (data.train, data.test)]
     both = halves[0] | halves[1]
     jackknife = data.jackknife_over(both)
     estimates = []
     for half in halves:
-        rows, states = gathered(scan._fits.activations.stream(site), half)
-        slopes = _slopes(columns[rows], states, Jackknife(jackknife.kept[:, both.cumsum(dim=0)[rows] - 1]))
+        rows, states = gathered(states_at(scan, site), half)
+        slopes = _slopes(columns[rows], states, at_rows(jackknife, both, rows))
         estimates.append((slopes[:, places[pair.one]], slopes[:, places[pair.other]]))
     return [jackknife.estimate(one) for one in principal_cosines(*estimates[0], again=estimates[1]).T]
 
@@ -109,10 +109,10 @@ def _shared_site(one: Scan, other: Scan) -> SiteName | None:
     """Among the sites that hold both targets, the one where the weaker is held best."""
 
     def weaker(site: SiteName) -> float:
-        floors = [(scan, scan._constant_merit()) for scan in (one, other)]
+        floors = [(scan, constant_merit(scan)) for scan in (one, other)]
         return min((scan.merit(site) - floor) / (scan.merit() - floor or 1) for scan, floor in floors)
 
-    return max((site for site in one._readable_sites() if site in other._readable_sites()), key=weaker, default=None)
+    return max((site for site in readable_sites(one) if site in readable_sites(other)), key=weaker, default=None)
 
 
 def _pairs(context: Context) -> Iterator[tuple[list[str], _Pair, SiteName, Tensor]]:
@@ -120,11 +120,11 @@ def _pairs(context: Context) -> Iterator[tuple[list[str], _Pair, SiteName, Tenso
 
     Two targets are compared if they are read in the same rows.
     """
-    scans = {name: judged_scan(context, context.model, name) for name in context._targets}
+    scans = {name: judged_scan(context, context.model, name) for name in targets_of(context)}
     readable = [name for name, scan in scans.items() if scan.target.encoded.shape[1] <= _MOST_DIMENSIONS]
     readable = [name for name in readable if is_decodable(context, name)][:_MOST_TARGETS]
-    reading = {name: (context._dataset_of(name), chosen_step(context, name).step) for name in readable}
-    usable = {name: scans[name]._task.used & ~scans[name]._at(None).targets_left_out for name in readable}
+    reading = {name: (dataset_name(context, name), chosen_step(context, name).step) for name in readable}
+    usable = {name: task_of(scans[name]).used & ~fit_at(scans[name]).targets_left_out for name in readable}
 
     def beside(names: list[str]) -> tuple[dict[str, Tensor], Tensor]:
         """The other targets that are known in most of the same rows, and those rows."""
@@ -155,7 +155,7 @@ def measure_angles(context: Context, log: MeasurementLog) -> None:
             scans = [judged_scan(context, condition, name) for name in names]
             if not all(scan.score(site).bounds()[0] > max(scan.constant_score().value, 0) for scan in scans):
                 continue
-            kept = torch.stack([rows & ~scan._at(site).left_out for scan in scans]).all(dim=0)
+            kept = torch.stack([rows & ~fit_at(scan, site).left_out for scan in scans]).all(dim=0)
             for number, cosine in enumerate(_cosines(pair, scans[0], site, kept), start=1):
                 here = log.under(variant="angles", site=site, dimensions=number, **condition.labels)
                 add_angle(here, cosine, f"{pair.one} and {pair.other}")

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from worldprobe.analysis.jackknife import Estimate
-from worldprobe.analysis.searches import RidgeSearch
+from worldprobe.analysis.searches import Fitted, RidgeSearch
 from worldprobe.analysis.streaming import Moments, Stream, in_order, only
-from worldprobe.core.scan import Task
+from worldprobe.core.scan import Task, suited_to
 
 KEPT_SHARE = 0.5
 """A probe carries over if it keeps this share of its lead over chance."""
@@ -59,11 +59,10 @@ class Carrier:
         parts = {split: mask & rows for split, mask in self._masks.items()}
         return all(part.sum() >= _FEWEST_ROWS[split] and self.varies(part) for split, part in parts.items())
 
-    def fitted(self, rows: Tensor) -> Any:
+    def fitted(self, rows: Tensor) -> Fitted:
         """Its `probe`, and the `tuned` one that has not seen the validation rows."""
         train, validation = (self._masks[split] & rows for split in ("train", "validation"))
-        classes = len(self.task.target.classes)
-        search = _SEARCH._for_classes(classes) if classes else _SEARCH
+        search = suited_to(_SEARCH, self.task.target)
         return search.fit(only(self.states, train | validation), train, validation, {0: self.task.target.encoded})[0]
 
     def read(self, probe: Any, rows: Tensor, split: str = "test", shift: Tensor | None = None) -> Tensor:

@@ -15,12 +15,12 @@ from worldprobe.core.context import Context
 from worldprobe.core.dataset import Dataset
 from worldprobe.core.geometry.carrying import KEPT_SHARE, LEAST_SIZE, Carrier, Likeness
 from worldprobe.core.log import MeasurementLog
-from worldprobe.core.scan import Scan
+from worldprobe.core.scan import Scan, fit_at, readable_sites, share_explained, states_at, task_of
 from worldprobe.core.sites import site_words
 from worldprobe.core.standard.decoding import METRIC_WORDS, if_decodable, positioned
-from worldprobe.core.standard.step_choice import chosen_step, evenly, judged_scan
-from worldprobe.core.steps import Steps, last_steps, step_columns
-from worldprobe.core.targets import Target
+from worldprobe.core.standard.step_choice import chosen_step, judged_scan
+from worldprobe.core.steps import Steps, evenly, last_steps, step_columns
+from worldprobe.core.targets import Target, at_steps
 from worldprobe.errors import InputError, checked_name, listed
 from worldprobe.store.activations import SiteName
 
@@ -57,7 +57,7 @@ def _labels(given: Any, examples: Dataset) -> Target:
     if labels.values.shape[1:] != (steps if labels.per_step else ()):
         wanted = f"({len(examples)},)" + (f" or {(len(examples), *steps)}" if steps else "")
         raise InputError(f"It has shape {tuple(labels.values.shape)}. Give the shape {wanted}.")
-    real = labels._at_steps(*examples.mask.nonzero().T) if labels.per_step and examples.mask is not None else labels
+    real = at_steps(labels, *examples.mask.nonzero().T) if labels.per_step and examples.mask is not None else labels
     if not real.known.all():
         raise InputError(f"{int((~real.known).sum()):,} labels are missing. Fill them in, or leave out those examples.")
     if len(real.codes.unique()) < 2:
@@ -68,11 +68,11 @@ def _labels(given: Any, examples: Dataset) -> Target:
 def _at_rows(labels: Target, data: Dataset, step: int | str | None) -> Target:
     """With a label for each row of `data`. Truth about a whole example has that of the `step` at which it is read."""
     if isinstance(data.inputs, Steps):
-        return labels._at_steps(data.inputs.example, data.inputs.step)
+        return at_steps(labels, data.inputs.example, data.inputs.step)
     if not labels.per_step or data.mask is None:
         return labels
     columns = step_columns(data.mask, step) if isinstance(step, int) else last_steps(data.mask)
-    return labels._at_steps(torch.arange(len(data)), columns)
+    return at_steps(labels, torch.arange(len(data)), columns)
 
 
 class _Fold(NamedTuple):
@@ -94,7 +94,7 @@ class _Fold(NamedTuple):
 
 
 def _test_clusters(scan: Scan, rows: Tensor) -> int:
-    return len(np.unique(scan._task.dataset.clusters[(scan._task.masks["test"] & rows).numpy(), 0]))
+    return len(np.unique(task_of(scan).dataset.clusters[(task_of(scan).masks["test"] & rows).numpy(), 0]))
 
 
 def _fold(scan: Scan, variable: str, labels: Target, members: Tensor) -> _Fold:
@@ -104,7 +104,7 @@ def _fold(scan: Scan, variable: str, labels: Target, members: Tensor) -> _Fold:
     rows = torch.isin(labels.codes, members)
     others = ~rows
     if scan.target.classes and not scan.target.grid:  # No probe can name a class that it has never seen.
-        rows = rows & torch.isin(scan.target.codes, scan.target.codes[others & scan._task.masks["train"]])
+        rows = rows & torch.isin(scan.target.codes, scan.target.codes[others & task_of(scan).masks["train"]])
     return _Fold(variable, listed([*names[:_MOST_NAMED], *more]), rows, others, labels.codes)
 
 
@@ -114,7 +114,7 @@ def _folds(scan: Scan, variable: str, labels: Target) -> Iterator[_Fold]:
     present = codes.unique()
     enough = sum(_test_clusters(scan, codes == one) for one in present) // (2 * Contrast.fewest_clusters)
     count = min(len(present), max(2, min(_MOST_FOLDS, enough)))
-    dealt = torch.randperm(len(present), generator=generator_for(scan._task.dataset.seed, "conditions")) % count
+    dealt = torch.randperm(len(present), generator=generator_for(task_of(scan).dataset.seed, "conditions")) % count
     for members in sorted(present[dealt == fold].tolist() for fold in range(count)):
         yield _fold(scan, variable, labels, torch.tensor(members))
 
@@ -133,23 +133,32 @@ def _doubtful_folds(
 
 
 def _carrier(scan: Scan, site: SiteName) -> Carrier:
-    return Carrier(scan._task, scan._fits.activations.stream(site), ~scan._at(site).left_out)
+    return Carrier(task_of(scan), states_at(scan, site), ~fit_at(scan, site).left_out)
 
 
-def _best_site(scan: Scan, folds: list[_Fold]) -> tuple[SiteName, list[Any]]:
-    """With each fold's probe there. The site that reads best may have a code for each condition, and another one."""
+class _SiteProbes(NamedTuple):
+    """Each fold's probe at one `site`, and the `merit` of the one that carries over least on the validation rows."""
 
-    def tried(site: SiteName) -> tuple[float, SiteName, list[Any]]:
+    site: SiteName
+    probes: list[Any]
+    merit: float
+
+
+def _best_site(scan: Scan, folds: list[_Fold]) -> _SiteProbes:
+    """The site that reads best may have a code for each condition, while another site has one code for all."""
+
+    def tried(site: SiteName) -> _SiteProbes:
         carrier = _carrier(scan, site)
         probes = [carrier.fitted(fold.others).probe for fold in folds]
-        return min(carrier.merit(probe, fold.rows) for probe, fold in zip(probes, folds, strict=True)), site, probes
+        merits = [carrier.merit(probe, fold.rows) for probe, fold in zip(probes, folds, strict=True)]
+        return _SiteProbes(site, probes, min(merits))
 
     first = tried(scan.site)
-    others = [site for site in scan._readable_sites() if site != scan.site]
-    if first[0] >= _ENOUGH * scan._share_explained() or not others:
-        return first[1:]
-    best = max((tried(others[at]) for at in evenly(torch.arange(len(others)), _MOST_SITES)), key=lambda one: one[0])
-    return (best if best[0] > max(first[0], 0) + _MARGIN else first)[1:]
+    others = [site for site in readable_sites(scan) if site != scan.site]
+    if first.merit >= _ENOUGH * share_explained(scan) or not others:
+        return first
+    best = max((tried(others[at]) for at in evenly(torch.arange(len(others)), _MOST_SITES)), key=lambda one: one.merit)
+    return best if best.merit > max(first.merit, 0) + _MARGIN else first
 
 
 class _Transfer(NamedTuple):
@@ -161,6 +170,14 @@ class _Transfer(NamedTuple):
     own: Estimate
     contrasts: list[Contrast]
     failure: str
+
+    @property
+    def is_refuted(self) -> bool:
+        return any(contrast.verdict == "not supported" for contrast in self.contrasts)
+
+    @property
+    def is_supported(self) -> bool:
+        return all(contrast.verdict == "supported" for contrast in self.contrasts)
 
 
 def _leads(score: Estimate, chance: float) -> bool:
@@ -183,7 +200,7 @@ def _why_open(scan: Scan, carrier: Carrier, fold: _Fold, home: Estimate, own: Es
     if not _leads(home, carrier.chance(fold.others)):
         return "that probe is not shown to read it even where it was fitted"
     encoded = scan.target.encoded.double()
-    here, there = (encoded[rows & scan._task.used].var(dim=0).sum() for rows in (fold.rows, fold.others))
+    here, there = (encoded[rows & task_of(scan).used].var(dim=0).sum() for rows in (fold.rows, fold.others))
     if here < there / 2 and not _leads(own, carrier.chance(fold.rows)):
         return f"it varies too little in {fold.words} to be read there"
     return None
@@ -277,10 +294,12 @@ def measure_conditions(context: Context, name: str, across: Mapping[str, Target]
     scan = judged_scan(context, context.model, name)
     choice = chosen_step(context, name)
     first = _carrier(scan, scan.site)
-    across = {variable: _at_rows(labels, scan._task.dataset, choice.step) for variable, labels in across.items()}
+    across = {variable: _at_rows(labels, task_of(scan).dataset, choice.step) for variable, labels in across.items()}
 
     def varied(folds: Iterable[_Fold]) -> list[_Fold]:
-        return [fold for fold in folds if all(first.varies(one & scan._task.used) for one in (fold.rows, fold.others))]
+        return [
+            fold for fold in folds if all(first.varies(one & task_of(scan).used) for one in (fold.rows, fold.others))
+        ]
 
     def testable(folds: Iterable[_Fold]) -> list[_Fold]:
         return [fold for fold in folds if first.can_be_probed(fold.rows) and first.can_be_probed(fold.others)]
@@ -288,7 +307,7 @@ def measure_conditions(context: Context, name: str, across: Mapping[str, Target]
     every = varied(fold for variable, labels in across.items() for fold in _folds(scan, variable, labels))
     if not (folds := testable(every)):
         return Evidence([], f"conditions within which {name} varies, each with examples in all three splits")
-    site, probes = _best_site(scan, folds)
+    site, probes, _ = _best_site(scan, folds)
     carrier = _carrier(scan, site)
     probed = list(zip(folds, probes, strict=True))
     doubtful = varied(_doubtful_folds(scan, carrier, across, probed))
@@ -296,11 +315,7 @@ def measure_conditions(context: Context, name: str, across: Mapping[str, Target]
     here = log.under(variant="conditions", site=site, **context.model.labels)
     found = [_transfer(scan, carrier, probe, fold, here) for fold, probe in probed]
 
-    def standing(one: _Transfer) -> tuple[bool, bool, float]:
-        verdicts = {contrast.verdict for contrast in one.contrasts}
-        return "not supported" not in verdicts, verdicts == {"supported"}, one.carried.value
-
-    worst = min(found, key=standing)
+    worst = min(found, key=lambda one: (not one.is_refuted, one.is_supported, one.carried.value))
     finding = (
         f"At {site_words(site)}{choice.words}, a probe that was fitted without {worst.fold.words} has "
         f"{METRIC_WORDS[first.metric]} {worst.carried.value:z.2f} there, against {worst.home.value:z.2f} where it was "
@@ -315,17 +330,17 @@ def measure_conditions(context: Context, name: str, across: Mapping[str, Target]
         finding += (
             f". Along that probe, the classes lie {size:z.0%} as far apart in {worst.fold.words} as where it was fitted"
         )
-    if standing(worst)[1] and any(fold.is_mixed for fold in folds):
+    if worst.is_supported and any(fold.is_mixed for fold in folds):
         finding += ". Conditions were scored several at a time, so a small one could differ unseen"
     if worst.failure:
         finding += f". {worst.failure}"
-    if not standing(worst)[0]:
+    if worst.is_refuted:
         shared = scan.score(site).value
         is_shared = shared >= _ENOUGH * min(worst.home.value, worst.own.value)
         opening = "That does not rule out a shared read-out: one" if is_shared else "A probe"
         finding += f". {opening} that is fitted in all conditions has {shared:z.2f}"
     untested = [fold.words for fold in (*every, *doubtful) if not any(fold is one.fold for one in found)]
-    obstacle = f"{listed(untested)} has too few examples to be tested" if untested and standing(worst)[0] else None
+    obstacle = f"{listed(untested)} has too few examples to be tested" if untested and not worst.is_refuted else None
     contrasts = [contrast for one in found for contrast in one.contrasts]
     quoted = {"a probe fitted there": worst.own, "the same probe where it was fitted": worst.home}
     evidence = Evidence(contrasts, finding, site, obstacle, quoted=quoted)

@@ -1,20 +1,19 @@
 """The circles on which a network holds an angle. An adder may go round 13 times for one turn of its sum."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
 from worldprobe.analysis.circles import by_harmonic, encode_angles, lattice_size, repeats_a_turn
 from worldprobe.analysis.jackknife import Estimate
 from worldprobe.analysis.searches import RidgeSearch
-from worldprobe.analysis.streaming import in_order, only
-from worldprobe.core.context import Context
+from worldprobe.core.context import Context, data_of, targets_of, with_other_truth
 from worldprobe.core.dataset import Dataset
 from worldprobe.core.geometry.values import FewValues, UnseenValues
-from worldprobe.core.scan import Scan
-from worldprobe.core.targets import Target
+from worldprobe.core.scan import Scan, fit_and_read, fit_at, output_on_test_rows, share_explained, states_at, task_of
+from worldprobe.core.targets import Target, has_open_harmonics, on_harmonics, turns_of
 from worldprobe.errors import listed
 from worldprobe.store.activations import SiteName
 
@@ -32,51 +31,69 @@ class Circles(NamedTuple):
     partial: tuple[int, ...] = ()
 
 
-def candidates(target: Target) -> list[int]:
-    """Among N evenly spaced values, harmonic N - h is the mirror image of h, so those up to N / 2 are all there are."""
-    lattice = _lattice(target)
-    return list(range(1, (lattice // 2 if lattice else _OF_A_FREE_ANGLE) + 1)) or [1]
-
-
 def _lattice(target: Target) -> int | None:
-    return lattice_size(target._turns[target.known])
+    return lattice_size(turns_of(target)[target.known])
 
 
-def _read_on_rows(scan: Scan, site: SiteName, split: str) -> list[Estimate]:
-    """R² for each of the `candidates`, in a `split` that no probe was fitted on."""
-    target = scan.target
-    masks = scan._masks(scan.site)
-    states = scan._fits.activations.stream(site)
-    circles = {one: encode_angles(target._turns.nan_to_num(), [one]).float() for one in candidates(target)}
-    train = masks["train"]
-    validation = masks["validation"]
-    scored = masks[split]
-    fitted = RidgeSearch(refit=split == "test").fit(only(states, train | validation), train, validation, circles)
-    outputs = in_order(only(states, scored), len(scored), [one.probe.predict for one in fitted.values()])
-    jackknife = scan._task.dataset.jackknife_over(scored)
-    return [jackknife.r2(read[scored], true[scored]) for read, true in zip(outputs, circles.values(), strict=True)]
+class _HarmonicProbes:
+    """Probes for each harmonic that the angle of a `scan` may lie on. Their targets are made once, for all sites.
 
+    A probe could learn few values by heart and lay them on any circle. So each is read by probes that have not seen it.
+    """
 
-def _labellings(values: FewValues, target: Target) -> Tensor:
-    return torch.stack([values.circle(harmonic) for harmonic in candidates(target)])
+    def __init__(self, scan: Scan) -> None:
+        self.scan = scan
+        lattice = _lattice(scan.target)
+        # Among N evenly spaced values, harmonic N - h is the mirror image of h, so those up to N / 2 are all there are.
+        highest = max(1, lattice // 2) if lattice else _OF_A_FREE_ANGLE
+        self._harmonics = range(1, highest + 1)
+        values = FewValues.of(scan.target)
+        self._unseen = None if values is None else UnseenValues(scan, values)
+        # Each circle is (n, k) with a row for each row, or for few values (V, 2) with a row for each value.
+        if values is None:
+            turns = turns_of(scan.target).nan_to_num()
+            self._circles = torch.stack([encode_angles(turns, [one]).float() for one in self._harmonics])
+        else:
+            self._circles = torch.stack([values.circle(one) for one in self._harmonics])
+
+    def _scores_on_rows(self, site: SiteName, split: str) -> list[Estimate]:
+        """The R² of each harmonic, in a `split` that its probe was not fitted on."""
+        masks = fit_at(self.scan).masks
+        scored = masks[split]
+        search = RidgeSearch(refit=split == "test")
+        states = states_at(self.scan, site)
+        outputs = fit_and_read(search, states, self._circles, masks["train"], masks["validation"], scored)
+        jackknife = task_of(self.scan).dataset.jackknife_over(scored)
+        return [jackknife.r2(read[scored], true[scored]) for read, true in zip(outputs, self._circles, strict=True)]
+
+    def merits(self, site: SiteName) -> dict[int, float]:
+        """The R² of each harmonic on the validation rows."""
+        if self._unseen is None:
+            merits = torch.tensor([one.value for one in self._scores_on_rows(site, "validation")])
+        else:
+            merits = self._unseen.best(self._circles, [site]).merit
+        return dict(zip(self._harmonics, merits.nan_to_num(-torch.inf).tolist(), strict=True))
+
+    def scores(self) -> dict[int, Estimate]:
+        """The R² of each harmonic on the test rows, at the chosen site."""
+        if self._unseen is None:
+            scores = self._scores_on_rows(self.scan.site, "test")
+        else:
+            scores = [one.score for one in self._unseen.tested(self._circles, self.scan.site)]
+        return dict(zip(self._harmonics, scores, strict=True))
+
+    def merit_by_luck(self) -> float:
+        """The best merit of few values in a scrambled order. In a narrow site they may happen to form a circle."""
+        if self._unseen is None:
+            return 0
+        values = self._unseen.values
+        scrambled = values.scrambled(values.circle(), task_of(self.scan).dataset.seed)
+        return min(_ENOUGH, float(self._unseen.best(scrambled, self.scan.sites).merit.max()))
 
 
 def spectrum(scan: Scan) -> dict[int, Estimate]:
-    """The test R² of each harmonic at the chosen site. Few values are read by probes that have not seen them."""
-    if values := FewValues.of(scan.target):
-        scores = [one.score for one in UnseenValues(scan, values).tested(_labellings(values, scan.target), scan.site)]
-    else:
-        scores = _read_on_rows(scan, scan.site, "test")
-    return dict(zip(candidates(scan.target), scores, strict=True))
-
-
-def _merits(scan: Scan, site: SiteName, values: FewValues | None) -> dict[int, float]:
-    """The validation R² of each harmonic. By heart, a probe could lay few values on any circle."""
-    if values:
-        merits = UnseenValues(scan, values).best(_labellings(values, scan.target), [site]).merit
-    else:
-        merits = torch.tensor([one.value for one in _read_on_rows(scan, site, "validation")])
-    return dict(zip(candidates(scan.target), merits.nan_to_num(-torch.inf).tolist(), strict=True))
+    """The test R² of each harmonic of the `scan`'s angle, at the chosen site."""
+    return _HarmonicProbes(scan).scores()
 
 
 def _identifying(merits: Mapping[int, float], lattice: int | None) -> list[int]:
@@ -88,24 +105,15 @@ def _identifying(merits: Mapping[int, float], lattice: int | None) -> list[int]:
     return needed
 
 
-def _by_luck(scans: Sequence[Scan], values: FewValues | None) -> float:
-    """The best merit of the values in a scrambled order. A few points in a narrow site may happen to form a circle."""
-    if values is None:
-        return 0
-    scrambled = values.scrambled(values.circle(), scans[0]._task.dataset.seed)
-    return min(_ENOUGH, max(float(UnseenValues(one, values).best(scrambled, one.sites).merit.max()) for one in scans))
-
-
 def _search(context: Context, name: str) -> Circles:
     model = context.models[-1]
-    dataset = context._dataset_of(name)
-    data = model.dataset(dataset)
+    data = data_of(model, name)
     scans = [model.scan(name, step=place) for place in (data.positions if len(data.positions) > 1 else [None])]
-    values = FewValues.of(data.truth[name])
     lattice = _lattice(data.truth[name])
-    if values is None and max(scan._share_explained() for scan in scans) >= _ENOUGH:
+    if FewValues.of(data.truth[name]) is None and max(share_explained(scan) for scan in scans) >= _ENOUGH:
         return Circles()
-    spectra = [_merits(scan, site, values) for scan in scans for site in scan.sites]
+    probes = [_HarmonicProbes(scan) for scan in scans]
+    spectra = [one.merits(site) for one in probes for site in one.scan.sites]
 
     def weakest_needed(merits: Mapping[int, float]) -> float:
         return merits[_identifying(merits, lattice)[-1]]
@@ -114,7 +122,7 @@ def _search(context: Context, name: str) -> Circles:
     least = max(0, *(merits[1] for merits in spectra)) + max(_LEAST_LEAD, noise)
     strongest = max(spectra, key=lambda merits: max(merits.values()))
     if max(strongest.values()) > least:  # Only then are the scrambled orders worth their fits.
-        least = max(least, _by_luck(scans, values))
+        least = max(least, *(one.merit_by_luck() for one in probes))
     if max(strongest.values()) <= least:
         return Circles()
     best = max(map(weakest_needed, spectra))
@@ -132,8 +140,8 @@ def _search(context: Context, name: str) -> Circles:
 
 
 def circles_found(context: Context, name: str) -> Circles:
-    target = context.dataset(context._dataset_of(name)).truth[name]
-    if target.kind != "angle" or target._has_own_harmonics:
+    target = data_of(context.model, name).truth[name]
+    if not has_open_harmonics(target):
         return Circles(target.harmonics)
     return context.once(lambda: _search(context, name), (circles_found, name))
 
@@ -142,8 +150,8 @@ def on_found_circles(context: Context) -> Context:
     """The `context`, or one whose angles are encoded on other harmonics. Probes and edits then all use those."""
 
     def recode() -> Context:
-        found = {name: circles_found(context, name) for name in context._targets}
-        truth = {name: context.dataset(context._dataset_of(name)).truth[name] for name in found}
+        found = {name: circles_found(context, name) for name in targets_of(context)}
+        truth = {name: data_of(context.model, name).truth[name] for name in found}
         moved = {name: one.harmonics for name, one in found.items() if one.harmonics != truth[name].harmonics}
         if not moved:
             return context
@@ -151,12 +159,12 @@ def on_found_circles(context: Context) -> Context:
         def recoded(data: Dataset) -> Dataset:
             angles = {name: one for name, one in data.truth.items() if name in moved and one.kind == "angle"}
             return data.replace(
-                truth=data.truth | {name: one._on_harmonics(moved[name]) for name, one in angles.items()}
+                truth=data.truth | {name: on_harmonics(one, moved[name]) for name, one in angles.items()}
             )
 
-        changed = context._for_study(context._study._with_datasets(recoded))
-        for name, circles in found.items():
-            changed.once(lambda circles=circles: circles, (circles_found, name))  # type: ignore[misc]
+        changed = with_other_truth(context, recoded)
+        for name in found:
+            changed.once(partial(found.__getitem__, name), (circles_found, name))
         changed.once(lambda: changed, on_found_circles)
         return changed
 
@@ -166,12 +174,10 @@ def on_found_circles(context: Context) -> Context:
 def each_circle(scan: Scan) -> dict[int, Estimate]:
     """The test R² of each harmonic that the probe at the chosen site reads. Their mean could hide a missing one."""
     harmonics = scan.target.harmonics
-    test = scan._masks(scan.site)["test"]
-    tested = scan._task.masks["test"]
-    jackknife = scan._task.jackknife.only(test[tested])
-    read, true = (
-        by_harmonic(one[tested], len(harmonics)) for one in (scan._test_output(scan.site), scan.target.encoded)
-    )
+    test = fit_at(scan).masks["test"]
+    tested = task_of(scan).masks["test"]
+    jackknife = task_of(scan).jackknife.only(test[tested])
+    read, true = (by_harmonic(one[tested], len(harmonics)) for one in (output_on_test_rows(scan), scan.target.encoded))
     labels = scan.score().labels
     return {
         harmonic: jackknife.r2(one, other).labelled(**labels, source=f"harmonic {harmonic}")

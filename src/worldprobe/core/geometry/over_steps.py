@@ -8,15 +8,15 @@ from torch import Tensor
 
 from worldprobe.analysis.jackknife import Estimate, mean_of
 from worldprobe.core.claims import Contrast
-from worldprobe.core.context import Context
+from worldprobe.core.context import Context, dataset_name
 from worldprobe.core.geometry.carrying import KEPT_SHARE, LEAST_SIZE, Carrier
 from worldprobe.core.log import MeasurementLog
-from worldprobe.core.scan import Task
+from worldprobe.core.scan import Task, fit_at, states_at, task_of
 from worldprobe.core.sites import site_words
 from worldprobe.core.standard.decoding import is_decodable
 from worldprobe.core.standard.locating import read_by_position
-from worldprobe.core.standard.step_choice import evenly, fills_splits, judged_scan
-from worldprobe.core.steps import Steps
+from worldprobe.core.standard.step_choice import fills_splits, judged_scan
+from worldprobe.core.steps import Steps, common_values, evenly
 from worldprobe.store.activations import SiteName
 
 _MOST_STEPS, _MOST_COLUMNS = 8, 256
@@ -38,17 +38,17 @@ Pair = tuple[int, int]
 def _rows_by_step(context: Context, name: str) -> tuple[Carrier, Tensor, SiteName] | None:
     """The probes at the chosen site, or at the last before it that has steps, and each row's step (n,)."""
     scan = judged_scan(context, context.model, name)
-    data = scan._task.dataset
+    data = task_of(scan).dataset
     if isinstance(data.inputs, Steps):
-        states = scan._fits.activations.stream(scan.site)
-        return Carrier(scan._task, states, ~scan._at(None).left_out), data.inputs.step, scan.site
+        states = states_at(scan)
+        return Carrier(task_of(scan), states, ~fit_at(scan).left_out), data.inputs.step, scan.site
     if data.mask is None or len(data.positions) > 1:
         return None
-    found = read_by_position(context.model, context._dataset_of(name))
+    found = read_by_position(context, context.model, dataset_name(context, name))
     if found is None or not fills_splits(found.steps):
         return None
     site = scan.site if scan.site in found.activations.sites else found.activations.sites[-1]
-    kept = ~scan._at(None).left_out[found.steps.inputs.example]
+    kept = ~fit_at(scan).left_out[found.steps.inputs.example]
     return Carrier(Task(found.steps, name), found.activations.stream(site), kept), found.position, site
 
 
@@ -134,8 +134,7 @@ def measure_steps(context: Context, name: str, log: MeasurementLog) -> None:
     if not (is_narrow and is_decodable(context, name) and (found := _rows_by_step(context, name))):
         return
     carrier, step_of, site = found
-    steps, counts = step_of.unique(return_counts=True)
-    rows = {step: step_of == step for step in evenly(steps[2 * counts >= counts.max()], _MOST_STEPS)}
+    rows = {step: step_of == step for step in evenly(common_values(step_of), _MOST_STEPS)}
     rows = {step: own for step, own in rows.items() if carrier.can_be_probed(own)}
     if len(rows) < 2:
         return

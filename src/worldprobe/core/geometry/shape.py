@@ -1,6 +1,7 @@
 """Do a target's few values lie in their order, on a line or on a circle, or are they mere clusters?"""
 
 import math
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -17,7 +18,7 @@ from worldprobe.core.context import Context
 from worldprobe.core.geometry.runs import shared_clusters
 from worldprobe.core.geometry.values import FEWEST_VALUES, SCRAMBLES, FewValues, UnseenReadings, UnseenValues
 from worldprobe.core.log import MeasurementLog
-from worldprobe.core.scan import Scan
+from worldprobe.core.scan import Scan, fit_at, states_at, task_of
 from worldprobe.core.sites import site_words
 from worldprobe.core.standard.decoding import decodable, if_decodable, positioned
 from worldprobe.core.standard.dependence import REPEATED_VALUES
@@ -51,7 +52,8 @@ class _ShapeFit(NamedTuple):
 
     def contrasts(self, score: Estimate, count: int) -> list[Contrast]:
         """For `count` values."""
-        orders = math.factorial(count - (self.shape == "circle")) // 2
+        # A circle has no first value, and an order is the same as its mirror image.
+        orders = math.factorial(count - 1 if self.shape == "circle" else count) // 2
         obstacle = None
         if self.as_good <= _COMMON * SCRAMBLES and orders * Contrast.tail < 1:
             obstacle = f"{count} values have only {orders} orders on a {self.shape}, so luck could give the true one"
@@ -81,7 +83,7 @@ def _fits(unseen: UnseenValues, with_scrambled: bool) -> dict[str, _ShapeFit]:
     sites = unseen.scan.sites
     orders = _labels(values)[:, None]
     if with_scrambled:
-        scrambled = [values.scrambled(labels, unseen.scan._task.dataset.seed) for labels in _labels(values)]
+        scrambled = [values.scrambled(labels, task_of(unseen.scan).dataset.seed) for labels in _labels(values)]
         orders = torch.cat([orders, torch.stack(scrambled)], dim=1)
     best = unseen.best(orders.flatten(0, 1), sites)
     merits, scores, chosen = (one.view(len(SHAPES), -1) for one in (best.merit, best.score, best.site))
@@ -136,7 +138,7 @@ def _plot_frame(unseen: UnseenValues, fit: _ShapeFit, log: MeasurementLog) -> No
         amounts = values.amounts.mean() + values.amounts.std() * read[:, 0]
         read = torch.stack([values.amounts[values.place[rows]], amounts], dim=1)
     tested = torch.zeros(len(values.place), dtype=torch.bool).index_fill_(0, rows, True)
-    numbers, states = gathered(unseen.scan._fits.activations.stream(fit.site), tested)
+    numbers, states = gathered(states_at(unseen.scan, fit.site), tested)
     present, member = values.place[rows].unique(return_inverse=True)
     means = set_means(states.double()[numbers.argsort()], member)
     components = torch.nn.functional.pad(principal_components(means, 2)[0], (0, 2))[:, :2]
@@ -205,38 +207,43 @@ def _told_apart(context: Context, name: str) -> list[Contrast]:
 
 
 def _left_out_words(scan: Scan, values: FewValues) -> str:
-    absent = scan.target.values.flatten()[scan._task.used & (values.place < 0)].unique().tolist()
-    names = [f"{one:g}" for one in absent[:_MOST_NAMED]] + ["others"] * (len(absent) > _MOST_NAMED)
+    absent = scan.target.values.flatten()[task_of(scan).used & (values.place < 0)].unique().tolist()
+    names = [f"{one:g}" for one in absent[:_MOST_NAMED]] + (["others"] if len(absent) > _MOST_NAMED else [])
     return f"Rows with {listed(names)} were left out, as far from the rest" if absent else ""
+
+
+def _log_fits(unseen: UnseenValues, fits: Mapping[str, _ShapeFit], log: MeasurementLog) -> dict[str, Estimate]:
+    """Logs and draws the fit of each shape, and returns their scores as they are labelled in the `log`."""
+    name = unseen.scan.name
+    scores = {}
+    for shape, fit in fits.items():
+        scores[shape] = log.add("r2", fit.readings.score, name, variant="unseen values", source=shape, site=fit.site)
+        _plot_frame(unseen, fit, log.under(target=name))
+    return scores
 
 
 def measure_shape(context: Context, name: str, log: MeasurementLog) -> Evidence:
     """The evidence for `ordered`, which is about the line of a number, and the first circle of an angle."""
     scan = judged_scan(context, context.model, name)
-    given = FewValues.of(scan.target, scan._task.used & ~scan._at(None).targets_left_out)
+    given = FewValues.of(scan.target, task_of(scan).used & ~fit_at(scan).targets_left_out)
     if given is None:
         return Evidence([], f"at least {FEWEST_VALUES} values of {name}, with several rows for each")
     order = _order(scan, given)
     values = order.unseen.values
-    scores = dict[str, Estimate]()
-    for condition in [*context.with_role("twin")[:1], context.model]:
-        unseen = UnseenValues(judged_scan(context, condition, name), values)
-        here = log.under(**condition.labels)
-        fits = order.fits if condition is context.model else _fits(unseen, with_scrambled=False)
-        for shape, fit in fits.items():
-            score = here.add("r2", fit.readings.score, name, variant="unseen values", source=shape, site=fit.site)
-            _plot_frame(unseen, fit, here.under(target=name))
-            if shape == _own_shape(unseen.scan):
-                scores[condition.description if condition.role else "model"] = score
-    # The loop ends with the model.
-    own = fits[_own_shape(unseen.scan)]
-    score = scores.pop("model")
+    own = order.fits[_own_shape(scan)]
+    of_twins = {}
+    for condition in context.with_role("twin")[:1]:
+        theirs = UnseenValues(judged_scan(context, condition, name), values)
+        scores = _log_fits(theirs, _fits(theirs, with_scrambled=False), log.under(**condition.labels))
+        of_twins[condition.description] = scores[own.shape]
+    here = log.under(**context.model.labels)
+    score = _log_fits(order.unseen, order.fits, here)[own.shape]
     told_apart = _told_apart(context, name)
     is_read = all(one.verdict == "supported" for one in told_apart)
     found, sentence = _comparison(order, told_apart, here)
     here.plot_data("shape found", target=name, shape=found, sentence=sentence, own=own.shape)
     here.plot_data("scrambled", target=name, true=score.value, scores=own.scrambled.clamp_min(-1).sort().values)
-    twin = "".join(f", against {one.value:z.2f} for {words}" for words, one in scores.items())
+    twin = "".join(f", against {one.value:z.2f} for {words}" for words, one in of_twins.items())
     finding = (
         f"At {site_words(own.site)}{chosen_step(context, name).words}, probes that each lacked one of the "
         f"{len(values.amounts)} values place that one on a {own.shape} with R² {score.value:z.2f}{twin}. Of "
@@ -246,6 +253,6 @@ def measure_shape(context: Context, name: str, log: MeasurementLog) -> Evidence:
     contrasts = [
         replace(one, obstacle=order.obstacle or one.obstacle) for one in own.contrasts(score, len(values.amounts))
     ]
-    evidence = Evidence(contrasts, finding, own.site, quoted=scores)
+    evidence = Evidence(contrasts, finding, own.site, quoted=of_twins)
     evidence = positioned(context, name, evidence)
     return replace(evidence, presumes=told_apart) if is_read else if_decodable(context, name, evidence)

@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping
 from functools import partial
 
 from worldprobe.core.claims import Claim, Evidence
-from worldprobe.core.context import Context
+from worldprobe.core.context import Context, targets_of
 from worldprobe.core.dataset import Dataset
 from worldprobe.core.experiment import Experiment
 from worldprobe.core.geometry.angles import measure_angles
@@ -25,7 +25,7 @@ _RULE = 1
 
 def shape(context: Context, log: MeasurementLog) -> dict[str, Evidence]:
     found = {}
-    for name in context._targets:
+    for name in targets_of(context):
         scan = judged_scan(context, context.model, name)
         if scan.target.kind == "angle":
             here = log.under(site=scan.site, **context.model.labels)
@@ -40,9 +40,9 @@ def shape(context: Context, log: MeasurementLog) -> dict[str, Evidence]:
 
 
 def transfer(across: Mapping[str, Target], context: Context, log: MeasurementLog) -> dict[str, Evidence]:
-    for name in context._targets:
+    for name in targets_of(context):
         measure_steps(context, name, log)
-    return {name: measure_conditions(context, name, across, log) for name in context._targets if across}
+    return {name: measure_conditions(context, name, across, log) for name in targets_of(context) if across}
 
 
 def _evidence(target: str, context: Context) -> Evidence:

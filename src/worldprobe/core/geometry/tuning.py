@@ -13,11 +13,11 @@ from torch import Tensor
 
 from worldprobe.analysis.jackknife import Estimate, mean_of
 from worldprobe.analysis.streaming import Stream, in_order
-from worldprobe.core.context import Context
+from worldprobe.core.context import Context, observations_of, targets_of
 from worldprobe.core.log import MeasurementLog, finite
-from worldprobe.core.scan import Scan
+from worldprobe.core.scan import Scan, fit_at, task_of
 from worldprobe.core.standard.step_choice import chosen_step, judged_scan
-from worldprobe.core.targets import Target
+from worldprobe.core.targets import Target, period_of
 
 SELECTIVITY = "selectivity_r2"
 _DRAWN_UNITS = 4
@@ -47,15 +47,15 @@ class _Tuning(NamedTuple):
 
 def tuning(context: Context, log: MeasurementLog) -> None:
     """For the model and its first twin, both at the site and the position at which the target is judged."""
-    for name in context._targets:
+    for name in targets_of(context):
         scan = judged_scan(context, context.model, name)
         if scan.target.classes or scan.target.values[0].numel() > 2:
             continue
-        masks = scan._masks(scan.site)
+        masks = fit_at(scan).masks
         bins = bins_of(scan.target, masks)
         means = []
         for condition in [context.model, *context.with_role("twin")[:1]]:
-            activations = condition.read(context._dataset_of(name), chosen_step(context, name).step).activations
+            activations = observations_of(condition, name, chosen_step(context, name).step).activations
             if scan.site in activations.sites:
                 units = _most_selective(scan, activations.stream(scan.site), bins, masks)
                 means.append(_log_units(scan, units, bins, log.under(**condition.labels, site=scan.site)))
@@ -77,10 +77,10 @@ def bins_of(target: Target, masks: dict[str, Tensor]) -> Bins:
     for column in values.T:
         least, most = map(float, column[used].aminmax())
         if target.kind == "angle":
-            if most - least > target._period:
-                column = column % target._period
+            if most - least > period_of(target):
+                column = column % period_of(target)
             least = float(column[used].min())
-            most = least + target._period
+            most = least + period_of(target)
         distinct = column[used].unique()
         if len(distinct) <= max(count, most_values):
             edges.append(_edges_around(distinct))
@@ -139,7 +139,7 @@ def _most_selective(scan: Scan, states: Stream, bins: Bins, masks: dict[str, Ten
     count = math.prod(bins.shape)
     predicted = rate_maps(activity[fitted], bins.member[fitted], count).nan_to_num()[bins.member[test]]
     drawn = rate_maps(activity[test], bins.member[test], count)
-    jackknife = scan._task.dataset.jackknife_over(test)
+    jackknife = task_of(scan).dataset.jackknife_over(test)
     return [
         _Tuning(unit, jackknife.r2(predicted[:, [place]], activity[test][:, [place]]), drawn[:, place])
         for place, unit in enumerate(units.tolist())

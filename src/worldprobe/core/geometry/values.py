@@ -1,6 +1,7 @@
 """A number or an angle that takes few distinct values, which a probe could learn by heart."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from functools import lru_cache, partial
 from typing import NamedTuple
 
 import torch
@@ -11,15 +12,21 @@ from worldprobe.analysis.jackknife import Estimate, Jackknife
 from worldprobe.analysis.neighbours import set_means
 from worldprobe.analysis.seeds import generator_for
 from worldprobe.analysis.streaming import gathered, thinned
-from worldprobe.analysis.unseen_values import r2_of_labellings, unseen_value_readers
-from worldprobe.core.scan import Scan
-from worldprobe.core.targets import Target
+from worldprobe.analysis.unseen_values import (
+    PENALTIES,
+    ValueReaders,
+    r2_of_labellings,
+    value_readers,
+)
+from worldprobe.core.scan import Scan, fit_at, states_at, task_of
+from worldprobe.core.targets import Target, period_of
 from worldprobe.store.activations import SiteName
 
 FEWEST_VALUES, MOST_VALUES, ROWS_A_VALUE = 4, 400, 4
 SCRAMBLES = 999
 _MOST_ROWS = {"train": 6_000, "validation": 1_500, "test": 2_500}
 _ROUNDING = 1e-4  # Of a turn, or of the range of the middle half of a number's values.
+_KEPT_NUMBERS = 2**23
 _FAR = 20  # Times the range of all the other values.
 
 
@@ -43,12 +50,12 @@ class FewValues(NamedTuple):
         rows = target.known if among is None else target.known & among
         rows = rows if is_angle else rows & ~_lies_far(numbers, rows)
         given = numbers[rows]
-        member = _same_but_for_rounding(given, target._period if is_angle else None)
+        member = _same_but_for_rounding(given, period_of(target) if is_angle else None)
         if member is None or not FEWEST_VALUES <= member.max() + 1 <= min(MOST_VALUES, len(given) // ROWS_A_VALUE):
             return None
         amounts = given.new_zeros(int(member.max()) + 1).scatter_reduce_(0, member, given, "amin", include_self=False)
-        amounts, order = (_cut_open(amounts, target._period) if is_angle else amounts).sort()
-        period = target._period if is_angle else float(amounts[-1] - amounts[0] + amounts.diff().median())
+        amounts, order = (_cut_open(amounts, period_of(target)) if is_angle else amounts).sort()
+        period = period_of(target) if is_angle else float(amounts[-1] - amounts[0] + amounts.diff().median())
         place = torch.full((len(target),), -1)
         place[rows] = order.argsort()[member]
         return cls(amounts, period, place)
@@ -122,69 +129,84 @@ class UnseenReadings(NamedTuple):
     score: Estimate
 
 
+class _SplitReaders(NamedTuple):
+    """A split's `rows` (m,) in rising order, the `place` (m,) of each one's value, and their `readers`."""
+
+    rows: Tensor
+    place: Tensor
+    readers: ValueReaders
+
+    def unseen(self) -> Tensor:
+        """The readers (penalties, m, V) in which no row gives any weight to its own value."""
+        return self.readers.without_own(self.place)
+
+
+def _fit_readers(scan: Scan, values: FewValues, masks: Mapping[str, Tensor], site: SiteName) -> list[_SplitReaders]:
+    """Fits on the training rows at this `site`, and returns the readers of the validation rows and of the test rows."""
+    stream = states_at(scan, site)
+    rows = {}
+    states = {}
+    for split, mask in masks.items():
+        numbers, unsorted = gathered(stream, mask)
+        rows[split], order = numbers.sort()
+        states[split] = unsorted[order].nan_to_num(0, 0, 0)
+    held_out = ("validation", "test")
+    queries = [states[split] for split in held_out]
+    readers = value_readers(states["train"], values.place[rows["train"]], len(values.amounts), queries)
+    return [
+        _SplitReaders(rows[split], values.place[rows[split]], one) for split, one in zip(held_out, readers, strict=True)
+    ]
+
+
 class UnseenValues:
     """Probes on the states of a `scan`, each of which reads a row without having seen that row's value."""
 
     def __init__(self, scan: Scan, values: FewValues) -> None:
         self.scan = scan
         self.values = values
-        masks = scan._masks(scan.site)
+        masks = fit_at(scan).masks
         self._masks = {split: thinned(mask & (values.place >= 0), _MOST_ROWS[split]) for split, mask in masks.items()}
+        # A site is asked for again once it has been chosen, so the readers of as many as fit are kept.
+        count = len(values.amounts)
+        numbers = len(PENALTIES) * count * (count + int((self._masks["validation"] | self._masks["test"]).sum()))
+        self._readers = lru_cache(max(1, _KEPT_NUMBERS // numbers))(partial(_fit_readers, scan, values, self._masks))
 
     def jackknife(self) -> Jackknife:
         """Over the test rows that are read."""
-        return self.scan._task.dataset.jackknife_over(self._masks["test"])
-
-    def _readers(self, site: SiteName, splits: Sequence[str], unseen: bool = True) -> list[tuple[Tensor, Tensor]]:
-        """For each of the `splits`, its rows' numbers (m,) in rising order and their readers (penalties, m, V)."""
-        stream = self.scan._fits.activations.stream(site)
-        place = self.values.place
-
-        def states_of(split: str) -> tuple[Tensor, Tensor]:
-            rows, states = gathered(stream, self._masks[split])
-            rows, order = rows.sort()
-            return rows, states[order].nan_to_num(0, 0, 0)
-
-        rows, states = states_of("train")
-        numbers, others = zip(*map(states_of, splits), strict=True)
-        queries = [
-            (one, place[own] if unseen else torch.full_like(own, -1)) for one, own in zip(others, numbers, strict=True)
-        ]
-        return list(
-            zip(numbers, unseen_value_readers(states, place[rows], len(self.values.amounts), queries), strict=True)
-        )
+        return task_of(self.scan).dataset.jackknife_over(self._masks["test"])
 
     def profiles(self, site: SiteName) -> tuple[Tensor, Tensor]:
         """The held-out rows' values (m,), and how far a probe that knows all values takes a row for each, (m, V).
 
         Values that the states do not tell apart have one profile, however loud the states' other directions are.
         """
-        (checked, checking), (rows, readers) = self._readers(site, ["validation", "test"], unseen=False)
-        place = self.values.place
-        own = torch.eye(len(self.values.amounts), dtype=torch.float64)
-        penalty = (checking - own[place[checked]]).square().sum(dim=(1, 2)).argmin()
-        return place[torch.cat([checked, rows])], torch.cat([checking[penalty], readers[penalty]])
+        validation, test = self._readers(site)
+        checking = validation.readers.knowing_all()
+        own = torch.eye(len(self.values.amounts), dtype=torch.float64)[validation.place]
+        penalty = (checking - own).square().sum(dim=(1, 2)).argmin()
+        profiles = torch.cat([checking[penalty], test.readers.knowing_all()[penalty]])
+        return torch.cat([validation.place, test.place]), profiles
 
     def best(self, labellings: Tensor, sites: Sequence[SiteName]) -> BestReaders:
         """Each of the `labellings` (L, V, k) chooses among the `sites` for itself, so all have the same luck."""
         merits = []
         scores = []
         for site in sites:
-            found = self._readers(site, ["validation", "test"])
-            merit, score = (r2_of_labellings(readers, self.values.place[rows], labellings) for rows, readers in found)
-            merits.append(merit)
-            scores.append(score)
+            validation, test = self._readers(site)
+            merits.append(r2_of_labellings(validation.unseen(), validation.place, labellings))
+            scores.append(r2_of_labellings(test.unseen(), test.place, labellings))
         merit, chosen = torch.cat(merits).max(dim=0)
         score = torch.cat(scores).gather(0, chosen[None])[0]
-        return BestReaders(merit, score, chosen // len(merits[0]))
+        return BestReaders(merit, score, chosen // len(PENALTIES))
 
     def tested(self, labellings: Tensor, site: SiteName) -> list[UnseenReadings]:
         """Of each of the `labellings` (L, V, k) at one `site`, with the penalty that the validation rows choose."""
-        (checked, checking), (rows, readers) = self._readers(site, ["validation", "test"])
-        penalties = r2_of_labellings(checking, self.values.place[checked], labellings).argmax(dim=0)
+        validation, test = self._readers(site)
+        penalties = r2_of_labellings(validation.unseen(), validation.place, labellings).argmax(dim=0)
+        readers = test.unseen()
         jackknife = self.jackknife()
-        readings = [readers[penalty] @ labels for penalty, labels in zip(penalties, labellings, strict=True)]
-        truths = labellings[:, self.values.place[rows]]
-        return [
-            UnseenReadings(rows, read, jackknife.r2(read, true)) for read, true in zip(readings, truths, strict=True)
-        ]
+        found = []
+        for penalty, labels in zip(penalties, labellings, strict=True):
+            read = readers[penalty] @ labels
+            found.append(UnseenReadings(test.rows, read, jackknife.r2(read, labels[test.place])))
+        return found

@@ -8,16 +8,17 @@ from typing import Any
 from worldprobe.analysis.jackknife import Estimate
 from worldprobe.core.claims import Contrast, Evidence
 from worldprobe.core.comparisons import against_floors, against_nonlinear, against_twins, what_is_ruled_out
-from worldprobe.core.context import Condition, Context
+from worldprobe.core.context import Condition, Context, data_of, dataset_name, further_twins, required_twins, targets_of
+from worldprobe.core.dataset import row_names
 from worldprobe.core.geometry.harmonics import circles_found, each_circle, harmonic_words, why_not_identified
 from worldprobe.core.log import MeasurementLog
-from worldprobe.core.scan import Scan
+from worldprobe.core.scan import Scan, fit_at, score_without, task_of
 from worldprobe.core.sites import is_picture_site, site_words
 from worldprobe.core.standard.dependence import dependence_of
 from worldprobe.core.standard.planting import why_inputs_are_missed
 from worldprobe.core.standard.saving import save_probes
 from worldprobe.core.standard.step_choice import chosen_step, judged_scan
-from worldprobe.errors import InputError
+from worldprobe.errors import InputError, listed
 
 # In R² or accuracy: above a floor, and ahead of a rival.
 _READABLE, _LEAD = 0.05, 0.02
@@ -36,7 +37,7 @@ def decode(context: Context, log: MeasurementLog) -> None:
     Examples:
         >>> study = wp.Study("room", data, experiments={"decode": wp.decode})
     """
-    targets = {name: context.dataset(context._dataset_of(name)).truth[name] for name in context._targets}
+    targets = {name: data_of(context.model, name).truth[name] for name in targets_of(context)}
     items = [item for name, target in targets.items() for item in (name, *target.columns)]
     if repeated := [item for item in items if items.count(item) > 1]:
         raise InputError(f"{repeated[0]} names two targets or columns. Give each a name of its own.")
@@ -56,7 +57,7 @@ def decode(context: Context, log: MeasurementLog) -> None:
 
 def _elsewhere(context: Context, control: Estimate, scan: Scan) -> str:
     """A twin, or the model under a null, has the model's sites and chooses among them for itself."""
-    choosers = [*context.with_role("twin"), *context._further_twins, *context.with_role("null")]
+    choosers = [*context.with_role("twin"), *further_twins(context), *context.with_role("null")]
     has_chosen = any(condition.name == control.labels.get("condition") for condition in choosers)
     site = control.labels.get("site", scan.site)
     return f" at {site_words(site)}" if has_chosen and site != scan.site else ""
@@ -67,10 +68,9 @@ def _finding(context: Context, target: str, others: Mapping[str, Estimate], scor
     scan = judged_scan(context, context.model, target)
     own = (score or scan.score()).value
     digits = 3 if own > 0.95 else 2
-    *earlier, last = [
+    against = listed(
         f"{one.value:z.{digits}f} for {name}{_elsewhere(context, one, scan)}" for name, one in others.items()
-    ]
-    against = f"{', '.join(earlier)} and {last}" if earlier else last
+    )
     metric = METRIC_WORDS.get(scan.target.metric, scan.target.metric)
     return f"At {_place(context, target)}, a linear probe has {metric} {own:z.{digits}f}, against {against}"
 
@@ -83,7 +83,7 @@ def _place(context: Context, target: str) -> str:
 
 def positioned(context: Context, target: str, evidence: Evidence) -> Evidence:
     """Truth for each step, and an example that has no steps, are read at no one position."""
-    data = context.dataset(context._dataset_of(target))
+    data = data_of(context.model, target)
     step = chosen_step(context, target).step
     has_positions = data.mask is not None or "read" in data.spans or isinstance(data.inputs, list | tuple)
     return replace(evidence, position=step if step is not None else data.at if has_positions else None)
@@ -91,10 +91,10 @@ def positioned(context: Context, target: str, evidence: Evidence) -> Evidence:
 
 def _outlier_note(scan: Scan) -> str:
     """A sentence, with no full stop, on the rows that were left out at the chosen site."""
-    found = scan._at(None)
-    names = scan._task.dataset._row_names
+    found = fit_at(scan)
+    data = task_of(scan).dataset
     kinds = {"extreme targets": found.targets_left_out, "outlying activations": found.states_left_out}
-    parts = [f"{kind} ({names(rows.nonzero()[:, 0])})" for kind, rows in kinds.items() if rows.any()]
+    parts = [f"{kind} ({row_names(data, rows.nonzero()[:, 0])})" for kind, rows in kinds.items() if rows.any()]
     return f"Rows with {' or '.join(parts)} were left out" if parts else ""
 
 
@@ -128,7 +128,7 @@ def _decodable(context: Context, target: str) -> Evidence:
     constant = scan.constant_score().labelled(**{**scan.score().labels, "condition": "constant", "probe": None})
     others = {"always naming one class" if scan.target.classes else "a constant": constant}
     nulls = {
-        null.description: judged_scan(context, null, target)._score_without(scan._at(None).left_out)
+        null.description: score_without(judged_scan(context, null, target), fit_at(scan).left_out)
         for null in context.with_role("null")
     }
     floors: dict[str, Estimate | float] = {**others, **nulls}
@@ -145,7 +145,7 @@ def _decodable(context: Context, target: str) -> Evidence:
         logging.getLogger("worldprobe").warning("For %s: %s.", target, note)
         finding = f"{finding}. {note}"
     if any(one.verdict == "not supported" for one in contrasts):
-        blind_spot = context.model.subject.blind_spot(context.dataset(context._dataset_of(target)))
+        blind_spot = context.model.subject.blind_spot(data_of(context.model, target))
         contrasts = [replace(one, obstacle=one.obstacle or blind_spot) for one in contrasts]
     if not any(one.verdict == "not supported" or one.obstacle for one in contrasts):
         contrasts[0] = replace(contrasts[0], obstacle=dependence_of(context, target, _READABLE))
@@ -171,8 +171,8 @@ def _evidence(context: Context, target: str, contrasts: Sequence[Contrast], scor
 
 def _lead(scan: Scan, name: str, rival: Scan) -> Contrast:
     """On the rows that are outlying for neither, so that a control which those would break gives no credit."""
-    left_out = scan._at(None).left_out | rival._at(None).left_out
-    return Contrast(name, scan._score_without(left_out), rival._score_without(left_out), _LEAD)
+    left_out = fit_at(scan).left_out | fit_at(rival).left_out
+    return Contrast(name, score_without(scan, left_out), score_without(rival, left_out), _LEAD)
 
 
 def linear(context: Context, target: str) -> Evidence:
@@ -196,24 +196,25 @@ def _lead_over_inputs(context: Context, target: str, control: Condition) -> Cont
     )
     if lead.verdict == "not supported":
         return lead
-    return replace(lead, obstacle=why_inputs_are_missed(context, control, context._dataset_of(target)))
+    return replace(lead, obstacle=why_inputs_are_missed(context, control, dataset_name(context, target)))
 
 
 def learned(context: Context, target: str) -> Evidence:
     scan = judged_scan(context, context.model, target)
-    twins = context._twins()
+    twins = required_twins(context)
     first = judged_scan(context, twins[0], target)
-    left_out = scan._at(None).left_out | first._at(None).left_out
+    left_out = fit_at(scan).left_out | fit_at(first).left_out
 
     def measure(twin: Condition) -> tuple[Any, Estimate]:
-        return judged_scan(context, twin, target).merit(), judged_scan(context, twin, target)._score_without(left_out)
+        theirs = judged_scan(context, twin, target)
+        return theirs.merit(), score_without(theirs, left_out)
 
     # Further twins are worth their time only where they would decide.
     most = len(twins) + _FURTHER_TWINS if is_decodable(context, target) else 0
     # An untrained network mostly reads best near its input, and then its deep layers would be run for nothing.
     has_layers = all(isinstance(site, int) for site in scan.sites)
     deepest = 2 * first.site + 1 if has_layers and isinstance(first.site, int) else None
-    over_twins = against_twins(context, scan._score_without(left_out), measure, _LEAD, most=most, deepest=deepest)
+    over_twins = against_twins(context, score_without(scan, left_out), measure, _LEAD, most=most, deepest=deepest)
     return _evidence(context, target, [over_twins])
 
 

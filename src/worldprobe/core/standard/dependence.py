@@ -13,15 +13,15 @@ from worldprobe.analysis.dependence import are_alike_within, is_serial, near_cop
 from worldprobe.analysis.neighbours import Neighbours
 from worldprobe.analysis.searches import RidgeSearch
 from worldprobe.analysis.seeds import generator_for
-from worldprobe.analysis.streaming import in_order, only, robust_scaler, thinned
+from worldprobe.analysis.streaming import in_order, robust_scaler, thinned
 from worldprobe.core.claims import Contrast
 from worldprobe.core.context import Context
-from worldprobe.core.dataset import Dataset
-from worldprobe.core.scan import Scan
+from worldprobe.core.dataset import Dataset, examples_of, grouping_of
+from worldprobe.core.scan import Scan, fit_and_read, fit_at, output_on_test_rows, states_at, task_of
 from worldprobe.core.standard.held_out import FOLDS, HeldOut, few_columns
 from worldprobe.core.standard.planting import history_control
 from worldprobe.core.standard.step_choice import judged_scan
-from worldprobe.core.steps import Steps
+from worldprobe.core.steps import Steps, example_numbers
 from worldprobe.core.subject import Subject
 from worldprobe.machine.fitting import product
 
@@ -59,8 +59,8 @@ class _Dependence(NamedTuple):
 
 def _sketch(scan: Scan, rows: Tensor) -> Tensor:
     """The chosen site's `rows` (m,), with each unit scaled, in few enough dimensions to compare them quickly."""
-    states = scan._fits.activations.stream(scan.site)
-    masks = scan._task.masks
+    states = states_at(scan)
+    masks = task_of(scan).masks
     scale = robust_scaler(states, masks["train"])
     width = next(iter(states()))[1].shape[1]
     if width <= _SKETCH_WIDTH:
@@ -82,21 +82,22 @@ def _is_sorted(target: Tensor) -> bool:
 
 
 def _in_time(scan: Scan, rows: Tensor, states: Tensor, has_inputs: bool) -> Iterator[_Dependence]:
-    data = scan._task.dataset
+    data = task_of(scan).dataset
     target = scan.target.encoded[rows]
-    clusters = data.inputs.example[rows] if isinstance(data.inputs, Steps) else torch.arange(len(rows))
-    if not is_serial(target, states, clusters if data._groups is None else _numbered(data._groups[rows.numpy(), 0])):
+    given = grouping_of(data)
+    clusters = example_numbers(data)[rows] if given.groups is None else _numbered(given.groups[rows.numpy(), 0])
+    if not is_serial(target, states, clusters):
         return
     orders = shifted_orders(len(rows), generator_for(data.seed, "shifted labels"))
     cause = "neighbouring rows are alike"
-    if data._time is not None:
+    if given.time is not None:
         yield _Dependence(_SHIFTED, cause, "Give a longer recording, or several that are independent", rows, orders)
         return
     # Inputs that are laid out by the target owe their order to that. They are still judged by their neighbours.
     if has_inputs and _is_sorted(target):
         return
     # Texts, tokens and images are often made in a loop, and then one part of the list teaches the next.
-    inputs = data.inputs.examples.inputs if isinstance(data.inputs, Steps) else data.inputs
+    inputs = examples_of(data).inputs
     parts = inputs.values() if isinstance(inputs, Mapping) else [inputs]
     is_list = has_inputs and not any(isinstance(part, Tensor) and part.is_floating_point() for part in parts)
     stretches = torch.arange(len(rows)) * FOLDS // len(rows) if is_list else None
@@ -107,7 +108,7 @@ def _conditions(scan: Scan) -> int:
     """How many classes or few values the target has, or 0 if it has many."""
     if scan.target.classes:
         return len(scan.target.classes)
-    values = len(scan.target.encoded[scan._task.used].unique(dim=0))
+    values = len(scan.target.encoded[task_of(scan).used].unique(dim=0))
     return values if values <= _MOST_CONDITIONS else 0
 
 
@@ -120,14 +121,15 @@ def _are_things(scan: Scan, sets: Tensor) -> bool:
 
 def _traded(scan: Scan, rows: Tensor, sets: Tensor, cause: str, advice: str) -> Iterator[_Dependence]:
     if _are_things(scan, sets):
-        orders = traded_orders(sets, generator_for(scan._task.dataset.seed, "traded labels"))
+        orders = traded_orders(sets, generator_for(task_of(scan).dataset.seed, "traded labels"))
         yield _Dependence(_TRADED, cause, advice, rows, orders, sets)
 
 
 def _cut_groups(scan: Scan, rows: Tensor) -> Iterator[_Dependence]:
-    data = scan._task.dataset
-    if data._groups is not None and data._groups.shape[1] == 1:
-        groups = _numbered(data._groups[rows.numpy(), 0])
+    data = task_of(scan).dataset
+    labels = grouping_of(data).groups
+    if labels is not None and labels.shape[1] == 1:
+        groups = _numbered(labels[rows.numpy(), 0])
         tested = data.test[rows]
         if torch.isin(groups[tested], groups[~tested]).any():
             yield from _traded(scan, rows, groups, "the split cuts through groups", _BY_THING)
@@ -150,7 +152,7 @@ def _reads_any_labels(scan: Scan, kind: _Dependence) -> bool:
 
 def _repeats(scan: Scan, rows: Tensor, points: Tensor, source: Scan) -> Iterator[_Dependence]:
     """Among the `points` (m, d) of the `rows` (m,), which are a sketch of what `source` reads."""
-    data = scan._task.dataset
+    data = task_of(scan).dataset
     advice = f"{_BY_THING}. {_OR_DECLARE}"
     anchors = min(_MOST_ANCHORS, 16 * scan.probe().weights.shape[0])
     # Copies can explain no more of the score than their share of the rows.
@@ -169,35 +171,33 @@ def _repeats(scan: Scan, rows: Tensor, points: Tensor, source: Scan) -> Iterator
 
 def _null_scores(scan: Scan, rows: Tensor, orders: list[Tensor]) -> Tensor:
     """R² (1 + len(orders), replicates) of ridge, for the target and then each surrogate, on the `rows` (m,)."""
-    masks = scan._task.masks
+    masks = task_of(scan).masks
     encoded = few_columns(scan.target.encoded[rows])
     looked_at = torch.zeros_like(masks["test"]).index_fill_(0, rows, True)
     train, validation, test = (mask & looked_at for mask in masks.values())
     blank = torch.zeros(len(test), encoded.shape[1])
     labels = [encoded, *(encoded[order] for order in orders)]
-    targets = dict(enumerate(blank.index_copy(0, rows, one) for one in labels))
-    states = scan._fits.activations.stream(scan.site)
-    fitted = RidgeSearch().fit(only(states, train | validation), train, validation, targets)
-    outputs = in_order(only(states, test), len(test), [one.probe.predict for one in fitted.values()])
-    jackknife = scan._task.jackknife.only(test[masks["test"]])
-    pairs = zip(outputs, targets.values(), strict=True)
+    targets = [blank.index_copy(0, rows, one) for one in labels]
+    outputs = fit_and_read(RidgeSearch(), states_at(scan), targets, train, validation, test)
+    jackknife = task_of(scan).jackknife.only(test[masks["test"]])
+    pairs = zip(outputs, targets, strict=True)
     return torch.stack([jackknife.r2(one[masks["test"]], truth[masks["test"]]).replicates for one, truth in pairs])
 
 
-def _follows_changes(scan: Scan) -> bool:
+def _follows_changes(scan: Scan, time: np.ndarray) -> bool:
     """From one test block of time to the next. Two unrelated drifts can run side by side, but do not turn together."""
-    test = scan._masks(scan.site)["test"]
-    data = scan._task.dataset
-    both = pd.DataFrame(torch.cat([scan.target.encoded, scan._test_output(scan.site)], dim=1)[test].numpy())
+    test = fit_at(scan).masks["test"]
+    data = task_of(scan).dataset
+    both = pd.DataFrame(torch.cat([scan.target.encoded, output_on_test_rows(scan)], dim=1)[test].numpy())
     both.index = pd.Index(data.clusters[test.numpy(), 0])
-    in_order_of_time = both.iloc[data._time[test.numpy()].argsort(kind="stable")]  # type: ignore[index]
+    in_order_of_time = both.iloc[time[test.numpy()].argsort(kind="stable")]
     true, read = np.split(np.diff(in_order_of_time.groupby(level=0, sort=False).mean(), axis=0), 2, axis=1)
     return bool(np.square(read - true).sum() < 0.9 * np.square(true).sum())
 
 
 def _null_read(scan: Scan, kind: _Dependence, smallest: float) -> str | None:
     """In words, how well a surrogate is read, unless the real labels lead it by `smallest`."""
-    own, *surrogates = map(scan._task.jackknife.estimate, _null_scores(scan, kind.rows, kind.orders))
+    own, *surrogates = map(task_of(scan).jackknife.estimate, _null_scores(scan, kind.rows, kind.orders))
     best = max(surrogates, key=lambda one: np.nan_to_num(one.value, nan=-np.inf))
     # Only the real score's sampling error counts. That of the null is in the choice of its best draw.
     leads = Contrast("", own, best.value, smallest, _SURROGATE_WEIGHT).verdict == "supported"
@@ -208,7 +208,8 @@ def _null_read(scan: Scan, kind: _Dependence, smallest: float) -> str | None:
 
 def _why_it_may_explain(scan: Scan, kind: _Dependence, smallest: float) -> str | None:
     if not (null := _null_read(scan, kind, smallest)):
-        if scan._task.dataset._time is not None and kind.labels == _SHIFTED and not _follows_changes(scan):
+        time = grouping_of(task_of(scan).dataset).time
+        if time is not None and kind.labels == _SHIFTED and not _follows_changes(scan, time):
             return f"{kind.cause}, and the probe does not follow the changes from block to block. {kind.advice}"
         return None
     if kind.sets is not None:
@@ -235,10 +236,9 @@ def _may_be_frames(near: Neighbours, held_out: HeldOut, small: Tensor) -> bool:
 def _why_neighbours_may_explain(scan: Scan, rows: Tensor, points: Tensor) -> str | None:
     """Whether the `points` (m, d) of the `rows` (m,) are frames or things that the probe has learned by heart."""
     near = _sampled_neighbours(points)
-    rows = rows[_compared(len(rows))]
-    held_out = HeldOut(scan, rows)
     if not near.nearness < _LOOSE_COPY:
         return None
+    held_out = HeldOut(scan, rows[_compared(len(rows))])
     small = near.regions(_REGIONS)
     if _may_be_frames(near, held_out, small):
         return (
@@ -266,27 +266,30 @@ def _last_steps(data: Dataset, rows: Tensor) -> Tensor:
 def _reasons(context: Context, target: str, smallest: float) -> Iterator[str | None]:
     """One for each kind of dependence, which is None if that kind does not explain the score."""
     scan = judged_scan(context, context.model, target)
-    data = scan._task.dataset
-    masks = scan._masks(scan.site)
-    rows = thinned(masks["train"] | masks["validation"] | masks["test"], _MOST_SKETCHED).nonzero()[:, 0]
-    rows = rows if data._time is None else rows[torch.from_numpy(data._time[rows.numpy()].argsort(kind="stable"))]
+    data = task_of(scan).dataset
+    given = grouping_of(data)
+    fit = fit_at(scan)
+    rows = thinned(fit.kept, _MOST_SKETCHED).nonzero()[:, 0]
+    if given.time is not None:
+        rows = rows[torch.from_numpy(given.time[rows.numpy()].argsort(kind="stable"))]
     has_inputs = type(context.model.subject).history is not Subject.history
-    if data._time is not None or not data._has_own_groups:
+    if given.time is not None or not given.has_own_groups:
         for kind in _in_time(scan, rows, _sketch(scan, rows), has_inputs):
             yield _why_it_may_explain(scan, kind, smallest)
     for kind in _cut_groups(scan, rows):
         yield _why_it_may_explain(scan, kind, smallest)
     # A network may rightly give many inputs one state. So where it has inputs, only those can show what is alike.
     history = history_control(context)
-    rows = rows[_last_steps(data, rows)]
-    if data._has_own_groups or (has_inputs and not history) or not all(mask[rows].any() for mask in masks.values()):
+    last_rows = rows[_last_steps(data, rows)]
+    fills_splits = all(mask[last_rows].any() for mask in fit.masks.values())
+    if given.has_own_groups or (has_inputs and not history) or not fills_splits:
         return
     source = history.scan(target) if history else scan
-    points = _sketch(source, rows)
-    for kind in _repeats(scan, rows, points, source):
+    points = _sketch(source, last_rows)
+    for kind in _repeats(scan, last_rows, points, source):
         yield _why_it_may_explain(scan, kind, smallest)
-    if data._time is None:
-        yield _why_neighbours_may_explain(scan, rows, points)
+    if given.time is None:
+        yield _why_neighbours_may_explain(scan, last_rows, points)
 
 
 def dependence_of(context: Context, target: str, smallest: float) -> str | None:

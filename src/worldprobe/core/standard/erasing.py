@@ -13,7 +13,8 @@ from worldprobe.core.causal.own_part import OwnPart
 from worldprobe.core.causal.places import Places
 from worldprobe.core.causal.trial import CausalTest
 from worldprobe.core.claims import Contrast, Evidence
-from worldprobe.core.context import Context
+from worldprobe.core.context import Context, targets_of
+from worldprobe.core.dataset import jackknife_at
 from worldprobe.core.log import MeasurementLog
 from worldprobe.core.sites import place_words, position_label
 from worldprobe.core.span_swaps import swaps_at_positions
@@ -59,7 +60,7 @@ class _Erasing:
         }
         self._examples = {split: part.example[own].unique() for split, own in rows.items()}
         _, steps = part.example[rows["test"]].unique_consecutive(return_counts=True)
-        self.jackknife = data._jackknife_at(rows["test"][steps.cumsum(0) - 1])
+        self.jackknife = jackknife_at(data, rows["test"][steps.cumsum(0) - 1])
         self._constant = loss.best_constant(*next(self._unedited_outputs("train")))
         self.baselines = {split: self._baselines(split) for split in ("validation", "test")}
 
@@ -117,15 +118,18 @@ class _Erasing:
         return (constant - unedited) * resting_on_it * max(share, _LEAST_STAKE)
 
 
-def _bent_code(context: Context, part: OwnPart, loss: TaskLoss) -> str | None:
-    """An erasure removes what is linear in the target. The outputs may take it from the same site in another form."""
+def why_erasure_may_miss(context: Context, part: OwnPart, loss: TaskLoss) -> str | None:
+    """An obstacle for an erasure that had no effect, if the outputs follow a swap of some site's whole state.
+
+    An erasure removes only what is linear in the target. The outputs may take it from the same site in another form.
+    """
     with suppress(InputError):  # There may be too few examples to swap.
         judged = chosen_step(context, part.name).step
         for position, swaps in swaps_at_positions(context.model, part.name, loss, part, judged):
             if not (swaps.moves_the_loss and swaps.full_move.bounds(Contrast.tail)[0] > 0):
                 return None
-            for site in followed_sites(swaps, _MOST_OF_THE_WAY):
-                place = place_words(site, position)
+            if sites := followed_sites(swaps, _MOST_OF_THE_WAY):
+                place = place_words(sites[0], position)
                 return f"the outputs follow a swap of all of {place}, so the erasure has left some of it there"
     return None
 
@@ -147,11 +151,10 @@ def _erase_target(context: Context, name: str, loss: TaskLoss, log: MeasurementL
     edit = found.edit
     unedited, constant, _ = erasure.baselines["test"].nan_to_num(0, 0, 0)
     here = log.under(variant="chosen", site=edit.site, dimensions=edit.rank, **position_label(edit.part.position))
+    by_condition = dict(zip(_LOSSES, [*found.losses[:, 0].nan_to_num(0, 0, 0), constant], strict=True))
     losses = {
-        words: here.add("loss", found.jackknife.mean(one), name, condition=condition)
-        for (condition, words), one in zip(
-            _LOSSES.items(), [*found.losses[:, 0].nan_to_num(0, 0, 0), constant], strict=True
-        )
+        words: here.add("loss", found.jackknife.mean(by_condition[condition]), name, condition=condition)
+        for condition, words in _LOSSES.items()
     }
     before, erased, at_random, at_best_constant = _told_apart([estimate.value for estimate in losses.values()])
     finding = (
@@ -163,14 +166,14 @@ def _erase_target(context: Context, name: str, loss: TaskLoss, log: MeasurementL
         return found.evidence(finding, _NO_SKILL, losses)
     share = f"That is {found.share.value:z.0%} of the skill that could rest on it"
     result = "The outputs read it, and it misleads them" if found.is_reversed else share
-    obstacle = _bent_code(context, part, loss) if found.has_no_effect else found.obstacle
+    obstacle = why_erasure_may_miss(context, part, loss) if found.has_no_effect else found.obstacle
     return found.evidence(f"{finding}. {result}. {found.scope}", obstacle, losses)
 
 
 def erase(context: Context, log: MeasurementLog, function: Loss) -> dict[str, Evidence]:
     loss = task_loss(context, function)
     with torch.no_grad():
-        return {name: _erase_target(context, name, loss, log) for name in context._targets}
+        return {name: _erase_target(context, name, loss, log) for name in targets_of(context)}
 
 
 def needed(context: Context, target: str) -> Evidence:

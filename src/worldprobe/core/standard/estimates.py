@@ -7,9 +7,9 @@ processor times of `benchmarks.studies` and `benchmarks.growth`.
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from worldprobe.core.context import Context
+from worldprobe.core.context import Context, target_datasets
 from worldprobe.core.costs import Costs, repeated
-from worldprobe.core.dataset import Dataset
+from worldprobe.core.dataset import Dataset, examples_of
 from worldprobe.core.geometry.values import FewValues
 from worldprobe.core.interchange import MOST_PAIRS
 from worldprobe.core.steps import Steps
@@ -45,7 +45,7 @@ class _CostedTarget(NamedTuple):
 
     @property
     def examples(self) -> Dataset:
-        return self.data.inputs.examples if isinstance(self.data.inputs, Steps) else self.data
+        return examples_of(self.data)
 
     @property
     def steps(self) -> int:
@@ -76,7 +76,7 @@ class _CostedTarget(NamedTuple):
 
 def _jobs(context: Context) -> Iterator[_CostedTarget]:
     subject = context.model.subject
-    for dataset in dict.fromkeys(map(context._dataset_of, context._targets)):
+    for dataset in target_datasets(context):
         data = context.dataset(dataset)
         if sites := subject.sites_of(data):
             widths = subject._widths(data)
@@ -128,7 +128,8 @@ def _causal_test(job: _CostedTarget, single_steps: int) -> Costs:
     if has_steps:
         total = job.passes(curve * (validation + test / 2) + chosen / 2, in_all_steps=True) + total
     total += job.passes(_CURVE_PASSES * min(job.steps, single_steps) * validation, in_all_steps=False)
-    calls = (positions + has_steps) * 2 * curve + RANDOM_CONTROLS
+    ways_to_edit = positions + 1 if has_steps else positions
+    calls = ways_to_edit * 2 * curve + RANDOM_CONTROLS
     # Erasing and swapping share their holders.
     holders = job.fits(len(job.sites) * (positions + min(job.steps, _HOLDER_STEPS)) / 2, _HOLDER_ROWS)
     return total + holders + Costs(other_seconds=_SECONDS_A_PASS * calls)
@@ -159,9 +160,12 @@ def splicing_costs(context: Context) -> Costs:
 
 def shape_costs(context: Context) -> Costs:
     """Few values are held out at every site, in the model and a twin, and for an angle once more for its harmonics."""
-    jobs = (job for job in _jobs(context) if FewValues.of(job.target))
-    passes = (job.fits(_UNSEEN_VALUE_FITS * len(job.sites) * (2 + (job.target.kind == "angle"))) for job in jobs)
-    return sum(passes, Costs())
+    total = Costs()
+    for job in _jobs(context):
+        if FewValues.of(job.target):
+            rounds = 3 if job.target.kind == "angle" else 2
+            total += job.fits(_UNSEEN_VALUE_FITS * len(job.sites) * rounds)
+    return total
 
 
 def transfer_costs(variables: int, context: Context) -> Costs:
@@ -169,5 +173,6 @@ def transfer_costs(variables: int, context: Context) -> Costs:
     total = Costs()
     for job in _jobs(context):
         # The probes of all steps together see no more rows than one on the whole dataset.
-        total += job.fits(2 * _USUAL_FOLDS * variables + (job.examples.mask is not None))
+        over_steps = 0 if job.examples.mask is None else 1
+        total += job.fits(2 * _USUAL_FOLDS * variables + over_steps)
     return total

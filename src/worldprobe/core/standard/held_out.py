@@ -13,9 +13,8 @@ from worldprobe.analysis.jackknife import Jackknife
 from worldprobe.analysis.neighbours import Neighbours, set_means
 from worldprobe.analysis.searches import RidgeSearch
 from worldprobe.analysis.seeds import generator_for
-from worldprobe.analysis.streaming import in_order, only
 from worldprobe.core.claims import Contrast
-from worldprobe.core.scan import Scan
+from worldprobe.core.scan import Scan, fit_and_read, states_at, task_of
 
 FOLDS = 6
 # Unrelated labels of m sets seldom reach an R² of this over m.
@@ -58,12 +57,11 @@ class HeldOut:
         return self._read[key]
 
     def _read_in_folds(self, sets: Tensor) -> Tensor:
-        masks = self.scan._task.masks
-        states = self.scan._fits.activations.stream(self.scan.site)
+        masks = task_of(self.scan).masks
+        states = states_at(self.scan)
         names, member = sets.unique(return_inverse=True)
-        fold = (
-            torch.randperm(len(names), generator=generator_for(self.scan._task.dataset.seed, "folds"))[member] % FOLDS
-        )
+        generator = generator_for(task_of(self.scan).dataset.seed, "folds")
+        fold = torch.randperm(len(names), generator=generator)[member] % FOLDS
         blank = torch.zeros_like(masks["train"])
         target = torch.zeros(len(blank), self.target.shape[1]).index_copy(0, self.rows, self.target)
         readings = self.target.mean(dim=0).repeat(len(self.rows), 1)
@@ -72,8 +70,7 @@ class HeldOut:
             train = rest & ~masks["validation"]
             validation = rest & masks["validation"]
             if train.any() and validation.any():
-                probe = RidgeSearch().fit(only(states, rest), train, validation, {0: target})[0].probe
-                (read,) = in_order(only(states, held), len(held), [probe.predict])
+                (read,) = fit_and_read(RidgeSearch(), states, [target], train, validation, held)
                 readings[fold == number] = read[self.rows[fold == number]]
         # A wild reading of one set would hide how well the others are read.
         return readings.clamp(*self.target.aminmax(dim=0))

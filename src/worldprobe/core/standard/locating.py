@@ -4,24 +4,23 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from itertools import product
 from textwrap import shorten
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from worldprobe.analysis.jackknife import Jackknife
 from worldprobe.analysis.seeds import generator_for
 from worldprobe.analysis.spectrum import principal_axes
-from worldprobe.core.context import Condition, Context, Observations
+from worldprobe.core.context import Condition, Context, Observations, capture_prefix, target_datasets, targets_of
 from worldprobe.core.dataset import Dataset
 from worldprobe.core.log import MeasurementLog
-from worldprobe.core.scan import Scan, scan_targets
+from worldprobe.core.scan import Scan, fit_at, output_on_test_rows, scan_targets, search_of, task_of
 from worldprobe.core.standard.planting import history_control
-from worldprobe.core.standard.step_choice import chosen_step, evenly, fills_splits, judged_scan
-from worldprobe.core.steps import Steps, last_steps, sample_examples
+from worldprobe.core.standard.step_choice import chosen_step, fills_splits, judged_scan
+from worldprobe.core.steps import Steps, evenly, last_steps, sample_examples
+from worldprobe.core.targets import predicted_codes
 from worldprobe.machine.fitting import in_float32
 from worldprobe.store.activations import Activations, SiteName, in_memory
-from worldprobe.store.files import folder_name
 
 _WIDEST, _MOST_DIMENSIONS = 2_048, 256
 _HELD_NUMBERS = 2**26
@@ -34,7 +33,7 @@ def locate(context: Context, log: MeasurementLog) -> None:
     """For the model and its first twin, and by step also for the inputs."""
     networks = [context.model, *context.with_role("twin")[:1]]
     inputs = [history] if (history := history_control(context)) else []
-    for dataset in dict.fromkeys(map(context._dataset_of, context._targets)):
+    for dataset in target_datasets(context):
         data = context.dataset(dataset)
         steps = {name: chosen_step(context, name).step for name in data.truth}
         for condition, step in product(networks, dict.fromkeys(steps.values())):
@@ -46,14 +45,14 @@ def locate(context: Context, log: MeasurementLog) -> None:
             if len(data.positions) > 1:
                 _log_scores_by_position(condition, data, log.under(variant="by position"))
             elif isinstance(data.inputs, Steps):
-                _log_scores_by_step(condition, data, here)
+                _log_scores_by_step(context, condition, data, here)
             elif data.mask is not None:
-                _log_probes_by_step(condition, dataset, here)
-    for name in context._targets:
+                _log_probes_by_step(context, condition, dataset, here)
+    for name in targets_of(context):
         _plot_readings(judged_scan(context, context.model, name), log)
 
 
-def _scans(states: Mapping[Any, Tensor], dataset: Dataset) -> dict[str, Scan]:
+def _scans(states: Mapping[SiteName, Tensor], dataset: Dataset) -> dict[str, Scan]:
     return scan_targets(in_memory(dataset.rows, states, "derived"), dataset, "ridge", {})
 
 
@@ -94,10 +93,10 @@ def _log_spread(data: Observations, scans: Mapping[str, Scan], log: MeasurementL
         states = data.states(site)
         components = _leading_components(states, data.train, _MOST_DIMENSIONS)
         counts = [count for count in (2**power for power in range(9)) if count <= components.shape[1]]
-        kept = {count: components[:, :count] for count in counts if count < states.shape[1]}
+        kept: dict[SiteName, Tensor] = {count: components[:, :count] for count in counts if count < states.shape[1]}
         scan = _scans(kept | {states.shape[1]: states}, data.replace(truth={name: data.truth[name]}))[name]
         # On the same rows, the probe of all dimensions is the one that the site has already.
-        is_known = not is_sampled and scans[name]._fits.search == scan._fits.search
+        is_known = not is_sampled and search_of(scans[name]) == search_of(scan)
         for count in scan.sites:
             score = scans[name].score() if is_known and count not in kept else scan.score(count)
             log.add(scan.target.metric, score, name, variant="dimensions", site=site, dimensions=count)
@@ -105,8 +104,8 @@ def _log_spread(data: Observations, scans: Mapping[str, Scan], log: MeasurementL
 
 def _test_readings(scan: Scan, site: SiteName) -> tuple[Tensor, Tensor]:
     """The numbers (m,) of the test rows, and the probe's output (m, k) for them."""
-    test = scan._task.scored("test", scan._at(site).left_out)
-    return test.nonzero()[:, 0], scan._test_output(site)[test]
+    test = fit_at(scan, site).scored
+    return test.nonzero()[:, 0], output_on_test_rows(scan, site)[test]
 
 
 def _plot_spans(data: Dataset, log: MeasurementLog) -> None:
@@ -129,17 +128,16 @@ def _log_scores_by_position(condition: Condition, data: Dataset, log: Measuremen
         log.plot_data("positions", target=name, position=position, site=str(scan.site), **condition.labels)
 
 
-def _log_scores_by_step(condition: Condition, data: Dataset, log: MeasurementLog) -> None:
+def _log_scores_by_step(context: Context, condition: Condition, data: Dataset, log: MeasurementLog) -> None:
     """One probe serves all steps, and is scored on each."""
     for name in data.truth:
         scan = condition.scan(name)
-        for site in scan.sites if condition is condition._context.model else [scan.site]:
+        for site in scan.sites if condition is context.model else [scan.site]:
             rows, output = _test_readings(scan, site)
             steps = data.inputs.step[rows]
-            places = scan._task.masks["test"].cumsum(0)[rows] - 1
             for step in evenly(steps, _MOST_SCORED_STEPS):
                 at = steps == step
-                jackknife = Jackknife(scan._task.jackknife.kept[:, places[at]])
+                jackknife = task_of(scan).jackknife_at(rows[at])
                 scores = scan.target.take(rows[at]).scores(output[at], at[at], jackknife)
                 log.add(scan.target.metric, scores[None, scan.target.metric], name, site=site, steps=step)
 
@@ -167,29 +165,29 @@ class PositionStates(NamedTuple):
     activations: Activations
 
 
-def read_by_position(condition: Condition, dataset: str) -> PositionStates | None:
+def read_by_position(context: Context, condition: Condition, dataset: str) -> PositionStates | None:
     """The states at some steps of some examples, unless no site has steps."""
 
     def read() -> PositionStates | None:
         steps, position = _by_position(condition.dataset(dataset))
         if not condition.subject.sites_of(steps):
             return None
-        prefix = condition._context._store / folder_name("-".join(map(str, [*condition.labels.values(), "positions"])))
+        prefix = capture_prefix(context, *condition.labels.values(), "positions")
         return PositionStates(steps, position, condition.subject.capture(steps, prefix))
 
-    return condition._context.once(read, (read_by_position, condition, dataset))
+    return context.once(read, (read_by_position, condition, dataset))
 
 
-def _log_probes_by_step(condition: Condition, dataset: str, log: MeasurementLog) -> None:
+def _log_probes_by_step(context: Context, condition: Condition, dataset: str, log: MeasurementLog) -> None:
     """A target of the whole example may lie elsewhere at each step, so each gets a probe of its own."""
-    if (found := read_by_position(condition, dataset)) is None:
+    if (found := read_by_position(context, condition, dataset)) is None:
         return
     steps, position, activations = found
     parts = {at: steps.take(position == at) for at in position.unique().tolist()}
-    judged = {judged_scan(condition._context, condition, name).site for name in steps.truth}
+    judged = {judged_scan(context, condition, name).site for name in steps.truth}
     chosen = judged & set(activations.sites) or {activations.sites[-1]}
     for site in activations.sites:
-        if condition is condition._context.model or site in chosen:
+        if condition is context.model or site in chosen:
             states = activations[site]
             for at, part in parts.items():
                 if fills_splits(part):
@@ -205,7 +203,7 @@ def _plot_readings(scan: Scan, log: MeasurementLog) -> None:
     here = log.under(target=scan.name, site=str(scan.site))
     if target.grid:
         true, read = (
-            codes.reshape(len(rows), -1, target.grid[-1]) for codes in (target.codes, target._predicted_codes(output))
+            codes.reshape(len(rows), -1, target.grid[-1]) for codes in (target.codes, predicted_codes(target, output))
         )
         shown = {"true": true[drawn[:_DRAWN_GRIDS]], "read": read[drawn[:_DRAWN_GRIDS]]}
         here.plot_data(

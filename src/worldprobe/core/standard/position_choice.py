@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from worldprobe.core.context import Condition, Context
+from worldprobe.core.context import Condition, Context, data_of
 from worldprobe.core.dataset import Dataset
-from worldprobe.core.scan import Scan
+from worldprobe.core.scan import Scan, share_explained
 
 _AS_WELL = 0.05
 
@@ -42,7 +42,7 @@ def scan_at(context: Context, condition: Condition, target: str, position: str, 
     if condition.role != "inputs":
         return condition.scan(target, probe=probe, step=position)
     model = context.models[-1]
-    data = model.dataset(context._dataset_of(target))
+    data = data_of(model, target)
     sees_all = model.subject.looks_ahead(model.scan(target, step=position).site)
     seen = [other for other in data.positions if sees_all or (_ends(data, other) <= _ends(data, position)).any()]
     best = copy.copy(max((condition.scan(target, probe=probe, step=other) for other in seen), key=Scan.merit))
@@ -53,9 +53,9 @@ def scan_at(context: Context, condition: Condition, target: str, position: str, 
 def position_scores(context: Context, target: str) -> dict[str, PositionScore]:
     model = context.models[-1]
     scores = {}
-    for position in model.dataset(context._dataset_of(target)).positions:
-        given = [scan_at(context, one, target, position)._share_explained() for one in context.with_role("inputs")]
-        scores[position] = PositionScore(model.scan(target, step=position)._share_explained(), max([0, *given]))
+    for position in data_of(model, target).positions:
+        given = [share_explained(scan_at(context, one, target, position)) for one in context.with_role("inputs")]
+        scores[position] = PositionScore(share_explained(model.scan(target, step=position)), max([0, *given]))
     return scores
 
 

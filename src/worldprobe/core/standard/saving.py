@@ -11,12 +11,12 @@ from torch import Tensor
 from worldprobe.analysis.logistic import LogisticProbe
 from worldprobe.analysis.ridge import RidgeProbe
 from worldprobe.analysis.streaming import gathered, thinned
-from worldprobe.core.context import Context
+from worldprobe.core.context import Context, data_of, study_of, targets_of
 from worldprobe.core.log import MeasurementLog
-from worldprobe.core.scan import Scan
+from worldprobe.core.scan import Scan, blocks_at, fit_at
 from worldprobe.core.standard.step_choice import chosen_step, judged_scan
 from worldprobe.core.steps import Steps, example_numbers
-from worldprobe.core.targets import Target
+from worldprobe.core.targets import Target, period_of
 from worldprobe.store.activations import SiteName
 from worldprobe.store.probes import ProbeFile, ProbeSource, StoredProbe
 
@@ -51,14 +51,14 @@ def _chosen_probes(context: Context) -> ProbeFile:
     subject = context.model.subject
     record = subject.record
     source = ProbeSource(
-        study=context._study.name,
+        study=study_of(context).name,
         name=subject.name,
         identity=subject.identity,
         model=record["name"] if {"depth", "revision", "weights"} <= record.keys() else None,
         revision=record.get("revision"),
         dtype=subject._dtype_name,
     )
-    scans = [judged_scan(context, context.model, name) for name in context._targets]
+    scans = [judged_scan(context, context.model, name) for name in targets_of(context)]
     # A study may put any kind of probe in the place of ridge, and only a linear one can be stored.
     probes = [_stored(context, scan) for scan in scans if isinstance(scan.probe(), RidgeProbe | LogisticProbe)]
     return ProbeFile(source, probes, subject.sample_pass() if isinstance(subject, MeasuredByRunning) else {})
@@ -67,11 +67,11 @@ def _chosen_probes(context: Context) -> ProbeFile:
 def _stored(context: Context, scan: Scan) -> StoredProbe:
     probe = scan.probe()
     subject = context.model.subject
-    data = context.model.dataset(context._dataset_of(scan.name))
+    data = data_of(context.model, scan.name)
     position = chosen_step(context, scan.name).step
     read = data.at_position(position) if isinstance(position, str) else data
     span = position if position in data.scanned_spans else "read" if "read" in data.spans else None
-    scored = scan._task.scored("test", scan._at(None).left_out)
+    scored = fit_at(scan).scored
     return StoredProbe(
         name=scan.name,
         site=scan.site,
@@ -103,8 +103,8 @@ def _linear_outputs(scan: Scan, states: Tensor) -> Tensor:
 def _patterns(scan: Scan) -> Tensor:
     """(k, d): the regression of the states on the probe's outputs. A step along row i moves output i alone, by 1."""
     most = max(_SAMPLED_NUMBERS // max(scan.probe().weights.shape), _FEWEST_SAMPLED_ROWS)
-    rows = thinned(scan._masks(scan.site)["train"], most)
-    states = gathered(lambda: scan._fits.activations.blocks(scan.site), rows)[1].double()
+    rows = thinned(fit_at(scan).masks["train"], most)
+    states = gathered(blocks_at(scan), rows)[1].double()
     states = states - states.mean(dim=0)
     outputs = states @ scan.probe().weights.cpu().double()
     sizes = outputs.norm(dim=0)
@@ -116,10 +116,10 @@ def _patterns(scan: Scan) -> Tensor:
 def _class_terms(scan: Scan) -> dict[str, Any]:
     target = scan.target
     classes = len(target.classes)
-    train = scan._masks(scan.site)["train"]
+    train = fit_at(scan).masks["train"]
     cells = math.prod(target.grid)
     sums = torch.zeros(cells, classes, classes, dtype=torch.float64)
-    for rows, states in scan._fits.activations.blocks(scan.site):
+    for rows, states in blocks_at(scan)():
         members = (target.encoded[rows] * train[rows, None]).double().view(-1, cells, classes)
         sums += torch.einsum("nct,nco->cto", members, _linear_outputs(scan, states).view(-1, cells, classes))
     counts = target.encoded[train].sum(dim=0).view(cells, classes, 1)
@@ -139,8 +139,8 @@ def _number_terms(target: Target) -> dict[str, Any]:
         return {"shape": shape if math.prod(shape) == width else [width]}
     angles = target.values[target.known].double().reshape(-1, math.prod(shape))
     least, most = angles.aminmax(dim=0)
-    middle = ((least + most) / 2).where(most - least <= target._period, target._period / 2)
-    return {"shape": shape, "period": target._period, "harmonics": list(target.harmonics), "middle": middle.tolist()}
+    middle = ((least + most) / 2).where(most - least <= period_of(target), period_of(target) / 2)
+    return {"shape": shape, "period": period_of(target), "harmonics": list(target.harmonics), "middle": middle.tolist()}
 
 
 def plain_label(label: Any) -> Any:

@@ -3,22 +3,22 @@
 import math
 from collections.abc import Mapping, Sequence
 from itertools import takewhile
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from worldprobe.analysis.jackknife import Estimate
 from worldprobe.analysis.seeds import generator_for
 from worldprobe.core.claims import Contrast
-from worldprobe.core.context import Condition, Context
+from worldprobe.core.context import Condition, Context, capture_prefix, dataset_name, targets_of
 from worldprobe.core.dataset import Dataset
-from worldprobe.core.scan import Scan, scan_targets
+from worldprobe.core.scan import Scan, fit_at, scan_targets, share_explained
 from worldprobe.core.sites import position_words
 from worldprobe.core.splits import SPLITS
 from worldprobe.core.standard.position_choice import best_position, position_scores, scan_at
-from worldprobe.core.steps import are_aligned, step_columns
+from worldprobe.core.steps import are_aligned, evenly, step_columns
 from worldprobe.store.activations import in_memory
-from worldprobe.store.files import folder_name
 
 # The survey reads as many steps as fit in `_SURVEYED_NUMBERS`. A narrow site still costs a fit, and counts as wider.
 _MOST_EXAMPLES, _SURVEYED_NUMBERS, _LEAST_WIDTH = 4_000, 2**26, 128
@@ -59,7 +59,7 @@ class _StepScore(NamedTuple):
 
 def chosen_step(context: Context, target: str) -> StepChoice:
     """It is chosen on the newest checkpoint, and serves the earlier ones and the controls too."""
-    dataset = context._dataset_of(target)
+    dataset = dataset_name(context, target)
     choices = context.once(lambda: _choices(context, dataset), (chosen_step, dataset))
     return choices.get(target, StepChoice())
 
@@ -76,20 +76,14 @@ def corrupt_rows(context: Context, target: str) -> Tensor:
 
     A few such rows would decide the regressions of the causal test, and its edit would miss the real code.
     """
-    alike = [name for name in context._targets if context._dataset_of(name) == context._dataset_of(target)]
+    alike = [name for name in targets_of(context) if dataset_name(context, name) == dataset_name(context, target)]
     scans = [judged_scan(context, context.model, name) for name in alike]
-    return torch.stack([scan._at(None).left_out for scan in scans]).any(dim=0)
+    return torch.stack([fit_at(scan).left_out for scan in scans]).any(dim=0)
 
 
 def fills_splits(data: Dataset) -> bool:
     """A sample of a dataset may not."""
     return all((getattr(data, split) & target.known).any() for target in data.truth.values() for split in SPLITS)
-
-
-def evenly(values: Tensor, most: int) -> list[int]:
-    """At most so many of the distinct `values`, from the least to the greatest."""
-    distinct = values.unique()
-    return distinct[torch.linspace(0, len(distinct) - 1, min(most, len(distinct))).round().long()].tolist()
 
 
 def _margin(data: Dataset, target: str) -> float:
@@ -130,7 +124,7 @@ def _choices(context: Context, dataset: str) -> dict[str, StepChoice]:
     columns = {step: step_columns(data.mask, step)[drawn] for steps in series for step in steps}
     readings |= {step: {} for step in columns}
     surveyed, rows = _rows_at(sample, columns)
-    activations = model.subject.capture(surveyed, context._store / folder_name(f"survey-{dataset}"))
+    activations = model.subject.capture(surveyed, capture_prefix(context, "survey", dataset))
     for site in activations.sites:
         states = activations[site]
         for number, at_step in rows.items():
@@ -180,8 +174,8 @@ def _readings(states: Tensor, examples: Dataset) -> dict[str, _StepScore]:
     """For each target, of a probe on the `states` (n, d)."""
     readings = {}
     for name, scan in scan_targets(in_memory(examples.rows, {0: states}, "derived"), examples, "ridge", {}).items():
-        floor: Any = scan.constant_score() if scan.target.classes else 0
-        readings[name] = _StepScore(scan._share_explained(), Contrast("a constant", scan.score(), floor, _SMALLEST))
+        floor: Estimate | float = scan.constant_score() if scan.target.classes else 0
+        readings[name] = _StepScore(share_explained(scan), Contrast("a constant", scan.score(), floor, _SMALLEST))
     return readings
 
 

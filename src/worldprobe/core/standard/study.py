@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from worldprobe.core.claims import Claim
+from worldprobe.core.controls import ControlFunction
 from worldprobe.core.dataset import Dataset
 from worldprobe.core.dynamics.rule import Transition
 from worldprobe.core.dynamics.study import dynamics_of
@@ -27,7 +28,7 @@ def examine_study(
     tests_dynamics: bool = False,
     transition: Transition | None = None,
     across: Mapping[str, Any] | None = None,
-    controls: Mapping[str, Any],
+    controls: Mapping[str, ControlFunction],
     experiments: Mapping[str, Any] | None = None,
     claims: Mapping[str, Claim] | None = None,
     lacks: Mapping[str, str] | None = None,
@@ -47,11 +48,10 @@ def examine_study(
     missing = {} if loss else dict.fromkeys(["needed", "steerable"], _NO_LOSS)
     for kind, needed in (missing | dict(lacks or {})).items():
         standard |= {f"{target}_{kind}": replace(standard[f"{target}_{kind}"], lacks=needed) for target in truth}
-    moving, about_moving = (
-        dynamics_of(dataset, loss, transition, _NO_LOSS, list(experiments or ())) if tests_dynamics else ({}, {})
-    )
+    taken = list(experiments or ())
+    moving, about_moving = dynamics_of(dataset, loss, transition, _NO_LOSS, taken) if tests_dynamics else ({}, {})
     conditions = checked_conditions({} if across is None else across, examples)
-    geometry, about_geometry = geometry_of(examples, conditions, list(experiments or ()))
+    geometry, about_geometry = geometry_of(examples, conditions, taken)
     return Study(
         name,
         dataset,

@@ -16,11 +16,12 @@ from worldprobe.core.causal.own_part import OwnPart
 from worldprobe.core.causal.places import Places
 from worldprobe.core.causal.trial import CausalTest, TestedEdit
 from worldprobe.core.claims import Contrast, Evidence
-from worldprobe.core.context import Context
+from worldprobe.core.context import Context, data_of, targets_of
 from worldprobe.core.costs import duration_words, seconds_on
+from worldprobe.core.dataset import examples_of
 from worldprobe.core.interchange import Interchange, SwapLosses
 from worldprobe.core.log import MeasurementLog
-from worldprobe.core.sites import place_words, position_label, position_words
+from worldprobe.core.sites import position_label, position_words
 from worldprobe.core.span_swaps import swaps_at_positions
 from worldprobe.core.standard.decoding import if_decodable
 from worldprobe.core.standard.estimates import search_costs
@@ -32,6 +33,7 @@ from worldprobe.core.subspace import (
     SubspaceSearch,
     followed_sites,
     tested_subspace,
+    why_a_swap_may_exist,
 )
 from worldprobe.core.task_loss import Loss, TaskLoss, task_loss
 from worldprobe.store.activations import SiteName
@@ -100,8 +102,7 @@ def _pushed_evidence(swaps: Interchange, found: TestedEdit, log: MeasurementLog)
 def _tell_of_search(swaps: Interchange, name: str, sites: list[SiteName]) -> None:
     """The run's estimate cannot count it, since only the plain swap shows whether it is needed."""
     subject = swaps.subject
-    rows = swaps.data.inputs
-    costs = search_costs(subject, rows.examples if isinstance(rows, Steps) else swaps.data, sites)
+    costs = search_costs(subject, examples_of(swaps.data), sites)
     if costs.model_operations:
         taken = duration_words(seconds_on(costs, torch.device(subject.device), subject.dtype))
         logging.getLogger("worldprobe").info("A subspace of %s is learned too, which takes up to %s more.", name, taken)
@@ -130,22 +131,19 @@ def _swap_target(context: Context, name: str, loss: TaskLoss, log: MeasurementLo
             where = "" if position is None else f" It is made at {position_words(position)}."
             finding = f"{learned.finding}.{where} {found.what_is_held}"
             return replace(learned, finding=finding, position=position)
-        if not subspace._site_is_unfollowed:
-            place = place_words(subspace.site, position)
-            reason = f"they may follow the whole state of {place}, and no subspace was found that does that"
-            doubt = doubt or subspace._search_fault or reason
+        doubt = doubt or why_a_swap_may_exist(subspace, position)
     return replace(pushed, obstacle=doubt)
 
 
 def swap(context: Context, log: MeasurementLog, function: Loss) -> dict[str, Evidence | None]:
     loss = task_loss(context, function)
     with torch.no_grad():
-        return {name: _swap_target(context, name, loss, log) for name in context._targets}
+        return {name: _swap_target(context, name, loss, log) for name in targets_of(context)}
 
 
 def steerable(context: Context, target: str) -> Evidence:
     if context.outcome[target] is None:
-        has_steps = isinstance(context.dataset(context._dataset_of(target)).inputs, Steps)
+        has_steps = isinstance(data_of(context.model, target).inputs, Steps)
         where = " at the last step or with a value for each step" if has_steps else ""
         return Evidence(
             [], f"a loss that depends on {target}{where}, since otherwise no output can be said to follow it"
