@@ -13,7 +13,7 @@ _FEW_PENALTIES, _FEW_ROWS = 2, 256
 
 
 def solve_shifted(matrix: Tensor, sides: Tensor, alphas: Tensor) -> Tensor:
-    """(a, n, k): the solutions of (`matrix` + alpha I) x = `sides` (n, k), for positive `alphas` (a,).
+    """Returns the solutions (a, n, k) of (`matrix` + alpha I) x = `sides` (n, k), for positive `alphas` (a,).
 
     `matrix` (n, n) is positive semidefinite. It may be overwritten.
     """

@@ -17,7 +17,8 @@ from worldprobe.analysis.neighbours import set_means
 
 SURROGATES = 20
 _COARSE_BLOCKS = 40
-_CHECKED_ROWS, _MOST_PAIRS_AT_ONCE = 256, 2**22
+_CHECKED_ROWS = 256
+_MOST_PAIRS_AT_ONCE = 2**22
 # As shares of the usual distance between two rows.
 _RADII = (0.003, 0.03, 0.1, 0.3)
 
@@ -58,7 +59,7 @@ def shifted_orders(count: int, generator: torch.Generator) -> list[Tensor]:
 
 
 def _nearest(points: Tensor, others: Tensor) -> tuple[Tensor, Tensor]:
-    """For each of the `points` (m, d): its distance (m,) to the nearest of the `others`, and that one's number."""
+    """Returns each of the `points`' (m, d) distance (m,) to the nearest of the `others`, and that one's number."""
     found = [torch.cdist(part, others).min(dim=1) for part in points.split(max(1, _MOST_PAIRS_AT_ONCE // len(others)))]
     return torch.cat([one.values for one in found]), torch.cat([one.indices for one in found])
 
@@ -91,7 +92,10 @@ def near_copies(
         return torch.from_numpy(connected_components(csr_array((between <= radius).numpy()), directed=False)[1]).long()
 
     def stand_apart(radius: float) -> bool:
-        """Copies do. Neighbours on a smooth surface do not, and their clusters keep merging as the radius grows."""
+        """Whether the clusters stay apart as the radius grows.
+
+        Those of copies do, and those on a smooth surface keep merging.
+        """
         if radius <= _RADII[-1] * float(usual):
             return bool(joined(1.5 * radius).max() >= 0.7 * joined(radius).max())
         # A wider radius would also merge loose copies. But those are all near each other, and form no long chains.
@@ -122,7 +126,7 @@ def are_alike_within(points: Tensor, clusters: Tensor) -> bool:
 
 
 def traded_orders(clusters: Tensor, generator: torch.Generator) -> list[Tensor]:
-    """In each, every one of the `clusters` (n,) takes the labels of another's rows, in turn."""
+    """Returns surrogate orders, in which each of the `clusters` (n,) takes the labels of another's rows, in turn."""
     _, member, counts = clusters.unique(return_inverse=True, return_counts=True)
     by_cluster = member.argsort(stable=True)
     starts = counts.cumsum(0) - counts

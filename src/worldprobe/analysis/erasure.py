@@ -95,7 +95,7 @@ class Whitening:
         return cls(mean, varies, scale[varies], standard, root, X.dtype, X.device)
 
     def concept_eraser(self, Z: Any) -> Eraser:
-        """For the concept `Z` (n, k) of the same rows."""
+        """Returns the eraser of the concept `Z` (n, k), which has the rows that were whitened."""
         rows = len(self._standard)
         concept, _ = centre(as_targets(Z, self._standard, "Z").reshape(rows, -1))
         concept = concept.to(self._root.device)
@@ -105,7 +105,7 @@ class Whitening:
         return self._eraser(_span(torch.linalg.solve_triangular(self._root, covariance, upper=False)))
 
     def random_eraser(self, rank: int, seed: int) -> Eraser:
-        """For random whitened directions, as the control of a concept's eraser."""
+        """Returns an eraser of `rank` random whitened directions, as the control of a concept's eraser."""
         checked_count("rank", rank, least=0)
         if rank > len(self._mean):
             raise InputError(f"Cannot erase {rank} of {len(self._mean)} dimensions. Give a lower rank.")

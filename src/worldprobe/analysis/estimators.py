@@ -45,7 +45,7 @@ class RidgeEstimator(MultiOutputMixin, RegressorMixin, BaseEstimator):
         return self
 
     def predict(self, X: Any) -> np.ndarray:
-        """(m,) or (m, k), for `X` (m, d)."""
+        """Returns the predictions for `X` (m, d), with shape (m,) or (m, k) as the fitted target had."""
         rows = _queries(self, X)
         return self.probe_.predict(rows)
 

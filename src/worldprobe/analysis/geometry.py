@@ -27,7 +27,9 @@ def unit(vectors: Tensor) -> Tensor:
 
 
 def cosine(one: Tensor, other: Tensor) -> Tensor:
-    """Of two (..., d), along the last axis. A zero vector has cosine 0 with every other.
+    """The cosine between two arrays of vectors (..., d), along the last axis.
+
+    A zero vector has cosine 0 with any other.
 
     Examples:
         >>> analysis.cosine(torch.tensor([2.0, 0.0]), torch.tensor([-1.0, 0.0]))
@@ -153,7 +155,7 @@ def in_majority(points: Tensor, labels: Tensor, clusters: int, seed: int) -> Ten
 
 
 def principal_cosines(one: Tensor, other: Tensor, again: tuple[Tensor, Tensor] | None = None) -> Tensor:
-    """Of the angles between the spans of `one` (..., k, d) and `other` (..., j, d): (..., min(k, j)), greatest first.
+    """The cosines (..., min(k, j)) between the spans of `one` (..., k, d) and `other` (..., j, d), greatest first.
 
     Two single vectors keep the sign of their cosine. Noise lengthens estimated vectors, and so draws every angle
     towards 90 degrees. Given both `again`, from independent rows, each inner product is taken across the two estimates,

@@ -7,7 +7,9 @@ _EARTH_RADIUS_KM = 6371.0088
 
 
 def kilometres(one: Tensor, other: Tensor) -> Tensor:
-    """(n,) along the surface, between (n, 2) latitudes and longitudes in degrees. Past a pole counts as the pole.
+    """The surface distances (n,) between latitudes and longitudes (n, 2) in degrees.
+
+    A latitude past a pole counts as the pole.
 
     Examples:
         >>> round(float(analysis.kilometres(torch.tensor([[0.0, 0.0]]), torch.tensor([[0.0, 1.0]]))))

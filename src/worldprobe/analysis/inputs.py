@@ -56,7 +56,7 @@ def _from_array(values: Any, name: str) -> Tensor:
 
 
 def as_matrix(values: Any, name: str = "X") -> Tensor:
-    """(n, d), with at least one row and one column."""
+    """Returns the `values` as a finite matrix (n, d), with at least one row and one column."""
     matrix = as_floats(values, name)
     if not matrix.numel():
         raise InputError(f"{name} is empty: its shape is {tuple(matrix.shape)}. Give at least one row and column.")
@@ -66,7 +66,7 @@ def as_matrix(values: Any, name: str = "X") -> Tensor:
 
 
 def as_targets(values: Any, X: Tensor, name: str = "Y") -> Tensor:
-    """(n,) or (n, k), for the rows of `X` (n, d)."""
+    """Returns the `values` as finite targets (n,) or (n, k), for the rows of `X` (n, d)."""
     targets = as_floats(values, name)
     if targets.ndim not in (1, 2) or 0 in targets.shape[1:]:
         raise InputError(f"{name} has shape {tuple(targets.shape)}. Give (rows,) or (rows, targets).")
@@ -75,7 +75,7 @@ def as_targets(values: Any, X: Tensor, name: str = "Y") -> Tensor:
 
 
 def as_labels(values: Any, rows: int, name: str) -> list[Hashable]:
-    """One plain Python value for each row."""
+    """Returns the `values` as a list with one plain Python value for each of so many `rows`."""
     if getattr(values, "ndim", 1) != 1 or isinstance(values, str) or not hasattr(values, "__len__"):
         raise InputError(f"{name} is not a flat sequence. Give one label for each row.")
     labels = values.tolist() if hasattr(values, "tolist") else list(values)
@@ -106,7 +106,10 @@ def _check_length(length: int, rows: int, name: str) -> None:
 
 
 def as_queries(values: Any, weights: Tensor, name: str = "X") -> Tensor:
-    """(..., d) rows for something fitted with `weights` (d, ...). Tensors stay on their device if they can."""
+    """Returns the `values` as rows (..., d) for a fit with `weights` (d, ...).
+
+    A tensor stays on its device if it can.
+    """
     queries = as_floats(values, name)
     if queries.shape[-1:] != weights.shape[:1]:
         raise InputError(

@@ -41,7 +41,7 @@ class Estimate:
     resolution: float = 0
 
     def labelled(self, **labels: Any) -> "Estimate":
-        """The same, named as in the table of measurements, so that a verdict can point to its row."""
+        """Returns a copy with the labels of its row in the table of measurements, so that a verdict can point to it."""
         return replace(self, labels={**self.labels, **labels})
 
     @property
@@ -88,7 +88,7 @@ class Estimate:
 
 
 def mean_of(estimates: Sequence[Estimate]) -> Estimate:
-    """Of estimates from the same rows."""
+    """The mean, replicate by replicate, of `estimates` that were made on the same rows."""
     replicates = torch.stack([one.replicates for one in estimates]).mean(dim=0)
     return Estimate(replicates, estimates[0].rows, resolution=estimates[0].resolution)
 
@@ -120,26 +120,29 @@ class Jackknife:
 
     @classmethod
     def over(cls, *slots: Sequence[object]) -> "Jackknife":
-        """Each of `slots` names one cluster for every row."""
+        """Returns the jackknife that leaves out each cluster in turn.
+
+        Each of the `slots` names a cluster for every row.
+        """
         names, codes = np.unique(np.asarray(slots, dtype=str), return_inverse=True)
         kept = torch.ones(1 + len(names), len(slots[0]), dtype=torch.float64)
         kept[1 + torch.from_numpy(codes.reshape(len(slots), -1)), torch.arange(kept.shape[1])] = 0
         return cls(kept)
 
     def only(self, chosen: Tensor) -> "Jackknife":
-        """The same replicates, counting only the `chosen` (n,) rows."""
+        """Returns a jackknife with the same replicates, in which only the rows that `chosen` (n,) marks count."""
         return Jackknife(self.kept * chosen)
 
     def estimate(self, replicates: Tensor) -> Estimate:
-        """From a figure for each replicate, (1 + J,)."""
+        """Returns the `Estimate` that has these `replicates` (1 + J,), a figure for each row of `kept`."""
         return Estimate(replicates, int(self.kept[0].sum()))
 
     def average(self, values: Tensor) -> Tensor:
-        """(n, k) to (1 + J, k)."""
+        """Returns the mean of the `values` (n, k) in each replicate, with shape (1 + J, k)."""
         return self.kept @ values.double() / self.kept.sum(dim=1, keepdim=True)
 
     def mean(self, values: Tensor) -> Estimate:
-        """Of `values` (n,)."""
+        """Estimates the mean of the `values` (n,)."""
         return self.estimate(self.average(values[:, None])[:, 0])
 
     def rate(self, successes: Tensor) -> Estimate:
@@ -148,7 +151,10 @@ class Jackknife:
         return Estimate(mean.replicates, mean.rows, is_rate=True, resolution=1 / (mean.rows + _UNSEEN_CASES))
 
     def mean_recall(self, found: Tensor, present: Tensor) -> Estimate:
-        """Of the classes that occur. `present` (n, classes) counts each row's cases, and `found` those read rightly."""
+        """Estimates the mean recall of the classes that occur.
+
+        `present` (n, classes) counts each row's cases, and `found` those that were read rightly.
+        """
         cases = self.kept @ present.double()
         recall = (self.kept @ found.double() / cases).nanmean(dim=1)
         seen = cases[0][cases[0] > 0]
@@ -161,14 +167,14 @@ class Jackknife:
         return self.estimate(1 - self.average((predicted - truth).square()).sum(dim=1) / variance.sum(dim=1))
 
     def correlation(self, one: Tensor, other: Tensor) -> Estimate:
-        """Pearson's, of two (n,). It is NaN where one of them is constant."""
+        """Estimates Pearson's correlation of `one` (n,) and `other` (n,). It is NaN where either is constant."""
         one = one.double() - one[0]
         other = other.double() - other[0]
         a, b, aa, bb, ab = self.average(torch.stack([one, other, one * one, other * other, one * other], dim=1)).T
         return self.estimate((ab - a * b) / ((aa - a * a) * (bb - b * b)).sqrt())
 
     def class_means(self, states: Tensor, labels: Tensor, classes: int) -> Tensor:
-        """`states` (n, d) and `labels` (n,) to (1 + J, classes, d)."""
+        """Returns each replicate's class means (1 + J, classes, d), of `states` (n, d) with these `labels` (n,)."""
         members = [labels == label for label in range(classes)]
         return torch.stack([Jackknife(self.kept[:, rows]).average(states[rows]) for rows in members], dim=1)
 

@@ -16,7 +16,10 @@ _BATCH_ENTRIES = 2**22
 
 
 def held_out_errors(spectrum: Spectrum, Y: Tensor, alphas: Tensor, groups: Sequence[list[int]] | None) -> Tensor:
-    """(a,) mean squared errors for centred `Y` (n, k). `groups` lists each group's rows, and groups count equally."""
+    """Returns the mean squared error (a,) at each penalty, for centred `Y` (n, k).
+
+    `groups` lists each group's rows, and groups count equally.
+    """
     n = len(Y)
     values = spectrum.values
     # Least squares is the limit of a small penalty. At 0 itself, a row that is fitted exactly would give 0 / 0.
@@ -57,7 +60,7 @@ def held_out_errors(spectrum: Spectrum, Y: Tensor, alphas: Tensor, groups: Seque
 
 
 def _batches(groups: Sequence[list[int]], basis: Tensor) -> Iterator[Tensor]:
-    """(b, m) row numbers of groups of one size, so that thousands of small groups take a few calls."""
+    """Yields the row numbers (b, m) of b groups of one size, so that thousands of small groups take a few calls."""
     by_size = defaultdict(list)
     for rows in groups:
         by_size[len(rows)].append(rows)
@@ -66,7 +69,7 @@ def _batches(groups: Sequence[list[int]], basis: Tensor) -> Iterator[Tensor]:
 
 
 def _solve_large(blocks: Tensor, overlap: Tensor, gain: Tensor, residuals: Tensor) -> Tensor:
-    """For groups with more rows than the basis has columns: Woodbury's identity makes the system (r, r)."""
+    """Solves for groups with more rows than the basis has columns. Woodbury's identity makes each system (r, r)."""
     root = (-gain).sqrt()[:, None]
     inner = overlap * -(root * root.T)
     inner.diagonal(dim1=1, dim2=2).add_(1)

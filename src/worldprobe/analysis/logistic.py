@@ -13,9 +13,13 @@ from worldprobe.analysis.inputs import as_queries
 from worldprobe.analysis.spectrum import principal_axes
 from worldprobe.machine.fitting import fitted_on_device, in_float32, in_float64
 
-_ITERATIONS, _MOST_PENALTIES, _PENALTY_STEP, _TOLERANCE = 40, 10, 6, 3e-4
+_ITERATIONS = 40
+_MOST_PENALTIES = 10
+_PENALTY_STEP = 6
+_TOLERANCE = 3e-4
 # A weaker penalty must lower the validation loss by this share, and by this many nats.
-_WORTH_A_STEP, _NEGLIGIBLE_LOSS = 0.01, 1e-4
+_WORTH_A_STEP = 0.01
+_NEGLIGIBLE_LOSS = 1e-4
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,7 +46,10 @@ class _LabelledRows:
         self.one_hot = in_float32(one_hot).T.contiguous().unflatten(0, (-1, classes))
 
     def log_probabilities(self, weights: Tensor) -> Tensor:
-        """(cells, classes, m) for `weights` (cells * classes, r + 1). Denormal probabilities would be slow."""
+        """Returns (cells, classes, m) for `weights` (cells * classes, r + 1).
+
+        They are clamped, since denormal probabilities would be slow.
+        """
         return (weights @ self.inputs).view_as(self.one_hot).log_softmax(dim=1).clamp_min_(-50)
 
     def mean_loss(self, weights: Tensor) -> float:

@@ -44,7 +44,7 @@ def solve_mixed(X: Tensor, Y: Tensor, alphas: Tensor) -> tuple[Tensor, float] | 
 
 @dataclass(frozen=True)
 class _Inverse:
-    """Of X.T @ X + alpha I, to a relative `error` in every direction, for any alpha from the smallest up."""
+    """The inverse of X.T @ X + alpha I for any alpha from the smallest up, to a relative `error` in every direction."""
 
     values: Tensor  # (d,)
     vectors: Tensor  # (d, d)
@@ -72,12 +72,12 @@ class _Inverse:
         return cls(values, vectors, error) if error < _LARGEST_ERROR else None
 
     def __call__(self, sides: Tensor, alphas: Tensor) -> Tensor:
-        """(a, d, k) for `sides` (a, d, k) or (d, k)."""
+        """Returns the solutions (a, d, k) at the `alphas` (a,), for `sides` (a, d, k) or (d, k)."""
         coordinates = apply(self.vectors.T, sides.reshape(-1, *sides.shape[-2:]))
         return apply(self.vectors, coordinates / (self.values + alphas[:, None])[:, :, None])
 
     def leverages(self, X: Tensor, alphas: Tensor) -> Tensor:
-        """(a, n): the hat matrix's diagonal, less the intercept's 1 / n."""
+        """Returns the hat matrix's diagonal (a, n) at each penalty, less the intercept's 1 / n."""
         # Whitened first, so that the squares are at most 1 and cannot leave float32's range.
         least = self.values + alphas.min()
         whitening = in_float32(self.vectors * least.rsqrt()).contiguous()

@@ -13,17 +13,26 @@ from torch import Tensor
 
 from worldprobe.machine.fitting import fitted_on_device, in_own_precision
 
-_NEIGHBOURS, _SAMPLED_ROWS, _LLOYD_STEPS = 10, 256, 10
+_NEIGHBOURS = 10
+_SAMPLED_ROWS = 256
+_LLOYD_STEPS = 10
 # The tenth neighbour is so many times as far as the first: about 1 in noise, √5 on a random walk, 5 on a smooth line.
-_IN_NOISE, _ON_A_WALK, _ON_A_LINE = 1.6, 2, 4.5
+_IN_NOISE = 1.6
+_ON_A_WALK = 2
+_ON_A_LINE = 4.5
 # As shares of the distance to the nearest neighbour: what the neighbours miss of a row, and of a region's centre.
-_ROUGH, _WINDING = 0.35, 0.45
-_LINKS_OF_A_CHAIN, _IN_A_CHAIN, _STRAY = 20, 0.8, 0.02
-_FLAT_DIMENSIONS, _FLAT_SHARE, _SPANNED_SHARE = 3, 0.99, 0.95
+_ROUGH = 0.35
+_WINDING = 0.45
+_LINKS_OF_A_CHAIN = 20
+_IN_A_CHAIN = 0.8
+_STRAY = 0.02
+_FLAT_DIMENSIONS = 3
+_FLAT_SHARE = 0.99
+_SPANNED_SHARE = 0.95
 
 
 def set_means(values: Tensor, sets: Tensor) -> Tensor:
-    """(s, k): the means of `values` (n, k) in each of the `sets` (n,), which are numbered from 0 with no gap."""
+    """The means (s, k) of the `values` (n, k) in each of the `sets` (n,), which are numbered from 0 with no gap."""
     sizes = sets.bincount()
     return values.new_zeros(len(sizes), values.shape[1]).index_add_(0, sets, values) / sizes[:, None]
 
@@ -40,7 +49,7 @@ def _nearest(points: Tensor, same: Tensor, count: int) -> tuple[Tensor, Tensor]:
 
 @dataclass(frozen=True, eq=False)
 class Neighbours:
-    """Of `points` (n, d). Each row's nearest others are `numbers` (n, k), at the `distances` (n, k)."""
+    """The `points` (n, d), with the `numbers` (n, k) of each one's nearest others and their `distances` (n, k)."""
 
     points: Tensor
     numbers: Tensor
@@ -77,7 +86,7 @@ class Neighbours:
         return self._spacing > _ON_A_LINE
 
     def _share_within(self, dimensions: int) -> float:
-        """Of the points' variance, in their leading principal components."""
+        """The share of the points' variance that lies in so many leading principal components."""
         squares = torch.linalg.svdvals(self.points[self._sample]).square()
         return float(squares[:dimensions].sum() / squares.sum())
 

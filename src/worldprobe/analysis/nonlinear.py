@@ -14,9 +14,14 @@ from torch import Tensor
 
 from worldprobe.machine.fitting import fitted_on_device, in_float32, in_float64
 
-_MOST_COMPONENTS, _FEW_COMPONENTS, _LEADING = 512, 32, 8
-_MOST_COLUMNS, _HARMONICS, _HESSIAN_DIRECTIONS = 4, 4, 4
-_CENTRES, _REFINING_STEPS = 192, 40
+_MOST_COMPONENTS = 512
+_FEW_COMPONENTS = 32
+_LEADING = 8
+_MOST_COLUMNS = 4
+_HARMONICS = 4
+_HESSIAN_DIRECTIONS = 4
+_CENTRES = 192
+_REFINING_STEPS = 40
 _POWER_STEPS = 2
 _QUADRATIC_SIZES = (4, 8, 16)
 _BUMP_WIDTH = 2.5  # Times the spread of the rows.
@@ -32,7 +37,7 @@ class KernelFit:
 
     @fitted_on_device
     def predict(self, X: Tensor) -> Tensor:
-        """(m, k) for centred `X` (m, d)."""
+        """Returns the fit's output (m, k) for centred `X` (m, d)."""
         points = in_float32(X) @ in_float32(self.directions)
         return (_bumps(points, in_float32(self.centres)) @ in_float64(self.weights)).float()
 
@@ -47,7 +52,7 @@ class QuadraticFit:
 
     @fitted_on_device
     def predict(self, X: Tensor) -> Tensor:
-        """(m, k) for `X` (m, d)."""
+        """Returns the fit's output (m, k) for `X` (m, d)."""
         points = (in_float32(X) - in_float32(self.mean)) @ in_float32(self.directions)
         return (_terms(points) @ in_float64(self.weights)).float()
 
@@ -56,14 +61,14 @@ Errors = Callable[[KernelFit | QuadraticFit], Tensor]
 
 
 def _terms(points: Tensor) -> Tensor:
-    """Float64 (m, t): the products of two of a constant and the `points`' (m, r) coordinates."""
+    """The terms (m, t) of a quadratic in float64: each product of two among a constant and the `points` (m, r)."""
     padded = torch.nn.functional.pad(in_float64(points), (0, 1), value=1)
     one, other = torch.triu_indices(padded.shape[1], padded.shape[1])
     return padded[:, one] * padded[:, other]
 
 
 def _bumps(points: Tensor, centres: Tensor) -> Tensor:
-    """Float64 (m, c + 1), with a constant."""
+    """The heights of Gaussian bumps around c `centres` at the `points`, and a constant: (m, c + 1) in float64."""
     bumps = torch.cdist(points, centres).square_().clamp_max_(50).neg_().exp_()
     return in_float64(torch.nn.functional.pad(bumps, (0, 1), value=1))
 
@@ -130,7 +135,7 @@ def _inverse_regression(white: Tensor, spreads: Tensor, target: Tensor) -> tuple
 
 
 def _hessian_directions(white: Tensor, left: Tensor) -> Tensor:
-    """(r, h): those along which what is `left` (m, k) curves most."""
+    """The directions (r, h) of the whitened rows (m, r) along which what is `left` (m, k) curves most."""
     # Bounded weights keep a few large residuals from choosing the directions.
     curvatures = torch.cat([white.T @ (white * (one - one.mean())[:, None]) for one in left.tanh().T])
     axes, sizes = leading_axes(curvatures, _HESSIAN_DIRECTIONS)
@@ -166,7 +171,7 @@ def _refined(white: Tensor, left: Tensor, start: Tensor) -> Tensor:
 
 
 def _direction_sets(X: Tensor, target: Tensor, left: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-    """Each as directions (d, h), with the training rows' places (m, h) along them."""
+    """Yields each set of directions (d, h) that is worth a kernel, with the training rows' places (m, h) along them."""
     axes, spreads = leading_axes(X, min(_MOST_COMPONENTS, len(X) // 2))
     left = _whitened(left, _MOST_COLUMNS)
     if not len(spreads) or not left.shape[1] or not target.std(dim=0).any():
@@ -199,7 +204,7 @@ def kernel_fits(X: Tensor, target: Tensor, left: Tensor, error: Errors) -> list[
 def bump_fit(
     directions: Tensor, points: Tensor, left: Tensor, error: Errors, spreads: float = _BUMP_WIDTH
 ) -> KernelFit | None:
-    """From the rows' `points` (m, r) along the `directions` (d, r), if they vary, with bumps so many `spreads` wide."""
+    """Fits bumps so many `spreads` wide to the rows' `points` (m, r) along the `directions` (d, r), if those vary."""
     points = in_float32(points)
     if not (width := spreads * float(points.var(dim=0).sum().sqrt())) > 0:
         return None

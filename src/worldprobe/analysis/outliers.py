@@ -24,7 +24,8 @@ _SAMPLED_ROWS = 400
 _FAR_OVERALL, _FAR_IN_A_UNIT = 2.5, 5
 # In lengths of the range that holds the middle 90%. For normal values, that is 8 standard deviations from the mean.
 _FENCE = 2
-_TIER_GAP, _MOST_TIERS = 3, 3
+_TIER_GAP = 3
+_MOST_TIERS = 3
 # Remote rows do harm if they cost this share of the target's variance, and so many standard errors.
 _HARM, _HARM_ERRORS = 0.01, 2
 _RANGE_MARGIN = 0.1
@@ -33,12 +34,15 @@ _WIDEST_SQUARED = 1_024
 
 
 def _middle_range(values: Tensor) -> Tensor:
-    """(3, k): the 5th, 50th and 95th percentiles of `values` (m, k)."""
+    """The 5th, 50th and 95th percentiles of the `values` (m, k), with shape (3, k)."""
     return values.T.contiguous().sort().values[:, [round(share * (len(values) - 1)) for share in (0.05, 0.5, 0.95)]].T
 
 
 def value_remoteness(values: Tensor, among: Tensor) -> Tensor:
-    """(n, k) for `values` (n, k), judged by the rows `among` (n,). It is negative for low values, and 0 elsewhere."""
+    """The remoteness (n, k) of the `values` (n, k) in the rows `among` (n,).
+
+    Low values have a negative one, and other rows 0.
+    """
     low, _, high = _middle_range(values[thinned(among, 2**22 // values.shape[1])])
     fence = ((_FENCE + 0.5) * (high - low)).where(high > low, torch.inf)
     return ((values - (low + high) / 2) / fence).where(among[:, None], 0)
@@ -46,7 +50,7 @@ def value_remoteness(values: Tensor, among: Tensor) -> Tensor:
 
 @fitted_on_device
 def state_remoteness(states: Stream, among: Tensor) -> Tensor:
-    """(n,): how large each of the rows `among` (n,) is, as a whole or in one unit. It is 0 for the other rows."""
+    """The remoteness (n,) of the states in the rows `among` (n,), as a whole or in one unit. Other rows have 0."""
     low, middle, high = _middle_range(in_float32(collect(only(states, thinned(among, _SAMPLED_ROWS)))))
     ranges = high - low
     if not ranges.any():
@@ -96,7 +100,7 @@ def readable_remoteness(sites: Sequence[Stream], remoteness: Tensor, used: Tenso
 
 @fitted_on_device
 def _crossed_readings(states: Stream, targets: Tensor, used: Tensor, half: Tensor) -> Tensor:
-    """(n, k): the `targets` (n, k) of the `used` (n,) rows in each `half` (n,), as read by a probe on the other."""
+    """Reads the `targets` (n, k) of the `used` (n,) rows in each `half` (n,), by a probe on the other half."""
     scale = robust_scaler(states, used)
     readings = torch.zeros(targets.shape, dtype=torch.float64)
 
@@ -120,7 +124,7 @@ def _crossed_readings(states: Stream, targets: Tensor, used: Tensor, half: Tenso
 def _chance(
     readings: Tensor, remoteness: Tensor, column: Tensor, tier: Tensor, ordinary: Tensor, clusters: Tensor
 ) -> float:
-    """That the `readings` (n, k) of a `tier` (n,) would lean so far toward its targets if they were unrelated.
+    """The chance that unrelated `readings` (n, k) would lean as far toward the targets of a `tier` (n,) as these do.
 
     Each row counts in its most remote `column` (n,), and Fisher's method joins the `clusters` (n,).
     """
@@ -180,7 +184,10 @@ def corrupt_rows(
 def _best_readings(
     solver: RidgePath, states: Stream, targets: Tensor, columns: Sequence[Tensor], read: Tensor, validation: Tensor
 ) -> Tensor:
-    """(n, k) on the rows `read` (n,). Each target's `columns` have the penalty that suits their `validation` rows."""
+    """Returns readings (n, k) in the rows `read` (n,).
+
+    The `validation` rows choose a penalty for each target's `columns`.
+    """
     moments = solver.moments
     targets = in_float64(targets)
     gain = moments.standardising_gain
@@ -201,7 +208,7 @@ def _best_readings(
 
 
 def _is_misread(read: Tensor, truth: Tensor, fitted: Tensor, mean: Tensor) -> Tensor:
-    """(n,): whether `read` (n, k) is outside the range of the `fitted` targets (m, k), and worse than their `mean`."""
+    """Marks (n,) where `read` (n, k) is beyond the range of the `fitted` targets, and worse than their `mean`."""
     low, high = fitted.aminmax(dim=0)
     is_outside = ((read - (low + high) / 2).abs() > (0.5 + _RANGE_MARGIN) * (high - low)).any(dim=1)
     return is_outside & ((read - truth).square().sum(dim=1) > (mean - truth).square().sum(dim=1))

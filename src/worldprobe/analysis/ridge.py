@@ -31,7 +31,7 @@ class RidgeProbe:
     alpha: float
 
     def predict(self, X: Any) -> Any:
-        """(m, k) or (m,) for `X` (m, d): a tensor for a tensor, and otherwise a NumPy array."""
+        """Returns the predictions (m, k) or (m,) for `X` (m, d): a tensor for a tensor, and otherwise a NumPy array."""
         rows = as_queries(X, self.weights)
         return like(rows @ self.weights.to(rows.device).to(rows) + self.bias.to(rows.device), X)
 
@@ -111,7 +111,7 @@ class _Problem:
 
     @property
     def precision(self) -> Tensor:
-        """(d,) bounds on each column's squared rounding error, which grows with its offset."""
+        """A bound (d,) on each column's squared rounding error, which grows with its offset."""
         raw = self.squares + len(self.X) * (self.x_mean / self.scale).square()
         return (self.epsilon**2 * raw).where(self.squares > 0, 0)
 
@@ -125,7 +125,7 @@ class _Problem:
         return typical * 10 ** (torch.arange(-12, steps + 1).to(self.squares) / 2)
 
     def probe(self, weights: Tensor, alpha: float) -> RidgeProbe:
-        """From `weights` (d, k) for the centred and scaled columns."""
+        """Returns the probe on raw inputs that has these `weights` (d, k) on the centred and scaled columns."""
         weights = (weights / self.scale[:, None]).masked_fill(self.squares[:, None] == 0, 0)
         weights = weights.reshape(-1, *self.y_mean.shape).to(self.dtype).contiguous()
         # From the weights as rounded, so that a large offset does not magnify their rounding.

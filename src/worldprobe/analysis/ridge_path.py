@@ -60,7 +60,10 @@ class RidgePath:
         return _mirrored(in_float64(lower)).addr_(shift, shift, alpha=-self.moments.count)
 
     def _is_resolved(self, lower: Tensor) -> bool:
-        """Each entry is rounded relative to the sizes of its two units, and those errors add up as noise does."""
+        """Whether the least eigenvalue of a float32 Gram matrix lies well above its rounding error.
+
+        Each entry is rounded relative to the sizes of its two units, and those errors add up as noise does.
+        """
         sizes = in_float64(lower.diagonal())
         product = self._centred(lower)
         floor = _RESOLVED * torch.finfo(torch.float32).eps * len(sizes) ** 0.5
@@ -69,7 +72,10 @@ class RidgePath:
         return bool(sizes.isfinite().all() & (torch.linalg.cholesky_ex(product).info == 0))
 
     def weights(self, alphas: Tensor, gain: Tensor | None = None) -> Tensor:
-        """Float64 (a, d, k) for `alphas` (a,). With a `gain` (d,), the penalty falls on units that are scaled by it."""
+        """Returns float64 weights (a, d, k) at the `alphas` (a,).
+
+        With a `gain` (d,), the penalty falls on units that are scaled by it.
+        """
         moments = self.moments
         shift = self.moments.mean - self._sums.origin
         if not moments.varies.any():

@@ -30,11 +30,16 @@ _WORTH_AN_MLP = 0.01
 # So many random mixtures of a one-hot target's columns choose about the penalty that all of them would.
 _MIXTURES = 16
 # Past these sizes, the fits that go through their rows many times take a sample.
-_HELD_NUMBERS, _HELD_OUTPUTS, _MLP_NUMBERS = 2**25, 2**21, 2**22
+_HELD_NUMBERS = 2**25
+_HELD_OUTPUTS = 2**21
+_MLP_NUMBERS = 2**22
 
 
 class Fitted(NamedTuple):
-    """Both have `predict`. Only `tuned` has never seen the validation rows, so only it can be judged on them."""
+    """The final `probe`, and the `tuned` one that has never seen the validation rows.
+
+    Both have `predict`, and only the second can be judged on those rows.
+    """
 
     probe: Any
     tuned: Any
@@ -127,7 +132,7 @@ class RidgeSearch:
 
 @dataclass(frozen=True)
 class LogisticSearch:
-    """For one-hot targets of so many `classes`. It starts from the penalty and the scaling that `ridge` chooses.
+    """Logistic regression for one-hot targets of so many `classes`, from the penalty and scaling that `ridge` chooses.
 
     Both see the same sample of the rows, and ridge sees a few mixtures of the columns.
     """
@@ -157,13 +162,16 @@ class LogisticSearch:
 
 
 def _by_gain(chosen: Mapping[K, _Choice]) -> Iterator[tuple[Tensor | None, list[K]]]:
-    """Each scaling of the units, with the targets that have chosen it."""
+    """Yields each scaling of the units, with the targets that have chosen it."""
     for gain in {id(choice.gain): choice.gain for choice in chosen.values()}.values():
         yield gain, [name for name, choice in chosen.items() if choice.gain is gain]
 
 
 def _mixed(target: Tensor) -> Tensor:
-    """(n, `_MIXTURES`) for a `target` (n, k) that is wider. Any fit's squared error stays about in proportion."""
+    """Random mixtures (n, `_MIXTURES`) of a wider `target` (n, k).
+
+    Any fit's squared error stays about in proportion.
+    """
     if target.shape[1] <= _MIXTURES:
         return target
     draws = torch.randn(target.shape[1], _MIXTURES, generator=torch.Generator().manual_seed(0))
@@ -189,7 +197,7 @@ class MLPSearch:
 
     @fitted_on_device
     def fit(self, states: Stream, train: Tensor, validation: Tensor, targets: Mapping[K, Tensor]) -> dict[K, Fitted]:
-        """As in `RidgeSearch`."""
+        """Fits an MLP to each of the `targets` (n, k). `train` and `validation` are masks (n,)."""
         scale = robust_scaler(states, train) if self.robust else None
         passes = math.ceil(_FEWEST_EPOCH_ROWS / int(train.sum())) if self.robust else 1
 
@@ -229,7 +237,10 @@ class NonlinearSearch:
 
     @fitted_on_device
     def fit(self, states: Stream, train: Tensor, validation: Tensor, targets: Mapping[K, Tensor]) -> dict[K, Fitted]:
-        """As in `RidgeSearch`."""
+        """Fits a probe with non-linear parts to each of the `targets` (n, k).
+
+        `train` and `validation` are masks (n,).
+        """
         scale = robust_scaler(states, train)
         width = next(iter(states()))[1].shape[1]
         rows, X = gathered(states, thinned(train, min(_KERNEL_ROWS, _HELD_NUMBERS // width)))
@@ -243,7 +254,7 @@ class NonlinearSearch:
         fitted = {}
 
         def helpful(parts: Sequence[Any], left: Tensor) -> list[tuple[float, Any]]:
-            """Of the `parts`, and of quadratics that are fitted to what is `left` (n, k), which takes little time."""
+            """The `parts` that help with what is `left` (n, k), and such quadratics, which are quick to fit again."""
             quadratics = quadratic_fits(unscaled, left[rows], partial(_column_errors, held, left[held_rows]))
             return _helpful([*parts, *quadratics], held, left[held_rows])
 
@@ -278,10 +289,9 @@ def for_classes(search: Any, classes: int) -> Any:
 
 
 def _column_errors(X: Tensor, wanted: Tensor, fit: KernelFit | QuadraticFit) -> Tensor:
-    """The `fit` gives several attempts at `wanted` (m, k), side by side."""
-    return (
-        (fit.predict(X).unflatten(1, (-1, wanted.shape[1])) - in_float32(wanted)[:, None]).square().sum(dim=0).flatten()
-    )
+    """The squared error of each column of a `fit` that gives several attempts at `wanted` (m, k), side by side."""
+    attempts = fit.predict(X).unflatten(1, (-1, wanted.shape[1]))
+    return (attempts - in_float32(wanted)[:, None]).square().sum(dim=0).flatten()
 
 
 def _helpful(parts: Sequence[Any], states: Tensor, left: Tensor) -> list[tuple[float, Any]]:

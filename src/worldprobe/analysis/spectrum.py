@@ -23,7 +23,7 @@ class Spectrum:
     right: Tensor | None  # (d, r)
 
     def weights(self, Y: Tensor, alphas: Tensor, precision: Tensor) -> Tensor:
-        """(a, d, k) for centred `Y` (n, k) and `alphas` (a,).
+        """Returns the ridge weights (a, d, k) for centred `Y` (n, k), at each of the `alphas` (a,).
 
         `precision` (d,) is the squared rounding error of each column of X. A penalty of 0 ignores the directions that
         hold no more than that, since it would otherwise give them the largest weights of all.
@@ -40,7 +40,7 @@ class Spectrum:
         return apply(self.right, gains * self.values.sqrt()[:, None] * (self.left.T @ Y))
 
     def left_vectors(self) -> Tensor:
-        """(n, r). Unless r = n - 1, the columns whose value is 0 are not to be relied on."""
+        """Returns `left` (n, r). Unless r = n - 1, the columns whose value is 0 are not to be relied on."""
         if self.left is not None:
             return self.left
         assert self.right is not None
@@ -59,7 +59,7 @@ class Spectrum:
 
 
 def decompose(X: Tensor, smallest_penalty: float = torch.inf) -> Spectrum:
-    """Of centred float64 `X` (n, d): by its smaller Gram matrix, or by SVD if the penalty is too small for that."""
+    """Decomposes centred float64 `X` (n, d) by its smaller Gram matrix, or for too small a penalty by SVD."""
     n, d = X.shape
     wide = n <= d + 1
     # Centring leaves n - 1 degrees of freedom. Working in those keeps the intercept out of the other null directions.

@@ -12,9 +12,12 @@ from worldprobe.analysis.training import AdamW, DenseLayers
 from worldprobe.machine.fitting import fitted_on_device, fitting_device, in_float32
 
 HIDDEN = 256
-_BATCH, _LEARNING_RATE = 128, 1e-3
-_MOST_EPOCHS, _PATIENCE = 40, 3
-_SHUFFLED_NUMBERS, _SCORED_ROWS = 2**26, 2_048
+_BATCH = 128
+_LEARNING_RATE = 1e-3
+_MOST_EPOCHS = 40
+_PATIENCE = 3
+_SHUFFLED_NUMBERS = 2**26
+_SCORED_ROWS = 2_048
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,7 +42,7 @@ class MLPRegressor:
 
     @fitted_on_device
     def predict(self, X: Tensor) -> Tensor:
-        """(m, d) to (m, k)."""
+        """Returns the predictions (m, k) for `X` (m, d)."""
         weights, bias = map(in_float32, self.hidden)
         hidden = torch.addmm(bias, self.scaling.inputs(X), weights).relu_()
         weights, bias = map(in_float32, self.output)

@@ -13,7 +13,8 @@ Stream = Callable[[], Iterable[tuple[Tensor, Tensor]]]
 
 # A spread this small, as a share of the rows' size, is float32 rounding.
 _ROUNDING = 1e-5
-_SAMPLED_ROWS, _FURTHEST = 1_024, 8
+_SAMPLED_ROWS = 1_024
+_FURTHEST = 8
 _UNLIKE_SIZES = 100
 
 
@@ -60,7 +61,7 @@ def collect(stream: Stream, transform: Callable[[Tensor], Tensor] | None = None)
 
 
 def in_order(stream: Stream, count: int, transforms: Sequence[Callable[[Tensor], Tensor]]) -> list[Tensor]:
-    """For each transform (count, k), with each row's result at its number, and zeros for those that do not come."""
+    """Returns each transform's results (count, k), each at its row's number. Rows that do not come have zeros."""
     wholes: list[Tensor] = []
     for rows, block in stream():
         parts = [transform(block) for transform in transforms]
@@ -93,7 +94,7 @@ def robust_scaler(stream: Stream, chosen: Tensor) -> RobustScaler:
 
 @dataclass(frozen=True, eq=False)
 class Moments:
-    """Of rows X (n, d) and targets Y (n, k), in float64.
+    """The means, variances and covariances of rows X (n, d) and targets Y (n, k), in float64.
 
     Examples:
         >>> analysis.Moments.of(lambda: [(torch.arange(400), X)], Y).covariance.shape
@@ -109,7 +110,7 @@ class Moments:
     @classmethod
     @fitted_on_device
     def of(cls, stream: Stream, Y: Tensor) -> "Moments":
-        """`Y` has a row for every row number."""
+        """Takes them in one pass over the `stream`. `Y` has a row for every row number."""
         sums = RunningSums(Y)
         for rows, block in stream():
             sums.add(rows, block)
@@ -117,12 +118,12 @@ class Moments:
 
     @property
     def varies(self) -> Tensor:
-        """(d,) mask."""
+        """A mask (d,) of the units that vary by more than rounding."""
         return self.variance > _ROUNDING**2 * (self.variance + self.mean.square()).mean()
 
     @property
     def standardising_gain(self) -> Tensor | None:
-        """(d,) that gives each unit a variance of 1, or None if their sizes are too alike for that to matter."""
+        """The factors (d,) that give each unit a variance of 1, or None if the units' sizes are too alike to matter."""
         varies = self.variance > _ROUNDING**2 * self.mean.square()
         variances = self.variance[varies]
         if len(variances) < 2 or variances.max() < _UNLIKE_SIZES**2 * variances.min():
@@ -131,7 +132,10 @@ class Moments:
 
 
 class RunningSums:
-    """Towards `Moments`. They are about the first block's mean, so they do not cancel, and a constant column is 0."""
+    """The sums from which `Moments` follow.
+
+    They are about the first block's mean, so they do not cancel, and a constant column gives 0.
+    """
 
     def __init__(self, Y: Tensor) -> None:
         self._Y = Y

@@ -7,7 +7,7 @@ _TIE = 1e-9
 
 
 def best_class(output: Tensor) -> Tensor:
-    """(n,) for a regression's `output` (n, k) on one-hot targets. Ties go by a fixed draw.
+    """Returns the class (n,) with the greatest `output` (n, k) in each row. Ties go by a fixed draw.
 
     States that say nothing tie exactly. Rounding would then favour one class, and a different one on each machine.
 

@@ -24,11 +24,11 @@ class _Classifier:
         raise NotImplementedError
 
     def probabilities(self, X: Any) -> Any:
-        """(m, k) for `X` (m, d), in the order of `classes`: a tensor for a tensor, and otherwise a NumPy array."""
+        """Returns the `classes`' probabilities (m, k) for `X` (m, d): a tensor for a tensor, else a NumPy array."""
         return like(self._logits(X).softmax(-1), X)
 
     def predict(self, X: Any) -> Any:
-        """(m,) labels for `X` (m, d): a tensor if `X` is one and the labels are numbers, else a NumPy array."""
+        """Returns the labels (m,) for `X` (m, d): a tensor if `X` is one and they are numbers, else a NumPy array."""
         best = self._logits(X).argmax(-1)
         classes = np.array(self.classes)
         if isinstance(X, Tensor) and classes.dtype.kind in "bif":
@@ -196,7 +196,7 @@ def _codes(labels: list[Hashable], classes: tuple[Any, ...], device: torch.devic
 
 
 def _tenth(codes: Tensor, generator: torch.Generator) -> Tensor:
-    """(n,) mask of a random tenth of the rows, which leaves every class a row to train on."""
+    """A mask (n,) of a random tenth of the rows, which leaves every class a row to train on."""
     order = torch.randperm(len(codes), generator=generator)
     last_of_class = dict(zip(codes[order].tolist(), order.tolist(), strict=True))
     spare = order[~torch.isin(order, torch.tensor(list(last_of_class.values())))]

@@ -62,7 +62,10 @@ class DenseLayers:
         return views
 
     def randomize(self, generator: torch.Generator) -> None:
-        """As `torch.nn.Linear` starts. Drawn on the CPU, so that a seed means the same on every device."""
+        """Draws the weights as `torch.nn.Linear` does.
+
+        They are drawn on the CPU, so that a seed means the same on every device.
+        """
         for weights, bias in self._layers:
             bound = weights.shape[1] ** -0.5
             for part in (weights, bias):

@@ -72,7 +72,7 @@ class _ValueRidge:
         self.inverse = torch.linalg.inv(system)[:, :, :-1]
 
     def _kernels(self, centred: Tensor) -> Tensor:
-        """(penalties, m, seen), between the `centred` states (m, d) and the means."""
+        """The kernel (penalties, m, seen) between the `centred` states (m, d) and the values' means."""
         damped = self._scatter / (self._scatter + self._alphas[:, None])
         within = (centred @ self._axes) @ (damped[:, :, None] * (self._means @ self._axes).T)
         return (centred @ self._means.T - within) / self._alphas[:, None, None]
@@ -102,7 +102,7 @@ def r2_of_labellings(readers: Tensor, value: Tensor, labellings: Tensor) -> Tens
     columns = in_float64(labellings).transpose(0, 1).flatten(1)
 
     def squares(maps: Tensor) -> Tensor:
-        """(L,): the sum of squares of `maps` (m, V) times each labelling."""
+        """The sum of squares (L,) of the `maps` (m, V) times each labelling."""
         return ((maps.T @ maps) @ columns * columns).sum(dim=0).view(len(labellings), -1).sum(dim=1)
 
     unexplained = torch.stack([squares(one - own) for one in in_float64(readers)]) / squares(own - own.mean(dim=0))

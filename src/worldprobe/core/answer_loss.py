@@ -109,7 +109,7 @@ class _AnswersByTruth:
 
 
 class _OwnAnswers:
-    """Each example has its text, whatever the truth."""
+    """Answers in which each example keeps its own text, whatever the truth."""
 
     def __init__(self, texts: Sequence[str]) -> None:
         self.every = list(texts)
@@ -172,14 +172,17 @@ class BoundAnswerLoss:
         self._scored: tuple[weakref.ref[Tensor], Tensor] | None = None
 
     def _mask_of(self, texts: tuple[str, ...]) -> Tensor:
-        """(all texts,)."""
+        """A mask that marks these `texts` among all that are scored."""
         if texts not in self._masks:
             columns = torch.tensor([self._columns[text] for text in texts])
             self._masks[texts] = torch.zeros(len(self._columns), dtype=torch.bool).index_fill_(0, columns, True)
         return self._masks[texts]
 
     def _scores(self, outputs: Any) -> Tensor:
-        """(b, all texts). A swap holds the same logits against nine truths in turn, and they are normalised once."""
+        """The log-probabilities (b, all texts).
+
+        The last are kept, since a swap holds the same logits against nine truths.
+        """
         if not isinstance(outputs, Tensor):
             return self._scorer(outputs)
         if self._scored is None or self._scored[0]() is not outputs:
@@ -187,7 +190,7 @@ class BoundAnswerLoss:
         return self._scored[1]
 
     def __call__(self, outputs: Any, truth: Mapping[str, Tensor], examples: Tensor) -> Tensor:
-        """(b,), for the `outputs` of these `examples` (b,), if the `truth` were theirs."""
+        """Returns the loss (b,) of the `outputs` for these `examples` (b,), if the `truth` were theirs."""
         scores = self._scores(outputs)
         rows = list(zip(_plain_rows(self._targets, truth), examples.tolist(), strict=True))
 

@@ -18,11 +18,12 @@ from worldprobe.errors import InputError
 from worldprobe.keys import digest
 
 _RUN_EXAMPLES, _SCORED_EXAMPLES = 16, 128
-_MOST_NUMBERS, _PROJECTIONS = 2**18, 3
+_MOST_NUMBERS = 2**18
+_PROJECTIONS = 3
 
 
 def outputs_key(context: Context) -> str | None:
-    """For the model's outputs on some examples, if it has any."""
+    """A key for the model's outputs on some examples, or None if it gives no outputs."""
     subject = context.model.subject
     examples = study_examples(context)
     if not has_run(subject):
@@ -36,7 +37,7 @@ def outputs_key(context: Context) -> str | None:
 
 
 def controls_key(context: Context, datasets: Sequence[str]) -> str:
-    """For the data and the states that a user's controls, or the controls of a user's subject, give."""
+    """A key for the data and the states that a user's controls, or the controls of a user's subject, give."""
     # A user's object that is no `Subject` is wrapped in one of ours, but its `read` stays its own.
     is_ours = is_packaged(context.model.subject) and is_packaged(context.model.subject.read)
     parts: list[Any] = []
@@ -54,7 +55,7 @@ def controls_key(context: Context, datasets: Sequence[str]) -> str:
 
 
 def loss_key(context: Context, function: Loss) -> str:
-    """For the loss on some examples, with their own truth and with each target taken from another example."""
+    """A key for the loss on some examples, with their own truth and with each target taken from another example."""
     return context.once(lambda: _loss_key(context, function), (loss_key, id(function)))
 
 
@@ -78,7 +79,7 @@ def _batches(subject: Subject, examples: Dataset, count: int) -> list[Tensor]:
 
 
 def _rounded(tensor: Tensor) -> list[str]:
-    """Its size and a few random projections, to four digits, so that another processor's rounding seldom shows."""
+    """A tensor's norm and a few random projections, to four digits, which another processor seldom changes."""
     numbers = tensor.detach().to_dense().flatten()
     numbers = numbers[:: 1 + len(numbers) // _MOST_NUMBERS].cpu().double().nan_to_num(0, 0, 0)
     directions = torch.randn(_PROJECTIONS, len(numbers), generator=generator_for(0, "key"), device="cpu").double()

@@ -109,7 +109,10 @@ class Contrast:
 
     @property
     def verdict(self) -> str:
-        """Supported if the lower bound is above `smallest`, and not supported if the upper one is below it."""
+        """The verdict is supported if the lower bound is above `smallest`, and not supported if the upper is below it.
+
+        Otherwise, or if there is an `obstacle`, it is inconclusive.
+        """
         low, high = self.bounds
         if self.obstacle or not (low > self.smallest or high < self.smallest):
             return "inconclusive"
@@ -183,7 +186,10 @@ def not_run(claim: Claim, needed: str) -> Verdict:
 
 
 def judge(title: str, claim: Claim, evidence: Evidence, log: MeasurementLog, clusters: str) -> Verdict:
-    """With the effect and bounds of the contrast that decides it. `clusters` names what intervals leave out."""
+    """Returns the verdict, with the effect and bounds of the contrast that decides it.
+
+    `clusters` names what intervals leave out.
+    """
     if not evidence.contrasts:
         # Its experiment has run, so the command that runs it would change nothing.
         return not_run(replace(claim, command=None), evidence.finding)
@@ -241,7 +247,10 @@ def _numbers_behind(title: str, evidence: Evidence, log: MeasurementLog) -> Verd
 
 
 def _worst(contrasts: Sequence[Contrast]) -> Contrast:
-    """Among equals, one with an obstacle comes first, since more data would not remove that, then one that lags."""
+    """The contrast with the worst verdict.
+
+    Among equals, one with an obstacle comes first, since more data would not remove that, and then one that lags.
+    """
 
     def standing(one: Contrast) -> tuple[int, bool, bool, float]:
         is_ahead = bool(one.effect.value > one.smallest)
@@ -251,7 +260,10 @@ def _worst(contrasts: Sequence[Contrast]) -> Contrast:
 
 
 def _why_it_is_open(contrast: Contrast) -> str:
-    """It names no amount of data that would settle it, since that turns on the true effect, which is not known."""
+    """A sentence on why the `contrast` is inconclusive.
+
+    It names no amount of data that would settle it, since that turns on the true effect, which is not known.
+    """
     if hangs_on_draws(contrast) or (contrast.draws and replace(contrast, draws=()).verdict != "inconclusive"):
         if len(contrast.draws) == 1:
             return "One untrained network is too few for so small a difference, since another draw might change it"
@@ -273,7 +285,10 @@ def _record(contrast: Contrast) -> Verdict:
 
 
 def _too_little_data(effect: Estimate, clusters: str) -> str | None:
-    """`effect.clusters` counts only the replicates that are defined, and R² on a single row is not."""
+    """An obstacle, if the `effect` rests on too few test clusters.
+
+    `effect.clusters` counts only the replicates that are defined, and R² on a single row is not.
+    """
     count = len(effect.replicates) - 1
     if count < Contrast.fewest_clusters:
         singular = re.sub(r"s\b", "", clusters, count=1)
@@ -288,7 +303,10 @@ def _too_little_data(effect: Estimate, clusters: str) -> str | None:
 
 
 def with_positive_controls(claims: Mapping[str, Claim], verdicts: Mapping[str, Verdict]) -> dict[str, Verdict]:
-    """In the order of the `claims`, each of which requires only earlier ones."""
+    """Returns a verdict for each of the `claims`.
+
+    One is inconclusive unless each earlier claim that it requires is supported.
+    """
     settled: dict[str, Verdict] = {}
     for name, claim in claims.items():
         verdict = verdicts.get(name) or not_run(claim, claim.lacks or f"the experiment {claim.experiment}")

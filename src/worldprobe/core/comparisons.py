@@ -38,23 +38,31 @@ from worldprobe.machine.default_device import cpu_by_default
 from worldprobe.store.activations import SiteName
 
 # Planted linear codes: how many, the share of variance that each explains, and how much of it a probe must find.
-_LINEAR_CODES, _LINEAR_SHARE, _LINEAR_FOUND = 8, 0.25, 0.4
+_LINEAR_CODES = 8
+_LINEAR_SHARE = 0.25
+_LINEAR_FOUND = 0.4
 # Likewise for planted products, each just larger than a non-linear part may be.
-_NONLINEAR_CODES, _NONLINEAR_SHARE, _NONLINEAR_FOUND, _SURELY_FOUND = 3, 0.06, 0.6, 0.85
+_NONLINEAR_CODES = 3
+_NONLINEAR_SHARE = 0.06
+_NONLINEAR_FOUND = 0.6
+_SURELY_FOUND = 0.85
 _MAY_ADD = 0.05
 # Folds take three more fits of the rival, so it must first add this much on the test rows.
 _WORTH_FOLDS = 0.04
 # The principal components are taken in bands that end at these ranks. All the others are one more band.
-_BANDS, _SAMPLED_NUMBERS = (4, 8, 16, 32, 64), 2**23
+_BANDS = (4, 8, 16, 32, 64)
+_SAMPLED_NUMBERS = 2**23
 # Where no other can be drawn, a wider allowance would leave most verdicts open for good.
 _SPREAD_OF_A_GIVEN_TWIN = 0.05
-_FEW_ROWS, _FEWEST_TWINS = 0.02, 3
+_FEW_ROWS = 0.02
+_FEWEST_TWINS = 3
 # A twin's states are compared on so many rows, and are the model's if they differ by this share of their spread.
-_COMPARED_ROWS, _ROUNDING = 256, 1e-3
+_COMPARED_ROWS = 256
+_ROUNDING = 1e-3
 
 
 def _random_readings(scan: Scan, site: SiteName, count: int, generator: torch.Generator) -> Tensor:
-    """(n, count): the states along random directions."""
+    """The standardised states (n, count) along `count` random directions."""
     states = states_at(scan, site)
     train = fit_at(scan, site).masks["train"]
     scale = robust_scaler(states, train)
@@ -64,7 +72,7 @@ def _random_readings(scan: Scan, site: SiteName, count: int, generator: torch.Ge
 
 
 def _readings_as_strong(scan: Scan, count: int, generator: torch.Generator) -> Tensor:
-    """(n, count): the states along random directions that are as strong in them as the linear code is.
+    """The standardised states (n, count) along random directions that are as strong in them as the linear code is.
 
     Each takes the same share of its variance from each band of principal components as the probe's reading does.
     """
@@ -176,7 +184,10 @@ def _product_found(scan: Scan, number: int) -> float:
 
 
 def _share_left_out(scan: Scan) -> float:
-    """Of the target's variance, in the rows that the scan neither fits nor scores. Classes are scored on all rows."""
+    """The share of the target's variance in rows that the scan neither fits nor scores.
+
+    Classes are scored on all rows.
+    """
     used = task_of(scan).used
     left_out = fit_at(scan).left_out
     if scan.target.classes or not left_out.any():
@@ -273,14 +284,14 @@ def what_is_ruled_out(scan: Scan) -> str:
 
 
 def _are_same_states(ours: Observations, theirs: Observations, site: SiteName) -> bool:
-    """On some of their rows, and but for rounding."""
+    """Whether the two have the same states at this `site` but for rounding, in a sample of their rows."""
     rows = torch.arange(0, len(ours), max(1, len(ours) // _COMPARED_ROWS))
     one, other = (seen.activations.take(rows)[site] for seen in (ours, theirs))
     return one.shape == other.shape and bool((one - other).norm() <= _ROUNDING * (one - one.mean(dim=0)).norm())
 
 
 def _why_no_twin(twin: Condition, model: Condition, site: SiteName | None) -> str | None:
-    """Whether it has the model's states at `site`, or with None at every site, in a dataset that both have read."""
+    """An obstacle, if the `twin` has the `model`'s own states at `site`, or with None at every site."""
     for ours, theirs in read_by_both(model, twin):
         sites = [one for one in theirs.activations.sites if one in ours.activations.sites and site in (one, None)]
         if sites and all(_are_same_states(ours, theirs, one) for one in sites):

@@ -52,11 +52,11 @@ class Observations(Dataset):
         return part
 
     def states(self, site: SiteName) -> Tensor:
-        """(n, d)."""
+        """Returns the states at this `site`, with shape (rows, units)."""
         return self.activations[site]
 
     def scan(self, probe: str | Search = "ridge") -> dict[str, Scan]:
-        """For each target."""
+        """Probes every site for each target, and returns the scans by the targets' names."""
         return scan_targets(self.activations, self, probe, self.labels)
 
 
@@ -111,7 +111,7 @@ class Condition:
 
     @property
     def labels(self) -> dict[str, Any]:
-        """Those that tell its measurements from the other conditions'."""
+        """The labels that tell its measurements from those of the other conditions."""
         checkpoint = self.subject.checkpoint
         return {"condition": self.name} | ({} if checkpoint is None else {"checkpoint": checkpoint})
 
@@ -125,7 +125,7 @@ class Condition:
         return theirs is not None and subject is theirs[0] and data._inputs_key == theirs[1]._inputs_key
 
     def read(self, dataset: str | None = None, step: int | str | None = None) -> Observations:
-        """Conditions with the same subject and inputs share one capture, which is named after the first of them.
+        """Returns the `dataset` with its activations. Conditions with the same subject and inputs share one capture.
 
         With a `step`, each example is read at that step, unless the subject reads only whole examples.
         A name in its place is one of the dataset's `positions`. The outputs are still those after the whole text.
@@ -158,7 +158,7 @@ class Condition:
     def scan(
         self, target: str | None = None, dataset: str | None = None, probe: str = "ridge", step: int | str | None = None
     ) -> Scan:
-        """Of `target`, by default the first, with one of the study's probes. It is fitted once, whoever asks.
+        """Returns the scan of `target`, by default the first, with one of the study's probes. It is fitted only once.
 
         `step` is as for `read`.
         """
@@ -216,19 +216,19 @@ class Context(Generic[Shared]):
         self._further_twins: list[Condition] = []
 
     def dataset(self, name: str) -> Dataset:
-        """The study's own, before any control."""
+        """Returns the study's dataset of that `name`, with the run's seed and before any control has changed it."""
         given = self._study.dataset(name)
         return self.once(lambda: given if given.seed == self.seed else given.replace(seed=self.seed), (Dataset, name))
 
     @cached_property
     def _given_controls(self) -> list[Condition]:
-        """All of the study's, whether they apply or not."""
+        """All of the study's controls, whether they apply to this subject or not."""
         subject = self.models[-1].subject
         return [Condition(self, name, subject, control) for name, control in self._study.controls.items()]
 
     @cached_property
     def controls(self) -> dict[str, Condition]:
-        """Those that apply to this subject."""
+        """The study's controls that apply to this subject, by name."""
         applying = [condition for condition in self._given_controls if condition._apply(None) is not None]
         has_twin = any(condition.role == "twin" for condition in applying)
         for condition in applying:
@@ -249,7 +249,7 @@ class Context(Generic[Shared]):
         return [*self.models, *self.controls.values()]
 
     def once(self, compute: Callable[[], Result], key: Hashable) -> Result:
-        """Experiments share what is computed under one `key`."""
+        """Returns the result of `compute()`. It is called only the first time that any experiment gives this `key`."""
         if key not in self._cache:
             self._cache[key] = compute()
         return self._cache[key]

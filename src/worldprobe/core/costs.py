@@ -19,14 +19,16 @@ log = logging.getLogger("worldprobe")
 _EFFICIENCY = 0.55
 # A probe's cost is in matmul operations that would take as long.
 _RIDGE_COST, _SOLVING_COST = 10, 15
-_TIMED_SIZES, _TIMINGS, _A_WHILE = (256, 512, 1_024, 2_048, 4_096), 8, 1e-3
+_TIMED_SIZES = (256, 512, 1_024, 2_048, 4_096)
+_TIMINGS = 8
+_A_WHILE = 1e-3
 
 Product = Callable[[Tensor, Tensor], Tensor]
 
 
 @dataclass(frozen=True)
 class Costs:
-    """Floating-point operations, and bytes. Probes are fitted in float32 where the model is.
+    """What some work takes, in floating-point operations and in bytes. Probes are fitted in float32 where the model is.
 
     `other_seconds` are those of small operations, which neither more threads nor a GPU would shorten.
 
@@ -44,13 +46,13 @@ class Costs:
 
     @classmethod
     def of_probing(cls, rows: int, widths: Sequence[int]) -> "Costs":
-        """Of storing so many `rows` at sites of these `widths`, and fitting ridge at each."""
+        """Returns the costs of storing so many `rows` at sites of these `widths`, and of fitting ridge at each."""
         operations = _RIDGE_COST * rows * sum(width * min(width, rows) for width in widths)
         operations += _SOLVING_COST * sum(min(width, rows) ** 3 for width in widths)
         return cls(memory=ridge_memory(max(widths)), disk=4 * rows * sum(widths), probe_operations=operations)
 
     def __add__(self, other: "Costs") -> "Costs":
-        """One after the other."""
+        """The costs of doing one after the other."""
         return Costs(
             self.model_operations + other.model_operations,
             self.cpu_operations + other.cpu_operations,
@@ -62,7 +64,7 @@ class Costs:
 
 
 def repeated(costs: Costs, times: float) -> Costs:
-    """The same work so many `times`, in the same memory and on the same disk."""
+    """The costs of doing the same work so many `times`, in the same memory and on the same disk."""
     work = ("model_operations", "cpu_operations", "probe_operations", "other_seconds")
     return replace(costs, **{name: times * getattr(costs, name) for name in work})
 
@@ -74,13 +76,13 @@ def require_room(costs: Costs, folder: Path, fix: str) -> None:
 
 
 def seconds(costs: Costs, model_rate: float, cpu_rate: float, probe_rate: float | None = None) -> float:
-    """From the operations a second of each kind. By default the probes have the CPU's."""
+    """The time that the `costs` take, at these rates in operations a second. By default the probes have the CPU's."""
     arithmetic = costs.model_operations / model_rate + costs.cpu_operations / cpu_rate
     return (arithmetic + costs.probe_operations / (probe_rate or cpu_rate)) / _EFFICIENCY + costs.other_seconds
 
 
 def seconds_on(costs: Costs, device: torch.device, dtype: torch.dtype) -> float:
-    """With the model on this `device` and in this `dtype`, at the rates that this machine has now."""
+    """The time that the `costs` take with the model on this `device` and in this `dtype`, at this machine's rates."""
     cpu_rate = matmul_rate(torch.device("cpu"), torch.float32)
     probe_rate = cpu_rate if device.type == "cpu" else matmul_rate(device, torch.float32)
     return seconds(costs, matmul_rate(device, dtype, linear), cpu_rate, probe_rate)
@@ -92,7 +94,7 @@ def tell(costs: Costs, device: torch.device, dtype: torch.dtype = torch.float32)
 
 
 def duration_words(taken: float) -> str:
-    """For so many seconds."""
+    """Words for a time of `taken` seconds."""
     if taken < 90:
         return f"{max(1, taken):.0f} s"
     return f"{taken / 60:.0f} min" if taken < 7_200 else f"{taken / 3_600:.1f} h"
@@ -123,5 +125,5 @@ def matmul_rate(device: torch.device, dtype: torch.dtype, product: Product = tor
 
 
 def ridge_memory(width: int) -> int:
-    """A decomposition holds four float64 matrices."""
+    """The bytes that ridge needs at a site of this `width`, whose decomposition holds four float64 matrices."""
     return 32 * width**2

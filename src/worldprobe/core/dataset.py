@@ -204,7 +204,10 @@ class Dataset:
 
     @property
     def scanned_spans(self) -> dict[str, np.ndarray]:
-        """All but those named like a way to read the whole text, such as "last". Only interventions can name those."""
+        """The spans that are scanned.
+
+        One that is named like a way to read a text, such as "last", serves only interventions.
+        """
         return {name: pairs for name, pairs in self.spans.items() if name not in WAYS_TO_READ}
 
     @property
@@ -222,7 +225,7 @@ class Dataset:
         return self.replace(spans=self.spans | {"read": self.spans[position]}, at=at)
 
     def _places_of(self, part: "Dataset") -> Tensor:
-        """Where the rows of a `part` that was taken from this one stand in it: (len(part),)."""
+        """The row numbers (len(part),) that the rows of a `part` have in this dataset, from which it was taken."""
         if torch.equal(self.numbers, part.numbers):
             return torch.arange(len(self))
         places = self.numbers.new_zeros(int(self.numbers.max()) + 1)
@@ -240,7 +243,7 @@ class Dataset:
 
     @cached_property
     def clusters(self) -> np.ndarray:
-        """(n, k): the groups, or without any, a number that equal inputs share."""
+        """The labels (n, k) of rows that stay together: the groups, or else a number that equal inputs share."""
         if self._groups is None:
             return self._equal_inputs
         if self._split is None and self._groups.shape[1] == 1:
@@ -279,11 +282,11 @@ class Dataset:
 
     @cached_property
     def jackknife(self) -> Jackknife:
-        """Over the test rows."""
+        """The jackknife over the test rows, which leaves out each block of clusters in turn."""
         return self.jackknife_over(self.test)
 
     def jackknife_over(self, chosen: Tensor) -> Jackknife:
-        """Over the rows that the mask `chosen` (n,) marks."""
+        """Returns the jackknife over the rows that the mask `chosen` (n,) marks."""
         clusters = self.clusters[chosen.numpy()]
         if self.blocks is not None:
             names, member = np.unique(clusters, return_inverse=True)
@@ -293,12 +296,12 @@ class Dataset:
 
     @cached_property
     def _inputs_key(self) -> str:
-        """For all that decides what a subject reads."""
+        """A key for all that decides what a subject reads."""
         return content_key([self.inputs, self.numbers, self.spans.get("read"), self.at, self.sites, self.mask])
 
     @cached_property
     def key(self) -> str:
-        """For all that it was given. The run's seed is not among that."""
+        """A key that changes with anything that the dataset was given, but not with the run's seed."""
         order = None if self._time is None else self._time.argsort(kind="stable")
         return content_key(
             [self._inputs_key, self.truth, self.spans, self._groups, self._split, self.rows, self.blocks, order]
@@ -358,7 +361,7 @@ def rows_of(inputs: Any, index: Any) -> Any:
 
 
 def _row_labels(inputs: Any, count: int) -> np.ndarray:
-    """(count,): a number that equal rows of the `inputs` share, in the order of their first appearance."""
+    """Returns a number (count,) that equal rows of the `inputs` share, in the order of their first appearance."""
     keys: list[Any]
     if isinstance(inputs, Mapping):
         keys = list(zip(*(_row_labels(part, count).tolist() for part in inputs.values()), strict=True))

@@ -36,7 +36,7 @@ _INERT = re.compile(
 
 
 def content_key(value: Any) -> str:
-    """For arrays, tables, plain values, code, objects that have a `key`, and containers or objects made of those."""
+    """A key for arrays, tables, plain values, code, objects that have a `key`, and whatever is made of those."""
     hashed = hashlib.sha256()
     for part in _parts(value, ()):
         hashed.update(len(part).to_bytes(8) + part)
@@ -44,7 +44,10 @@ def content_key(value: Any) -> str:
 
 
 def _parts(value: Any, owners: tuple[int, ...]) -> Iterator[bytes]:
-    """`owners` are the containers on the way here, to which it may refer back."""
+    """Yields the bytes that stand for a `value`.
+
+    `owners` are the containers on the way here, which it may refer back to.
+    """
     if isinstance(value, bytes):
         yield value
     elif (members := _members(value)) is None:
@@ -92,7 +95,7 @@ def _members(value: Any) -> Sequence[Any] | None:
 
 @cache
 def package_key(*further: str) -> str:
-    """For the code of worldprobe that any measurement may depend on, and that in any `further` packages."""
+    """A key for the code of worldprobe that any measurement may depend on, and for any `further` packages."""
     return digest([_folder_key(_PACKAGE / name) for name in (*_MEASURING, *further)])
 
 
@@ -118,7 +121,7 @@ def _file_key(path: Path) -> str:
 
 
 def acting_code(source: str) -> str:
-    """One of worldprobe's own files, without its docstrings, comments and blank lines.
+    """The `source` of one of worldprobe's own files, without its docstrings, comments and blank lines.
 
     Parsing all of them would take a second in every process. Their layout is fixed by the formatter, so a pattern does.
     """
@@ -138,7 +141,7 @@ def _is_docstring(statement: ast.AST) -> bool:
 
 
 def code_key(*things: Any) -> str:
-    """For the source of functions, and of the classes of other objects. A library's is known by its version.
+    """A key for the source of functions, and of the classes of other objects. A library is known by its version.
 
     Source does not show all that a user's code does, which may read a global, a file or another module. So a result of
     such code is either made again or keyed by what the code does, and this key only adds to that.

@@ -23,7 +23,8 @@ from worldprobe.core.splits import linked
 from worldprobe.store.activations import SiteName
 
 # Each further fold is as large as the test rows, and leaves as many rows to validate on as the first split does.
-_FURTHER_FOLDS, _VALIDATED_ONE_IN = 3, 5
+_FURTHER_FOLDS = 3
+_VALIDATED_ONE_IN = 5
 _FEWEST_CLUSTERS = 80
 
 

@@ -32,7 +32,7 @@ _SHORTFALL = 0.02
 
 
 class _Pairs(NamedTuple):
-    """Row numbers. No two `rows` are of one example, and each has donors from other examples, at its own step."""
+    """Row numbers of the recipients, one to an example, and of their `donors` from other examples at that step."""
 
     rows: Tensor  # (m,)
     donors: Tensor  # (m, several)
@@ -69,7 +69,7 @@ def _one_of_each(labels: Tensor, generator: torch.Generator) -> Tensor:
 
 
 class SwapLosses(NamedTuple):
-    """Of each pair (m,): against its `own` truth, its `donor`'s, an `unrelated` example's, and a `typical` one."""
+    """Each pair's loss (m,) against its `own` truth, its `donor`'s, an `unrelated` example's, and a `typical` one."""
 
     own: Tensor
     donor: Tensor
@@ -107,7 +107,7 @@ class Interchange:
         self._resumed: dict[SiteName, Resume] = {}
 
     def in_another(self, condition: Condition) -> "Interchange":
-        """The same swaps, in a twin."""
+        """Returns the same swaps in another `condition`, such as a twin."""
         return Interchange(condition, self._target, self._loss, self._part)
 
     def _draw(self, split: str) -> _Pairs:
@@ -129,7 +129,7 @@ class Interchange:
         return rings.pairs_at(recipients[drawn.sort().values])
 
     def _donor_states(self, split: str, site: SiteName) -> Tensor:
-        """(m, several, d), on the network's device."""
+        """The donors' states (m, several, d), on the network's device. Outside training each pair has one donor."""
         if (split, site) not in self._donors:
             rows, places = self.pairs[split].donors[:, : _DONORS if split == "train" else 1].unique(return_inverse=True)
             states = self._states(rows, site)[places]
@@ -140,13 +140,13 @@ class Interchange:
         return self._donors[split, site]
 
     def _slopes_of_rivals(self, part: OwnPart, site: SiteName) -> Tensor:
-        """(j, d): how the states move with the rivals, while the target stays as it is."""
+        """The slopes (j, d) with which the states move with the rivals, while the target stays as it is."""
         rows = self.pairs["train"].rows
         columns = torch.cat([part.rivals[rows], part.target_curves[rows]], dim=1)
         return state_slopes(columns, self._states(rows, site))[: part.rivals.shape[1]]
 
     def _states(self, rows: Tensor, site: SiteName) -> Tensor:
-        """(len(rows), d). A carried state need not have been scanned."""
+        """The states (len(rows), d) at this `site`. A carried state that was not scanned is read afresh."""
         if site in self.data.activations.sites:
             return self.data.activations.take(rows)[site].to(self.subject.device)
         part = self.data.take(rows)
@@ -155,7 +155,7 @@ class Interchange:
         return torch.cat(states)[torch.cat(list(batches)).argsort()]
 
     def _losses_against(self, outputs: Any, rows: Tensor, sources: Tensor) -> Iterator[Tensor]:
-        """For each of the `sources` (several, b): the loss (b,) of the `rows` (b,), if the target were as in those."""
+        """Yields the loss (b,) of the `rows` (b,) if the target were as in each of the `sources` (several, b)."""
         examples = self._example[rows]
         name = self._target
         truth = self._loss.truth_of(examples)
@@ -169,13 +169,13 @@ class Interchange:
             yield losses[place] if has_steps else self._loss.for_each_example(losses, examples)
 
     def losses_of(self, outputs: Any, split: str, pairs: Tensor) -> SwapLosses:
-        """Of the `outputs` for these `pairs` (b,) of the split."""
+        """Returns the losses of the `outputs` for these `pairs` (b,) of the `split`."""
         rows, donors = (one[pairs] for one in self.pairs[split])
         own, donor, *others = self._losses_against(outputs, rows, torch.cat([rows[None], donors.T]))
         return SwapLosses(own, donor, others[0], torch.stack(others).mean(dim=0))
 
     def _losses_after(self, split: str, trials: Callable[[Tensor], Sequence[list[Intervention]]]) -> list[SwapLosses]:
-        """After each of the sets of interventions that `trials` gives for some pairs (b,)."""
+        """Returns the losses after each of the sets of interventions that `trials` gives for some pairs (b,)."""
         part = self.data.take(self.pairs[split].rows)
         found = []
         batches = self.subject.batches(part)
@@ -185,7 +185,7 @@ class Interchange:
         return [SwapLosses(*one) for one in torch.cat(found, dim=2)[:, :, torch.cat(list(batches)).argsort()]]
 
     def losses(self, split: str, site: SiteName, bases: Sequence[Tensor]) -> list[SwapLosses]:
-        """After a swap at `site` within each of the `bases` (d, r)."""
+        """Returns the losses after a swap at `site` within each of the `bases` (d, r)."""
         donors = self._donor_states(split, site)[:, 0]
         place = Site(site, "read")
         return self._losses_after(
@@ -193,7 +193,7 @@ class Interchange:
         )
 
     def whole_site_losses(self, split: str, site: SiteName) -> SwapLosses:
-        """After the donors' whole states are put in at `site`."""
+        """Returns the losses after the donors' whole states are put in at `site`."""
         donors = self._donor_states(split, site)[:, 0]
         place = Site(site, "read")
         return self._losses_after(split, lambda pairs: [[Intervention(place, ByRow(Replace, donors[pairs]))]])[0]
@@ -246,7 +246,7 @@ class Interchange:
 
     @cached_property
     def jackknife(self) -> Jackknife:
-        """Over the test pairs. One is left out with its own cluster, and with its donor's."""
+        """The jackknife over the test pairs. A pair is left out with its own cluster, and with its donor's."""
         rows, donors = self.pairs["test"]
         return Jackknife(jackknife_at(self.data, rows).kept * jackknife_at(self.data, donors[:, 0]).kept)
 
@@ -257,12 +257,12 @@ class Interchange:
 
     @cached_property
     def best_donor_preference(self) -> Estimate:
-        """That of a perfect swap. It is a half under a loss that always prefers the smaller of two truths."""
+        """The donor preference of a perfect swap. It is a half under a loss that always prefers the smaller truth."""
         before = self.unedited("test")
         return self._rate_below(before.own, before.unrelated)
 
     def scores(self, losses: SwapLosses) -> dict[str, Estimate]:
-        """Of a swap on the test pairs, by metric."""
+        """Returns the scores of a swap with these `losses` on the test pairs, by metric."""
         moved = self.jackknife.mean(losses.preference - self.unedited("test").preference)
         return {
             "share_followed": self.jackknife.estimate(moved.replicates / self.full_move.replicates),
@@ -272,5 +272,5 @@ class Interchange:
         }
 
     def _rate_below(self, one: Tensor, other: Tensor) -> Estimate:
-        """Among the pairs whose two truths differ to the loss."""
+        """The share of pairs in which `one` loss (m,) is below the `other`, among those in which the two differ."""
         return self.jackknife.only(one != other).rate(one < other)

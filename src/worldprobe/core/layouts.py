@@ -63,7 +63,7 @@ def _parts_of(value: Any) -> dict[Any, Any]:
 
 
 def _parameters_of(distribution: Distribution) -> dict[str, Any]:
-    """Those that it was built from. It adds others, such as the logits of its probabilities, as they are asked for."""
+    """The parameters that a `distribution` was built from, without those that it derives when it is asked for them."""
     held = vars(distribution)
     takes = inspect.signature(type(distribution)).parameters
     if inner := {name: part for name, part in held.items() if isinstance(part, Distribution)}:
@@ -119,7 +119,7 @@ class Layout:
         return count == (1 if self.examples is None else tensor.shape[self.examples])
 
     def view(self, tensor: Tensor, count: int) -> Tensor:
-        """Of `count` examples, as (count, steps, ...). A tensor with no steps has one."""
+        """Returns a `tensor` of `count` examples as (count, steps, ...). One that has no steps gets a single step."""
         if self.merged is not None:
             tensor = tensor.unflatten(self.merged, (count, -1) if self.examples == self.merged else (-1, count))
         view = tensor.movedim(self._axes, tuple(range(len(self._axes))))
@@ -166,7 +166,7 @@ class _TrialBatches:
         return self.real is not None and steps in (self.real.shape[1], int(self.real.sum(dim=1).max()))
 
     def layouts(self, small: Tensor, large: Tensor) -> Iterator[Layout]:
-        """Those that the shapes of one tensor in the two batches allow, the likeliest first."""
+        """Yields the layouts that the shapes of one tensor in the two batches allow, the likeliest first."""
         grown = [
             axis for axis, size in enumerate(large.shape) if small.ndim == large.ndim and size != small.shape[axis]
         ]
@@ -192,7 +192,7 @@ class _TrialBatches:
 
 
 def layouts_by_trial(run: Callable[[Tensor], Any], count: int, mask: Tensor | None) -> dict[Place, Layout]:
-    """Of the outputs that `run` gives for some row numbers, among `count` examples with this `mask`."""
+    """Finds the layout of each output that `run` gives for row numbers among `count` examples with this `mask`."""
     trial = _TrialBatches.of(count, mask)
     layouts = {}
     larger = tensors_in(run(trial.large))
@@ -205,7 +205,7 @@ def layouts_by_trial(run: Callable[[Tensor], Any], count: int, mask: Tensor | No
 
 
 def nearly_equal(one: Tensor, other: Tensor) -> bool:
-    """But for the rounding that another size of batch brings."""
+    """Whether two tensors are equal but for the rounding that another size of batch brings."""
     tolerance = 5e-2 if one.dtype in (torch.float16, torch.bfloat16) else 1e-3 if one.is_cpu else 1e-2
     one, other = (values.float().nan_to_num(0, 0, 0) for values in (one, other))
     return one.shape == other.shape and bool((one - other).norm() <= tolerance * one.norm())

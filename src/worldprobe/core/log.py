@@ -28,7 +28,7 @@ _VARIED_IN_A_SCAN = ("condition", "probe", "site", "checkpoint")
 
 @dataclass(frozen=True)
 class MeasurementLog:
-    """All that is added carries its `labels`, which may have any name. Their values are text, numbers or None.
+    """Where an experiment writes its results. Each carries the log's `labels`, whose values are text, numbers or None.
 
     Examples:
         >>> def room(context, log):
@@ -48,7 +48,10 @@ class MeasurementLog:
         return MeasurementLog(self._findings, self.labels | labels)
 
     def add(self, metric: str, estimate: Estimate, item: str = "all", **labels: Any) -> Estimate:
-        """With its 95% interval. Returns it labelled, so that a verdict that rests on it points to this row."""
+        """Logs an `estimate` with its 95% interval.
+
+        It is returned labelled, so that a verdict can point to this row.
+        """
         if not isinstance(estimate, Estimate):
             raise InputError(f"The {metric} is not an Estimate. Log a plain number with add_value.")
         least, most = _RANGES.get(metric.rpartition("_")[2], (-math.inf, math.inf))
@@ -65,7 +68,7 @@ class MeasurementLog:
         interval: tuple[float, float] = (math.nan, math.nan),
         **labels: Any,
     ) -> None:
-        """A plain number that rests on so many `rows`, with an `interval` if you have one."""
+        """Logs a plain number that rests on so many `rows`, with an `interval` if you have one."""
         labels = self.labels | labels | {"item": item, "metric": metric}
         if taken := labels.keys() & set(VALUES):
             raise InputError(f"The label {min(taken)} is a column of every measurement. Give it another name.")
@@ -78,7 +81,7 @@ class MeasurementLog:
     def add_scan(
         self, scan: Scan, item: str | None = None, title: str | None = None, chance: float | None = None
     ) -> None:
-        """Every score at every site. The report draws them beside those of the same scan on the controls."""
+        """Logs every score at every site. The report draws them beside those of the same scan on the controls."""
         here = self.under(**scan.labels)
         item = item or scan.name
         for site in scan.sites:
@@ -87,7 +90,7 @@ class MeasurementLog:
         here.show_by_site(title or scan.name, scan.target.metric, scan.site, item, scan.target.columns, chance)
 
     def add_subspace(self, subspace: "Subspace", item: str, variant: str = "chosen") -> None:
-        """The basis and the scores of what `fit_subspace` has found. Its `evidence` then points to these rows."""
+        """Logs the basis and the scores that `fit_subspace` has found. Its `evidence` then points to these rows."""
         self.under(site=subspace.site).save(item, subspace.basis.T)
         for condition, scores in subspace.scores.items():
             # A twin chooses its own site and rank.
@@ -127,7 +130,7 @@ class MeasurementLog:
         self.plot_data("boards", title=title, grids=listed, classes=list(map(str, classes)), caption=caption)
 
     def plot_data(self, name: str, /, **record: Any) -> None:
-        """Anything else that a figure needs. Arrays are rounded to three decimals."""
+        """Keeps any other data that a figure needs, under this `name`. Arrays are rounded to three decimals."""
         self._findings.exhibit(name, **{key: _plain(value) for key, value in (self.labels | record).items()})
 
     def save(self, name: str, directions: Any) -> None:
@@ -137,12 +140,12 @@ class MeasurementLog:
             self._findings.directions["/".join([self.labels["experiment"], name, *place])] = torch.as_tensor(directions)
 
     def save_predictions(self, table: pd.DataFrame) -> None:
-        """As the run's `predictions`."""
+        """Saves the `table` as the run's `predictions`."""
         self._findings.files["predictions.parquet"] = table.to_parquet(index=False)
         self._findings.files["predictions.csv"] = csv_bytes(table, digits=10)
 
     def save_probes(self, tensors: Mapping[str, Tensor], **record: Any) -> None:
-        """As the run's probe.safetensors."""
+        """Saves the `tensors` and their `record` as the run's probe.safetensors."""
         self._findings.files["probe.safetensors"] = tensor_file("probe", tensors, **record)
 
 
@@ -159,7 +162,7 @@ def row_of(log: MeasurementLog, term: Estimate, labels: Mapping[str, Any]) -> di
 
 
 def finite(value: float) -> float | None:
-    """JSON has no NaN or infinity."""
+    """The `value`, or None in place of a NaN or an infinity, which JSON cannot hold."""
     return float(value) if math.isfinite(value) else None
 
 

@@ -51,7 +51,9 @@ def run_study(
     costs: Costs | None = None,
     replaces: bool = False,
 ) -> None:
-    """`smaller` says how to make the run take less disk.
+    """Runs the `experiments` that the folder `out` does not yet hold.
+
+    `smaller` says how to make the run take less disk.
 
     `costs` replaces the estimate from the datasets, for a study that must not make them before it is known to fit.
     If it `replaces`, a run of the same study and settings on another subject or other data is set aside.
@@ -140,7 +142,7 @@ def run_checks(study: Study, context: Context, names: Sequence[str]) -> dict[str
 
 
 def run_experiment(study: Study, context: Context, name: str) -> Findings:
-    """Its measurements, and the verdicts that it settles."""
+    """Runs one experiment, and returns its measurements with the verdicts that it settles."""
     context = on_found_circles(context)
     findings = Findings()
     measurements = MeasurementLog(findings, {"experiment": name})
@@ -197,14 +199,17 @@ def _bring_up_to_date(study: Study, context: Context, folder: RunFolder, name: s
 
 
 def _runs_users_code(study: Study, context: Context, name: str) -> bool:
-    """No key shows what such code will do. A network, a loss and a control are keyed by running them instead."""
+    """Whether the experiment runs a user's code, which no key can cover.
+
+    A network, a loss and a control are keyed by running them instead.
+    """
     evidence = [claim.evidence for claim in study.claims.values() if claim.experiment == name and not claim.lacks]
     targets = [target for dataset in _datasets_of(study, [name]) for target in context.dataset(dataset).truth.values()]
     return not all(map(is_packaged, [study.experiments[name].run, *evidence, *study.probes.values(), *targets]))
 
 
 def _tell_verdicts(study: Study, findings: Findings) -> None:
-    """While the rest is running. One that `requires` another claim may still change, and waits for the end."""
+    """Logs verdicts while the rest is running. One that `requires` another claim may still change, and waits."""
     for title, verdict in findings.verdicts.items():
         if not study.claims[title].requires and verdict["verdict"] != "not run":
             log.info("    %s is %s. %s", title, verdict["verdict"], verdict["sentence"])
@@ -239,7 +244,7 @@ def estimated_costs(study: Study, context: Context, names: Sequence[str]) -> Cos
 
 
 def _as_json(record: Mapping[str, Any]) -> dict[str, Any]:
-    """As it will be when it is read again, so that the two compare."""
+    """Returns the `record` as it will be when it is read again, so that the two compare."""
     try:
         return json.loads(json.dumps(record, allow_nan=False))
     except (TypeError, ValueError) as error:

@@ -16,7 +16,7 @@ Pair = tuple[Subject, Dataset]
 
 
 def role_of(given: Pair, controlled: Pair, has_twin: bool) -> Role | None:
-    """Of a control that turns the `given` subject and dataset into the `controlled` ones.
+    """Finds the role of a control that turns the `given` subject and dataset into the `controlled` ones.
 
     Another network of the same shape is taken for a twin, unless the study `has_twin` that is known to be one.
     """
@@ -37,7 +37,7 @@ def role_of(given: Pair, controlled: Pair, has_twin: bool) -> Role | None:
 
 
 def is_same_subject(one: Subject, other: Subject | None) -> bool:
-    """A subject may build its controls anew each time that it is asked for them."""
+    """Whether the two have one name, sites and identity. A subject may build its controls anew each time."""
     if other is None or one is other:
         return one is other
     other = as_subject(other)
@@ -70,7 +70,7 @@ def _is_reordered(before: list[str], after: list[str]) -> bool:
 
 
 def _has_same_sites(given: Pair, controlled: Pair) -> bool:
-    """By name and by width."""
+    """Whether the two subjects' sites have the same names and the same widths."""
     if list(given[0].sites) != list(controlled[0].sites):
         return False
     ours, theirs = (subject.sample(dataset) for subject, dataset in (given, controlled))

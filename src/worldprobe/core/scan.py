@@ -110,17 +110,23 @@ class Task:
 
     @cached_property
     def remoteness(self) -> Tensor:
-        """(n, k): beyond 1 or -1 where a target is extreme. Classes never are."""
+        """The remoteness (n, k) of the target's values, which is beyond 1 or -1 where one is extreme.
+
+        No class ever is.
+        """
         if self.target.classes:
             return torch.zeros(len(self.used), 1)
         return value_remoteness(self.target.encoded, self.used)
 
     def scored(self, split: str, left_out: Tensor) -> Tensor:
-        """A mask (n,). No row can ruin an accuracy, so for classes all of them are scored."""
+        """A mask (n,) of the `split`'s rows that are scored.
+
+        No row can ruin an accuracy, so for classes all of them are.
+        """
         return self.masks[split] if self.target.classes else self.masks[split] & ~left_out
 
     def scores(self, output: Tensor, left_out: Tensor) -> Scores:
-        """Of a probe's `output` (n, k) on the test rows. The replicates stay the same, so that differences pair."""
+        """Scores a probe's `output` (n, k) on the test rows. The replicates stay the same, so that differences pair."""
         test = self.masks["test"]
         scored = self.scored("test", left_out)
         if torch.equal(test, scored):
@@ -284,7 +290,7 @@ class Scan:
 
     @cached_property
     def site(self) -> SiteName:
-        """The one whose probe does best on the validation rows."""
+        """The chosen site, whose probe does best on the validation rows."""
         merits = {}
         with progress(f"Probing {self.labels.get('condition', self.name)}", len(self.sites)) as advance:
             for site in self.sites:
@@ -297,25 +303,25 @@ class Scan:
         return max(among or self.sites, key=lambda site: merit(site, self.probe(site)))
 
     def merit(self, site: SiteName | None = None) -> Any:
-        """On the validation rows. More is better."""
+        """Returns how well the probe at `site` does on the validation rows. More is better."""
         return fit_at(self, site).merit
 
     def probe(self, site: SiteName | None = None) -> Any:
-        """The probe that was fitted there."""
+        """Returns the probe that was fitted at `site`."""
         return fit_at(self, site).probe
 
     def scores(self, site: SiteName | None = None) -> Scores:
-        """On the test rows, by column and metric."""
+        """Returns all scores of the probe at `site` on the test rows, by column and metric."""
         return fit_at(self, site).scores
 
     def score(self, site: SiteName | None = None) -> Estimate:
-        """On the test rows, by the target's own `metric`."""
+        """Returns the score of the probe at `site` on the test rows, by the target's own `metric`."""
         site = self.site if site is None else site
         metric = self.target.metric
         return self.scores(site)[None, metric].labelled(**self.labels, site=site, item=self.name, metric=metric)
 
     def constant_score(self) -> Estimate:
-        """Of always predicting the training mean, which for classes names one of them."""
+        """Returns the test score of always predicting the training mean, which for classes names one of them."""
         output = _constant_output(self)
         if self.target.classes:  # Classes of equal size tie, and each row would then draw a class of its own.
             is_first_class = torch.arange(output.shape[1]) % len(self.target.classes) == 0

@@ -53,14 +53,14 @@ def site_words(site: int | str) -> str:
 
 
 def position_words(position: int | str) -> str:
-    """For a step's number, or one of a dataset's `positions`."""
+    """Words for a step's number, or for one of a dataset's `positions`."""
     if not isinstance(position, str):
         return f"step {position}"
     return _POSITIONS.get(position, f"the span {position}")
 
 
 def is_picture_site(site: Any) -> bool:
-    """Those of a vision-language model, which have none of the text's tokens."""
+    """Whether it is one of a vision-language model's sites that have none of the text's tokens."""
     return isinstance(site, str) and site.partition(".")[0] in ("vision", "image")
 
 
@@ -71,7 +71,7 @@ def place_words(site: int | str, position: str | None) -> str:
 
 
 def position_label(position: str | None) -> dict[str, str]:
-    """The measurements of a run without spans have no such column."""
+    """The label of a measurement at this `position`. A run without spans has no such column."""
     return {} if position is None else {"position": position}
 
 
@@ -95,7 +95,7 @@ def require_change_for_each(change: Change | Sequence[Change], rows: int) -> Non
 
 
 def changed_states(change: Change, states: Tensor) -> Tensor:
-    """A result of another shape than the `states` (m, d) is refused, since it could be broadcast over them."""
+    """Applies a `change` to `states` (m, d). A result of another shape is refused, since it could be broadcast."""
     changed = change(states)
     if not isinstance(changed, Tensor) or changed.shape != states.shape:
         found = f"shape {tuple(changed.shape)}" if isinstance(changed, Tensor) else type(changed).__name__

@@ -33,7 +33,7 @@ class SpanInterchange(Interchange):
 
     @cached_property
     def _span(self) -> Tensor | None:
-        """(n, steps), if any example has several tokens there."""
+        """A mask (n, steps) of the span's tokens, or None unless some example has several there."""
         is_span = self.position in self._examples.scanned_spans
         span = self.subject.steps_at(self._examples, self.position) if is_span else None
         return None if span is None or span.sum(dim=1).max() == 1 else span
@@ -73,7 +73,7 @@ class SpanInterchange(Interchange):
 def swaps_at_positions(
     model: Condition, target: str, loss: TaskLoss, part: OwnPart, first: int | str | None
 ) -> Iterator[tuple[str | None, Interchange]]:
-    """At each position of a dataset that has spans, with the `first` first. Otherwise only where it is read."""
+    """Yields the swaps at each position, starting with `first`. A dataset without spans has one, which is None."""
     data = data_of(model, target)
     if not data.scanned_spans:
         yield None, Interchange(model, target, loss, part)

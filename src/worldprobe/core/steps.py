@@ -39,7 +39,10 @@ class Steps:
 
 
 def even_parts(values: Tensor, most: int) -> list[Tensor]:
-    """None has a single row unless all do, since many networks squeeze the axis of such a batch away."""
+    """Cuts the `values` into even parts of about `most` rows.
+
+    None has a single row unless all do, since many networks squeeze the axis of such a batch away.
+    """
     return list(values.tensor_split(max(1, min(math.ceil(len(values) / most), len(values) // 2))))
 
 
@@ -56,7 +59,7 @@ def common_values(values: Tensor) -> Tensor:
 
 
 def last_steps(mask: Tensor) -> Tensor:
-    """(n,) for a `mask` (n, steps)."""
+    """Returns the last real step (n,) of each example of a `mask` (n, steps)."""
     return (mask * torch.arange(mask.shape[1])).argmax(dim=1)
 
 
@@ -66,7 +69,7 @@ def are_aligned(mask: Tensor) -> bool:
 
 
 def step_columns(mask: Tensor, step: int) -> Tensor:
-    """(n,): where each example of the `mask` (n, steps) has this `step`. A negative one counts from the end.
+    """The column (n,) in which each example of the `mask` (n, steps) has this `step`, or -`step` from its end.
 
     Where the examples' steps differ, it counts each one's own, and an example that is too short gives its nearest.
     """

@@ -95,7 +95,7 @@ class Study:
                 require_known("earlier claim", other, list(self.claims)[:place], f" for {title} to require")
 
     def dataset(self, name: str | None = None) -> Dataset:
-        """By default the first."""
+        """Returns the dataset of that `name`, by default the first. One that is given as a function is made once."""
         name = name or next(iter(self.datasets))
         if name not in self._made:
             require_known("dataset", name, self.datasets)
@@ -121,7 +121,10 @@ class Study:
         return {name: "steps" if target.per_step else "data" for name, target in self._examples.truth.items()}
 
     def choose(self, names: Iterable[str] | str, groups: Mapping[str, Sequence[str]] | None = None) -> list[str]:
-        """Experiments, and `groups` of them such as "all", to experiments in the order that they run."""
+        """Returns the experiments that these `names` stand for, in running order.
+
+        A name may be one of the `groups`, or "all".
+        """
         groups = {"all": list(self.experiments), **(groups or {})}
         known = [*self.experiments, *groups]
         names = as_list(names)

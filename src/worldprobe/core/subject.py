@@ -20,7 +20,9 @@ from worldprobe.keys import digest
 from worldprobe.machine.progress import progress
 from worldprobe.store.activations import Activations, SiteName, Store, load_activations
 
-_BATCH_ROWS, _BATCH_STEPS, _SAMPLE_ROWS = 1_024, 1_536, 8
+_BATCH_ROWS = 1_024
+_BATCH_STEPS = 1_536
+_SAMPLE_ROWS = 8
 
 Resume = Callable[[Tensor, Sequence[Change]], Any]
 """From some rows' numbers (m,) and a change for each of them, to the outputs, with their gradient."""
@@ -74,7 +76,10 @@ class Subject:
         raise NotImplementedError
 
     def run(self, dataset: Dataset, interventions: Sequence[Intervention] = ()) -> Any:
-        """Its outputs for each example, under the `interventions`. In a dataset of steps, they change those steps."""
+        """Returns the outputs for each example, under the `interventions`.
+
+        In a dataset of steps, they change those steps.
+        """
         raise InputError(f"{self.name} cannot be intervened on. Give a subject that has `run`.")
 
     def read_edited(
@@ -92,7 +97,10 @@ class Subject:
         return {site: watch.sums / watch.visits[:, None] for site, watch in watches.items()}
 
     def carried_sites(self) -> Sequence[SiteName]:
-        """Those from which it computes its next step. They need not be among the `sites` that are scanned."""
+        """Returns the sites from which the next step is computed.
+
+        They need not be among the `sites` that are scanned.
+        """
         return ()
 
     def looks_ahead(self, site: SiteName) -> bool:
@@ -115,22 +123,25 @@ class Subject:
         return (self.run(dataset, interventions) for interventions in trials)
 
     def _resumed(self, dataset: Dataset, site: Site) -> Resume:
-        """For training an intervention. A subject may keep all that comes before the `site`."""
+        """Returns the function by which an intervention is trained.
+
+        A subject may keep all that comes before the `site`.
+        """
         return lambda rows, change: self.run(dataset.take(rows), [Intervention(site, change)])
 
     def untrained(self, seed: int) -> "Subject | None":
-        """The same architecture with freshly drawn weights."""
+        """Returns a twin: the same architecture with freshly drawn weights. It is None if there can be none."""
         return None
 
     def _release(self) -> None:
         """A twin may give up its weights, if it can draw them again."""
 
     def embeddings(self) -> "Subject | None":
-        """What its inputs hold before it has worked on them."""
+        """Returns the control that reads the inputs before the network has worked on them, or None."""
         return None
 
     def history(self) -> "Subject | None":
-        """The inputs that it has been given so far."""
+        """Returns the control that reads the inputs that the network has been given so far, or None."""
         return None
 
     def sample_input(self, dataset: Dataset) -> Tensor | None:
@@ -141,7 +152,7 @@ class Subject:
         return None
 
     def outputs(self) -> "Subject | None":
-        """What it gives out, with the softmax of that."""
+        """Returns the control that reads the network's outputs and their softmax, or None."""
         return None
 
     def output_layouts(self, examples: Dataset) -> dict[Place, Layout]:
@@ -189,7 +200,7 @@ class Subject:
         return even_parts(torch.arange(len(dataset)), _BATCH_ROWS)
 
     def read_batch(self, dataset: Dataset, number: int, rows: Tensor) -> dict[SiteName, Tensor]:
-        """Float32 (len(rows), d) for each site."""
+        """Returns the states of these `rows` at each site, as float32 (len(rows), d)."""
         found = self.read(dataset.take(rows))
         states = {}
         for site in self.sites_of(dataset):
@@ -203,7 +214,10 @@ class Subject:
         return states
 
     def capture(self, dataset: Dataset, prefix: Path) -> Activations:
-        """Stored in a folder whose name starts with `prefix`. What is there is kept if a batch of it still holds."""
+        """Reads the `dataset` into a folder whose name starts with `prefix`.
+
+        What is there is kept if a batch still holds.
+        """
         key = digest(self.key, dataset._inputs_key)
         store = Store(prefix.with_name(f"{prefix.name}-{key[:8]}"), key, is_ours=True)
         return self._stored(dataset, store, prefix.name, dataset.at)
@@ -226,15 +240,15 @@ class Subject:
         return {str(site): values for site, values in states.items()}
 
     def costs(self, dataset: Dataset) -> Costs:
-        """Of reading and probing `dataset`. By default the cost of its own passes is not known, and is left out."""
+        """Returns the costs of reading and probing the `dataset`. By default those of its own passes are left out."""
         return Costs.of_probing(len(dataset), self._widths(dataset))
 
     def _widths(self, dataset: Dataset) -> list[int]:
-        """Of the sites at which the `dataset` is read."""
+        """The widths of the sites at which the `dataset` is read."""
         return [states.shape[1] for states in self.sample(dataset).values()] or [1]
 
     def _edited_pass(self, examples: Dataset, sites: Sequence[SiteName], in_all_steps: bool) -> Costs:
-        """Of one more pass to the outputs, with an edit at a typical one of the `sites`, if that is known."""
+        """The costs, if known, of one more pass to the outputs with an edit at a typical one of the `sites`."""
         return Costs()
 
     def neurons(self) -> Iterator[tuple[str, Tensor]]:
@@ -243,7 +257,7 @@ class Subject:
 
 
 class _WithDefaults(Subject):
-    """It stands for an object that is no `Subject`, and has the defaults for all that the object lacks."""
+    """Stands for an object that is no `Subject`, and has the defaults for all that the object lacks."""
 
     def __init__(self, given: Any) -> None:
         self._given = given
@@ -252,7 +266,7 @@ class _WithDefaults(Subject):
                 setattr(self, name, getattr(given, name))
 
     def __getattr__(self, name: str) -> Any:
-        """For `key`, `sites` and the object's own members. They are not fetched early, since a key may load a model."""
+        """Fetches `key`, `sites` and the object's own members only when asked, since a key may load a model."""
         if name == "_given":  # A copy is asked for its members before it has any.
             raise AttributeError(name)
         return getattr(self._given, name)
@@ -267,7 +281,7 @@ class _WithDefaults(Subject):
 
 
 def as_subject(given: Any) -> Subject:
-    """Any object with `key`, `sites` and `read` will do."""
+    """Returns a `Subject` for any object that has `key`, `sites` and `read`."""
     return given if isinstance(given, Subject) else _WithDefaults(given)
 
 
@@ -283,7 +297,10 @@ class EditMissed(Exception):
 def states_or_miss(
     subject: Subject, dataset: Dataset, sites: Sequence[SiteName], edits: Sequence[Intervention] = ()
 ) -> dict[SiteName, Tensor]:
-    """Float32 (len(dataset), d) on the subject's device, for each of the `sites` under the `edits`."""
+    """The float32 states (len(dataset), d) of the `sites` under the `edits`, on the subject's device.
+
+    It raises `EditMissed` if the subject cannot give them.
+    """
     if (found := subject.read_edited(dataset, sites, edits)) is None:
         raise EditMissed("the subject's `run` does not make its edits in every row")
     return {site: torch.as_tensor(found[site]).detach().float().to(subject.device) for site in sites}
@@ -292,7 +309,7 @@ def states_or_miss(
 def read_or_miss(
     subject: Subject, dataset: Dataset, sites: Sequence[SiteName], edits: Sequence[Intervention] = ()
 ) -> dict[SiteName, Tensor]:
-    """The same on the CPU."""
+    """The states that `states_or_miss` gives, on the CPU."""
     return {site: states.cpu() for site, states in states_or_miss(subject, dataset, sites, edits).items()}
 
 

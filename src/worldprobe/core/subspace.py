@@ -25,7 +25,8 @@ from worldprobe.machine.progress import progress
 from worldprobe.store.activations import SiteName
 
 RANDOM_CONTROLS = 20
-_TRAINED_SITES, _HIGHEST_RANK = 3, 64
+_TRAINED_SITES = 3
+_HIGHEST_RANK = 64
 # A higher rank must do this much better, since it could always do as well.
 _WORTH_A_RANK = 1.02
 _MOST_STEPS = 100_000
@@ -34,7 +35,8 @@ _RECENT_PAIRS = 384
 # In units of a basis vector's typical entry.
 _LEARNING_RATE = 0.5
 # The share of the way to the donor's outputs beyond a random subspace's, and the lead over a twin's preference.
-SMALLEST_SHARE, _LEAD = 0.1, 0.05
+SMALLEST_SHARE = 0.1
+_LEAD = 0.05
 _MOST_OF_THE_WAY = 0.5
 NO_PREFERENCE = "even without an edit the outputs do not clearly fit their own truth best, so a swap cannot be judged"
 
@@ -93,7 +95,7 @@ class Subspace:
 
     @property
     def table(self) -> pd.DataFrame:
-        """Each score with its 95% interval."""
+        """A table of each score with its 95% interval."""
         rows = [
             (condition, metric, estimate.value, *estimate.bounds())
             for condition, scores in self.scores.items()
@@ -102,7 +104,7 @@ class Subspace:
         return pd.DataFrame(rows, columns=["condition", "metric", "value", "low", "high"])
 
     def evidence(self) -> Evidence:
-        """That the outputs follow the swap: further than in random subspaces, and more surely than a twin's do."""
+        """The evidence that the outputs follow the swap, further than a random one and more surely than a twin's."""
         if (checks := self._checks) is None:
             raise InputError("This subspace has no controls to be judged against. Fit it with controls=True.")
         model = self.scores["model"]
@@ -155,7 +157,7 @@ def why_a_swap_may_exist(found: Subspace, position: str | None) -> str | None:
 
 
 def probe_subspace(swaps: Interchange, site: SiteName) -> Tensor:
-    """(d, r): the directions along which the training states move with the probe's reading, the strongest first.
+    """The directions (d, r) along which the training states move with the probe's reading, the strongest first.
 
     The probe's weights would not do. They favour directions with little noise, and so little to swap.
     """
@@ -170,7 +172,7 @@ def probe_subspace(swaps: Interchange, site: SiteName) -> Tensor:
 
 
 def leading_directions(covariance: Tensor) -> Tensor:
-    """(d, r), orthonormal: those of a `covariance` (d, k) of states with a target, and at most half of all."""
+    """The leading orthonormal directions (d, r) of a `covariance` (d, k) of states with a target, at most d / 2."""
     directions, sizes, _ = torch.linalg.svd(covariance, full_matrices=False)
     return directions[:, : max(1, min(int((sizes > 1e-4 * sizes[0]).sum()), len(directions) // 2))].float()
 
@@ -181,7 +183,7 @@ def random_subspaces(like: Tensor, count: int, seed: int) -> list[Tensor]:
 
 
 def _of_rank(basis: Tensor, rank: int, seed: int) -> Tensor:
-    """Cut, or widened with random directions."""
+    """Returns the `basis` (d, r) cut to that `rank`, or widened to it with random directions."""
     if rank > len(basis):
         raise InputError(f"The rank is {rank}, and the site has {len(basis)} units. Give a lower rank.")
     further = torch.randn(len(basis), rank, generator=generator_for(seed, "further directions"))
@@ -189,7 +191,7 @@ def _of_rank(basis: Tensor, rank: int, seed: int) -> Tensor:
 
 
 def _trained(swaps: Interchange, site: SiteName, start: Tensor, search: SubspaceSearch) -> Subspace:
-    """From the basis `start` (d, r). It stops once it has converged, or if no finite gradient reaches the site."""
+    """Trains a subspace from the basis `start` (d, r), until it converges or no finite gradient reaches the site."""
     pairs, donors = swaps.pairs["train"].donors.shape
     generator = generator_for(swaps.data.seed, "alignment search")
     loss_of = swaps.training_loss(site)
@@ -221,19 +223,19 @@ def _trained(swaps: Interchange, site: SiteName, start: Tensor, search: Subspace
 
 
 def followed_sites(swaps: Interchange, least: float = SMALLEST_SHARE) -> list[SiteName]:
-    """Those that read the target well, and whose whole state the outputs follow by the `least` share of the way."""
+    """The sites that read the target well, and whose whole state the outputs follow by the `least` share of the way."""
     sites = readable_sites(swaps.scan)
     return [site for site in sites if swaps.validation_share(swaps.whole_site_losses("validation", site)) > least]
 
 
 def sites_to_search(swaps: Interchange) -> list[SiteName]:
-    """Those whose own changes move the outputs. If none does, it is all that read the target well."""
+    """The sites whose own changes move the outputs, or if there is none, all that read the target well."""
     readable = readable_sites(swaps.scan)
     return (len(readable) > 1 and followed_sites(swaps)) or readable
 
 
 def search_subspace(swaps: Interchange, search: SubspaceSearch, sites: Sequence[SiteName]) -> Subspace:
-    """The validation pairs choose among the `sites` first, and then the rank."""
+    """Learns a subspace. The validation pairs choose among the `sites` first, and then the rank."""
     seed = swaps.data.seed
     starts = {site: probe_subspace(swaps, site) for site in sites}
 
@@ -279,7 +281,7 @@ def _twin_swaps(swaps: Interchange, context: Context) -> tuple[Interchange | Non
 def tested_subspace(
     swaps: Interchange, search: SubspaceSearch, sites: Sequence[SiteName], context: Context | None = None
 ) -> Subspace:
-    """With its scores beside the best random subspace's, and those of the same search on the `context`'s twin."""
+    """Learns a subspace, and scores it beside the best random one and the same search on the `context`'s twin."""
     twin, twin_fault = (None, None) if context is None else _twin_swaps(swaps, context)
     found = search_subspace(swaps, search, sites)
     randoms = random_subspaces(found.basis, RANDOM_CONTROLS, swaps.data.seed)

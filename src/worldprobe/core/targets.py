@@ -151,11 +151,14 @@ class Target:
 
     @cached_property
     def _class_shares(self) -> np.ndarray:
-        """(classes,), among all rows and cells. A part that is taken keeps those of the whole."""
+        """The share (classes,) of each class among all rows and cells.
+
+        A part that is taken keeps those of the whole.
+        """
         return self.encoded[self.known].view(-1, len(self.classes)).double().mean(dim=0).numpy()
 
     def take(self, rows: Tensor) -> Self:
-        """With every tensor that it holds cut to these row numbers (m,)."""
+        """Returns a copy in which every tensor is cut to the `rows` (m,) with these numbers."""
         part = copy.copy(self)
         if self.classes and not self.per_step:
             part._class_shares = self._class_shares
@@ -165,7 +168,10 @@ class Target:
         return part
 
     def merit(self, output: Tensor, validation: Tensor) -> Any:
-        """Of a probe's `output` (n, k), which is given only on the `validation` (n,) rows. The greatest is chosen."""
+        """Rates a probe's `output` (n, k), which is given only on the `validation` (n,) rows.
+
+        The greatest is chosen.
+        """
         return -float((output[validation] - self.encoded[validation]).square().mean())
 
     def _class_scores(self, output: Tensor, one_hot: Tensor, jackknife: Jackknife) -> Scores:
@@ -182,7 +188,7 @@ class Target:
         return {(None, "accuracy"): accuracy, (None, "balanced_accuracy"): balanced}
 
     def scores(self, output: Tensor, test: Tensor, jackknife: Jackknife) -> Scores:
-        """Of a probe's `output` (n, k) on the `test` (n,) rows, which are those of the `jackknife`."""
+        """Scores a probe's `output` (n, k) on the `test` (n,) rows, which are those of the `jackknife`."""
         if self.classes:
             return self._class_scores(output[test], self.encoded[test], jackknife)
         output = output[test]

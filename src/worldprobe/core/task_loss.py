@@ -21,7 +21,7 @@ Loss = Callable[[Any, dict[str, Tensor]], Tensor] | AnswerLoss
 
 
 class TaskLoss:
-    """`function` is checked on a few of the `examples`, as `subject` answers them."""
+    """The user's loss `function`. Making one checks it on a few of the `examples`, as the `subject` answers them."""
 
     def __init__(self, function: Loss, subject: Subject, examples: Dataset) -> None:
         if not (callable(function) or isinstance(function, AnswerLoss)):
@@ -52,7 +52,7 @@ class TaskLoss:
                     self._layouts[place] = Layout(layout.examples)
 
     def _find_read_outputs(self, outputs: Any, rows: Tensor) -> dict[Place, bool]:
-        """Those whose values matter to the loss, each with whether any step before an example's last does."""
+        """Finds the outputs that matter to the loss, each with whether any step before an example's last does."""
         before = self.true_loss(outputs, rows)
 
         def matters(wanted: Place, among: Tensor | None) -> bool:
@@ -77,7 +77,7 @@ class TaskLoss:
         return {place: self._layouts[place].steps is not None and matters(place, earlier) for place in read}
 
     def _require_nothing_else_read(self, outputs: Any, rows: Tensor) -> None:
-        """With the outputs and the truth of another example, a row must have that example's loss."""
+        """Refuses the loss unless a row that has another example's outputs and truth also has that example's loss."""
         own = self.true_loss(outputs, rows)
         if self._needs_all_examples or not own.equal(self.true_loss(outputs, rows)):  # The loss may draw numbers.
             return
@@ -133,11 +133,11 @@ class TaskLoss:
             raise InputError("The loss gives inf or NaN on the network's own outputs. Mend it, or mask those steps.")
 
     def truth_of(self, examples: Tensor) -> dict[str, Tensor]:
-        """Copies, for these example numbers (b,)."""
+        """Returns copies of each target's values for the `examples` (b,) with these numbers."""
         return {name: values[examples] for name, values in self._truth.items()}
 
     def values_of(self, target: str) -> Tensor:
-        """Of all examples, as the loss is given them. It is no copy."""
+        """Returns the `target`'s values in all examples, as the loss is given them. They are no copy."""
         return self._truth[target]
 
     def _call(self, outputs: Any, examples: Tensor, truth: Mapping[str, Tensor]) -> Tensor:
@@ -151,7 +151,7 @@ class TaskLoss:
         return self._function(outputs, {name: values.to(self._device, copy=True) for name, values in given.items()})
 
     def __call__(self, outputs: Any, examples: Tensor, truth: Mapping[str, Tensor]) -> Tensor:
-        """(b,) or (b, steps) on the CPU, for the `outputs` of these `examples` (b,), if the `truth` were theirs."""
+        """The loss (b,) or (b, steps) on the CPU, of the `examples`' (b,) `outputs`, if the `truth` were theirs."""
         if self._needs_all_examples:
             return self._on_all_examples(outputs, examples, truth)
         return self._call(outputs, examples, truth).float().cpu()
@@ -165,17 +165,20 @@ class TaskLoss:
         return found.float().cpu()[examples] if found.ndim else found
 
     def for_each_example(self, losses: Tensor, examples: Tensor) -> Tensor:
-        """(b,): the mean over real steps."""
+        """Returns one loss (b,) for each example. `losses` (b, steps) are averaged over its real steps."""
         if losses.ndim == 1 or self.mask is None:
             return losses
         return losses.where(self.mask[examples], 0).sum(dim=1) / self.mask[examples].sum(dim=1)
 
     def true_loss(self, outputs: Any, examples: Tensor) -> Tensor:
-        """(b,)."""
+        """Returns the loss (b,) of each of the `examples` (b,) against its own truth."""
         return self.for_each_example(self(outputs, examples, self.truth_of(examples)), examples)
 
     def exchanged_loss(self, outputs: Any, examples: Tensor, target: str) -> Tensor:
-        """(b,), if each example had the `target` of the one before it. No step gets that example's padding."""
+        """Returns the loss (b,) if each example had the `target` of the one before it.
+
+        No step gets that one's padding.
+        """
         truth = self.truth_of(examples)
         theirs = truth[target].roll(1, dims=0)
         if target in self._per_step and self.mask is not None:
@@ -184,7 +187,7 @@ class TaskLoss:
         return self.for_each_example(self(outputs, examples, truth | {target: theirs}), examples)
 
     def _mapped(self, outputs: Any, count: int, change: Callable[[Place, Tensor], Tensor]) -> Any:
-        """With a `change` to each tensor that has examples, which it sees as (examples, steps, ...)."""
+        """Returns the `outputs` with a `change` to each tensor that has examples, seen as (examples, steps, ...)."""
 
         def changed(place: Place, tensor: Tensor) -> Tensor:
             layout = self._layouts.get(place)
@@ -193,7 +196,9 @@ class TaskLoss:
         return map_tensors(changed, outputs)
 
     def best_constant(self, outputs: Any, examples: Tensor) -> Callable[[Any, int], Any]:
-        """Of the averages of these `outputs`, the one with the least loss. It takes the place of any others.
+        """Finds the average of these `outputs` with the least loss.
+
+        The function that it returns puts that average in place of the outputs of any number of examples.
 
         A search by gradient would leave the range of outputs that the loss is meant for, such as probabilities.
         """
@@ -222,10 +227,9 @@ class TaskLoss:
         self._mapped(outputs, len(examples), average)
         every_kind = range(len(next(iter(averages.values()))))
         best = min((dict.fromkeys(averages, kind) for kind in every_kind), key=loss_of)
-        for place in (
-            self.read_outputs if len(self.read_outputs) > 1 else ()
-        ):  # One output may be amounts, and another logits.
-            best = min((best | {place: kind} for kind in every_kind), key=loss_of)
+        if len(self.read_outputs) > 1:  # One output may be amounts, and another logits.
+            for place in self.read_outputs:
+                best = min((best | {place: kind} for kind in every_kind), key=loss_of)
         return constant(best)
 
 
@@ -240,7 +244,7 @@ def are_probabilities(values: Tensor) -> bool:
 
 
 def _averages(rows: Tensor) -> list[Tensor]:
-    """Of outputs (m, ...): as amounts, as logits of separate events, and as logits of one choice."""
+    """The averages of outputs (m, ...): as amounts, as logits of separate events, and as logits of one choice."""
     mean = rows.mean(dim=0)
     of_events = rows.sigmoid().mean(dim=0).logit(1e-7)
     of_a_choice = rows.softmax(dim=-1).mean(dim=0).clamp_min(1e-30).log() if rows.ndim > 1 else mean

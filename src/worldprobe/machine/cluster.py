@@ -115,7 +115,7 @@ class _WorkerWatch:
 
 
 def _default_memory_share(dask_worker: Any) -> int | None:
-    """On a worker: its limit in bytes, if that is Dask's default and less than the machine has."""
+    """Runs on a worker, and returns its limit in bytes if that is Dask's default and less than the machine has."""
     from distributed.system import MEMORY_LIMIT
     from distributed.worker_memory import parse_memory_limit
 
@@ -125,7 +125,7 @@ def _default_memory_share(dask_worker: Any) -> int | None:
 
 
 def is_still_wanted() -> bool:
-    """In a job on a worker. Dask cannot stop a running job, and only marks it once its client has gone."""
+    """Whether the job that a worker is running still has its client. Dask cannot stop a job, and only marks it."""
     from distributed import get_worker
 
     worker = get_worker()
@@ -133,7 +133,7 @@ def is_still_wanted() -> bool:
 
 
 def hand_back() -> NoReturn:
-    """In a job on a worker: have the scheduler give the job out again."""
+    """Ends the job that a worker is running, and has the scheduler give it out again."""
     from distributed import Reschedule
 
     raise Reschedule

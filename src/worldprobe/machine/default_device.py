@@ -42,7 +42,7 @@ class _OursOnTheCpu(TorchFunctionMode):
 
 
 def ours_on_the_cpu() -> AbstractContextManager[Any]:
-    """For a block in which our code runs, also as a hook in the user's own call. It leaves the user's code alone."""
+    """Returns a context in which our code makes its tensors on the CPU, even as a hook. A user's code is left alone."""
     modes = torch.overrides._get_current_function_mode_stack()
     if not modes or any(type(mode) is _OursOnTheCpu for mode in modes) or torch.get_default_device().type == "cpu":
         return nullcontext()
@@ -50,7 +50,7 @@ def ours_on_the_cpu() -> AbstractContextManager[Any]:
 
 
 def cpu_by_default(public: Public) -> Public:
-    """For a public function, or all methods of a public class. It does nothing while the default device is the CPU."""
+    """Runs a public function, or all methods of a public class, within `ours_on_the_cpu`."""
     if isinstance(public, type):
         for name, member in list(vars(public).items()):
             # These two may open and close modes of their own, which must not cross this one.

@@ -19,7 +19,10 @@ _OUT_OF_MEMORY = ("DefaultCPUAllocator", "MPS backend out of memory")
 
 
 def choose_device(device: str | torch.device | None) -> torch.device:
-    """By default CUDA if it works, and otherwise the CPU. Apple's `mps` is used only when it is asked for."""
+    """Returns the `device` once it is checked.
+
+    The default is CUDA if that works, else the CPU, and never Apple's `mps`.
+    """
     if device is None or device == "auto":
         if torch.cuda.is_available():
             return torch.device("cuda")

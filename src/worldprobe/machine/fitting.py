@@ -61,13 +61,13 @@ def fitting_device() -> torch.device:
 
 
 def in_float32(tensor: Tensor) -> Tensor:
-    """On the device that fits. It may be the same tensor."""
+    """The `tensor` in float32, on the device that fits. It may be the same tensor."""
     devices = _chosen.get()
     return tensor.float().to(devices.float32 if devices else tensor.device)
 
 
 def in_float64(tensor: Tensor, copy: bool = False) -> Tensor:
-    """On the device that fits, or on the CPU if that has no float64. Without `copy` it may be the same tensor."""
+    """The `tensor` in float64, on the device that fits or else the CPU. Without `copy` it may be the same tensor."""
     devices = _chosen.get()
     placed = tensor.to(devices.float64 if devices else float64_device(tensor.device))
     return placed.to(torch.float64, copy=copy and placed is tensor)
@@ -78,7 +78,9 @@ def in_own_precision(tensor: Tensor) -> Tensor:
 
 
 def fitted_on_device(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-    """Its result comes back to the device of its first tensor. If that is an accelerator, it also computes there.
+    """Runs a `function` on the device that fits, and brings its result back to the device of its first tensor.
+
+    If that tensor is on an accelerator, the function computes there.
 
     A fit that does not find room beside the network is made on the CPU, so the function must change no argument.
     """
@@ -109,7 +111,7 @@ def product(rows: Tensor, matrix: Tensor) -> Tensor:
 
 
 def moved(value: Any, device: torch.device) -> Any:
-    """With each tensor on `device`, also within dataclasses, tuples, lists and dicts."""
+    """Returns the `value` with each tensor on `device`, also within dataclasses, tuples, lists and dicts."""
     if isinstance(value, Tensor):
         return value.to(float64_device(device) if value.dtype == torch.float64 else device)
     if dataclasses.is_dataclass(value) and not isinstance(value, type):

@@ -11,7 +11,8 @@ import torch
 from torch import Tensor, nn
 
 # oneDNN compiles a kernel for each new shape, which a small product would not repay.
-_FEWEST_ROWS, _FEWEST_WEIGHTS = 8, 2**16
+_FEWEST_ROWS = 8
+_FEWEST_WEIGHTS = 2**16
 
 
 @cache

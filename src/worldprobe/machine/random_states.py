@@ -8,7 +8,7 @@ import torch
 
 @contextmanager
 def own_torch_states(seed: int | None = None) -> Iterator[None]:
-    """They come back at the end. A GPU that the process has not started is left alone, and is not started."""
+    """Restores the random states at the end of a block. A GPU that the process has not started is not started."""
     accelerator = torch.accelerator.current_accelerator(check_available=False)
     module = torch.get_device_module(accelerator or "cpu")
     # Apple's GPU needs no starting.

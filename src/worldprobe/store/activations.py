@@ -148,7 +148,7 @@ class Store:
         return AnotherRun(f"{self.folder} holds another capture: {difference}. Choose another folder.")
 
     def begin(self, rows: pd.DataFrame, sites: Sequence[SiteName], shards: int, method: str) -> None:
-        """From here on, the folder belongs to this capture."""
+        """Writes the manifest and the table of `rows`. From then on, the folder belongs to this capture."""
         is_begun = self._is_ours and (self.folder / MANIFEST).exists()
         if is_begun and read_versioned(self.folder / MANIFEST, FORMAT).get("shards") != shards:
             shutil.rmtree(self.folder)  # Its rows were divided in another way.

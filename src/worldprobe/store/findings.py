@@ -96,7 +96,7 @@ class Findings:
         return save(self._directions(), metadata={"format": str(FORMAT)})
 
     def save(self, path: Path, key: str) -> None:
-        """One file for all of it, so that an experiment is either finished or not."""
+        """Writes everything to one file, so that an experiment is either finished or not."""
         records = json.dumps({"measurements": self.measurements, "exhibits": self.exhibits, "verdicts": self.verdicts})
         tensors = self._directions()
         tensors |= {_FILE + name: torch.tensor(np.frombuffer(data, np.uint8)) for name, data in self.files.items()}
@@ -105,7 +105,7 @@ class Findings:
 
     @staticmethod
     def key_of(path: Path) -> str | None:
-        """None if the file is missing or damaged."""
+        """Returns the key that the file was saved with, or None if it is missing or damaged."""
         try:
             metadata, tensors = _read(path)
             # Format 1 has no checksum, and its keys match none of today's.

@@ -50,7 +50,7 @@ class Run:
 
 @contextmanager
 def checked_file(folder: Path, record: Mapping[str, Any], name: str) -> Iterator[Path]:
-    """One of a run's files, which is named if it is not as it was written, or if the block fails to parse it."""
+    """Yields the path of a run's file. An error names it if it has changed, or if the block fails to parse it."""
     path = folder / name
     fix = "Run the command that made this run again, which writes it afresh."
     try:
@@ -127,8 +127,9 @@ class RunFolder:
         """Refuse to go on if the folder's run has other values in these sections of its record."""
         if (held := self._held.get("study", study)) != study:
             raise another_run(self.path, f"of the {held} study")
-        for section, wanted in sections.items() if self._held else ():
-            require_same(self.path, self._held.get(section, {}), wanted)
+        if self._held:
+            for section, wanted in sections.items():
+                require_same(self.path, self._held.get(section, {}), wanted)
 
     def set_aside(self) -> Path:
         """Move the folder's run to a new folder inside it, which is returned. A user's own files stay."""
@@ -167,13 +168,16 @@ class RunFolder:
         return self.path / "experiments" / f"{experiment}.safetensors"
 
     def has_part(self, experiment: str) -> bool:
-        """Or had it, when the run was last finished."""
+        """Whether the folder has this `experiment`'s file, or had it when the run was last finished."""
         return self.part(experiment).exists() or experiment in self._held.get("experiments", ())
 
     def finish(
         self, experiments: Sequence[str], whole: Findings, described: Mapping[str, Any], pending: Sequence[str] = ()
     ) -> None:
-        """It is called again once more of the `pending` experiments have run."""
+        """Writes the run's files, and last its record.
+
+        It is called again once more of the `pending` experiments have run.
+        """
         files = whole.files | {
             "measurements.csv": csv_bytes(whole.table()),
             "exhibits.json": json.dumps({"format": FORMAT, "exhibits": whole.exhibits}).encode(),

@@ -41,7 +41,7 @@ def upgrade_record(record: Record) -> Record:
 
 
 def require_whole_format_1(measurements: Path, record: Record, rows: int) -> None:
-    """It has no checksums. A whole table ends its last line, and has the rows of its experiments' own files."""
+    """Checks a table that has no checksum: it must end its last line, and have the rows of its experiments' files."""
     parts = [measurements.with_name("experiments") / f"{name}.safetensors" for name in record["experiments"]]
     stored = sum(len(Findings.load(part).measurements) for part in parts if Findings.key_of(part))
     if rows < stored or not measurements.read_bytes().endswith(b"\n"):
@@ -52,9 +52,9 @@ def upgrade_exhibits(record: Record, exhibits: dict[str, list[Record]]) -> dict[
     """Format 1 does not list its scans. They are the same for all runs of one study."""
     scans = {"spatial": _spatial_scans, "agent": _agent_scans, "table": _table_scans}.get(record["study"])
     usual: Record = {"item": "all", "columns": [], "chance": None, "condition": "model", "probe": "ridge"}
-    return (
-        exhibits | {"scans": [usual | scan["where"] | scan for scan in scans(record, exhibits)]} if scans else exhibits
-    )
+    if scans is None:
+        return exhibits
+    return exhibits | {"scans": [usual | scan["where"] | scan for scan in scans(record, exhibits)]}
 
 
 def _chosen(record: Record, claim: str) -> Record:

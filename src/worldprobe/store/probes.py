@@ -19,7 +19,7 @@ _SAMPLE = "sample/"
 
 @dataclass(frozen=True, eq=False)
 class StoredProbe:
-    """Its output for the states x is `x @ weights + bias`, and a number is that output times `scale`, plus `mean`."""
+    """A linear probe, whose output is `x @ weights + bias`. A number is that output times `scale`, plus `mean`."""
 
     name: str
     kind: str  # "number", "angle" or "class", and in a table also "date" or "place".
@@ -84,7 +84,7 @@ class ProbeFile:
 
     @property
     def tensors(self) -> dict[str, Tensor]:
-        """Copies, since safetensors refuses tensors that share their memory."""
+        """Copies of all tensors by name, since safetensors refuses tensors that share their memory."""
         named = {f"{number}/{name}": getattr(one, name) for number, one in enumerate(self.probes) for name in _ARRAYS}
         named |= {_SAMPLE + name: tensor for name, tensor in self.sample.items()}
         return {name: tensor.clone() for name, tensor in named.items() if tensor is not None}

@@ -22,7 +22,8 @@ from worldprobe.core.subject import EditMissed, Subject, states_or_miss
 from worldprobe.errors import listed
 from worldprobe.store.activations import SiteName
 
-_MOST_NAMED_SITES, _WATCHED_EXAMPLES = 4, 32
+_MOST_NAMED_SITES = 4
+_WATCHED_EXAMPLES = 32
 
 
 class EditKind(Protocol):
@@ -35,30 +36,36 @@ class EditKind(Protocol):
 
     @property
     def jackknife(self) -> Jackknife:
-        """Over the test cases."""
+        """The jackknife over the test cases."""
 
     def examples(self, split: str) -> Tensor:
-        """Their numbers (n,), in rising order."""
+        """Returns the numbers (n,) of the `split`'s examples that are edited, in rising order."""
 
     def rows(self, part: OwnPart, split: str) -> Tensor:
         """The numbers (m,) of the rows of the `part` that may be edited."""
 
     def changes(self, part: OwnPart, rows: Tensor, split: str, cases: Tensor) -> Tensor:
-        """(b, r): how far the target's `values` move in these `rows` (b,), each of one of the `cases` (b,)."""
+        """Returns how far (b, r) the target's `values` move in these `rows` (b,), each of one of the `cases` (b,)."""
 
     def losses(self, outputs: Any, split: str, cases: Tensor) -> Tensor:
-        """(truths, b): against one or more truths, of the `outputs` for these `cases` (b,)."""
+        """Returns the losses (truths, b) of the `outputs` for these `cases` (b,), against one or more truths."""
 
     def effects(self, edited: Tensor, unedited: Tensor) -> Tensor:
-        """(n,), from the losses (truths, n) with an edit and without."""
+        """Returns the edit's effect (n,) in each case, from the losses (truths, n) with it and without it."""
 
     def stakes(self, part: OwnPart, split: str) -> Tensor:
-        """(n,): their mean is the effect of the edit in a network that wholly relies on the own `part`."""
+        """Returns each case's stake (n,).
+
+        Their mean is the effect in a network that wholly relies on the own `part`.
+        """
 
 
 @dataclass(frozen=True)
 class TargetEdit:
-    """At these `holders`, which share their rows. Truth about a whole example may be edited at one `step` alone."""
+    """An edit at these `holders`, which share their rows.
+
+    Truth about a whole example may be edited at one `step` alone.
+    """
 
     holders: tuple[Holder, ...]
     step: int | None = None
@@ -88,7 +95,10 @@ class TargetEdit:
         return place if self.step is None else f"step {self.step} of {place}"
 
     def save_directions(self, log: MeasurementLog, name: str | None = None) -> None:
-        """Those (r, d) of each site, at its step or else the clearest, by default under the target's name."""
+        """Saves each site's directions (r, d), at the edit's step or else the clearest.
+
+        The default `name` is the target's.
+        """
         for holder in self.holders:
             bases = holder.bases[holder.clearest if self.step is None else self.step].cpu()
             log.under(site=holder.site).save(name or self.part.name, bases)
@@ -178,7 +188,7 @@ class Editor:
             yield from zip(passes, self._subject._run_each(batch.data, list(passes.values())), strict=True)
 
     def _scored_passes(self, edit: TargetEdit, split: str, batch: _Cases, wanted: Sequence[_Pass]) -> Tensor:
-        """(len(wanted), truths, b)."""
+        """Returns the losses (len(wanted), truths, b) of the `wanted` passes over one `batch`."""
         place = split, batch.cases.numpy().tobytes()
         made = self._made[place]
         scored = self._scored[place]
@@ -194,13 +204,13 @@ class Editor:
         return torch.stack([scored[key(which)] for which in wanted])
 
     def first_outputs(self, edit: TargetEdit, control: int, count: int) -> list[Any]:
-        """For the first batch of the first `count` test examples: with no edit, the `edit`, and that `control`."""
+        """The outputs with no edit, the `edit` and that `control`, for a batch of the first `count` test examples."""
         batch = next(self._batches(edit, "test", count))
         passes = self._outputs(_BatchEdit(self._subject, edit, batch), batch, ["unedited", "edited", control])
         return [outputs for _, outputs in passes]
 
     def losses(self, edit: TargetEdit, split: str, controls: Sequence[int] = ()) -> Tensor:
-        """(2 + len(controls), truths, n): with no edit, with the `edit`, and with each of these `controls`."""
+        """The losses (2 + len(controls), truths, n) with no edit, the `edit`, and each of the `controls`."""
         parts = []
         cases = []
         for batch in self._batches(edit, split):
@@ -233,7 +243,7 @@ class Editor:
         return own, at_random, len(batch.cases)
 
     def require_carried_on(self, holder: Holder) -> None:
-        """For a state that is carried, a push at each example's first step must show in its later ones."""
+        """Raises `EditMissed` if a carried state is pushed at each example's first step, and no later step shows it."""
         part = holder.part
         if holder.site not in self._subject.carried_sites() or not isinstance(part.data.inputs, Steps):
             return

@@ -15,7 +15,8 @@ from worldprobe.core.context import Condition
 from worldprobe.store.activations import SiteName
 
 _MOST_PROBED_ROWS = 4_000
-_MOST_CELLS, _ROWS_A_CELL = 64, 10
+_MOST_CELLS = 64
+_ROWS_A_CELL = 10
 _PENALTIES = torch.logspace(-4, 3, 8)  # For each row, of units with a variance of 1.
 _ROUNDING = 1e-5  # As a share of a unit's size.
 
@@ -31,7 +32,7 @@ class _RowStates(NamedTuple):
         return cls(*(torch.cat(parts) for parts in zip(*blocks, strict=True)))
 
     def among(self, mask: Tensor) -> "_RowStates":
-        """Those that a `mask` over all rows marks."""
+        """Returns the rows, with their states, that a `mask` over all rows marks."""
         places = mask[self.rows].nonzero()[:, 0]
         return _RowStates(self.rows[places], self.states[places])
 
@@ -57,7 +58,7 @@ class _GroupSums:
 
 
 class Holder:
-    """One `site` of the `model`, in the rows of a target's own `part`. Making one may raise `EditMissed`.
+    """How one `site` of the `model` holds a target's own `part`. Making a holder may raise `EditMissed`.
 
     In each group of rows, a regression finds that states = own @ gains @ bases + what is uncorrelated with own. So a
     push along the orthonormal `bases` (groups, r, d), scaled by the `gains` (groups, r, r), moves the states as the
@@ -140,13 +141,13 @@ class Holder:
 
 
 def _cells(values: Tensor, generator: torch.Generator) -> Tensor:
-    """(m,): a label that rows with like `values` (m, r) share."""
+    """Returns a label (m,) that rows with like `values` (m, r) share."""
     count = max(1, min(_MOST_CELLS, len(values) // _ROWS_A_CELL))
     return torch.cdist(values, values[torch.randperm(len(values), generator=generator)[:count]]).argmin(dim=1)
 
 
 def by_preference(holders: Sequence[Holder], held_at: int | str | None) -> list[list[Holder]]:
-    """Those at the position where the target is `held_at`, then those at any other, and then those with none."""
+    """Sorts the `holders` into those at the position where the target is `held_at`, at any other, and at none."""
     at_the_place = [one for one in holders if one.part.position is not None and one.part.position == held_at]
     elsewhere = [one for one in holders if one.part.position not in (None, held_at)]
     without_a_position = [one for one in holders if one.part.position is None]
@@ -154,6 +155,6 @@ def by_preference(holders: Sequence[Holder], held_at: int | str | None) -> list[
 
 
 def holding(holders: Sequence[Holder], share: float, least: float) -> list[Holder]:
-    """The clearest, and all whose clarity is at least that `share` of its own, and no less than `least`."""
+    """The clearest holder, and all whose clarity is at least that `share` of its own and no less than `least`."""
     best = max(holder.clarity for holder in holders)
     return [holder for holder in holders if holder.clarity >= min(best, max(share * best, least))]

@@ -9,7 +9,9 @@ from torch import Tensor
 from worldprobe.analysis.nonlinear import KernelFit, QuadraticFit, bump_fit, kernel_fits, quadratic_fits
 from worldprobe.analysis.seeds import generator_for
 
-_MOST_ROWS, _FEWEST_ROWS, _ROWS_A_BLOCK = 2_000, 20, 20_000
+_MOST_ROWS = 2_000
+_FEWEST_ROWS = 20
+_ROWS_A_BLOCK = 20_000
 # A fit must remove this share of what is left. One that removes less would move a verdict's share by under 0.01.
 _LEAST_GAIN = 0.05
 # Of bumps, as multiples of the rows' spread. A wall or a corner needs narrower ones than a code in activations does.
@@ -40,7 +42,7 @@ def joint_curves(variables: Sequence[Tensor], left: Tensor, fitted: Tensor, chec
     left = left.float()
 
     def errors(fit: KernelFit | QuadraticFit) -> Tensor:
-        """For each column of one fit, or of several side by side."""
+        """The squared error on the checked rows, for each column of one fit or of several side by side."""
         predicted = fit.predict(columns[checked]).view(len(checked), -1, left.shape[1])
         return (predicted - left[checked, None]).square().sum(dim=0).flatten().nan_to_num(torch.inf)
 

@@ -15,19 +15,26 @@ from worldprobe.core.steps import Steps, common_values, evenly, example_numbers,
 from worldprobe.core.targets import Target, at_steps
 from worldprobe.errors import listed
 
-_MOST_ROWS, _FEWEST_EXAMPLES, _MOST_PROBED_STEPS = 20_000, 400, 8
+_MOST_ROWS = 20_000
+_FEWEST_EXAMPLES = 400
+_MOST_PROBED_STEPS = 8
 # As shares of the target's variance: in one direction that is edited, and in all for a verdict.
-_LEAST_IN_A_DIRECTION, _LEAST_OWN_SHARE = 0.02, 0.05
+_LEAST_IN_A_DIRECTION = 0.02
+_LEAST_OWN_SHARE = 0.05
 # Of the own part. Another step of a rival that explains less would move a verdict's share by under 0.04.
 _LEAST_STEP_GAIN = 0.2
-_MOST_LAGS, _MOST_OTHER_STEPS = 3, 12
-_MOST_BENDS, _EXAMPLES_A_BEND = 12, 20
+_MOST_LAGS = 3
+_MOST_OTHER_STEPS = 12
+_MOST_BENDS = 12
+_EXAMPLES_A_BEND = 20
 _THE_STEP = "the step"
 _RIDGE = 1e-5  # For each row, of columns with a variance of 1.
 
 
 class OwnPart:
-    """Of the target `name`, in the rows of `data`. Rivals may also come from the `truth` of whole examples.
+    """The own part of the target `name`, in the rows of `data`.
+
+    Rivals may also come from the `truth` of whole examples.
 
     `values` (m, r) is the target, in the r directions in which some of it is its own, and `own` (m, r) is what a
     regression on the `rivals` (m, j) leaves of that. Each `group` (m,) of rows has a regression of its own. With
@@ -84,7 +91,7 @@ class OwnPart:
 
     @classmethod
     def of(cls, context: Context, name: str, corrupt: Tensor | None = None) -> "OwnPart":
-        """In the rows at which the study reads the target. It counts as missing in those that `corrupt` (m,) marks."""
+        """Returns the own part of a study's target, which counts as missing in the rows that `corrupt` (m,) marks."""
         data = data_of(context.model, name)
         if corrupt is not None and corrupt.any():
             target = copy.copy(data.truth[name])
@@ -93,7 +100,7 @@ class OwnPart:
         return cls(data, name, _all_truth(context, data))
 
     def beside_the_step(self) -> "OwnPart":
-        """With the step's number as one more rival, if the target trends with it and is more than a clock.
+        """Returns the part with the step's number as one more rival, if the target trends with it and is no mere clock.
 
         To erase the trend would also erase the network's count of the steps, which it may read in the target's place.
         """
@@ -108,7 +115,7 @@ class OwnPart:
         return OwnPart(self.data, self.name, {**self.truth, _THE_STEP: clock}, position=self.position)
 
     def at_all_steps(self, context: Context) -> "OwnPart | None":
-        """The same with a row for each step, if the target is about whole examples that have steps."""
+        """Returns the same part with a row for each step, if the target is about whole examples that have steps."""
         if self.data.mask is None or isinstance(self.data.inputs, Steps):
             return None
         steps = self.data.replace(split=self.data.split).by_step(targets=[self.name])
@@ -124,7 +131,7 @@ class OwnPart:
         return sample_examples(self.data, among, most, generator_for(self.data.seed, "own part"))
 
     def _encoded(self, name: str, target: Target) -> Tensor:
-        """(m, k), at the step of each row."""
+        """The encoded `target` (m, k), at the step of each row."""
         return (self.data.truth[name] if name in self.data.truth else at_steps(target, self.example, self.step)).encoded
 
     def _columns_of(self, names: Sequence[str]) -> Tensor:
@@ -150,7 +157,7 @@ class OwnPart:
             yield standardised(encoded, self.fitted).float().where(is_real[:, None], 0)
 
     def _hold_at_other_steps(self, values: Tensor) -> None:
-        """Each rival where it explains most of the `values` (m, r), if that is much of what was left of them.
+        """Also holds each rival at the other step where it explains most of the `values` (m, r), if it explains much.
 
         It is not held there if next to nothing stays. The target is then that rival in another form, as a velocity is
         the change of a position.
@@ -164,7 +171,7 @@ class OwnPart:
                 held = None
 
     def _with_joint_curves(self, plain: Sequence[Tensor], values: Tensor) -> Tensor:
-        """(m, j): each rival's columns, and what the `plain` ones explain of the `values` (m, r) only together."""
+        """The rivals' columns (m, j), with what the `plain` ones explain of the `values` (m, r) only together."""
         columns = self._columns_of(self.rival_names)
         if self.plain_rivals.shape[1] < 2:
             return columns
@@ -182,7 +189,7 @@ class OwnPart:
         return left
 
     def _share_left(self, rivals: Sequence[str], group: Tensor) -> float:
-        """Of the variance within the groups, on validation rows."""
+        """The share of the target's variance within each `group` that these `rivals` leave, on validation rows."""
         held = self.rivals if len(rivals) == len(self.rival_names) else self._columns_of(rivals)
         left, whole = (
             self._left_by(columns, self._target, group)[self.checked].square().sum() for columns in (held, held[:, :0])
@@ -191,17 +198,17 @@ class OwnPart:
 
     @cached_property
     def share(self) -> float:
-        """Of the target's variance, that is its own."""
+        """The share of the target's variance that is its own."""
         return self._share_left(self.rival_names, self.group)
 
     @cached_property
     def share_between_examples(self) -> float:
-        """The same, of how two examples differ at one step. A trend with the step is no part of that."""
+        """The own share of how two examples differ at one step. A trend with the step is no part of that."""
         return self._share_left(self.rival_names, self.step) if _THE_STEP in self.rival_names else self.share
 
     @cached_property
     def target_curves(self) -> Tensor:
-        """(m, k): the target's standardised columns, and the curves in those that explain the `rivals`.
+        """The target's standardised columns, beside the curves in them that explain the `rivals`: (m, k).
 
         Without the curves, a regression of the states would credit a bent code of the target to a rival.
         """
@@ -211,8 +218,9 @@ class OwnPart:
 
     @cached_property
     def obstacle(self) -> str | None:
-        """A rival may also settle the target in another way at each step, as whose turn it is does in a game.
+        """Says why no edit can tell the target from its rivals, if too little of it is its own.
 
+        A rival may settle the target in another way at each step, as whose turn it is does in a game.
         If that accounts for most of what the edit takes for the own part, then the edit does not hold the rival fixed.
         """
 
@@ -232,12 +240,12 @@ class OwnPart:
 
     @cached_property
     def probed_groups(self) -> list[int]:
-        """A few, evenly spread over those that most examples have."""
+        """The few groups in which a probe is fitted. They are evenly spread over those that most examples have."""
         return evenly(common_values(self.group[self.fitted]), _MOST_PROBED_STEPS)
 
 
 class _PartialRegression:
-    """Of `values` (m, k) on `columns` (m, j), fitted in the rows `fitted` and scored in the rows `checked`.
+    """A regression of `values` (m, k) on `columns` (m, j), made in the rows `fitted` and scored in those `checked`.
 
     Further columns are fitted to what these leave. That gives the regression on all, without solving it afresh.
     """
@@ -267,7 +275,7 @@ class _PartialRegression:
 
 
 def in_groups(rows: Tensor, group: Tensor) -> Iterator[tuple[int, Tensor]]:
-    """Each `group` (m,) that these row numbers fall in, with its own of them."""
+    """Yields each `group` (m,) that the row numbers `rows` fall in, with those of them that it has."""
     numbers, counts = group[rows].unique(return_counts=True)
     return zip(numbers.tolist(), rows[group[rows].argsort(stable=True)].split(counts.tolist()), strict=True)
 
@@ -283,13 +291,13 @@ def means_by(values: Tensor, labels: Tensor) -> Tensor:
 
 
 def slopes(columns: Tensor, values: Tensor) -> Tensor:
-    """(j, k), in float64: of the regression of `values` (m, k) on `columns` (m, j) whose variances are about 1."""
+    """The float64 slopes (j, k) of a regression of `values` (m, k) on `columns` (m, j) whose variances are about 1."""
     centred = columns.double() - columns.double().mean(dim=0)
     return solved(centred.T @ centred, centred.T @ values.double(), len(columns))
 
 
 def state_slopes(columns: Tensor, states: Tensor) -> Tensor:
-    """(j, d): as `slopes`, for `states` (m, d) that stay in their dtype and on their device."""
+    """The slopes (j, d) of `states` (m, d) on `columns` (m, j), in the states' dtype and on their device."""
     centred = columns.double() - columns.double().mean(dim=0)
     return solved(centred.T @ centred, centred.T, len(columns)).to(states) @ (states - states.mean(dim=0))
 
@@ -306,14 +314,17 @@ def _all_truth(context: Context, data: Dataset) -> dict[str, Target]:
 
 
 def _steps_of(data: Dataset) -> Tensor:
-    """(m,): each row's own step, or the last of its example."""
+    """Returns each row's own step (m,), or the last step of its example."""
     if isinstance(data.inputs, Steps):
         return data.inputs.step
     return torch.zeros(len(data), dtype=torch.long) if data.mask is None else last_steps(data.mask)
 
 
 def standardised(values: Tensor, train: Tensor) -> Tensor:
-    """In float64: the columns of `values` (m, k), with a variance of 1 in the `train` rows, or 0 if constant there."""
+    """The `values` (m, k) in float64, with a variance of 1 in the `train` rows.
+
+    A column that is constant there is 0.
+    """
     scale = values[train].double().std(dim=0)
     return ((values - values[train].double().mean(dim=0)) / scale).where(scale > 0, 0)
 
@@ -326,7 +337,10 @@ def _with_bends(columns: Tensor, train: Tensor, count: int) -> Tensor:
 
 
 def _whitened(values: Tensor, train: Tensor) -> Tensor:
-    """(m, r): uncorrelated columns with a variance of 1 in the `train` rows. A one-hot's spare column is dropped."""
+    """Returns uncorrelated columns (m, r) with a variance of 1 in the `train` rows.
+
+    A one-hot's spare column is dropped.
+    """
     centred = values - values[train].mean(dim=0)
     variances, axes = torch.linalg.eigh(centred[train].T @ centred[train] / len(train))
     kept = variances >= 1e-8 * variances.max()

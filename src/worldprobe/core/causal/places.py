@@ -16,7 +16,10 @@ _MOST_KEPT_NUMBERS = 2**25
 
 
 class Places:
-    """Of a target's own `part`. Once the `holders` are made, `miss` says why one could not be, if any could not."""
+    """Where a target's own `part` may be edited.
+
+    Once the `holders` are made, `miss` says why one of them could not be.
+    """
 
     def __init__(self, context: Context, part: OwnPart) -> None:
         self._context = context
@@ -26,7 +29,7 @@ class Places:
 
     @classmethod
     def of(cls, context: Context, name: str) -> "Places":
-        """For a target of the study, without its corrupt rows."""
+        """Returns the places of a study's target, without its corrupt rows. They are kept if they are small enough."""
         kept: dict[str, Places] = context.once(dict, (Places, context.model))
         places = kept.get(name) or cls(context, OwnPart.of(context, name, corrupt_rows(context, name)))
         part = places.part

@@ -15,13 +15,16 @@ from worldprobe.core.causal.own_part import in_groups, means_by
 
 @dataclass(frozen=True, eq=False)
 class RowDirections:
-    """Each row has the `bases` (groups, r, d) of its `group` (m,)."""
+    """The directions in which rows are pushed. Each row has the `bases` (groups, r, d) of its `group` (m,)."""
 
     bases: Tensor
     group: Tensor
 
     def coordinates(self, states: Tensor, rows: Tensor) -> Tensor:
-        """(b, r), of `states` (b, d) that belong to the `rows` (b,). A row that has several states gets their mean."""
+        """The coordinates (b, r) of `states` (b, d) that belong to the `rows` (b,).
+
+        A row that has several states gets their mean.
+        """
         return means_by(self._times(states.detach().to(self.bases), rows, self.bases.mT), rows)
 
     def moved(self, states: Tensor, rows: Tensor, amounts: Tensor) -> Tensor:

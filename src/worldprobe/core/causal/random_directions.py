@@ -11,7 +11,7 @@ _NEGLIGIBLE = 1e-3
 
 
 def unread_directions(states: Tensor, readings: Tensor, cell: Tensor, rank: int, generator: torch.Generator) -> Tensor:
-    """(count, rank, d): random mixtures of what the `states` (m, d) hold beside their `readings` (m, k) of the targets.
+    """Draws directions (count, rank, d) from what the `states` (m, d) hold beside the targets' `readings` (m, k).
 
     They vary among rows of one `cell` (m,), in which the target is about the same. Each set has the size of `rank`
     orthonormal directions. It has fewer of them, or none, where the states vary in fewer.

@@ -57,7 +57,7 @@ class EditSearch(Generic[Edit]):
         return in_order_met[: len(self._effects[trial])], self._effects[trial]
 
     def mean_effect(self, trial: EditTrial[Edit]) -> float:
-        """In the cases where it is finite."""
+        """The mean effect of an entered `trial`, over the cases in which it is finite."""
         effects = self._effects[trial].float()
         return float(effects.where(effects.isfinite(), torch.nan).nanmean().nan_to_num(0))
 
@@ -79,7 +79,10 @@ class EditSearch(Generic[Edit]):
         return controls.index(self._best_first(controls)[0])
 
     def _best_first(self, trials: Iterable[EditTrial[Edit]]) -> list[EditTrial[Edit]]:
-        """By their total effect. A finalist has met more cases, so it stays ahead of those that it left behind."""
+        """Sorts `trials` by total effect.
+
+        A finalist has met more cases, so it stays ahead of those that it left behind.
+        """
 
         def standing(trial: EditTrial[Edit]) -> tuple[float, Any]:
             return float(self._effects[trial].double().nan_to_num(0, 0, 0).sum()), self._preference(trial.edit)
@@ -87,7 +90,7 @@ class EditSearch(Generic[Edit]):
         return sorted(trials, key=standing, reverse=True)
 
     def _finish(self, groups: Iterable[Sequence[EditTrial[Edit]]]) -> None:
-        """Each group has its best first. One that has had no effect at all is dropped."""
+        """Measures the first trials of each group on the remaining cases, unless even its best has had no effect."""
         leaders = [trial for group in groups if self._effects[group[0]].any() for trial in group[:_FINALISTS]]
         if finalists := [trial for trial in dict.fromkeys(leaders) if len(self._effects[trial]) < len(self._opening)]:
             for trial, effects in self._measure(finalists, ~self._opening).items():

@@ -19,7 +19,10 @@ Block = tuple[Tensor, Tensor]
 
 
 class SiteReader:
-    """The `sites` will be asked for in this order, each in the same rows. A pass keeps as many later ones as fit."""
+    """Reads `sites` that will be asked for in this order, each in the same rows.
+
+    A pass keeps as many later ones as fit.
+    """
 
     def __init__(self, model: Condition, part: OwnPart, sites: Sequence[SiteName]) -> None:
         self._model = model
@@ -32,7 +35,7 @@ class SiteReader:
         self._ahead: dict[tuple[bytes, SiteName], list[Block]] = {}
 
     def blocks(self, rows: Tensor, site: SiteName) -> Iterator[Block]:
-        """Some of the `rows` (m,) at a time. It may raise `EditMissed`."""
+        """Yields the states of some of the `rows` (m,) at a time. It may raise `EditMissed`."""
         if self._stored is not None and site in self._stored.sites:
             blocks = iter([(rows, self._stored.take(rows)[site])])
         else:

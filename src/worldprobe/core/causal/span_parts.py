@@ -18,7 +18,8 @@ from worldprobe.core.subject import Subject
 from worldprobe.store.activations import SiteName
 
 # A place that fewer training examples have would get a regression of noise, and so joins the nearest that has more.
-_FEWEST_IN_A_GROUP, _MOST_OFFSETS = 20, 64
+_FEWEST_IN_A_GROUP = 20
+_MOST_OFFSETS = 64
 
 
 class TokenPart(OwnPart):
@@ -44,7 +45,7 @@ def token_rows(examples: Dataset, real: Tensor, chosen: Tensor, target: str) -> 
 
 
 def places_in_spans(subject: Subject, whole: OwnPart) -> list[tuple[OwnPart, SiteName]]:
-    """Each site with each part that may be edited there. A site that has no words keeps the `whole` part."""
+    """Pairs each site with each part that may be edited there. A site that has no words keeps the `whole` part."""
     with_words = subject.sites_of(whole.data.at_position(whole.data.positions[-1]))
     parts = _parts_at_positions(subject, whole)
     others = [(whole, site) for site in subject.sites_of(whole.data) if site not in with_words]
@@ -52,7 +53,7 @@ def places_in_spans(subject: Subject, whole: OwnPart) -> list[tuple[OwnPart, Sit
 
 
 def _parts_at_positions(subject: Subject, whole: OwnPart) -> list[OwnPart]:
-    """One for each of the dataset's positions, and one for all tokens."""
+    """Returns an own part for each of the dataset's positions, and one for all tokens together."""
     data = whole.data
     real = subject.steps_at(data, None)
     parts = list[OwnPart]()
@@ -71,7 +72,7 @@ def _parts_at_positions(subject: Subject, whole: OwnPart) -> list[OwnPart]:
 
 
 def offsets_from_end(span: Tensor) -> Tensor:
-    """(n, steps): how far each step lies before the last one of the `span` (n, steps). Later ones are negative."""
+    """How far each step lies before the last one of the `span` (n, steps), in that shape. Later steps are negative."""
     return last_steps(span)[:, None] - torch.arange(span.shape[1])
 
 
@@ -86,7 +87,7 @@ def _pooled(offsets: Tensor, among: Tensor, train: Tensor) -> Tensor:
 
 
 def aligned_groups(real: Tensor, spans: Sequence[Tensor], train: Tensor) -> Tensor:
-    """(n, steps): a label that matching tokens share, or -1 at padding. `real` and each of the `spans` is such a mask.
+    """Labels (n, steps) that matching tokens share, with -1 at padding. `real` and the `spans` are masks (n, steps).
 
     A token in a span counts from the span's end. A text's last token is a group of its own. Any other counts from the
     end of the nearest span before it, or from the start of the text.

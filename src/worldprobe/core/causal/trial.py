@@ -24,7 +24,8 @@ from worldprobe.machine.progress import progress
 
 _CURVE_CONTROLS = range(2)
 # As shares of the best holder's clarity. An edit at a faint holder mostly changes what only goes with the target.
-_CLEAR, _LEAST_CLARITY = 0.5, 0.05
+_CLEAR = 0.5
+_LEAST_CLARITY = 0.05
 # An edit that attains this share of another's effect is as good, and the simpler of the two is taken.
 _AS_GOOD = 0.8
 _ENOUGH_ALONE = 0.5
@@ -32,7 +33,7 @@ _ENOUGH_ALONE = 0.5
 
 @dataclass(frozen=True)
 class TestedEdit:
-    """Of an `edit` on the test examples. The shares are of what is at stake.
+    """What an `edit` did on the test examples. Its shares are shares of what is at stake.
 
     `losses` (3, truths, n) are those with no edit, with this one, and with its control. The `jackknife` leaves out the
     cases where one is not finite. `unheld_share` is that of the same edit with no other target held fixed.
@@ -53,7 +54,7 @@ class TestedEdit:
 
     @property
     def contrasts(self) -> list[Contrast]:
-        """An own part that misleads the network is read too. Then the target as a whole must be of use."""
+        """The contrasts that decide use. If the own part misleads the network, the target as a whole must be of use."""
         if not self.is_reversed:
             return [Contrast(self.control_words, self.share, self.random_share, self.smallest)]
         assert self.unheld_share is not None
@@ -87,14 +88,14 @@ class TestedEdit:
 
     @property
     def scope(self) -> str:
-        """The same, with this edit's share when nothing is held."""
+        """The sentence of `what_is_held`, with this edit's share when nothing is held."""
         if self.unheld_share is None:
             return self.what_is_held
         return f"{self.what_is_held}, and with nothing held the share is {self.unheld_share.value:z.0%}"
 
 
 class CausalTest:
-    """Of the target whose own `part` this is, where the `kind` of edit says what is done to it.
+    """The test of the target whose own `part` is given. The `kind` of edit says what is done to that part.
 
     An effect counts from the `smallest` share of the stake. In a text with spans, the edit is first sought at the
     position where the target is `held_at`. Another test of the same part may have found its `places` already.
@@ -127,7 +128,7 @@ class CausalTest:
         return self._places.holders
 
     def _shares(self, edit: TargetEdit, split: str, losses: Tensor) -> Tensor:
-        """(len(losses) - 1, n): the effects in each case, as shares of the mean stake."""
+        """The effect (len(losses) - 1, n) of each edited pass in each case, as a share of the mean stake."""
         stakes = self._kind.stakes(self._part, split)
         effects = torch.stack([self._kind.effects(one, losses[0]) for one in losses[1:]])
         return effects / stakes[stakes.isfinite()].mean().abs().clamp_min(1e-30)
@@ -135,7 +136,10 @@ class CausalTest:
     def _validation_shares(
         self, trials: Sequence[EditTrial[TargetEdit]], cases: Tensor
     ) -> dict[EditTrial[TargetEdit], Tensor]:
-        """The `trials` are of one edit, whose own pass gives its controls their pushes."""
+        """Measures `trials` for the search.
+
+        They are all of one edit, whose own pass gives its controls their pushes.
+        """
         edit = trials[0].edit
         controls = [trial.control for trial in trials if trial.control is not None]
         shares = self._shares(edit, "validation", self._editor.losses(edit, "validation", controls))
@@ -151,7 +155,7 @@ class CausalTest:
         return may_be and self._validated(edit)[0] < -self._smallest
 
     def merit(self, edit: TargetEdit) -> float:
-        """Its lead over typical controls, on validation examples. More than the whole stake is no better."""
+        """The `edit`'s lead over typical controls, on validation examples. More than the whole stake is no better."""
         own, *at_random = self._validated(edit)
         return min(1, -own if self._is_reversed(edit) else own) - max(0, sum(at_random) / len(at_random))
 
@@ -159,7 +163,10 @@ class CausalTest:
         return self.merit(edit) >= min(self.merit(other), _AS_GOOD * self.merit(other))
 
     def _chosen(self, holders: Sequence[Holder]) -> TargetEdit:
-        """In a text with spans, an edit elsewhere must do clearly more than one where the target is held."""
+        """Chooses the edit.
+
+        In a text with spans, one elsewhere must do clearly more than one where the target is held.
+        """
         first, *others = by_preference(holders, self._held_at)
         best = self._best_of(first)
         for elsewhere in others:
@@ -168,7 +175,10 @@ class CausalTest:
         return best
 
     def _best_of(self, holders: Sequence[Holder]) -> TargetEdit:
-        """One site, or several where one is not enough. Of those that do as well, it is the clearest holder."""
+        """The best edit at one site, or at several if one is not enough.
+
+        Of sites that do as well, the clearest is taken.
+        """
         alone = [TargetEdit((holder,)) for holder in holders]
         best = max(alone, key=self.merit)
         as_good = [one.holders[0] for one in alone if self._as_good(one, best)]
@@ -192,7 +202,7 @@ class CausalTest:
         return timed if self.merit(timed) > self._smallest and self._as_good(timed, best) else best
 
     def _without_idle_sites(self, together: TargetEdit) -> TargetEdit:
-        """A site is named as a place of use only if the edit does less without it."""
+        """Drops each site without which the edit does as well, so that it is not named as a place of use."""
         kept = together
         for holder in sorted(together.holders, key=lambda one: one.clarity):
             fewer = TargetEdit(tuple(one for one in kept.holders if one is not holder))
@@ -200,7 +210,7 @@ class CausalTest:
         return kept
 
     def _at_each_step(self, throughout: TargetEdit) -> list[TargetEdit]:
-        """At those of the probed steps that every example has, and that hold the target clearly."""
+        """The same edit at each single probed step that every example has, and that holds the target clearly."""
         part = throughout.part
         holder = max(throughout.holders, key=lambda one: one.clarity)
         in_every_example = part.step.bincount() == len(part.example.unique())
@@ -234,7 +244,7 @@ class CausalTest:
                 advance(1)
 
     def _tested(self, edit: TargetEdit, log: MeasurementLog) -> TestedEdit:
-        """Beside the one of its controls that does the most on validation examples."""
+        """Scores the `edit` on the test examples, beside its control that does the most on validation examples."""
         name = self._part.name
         metric = self._kind.metric
         obstacle = None
@@ -265,7 +275,7 @@ class CausalTest:
         return replace(outcome, obstacle=_not_finite(losses) or self._part.obstacle or obstacle)
 
     def _why_it_may_have_missed(self, holders: Sequence[Holder], log: MeasurementLog) -> str | None:
-        """An edit with no effect counts only if it could have had one, and none has at the fainter `holders`."""
+        """An obstacle for an edit with no effect, if it could have had none or one at the fainter `holders` has one."""
         try:
             for holder in holders:
                 self._editor.require_carried_on(holder)
@@ -292,7 +302,7 @@ class CausalTest:
 
 
 def _not_finite(losses: Tensor) -> str | None:
-    """For the `losses` (3, truths, n) of an outcome."""
+    """An obstacle, if any of the `losses` (3, truths, n) of a tested edit is inf or NaN."""
     counts = (~losses.isfinite()).any(dim=1).sum(dim=1).tolist()
     for count, when in zip(counts, ("with no edit", "after the edit", "after a random edit"), strict=True):
         if count:

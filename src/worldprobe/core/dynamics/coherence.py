@@ -23,7 +23,8 @@ from worldprobe.errors import listed
 LEAST_COHERENCE = 0.8
 _MOST_CASES = 400
 # As shares of the squared distance between unrelated outputs: a history that hardly matters, and mere rounding.
-_HARDLY, _ROUNDING = 0.1, 1e-6
+_HARDLY = 0.1
+_ROUNDING = 1e-6
 _NEARER_IS_BETTER = 0.5
 
 FurtherScores = Callable[[SplicedRows, SplicedRows, str, MeasurementLog], tuple[dict[str, Estimate], list[str]]]
@@ -31,7 +32,7 @@ FurtherScores = Callable[[SplicedRows, SplicedRows, str, MeasurementLog], tuple[
 
 
 def _distances(histories: Histories, later: Tensor, earlier: list[Tensor]) -> Tensor:
-    """(len(earlier), m, horizon): how far the outputs after the `later` rows (m,) move with each other history (m,).
+    """How far the outputs after the `later` rows (m,) move with each `earlier` history: (len(earlier), m, horizon).
 
     They are shares of the squared distance between unrelated outputs, so each output counts alike.
     """
@@ -49,7 +50,7 @@ def _distances(histories: Histories, later: Tensor, earlier: list[Tensor]) -> Te
 
 
 def _coherence(jackknife: Jackknife, alike: Tensor, unlike: Tensor) -> Estimate:
-    """From the distances (m,). It is 0 where the outputs do not depend on the history at all."""
+    """Estimates coherence from the distances (m,). It is 0 where the outputs do not depend on the history at all."""
     near, far = (jackknife.mean(distances).replicates for distances in (alike, unlike))
     return jackknife.estimate(((far - near) / far.clamp_min(_ROUNDING)).clamp_min(0))
 

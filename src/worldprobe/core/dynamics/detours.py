@@ -14,7 +14,9 @@ from worldprobe.core.dynamics.values import first_of_each, hashes
 LONGEST_ROUTE = 10
 # A map has many edges to try, and elsewhere only a mean is wanted.
 _ROUTES_ON_A_MAP, _ROUTES = 1_000, 300
-_MOST_DISTINCT_INPUTS, _NEAREST_INPUTS, _MOST_DRAWN_FROM = 128, 8, 1_000
+_MOST_DISTINCT_INPUTS = 128
+_NEAREST_INPUTS = 8
+_MOST_DRAWN_FROM = 1_000
 
 Truth = dict[str, Tensor]
 
@@ -52,17 +54,17 @@ class Driver:
         return self._histories.inputs.at(self._histories.example[rows], self._histories.step[rows])
 
     def _keys(self, truth: Truth, inputs: Tensors) -> Tensor:
-        """(m,): a label that equal moves share."""
+        """Returns a label (m,) that equal moves share."""
         states = self._rule.keys(truth)
         return hashes([states, *inputs.values()], len(states))
 
     def _distinct_inputs(self, rows: Tensor) -> Tensor | None:
-        """One of the `rows` for each distinct input that leads into them, unless inputs seldom repeat."""
+        """Returns one of the `rows` for each distinct input that leads into them, or None if inputs seldom repeat."""
         distinct = rows[first_of_each(hashes(self._inputs_into(rows).values(), len(rows)))]
         return distinct if len(distinct) <= min(_MOST_DISTINCT_INPUTS, max(1, len(rows) // 2)) else None
 
     def _candidates(self, recorded: Tensor, truth: Truth) -> Tensor:
-        """(m, c): rows whose inputs might follow the `truth` of m routes, from among `recorded` moves (r, 2).
+        """Rows (m, c) whose inputs might follow the `truth` of m routes, from among the `recorded` moves (r, 2).
 
         An input that seldom repeats may show the world as well as move it, so it must have followed a like truth.
         """
@@ -74,7 +76,7 @@ class Driver:
         return after[distances.topk(min(_NEAREST_INPUTS, len(after)), largest=False).indices]
 
     def _rarity_on_a_map(self, truth: Truth, inputs: Tensors) -> Tensor:
-        """(m,): 1 / (1 + how often the data makes each move)."""
+        """The weight (m,) of each move, which is 1 / (1 + how often the data makes it)."""
         assert self._recorded_moves is not None
         known, counts = self._recorded_moves
         keys = self._keys(truth, inputs)
@@ -84,7 +86,7 @@ class Driver:
         return ((seen > 0) | self._rule.says_what_is_impossible) / (1 + seen)
 
     def _remoteness(self, recorded: Tensor, before: Truth, after: Truth, is_allowed: Tensor) -> Tensor:
-        """(m,): how far each allowed move lies from the nearest few `recorded` ones (r, 2), in its start and change."""
+        """How far (m,) each allowed move lies from the nearest few `recorded` ones (r, 2), in start and change."""
         start, end = (self._rule.scaled(self._rule.truth_at(rows)) for rows in recorded.T)
         own_start, own_end = (
             self._rule.scaled({name: values[is_allowed] for name, values in truth.items()}) for truth in (before, after)
@@ -97,7 +99,10 @@ class Driver:
         return torch.zeros(len(is_allowed)).masked_scatter(is_allowed, nearest + 1e-6)
 
     def _move(self, step: int, truth: Truth, examples: Tensor) -> tuple[Tensors, Truth, Tensor]:
-        """For m routes: the inputs at this `step`, the truth after them, and whether (m,) any move was open."""
+        """Moves m routes on.
+
+        Returns the inputs at this `step`, the truth after them, and whether (m,) any move was open.
+        """
         recorded = self._histories.moves[self._histories.step[self._histories.moves[:, 1]] == step]
         recorded = recorded[torch.randperm(len(recorded), generator=self._generator)[:_MOST_DRAWN_FROM]]
         candidates = self._candidates(recorded, truth)

@@ -20,7 +20,8 @@ from worldprobe.core.targets import Target
 from worldprobe.store.activations import SiteName
 
 NO_ROW = -1
-_SHORTEST_HORIZON, _CUTS = 2, 3
+_SHORTEST_HORIZON = 2
+_CUTS = 3
 
 
 class Unsuited(Exception):
@@ -43,7 +44,7 @@ class SplicedRows(NamedTuple):
 
 
 class Histories(ABC):
-    """Each row of the `model`'s `data` is one `step` (rows,) of one `example` (rows,).
+    """The recorded steps of a `model`. Each row of its `data` is one `step` (rows,) of one `example` (rows,).
 
     `truth` has every target at every row, and together they are taken to be the world's state. Wherever an axis has
     1 + horizon places, the first is the step of the splice, and the others are the steps after it.
@@ -70,24 +71,24 @@ class Histories(ABC):
 
     @cached_property
     def states(self) -> Tensor:
-        """(rows,): a label that rows share if they are equal in every target."""
+        """A label (rows,) that rows share if they are equal in every target."""
         return hashes([one.labels for one in self.values.values()], len(self.data)).unique(return_inverse=True)[1]
 
     def following(self, rows: Tensor, count: int) -> Tensor:
-        """(m, 1 + count): the `rows` (m,) and the steps after each, with `NO_ROW` from the first gap on."""
+        """The `rows` (m,) and those of the next steps, as (m, 1 + count), with `NO_ROW` from the first gap on."""
         steps = (self.step[rows, None] + torch.arange(1 + count)).clamp_max(self._row_at.shape[1] - 1)
         found = self._row_at[self.example[rows, None], steps]
         return found.where((found == NO_ROW).cumsum(dim=1) == 0, NO_ROW)
 
     @cached_property
     def moves(self) -> Tensor:
-        """(m, 2): each row that has a next step, and the row of that step."""
+        """Each row that has a next step, beside the row of that step: (m, 2)."""
         pairs = self.following(torch.arange(len(self.data)), 1)
         return pairs[pairs[:, 1] != NO_ROW]
 
     @cached_property
     def _steps_left(self) -> Tensor:
-        """(rows,): how many steps follow each row without a gap, up to twice the longest horizon."""
+        """How many steps (rows,) follow each row without a gap, up to twice the longest horizon."""
         return (self.following(torch.arange(len(self.data)), 2 * self.longest_horizon) != NO_ROW).sum(dim=1) - 1
 
     @cached_property
@@ -112,15 +113,15 @@ class Histories(ABC):
         return steps[torch.linspace(len(steps) // 2, len(steps) - 1, _CUTS).long().unique()].tolist()
 
     def rows_at(self, step: int, split: str) -> Tensor:
-        """Those of the `split` at this `step` that go on for the whole horizon."""
+        """The numbers of the `split`'s rows at this `step` that go on for the whole horizon."""
         return (getattr(self.data, split) & (self.step == step) & (self._steps_left >= self.horizon)).nonzero()[:, 0]
 
     def jackknife(self, *members: Tensor) -> Jackknife:
-        """Over m cases, each made of one test row from each of the `members` (m,), and left out with any of them."""
+        """The jackknife over m cases. Each has a test row from each of the `members` (m,), and is left out with any."""
         return Jackknife(torch.stack([jackknife_at(self.data, rows).kept for rows in members]).prod(dim=0))
 
     def site_of(self, target: str) -> SiteName:
-        """Where the `target` is read after a splice."""
+        """The site at which the `target` is read after a splice."""
         return self.model.scan(target).site
 
     def sites_to_edit(self, target: str) -> list[SiteName]:
@@ -130,7 +131,7 @@ class Histories(ABC):
         return carried if set(carried) & set(readable) else [*carried, *readable]
 
     def readings(self, splices: SplicedRows, target: str) -> Tensor:
-        """(m, 1 + horizon, k): what the frozen probe reads of the `target`, as it is encoded."""
+        """Returns what the frozen probe reads of the encoded `target` after each splice: (m, 1 + horizon, k)."""
         site = self.site_of(target)
         probe = self.model.scan(target).probe(site)
         parts = [self.read(splices.take(batch), site) for batch in self.batches(len(splices.later))]
@@ -149,7 +150,7 @@ class Histories(ABC):
 
     @abstractmethod
     def pasts(self, rows: Tensor) -> Tensor:
-        """(m,): a label that `rows` (m,) of one step share if the network has been given the same up to there."""
+        """Returns a label (m,) that `rows` (m,) of one step share if their inputs are the same up to there."""
 
     @abstractmethod
     def batches(self, count: int) -> Sequence[Tensor]:
@@ -165,30 +166,32 @@ class Histories(ABC):
 
     @abstractmethod
     def read(self, splices: SplicedRows, site: SiteName) -> Tensor:
-        """(m, 1 + horizon, d) on the CPU, for one batch."""
+        """Returns the states (m, 1 + horizon, d) at this `site` for one batch of `splices`, on the CPU."""
 
     @abstractmethod
     def outputs(self, splices: SplicedRows) -> list[Tensor]:
-        """For one batch: each output (m, 1 + horizon, k), in the form in which two of them are compared."""
+        """Returns each output (m, 1 + horizon, k) for one batch, in the form in which two of them are compared."""
 
     @abstractmethod
     def output_words(self) -> str:
-        """What `outputs` gives. It raises `Unsuited` if there are none at each step."""
+        """Returns words for what `outputs` gives. It raises `Unsuited` if there is no output at each step."""
 
     @abstractmethod
     def preferences(self, outputs: Any, later: Tensor, unrelated: Tensor, target: str) -> Tensor:
-        """(1 + horizon, m): by how much the `outputs` of `run` fit the `target` better after the `later` rows (m,) than
-        after the `unrelated` ones (m, several)."""
+        """Returns how much better (1 + horizon, m) the `outputs` of `run` fit the `target` after the `later` rows (m,).
+
+        The comparison is with the `target` after the `unrelated` rows (m, several).
+        """
 
 
 class DrivableHistories(Histories):
-    """They can also go on under inputs that no example had. `inputs` are the recorded ones."""
+    """Histories that can also go on under inputs that no example had. `inputs` are the recorded ones."""
 
     inputs: StepInputs
 
     @abstractmethod
     def read_routes(self, starts: Tensor, inputs: Tensors, is_real: Tensor, site: SiteName) -> Tensor:
-        """(r, d): the states at the steps that `is_real` (m, 1 + h) marks, on one batch of routes.
+        """Returns the states (r, d) at the steps that `is_real` (m, 1 + h) marks, on one batch of routes.
 
         They set out from the rows `starts` (m,), and their `inputs` are those of m whole examples.
         """

@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,7 +11,8 @@ from worldprobe.analysis.jackknife import wilson
 from worldprobe.core.dynamics.readings import RouteReadings
 from worldprobe.core.dynamics.values import TargetValues, hashes
 
-MOST_PLACES, MOST_INPUTS = 200, 128
+MOST_PLACES = 200
+MOST_INPUTS = 128
 
 
 class Edge(NamedTuple):
@@ -42,8 +43,8 @@ def place_names(values: TargetValues) -> list[str]:
     return [_words(one) for one in target.values[rows]]
 
 
-def place_points(values: TargetValues) -> Any:
-    """(places, 2) where the target is a point in a plane or an angle, and otherwise None."""
+def place_points(values: TargetValues) -> Tensor | None:
+    """The point (places, 2) of each place if the target is a point in a plane or an angle, and otherwise None."""
     points = values.target.encoded[values.first_rows]
     return points if not values.target.classes and points.shape[1] == 2 else None
 

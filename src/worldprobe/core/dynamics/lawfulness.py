@@ -3,6 +3,7 @@
 The frozen probe has errors of its own. The recorded routes show how large those are, and so are the positive control.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -53,7 +54,7 @@ def _shares(
     """The share of the rule that each follows. Their curves go into the `log`, beside a reading that never moves."""
     routes = {variant: tested, "recorded": recorded}
     shares = {name: one.share_followed(from_the_start=variant == "imagined") for name, one in routes.items()}
-    if not all(share.replicates[0].isfinite() for share in shares.values()):
+    if not all(math.isfinite(share.value) for share in shares.values()):
         raise Unsuited(f"routes on which {target} changes, from steps at which it is read rightly")
     log = log.under(condition="model", site=site)
     curves = {name: one.scores_by_step() for name, one in routes.items()}
@@ -119,7 +120,7 @@ def on_detours(histories: DrivableHistories, detours: Detours, target: str, log:
 
 
 def _edges(histories: DrivableHistories, detours: Detours, target: str, driven: RouteReadings) -> list[Edge]:
-    """From the detours, and from each recorded test move once."""
+    """The edges of the network's map, from the detours and from each recorded test move once."""
     moves = histories.moves[histories.data.test[histories.moves[:, 0]]]
     recorded = _recorded(histories, target, moves[:, 0], 1, by_codes=True)
     steps = histories.step[detours.starts, None] + torch.arange(1, 1 + LONGEST_ROUTE)
@@ -130,7 +131,10 @@ def _edges(histories: DrivableHistories, detours: Detours, target: str, driven: 
 
 
 def in_imagination(histories: Histories, starts: Tensor, target: str, log: MeasurementLog) -> Evidence:
-    """For a latent world model, whose `histories` go on in open loop. The recorded truth stands in for the rule."""
+    """The evidence for a latent world model, whose `histories` go on in open loop.
+
+    The recorded truth stands in for the rule.
+    """
     site = histories.site_of(target)
     is_class = bool(histories.values[target].target.classes)
     recorded = _recorded(histories, target, starts, histories.horizon, is_class)

@@ -30,7 +30,7 @@ def _unchanged(values: Tensor) -> Tensor:
 
 
 class OutputForms:
-    """Of the outputs with steps that the `loss` reads, or with no loss of those that are no hidden states.
+    """The form of each output with steps that the `loss` reads, or with no loss of each that is no hidden state.
 
     `next_token` is the place of the one that predicts the network's next input, if that is a token.
     """
@@ -59,12 +59,12 @@ class OutputForms:
         return "outputs" if _unchanged in self._forms.values() else "output probabilities"
 
     def _view(self, outputs: Any, place: Place, count: int) -> Tensor:
-        """(count, steps, ..., k)."""
+        """Returns the output at this `place` for `count` examples, as (count, steps, ..., k)."""
         view = self._layouts[place].view(tensors_in(outputs)[place], count)
         return view if view.ndim > 2 else view[:, :, None]
 
     def at(self, outputs: Any, steps: Tensor) -> dict[Place, Tensor]:
-        """Each (m, h, k) on the CPU, from the `outputs` of m examples, at their own `steps` (m, h)."""
+        """Returns each of the `outputs` of m examples at their own `steps` (m, h), as (m, h, k) on the CPU."""
         case = torch.arange(len(steps))[:, None]
         return {
             place: form(self._view(outputs, place, len(steps))[case, steps].float().cpu()).flatten(2)
@@ -72,7 +72,7 @@ class OutputForms:
         }
 
     def _real_values(self, place: Place, among: Tensor) -> Tensor:
-        """(m, ..., k): the trial's output at the steps that the mask `among` marks."""
+        """Returns the trial's output (m, ..., k) at the steps that the mask `among` marks."""
         return self._view(self._trial, place, len(self._rows))[among.nonzero(as_tuple=True)].float().cpu()
 
     def _predicts_tokens(self, place: Place, inputs: StepInputs) -> bool:
@@ -107,13 +107,13 @@ class OutputForms:
             return _unchanged
 
     def _loss_after(self, place: Place, change: Form) -> Tensor:
-        """(b,): on the trial, with a `change` to one output."""
+        """Returns the loss (b,) of the trial's examples, after a `change` to the output at one `place`."""
         assert self._loss is not None
         changed = map_tensors(lambda at, tensor: change(tensor) if at == place else tensor, self._trial)
         return self._loss.true_loss(changed, self._rows)
 
     def _ignores_a_shift(self, place: Place) -> bool:
-        """As a loss does that takes the softmax along the last axis, whatever is added to all of that axis."""
+        """Whether the loss ignores a number that is added to all of the last axis, as one that takes a softmax does."""
         layout = self._layouts[place]
         count = len(self._rows)
 
@@ -125,7 +125,7 @@ class OutputForms:
         return nearly_equal(self._loss_after(place, _unchanged), self._loss_after(place, shifted))
 
     def _bends_as_a_logistic_loss(self, place: Place) -> bool:
-        """Under binary cross-entropy, loss(x) + loss(-x) - 2 loss(0) goes as log cosh(x / 2), whatever the truth."""
+        """Whether loss(x) + loss(-x) - 2 loss(0) goes as log cosh(x / 2), as it does under binary cross-entropy."""
 
         def loss_at(value: float) -> Tensor:
             return self._loss_after(place, lambda tensor: torch.full_like(tensor, value)).mean()

@@ -14,9 +14,11 @@ from worldprobe.core.dynamics.whole_state import checked_whole_state
 from worldprobe.errors import listed
 
 FEWEST_PAIRS = 30
-_MOST_ROWS_A_STEP, _LEAST_COVERAGE = 500, 0.2
+_MOST_ROWS_A_STEP = 500
+_LEAST_COVERAGE = 0.2
 # As shares of the squared distance between two rows at random: within a close pair, and in a target that is to differ.
-_CLOSE, _APART = 0.05, 0.1
+_CLOSE = 0.05
+_APART = 0.1
 # The R² from which a probe counts as reading the target at the later steps.
 _READ = 0.8
 
@@ -34,7 +36,7 @@ class Partners(NamedTuple):
 
     @property
     def splices(self) -> SplicedRows:
-        """Each row that has a partner goes on from that partner's history."""
+        """The splices in which each row that has a partner goes on from that partner's history."""
         return SplicedRows(self.partners, self.rows).take(self.found)
 
     @property
@@ -65,7 +67,7 @@ class Pairing:
         return tuple(name for name in self.histories.values if name != target)
 
     def unlike(self, target: str, split: str) -> Partners | None:
-        """With partners that share the other targets, and are otherwise at random. None if too few of them differ."""
+        """Returns rows whose partners share only the other targets, or None if too few differ in the `target`."""
         found = self._sharing(self.rivals(target), split)
         values = self.histories.values[target]
         if not found.are_enough:
@@ -110,7 +112,7 @@ class Pairing:
             raise Unsuited(f"a target that differs between examples at one step, and {target} is the same in all")
 
     def require_no_bystander(self, splices: SplicedRows, target: str) -> None:
-        """For outputs that hardly depend on the `target`. They cannot show how it moves, if the network keeps it."""
+        """Raises `Unsuited` if the network keeps a `target` that its outputs hardly depend on, and so cannot show."""
         if (share := self.histories.share_read_later(splices.unspliced, target)) >= _READ:
             raise Unsuited(
                 f"outputs that depend on {target}. Histories that differ in it go on nearly alike, though a probe "
@@ -118,7 +120,7 @@ class Pairing:
             )
 
     def require_not_given_away(self, splices: SplicedRows, target: str) -> None:
-        """For a network whose later outputs hardly depend on its history. It has no need of one if this raises."""
+        """Raises `Unsuited` if later inputs give the `target` away, so that the network has no need of its history."""
         if (share := self.histories.share_read_later(splices, target)) >= _READ:
             raise Unsuited(
                 f"later inputs that do not give {target} away. Even after another example's history, a probe reads "

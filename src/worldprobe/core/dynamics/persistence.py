@@ -37,9 +37,12 @@ from worldprobe.store.activations import SiteName
 
 LEAST_CARRIED = 0.5
 _MOST_PAIRS = {"validation": 100, "test": 400}
-_UNRELATED, _MOST_PUSHED_SITES, _MOST_NAMED_SITES = 3, 4, 3
+_UNRELATED = 3
+_MOST_PUSHED_SITES = 4
+_MOST_NAMED_SITES = 3
 # As shares of the donor's own fit: a history that hardly matters, and the least that is then at stake.
-_HARDLY, _LEAST_STAKE = 0.1, 0.25
+_HARDLY = 0.1
+_LEAST_STAKE = 0.25
 # The target's own directions are the finer edit. They are judged if they carry this much on validation examples.
 _ENOUGH = 0.8
 
@@ -125,11 +128,11 @@ class _Carrying:
 
     @property
     def steps_at_stake(self) -> slice:
-        """Those whose unspliced fit the share is measured by. After forgetting, the later ones may fit nothing."""
+        """The steps by whose unspliced fit the share is measured. After forgetting, the later ones may fit nothing."""
         return self._best_steps if self.has_forgotten else self.histories.late
 
     def fits(self, split: str, edits: Callable[[Tensor], Sequence[Intervention]], is_spliced: bool = True) -> Tensor:
-        """(1 + horizon, n), under the `edits` for each batch (b,) of cases."""
+        """Returns the fits (1 + horizon, n) under the interventions that `edits` gives for each batch (b,) of cases."""
         splices = self.cases[split].splices if is_spliced else self.cases[split].splices.unspliced
         batches = self.histories.batches(len(splices.later))
         return torch.cat(
@@ -137,7 +140,7 @@ class _Carrying:
         )
 
     def _baselines(self, split: str) -> Tensor:
-        """(2, 1 + horizon, n): after the splice with no edit, and of the donor's own outputs."""
+        """Returns the fits (2, 1 + horizon, n) after the splice with no edit, and of the donor's own outputs."""
         return torch.stack([self.fits(split, lambda _: (), is_spliced) for is_spliced in (True, False)])
 
     def examples(self, split: str) -> Tensor:
@@ -164,7 +167,7 @@ class _Carrying:
 
 
 class _GoingOn(Subject):
-    """To the causal test it is the model. But each row that it runs goes on with the inputs after its donor's row."""
+    """The model as the causal test sees it here: each row goes on with the inputs after its donor's row."""
 
     def __init__(self, kind: _Carrying) -> None:
         self._histories = kind.histories
@@ -196,7 +199,7 @@ class _OwnDirections(CausalTest):
         return self._search.strongest_control(self.edit)
 
     def fits(self, split: str, controls: Sequence[int] = ()) -> Tensor:
-        """(1 + len(controls), 1 + horizon, n): after the edit, and after those of its controls."""
+        """Returns the fits (1 + len(controls), 1 + horizon, n) after the edit, and after each of these `controls`."""
         return self._editor.losses(self.edit, split, controls)[1:]
 
 
@@ -239,18 +242,18 @@ class _WholeState:
         return EditSearch(effects, torch.ones(unedited.shape[1], dtype=torch.bool)).strongest_control(self.site)
 
     def fits(self, split: str, controls: Sequence[int] = ()) -> Tensor:
-        """As for `_OwnDirections`."""
+        """Returns the fits (1 + len(controls), 1 + horizon, n) after the swap, and after each of these `controls`."""
         return torch.stack([self._kind.fits(split, partial(self._edits, split, one)) for one in (None, *controls)])
 
 
 def _ratio(jackknife: Jackknife, above: Tensor, below: Tensor) -> Estimate:
-    """Of the means of two (n,)."""
+    """Estimates the mean of `above` (n,) over the mean of `below` (n,)."""
     means = [jackknife.mean(one.nan_to_num(0, 0, 0)).replicates for one in (above, below)]
     return jackknife.estimate((means[0] / means[1]).nan_to_num(0, 0, 0))
 
 
 def _why_it_shows_nothing(kind: _Carrying, edited: Tensor, has_failed: bool) -> str | None:
-    """From the test cases' fits (1 + horizon, n) after the edit."""
+    """An obstacle to the verdict, if there is one, from the test cases' fits (1 + horizon, n) after the edit."""
     unedited, own = kind.baselines["test"]
     if not all(fits.isfinite().all() for fits in (edited, unedited, own)):
         return "the loss is inf or NaN after some of the splices. Mend the loss"

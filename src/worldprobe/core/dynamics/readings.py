@@ -17,7 +17,7 @@ _COMPARED_AT_ONCE = 1_000
 
 @dataclass(frozen=True)
 class RouteReadings:
-    """Of one target along n routes: its `truth` and what was `read` (n, 1 + h, k), at the steps that are `real`.
+    """One target's `truth` along n routes and what was `read`, each (n, 1 + h, k), at the steps that are `real`.
 
     With `by_codes`, a reading counts as the nearest of the target's `values`. The `jackknife` is over the routes.
     """
@@ -36,7 +36,7 @@ class RouteReadings:
         return convert(self.truth), convert(self.read.nan_to_num(0, 0, 0))
 
     def _errors(self, before: slice) -> tuple[Tensor, Tensor]:
-        """Of the reading, and of one that never moves (n, h), since the steps `before` each."""
+        """The errors (n, h) of the reading and of one that never moves, in the change since the steps `before`."""
         truth, read = self.compared
         if self.by_codes:
             # A step is held to the rule only where it sets out from a right reading, so one slip counts once.
@@ -49,15 +49,18 @@ class RouteReadings:
         return own.sum(dim=2) * self.real[:, 1:], still.sum(dim=2) * self.real[:, 1:]
 
     def share_followed(self, from_the_start: bool) -> Estimate:
-        """Of each step's change, or of the change since the route's start. A reading that does worse has 0."""
+        """The share that the reading follows of each step's change, or of the change since the start.
+
+        It is at least 0.
+        """
         own, still = (errors.sum(dim=1) for errors in self._errors(slice(1) if from_the_start else slice(-1)))
-        means = [self.jackknife.mean(errors).replicates for errors in (own, still)]
-        means[1] = means[1].where(means[1] > 0, torch.nan)
+        own_mean, still_mean = (self.jackknife.mean(errors).replicates for errors in (own, still))
+        share = 1 - own_mean / still_mean.where(still_mean > 0, torch.nan)
         resolution = 1 / (1 + float(still.sum())) if self.by_codes else 0
-        return Estimate((1 - means[0] / means[1]).clamp_min(0), int(self.real[:, 1:].sum()), resolution=resolution)
+        return Estimate(share.clamp_min(0), int(self.real[:, 1:].sum()), resolution=resolution)
 
     def _moves(self) -> tuple[Tensor, Tensor]:
-        """Of the m steps that count and change the truth: where each ends (m, k), and its two errors (m, 2)."""
+        """Returns the end (m, k) and the two errors (m, 2) of each of the m steps that count and change the truth."""
         errors = torch.stack(self._errors(slice(-1)), dim=2).double()
         moves = errors[..., 1] > 0
         return self.values.scaled(self.truth[:, 1:][moves]), errors[moves]

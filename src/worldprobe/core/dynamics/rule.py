@@ -17,7 +17,8 @@ from worldprobe.errors import InputError
 Transition = Callable[[dict[str, Tensor], Any], Any]
 """From the truth at one step and the inputs at the next, to the truth after those inputs."""
 
-_CHECKED_MOVES, _MAY_MISS = 2_000, 0.03
+_CHECKED_MOVES = 2_000
+_MAY_MISS = 0.03
 # A continuous target may miss by this share of the mean square of its changes.
 _TOLERANCE = 0.05
 
@@ -34,7 +35,7 @@ class NextTruth(NamedTuple):
 
 
 class Rule:
-    """Making one checks the `transition` against recorded moves."""
+    """The user's `transition`, applied to many moves at once. Making a rule checks it against recorded moves."""
 
     def __init__(self, transition: Transition, histories: DrivableHistories) -> None:
         self._transition = transition
@@ -56,13 +57,13 @@ class Rule:
         return {name: values.target.values[rows] for name, values in self._histories.values.items()}
 
     def keys(self, truth: Mapping[str, Tensor]) -> Tensor:
-        """(m,): a label that equal states share, where every target is discrete."""
+        """Returns a label (m,) that equal states share. Every target must be discrete."""
         values = self._histories.values
         codes = [values[name].codes(values[name].encoded(one)) for name, one in truth.items()]
         return hashes(codes, len(codes[0]))
 
     def scaled(self, truth: Mapping[str, Tensor]) -> Tensor:
-        """(m, k): all targets side by side."""
+        """Returns all targets of the `truth` side by side (m, k), in units in which each column counts alike."""
         return torch.cat([one.scaled(one.encoded(truth[name])) for name, one in self._histories.values.items()], dim=1)
 
     def _call(self, truth: Mapping[str, Tensor], inputs: Tensors, examples: Tensor) -> Mapping[str, Any]:
@@ -89,7 +90,7 @@ class Rule:
 
     @cached_property
     def _recorded(self) -> dict[str, Tensor]:
-        """For classes, those that the data has. For numbers (2, ...), the least and the greatest."""
+        """For each target, the classes that the data has, or the least and the greatest (2, ...) of its numbers."""
         found = {}
         for name in self.targets:
             target = self._histories.values[name].target
@@ -110,7 +111,7 @@ class Rule:
         return values
 
     def apply(self, truth: Mapping[str, Tensor], inputs: Tensors, examples: Tensor) -> NextTruth:
-        """For m moves, under the `inputs` of one step. Inputs with no steps are those of the `examples` (m,)."""
+        """Makes m moves under the `inputs` of one step. Inputs that have no steps are those of the `examples` (m,)."""
         returned = self._call(truth, inputs, examples)
         count = len(examples)
         found = {name: self._as_tensor(name, returned[name], truth[name]) for name in self.targets}

@@ -23,7 +23,7 @@ _HASHED_NUMBERS = 2**22
 
 
 class SplicedHistories(DrivableHistories):
-    """Of the study's dataset of steps. Making one may raise `Unsuited`."""
+    """The histories in the study's dataset of steps. Making them may raise `Unsuited`."""
 
     def __init__(self, context: Context, loss: Loss | None) -> None:
         data = context.model.dataset("steps")
@@ -77,7 +77,7 @@ class SplicedHistories(DrivableHistories):
         return Dataset(Steps(examples, example, step))
 
     def joined(self, splices: SplicedRows, count: int = 1) -> Dataset:
-        """For each splice, a row for each of `count` steps, from the step of the splice on."""
+        """Returns a dataset with a row for each of `count` steps of each splice, from the step of the splice on."""
         assert self.examples.mask is not None
         earlier, later = (self.example[rows] for rows in splices)
         cuts = self.step[splices.later]
@@ -88,7 +88,7 @@ class SplicedHistories(DrivableHistories):
         return self.steps_of(self.inputs.spliced(earlier, later, cuts), later, example, steps.flatten(), mask)
 
     def _steps_from(self, rows: Tensor) -> Tensor:
-        """(m, 1 + horizon)."""
+        """The numbers (m, 1 + horizon) of each row's own step and of those after it."""
         return self.step[rows, None] + torch.arange(1 + self.horizon)
 
     def held_at(self, rows: Tensor, sites: Sequence[SiteName]) -> dict[SiteName, Tensor]:
@@ -123,7 +123,7 @@ class SplicedHistories(DrivableHistories):
         values = self.examples.truth[target].values
 
         def losses(sources: Tensor, at: Tensor) -> Tensor:
-            """With the target of the `sources` (m,) `at` some steps (m, h)."""
+            """The loss if the target were that of the `sources` (m,) `at` some steps (m, h)."""
             truth = loss.truth_of(examples)
             truth[target][case, at] = values[self.example[sources, None], at]
             return loss(outputs, examples, truth)

@@ -30,11 +30,11 @@ class StepInputs:
     probabilities: Callable[[Tensor], Tensor] | None = None
 
     def of(self, examples: Tensor) -> Tensors:
-        """Copies, for these example numbers (m,)."""
+        """Returns copies of the inputs of the `examples` (m,) with these numbers."""
         return {name: tensor[examples] for name, tensor in self.tensors.items()}
 
     def at(self, examples: Tensor, steps: Tensor) -> Tensors:
-        """Those that have steps, for each of the `examples` (m,) at its own of the `steps` (m,)."""
+        """Returns the inputs that have steps, for each of the `examples` (m,) at its own of the `steps` (m,)."""
         return {name: self.tensors[name].movedim(axis, 1)[examples, steps] for name, axis in self.axes.items()}
 
     def put(self, inputs: Tensors, examples: Tensor, steps: Tensor | int, values: Tensors) -> None:

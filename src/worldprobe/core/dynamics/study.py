@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
@@ -15,7 +15,7 @@ from worldprobe.core.context import Context
 from worldprobe.core.dataset import Dataset
 from worldprobe.core.dynamics.coherence import FurtherScores, coherence
 from worldprobe.core.dynamics.detours import Detours, Driver
-from worldprobe.core.dynamics.histories import Histories, Unsuited
+from worldprobe.core.dynamics.histories import Histories, SplicedRows, Unsuited
 from worldprobe.core.dynamics.lawfulness import on_detours
 from worldprobe.core.dynamics.pairing import Pairing
 from worldprobe.core.dynamics.persistence import persistence
@@ -64,7 +64,7 @@ def for_each_target(targets: Iterable[str], test: Callable[[str], Evidence]) -> 
 
 
 def _pairing(context: Context, histories: HistoriesOf) -> Pairing:
-    """It is made once, and so is the finding that it cannot be."""
+    """Returns the study's one pairing of histories. If none can be made, the same error is raised each time."""
 
     def attempt() -> Pairing | Unsuited:
         try:
@@ -101,7 +101,7 @@ def _evidence(needs_a_reading: bool, target: str, context: Context) -> Evidence:
 
 
 def dynamics_claims(targets: Iterable[str], lacks: Mapping[str, str] | None = None) -> dict[str, Claim]:
-    """They rest on the experiments `splice`, `match` and `drive`. `lacks` says what some kinds of claim would need."""
+    """The claims that rest on `splice`, `match` and `drive`. `lacks` says what some kinds of claim would need."""
     return {
         f"{target}_{name}": Claim(
             kind.statement.format(target),
@@ -153,8 +153,10 @@ class _OnSequences:
         return splice(self._histories, self.targets, context, log)
 
     def match(self, context: Context, log: MeasurementLog) -> dict[str, Evidence]:
-        def further(*pairs: Any) -> tuple[dict[str, Estimate], list[str]]:
-            return token_scores(self._histories(context), self._rule(context), *pairs)
+        def further(
+            alike: SplicedRows, unlike: SplicedRows, target: str, log: MeasurementLog
+        ) -> tuple[dict[str, Estimate], list[str]]:
+            return token_scores(self._histories(context), self._rule(context), alike, unlike, target, log)
 
         return match(self._histories, self.targets, context, log, further)
 
@@ -172,7 +174,7 @@ def dynamics_of(
     taken: Collection[str],
     call: str = "wp.examine",
 ) -> tuple[dict[str, Experiment], dict[str, Claim]]:
-    """For the targets that have steps. `no_loss` says what a claim needs where there is no `loss`.
+    """The experiments and claims for targets that have steps. `no_loss` says what a claim needs without a `loss`.
 
     An experiment gives way to one of the user's own whose name is among those `taken`. The user gives a
     `transition` to the `call`.

@@ -18,14 +18,16 @@ from worldprobe.core.dynamics.splicing import SplicedHistories
 from worldprobe.core.dynamics.values import first_of_each, hashes
 from worldprobe.core.log import MeasurementLog
 
-_ACCEPTED, _SAMPLES, _PAIRS = 0.01, 30, 40
+_ACCEPTED = 0.01
+_SAMPLES = 30
+_PAIRS = 40
 _MOST_PATHS = 2_000
 
 Tokens = tuple[int, ...]
 
 
 def _edges_by_rule(histories: SplicedHistories, rule: Rule) -> Tensor:
-    """(e, 3): each recorded state, a token that the `rule` allows after it, and the next state, or -1 for a new one."""
+    """Edges (e, 3): a recorded state, a token that the `rule` allows after it, and the next state, or -1 if new."""
     (name,) = histories.inputs.axes
     states = first_of_each(histories.states)
     tokens = histories.inputs_into(histories.moves[:, 1])[0].unique()
@@ -39,7 +41,10 @@ def _edges_by_rule(histories: SplicedHistories, rule: Rule) -> Tensor:
 
 
 def _recorded_edges(histories: SplicedHistories) -> Tensor | None:
-    """As `_edges_by_rule`. It is None if the data has some edge only once, since it may then lack others."""
+    """The edges (e, 3) that the data has.
+
+    It is None if some edge comes only once, since the data may then lack others.
+    """
     before, after = histories.moves.T
     edges = torch.stack([histories.states[before], histories.inputs_into(after)[0].long(), histories.states[after]], 1)
     keys = hashes([edges], len(edges))
@@ -84,7 +89,7 @@ class _TokenModel:
         self.generator = generator_for(histories.data.seed, "continuations")
 
     def _probabilities(self, rows: Tensor, tokens: Tensor, places: Tensor) -> Tensor:
-        """(m, len(places), vocabulary): of the next token, after the `rows` (m,) and so many of their `tokens`."""
+        """The next token's chances (m, len(places), vocabulary), after the `rows` (m,) and so many `tokens`."""
         histories = self._histories
         found = []
         (name,) = histories.inputs.axes
@@ -105,7 +110,7 @@ class _TokenModel:
         return torch.cat(found)[keys.unique(return_inverse=True)[1]]
 
     def sampled(self, rows: Tensor) -> Tensor:
-        """(m, horizon): a continuation of each of the `rows` (m,), drawn from among the accepted tokens."""
+        """Draws a continuation (m, horizon) of each of the `rows` (m,), from among the accepted tokens."""
         tokens = torch.zeros(len(rows), 0, dtype=torch.long)
         for place in range(self._histories.horizon):
             chances = self._probabilities(rows, tokens, torch.tensor([place]))[:, 0]
@@ -114,14 +119,17 @@ class _TokenModel:
         return tokens
 
     def accepted_lengths(self, rows: Tensor, tokens: Tensor) -> Tensor:
-        """(m,): how many of the `tokens` (m, horizon) the model accepts after each of the `rows` (m,)."""
+        """Returns how many (m,) of the `tokens` (m, horizon) the model accepts after each of the `rows` (m,)."""
         chances = self._probabilities(rows, tokens, torch.arange(tokens.shape[1])).gather(2, tokens[:, :, None])
         return (chances[:, :, 0] > _ACCEPTED).cumprod(dim=1).sum(dim=1)
 
 
 def _precisions(known: Automaton, states: Tensor, samples: Tensor, accepted: Tensor) -> Tensor:
-    """(m,): of the model's own boundary, or NaN where that is empty. `states` is (m, 2), and `accepted` (m, samples)
-    says how many tokens of each of the `samples` (m, samples, horizon) it accepts from the second state."""
+    """The share (m,) of the model's own boundary that is right for each pair of `states` (m, 2), or NaN if it has none.
+
+    `accepted` (m, samples) says how many tokens of each of the `samples` (m, samples, horizon) the model accepts from
+    the second state.
+    """
     shares = []
     for (first, second), drawn, lengths in zip(states.tolist(), samples.tolist(), accepted.tolist(), strict=True):
         own = {tuple(one[: length + 1]) for one, length in zip(drawn, lengths, strict=True) if length < len(one)}
@@ -131,7 +139,7 @@ def _precisions(known: Automaton, states: Tensor, samples: Tensor, accepted: Ten
 
 
 def _recalls(model: _TokenModel, known: Automaton, states: Tensor, pairs: SplicedRows, horizon: int) -> Tensor:
-    """(m,): of a sample of the true boundary, or NaN where that is empty."""
+    """The share (m,) that the model finds of a sample of each pair's true boundary, or NaN where that is empty."""
     cases: list[tuple[int, Tokens]] = []
     for pair, (first, second) in enumerate(states.tolist()):
         boundary = known.boundary(first, second, horizon)

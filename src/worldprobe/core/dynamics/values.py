@@ -10,12 +10,13 @@ from worldprobe.analysis.seeds import generator_for
 from worldprobe.core.targets import Target, with_values
 
 # Numbers count as discrete if they take so few values, and each is repeated this often on average.
-_MOST_VALUES, _FEWEST_REPEATS = 1_000, 10
+_MOST_VALUES = 1_000
+_FEWEST_REPEATS = 10
 _HASH_WEIGHTS = 2**62
 
 
 def hashes(parts: Iterable[Tensor], count: int) -> Tensor:
-    """(count,): an integer that equal rows share. Each of the `parts` is (count, ...)."""
+    """Returns an integer (count,) that equal rows share. Each of the `parts` is (count, ...)."""
     total = torch.zeros(count, dtype=torch.long)
     generator = generator_for(0, "hashes")
     for part in parts:
@@ -33,7 +34,10 @@ def first_of_each(labels: Tensor) -> Tensor:
 
 
 class TargetValues:
-    """Of a `target` that has a row for each step. Rows with equal values share one of the `labels` (rows,)."""
+    """The values of a `target` that has a row for each step.
+
+    Rows with equal values share one of the `labels` (rows,).
+    """
 
     def __init__(self, target: Target) -> None:
         self.target = target
@@ -50,7 +54,7 @@ class TargetValues:
 
     @cached_property
     def first_rows(self) -> Tensor:
-        """(count,): a row that has each label."""
+        """The number (count,) of the first row that has each label."""
         return first_of_each(self.labels)
 
     def scaled(self, encoded: Tensor) -> Tensor:
@@ -58,15 +62,15 @@ class TargetValues:
         return encoded.float() / self._scale
 
     def of(self, rows: Tensor) -> Tensor:
-        """(*rows.shape, k), scaled."""
+        """Returns the scaled values of these `rows`, with shape (*rows.shape, k)."""
         return self.scaled(self.target.encoded[rows])
 
     def encoded(self, values: Tensor) -> Tensor:
-        """(m, k), of `values` (m, ...) as the user gives them."""
+        """Encodes `values` (m, ...) that are in the user's own form, as (m, k)."""
         return with_values(self.target, values).encoded
 
     def codes(self, encoded: Tensor) -> Tensor:
-        """(..., cells), for a discrete target: the label that is nearest, or for a grid the class of each cell."""
+        """The nearest label (..., 1) to each `encoded` value of a discrete target, or for a grid each cell's class."""
         if self.target.grid:
             return encoded.unflatten(-1, (-1, len(self.target.classes))).argmax(dim=-1)
         if self.target.classes:
@@ -75,7 +79,7 @@ class TargetValues:
         return distances.argmin(dim=1).view(*encoded.shape[:-1], 1)
 
     def gaps(self, rows: Tensor) -> Tensor:
-        """(m, m): the squared distance between each two `rows` (m,), as a share of that between two at random.
+        """The squared distance (m, m) between each two `rows` (m,), as a share of that between two at random.
 
         Discrete values are equal, or else infinitely far apart.
         """

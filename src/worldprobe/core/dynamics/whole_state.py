@@ -8,11 +8,15 @@ from worldprobe.analysis.seeds import generator_for
 from worldprobe.core.dynamics.histories import Histories, Unsuited
 from worldprobe.core.dynamics.values import hashes
 
-_MOST_MOVES, _MOST_NUMBERS, _FEWEST_REPEATS = 8_000, 2**22, 30
+_MOST_MOVES = 8_000
+_MOST_NUMBERS = 2**22
+_FEWEST_REPEATS = 30
 # Continuous values count as repeated within this many standard deviations, in each of at most so many columns.
-_NEAR, _MOST_COLUMNS = 0.15, 12
+_NEAR = 0.15
+_MOST_COLUMNS = 12
 # Two changes differ if their squared distance is this share of that between two at random. So many may, by an error.
-_DIFFERENT, _MAY_DIFFER = 0.25, 0.03
+_DIFFERENT = 0.25
+_MAY_DIFFER = 0.03
 
 
 def _repeats(histories: Histories, before: Tensor, inputs: list[Tensor]) -> tuple[Tensor, Tensor]:
@@ -43,7 +47,7 @@ def _repeats(histories: Histories, before: Tensor, inputs: list[Tensor]) -> tupl
 
 
 def _share_that_differ(histories: Histories, name: str, moves: Tensor, one: Tensor, other: Tensor) -> float:
-    """Of the repeats, which are the `moves` (m, 2) at the places `one` and `other`."""
+    """The share of repeats that lead to another value. They are the `moves` (m, 2) at the places `one` and `other`."""
     values = histories.values[name]
     if values.is_discrete:
         return float((values.labels[moves[one, 1]] != values.labels[moves[other, 1]]).float().mean())
@@ -57,7 +61,10 @@ def _share_that_differ(histories: Histories, name: str, moves: Tensor, one: Tens
 
 
 def checked_whole_state(histories: Histories) -> bool:
-    """Raises `Unsuited` if the data shows that it is not. Returns whether the data has the repeats to show that."""
+    """Returns whether the data has the repeats to check the truth.
+
+    It raises `Unsuited` if they lead to other truths.
+    """
     if not len(histories.moves):
         return False
     width = sum(part[0].numel() for part in histories.inputs_into(histories.moves[:1, 1]))

@@ -20,8 +20,11 @@ from worldprobe.core.targets import Target
 from worldprobe.machine.fitting import fitted_on_device, in_float32, in_float64
 from worldprobe.store.activations import SiteName
 
-_MOST_TARGETS, _MOST_COLUMNS, _MOST_DIMENSIONS = 6, 4, 16
-_MOST_ROWS, _MOST_NUMBERS = 3_000, 2**22
+_MOST_TARGETS = 6
+_MOST_COLUMNS = 4
+_MOST_DIMENSIONS = 16
+_MOST_ROWS = 3_000
+_MOST_NUMBERS = 2**22
 # A target that the others settle but for this share has no direction of its own.
 _LEAST_OWN_SHARE = 0.02
 
@@ -52,7 +55,10 @@ class _Pair(NamedTuple):
 
 
 def _independent(columns: Tensor, known: Tensor) -> Tensor:
-    """(n, r): uncorrelated columns with the same span. A one-hot has a spare one. A single column keeps its sign."""
+    """Returns uncorrelated columns (n, r) with the same span.
+
+    A one-hot loses one, and a single column keeps its sign.
+    """
     centred = columns.double() - columns[known].double().mean(dim=0)
     variances, axes = torch.linalg.eigh(centred[known].T @ centred[known] / known.sum())
     kept = variances > 1e-8 * variances[-1]
@@ -60,7 +66,7 @@ def _independent(columns: Tensor, known: Tensor) -> Tensor:
 
 
 def _columns(name: str, target: Target) -> dict[str, Tensor]:
-    """Those of a short vector, or the circles of each of several angles."""
+    """Returns by name the columns of a short vector, or the circles of each of several angles."""
     count = target.values[0].numel()
     if target.classes or not 2 <= count <= _MOST_COLUMNS:
         return {}
@@ -70,7 +76,7 @@ def _columns(name: str, target: Target) -> dict[str, Tensor]:
 
 @fitted_on_device
 def _slopes(columns: Tensor, states: Tensor, jackknife: Jackknife) -> Tensor:
-    """(replicates, k, d): of the regression of the `states` (m, d) on the `columns` (m, k)."""
+    """The slopes (replicates, k, d) of a regression of the `states` (m, d) on the `columns` (m, k)."""
     design = torch.nn.functional.pad(columns, (0, 1), value=1)
     weighted = in_float64(jackknife.kept)[:, None] * in_float64(design).T
     squares = weighted @ in_float64(design) + 1e-9 * len(design) * in_float64(torch.eye(design.shape[1]))
@@ -79,7 +85,10 @@ def _slopes(columns: Tensor, states: Tensor, jackknife: Jackknife) -> Tensor:
 
 
 def _cosines(pair: _Pair, scan: Scan, site: SiteName, kept: Tensor) -> list[Estimate]:
-    """From the training rows and the test rows among those that are `kept` (n,), as two independent estimates."""
+    """The cosines of the `pair`'s principal angles.
+
+    The `kept` (n,) training and test rows give two independent fits.
+    """
     parts: dict[str, Tensor] = {}
     for name in dict.fromkeys([pair.one, pair.other, *pair.parts]):
         own = _independent(pair.parts[name], kept)
@@ -89,9 +98,8 @@ def _cosines(pair: _Pair, scan: Scan, site: SiteName, kept: Tensor) -> list[Esti
         elif name in (pair.one, pair.other):
             return []
     columns = torch.cat(list(parts.values()), dim=1)
-    places = dict(
-        zip(parts, torch.arange(columns.shape[1]).split([one.shape[1] for one in parts.values()]), strict=True)
-    )
+    widths = [one.shape[1] for one in parts.values()]
+    places = dict(zip(parts, torch.arange(columns.shape[1]).split(widths), strict=True))
     data = task_of(scan).dataset
     most = min(_MOST_ROWS, _MOST_NUMBERS // len(scan.probe(site).weights))
     halves = [thinned(kept & split, most) for split in (data.train, data.test)]
@@ -106,7 +114,7 @@ def _cosines(pair: _Pair, scan: Scan, site: SiteName, kept: Tensor) -> list[Esti
 
 
 def _shared_site(one: Scan, other: Scan) -> SiteName | None:
-    """Among the sites that hold both targets, the one where the weaker is held best."""
+    """Among the sites that hold both targets, returns the one where the weaker is held best."""
 
     def weaker(site: SiteName) -> float:
         floors = [(scan, constant_merit(scan)) for scan in (one, other)]
@@ -116,7 +124,7 @@ def _shared_site(one: Scan, other: Scan) -> SiteName | None:
 
 
 def _pairs(context: Context) -> Iterator[tuple[list[str], _Pair, SiteName, Tensor]]:
-    """Each comes after the names of its targets, and before the rows (n,) that have all its parts.
+    """Yields the names of the targets, the pair, its site, and a mask (n,) of the rows that have all its parts.
 
     Two targets are compared if they are read in the same rows.
     """
@@ -149,7 +157,7 @@ def _pairs(context: Context) -> Iterator[tuple[list[str], _Pair, SiteName, Tenso
 
 
 def measure_angles(context: Context, log: MeasurementLog) -> None:
-    """For the model, and at the same site for its first twin if that holds both targets there."""
+    """Logs the angles in the model, and in its first twin if that holds both targets at the same site."""
     for names, pair, site, rows in _pairs(context):
         for condition in [context.model, *context.with_role("twin")[:1]]:
             scans = [judged_scan(context, condition, name) for name in names]

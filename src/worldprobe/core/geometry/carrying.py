@@ -24,7 +24,10 @@ _FEWEST_ROWS = {"train": 8, "validation": 3, "test": 3}
 
 
 class Likeness(NamedTuple):
-    """Of the ways in which the states move with the truth in two sets of rows. `size` is the second's, as a share."""
+    """How alike the states move with the truth in two sets of rows.
+
+    `size` is the second's, as a share of the first's.
+    """
 
     cosine: float
     size: float
@@ -60,13 +63,16 @@ class Carrier:
         return all(part.sum() >= _FEWEST_ROWS[split] and self.varies(part) for split, part in parts.items())
 
     def fitted(self, rows: Tensor) -> Fitted:
-        """Its `probe`, and the `tuned` one that has not seen the validation rows."""
+        """Fits a probe in the training and validation ones of the `rows`."""
         train, validation = (self._masks[split] & rows for split in ("train", "validation"))
         search = suited_to(_SEARCH, self.task.target)
         return search.fit(only(self.states, train | validation), train, validation, {0: self.task.target.encoded})[0]
 
     def read(self, probe: Any, rows: Tensor, split: str = "test", shift: Tensor | None = None) -> Tensor:
-        """(n, k), with zeros outside the `rows` of that `split`. A `shift` (d,) is first taken from the states."""
+        """The `probe`'s output (n, k) in the `rows` of that `split`, and 0 elsewhere.
+
+        A `shift` (d,) is first taken from the states.
+        """
 
         def predict(block: Tensor) -> Tensor:
             return probe.predict(block if shift is None else block - shift.to(block))
@@ -81,12 +87,12 @@ class Carrier:
         return float(1 - errors.square().sum() / (true - true.mean(dim=0)).square().sum())
 
     def score(self, output: Tensor, rows: Tensor) -> Estimate:
-        """On the test ones of the `rows`. All scores have the same replicates, so that their differences pair."""
+        """Scores an `output` on the test ones of the `rows`. All scores share their replicates, so differences pair."""
         tested = self._masks["test"] & rows
         return self.task.target.scores(output, tested, self.task.jackknife_within(tested))[None, self.metric]
 
     def column_scores(self, output: Tensor, rows: Tensor) -> list[Estimate]:
-        """As `score`, for each column of a vector of numbers."""
+        """Scores each column of a vector of numbers, as `score` does the whole."""
         tested = self._masks["test"] & rows
         columns = zip(output[tested].T, self.task.target.encoded[tested].T, strict=True)
         return [self.task.jackknife_within(tested).r2(read[:, None], true[:, None]) for read, true in columns]
@@ -125,12 +131,12 @@ class Carrier:
         return Likeness(float((home * away).sum() / home.norm() / away.norm()), float(away.norm() / home.norm()))
 
     def _bias(self, probe: Any, rows: Tensor) -> Tensor:
-        """(k,): the `probe`'s mean error in the training ones of the `rows`."""
+        """The `probe`'s mean error (k,) in the training ones of the `rows`."""
         errors = self.read(probe, rows, "train") - self.task.target.encoded
         return errors[self._masks["train"] & rows].mean(dim=0)
 
     def read_without_shift(self, probe: Any, source: Tensor, rows: Tensor) -> Tensor:
-        """As `read`, less the mean shift from the `source`, which the training ones of the `rows` give."""
+        """Reads the test `rows` less their mean shift from the `source`, which the training ones of them give."""
         if not self.task.target.classes:
             return (self.read(probe, rows) - self._bias(probe, rows)) * rows[:, None]
         home, slopes = self._regression(source)
@@ -152,7 +158,7 @@ class Carrier:
         return bool(bias.norm() < (1 - KEPT_SHARE * self.merit(probe, source)) * change.norm())
 
     def misread(self, probe: Any, source: Tensor, rows: Tensor, condition: Tensor) -> Tensor:
-        """Those of the numbers `condition` (n,) in whose training `rows` the `probe` clearly keeps too little."""
+        """Returns the values of `condition` (n,) in whose training `rows` the `probe` clearly keeps too little."""
         encoded = self.task.target.encoded
         fitted = self._masks["train"] & rows
         errors = (self.read(probe, rows, "train") - encoded)[fitted].square().sum(dim=1)

@@ -25,14 +25,18 @@ from worldprobe.errors import InputError, checked_name, listed
 from worldprobe.store.activations import SiteName
 
 _READABLE = 0.05
-_MOST_VARIABLES, _MOST_FOLDS, _MOST_SITES, _MOST_NAMED = 8, 8, 12, 3
+_MOST_VARIABLES = 8
+_MOST_FOLDS = 8
+_MOST_SITES = 12
+_MOST_NAMED = 3
 _MOST_COLUMNS = 16
 # On the validation rows. Other sites are tried where less carries over, and taken if they lead by the margin.
-_ENOUGH, _MARGIN = 0.9, 0.05
+_ENOUGH = 0.9
+_MARGIN = 0.05
 
 
 def checked_conditions(across: Mapping[str, Any], examples: Dataset) -> dict[str, Target]:
-    """Each has a label for each example, or for each step of each."""
+    """Returns each kind of condition as classes, with a label for each example or for each step of each."""
     if not isinstance(across, Mapping) or len(across) > _MOST_VARIABLES:
         raise InputError(f'Give up to {_MOST_VARIABLES} kinds of condition by name, as in across={{"room": rooms}}.')
     checked = {}
@@ -66,7 +70,7 @@ def _labels(given: Any, examples: Dataset) -> Target:
 
 
 def _at_rows(labels: Target, data: Dataset, step: int | str | None) -> Target:
-    """With a label for each row of `data`. Truth about a whole example has that of the `step` at which it is read."""
+    """Returns the `labels` of the rows of `data`. A whole example has the label of the `step` at which it is read."""
     if isinstance(data.inputs, Steps):
         return at_steps(labels, data.inputs.example, data.inputs.step)
     if not labels.per_step or data.mask is None:
@@ -98,7 +102,7 @@ def _test_clusters(scan: Scan, rows: Tensor) -> int:
 
 
 def _fold(scan: Scan, variable: str, labels: Target, members: Tensor) -> _Fold:
-    """Of the conditions whose codes are the `members` (m,)."""
+    """The fold that holds out the conditions whose codes are the `members` (m,)."""
     names = [str(labels.classes[member]) for member in members.tolist()]
     more = [f"{len(names) - _MOST_NAMED:,} more"] if len(names) > _MOST_NAMED else []
     rows = torch.isin(labels.codes, members)
@@ -145,7 +149,7 @@ class _SiteProbes(NamedTuple):
 
 
 def _best_site(scan: Scan, folds: list[_Fold]) -> _SiteProbes:
-    """The site that reads best may have a code for each condition, while another site has one code for all."""
+    """Chooses the site. The one that reads best may have a code for each condition, while another has one for all."""
 
     def tried(site: SiteName) -> _SiteProbes:
         carrier = _carrier(scan, site)

@@ -17,11 +17,14 @@ from worldprobe.core.targets import Target, has_open_harmonics, on_harmonics, tu
 from worldprobe.errors import listed
 from worldprobe.store.activations import SiteName
 
-_OF_A_FREE_ANGLE, _MOST_CIRCLES = 24, 8
+_OF_A_FREE_ANGLE = 24
+_MOST_CIRCLES = 8
 # In R² on the validation rows. A first harmonic that is read so well is kept, and so many others are as good.
-_ENOUGH, _AS_GOOD = 0.9, 0.05
+_ENOUGH = 0.9
+_AS_GOOD = 0.05
 # Other harmonics must lead the first by this much, and on n validation clusters by `_NOISE` / √n.
-_LEAST_LEAD, _NOISE = 0.1, 1.5
+_LEAST_LEAD = 0.1
+_NOISE = 1.5
 
 
 class Circles(NamedTuple):
@@ -158,9 +161,8 @@ def on_found_circles(context: Context) -> Context:
 
         def recoded(data: Dataset) -> Dataset:
             angles = {name: one for name, one in data.truth.items() if name in moved and one.kind == "angle"}
-            return data.replace(
-                truth=data.truth | {name: on_harmonics(one, moved[name]) for name, one in angles.items()}
-            )
+            on_circles = {name: on_harmonics(one, moved[name]) for name, one in angles.items()}
+            return data.replace(truth=data.truth | on_circles)
 
         changed = with_other_truth(context, recoded)
         for name in found:

@@ -19,7 +19,8 @@ from worldprobe.core.standard.step_choice import fills_splits, judged_scan
 from worldprobe.core.steps import Steps, common_values, evenly
 from worldprobe.store.activations import SiteName
 
-_MOST_STEPS, _MOST_COLUMNS = 8, 256
+_MOST_STEPS = 8
+_MOST_COLUMNS = 256
 _READABLE = 0.05
 _WORDS = {
     "stable": "The code is stable",
@@ -72,7 +73,7 @@ class _StepProbes:
         return [step for step in self._rows if Contrast("chance", self._lead(step), 0, least).verdict == "supported"]
 
     def share_kept(self, pair: Pair, without_shift: bool) -> Estimate:
-        """Of the weaker step's lead over chance. A reading that is worse than chance keeps none."""
+        """The share that a probe keeps of the weaker step's lead over chance. A reading below chance keeps none."""
         carrier = self._carrier
         probe = self._probes[pair[0]]
         score = self.scores[pair]
@@ -93,7 +94,7 @@ class _StepProbes:
 
 
 def _course(probes: _StepProbes, name: str, site: SiteName, log: MeasurementLog) -> tuple[str, str]:
-    """One of the keys of `_WORDS`, and a sentence."""
+    """Returns how the code changes over the steps, as one of the keys of `_WORDS` and as a sentence."""
     holding = probes.holding_steps()
     if len(holding) < 2:
         return "unsettled", f"At {site_words(site)}, fewer than two of these steps hold it clearly."

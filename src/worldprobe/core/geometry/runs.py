@@ -28,7 +28,7 @@ def _gain_by_noise(residuals: Tensor, count: int) -> float:
 
 
 def _runs(means: Tensor, sizes: Tensor, price: float) -> Tensor:
-    """(V,): the runs that fit the `means` (V, d) of so many rows (V,) best, at a `price` for each cut.
+    """Numbers (V,) the runs that fit the `means` (V, d) of so many rows (V,) best, at a `price` for each cut.
 
     The last run may go on into the first.
     """
@@ -74,7 +74,7 @@ def _rises_within(unseen: UnseenValues, run: Tensor, readings: UnseenReadings, l
 
 
 def shared_clusters(unseen: UnseenValues, site: SiteName, readings: UnseenReadings, labels: Tensor) -> Tensor | None:
-    """(V,): each value's run, if the `readings` of the `labels` (V, k) at that `site` know no more than the runs."""
+    """Returns each value's run (V,), if the `readings` of the `labels` (V, k) at that `site` know only the runs."""
     place, profiles = unseen.profiles(site)
     present, member = place.unique(return_inverse=True)
     means = set_means(profiles, member)

@@ -27,17 +27,22 @@ from worldprobe.errors import listed
 from worldprobe.store.activations import SiteName
 
 SHAPES = ("line", "circle")
-_READABLE, _LEAD = 0.05, 0.02
+_READABLE = 0.05
+_LEAD = 0.02
 # An order is refuted only if more than this share of the scrambled ones do as well.
 _COMMON = 0.1
 _TIE = 1e-4  # An order's mirror image has its score, but for rounding.
 _ABOUT_AS_WELL = 0.15
 _FEWEST_RUNS = 7
-_DRAWN_ROWS, _MOST_NAMED = 600, 3
+_DRAWN_ROWS = 600
+_MOST_NAMED = 3
 
 
 class _ShapeFit(NamedTuple):
-    """Of one shape, at the `site` that the validation rows choose. Each of the `scrambled` scores has chosen too."""
+    """The fit of one shape, at the `site` that the validation rows choose.
+
+    Each `scrambled` order has chosen its own.
+    """
 
     shape: str
     site: SiteName
@@ -51,7 +56,7 @@ class _ShapeFit(NamedTuple):
         return int((self.scrambled >= self.readings.score.value - _TIE).sum())
 
     def contrasts(self, score: Estimate, count: int) -> list[Contrast]:
-        """For `count` values."""
+        """The contrasts that the `score` of an order of `count` values must pass."""
         # A circle has no first value, and an order is the same as its mirror image.
         orders = math.factorial(count - 1 if self.shape == "circle" else count) // 2
         obstacle = None
@@ -74,7 +79,7 @@ class _ShapeFit(NamedTuple):
 
 
 def _labels(values: FewValues) -> Tensor:
-    """(shapes, V, 2)."""
+    """The place of each value on each of the `SHAPES`, as (shapes, V, 2)."""
     return torch.stack([values.line(), values.circle()])
 
 
@@ -108,7 +113,10 @@ class _Order(NamedTuple):
 
 
 def _order(scan: Scan, values: FewValues) -> _Order:
-    """An order that may rest on neighbours who share a cluster must also hold when whole clusters are held out."""
+    """Fits the shapes.
+
+    An order that may rest on neighbours in one cluster must also hold with whole clusters held out.
+    """
     unseen = UnseenValues(scan, values)
     count = len(values.amounts)
     fits = _fits(unseen, with_scrambled=True)
@@ -127,7 +135,10 @@ def _order(scan: Scan, values: FewValues) -> _Order:
 
 
 def _plot_frame(unseen: UnseenValues, fit: _ShapeFit, log: MeasurementLog) -> None:
-    """A probe that has seen every value draws a perfect shape from any clusters, so its readings are not shown."""
+    """Draws the readings of unseen values.
+
+    A probe that has seen them all would draw a perfect shape from any clusters.
+    """
     values = unseen.values
     rows, read, _ = fit.readings
     labels = _labels(values)[SHAPES.index(fit.shape)]
@@ -199,7 +210,7 @@ def _own_shape(scan: Scan) -> str:
 
 
 def _told_apart(context: Context, name: str) -> list[Contrast]:
-    """Those of `decodable`, without its doubt that the values were learned by heart. The order settles that doubt."""
+    """The contrasts of `decodable`, without its doubt that the values were learned by heart, which an order settles."""
     return [
         replace(one, obstacle=None) if (one.obstacle or "").startswith(REPEATED_VALUES) else one
         for one in decodable(context, name).contrasts

@@ -46,7 +46,7 @@ class _Tuning(NamedTuple):
 
 
 def tuning(context: Context, log: MeasurementLog) -> None:
-    """For the model and its first twin, both at the site and the position at which the target is judged."""
+    """Logs the most selective units of the model and of its first twin, at the place where each target is judged."""
     for name in targets_of(context):
         scan = judged_scan(context, context.model, name)
         if scan.target.classes or scan.target.values[0].numel() > 2:
@@ -100,13 +100,13 @@ def _edges_around(distinct: Tensor) -> Tensor:
 
 
 def rate_maps(activity: Tensor, member: Tensor, bins: int) -> Tensor:
-    """(bins, units): the mean of the `activity` (m, units) among the rows in each bin (m,). An empty bin has NaN."""
+    """The mean (bins, units) of the `activity` (m, units) among the rows in each bin (m,). An empty bin has NaN."""
     sums = activity.new_zeros(bins, activity.shape[1]).index_add_(0, member, activity)
     return sums / member.bincount(minlength=bins)[:, None]
 
 
 def validation_selectivity(states: Stream, bins: Bins, masks: dict[str, Tensor]) -> Tensor:
-    """(d,): the R² of each unit's training map on the validation rows, in one pass. A constant unit has -inf."""
+    """The R² (d,) of each unit's training map on the validation rows, in one pass. A constant unit has -inf."""
     count = math.prod(bins.shape)
     # About one of the rows, a constant unit is exactly zero.
     origin = next(iter(states()))[1][0].double()

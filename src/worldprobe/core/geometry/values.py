@@ -22,7 +22,9 @@ from worldprobe.core.scan import Scan, fit_at, states_at, task_of
 from worldprobe.core.targets import Target, period_of
 from worldprobe.store.activations import SiteName
 
-FEWEST_VALUES, MOST_VALUES, ROWS_A_VALUE = 4, 400, 4
+FEWEST_VALUES = 4
+MOST_VALUES = 400
+ROWS_A_VALUE = 4
 SCRAMBLES = 999
 _MOST_ROWS = {"train": 6_000, "validation": 1_500, "test": 2_500}
 _ROUNDING = 1e-4  # Of a turn, or of the range of the middle half of a number's values.
@@ -42,7 +44,7 @@ class FewValues(NamedTuple):
 
     @classmethod
     def of(cls, target: Target, among: Tensor | None = None) -> "FewValues | None":
-        """None unless the `target` has one column, and few values that each come up several times `among` (n,) rows."""
+        """The values of a `target` with one column, if they are few and each is in several rows `among` (n,)."""
         if target.kind not in ("number", "angle") or target.values[0].numel() != 1:
             return None
         numbers = target.values.flatten().double()
@@ -61,27 +63,30 @@ class FewValues(NamedTuple):
         return cls(amounts, period, place)
 
     def pooled(self, run: Tensor) -> "FewValues":
-        """With one value for each `run` (V,) of neighbours, at their mean. The last ones may belong to the first."""
+        """Returns one value for each `run` (V,) of neighbours, at their mean.
+
+        The last ones may belong to the first run.
+        """
         wraps = run < run.cummax(dim=0).values
         amounts = set_means((self.amounts - self.period * wraps)[:, None], run)[:, 0]
         return FewValues(amounts, self.period, run[self.place].where(self.place >= 0, -1))
 
     def line(self) -> Tensor:
-        """(V, 2). The second column is 0, so that a line and a circle can be stacked."""
+        """Each value's place on a line, as (V, 2). The second column is 0, so that it can be stacked with a circle."""
         return torch.stack([(self.amounts - self.amounts.mean()) / self.amounts.std(), 0 * self.amounts], dim=1)
 
     def circle(self, harmonic: int = 1) -> Tensor:
-        """(V, 2)."""
+        """Each value's cosine and sine on that `harmonic`, as (V, 2)."""
         return encode_angles(self.amounts[:, None] / self.period, [harmonic])
 
     def scrambled(self, labels: Tensor, seed: int) -> Tensor:
-        """(SCRAMBLES, V, k): the `labels` (V, k), dealt out to the values at random."""
+        """Deals the `labels` (V, k) out to the values in random orders: (SCRAMBLES, V, k)."""
         draws = torch.rand(SCRAMBLES, len(labels), generator=generator_for(seed, "scrambled orders"))
         return labels[draws.argsort(dim=1)]
 
 
 def _lies_far(numbers: Tensor, rows: Tensor) -> Tensor:
-    """(n,): a first or last value such as -999 among months. It would hold nearly all the variance by itself."""
+    """Marks (n,) a first or last value such as -999 among months, which would hold nearly all the variance."""
     distinct = numbers[rows].unique()
     if len(distinct) <= FEWEST_VALUES:
         return torch.zeros_like(rows)
@@ -91,7 +96,7 @@ def _lies_far(numbers: Tensor, rows: Tensor) -> Tensor:
 
 
 def _same_but_for_rounding(given: Tensor, period: float | None) -> Tensor | None:
-    """(m,): the number of the value of each of the `given` (m,). None if they are so dense as to run together."""
+    """Numbers (m,) the distinct values among the `given` (m,). It is None if they are so dense as to run together."""
     if not len(given):
         return None
     if period:
@@ -172,7 +177,7 @@ class UnseenValues:
         self._readers = lru_cache(max(1, _KEPT_NUMBERS // numbers))(partial(_fit_readers, scan, values, self._masks))
 
     def jackknife(self) -> Jackknife:
-        """Over the test rows that are read."""
+        """The jackknife over the test rows that are read."""
         return task_of(self.scan).dataset.jackknife_over(self._masks["test"])
 
     def profiles(self, site: SiteName) -> tuple[Tensor, Tensor]:
@@ -188,7 +193,7 @@ class UnseenValues:
         return torch.cat([validation.place, test.place]), profiles
 
     def best(self, labellings: Tensor, sites: Sequence[SiteName]) -> BestReaders:
-        """Each of the `labellings` (L, V, k) chooses among the `sites` for itself, so all have the same luck."""
+        """Scores the `labellings` (L, V, k). Each chooses among the `sites` for itself, so all have the same luck."""
         merits = []
         scores = []
         for site in sites:
@@ -200,7 +205,7 @@ class UnseenValues:
         return BestReaders(merit, score, chosen // len(PENALTIES))
 
     def tested(self, labellings: Tensor, site: SiteName) -> list[UnseenReadings]:
-        """Of each of the `labellings` (L, V, k) at one `site`, with the penalty that the validation rows choose."""
+        """Reads each of the `labellings` (L, V, k) at one `site`, with the penalty that the validation rows choose."""
         validation, test = self._readers(site)
         penalties = r2_of_labellings(validation.unseen(), validation.place, labellings).argmax(dim=0)
         readers = test.unseen()

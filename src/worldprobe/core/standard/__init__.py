@@ -70,7 +70,7 @@ def standard_claims(targets: Iterable[str] | str, use: bool = False) -> dict[str
     names = as_list(targets)
 
     def statement(one: _Standard, target: str) -> str:
-        """With no other target to hold fixed, no edit can tell a target from what goes with it."""
+        """The claim's words. With no other target to hold fixed, no edit can tell a target from what goes with it."""
         is_alone = one.experiment != "decode" and len(names) == 1
         return one.statement.format(f"{target}, together with what goes with it," if is_alone else target)
 

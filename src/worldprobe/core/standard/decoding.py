@@ -21,7 +21,8 @@ from worldprobe.core.standard.step_choice import chosen_step, judged_scan
 from worldprobe.errors import InputError, listed
 
 # In R² or accuracy: above a floor, and ahead of a rival.
-_READABLE, _LEAD = 0.05, 0.02
+_READABLE = 0.05
+_LEAD = 0.02
 _FURTHER_TWINS = 7
 METRIC_WORDS = {
     "accuracy": "an accuracy of",
@@ -56,7 +57,7 @@ def decode(context: Context, log: MeasurementLog) -> None:
 
 
 def _elsewhere(context: Context, control: Estimate, scan: Scan) -> str:
-    """A twin, or the model under a null, has the model's sites and chooses among them for itself."""
+    """Words for the site that a twin or a null has chosen for itself, if that is not the model's."""
     choosers = [*context.with_role("twin"), *further_twins(context), *context.with_role("null")]
     has_chosen = any(condition.name == control.labels.get("condition") for condition in choosers)
     site = control.labels.get("site", scan.site)
@@ -64,7 +65,7 @@ def _elsewhere(context: Context, control: Estimate, scan: Scan) -> str:
 
 
 def _finding(context: Context, target: str, others: Mapping[str, Estimate], score: Estimate | None = None) -> str:
-    """The `score` is by default that of the test rows."""
+    """A sentence that sets the model's `score`, by default that of the test rows, against the `others`."""
     scan = judged_scan(context, context.model, target)
     own = (score or scan.score()).value
     digits = 3 if own > 0.95 else 2
@@ -82,7 +83,7 @@ def _place(context: Context, target: str) -> str:
 
 
 def positioned(context: Context, target: str, evidence: Evidence) -> Evidence:
-    """Truth for each step, and an example that has no steps, are read at no one position."""
+    """Adds the position at which the target is read. Truth for each step, and an example without steps, have none."""
     data = data_of(context.model, target)
     step = chosen_step(context, target).step
     has_positions = data.mask is not None or "read" in data.spans or isinstance(data.inputs, list | tuple)
@@ -110,7 +111,7 @@ def decodable(context: Context, target: str) -> Evidence:
 
 
 def _with_circles(context: Context, scan: Scan, contrasts: list[Contrast], finding: str) -> tuple[list[Contrast], str]:
-    """An angle is read only if each of its circles is, and they identify it together."""
+    """Adds an angle's circles to the verdict. It is read only if each of them is, and they identify it together."""
     harmonics, partial = circles_found(context, scan.name)
     if partial and (reason := why_not_identified(partial, scan.target)):
         return contrasts, f"{finding}. It is clearer on {harmonic_words(partial)} than on the first, but {reason}"
@@ -157,7 +158,7 @@ def is_decodable(context: Context, target: str) -> bool:
 
 
 def if_decodable(context: Context, target: str, evidence: Evidence) -> Evidence:
-    """For a claim that presumes that the target is decodable."""
+    """Returns the `evidence` of a claim, which then presumes that the `target` is decodable."""
     doubt = "" if is_decodable(context, target) else f", and {target} is not shown to be readable"
     return replace(evidence, finding=evidence.finding + doubt, presumes=decodable(context, target).contrasts)
 
@@ -170,7 +171,7 @@ def _evidence(context: Context, target: str, contrasts: Sequence[Contrast], scor
 
 
 def _lead(scan: Scan, name: str, rival: Scan) -> Contrast:
-    """On the rows that are outlying for neither, so that a control which those would break gives no credit."""
+    """The `scan`'s lead on the rows that are outlying for neither. A `rival` that those break gives no credit."""
     left_out = fit_at(scan).left_out | fit_at(rival).left_out
     return Contrast(name, score_without(scan, left_out), score_without(rival, left_out), _LEAD)
 
@@ -190,7 +191,7 @@ def linear(context: Context, target: str) -> Evidence:
 
 
 def _lead_over_inputs(context: Context, target: str, control: Condition) -> Contrast:
-    """A control that reads the target as well as the model does needs no check."""
+    """The model's lead over a `control` of its inputs, which is checked unless it reads the target as well."""
     lead = _lead(
         judged_scan(context, context.model, target), control.description, judged_scan(context, control, target)
     )

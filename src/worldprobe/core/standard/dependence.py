@@ -27,19 +27,24 @@ from worldprobe.machine.fitting import product
 
 log = logging.getLogger("worldprobe")
 
-_SKETCH_WIDTH, _MOST_SKETCHED, _MOST_ANCHORS = 96, 2**16, 4_096
-_MOST_NEIGHBOURS, _REGIONS = 4_096, 40
+_SKETCH_WIDTH = 96
+_MOST_SKETCHED = 2**16
+_MOST_ANCHORS = 4_096
+_MOST_NEIGHBOURS = 4_096
+_REGIONS = 40
 # A number with no more values than this is taken for the conditions of an experiment, as classes are.
 _MOST_CONDITIONS = 8
 # As shares of the usual distance between two rows: that to the next frame of a recording, and to a very loose copy.
-_NEXT_FRAME, _LOOSE_COPY = 0.5, 0.7
+_NEXT_FRAME = 0.5
+_LOOSE_COPY = 0.7
 # A surrogate is a little harder to read than the real labels, since it has seams. So it counts for this much more.
 _SURROGATE_WEIGHT = 1.25
 # A null that is read less well than this share of the real labels does not explain their score.
 _LEAST_NULL = 0.2
 # Inputs that are repeats of a few things read traded labels at least this share as well as the real ones.
 _OF_REPEATS = 0.4
-_SHIFTED, _TRADED = "labels that are shifted in time", "labels that are traded among such rows"
+_SHIFTED = "labels that are shifted in time"
+_TRADED = "labels that are traded among such rows"
 REPEATED_VALUES = "rows with one value look like repeats of one thing"
 _BY_TIME = "Split by blocks of time, with `time=` or --time, or by recording, with `groups=` or --group"
 _BY_THING = "Keep the rows of one thing together, with `groups=` or --group"
@@ -74,7 +79,7 @@ def _numbered(labels: np.ndarray) -> Tensor:
 
 
 def _is_sorted(target: Tensor) -> bool:
-    """By one of its columns (m, k), or with each value in one run."""
+    """Whether the `target` (m, k) is sorted by one of its columns, or has each value in one run."""
     steps = target.diff(dim=0)
     runs = 1 + int(steps.any(dim=1).sum())
     is_monotone = ((steps >= 0).all(dim=0) | (steps <= 0).all(dim=0)) & steps.any(dim=0)
@@ -113,7 +118,7 @@ def _conditions(scan: Scan) -> int:
 
 
 def _are_things(scan: Scan, sets: Tensor) -> bool:
-    """Where the `sets` (m,) are the classes themselves, other labels would only be other names for them."""
+    """Whether the `sets` (m,) are more than the classes themselves, which other labels would only rename."""
     sizes = sets.unique(return_counts=True)[1].sort(descending=True).values
     repeated = sizes[sizes > 1]
     return bool(repeated[: max(2, _conditions(scan))].sum() < 0.9 * repeated.sum())
@@ -151,7 +156,7 @@ def _reads_any_labels(scan: Scan, kind: _Dependence) -> bool:
 
 
 def _repeats(scan: Scan, rows: Tensor, points: Tensor, source: Scan) -> Iterator[_Dependence]:
-    """Among the `points` (m, d) of the `rows` (m,), which are a sketch of what `source` reads."""
+    """Yields each kind of repeat among the `points` (m, d) of the `rows` (m,), which sketch what `source` reads."""
     data = task_of(scan).dataset
     advice = f"{_BY_THING}. {_OR_DECLARE}"
     anchors = min(_MOST_ANCHORS, 16 * scan.probe().weights.shape[0])
@@ -185,7 +190,10 @@ def _null_scores(scan: Scan, rows: Tensor, orders: list[Tensor]) -> Tensor:
 
 
 def _follows_changes(scan: Scan, time: np.ndarray) -> bool:
-    """From one test block of time to the next. Two unrelated drifts can run side by side, but do not turn together."""
+    """Whether the reading follows the target from one test block of `time` to the next.
+
+    Two unrelated drifts can run side by side, but they do not turn together.
+    """
     test = fit_at(scan).masks["test"]
     data = task_of(scan).dataset
     both = pd.DataFrame(torch.cat([scan.target.encoded, output_on_test_rows(scan)], dim=1)[test].numpy())
@@ -196,7 +204,7 @@ def _follows_changes(scan: Scan, time: np.ndarray) -> bool:
 
 
 def _null_read(scan: Scan, kind: _Dependence, smallest: float) -> str | None:
-    """In words, how well a surrogate is read, unless the real labels lead it by `smallest`."""
+    """Says in words how well a surrogate is read, or returns None if the real labels lead it by `smallest`."""
     own, *surrogates = map(task_of(scan).jackknife.estimate, _null_scores(scan, kind.rows, kind.orders))
     best = max(surrogates, key=lambda one: np.nan_to_num(one.value, nan=-np.inf))
     # Only the real score's sampling error counts. That of the null is in the choice of its best draw.
@@ -264,7 +272,7 @@ def _last_steps(data: Dataset, rows: Tensor) -> Tensor:
 
 
 def _reasons(context: Context, target: str, smallest: float) -> Iterator[str | None]:
-    """One for each kind of dependence, which is None if that kind does not explain the score."""
+    """Yields a reason for each kind of dependence, which is None if that kind does not explain the score."""
     scan = judged_scan(context, context.model, target)
     data = task_of(scan).dataset
     given = grouping_of(data)

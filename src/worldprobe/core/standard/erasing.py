@@ -65,7 +65,7 @@ class _Erasing:
         self.baselines = {split: self._baselines(split) for split in ("validation", "test")}
 
     def _unedited_outputs(self, split: str) -> Iterator[tuple[Any, Tensor]]:
-        """For each batch, with the numbers of its examples."""
+        """Yields the outputs of each batch of the `split`, with the numbers of its examples."""
         rows = self.rows(self._part, split)
         data = self._part.data.take(rows)
         for batch in self._subject.batches(data):
@@ -75,7 +75,7 @@ class _Erasing:
             yield outputs, self._part.example[rows[batch]].unique()
 
     def _baselines(self, split: str) -> Tensor:
-        """(3, n): the loss of the network, of the best constant output, and against another example's target."""
+        """The losses (3, n) of the network, of the best constant output, and against another example's target."""
         parts = []
         order = []
         for outputs, examples in self._unedited_outputs(split):
@@ -135,7 +135,7 @@ def why_erasure_may_miss(context: Context, part: OwnPart, loss: TaskLoss) -> str
 
 
 def _told_apart(losses: Sequence[float]) -> list[str]:
-    """With three digits, or up to seven where the `losses` share a large offset."""
+    """Writes the `losses` with three digits, or with up to seven where they share a large offset."""
     spread = max(losses) - min(losses)
     size = max(map(abs, losses))
     shared = int(math.log10(size / spread)) if 0 < spread < math.inf else 0

@@ -23,14 +23,20 @@ _TRAINING_SHARE = 0.6
 _SECONDS_A_FIT, _SECONDS_A_NUMBER = 0.008, 1e-6
 # In matmul operations for each number in the states: of logistic regression for each class, and of the rival's MLP.
 _LOGISTIC_COST, _MLP_COST = 1_500, 100_000
-_RIVAL_SECONDS, _MLP_ROWS, _FEWEST_MLP_ROWS = 0.6, 30_000, 2_048
+_RIVAL_SECONDS = 0.6
+_MLP_ROWS = 30_000
+_FEWEST_MLP_ROWS = 2_048
 _CHECKING_FITS = 12  # Of the search for dependent rows.
-_SURVEYED_EXAMPLES, _SURVEYED_STEPS, _FITTED_STEPS = 4_000, 64, 12
+_SURVEYED_EXAMPLES = 4_000
+_SURVEYED_STEPS = 64
+_FITTED_STEPS = 12
 # An edit at each site runs beside two random ones. A swap is also tried at some single steps.
-_CURVE_PASSES, _SINGLE_STEPS = 3, 4
+_CURVE_PASSES = 3
+_SINGLE_STEPS = 4
 _HOLDER_ROWS, _HOLDER_STEPS = 4_000, 8
 _SECONDS_A_PASS = 0.005
-_UNSEEN_VALUE_FITS, _USUAL_FOLDS = 2, 4
+_UNSEEN_VALUE_FITS = 2
+_USUAL_FOLDS = 4
 _SPLICED_EXAMPLES = 5_000  # In all passes that test one target's dynamics.
 
 
@@ -49,24 +55,24 @@ class _CostedTarget(NamedTuple):
 
     @property
     def steps(self) -> int:
-        """Those at which truth about a whole example is also sought."""
+        """The number of steps at which truth about a whole example is also sought."""
         return 0 if self.data.mask is None else self.data.mask.shape[1]
 
     def fits(self, count: float, rows: int | None = None) -> Costs:
-        """Of `count` probes, each at a typical site and by default on all rows. Targets share the ridge."""
+        """The costs of `count` probes, each at a typical site and by default on all rows. Targets share the ridge."""
         rows = min(rows or len(self.data), len(self.data))
         width = sum(self.widths) // len(self.widths)
         ridge = Costs.of_probing(rows, [width]).probe_operations / len(self.data.truth)
         return repeated(Costs(probe_operations=ridge) + self.own_work(rows, width), count)
 
     def own_work(self, rows: int, width: int) -> Costs:
-        """Of one probe, without its ridge."""
+        """The costs of one probe, without its ridge."""
         columns = self.target.encoded.shape[1]
         logistic = _LOGISTIC_COST * rows * min(width, rows) * columns if self.target.classes else 0
         return Costs(probe_operations=logistic, other_seconds=_SECONDS_A_FIT + _SECONDS_A_NUMBER * rows * columns)
 
     def passes(self, examples: float, in_all_steps: bool) -> Costs:
-        """Of edited passes at a typical site, over so many `examples` in all."""
+        """The costs of edited passes at a typical site, over so many `examples` in all."""
         whole = self.subject._edited_pass(self.examples, self.sites, in_all_steps)
         return repeated(whole, examples / len(self.examples))
 
@@ -87,7 +93,7 @@ def _jobs(context: Context) -> Iterator[_CostedTarget]:
 
 
 def decoding_costs(context: Context) -> Costs:
-    """Each target's own work in every scan, its non-linear rival, and the survey of steps."""
+    """The costs of each target's own work in every scan, of its non-linear rival, and of the survey of steps."""
     total = Costs()
     networks = len(context.models) + len(context.with_role("twin")) + len(context.with_role("null"))
     for job in _jobs(context):
@@ -104,7 +110,7 @@ def decoding_costs(context: Context) -> Costs:
 
 
 def locating_costs(context: Context) -> Costs:
-    """All sites together and the leading components, in the model and a twin, and then each step."""
+    """The costs of probing all sites together, the leading components and each step, in the model and a twin."""
     total = Costs()
     for job in _jobs(context):
         total += job.fits(2 * (len(job.sites) + 2))
@@ -116,7 +122,7 @@ def locating_costs(context: Context) -> Costs:
 
 
 def _causal_test(job: _CostedTarget, single_steps: int) -> Costs:
-    """The curve over all sites, and then the chosen edit beside all of its controls."""
+    """The costs of the curve over all sites, and then of the chosen edit beside all of its controls."""
     validation = job.tested("validation")
     test = job.tested("test")
     positions = len(job.data.positions)
@@ -145,7 +151,7 @@ def swapping_costs(context: Context) -> Costs:
 
 
 def search_costs(subject: Subject, examples: Dataset, sites: list[SiteName]) -> Costs:
-    """At most: of learning subspaces at up to three of the `sites`, and then at two further ranks."""
+    """The most that it costs to learn subspaces at up to three of the `sites`, and then at two further ranks."""
     search = SubspaceSearch()
     attempts = min(len(sites), 3) + 2
     # The weights need no gradient, so the backward pass costs about as much as the forward one.

@@ -18,14 +18,17 @@ from worldprobe.core.scan import Scan, fit_and_read, states_at, task_of
 
 FOLDS = 6
 # Unrelated labels of m sets seldom reach an R² of this over m.
-_BY_CHANCE, _ALWAYS_ENOUGH = 6, 0.8
+_BY_CHANCE = 6
+_ALWAYS_ENOUGH = 0.8
 # A true code may be read with so many times the error where the probe has to reach further, and this share more.
 _ERROR_FACTOR, _ERROR_SHARE = 2, 0.01
-_LEAST_SLOPE, _UNEXPLAINED_WITHIN = 0.4, 0.3
+_LEAST_SLOPE = 0.4
+_UNEXPLAINED_WITHIN = 0.3
 # Where a probe has learned things by heart, unseen ones keep under this share of its R².
 _NEXT_TO_NOTHING = 1 / 3
 _FEW_SETS, _IN_FEW_SETS = 3, 0.6
-_SHARED_ERROR, _SHORT_OF_ONE = 0.2, 0.8
+_SHARED_ERROR = 0.2
+_SHORT_OF_ONE = 0.8
 _MOST_COLUMNS = 8
 
 
@@ -47,11 +50,11 @@ class HeldOut:
 
     @cached_property
     def target(self) -> Tensor:
-        """(m, k)."""
+        """The target in the `rows`, in a few columns: (m, k)."""
         return few_columns(self.scan.target.encoded[self.rows])
 
     def _readings(self, sets: Tensor) -> Tensor:
-        """(m, k): each row's, by a probe that was fitted without its own of the `sets` (m,)."""
+        """The reading (m, k) of each row, by a probe that was fitted without the row's own of the `sets` (m,)."""
         if (key := sets.numpy().tobytes()) not in self._read:
             self._read[key] = self._read_in_folds(sets)
         return self._read[key]
@@ -76,7 +79,7 @@ class HeldOut:
         return readings.clamp(*self.target.aminmax(dim=0))
 
     def _unexplained(self, readings: Tensor) -> float:
-        """The share of the target's variance."""
+        """The share of the target's variance that the `readings` (m, k) leave."""
         return float((readings - self.target).square().sum() / (self.target - self.target.mean(dim=0)).square().sum())
 
     @cached_property

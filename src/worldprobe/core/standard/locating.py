@@ -22,15 +22,18 @@ from worldprobe.core.targets import predicted_codes
 from worldprobe.machine.fitting import in_float32
 from worldprobe.store.activations import Activations, SiteName, in_memory
 
-_WIDEST, _MOST_DIMENSIONS = 2_048, 256
+_WIDEST = 2_048
+_MOST_DIMENSIONS = 256
 _HELD_NUMBERS = 2**26
-_MOST_SCORED_STEPS, _MOST_FITTED_STEPS, _MOST_EXAMPLES_BY_STEP = 32, 12, 4_000
+_MOST_SCORED_STEPS = 32
+_MOST_FITTED_STEPS = 12
+_MOST_EXAMPLES_BY_STEP = 4_000
 _DRAWN_ROWS, _DRAWN_GRIDS = 1_500, 4
 _SHOWN_CHARACTERS = 200
 
 
 def locate(context: Context, log: MeasurementLog) -> None:
-    """For the model and its first twin, and by step also for the inputs."""
+    """Measures where each target is held, in the model and its first twin, and by step also in the inputs."""
     networks = [context.model, *context.with_role("twin")[:1]]
     inputs = [history] if (history := history_control(context)) else []
     for dataset in target_datasets(context):
@@ -57,12 +60,12 @@ def _scans(states: Mapping[SiteName, Tensor], dataset: Dataset) -> dict[str, Sca
 
 
 def _leading_components(states: Tensor, train: Tensor, most: int) -> Tensor:
-    """(n, up to `most`), along the principal axes of the `states` (n, d) in the `train` (n,) rows."""
+    """The `states` (n, d) along up to `most` of the principal axes that they have in the `train` (n,) rows."""
     return (in_float32(states) @ in_float32(principal_axes(states[train], most))).cpu()
 
 
 def _log_spread(data: Observations, scans: Mapping[str, Scan], log: MeasurementLog) -> None:
-    """All sites side by side, and the chosen site's leading principal components. Both are held in memory."""
+    """Probes all sites side by side, and the chosen site's leading principal components. Both are held in memory."""
     data = data.replace(truth={name: data.truth[name] for name in scans})
     widths = {site: next(data.activations.blocks(site))[1].shape[1] for site in data.activations.sites}
     most_rows = _HELD_NUMBERS // max(min(sum(widths.values()), _WIDEST), *widths.values())
@@ -120,7 +123,7 @@ def _plot_spans(data: Dataset, log: MeasurementLog) -> None:
 
 
 def _log_scores_by_position(condition: Condition, data: Dataset, log: MeasurementLog) -> None:
-    """Each site at each position has a probe of its own."""
+    """Logs the score of each site at each position, where each has a probe of its own."""
     for name, position in product(data.truth, data.positions):
         scan = condition.scan(name, step=position)
         for site in scan.sites:
@@ -129,7 +132,7 @@ def _log_scores_by_position(condition: Condition, data: Dataset, log: Measuremen
 
 
 def _log_scores_by_step(context: Context, condition: Condition, data: Dataset, log: MeasurementLog) -> None:
-    """One probe serves all steps, and is scored on each."""
+    """Logs the score at each step of the one probe that serves all steps."""
     for name in data.truth:
         scan = condition.scan(name)
         for site in scan.sites if condition is context.model else [scan.site]:
@@ -179,7 +182,7 @@ def read_by_position(context: Context, condition: Condition, dataset: str) -> Po
 
 
 def _log_probes_by_step(context: Context, condition: Condition, dataset: str, log: MeasurementLog) -> None:
-    """A target of the whole example may lie elsewhere at each step, so each gets a probe of its own."""
+    """Fits a probe at each step, since a target of the whole example may lie elsewhere at each."""
     if (found := read_by_position(context, condition, dataset)) is None:
         return
     steps, position, activations = found

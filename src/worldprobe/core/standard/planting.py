@@ -11,7 +11,9 @@ from worldprobe.core.context import Condition, Context
 from worldprobe.core.roles import is_same_subject
 from worldprobe.core.steps import sample_examples
 
-_MOST_EXAMPLES, _MOST_ROWS, _MOST_COLUMNS = 500, 2_000, 8
+_MOST_EXAMPLES = 500
+_MOST_ROWS = 2_000
+_MOST_COLUMNS = 8
 _SCREENED_FEATURES = 16
 _RECOVERED = 0.5  # In R². A control that holds the input gives about 1, and one that misses it about 0.
 

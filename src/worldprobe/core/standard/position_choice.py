@@ -29,13 +29,13 @@ class PositionScore(NamedTuple):
 
 
 def _ends(data: Dataset, position: str) -> np.ndarray:
-    """(n,): the character at which the `position` ends in each text."""
+    """The character (n,) at which the `position` ends in each text, or infinity for the end of the text."""
     ends = data.scanned_spans[position][:, 1] if position in data.scanned_spans else np.full(len(data), -1)
     return np.where(ends == -1, np.inf, ends)
 
 
 def scan_at(context: Context, condition: Condition, target: str, position: str, probe: str = "ridge") -> Scan:
-    """A control of the inputs takes its best among this position and those that the network has seen by then.
+    """The scan at a `position`. A control of the inputs takes its best among all that the network has seen by then.
 
     A network that only copies a word to the end of a long text would otherwise seem to go beyond its inputs.
     """
@@ -60,7 +60,7 @@ def position_scores(context: Context, target: str) -> dict[str, PositionScore]:
 
 
 def best_position(scores: Mapping[str, PositionScore], margin: float) -> str:
-    """The one that holds most, among those that lead their inputs by the `margin` and about as far as any does.
+    """The position that holds most, among those that lead their inputs by the `margin` and about as far as any does.
 
     A word that states the target must not hide a place where the network has worked it out. If no position leads its
     inputs, all may be chosen. A span that holds about as much as the first position, where the dataset is read anyway,

@@ -95,13 +95,13 @@ def _stored(context: Context, scan: Scan) -> StoredProbe:
 
 
 def _linear_outputs(scan: Scan, states: Tensor) -> Tensor:
-    """Float64 (m, k) for `states` (m, d). For classes they are the logits."""
+    """The probe's outputs (m, k) in float64 for `states` (m, d). For classes they are the logits."""
     probe = scan.probe()
     return states.double() @ probe.weights.cpu().double() + probe.bias.cpu()
 
 
 def _patterns(scan: Scan) -> Tensor:
-    """(k, d): the regression of the states on the probe's outputs. A step along row i moves output i alone, by 1."""
+    """The slopes (k, d) of the states on the probe's outputs. A step along row i moves output i alone, by 1."""
     most = max(_SAMPLED_NUMBERS // max(scan.probe().weights.shape), _FEWEST_SAMPLED_ROWS)
     rows = thinned(fit_at(scan).masks["train"], most)
     states = gathered(blocks_at(scan), rows)[1].double()

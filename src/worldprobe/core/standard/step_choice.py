@@ -21,11 +21,14 @@ from worldprobe.core.steps import are_aligned, evenly, step_columns
 from worldprobe.store.activations import in_memory
 
 # The survey reads as many steps as fit in `_SURVEYED_NUMBERS`. A narrow site still costs a fit, and counts as wider.
-_MOST_EXAMPLES, _SURVEYED_NUMBERS, _LEAST_WIDTH = 4_000, 2**26, 128
+_MOST_EXAMPLES = 4_000
+_SURVEYED_NUMBERS = 2**26
+_LEAST_WIDTH = 128
 _FEWEST_STEPS, _MOST_STEPS = 12, 128
 # The smallest difference in a score that counts. On n validation rows it is at least `_NOISE` / √n, which is twice
 # the largest standard error of an R².
-_SMALLEST, _NOISE = 0.05, 1.5
+_SMALLEST = 0.05
+_NOISE = 1.5
 
 
 class StepChoice(NamedTuple):
@@ -51,14 +54,21 @@ class StepChoice(NamedTuple):
 
 
 class _StepScore(NamedTuple):
-    """Of one probe: the share of the validation rows that it `explains`, and its lead over a constant on test rows."""
+    """The share of the validation rows that one probe `explains`, and its `lead` over a constant on the test rows."""
 
     explains: float
     lead: Contrast
 
 
+_ByStep = dict[int | None, dict[str, _StepScore]]
+"""Each target's score at each step, where None is the usual reading at the end of an example."""
+
+
 def chosen_step(context: Context, target: str) -> StepChoice:
-    """It is chosen on the newest checkpoint, and serves the earlier ones and the controls too."""
+    """The step at which the `target` is judged.
+
+    The newest checkpoint chooses it, also for the others and the controls.
+    """
     dataset = dataset_name(context, target)
     choices = context.once(lambda: _choices(context, dataset), (chosen_step, dataset))
     return choices.get(target, StepChoice())
@@ -82,7 +92,7 @@ def corrupt_rows(context: Context, target: str) -> Tensor:
 
 
 def fills_splits(data: Dataset) -> bool:
-    """A sample of a dataset may not."""
+    """Whether each target has rows in all three splits, which a sample of a dataset may not."""
     return all((getattr(data, split) & target.known).any() for target in data.truth.values() for split in SPLITS)
 
 
@@ -112,42 +122,43 @@ def _choices(context: Context, dataset: str) -> dict[str, StepChoice]:
     sites = model.subject.sites_of(sample.at_step(-1))
     if not sites or not fills_splits(sample):
         return {}
-    readings: dict[int | None, dict[str, _StepScore]] = {None: {}}
+    at_the_end: dict[str, _StepScore] = {}
     for site in at_end.sites:
-        _keep_best(readings[None], _readings(at_end[site], sample))
-
+        _keep_best(at_the_end, _readings(at_end[site], sample))
     width = sum(max(next(at_end.blocks(site))[1].shape[1], _LEAST_WIDTH) for site in sites)
     count = min(max(_SURVEYED_NUMBERS // (len(sample) * width), _FEWEST_STEPS), _MOST_STEPS)
     # Where the end leaves nothing to gain, the survey has only the span to find.
-    is_settled = all(one.explains > 1 - _SMALLEST for one in readings[None].values())
+    is_settled = all(one.explains > 1 - _SMALLEST for one in at_the_end.values())
     series = _candidate_steps(data.mask, _FEWEST_STEPS if is_settled else count)
     columns = {step: step_columns(data.mask, step)[drawn] for steps in series for step in steps}
-    readings |= {step: {} for step in columns}
     surveyed, rows = _rows_at(sample, columns)
     activations = model.subject.capture(surveyed, capture_prefix(context, "survey", dataset))
+    readings: _ByStep = {None: at_the_end, **{step: {} for step in columns}}
     for site in activations.sites:
         states = activations[site]
         for number, at_step in rows.items():
             _keep_best(readings[number], _readings(states[at_step], sample))
 
     # A step's own input matters only where the network holds something.
-    from_input: dict[int | None, dict[str, _StepScore]] = {}
+    from_input: _ByStep = {}
     for step, found in readings.items():
         if any(one.explains >= _SMALLEST for one in found.values()):
             own_input = model.subject.sample_input(sample if step is None else surveyed.take(rows[step]))
             if own_input is not None:
                 from_input[step] = _readings(torch.as_tensor(own_input).reshape(len(sample), -1).float().cpu(), sample)
+    return {name: _step_choice(name, readings, from_input, series, _margin(sample, name)) for name in sample.truth}
 
-    choices = {}
-    for name in sample.truth:
-        own = {step: found[name] for step, found in readings.items()}
-        held = {step: one.explains for step, one in own.items()}
-        given = dict.fromkeys(own, 0.0) | {step: max(found[name].explains, 0) for step, found in from_input.items()}
-        margin = _margin(sample, name)
-        step = _best_step(held, given, margin)
-        is_given_away = step is not None and held[step] - given[step] < margin
-        choices[name] = StepChoice(step, _span(own, series, step), is_given_away)
-    return choices
+
+def _step_choice(
+    target: str, readings: _ByStep, from_input: _ByStep, series: Sequence[list[int]], margin: float
+) -> StepChoice:
+    """Chooses from the `readings` of the states at each step, and those `from_input` of some steps' own inputs."""
+    own = {step: found[target] for step, found in readings.items()}
+    held = {step: one.explains for step, one in own.items()}
+    given = {step: max(from_input[step][target].explains, 0) if step in from_input else 0.0 for step in own}
+    step = _best_step(held, given, margin)
+    is_given_away = step is not None and held[step] - given[step] < margin
+    return StepChoice(step, _span(own, series, step), is_given_away)
 
 
 def _candidate_steps(mask: Tensor, count: int) -> list[list[int]]:
@@ -171,7 +182,7 @@ def _rows_at(examples: Dataset, columns: Mapping[int, Tensor]) -> tuple[Dataset,
 
 
 def _readings(states: Tensor, examples: Dataset) -> dict[str, _StepScore]:
-    """For each target, of a probe on the `states` (n, d)."""
+    """Scores a probe on the `states` (n, d) for each target."""
     readings = {}
     for name, scan in scan_targets(in_memory(examples.rows, {0: states}, "derived"), examples, "ridge", {}).items():
         floor: Estimate | float = scan.constant_score() if scan.target.classes else 0
@@ -184,7 +195,7 @@ def _keep_best(best: dict[str, _StepScore], found: Mapping[str, _StepScore]) -> 
 
 
 def _best_step(held: Mapping[int | None, float], given: Mapping[int | None, float], margin: float) -> int | None:
-    """From the share of the target that each step's states have `held`, and that its own input has `given`.
+    """Chooses a step by the share of the target that its states have `held`, and that its own input has `given`.
 
     The best step leads its own input by most, or if none leads it by the `margin`, holds most. The steps come in the
     order of time, and of those within the `margin` of the best the latest is taken, since it has remembered longest.
