@@ -50,7 +50,8 @@ class DenseLayers:
         size = sum((inputs + 1) * outputs for inputs, outputs in pairwise(widths))
         self.parameters = torch.zeros(size, dtype=torch.float32, device=device)
         self.gradient = torch.zeros_like(self.parameters)
-        self._layers, self._gradients = self._views(self.parameters), self._views(self.gradient)
+        self._layers = self._views(self.parameters)
+        self._gradients = self._views(self.gradient)
 
     def _views(self, vector: Tensor) -> list[tuple[Tensor, Tensor]]:
         """Each layer's weights (outputs, inputs) and bias (outputs,)."""
@@ -61,7 +62,10 @@ class DenseLayers:
         return views
 
     def randomize(self, generator: torch.Generator) -> None:
-        """As `torch.nn.Linear` starts. Drawn on the CPU, so that a seed means the same on every device."""
+        """Draws the weights as `torch.nn.Linear` does.
+
+        They are drawn on the CPU, so that a seed means the same on every device.
+        """
         for weights, bias in self._layers:
             bound = weights.shape[1] ** -0.5
             for part in (weights, bias):

@@ -2,7 +2,7 @@
 
 import logging
 import weakref
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import product
@@ -13,7 +13,7 @@ from torch import Tensor
 
 from worldprobe.core.dataset import Dataset
 from worldprobe.core.subject import Subject
-from worldprobe.core.targets import Target
+from worldprobe.core.targets import Target, plain_values
 from worldprobe.core.templates import Template, slot_text
 from worldprobe.errors import InputError, as_list, listed
 
@@ -49,22 +49,8 @@ class _Truth(Mapping[str, Any]):
         return len(self._values)
 
 
-def _plain_values(target: Target, values: Tensor) -> list[Hashable]:
-    """For each row of `values` (b, ...): its class, its number, or a tuple of those. A missing one is None."""
-
-    def plain(value: Any) -> Any:
-        if value != value or (target._is_coded and value < 0):
-            return None
-        if target._is_coded:
-            return target.classes[int(value)]
-        return int(value) if isinstance(value, float) and value.is_integer() else value
-
-    rows = [tuple(map(plain, row)) for row in values.reshape(len(values), -1).tolist()]
-    return [row[0] if len(row) == 1 else row for row in rows]
-
-
 def _plain_rows(targets: Mapping[str, Target], truth: Mapping[str, Tensor]) -> list[dict[str, Any]]:
-    columns = [_plain_values(target, truth[name]) for name, target in targets.items()]
+    columns = [plain_values(target, truth[name]) for name, target in targets.items()]
     return [dict(zip(targets, row, strict=True)) for row in zip(*columns, strict=True)]
 
 
@@ -123,7 +109,7 @@ class _AnswersByTruth:
 
 
 class _OwnAnswers:
-    """Each example has its text, whatever the truth."""
+    """Answers in which each example keeps its own text, whatever the truth."""
 
     def __init__(self, texts: Sequence[str]) -> None:
         self.every = list(texts)
@@ -186,14 +172,17 @@ class BoundAnswerLoss:
         self._scored: tuple[weakref.ref[Tensor], Tensor] | None = None
 
     def _mask_of(self, texts: tuple[str, ...]) -> Tensor:
-        """(all texts,)."""
+        """A mask that marks these `texts` among all that are scored."""
         if texts not in self._masks:
             columns = torch.tensor([self._columns[text] for text in texts])
             self._masks[texts] = torch.zeros(len(self._columns), dtype=torch.bool).index_fill_(0, columns, True)
         return self._masks[texts]
 
     def _scores(self, outputs: Any) -> Tensor:
-        """(b, all texts). A swap holds the same logits against nine truths in turn, and they are normalised once."""
+        """The log-probabilities (b, all texts).
+
+        The last are kept, since a swap holds the same logits against nine truths.
+        """
         if not isinstance(outputs, Tensor):
             return self._scorer(outputs)
         if self._scored is None or self._scored[0]() is not outputs:
@@ -201,7 +190,7 @@ class BoundAnswerLoss:
         return self._scored[1]
 
     def __call__(self, outputs: Any, truth: Mapping[str, Tensor], examples: Tensor) -> Tensor:
-        """(b,), for the `outputs` of these `examples` (b,), if the `truth` were theirs."""
+        """Returns the loss (b,) of the `outputs` for these `examples` (b,), if the `truth` were theirs."""
         scores = self._scores(outputs)
         rows = list(zip(_plain_rows(self._targets, truth), examples.tolist(), strict=True))
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from worldprobe.analysis.seeds import generator_for
-from worldprobe.core.context import Context
+from worldprobe.core.context import Context, applied, study_examples, study_of
 from worldprobe.core.controls import Control
 from worldprobe.core.dataset import Dataset
 from worldprobe.core.fingerprints import content_key, is_packaged
@@ -18,13 +18,14 @@ from worldprobe.errors import InputError
 from worldprobe.keys import digest
 
 _RUN_EXAMPLES, _SCORED_EXAMPLES = 16, 128
-_MOST_NUMBERS, _PROJECTIONS = 2**18, 3
+_MOST_NUMBERS = 2**18
+_PROJECTIONS = 3
 
 
 def outputs_key(context: Context) -> str | None:
-    """For the model's outputs on some examples, if it has any."""
+    """A key for the model's outputs on some examples, or None if it gives no outputs."""
     subject = context.model.subject
-    examples = _examples(context)
+    examples = study_examples(context)
     if not has_run(subject):
         return None
     try:
@@ -36,17 +37,17 @@ def outputs_key(context: Context) -> str | None:
 
 
 def controls_key(context: Context, datasets: Sequence[str]) -> str:
-    """For the data and the states that a user's controls, or the controls of a user's subject, give."""
+    """A key for the data and the states that a user's controls, or the controls of a user's subject, give."""
     # A user's object that is no `Subject` is wrapped in one of ours, but its `read` stays its own.
     is_ours = is_packaged(context.model.subject) and is_packaged(context.model.subject.read)
     parts: list[Any] = []
     for control in context.controls.values():
-        given = control._control
+        given = study_of(context).controls[control.name]
         function = given.function if isinstance(given, Control) else given
         if is_ours and is_packaged(function):
             continue
         for name in datasets:
-            if (controlled := control._apply(name)) is not None:
+            if (controlled := applied(control, name)) is not None:
                 subject, data = controlled
                 states = [_rounded(rows) for rows in subject.sample(data).values()]
                 parts.append([control.name, name, data.key, content_key(data.permutation), states])
@@ -54,14 +55,14 @@ def controls_key(context: Context, datasets: Sequence[str]) -> str:
 
 
 def loss_key(context: Context, function: Loss) -> str:
-    """For the loss on some examples, with their own truth and with each target taken from another example."""
+    """A key for the loss on some examples, with their own truth and with each target taken from another example."""
     return context.once(lambda: _loss_key(context, function), (loss_key, id(function)))
 
 
 def _loss_key(context: Context, function: Loss) -> str:
     loss = task_loss(context, function)
     subject = context.model.subject
-    examples = _examples(context)
+    examples = study_examples(context)
     parts = []
     with torch.no_grad():
         for rows in _batches(subject, examples, _SCORED_EXAMPLES):
@@ -71,10 +72,6 @@ def _loss_key(context: Context, function: Loss) -> str:
     return digest([_rounded(losses) for losses in torch.cat(parts, dim=1)])
 
 
-def _examples(context: Context) -> Dataset:
-    return context._study._examples or context.dataset(context.first_dataset)
-
-
 def _batches(subject: Subject, examples: Dataset, count: int) -> list[Tensor]:
     """Row numbers, about `count` in all, from the first to the last."""
     rows = torch.linspace(0, len(examples) - 1, count, dtype=torch.float64).long().unique()
@@ -82,7 +79,7 @@ def _batches(subject: Subject, examples: Dataset, count: int) -> list[Tensor]:
 
 
 def _rounded(tensor: Tensor) -> list[str]:
-    """Its size and a few random projections, to four digits, so that another processor's rounding seldom shows."""
+    """A tensor's norm and a few random projections, to four digits, which another processor seldom changes."""
     numbers = tensor.detach().to_dense().flatten()
     numbers = numbers[:: 1 + len(numbers) // _MOST_NUMBERS].cpu().double().nan_to_num(0, 0, 0)
     directions = torch.randn(_PROJECTIONS, len(numbers), generator=generator_for(0, "key"), device="cpu").double()

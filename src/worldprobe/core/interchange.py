@@ -15,7 +15,9 @@ from worldprobe.analysis.changes import ByRow, Replace, Swap
 from worldprobe.analysis.jackknife import Estimate, Jackknife
 from worldprobe.analysis.seeds import generator_for
 from worldprobe.core.causal.own_part import OwnPart, state_slopes
-from worldprobe.core.context import Condition
+from worldprobe.core.context import Condition, observations_of
+from worldprobe.core.dataset import jackknife_at
+from worldprobe.core.scan import task_of
 from worldprobe.core.sites import Intervention, Site
 from worldprobe.core.steps import Steps, example_numbers, last_steps
 from worldprobe.core.subject import Resume, states_or_miss
@@ -30,14 +32,44 @@ _SHORTFALL = 0.02
 
 
 class _Pairs(NamedTuple):
-    """Row numbers. No two `rows` are of one example, and each has donors from other examples, at its own step."""
+    """Row numbers of the recipients, one to an example, and of their `donors` from other examples at that step."""
 
     rows: Tensor  # (m,)
     donors: Tensor  # (m, several)
 
 
+class _DonorRings:
+    """The `rows` (m,) of each `step` (n,) stand in a ring, in the order given. A row's donors are those that follow it.
+
+    A place is an index into `rows`, which are sorted by step. `sizes` (m,) has the size of each place's ring.
+    """
+
+    def __init__(self, rows: Tensor, step: Tensor) -> None:
+        self.rows = rows[step[rows].argsort(stable=True)]
+        _, ring, sizes = step[self.rows].unique_consecutive(return_inverse=True, return_counts=True)
+        self.sizes = sizes[ring]
+        self._starts = (sizes.cumsum(0) - sizes)[ring]
+
+    def pairs_at(self, places: Tensor) -> _Pairs:
+        """The rows at these `places` (b,) with their donors. Each must be in a ring of three or more."""
+        start = self._starts[places, None]
+        size = self.sizes[places, None]
+        seat = places[:, None] - start
+        # The first donor is one seat ahead. A small ring repeats its other seats, but never that one or the row's own.
+        ahead = torch.cat([torch.ones_like(size), 2 + torch.arange(_DONORS - 1) % (size - 2)], dim=1)
+        return _Pairs(self.rows[places], self.rows[start + (seat + ahead) % size])
+
+
+def _one_of_each(labels: Tensor, generator: torch.Generator) -> Tensor:
+    """For each distinct one of the `labels` (m,), from the least up, the index of a random entry that has it."""
+    shuffled = torch.randperm(len(labels), generator=generator)
+    by_label = shuffled[labels[shuffled].argsort(stable=True)]
+    _, counts = labels[by_label].unique_consecutive(return_counts=True)
+    return by_label[counts.cumsum(0) - 1]
+
+
 class SwapLosses(NamedTuple):
-    """Of each pair (m,): against its `own` truth, its `donor`'s, an `unrelated` example's, and a `typical` one."""
+    """Each pair's loss (m,) against its `own` truth, its `donor`'s, an `unrelated` example's, and a `typical` one."""
 
     own: Tensor
     donor: Tensor
@@ -63,8 +95,10 @@ class Interchange:
         self._part = part
         self.scan = condition.scan(target)
         self.subject = condition.subject
-        self.data = condition.read(condition._context._dataset_of(target))
-        self._target, self._loss, self._example = target, loss, example_numbers(self.data)
+        self.data = observations_of(condition, target)
+        self._target = target
+        self._loss = loss
+        self._example = example_numbers(self.data)
         self._is_per_step = isinstance(self.data.inputs, Steps)
         self._step = self.data.inputs.step if self._is_per_step else torch.zeros_like(self._example)
         self.pairs = {split: self._draw(split) for split in MOST_PAIRS}
@@ -73,37 +107,29 @@ class Interchange:
         self._resumed: dict[SiteName, Resume] = {}
 
     def in_another(self, condition: Condition) -> "Interchange":
-        """The same swaps, in a twin."""
+        """Returns the same swaps in another `condition`, such as a twin."""
         return Interchange(condition, self._target, self._loss, self._part)
 
     def _draw(self, split: str) -> _Pairs:
+        """Draws one row from each of some examples of the `split`, in the examples' order, and gives it its donors."""
         generator = generator_for(self.data.seed, f"{split} pairs")
-        usable = self.scan._task.masks[split]
+        usable = task_of(self.scan).masks[split]
         rows = (usable if self._part is None else usable & self._part.known).nonzero()[:, 0]
-        rows = rows[torch.randperm(len(rows), generator=generator)]
-        # In a random order within each step, a row's donors are the rows that follow it.
-        rows = rows[self._step[rows].argsort(stable=True)]
-        _, group, counts = self._step[rows].unique_consecutive(return_inverse=True, return_counts=True)
-        first = (counts.cumsum(0) - counts)[group]
-        count = counts[group]
-        may_receive = count > 2
+        rings = _DonorRings(rows[torch.randperm(len(rows), generator=generator)], self._step)
+        example = self._example[rings.rows]
+        may_receive = rings.sizes >= 3  # It takes a recipient, a donor and an unrelated example.
         if self._is_per_step and not self._loss.has_steps and self._loss.mask is not None:
             # Such a loss cannot score one step alone, and only a swap at the last leaves the others as they were.
-            may_receive &= self._step[rows] == last_steps(self._loss.mask)[self._example[rows]]
-        places = may_receive.nonzero()[:, 0]
-        if not len(places):
+            may_receive &= self._step[rings.rows] == last_steps(self._loss.mask)[example]
+        candidates = may_receive.nonzero()[:, 0]
+        if not len(candidates):
             raise InputError(f"No three {split} examples share a step, so none can be swapped. Give more examples.")
-        places = places[torch.randperm(len(places), generator=generator)]
-        places = places[self._example[rows[places]].argsort(stable=True)]
-        _, runs = self._example[rows[places]].unique_consecutive(return_counts=True)
-        places = places[runs.cumsum(0) - 1]
-        places = places[torch.randperm(len(places), generator=generator)[: MOST_PAIRS[split]].sort().values, None]
-        ahead = 2 + torch.arange(-1, _DONORS - 1) % (count[places] - 2)
-        ahead[:, 0] = 1
-        return _Pairs(rows[places[:, 0]], rows[first[places] + (places - first[places] + ahead) % count[places]])
+        recipients = candidates[_one_of_each(example[candidates], generator)]
+        drawn = torch.randperm(len(recipients), generator=generator)[: MOST_PAIRS[split]]
+        return rings.pairs_at(recipients[drawn.sort().values])
 
     def _donor_states(self, split: str, site: SiteName) -> Tensor:
-        """(m, several, d), on the network's device."""
+        """The donors' states (m, several, d), on the network's device. Outside training each pair has one donor."""
         if (split, site) not in self._donors:
             rows, places = self.pairs[split].donors[:, : _DONORS if split == "train" else 1].unique(return_inverse=True)
             states = self._states(rows, site)[places]
@@ -114,13 +140,13 @@ class Interchange:
         return self._donors[split, site]
 
     def _slopes_of_rivals(self, part: OwnPart, site: SiteName) -> Tensor:
-        """(j, d): how the states move with the rivals, while the target stays as it is."""
+        """The slopes (j, d) with which the states move with the rivals, while the target stays as it is."""
         rows = self.pairs["train"].rows
         columns = torch.cat([part.rivals[rows], part.target_curves[rows]], dim=1)
         return state_slopes(columns, self._states(rows, site))[: part.rivals.shape[1]]
 
     def _states(self, rows: Tensor, site: SiteName) -> Tensor:
-        """(len(rows), d). A carried state need not have been scanned."""
+        """The states (len(rows), d) at this `site`. A carried state that was not scanned is read afresh."""
         if site in self.data.activations.sites:
             return self.data.activations.take(rows)[site].to(self.subject.device)
         part = self.data.take(rows)
@@ -129,7 +155,7 @@ class Interchange:
         return torch.cat(states)[torch.cat(list(batches)).argsort()]
 
     def _losses_against(self, outputs: Any, rows: Tensor, sources: Tensor) -> Iterator[Tensor]:
-        """For each of the `sources` (several, b): the loss (b,) of the `rows` (b,), if the target were as in those."""
+        """Yields the loss (b,) of the `rows` (b,) if the target were as in each of the `sources` (several, b)."""
         examples = self._example[rows]
         name = self._target
         truth = self._loss.truth_of(examples)
@@ -143,13 +169,13 @@ class Interchange:
             yield losses[place] if has_steps else self._loss.for_each_example(losses, examples)
 
     def losses_of(self, outputs: Any, split: str, pairs: Tensor) -> SwapLosses:
-        """Of the `outputs` for these `pairs` (b,) of the split."""
+        """Returns the losses of the `outputs` for these `pairs` (b,) of the `split`."""
         rows, donors = (one[pairs] for one in self.pairs[split])
         own, donor, *others = self._losses_against(outputs, rows, torch.cat([rows[None], donors.T]))
         return SwapLosses(own, donor, others[0], torch.stack(others).mean(dim=0))
 
     def _losses_after(self, split: str, trials: Callable[[Tensor], Sequence[list[Intervention]]]) -> list[SwapLosses]:
-        """After each of the sets of interventions that `trials` gives for some pairs (b,)."""
+        """Returns the losses after each of the sets of interventions that `trials` gives for some pairs (b,)."""
         part = self.data.take(self.pairs[split].rows)
         found = []
         batches = self.subject.batches(part)
@@ -159,7 +185,7 @@ class Interchange:
         return [SwapLosses(*one) for one in torch.cat(found, dim=2)[:, :, torch.cat(list(batches)).argsort()]]
 
     def losses(self, split: str, site: SiteName, bases: Sequence[Tensor]) -> list[SwapLosses]:
-        """After a swap at `site` within each of the `bases` (d, r)."""
+        """Returns the losses after a swap at `site` within each of the `bases` (d, r)."""
         donors = self._donor_states(split, site)[:, 0]
         place = Site(site, "read")
         return self._losses_after(
@@ -167,7 +193,7 @@ class Interchange:
         )
 
     def whole_site_losses(self, split: str, site: SiteName) -> SwapLosses:
-        """After the donors' whole states are put in at `site`."""
+        """Returns the losses after the donors' whole states are put in at `site`."""
         donors = self._donor_states(split, site)[:, 0]
         place = Site(site, "read")
         return self._losses_after(split, lambda pairs: [[Intervention(place, ByRow(Replace, donors[pairs]))]])[0]
@@ -220,9 +246,9 @@ class Interchange:
 
     @cached_property
     def jackknife(self) -> Jackknife:
-        """Over the test pairs. One is left out with its own cluster, and with its donor's."""
+        """The jackknife over the test pairs. A pair is left out with its own cluster, and with its donor's."""
         rows, donors = self.pairs["test"]
-        return Jackknife(self.data._jackknife_at(rows).kept * self.data._jackknife_at(donors[:, 0]).kept)
+        return Jackknife(jackknife_at(self.data, rows).kept * jackknife_at(self.data, donors[:, 0]).kept)
 
     @cached_property
     def full_move(self) -> Estimate:
@@ -231,12 +257,12 @@ class Interchange:
 
     @cached_property
     def best_donor_preference(self) -> Estimate:
-        """That of a perfect swap. It is a half under a loss that always prefers the smaller of two truths."""
+        """The donor preference of a perfect swap. It is a half under a loss that always prefers the smaller truth."""
         before = self.unedited("test")
         return self._rate_below(before.own, before.unrelated)
 
     def scores(self, losses: SwapLosses) -> dict[str, Estimate]:
-        """Of a swap on the test pairs, by metric."""
+        """Returns the scores of a swap with these `losses` on the test pairs, by metric."""
         moved = self.jackknife.mean(losses.preference - self.unedited("test").preference)
         return {
             "share_followed": self.jackknife.estimate(moved.replicates / self.full_move.replicates),
@@ -246,5 +272,5 @@ class Interchange:
         }
 
     def _rate_below(self, one: Tensor, other: Tensor) -> Estimate:
-        """Among the pairs whose two truths differ to the loss."""
+        """The share of pairs in which `one` loss (m,) is below the `other`, among those in which the two differ."""
         return self.jackknife.only(one != other).rate(one < other)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
@@ -17,7 +17,10 @@ from worldprobe.store.findings import VALUES, Findings
 from worldprobe.store.spreadsheets import csv_bytes
 from worldprobe.store.tensors import tensor_file
 
-# By the last word of a metric's name. A symmetric interval can reach beyond what is possible.
+if TYPE_CHECKING:
+    from worldprobe.core.subspace import Subspace
+
+# The values that a metric can take, by the last word of its name. A symmetric interval can reach beyond them.
 _RANGES = {"cosine": (-1, 1), "angle": (0, 180), "distance": (0, math.inf), "margin": (0, 1), "r2": (-math.inf, 1)}
 _RANGES |= {"spearman": (-1, 1), "skill": (-math.inf, 1), "km": (0, math.inf), "accuracy": (0, 1)}
 _VARIED_IN_A_SCAN = ("condition", "probe", "site", "checkpoint")
@@ -25,7 +28,7 @@ _VARIED_IN_A_SCAN = ("condition", "probe", "site", "checkpoint")
 
 @dataclass(frozen=True)
 class MeasurementLog:
-    """All that is added carries its `labels`, which may have any name. Their values are text, numbers or None.
+    """Where an experiment writes its results. Each carries the log's `labels`, whose values are text, numbers or None.
 
     Examples:
         >>> def room(context, log):
@@ -45,7 +48,10 @@ class MeasurementLog:
         return MeasurementLog(self._findings, self.labels | labels)
 
     def add(self, metric: str, estimate: Estimate, item: str = "all", **labels: Any) -> Estimate:
-        """With its 95% interval. Returns it labelled, so that a verdict that rests on it points to this row."""
+        """Logs an `estimate` with its 95% interval.
+
+        It is returned labelled, so that a verdict can point to this row.
+        """
         if not isinstance(estimate, Estimate):
             raise InputError(f"The {metric} is not an Estimate. Log a plain number with add_value.")
         least, most = _RANGES.get(metric.rpartition("_")[2], (-math.inf, math.inf))
@@ -62,7 +68,7 @@ class MeasurementLog:
         interval: tuple[float, float] = (math.nan, math.nan),
         **labels: Any,
     ) -> None:
-        """A plain number that rests on so many `rows`, with an `interval` if you have one."""
+        """Logs a plain number that rests on so many `rows`, with an `interval` if you have one."""
         labels = self.labels | labels | {"item": item, "metric": metric}
         if taken := labels.keys() & set(VALUES):
             raise InputError(f"The label {min(taken)} is a column of every measurement. Give it another name.")
@@ -75,7 +81,7 @@ class MeasurementLog:
     def add_scan(
         self, scan: Scan, item: str | None = None, title: str | None = None, chance: float | None = None
     ) -> None:
-        """Every score at every site. The report draws them beside those of the same scan on the controls."""
+        """Logs every score at every site. The report draws them beside those of the same scan on the controls."""
         here = self.under(**scan.labels)
         item = item or scan.name
         for site in scan.sites:
@@ -83,8 +89,8 @@ class MeasurementLog:
                 here.add(metric, estimate, column or item, site=site)
         here.show_by_site(title or scan.name, scan.target.metric, scan.site, item, scan.target.columns, chance)
 
-    def add_subspace(self, subspace: Any, item: str, variant: str = "chosen") -> None:
-        """The basis and the scores of what `fit_subspace` has found. Its `evidence` then points to these rows."""
+    def add_subspace(self, subspace: "Subspace", item: str, variant: str = "chosen") -> None:
+        """Logs the basis and the scores that `fit_subspace` has found. Its `evidence` then points to these rows."""
         self.under(site=subspace.site).save(item, subspace.basis.T)
         for condition, scores in subspace.scores.items():
             # A twin chooses its own site and rank.
@@ -124,7 +130,7 @@ class MeasurementLog:
         self.plot_data("boards", title=title, grids=listed, classes=list(map(str, classes)), caption=caption)
 
     def plot_data(self, name: str, /, **record: Any) -> None:
-        """Anything else that a figure needs. Arrays are rounded to three decimals."""
+        """Keeps any other data that a figure needs, under this `name`. Arrays are rounded to three decimals."""
         self._findings.exhibit(name, **{key: _plain(value) for key, value in (self.labels | record).items()})
 
     def save(self, name: str, directions: Any) -> None:
@@ -134,17 +140,29 @@ class MeasurementLog:
             self._findings.directions["/".join([self.labels["experiment"], name, *place])] = torch.as_tensor(directions)
 
     def save_predictions(self, table: pd.DataFrame) -> None:
-        """As the run's `predictions`."""
+        """Saves the `table` as the run's `predictions`."""
         self._findings.files["predictions.parquet"] = table.to_parquet(index=False)
         self._findings.files["predictions.csv"] = csv_bytes(table, digits=10)
 
     def save_probes(self, tensors: Mapping[str, Tensor], **record: Any) -> None:
-        """As the run's probe.safetensors."""
+        """Saves the `tensors` and their `record` as the run's probe.safetensors."""
         self._findings.files["probe.safetensors"] = tensor_file("probe", tensors, **record)
 
 
+def row_of(log: MeasurementLog, term: Estimate, labels: Mapping[str, Any]) -> dict[str, Any]:
+    """The row of the table that is this very estimate. One that the experiment has not logged goes under "claims"."""
+    apart = {"metric": "score", **labels, "experiment": "claims", "variant": log.labels["experiment"]}
+    figures = {"value": finite(term.value), "n": term.rows}
+    for wanted in ({**labels, **figures}, apart | figures):
+        for row in log._findings.measurements:
+            if all(row.get(name) == value for name, value in wanted.items()):
+                return row
+    log.add(estimate=term, **apart)
+    return log._findings.measurements[-1]
+
+
 def finite(value: float) -> float | None:
-    """JSON has no NaN or infinity."""
+    """The `value`, or None in place of a NaN or an infinity, which JSON cannot hold."""
     return float(value) if math.isfinite(value) else None
 
 

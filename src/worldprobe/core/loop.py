@@ -13,7 +13,7 @@ import torch
 from worldprobe.core.answer_loss import ScoresAnswers
 from worldprobe.core.behaviour import controls_key, outputs_key
 from worldprobe.core.claims import Verdict, judge, not_run, with_positive_controls
-from worldprobe.core.context import Condition, Context
+from worldprobe.core.context import Condition, Context, about_checkpoint, applied, further_twins
 from worldprobe.core.controls import NoTwin
 from worldprobe.core.costs import Costs, estimate_words, require_room, tell
 from worldprobe.core.fingerprints import code_key, content_key, is_packaged, package_key
@@ -51,7 +51,9 @@ def run_study(
     costs: Costs | None = None,
     replaces: bool = False,
 ) -> None:
-    """`smaller` says how to make the run take less disk.
+    """Runs the `experiments` that the folder `out` does not yet hold.
+
+    `smaller` says how to make the run take less disk.
 
     `costs` replaces the estimate from the datasets, for a study that must not make them before it is known to fit.
     If it `replaces`, a run of the same study and settings on another subject or other data is set aside.
@@ -140,7 +142,7 @@ def run_checks(study: Study, context: Context, names: Sequence[str]) -> dict[str
 
 
 def run_experiment(study: Study, context: Context, name: str) -> Findings:
-    """Its measurements, and the verdicts that it settles."""
+    """Runs one experiment, and returns its measurements with the verdicts that it settles."""
     context = on_found_circles(context)
     findings = Findings()
     measurements = MeasurementLog(findings, {"experiment": name})
@@ -157,8 +159,8 @@ def run_experiment(study: Study, context: Context, name: str) -> Findings:
                 verdict["over_training"] = _over_training(study, context, title, verdict)
             findings.verdicts[title] = verdict
     context.outcome = None  # Another experiment must not rely on it, since this one may be kept from before.
-    if context._further_twins:
-        findings.exhibit(_FURTHER_TWINS, controls=_roles(context._further_twins))
+    if drawn := further_twins(context):
+        findings.exhibit(_FURTHER_TWINS, controls=_roles(drawn))
     return findings
 
 
@@ -172,7 +174,7 @@ def _over_training(study: Study, context: Context, title: str, newest: Verdict) 
     verdicts = []
     for model in context.models[:-1]:
         unsaved = MeasurementLog(Findings(), {"experiment": claim.experiment})
-        verdict = judge(title, claim, claim.evidence(context._about(model)), unsaved, study.clusters)
+        verdict = judge(title, claim, claim.evidence(about_checkpoint(context, model)), unsaved, study.clusters)
         verdicts.append(verdict | {"checkpoint": model.subject.checkpoint})
     return [{name: verdict.get(name) for name in _IN_A_CURVE} for verdict in [*verdicts, newest]]
 
@@ -197,14 +199,17 @@ def _bring_up_to_date(study: Study, context: Context, folder: RunFolder, name: s
 
 
 def _runs_users_code(study: Study, context: Context, name: str) -> bool:
-    """No key shows what such code will do. A network, a loss and a control are keyed by running them instead."""
+    """Whether the experiment runs a user's code, which no key can cover.
+
+    A network, a loss and a control are keyed by running them instead.
+    """
     evidence = [claim.evidence for claim in study.claims.values() if claim.experiment == name and not claim.lacks]
     targets = [target for dataset in _datasets_of(study, [name]) for target in context.dataset(dataset).truth.values()]
     return not all(map(is_packaged, [study.experiments[name].run, *evidence, *study.probes.values(), *targets]))
 
 
 def _tell_verdicts(study: Study, findings: Findings) -> None:
-    """While the rest is running. One that `requires` another claim may still change, and waits for the end."""
+    """Logs verdicts while the rest is running. One that `requires` another claim may still change, and waits."""
     for title, verdict in findings.verdicts.items():
         if not study.claims[title].requires and verdict["verdict"] != "not run":
             log.info("    %s is %s. %s", title, verdict["verdict"], verdict["sentence"])
@@ -230,14 +235,16 @@ def estimated_costs(study: Study, context: Context, names: Sequence[str]) -> Cos
     further = (study.experiments[name].costs for name in names)
     total = sum((costs(context) if callable(costs) else costs for costs in further), Costs())
     for name in _datasets_of(study, names):
-        pairs = (condition._apply(name) for condition in context.conditions)
-        for subject, dataset in {(id(pair[0]), pair[1]._inputs_key): pair for pair in pairs if pair}.values():
-            total = sum((subject.costs(dataset.at_position(one)) for one in dataset.positions), total)
+        pairs = filter(None, (applied(condition, name) for condition in context.conditions))
+        # Conditions with the same subject and inputs share one capture.
+        captures = {(id(subject), data._inputs_key): (subject, data) for subject, data in pairs}
+        for subject, data in captures.values():
+            total = sum((subject.costs(data.at_position(one)) for one in data.positions), total)
     return total
 
 
 def _as_json(record: Mapping[str, Any]) -> dict[str, Any]:
-    """As it will be when it is read again, so that the two compare."""
+    """Returns the `record` as it will be when it is read again, so that the two compare."""
     try:
         return json.loads(json.dumps(record, allow_nan=False))
     except (TypeError, ValueError) as error:

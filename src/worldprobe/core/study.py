@@ -95,7 +95,7 @@ class Study:
                 require_known("earlier claim", other, list(self.claims)[:place], f" for {title} to require")
 
     def dataset(self, name: str | None = None) -> Dataset:
-        """By default the first."""
+        """Returns the dataset of that `name`, by default the first. One that is given as a function is made once."""
         name = name or next(iter(self.datasets))
         if name not in self._made:
             require_known("dataset", name, self.datasets)
@@ -121,10 +121,18 @@ class Study:
         return {name: "steps" if target.per_step else "data" for name, target in self._examples.truth.items()}
 
     def choose(self, names: Iterable[str] | str, groups: Mapping[str, Sequence[str]] | None = None) -> list[str]:
-        """Experiments, and `groups` of them such as "all", to experiments in the order that they run."""
+        """Returns the experiments that these `names` stand for, in running order.
+
+        A name may be one of the `groups`, or "all".
+        """
         groups = {"all": list(self.experiments), **(groups or {})}
-        for name in (names := as_list(names)) or [""]:
-            require_known("experiment", name, [*self.experiments, *groups])
+        known = [*self.experiments, *groups]
+        names = as_list(names)
+        for name in names or [""]:
+            needs = [claim.lacks for claim in self.claims.values() if claim.experiment == name and claim.lacks]
+            if needs and name not in known:
+                raise InputError(f"The experiment {name} needs {needs[0]}.")
+            require_known("experiment", name, known)
         wanted = {member for name in names for member in groups.get(name, [name])}
         return [name for name in self.experiments if name in wanted]
 

@@ -1,5 +1,6 @@
 """Learning the subspace of a swap from the loss: distributed alignment search (Geiger and others, 2024)."""
 
+import math
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -15,15 +16,17 @@ from worldprobe.analysis.jackknife import Estimate
 from worldprobe.analysis.seeds import generator_for
 from worldprobe.analysis.streaming import Moments, only
 from worldprobe.core.claims import Contrast, Evidence
-from worldprobe.core.context import Context
+from worldprobe.core.context import Context, twin_refusal
 from worldprobe.core.interchange import Interchange
-from worldprobe.core.sites import site_words
+from worldprobe.core.scan import readable_sites, task_of
+from worldprobe.core.sites import place_words, site_words
 from worldprobe.errors import InputError, checked_count
 from worldprobe.machine.progress import progress
 from worldprobe.store.activations import SiteName
 
 RANDOM_CONTROLS = 20
-_TRAINED_SITES, _HIGHEST_RANK = 3, 64
+_TRAINED_SITES = 3
+_HIGHEST_RANK = 64
 # A higher rank must do this much better, since it could always do as well.
 _WORTH_A_RANK = 1.02
 _MOST_STEPS = 100_000
@@ -32,7 +35,8 @@ _RECENT_PAIRS = 384
 # In units of a basis vector's typical entry.
 _LEARNING_RATE = 0.5
 # The share of the way to the donor's outputs beyond a random subspace's, and the lead over a twin's preference.
-SMALLEST_SHARE, _LEAD = 0.1, 0.05
+SMALLEST_SHARE = 0.1
+_LEAD = 0.05
 _MOST_OF_THE_WAY = 0.5
 NO_PREFERENCE = "even without an edit the outputs do not clearly fit their own truth best, so a swap cannot be judged"
 
@@ -48,7 +52,9 @@ class SubspaceSearch:
     def __post_init__(self) -> None:
         checked_count("steps", self.steps, least=0, most=_MOST_STEPS)
         checked_count("batch_size", self.batch_size, least=2)
-        for rank in [1] if self.ranks is None else self.ranks or [None]:  # type: ignore[list-item]
+        if self.ranks is not None and not self.ranks:
+            raise InputError("The list of ranks is empty. Give at least one rank, or leave it out.")
+        for rank in self.ranks or ():
             checked_count("rank", rank)
 
 
@@ -89,7 +95,7 @@ class Subspace:
 
     @property
     def table(self) -> pd.DataFrame:
-        """Each score with its 95% interval."""
+        """A table of each score with its 95% interval."""
         rows = [
             (condition, metric, estimate.value, *estimate.bounds())
             for condition, scores in self.scores.items()
@@ -98,7 +104,7 @@ class Subspace:
         return pd.DataFrame(rows, columns=["condition", "metric", "value", "low", "high"])
 
     def evidence(self) -> Evidence:
-        """That the outputs follow the swap: further than in random subspaces, and more surely than a twin's do."""
+        """The evidence that the outputs follow the swap, further than a random one and more surely than a twin's."""
         if (checks := self._checks) is None:
             raise InputError("This subspace has no controls to be judged against. Fit it with controls=True.")
         model = self.scores["model"]
@@ -120,17 +126,13 @@ class Subspace:
             )
         return Evidence(contrasts, finding, self.site, self._obstacle(checks, contrasts[0]))
 
-    @property
-    def _site_is_unfollowed(self) -> bool:
-        return self._checks is not None and self._checks.whole_site.verdict == "not supported"
-
     def _obstacle(self, checks: _Checks, over_random: Contrast) -> str | None:
         if not checks.full_move.bounds(Contrast.tail)[0] > 0:
             return NO_PREFERENCE
         if over_random.verdict == "not supported":
             if min(over_random.score.value, self.scores["random"]["share_followed"].value) > _MOST_OF_THE_WAY:
                 return "the outputs follow random swaps of that rank too, so this one shows nothing"
-            return None if self._site_is_unfollowed else self._search_fault
+            return None if checks.whole_site.verdict == "not supported" else self._search_fault
         if over_random.verdict == "supported" and checks.whole_site.verdict != "supported":
             return (
                 f"a swap of the site's whole state moves them {checks.whole_site.score.value:z.0%} of the way, so the "
@@ -144,13 +146,23 @@ class Subspace:
         return f"Subspace of rank {self.rank} at {self.site}\n{shown}"
 
 
+def why_a_swap_may_exist(found: Subspace, position: str | None) -> str | None:
+    """An obstacle, unless the outputs ignore even the whole state of the site where a search has `found` too little."""
+    if found._checks is not None and found._checks.whole_site.verdict == "not supported":
+        return None
+    place = place_words(found.site, position)
+    return (
+        found._search_fault or f"they may follow the whole state of {place}, and no subspace was found that does that"
+    )
+
+
 def probe_subspace(swaps: Interchange, site: SiteName) -> Tensor:
-    """(d, r): the directions along which the training states move with the probe's reading, the strongest first.
+    """The directions (d, r) along which the training states move with the probe's reading, the strongest first.
 
     The probe's weights would not do. They favour directions with little noise, and so little to swap.
     """
     probe = swaps.scan.probe(site)
-    train = swaps.scan._task.masks["train"]
+    train = task_of(swaps.scan).masks["train"]
     states = only(swaps.data.activations.stream(site), train)
     readings = torch.zeros_like(swaps.scan.target.encoded)
     for rows, block in states():
@@ -160,7 +172,7 @@ def probe_subspace(swaps: Interchange, site: SiteName) -> Tensor:
 
 
 def leading_directions(covariance: Tensor) -> Tensor:
-    """(d, r), orthonormal: those of a `covariance` (d, k) of states with a target, and at most half of all."""
+    """The leading orthonormal directions (d, r) of a `covariance` (d, k) of states with a target, at most d / 2."""
     directions, sizes, _ = torch.linalg.svd(covariance, full_matrices=False)
     return directions[:, : max(1, min(int((sizes > 1e-4 * sizes[0]).sum()), len(directions) // 2))].float()
 
@@ -171,7 +183,7 @@ def random_subspaces(like: Tensor, count: int, seed: int) -> list[Tensor]:
 
 
 def _of_rank(basis: Tensor, rank: int, seed: int) -> Tensor:
-    """Cut, or widened with random directions."""
+    """Returns the `basis` (d, r) cut to that `rank`, or widened to it with random directions."""
     if rank > len(basis):
         raise InputError(f"The rank is {rank}, and the site has {len(basis)} units. Give a lower rank.")
     further = torch.randn(len(basis), rank, generator=generator_for(seed, "further directions"))
@@ -179,13 +191,13 @@ def _of_rank(basis: Tensor, rank: int, seed: int) -> Tensor:
 
 
 def _trained(swaps: Interchange, site: SiteName, start: Tensor, search: SubspaceSearch) -> Subspace:
-    """From the basis `start` (d, r). It stops once it has converged, or if no finite gradient reaches the site."""
+    """Trains a subspace from the basis `start` (d, r), until it converges or no finite gradient reaches the site."""
     pairs, donors = swaps.pairs["train"].donors.shape
     generator = generator_for(swaps.data.seed, "alignment search")
     loss_of = swaps.training_loss(site)
     weights = start.clone().requires_grad_()
     has_moved = not search.steps
-    recent: deque[float] = deque(maxlen=-(-_RECENT_PAIRS // min(search.batch_size, pairs)))
+    recent: deque[float] = deque(maxlen=math.ceil(_RECENT_PAIRS / min(search.batch_size, pairs)))
     mean = torch.zeros_like(start)
     square = torch.zeros_like(start)
     with torch.enable_grad(), progress(f"Learning a subspace at {site}", search.steps) as advance:
@@ -211,19 +223,19 @@ def _trained(swaps: Interchange, site: SiteName, start: Tensor, search: Subspace
 
 
 def followed_sites(swaps: Interchange, least: float = SMALLEST_SHARE) -> list[SiteName]:
-    """Those that read the target well, and whose whole state the outputs follow by the `least` share of the way."""
-    sites = swaps.scan._readable_sites()
+    """The sites that read the target well, and whose whole state the outputs follow by the `least` share of the way."""
+    sites = readable_sites(swaps.scan)
     return [site for site in sites if swaps.validation_share(swaps.whole_site_losses("validation", site)) > least]
 
 
 def sites_to_search(swaps: Interchange) -> list[SiteName]:
-    """Those whose own changes move the outputs. If none does, it is all that read the target well."""
-    readable = swaps.scan._readable_sites()
+    """The sites whose own changes move the outputs, or if there is none, all that read the target well."""
+    readable = readable_sites(swaps.scan)
     return (len(readable) > 1 and followed_sites(swaps)) or readable
 
 
 def search_subspace(swaps: Interchange, search: SubspaceSearch, sites: Sequence[SiteName]) -> Subspace:
-    """The validation pairs choose among the `sites` first, and then the rank."""
+    """Learns a subspace. The validation pairs choose among the `sites` first, and then the rank."""
     seed = swaps.data.seed
     starts = {site: probe_subspace(swaps, site) for site in sites}
 
@@ -258,7 +270,7 @@ def search_subspace(swaps: Interchange, search: SubspaceSearch, sites: Sequence[
 def _twin_swaps(swaps: Interchange, context: Context) -> tuple[Interchange | None, str | None]:
     """The same swaps in the first twin, or else why a twin that the study asks for cannot serve."""
     if not (twins := context.with_role("twin")):
-        refusal = context._no_twin
+        refusal = twin_refusal(context)
         return None, None if refusal is None else f"no twin can be searched in the same way. {refusal}".rstrip(".")
     twin = swaps.in_another(twins[0])
     if torch.allclose(torch.stack(twin.unedited("validation")), torch.stack(swaps.unedited("validation")), atol=0):
@@ -269,7 +281,7 @@ def _twin_swaps(swaps: Interchange, context: Context) -> tuple[Interchange | Non
 def tested_subspace(
     swaps: Interchange, search: SubspaceSearch, sites: Sequence[SiteName], context: Context | None = None
 ) -> Subspace:
-    """With its scores beside the best random subspace's, and those of the same search on the `context`'s twin."""
+    """Learns a subspace, and scores it beside the best random one and the same search on the `context`'s twin."""
     twin, twin_fault = (None, None) if context is None else _twin_swaps(swaps, context)
     found = search_subspace(swaps, search, sites)
     randoms = random_subspaces(found.basis, RANDOM_CONTROLS, swaps.data.seed)
@@ -277,7 +289,7 @@ def tested_subspace(
     learned, at_random = swaps.losses("test", found.site, [found.basis, randoms[int(shares.argmax())]])
     scores = {"model": swaps.scores(learned), "random": swaps.scores(at_random)}
     if twin is not None:
-        theirs = search_subspace(twin, search, twin.scan._readable_sites())
+        theirs = search_subspace(twin, search, readable_sites(twin.scan))
         own = twin.scores(twin.losses("test", theirs.site, [theirs.basis])[0])
         # A twin's outputs hardly depend on the truth, so there is no whole to take a share of.
         scores["untrained"] = {metric: one for metric, one in own.items() if metric != "share_followed"}

@@ -6,7 +6,7 @@ from worldprobe.core.causal.holders import Holder
 from worldprobe.core.causal.own_part import OwnPart
 from worldprobe.core.causal.site_reader import SiteReader
 from worldprobe.core.causal.span_parts import places_in_spans
-from worldprobe.core.context import Context
+from worldprobe.core.context import Context, targets_of
 from worldprobe.core.standard.step_choice import corrupt_rows
 from worldprobe.core.subject import EditMissed
 from worldprobe.store.activations import SiteName
@@ -16,7 +16,10 @@ _MOST_KEPT_NUMBERS = 2**25
 
 
 class Places:
-    """Of a target's own `part`. Once the `holders` are made, `miss` says why one could not be, if any could not."""
+    """Where a target's own `part` may be edited.
+
+    Once the `holders` are made, `miss` says why one of them could not be.
+    """
 
     def __init__(self, context: Context, part: OwnPart) -> None:
         self._context = context
@@ -26,12 +29,12 @@ class Places:
 
     @classmethod
     def of(cls, context: Context, name: str) -> "Places":
-        """For a target of the study, without its corrupt rows."""
+        """Returns the places of a study's target, without its corrupt rows. They are kept if they are small enough."""
         kept: dict[str, Places] = context.once(dict, (Places, context.model))
         places = kept.get(name) or cls(context, OwnPart.of(context, name, corrupt_rows(context, name)))
         part = places.part
         steps = 1 if part.data.mask is None else part.data.mask.shape[1]
-        if (part.rivals.numel() + part.own.numel()) * steps * len(context._targets) <= _MOST_KEPT_NUMBERS:
+        if (part.rivals.numel() + part.own.numel()) * steps * len(targets_of(context)) <= _MOST_KEPT_NUMBERS:
             kept[name] = places
         return places
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from worldprobe.core.causal.own_part import OwnPart
-from worldprobe.core.context import Condition
+from worldprobe.core.context import Condition, observations_of
 from worldprobe.core.subject import EditMissed, states_or_miss
 from worldprobe.store.activations import SiteName
 
@@ -19,20 +19,23 @@ Block = tuple[Tensor, Tensor]
 
 
 class SiteReader:
-    """The `sites` will be asked for in this order, each in the same rows. A pass keeps as many later ones as fit."""
+    """Reads `sites` that will be asked for in this order, each in the same rows.
+
+    A pass keeps as many later ones as fit.
+    """
 
     def __init__(self, model: Condition, part: OwnPart, sites: Sequence[SiteName]) -> None:
         self._model = model
         self._part = part
         self._stored = None
         if not part.by_step:
-            self._stored = model.read(model._context._dataset_of(part.name), part.position).activations
+            self._stored = observations_of(model, part.name, part.position).activations
         # A carried state need not have been scanned.
         self._unstored = [site for site in sites if self._stored is None or site not in self._stored.sites]
         self._ahead: dict[tuple[bytes, SiteName], list[Block]] = {}
 
     def blocks(self, rows: Tensor, site: SiteName) -> Iterator[Block]:
-        """Some of the `rows` (m,) at a time. It may raise `EditMissed`."""
+        """Yields the states of some of the `rows` (m,) at a time. It may raise `EditMissed`."""
         if self._stored is not None and site in self._stored.sites:
             blocks = iter([(rows, self._stored.take(rows)[site])])
         else:

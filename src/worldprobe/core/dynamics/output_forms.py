@@ -12,7 +12,7 @@ from worldprobe.core.dynamics.histories import Unsuited
 from worldprobe.core.dynamics.step_inputs import StepInputs
 from worldprobe.core.layouts import Place, map_tensors, nearly_equal, tensors_in
 from worldprobe.core.subject import Subject
-from worldprobe.core.task_loss import TaskLoss
+from worldprobe.core.task_loss import TaskLoss, are_probabilities
 
 Form = Callable[[Tensor], Tensor]
 
@@ -30,7 +30,7 @@ def _unchanged(values: Tensor) -> Tensor:
 
 
 class OutputForms:
-    """Of the outputs with steps that the `loss` reads, or with no loss of those that are no hidden states.
+    """The form of each output with steps that the `loss` reads, or with no loss of each that is no hidden state.
 
     `next_token` is the place of the one that predicts the network's next input, if that is a token.
     """
@@ -38,7 +38,9 @@ class OutputForms:
     def __init__(self, subject: Subject, examples: Dataset, inputs: StepInputs, loss: TaskLoss | None) -> None:
         self._loss = loss
         self._layouts = subject.output_layouts(examples)
-        places = [at for at in (inputs.outputs if loss is None else loss._read) if self._layouts[at].steps is not None]
+        places = [
+            at for at in (inputs.outputs if loss is None else loss.read_outputs) if self._layouts[at].steps is not None
+        ]
         if not places:
             read = "" if loss is None else " that the loss reads, and that differs from one example to another"
             raise Unsuited(f"a network that gives an output at each step{read}")
@@ -57,12 +59,12 @@ class OutputForms:
         return "outputs" if _unchanged in self._forms.values() else "output probabilities"
 
     def _view(self, outputs: Any, place: Place, count: int) -> Tensor:
-        """(count, steps, ..., k)."""
+        """Returns the output at this `place` for `count` examples, as (count, steps, ..., k)."""
         view = self._layouts[place].view(tensors_in(outputs)[place], count)
         return view if view.ndim > 2 else view[:, :, None]
 
     def at(self, outputs: Any, steps: Tensor) -> dict[Place, Tensor]:
-        """Each (m, h, k) on the CPU, from the `outputs` of m examples, at their own `steps` (m, h)."""
+        """Returns each of the `outputs` of m examples at their own `steps` (m, h), as (m, h, k) on the CPU."""
         case = torch.arange(len(steps))[:, None]
         return {
             place: form(self._view(outputs, place, len(steps))[case, steps].float().cpu()).flatten(2)
@@ -70,7 +72,7 @@ class OutputForms:
         }
 
     def _real_values(self, place: Place, among: Tensor) -> Tensor:
-        """(m, ..., k): the trial's output at the steps that the mask `among` marks."""
+        """Returns the trial's output (m, ..., k) at the steps that the mask `among` marks."""
         return self._view(self._trial, place, len(self._rows))[among.nonzero(as_tuple=True)].float().cpu()
 
     def _predicts_tokens(self, place: Place, inputs: StepInputs) -> bool:
@@ -82,7 +84,7 @@ class OutputForms:
         if tokens.ndim != 2 or values.ndim != 2 or not 0 <= int(tokens.min()) <= int(tokens.max()) < values.shape[1]:
             return False
         following = tokens[self._rows].roll(-1, dims=1)[has_next].long()
-        probabilities = values if _are_probabilities(values) else _softmax(values)
+        probabilities = values if are_probabilities(values) else _softmax(values)
         given = probabilities.gather(1, following[:, None])[:, 0]
         # Probabilities, unlike their logarithms, let no few bad misses hide that it predicts the others.
         gains = given - probabilities.mean(dim=0)[following]
@@ -90,7 +92,7 @@ class OutputForms:
 
     def _form_of(self, place: Place) -> Form:
         values = self._real_values(place, self._real)
-        if _are_probabilities(values):
+        if are_probabilities(values):
             return _unchanged
         are_logarithms = values.shape[-1] > 1 and bool(values.logsumexp(dim=-1).abs().max() < 1e-3)
         if place == self.next_token or are_logarithms:
@@ -105,13 +107,13 @@ class OutputForms:
             return _unchanged
 
     def _loss_after(self, place: Place, change: Form) -> Tensor:
-        """(b,): on the trial, with a `change` to one output."""
+        """Returns the loss (b,) of the trial's examples, after a `change` to the output at one `place`."""
         assert self._loss is not None
         changed = map_tensors(lambda at, tensor: change(tensor) if at == place else tensor, self._trial)
         return self._loss.true_loss(changed, self._rows)
 
     def _ignores_a_shift(self, place: Place) -> bool:
-        """As a loss does that takes the softmax along the last axis, whatever is added to all of that axis."""
+        """Whether the loss ignores a number that is added to all of the last axis, as one that takes a softmax does."""
         layout = self._layouts[place]
         count = len(self._rows)
 
@@ -123,17 +125,12 @@ class OutputForms:
         return nearly_equal(self._loss_after(place, _unchanged), self._loss_after(place, shifted))
 
     def _bends_as_a_logistic_loss(self, place: Place) -> bool:
-        """Under binary cross-entropy, loss(x) + loss(-x) - 2 loss(0) goes as log cosh(x / 2), whatever the truth."""
+        """Whether loss(x) + loss(-x) - 2 loss(0) goes as log cosh(x / 2), as it does under binary cross-entropy."""
+
+        def loss_at(value: float) -> Tensor:
+            return self._loss_after(place, lambda tensor: torch.full_like(tensor, value)).mean()
 
         def bend(size: float) -> float:
-            above, below, middle = (
-                self._loss_after(place, lambda tensor, to=to: torch.full_like(tensor, to)).mean()  # type: ignore[misc]
-                for to in (size, -size, 0.0)
-            )
-            return float(above + below - 2 * middle) / math.log(math.cosh(size / 2))
+            return float(loss_at(size) + loss_at(-size) - 2 * loss_at(0.0)) / math.log(math.cosh(size / 2))
 
         return bend(1) > 0 and math.isclose(bend(1), bend(4), rel_tol=0.02)
-
-
-def _are_probabilities(values: Tensor) -> bool:
-    return bool(((values >= 0) & (values <= 1)).all())

@@ -9,19 +9,22 @@ import torch
 from torch import Tensor
 
 from worldprobe.analysis.geometry import principal_cosines
-from worldprobe.analysis.jackknife import Estimate, Jackknife
+from worldprobe.analysis.jackknife import Estimate, Jackknife, at_rows
 from worldprobe.analysis.streaming import gathered, thinned
-from worldprobe.core.context import Context
+from worldprobe.core.context import Context, dataset_name, targets_of
 from worldprobe.core.log import MeasurementLog
-from worldprobe.core.scan import Scan
+from worldprobe.core.scan import Scan, constant_merit, fit_at, readable_sites, states_at, task_of
 from worldprobe.core.standard.decoding import is_decodable
 from worldprobe.core.standard.step_choice import chosen_step, judged_scan
 from worldprobe.core.targets import Target
 from worldprobe.machine.fitting import fitted_on_device, in_float32, in_float64
 from worldprobe.store.activations import SiteName
 
-_MOST_TARGETS, _MOST_COLUMNS, _MOST_DIMENSIONS = 6, 4, 16
-_MOST_ROWS, _MOST_NUMBERS = 3_000, 2**22
+_MOST_TARGETS = 6
+_MOST_COLUMNS = 4
+_MOST_DIMENSIONS = 16
+_MOST_ROWS = 3_000
+_MOST_NUMBERS = 2**22
 # A target that the others settle but for this share has no direction of its own.
 _LEAST_OWN_SHARE = 0.02
 
@@ -52,7 +55,10 @@ class _Pair(NamedTuple):
 
 
 def _independent(columns: Tensor, known: Tensor) -> Tensor:
-    """(n, r): uncorrelated columns with the same span. A one-hot has a spare one. A single column keeps its sign."""
+    """Returns uncorrelated columns (n, r) with the same span.
+
+    A one-hot loses one, and a single column keeps its sign.
+    """
     centred = columns.double() - columns[known].double().mean(dim=0)
     variances, axes = torch.linalg.eigh(centred[known].T @ centred[known] / known.sum())
     kept = variances > 1e-8 * variances[-1]
@@ -60,7 +66,7 @@ def _independent(columns: Tensor, known: Tensor) -> Tensor:
 
 
 def _columns(name: str, target: Target) -> dict[str, Tensor]:
-    """Those of a short vector, or the circles of each of several angles."""
+    """Returns by name the columns of a short vector, or the circles of each of several angles."""
     count = target.values[0].numel()
     if target.classes or not 2 <= count <= _MOST_COLUMNS:
         return {}
@@ -70,7 +76,7 @@ def _columns(name: str, target: Target) -> dict[str, Tensor]:
 
 @fitted_on_device
 def _slopes(columns: Tensor, states: Tensor, jackknife: Jackknife) -> Tensor:
-    """(replicates, k, d): of the regression of the `states` (m, d) on the `columns` (m, k)."""
+    """The slopes (replicates, k, d) of a regression of the `states` (m, d) on the `columns` (m, k)."""
     design = torch.nn.functional.pad(columns, (0, 1), value=1)
     weighted = in_float64(jackknife.kept)[:, None] * in_float64(design).T
     squares = weighted @ in_float64(design) + 1e-9 * len(design) * in_float64(torch.eye(design.shape[1]))
@@ -79,7 +85,10 @@ def _slopes(columns: Tensor, states: Tensor, jackknife: Jackknife) -> Tensor:
 
 
 def _cosines(pair: _Pair, scan: Scan, site: SiteName, kept: Tensor) -> list[Estimate]:
-    """From the training rows and the test rows among those that are `kept` (n,), as two independent estimates."""
+    """The cosines of the `pair`'s principal angles.
+
+    The `kept` (n,) training and test rows give two independent fits.
+    """
     parts: dict[str, Tensor] = {}
     for name in dict.fromkeys([pair.one, pair.other, *pair.parts]):
         own = _independent(pair.parts[name], kept)
@@ -89,42 +98,41 @@ def _cosines(pair: _Pair, scan: Scan, site: SiteName, kept: Tensor) -> list[Esti
         elif name in (pair.one, pair.other):
             return []
     columns = torch.cat(list(parts.values()), dim=1)
-    places = dict(
-        zip(parts, torch.arange(columns.shape[1]).split([one.shape[1] for one in parts.values()]), strict=True)
-    )
-    data = scan._task.dataset
+    widths = [one.shape[1] for one in parts.values()]
+    places = dict(zip(parts, torch.arange(columns.shape[1]).split(widths), strict=True))
+    data = task_of(scan).dataset
     most = min(_MOST_ROWS, _MOST_NUMBERS // len(scan.probe(site).weights))
     halves = [thinned(kept & split, most) for split in (data.train, data.test)]
     both = halves[0] | halves[1]
     jackknife = data.jackknife_over(both)
     estimates = []
     for half in halves:
-        rows, states = gathered(scan._fits.activations.stream(site), half)
-        slopes = _slopes(columns[rows], states, Jackknife(jackknife.kept[:, both.cumsum(dim=0)[rows] - 1]))
+        rows, states = gathered(states_at(scan, site), half)
+        slopes = _slopes(columns[rows], states, at_rows(jackknife, both, rows))
         estimates.append((slopes[:, places[pair.one]], slopes[:, places[pair.other]]))
     return [jackknife.estimate(one) for one in principal_cosines(*estimates[0], again=estimates[1]).T]
 
 
 def _shared_site(one: Scan, other: Scan) -> SiteName | None:
-    """Among the sites that hold both targets, the one where the weaker is held best."""
+    """Among the sites that hold both targets, returns the one where the weaker is held best."""
 
     def weaker(site: SiteName) -> float:
-        floors = [(scan, scan._constant_merit()) for scan in (one, other)]
+        floors = [(scan, constant_merit(scan)) for scan in (one, other)]
         return min((scan.merit(site) - floor) / (scan.merit() - floor or 1) for scan, floor in floors)
 
-    return max((site for site in one._readable_sites() if site in other._readable_sites()), key=weaker, default=None)
+    return max((site for site in readable_sites(one) if site in readable_sites(other)), key=weaker, default=None)
 
 
 def _pairs(context: Context) -> Iterator[tuple[list[str], _Pair, SiteName, Tensor]]:
-    """Each comes after the names of its targets, and before the rows (n,) that have all its parts.
+    """Yields the names of the targets, the pair, its site, and a mask (n,) of the rows that have all its parts.
 
     Two targets are compared if they are read in the same rows.
     """
-    scans = {name: judged_scan(context, context.model, name) for name in context._targets}
+    scans = {name: judged_scan(context, context.model, name) for name in targets_of(context)}
     readable = [name for name, scan in scans.items() if scan.target.encoded.shape[1] <= _MOST_DIMENSIONS]
     readable = [name for name in readable if is_decodable(context, name)][:_MOST_TARGETS]
-    reading = {name: (context._dataset_of(name), chosen_step(context, name).step) for name in readable}
-    usable = {name: scans[name]._task.used & ~scans[name]._at(None).targets_left_out for name in readable}
+    reading = {name: (dataset_name(context, name), chosen_step(context, name).step) for name in readable}
+    usable = {name: task_of(scans[name]).used & ~fit_at(scans[name]).targets_left_out for name in readable}
 
     def beside(names: list[str]) -> tuple[dict[str, Tensor], Tensor]:
         """The other targets that are known in most of the same rows, and those rows."""
@@ -149,13 +157,13 @@ def _pairs(context: Context) -> Iterator[tuple[list[str], _Pair, SiteName, Tenso
 
 
 def measure_angles(context: Context, log: MeasurementLog) -> None:
-    """For the model, and at the same site for its first twin if that holds both targets there."""
+    """Logs the angles in the model, and in its first twin if that holds both targets at the same site."""
     for names, pair, site, rows in _pairs(context):
         for condition in [context.model, *context.with_role("twin")[:1]]:
             scans = [judged_scan(context, condition, name) for name in names]
             if not all(scan.score(site).bounds()[0] > max(scan.constant_score().value, 0) for scan in scans):
                 continue
-            kept = torch.stack([rows & ~scan._at(site).left_out for scan in scans]).all(dim=0)
+            kept = torch.stack([rows & ~fit_at(scan, site).left_out for scan in scans]).all(dim=0)
             for number, cosine in enumerate(_cosines(pair, scans[0], site, kept), start=1):
                 here = log.under(variant="angles", site=site, dimensions=number, **condition.labels)
                 add_angle(here, cosine, f"{pair.one} and {pair.other}")

@@ -13,11 +13,11 @@ from torch import Tensor
 
 from worldprobe.analysis.jackknife import Estimate, mean_of
 from worldprobe.analysis.streaming import Stream, in_order
-from worldprobe.core.context import Context
+from worldprobe.core.context import Context, observations_of, targets_of
 from worldprobe.core.log import MeasurementLog, finite
-from worldprobe.core.scan import Scan
+from worldprobe.core.scan import Scan, fit_at, task_of
 from worldprobe.core.standard.step_choice import chosen_step, judged_scan
-from worldprobe.core.targets import Target
+from worldprobe.core.targets import Target, period_of
 
 SELECTIVITY = "selectivity_r2"
 _DRAWN_UNITS = 4
@@ -46,16 +46,16 @@ class _Tuning(NamedTuple):
 
 
 def tuning(context: Context, log: MeasurementLog) -> None:
-    """For the model and its first twin, both at the site and the position at which the target is judged."""
-    for name in context._targets:
+    """Logs the most selective units of the model and of its first twin, at the place where each target is judged."""
+    for name in targets_of(context):
         scan = judged_scan(context, context.model, name)
         if scan.target.classes or scan.target.values[0].numel() > 2:
             continue
-        masks = scan._masks(scan.site)
+        masks = fit_at(scan).masks
         bins = bins_of(scan.target, masks)
         means = []
         for condition in [context.model, *context.with_role("twin")[:1]]:
-            activations = condition.read(context._dataset_of(name), chosen_step(context, name).step).activations
+            activations = observations_of(condition, name, chosen_step(context, name).step).activations
             if scan.site in activations.sites:
                 units = _most_selective(scan, activations.stream(scan.site), bins, masks)
                 means.append(_log_units(scan, units, bins, log.under(**condition.labels, site=scan.site)))
@@ -77,10 +77,10 @@ def bins_of(target: Target, masks: dict[str, Tensor]) -> Bins:
     for column in values.T:
         least, most = map(float, column[used].aminmax())
         if target.kind == "angle":
-            if most - least > target._period:
-                column = column % target._period
+            if most - least > period_of(target):
+                column = column % period_of(target)
             least = float(column[used].min())
-            most = least + target._period
+            most = least + period_of(target)
         distinct = column[used].unique()
         if len(distinct) <= max(count, most_values):
             edges.append(_edges_around(distinct))
@@ -100,13 +100,13 @@ def _edges_around(distinct: Tensor) -> Tensor:
 
 
 def rate_maps(activity: Tensor, member: Tensor, bins: int) -> Tensor:
-    """(bins, units): the mean of the `activity` (m, units) among the rows in each bin (m,). An empty bin has NaN."""
+    """The mean (bins, units) of the `activity` (m, units) among the rows in each bin (m,). An empty bin has NaN."""
     sums = activity.new_zeros(bins, activity.shape[1]).index_add_(0, member, activity)
     return sums / member.bincount(minlength=bins)[:, None]
 
 
 def validation_selectivity(states: Stream, bins: Bins, masks: dict[str, Tensor]) -> Tensor:
-    """(d,): the R² of each unit's training map on the validation rows, in one pass. A constant unit has -inf."""
+    """The R² (d,) of each unit's training map on the validation rows, in one pass. A constant unit has -inf."""
     count = math.prod(bins.shape)
     # About one of the rows, a constant unit is exactly zero.
     origin = next(iter(states()))[1][0].double()
@@ -139,7 +139,7 @@ def _most_selective(scan: Scan, states: Stream, bins: Bins, masks: dict[str, Ten
     count = math.prod(bins.shape)
     predicted = rate_maps(activity[fitted], bins.member[fitted], count).nan_to_num()[bins.member[test]]
     drawn = rate_maps(activity[test], bins.member[test], count)
-    jackknife = scan._task.dataset.jackknife_over(test)
+    jackknife = task_of(scan).dataset.jackknife_over(test)
     return [
         _Tuning(unit, jackknife.r2(predicted[:, [place]], activity[test][:, [place]]), drawn[:, place])
         for place, unit in enumerate(units.tolist())

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from worldprobe.core.context import Condition, Context
+from worldprobe.core.context import Condition, Context, data_of
 from worldprobe.core.dataset import Dataset
-from worldprobe.core.scan import Scan
+from worldprobe.core.scan import Scan, share_explained
 
 _AS_WELL = 0.05
 
@@ -29,20 +29,20 @@ class PositionScore(NamedTuple):
 
 
 def _ends(data: Dataset, position: str) -> np.ndarray:
-    """(n,): the character at which the `position` ends in each text."""
+    """The character (n,) at which the `position` ends in each text, or infinity for the end of the text."""
     ends = data.scanned_spans[position][:, 1] if position in data.scanned_spans else np.full(len(data), -1)
     return np.where(ends == -1, np.inf, ends)
 
 
 def scan_at(context: Context, condition: Condition, target: str, position: str, probe: str = "ridge") -> Scan:
-    """A control of the inputs takes its best among this position and those that the network has seen by then.
+    """The scan at a `position`. A control of the inputs takes its best among all that the network has seen by then.
 
     A network that only copies a word to the end of a long text would otherwise seem to go beyond its inputs.
     """
     if condition.role != "inputs":
         return condition.scan(target, probe=probe, step=position)
     model = context.models[-1]
-    data = model.dataset(context._dataset_of(target))
+    data = data_of(model, target)
     sees_all = model.subject.looks_ahead(model.scan(target, step=position).site)
     seen = [other for other in data.positions if sees_all or (_ends(data, other) <= _ends(data, position)).any()]
     best = copy.copy(max((condition.scan(target, probe=probe, step=other) for other in seen), key=Scan.merit))
@@ -53,14 +53,14 @@ def scan_at(context: Context, condition: Condition, target: str, position: str, 
 def position_scores(context: Context, target: str) -> dict[str, PositionScore]:
     model = context.models[-1]
     scores = {}
-    for position in model.dataset(context._dataset_of(target)).positions:
-        given = [scan_at(context, one, target, position)._share_explained() for one in context.with_role("inputs")]
-        scores[position] = PositionScore(model.scan(target, step=position)._share_explained(), max([0, *given]))
+    for position in data_of(model, target).positions:
+        given = [share_explained(scan_at(context, one, target, position)) for one in context.with_role("inputs")]
+        scores[position] = PositionScore(share_explained(model.scan(target, step=position)), max([0, *given]))
     return scores
 
 
 def best_position(scores: Mapping[str, PositionScore], margin: float) -> str:
-    """The one that holds most, among those that lead their inputs by the `margin` and about as far as any does.
+    """The position that holds most, among those that lead their inputs by the `margin` and about as far as any does.
 
     A word that states the target must not hide a place where the network has worked it out. If no position leads its
     inputs, all may be chosen. A span that holds about as much as the first position, where the dataset is read anyway,
