@@ -10,24 +10,19 @@ import torch
 
 from worldprobe.core.dataset import Dataset
 from worldprobe.core.subject import Subject
-from worldprobe.errors import InputError
 from worldprobe.keys import digest
 from worldprobe.machine.progress import progress
 from worldprobe.store.activations import MANIFEST, Activations, SiteName, Store, in_memory
 from worldprobe.store.files import claim
-from worldprobe.subjects.language.tokens import checked_spans
+from worldprobe.subjects.language.tokens import one_span_each
 from worldprobe.subjects.positions import READ
 
 
-def dataset_to_read(inputs: Any, rows: pd.DataFrame, sites: Sequence[SiteName], at: Any, spans: Any) -> Dataset:
-    """`at` says where to read within the `spans` (n, 2), or is itself spans, whose tokens are then averaged."""
-    if not isinstance(at, str):
-        spans = checked_spans(at)
-        at = "mean"
-        if len(spans) != len(rows):
-            raise InputError(f"Give one (start, end) pair of integers for each of the {len(rows)} texts.")
-    read = None if spans is None else {READ: spans}
-    return Dataset(inputs, spans=read, at=at, sites=sites, rows=rows, split=["unused"] * len(rows))
+def dataset_to_read(inputs: Any, rows: pd.DataFrame, sites: Sequence[SiteName], at: Any) -> Dataset:
+    """`at` names where to read, or is a span of characters for each row, whose tokens are then averaged."""
+    spans = None if isinstance(at, str) else {READ: one_span_each(at, len(rows))}
+    place = at if spans is None else "mean"
+    return Dataset(inputs, spans=spans, at=place, sites=sites, rows=rows, split=["unused"] * len(rows))
 
 
 def captured(subject: Subject, dataset: Dataset, out: str | os.PathLike[str] | None, method: str) -> Activations:

@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 from worldprobe.core.layouts import Place, map_tensors, tensors_in
 from worldprobe.machine.default_device import ours_on_the_cpu
 from worldprobe.subjects.operations import Operation, function_name, is_running
-from worldprobe.subjects.passes import uncompiled
+from worldprobe.subjects.passes import setting, uncompiled
 from worldprobe.subjects.recurrent import TOP, FusedCall
 
 Touch = Callable[[Tensor, int], Tensor]
@@ -127,15 +127,6 @@ def _fused(hooks: Sequence[_Hook], function: Any, args: tuple) -> Any:
 
 
 @contextmanager
-def _setting(variable: ContextVar[Any], value: Any) -> Iterator[None]:
-    token = variable.set(value)
-    try:
-        yield
-    finally:
-        variable.reset(token)
-
-
-@contextmanager
 def hooked(touches: Iterable[tuple[Point, Touch]], *, first: bool = False, reads_only: bool = False) -> Iterator[None]:
     """Each touch sees the tensor at its point, after the hooks that are there already, or with `first` before them.
 
@@ -152,9 +143,9 @@ def hooked(touches: Iterable[tuple[Point, Touch]], *, first: bool = False, reads
             )
         if ours := tuple(hook for hook in hooks if hook.point.operation is not None):
             others = _on_operations.get()
-            stack.enter_context(_setting(_on_operations, ours + others if first else others + ours))
+            stack.enter_context(setting(_on_operations, ours + others if first else others + ours))
             if not _is_watching.get():
-                stack.enter_context(_setting(_is_watching, True))
+                stack.enter_context(setting(_is_watching, True))
                 stack.enter_context(_OperationMode())
         yield
 
@@ -197,7 +188,7 @@ def unhooked(network: nn.Module) -> Iterator[None]:
     """For passes of our own in the midst of a user's, which no hook of theirs or ours should see."""
     # PyTorch has no public way to set a module's hooks aside.
     held = [(module, name) for module in network.modules() for name in ("_forward_hooks", "_forward_pre_hooks")]
-    with ExitStack() as stack, _setting(_on_operations, ()):
+    with ExitStack() as stack, setting(_on_operations, ()):
         for module, name in held:
             stack.callback(partial(setattr, module, name, getattr(module, name)))
             setattr(module, name, type(getattr(module, name))())

@@ -16,6 +16,16 @@ own_pass: ContextVar[bool] = ContextVar("own_pass", default=False)
 """True while worldprobe runs a model, as opposed to a user calling it directly."""
 
 
+@contextmanager
+def setting(variable: ContextVar[Any], value: Any) -> Iterator[None]:
+    """The `variable` has this `value` inside the block."""
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(token)
+
+
 def uncompiled() -> AbstractContextManager[None]:
     """Compiled code skips the hooks that were added after it was compiled, so it is set aside while they are on."""
     # Nothing is compiled unless the compiler has been imported, which takes seconds.

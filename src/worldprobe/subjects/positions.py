@@ -23,6 +23,11 @@ ONWARD = sys.maxsize
 Span = tuple[int, int]
 
 
+def mask_of(lengths: Sequence[int], steps: int | None = None) -> Tensor:
+    """Returns a mask (len(lengths), steps) that is False at padding. By default `steps` is the greatest length."""
+    return torch.arange(max(lengths) if steps is None else steps) < torch.tensor(lengths)[:, None]
+
+
 def step_numbers(at: Sequence[int], length: int, of: str) -> list[int]:
     """Each of `at` as a number from 0, in a sequence of this `length`. A negative one counts from the end."""
     if outside := [position for position in at if not -length <= position < length]:

@@ -7,9 +7,9 @@ from torch import Tensor
 
 from worldprobe.core.fingerprints import content_key
 from worldprobe.errors import InputError, quoted
-from worldprobe.subjects.conditioned.contract import Conditioned, Tokens
+from worldprobe.subjects.conditioned.contract import Conditioned
 from worldprobe.subjects.language.answers import AnswerOutputs, LongAnswers
-from worldprobe.subjects.language.tokens import Text
+from worldprobe.subjects.language.tokens import Text, Tokens
 
 
 def answer_tokens(network: Conditioned, prompt: Text, answers: Sequence[str]) -> list[Tokens]:

@@ -37,16 +37,13 @@ class _UnderInterventions(ConditionedReader):
         return active_edits(self.network, batch, dataset.numbers.tolist(), self._count)
 
 
-def capture(
-    network: Conditioned, given: Any, layers: Any, at: Any, out: str | os.PathLike[str] | None, spans: Any = None
-) -> Activations:
-    """`at` says where to read within the `spans` (n, 2), or is itself spans, whose tokens are then averaged."""
+def capture(network: Conditioned, given: Any, layers: Any, at: Any, out: str | os.PathLike[str] | None) -> Activations:
     inputs = network.as_inputs(given)
     rows = pd.DataFrame({"text": [own_text(text) for text in inputs]})
     if any(pictures := ["; ".join(map(str, pictures_of(text))) for text in inputs]):
         rows["images"] = pictures
     sites = network.checked_sites(network.default_sites if layers is None else layers)
-    dataset = dataset_to_read(inputs, rows, sites, "last" if at is None else at, spans)
+    dataset = dataset_to_read(inputs, rows, sites, "last" if at is None else at)
     for site in sites if dataset.spans and layers is not None else ():
         require_characters(site, network.info(site))
     return captured(_UnderInterventions(network, len(inputs)), dataset, out, network.method)

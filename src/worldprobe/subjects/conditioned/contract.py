@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
-import torch
 from torch import Tensor, nn
 
 from worldprobe.core.dataset import Dataset
@@ -13,9 +12,7 @@ from worldprobe.store.activations import SiteName
 from worldprobe.subjects.contract import Batch, Network, SiteInfo, VisitApart
 from worldprobe.subjects.hooks import Point
 from worldprobe.subjects.language.interventions import Active
-from worldprobe.subjects.language.tokens import Encoded, Text
-
-Tokens = tuple[int, ...]
+from worldprobe.subjects.language.tokens import Encoded, Text, Tokens
 
 
 @dataclass(frozen=True)
@@ -84,9 +81,11 @@ class Conditioned(Network, Protocol):
         """Roughly how many a pass over them takes."""
 
 
-def mask_of(lengths: Sequence[int]) -> Tensor:
-    """(len(lengths), longest), False at padding."""
-    return torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]
+def visit_of_rows(
+    visit: VisitApart, rows: Sequence[int] | None, first: int = 0
+) -> Callable[[SiteName, Tensor], Tensor]:
+    """Adapts `visit` to a pass that runs only these `rows` of a batch, or with None all, from the step `first` on."""
+    return lambda site, states: visit(site, states, first, rows)
 
 
 def rows_by(keys: Sequence[Any]) -> list[list[int]]:
@@ -102,19 +101,19 @@ def reaches(masks: Mapping[SiteName, Tensor] | None, site: SiteName, row: int, s
     return masks is None or (site in masks and bool(masks[site][row, :stop].any()))
 
 
-def greedy(logits: Tensor, go_on: Callable[[Tensor, int], Tensor], most: int, ends: Collection[int]) -> list[Tokens]:
-    """Each row's tokens, up to one of the `ends`. `logits` (rows, vocabulary) are for the first.
+def greedy(next_logits: Callable[[Tensor], Tensor], tokens: Tensor, most: int, ends: Collection[int]) -> list[Tokens]:
+    """Returns each row's greedy continuation of its `tokens` (rows, n): at `most` so many, up to one of the `ends`.
 
-    `go_on` gets each row's latest token (rows, 1) and how many came before that, and gives the next logits.
+    `next_logits` is given the tokens that it has not yet seen, and returns the logits (rows, vocabulary) after them.
     """
-    new: list[Tokens] = [()] * len(logits)
-    going = set(range(len(logits)))
-    for step in range(most):
-        chosen = logits.argmax(dim=1).cpu()
+    new: list[Tokens] = [()] * len(tokens)
+    going = set(range(len(tokens)))
+    for _ in range(most):
+        chosen = next_logits(tokens).argmax(dim=1).cpu()
         going -= {row for row, token in enumerate(chosen.tolist()) if token in ends}
+        if not going:
+            break
         for row in going:
             new[row] += (int(chosen[row]),)
-        if not going or step == most - 1:
-            break
-        logits = go_on(chosen[:, None], step)
+        tokens = chosen[:, None]
     return new

@@ -17,11 +17,11 @@ from worldprobe.core.subject import Subject
 from worldprobe.store.activations import SiteName
 from worldprobe.subjects.abilities import Pretrained
 from worldprobe.subjects.conditioned.answers import AnswersByPass, answer_tokens
-from worldprobe.subjects.conditioned.contract import Conditioned, Tokens
+from worldprobe.subjects.conditioned.contract import Conditioned
 from worldprobe.subjects.conditioned.reader import ConditionedReader
 from worldprobe.subjects.contract import Batch
 from worldprobe.subjects.features import Features, places_in, with_softmax
-from worldprobe.subjects.language.tokens import with_token_steps
+from worldprobe.subjects.language.tokens import Tokens, with_token_steps
 from worldprobe.subjects.positions import NOBODY
 from worldprobe.subjects.visits import Chosen, Visits
 

@@ -14,9 +14,8 @@ from worldprobe.subjects.encoders.subject import EncoderSubject
 
 
 def capture_encoder(
-    encoder: Encoder, given: Any, layers: Any, at: Any, out: str | os.PathLike[str] | None, spans: Any = None
+    encoder: Encoder, given: Any, layers: Any, at: Any, out: str | os.PathLike[str] | None
 ) -> Activations:
-    """`at` says where to read within the `spans` (n, 2), or is itself spans, whose tokens are then averaged."""
     subject = EncoderSubject(encoder)
     inputs = subject.as_inputs(given)
     at = encoder.at if at is None else at
@@ -25,4 +24,4 @@ def capture_encoder(
     names = range(len(inputs)) if isinstance(inputs, torch.Tensor) else map(str, inputs)
     rows = pd.DataFrame({"image" if encoder.reads_images else "text": names})
     sites = subject.checked_sites(subject.sites if layers is None else layers)
-    return captured(subject, dataset_to_read(inputs, rows, sites, at, spans), out, "plain")
+    return captured(subject, dataset_to_read(inputs, rows, sites, at), out, "plain")

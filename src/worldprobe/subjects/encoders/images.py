@@ -30,11 +30,13 @@ class Picture:
 
 
 def _pillow() -> Any:
+    """Returns the package PIL, which is an optional dependency, with the modules `Image` and `ImageOps`."""
     try:
-        from PIL import Image, ImageOps
+        import PIL.Image
+        import PIL.ImageOps
     except ImportError as error:
         raise InputError("Images need Pillow. Run: pip install 'worldprobe[vision]'") from error
-    return Image, ImageOps
+    return PIL
 
 
 def as_pictures(images: Any, folder: Path = Path()) -> list[Picture] | Tensor:
@@ -53,7 +55,7 @@ def as_pictures(images: Any, folder: Path = Path()) -> list[Picture] | Tensor:
 
 @contextmanager
 def _explained(name: object) -> Iterator[None]:
-    Image = _pillow()[0]
+    Image = _pillow().Image
     try:
         yield
     except InputError:
@@ -77,15 +79,15 @@ def as_picture(number: int, image: Any, folder: Path = Path()) -> Picture:
         return image
     if isinstance(image, str | os.PathLike):
         path = folder / Path(image).expanduser()
-        with _explained(path), _pillow()[0].open(path), path.open("rb") as file:
+        with _explained(path), _pillow().Image.open(path), path.open("rb") as file:
             return Picture(path, hashlib.file_digest(file, "sha256").hexdigest()[:16])
     if isinstance(image, Tensor | np.ndarray):
         array = np.asarray(image.cpu() if isinstance(image, Tensor) else image)
         array = array.transpose(1, 2, 0) if array.ndim == 3 and array.shape[0] == 3 != array.shape[2] else array
         if array.dtype != np.uint8 or array.shape[2:] not in ((), (3,), (4,)) or array.ndim < 2:
             raise InputError(f"Image {number} is {array.dtype} of shape {array.shape}. Give bytes (height, width, 3).")
-        image = _pillow()[0].fromarray(array)
-    if not isinstance(image, _pillow()[0].Image):
+        image = _pillow().Image.fromarray(array)
+    if not isinstance(image, _pillow().Image.Image):
         raise InputError(f"Image {number} is a {type(image).__name__}. Give a file's path, a Pillow image or an array.")
     with _explained(getattr(image, "filename", "") or number):
         content = [image.size, image.mode, image.tobytes(), image.getpalette()]
@@ -95,12 +97,12 @@ def as_picture(number: int, image: Any, folder: Path = Path()) -> Picture:
 
 def as_shown(picture: Picture) -> Any:
     """An RGB image as a viewer shows it: upright, over the whole range of its depth, and on a white ground."""
-    Image, ImageOps = _pillow()
+    PIL = _pillow()
     with _explained(picture):
-        image = Image.open(picture.source) if isinstance(picture.source, Path) else picture.source
+        image = PIL.Image.open(picture.source) if isinstance(picture.source, Path) else picture.source
         # Pillow widens a 16-bit PGM file to 32 bits.
         has_16_bits = image.mode.startswith("I;16") or (image.mode == "I" and image.format == "PPM")
-        image = ImageOps.exif_transpose(image)
+        image = PIL.ImageOps.exif_transpose(image)
         if has_16_bits:
             image = _in_8_bits(image)
         elif image.mode in ("I", "F"):
@@ -116,11 +118,11 @@ def _in_8_bits(image: Any) -> Any:
     grey = np.round(levels / 257).astype(np.uint8)
     if (clear := image.info.get("transparency")) is not None:
         grey = np.stack([grey, np.where(levels == clear, 0, 255).astype(np.uint8)], axis=2)
-    return _pillow()[0].fromarray(grey)
+    return _pillow().Image.fromarray(grey)
 
 
 def _on_white(image: Any, picture: Picture) -> Any:
-    Image = _pillow()[0]
+    Image = _pillow().Image
     shown = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image).convert("RGB")
     faintest, strongest = image.getchannel("A").getextrema()
     if faintest != strongest and all(darkest == 255 for darkest, _ in shown.getextrema()):

@@ -23,6 +23,7 @@ from worldprobe.subjects.language.weights import weights_key
 from worldprobe.subjects.layers import visiting
 from worldprobe.subjects.passes import faster_linear_layers
 from worldprobe.subjects.pooling import Pooling
+from worldprobe.subjects.positions import mask_of
 from worldprobe.subjects.twins import drawn_twin, undrawn_note
 
 
@@ -102,7 +103,7 @@ class TextNetwork(_EncoderNetwork):
             examples.inputs, inputs["input_ids"].tolist(), inputs.pop("offset_mapping").tolist(), counts, strict=True
         )
         texts = [Encoded(text, tuple(tokens[:count]), offsets[:count]) for text, tokens, offsets, count in parts]
-        return Batch(inputs, len(texts), {STEPS: torch.arange(longest) < torch.tensor(counts)[:, None]}, texts)
+        return Batch(inputs, len(texts), {STEPS: mask_of(counts, longest)}, texts)
 
     def forward(self, batch: Batch, sites: Collection[SiteName], visit: Visit, *, reads_only: bool = False) -> Any:
         see = partial(_visit_first, visit, steps=batch.masks[STEPS].shape[1])

@@ -16,10 +16,8 @@ from worldprobe.subjects.language.generation import next_logits
 from worldprobe.subjects.language.model import LanguageModel
 from worldprobe.subjects.language.requests import Prompt
 from worldprobe.subjects.language.resuming import Resumption
-from worldprobe.subjects.language.tokens import Text, decode_continuation, encode, encode_rendered, render
+from worldprobe.subjects.language.tokens import Text, Tokens, decode_continuation, encode, encode_rendered, render
 from worldprobe.subjects.language.unedited import UneditedPasses
-
-Tokens = tuple[int, ...]
 
 # Every prompt is continued by each beginning of an answer, so these bound the work and the memory.
 _MOST_BEGINNINGS, _MOST_WITH_A_GRADIENT, _LOGITS_AT_ONCE = 500, 16, 1_024

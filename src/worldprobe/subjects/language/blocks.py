@@ -16,7 +16,7 @@ from worldprobe.subjects.hooks import Point, Touch, hooked
 from worldprobe.subjects.language.structure import cache_slot, find_blocks, states_of
 from worldprobe.subjects.language.wrappers import base_model, without_replicas
 from worldprobe.subjects.layers import Reached
-from worldprobe.subjects.passes import faster_linear_layers, own_pass, standing_in, uncompiled
+from worldprobe.subjects.passes import faster_linear_layers, own_pass, setting, standing_in, uncompiled
 
 Visit = Callable[[Any, Tensor], Tensor]
 """Sees a layer's number or a part's name, and its states (batch, tokens, d), and returns the states to go on with."""
@@ -72,11 +72,11 @@ class Blocks:
         return embeddings.weight.device
 
     @contextmanager
-    def with_gradient(self) -> Iterator[None]:
-        """Passes inside the block can be differentiated."""
-        self._tracks_gradient = True
+    def with_gradient(self, is_wanted: bool = True) -> Iterator[None]:
+        """If a gradient `is_wanted`, passes inside the block can be differentiated."""
+        self._tracks_gradient = is_wanted
         try:
-            with torch.enable_grad():
+            with torch.set_grad_enabled(is_wanted):
                 yield
         finally:
             self._tracks_gradient = False
@@ -84,14 +84,17 @@ class Blocks:
     @contextmanager
     def inference(self) -> Iterator[None]:
         training = [module for module in self.model.modules() if module.training]
-        token = own_pass.set(True)
         try:
             for module in training:
                 module.training = False
-            with torch.set_grad_enabled(self._tracks_gradient), uncompiled(), faster_linear_layers(self.model):
+            with (
+                setting(own_pass, True),
+                torch.set_grad_enabled(self._tracks_gradient),
+                uncompiled(),
+                faster_linear_layers(self.model),
+            ):
                 yield
         finally:
-            own_pass.reset(token)
             for module in training:
                 module.training = True
 
@@ -149,19 +152,22 @@ class Blocks:
 
     def run(
         self, inputs: Mapping[str, Any], visit: Visit, first: int, last: int, parts: Mapping[str, Part] | None = None
-    ) -> None:
-        """Visit layers `first` to `last`, and any `parts` of the blocks between them, and compute nothing else.
+    ) -> Tensor:
+        """Visits layers `first` to `last`, and any `parts` of the blocks between them, and computes nothing else.
 
-        If `first` > 0, `visit` must supply its states.
+        If `first` > 0, `visit` must supply that layer's states. Returns the states (batch, tokens, d) of layer `last`.
         """
         layers = range(first, last + 1)
         visited = []
+        last_states = torch.empty(0)
 
         def visit_then_stop(site: int | str, states: Tensor) -> Tensor:
+            nonlocal last_states
             if not isinstance(site, str):
                 visited.append(site)
             states = visit(site, states)
             if site == last:
+                last_states = states
                 raise Reached
             return states
 
@@ -172,6 +178,7 @@ class Blocks:
                 f"{type(self.base).__name__} now runs other blocks than when it was loaded. If you changed them, pass "
                 "it to load_model again. A model that chooses its blocks by the input cannot be read."
             )
+        return last_states
 
     def own_logits(self, tokens: Tensor) -> Tensor:
         """What the model itself gives for `tokens` (batch, n): (batch, n, vocabulary)."""

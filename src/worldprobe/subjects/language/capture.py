@@ -33,7 +33,7 @@ from worldprobe.subjects.language.precision import is_coarse
 from worldprobe.subjects.language.requests import Request, shared_length
 from worldprobe.subjects.language.shards import CapturePlan, Shard, compute_here, compute_on_workers
 from worldprobe.subjects.language.sizes import batch_tokens, pack_tokens
-from worldprobe.subjects.language.tokens import Encoded, Text, check_texts, checked_spans, encode, own_text
+from worldprobe.subjects.language.tokens import Encoded, Text, check_texts, encode, one_span_each, own_text
 from worldprobe.subjects.language.weights import fingerprint
 from worldprobe.subjects.positions import ONWARD, tokens_read
 from worldprobe.subjects.seq2seq.model import EncoderDecoder
@@ -98,9 +98,7 @@ def capture(
         raise InputError("A capture on a cluster streams to a folder. Give out as well.")
     rows = text_rows(texts)
     if not isinstance(at, str):
-        if len(spans := checked_spans(at)) != len(rows):
-            raise InputError(f"Give one (start, end) pair of integers for each of the {len(rows)} texts.")
-        rows[["start", "end"]] = spans
+        rows[["start", "end"]] = one_span_each(at, len(rows))
         at = "mean"
     elif at not in ("last", "mean"):
         raise InputError(f'Cannot read at {at!r}. Give "last", "mean", or a (start, end) span for each text.')

@@ -84,18 +84,18 @@ def _self_check_fault(lm: LanguageModel, length: int) -> str | None:
         for tokens, edits in [(short[-1], ()), (shared_prefix + draw(length - len(shared_prefix)), (edit,))]
     ]
     layers = sorted({1, middle, lm.depth})
-    # The gap sets a prefix as far from its branches as the largest pack does, without computing one.
     plain = PlainBatches(lm, layers)
+    # The gap sets a prefix as far from its branches as the largest pack does, without computing one.
     tree = PrefixTree(lm, layers, [middle], gap=3 * pack_tokens(lm) // 2)
     try:
         wanted = plain.read(checked)
     except NotFinite:  # The layer at fault may be deeper than any that the caller reads.
         return _NOT_FINITE
-    wanted[-1] = plain.logits(wanted[lm.depth][-2:]).float()
+    wanted["logits"] = plain.logits(wanted[lm.depth][-2:]).float()
     try:
         tree.read([Request(tokens, (range(1),)) for tokens in short])
         got = tree.read(checked)
-        got[-1] = tree.logits(wanted[lm.depth][-2:]).float()
+        got["logits"] = tree.logits(wanted[lm.depth][-2:]).float()
     except NotFinite:
         return _NOT_FINITE
     except Exception as error:  # An architecture can reject the mask or the cache in any way that it likes.

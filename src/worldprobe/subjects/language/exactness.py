@@ -16,9 +16,7 @@ _SHARED, _UNPADDED = 2, 3
 
 def require_exact(lm: LanguageModel) -> None:
     """A text's last layer in a batch must be what it is alone. Notes whether the logits follow from that layer."""
-    batched: dict[int, Tensor] = {}
-    lm._blocks.run(plain_inputs(_TOKENS.to(lm.device)), batched.setdefault, 0, lm.depth)
-    states = batched[lm.depth].float()
+    states = lm._blocks.run(plain_inputs(_TOKENS.to(lm.device)), lambda _, states: states, 0, lm.depth).float()
     if not states.isfinite().all():  # A capture names the layer at fault, and may not need it.
         return
     # BERT and its kin load as "causal" models, but their tokens see the ones that follow.

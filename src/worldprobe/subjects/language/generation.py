@@ -189,12 +189,10 @@ def next_logits(
         yield from runner.logits(some.flatten(0, 1)).float().unflatten(0, some.shape[:2])
 
 
-def log_probabilities(
-    lm: LanguageModel, prompts: Sequence[Prompt], starts: Sequence[int], label: str = "Scoring"
-) -> Tensor:
+def log_probabilities(lm: LanguageModel, prompts: Sequence[Prompt], starts: Sequence[int]) -> Tensor:
     """For each prompt, the summed log-probability of its tokens from position `start` on: (len(prompts),)."""
     totals = torch.zeros(len(prompts))
-    for runner, group in _groups(lm, prompts, 0, label):
+    for runner, group in _groups(lm, prompts, 0, "Scoring"):
         requests = []
         owners = []
         targets: list[int] = []

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -13,6 +13,9 @@ from worldprobe.subjects.encoders.model import Encoder
 from worldprobe.subjects.language.blocks import Blocks, Part
 from worldprobe.subjects.language.wrappers import virtual_tokens
 from worldprobe.subjects.seq2seq.model import EncoderDecoder
+
+if TYPE_CHECKING:
+    from worldprobe.subjects.language.interventions import Active
 
 log = logging.getLogger("worldprobe")
 
@@ -47,8 +50,9 @@ class LanguageModel:
         self.name = name
         self.revision = revision
         self._blocks = Blocks(model)
-        self._steering: list[Any] = []  # The interventions that are on.
-        self._parts: tuple[list[Any], dict[str, Part]] | None = None  # With the modules that they were found among.
+        self._steering: list[Active] = []  # The interventions that are on.
+        # The parts of its blocks, with the modules that they were found among.
+        self._parts: tuple[list[torch.nn.Module], dict[str, Part]] | None = None
         self._self_checks: dict[tuple, dict[int, str | None]] = {}
         self._cache_checks: dict[tuple, Any] = {}
         self._warned: set[str] = set()
@@ -147,8 +151,9 @@ def check_layer(layer: Any, depth: int) -> int:
 
 
 def checked_layers(layers: Any, depth: int) -> list[int]:
-    """One layer or several, in order and each once."""
-    chosen = sorted({check_layer(layer, depth) for layer in as_list(layers)})
+    """Returns one layer or several in order and each once. None stands for all layers."""
+    given = range(depth + 1) if layers is None else as_list(layers)
+    chosen = sorted({check_layer(layer, depth) for layer in given})
     if not chosen:
         raise InputError(f"There are no layers to read. Choose from 0 to {depth}.")
     return chosen

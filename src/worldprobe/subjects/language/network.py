@@ -1,7 +1,6 @@
 """The adapter for causal language models. Its plain pass is what the prefix tree must equal."""
 
 from collections.abc import Callable, Collection
-from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Self
@@ -22,6 +21,7 @@ from worldprobe.subjects.language.tokens import encode
 from worldprobe.subjects.language.untrained import untrained_twin
 from worldprobe.subjects.language.weights import fingerprint
 from worldprobe.subjects.pooling import Pooling
+from worldprobe.subjects.positions import mask_of
 
 _BATCH_TEXTS, BATCH_LOGITS = 256, 512
 
@@ -64,7 +64,7 @@ class LanguageNetwork:
     def encode(self, examples: Dataset) -> Batch:
         texts = list(encode(self.lm, examples.inputs))
         tokens = padded_tokens([text.tokens for text in texts])
-        real = torch.arange(tokens.shape[1]) < torch.tensor([len(text.tokens) for text in texts])[:, None]
+        real = mask_of([len(text.tokens) for text in texts])
         return Batch(tokens, len(texts), {STEPS: real}, texts)
 
     def forward(
@@ -72,21 +72,19 @@ class LanguageNetwork:
     ) -> Tensor | None:
         lm = self.lm
         real = batch.masks[STEPS]
-        found = dict[SiteName, Tensor]()
         last = max(map(block_of, sites)) if reads_only else lm.depth
 
         def see(site: SiteName, states: Tensor) -> Tensor:
-            found["latest"] = visit(site, states, 0) if site in sites else states
-            return found["latest"]
+            return visit(site, states, 0) if site in sites else states
 
-        with lm._blocks.with_gradient() if torch.is_grad_enabled() else nullcontext():
-            lm._blocks.run(plain_inputs(batch.inputs.to(lm.device)), see, 0, last, locate(lm, sites))
+        with lm._blocks.with_gradient(torch.is_grad_enabled()):
+            states = lm._blocks.run(plain_inputs(batch.inputs.to(lm.device)), see, 0, last, locate(lm, sites))
             if reads_only:
                 return None
             if self.steps is None:
-                at_the_end = found["latest"][torch.arange(batch.count), real.sum(dim=1) - 1]
+                at_the_end = states[torch.arange(batch.count), real.sum(dim=1) - 1]
                 return lm._blocks.logits(at_the_end, skip_blocks=False).float()
-            logits = lm._blocks.logits(found["latest"][real], skip_blocks=False).float()
+            logits = lm._blocks.logits(states[real], skip_blocks=False).float()
         return by_step(logits, real.sum(dim=1).tolist(), self.steps)
 
     def redrawn(self, seed: int) -> Self:
@@ -99,5 +97,5 @@ def token_site(width: int) -> SiteInfo:
 
 def by_step(logits: Tensor, lengths: list[int], steps: int) -> Tensor:
     """The `logits` (sum(lengths), vocabulary) of texts end to end, as (len(lengths), steps, vocabulary)."""
-    real = torch.arange(steps) < torch.tensor(lengths)[:, None]
+    real = mask_of(lengths, steps)
     return logits.new_zeros(*real.shape, logits.shape[1]).index_put_((real.to(logits.device),), logits)

@@ -90,7 +90,7 @@ def names_of(lm: LanguageModel, kind: str, blocks: Iterable[int]) -> list[SiteNa
 
 def grid_sites(lm: LanguageModel, over: str, layers: Any) -> list[SiteName]:
     """The sites of one of the `GRIDS`, in these `layers`, or with None in all."""
-    chosen = checked_layers(range(lm.depth + 1) if layers is None else layers, lm.depth)
+    chosen = checked_layers(layers, lm.depth)
     if (kind := GRIDS[over]) is None:
         return list(chosen)
     sites = names_of(lm, kind, chosen)
@@ -131,7 +131,7 @@ def _all_parts(lm: LanguageModel) -> dict[str, Part]:
         writers = [module for module, width in _output_widths(lm, modules).items() if width == lm.width]
         for number, block in enumerate(lm._blocks.stack, start=1):
             found = _attention_parts(lm, block, writers) | _mlp_part(block, writers)
-            parts |= {f"{number}.{kind}": Part(block, *place) for kind, place in found.items()}
+            parts |= {f"{number}.{kind}": part for kind, part in found.items()}
         lm._parts = modules, parts
     return lm._parts[1]
 
@@ -156,7 +156,7 @@ def _last_map(owner: nn.Module, writers: list[nn.Module]) -> nn.Module | None:
     return next((module for module in reversed(writers) if module in inside and linear_shape(module)), None)
 
 
-def _attention_parts(lm: LanguageModel, block: nn.Module, writers: list[nn.Module]) -> dict[str, tuple]:
+def _attention_parts(lm: LanguageModel, block: nn.Module, writers: list[nn.Module]) -> dict[str, Part]:
     """The output projection gives the attention's output, and takes the heads' side by side."""
     candidates = (part for part in block.children() if "Attention" in type(part).__name__)
     attention = next(candidates, None)
@@ -165,13 +165,14 @@ def _attention_parts(lm: LanguageModel, block: nn.Module, writers: list[nn.Modul
     _, inputs = linear_shape(projection) or (0, 0)
     stated = (getattr(part, name, None) for part in attention.modules() for name in _HEAD_WIDTH_NAMES)
     width = next(filter(None, stated), None) or inputs // text_setting(lm, "num_attention_heads")
-    heads = {f"head.{head}": (projection, slice(head * width, (head + 1) * width)) for head in range(inputs // width)}
-    return heads | {"attention": (projection,)}
+    columns = [slice(head * width, (head + 1) * width) for head in range(inputs // width)]
+    heads = {f"head.{head}": Part(block, projection, own) for head, own in enumerate(columns)}
+    return heads | {"attention": Part(block, projection)}
 
 
-def _mlp_part(block: nn.Module, writers: list[nn.Module]) -> dict[str, tuple]:
+def _mlp_part(block: nn.Module, writers: list[nn.Module]) -> dict[str, Part]:
     mlp: nn.Module | None = next((part for name, part in block.named_children() if name in _MLP_NAMES), None)
     # Bloom's MLP adds the stream to its own output.
     if mlp is not None and "residual" in inspect.signature(mlp.forward).parameters:
         mlp = _last_map(mlp, writers)
-    return {"mlp": (mlp,)} if mlp in writers else {}
+    return {"mlp": Part(block, mlp)} if mlp is not None and mlp in writers else {}

@@ -142,30 +142,41 @@ def _patches(
 ) -> Iterator[_Patch]:
     """Those that can change the metric. A state that is the same in both prompts cannot."""
     pairs = {number: pair for number, pair in pairs.items() if any(pair.places)}
-    requests = []
     if not pairs:
         return
+    requests = []
     for base, source, places, _ in pairs.values():
         own, other = zip(*(token for place in places for token in place), strict=True)
         for prompt, positions in ((base, own), (source, other)):
             requests.append(Request(prompt.tokens, tuple(range(at, at + 1) for at in positions), prompt.edits))
     sizes = [len(request.reads) for request in requests]
-    read = {site: states.split(sizes) for site, states in runner.read(requests, sites).items()}
-    for i, (number, (base, _, places, scored)) in enumerate(pairs.items()):
+    read = {site: iter(states.split(sizes)) for site, states in runner.read(requests, sites).items()}
+    for number, pair in pairs.items():
+        base = pair.base
         for row, site in enumerate(sites):
-            held, donors = read[site][2 * i : 2 * i + 2]
-            differs = iter(enumerate((held != donors).any(dim=1).tolist()))
-            # After the last block's attention, a token's state reaches no other token.
-            first = len(base.tokens) - scored if block_of(site) == lm.depth else 0
-            for column, place in enumerate(places):
-                edits = [
-                    Edit(site, range(at, at + 1), Replace(donors[donor]))
-                    for (at, _), (donor, is_new) in zip(place, differs, strict=False)
-                    if is_new and at >= first
-                ]
+            held = next(read[site])
+            donors = next(read[site])
+            for column, edits in enumerate(_edits_by_place(lm, pair, site, held, donors)):
                 if edits:
                     cost = _cost(lm, base, site, edits[0].positions.start)
                     yield _Patch(number, row, column, Prompt(base.tokens, (*base.edits, *edits)), cost)
+
+
+def _edits_by_place(
+    lm: LanguageModel, pair: PromptPair, site: SiteName, held: Tensor, donors: Tensor
+) -> Iterator[list[Edit]]:
+    """`held` and `donors` (m, d) are the base's and the source's states at the tokens of all places, end to end."""
+    # After the last block's attention, a token's state reaches no other token.
+    first = len(pair.base.tokens) - pair.scored if block_of(site) == lm.depth else 0
+    differs = (held != donors).any(dim=1).tolist()
+    done = 0
+    for place in pair.places:
+        yield [
+            Edit(site, range(at, at + 1), Replace(donors[token]))
+            for token, (at, _) in enumerate(place, start=done)
+            if differs[token] and at >= first
+        ]
+        done += len(place)
 
 
 def _measure(

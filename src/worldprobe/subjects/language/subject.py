@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from worldprobe.analysis.changes import Change
-from worldprobe.analysis.streaming import only
 from worldprobe.core.causal.pushes import Push
 from worldprobe.core.costs import Costs
 from worldprobe.core.dataset import Dataset
@@ -21,14 +20,15 @@ from worldprobe.core.subject import Resume, Subject
 from worldprobe.errors import InputError, require_known
 from worldprobe.keys import digest
 from worldprobe.machine.devices import choose_device, require_memory
-from worldprobe.store.activations import Activations, SiteName, in_memory
+from worldprobe.store.activations import Activations, SiteName
 from worldprobe.subjects.abilities import GeneratesText, Pretrained, Trials
 from worldprobe.subjects.contract import Batch, SiteInfo
 from worldprobe.subjects.encoders.model import Encoder
-from worldprobe.subjects.features import Features, places_in, with_softmax
+from worldprobe.subjects.features import Features, places_in
 from worldprobe.subjects.language.answers import AnswerOutputs, LongAnswers, answer_tokens
 from worldprobe.subjects.language.capture import Capture, text_rows
 from worldprobe.subjects.language.checking import tree_fault
+from worldprobe.subjects.language.controls import BagOfEmbeddings, NextTokens, embeddings_so_far
 from worldprobe.subjects.language.description import describe, description_of, tokens_a_character
 from worldprobe.subjects.language.exactness import require_exact_head
 from worldprobe.subjects.language.generation import continue_prompts, log_probabilities, next_logits
@@ -42,21 +42,16 @@ from worldprobe.subjects.language.refusals import NOT_CAUSAL
 from worldprobe.subjects.language.requests import Edit, Prompt, shared_length
 from worldprobe.subjects.language.resuming import Resumption
 from worldprobe.subjects.language.sources import find_source
-from worldprobe.subjects.language.steps import (
-    embeddings_so_far,
-    every_logit,
-    last_tokens_read,
-    own_next_logits,
-    read_prompts,
-)
+from worldprobe.subjects.language.steps import every_logit, read_prompts
 from worldprobe.subjects.language.tokens import Encoded, check_texts, encode, own_text, with_token_steps
 from worldprobe.subjects.language.unedited import HELD_BYTES, UneditedPasses
-from worldprobe.subjects.language.weights import input_embeddings, logit_directions
+from worldprobe.subjects.language.weights import logit_directions
 from worldprobe.subjects.network import NetworkSubject
 from worldprobe.subjects.positions import READ, token_ranges
 from worldprobe.subjects.seq2seq.model import EncoderDecoder
 
 _WORKING_MEMORY = 2**29
+_SAMPLED_LOGITS = 1_024
 # To draw, key and check a twin takes as long as this many matmul operations for each of its weights.
 _DRAWING_COST = 1_400
 
@@ -76,7 +71,7 @@ class LanguageSubject(NetworkSubject[LanguageNetwork], Pretrained, GeneratesText
         self.depth = self.shape.depth
         self.width = self.shape.width
         self._scheduler = scheduler
-        self._answers = LongAnswers()
+        self.long_answers = LongAnswers()
         self._last_layers: dict[str, Activations] = {}
 
     @property
@@ -122,13 +117,13 @@ class LanguageSubject(NetworkSubject[LanguageNetwork], Pretrained, GeneratesText
 
     def _of(self, network: LanguageNetwork) -> "LanguageSubject":
         twin = _Twin(network, self._scheduler)
-        twin._answers = self._answers
+        twin.long_answers = self.long_answers
         return twin
 
     @cached_property
     def _features(self) -> dict[str, Subject]:
         inputs = Features("inputs", "inputs", lambda dataset: embeddings_so_far(self.lm, dataset), self)
-        return {"embeddings": BagOfEmbeddings(self), "inputs": inputs, "outputs": _NextTokens(self)}
+        return {"embeddings": BagOfEmbeddings(self), "inputs": inputs, "outputs": NextTokens(self)}
 
     def embeddings(self) -> Subject:
         return self._features["embeddings"]
@@ -168,10 +163,18 @@ class LanguageSubject(NetworkSubject[LanguageNetwork], Pretrained, GeneratesText
             self._last_layers[dataset.replace(sites=None)._inputs_key] = activations
         return activations
 
+    def last_layer(self, dataset: Dataset, prefix: Path) -> Activations:
+        """Returns a capture of the `dataset` that has the last layer. If there is none, one is made under `prefix`."""
+        key = dataset.replace(sites=None)._inputs_key
+        if key not in self._last_layers:
+            self.capture(dataset.replace(sites=[self.depth]), prefix)
+        return self._last_layers[key]
+
     def sample(self, dataset: Dataset) -> dict[str, Tensor]:
         """Every layer, and the head's output too, since any of them can reach an answer."""
         states = super().sample(dataset.replace(sites=None))
-        return states | {"logits": self.lm._blocks.logits(states[str(self.lm.depth)], False)[:, :1024].float().cpu()}
+        logits = self.lm._blocks.logits(states[str(self.lm.depth)], skip_blocks=False)
+        return states | {"logits": logits[:, :_SAMPLED_LOGITS].float().cpu()}
 
     def costs(self, dataset: Dataset) -> Costs:
         layers = self.sites_of(dataset)
@@ -194,7 +197,7 @@ class LanguageSubject(NetworkSubject[LanguageNetwork], Pretrained, GeneratesText
         # Truth for each token, and a span, are edited about halfway through a text.
         is_midway = self.network.steps is not None or len(examples.positions) > 1
         edited = differing if in_all_steps else (1 + differing) / 2 if is_midway else 1
-        continued = self._answers.beginnings - 1
+        continued = self.long_answers.beginnings - 1
         blocks = self.shape.block_weights * (1 - fmean(map(block_of, sites)) / self.depth)
         head = self.shape.vocabulary * self.width * ((self.network.steps or 1) + continued)
         operations = 2 * len(texts) * (blocks * (edited + continued) + head)
@@ -245,7 +248,7 @@ class LanguageSubject(NetworkSubject[LanguageNetwork], Pretrained, GeneratesText
         return [prompt for interventions in trials for prompt in self._edited(texts, place, dataset, interventions)]
 
     def answer_scorer(self, examples: Dataset, answers: Sequence[str]) -> Callable[[Any], Tensor]:
-        return self._answers.scorer(answer_tokens(self.lm, examples.inputs[0], answers))
+        return self.long_answers.scorer(answer_tokens(self.lm, examples.inputs[0], answers))
 
     def run(self, dataset: Dataset, interventions: Sequence[Intervention] = ()) -> Any:
         return next(self._outputs_under(dataset, [interventions], None))
@@ -265,9 +268,9 @@ class LanguageSubject(NetworkSubject[LanguageNetwork], Pretrained, GeneratesText
         together = max(1, 4 * BATCH_LOGITS // len(places_in(dataset)[0]) // (steps or 1))
         for start in range(0, len(trials), together):
             some = trials[start : start + together]
-            prompts = self._prompts(dataset, some, self._answers.room)
-            if self._answers:
-                parts = self._answers.after(self.lm, prompts, unedited)
+            prompts = self._prompts(dataset, some, self.long_answers.room)
+            if self.long_answers:
+                parts = self.long_answers.after(self.lm, prompts, unedited)
                 yield from map(AnswerOutputs, *(part.tensor_split(len(some)) for part in parts))
             elif steps is None:
                 yield from next_logits(self.lm, prompts, len(some), unedited)
@@ -278,11 +281,11 @@ class LanguageSubject(NetworkSubject[LanguageNetwork], Pretrained, GeneratesText
         """The tree resumes only from a layer. From a part of a block, each pass is a plain one."""
         prompts = self._prompts(dataset, [[Intervention(site, torch.clone)]])
         tokens = [prompt.tokens for prompt in prompts]
-        is_plain = isinstance(site.layer, str) or tree_fault(self.lm, max(map(len, tokens)) + self._answers.room)
-        if self._answers:
-            if is_plain or not self._answers.are_few:
+        is_plain = isinstance(site.layer, str) or tree_fault(self.lm, max(map(len, tokens)) + self.long_answers.room)
+        if self.long_answers:
+            if is_plain or not self.long_answers.are_few:
                 return torch.no_grad()(super()._resumed(dataset, site))
-            return self._answers.resumed(self.lm, prompts, int(site.layer))
+            return self.long_answers.resumed(self.lm, prompts, int(site.layer))
         if is_plain:
             plain_run = super().run
             return lambda rows, change: plain_run(dataset.take(rows), [Intervention(site, change)])
@@ -333,69 +336,6 @@ class _Twin(LanguageSubject):
     def _release(self) -> None:
         vars(self).pop("_unedited", None)
         self.network.release()
-
-
-class _NextTokens(Features):
-    """The logits at the token that is read, from the last layer as it is stored."""
-
-    def __init__(self, model: LanguageSubject) -> None:
-        super().__init__("outputs", "outputs", self._with_answers, model)
-        self._language = model
-
-    def capture(self, dataset: Dataset, prefix: Path) -> Activations:
-        model = self._language
-        key = dataset.replace(sites=None)._inputs_key
-        if key not in model._last_layers:
-            model.capture(dataset.replace(sites=[model.depth]), prefix.with_name(f"{prefix.name}-last-layer"))
-        self._dataset = dataset
-        self._states = model._last_layers[key].stream(model.depth)
-        self.key = ["outputs", model.key, *model._answers.key]
-        return super().capture(dataset, prefix)
-
-    def costs(self, dataset: Dataset) -> Costs:
-        """The head, and half as much again for the softmax and for narrowing the two."""
-        shape = self._language.shape
-        return Costs(3 * shape.vocabulary * shape.width * len(dataset)) + super().costs(dataset)
-
-    def _with_answers(self, dataset: Dataset) -> Tensor:
-        """A loss on answers of several tokens reads more than the next one's logits."""
-        answers = [with_softmax(self._language.run(dataset).answers).cpu()] if self._language._answers else []
-        return torch.cat([self._logits(dataset), *answers], dim=1)
-
-    def _logits(self, dataset: Dataset) -> Tensor:
-        lm = self._language.lm
-        if lm._head_error:
-            return with_softmax(own_next_logits(lm, dataset))
-        rows = self._dataset._places_of(dataset)
-        wanted = torch.zeros(len(self._dataset), dtype=torch.bool).index_fill_(0, rows, True)
-        numbers, states = (torch.cat(part) for part in zip(*only(self._states, wanted)(), strict=True))
-        states = states[numbers.argsort()][rows.argsort().argsort()]
-        return with_softmax(lm._blocks.logits(states, skip_blocks=tree_fault(lm, 1) is None)).cpu()
-
-
-class BagOfEmbeddings(Subject):
-    """The mean input embedding of all tokens up to the end of what is read: the words, without their order.
-
-    It belongs to no layer, and gives the same at any that is asked for.
-    """
-
-    key = "embeddings"
-    sites = (0,)
-
-    def __init__(self, model: LanguageSubject) -> None:
-        self._model = model
-
-    def capture(self, dataset: Dataset, prefix: Path) -> Activations:
-        table = input_embeddings(self._model.lm)
-        states = torch.empty(len(dataset), table.shape[1])
-        texts, _, last = last_tokens_read(self._model.lm, dataset)
-        for row, (tokens, end) in enumerate(zip(texts, last.tolist(), strict=True)):
-            # Sorted, so that the same words in another order give the very same sum.
-            states[row] = table[sorted(tokens[: end + 1])].float().mean(dim=0)
-        return in_memory(dataset.rows, dict.fromkeys(dataset.sites or self.sites, states), "bag", layered=False)
-
-    def costs(self, dataset: Dataset) -> Costs:
-        return Costs()
 
 
 def language_subject(

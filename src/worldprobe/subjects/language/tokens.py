@@ -16,6 +16,7 @@ from worldprobe.subjects.positions import Span
 _CHUNK = 1024
 _CONTEXT_TOKENS = 4
 
+Tokens = tuple[int, ...]
 Text = str | Messages
 Prompts = Sequence[Text] | Mapping[str, Any]
 """Texts, or their parts by name, such as {"images": images, "text": questions}."""
@@ -26,7 +27,7 @@ class Encoded:
     """A text's `tokens`, and the characters that each covers: (0, 0) or less for one that is not of the text."""
 
     text: str
-    tokens: tuple[int, ...]
+    tokens: Tokens
     offsets: Sequence[Span]
 
     def positions(self, span: Span) -> range:
@@ -79,6 +80,12 @@ def checked_spans(spans: Any) -> list[Span]:
     if pairs.shape[1:] != (2,) or not all(hasattr(end, "__index__") for end in pairs.flat):
         raise InputError("Give one (start, end) pair of integers for each of the texts, in a list.")
     return [(int(start), int(end)) for start, end in pairs]
+
+
+def one_span_each(spans: Any, texts: int) -> list[Span]:
+    if len(checked := checked_spans(spans)) != texts:
+        raise InputError(f"Give one (start, end) pair of integers for each of the {texts} texts.")
+    return checked
 
 
 def with_token_steps(examples: Dataset, token_counts: Iterable[int]) -> Dataset:
@@ -147,7 +154,7 @@ def continue_rendered(
     return texts
 
 
-def split_answer(text: Encoded, start: int) -> tuple[Encoded, tuple[int, ...]]:
+def split_answer(text: Encoded, start: int) -> tuple[Encoded, Tokens]:
     """The prompt, and the tokens from `start` on."""
     return replace(text, tokens=text.tokens[:start], offsets=text.offsets[:start]), text.tokens[start:]
 

@@ -35,7 +35,8 @@ class PrefixTree:
             site: max(i for i, (first, _) in enumerate(ranges) if first <= layer_before(site))
             for site in {*layers, *edited}
         }
-        self._layers, parts = layers, locate(lm, self._stage_of)
+        self._layers = layers
+        parts = locate(lm, self._stage_of)
         self._stages: list[Stage] = []
         for i, (first, last) in enumerate(ranges):
             kept = {site for site in layers if self._stage_of[site] == i} | {last}

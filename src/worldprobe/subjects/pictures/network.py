@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Callable, Collection, Sequence
-from contextlib import nullcontext
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Self
@@ -16,11 +15,12 @@ from worldprobe.core.sites import is_picture_site
 from worldprobe.errors import InputError, as_list
 from worldprobe.keys import digest
 from worldprobe.store.activations import SiteName
-from worldprobe.subjects.conditioned.contract import Conditioned, Query, Tokens, greedy, mask_of, reaches, rows_by
+from worldprobe.subjects.conditioned.contract import Conditioned, Query, greedy, reaches, rows_by, visit_of_rows
 from worldprobe.subjects.contract import STEPS, Batch, SiteInfo, VisitApart
 from worldprobe.subjects.encoders.images import Picture, as_shown
 from worldprobe.subjects.features import places_in
 from worldprobe.subjects.hooks import Point
+from worldprobe.subjects.language.controls import embedding_history
 from worldprobe.subjects.language.description import description_of
 from worldprobe.subjects.language.exactness import require_exact_head
 from worldprobe.subjects.language.model import LanguageModel, checked_layers, end_tokens, require_pictures
@@ -35,15 +35,14 @@ from worldprobe.subjects.language.parts import (
     widths,
 )
 from worldprobe.subjects.language.plain import padded_tokens
-from worldprobe.subjects.language.steps import embedding_history
-from worldprobe.subjects.language.tokens import Text, decode_continuation, pictures_of
+from worldprobe.subjects.language.tokens import Text, Tokens, decode_continuation, pictures_of
 from worldprobe.subjects.language.untrained import untrained_twin
 from worldprobe.subjects.pictures.memory import Recent
 from worldprobe.subjects.pictures.passes import Looking, Past, go_on, joined, opening_pass, shares_openings, whole_pass
 from worldprobe.subjects.pictures.prompts import Processing, as_conversations
 from worldprobe.subjects.pictures.tower import Tower
 from worldprobe.subjects.pooling import Pooling
-from worldprobe.subjects.positions import READ, token_ranges
+from worldprobe.subjects.positions import READ, mask_of, token_ranges
 
 PATCHES, PICTURE = "the tower's patches", "the picture's tokens"
 
@@ -146,8 +145,7 @@ class PictureNetwork(Conditioned):
         if over in GRIDS:
             return grid_sites(self.lm, over, layers)
         depth = len(self._tower.blocks) if over == "vision" else self.lm.depth
-        chosen = checked_layers(range(depth + 1) if layers is None else layers, depth)
-        return self.checked_sites([f"{over}.{layer}" for layer in chosen])
+        return self.checked_sites([f"{over}.{layer}" for layer in checked_layers(layers, depth)])
 
     def as_inputs(self, given: Any, folder: Path = Path()) -> list[Text]:
         return list(as_conversations(given, folder))
@@ -192,31 +190,30 @@ class PictureNetwork(Conditioned):
             for rows in rows_by([(len(one.context), len(one.text.tokens)) for one in questions]):
                 rest = torch.tensor([questions[row].text.tokens[pasts[row].length :] for row in rows])
                 next_logits = self._stepper(joined([pasts[row] for row in rows]), rows, in_text, visit)
-                new |= zip(rows, greedy(next_logits(rest, 0), next_logits, most, end_tokens(self.lm)), strict=True)
+                new |= zip(rows, greedy(next_logits, rest, most, end_tokens(self.lm)), strict=True)
         else:
             for row, question in enumerate(questions):
                 next_logits = self._repeater(question, features[row], self._looking(in_text, visit, 0, [row]))
-                first = next_logits(torch.tensor([question.text.tokens]), 0)
-                (new[row],) = greedy(first, next_logits, most, end_tokens(self.lm))
+                (new[row],) = greedy(next_logits, torch.tensor([question.text.tokens]), most, end_tokens(self.lm))
         return [decode_continuation(self.lm, one.text.tokens, new[row]) for row, one in enumerate(questions)]
 
     def _stepper(
         self, past: Past, rows: Sequence[int], sites: Collection[SiteName], visit: VisitApart
-    ) -> Callable[[Tensor, int], Tensor]:
+    ) -> Callable[[Tensor], Tensor]:
         """From the next tokens of these `rows` to the logits after them, by the cache."""
 
-        def next_logits(tokens: Tensor, _: int) -> Tensor:
+        def next_logits(tokens: Tensor) -> Tensor:
             nonlocal past
             states, past = go_on(self.lm, past, tokens, self._looking(sites, visit, past.length, rows))
             return self._logits(states[:, -1])
 
         return next_logits
 
-    def _repeater(self, question: Query, features: Any, looking: Looking) -> Callable[[Tensor, int], Tensor]:
+    def _repeater(self, question: Query, features: Any, looking: Looking) -> Callable[[Tensor], Tensor]:
         """The same for one row, by a whole pass each time."""
         so_far: list[int] = []
 
-        def next_logits(tokens: Tensor, _: int) -> Tensor:
+        def next_logits(tokens: Tensor) -> Tensor:
             so_far.extend(tokens[0].tolist())
             return self._logits(whole_pass(self.lm, question.context, so_far, features, looking)[:, -1])
 
@@ -230,7 +227,7 @@ class PictureNetwork(Conditioned):
         return self._tower.features(batch, in_tower, visit), [site for site in sites if not is_picture_site(site)]
 
     def _looking(self, sites: Collection[SiteName], visit: VisitApart, first: int, rows: Sequence[int]) -> Looking:
-        return Looking(self.lm.depth, sites, partial(_visit_rows, visit, first, rows), torch.is_grad_enabled())
+        return Looking(self.lm.depth, sites, visit_of_rows(visit, rows, first), torch.is_grad_enabled())
 
     def _scored_states(
         self, batch: Batch, features: Sequence[Any], sites: Collection[SiteName], visit: VisitApart, depth: int
@@ -271,7 +268,10 @@ class PictureNetwork(Conditioned):
             else:
                 length = len(question.context)
                 read = [site for site in sites if any(reaches(batch.visited, site, row, length) for row in rows)]
-                if read or (past := self._pasts.get(key)) is None:  # type: ignore[assignment]
+                # An opening that was kept shows no states, so it runs again if any are read.
+                if not read and (kept := self._pasts.get(key)) is not None:
+                    past = kept
+                else:
                     looking = Looking(self.lm.depth, read, partial(_show_to_rows, visit, rows))
                     past = opening_pass(self.lm, question, features[rows[0]], looking)
                     self._pasts.keep(key, past, past.tensors())
@@ -281,7 +281,7 @@ class PictureNetwork(Conditioned):
     def _logits(self, states: Tensor) -> Tensor:
         """Last-layer states (n, d) to float32 (n, vocabulary)."""
         require_exact_head(self.lm)
-        with self.lm._blocks.with_gradient() if torch.is_grad_enabled() else nullcontext():
+        with self.lm._blocks.with_gradient(torch.is_grad_enabled()):
             return self.lm._blocks.logits(states, skip_blocks=False).float()
 
     def input_features(self, dataset: Dataset) -> Tensor:
@@ -319,10 +319,6 @@ def _running_order(site: SiteName) -> tuple[int, ...]:
     if not is_picture_site(site):
         return (*running_order(site), 1)
     return (-1, _layer_of(site)) if str(site).startswith("vision") else (*running_order(_layer_of(site)), 0)
-
-
-def _visit_rows(visit: VisitApart, first: int, rows: Sequence[int], site: SiteName, states: Tensor) -> Tensor:
-    return visit(site, states, first, rows)
 
 
 def _show_to_rows(visit: VisitApart, rows: Sequence[int], site: SiteName, states: Tensor) -> Tensor:

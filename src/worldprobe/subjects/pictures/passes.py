@@ -2,7 +2,6 @@
 
 import copy
 from collections.abc import Callable, Collection, Sequence
-from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -59,16 +58,13 @@ def joined(pasts: Sequence[Past]) -> Past:
 
 def _last_layer(lm: LanguageModel, inputs: dict[str, Any], looking: Looking) -> Tensor:
     """(rows, tokens, d) at the layer `looking.depth`."""
-    found = {}
 
     def see(site: SiteName, states: Tensor) -> Tensor:
-        found["latest"] = looking.see(site, states) if site in looking.sites else states
-        return found["latest"]
+        return looking.see(site, states) if site in looking.sites else states
 
     inputs = {name: placed(lm, value) for name, value in inputs.items()}
-    with lm._blocks.with_gradient() if looking.tracks_gradient else nullcontext():
-        lm._blocks.run(inputs, see, 0, looking.depth, locate(lm, looking.sites))
-    return found["latest"]
+    with lm._blocks.with_gradient(looking.tracks_gradient):
+        return lm._blocks.run(inputs, see, 0, looking.depth, locate(lm, looking.sites))
 
 
 def whole_pass(lm: LanguageModel, opening: Opening, tokens: Sequence[int], features: Any, looking: Looking) -> Tensor:

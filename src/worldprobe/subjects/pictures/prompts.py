@@ -18,6 +18,8 @@ from worldprobe.subjects.encoders.images import Picture, as_picture, as_shown
 from worldprobe.subjects.language.chat import Messages, Rendered, is_conversation, render_chat
 from worldprobe.subjects.language.model import LanguageModel, placeholder_tokens
 from worldprobe.subjects.language.tokens import (
+    Encoded,
+    Tokens,
     check_texts,
     continue_rendered,
     encode_rendered,
@@ -114,10 +116,11 @@ class Processing:
 
     def questions(self, inputs: Sequence[Any], answers: Sequence[str] | None, room: int) -> list[Query]:
         openings, rendered = zip(*map(self._rendered, inputs), strict=True)
+        parts: list[tuple[Encoded, Tokens]]
         if answers is None:
             parts = [(text, ()) for text in encode_rendered(self._lm, rendered, room, with_pictures=True)]
         else:
-            parts = [split_answer(*one) for one in continue_rendered(self._lm, rendered, answers, with_pictures=True)]  # type: ignore[misc]
+            parts = [split_answer(*one) for one in continue_rendered(self._lm, rendered, answers, with_pictures=True)]
         placeholders = placeholder_tokens(self._lm)
         for opening, (text, answer) in zip(openings, parts, strict=True):
             if stray := placeholders.intersection(text.tokens[len(opening) :] + answer):
@@ -181,7 +184,7 @@ class Processing:
             )
         inputs.pop("attention_mask", None)
         by_token = {name: one for name, one in inputs.items() if name.endswith("token_type_ids")}
-        pixels = {name: one for name, one in inputs.items() if name.startswith("pixel_")}
+        pixels = _pixels_among(inputs)
         sizes = {name: one for name, one in inputs.items() if name not in by_token and name not in pixels}
         opening = Opening(pictures, text, characters, expanded, is_picture[:length], by_token, sizes)
         self._pixels.keep(opening.key, pixels, pixels.values())
@@ -190,7 +193,10 @@ class Processing:
     def pixels(self, opening: Opening) -> dict[str, Any]:
         """All that the vision tower may take."""
         if (pixels := self._pixels.get(opening.key)) is None:
-            inputs = self._processed(opening.pictures, opening.text)
-            pixels = {name: one for name, one in inputs.items() if name.startswith("pixel_")}
+            pixels = _pixels_among(self._processed(opening.pictures, opening.text))
             self._pixels.keep(opening.key, pixels, pixels.values())
         return pixels | dict(opening.sizes)
+
+
+def _pixels_among(inputs: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: one for name, one in inputs.items() if name.startswith("pixel_")}

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Collection, Sequence
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,7 @@ from torch import Tensor
 from worldprobe.core.layouts import tensors_in
 from worldprobe.errors import InputError
 from worldprobe.store.activations import SiteName
-from worldprobe.subjects.conditioned.contract import reaches, rows_by
+from worldprobe.subjects.conditioned.contract import reaches, rows_by, visit_of_rows
 from worldprobe.subjects.contract import Batch, VisitApart
 from worldprobe.subjects.encoders.structure import USUAL_SIDE
 from worldprobe.subjects.language.model import LanguageModel
@@ -61,7 +61,7 @@ class Tower:
             return states
 
         if opening.key not in self._shapes:
-            self._run(opening, ["vision.0"], note, False, stop_at="vision.0")
+            self._run(opening, ["vision.0"], note, tracks_gradient=False, stop_at="vision.0")
         return self._shapes[opening.key][0]
 
     def features(self, batch: Batch, sites: Collection[SiteName], visit: VisitApart) -> list[Any]:
@@ -71,8 +71,7 @@ class Tower:
         is_changed = [any(reaches(batch.changed, site, row) for site in sites) for row in range(batch.count)]
         for rows in rows_by([row if is_changed[row] else one.key for row, one in enumerate(openings)]):
             if is_changed[rows[0]]:
-                see = partial(_visit_rows, visit, rows)
-                features = self._run(openings[rows[0]], sites, see, torch.is_grad_enabled())
+                features = self._run(openings[rows[0]], sites, visit_of_rows(visit, rows), torch.is_grad_enabled())
             else:
                 read = [site for site in sites if any(reaches(batch.visited, site, row) for row in rows)]
                 features, states = self._unchanged(openings[rows[0]], read)
@@ -92,7 +91,7 @@ class Tower:
             return own
 
         if features is None or any(own is None for own in states.values()):
-            features = self._run(opening, sites, keep, False)
+            features = self._run(opening, sites, keep, tracks_gradient=False)
             self._features.keep(opening.key, features, tensors_in(dict(features)).values())
         return features, states
 
@@ -122,10 +121,6 @@ class Tower:
             for name in set(unread) & set(outputs):
                 outputs[name] = None
             return outputs
-
-
-def _visit_rows(visit: VisitApart, rows: Sequence[int], site: SiteName, states: Tensor) -> Tensor:
-    return visit(site, states, 0, rows)
 
 
 def placed(lm: LanguageModel, value: Any) -> Any:

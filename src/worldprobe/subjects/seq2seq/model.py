@@ -1,12 +1,15 @@
 """A loaded encoder-decoder."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from worldprobe.errors import InputError
 from worldprobe.store.activations import SiteName
 from worldprobe.subjects.layers import Layer, heaviest_stack, layers_of
+
+if TYPE_CHECKING:
+    from worldprobe.subjects.language.interventions import Active
 
 
 class EncoderDecoder:
@@ -26,7 +29,7 @@ class EncoderDecoder:
         self.tokenizer = tokenizer
         self.name = name
         self.revision = revision
-        self._steering: list[Any] = []  # The interventions that are on.
+        self._steering: list[Active] = []  # The interventions that are on.
         self._layers: dict[SiteName, Layer] = {}
         self._depths: dict[str, int] = {}
         for side, part in {"encoder": model.get_encoder(), "decoder": model.get_decoder()}.items():

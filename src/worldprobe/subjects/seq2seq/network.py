@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
@@ -15,19 +15,19 @@ from worldprobe.errors import InputError, as_list, listed, quoted
 from worldprobe.keys import digest
 from worldprobe.store.activations import SiteName
 from worldprobe.subjects.borrowing import borrowed
-from worldprobe.subjects.conditioned.contract import Conditioned, Query, Tokens, greedy, mask_of, rows_by
+from worldprobe.subjects.conditioned.contract import Conditioned, Query, greedy, rows_by, visit_of_rows
 from worldprobe.subjects.contract import STEPS, Batch, SiteInfo, VisitApart
 from worldprobe.subjects.encoders.networks import count_tokens
 from worldprobe.subjects.features import STEPS_TOLD_APART, history, places_in
 from worldprobe.subjects.hooks import Point
 from worldprobe.subjects.language.model import checked_layers
 from worldprobe.subjects.language.plain import padded_tokens
-from worldprobe.subjects.language.tokens import Encoded, Text, check_texts, decode_after, own_text
+from worldprobe.subjects.language.tokens import Encoded, Text, Tokens, check_texts, decode_after, own_text
 from worldprobe.subjects.language.weights import weights_key
 from worldprobe.subjects.layers import visiting
-from worldprobe.subjects.passes import faster_linear_layers, own_pass
+from worldprobe.subjects.passes import faster_linear_layers, own_pass, setting
 from worldprobe.subjects.pooling import Pooling
-from worldprobe.subjects.positions import READ, token_ranges
+from worldprobe.subjects.positions import READ, mask_of, token_ranges
 from worldprobe.subjects.seq2seq.model import EncoderDecoder
 from worldprobe.subjects.twins import drawn_twin
 
@@ -100,7 +100,7 @@ class EncoderDecoderNetwork(Conditioned):
         """The prompt's tokens are in the encoder, so its layers are the default."""
         side = "encoder" if over == "layers" else over
         depth = self.loaded._depths[side]
-        return [f"{side}.{layer}" for layer in checked_layers(range(depth + 1) if layers is None else layers, depth)]
+        return [f"{side}.{layer}" for layer in checked_layers(layers, depth)]
 
     @property
     def _embeddings(self) -> Any:
@@ -139,9 +139,9 @@ class EncoderDecoderNetwork(Conditioned):
         texts = [own_text(text) for text in inputs]
         list(count_tokens(self.tokenizer, self.module.config, texts, self.name))
         encoded = self.tokenizer(texts, return_offsets_mapping=True, verbose=False)
-        questions = []
         if "offset_mapping" not in encoded:
             raise InputError(f"The tokenizer of {self.name} reports no character offsets. Load its fast version.")
+        questions = []
         for number, (given, text) in enumerate(zip(inputs, texts, strict=True)):
             begun = "" if isinstance(given, str) else given[0]["decoder_text"]
             start, answer = self._decoder_tokens(begun, "" if answers is None else answers[number])
@@ -177,12 +177,13 @@ class EncoderDecoderNetwork(Conditioned):
     @contextmanager
     def _running(self) -> Iterator[None]:
         tracks_gradient = torch.is_grad_enabled()
-        token = own_pass.set(True)
-        try:
-            with borrowed(self.module), torch.set_grad_enabled(tracks_gradient), faster_linear_layers(self.module):
-                yield
-        finally:
-            own_pass.reset(token)
+        with (
+            setting(own_pass, True),
+            borrowed(self.module),
+            torch.set_grad_enabled(tracks_gradient),
+            faster_linear_layers(self.module),
+        ):
+            yield
 
     def _visiting(
         self,
@@ -190,10 +191,10 @@ class EncoderDecoderNetwork(Conditioned):
         visit: VisitApart,
         first: int,
         rows: Sequence[int] | None,
-        stop_at: Any = None,
-    ) -> Any:
+        stop_at: SiteName | None = None,
+    ) -> AbstractContextManager[None]:
         layers = {site: self.loaded._layers[site] for site in sites}
-        return visiting(layers, lambda site, states: visit(site, states, first, rows), stop_at)
+        return visiting(layers, visit_of_rows(visit, rows, first), stop_at)
 
     def _encoder_inputs(self, batch: Batch) -> dict[str, Tensor]:
         tokens = padded_tokens([question.text.tokens for question in batch.inputs])
@@ -233,19 +234,19 @@ class EncoderDecoderNetwork(Conditioned):
                     "attention_mask": inputs["attention_mask"][rows],
                 }
                 next_logits = self._stepper(given, [site for site in sites if not _is_in_encoder(site)], visit, rows)
-                first = next_logits(torch.tensor([questions[row].context for row in rows]), 0)
-                new |= zip(rows, greedy(first, next_logits, most, ends), strict=True)
+                starts = torch.tensor([questions[row].context for row in rows])
+                new |= zip(rows, greedy(next_logits, starts, most, ends), strict=True)
         return [decode_after(self.tokenizer, question.context, new[row]) for row, question in enumerate(questions)]
 
     def _stepper(
         self, given: dict[str, Any], sites: Collection[SiteName], visit: VisitApart, rows: Sequence[int]
-    ) -> Callable[[Tensor, int], Tensor]:
+    ) -> Callable[[Tensor], Tensor]:
         """From the decoder's next tokens to the logits after them, by its cache."""
         # transformers is renaming this argument.
         cache = "cache" if "cache" in inspect.signature(self.module.forward).parameters else "past_key_values"
         done = 0
 
-        def next_logits(tokens: Tensor, _: int) -> Tensor:
+        def next_logits(tokens: Tensor) -> Tensor:
             nonlocal done
             with self._visiting(sites, visit, done, rows):
                 outputs = self.module(**given, decoder_input_ids=tokens.to(self.device), use_cache=True)
