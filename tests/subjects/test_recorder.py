@@ -119,3 +119,13 @@ def test_one_step_is_recorded_wherever_the_site_has_its_steps(at):
         network(inputs)
     with pytest.raises(wp.InputError, match="no position 7"):
         recorded["1"]
+
+
+@pytest.mark.parametrize("pool", ["flatten", lambda output: output])
+def test_a_member_of_a_sequential_may_be_named_by_its_number(pool):
+    net = nn.Sequential(nn.Linear(3, 5), nn.Tanh(), nn.Linear(5, 2))
+    inputs = torch.randn(4, 3)
+    with wp.Recorder(net, [1], pool) as recorder:
+        net(inputs)
+    torch.testing.assert_close(recorder[1], net[:2](inputs))
+    assert list(recorder) == ["1"]

@@ -66,15 +66,15 @@ class Recorder(Mapping[str, Tensor]):
         axes: str | None = None,
     ) -> None:
         words = () if axes is None else checked_axes(axes)
-        self._finders = {name: SiteFinder(module, str(name), words) for name in as_list(names)}
+        self._finders = {name: SiteFinder(module, name, words) for name in map(str, as_list(names))}
         self._rows: dict[str, list[Tensor]] = {name: [] for name in self._finders}
-        self._pool = "flatten" if pool is None else pool
+        self._pool: str | Callable[[Any], Tensor] = "flatten" if pool is None else pool
         if not callable(self._pool):
             require_known("pool", self._pool, _POOLS)
         steps = None if at is None else checked_positions(at)
         if steps is not None and (isinstance(steps, str) or len(steps) > 1 or self._pool != "flatten"):
             raise InputError("`at` is the number of one step. Give it in place of `pool`.")
-        self._steps = {name: StepCount(str(name), steps, CallChain(module)) for name in self._rows if steps}
+        self._steps = {name: StepCount(name, steps, CallChain(module)) for name in self._rows if steps}
         self._module = module
         self._hooks = ExitStack()
         self._skipped: set[str] = set()
@@ -92,26 +92,36 @@ class Recorder(Mapping[str, Tensor]):
             self._saw_own_pass = True
             return
         pieces: dict[str, dict[int, Tensor]] = defaultdict(dict)
-        outputs: dict[str, list[Any]] = defaultdict(list)
+        pooled_whole: set[str] = set()
 
-        def keep(name: SiteName, states: Tensor, first: int) -> Tensor:
-            if steps := self._steps.get(str(name)):
+        def keep_whole(name: str, pool: Callable[[Any], Tensor], output: Any) -> None:
+            if name in pooled_whole:
+                raise InputError(
+                    f"{name} runs twice in one pass, so it has no one output. Give a `pool` that is no function."
+                )
+            pooled_whole.add(name)
+            self._add(name, pool(output))
+
+        def keep(site: SiteName, states: Tensor, first: int) -> Tensor:
+            name = str(site)
+            if steps := self._steps.get(name):
                 is_chosen = steps.chosen_among(first + torch.arange(states.shape[1])).expand(states.shape[:2])
                 for example, step in is_chosen.nonzero().tolist():
-                    pieces[str(name)][example] = states[example, step].detach().clone()
+                    pieces[name][example] = states[example, step].detach().clone()
             else:
-                pieces[str(name)][first] = states.detach().clone()  # A later step may work in place.
+                pieces[name][first] = states.detach().clone()  # A later step may work in place.
             return states
 
         taps: dict[str, Tap] = {}
         sightings = {}
         with ExitStack() as stack:
             for name, finder in self._finders.items():
-                if callable(self._pool) and finder.module is not None and not {":", "#"} & set(str(name)):
-                    stack.enter_context(whole_outputs(finder.module, partial(self._keep_output, name, outputs[name])))
+                if callable(self._pool) and finder.module is not None and not {":", "#"} & set(name):
+                    stack.enter_context(whole_outputs(finder.module, partial(keep_whole, name, self._pool)))
                 elif (found := finder.find(call)).taps:
                     sightings[name] = found
-                    own = {name: _the_tap(name, counted_taps(name, found.taps, True) if self._steps else found.taps)}
+                    every = counted_taps(name, found.taps, needs_steps=True) if self._steps else found.taps
+                    own = {name: _the_tap(name, every)}
                     if self._steps:
                         self._steps[name].begin(call, found, own)
                     stack.enter_context(
@@ -129,7 +139,7 @@ class Recorder(Mapping[str, Tensor]):
             states = torch.cat([parts[first] for first in sorted(parts)], dim=1)
             self._add(name, self._of_states(states, taps[name], call.kwargs.get("attention_mask")))
         if call.module is self._module:
-            self._skipped.update(name for name in self._rows if name not in pieces and not outputs[name])
+            self._skipped.update(name for name in self._rows if name not in pieces and name not in pooled_whole)
 
     def _add_step(self, name: str, states: Mapping[int, Tensor], count: int, tap: Tap) -> None:
         """Of the `states` by example, at the step that is wanted. A rollout has none in its other calls."""
@@ -139,14 +149,6 @@ class Recorder(Mapping[str, Tensor]):
             maps = torch.stack([states[example] for example in sorted(states)])
             self._add(name, replace(tap.info.pooling, shape=tuple(maps.shape[1:]) or (1,)).rows(maps))
 
-    def _keep_output(self, name: str, earlier: list[Any], output: Any) -> None:
-        if earlier:
-            raise InputError(
-                f"{name} runs twice in one pass, so it has no one output. Give a `pool` that is no function."
-            )
-        earlier.append(None)
-        self._add(name, self._pool(output))  # type: ignore[operator]
-
     def _of_states(self, states: Tensor, tap: Tap, mask: Any) -> Any:
         if not isinstance(self._pool, str):
             return self._pool(states if tap.info.stream else states[:, 0])
@@ -155,9 +157,9 @@ class Recorder(Mapping[str, Tensor]):
             return _pooled(layout.restore(states).float(), self._pool, None, False)  # Its rows are its own first axis.
         if layout.steps is not None and tap.source.state is None and len(tap.calls) == 1:
             is_after_examples = layout.examples is not None and layout.steps > layout.examples
-            states = replace(layout, examples=0, steps=layout.steps + (not is_after_examples), merged=None).restore(
-                states
-            )
+            # The examples move to the front, which pushes back an axis of steps that stood before them.
+            steps_axis = layout.steps if is_after_examples else layout.steps + 1
+            states = replace(layout, examples=0, steps=steps_axis, merged=None).restore(states)
         elif tap.info.stream is None:
             states = states[:, 0]
         return _pooled(states.float(), self._pool, mask, tap.info.pooling.channels_last and tap.info.stream is None)
@@ -175,6 +177,7 @@ class Recorder(Mapping[str, Tensor]):
         earlier.append(rows)
 
     def __getitem__(self, name: str) -> Tensor:
+        name = str(name)  # The members of a Sequential may be given by their numbers.
         if self._saw_own_pass:
             raise InputError(
                 "worldprobe ran the model inside this Recorder's block, and it packs and reorders its texts, so the "
