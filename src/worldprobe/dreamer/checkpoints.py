@@ -1,5 +1,6 @@
 """Saving an agent, and opening one from any of the places where it can be."""
 
+import hashlib
 import os
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
@@ -45,6 +46,11 @@ class Checkpoint:
             return self.environment.rpartition(":")[2]
         task = f"the task {self.environment}" if self.environment else "a task that is not Crafter"
         raise InputError(f"{self.path} was trained on {task}. Give its Gymnasium id, as --environment.")
+
+
+def file_key(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()[:16]
 
 
 def checkpoint_path(run: Path, step: int) -> Path:

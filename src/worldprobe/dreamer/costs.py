@@ -8,7 +8,10 @@ from worldprobe.dreamer.subject import POOLED
 
 _USUAL_STEPS = 200
 # What a step costs, in matmul operations that would take as long.
-_PLAYING_COST, _PASS_COST, _RIDGE_COST, _MLP_COST = 1e8, 10, 8, 40_000
+_PLAYING_COST = 1e8
+_PASS_COST = 10
+_RIDGE_COST = 8
+_MLP_COST = 40_000
 
 
 def agent_costs(history: TrainingHistory, episodes: int, single_frames: int, captures: int) -> Costs:

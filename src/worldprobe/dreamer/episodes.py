@@ -23,7 +23,8 @@ from worldprobe.machine.progress import progress
 from worldprobe.store.tensors import open_tensors
 
 PER_SHARD = 20
-_SINGLE_FRAMES_A_SHARD, _FEWEST_KEPT_FRAMES = 2_048, 100
+_SINGLE_FRAMES_A_SHARD = 2_048
+_FEWEST_KEPT_FRAMES = 100
 
 
 def _purpose(shard: int) -> str:

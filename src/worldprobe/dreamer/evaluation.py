@@ -115,7 +115,7 @@ def _outcome(episode: Recording) -> dict[str, float]:
 def play_rows(model: pd.DataFrame, random: pd.DataFrame, draws: np.ndarray) -> Iterator[Row]:
     """Each table has a row for each episode. `draws` (1 + resamples, episodes) picks episodes."""
     achievements = [name for name in model if name.startswith(ACHIEVED)]
-    for metric in ["score"] * bool(achievements) + ["return", "length"]:
+    for metric in ("score", "return", "length") if achievements else ("return", "length"):
         ours, theirs = (
             crafter_score(np.stack([table[name].to_numpy()[draws].mean(1) for name in achievements], 1))
             if metric == "score"

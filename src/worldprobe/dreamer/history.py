@@ -1,6 +1,5 @@
 """The checkpoints that a study is about, and the frames that their training kept."""
 
-import hashlib
 import os
 from dataclasses import dataclass
 from functools import cached_property
@@ -9,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from worldprobe.dreamer.checkpoints import FOLDER, list_checkpoints, load_checkpoint
+from worldprobe.dreamer.checkpoints import FOLDER, file_key, list_checkpoints, load_checkpoint
 from worldprobe.dreamer.networks.architecture import Architecture
 from worldprobe.dreamer.training.run import PROBING_SET
 from worldprobe.errors import InputError
@@ -41,13 +40,8 @@ class TrainingHistory:
         return {
             "steps": [snapshot.step for snapshot in self.snapshots],
             "weights": [snapshot.weights for snapshot in self.snapshots],
-            "probing_set": self.probing_set and _file_key(self.probing_set),
+            "probing_set": self.probing_set and file_key(self.probing_set),
         }
-
-
-def _file_key(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()[:16]
 
 
 def open_history(given: str | os.PathLike[str] | None, most: int, environment: str | None = None) -> TrainingHistory:
@@ -59,7 +53,7 @@ def open_history(given: str | os.PathLike[str] | None, most: int, environment: s
         loaded = load_checkpoint(paths[index])
         environment = loaded.require_environment(environment)
         shapes.add(loaded.agent.shape)
-        snapshots[loaded.step] = Snapshot(loaded.path, _file_key(loaded.path), loaded.step, loaded.updates)
+        snapshots[loaded.step] = Snapshot(loaded.path, file_key(loaded.path), loaded.step, loaded.updates)
     if len(shapes) > 1:
         raise InputError(f"{given} holds agents of different sizes. Give one checkpoint, or the folder of one run.")
     name = given if given is None else os.fspath(given)

@@ -13,7 +13,8 @@ from worldprobe.dreamer.networks.dynamics import State, unchanged
 from worldprobe.dreamer.recording import Recording
 
 SITES = ("encoder", "deter", "stoch", "logits", "policy", "decoder")
-_STEPS, _FRAMES = 16, 256
+_STEPS = 16
+_FRAMES = 256
 
 
 See = Callable[[str, Tensor, Tensor], Tensor]
@@ -83,9 +84,14 @@ def read_sites(agent: Agent, recording: Recording, generator: torch.Generator) -
 
 
 def site_widths(shape: Architecture) -> dict[str, int]:
-    return dict(
-        zip(SITES, (shape.tokens, shape.deter, shape.stoch, shape.stoch, shape.units, shape.tokens), strict=True)
-    )
+    return {
+        "encoder": shape.tokens,
+        "deter": shape.deter,
+        "stoch": shape.stoch,
+        "logits": shape.stoch,
+        "policy": shape.units,
+        "decoder": shape.tokens,
+    }
 
 
 def follow(agent: Agent, recording: Recording, generator: torch.Generator) -> State:

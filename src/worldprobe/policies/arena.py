@@ -112,8 +112,9 @@ class Playthrough:
         return read_targets(targets, self._envs[lane], self._infos[lane], is_first=not self.step)
 
     def _watch(self, lanes: Iterable[int]) -> None:
-        for lane in lanes if self._watched is not None else ():
-            self.trails[lane].append(self.truth(self._watched or (), lane))
+        if self._watched is not None:
+            for lane in lanes:
+                self.trails[lane].append(self.truth(self._watched, lane))
 
     def advance(self, actions: np.ndarray) -> None:
         """Takes the `actions` (n, ...) in the lanes that are still playing."""

@@ -31,12 +31,14 @@ from worldprobe.policies.trial import (
     cut_off_note,
     holders_at,
     lack_of_skill,
+    logged_returns,
     own_part_by_step,
     why_returns_cannot_tell,
 )
 from worldprobe.store.activations import SiteName
 
-_FEWEST_ROWS, _MOST_REFERENCE_ROWS = 10, 2_000
+_FEWEST_ROWS = 10
+_MOST_REFERENCE_ROWS = 2_000
 _LEAST_OWN_SHARE = 0.02
 _RETURNS = {
     "unedited": "with nothing erased",
@@ -71,8 +73,11 @@ class _LiveOwnPart:
         """(m, j), from each target's values (m, k). Classes become one-hot, and what is missing stays NaN."""
         columns = []
         for name, values in truth.items():
-            one_hot = (values[..., None] == self._classes[name]) + 0 * values[..., None]
-            columns.append(one_hot.flatten(1) if len(self._classes[name]) else values)
+            if len(self._classes[name]):
+                one_hot = (values[..., None] == self._classes[name]).to(values.dtype)
+                columns.append(one_hot.where(values[..., None].isfinite(), torch.nan).flatten(1))
+            else:
+                columns.append(values)
         return torch.cat(columns, dim=1)
 
     def now(self, game: Playthrough) -> tuple[int, Tensor]:
@@ -172,9 +177,9 @@ class _PlayingEditor(Editor):
             if control is None:
                 change = partial(_erased, holders[site], *own_at(game.step), pushes[site])
             else:
-                change = partial(
-                    _pushed, holders[site].controls[control], pushes[site][min(step, len(pushes[site]) - 1)]
-                )
+                # Under a control an episode may outlast the edited ones, and then their last push is repeated.
+                amounts = pushes[site][min(step, len(pushes[site]) - 1)]
+                change = partial(_pushed, holders[site].controls[control], amounts)
             return self._policy.info(site).pooling.changed(states[:, 0], change)[:, None]
 
         self._policy.play(game, holders, visit, 2 * len(cases))
@@ -209,13 +214,7 @@ def _erase_target(context: Context, episodes: PolicyEpisodes, name: str, log: Me
     kind = _ErasingInPlay(episodes, part, restoring)
     holders = holders_at(context, part, policy.sites_in_play([*policy.carried_sites(), *policy.sites]))
     found = ClosedLoopTest(context, kind, _PlayingEditor(policy, kind), holders).outcome(log)
-    here = log.under(variant="chosen", site=found.edit.site, dimensions=found.edit.rank)
-    returns = {
-        words: here.add("return", found.jackknife.mean(values), name, condition=condition)
-        for (condition, words), values in zip(
-            _RETURNS.items(), [*-found.losses[:, 0], episodes.blind_returns["test"]], strict=True
-        )
-    }
+    returns = logged_returns(found, _RETURNS, [*-found.losses[:, 0], episodes.blind_returns["test"]], log)
     before, erased, at_random, blind = (f"{estimate.value:z.3g}" for estimate in returns.values())
     share = f"That is {found.share.value:z.0%} of the skill that could rest on it"
     finding = (

@@ -12,7 +12,13 @@ from worldprobe.dreamer.environments.labelled import Targets
 from worldprobe.policies.paths import log_paths
 from worldprobe.policies.recording import PolicyEpisodes
 from worldprobe.policies.restoring import Restoring, best_restoring, memories
-from worldprobe.policies.trial import ClosedLoopTest, cut_off_note, lack_of_skill, why_returns_cannot_tell
+from worldprobe.policies.trial import (
+    ClosedLoopTest,
+    cut_off_note,
+    lack_of_skill,
+    logged_returns,
+    why_returns_cannot_tell,
+)
 
 _RETURNS = {
     "own state": "with its own state",
@@ -25,13 +31,7 @@ _RETURNS = {
 def _evidence(kind: Restoring, found: TestedEdit, log: MeasurementLog) -> Evidence:
     splices = kind.splices
     edit = found.edit
-    here = log.under(variant="chosen", site=edit.site, dimensions=edit.rank)
-    returns = {
-        words: here.add("return", found.jackknife.mean(values), edit.part.name, condition=condition)
-        for (condition, words), values in zip(
-            _RETURNS.items(), [kind.returns("test")[0], *-found.losses[:, 0]], strict=True
-        )
-    }
+    returns = logged_returns(found, _RETURNS, [kind.returns("test")[0], *-found.losses[:, 0]], log)
     own, spliced, edited, at_random = (f"{estimate.value:z.3g}" for estimate in returns.values())
     steps = splices.steps[kind.examples("test")].unique().tolist()
     when = f"after step {steps[0]}" if len(steps) == 1 else f"{splices.moment:.0%} of the way through"

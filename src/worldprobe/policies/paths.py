@@ -13,7 +13,8 @@ from worldprobe.policies.restoring import Restoring
 from worldprobe.policies.splices import Splices
 from worldprobe.policies.subject import PolicySubject
 
-_SHOWN_EPISODES, _MOST_POINTS = 6, 400
+_SHOWN_EPISODES = 6
+_MOST_POINTS = 400
 
 
 class _Filming(Restoring):

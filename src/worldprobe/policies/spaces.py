@@ -20,7 +20,8 @@ Form = str | dict[Any, "Form"] | tuple["Form", ...]
 
 _ARRAYS = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 # A forbidden action has a logit such as -inf or -1e9, which would drown all others in a probe.
-_FORBIDDEN, _LOGIT_OF_FORBIDDEN = -1e4, -100.0
+_FORBIDDEN = -1e4
+_LOGIT_OF_FORBIDDEN = -100.0
 
 
 class ObservationLayout:

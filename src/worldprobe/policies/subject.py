@@ -22,7 +22,8 @@ from worldprobe.subjects.module.inputs import Slot
 from worldprobe.subjects.module.subject import ModuleSubject
 from worldprobe.subjects.module.taps import PassSize, Tap, watching
 
-_SURVEYED_EPISODES, _SURVEYED_FRAMES = 32, 2_000
+_SURVEYED_EPISODES = 32
+_SURVEYED_FRAMES = 2_000
 
 
 class PolicySubject(ModuleSubject):

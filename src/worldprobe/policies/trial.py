@@ -1,12 +1,12 @@
 """What the two tests by the return share: the core's causal test, with its passes made in closed loop."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from worldprobe.analysis.jackknife import Jackknife
+from worldprobe.analysis.jackknife import Estimate, Jackknife
 from worldprobe.core.causal.edits import EditKind, Editor, TargetEdit
 from worldprobe.core.causal.holders import Holder
 from worldprobe.core.causal.own_part import OwnPart
@@ -65,6 +65,18 @@ class ClosedLoopTest(CausalTest):
     def _chosen(self, holders: Sequence[Holder]) -> TargetEdit:
         edit = super()._chosen(holders)
         return _MomentaryEdit(edit.holders) if self._is_momentary else edit
+
+
+def logged_returns(
+    found: TestedEdit, conditions: Mapping[str, str], returns: Sequence[Tensor], log: MeasurementLog
+) -> dict[str, Estimate]:
+    """Logs the mean of the `returns` (n,) in each of the `conditions`, and gives it under that condition's words."""
+    edit = found.edit
+    here = log.under(variant="chosen", site=edit.site, dimensions=edit.rank)
+    return {
+        words: here.add("return", found.jackknife.mean(values), edit.part.name, condition=condition)
+        for (condition, words), values in zip(conditions.items(), returns, strict=True)
+    }
 
 
 def is_clearly_positive(values: Tensor, jackknife: Jackknife, least: float = 0) -> bool:

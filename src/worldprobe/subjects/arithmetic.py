@@ -18,13 +18,13 @@ def operations_of(network: nn.Module, run: Callable[[], Any], steps: int) -> flo
     A linear or convolutional layer uses its weights once for each place in its output, such as a pixel or a token, and
     those places are counted. Any other weight that is no embedding is taken to be used once at each step.
     """
-    uses: dict[Tensor, float] = {}
+    counted: dict[Tensor, float] = {}
 
     def count(layer: Any, output: Any) -> None:
         if isinstance(output, Tensor) and not output.is_nested:
             units = layer.out_features if isinstance(layer, nn.Linear) else layer.out_channels
             for weight in layer.parameters():
-                uses[weight] = uses.get(weight, 0) + output.numel() / units
+                counted[weight] = counted.get(weight, 0) + output.numel() / units
 
     with ExitStack() as hooks, torch.no_grad():
         for layer in network.modules():
@@ -32,4 +32,5 @@ def operations_of(network: nn.Module, run: Callable[[], Any], steps: int) -> flo
                 hooks.enter_context(around_calls([layer], lambda *_: None, count))
         run()
     tables = {weight for one in network.modules() if isinstance(one, nn.Embedding) for weight in one.parameters()}
-    return sum(2 * one.numel() * uses.get(one, 0 if one in tables else steps) for one in network.parameters())
+    uses = {weight: 0 if weight in tables else steps for weight in network.parameters()} | counted
+    return sum(2 * weight.numel() * uses[weight] for weight in network.parameters())

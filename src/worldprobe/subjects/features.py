@@ -67,9 +67,9 @@ def places_in(dataset: Dataset) -> tuple[Dataset, Tensor, Tensor | None]:
 @cache
 def _sketch(columns: int, width: int) -> tuple[Tensor, Tensor]:
     generator = generator_for(0, "sketch")
-    return torch.randperm(columns, generator=generator) % width, torch.randint(
-        2, (columns,), generator=generator
-    ) * 2.0 - 1
+    buckets = torch.randperm(columns, generator=generator) % width
+    signs = torch.randint(2, (columns,), generator=generator) * 2.0 - 1
+    return buckets, signs
 
 
 def narrowed(rows: Tensor, width: int) -> Tensor:
@@ -82,12 +82,12 @@ def narrowed(rows: Tensor, width: int) -> Tensor:
 
 def with_softmax(outputs: Tensor) -> Tensor:
     """(m, ...) to (m, d). The softmax is over the last axis."""
-    outputs = outputs.float().reshape(len(outputs), -1, outputs.shape[-1] if outputs.ndim > 1 else 1)
-    finite = outputs.isfinite()
-    # A forbidden choice may have the logit -inf.
-    amounts = outputs if finite.all() else outputs.where(finite, outputs.where(finite, math.inf).amin(-1, keepdim=True))
-    amounts, shares = (narrowed(part.flatten(1), WIDEST_OUTPUTS) for part in (amounts, outputs.softmax(dim=-1)))
-    return torch.cat([amounts, shares], dim=1).nan_to_num(0, 0, 0)
+    logits = outputs.float().reshape(len(outputs), -1, outputs.shape[-1] if outputs.ndim > 1 else 1)
+    finite = logits.isfinite()
+    # A forbidden choice may have the logit -inf, and then gets the least finite one.
+    amounts = logits if finite.all() else logits.where(finite, logits.where(finite, math.inf).amin(-1, keepdim=True))
+    parts = [narrowed(part.flatten(1), WIDEST_OUTPUTS) for part in (amounts, logits.softmax(dim=-1))]
+    return torch.cat(parts, dim=1).nan_to_num(0, 0, 0)
 
 
 def history(
@@ -105,9 +105,11 @@ def history(
     sums = features.cumsum(dim=1)[place, step]
     counts = mask.cumsum(dim=1)[place, step]
     codes = min(steps, _MOST_STEP_CODES)
-    parts = [padded[place[:, None], window].flatten(1), sums, sums / counts[:, None]]
-    parts.append(torch.nn.functional.one_hot(step.clamp(max=steps - 1) * codes // steps, codes).float())
-    return torch.cat([*parts, features.sum(dim=1)[place]] if looks_ahead else parts, dim=1)
+    which_step = torch.nn.functional.one_hot(step.clamp(max=steps - 1) * codes // steps, codes).float()
+    parts = [padded[place[:, None], window].flatten(1), sums, sums / counts[:, None], which_step]
+    if looks_ahead:
+        parts.append(features.sum(dim=1)[place])
+    return torch.cat(parts, dim=1)
 
 
 def baseline_rows(values: Tensor, has_steps: bool, dataset: Dataset) -> Tensor:

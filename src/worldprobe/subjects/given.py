@@ -58,9 +58,7 @@ class GivenActivations(Subject):
         return self._twin
 
     def capture(self, dataset: Dataset, prefix: Path) -> Activations:
-        places = dataset.numbers
-        if self._dataset is not None:
-            places = self._dataset._places_of(dataset)
+        places = dataset.numbers if self._dataset is None else self._dataset._places_of(dataset)
         if self._dataset is not None and dataset.inputs is not self._dataset.inputs:
             ours = rows_of(self._dataset.inputs, places.numpy())
             theirs = rows_of(dataset.inputs, np.arange(len(places)))

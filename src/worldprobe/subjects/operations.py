@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-_TORCH, _TORCH_MODULES = str(Path(torch.__file__).parent), str(Path(nn.modules.__file__).parent)
+_TORCH = str(Path(torch.__file__).parent)
+_TORCH_MODULES = str(Path(nn.modules.__file__).parent)
 _OURS = str(Path(__file__).parent)
 _MODULE_CALL = nn.Module._call_impl.__code__
 

@@ -18,7 +18,8 @@ Place = tuple[Any, ...]
 SIDE = 64
 _COLOUR_CHANNELS = (1, 3, 4)
 # A smaller table of unbounded floats lists features, and is no picture.
-_SMALLEST_SIDE, _USUAL_SIDE = 3, 16
+_SMALLEST_SIDE = 3
+_USUAL_SIDE = 16
 _GREATEST_CODE = 20
 # It is odd, so different codes get different levels, and large, so that neighbouring codes look unlike.
 _LEVELS_A_CODE = 67

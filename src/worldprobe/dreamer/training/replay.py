@@ -68,7 +68,8 @@ class Replay:
             if (start := turn * self.window * self.lanes + lane) >= oldest + self.windows:
                 break
             self._fresh += 1
-            starts += [start] * (start >= oldest)
+            if start >= oldest:
+                starts.append(start)
         starts += (oldest + random.integers(self.windows, size=size - len(starts))).tolist()
         places = (self.lanes * np.arange(self.window)[:, None] + starts) % self.capacity
 

@@ -1,11 +1,10 @@
 """Starting a new run from the weights of a checkpoint."""
 
-import hashlib
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from worldprobe.dreamer.checkpoints import load_checkpoint
+from worldprobe.dreamer.checkpoints import file_key, load_checkpoint
 from worldprobe.dreamer.networks.architecture import SIZES, Architecture, architecture_of
 from worldprobe.errors import InputError
 
@@ -43,8 +42,7 @@ def read_start(source: Path, environment: str | None) -> Start:
     environment = loaded.require_environment(environment)
     if not all(weight.isfinite().all() for weight in loaded.agent.parameters()):
         raise InputError(f"{loaded.path} has weights that are not finite. Start from an earlier checkpoint.")
-    with loaded.path.open("rb") as file:
-        weights = hashlib.file_digest(file, "sha256").hexdigest()[:16]
+    weights = file_key(loaded.path)
     restart = {"step": loaded.step, "updates": loaded.updates, "weights": weights, "settings": loaded.settings}
     return Start(
         source=str(source),

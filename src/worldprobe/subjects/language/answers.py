@@ -20,7 +20,9 @@ from worldprobe.subjects.language.tokens import Text, Tokens, decode_continuatio
 from worldprobe.subjects.language.unedited import UneditedPasses
 
 # Every prompt is continued by each beginning of an answer, so these bound the work and the memory.
-_MOST_BEGINNINGS, _MOST_WITH_A_GRADIENT, _LOGITS_AT_ONCE = 500, 16, 1_024
+_MOST_BEGINNINGS = 500
+_MOST_WITH_A_GRADIENT = 16
+_LOGITS_AT_ONCE = 1_024
 
 
 class AnswerOutputs(NamedTuple):

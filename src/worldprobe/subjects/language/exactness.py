@@ -11,7 +11,8 @@ from worldprobe.subjects.language.refusals import NOT_CAUSAL
 
 # Two texts that start alike. The second is also read without its last tokens, which then stand in for padding.
 _TOKENS = torch.tensor([[1, 2, 3, 4, 5], [1, 2, 6, 7, 8]])
-_SHARED, _UNPADDED = 2, 3
+_SHARED = 2
+_UNPADDED = 3
 
 
 def require_exact(lm: LanguageModel) -> None:

@@ -12,7 +12,8 @@ from worldprobe.subjects.language.requests import Runner
 from worldprobe.subjects.passes import standing_in
 
 # The check needs enough logits for their norm to be well above rounding, however few are asked for.
-_CHECKED_STATES, _CHECKED_TOKENS = 4, 16
+_CHECKED_STATES = 4
+_CHECKED_TOKENS = 16
 
 
 def head_for(lm: LanguageModel, runner: Runner, tokens: Tensor) -> Callable[[Tensor], Tensor]:

@@ -23,7 +23,8 @@ from worldprobe.subjects.language.weights import fingerprint
 from worldprobe.subjects.pooling import Pooling
 from worldprobe.subjects.positions import mask_of
 
-_BATCH_TEXTS, BATCH_LOGITS = 256, 512
+_BATCH_TEXTS = 256
+BATCH_LOGITS = 512
 
 
 @dataclass(eq=False)

@@ -21,7 +21,8 @@ from worldprobe.subjects.language.refusals import NOT_CAUSAL, explained
 
 log = logging.getLogger("worldprobe")
 
-_CONFIG, _ADAPTER_CONFIG = "config.json", "adapter_config.json"
+_CONFIG = "config.json"
+_ADAPTER_CONFIG = "adapter_config.json"
 _AUTO_CLASSES = (AutoModelForCausalLM, AutoModelForImageTextToText)
 
 

@@ -63,15 +63,23 @@ class _Arrangement:
     is_reversed: bool = False
     order: Source | None = None
 
+    @property
+    def opening(self) -> tuple[Source, int] | None:
+        """The source and the call of the state that stands before these calls' own, if there is one."""
+        node = self.candidate.opening
+        return (node.source, node.call) if self.has_opening and node and node.source else None
+
     def tensors(self, recording: Recording | None) -> list[Tensor]:
+        """Returns the tensors of that pass, in the order of their steps."""
         if recording is None:
             return []
         every = recording.get(self.candidate.source, [])
-        opening = self.candidate.opening
         tensors = [tensor for call, tensor in enumerate(every) if call in self.calls]
-        tensors = tensors if self.calls.step > 0 else tensors[::-1]
-        if self.has_opening and opening and opening.source:
-            return [*recording.get(opening.source, [])[opening.call : opening.call + 1], *tensors]
+        if self.calls.step < 0:
+            tensors.reverse()
+        if self.opening:
+            source, call = self.opening
+            return [*recording.get(source, [])[call : call + 1], *tensors]
         return tensors
 
     def states(self, recording: Recording | None, count: int) -> Tensor | None:
@@ -88,6 +96,8 @@ class _Arrangement:
 
 
 class _Measure:
+    """Tries each arrangement of one candidate's tensors against the `trials`. `axes` are the user's words for them."""
+
     def __init__(self, candidate: Candidate, trials: TrialPasses, axes: Sequence[str]) -> None:
         self._candidate = candidate
         self._trials = trials
@@ -97,32 +107,32 @@ class _Measure:
         self._tensors = trials.base.get(candidate.source, [])
         self._is_fused = candidate.source.state is not None
 
-    def _base(self, reading: _Arrangement) -> Tensor:
-        states = reading.states(self._trials.base, self._trials.count)
+    def _base(self, arrangement: _Arrangement) -> Tensor:
+        states = arrangement.states(self._trials.base, self._trials.count)
         assert states is not None
         return states
 
-    def _change(self, reading: _Arrangement, recording: Recording | None) -> Tensor | None:
+    def _change(self, arrangement: _Arrangement, recording: Recording | None) -> Tensor | None:
         """(examples, steps): how far each step's states have moved in that pass."""
-        base = self._base(reading)
-        states = reading.states(recording, self._trials.count)
+        base = self._base(arrangement)
+        states = arrangement.states(recording, self._trials.count)
         if states is None or states.shape != base.shape:
             return None
         return difference(base, states).reshape(*base.shape[:2], -1).norm(dim=2).cpu()
 
     def by_examples(self, calls: range) -> _Arrangement | None:
-        """The reading in which one example's inputs move only its own states."""
+        """The arrangement in which one example's inputs move only its own states."""
         trials = self._trials
         for layout in example_layouts(self._tensors[calls[0]], trials.count) if trials.count > 1 else self._alone():
-            reading = _Arrangement(self._candidate, calls, layout)
+            arrangement = _Arrangement(self._candidate, calls, layout)
             if self._axes and (len(self._axes) != self._tensors[calls[0]].ndim or layout.merged is not None):
                 continue
             if self._is_fused:
                 if layout.examples != 0 and layout.merged != 0:
                     continue
-                reading = replace(reading, layout=replace(layout, steps=1 if layout.merged is None else 2))
-            for order in (None, *trials.orders) if reading.states(trials.base, trials.count) is not None else ():
-                if self._keeps_examples_apart(ordered := replace(reading, order=order)):
+                arrangement = replace(arrangement, layout=replace(layout, steps=1 if layout.merged is None else 2))
+            for order in (None, *trials.orders) if arrangement.states(trials.base, trials.count) is not None else ():
+                if self._keeps_examples_apart(ordered := replace(arrangement, order=order)):
                     return ordered
         return None
 
@@ -130,80 +140,77 @@ class _Measure:
         """A single example may have no axis at all."""
         return [*example_layouts(self._tensors[0], 1), Layout(None)]
 
-    def _keeps_examples_apart(self, reading: _Arrangement) -> bool:
+    def _keeps_examples_apart(self, arrangement: _Arrangement) -> bool:
         trials = self._trials
-        change = self._change(reading, self._trials.other)
+        change = self._change(arrangement, self._trials.other)
         if change is None or not is_confined(change, torch.arange(trials.count)[:, None] == trials.changed):
             return False
         if trials.larger is None:
             return True
-        base = self._base(reading)
-        larger = reading.states(trials.larger, trials.larger_count)
+        base = self._base(arrangement)
+        larger = arrangement.states(trials.larger, trials.larger_count)
         return larger is not None and larger.shape[1:] == base.shape[1:]
 
-    def _holds_in_a_larger_batch(self, reading: _Arrangement, stream: StepTrials | None) -> bool:
+    def _holds_in_a_larger_batch(self, arrangement: _Arrangement, stream: StepTrials | None) -> bool:
         """A network that sorts its batch may leave a few examples in their order, and move those of a larger one."""
         trials = self._trials
-        larger = reading.states(trials.larger, trials.larger_count)
+        larger = arrangement.states(trials.larger, trials.larger_count)
         if larger is None or trials.larger_rows is None:
             return True
-        base = self._base(reading)
+        base = self._base(arrangement)
         real = torch.ones(base.shape[:2], dtype=torch.bool) if stream is None else stream.real[:, : base.shape[1]]
         return nearly_equal(base[real], larger[trials.larger_rows][real])
 
-    def _moves_only(self, reading: _Arrangement, stream: StepTrials, later: bool) -> bool | None:
+    def _moves_only(self, arrangement: _Arrangement, stream: StepTrials, later: bool) -> bool | None:
         """Whether changing the later steps' inputs, or the earlier ones', moves only those steps' states.
 
         None if nothing moves.
         """
-        change = self._change(reading, stream.later if later else stream.earlier)
+        change = self._change(arrangement, stream.later if later else stream.earlier)
         if change is None or not (change := change * stream.real[:, : change.shape[1]]).any():
             return None
         return is_confined(change, (torch.arange(change.shape[1]) >= stream.middle) == later)
 
-    def _shrinks(self, reading: _Arrangement, stream: StepTrials) -> bool | None:
+    def _shrinks(self, arrangement: _Arrangement, stream: StepTrials) -> bool | None:
         """Whether it has fewer steps if the inputs have. None if that cannot be told."""
-        shorter = reading.states(stream.shorter, self._trials.count)
-        if shorter is not None and shorter.shape[1] < self._base(reading).shape[1]:
+        shorter = arrangement.states(stream.shorter, self._trials.count)
+        if shorter is not None and shorter.shape[1] < self._base(arrangement).shape[1]:
             return True
         # A network that pads may pad to a fixed length.
         return None if stream.shorter is None or not stream.real.all() else False
 
-    def tap(self, reading: _Arrangement, stream: StepTrials | None = None, is_loop: bool = False) -> Tap:
-        if not self._holds_in_a_larger_batch(reading, stream):
+    def tap(self, arrangement: _Arrangement, stream: StepTrials | None = None, is_loop: bool = False) -> Tap:
+        if not self._holds_in_a_larger_batch(arrangement, stream):
             raise Unreadable("an example's states there change with the others in its batch")
-        states = self._base(reading)
-        opening = self._candidate.opening
+        states = self._base(arrangement)
         shape = tuple(states.shape[2:]) or (1,)
-        units = len(shape) - 1 if self._is_fused else reading.layout.place_of(self._units)
-        units = 0 if len(shape) == 1 else units
+        units = len(shape) - 1 if self._is_fused or len(shape) == 1 else arrangement.layout.place_of(self._units)
         pooling = Pooling(shape, channels_last=len(shape) > 1 and units == len(shape) - 1)
         name = stream.name if stream else loop_stream(states.shape[1]) if is_loop else None
-        looks_ahead = stream is not None and self._moves_only(reading, stream, later=True) is False
-        is_stepped = self._is_fused or len(reading.calls) > 1
+        looks_ahead = stream is not None and self._moves_only(arrangement, stream, later=True) is False
+        is_stepped = self._is_fused or len(arrangement.calls) > 1
         info = SiteInfo(
             pooling, name, looks_ahead, carried=self._candidate.is_state and name is not None and is_stepped
         )
-        start = (opening.source, opening.call) if reading.has_opening and opening and opening.source else None
         return Tap(
             self._candidate.source,
-            reading.calls,
-            reading.layout,
+            arrangement.calls,
+            arrangement.layout,
             info,
-            start,
+            arrangement.opening,
             units,
-            reading.is_reversed,
-            reading.order,
+            arrangement.is_reversed,
+            arrangement.order,
         )
 
     def of_one_call(self, call: int) -> Tap:
-        if (reading := self.by_examples(range(call, call + 1))) is None:
+        if (arrangement := self.by_examples(range(call, call + 1))) is None:
             shape = tuple(self._tensors[call].shape)
             count = self._trials.count
             raise Unreadable(f"for {count} examples it gives {shape}, in which no row belongs to one example alone")
-        found = sorted(self._axes_of_steps(reading), key=lambda one: one[0], reverse=True)
+        found = sorted(self._axes_of_steps(arrangement), key=lambda one: one[0], reverse=True)
         if not found:
-            return self.tap(reading, is_loop=self._is_fused)
+            return self.tap(arrangement, is_loop=self._is_fused)
         (evidence, best, stream), *others = found
         is_tied = any(theirs == evidence and other != best for theirs, other, _ in others)
         if is_tied and (self._units is None or not any(evidence)) and not self._is_output:
@@ -211,25 +218,26 @@ class _Measure:
             raise Unreadable(f"it has shape {shape}, and two of those axes could be its steps")
         return self.tap(self._oriented(best, stream), stream)
 
-    def _oriented(self, reading: _Arrangement, stream: StepTrials) -> _Arrangement:
+    def _oriented(self, arrangement: _Arrangement, stream: StepTrials) -> _Arrangement:
         """Steps that depend only on earlier ones, or only on later ones, show which way round they lie."""
 
         def is_one_way(one: _Arrangement, trials: StepTrials) -> bool:
             return any(self._moves_only(one, trials, later) for later in (True, False))
 
-        turned = replace(reading, is_reversed=True)
-        if is_one_way(reading, stream) or is_one_way(turned, stream):
-            return reading if is_one_way(reading, stream) else turned
+        turned = replace(arrangement, is_reversed=True)
+        if is_one_way(arrangement, stream) or is_one_way(turned, stream):
+            return arrangement if is_one_way(arrangement, stream) else turned
         unpadded = replace(stream, real=stream.real & stream.real.all(dim=1, keepdim=True))
-        if unpadded.real.any() and is_one_way(turned, unpadded) and not is_one_way(reading, unpadded):
+        if unpadded.real.any() and is_one_way(turned, unpadded) and not is_one_way(arrangement, unpadded):
             raise Unreadable("each example's steps are reversed there, within its own length")
-        return reading
+        return arrangement
 
     def _of_chunks(self) -> Tap | None:
         """Each call may take the next few steps."""
         first = self.by_examples(range(1))
-        for axis in range(self._tensors[0].ndim) if first and first.layout.merged is None else ():
-            assert first is not None
+        if first is None or first.layout.merged is not None:
+            return None
+        for axis in range(self._tensors[0].ndim):
             chunks = replace(first, calls=range(_ONWARD), layout=replace(first.layout, steps=axis))
             if (
                 axis in (first.layout.examples, self._units)
@@ -241,21 +249,23 @@ class _Measure:
                     return self.tap(chunks, stream)
         return None
 
-    def _axes_of_steps(self, reading: _Arrangement) -> Iterator[tuple[tuple[bool, bool], _Arrangement, StepTrials]]:
+    def _axes_of_steps(self, arrangement: _Arrangement) -> Iterator[tuple[tuple[bool, bool], _Arrangement, StepTrials]]:
         """Each axis that could be a stream's steps, with whether it shrinks and is causal along them."""
-        layout = reading.layout
-        rest = self._base(reading).ndim - 2
-        every = [axis for axis in range(rest + (layout.examples is not None)) if axis != layout.examples]
+        layout = arrangement.layout
+        rest = self._base(arrangement).ndim - 2
+        every = [axis for axis in range(rest if layout.examples is None else rest + 1) if axis != layout.examples]
         if self._axes:
             every = [axis for axis in every if self._axes[axis] == "steps"]
-        for axis in [layout.steps] if self._is_fused else every if rest > 1 or self._is_output else []:
-            stepped = replace(reading, layout=replace(layout, steps=axis))
-            is_units = not self._is_fused and stepped.layout.place_of(self._units) is None
-            is_units = is_units and self._units is not None and rest > 1
+        if rest <= 1 and not self._is_output:  # The one axis beside the examples holds the units.
+            every = []
+        is_known = self._is_fused or bool(self._axes)
+        for axis in [layout.steps] if self._is_fused else every:
+            stepped = replace(arrangement, layout=replace(layout, steps=axis))
+            has_known_units = not self._is_fused and self._units is not None and rest > 1
+            is_units = has_known_units and stepped.layout.place_of(self._units) is None
             for stream in (one for one in self._trials.streams if self._base(stepped).shape[1] in one.lengths):
                 shrinks = self._shrinks(stepped, stream)
                 is_causal = self._moves_only(stepped, stream, later=True)
-                is_known = self._is_fused or self._axes
                 if stream.may_be_rows and rest > 2 and layout.merged is None and not is_known:
                     continue
                 is_plausible = shrinks is None and not is_units and (rest > 1 or stream.is_declared)
@@ -271,13 +281,14 @@ class _Measure:
         found = []
         for stream in self._trials.streams:
             for length in stream.lengths:
-                for readings in self._arrangements(every, total, length):
-                    if (evidence := min(self._follows(one, stream, len(readings)) for one in readings)) > (0, 0, 0):
-                        found.append((evidence, readings, stream))
+                for arrangements in self._arrangements(every, total, length):
+                    evidence = min(self._follows(one, stream, len(arrangements)) for one in arrangements)
+                    if any(evidence):
+                        found.append((evidence, arrangements, stream))
         if not found:
             return []
-        _, readings, stream = max(found, key=lambda one: one[0])
-        return [self.tap(self._turned_if_backwards(one, stream), stream) for one in readings]
+        _, arrangements, stream = max(found, key=lambda one: one[0])
+        return [self.tap(self._turned_if_backwards(one, stream), stream) for one in arrangements]
 
     def _arrangements(self, every: _Arrangement, total: int, length: int) -> Iterator[list[_Arrangement]]:
         is_lagging = total == length == len(self._tensors) and self._candidate.lags
@@ -292,25 +303,27 @@ class _Measure:
             yield [replace(every, calls=range(first, _ONWARD, each)) for first in range(each)]
             yield [replace(every, calls=range(first, first + length)) for first in range(0, total, length)]
 
-    def _backwards(self, reading: _Arrangement) -> _Arrangement:
-        return replace(reading, calls=range(reading.calls.start, len(self._tensors))[: len(reading.calls)][::-1])
+    def _backwards(self, arrangement: _Arrangement) -> _Arrangement:
+        calls = range(arrangement.calls.start, len(self._tensors))[: len(arrangement.calls)]
+        return replace(arrangement, calls=calls[::-1])
 
-    def _runs_backwards(self, reading: _Arrangement, stream: StepTrials) -> bool:
-        is_plain = reading.calls.step == 1 and not reading.has_opening and len(self._tensors) > 1
-        return is_plain and bool(self._moves_only(self._backwards(reading), stream, later=False))
+    def _runs_backwards(self, arrangement: _Arrangement, stream: StepTrials) -> bool:
+        is_plain = arrangement.calls.step == 1 and not arrangement.has_opening and len(self._tensors) > 1
+        return is_plain and bool(self._moves_only(self._backwards(arrangement), stream, later=False))
 
-    def _turned_if_backwards(self, reading: _Arrangement, stream: StepTrials) -> _Arrangement:
-        is_backwards = not self._moves_only(reading, stream, later=True) and self._runs_backwards(reading, stream)
-        return self._backwards(reading) if is_backwards else reading
+    def _turned_if_backwards(self, arrangement: _Arrangement, stream: StepTrials) -> _Arrangement:
+        if not self._moves_only(arrangement, stream, later=True) and self._runs_backwards(arrangement, stream):
+            return self._backwards(arrangement)
+        return arrangement
 
-    def _follows(self, reading: _Arrangement, stream: StepTrials, calls_a_step: int) -> tuple[bool, bool, bool]:
+    def _follows(self, arrangement: _Arrangement, stream: StepTrials, calls_a_step: int) -> tuple[bool, bool, bool]:
         """Three signs that these calls are the stream's steps, the surest first."""
-        is_causal = bool(self._moves_only(reading, stream, later=True)) or self._runs_backwards(reading, stream)
-        shrinks = self._shrinks(reading, stream)
+        is_causal = bool(self._moves_only(arrangement, stream, later=True)) or self._runs_backwards(arrangement, stream)
+        shrinks = self._shrinks(arrangement, stream)
         # Calls that each hold all the steps are layers, and as many as the steps by chance.
-        has_own_steps = any(size in stream.lengths for size in self._base(reading).shape[2:-1])
+        has_own_steps = any(size in stream.lengths for size in self._base(arrangement).shape[2:-1])
         is_plausible = shrinks is None and stream.is_declared and not has_own_steps
-        return is_causal, bool(shrinks), is_plausible and (calls_a_step == 1 or reading.calls.step > 1)
+        return is_causal, bool(shrinks), is_plausible and (calls_a_step == 1 or arrangement.calls.step > 1)
 
     def taps(self) -> dict[str, Tap]:
         name = self._candidate.name

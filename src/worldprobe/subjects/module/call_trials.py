@@ -12,7 +12,7 @@ from worldprobe.subjects.contract import STEPS
 from worldprobe.subjects.module.axes import example_layouts
 from worldprobe.subjects.module.candidates import Candidate
 from worldprobe.subjects.module.flow import reach
-from worldprobe.subjects.module.graph import Graph, Source
+from worldprobe.subjects.module.graph import Graph, Source, TensorNode
 from worldprobe.subjects.module.own_calls import Call
 from worldprobe.subjects.module.trials import (
     Recording,
@@ -43,7 +43,8 @@ class CallTrials:
         ]
         self._orders = {count: graph.orders(count) for one in call.tensors.values() for count in one.shape[:2]}
         self._sources += [order for orders in self._orders.values() for order in orders]
-        self._site, self._base = meant[0].source, self._recorded({})
+        self._site = meant[0].source
+        self._base = self._recorded({})
         feeding = set(reach(meant[0].nodes[-1:], lambda node: node.parents))
         places = [at for at, tensor in call.tensors.items() if tensor.ndim and graph.inputs.get(at) in feeding]
         places = places or [at for at, tensor in call.tensors.items() if tensor.ndim]
@@ -53,13 +54,7 @@ class CallTrials:
         self.is_assumed = False
         self.trials = TrialPasses(1, self._base, self._base, 0)
         if self.main is not None:
-            given = call.tensors[self.main]
-            node = graph.inputs.get(self.main)
-            is_packed = node is not None and len(node.shape) != given.ndim
-            units = None if node is None or is_packed else node.units
-            self._measure(
-                self.main, given.ndim - 1 if units is None and given.is_floating_point() and given.ndim > 2 else units
-            )
+            self._measure(self.main, _units_of(call.tensors[self.main], graph.inputs.get(self.main)))
 
     def _recorded(self, changes: dict[Place, Tensor]) -> Recording:
         return record(self.call.network, filter(None, self._sources), partial(self.call.again, changes))
@@ -81,8 +76,7 @@ class CallTrials:
             stream = StepTrials(STEPS, torch.ones(self.trials.count, length, dtype=torch.bool))
             is_later = torch.arange(length) >= stream.middle
             later, earlier = (self._with_others(main, self.steps, chosen) for chosen in (is_later, ~is_later))
-            stream = replace(stream, later=later, earlier=earlier, may_be_rows=given.ndim == 4)
-            self.trials.streams.append(stream)
+            self.trials.streams.append(replace(stream, later=later, earlier=earlier, may_be_rows=given.ndim == 4))
 
     def _apart_along(self, main: Place, axis: int) -> TrialPasses | None:
         count = self.call.tensors[main].shape[axis]
@@ -108,6 +102,14 @@ class CallTrials:
             if base is not None and other is not None:
                 return _are_apart(base, other, [self._site, *self._outputs], 2, [0])
         return axis == 1 or tensors[main].ndim < 3 or self._apart_along(main, 1) is None
+
+
+def _units_of(given: Tensor, node: TensorNode | None) -> int | None:
+    """Returns the axis of an argument's units: the one that a layer has read so, or else the last of three or more."""
+    # The trace has seen a packed sequence as its flat data, whose axes are not the argument's.
+    if node is not None and len(node.shape) == given.ndim and node.units is not None:
+        return node.units
+    return given.ndim - 1 if given.is_floating_point() and given.ndim > 2 else None
 
 
 def _are_apart(base: Recording, other: Recording, sources: Sequence[Source], count: int, rows: list[int]) -> bool:

@@ -64,9 +64,8 @@ def _of_modules(network: nn.Module, flow: Flow) -> Iterator[Candidate]:
                 yield Candidate(title, replace(made_by, state=state), graph.calls[made_by], source.module, True)
         elif len(nodes) == 1 and (loop := _stacked_loop(flow, nodes[0])):
             yield replace(_state(flow, loop, name), module=source.module)
-        is_state = made_by in flow.carried and made_by.operation.function not in FUSED  # type: ignore[union-attr]
-        is_state = is_state and len(nodes) > 1 and nodes[-1].source == made_by
-        if is_state and made_by:
+        is_repeated = len(nodes) > 1 and nodes[-1].source == made_by
+        if made_by in flow.carried and is_repeated and nodes[-1].function not in FUSED:
             loop_state = replace(_state(flow, made_by, name), module=source.module)
             # A hook is faster, but would miss a state that a user's module also keeps for itself.
             is_pytorchs = type(network.get_submodule(source.module)).__module__.startswith("torch.")
@@ -127,7 +126,8 @@ def _of_variables(flow: Flow, of_modules: list[Candidate], taken: set[str]) -> l
         elif source in wanted and source.operation and source.operation.function not in FUSED:
             names = (graph.variables.get(one) for one in (source, flow.carried.get(source, source)))
             variable = min(filter(None, names), key=lambda one: one.rank, default=None)
-            module, name = variable[1:] if variable else (source.module, source.operation.function.strip("_"))
+            module = variable.module if variable else source.module
+            name = variable.name if variable else source.operation.function.strip("_")
             candidate = _state(flow, source, f"{module}:{name}" if module else name)
             same = returned.get(nodes[-1])
             if same is None or len(same.nodes) != len(nodes) or not same.module:

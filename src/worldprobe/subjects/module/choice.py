@@ -1,11 +1,12 @@
 """Which of a network's sites are studied: those that a researcher would choose, or those that the user names."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
 
 import torch
 from torch import Tensor, nn
 
+from worldprobe.core.layouts import Place
 from worldprobe.errors import InputError, did_you_mean
 from worldprobe.subjects.module.candidates import Candidate
 from worldprobe.subjects.module.flow import computed_parts, consumers, mixes, origin, reach
@@ -48,6 +49,10 @@ def _spread(names: Sequence[str], most: int) -> list[str]:
     return [names[int(at)] for at in torch.linspace(len(names) - 1, 0, min(len(names), most)).round().flip(0)]
 
 
+def _is_same_for_all(states: Tensor) -> bool:
+    return bool((states == states[:1]).all())
+
+
 def _calls_to_read(survey: NetworkSurvey, candidate: Candidate) -> list[str]:
     """Each call's tap, if they are few or have steps of their own, or else that of all calls as a loop's steps."""
     names = survey.candidates[candidate]
@@ -75,12 +80,7 @@ class DefaultSites:
         }
         returned = [self._flow.graph.calls[Source("", place)][-1] for place in survey.outputs]
         self._outputs = [node for node in returned if node in self._flow.shown_outputs] or returned
-        # A sample, or its log-probability, adds nothing to the distribution that it was drawn from.
-        derived = set(reach((one for node in self._outputs for one in node.readers), lambda node: node.readers))
-        derived &= set(reach((one for one in self._flow.graph.nodes if one.function in DRAWS), lambda one: one.readers))
-        shown = {place: node for place, node in zip(survey.outputs, returned, strict=True) if node in self._outputs}
-        self.outputs = [place for place, node in shown.items() if node.is_float and node not in derived] or list(shown)
-        self.outputs = [("logits",)] if ("logits",) in self.outputs else self.outputs  # The rest may be a cache.
+        self.outputs = self._telling_outputs(dict(zip(survey.outputs, returned, strict=True)))
         self._read_out = {node for output in self._outputs for node in self._flow.read_out(output)}
         self._finished = {self._finished_form(one) for one in survey.candidates if one.module in self._parts}
         self.blind_spots = [
@@ -98,6 +98,15 @@ class DefaultSites:
         chosen = self._cutting([*_spread(states, MOST_SITES), *_spread(others, max(2, MOST_SITES - len(states)))])
         self.names = [name for name in survey.taps if name in chosen]
         self.omitted = len(set(likely) - set(chosen))
+
+    def _telling_outputs(self, returned: Mapping[Place, TensorNode]) -> list[Place]:
+        """Of all that is `returned`, the places that the control of the outputs reads."""
+        # A sample, or its log-probability, adds nothing to the distribution that it was drawn from.
+        derived = set(reach((one for node in self._outputs for one in node.readers), lambda node: node.readers))
+        derived &= set(reach((one for one in self._flow.graph.nodes if one.function in DRAWS), lambda one: one.readers))
+        shown = {place: node for place, node in returned.items() if node in self._outputs}
+        places = [place for place, node in shown.items() if node.is_float and node not in derived] or list(shown)
+        return [("logits",)] if ("logits",) in places else places  # Beside logits, the rest may be a cache.
 
     def _finished_form(self, candidate: Candidate) -> TensorNode | None:
         node = candidate.nodes[-1]
@@ -165,7 +174,7 @@ class DefaultSites:
             for name in names:
                 states = self._sample(name)
                 values = states.flatten().float().sort().values
-                if (states == states[:1]).all() or any(torch.equal(values, other) for other in seen):
+                if _is_same_for_all(states) or any(torch.equal(values, other) for other in seen):
                     continue
                 seen.append(values)
                 if (width := survey.taps[name].info.width) <= _WIDEST_BY_DEFAULT:
@@ -198,11 +207,11 @@ class DefaultSites:
         """With the last site on each path from the inputs to the outputs that the `chosen` leave open."""
         survey = self._survey
         marks = {one.padding.name for one in survey.streams.values() if one.padding and one.padding.kind != "filler"}
-        marks |= {name for name, part in survey.trial.items() if (part == part[:1]).all()}
+        marks |= {name for name, part in survey.trial.items() if _is_same_for_all(part)}
         inputs = [node for (name, *_), node in self._flow.graph.inputs.items() if name not in marks]
-        spare = [name for one in survey.candidates for name in _calls_to_read(survey, one)]
-        spare = [name for name in spare if survey.taps[name].info.width <= _WIDEST_BY_DEFAULT and name not in chosen]
-        spare = [name for name in spare if not ((states := self._sample(name)) == states[:1]).all()]
+        every = (name for one in survey.candidates for name in _calls_to_read(survey, one))
+        narrow = (name for name in every if survey.taps[name].info.width <= _WIDEST_BY_DEFAULT and name not in chosen)
+        spare = [name for name in narrow if not _is_same_for_all(self._sample(name))]
         while open_paths := self._flow.uncut(
             inputs, self._outputs, {one for name in chosen for one in self.nodes_of(name)}
         ):

@@ -64,10 +64,13 @@ class InputsSoFar(Features):
         streams = network.survey.possible_streams
         self._is_in_step = network.main_stream in streams and bool(streams[network.main_stream].axes)
         read = {network.survey.taps[str(site)].info.stream for site in model.sites}
-        used = [name for name, one in streams.items() if name == network.main_stream or name in read or one.padding]
-        used = used if self._is_in_step or network.main_stream is None else list(streams)
+        if self._is_in_step or network.main_stream is None:
+            used = [name for name, one in streams.items() if name == network.main_stream or name in read or one.padding]
+        else:
+            used = list(streams)
+        # An input that has several streams is encoded along the last of them, so the main one comes last.
         used.sort(key=lambda name: name == network.main_stream)
-        self._streams = {name: stream for stream in used for name in streams[stream].axes}
+        self._streams = {name: stream for stream in used for name in streams[stream].axes}  # By the input's name.
         self._encoders = {
             name: _InputEncoder(part, streams[self._streams[name]].axes[name] if name in self._streams else None)
             for name, part in every.items()
@@ -92,9 +95,9 @@ class InputsSoFar(Features):
             rows_at = partial(history, features, real, place, steps=real.shape[1])
             if stream == main and step is not None:
                 parts.append(rows_at(step, looks_ahead=self._looks_ahead))
-            if stream != main and isinstance(dataset.inputs, Steps) and not self._is_in_step and step is not None:
+            if stream != main and isinstance(dataset.inputs, Steps) and not self._is_in_step:
                 # No input has the rows' steps, so each may lie beside them in any of the usual ways.
-                beside = _steps_beside(step, examples.mask.shape[1], real.shape[1])  # type: ignore[union-attr]
+                beside = _steps_beside(dataset.inputs, real.shape[1])
                 parts += [rows_at(one.clamp(0, real.shape[1] - 1), looks_ahead=self._looks_ahead) for one in beside]
                 continue
             # A site that lacks these steps has seen them to their end, which may lie past the last one that is scored.
@@ -115,16 +118,10 @@ class InputsSoFar(Features):
                 continue
             if stream != main and isinstance(dataset.inputs, Steps) and not self._is_in_step:
                 continue
-            latest = (
-                step
-                if stream == main and step is not None
-                else last_steps(self._network.real_steps(stream, inputs))[place]
-            )
-            parts.append(
-                self._encoders[name].rows(
-                    part.movedim(self._network.survey.possible_streams[stream].axes[name], 1)[place, latest]
-                )
-            )
+            is_at_the_row = stream == main and step is not None
+            latest = step if is_at_the_row else last_steps(self._network.real_steps(stream, inputs))[place]
+            by_step = part.movedim(self._network.survey.possible_streams[stream].axes[name], 1)
+            parts.append(self._encoders[name].rows(by_step[place, latest]))
         return torch.cat(parts, dim=1) if parts else None
 
 
@@ -162,12 +159,10 @@ class Outputs(Features):
             if has_all_steps and info.stream is not None and not isinstance(rows.inputs, Steps):
                 real = batch.masks[info.stream][(..., *[None] * (states.ndim - 2))]
                 found.append(with_softmax(states.where(real, 0)))
-            parts += found if rows is dataset else [part[place] for part in found]
-            if rows is not dataset and (own := _along_own_steps(states, tap, examples.mask.shape[1])) is not None:  # type: ignore[union-attr]
-                beside = _steps_beside(dataset.inputs.step, examples.mask.shape[1], own.shape[1])  # type: ignore[union-attr]
-                parts += [
-                    _at_steps(with_softmax(own.flatten(0, 1)).unflatten(0, own.shape[:2]), place, one) for one in beside
-                ]
+            if rows is dataset:
+                parts += found
+            else:
+                parts += [part[place] for part in found] + _near_each_step(states, tap, place, dataset.inputs)
         return torch.cat(parts, dim=1)
 
     def _as_logits(self, place: Place, states: Tensor) -> Tensor:
@@ -177,23 +172,35 @@ class Outputs(Features):
         return states.clamp_min(1e-30).log() if are_shares and sample.shape[-1] == states.shape[-1] > 1 else states
 
 
+def _near_each_step(states: Tensor, tap: Tap, place: Tensor, steps: Steps) -> list[Tensor]:
+    """For an output that lacks the dataset's `steps`, returns rows (m, d) from each of its own that may match them."""
+    own = _along_own_steps(states, tap, steps.examples.mask.shape[1])
+    if own is None:
+        return []
+    rows = with_softmax(own.flatten(0, 1)).unflatten(0, own.shape[:2])
+    return [_at_steps(rows, place, step) for step in _steps_beside(steps, own.shape[1])]
+
+
 def _along_own_steps(states: Tensor, tap: Tap, steps: int) -> Tensor | None:
     """(examples, its steps, ...) for an output that may have steps, though not the dataset's so many `steps`."""
     shape = tap.info.pooling.shape
     if tap.info.stream is not None:
         return states
     if len(shape) > 1:
-        return states[:, 0].movedim(1 + (tap.units == 0), 1)
+        return states[:, 0].movedim(2 if tap.units == 0 else 1, 1)
     return states[:, 0, :, None] if states.ndim == 3 and steps < 2 * shape[0] else None
 
 
-def _steps_beside(step: Tensor, steps: int, others: int) -> list[Tensor]:
-    """For each `step` (m,) of so many `steps`, the one that matches it among so many `others`.
+def _steps_beside(rows: Steps, others: int) -> list[Tensor]:
+    """Returns, for each way in which two sequences may match, the step (m,) among so many `others` of each row's step.
 
     They match at their starts, or at their ends as after a start token, or all along if there are several to a step.
     """
-    matches = [step, step + others - steps, (step + 1) * others // steps - 1]
-    return matches[:1] if others == steps else matches
+    step = rows.step
+    steps = rows.examples.mask.shape[1]
+    if others == steps:
+        return [step]
+    return [step, step + others - steps, (step + 1) * others // steps - 1]
 
 
 def _at_steps(rows: Tensor, place: Tensor, step: Tensor) -> Tensor:

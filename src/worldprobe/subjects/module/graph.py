@@ -19,7 +19,9 @@ from worldprobe.subjects.operations import Operation, calling_frames, function_n
 from worldprobe.subjects.recurrent import FUSED, FusedCall
 
 # Variables are looked up for an operation's first calls only, since that is slow.
-_NAMED_CALLS, _LONGEST_STATE = 3, 16
+_NAMED_CALLS = 3
+_LONGEST_STATE = 16
+_RANKS = 3  # A tensor is named by a variable, by a member of a tuple or a dict, or by a list.
 
 
 @dataclass(frozen=True)
@@ -148,10 +150,8 @@ class _Tracer(TorchFunctionMode):
                 node.written = self._latest(operands[-1]) if name in WRITES and len(operands) > 1 else None
         first = Source(self._running[-1], next(iter(results)), operation)
         made_here = [results[()]] if name in CONVERTS and not known else []
-        for tensor in (
-            *made_here,
-            *(one for one in operands if not isinstance(one, nn.Parameter) and one not in self._made),
-        ):
+        untraced = [one for one in operands if not isinstance(one, nn.Parameter) and one not in self._made]
+        for tensor in made_here + untraced:
             self.graph.foreign[first] = tensor
         if name in FUSED:
             self.graph.fused_states[first] = FusedCall.of(name, args).state_names
@@ -194,7 +194,8 @@ class _Tracer(TorchFunctionMode):
                 variables |= {name: value for name, value in vars(owner).items() if name not in variables}
                 variables |= owner._buffers
             is_pytorchs = frame.f_globals.get("__name__", "").startswith("torch.")
-            found += [Variable(rank + 3 * is_pytorchs, module, name) for rank, name in _names_of(tensor, variables)]
+            penalty = _RANKS if is_pytorchs else 0  # Any name of the user's own is better than one of PyTorch's.
+            found += [Variable(rank + penalty, module, name) for rank, name in _names_of(tensor, variables)]
         if found:
             self.graph.variables[node.source] = min(found, key=lambda variable: variable.rank)
 

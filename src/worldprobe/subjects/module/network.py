@@ -24,6 +24,11 @@ from worldprobe.subjects.module.taps import watching
 from worldprobe.subjects.twins import built_twin, drawn_twin
 
 
+def module_key(network: nn.Module) -> str:
+    """Returns a key for the network's layers and weights."""
+    return content_key([repr(network), network.state_dict()])
+
+
 class ModuleNetwork:
     """`main_stream` is the survey's name for the steps that a dataset's mask is about. `build` makes a twin."""
 
@@ -53,9 +58,8 @@ class ModuleNetwork:
 
     @cached_property
     def key(self) -> dict[str, str]:
-        network = self.call.network
         constants = constants_in(self.call.form)
-        key = {"weights": content_key([repr(network), network.state_dict()])}
+        key = {"weights": module_key(self.call.network)}
         return key | ({"constants": content_key(constants)} if constants else {})
 
     def sites(self) -> Mapping[SiteName, SiteInfo]:
@@ -104,7 +108,8 @@ class ModuleNetwork:
         if self.survey.sorted_by is None:
             return None
         padding, steps = self.survey.sorted_by
-        steps = steps if padding.kind == "lengths" else inputs[padding.name].shape[1]
+        if padding.kind != "lengths":
+            steps = inputs[padding.name].shape[1]
         return padding.real(inputs, steps).sum(dim=1).argsort(descending=True, stable=True)
 
     def _as_in_batch(self, place: Place, tensor: Tensor, batch: Batch, order: Tensor | None) -> Tensor:

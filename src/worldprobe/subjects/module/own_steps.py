@@ -43,7 +43,7 @@ def _with_steps(site: str, tap: Tap) -> Tap:
         return tap
     if tap.units_axis is None:
         raise InputError(f"Nothing shows which axis of {site} holds its steps. {NAME_THE_AXES}")
-    axes = range(2 + (tap.layout.examples is not None))
+    axes = range(2 if tap.layout.examples is None else 3)
     others = [axis for axis in axes if axis != tap.layout.examples]
     return replace(tap, layout=replace(tap.layout, steps=others[1 - tap.units_axis]), units=0)
 

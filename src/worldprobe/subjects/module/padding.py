@@ -42,9 +42,8 @@ def possible_paddings(inputs: Inputs, steps: int) -> Iterator[Padding]:
             yield from _if_sound(Padding(name, "lengths"), inputs, steps)
     for name, part in stepped.items():
         if part.numel() == len(part) * steps and len(inputs) > 1 and len(values := part.unique()) == 2:
-            yield from (
-                one for value in values for one in _if_sound(Padding(name, "flags", float(value)), inputs, steps)
-            )
+            for value in values:
+                yield from _if_sound(Padding(name, "flags", float(value)), inputs, steps)
     for name, part in stepped.items():
         commonest = part[:, -1].flatten().float().mode().values
         yield from _if_sound(Padding(name, "filler", float(commonest)), inputs, steps)
@@ -74,9 +73,8 @@ def is_ignored(padding: Padding, axes: Mapping[Any, int], inputs: Inputs, call: 
         return False
     if padding.kind == "filler":
         alone = rows_of(inputs, [example, example])
-        return _may_be_cut_off(real[example], axes, alone, call) or _is_masked_inside(
-            padding, real[example], axes, alone, call
-        )
+        own = real[example]
+        return _may_be_cut_off(own, axes, alone, call) or _is_masked_inside(padding, own, axes, alone, call)
     edge = int(real[example].int().diff().nonzero()[0])
     inside, outside = (edge, edge + 1) if real[example, 0] else (edge + 1, edge)
     base = tensors_in(call(inputs))
@@ -113,7 +111,7 @@ def _lies_beyond(change: Tensor, step: int, steps: int, alike: int) -> bool:
 def _may_be_cut_off(real: Tensor, axes: Mapping[Any, int], inputs: Inputs, call: Callable[[Inputs], Any]) -> bool:
     """Another value would make a filled step real. So it is cut off, and the outputs that have no steps must stay."""
     cut = {name: inputs[name].index_select(axis, real.nonzero()[:, 0]) for name, axis in axes.items()}
-    whole, short = (tensors_in(if_it_runs(lambda given=given: call(given))) for given in (inputs, {**inputs, **cut}))  # type: ignore[misc]
+    whole, short = (tensors_in(if_it_runs(partial(call, given))) for given in (inputs, {**inputs, **cut}))
     same = [place for place, tensor in whole.items() if place in short and short[place].shape == tensor.shape]
     return bool(same) and all(nearly_equal(whole[place], short[place]) for place in same)
 

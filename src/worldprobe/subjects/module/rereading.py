@@ -18,7 +18,7 @@ from worldprobe.core.layouts import tensors_in
 from worldprobe.errors import InputError
 from worldprobe.subjects.module.calls import Caller
 from worldprobe.subjects.module.inputs import Inputs, constants_in, example_count, input_words, split_inputs
-from worldprobe.subjects.module.network import ModuleNetwork
+from worldprobe.subjects.module.network import ModuleNetwork, module_key
 from worldprobe.subjects.module.padding import Padding, is_declared
 from worldprobe.subjects.module.streams import Stream
 from worldprobe.subjects.module.survey import NetworkSurvey, survey_network
@@ -32,10 +32,6 @@ _SURVEYED_EXAMPLES = 24
 # As a share of the outputs' norm. It allows for another device's rounding.
 _TOLERANCE = 2e-3
 _COARSE_TOLERANCE = 5e-2
-
-
-def weights_key(network: nn.Module) -> str:
-    return content_key([repr(network), network.state_dict()])
 
 
 def reading_of(network: ModuleNetwork, site: str, axes: Mapping[str, Sequence[str]]) -> dict[str, Any]:
@@ -62,7 +58,7 @@ def reading_of(network: ModuleNetwork, site: str, axes: Mapping[str, Sequence[st
 
 def sample_pass(survey: NetworkSurvey) -> dict[str, Tensor]:
     """The key of the weights, and unless they are large, a few made-up examples with some of their outputs."""
-    sample = {"weights": _as_bytes(weights_key(survey.call.network))}
+    sample = {"weights": _as_bytes(module_key(survey.call.network))}
     parts = survey.trial.values()
     # Safetensors holds no complex128 and no sparse tensor.
     are_plain = all(part.layout == torch.strided and not part.is_complex() for part in parts)
@@ -106,13 +102,12 @@ def _as_bytes(key: str) -> Tensor:
 def _some_outputs(call: Caller, inputs: Inputs) -> Tensor:
     parts = [one.detach().to_dense().real.flatten().float().cpu() for one in tensors_in(call(inputs)).values()]
     numbers = torch.cat([torch.zeros(0), *parts]).nan_to_num(0, 0, 0)
-    return numbers[
-        torch.linspace(0, len(numbers) - 1, min(len(numbers), _COMPARED_OUTPUTS), dtype=torch.float64).long()
-    ]
+    spread = torch.linspace(0, len(numbers) - 1, min(len(numbers), _COMPARED_OUTPUTS), dtype=torch.float64)
+    return numbers[spread.long()]
 
 
 def has_same_weights(network: nn.Module, sample: Mapping[str, Tensor]) -> bool:
-    return torch.equal(_as_bytes(weights_key(network)), sample["weights"])
+    return torch.equal(_as_bytes(module_key(network)), sample["weights"])
 
 
 def computes_the_same(survey: NetworkSurvey, reading: Reading, sample: Mapping[str, Tensor]) -> bool:

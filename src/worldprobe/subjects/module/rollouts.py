@@ -1,6 +1,5 @@
 """Telling whether a call of one step goes on from the call before it, or begins a sequence of its own."""
 
-from collections.abc import Iterable
 from types import FrameType
 from typing import Any
 
@@ -9,6 +8,7 @@ from torch import Tensor, nn
 
 from worldprobe.core.layouts import tensors_in
 from worldprobe.subjects.borrowing import kept_tensors
+from worldprobe.subjects.module.graph import is_dense
 from worldprobe.subjects.module.own_calls import Call
 from worldprobe.subjects.operations import calling_frames, owner_of
 
@@ -65,14 +65,8 @@ class CallChain:
 
 def _share_a_state(one: Tensor, other: Tensor) -> bool:
     """One example's is enough, since the others' episodes may have ended."""
-    if not (
-        one.is_floating_point()
-        and other.is_floating_point()
-        and one.ndim
-        and one.layout == other.layout == torch.strided
-    ):
-        return False
-    if one.is_nested or other.is_nested or one.numel() != other.numel() or not one.numel():
+    are_plain = all(part.is_floating_point() and is_dense(part) for part in (one, other))
+    if not are_plain or not one.ndim or one.numel() != other.numel() or not one.numel():
         return False
     rows = one.reshape(-1, one.shape[-1])
     others = other.to(one).reshape(-1, one.shape[-1])
@@ -80,6 +74,5 @@ def _share_a_state(one: Tensor, other: Tensor) -> bool:
     return bool(((rows == others).all(dim=1) & (rows.any(dim=1) | ~rows.any())).any())
 
 
-def _are_equal(ones: list[Tensor], others: Iterable[Tensor]) -> bool:
-    others = list(others)
+def _are_equal(ones: list[Tensor], others: list[Tensor]) -> bool:
     return len(ones) == len(others) and all(map(torch.equal, ones, others))

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from itertools import combinations
 from typing import Any
 
@@ -64,15 +65,21 @@ def find_streams(
     Inputs belong together if the network runs only when all of them are cut, or if cutting either shortens one tensor.
     """
     every = [
-        (name, axis) for name, part in inputs.items() for axis in range(1, part.ndim) if part.shape[axis] == length
+        (name, axis)
+        for name, part in inputs.items()
+        for axis in range(1, part.ndim)
+        if part.shape[axis] == length and (is_declared or axis == 1)
     ]
-    every = [(name, axis) for name, axis in every if is_declared or axis == 1]
     firsts = dict(reversed(every))
     found: list[tuple[Axes, set[tuple[Source, int]], Recording]] = []
+
+    def record_shorter(axes: Axes) -> Recording:
+        return record(_without_last_step(inputs, axes, length))
+
     for axes in _subsets(every if len(every) <= _MOST_AXES_TRIED else list(firsts.items())):
         if length == 1 or any(set(axes) & set(others) for others, *_ in found):
             continue
-        if (shorter := if_it_runs(lambda axes=axes: record(_without_last_step(inputs, axes, length)))) is None:  # type: ignore[misc]
+        if (shorter := if_it_runs(partial(record_shorter, axes))) is None:
             continue
         shrunk = _shrunk(base, shorter)
         joined = next((one for one in found if not shrunk or not one[1] or shrunk & one[1]), None)
@@ -129,9 +136,10 @@ def step_trials(
 ) -> StepTrials:
     real = stream.real(inputs)
     is_later = torch.arange(real.shape[1]) >= StepTrials(name, real).middle
-    later, earlier = (
-        if_it_runs(lambda chosen=chosen: record(stream.with_other_values(inputs, chosen)))  # type: ignore[misc]
-        for chosen in (is_later, ~is_later)
-    )
+
+    def record_changed(chosen: Tensor) -> Recording:
+        return record(stream.with_other_values(inputs, chosen))
+
+    later, earlier = (if_it_runs(partial(record_changed, chosen)) for chosen in (is_later, ~is_later))
     may_be_rows = not is_declared and any(inputs[name].ndim == 4 for name in stream.axes)
     return StepTrials(name, real, later, earlier, shorter, is_declared, may_be_rows)

@@ -1,18 +1,17 @@
 """Measuring a network on a few of its examples: how it is called, its streams of steps, its sites and its outputs."""
 
-import copy
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import combinations, islice, product
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
 from worldprobe.core.dataset import rows_of
 from worldprobe.core.fingerprints import content_key
-from worldprobe.core.layouts import Place, nearly_equal, tensors_in
+from worldprobe.core.layouts import Layout, Place, nearly_equal, tensors_in
 from worldprobe.errors import InputError
 from worldprobe.machine.devices import is_out_of_memory
 from worldprobe.subjects.module.axes import Unreadable, example_layouts, measured_taps
@@ -31,8 +30,10 @@ _BATCH_NUMBERS = 2**25
 _MOST_EXAMPLES = 1_024
 _MOST_WAYS_TO_TURN = 16
 _LARGER_BATCH = 23
-_BASE_RANKS, _OTHER_RANK = (0, 6, 14, 22), 11  # Among the larger batch, from its longest example.
-_CHANGED = 1
+# Ranks count among the larger batch, from its longest example.
+_BASE_RANKS = (0, 6, 14, 22)
+_OTHER_RANK = 11
+_CHANGED = 1  # The row of the base batch in which the other example is put.
 
 
 @dataclass
@@ -59,45 +60,49 @@ class NetworkSurvey:
         return PassSize(example_count(inputs), steps)
 
 
+@dataclass(frozen=True)
 class _TrialRows:
-    """Different examples, by falling length, since a network that packs its batch may need that order."""
+    """The numbers of the examples that are tried. A network that packs its batch may need them by falling length."""
 
-    def __init__(self, inputs: Inputs, mask: Tensor | None) -> None:
+    by_rank: Sequence[int]  # Distinct examples as far as there are any, from the longest to the shortest.
+    padding: tuple[Padding, int] | None  # What gave their lengths, with the number of steps.
+    ranks: Sequence[int] = range(_LARGER_BATCH)  # In the order in which they stand in a batch.
+
+    @classmethod
+    def of(cls, inputs: Inputs, mask: Tensor | None) -> Self:
         count = example_count(inputs)
         declared = None if mask is None else mask.shape[1]
         suggested = (
             (one, steps) for steps in possible_lengths(inputs, declared) for one in possible_paddings(inputs, steps)
         )
-        self.padding = next(suggested, None)
-        real = mask if self.padding is None else self.padding[0].real(inputs, self.padding[1])
+        padding = next(suggested, None)
+        real = mask if padding is None else padding[0].real(inputs, padding[1])
         order = torch.arange(count) if real is None else real.sum(dim=1).argsort(descending=True, stable=True)
-        spread = order[torch.linspace(0, count - 1, min(count, 4 * _LARGER_BATCH)).long()].tolist()
-        distinct = list({content_key(rows_of(inputs, [row])): row for row in reversed(spread)}.values())[::-1]
-        distinct = sorted(distinct, key=spread.index)
-        self._by_rank = [distinct[at] for at in torch.linspace(0, len(distinct) - 1, _LARGER_BATCH).long().tolist()]
-        self._ranks = list(range(_LARGER_BATCH))
+        first_by_content: dict[str, int] = {}
+        for row in order[torch.linspace(0, count - 1, min(count, 4 * _LARGER_BATCH)).long()].tolist():
+            first_by_content.setdefault(content_key(rows_of(inputs, [row])), row)
+        distinct = list(first_by_content.values())
+        spread = torch.linspace(0, len(distinct) - 1, _LARGER_BATCH).long().tolist()
+        return cls([distinct[at] for at in spread], padding)
 
-    def shuffled(self) -> "_TrialRows":
-        """In an order that any sorting by length moves the changed example out of."""
-        rows = copy.copy(self)
-        rows._ranks = sorted(self._ranks, key=lambda rank: (5 * rank + 16) % _LARGER_BATCH)
-        return rows
+    def shuffled(self) -> Self:
+        """Returns the same examples, in an order that any sorting by length moves the changed example out of."""
+        return replace(self, ranks=sorted(self.ranks, key=lambda rank: (5 * rank + 16) % _LARGER_BATCH))
 
     @property
     def base(self) -> list[int]:
-        return [self._by_rank[rank] for rank in self._ranks if rank in _BASE_RANKS]
+        return [self.by_rank[rank] for rank in self.ranks if rank in _BASE_RANKS]
 
     @property
     def other(self) -> list[int]:
-        return [*self.base[:_CHANGED], self._by_rank[_OTHER_RANK], *self.base[_CHANGED + 1 :]]
+        return [*self.base[:_CHANGED], self.by_rank[_OTHER_RANK], *self.base[_CHANGED + 1 :]]
 
     def larger(self, most: int) -> tuple[list[int], Tensor]:
         """At least one more example than the base has, and the places of the base's among them."""
-        further = [rank for rank in self._ranks if rank not in _BASE_RANKS][: max(1, most - len(_BASE_RANKS))]
-        ranks = [rank for rank in self._ranks if rank in (*_BASE_RANKS, *further)]
-        return [self._by_rank[rank] for rank in ranks], torch.tensor([rank in _BASE_RANKS for rank in ranks]).nonzero()[
-            :, 0
-        ]
+        further = [rank for rank in self.ranks if rank not in _BASE_RANKS][: max(1, most - len(_BASE_RANKS))]
+        ranks = [rank for rank in self.ranks if rank in (*_BASE_RANKS, *further)]
+        places = torch.tensor([place for place, rank in enumerate(ranks) if rank in _BASE_RANKS])
+        return [self.by_rank[rank] for rank in ranks], places
 
 
 def _ways_to_turn(inputs: Inputs, declared: int | None) -> Iterator[frozenset[Any]]:
@@ -127,18 +132,20 @@ def _keeps_examples_apart(call: Caller, inputs: Inputs, rows: _TrialRows) -> boo
             "its noise from PyTorch, NumPy or Python, and keep no state between calls outside its own attributes."
         )
     count = len(rows.base)
+    is_changed_row = torch.arange(count)[:, None] == _CHANGED
     verdicts = []
     for place, tensor in base.items():
-        if place in other and place in fewer and other[place].shape == tensor.shape:
-            layouts = [one for one in example_layouts(tensor, count) if one.fits(fewer[place], count - 1)]
-            layouts = [
-                one for one in layouts if one.view(tensor, count)[0].shape == one.view(fewer[place], count - 1)[0].shape
-            ]
-            changes = [one.view(difference(tensor, other[place]), count).flatten(1) for one in layouts]
-            verdicts += [any(is_confined(one, torch.arange(count)[:, None] == _CHANGED) for one in changes)] * bool(
-                changes
-            )
+        is_comparable = place in other and place in fewer and other[place].shape == tensor.shape
+        if is_comparable and (layouts := _layouts_of_both(tensor, fewer[place], count)):
+            changes = (one.view(difference(tensor, other[place]), count).flatten(1) for one in layouts)
+            verdicts.append(any(is_confined(change, is_changed_row) for change in changes))
     return all(verdicts) and (bool(verdicts) or not base)
+
+
+def _layouts_of_both(tensor: Tensor, fewer: Tensor, count: int) -> list[Layout]:
+    """Returns the ways in which `tensor` holds `count` examples, and `fewer` holds one less of the same shape."""
+    fitting = (one for one in example_layouts(tensor, count) if one.fits(fewer, count - 1))
+    return [one for one in fitting if one.view(tensor, count)[0].shape == one.view(fewer, count - 1)[0].shape]
 
 
 def _caller(network: nn.Module, form: Any, inputs: Inputs, rows: _TrialRows, declared: int | None) -> Caller:
@@ -175,7 +182,7 @@ def survey_network(
     if any(isinstance(part, torch.jit.ScriptModule) for part in network.modules()):
         raise InputError("The network holds TorchScript, which takes no hooks. Give the module that it was made of.")
     declared = None if mask is None else mask.shape[1]
-    rows = _TrialRows(inputs, mask)
+    rows = _TrialRows.of(inputs, mask)
     call = _caller(network, form, inputs, rows, declared)
     takes_any_order = if_it_runs(partial(_keeps_examples_apart, call, inputs, rows.shuffled()))
     rows = rows.shuffled() if takes_any_order else rows
@@ -195,10 +202,18 @@ def survey_network(
     survey.sorted_by = None if takes_any_order else rows.padding
 
     larger, places = rows.larger(batch_size)
-    trials = TrialPasses(len(rows.base), base, recorded(rows_of(inputs, rows.other)), _CHANGED, orders=orders)
-    survey.untraced = _untraced(call, flow.graph, rows_of(inputs, rows.other))
-    trials = replace(trials, larger=recorded(rows_of(inputs, larger)), larger_count=len(larger))
-    trials = replace(trials, larger_rows=None if survey.is_noisy else places)
+    other = rows_of(inputs, rows.other)
+    trials = TrialPasses(
+        count=len(rows.base),
+        base=base,
+        other=recorded(other),
+        changed=_CHANGED,
+        orders=orders,
+        larger=recorded(rows_of(inputs, larger)),
+        larger_count=len(larger),
+        larger_rows=None if survey.is_noisy else places,
+    )
+    survey.untraced = _untraced(call, flow.graph, other)
     for length in possible_lengths(inputs, declared):
         for stream, shorter in find_streams(trial, length, length == declared, base, recorded):
             name = f"stream {len(survey.streams) + 1}"
@@ -206,7 +221,15 @@ def survey_network(
             trials.streams.append(step_trials(name, stream, trial, recorded, shorter, length == declared))
 
     _add_taps(survey, [one for one in candidates if one.module != "" or one.is_state], trials, axes)
-    # An output is not taken to have steps that nothing before it has, unless the user's truth has them.
+    _add_outputs(survey, candidates, trials, axes)
+    survey.taps = _in_running_order(survey)
+    return survey
+
+
+def _add_outputs(
+    survey: NetworkSurvey, candidates: Collection[Candidate], trials: TrialPasses, axes: Mapping[str, Sequence[str]]
+) -> None:
+    """An output is not taken to have steps that no site before it has, unless the user's truth has them."""
     used = {tap.info.stream for tap in survey.taps.values()}
     trials = replace(trials, streams=[one for one in trials.streams if one.name in used or one.is_declared])
     survey.possible_streams = survey.streams
@@ -214,13 +237,15 @@ def survey_network(
     returned = [one for one in candidates if one.module == "" and one.source == Source("", one.source.place)]
     survey.outputs = {one.source.place or (): tap for one in returned for tap in _taps_or_none(one, trials).values()}
     _add_taps(survey, [one for one in returned if one.nodes[0].is_float], trials, axes)
+
+
+def _in_running_order(survey: NetworkSurvey) -> dict[str, Tap]:
     starts = {
         name: one.nodes[min(survey.taps[name].calls[0], len(one.nodes) - 1)].number
         for one, names in survey.candidates.items()
         for name in names
     }
-    survey.taps = {name: survey.taps[name] for name in sorted(survey.taps, key=starts.__getitem__)}
-    return survey
+    return {name: survey.taps[name] for name in sorted(survey.taps, key=starts.__getitem__)}
 
 
 def _agree(one: Recording, other: Recording) -> bool:

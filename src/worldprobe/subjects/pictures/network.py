@@ -44,7 +44,8 @@ from worldprobe.subjects.pictures.tower import Tower
 from worldprobe.subjects.pooling import Pooling
 from worldprobe.subjects.positions import READ, mask_of, token_ranges
 
-PATCHES, PICTURE = "the tower's patches", "the picture's tokens"
+PATCHES = "the tower's patches"
+PICTURE = "the picture's tokens"
 
 _NAME = re.compile(r"(vision|image)\.(0|[1-9]\d*)", re.ASCII)
 _CONTROL_SIDE = 32

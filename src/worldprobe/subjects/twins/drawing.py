@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from worldprobe.analysis.seeds import derive_seed
 from worldprobe.subjects.twins.holdings import Holdings, independent_copy, memory_of
-from worldprobe.subjects.twins.initialising import has_own_initialiser, initialise, rebuilt
+from worldprobe.subjects.twins.initialising import can_hold_nan, has_own_initialiser, initialise, rebuilt
 from worldprobe.subjects.twins.structure import entries, is_constant, is_structure
 
 # Values that are drawn are never so much larger or smaller than trained ones, but a placeholder may be.
@@ -82,8 +82,7 @@ def _initialised(network: nn.Module, seed: int, libraries_only: bool = False) ->
 
 def _is_marked(tensor: Tensor) -> bool:
     """Whether `initialise` fills it with NaN first."""
-    has_nan = tensor.is_floating_point() or tensor.is_complex()
-    return isinstance(tensor, nn.Parameter) and tensor.layout == torch.strided and has_nan
+    return isinstance(tensor, nn.Parameter) and can_hold_nan(tensor)
 
 
 def rebuilt_values(network: nn.Module, names: Collection[str], seed: int) -> dict[str, Tensor]:

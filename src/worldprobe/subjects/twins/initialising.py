@@ -30,6 +30,10 @@ def _is_a_librarys(method: Callable[..., object]) -> bool:
     return str(getattr(method, "__module__", "")).partition(".")[0] in _LIBRARIES
 
 
+def can_hold_nan(tensor: Tensor) -> bool:
+    return tensor.layout == torch.strided and (tensor.is_floating_point() or tensor.is_complex())
+
+
 def initialise(network: nn.Module, seed: int, libraries_only: bool = False) -> None:
     """In place. A parameter that no initialiser sets is left with NaN in it."""
     held = Holdings(network)
@@ -49,7 +53,7 @@ def initialise(network: nn.Module, seed: int, libraries_only: bool = False) -> N
             ]
             parameters = [tensor for tensor in held.tensors.values() if isinstance(tensor, nn.Parameter)]
             for weight in [*parameters, *(weight for *_, weight in computed)]:
-                if weight.layout == torch.strided and (weight.is_floating_point() or weight.is_complex()):
+                if can_hold_nan(weight):
                     weight.fill_(torch.nan)
             done: set[nn.Module] = set()
             for module in held.modules.values():
@@ -114,8 +118,9 @@ def _store(module: nn.Module, name: str, weight: Tensor) -> None:
         module.get_parameter(f"{name}_g").copy_(torch.norm_except_dim(weight, 2, hook.dim))
     elif hasattr(module, f"{name}_orig"):
         module.get_parameter(f"{name}_orig").copy_(weight)
-        for _ in range(_POWER_ITERATIONS if isinstance(hook, SpectralNorm) else 0):
-            hook.compute_weight(module, do_power_iteration=True)  # type: ignore[union-attr]
+        if isinstance(hook, SpectralNorm):
+            for _ in range(_POWER_ITERATIONS):
+                hook.compute_weight(module, do_power_iteration=True)
 
 
 def rebuilt(module: nn.Module, seed: int) -> nn.Module | None:

@@ -4,7 +4,9 @@ import torch
 from torch import Tensor
 
 _FEW_VALUES = 4
-_MOST_LINES, _LONGEST_LINE, _SHORTEST_LINE = 256, 4_096, 5
+_MOST_LINES = 256
+_LONGEST_LINE = 4_096
+_SHORTEST_LINE = 5
 _LARGEST_DEGREE = 150
 
 
