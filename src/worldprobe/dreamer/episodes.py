@@ -60,7 +60,7 @@ class Frames:
 
 @dataclass(frozen=True, eq=False)
 class SomeFrames:
-    """Those of a `source` whose row numbers are `chosen` (m,). Each keeps its place in its episode, and its draws."""
+    """The frames of a `source` with the row numbers `chosen` (m,). Each keeps its episode's history and draws."""
 
     source: Frames
     chosen: Tensor
@@ -105,7 +105,7 @@ class Episodes(Frames):
         return Recording.joined(list(self._parts(ordered))).take(order.argsort())
 
     def images(self, rows: Tensor) -> Tensor:
-        """uint8 (m, 64, 64, 3)."""
+        """Returns the images of these `rows` (m,), as uint8 (m, 64, 64, 3)."""
         return self.take(rows).images
 
     def _parts(self, ordered: Tensor) -> Iterator[Recording]:

@@ -31,7 +31,7 @@ Row = dict[str, Any]
 
 
 class _TimeLimit:
-    """Its episodes end after `steps` at the latest. `cut_off` counts those that it had to end."""
+    """Ends an environment's episodes after `steps` at the latest. `cut_off` counts those that it had to end."""
 
     def __init__(self, environment: Environment, steps: int) -> None:
         self.actions = environment.actions

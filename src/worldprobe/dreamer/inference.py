@@ -65,7 +65,7 @@ def observe_frames(
 
 @torch.no_grad()
 def read_sites(agent: Agent, recording: Recording, generator: torch.Generator) -> dict[str, Tensor]:
-    """Every site (n, width), on the agent's device.
+    """Returns the states (n, width) of every site, on the agent's device.
 
     The rows must be whole episodes in order.
     """

@@ -33,7 +33,7 @@ class AgentOutputs(NamedTuple):
 
 
 def agent_loader(shape: Architecture, device: torch.device) -> Load:
-    """It holds one agent at a time in memory."""
+    """Returns a function that loads agents, and holds one at a time in memory."""
 
     @lru_cache(1)
     def load(source: Path | int) -> Agent:
@@ -76,7 +76,7 @@ class AgentNetwork:
         }
 
     def encode(self, examples: Dataset) -> Batch:
-        """Its inputs are the episodes' frames end to end, as a recording, and the noise for each."""
+        """The batch's inputs are the episodes' frames end to end, as a recording, and the noise for each frame."""
         source = examples.inputs.source
         real = examples.mask
         assert real is not None

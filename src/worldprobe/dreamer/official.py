@@ -78,7 +78,7 @@ def read_config(path: Path) -> dict[str, Any]:
 
 
 def read_official(path: Path) -> tuple[Agent, str | None, int, int]:
-    """From a file of weights: the agent, its task if a `config.yaml` names one, and its steps and updates."""
+    """Reads a file of weights. Returns the agent, its task if a `config.yaml` names one, its steps and its updates."""
     content = read_pickle(path)
     step = None
     if isinstance(content, dict) and isinstance(content.get("agent"), dict) and "params" in content["agent"]:

@@ -55,7 +55,7 @@ class Recording:
 def record_episodes(
     make_environment: Callable[[], Environment], policy: Policy, episodes: int, seed: int, purpose: str = "recording"
 ) -> Iterator[Recording]:
-    """One recording for each episode, in order. With one seed, every policy meets the same maps."""
+    """Yields one recording for each episode, in order. With one seed, every policy meets the same maps."""
     player = Player([make_environment() for _ in range(min(episodes, LANES))], policy, seed, purpose)
     frames: dict[int, list[Frame]] = defaultdict(list)
     for episode in range(episodes):

@@ -28,7 +28,7 @@ POOLED = 16
 
 
 def _pooled(frames: Tensor) -> Tensor:
-    """(n, 64, 64, 3) in [0, 1], to (n, d)."""
+    """Averages `frames` (n, 64, 64, 3) to a coarser grid, as rows (n, d)."""
     return F.adaptive_avg_pool2d(frames.permute(0, 3, 1, 2), POOLED).flatten(1)
 
 
@@ -37,7 +37,10 @@ class _FrameSubject(Subject):
         return dataset.inputs.numbers
 
     def sample(self, dataset: Dataset) -> dict[str, Tensor]:
-        """It comes from a file, so nothing but its key and worldprobe's own code decides what it computes."""
+        """No sample is needed.
+
+        The subject comes from a file, so its key and worldprobe's own code decide its states.
+        """
         return {}
 
 
@@ -68,7 +71,7 @@ class _PolicyAndFrame(_FrameSubject):
 
 
 class AgentSubject(_FrameSubject, NetworkSubject[AgentNetwork], ImaginesFrames):
-    """In a dataset that is read `at` "history", it carries its state from frame to frame.
+    """An agent, which carries its state from frame to frame in a dataset that is read `at` "history".
 
     A row is then a step of its episode, which runs whole even if the dataset has only some of its frames.
     """

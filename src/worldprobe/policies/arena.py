@@ -58,7 +58,7 @@ class Arena:
         return self._copies[:count]
 
     def require_readable(self, targets: Targets) -> None:
-        """After one step, so that a wrong name is refused before any long work."""
+        """Reads the `targets` after one step, so that a wrong name is refused before any long work."""
         game = Playthrough(self, torch.arange(1), targets)
         game.start()
         game.advance(np.zeros((1, *self.actions.shape), np.int64))
@@ -165,7 +165,7 @@ class _LiveFeed:
 
 
 def play(network: UnrolledPolicy, game: Playthrough) -> None:
-    """To the end of all its episodes."""
+    """Plays the `game` to the end of all its episodes."""
     with repeatable(network, game.noise_seed):
         game.start()
         network(_LiveFeed(game, network))

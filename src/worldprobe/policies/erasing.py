@@ -70,7 +70,7 @@ class _LiveOwnPart:
                 self._references[group] = (columns, own, slopes(columns, own))
 
     def _columns(self, truth: Mapping[str, Tensor]) -> Tensor:
-        """(m, j), from each target's values (m, k). Classes become one-hot, and what is missing stays NaN."""
+        """Joins each target's values (m, k) into columns (m, j). Classes become one-hot, and what is missing is NaN."""
         columns = []
         for name, values in truth.items():
             if len(self._classes[name]):
@@ -147,7 +147,7 @@ class _ErasingInPlay:
 
 
 class _PlayingEditor(Editor):
-    """It scores an edit in closed loop. The checks that the edit shows and carries on are made on recorded episodes."""
+    """Scores an edit in closed loop. The checks that the edit shows and carries on are made on recorded episodes."""
 
     def __init__(self, policy: PolicySubject, kind: _ErasingInPlay) -> None:
         super().__init__(policy, kind)
@@ -165,7 +165,7 @@ class _PlayingEditor(Editor):
         )
 
     def _batch_losses(self, edit: TargetEdit, control: int | None, split: str, batch: int) -> Tensor:
-        """(1, b). A `control` repeats the pushes that the edit has made in these episodes, in its own directions."""
+        """Returns the losses (1, b) of one batch. A `control` repeats the edit's pushes, in its own directions."""
         cases = in_batches(torch.arange(len(self._kind.examples(split))))[batch]
         game = _ShadowedPlay(self._episodes.arena, self._kind.examples(split)[cases])
         pushes = self._pushes.setdefault((edit, split, batch), defaultdict(list))

@@ -18,7 +18,7 @@ _MOST_POINTS = 400
 
 
 class _Filming(Restoring):
-    """The same edit, in a few `episodes`. It keeps each of the `games` that is played, with its `watched` values."""
+    """Makes the same edit in a few `episodes`, and keeps each of the `games` with its `watched` values."""
 
     def __init__(self, policy: PolicySubject, splices: Splices, episodes: Tensor, watched: Targets) -> None:
         super().__init__(policy, splices)
@@ -41,7 +41,7 @@ def _moving_target(episodes: PolicyEpisodes) -> str | None:
 
 
 def _points(game: Playthrough, lane: int, name: str | None) -> list[list[float]]:
-    """A [step, value] or a [step, x, y] for each step: of the value of this `name`, or with None of the action."""
+    """Returns a [step, value] or [step, x, y] for each step: of the value of this `name`, or else of the action."""
     if name is None:
         values = [np.ravel(actions[lane])[:1].tolist() for actions in game.taken[: game.lengths[lane]]]
     else:
@@ -53,7 +53,7 @@ def _points(game: Playthrough, lane: int, name: str | None) -> list[list[float]]
 def log_paths(
     policy: PolicySubject, kind: Restoring, edit: TargetEdit, path: Targets | None, log: MeasurementLog
 ) -> None:
-    """They are the first test episodes whose donor has another target, and are not chosen by how they end."""
+    """Logs the first test episodes whose donor has another target. They are not chosen by how they end."""
     splices = kind.splices
     part = edit.part
     tested = kind.examples("test")

@@ -26,7 +26,7 @@ _FEWER = "Lower `episodes` or `steps`."
 
 
 class _RecordedPlay(Playthrough):
-    """It keeps the `frames` that the policy is shown."""
+    """A game that keeps the `frames` that the policy is shown."""
 
     def __init__(self, arena: Arena, episodes: Tensor, of_all: int) -> None:
         super().__init__(arena, episodes, arena.targets)
@@ -59,7 +59,7 @@ class PolicyEpisodes:
 
     @cached_property
     def real(self) -> Tensor:
-        """(n, steps)."""
+        """A mask (n, steps) that is False after an episode's end."""
         return torch.arange(self.actions.shape[1]) < self.lengths[:, None]
 
     @cached_property
@@ -71,7 +71,7 @@ class PolicyEpisodes:
 
     @cached_property
     def jackknife(self) -> Jackknife:
-        """Over the test episodes, in the blocks that the study's other intervals leave out."""
+        """The jackknife over the test episodes, in the blocks that the study's other intervals leave out."""
         return Dataset(None, groups=range(len(self)), split=self.split).replace(seed=self.arena.seed).jackknife
 
     def dataset(self, kinds: Mapping[str, str]) -> Dataset:
@@ -108,7 +108,7 @@ class PolicyEpisodes:
 
     @cached_property
     def blind_returns(self) -> dict[str, Tensor]:
-        """By split, of the better on validation episodes of two players that see nothing, like a constant output.
+        """The returns, by split, of a player that sees nothing. Of two, it is the better on validation episodes.
 
         One always takes the policy's commonest or mean action, and the other draws from all the actions that it took.
         """
@@ -134,12 +134,12 @@ class PolicyEpisodes:
         return torch.cat(returns)
 
     def lead_over_blind(self, split: str) -> Tensor:
-        """(m,): the policy's skill in each episode of the split."""
+        """Returns the policy's skill in each episode of the split (m,): its return minus the blind player's."""
         return self.returns[self.numbers(split)] - self.blind_returns[split]
 
     @cached_property
     def key(self) -> str:
-        """For what the environment does, under the policy's actions and under others."""
+        """A key for what the environment does, under the policy's actions and under others."""
         rules = [self.arena.steps, self.arena.deterministic, self.replay_fault]
         return content_key([self.actions, self.returns, self.blind_returns, rules])
 
@@ -201,7 +201,7 @@ def _play_or_explain(network: UnrolledPolicy, game: _RecordedPlay) -> None:
 
 
 def _truth_of(trails: Sequence[Sequence[Mapping[str, Any]]], steps: int) -> dict[str, Tensor]:
-    """Each target as (n, steps, k)."""
+    """Returns each target with shape (n, steps, k), and with NaN where a step had none."""
     truth: dict[str, np.ndarray] = {}
     for episode, trail in enumerate(trails):
         for step, values in enumerate(trail):
@@ -217,7 +217,7 @@ def _truth_of(trails: Sequence[Sequence[Mapping[str, Any]]], steps: int) -> dict
 
 
 def _as_target(name: str, values: Tensor, kind: str | None) -> Target:
-    """One that never changes within an episode is about the whole episode. `values` is (n, steps, k)."""
+    """`values` is (n, steps, k). A target that never changes within an episode is about the whole episode."""
     known = values.isfinite().all(dim=2)
     if not known.any(dim=1).all():
         raise InputError(f"The target {name} is missing or NaN all through an episode. Give it a value in each.")

@@ -66,14 +66,14 @@ class Restoring:
         return sum(float((changes @ one.gains[edit.part.group[rows]]).norm(dim=2).mean()) for one in edit.holders)
 
     def returns(self, split: str) -> Tensor:
-        """(2, n): from the episode's own state, and from its donor's."""
+        """The returns (2, n) of going on from the episode's own state, and from its donor's."""
         if split not in self._returns:
             both = (self.splices.with_donors("own"), self.splices)
             self._returns[split] = torch.stack([one.returns(self._policy, split) for one in both])
         return self._returns[split]
 
     def costs(self, split: str) -> Tensor:
-        """(n,): the return that is lost by going on from the donor's state."""
+        """The return (n,) that each episode loses by going on from the donor's state."""
         own, spliced = self.returns(split)
         return own - spliced
 
@@ -106,14 +106,14 @@ def memories(context: Context, target: str) -> list[Holder]:
 
 
 def best_restoring(context: Context, episodes: PolicyEpisodes, target: str) -> Restoring | None:
-    """At the moment that validation episodes choose, or None if the environment does not replay."""
+    """Returns the edit at the moment that validation episodes choose, or None if the environment does not replay."""
     if episodes.replay_fault:
         return None
     return context.once(lambda: _at_the_best_moment(context, episodes, target), (best_restoring, target))
 
 
 def _at_the_best_moment(context: Context, episodes: PolicyEpisodes, target: str) -> Restoring:
-    """It is where the edit gains most. If it clearly gains nowhere, it is where another's state costs most."""
+    """The best moment is where the edit gains most, or with no clear gain where another's state costs most."""
     edit = TargetEdit(tuple(holding(memories(context, target), 0, _LEAST_CLARITY)))
     gains: dict[Restoring, Tensor] = {}
     for moment in _MOMENTS:

@@ -106,7 +106,7 @@ class ActionLayout:
         )
 
     def outputs(self, decision: Any, count: int) -> Tensor:
-        """(count, k): the logits side by side, or the amounts, or the parameters of their distribution."""
+        """Returns rows (count, k): the logits side by side, the amounts, or the parameters of their distribution."""
         is_drawn_amount = self.kind == "amounts" and isinstance(decision, Distribution)
         if is_drawn_amount:
             whole = decision.batch_shape + decision.event_shape
@@ -125,7 +125,7 @@ class ActionLayout:
         return joined
 
     def probabilities(self, logits: Tensor) -> Tensor:
-        """(..., k), from the `outputs` of choices or switches."""
+        """Turns the `outputs` (..., k) of choices or switches into probabilities of the same shape."""
         if self.kind == "switches":
             return logits.sigmoid()
         return torch.cat([one.softmax(dim=-1) for one in logits.split(list(self.options), dim=-1)], dim=-1)
@@ -141,7 +141,10 @@ class ActionLayout:
         )
 
     def drawn(self, decision: Any, count: int, deterministic: bool) -> np.ndarray:
-        """(count, *shape), with choices numbered from 0. It takes as many random numbers, whatever the logits."""
+        """Draws actions (count, *shape), with choices from 0.
+
+        The count of random numbers is the same for any logits.
+        """
         if self.kind == "amounts":
             if isinstance(decision, Distribution):
                 decision = _mode(decision) if deterministic else decision.sample()

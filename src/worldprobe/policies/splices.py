@@ -33,7 +33,7 @@ _NO_ROW = -1
 
 
 class Splices:
-    """Of the validation and test episodes, at a `moment` from 0 at their first step to 1 at their last but one.
+    """Splices the validation and test episodes at a `moment`, from 0 at their first step to 1 at the last but one.
 
     `steps` (n,) is the last step at which each is shown its donor's observation. `donors` (n,) share its split.
     """
@@ -52,7 +52,11 @@ class Splices:
             self.donors[episodes.numbers(split)] = self._chosen_donors(split, 1 if donors == "unlike" else -1)
 
     def _chosen_donors(self, split: str, sign: int) -> Tensor:
-        """The best of a few that are drawn at random. An episode that outlasts them all is its own donor."""
+        """Returns each episode's best donor among a few drawn at random. One that outlasts them all is its own.
+
+        A donor's merit is its distance in the target, capped and times the `sign`, minus its weighted distance in the
+        other targets.
+        """
         own = self.episodes.numbers(split)
         generator = generator_for(self.part.data.seed, f"{split} donors")
         ahead = torch.randint(1, len(own), (len(own), _CANDIDATES), generator=generator)
@@ -72,7 +76,7 @@ class Splices:
         return Splices(self.episodes, self.part, self.moment, donors)
 
     def rows(self, episodes: Tensor) -> Tensor:
-        """(m,): the rows of the own part at which these `episodes` (m,) are spliced."""
+        """Returns the rows (m,) of the own part at which these `episodes` (m,) are spliced."""
         return self._row[episodes, self.steps[episodes]]
 
     def replayed_rows(self, episodes: Tensor) -> Tensor:
@@ -82,7 +86,7 @@ class Splices:
         return rows[self.donor_rows(rows) != _NO_ROW]
 
     def donor_rows(self, rows: Tensor) -> Tensor:
-        """(m,): for each of the `rows` (m,), that of its episode's donor at the same step."""
+        """Returns, for each of the `rows` (m,), the row of its episode's donor at the same step."""
         return self._row[self.donors[self.part.example[rows]], self.part.step[rows]]
 
     def jackknife(self, split: str) -> Jackknife:
@@ -93,11 +97,11 @@ class Splices:
         return Jackknife(blocks * blocks[:, torch.searchsorted(own, self.donors[own])])
 
     def subject(self, policy: PolicySubject, watched: Targets | None = None) -> NetworkSubject:
-        """Its `run` plays the episodes of a dataset's rows, under any edits, and returns the finished `Playthrough`."""
+        """Returns a subject whose `run` plays a dataset's episodes, under any edits, and gives the `Playthrough`."""
         return NetworkSubject(_SplicedNetwork(policy, self, watched))
 
     def returns(self, policy: PolicySubject, split: str) -> Tensor:
-        """(m,), with no edit."""
+        """The return (m,) of each spliced episode of the split, with no edit."""
         subject = self.subject(policy)
         data = self.part.data.take(self.rows(self.episodes.numbers(split)))
         return torch.cat([torch.from_numpy(subject.run(data.take(rows)).returns) for rows in subject.batches(data)])

@@ -49,7 +49,7 @@ class PolicySubject(ModuleSubject):
             raise InputError("None of the policy's sites runs once at each step. Name others with `sites`.")
 
     def sites_in_play(self, sites: Iterable[SiteName]) -> list[SiteName]:
-        """Those of the `sites` that run once at each step. A cache that grows may have all steps in one call."""
+        """Returns the `sites` that run once at each step. A cache that grows may have all steps in one call."""
         taps = self.network.survey.taps
         return [site for site in sites if self.info(site).stream == STEPS and _runs_at_each_step(taps[str(site)])]
 
@@ -60,7 +60,7 @@ class PolicySubject(ModuleSubject):
         return replace(inputs, probabilities=self._actions.probabilities)
 
     def play(self, game: Playthrough, sites: Collection[SiteName], visit: Visit, rows: int) -> None:
-        """As `Network.forward`, but in closed loop. The game shows the policy so many `rows` at each step."""
+        """Does what `Network.forward` does, in closed loop. The game shows the policy so many `rows` at each step."""
         taps = {str(site): self.network.survey.taps[str(site)] for site in sites}
         # An edited episode may last longer than any that was recorded.
         endless = {

@@ -25,7 +25,7 @@ _UNSEEN_CHANGES = 4.6
 
 
 def own_part_by_step(context: Context, target: str) -> OwnPart:
-    """With a row for each step. In closed loop nobody knows which step will be the last."""
+    """Returns the own part with a row for each step, since in closed loop nobody knows which step will be the last."""
 
     def made() -> OwnPart:
         part = OwnPart.of(context, target)
@@ -43,7 +43,7 @@ def holders_at(context: Context, part: OwnPart, sites: Sequence[SiteName]) -> li
 
 @dataclass(frozen=True)
 class _MomentaryEdit(TargetEdit):
-    """It is made at one step of each episode, though not at the same one in all."""
+    """An edit that is made at one step of each episode, though not at the same step in all."""
 
     @property
     def site(self) -> SiteName:
@@ -112,6 +112,6 @@ def why_returns_cannot_tell(found: TestedEdit, stakes: Tensor) -> str | None:
 
 
 def cut_off_note(episodes: PolicyEpisodes) -> str:
-    """A sentence with no full stop, after one that has none either, or nothing."""
+    """Returns a sentence on episodes that were cut off, or nothing. It begins with the full stop of the one before."""
     share = float(episodes.is_cut_off.to(torch.float64).mean())
     return f". Only the first {episodes.arena.steps:,} steps count, and {share:.0%} of episodes go on" if share else ""

@@ -42,7 +42,7 @@ class UnrolledPolicy(nn.Module):
         self._actions = actions
 
     def forward(self, source: Mapping[str, Tensor] | Feed) -> Tensor:
-        """From recorded tensors (episodes, steps, ...) or a feed, to `ActionLayout.outputs` (episodes, steps, k)."""
+        """Maps recorded tensors (episodes, steps, ...), or a feed, to `ActionLayout.outputs` (episodes, steps, k)."""
         feed = _RecordedFeed(source) if isinstance(source, Mapping) else source
         state = None
         outputs = []

@@ -29,7 +29,7 @@ def policy_module(policy: Any) -> nn.Module:
 
 
 def policy_name(policy: nn.Module) -> str:
-    """That of the user's own class."""
+    """Returns the name of the user's own class."""
     is_wrapper = isinstance(policy, PolicyFunction | RecurrentBaseline)
     return type(next(policy.children()) if is_wrapper else policy).__name__
 
@@ -58,7 +58,7 @@ class PolicyFunction(nn.Module):
 
 
 def _modules_named_by(value: Any, name: str, seen: set[int]) -> Iterator[tuple[str, nn.Module]]:
-    """It looks through the variables and defaults of a function, the functions beside it, and objects' attributes."""
+    """Yields the modules in a function's variables and defaults, in functions beside it, and in attributes."""
     if id(value) in seen:
         return
     seen.add(id(value))

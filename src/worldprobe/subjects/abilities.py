@@ -36,16 +36,16 @@ class Pretrained(Protocol):
         """The Hugging Face model itself."""
 
     def checked_sites(self, sites: Any) -> list[SiteName]:
-        """One site or several, in the order that they run and each once. The model is not loaded for this."""
+        """Returns one site or several in the order that they run, each once. The model is not loaded for this."""
 
     def as_inputs(self, given: Any, folder: Path = Path()) -> Any:
-        """A dataset's inputs: texts, or images whose files count from `folder`."""
+        """Returns a dataset's inputs: texts, or images whose files count from `folder`."""
 
     def count_tokens(self, texts: Sequence[str]) -> Iterator[int]:
-        """Of each text in turn. A text that does not fit is refused. An image counts as one."""
+        """Yields each text's number of tokens. A text that does not fit is refused. An image counts as one."""
 
     def with_steps(self, examples: Dataset) -> Dataset:
-        """The examples with its tokens or patches as their steps. Its outputs then have the steps of their truth."""
+        """Returns the examples with the model's tokens or patches as their steps. The outputs then have those steps."""
 
 
 class GeneratesText(Protocol):
@@ -61,28 +61,28 @@ class GeneratesText(Protocol):
     def generate(
         self, dataset: Dataset, trials: Trials, max_new_tokens: int, is_complete: Callable[[str], bool] | None = None
     ) -> list[list[str]]:
-        """For each trial, each text's greedy continuation. One stops early once `is_complete` says so of it."""
+        """Returns each text's greedy continuation in each trial. One stops early once its text `is_complete`."""
 
     def loss(self, dataset: Dataset, trials: Trials) -> Tensor:
-        """Nats for each token, averaged over each text: (trials, n)."""
+        """Returns the loss in nats a token, averaged over each text, with shape (trials, n)."""
 
     def require_head(self, fix: str) -> None:
         """Refuses a model that cannot generate or score exactly."""
 
     def count_tokens(self, texts: Sequence[str], room: int = 0) -> Iterator[int]:
-        """Of each text in turn. One is refused if it leaves no `room` in the context."""
+        """Yields each text's number of tokens. A text is refused if it leaves no `room` in the context."""
 
     def longest_phrase(self, phrases: Sequence[str]) -> int:
-        """The most tokens that one of them takes within a text."""
+        """Returns the most tokens that one of the `phrases` takes within a text."""
 
     def tokens_at(self, texts: Sequence[str], starts: Sequence[int]) -> list[int]:
         """The token at each text's character `start`."""
 
     def logit_directions(self, texts: Sequence[str], starts: Sequence[int]) -> Tensor:
-        """(len(texts), d): the direction in the last layer that raises the logit of each of `tokens_at`."""
+        """Returns the last layer's directions (len(texts), d) that raise the logit of each of `tokens_at`."""
 
     def token_costs(self, tokens: float) -> Costs:
-        """Of so many tokens passing through all of its layers."""
+        """Returns the costs of passing so many tokens through all layers."""
 
 
 class ImaginesFrames(Protocol):

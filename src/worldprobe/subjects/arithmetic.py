@@ -13,10 +13,11 @@ _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTra
 
 
 def operations_of(network: nn.Module, run: Callable[[], Any], steps: int) -> float:
-    """Those of the pass that `run` makes, whose examples have so many `steps` in all.
+    """Counts the operations of the pass that `run` makes, whose examples have so many `steps` in all.
 
-    A linear or convolutional layer uses its weights once for each place in its output, such as a pixel or a token, and
-    those places are counted. Any other weight that is no embedding is taken to be used once at each step.
+    The count is the sum, over all weights, of 2 x the weight's entries x its uses. A linear or convolutional layer uses
+    its weights once for each place in its output, such as a pixel or a token. Any other weight that is no embedding is
+    taken to be used once at each step.
     """
     counted: dict[Tensor, float] = {}
 

@@ -25,7 +25,7 @@ _BLOCK_NUMBERS = 2**23
 
 
 def open_arrays(source: Any, rows: int | None) -> Activations:
-    """From a file, one of our stores, `Activations`, an array, or a mapping of names to arrays.
+    """Opens a file, one of our stores, `Activations`, an array, or a mapping of names to arrays.
 
     An array is (rows, d), or has one more axis of layers. Where there are several, those of one axis are labels.
     With no number of `rows` to go by, the first array's first axis gives it.
@@ -54,7 +54,7 @@ def open_arrays(source: Any, rows: int | None) -> Activations:
 
 
 def _parts(site: SiteName) -> list[str]:
-    """So that layer10 comes after layer9."""
+    """Splits a name at its numbers, so that layer10 can be sorted after layer9."""
     return re.split(r"(\d+)", str(site))
 
 
@@ -161,7 +161,7 @@ class Survey:
 
 
 def finite_blocks(activations: Activations, site: SiteName, used: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-    """A site's blocks. NaN and inf are refused among the `used` (rows,)."""
+    """Yields a site's blocks, and refuses NaN and inf in the rows that the mask `used` (rows,) marks."""
     for numbers, block in activations.blocks(site):
         if len(bad := (~block.isfinite() & used[numbers, None]).nonzero()):
             row, column = bad[0].tolist()

@@ -16,7 +16,7 @@ from worldprobe.subjects.passes import uncompiled
 
 @contextmanager
 def own_random_state(seed: int | None = None) -> Iterator[None]:
-    """That of PyTorch, NumPy and Python. It comes back at the end."""
+    """Gives the block its own random state in PyTorch, NumPy and Python. The caller's comes back at the end."""
     numpy_state = np.random.get_state()
     python_state = random.getstate()
     try:
@@ -43,7 +43,10 @@ def plain_attention() -> Iterator[None]:
 
 @contextmanager
 def borrowed(network: nn.Module) -> Iterator[None]:
-    """In evaluation mode, with no gradient for its weights. Its modes, buffers and the random state come back."""
+    """Puts the network in evaluation mode, with no gradient for its weights.
+
+    Its modes, its buffers and the random state come back at the end.
+    """
     modes = {module: module.training for module in network.modules()}
     learning = [weight for weight in network.parameters() if weight.requires_grad]
     buffers = [
@@ -70,7 +73,7 @@ def borrowed(network: nn.Module) -> Iterator[None]:
 
 @contextmanager
 def repeatable(network: nn.Module, seed: int) -> Iterator[None]:
-    """One pass, whose noise the `seed` fixes, and which leaves nothing on the network for the next to find.
+    """Wraps one pass, so that the `seed` fixes its noise and it leaves nothing on the network for the next pass.
 
     A network may keep its state or a generator as an attribute. The pass works on stand-ins for those.
     """
@@ -110,7 +113,7 @@ def _stand_in(value: Any, seed: int) -> Any:
 
 
 def kept_tensors(network: nn.Module) -> list[Tensor]:
-    """Those that its modules hold beside their weights, any of which may be a state."""
+    """Returns the tensors that the network's modules hold beside their weights. Any of them may be a state."""
     held = [[value for name, value in vars(one).items() if name not in _PYTORCHS] for one in network.modules()]
     tensors = tensors_in([held, list(network.buffers())]).values()
     return [one for one in tensors if one.layout == torch.strided and one.numel() <= _LARGEST_STATE]

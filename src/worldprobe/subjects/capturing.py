@@ -26,7 +26,7 @@ def dataset_to_read(inputs: Any, rows: pd.DataFrame, sites: Sequence[SiteName], 
 
 
 def captured(subject: Subject, dataset: Dataset, out: str | os.PathLike[str] | None, method: str) -> Activations:
-    """In memory, or streamed to the folder `out`."""
+    """Reads the `dataset` into memory, or streams it to the folder `out`."""
     if out is not None:
         with claim(Path(out), MANIFEST):
             store = Store(Path(out), digest(subject.key, dataset._inputs_key))

@@ -47,7 +47,7 @@ class SiteInfo:
 
     @property
     def reading(self) -> str:
-        """How it becomes a row, in words."""
+        """How the site's states become a row, in words."""
         words = f"{' x '.join(map(str, self.pooling.shape))} units"
         if not self.pooling.is_whole:
             words += f", averaged to a grid of {' x '.join(map(str, self.pooling.grid))}"
@@ -110,15 +110,15 @@ class Network(Protocol):
         """The most examples that one pass should take."""
 
     def sites(self) -> Mapping[SiteName, SiteInfo]:
-        """All that can be read and changed, in the order that they run."""
+        """Returns all sites that can be read and changed, in the order that they run."""
 
     def encode(self, examples: Dataset) -> Batch: ...
 
     def forward(self, batch: Batch, sites: Collection[SiteName], visit: VisitApart, *, reads_only: bool = False) -> Any:
-        """Its outputs, with each of the `sites` visited before anything reads it.
+        """Returns the network's outputs, and visits each of the `sites` before anything reads it.
 
         With `reads_only`, the visits change nothing and the outputs are not used, so the pass may stop early.
         """
 
     def redrawn(self, seed: int) -> Self | None:
-        """The same architecture with freshly drawn weights, if it has any."""
+        """Returns the same architecture with freshly drawn weights, or None if it has no weights."""

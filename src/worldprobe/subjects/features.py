@@ -54,7 +54,7 @@ class Features(Subject):
 
 
 def places_in(dataset: Dataset) -> tuple[Dataset, Tensor, Tensor | None]:
-    """The examples that its rows belong to, each row's place (m,) among them, and its step (m,) if they have steps.
+    """Returns the examples that the rows belong to, each row's place (m,) among them, and its step (m,) or None.
 
     A whole example stands at its last real step.
     """
@@ -81,7 +81,7 @@ def narrowed(rows: Tensor, width: int) -> Tensor:
 
 
 def with_softmax(outputs: Tensor) -> Tensor:
-    """(m, ...) to (m, d). The softmax is over the last axis."""
+    """Returns `outputs` (m, ...) beside their softmax over the last axis, as rows (m, d) of bounded width."""
     logits = outputs.float().reshape(len(outputs), -1, outputs.shape[-1] if outputs.ndim > 1 else 1)
     finite = logits.isfinite()
     # A forbidden choice may have the logit -inf, and then gets the least finite one.
@@ -93,10 +93,11 @@ def with_softmax(outputs: Tensor) -> Tensor:
 def history(
     features: Tensor, mask: Tensor, place: Tensor, step: Tensor, steps: int, looks_ahead: bool = False
 ) -> Tensor:
-    """(m, d), for the examples `place` (m,) at their `step` (m,), of `features` (b, steps, k) under a `mask`.
+    """Returns the inputs so far (m, d), for the examples `place` (m,) at their `step` (m,).
 
-    It holds the latest steps side by side, the sum and the mean of all so far, and which of so many `steps` it is.
-    For a network that `looks_ahead` it also holds the next steps, and the sum of all.
+    `features` is (examples, steps, k), and `mask` (examples, steps) is False at padding. A row holds the latest steps
+    side by side, the sum and the mean of all so far, and which of so many `steps` it is. For a network that
+    `looks_ahead` it also holds the next steps, and the sum of all.
     """
     features = features.where(mask[..., None], 0)
     reach = min(steps, max(2, _WIDEST_HISTORY // features.shape[2] // (2 if looks_ahead else 1)))

@@ -20,9 +20,10 @@ from worldprobe.subjects.arrays import Survey, open_arrays
 
 
 class GivenActivations(Subject):
-    """A row for each of those that are `used` (rows,). The same from an `untrained` network is its twin.
+    """Arrays with a row for each row of a table, of which the mask `used` (rows,) marks those that are studied.
 
-    `dataset` is the one whose rows they are, where it may have been taken from another.
+    The same arrays from an `untrained` network are the twin. `dataset` is the one whose rows they are, for a run that
+    may take other datasets from it.
     """
 
     def __init__(
@@ -68,11 +69,11 @@ class GivenActivations(Subject):
         return Activations(rows.rows, self.sites_of(dataset), rows.blocks, rows.method)
 
     def sample(self, dataset: Dataset) -> dict[str, Tensor]:
-        """Its key covers every number."""
+        """No sample is needed, since the key covers every number."""
         return {}
 
     def costs(self, dataset: Dataset) -> Costs:
-        """It stores nothing, and lies on the CPU."""
+        """Nothing is stored, and the probes are fitted on the CPU."""
         probing = super().costs(dataset)
         return Costs(cpu_operations=probing.probe_operations, memory=probing.memory)
 

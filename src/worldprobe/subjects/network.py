@@ -27,7 +27,7 @@ Adapter = TypeVar("Adapter", bound=Network)
 
 
 class NetworkSubject(Subject, Generic[Adapter]):
-    """It is read at the `sites` given, by default all, and can be edited at any that the `network` has.
+    """A `network` that is read at the `sites` given, by default all, and can be edited at any of its sites.
 
     A subclass adds the controls that have no layers, and may put a faster path in the place of these plain passes.
     """
@@ -44,7 +44,7 @@ class NetworkSubject(Subject, Generic[Adapter]):
 
     @cached_property
     def network(self) -> Adapter:
-        """Only a twin that has been released comes here."""
+        """Draws a twin again after it has been released. Any other subject holds its network as an attribute."""
         assert self._redraw is not None
         return self._redraw()
 
@@ -132,7 +132,7 @@ class NetworkSubject(Subject, Generic[Adapter]):
         return Chosen(site.layer, info, select(own, info, site.position, dataset))
 
     def _standing_edits(self, batch: Batch, dataset: Dataset) -> Edits:
-        """Those that every pass makes before the ones that it is given."""
+        """Returns the edits that every pass makes before the ones that it is given."""
         return ()
 
     def untrained(self, seed: int) -> Self | None:
@@ -145,11 +145,11 @@ class NetworkSubject(Subject, Generic[Adapter]):
         return self._twins[seed]
 
     def _twin_seed(self, seed: int) -> int:
-        """It is derived, since the user's own network is likely to have been drawn from a small seed."""
+        """A twin's seed is derived, since the user's own network is likely to have been drawn from a small seed."""
         return derive_seed(seed, "untrained")
 
     def _of(self, network: Adapter) -> Self:
-        """The same reading of a twin."""
+        """Returns a subject that reads a twin's `network` as this one reads its own."""
         twin = copy.copy(self)
         twin.network = network
         twin.name = f"{self.name} (untrained)"

@@ -49,7 +49,7 @@ def _source_positions(code: CodeType) -> list[Any]:
 
 
 def calling_frames(module: nn.Module | None = None) -> Iterator[FrameType]:
-    """Those of the network's own code, from the innermost. They end at the call of the `module`, if one is given."""
+    """Yields the frames of the network's own code, from the innermost out to the call of any `module` given."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
         if module is not None and frame.f_code is _MODULE_CALL and frame.f_locals["self"] is module:
@@ -60,7 +60,7 @@ def calling_frames(module: nn.Module | None = None) -> Iterator[FrameType]:
 
 
 def owner_of(frame: FrameType) -> Any:
-    """Its first argument, which in a method is `self`."""
+    """Returns the frame's first argument, which in a method is `self`."""
     return frame.f_locals.get(frame.f_code.co_varnames[0]) if frame.f_code.co_argcount else None
 
 
@@ -69,7 +69,7 @@ def _running_lines(module: nn.Module) -> Iterator[tuple[str, Any]]:
 
 
 def running_operation(function: str, module: nn.Module) -> Operation:
-    """For use while a `TorchFunctionMode` handles that `function`, inside a call of the `module`."""
+    """Names the `function` that a `TorchFunctionMode` is handling, inside a call of the `module`."""
     return Operation(function, tuple(_running_lines(module)))
 
 

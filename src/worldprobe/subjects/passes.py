@@ -49,7 +49,7 @@ def standing_in(forwards: Mapping[nn.Module, Callable[..., Any]]) -> Iterator[No
 
 
 def faster_linear_layers(model: nn.Module) -> AbstractContextManager[None]:
-    """For the layers of a Hugging Face model that nothing has wrapped or replaced."""
+    """Gives a faster product to the linear layers of a Hugging Face model that nothing has wrapped or replaced."""
     from transformers.pytorch_utils import Conv1D  # Slow to import, and other networks do without it.
 
     def forward(layer: Any, inputs: Tensor) -> Tensor:

@@ -49,11 +49,11 @@ class Pooling:
         return cell
 
     def _by_channel(self, maps: Tensor) -> Tensor:
-        """(m, channels, places)."""
+        """Reshapes `maps` (m, *shape) to (m, channels, places)."""
         return (maps.movedim(-1, 1) if self.channels_last else maps).flatten(2)
 
     def rows(self, maps: Tensor) -> Tensor:
-        """(m, *shape) to float32 (m, width)."""
+        """Turns `maps` (m, *shape) into float32 rows (m, width)."""
         if self.is_whole:
             return maps.reshape(len(maps), math.prod(self.shape)).float()
         values = self._by_channel(maps).float()
@@ -62,7 +62,7 @@ class Pooling:
         return (sums / cells.bincount()).flatten(1)
 
     def changed(self, maps: Tensor, change: Change) -> Tensor:
-        """Maps whose rows are the changed ones. All places in a cell move alike."""
+        """Returns maps whose rows are the changed ones. All places in a cell move alike."""
         rows = self.rows(maps)
         if self.is_whole:
             return change(rows).view(maps.shape).to(maps.dtype)

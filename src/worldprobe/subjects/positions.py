@@ -29,7 +29,7 @@ def mask_of(lengths: Sequence[int], steps: int | None = None) -> Tensor:
 
 
 def step_numbers(at: Sequence[int], length: int, of: str) -> list[int]:
-    """Each of `at` as a number from 0, in a sequence of this `length`. A negative one counts from the end."""
+    """Returns each of `at` as a number from 0, in a sequence of this `length`. A negative one counts from the end."""
     if outside := [position for position in at if not -length <= position < length]:
         raise InputError(f"There is no position {outside[0]} among the {length} steps of {of}. Choose an earlier one.")
     return sorted({position % length for position in at})
@@ -88,7 +88,7 @@ def _in_span(text: Characters, start: int, end: int, looks_ahead: bool) -> range
 
 
 def select(batch: Batch, site: SiteInfo, position: int | str | None, dataset: Dataset) -> Tensor:
-    """(examples, steps): the row of the `dataset` that each state of the site is chosen for, or `NOBODY`.
+    """Returns the row of the `dataset` that each state is chosen for, or `NOBODY`, with shape (examples, steps).
 
     `position` is a number among an example's real steps, `READ`, the name of a span, or None for all real steps.
     Where the dataset's rows are steps, only those can be chosen, and a number chooses the ones at that step.
@@ -114,7 +114,7 @@ def select(batch: Batch, site: SiteInfo, position: int | str | None, dataset: Da
 
 
 def steps_of_span(batch: Batch, span: str | None, dataset: Dataset) -> Tensor:
-    """(examples, steps): all the tokens of the `span` with this name, or with None of the whole text."""
+    """Returns a mask (examples, steps) of all tokens of the named `span`, or with None of the whole text."""
     tokens = SiteInfo(Pooling((1,)), STEPS)
     return select(batch, tokens, span, dataset.replace(at="mean")) != NOBODY
 
@@ -129,7 +129,7 @@ def _require_position(position: object, dataset: Dataset) -> None:
 
 
 def steps_among(real: Tensor, position: int) -> Tensor:
-    """(n, steps): in each example, the step with this number among those that are `real` (n, steps), if it has one."""
+    """Returns a mask (n, steps) of each example's step with this number among its `real` (n, steps) ones."""
     wanted = position if position >= 0 else real.sum(dim=1, keepdim=True) + position
     return real & (real.cumsum(dim=1) - 1 == wanted)
 
@@ -139,18 +139,18 @@ def _require_step(position: int, lengths: Tensor) -> None:
 
 
 def _step_of_each(position: int, lengths: Tensor) -> Tensor:
-    """(n,): the `position` as a number from 0, in examples of these `lengths` (n,)."""
+    """Returns the `position` as a number from 0 (n,), in examples of these `lengths` (n,)."""
     _require_step(position, lengths)
     return int(position) % lengths
 
 
 def _places(steps: Steps) -> Tensor:
-    """(m,): the place of each step's example, among the examples that have any of the steps."""
+    """Returns the place (m,) of each step's example, among the examples that have any of the steps."""
     return steps.example.unique(return_inverse=True)[1]
 
 
 def _are_at(steps: Steps, position: int | str | None, lengths: Tensor) -> Tensor:
-    """(m,): which of the `steps` the `position` chooses, in examples of these `lengths` (n,)."""
+    """Returns a mask (m,) of the `steps` that the `position` chooses, in examples of these `lengths` (n,)."""
     if position is None or isinstance(position, str):
         return torch.ones(len(steps), dtype=torch.bool)
     return steps.step == _step_of_each(position, lengths)[_places(steps)]

@@ -142,7 +142,7 @@ class Recorder(Mapping[str, Tensor]):
             self._skipped.update(name for name in self._rows if name not in pieces and name not in pooled_whole)
 
     def _add_step(self, name: str, states: Mapping[int, Tensor], count: int, tap: Tap) -> None:
-        """Of the `states` by example, at the step that is wanted. A rollout has none in its other calls."""
+        """Adds each example's `states` at the step that is wanted. A rollout has none in its other calls."""
         if 0 < len(states) < count:
             raise InputError(f"Some examples do not have that step at {name}. Give an earlier `at`, or a negative one.")
         if states:

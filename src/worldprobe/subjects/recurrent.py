@@ -28,7 +28,7 @@ Kernel = Callable[[Tensor, Any], Sequence[Tensor]]
 
 
 class _CellWeights(NamedTuple):
-    """Of one layer in one direction."""
+    """The weights of one layer in one direction."""
 
     drive: Tensor
     recurrence: Tensor
@@ -89,11 +89,11 @@ class FusedCall:
 
     @property
     def state_names(self) -> list[str]:
-        """In the order that they are computed."""
+        """The names of its states, in the order that they are computed."""
         return [self.state_name(kind, layer) for layer in range(self.layers) for kind in reversed(self.start)]
 
     def top_states(self, result: Sequence[Tensor], batch_sizes: Any) -> Tensor:
-        """(examples, steps, d), from what the fused operation itself gave."""
+        """Returns the top layer's states (examples, steps, d), from the fused operation's own `result`."""
         if self.lengths is not None:
             return pad_packed_sequence(PackedSequence(result[0], batch_sizes, self.order), batch_first=True)[0]
         return result[0] if self.batch_first else result[0].transpose(0, 1)
@@ -118,7 +118,7 @@ class FusedCall:
         return self.directions == 1 and self.lengths is None and not self.dropout
 
     def unrolled_within(self, steps: range, kernel: Kernel, visit: VisitState) -> tuple[Tensor, ...]:
-        """As `unrolled`, for a `visit` that sees only the `TOP` state and changes only these `steps`.
+        """Does what `unrolled` does, for a `visit` that sees only the `TOP` state and changes only these `steps`.
 
         The operation's own `kernel` runs the steps before and after those, at a fraction of the time.
         """

@@ -57,7 +57,7 @@ def _control(name: str, subject: Subject, compute: Callable[..., Tensor], descri
 
 
 def _embedded(subject: TextSubject, dataset: Dataset) -> list[Tensor]:
-    """For each row, the embeddings (tokens, d) of the tokens at which it is read."""
+    """Returns, for each row, the embeddings (tokens, d) of the tokens at which it is read."""
     texts = subject.encode(dataset).texts
     places = places_in(dataset)[1].tolist()
     table = (
@@ -74,5 +74,5 @@ def _tokens_read(subject: TextSubject, dataset: Dataset) -> Tensor:
 
 
 def _whole_span(subject: TextSubject, dataset: Dataset) -> Tensor:
-    """Its first token beside the mean of all."""
+    """Returns the embedding of the span's first token beside the mean of all, with shape (len(dataset), 2 d)."""
     return torch.stack([torch.cat([own[0], own.mean(dim=0)]) for own in _embedded(subject, dataset.replace(at="mean"))])

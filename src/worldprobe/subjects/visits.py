@@ -49,7 +49,7 @@ class Chosen:
 
 
 class Reading:
-    """For each of `count` rows, the mean of the states that are `chosen` for it."""
+    """Collects, for each of `count` rows, the mean of the states that are `chosen` for it."""
 
     def __init__(self, chosen: Chosen, count: int, device: torch.device) -> None:
         self.chosen = chosen
@@ -61,7 +61,7 @@ class Reading:
         self._sums.index_add_(0, rows.to(self._sums.device), self.chosen.pooling.rows(maps).to(self._sums.device))
 
     def means(self) -> Tensor:
-        """(count, width)."""
+        """Returns the rows, with shape (count, width). Call it once, after the pass."""
         rows = self.chosen.rows
         counts = rows[rows != NOBODY].bincount(minlength=len(self._sums))
         return self._sums.div_(counts[:, None].to(self._sums.device)) if counts.max() > 1 else self._sums

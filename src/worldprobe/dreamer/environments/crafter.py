@@ -56,7 +56,7 @@ class Crafter:
 
 
 class CrafterAnywhere(Crafter):
-    """It starts at any hour, and on any free tile of grass. The label `clock` counts the steps of the day."""
+    """Crafter from any hour and any free tile of grass. The label `clock` counts the steps of the day."""
 
     def reset(self, seed: int) -> Step:
         super().reset(seed)

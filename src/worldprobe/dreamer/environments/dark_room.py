@@ -56,7 +56,7 @@ def moved(positions: np.ndarray, actions: np.ndarray | int) -> np.ndarray:
 
 
 def frame_at(position: np.ndarray) -> np.ndarray:
-    """uint8 (64, 64, 3): the tile underfoot in the middle, and a bar on each side that touches a wall."""
+    """Draws a uint8 frame (64, 64, 3): the tile underfoot in the middle, and a bar on each side with a wall."""
     cells = np.full((4, 4, 3), _COLOURS["."], np.uint8)
     cells[_MIDDLE, _MIDDLE] = _COLOURS[_tiles_at(position).item()]
     for side, step in MOVES.items():

@@ -16,7 +16,7 @@ _PREFIX = "truth/"
 
 
 class Labelled:
-    """Its episodes are cut off after `most_frames`. Its labels are the `targets`, a column for each number."""
+    """Cuts episodes off after `most_frames`, and labels each step with the `targets`, a column for each number."""
 
     def __init__(self, environment: Environment, targets: Targets, most_frames: int) -> None:
         self.actions = environment.actions

@@ -40,7 +40,7 @@ class PictureLayout:
 
     @classmethod
     def of(cls, space: Any, trial: Sequence[Any]) -> Self | None:
-        """From the observations of consecutive steps. A full-sized picture comes before a small grid."""
+        """Measures the layout on the observations of consecutive steps. A full-sized picture wins over a small grid."""
         measured = (cls._of_part(space, trial, place) for place in _places(trial[0]))
         found = [layout for layout in measured if layout is not None]
         return min(found, key=lambda one: min(one._planes(trial[0]).shape[:2]) < _USUAL_SIDE, default=None)
@@ -62,13 +62,13 @@ class PictureLayout:
         return cls(place, stack_axis, has_channels_first, _levels(arrays, bounds, max(sides)))
 
     def _planes(self, observation: Any) -> np.ndarray:
-        """(height, width, channels)."""
+        """Returns the observation's picture, with shape (height, width, channels)."""
         array = np.asarray(_at(observation, self.place))
         array = array if self.stack_axis is None else array.take(-1, self.stack_axis)
         return np.moveaxis(array, 0, -1) if self.has_channels_first else np.atleast_3d(array)
 
     def frame(self, observation: Any) -> np.ndarray:
-        """uint8 (64, 64, 3)."""
+        """Returns the observation as a uint8 frame (64, 64, 3)."""
         planes = self._planes(observation)
         if self.levels is None:
             planes = planes.astype(np.int64) * _LEVELS_A_CODE % 256
@@ -79,7 +79,7 @@ class PictureLayout:
 
 
 def scaled_frame(image: np.ndarray) -> np.ndarray:
-    """uint8 (64, 64, 3), of a uint8 `image` (height, width, 3)."""
+    """Scales a uint8 `image` (height, width, 3) to a frame (64, 64, 3)."""
     return np.array(Image.fromarray(image).convert("RGB").resize((SIDE, SIDE), Image.Resampling.BOX))
 
 
@@ -98,7 +98,7 @@ def _at(nested: Any, place: Place) -> Any:
 
 
 def _stack_axis(arrays: np.ndarray) -> int | None:
-    """Of `arrays` (steps, ...), the first or last axis of one step's along which earlier frames are kept."""
+    """For `arrays` (steps, ...), returns the axis of one step's array along which earlier frames are kept, if any."""
     if arrays.ndim == 5:
         return 0
     for axis in (0, arrays.ndim - 2):
@@ -146,7 +146,7 @@ def _levels(arrays: np.ndarray, bounds: tuple[float, float] | None, side: int) -
 
 
 def _in_colour(planes: np.ndarray) -> np.ndarray:
-    """uint8 (height, width, 3), of `planes` (height, width, channels) from 0 to 255.
+    """Turns `planes` (height, width, channels) from 0 to 255 into a uint8 image (height, width, 3).
 
     A fourth channel that is full everywhere is opacity. Any other number of channels are layers, each of its own hue.
     """

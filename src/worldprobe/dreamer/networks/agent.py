@@ -56,7 +56,7 @@ class Agent(nn.Module):
         return self.dyn.obs0.bias.device
 
     def weights(self) -> dict[str, Tensor]:
-        """By their names in an official checkpoint."""
+        """Returns the weights by their names in an official checkpoint."""
         return {name.replace(".", "/"): tensor for name, tensor in self.named_parameters()}
 
     def trained(self) -> dict[str, Tensor]:

@@ -16,7 +16,7 @@ class Architecture:
 
     @property
     def channels(self) -> tuple[int, int, int, int]:
-        """Of the four convolution stages, from the image inwards."""
+        """The channels of the four convolution stages, from the image inwards."""
         return 2 * self.depth, 3 * self.depth, 4 * self.depth, 4 * self.depth
 
     @property

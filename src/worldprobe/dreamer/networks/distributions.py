@@ -30,7 +30,7 @@ def straight_through(probabilities: Tensor, noise: Tensor) -> Tensor:
 
 
 def latent_probabilities(logits: Tensor) -> Tensor:
-    """(..., S, C) to the same, mixed with a little of the uniform distribution."""
+    """Returns the softmax of `logits` (..., S, C), mixed with a little of the uniform distribution."""
     classes = logits.shape[-1]
     # PyTorch vectorises along the last axis, and a few classes do not fill a vector: this is 8 times as fast for 4.
     softmax = logits.float().mT.softmax(-2).mT if classes < 16 else logits.float().softmax(-1)
@@ -49,7 +49,7 @@ def bins(device: torch.device) -> Tensor:
 
 
 def two_hot_mean(logits: Tensor) -> Tensor:
-    """(..., 255) to (...), with no gradient."""
+    """Returns the mean (...) of the bins under the softmax of `logits` (..., 255), with no gradient."""
     p = logits.detach().float().softmax(-1)
     middle = BINS // 2
     # The end bins are +-4.85e8, so mirrored bins must cancel before anything is summed.

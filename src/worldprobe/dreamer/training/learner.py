@@ -66,7 +66,7 @@ class Learner:
 
     @torch.no_grad()
     def measure_return_scale(self, samples: Iterable[tuple[ReplayBatch, SamplingNoise]]) -> None:
-        """For a trained agent. From zero, the running percentiles would inflate its advantages for many updates."""
+        """Sets the running percentiles for a trained agent. From zero, they would long inflate its advantages."""
         returns = [
             all_losses(self.agent, batch, noise, self.percentiles, dtype=self.dtype).behaviour.returns
             for batch, noise in samples
@@ -74,7 +74,7 @@ class Learner:
         self.percentiles.copy_(torch.stack([outer_percentiles(part) for part in returns]).mean(0))
 
     def tensors(self) -> dict[str, Tensor]:
-        """All of the state, not copied."""
+        """Returns all of the learner's state, not copied."""
         tensors = {f"weights/{name}": weight for name, weight in self.agent.weights().items()}
         for name, square, momentum in zip(
             self.agent.trained(), self.optimiser.squares, self.optimiser.momenta, strict=True

@@ -154,7 +154,7 @@ def behaviour_losses(rollout: Rollout, percentiles: Tensor, entropy_bonus: float
 
 
 def replay_returns(reward: Tensor, is_last: Tensor, is_terminal: Tensor, imagined: Tensor) -> Tensor:
-    """Along real steps (T, B), bootstrapped from the return `imagined` at each: (T - 1, B)."""
+    """Returns the lambda returns (T - 1, B) along real steps (T, B), bootstrapped from those `imagined` at each."""
     return _lambda_returns(reward, DISCOUNT * ~is_terminal, LAMBDA * ~is_last, imagined)
 
 
@@ -163,7 +163,10 @@ def replay_value_loss(value_logits: Tensor, slow_value: Tensor, returns: Tensor,
 
 
 def _lambda_returns(reward: Tensor, discount: Tensor, trust: Tensor, value: Tensor) -> Tensor:
-    """All (T, N), to (T - 1, N). `trust` is the share of the next return, as against the next value."""
+    """Returns R (T - 1, N) from arguments (T, N). The recursion starts from R[T - 1] = value[T - 1]:
+
+    R[t] = reward[t + 1] + discount[t + 1] * ((1 - trust[t + 1]) * value[t + 1] + trust[t + 1] * R[t + 1])
+    """
     near = reward + discount * (1 - trust) * value
     far = discount * trust
     returns = [value[-1]]
@@ -173,7 +176,7 @@ def _lambda_returns(reward: Tensor, discount: Tensor, trust: Tensor, value: Tens
 
 
 def outer_percentiles(values: Tensor) -> Tensor:
-    """The 5th and the 95th, from positions known ahead, so that a CUDA graph can hold this."""
+    """Returns the 5th and 95th percentiles. Their positions are known ahead, so a CUDA graph can hold this."""
     ordered = values.flatten().sort().values
     places = [divmod(share * (len(ordered) - 1), 1) for share in (0.05, 0.95)]
     return torch.stack([ordered[int(below)].lerp(ordered[int(below) + 1], part) for below, part in places])

@@ -15,13 +15,13 @@ _RECENT = 100
 
 
 def crafter_score(rates: ArrayLike) -> np.ndarray:
-    """From success rates (..., achievements) in [0, 1], the geometric mean of their percentages, offset by one."""
+    """Returns exp(mean(log(1 + 100 * rate))) - 1, for success `rates` (..., achievements) in [0, 1]."""
     return np.expm1(np.log1p(100 * np.asarray(rates, float)).mean(-1))
 
 
 @dataclass
 class Metrics:
-    """Only plain values, so that it is saved with the run's state as it is."""
+    """The figures of a run so far. They are plain values, so that they are saved with its state as they are."""
 
     lines: list[dict[str, Any]] = field(default_factory=list)
     episodes: int = 0

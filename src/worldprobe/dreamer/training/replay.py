@@ -50,7 +50,7 @@ class Replay:
         return max(0, min(self.added, self.capacity) - (self.window - 1) * self.lanes)
 
     def add(self, frames: Sequence[Frame], states: State) -> None:
-        """A frame from each lane, and the states (lanes, ...) in which the agent saw them."""
+        """Adds a frame from each lane, and the states (lanes, ...) in which the agent saw them."""
         places = (self.added + np.arange(self.lanes)) % self.capacity
         self.columns["image"][places] = [frame.image for frame in frames]
         for name in _SCALARS:

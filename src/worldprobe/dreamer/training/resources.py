@@ -17,7 +17,7 @@ from worldprobe.store.files import require_disk
 def require_room(
     settings: TrainingSettings, shape: Architecture, folder: Path, first_step: int, step: int, device: torch.device
 ) -> None:
-    """For a run that began at `first_step`, and is now at `step`."""
+    """Refuses a run that would not fit. It began at `first_step`, and is now at `step`."""
     weights = 4 * count_weights(shape)
     rows = replay_rows(settings, shape, first_step)
     replay = rows * row_bytes(shape)

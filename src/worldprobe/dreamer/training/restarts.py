@@ -37,7 +37,7 @@ class Start:
 
 
 def read_start(source: Path, environment: str | None) -> Start:
-    """From the newest checkpoint under `source`. With no `environment`, it goes on in its own."""
+    """Reads the newest checkpoint under `source`. With no `environment`, the agent goes on in its own."""
     loaded = load_checkpoint(source)
     environment = loaded.require_environment(environment)
     if not all(weight.isfinite().all() for weight in loaded.agent.parameters()):

@@ -13,7 +13,7 @@ from worldprobe.subjects.language.tokens import Text, Tokens
 
 
 def answer_tokens(network: Conditioned, prompt: Text, answers: Sequence[str]) -> list[Tokens]:
-    """As they continue the `prompt`."""
+    """Returns the tokens of each answer, as it continues the `prompt`."""
     (alone,) = network.questions([prompt])
     answered = network.questions([prompt] * len(answers), answers)
     for answer, question in zip(answers, answered, strict=True):

@@ -22,7 +22,7 @@ from worldprobe.subjects.visits import Edits, Visits
 
 
 class _UnderInterventions(ConditionedReader):
-    """It is read on `count` prompts."""
+    """The model under the interventions that are on, for a capture of `count` prompts."""
 
     def __init__(self, network: Conditioned, count: int) -> None:
         super().__init__(network)

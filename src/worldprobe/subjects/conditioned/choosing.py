@@ -12,7 +12,7 @@ from worldprobe.subjects.seq2seq.network import EncoderDecoderNetwork
 
 
 def conditioned_network(model: Any, inputs: Any = None, site: Any = None) -> Conditioned | None:
-    """For an encoder-decoder, or where the `inputs` or the `site` need a picture. Otherwise None."""
+    """Returns the adapter for an encoder-decoder, or for `inputs` or a `site` that need a picture, or else None."""
     if isinstance(model, EncoderDecoder):
         return EncoderDecoderNetwork(model)
     if isinstance(model, LanguageModel) and (has_pictures(inputs) or is_picture_site(site)):

@@ -49,36 +49,36 @@ class Conditioned(Network, Protocol):
     method: str  # How its passes are computed, in a word or two.
 
     def checked_sites(self, sites: Any) -> list[SiteName]:
-        """One site or several, in the order that they run and each once."""
+        """Returns one site or several in the order that they run, each once."""
 
     def info(self, site: SiteName) -> SiteInfo: ...
 
     def point(self, site: SiteName) -> Point:
-        """Where a layer is, in a call that the user makes."""
+        """Returns where a layer's states can be hooked, in a call that the user makes."""
 
     def grid(self, over: str, layers: Any) -> list[SiteName]:
         """The sites of one of the `grids`, in these `layers`, or with None in all."""
 
     def as_inputs(self, given: Any, folder: Path = Path()) -> list[Text]:
-        """A row for each prompt. Image files count from `folder`."""
+        """Returns a row for each prompt. The paths of image files count from `folder`."""
 
     def questions(self, inputs: Sequence[Text], answers: Sequence[str] | None = None, room: int = 0) -> list[Query]:
-        """Each must leave `room` for more tokens."""
+        """Tokenizes the prompts and any answers. Each must leave `room` for so many more tokens."""
 
     def batch_of(self, questions: Sequence[Query], room: int = 0) -> Batch:
-        """Its masks cover the answers that are fed, and `room` for so many more tokens."""
+        """Returns a batch whose masks cover the answers that are fed, and `room` for so many more tokens."""
 
     def answer_logits(self, batch: Batch, sites: Collection[SiteName], visit: VisitApart) -> list[Tensor]:
-        """For each question, float32 (scored, vocabulary)."""
+        """Returns each question's logits, as float32 (scored, vocabulary)."""
 
     def generate(self, batch: Batch, sites: Collection[SiteName], visit: VisitApart, most: int) -> list[str]:
-        """Each question's greedy answer, of at `most` so many tokens."""
+        """Returns each question's greedy answer, of at `most` so many tokens."""
 
     def input_features(self, dataset: Dataset) -> Tensor:
-        """(len(dataset), k): all that each row has been given, before the model has worked on it."""
+        """Returns all that each row was given, before the model has worked on it, with shape (len(dataset), k)."""
 
     def operations(self, inputs: Sequence[Text]) -> float:
-        """Roughly how many a pass over them takes."""
+        """Returns roughly how many operations a pass over the `inputs` takes."""
 
 
 def visit_of_rows(

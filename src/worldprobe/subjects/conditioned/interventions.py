@@ -63,7 +63,7 @@ def require_characters(site: SiteName, info: SiteInfo) -> None:
 
 
 def active_edits(network: Conditioned, batch: Batch, numbers: Sequence[int], count: int) -> Edits:
-    """For a batch whose rows are the prompts with these `numbers`, among `count`."""
+    """Returns the edits that are on, for a batch whose rows are the prompts with these `numbers` among `count`."""
     prompts = network.batch_of([replace(question, answer=()) for question in batch.inputs])
     edits = []
     for active in network.active:
@@ -81,7 +81,7 @@ def active_edits(network: Conditioned, batch: Batch, numbers: Sequence[int], cou
 
 
 def _steps_of(active: Active, info: SiteInfo, text: Encoded, length: int, number: int) -> list[range]:
-    """Among the real steps of the site, of which the prompt has `length`."""
+    """Returns the steps that are edited. They count among the site's real steps, of which the prompt has `length`."""
     if active.spans:
         return [text.positions(active.spans[number % len(active.spans)])]
     if active.at == "last" and info.stream == STEPS and info.looks_ahead:

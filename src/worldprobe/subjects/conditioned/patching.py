@@ -38,7 +38,7 @@ class _Transplant(NamedTuple):
 def align_steps(
     network: Conditioned, site: SiteName, sides: Sequence[Sequence[Query]], at: Any, spans: Mapping[str, Any] | None
 ) -> dict[int | str, list[Place]]:
-    """As `align`, for the steps that the `site` has in the clean and the corrupt questions."""
+    """Does what `align` does, for the steps that the `site` has in the clean and the corrupt questions."""
     info = network.info(site)
     if spans is not None:
         require_characters(site, info)
@@ -83,7 +83,10 @@ def patch_questions(
 def _patches(
     places: Sequence[Place], held: Sequence[Tensor], donors: Sequence[Tensor], own: list[int], other: list[int]
 ) -> Iterator[_Transplant]:
-    """Those that change a state. For each site, `held` has the base's `own` steps, and `donors` the `other` ones."""
+    """Yields the patches that change a state.
+
+    For each site, `held` has the base's states at its `own` steps, and `donors` the source's at the `other` steps.
+    """
     for column, place in enumerate(places):
         steps, their_steps = torch.tensor(place).T.contiguous()
         ours = torch.searchsorted(torch.tensor(own), steps)
@@ -103,7 +106,7 @@ class _PairPasses(NamedTuple):
     pairs: int
 
     def unpatched(self, question: Query, steps: Sequence[int]) -> tuple[Tensor, list[Tensor]]:
-        """Its metric, and for each site the states (len(steps), d) at these `steps`."""
+        """Returns the question's metric, and for each site the states (len(steps), d) at these `steps`."""
         batch = self.network.batch_of([question])
         readings = [
             Reading(self._chosen(batch, site, {0: torch.tensor(steps)}), len(steps), torch.device("cpu"))
@@ -112,7 +115,7 @@ class _PairPasses(NamedTuple):
         return self._measured(batch, [], readings)[0], [reading.means() for reading in readings]
 
     def patched(self, base: Query, patches: Sequence[_Transplant]) -> Tensor:
-        """(len(patches),)."""
+        """Returns the metric of the `base` under each of the `patches`, with shape (len(patches),)."""
         batch = self.network.batch_of([base] * len(patches))
         edits = []
         for site in dict.fromkeys(patch.site for patch in patches):

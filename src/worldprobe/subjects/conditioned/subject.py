@@ -27,7 +27,7 @@ from worldprobe.subjects.visits import Chosen, Visits
 
 
 class ConditionedSubject(ConditionedReader, Pretrained):
-    """Its outputs are the logits (n, vocabulary) of an answer's first token, or else `AnswerOutputs`."""
+    """The model's outputs are the logits (n, vocabulary) of an answer's first token, or else `AnswerOutputs`."""
 
     reads_images = False  # Its rows are prompts, which may have pictures.
 

@@ -133,7 +133,7 @@ def _on_white(image: Any, picture: Picture) -> Any:
 
 
 def pixel_values(processor: Any, pictures: Sequence[Picture] | Tensor) -> Tensor:
-    """(n, channels, height, width), resized, cropped and normalised as the model was trained."""
+    """Returns the pixels (n, channels, height, width), resized, cropped and normalised as in training."""
     if isinstance(pictures, Tensor):
         return pictures
     # Each is processed alone, since some processors pad an image to the largest in its batch.

@@ -44,7 +44,7 @@ def holds_encoder(source: ModelSource) -> bool:
 
 
 def load_encoder(source: ModelSource, processor: Any, device: Any, device_map: Any, dtype: torch.dtype) -> Encoder:
-    """With the head that it was saved with, whose logits are then its outputs."""
+    """Loads an encoder with the head that it was saved with. That head's logits are then its outputs."""
     if device_map is not None:
         raise InputError(f"{source.name} is an encoder, which runs on one device. Give a device, and no device map.")
     saved_as = next(iter(source.config.architectures or ()), "")

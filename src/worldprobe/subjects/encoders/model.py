@@ -33,7 +33,7 @@ class Encoder:
         self._known_grids: dict[tuple[int, ...], dict[int, PatchLayout]] = {}
 
     def _grids(self, size: Sequence[int]) -> dict[int, PatchLayout]:
-        """Of its layers, for images of this `size` (channels, height, width)."""
+        """Returns the layout of each layer, for images of this `size` (channels, height, width)."""
         if tuple(size) not in self._known_grids:
             self._known_grids[tuple(size)] = measure_grids(self.model, self._layers, size)
         return self._known_grids[tuple(size)]
@@ -45,7 +45,7 @@ class Encoder:
 
     @property
     def width(self) -> int:
-        """Of its last layer."""
+        """The number of units in its last layer."""
         return self._width
 
     @property

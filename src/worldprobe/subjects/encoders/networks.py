@@ -28,7 +28,7 @@ from worldprobe.subjects.twins import drawn_twin, undrawn_note
 
 
 def count_tokens(tokenizer: Any, config: Any, texts: Sequence[str], name: str) -> Iterator[int]:
-    """Of each text in turn, with the special tokens. One is refused if it does not fit."""
+    """Yields each text's number of tokens, with the special ones. A text that does not fit is refused."""
     most = min(tokenizer.model_max_length, getattr(config, "max_position_embeddings", math.inf))
     for text, tokens in zip(texts, tokenizer(list(texts), verbose=False)["input_ids"], strict=True):
         if len(tokens) > most:
@@ -43,7 +43,7 @@ def _visit_first(visit: Visit, layer: int, states: Tensor, steps: int) -> Tensor
 
 
 class _EncoderNetwork:
-    """Its sites are its layers. Layer 0 is the input of the first block, and layer k the output of the k-th."""
+    """An encoder's sites are its layers: 0 is the input of the first block, and k the output of the k-th."""
 
     def __init__(self, encoder: Encoder) -> None:
         self.encoder = encoder
@@ -78,7 +78,7 @@ class _EncoderNetwork:
 
 
 class TextNetwork(_EncoderNetwork):
-    """Its steps are its tokens, the special ones included."""
+    """A text encoder, whose steps are its tokens, the special ones included."""
 
     batch_size = 64
 
@@ -90,7 +90,7 @@ class TextNetwork(_EncoderNetwork):
         return dict.fromkeys(self.layers, SiteInfo(Pooling((self.encoder.width,)), STEPS, looks_ahead=True))
 
     def count_tokens(self, texts: Sequence[str]) -> Iterator[int]:
-        """Of each text in turn. One is refused if it does not fit."""
+        """Yields each text's number of tokens. A text that does not fit is refused."""
         return count_tokens(self.encoder.processor, self.encoder.model.config, texts, self.name)
 
     def encode(self, examples: Dataset) -> Batch:
@@ -123,7 +123,7 @@ class ImageNetwork(_EncoderNetwork):
         return self._key(self.encoder.processor.to_json_string())
 
     def sites(self) -> Mapping[SiteName, SiteInfo]:
-        """For an image of the processor's own size. Each batch says what they are for its images."""
+        """Returns the sites for an image of the processor's own size. Each batch has those for its images."""
         blank = np.zeros((1, USUAL_SIDE, USUAL_SIDE, 3), dtype=np.uint8)
         return self.encode(Dataset(as_pictures(blank))).sites or {}
 

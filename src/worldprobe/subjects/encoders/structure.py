@@ -34,7 +34,7 @@ class _Output(NamedTuple):
 
 
 def call_encoder(model: Any, inputs: Mapping[str, Tensor], **options: Any) -> Any:
-    """Its outputs for the whole of each input."""
+    """Returns the model's outputs, with no part of an input masked out."""
     placed = {
         name: one.to(model.device, model.dtype if one.is_floating_point() else None) for name, one in inputs.items()
     }
@@ -71,7 +71,7 @@ def sample_pixels(config: Any) -> Tensor:
 
 
 def find_layers(model: Any, sample: Mapping[str, Tensor], name: str) -> tuple[list[Layer], int]:
-    """Its layers, and the width of the last. They are its blocks' outputs, if those are its own `hidden_states`."""
+    """Returns the layers, and the last one's width. They are the blocks' outputs, if those are the `hidden_states`."""
     blocks, hidden = _traced(model, sample, set(heaviest_stack(model.base_model)))
     # The last hidden state may have passed a final norm.
     if blocks and (not hidden or all(_is_among(block.states, hidden) for block in blocks[:-1])):
@@ -108,7 +108,7 @@ def _is_among(states: Tensor, hidden: Sequence[Tensor]) -> bool:
 
 
 def _giving(outputs: Sequence[_Output], hidden: Sequence[Tensor]) -> list[Layer] | None:
-    """For each hidden state, the first module that returns that very tensor. None if one has no such module."""
+    """Returns the first module that gives each hidden state as that very tensor, or None if one has no such module."""
     givers = [next((output for output in outputs if output.states is states), None) for states in hidden]
     calls = Counter(output.module for output in outputs)
     layers = [Layer(Point(one.module), one.call if calls[one.module] > 1 else None) for one in givers if one]
@@ -135,7 +135,7 @@ def _require_repeatable(model: Any, sample: Mapping[str, Tensor], layers: Sequen
 
 
 def measure_grids(model: Any, layers: Sequence[Layer], size: Sequence[int]) -> dict[int, PatchLayout]:
-    """For images of this `size` (channels, height, width).
+    """Returns the layout of each layer, for images of this `size` (channels, height, width).
 
     The patches are the tokens that follow the pixels at layer 0, before any attention has mixed the tokens.
     """

@@ -34,7 +34,7 @@ _USUAL_TOKENS = 16
 
 
 class EncoderSubject(NetworkSubject[TextNetwork | ImageNetwork], Pretrained):
-    """Its outputs are the model's own."""
+    """An encoder that is read at its layers. `run` returns whatever the model itself does."""
 
     def __init__(self, encoder: Encoder) -> None:
         network = ImageNetwork(encoder) if encoder.reads_images else TextNetwork(encoder)
@@ -124,7 +124,7 @@ class EncoderSubject(NetworkSubject[TextNetwork | ImageNetwork], Pretrained):
         )
 
     def _embeddings(self, dataset: Dataset) -> Tensor:
-        """Those of the tokens around the last one that is read, and their sums."""
+        """Returns the input embeddings of the tokens around the last one that is read, and their sums."""
         batch = self.encode(dataset)
         table = self.network.encoder.model.get_input_embeddings()
         with torch.no_grad():
@@ -133,7 +133,7 @@ class EncoderSubject(NetworkSubject[TextNetwork | ImageNetwork], Pretrained):
         return history(embedded, batch.masks[STEPS], places_in(dataset)[1], last, STEPS_TOLD_APART, True)
 
     def _logits(self, dataset: Dataset) -> Tensor:
-        """Those of the whole example, or their mean over the tokens that are read."""
+        """Returns the logits of the whole example, or their mean over the tokens that are read, with their softmax."""
         batch = self.encode(dataset)
         place = places_in(dataset)[1]
         with torch.no_grad():

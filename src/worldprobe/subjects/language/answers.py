@@ -50,7 +50,7 @@ class _Repeated(RowChanges):
 
 
 def _warn_of_missing_space(prompt: Text, answers: Sequence[str]) -> None:
-    """It is no error, since an answer may be meant as the ending of the prompt's last word."""
+    """A missing space is no error, since an answer may be meant as the ending of the prompt's last word."""
     if isinstance(prompt, str) and all((prompt[-1] + answer[0]).encode().isalpha() for answer in answers):
         logging.getLogger("worldprobe").warning(
             "The answers are scored as the end of the prompt's last word, as in %s. For a new word, begin each with a "
@@ -60,7 +60,7 @@ def _warn_of_missing_space(prompt: Text, answers: Sequence[str]) -> None:
 
 
 def answer_tokens(lm: LanguageModel, prompt: Text, answers: Sequence[str]) -> list[Tokens]:
-    """As they continue the `prompt`, whose own tokens stay as they are even where the two would merge."""
+    """Returns each answer's tokens after the `prompt`, whose own tokens stay even where the two would merge."""
     _warn_of_missing_space(prompt, answers)
     (before,) = encode(lm, [prompt])
     rendered = render(lm, prompt, False)
@@ -109,7 +109,10 @@ class LongAnswers:
         return max(map(len, self._beginnings))
 
     def scorer(self, answers: Sequence[Tokens]) -> Callable[[Tensor | AnswerOutputs], Tensor]:
-        """From the outputs to the log-probabilities (b, len(answers)). Answers of one token need only the logits."""
+        """Returns a function from the outputs to the log-probabilities (b, len(answers)).
+
+        Answers of one token need only the logits.
+        """
         if all(len(tokens) == 1 for tokens in answers):
             return partial(_next_token_scores, torch.tensor(answers)[:, 0])
         beginnings = dict.fromkeys([*self._beginnings, *(one[:end] for one in answers for end in range(len(one)))])
@@ -124,7 +127,10 @@ class LongAnswers:
         return lambda outputs: outputs.answers[:, columns]  # type: ignore[union-attr]
 
     def _answered(self, logits: Tensor) -> AnswerOutputs:
-        """From the `logits` (b * beginnings, vocabulary) after each beginning of each prompt."""
+        """Scores the answers, given the `logits` (b * beginnings, vocabulary) after each beginning of each prompt.
+
+        An answer's log-probability is the sum, over its tokens, of log softmax(logits after the tokens before)[token].
+        """
         logits = logits.unflatten(0, (-1, len(self._beginnings)))
         parts = [
             (number, self._beginnings[tokens[:at]], token)
@@ -156,7 +162,7 @@ class LongAnswers:
     def resumed(
         self, lm: LanguageModel, prompts: Sequence[Prompt], layer: int
     ) -> Callable[[Tensor, Sequence[Change]], AnswerOutputs]:
-        """With the gradient, from the one edit that each of the `prompts` has in this `layer`."""
+        """Returns a function that runs on, with the gradient, from each prompt's one edit in this `layer`."""
         count = len(self._beginnings)
         tokens = [prompt.tokens + beginning for prompt in prompts for beginning in self._beginnings]
         edited = [prompt.edits[0].positions for prompt in prompts for _ in range(count)]

@@ -185,7 +185,7 @@ class Capture:
         return 1 - sum(self._new_tokens(shared=True)) / sum(self._new_tokens(shared=False))
 
     def _plan(self) -> list[list[range]]:
-        """Shards, each a list of batches, each a range of the sorted work."""
+        """Returns the shards. A shard is a list of batches, and a batch is a range of the sorted work."""
         counts = list(self._new_tokens(self.tree, above_edits=True))
         ideal = pack_tokens(self.lm) if self.tree else 4 * batch_tokens(self.lm)
         # Even batches: a small last one would read all the weights for a few tokens.
@@ -213,7 +213,7 @@ class Capture:
         return work.hexdigest()
 
     def key(self, weights: str) -> str:
-        """Everything that determines the stored rows, given the model's `fingerprint`."""
+        """Returns a key for everything that determines the stored rows, given the model's `fingerprint`."""
         plan = [(shard[0].start, shard[-1].stop) for shard in self._shards]
         return digest(
             weights, self._work_hash, self.layers, interventions_key(self.lm._steering), self.lm.device.type, plan
@@ -222,7 +222,7 @@ class Capture:
     def _compute(
         self, wanted: Sequence[int], label: str, weights: str = "", scheduler: str | None = None
     ) -> Iterator[tuple[int, Tensor, dict[SiteName, Tensor]]]:
-        """For each shard `wanted`: its number, its row numbers (m,), and (m, d) for each layer."""
+        """Yields each `wanted` shard's number, its row numbers (m,), and the states (m, d) of each layer."""
         first = self._work[0].request
         last = self._work[-1].request
         common = shared_length(first.tokens, last.tokens)
@@ -252,7 +252,7 @@ class Capture:
         return in_memory(self.rows, values, self.method)
 
     def _verify(self, store: Store, shard: int) -> None:
-        """A few of its rows are read again. The tolerance allows for what the tree and a batch round differently."""
+        """Reads a few of a shard's rows again. The tolerance allows for what the tree and a batch round differently."""
         first = self._shards[shard][0].start
         last = self._shards[shard][-1].stop
         rows = [self._work[first + at] for at in spread_rows(last - first)]

@@ -41,7 +41,7 @@ def is_conversation(given: Any) -> bool:
 
 
 def render_chat(lm: LanguageModel, messages: Messages) -> Rendered:
-    """Ready for the model's answer, or to go on with it if the last message is the assistant's own."""
+    """Renders a conversation up to the model's answer, or into it if the last message is the assistant's own."""
     if _has_images(messages) and not lm.processor.chat_template:
         raise InputError(
             f"The processor of {lm.name} has no chat template to place the images. Set its chat_template, or choose "

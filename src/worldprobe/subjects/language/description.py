@@ -32,7 +32,7 @@ class Description:
     quantised_bits: int | None = None  # Of each of the block weights.
 
     def size(self, dtype: torch.dtype) -> int:
-        """In bytes."""
+        """Returns the size of the weights in bytes."""
         block_bits = self.quantised_bits or 8 * dtype.itemsize
         return self.block_weights * block_bits // 8 + (self.weights - self.block_weights) * dtype.itemsize
 
@@ -48,12 +48,12 @@ def describe(source: ModelSource) -> Description:
 
 
 def description_of(lm: LanguageModel) -> Description:
-    """From the blocks that run, since the config of a pruned model is out of date."""
+    """Describes the blocks that run, since the config of a pruned model is out of date."""
     return Description(*_count_weights(lm._blocks.base), lm.depth, lm.width, vocabulary_size(lm))
 
 
 def tokens_a_character(texts: Sequence[str]) -> float:
-    """Roughly, and with no tokenizer. Names and numbers take more tokens than prose of the same length."""
+    """Estimates the ratio with no tokenizer. Names and numbers take more tokens than prose of the same length."""
     sample = " ".join(texts[:: 1 + len(texts) // _SAMPLED_TEXTS])
     return len(_PIECE.findall(sample)) / max(len(sample), 1)
 

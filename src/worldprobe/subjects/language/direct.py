@@ -45,7 +45,7 @@ class DirectCalls:
         return self._has_past
 
     def prompt_columns(self, batch: int, tokens: int) -> list[Tensor]:
-        """For each row, the columns that are not padding."""
+        """Returns each row's columns that are not padding."""
         if self._mask is None:
             return [torch.arange(tokens)] * batch
         if getattr(self._mask, "shape", None) != (batch, tokens):

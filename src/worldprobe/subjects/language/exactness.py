@@ -54,7 +54,7 @@ def require_exact_head(lm: LanguageModel, fix: str = "Use capture alone, or choo
 
 
 def error_beyond_rounding(lm: LanguageModel, got: Tensor, wanted: Tensor) -> float | None:
-    """Of rows (n, d), as a share of their norms."""
+    """Returns the distance between rows (n, d) as a share of their norms, or None if it is only rounding."""
     errors = (got - wanted).norm(dim=1) / wanted.norm(dim=1)
     # In coarse arithmetic, rounding alone can send a single token to another expert.
     error, tolerance = (errors.median(), 0.2) if is_coarse(lm) else (errors.max(), 1e-3)

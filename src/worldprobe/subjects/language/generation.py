@@ -94,7 +94,7 @@ def score(
 
 
 def _groups(lm: LanguageModel, prompts: Sequence[Prompt], room: int, label: str) -> Iterator[tuple[Runner, list[int]]]:
-    """Prompts that share the most, a bounded number at a time, with a runner that still holds their common prefix."""
+    """Yields groups of prompts that share the most, each with a runner that still holds their common prefix."""
     if not prompts:
         return
     require_exact_head(lm)
@@ -123,7 +123,7 @@ def _groups(lm: LanguageModel, prompts: Sequence[Prompt], room: int, label: str)
 
 
 def logits_of(head: Callable[[Tensor], Tensor], states: Tensor) -> Iterator[Tensor]:
-    """Last-layer `states` (n, d) to float32 (rows, vocabulary), a few hundred rows at a time."""
+    """Yields the float32 logits (rows, vocabulary) of last-layer `states` (n, d), a few hundred rows at a time."""
     for some in states.split(_HEAD_ROWS):
         yield head(some).float()
 
@@ -172,9 +172,10 @@ def _last_states(lm: LanguageModel, runner: Runner, prompts: Sequence[Prompt]) -
 def next_logits(
     lm: LanguageModel, prompts: Sequence[Prompt], parts: int = 1, unedited: UneditedPasses | None = None
 ) -> Iterator[Tensor]:
-    """For the token after each prompt: float32 (len(prompts) / parts, vocabulary), for each of so many equal `parts`.
+    """Yields the logits of the token after each prompt, in so many equal `parts`.
 
-    They lie on the model's device. Logits are far larger than states, so few are made before they are asked for.
+    Each part is float32 (len(prompts) / parts, vocabulary), on the model's device. Logits are far larger than states,
+    so few are made before they are asked for.
     """
     found = []
     order = []
@@ -190,7 +191,7 @@ def next_logits(
 
 
 def log_probabilities(lm: LanguageModel, prompts: Sequence[Prompt], starts: Sequence[int]) -> Tensor:
-    """For each prompt, the summed log-probability of its tokens from position `start` on: (len(prompts),)."""
+    """Returns the summed log-probability of each prompt's tokens from its `start` on, with shape (len(prompts),)."""
     totals = torch.zeros(len(prompts))
     for runner, group in _groups(lm, prompts, 0, "Scoring"):
         requests = []

@@ -107,7 +107,11 @@ def intervening(
 def active_edits(
     lm: LanguageModel, text: Encoded, length: int, number: int, count: int, site: SiteName, read: range
 ) -> tuple[Edit, ...]:
-    """For prompt `number` of `count`, the first `length` tokens of `text`. Positions `read` are read, up to `site`."""
+    """Returns the edits that are on, for the prompt with this `number` among `count`.
+
+    The prompt is the first `length` tokens of `text`. A warning is given if an edit cannot reach the positions `read`
+    at the `site`.
+    """
     edits = []
     for active in lm._steering:
         checked_names(active.site, lm.depth, lm.name)

@@ -53,7 +53,10 @@ def _fits(mask: Tensor, args: tuple) -> bool:
 
 
 def _gather(states: Tensor, index: Tensor) -> Tensor:
-    """(1, heads, tokens, d) at `index` (tiles, seen) to (tiles, heads, seen, d). Whole rows copy fastest."""
+    """Gathers `states` (1, heads, tokens, d) at `index` (tiles, seen) as (tiles, heads, seen, d).
+
+    Whole rows copy fastest.
+    """
     _, heads, tokens, width = states.shape
     rows = index[:, None] + tokens * torch.arange(heads)[:, None]
     return states.reshape(-1, width).index_select(0, rows.flatten()).view(*rows.shape, width)

@@ -56,7 +56,7 @@ class LanguageNetwork:
 
     @property
     def batch_size(self) -> int:
-        """Few enough for their logits to fit in memory."""
+        """A batch has few enough texts for their logits to fit in memory."""
         return max(2, min(_BATCH_TEXTS, BATCH_LOGITS // (self.steps or 1)))
 
     def sites(self) -> dict[SiteName, SiteInfo]:

@@ -15,7 +15,7 @@ class Neurons(NamedTuple):
 
 
 def neuron_weights(lm: LanguageModel) -> Iterator[Neurons]:
-    """Outside attention, each linear map that joins the stream to something wider, or to an expert."""
+    """Yields each linear map outside attention that joins the stream to something wider, or to an expert."""
     for layer, block in enumerate(lm._blocks.stack, start=1):
         for name, weights in _maps(lm, block, ""):
             rows = weights if weights.shape[1] == lm.width else weights.T

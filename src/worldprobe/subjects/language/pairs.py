@@ -35,7 +35,7 @@ def encode_answered(lm: LanguageModel, prompts: Sequence[Text], answers: Any, ch
 def align(
     clean: Sequence[Encoded], corrupt: Sequence[Encoded], at: Any, spans: Mapping[str, Any] | None
 ) -> dict[int | str, list[Place]]:
-    """For each column of the grid, and each pair, its tokens as (position in clean, position in corrupt)."""
+    """Returns each pair's tokens in each column of the grid, as (position in clean, position in corrupt)."""
     lengths = [(len(one.tokens), len(other.tokens)) for one, other in zip(clean, corrupt, strict=True)]
     columns: dict[int | str, list[Place]] = {}
     if spans is not None:
@@ -78,7 +78,7 @@ def _require_equal(lengths: Sequence[tuple[int, int]], clean: Sequence[Encoded],
 
 
 def _by_span(name: str, given: Any, clean: Sequence[Encoded], corrupt: Sequence[Encoded]) -> list[Place]:
-    """Token by token from the span's end, where a causal model has seen all of it."""
+    """Pairs the tokens from the span's end, where a causal model has seen all of it."""
     if not isinstance(given, Sequence) or len(given) != 2:
         raise InputError(f"Give the span {name!r} as two lists of (start, end): (clean_spans, corrupt_spans).")
     sides = []

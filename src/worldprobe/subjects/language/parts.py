@@ -30,12 +30,12 @@ _HEAD_WIDTH_NAMES = ("v_head_dim", "head_dim", "head_size")
 
 
 def block_of(site: SiteName) -> int:
-    """The last block that must run for it."""
+    """Returns the last block that must run for the `site`."""
     return int(site.partition(".")[0]) if isinstance(site, str) else site
 
 
 def layer_before(site: SiteName) -> int:
-    """The deepest layer from which it can be reached."""
+    """Returns the deepest layer from which the `site` can be reached."""
     return block_of(site) - 1 if isinstance(site, str) else site
 
 
@@ -47,7 +47,7 @@ def running_order(site: SiteName) -> tuple[int, ...]:
 
 
 def checked_names(sites: Any, depth: int, model: str) -> list[SiteName]:
-    """One site or several, in the order that they run and each once. The `model` need not be loaded for this."""
+    """Returns one site or several in the order that they run, each once. The `model` need not be loaded."""
     chosen = {site if isinstance(site, str) else check_layer(site, depth) for site in as_list(sites)}
     if not chosen:
         raise InputError(f"There are no layers to read. Choose from 0 to {depth}.")
@@ -67,7 +67,7 @@ def checked_names(sites: Any, depth: int, model: str) -> list[SiteName]:
 
 
 def checked_sites(lm: LanguageModel, sites: Any) -> list[SiteName]:
-    """As `checked_names` gives them, if the model has each."""
+    """Does what `checked_names` does, and refuses a part that the model lacks."""
     chosen = checked_names(sites, lm.depth, lm.name)
     locate(lm, chosen)
     return chosen
@@ -124,7 +124,7 @@ def _why_missing(lm: LanguageModel, name: str) -> str:
 
 
 def _all_parts(lm: LanguageModel) -> dict[str, Part]:
-    """They are found again once a module has been replaced, as by an adapter."""
+    """Returns all parts by name. They are found again once a module has been replaced, as by an adapter."""
     modules = [module for block in lm._blocks.stack for module in block.modules()]
     if lm._parts is None or lm._parts[0] != modules:
         parts: dict[str, Part] = {}
@@ -137,7 +137,7 @@ def _all_parts(lm: LanguageModel) -> dict[str, Part]:
 
 
 def _output_widths(lm: LanguageModel, modules: list[nn.Module]) -> dict[nn.Module, int]:
-    """Of the modules that run on text, in the order that they finish."""
+    """Returns the output width of each of the `modules` that runs on text, in the order that they finish."""
     found: dict[nn.Module, int] = {}
 
     def note(module: nn.Module, states: Tensor, _: int) -> Tensor:

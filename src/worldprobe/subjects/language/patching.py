@@ -111,7 +111,7 @@ def _cost(lm: LanguageModel, prompt: Prompt, site: SiteName, start: int) -> floa
 
 
 def _within_budget(lm: LanguageModel, costs: Sequence[float]) -> Iterator[range]:
-    """Runs whose states, keys and values are held at once."""
+    """Splits the `costs` into runs whose states, keys and values can be held at once."""
     start = 0
     total = 0.0
     for place, cost in enumerate(costs):
@@ -140,7 +140,7 @@ def _groups_of_pairs(lm: LanguageModel, pairs: Sequence[PromptPair], sites: Sequ
 def _patches(
     lm: LanguageModel, runner: Runner, pairs: dict[int, PromptPair], sites: Sequence[SiteName]
 ) -> Iterator[_Patch]:
-    """Those that can change the metric. A state that is the same in both prompts cannot."""
+    """Yields the patches that can change the metric. A state that is the same in both prompts cannot."""
     pairs = {number: pair for number, pair in pairs.items() if any(pair.places)}
     if not pairs:
         return
@@ -188,7 +188,7 @@ def _measure(
     prompts: Sequence[Prompt],
     scored: Sequence[int],
 ) -> Tensor:
-    """For each prompt, which belongs to the pair of its number: (len(prompts),)."""
+    """Returns the metric (len(prompts),) of each prompt. `numbers` says which pair each belongs to."""
     requests = [
         Request(tokens, tuple(range(at, at + 1) for at in range(len(tokens) - count, len(tokens))), edits)
         for (tokens, edits), count in zip(prompts, scored, strict=True)

@@ -25,7 +25,7 @@ def rescaling_length(lm: LanguageModel) -> int | None:
 def like_lengths(
     lm: LanguageModel, lengths: Mapping[int, int], most_rows: Callable[[int], int], most_padding: int
 ) -> Iterator[list[int]]:
-    """Batches of the keys of `lengths`, shortest first. `most_rows` is given the longest length in a batch."""
+    """Yields the keys of `lengths` in batches, shortest first. `most_rows` is given a batch's longest length."""
     rescaled_past = rescaling_length(lm) or ONWARD
     batch: list[int] = []
     for number in sorted(lengths, key=lengths.__getitem__):
@@ -40,7 +40,7 @@ def like_lengths(
 
 
 def padded_tokens(texts: Sequence[tuple[int, ...]]) -> Tensor:
-    """(len(texts), longest). Each text's last token is repeated as its padding, which no causal model can see."""
+    """Returns the tokens (len(texts), longest). Each text's last token is its padding, which no causal model sees."""
     length = max(map(len, texts))
     return torch.tensor([tokens + tokens[-1:] * (length - len(tokens)) for tokens in texts])
 

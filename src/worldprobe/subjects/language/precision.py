@@ -21,7 +21,7 @@ def choose_dtype(dtype: str | torch.dtype | None) -> torch.dtype:
 
 
 def cast_weights(model: Any, base: Any, dtype: torch.dtype) -> None:
-    """As `from_pretrained` would. `model.to(dtype)` also rounds what is not a weight, such as rotary frequencies."""
+    """Casts as `from_pretrained` would. `model.to(dtype)` also rounds buffers, such as rotary frequencies."""
     kept_whole = set(base._keep_in_fp32_modules_strict or ()) if dtype.itemsize < 4 else set()
     if dtype == torch.float16:
         kept_whole |= set(base._keep_in_fp32_modules or ())

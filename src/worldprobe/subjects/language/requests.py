@@ -39,13 +39,13 @@ class Runner(Protocol):
     """Computes requests, as a prefix tree or as plain batches."""
 
     def read(self, requests: Sequence[Request], sites: Sequence[SiteName] | None = None) -> dict[SiteName, Tensor]:
-        """For each of its sites, or only these: float32 (reads, d) on the CPU, in the order of the requests' reads."""
+        """Returns float32 (reads, d) on the CPU, in the requests' order, for each of its sites or only these."""
 
     def keep_only(self, request: Request | None) -> None:
         """Free whatever was remembered, except the work for `request`."""
 
     def logits(self, states: Tensor) -> Tensor:
-        """Last-layer states (n, d) to logits (n, vocabulary)."""
+        """Maps last-layer states (n, d) to logits (n, vocabulary)."""
 
 
 TokenEdits = tuple[tuple[SiteName, Change], ...]

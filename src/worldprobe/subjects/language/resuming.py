@@ -18,7 +18,7 @@ _HELD_BYTES = 2**30
 
 
 class Resumption:
-    """Each prompt's `tokens` are changed at its `edited` positions in `layer`. Use it while the model is `borrowed`.
+    """Runs prompts whose `tokens` are changed at the `edited` positions of `layer`. The model must be `borrowed`.
 
     A call gives the logits after each prompt (b, vocabulary), or with `steps` after each token (b, steps, vocabulary).
     """

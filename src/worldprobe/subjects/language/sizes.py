@@ -18,7 +18,7 @@ def _is_large_gpu(device: torch.device) -> bool:
 
 
 def pack_tokens(lm: LanguageModel) -> int:
-    """Enough to run matmuls at full rate, and on a CPU few enough for a block's temporaries to stay in cache."""
+    """A pack is large enough for matmuls at full rate, and on a CPU small enough for a block to work in cache."""
     return 768 if lm.device.type == "cpu" else 2048 if _is_large_gpu(lm.device) else 1024
 
 

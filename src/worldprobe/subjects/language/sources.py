@@ -40,7 +40,7 @@ class ModelSource:
         return {"revision": self.commit, "trust_remote_code": self.trust_remote_code}
 
     def file(self, name: str) -> str | None:
-        """Its path, if the model has it."""
+        """Returns the path of the model's file of this `name`, or None if it has none."""
         return _optional_file(self.name, name, self.commit)
 
     def has(self, file: str) -> bool:
@@ -86,7 +86,7 @@ class ModelSource:
             return build(self.config, **({"trust_remote_code": False} if self.model_class in _AUTO_CLASSES else {}))
 
     def processor(self) -> Any:
-        """Of a vision-language model."""
+        """Loads the processor of a vision-language model."""
         if self.base and not (self.has("processor_config.json") or self.has("preprocessor_config.json")):
             return self.base.processor()
         with explained(self.name):

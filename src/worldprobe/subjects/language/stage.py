@@ -134,7 +134,7 @@ class Stage:
                 shrink_after(self.lm, error)
 
     def _packs(self) -> Iterator[tuple[range, list[int]]]:
-        """Runs of new nodes, each with the earlier nodes that it attends to. Parents always come before children."""
+        """Yields runs of new nodes, each with the earlier nodes that it attends to. Parents come before children."""
         while waiting := len(self.nodes) - self._computed:
             size = shrunk(self.lm, pack_tokens(self.lm))
             start = stop = self._computed
@@ -146,7 +146,7 @@ class Stage:
             yield range(start, stop), sorted(context)
 
     def _mask(self, pack: range, context: list[int], gap: int) -> Tensor:
-        """Additive, (1, 1, pack, context + gap + pack): each node sees itself and its ancestors."""
+        """Returns an additive mask (1, 1, pack, context + gap + pack). Each node sees itself and its ancestors."""
         columns = {number: column for column, number in enumerate([*context, *pack])}
         sees = np.eye(len(columns), dtype=bool)
         for number, column in columns.items():

@@ -21,7 +21,10 @@ def read_prompts(
     may_use_tree: bool = True,
     unedited: UneditedPasses | None = None,
 ) -> tuple[Runner, dict[SiteName, Tensor]]:
-    """For each site (len(reads), d), with the runner that computed it. A read is a prompt's number and its tokens."""
+    """Returns the runner that was used, and each site's states (len(reads), d).
+
+    A read is a prompt's number and its tokens.
+    """
     rows: dict[int, list[int]] = {}
     for row, (number, _) in enumerate(reads):
         rows.setdefault(number, []).append(row)
@@ -39,7 +42,7 @@ def read_prompts(
 
 
 def every_logit(lm: LanguageModel, prompts: Sequence[Prompt], steps: int, unedited: UneditedPasses | None) -> Tensor:
-    """After each token of each prompt: (len(prompts), steps, vocabulary), with zeros at padding."""
+    """Returns the logits after each token, with shape (len(prompts), steps, vocabulary) and zeros at padding."""
     lengths = [len(prompt.tokens) for prompt in prompts]
     reads = [(number, range(at, at + 1)) for number, length in enumerate(lengths) for at in range(length)]
     runner, states = read_prompts(lm, prompts, reads, [lm.depth], unedited=unedited)

@@ -57,7 +57,7 @@ _DRAWING_COST = 1_400
 
 
 class LanguageSubject(NetworkSubject[LanguageNetwork], Pretrained, GeneratesText):
-    """It is read at its layers, unless a dataset names parts of blocks.
+    """A causal model, which is read at its layers unless a dataset names parts of blocks.
 
     It asks the prefix tree, or batches of like length, for what `NetworkSubject` computes in one padded pass.
     """
@@ -171,7 +171,7 @@ class LanguageSubject(NetworkSubject[LanguageNetwork], Pretrained, GeneratesText
         return self._last_layers[key]
 
     def sample(self, dataset: Dataset) -> dict[str, Tensor]:
-        """Every layer, and the head's output too, since any of them can reach an answer."""
+        """The sample has every layer and the head's output, since any of them can reach an answer."""
         states = super().sample(dataset.replace(sites=None))
         logits = self.lm._blocks.logits(states[str(self.lm.depth)], skip_blocks=False)
         return states | {"logits": logits[:, :_SAMPLED_LOGITS].float().cpu()}
@@ -191,7 +191,7 @@ class LanguageSubject(NetworkSubject[LanguageNetwork], Pretrained, GeneratesText
         return [self.width] * len(self.sites_of(dataset))
 
     def _edited_pass(self, examples: Dataset, sites: Sequence[SiteName], in_all_steps: bool) -> Costs:
-        """It runs the blocks above the site, from the first token that is edited, and then the head."""
+        """An edited pass runs the blocks above the site, from the first token that is edited, and then the head."""
         texts = [own_text(text) for text in examples.inputs]
         differing = max(1, (fmean(map(len, texts)) - shared_length(min(texts), max(texts))) * tokens_a_character(texts))
         # Truth for each token, and a span, are edited about halfway through a text.
@@ -258,7 +258,7 @@ class LanguageSubject(NetworkSubject[LanguageNetwork], Pretrained, GeneratesText
         return UneditedPasses(self.lm)
 
     def _run_each(self, dataset: Dataset, trials: Trials) -> Iterator[Tensor | AnswerOutputs]:
-        """Only these resume from earlier passes. Around a `run`, a user's experiment may have changed the model."""
+        """Only trials resume from earlier passes. Around a `run`, a user's experiment may have changed the model."""
         return self._outputs_under(dataset, trials, self._unedited)
 
     def _outputs_under(
@@ -327,7 +327,7 @@ def _change_of_each(change: Change | Sequence[Change], count: int) -> Sequence[C
 class _Twin(LanguageSubject):
     @property
     def identity(self) -> dict[str, Any]:
-        """The model and the seed determine it. Its key would build it, which a finished run has no need of."""
+        """The model and the seed determine a twin. Its key would build it, which a finished run has no need of."""
         return {}
 
     def costs(self, dataset: Dataset) -> Costs:
@@ -348,7 +348,7 @@ def language_subject(
     trust_remote_code: bool = False,
     scheduler: str | None = None,
 ) -> LanguageSubject:
-    """Checked and sized, and not yet loaded."""
+    """Checks and sizes a model. One that is given by name is loaded only when it is first needed."""
     if isinstance(model, LanguageModel):
         if device or dtype or revision or device_map:
             raise InputError("The model is loaded already. Give device, dtype and revision to load_model instead.")

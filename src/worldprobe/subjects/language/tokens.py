@@ -113,7 +113,7 @@ def own_text(text: Text) -> str:
 
 
 def pictures_of(text: Text) -> tuple[Any, ...]:
-    """Those that the messages of a conversation hold."""
+    """Returns the pictures that the messages of a conversation hold."""
     return () if isinstance(text, str) else tuple(picture for one in text for picture in one.get("images", ()))
 
 
@@ -131,7 +131,7 @@ def render(lm: LanguageModel, text: Text, chat: bool) -> Rendered:
 def encode_continued(
     lm: LanguageModel, prompts: Prompts, continuations: Sequence[str], chat: bool
 ) -> list[tuple[Encoded, int]]:
-    """Each prompt with its continuation, and the position at which that starts."""
+    """Returns each prompt joined to its continuation, and the position at which the continuation starts."""
     texts = check_texts(prompts)
     endings = check_continuations(continuations, len(texts))
     return continue_rendered(lm, [render(lm, text, chat) for text in texts], endings)

@@ -28,7 +28,7 @@ _HELD_SHARE = 0.25
 
 
 def untrained_twin(lm: LanguageModel, seed: int) -> LanguageModel:
-    """The same architecture and tokenizer, with freshly drawn weights, and no adapter, wrapper or quantiser.
+    """Builds the same architecture with freshly drawn weights, and with no adapter, wrapper or quantiser.
 
     Its large weights are drawn on the model's device. Where there is little room beside the model they are not held:
     each is drawn again, with the same numbers, whenever its layer runs.
@@ -53,7 +53,7 @@ def untrained_twin(lm: LanguageModel, seed: int) -> LanguageModel:
 
 
 def _built(lm: LanguageModel) -> Any:
-    """From the config, and then pruned as the model was."""
+    """Builds the network from the config, and then prunes it as the model was pruned."""
     base = lm._blocks.base
     config = copy.deepcopy(lm._blocks.base.config)
     vars(config).pop("quantization_config", None)
@@ -76,7 +76,7 @@ def _built(lm: LanguageModel) -> Any:
 
 
 def _has_room(lm: LanguageModel) -> bool:
-    """For a twin that is spread over the devices as the model is."""
+    """Whether there is room to hold a twin that is spread over the devices as the model is."""
     sizes = Counter[torch.device]()
     for weight in lm._blocks.base.parameters():
         sizes[_place_of(weight)] += weight.numel()

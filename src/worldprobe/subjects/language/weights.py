@@ -19,7 +19,7 @@ DRAWN_WEIGHTS = "_drawn_weights"
 
 
 def weight_of(module: nn.Module, name: str = "weight") -> Tensor:
-    """Also where a device map has offloaded it."""
+    """Returns a module's weight, also where a device map has offloaded it."""
     with align_module_device(module):
         return getattr(module, name).detach()
 
@@ -34,7 +34,7 @@ def linear_shape(module: Any) -> tuple[int, int] | None:
 
 
 def linear_weights(lm: LanguageModel, module: Any) -> Tensor:
-    """(outputs, inputs)."""
+    """Returns the matrix (outputs, inputs) of a linear map."""
     if isinstance(module, Conv1D):
         return weight_of(module).T
     if type(module) is nn.Linear and not is_traceable_wrapper_subclass(module.weight):
@@ -50,7 +50,7 @@ def _origin_and_units(width: int) -> Tensor:
 
 
 def input_embeddings(lm: LanguageModel) -> Tensor:
-    """(vocabulary, embedding width)."""
+    """Returns the table of embeddings, with shape (vocabulary, embedding width)."""
     table = lm._blocks.base.get_input_embeddings()
     if isinstance(table, nn.Embedding):
         return weight_of(table)

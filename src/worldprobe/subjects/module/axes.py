@@ -35,7 +35,7 @@ def loop_length(stream: str) -> int:
 
 
 def checked_axes(axes: str) -> list[str]:
-    """From words such as "steps examples units", which name each axis of a site's tensor in turn."""
+    """Splits a text such as "steps examples units", which names each axis of a site's tensor in turn."""
     words = str(axes).replace(",", " ").split()
     for word in words:
         require_known("kind of axis", word, ("examples", "steps", "units", "places"))
@@ -45,7 +45,7 @@ def checked_axes(axes: str) -> list[str]:
 
 
 def example_layouts(tensor: Tensor, count: int) -> Iterator[Layout]:
-    """Each way in which a tensor of this shape could hold `count` examples, the plainest first."""
+    """Yields each way in which a tensor of this shape could hold `count` examples, the plainest first."""
     yield from (Layout(axis) for axis, size in enumerate(tensor.shape) if size == count)
     for axis, size in enumerate(tensor.shape):
         if size > count > 1 and size % count == 0:
@@ -83,7 +83,7 @@ class _Arrangement:
         return tensors
 
     def states(self, recording: Recording | None, count: int) -> Tensor | None:
-        """None if the tensors of that pass cannot be seen so."""
+        """Returns the states (examples, steps, ...) of that pass, or None if its tensors cannot be seen so."""
         tensors = self.tensors(recording)
         if not tensors or not all(self.layout.fits(tensor, count) for tensor in tensors):
             return None
@@ -113,7 +113,7 @@ class _Measure:
         return states
 
     def _change(self, arrangement: _Arrangement, recording: Recording | None) -> Tensor | None:
-        """(examples, steps): how far each step's states have moved in that pass."""
+        """Returns how far each step's states have moved in that pass, with shape (examples, steps)."""
         base = self._base(arrangement)
         states = arrangement.states(recording, self._trials.count)
         if states is None or states.shape != base.shape:
@@ -172,7 +172,7 @@ class _Measure:
         return is_confined(change, (torch.arange(change.shape[1]) >= stream.middle) == later)
 
     def _shrinks(self, arrangement: _Arrangement, stream: StepTrials) -> bool | None:
-        """Whether it has fewer steps if the inputs have. None if that cannot be told."""
+        """Whether the states have fewer steps if the inputs have. It is None if that cannot be told."""
         shorter = arrangement.states(stream.shorter, self._trials.count)
         if shorter is not None and shorter.shape[1] < self._base(arrangement).shape[1]:
             return True
@@ -233,7 +233,7 @@ class _Measure:
         return arrangement
 
     def _of_chunks(self) -> Tap | None:
-        """Each call may take the next few steps."""
+        """Returns a tap in which each call takes the next few steps, if the calls do that."""
         first = self.by_examples(range(1))
         if first is None or first.layout.merged is not None:
             return None
@@ -250,7 +250,7 @@ class _Measure:
         return None
 
     def _axes_of_steps(self, arrangement: _Arrangement) -> Iterator[tuple[tuple[bool, bool], _Arrangement, StepTrials]]:
-        """Each axis that could be a stream's steps, with whether it shrinks and is causal along them."""
+        """Yields each axis that could be a stream's steps, with whether the states shrink and are causal along it."""
         layout = arrangement.layout
         rest = self._base(arrangement).ndim - 2
         every = [axis for axis in range(rest if layout.examples is None else rest + 1) if axis != layout.examples]
@@ -273,7 +273,7 @@ class _Measure:
                     yield (bool(shrinks), bool(is_causal) and not is_units), stepped, stream
 
     def of_calls_as_steps(self) -> Sequence[Tap]:
-        """A tap for each call within a step, if the calls follow the steps of one of the inputs' streams."""
+        """Returns a tap for each call within a step, if the calls follow the steps of one of the inputs' streams."""
         every = self.by_examples(range(_ONWARD))
         if every is None:
             return []
@@ -317,7 +317,7 @@ class _Measure:
         return arrangement
 
     def _follows(self, arrangement: _Arrangement, stream: StepTrials, calls_a_step: int) -> tuple[bool, bool, bool]:
-        """Three signs that these calls are the stream's steps, the surest first."""
+        """Returns three signs that these calls are the stream's steps, the surest first."""
         is_causal = bool(self._moves_only(arrangement, stream, later=True)) or self._runs_backwards(arrangement, stream)
         shrinks = self._shrinks(arrangement, stream)
         # Calls that each hold all the steps are layers, and as many as the steps by chance.
@@ -350,5 +350,8 @@ class _Measure:
 
 
 def measured_taps(candidate: Candidate, trials: TrialPasses, axes: Sequence[str] = ()) -> dict[str, Tap]:
-    """By their names. Calls that are not steps are numbered, as in "relu#2". Raises `Unreadable` if there are none."""
+    """Returns the candidate's taps by name, or raises `Unreadable`.
+
+    Calls that are not steps are numbered, as in "relu#2".
+    """
     return _Measure(candidate, trials, axes).taps()

@@ -93,7 +93,10 @@ class CallTrials:
         return TrialPasses(count, self._base, other, changed, orders=self._orders[count])
 
     def _may_be_one_example(self, main: Place, axis: int) -> bool:
-        """It is doubled, alone or with all other arguments that have one entry there. A single step would mix."""
+        """Whether an `axis` of length 1 holds the examples. It is doubled for a trial, in which two steps would mix.
+
+        The `main` argument is doubled alone, or else with all other arguments that have one entry there.
+        """
         tensors = self.call.tensors
         for places in ([main], [at for at, one in tensors.items() if one.shape[axis : axis + 1] == (1,)]):
             doubled = {at: torch.cat([tensors[at]] * 2, dim=axis) for at in places}

@@ -35,7 +35,7 @@ class Caller:
         return self.on_prepared(self.prepared(inputs), seed)
 
     def prepared(self, inputs: Inputs) -> dict[Any, Tensor]:
-        """Copies, since the network may work in place."""
+        """Returns the inputs as the network takes them. They are copies, since it may work in place."""
         like = self.like
         prepared = {}
         for name, part in inputs.items():
@@ -54,7 +54,7 @@ class Caller:
 
 
 def _takes_one_argument(network: nn.Module, given: int) -> bool:
-    """Although it is `given` several."""
+    """Whether the network takes one argument, although it is `given` several."""
     kinds = [one.kind for one in inspect.signature(network.forward).parameters.values()]
     places = kinds.count(inspect.Parameter.POSITIONAL_ONLY) + kinds.count(inspect.Parameter.POSITIONAL_OR_KEYWORD)
     return places == 1 < given and inspect.Parameter.VAR_POSITIONAL not in kinds

@@ -27,12 +27,12 @@ class Candidate:
 
     @property
     def operation(self) -> Source | None:
-        """That which computed its numbers."""
+        """The operation that computed its numbers."""
         return origin(self.nodes[-1]).source
 
 
 def find_candidates(network: nn.Module, flow: Flow) -> list[Candidate]:
-    """In the order that they first run."""
+    """Returns all candidates, in the order that they first run."""
     found = [*_of_modules(network, flow), *_of_uncalled_modules(flow)]
     found += _of_variables(flow, found, {*dict(network.named_modules()), *(one.name for one in found)})
     return sorted(found, key=lambda one: one.nodes[0].number)

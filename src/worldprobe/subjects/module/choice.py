@@ -28,7 +28,7 @@ def _is_composite(module: nn.Module) -> bool:
 
 
 def _is_block(module: nn.Module, parent: nn.Module) -> bool:
-    """One of several alike, or a short stack of plain layers within a longer stack."""
+    """Whether the `module` is one of several alike, or a short stack of plain layers within a longer stack."""
     if isinstance(module, _CONTAINERS):
         is_plain = isinstance(module, nn.Sequential) and not any(map(_is_composite, module.children()))
         return is_plain and isinstance(parent, _CONTAINERS)
@@ -37,7 +37,7 @@ def _is_block(module: nn.Module, parent: nn.Module) -> bool:
 
 
 def _parts(module: nn.Module, prefix: str = "") -> Iterator[str]:
-    """Blocks, and whatever else stands at the top."""
+    """Yields the names of the blocks, and of whatever else stands at the top."""
     for name, child in module.named_children():
         yield (path := prefix + name)
         if not _is_block(child, module) and any(isinstance(part, _CONTAINERS) for part in child.modules()):
@@ -45,7 +45,7 @@ def _parts(module: nn.Module, prefix: str = "") -> Iterator[str]:
 
 
 def _spread(names: Sequence[str], most: int) -> list[str]:
-    """Evenly, and with the last."""
+    """Returns at `most` so many of the `names`, evenly spaced and with the last."""
     return [names[int(at)] for at in torch.linspace(len(names) - 1, 0, min(len(names), most)).round().flip(0)]
 
 
@@ -54,7 +54,7 @@ def _is_same_for_all(states: Tensor) -> bool:
 
 
 def _calls_to_read(survey: NetworkSurvey, candidate: Candidate) -> list[str]:
-    """Each call's tap, if they are few or have steps of their own, or else that of all calls as a loop's steps."""
+    """Names each call's tap if the calls are few or have steps of their own, or else the tap of the whole loop."""
     names = survey.candidates[candidate]
     numbered = [name for name in names if name != candidate.name]
     if numbered and (len(numbered) <= MOST_CALLS or survey.taps[numbered[-1]].info.stream):
@@ -63,10 +63,10 @@ def _calls_to_read(survey: NetworkSurvey, candidate: Candidate) -> list[str]:
 
 
 class DefaultSites:
-    """All that a loop carries, the residual streams, the blocks, and what the layers outside the blocks read.
+    """Chooses all that a loop carries, the residual streams, the blocks, and what layers outside the blocks read.
 
-    `outputs` are the places of those that are no hidden states.
-    `omitted` counts the likely sites that there was no room for. `blind_spots` says what could not be read.
+    `names` are those sites. `outputs` are the places of the network's outputs that are no hidden states. `omitted`
+    counts the likely sites that there was no room for. `blind_spots` says what could not be read.
     """
 
     def __init__(self, survey: NetworkSurvey) -> None:
@@ -100,7 +100,7 @@ class DefaultSites:
         self.omitted = len(set(likely) - set(chosen))
 
     def _telling_outputs(self, returned: Mapping[Place, TensorNode]) -> list[Place]:
-        """Of all that is `returned`, the places that the control of the outputs reads."""
+        """Returns the places, among all that is `returned`, that the control of the outputs reads."""
         # A sample, or its log-probability, adds nothing to the distribution that it was drawn from.
         derived = set(reach((one for node in self._outputs for one in node.readers), lambda node: node.readers))
         derived &= set(reach((one for one in self._flow.graph.nodes if one.function in DRAWS), lambda one: one.readers))
@@ -115,7 +115,7 @@ class DefaultSites:
         return None if node is candidate.nodes[-1] else node
 
     def _is_within_a_step(self, candidate: Candidate) -> bool:
-        """As a gate or a term of the next state is. A fused layer would not show it either."""
+        """Whether it lies within one step of a loop, as a gate does. A fused layer would not show it either."""
         readers = consumers(candidate.nodes[len(candidate.nodes) // 2])
         are_recurrent = (self._flow.is_recurrent(one.source) or one.function in FUSED for one in readers)
         if not self._flow.carried or not readers or not all(are_recurrent):
@@ -123,7 +123,7 @@ class DefaultSites:
         return self._flow.is_recurrent(candidate.operation) or not any(map(mixes, readers))
 
     def _rank(self, candidate: Candidate) -> int | None:
-        """None if it is no likely site. Of several names for the same states, that with the least rank is used."""
+        """Returns None for an unlikely site. Of several names for the same states, the one of least rank is used."""
         flow = self._flow
         module = candidate.module
         made = origin(candidate.nodes[-1])
@@ -149,7 +149,7 @@ class DefaultSites:
         return (4 if module else 5) if is_likely else None
 
     def _has_steps_that_its_whole_lacks(self, candidate: Candidate) -> bool:
-        """As when a start token or a convolution's padding has been cut off."""
+        """Whether a cropped tensor has steps that the whole lacks, as when a start token has been cut off."""
         survey = self._survey
         parts = set(computed_parts(candidate.nodes[-1]))
         wholes = [
@@ -161,7 +161,7 @@ class DefaultSites:
         )
 
     def _likely(self) -> list[str]:
-        """None repeats another, is the same for all examples, or is too wide to probe."""
+        """Returns the likely sites, without any that repeats another, is the same for all examples, or is too wide."""
         survey = self._survey
         seen = list[Tensor]()
         chosen = set[str]()
@@ -184,7 +184,7 @@ class DefaultSites:
         return [name for name in survey.taps if name in chosen]
 
     def _sample(self, name: str) -> Tensor:
-        """(examples, steps, ...)."""
+        """Returns the site's states (examples, steps, ...) on the survey's examples."""
         tap = self._survey.taps[name]
         count = example_count(self._survey.trial)
         calls = enumerate(self._survey.samples[tap.source])
@@ -204,7 +204,7 @@ class DefaultSites:
         return [*opening, *(node for call, node in enumerate(graph.calls[tap.source]) if call in tap.calls)]
 
     def _cutting(self, chosen: list[str]) -> list[str]:
-        """With the last site on each path from the inputs to the outputs that the `chosen` leave open."""
+        """Adds the last site on each path from the inputs to the outputs that the `chosen` leave open."""
         survey = self._survey
         marks = {one.padding.name for one in survey.streams.values() if one.padding and one.padding.kind != "filler"}
         marks |= {name for name, part in survey.trial.items() if _is_same_for_all(part)}
@@ -224,7 +224,7 @@ class DefaultSites:
 
 
 def named_sites(survey: NetworkSurvey, patterns: Sequence[str]) -> list[str]:
-    """In the order that they run. In a pattern, `*` stands for any one part of a name, and `**` for several."""
+    """Returns the sites that match, in running order. `*` stands for any one part of a name, and `**` for several."""
     chosen = set[str]()
     for pattern in map(str, patterns):
         matching = (one for one in survey.candidates if one.name == pattern or _matches(one.name, pattern))
@@ -253,7 +253,7 @@ def _why_no_site(survey: NetworkSurvey, name: str) -> str:
 
 
 def listed_sites(candidates: Sequence[Candidate]) -> str:
-    """A sentence for a message. It leaves out the further members of a module's output."""
+    """Returns a sentence that lists the sites. It leaves out the further members of a module's output."""
     shown = (one.name for one in candidates if ":" not in one.name or one.is_state or one.module is None)
     names = list(dict.fromkeys(shown))
     return f"Choose from: {', '.join(names[:_MOST_LISTED])}{', ...' if len(names) > _MOST_LISTED else ''}."

@@ -34,14 +34,14 @@ class _InputEncoder:
         self._classes = int(every.max()) - self._least + 1 if self._are_classes else 0
 
     def __call__(self, values: Tensor) -> Tensor:
-        """(b, steps, k), or (b, k) for an input that has no steps."""
+        """Returns rows (b, steps, k), or (b, k) for an input that has no steps."""
         if self._axis is None:
             return self.rows(values)
         values = values.movedim(self._axis, 1)
         return self.rows(values.flatten(0, 1)).unflatten(0, values.shape[:2])
 
     def rows(self, values: Tensor) -> Tensor:
-        """(m, ...) to (m, k)."""
+        """Maps `values` (m, ...) to rows (m, k)."""
         values = values if values.ndim > 1 else values[:, None]
         if not self._are_classes:
             channels_last = values.ndim == 4 and values.shape[-1] <= 4
@@ -54,7 +54,7 @@ class _InputEncoder:
 
 
 class InputsSoFar(Features):
-    """Of the stream that the rows are read in, the steps so far. Any other input is there whole.
+    """The inputs' steps so far, in the stream that the rows are read in. Any other input is there whole.
 
     Steps count if the network reads them, whether or not they are scored. `every` has the inputs of all examples.
     """
@@ -107,7 +107,7 @@ class InputsSoFar(Features):
         return torch.cat(parts, dim=1)
 
     def own_input(self, dataset: Dataset) -> Tensor | None:
-        """(len(dataset), k): each input as it was given, at the row's step if it has those steps."""
+        """Returns each input as it was given, at the row's step if it has those steps: (len(dataset), k)."""
         examples, place, step = places_in(dataset)
         inputs = named_tensors(examples.inputs)
         main = self._network.main_stream
@@ -126,7 +126,7 @@ class InputsSoFar(Features):
 
 
 class Outputs(Features):
-    """Those at the `places` given, and any that the loss reads, each with its softmax."""
+    """The network's outputs at the `places` given, and any that the loss reads, each with its softmax."""
 
     def __init__(self, model: Subject, network: ModuleNetwork, places: list[Place]) -> None:
         self._network = network
@@ -166,7 +166,7 @@ class Outputs(Features):
         return torch.cat(parts, dim=1)
 
     def _as_logits(self, place: Place, states: Tensor) -> Tensor:
-        """The softmax of these gives probabilities back, so that the control has both."""
+        """Takes the logarithm of an output that holds probabilities. With its softmax the control then has both."""
         sample: Any = self._network.survey.samples[Source("", place)][-1].float()
         are_shares = sample.ndim > 1 and sample.min() >= 0 and (sample.sum(dim=-1) - 1).abs().max() < 1e-3
         return states.clamp_min(1e-30).log() if are_shares and sample.shape[-1] == states.shape[-1] > 1 else states
@@ -182,7 +182,7 @@ def _near_each_step(states: Tensor, tap: Tap, place: Tensor, steps: Steps) -> li
 
 
 def _along_own_steps(states: Tensor, tap: Tap, steps: int) -> Tensor | None:
-    """(examples, its steps, ...) for an output that may have steps, though not the dataset's so many `steps`."""
+    """Returns the states as (examples, own steps, ...), if the output may have steps other than the dataset's."""
     shape = tap.info.pooling.shape
     if tap.info.stream is not None:
         return states
@@ -204,13 +204,13 @@ def _steps_beside(rows: Steps, others: int) -> list[Tensor]:
 
 
 def _at_steps(rows: Tensor, place: Tensor, step: Tensor) -> Tensor:
-    """(m, d), of `rows` (examples, steps, d). A step that is not there gives zeros."""
+    """Picks (m, d) from `rows` (examples, steps, d) at each `place` and `step` (m,). A missing step gives zeros."""
     within = step.clamp(0, rows.shape[1] - 1)
     return rows[place, within] * (within == step)[:, None]
 
 
 def _means(states: Tensor, rows: Tensor, count: int) -> Tensor:
-    """(count, ...), of `states` (examples, steps, ...) that belong to these `rows` (examples, steps)."""
+    """Returns the mean (count, ...) of the `states` (examples, steps, ...) that `rows` assigns to each row."""
     chosen = rows != NOBODY
     sums = states.new_zeros(count, *states.shape[2:]).index_add_(0, rows[chosen], states[chosen])
     return (sums.movedim(0, -1) / rows[chosen].bincount(minlength=count)).movedim(-1, 0)

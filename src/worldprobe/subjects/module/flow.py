@@ -33,7 +33,7 @@ def origin(node: TensorNode) -> TensorNode:
 
 
 def joined_parts(node: TensorNode) -> list[TensorNode]:
-    """The origins of what was stacked, concatenated or written to make it, in order. Empty if it was computed."""
+    """Returns the origins of what was stacked, concatenated or written to make the node. A computed node has none."""
     node = origin(node)
     if node.function in JOINS:
         parts = [origin(parent) for parent in node.parents]
@@ -50,13 +50,13 @@ def joined_parts(node: TensorNode) -> list[TensorNode]:
 
 
 def computed_parts(node: TensorNode) -> list[TensorNode]:
-    """The computed tensors that its numbers were picked from."""
+    """Returns the computed tensors that the node's numbers were picked from."""
     found = reach([node], lambda one: one.parents if one.function in MOVES else [])
     return [one for one in found if one.function not in MOVES and one.is_float and one.from_inputs]
 
 
 def consumers(node: TensorNode) -> list[TensorNode]:
-    """The operations that compute something from its numbers."""
+    """Returns the operations that compute something from the node's numbers."""
     found = reach(node.readers, lambda one: one.readers if one.function in MOVES else [])
     return [one for one in found if one.function not in MOVES]
 
@@ -135,7 +135,7 @@ class Flow:
 
     @cached_property
     def shown_outputs(self) -> list[TensorNode]:
-        """Those that are neither inputs handed back nor hidden states, or else all."""
+        """The outputs that are neither inputs handed back nor hidden states, or all if there are no such."""
         returned = [node for node in self.graph.outputs if origin(node) not in self.graph.inputs.values()]
         shown = [node for node in returned if not self._is_hidden(node, returned)]
         return shown if any(node.is_float for node in shown) else returned or self.graph.outputs
@@ -146,7 +146,7 @@ class Flow:
 
     @cached_property
     def learned(self) -> set[TensorNode]:
-        """All that was computed from the inputs with weights."""
+        """All nodes that were computed from the inputs with weights."""
         return set(reach(filter(mixes, self.graph.nodes), lambda node: node.readers))
 
     @cached_property

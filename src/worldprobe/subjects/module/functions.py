@@ -61,7 +61,7 @@ _UNITS_SECOND = _CONVOLUTIONS | _names("batch_norm group_norm instance_norm")
 def units_axis(
     function: str, result: Tensor, live: Sequence[tuple[Tensor, int | None]], operands: Sequence[Tensor]
 ) -> int | None:
-    """Of a `result`. `live` are the `operands` that depend on the inputs, each with its own axis of units."""
+    """Returns the `result`'s axis of units. `live` are the `operands` that follow the inputs, each with its own."""
     if result.ndim < 2 or result.layout != torch.strided or result.is_nested:
         return None
     if function in _UNITS_LAST:

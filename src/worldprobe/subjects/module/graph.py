@@ -205,7 +205,7 @@ def _memory_of(tensor: Tensor) -> Tensor:
 
 
 def _names_of(tensor: Tensor, variables: Mapping[str, Any]) -> Iterator[tuple[int, str]]:
-    """Each with its rank. A list goes by its own name, since it may grow by one state at each step."""
+    """Yields the tensor's names, each with its rank. A list goes by its own name, since it may grow at each step."""
     for name, value in variables.items():
         if value is tensor:
             yield 0, name

@@ -63,7 +63,7 @@ def input_words(name: Any) -> str:
 
 
 def named_tensors(inputs: Any) -> Inputs:
-    """Those of a dataset, which holds a network's one input bare."""
+    """Returns a dataset's inputs by name. A dataset holds a network's one input bare."""
     parts = inputs if isinstance(inputs, Mapping) else {ONLY: inputs}
     return {name: part if isinstance(part, Tensor) else as_tensor("inputs", part) for name, part in parts.items()}
 
@@ -109,7 +109,7 @@ def split_inputs(given: Any, count: int | None = None) -> tuple[dict[Any, Tensor
 
 
 def _is_container(value: Any) -> bool:
-    """A tuple of numbers is data."""
+    """Whether the `value` holds arguments. A tuple of numbers is data."""
     if isinstance(value, PackedSequence):
         return False
     is_arguments = isinstance(value, tuple) and any(isinstance(part, (*_ARRAYS[:-1], tuple, Mapping)) for part in value)

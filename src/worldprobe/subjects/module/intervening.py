@@ -67,7 +67,7 @@ class _ModuleEdit:
             self._steps.end(call, found, output)
 
     def _changed(self, tap: Tap, states: Tensor, is_chosen: Tensor, is_assumed: bool) -> Tensor:
-        """Of `states` (examples, steps, ...), at those that `is_chosen` (examples, steps) marks."""
+        """Returns the `states` (examples, steps, ...), changed where `is_chosen` (examples, steps) marks them."""
         pooling = replace(tap.info.pooling, shape=tuple(states.shape[2:]) or (1,))
         units = self._units_axis(replace(tap, info=replace(tap.info, pooling=pooling)))
         change = self._change.for_width(pooling.width if units is None else pooling.shape[units])

@@ -66,7 +66,7 @@ class ModuleNetwork:
         return self._sites
 
     def real_steps(self, stream: str, inputs: Inputs) -> Tensor:
-        """(n, steps), False where the network passes over padding. The `stream` has the survey's name."""
+        """Returns a mask (n, steps) that is False at the network's padding. The `stream` has the survey's name."""
         if stream in self.survey.possible_streams:
             return self.survey.possible_streams[stream].real(inputs)
         return torch.ones(example_count(inputs), loop_length(stream), dtype=torch.bool)
@@ -87,7 +87,7 @@ class ModuleNetwork:
         return bool(infos) and not has_padding and not any(info.looks_ahead for info in infos)
 
     def forward(self, batch: Batch, sites: Collection[SiteName], visit: Visit, *, reads_only: bool = False) -> Any:
-        """Its outputs have the batch's order and all of its steps, although the network may sort or cut the batch."""
+        """The outputs have the batch's order and all of its steps, although the network may sort or cut the batch."""
         order = self._order(batch.inputs)
 
         def in_the_batchs_order(site: SiteName, states: Tensor, first: int) -> Tensor:
@@ -104,7 +104,7 @@ class ModuleNetwork:
         return map_tensors(lambda place, tensor: self._as_in_batch(place, tensor, batch, order), outputs)
 
     def _order(self, inputs: Inputs) -> Tensor | None:
-        """(n,): the examples by falling length, for a network that needs them so."""
+        """Returns the examples' numbers (n,) by falling length, for a network that needs them so."""
         if self.survey.sorted_by is None:
             return None
         padding, steps = self.survey.sorted_by
@@ -151,6 +151,6 @@ class ModuleNetwork:
 
 
 def _kept_safe(tensor: Tensor) -> Tensor:
-    """A copy, which a later write in place cannot reach. Nothing writes to weights."""
+    """Returns a copy, which a later write in place cannot reach. Nothing writes to weights."""
     is_weight = isinstance(tensor, nn.Parameter) or isinstance(tensor._base, nn.Parameter)
     return tensor if is_weight else tensor.detach().clone()

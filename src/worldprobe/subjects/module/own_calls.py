@@ -35,19 +35,19 @@ class Call:
 
     @cached_property
     def tensors(self) -> dict[Place, Tensor]:
-        """The dense ones among its arguments."""
+        """The dense tensors among its arguments."""
         every = tensors_in((self.args, self.kwargs))
         return {at: one.detach() for at, one in every.items() if one.layout == torch.strided and not one.is_nested}
 
     @contextmanager
     def in_private(self) -> Iterator[None]:
-        """For trial passes, which no hook sees and which leave no mark."""
+        """Wraps trial passes, so that no hook sees them and they leave no mark."""
         has_gradients = torch.is_grad_enabled()
         with unhooked(self.network), borrowed(self.network), torch.set_grad_enabled(has_gradients):
             yield
 
     def arguments(self, changes: Mapping[Place, Tensor]) -> tuple[tuple, dict[str, Any]]:
-        """Copies, since a network may change what it is given, with other tensors at some places."""
+        """Returns the arguments with other tensors at some places. All are copies, which a network may change."""
         kept = {id(part): part for part in self.network.modules()}
         with _CopyingTensors():
             copied = copy.deepcopy((self.args, self.kwargs), kept)
@@ -62,7 +62,7 @@ class Call:
             return self.module(*arguments[0], **arguments[1])
 
     def again(self, changes: Mapping[Place, Tensor] | None = None) -> Any:
-        """Use it `in_private`."""
+        """Repeats the call with these `changes`. Use it `in_private`."""
         return self.on(self.arguments(changes or {}))
 
 

@@ -22,7 +22,10 @@ from worldprobe.subjects.positions import NOBODY, step_numbers, steps_among
 
 
 def counted_taps(site: str, taps: Mapping[str, Tap], needs_steps: bool) -> dict[str, Tap]:
-    """Those that cover each call of a site once. Calls with steps of their own count those, and others are steps."""
+    """Returns taps that cover each call of a site once.
+
+    Calls with steps of their own count those, and others are steps.
+    """
     taps = {name: _with_steps(site, tap) if needs_steps else tap for name, tap in taps.items()}
     by_call = {name: tap for name, tap in taps.items() if name.rpartition("#")[0] in taps}
     together = {name: tap for name, tap in taps.items() if name not in by_call}
@@ -73,7 +76,7 @@ class StepCount:
         self._wanted = self._wanted_in(call, found, taps)
 
     def _wanted_in(self, call: Call, found: Sighting, taps: Mapping[str, Tap]) -> Tensor:
-        """(1 or examples, len(at)): the steps to be changed, counted from the start of this call."""
+        """Returns the steps to be changed, counted from the start of this call, with shape (1 or examples, len(at))."""
         has_the_inputs_steps = all(tap.info.stream == STEPS for tap in taps.values())
         if has_the_inputs_steps and not found.is_one_step and (real := self._real_steps(call, found)) is not None:
             chosen = [steps_among(real, at) for at in self._at]
@@ -82,7 +85,7 @@ class StepCount:
         return torch.tensor([[at + total if at < 0 else at - self._steps_before for at in self._at]])
 
     def chosen_among(self, steps: Tensor) -> Tensor:
-        """(1 or examples, k), for these `steps` (k,) of the call that is under way."""
+        """Returns a mask (1 or examples, k) of the wanted ones among these `steps` (k,) of the running call."""
         self._steps_seen = max(self._steps_seen, int(steps[-1]) + 1)
         self._longest = max(self._longest, self._steps_before + self._steps_seen)
         return (self._wanted[:, :, None] == steps).any(dim=1)
@@ -91,7 +94,7 @@ class StepCount:
         self.chain.note(call, output, has_site=True, keeps_state=found.keeps_state)
 
     def _require_long_enough(self) -> None:
-        """Of the sequence that has ended. An episode of single steps may end early."""
+        """Checks the sequence that has ended. An episode of single steps may end early."""
         if self._has_prompt and (steps := self._steps_before + self._steps_seen):
             step_numbers(self._at, steps, self._site)
 
@@ -105,7 +108,7 @@ class StepCount:
             )
 
     def _real_steps(self, call: Call, found: Sighting) -> Tensor | None:
-        """(examples, steps), if the call's arguments have padding that the network passes over."""
+        """Returns a mask (examples, steps) of the real steps, if the call has padding that the network passes over."""
         if found.main is None or {found.examples, found.steps} != {0, 1}:
             return None
         count = found.size(call).count
@@ -134,7 +137,7 @@ class StepCount:
 
 
 def _steps_in(call: Call, found: Sighting, taps: Mapping[str, Tap]) -> int:
-    """It takes a pass, since a loop does not say beforehand how long it is."""
+    """Counts the steps of a call. That takes a pass, since a loop does not say beforehand how long it is."""
     ends = [0]
 
     def count(name: SiteName, states: Tensor, first: int) -> Tensor:

@@ -23,7 +23,7 @@ class Padding:
     value: float = 0
 
     def real(self, inputs: Inputs, steps: int) -> Tensor:
-        """(n, steps)."""
+        """Returns a mask (n, steps) that is False at padding."""
         given = inputs[self.name]
         if self.kind == "lengths":
             return torch.arange(steps) < given.reshape(-1, 1)
@@ -35,7 +35,7 @@ class Padding:
 
 
 def possible_paddings(inputs: Inputs, steps: int) -> Iterator[Padding]:
-    """Those that leave each example one run of real steps, at its start or its end. The likeliest come first."""
+    """Yields the paddings that leave each example one run of real steps at its start or end, likeliest first."""
     stepped = {name: part for name, part in inputs.items() if part.shape[1:2] == (steps,)}
     for name, part in inputs.items():
         if part.numel() == len(part) and (part == part.long()).all() and part.min() >= 1 and part.max() <= steps:
@@ -109,7 +109,7 @@ def _lies_beyond(change: Tensor, step: int, steps: int, alike: int) -> bool:
 
 
 def _may_be_cut_off(real: Tensor, axes: Mapping[Any, int], inputs: Inputs, call: Callable[[Inputs], Any]) -> bool:
-    """Another value would make a filled step real. So it is cut off, and the outputs that have no steps must stay."""
+    """Whether the outputs that have no steps stay when the filler is cut off. To change it would make a step real."""
     cut = {name: inputs[name].index_select(axis, real.nonzero()[:, 0]) for name, axis in axes.items()}
     whole, short = (tensors_in(if_it_runs(partial(call, given))) for given in (inputs, {**inputs, **cut}))
     same = [place for place, tensor in whole.items() if place in short and short[place].shape == tensor.shape]

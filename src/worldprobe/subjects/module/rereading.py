@@ -143,7 +143,7 @@ def as_in_the_run(given: Any, reading: Reading) -> tuple[dict[Any, Tensor], Any]
 def network_as_read(
     network: nn.Module, form: Any, inputs: Inputs, site: str, reading: Reading, sample: Mapping[str, Tensor]
 ) -> ModuleNetwork:
-    """Use it while the `network` is `borrowed`."""
+    """Measures the `network` on new `inputs`, as the run's `reading` says. Use it while it is `borrowed`."""
     if not example_count(inputs):
         raise InputError("The inputs have no example. Give at least one.")
     names = list(inputs)

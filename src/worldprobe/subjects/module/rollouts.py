@@ -31,7 +31,7 @@ class CallChain:
         self._kept: list[Tensor] | None = None
 
     def goes_on(self, call: Call) -> bool:
-        """For each call in which the site runs."""
+        """Whether this call goes on from the last. Ask it once for each call in which the site runs."""
         method = self._running_method(call)
         if method is not None and method is self._method:
             self._has_looped = True
@@ -46,7 +46,7 @@ class CallChain:
         return goes_on
 
     def note(self, call: Call, output: Any, *, has_site: bool, keeps_state: bool = False) -> None:
-        """For each call that has ended."""
+        """Notes what a call that has ended has returned, or has left on the network."""
         if has_site or (self._method is not None and self._running_method(call) is self._method):
             self._returned += [tensor.detach() for tensor in tensors_in(output).values()]
             members = output.values() if isinstance(output, dict) else output if isinstance(output, tuple) else ()
@@ -64,7 +64,7 @@ class CallChain:
 
 
 def _share_a_state(one: Tensor, other: Tensor) -> bool:
-    """One example's is enough, since the others' episodes may have ended."""
+    """Whether two tensors hold the same state. One example's is enough, since other episodes may have ended."""
     are_plain = all(part.is_floating_point() and is_dense(part) for part in (one, other))
     if not are_plain or not one.ndim or one.numel() != other.numel() or not one.numel():
         return False

@@ -13,7 +13,7 @@ from worldprobe.subjects.module.network import ModuleNetwork
 def step_inputs(
     network: ModuleNetwork, examples: Dataset, sites: Sequence[SiteName], outputs: Sequence[Place]
 ) -> StepInputs | None:
-    """For a network that is read at these `sites`. It is None if the network has no steps."""
+    """Describes the inputs of a network that is read at these `sites`. Returns None if it has no steps."""
     survey = network.survey
     main = network.main_stream
     if main is None:

@@ -32,14 +32,14 @@ class Stream:
         return next((inputs[name].shape[axis] for name, axis in self.axes.items()), self.length)
 
     def real(self, inputs: Inputs) -> Tensor:
-        """(n, steps), False at padding."""
+        """Returns a mask (n, steps) that is False at padding."""
         steps = self.steps_in(inputs)
         if self.padding is None:
             return torch.ones(example_count(inputs), steps, dtype=torch.bool)
         return self.padding.real(inputs, steps)
 
     def with_other_values(self, inputs: Inputs, chosen: Tensor) -> Inputs:
-        """At the real steps among those `chosen` (steps,). The padding stays where it is."""
+        """Returns the inputs with other values at the real steps among those `chosen` (steps,). Padding stays."""
         real = self.real(inputs)
         changed = dict(inputs)
         for name, axis in self.axes.items():
@@ -60,7 +60,7 @@ def possible_lengths(inputs: Inputs, declared: int | None) -> list[int]:
 def find_streams(
     inputs: Inputs, length: int, is_declared: bool, base: Recording, record: Callable[[Inputs], Recording]
 ) -> list[tuple[Stream, Recording | None]]:
-    """Those of this `length`, each with a pass that lacks its last step if the network takes that.
+    """Returns the streams of this `length`, each with a pass that lacks its last step if the network takes that.
 
     Inputs belong together if the network runs only when all of them are cut, or if cutting either shortens one tensor.
     """
@@ -121,7 +121,7 @@ def _shrunk(base: Recording, shorter: Recording) -> set[tuple[Source, int]]:
 
 
 def paddings_of(stream: Stream, inputs: Inputs) -> list[Padding]:
-    """Those that the inputs suggest for it."""
+    """Returns the paddings that the inputs suggest for the `stream`."""
     suggested = possible_paddings(inputs, stream.length) if stream.axes else ()
     return [one for one in suggested if one.kind == "lengths" or stream.axes.get(one.name) == 1]
 

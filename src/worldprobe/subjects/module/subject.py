@@ -38,7 +38,7 @@ _OPERATIONS_A_STATE = 800
 
 
 class ModuleSubject(NetworkSubject[ModuleNetwork]):
-    """It is read at the `sites` that the user names, or at a choice of them. Use it while it is `borrowed`.
+    """A module that is read at the `sites` that the user names, or at a choice. Use it while it is `borrowed`.
 
     `form` is how the network takes the inputs of the `examples`, and `axes` names the axes of some sites' tensors.
     `untrained` builds a twin, in place of the network's own initialisation.
@@ -132,7 +132,7 @@ class ModuleSubject(NetworkSubject[ModuleNetwork]):
         return [site for site in names if not isinstance(dataset.inputs, Steps) or self.info(site).stream == STEPS]
 
     def with_steps(self, dataset: Dataset) -> Dataset:
-        """Its mask marks the steps that are scored: those that the network takes for real, and the user has marked."""
+        """Returns the dataset with a mask of the scored steps: those that are real and that the user has marked."""
         if self.network.main_stream is None or isinstance(dataset.inputs, Steps):
             return dataset
         real = self.network.real_steps(self.network.main_stream, named_tensors(dataset.inputs))
@@ -205,7 +205,7 @@ class ModuleSubject(NetworkSubject[ModuleNetwork]):
 
 
 def _shows_the_examples(target: Target) -> bool:
-    """It does if it has no steps, or clearly changes less from step to step than from one example to the next."""
+    """Whether the target has no steps, or clearly changes less from step to step than from example to example."""
     if not target.per_step:
         return True
     values = target.values.double().nan_to_num(0, 0, 0)

@@ -98,7 +98,7 @@ class _TrialRows:
         return [*self.base[:_CHANGED], self.by_rank[_OTHER_RANK], *self.base[_CHANGED + 1 :]]
 
     def larger(self, most: int) -> tuple[list[int], Tensor]:
-        """At least one more example than the base has, and the places of the base's among them."""
+        """Returns a batch with at least one more example than the base, and the places of the base's in it."""
         further = [rank for rank in self.ranks if rank not in _BASE_RANKS][: max(1, most - len(_BASE_RANKS))]
         ranks = [rank for rank in self.ranks if rank in (*_BASE_RANKS, *further)]
         places = torch.tensor([place for place, rank in enumerate(ranks) if rank in _BASE_RANKS])
@@ -106,7 +106,7 @@ class _TrialRows:
 
 
 def _ways_to_turn(inputs: Inputs, declared: int | None) -> Iterator[frozenset[Any]]:
-    """No input, those that have the likeliest steps, and then any others."""
+    """Yields the sets of inputs to try with their steps first: none, those with the likeliest steps, then others."""
     turnable = [name for name, part in inputs.items() if part.ndim > 1]
     lengths = possible_lengths(inputs, declared)[:1]
     likeliest = [name for name in turnable if inputs[name].shape[1] in lengths]

@@ -45,7 +45,7 @@ class Tap:
 
     @property
     def axes(self) -> str:
-        """Those of the network's own tensor, in words."""
+        """The axes of the network's own tensor, in words."""
         rest = range(len(self.info.pooling.shape))
         words = ["units" if self.units_axis in (None, axis) else "places" for axis in rest]
         named = {self.layout.examples: "examples", self.layout.steps: "steps"}
@@ -66,7 +66,7 @@ class PassSize:
 
 
 def _steps_spanned(mask: Tensor | None) -> range:
-    """From the first to the last step that a `mask` (examples, steps) marks in any example."""
+    """Returns the steps from the first to the last that a `mask` (examples, steps) marks in any example."""
     steps = [] if mask is None else mask.any(dim=0).nonzero()[:, 0].tolist()
     return range(steps[0], steps[-1] + 1) if steps else range(0)
 
@@ -79,7 +79,7 @@ def watching(
     changed: Mapping[SiteName, Tensor] | None = None,
     **options: bool,
 ) -> AbstractContextManager[None]:
-    """For one pass. `changed` is as in a `Batch`, and the `options` are those of `hooked`."""
+    """Hooks the `taps` for one pass. `changed` is as in a `Batch`, and the `options` are those of `hooked`."""
     steps_done: Counter[str] = Counter()
     orders: dict[Source, Tensor] = {}
 

@@ -36,7 +36,7 @@ def record(network: nn.Module, sources: Iterable[Source], call: Callable[[], Any
 
 
 def if_it_runs(attempt: Callable[[], Any]) -> Any:
-    """None if the network refuses these inputs, which is a measurement too."""
+    """Returns what the `attempt` gives, or None if the network refuses those inputs, which is a measurement too."""
     try:
         return attempt()
     except Exception as error:  # The user's code can fail in any way.
@@ -59,7 +59,7 @@ def with_other_values(tensor: Tensor, chosen: Tensor, among: Tensor | None = Non
 
 
 def along(tensor: Tensor, axes: tuple[int, ...], mask: Tensor) -> Tensor:
-    """A `mask` with those `axes` of the tensor, in a shape that broadcasts to it."""
+    """Reshapes a `mask` that has those `axes` of the tensor, so that it broadcasts to the tensor."""
     mask = mask[(..., *[None] * (tensor.ndim - len(axes)))]
     return mask.movedim(tuple(range(len(axes))), axes).to(tensor.device)
 

@@ -16,7 +16,7 @@ _SHARE_OF_FREE = 1 / 16
 
 
 class Recent(Generic[Value]):
-    """It forgets the values that have gone unused the longest, and always keeps the latest."""
+    """A cache that forgets the values that have gone unused the longest, and always keeps the latest."""
 
     def __init__(self, device: torch.device) -> None:
         self._room = _SHARE_OF_FREE * free_memory(device).size

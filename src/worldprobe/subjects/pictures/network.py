@@ -63,7 +63,7 @@ class _Masks(dict[str, Tensor]):
 
 
 class PictureNetwork(Conditioned):
-    """It has the text model's sites, with "image.3" for the picture's tokens of layer 3, and the tower's "vision.3".
+    """The sites are the text model's, "image.3" for the picture's tokens of layer 3, and the tower's "vision.3".
 
     It remembers each picture's work for as long as it lives, which is one call of worldprobe. The weights may change
     between calls.
@@ -201,7 +201,7 @@ class PictureNetwork(Conditioned):
     def _stepper(
         self, past: Past, rows: Sequence[int], sites: Collection[SiteName], visit: VisitApart
     ) -> Callable[[Tensor], Tensor]:
-        """From the next tokens of these `rows` to the logits after them, by the cache."""
+        """Returns a function from the next tokens of these `rows` to the logits after them. It uses the cache."""
 
         def next_logits(tokens: Tensor) -> Tensor:
             nonlocal past
@@ -211,7 +211,7 @@ class PictureNetwork(Conditioned):
         return next_logits
 
     def _repeater(self, question: Query, features: Any, looking: Looking) -> Callable[[Tensor], Tensor]:
-        """The same for one row, by a whole pass each time."""
+        """Returns such a function for one row. It makes a whole pass each time."""
         so_far: list[int] = []
 
         def next_logits(tokens: Tensor) -> Tensor:
@@ -223,7 +223,7 @@ class PictureNetwork(Conditioned):
     def _through_tower(
         self, batch: Batch, sites: Collection[SiteName], visit: VisitApart
     ) -> tuple[list[Any], list[SiteName]]:
-        """Each question's features, and the sites that are left for the text model."""
+        """Returns each question's features, and the sites that are left for the text model."""
         in_tower = [site for site in self._tower.layers if site in sites]
         return self._tower.features(batch, in_tower, visit), [site for site in sites if not is_picture_site(site)]
 
@@ -233,7 +233,7 @@ class PictureNetwork(Conditioned):
     def _scored_states(
         self, batch: Batch, features: Sequence[Any], sites: Collection[SiteName], visit: VisitApart, depth: int
     ) -> list[Tensor]:
-        """For each question, (scored, d) at the layer `depth`."""
+        """Returns each question's states (scored, d) at the layer `depth`."""
         questions = batch.inputs
         found = dict[int, Tensor]()
         if shares_openings(self.lm, questions[0], features[0]):
@@ -253,7 +253,7 @@ class PictureNetwork(Conditioned):
     def _openings(
         self, batch: Batch, features: Sequence[Any], sites: Collection[SiteName], visit: VisitApart
     ) -> list[Past]:
-        """Each question's past. Two share one only if their pictures and tokens are the same, and no edit is in it."""
+        """Returns each question's past. Two share one only if they have the same pictures and tokens, and no edit."""
         keys: list[Any] = []
         for row, question in enumerate(batch.inputs):
             length = len(question.context)
@@ -296,7 +296,7 @@ class PictureNetwork(Conditioned):
         return torch.cat([pixels[place], words], dim=1)
 
     def operations(self, inputs: Sequence[Text]) -> float:
-        """As if all prompts were like the first."""
+        """The estimate takes all prompts to be like the first."""
         (first,) = self.questions(inputs[:1])
         pictures = len({tuple(picture.key for picture in pictures_of(messages)) for messages in inputs})
         in_tower, in_text = (
@@ -323,13 +323,13 @@ def _running_order(site: SiteName) -> tuple[int, ...]:
 
 
 def _show_to_rows(visit: VisitApart, rows: Sequence[int], site: SiteName, states: Tensor) -> Tensor:
-    """For `states` (1, tokens, d) that these `rows` share, and that none of them changes."""
+    """Shows `states` (1, tokens, d) to the `rows` that share them. None of those rows may change them."""
     visit(site, states.expand(len(rows), -1, -1), 0, rows)
     return states
 
 
 def _coarse_pixels(pictures: Sequence[Picture]) -> Tensor:
-    """(3 * side * side,). Further pictures are added in another order of pixels, so that they can be told apart."""
+    """Returns the pictures' sum (3 * side * side,). Each has its own order of pixels, to tell them apart."""
     total = torch.zeros(3 * _CONTROL_SIDE**2)
     for number, picture in enumerate(pictures):
         pixels = torch.tensor(np.asarray(as_shown(picture).resize((_CONTROL_SIDE, _CONTROL_SIDE)))).flatten() / 255

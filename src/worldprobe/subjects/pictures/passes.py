@@ -46,7 +46,7 @@ class Past(NamedTuple):
 
 
 def joined(pasts: Sequence[Past]) -> Past:
-    """Of one length, as one batch. Going on from it leaves them as they are."""
+    """Joins `pasts` of one length into one batch. Going on from that batch leaves them as they are."""
     cache = copy.copy(pasts[0].cache)
     cache.layers = [copy.copy(layer) for layer in cache.layers]
     for number, layer in enumerate(cache.layers):
@@ -57,7 +57,7 @@ def joined(pasts: Sequence[Past]) -> Past:
 
 
 def _last_layer(lm: LanguageModel, inputs: dict[str, Any], looking: Looking) -> Tensor:
-    """(rows, tokens, d) at the layer `looking.depth`."""
+    """Returns the states (rows, tokens, d) at the layer `looking.depth`."""
 
     def see(site: SiteName, states: Tensor) -> Tensor:
         return looking.see(site, states) if site in looking.sites else states
@@ -68,7 +68,7 @@ def _last_layer(lm: LanguageModel, inputs: dict[str, Any], looking: Looking) -> 
 
 
 def whole_pass(lm: LanguageModel, opening: Opening, tokens: Sequence[int], features: Any, looking: Looking) -> Tensor:
-    """(1, len(tokens), d), with no cache."""
+    """Returns the states (1, len(tokens), d) of a pass with no cache."""
     given = {"mm_encoder_outputs": {"image": features}, "use_cache": False}
     return _last_layer(lm, opening.model_inputs(tokens) | given, looking)
 

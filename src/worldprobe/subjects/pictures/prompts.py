@@ -40,7 +40,7 @@ def has_pictures(inputs: Any) -> bool:
 
 
 def as_conversations(given: Any, folder: Path = Path()) -> list[Messages]:
-    """One text may stand for all. Image files count from `folder`."""
+    """Returns a conversation for each prompt. One text may stand for all. Image files count from `folder`."""
     if not has_pictures(given):
         raise InputError(f"These prompts have no images. {_FORM}")
     if not isinstance(given, Mapping):
@@ -93,11 +93,11 @@ class Opening:
 
     @property
     def key(self) -> tuple[str, ...]:
-        """Of the pictures."""
+        """The keys of its pictures."""
         return tuple(picture.key for picture in self.pictures)
 
     def model_inputs(self, tokens: Sequence[int]) -> dict[str, Any]:
-        """For a prompt that starts so, apart from the pixels."""
+        """Returns the model's inputs, apart from the pixels, for a prompt that starts with this opening."""
         inputs = {"input_ids": torch.tensor([tokens]), "attention_mask": torch.ones(1, len(tokens), dtype=torch.long)}
         for name, values in self.by_token.items():
             # All that follows the opening is text, as the last token is.
@@ -106,7 +106,7 @@ class Opening:
 
 
 class Processing:
-    """It runs the processor once for each opening, and leaves the rest of a prompt to the tokenizer."""
+    """Runs the processor once for each opening, and leaves the rest of a prompt to the tokenizer."""
 
     def __init__(self, lm: LanguageModel) -> None:
         self._lm = lm
@@ -191,7 +191,7 @@ class Processing:
         return opening
 
     def pixels(self, opening: Opening) -> dict[str, Any]:
-        """All that the vision tower may take."""
+        """Returns all inputs that the vision tower may take."""
         if (pixels := self._pixels.get(opening.key)) is None:
             pixels = _pixels_among(self._processed(opening.pictures, opening.text))
             self._pixels.keep(opening.key, pixels, pixels.values())

@@ -54,7 +54,7 @@ class Tower:
         return next(iter(self._shapes.values()))[1]
 
     def count_steps(self, opening: Opening) -> int:
-        """Only the embedding of the patches runs for this."""
+        """Counts the tower's tokens for an opening. Only the embedding of the patches runs for this."""
 
         def note(_: SiteName, states: Tensor) -> Tensor:
             self._shapes[opening.key] = states.shape[1], states.shape[2]
@@ -65,7 +65,7 @@ class Tower:
         return self._shapes[opening.key][0]
 
     def features(self, batch: Batch, sites: Collection[SiteName], visit: VisitApart) -> list[Any]:
-        """For each question, what the text model is given of its pictures. Rows with no edit here share one run."""
+        """Returns what the text model is given of each question's pictures. Rows with no edit here share one run."""
         found: list[Any] = [None] * batch.count
         openings: Sequence[Opening] = [question.context for question in batch.inputs]
         is_changed = [any(reaches(batch.changed, site, row) for site in sites) for row in range(batch.count)]

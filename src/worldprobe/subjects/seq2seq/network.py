@@ -155,7 +155,7 @@ class EncoderDecoderNetwork(Conditioned):
         return questions
 
     def _decoder_tokens(self, begun: str, answer: str) -> tuple[Tokens, Tokens]:
-        """Those that it is given, and those of the `answer`. The two texts are tokenized as one."""
+        """Returns the tokens that the decoder is given, and those of the `answer`. The two are tokenized as one."""
         if not begun + answer:
             return self._start, ()
         encoded = self.tokenizer(text_target=begun + answer, add_special_tokens=False, return_offsets_mapping=True)
@@ -201,7 +201,7 @@ class EncoderDecoderNetwork(Conditioned):
         return {"input_ids": tokens.to(self.device), "attention_mask": batch.masks[STEPS].long().to(self.device)}
 
     def _logits(self, batch: Batch, sites: Collection[SiteName], visit: VisitApart, stop_at: SiteName | None) -> Any:
-        """(n, decoder's steps, vocabulary), or None if the pass stops at a site."""
+        """Returns the logits (n, decoder's steps, vocabulary), or None if the pass stops at a site."""
         tokens = padded_tokens([question.context + question.fed for question in batch.inputs])
         decoder = {"decoder_input_ids": tokens, "decoder_attention_mask": batch.masks[DECODER].long()}
         inputs = self._encoder_inputs(batch) | {name: values.to(self.device) for name, values in decoder.items()}
@@ -241,7 +241,7 @@ class EncoderDecoderNetwork(Conditioned):
     def _stepper(
         self, given: dict[str, Any], sites: Collection[SiteName], visit: VisitApart, rows: Sequence[int]
     ) -> Callable[[Tensor], Tensor]:
-        """From the decoder's next tokens to the logits after them, by its cache."""
+        """Returns a function from the decoder's next tokens to the logits after them. It uses the cache."""
         # transformers is renaming this argument.
         cache = "cache" if "cache" in inspect.signature(self.module.forward).parameters else "past_key_values"
         done = 0
@@ -272,7 +272,7 @@ class EncoderDecoderNetwork(Conditioned):
         return torch.cat([around, history(begun, batch.masks[DECODER], place, ends, 2)], dim=1)
 
     def operations(self, inputs: Sequence[Text]) -> float:
-        """As if half of the weights were used for each of a usual number of tokens."""
+        """The estimate takes half of the weights to be used for each of a usual number of tokens."""
         return float(self.module.num_parameters(exclude_embeddings=True) * _USUAL_TOKENS * len(inputs))
 
 

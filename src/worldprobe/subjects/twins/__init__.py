@@ -39,7 +39,7 @@ _MOST_NAMED = 8
 
 
 def drawn_twin(network: nn.Module, seed: int, run: Run | None = None) -> tuple[nn.Module, list[str]]:
-    """A copy that has initialised itself again, and the names of the parameters that nothing draws.
+    """Returns a copy that has initialised itself again, and the names of the parameters that nothing draws.
 
     The entries of those are shuffled, which keeps their size and loses what they have learned.
     """
@@ -136,7 +136,7 @@ def _may_be_learned(held: Holdings, name: str) -> bool:
 
 
 def _read_among(network: nn.Module, names: Sequence[str], run: Run | None) -> list[str]:
-    """Those of the named tensors that the outputs may depend on. A state that each call starts afresh is not one."""
+    """Returns the named tensors that the outputs may depend on. A state that each call starts afresh is not one."""
     tensors = Holdings(network).tensors
     # A tensor with a gradient was computed from the weights, so it is a state or a cache.
     leaves = [name for name in names if tensors[name].is_leaf]
@@ -196,7 +196,7 @@ def _is_trained(tensor: Tensor, namesake: Tensor | None, held: Holdings) -> bool
 
 
 def _taken_from(network: nn.Module, build: Callable[[], nn.Module], seed: int, names: Sequence[str]) -> list[str]:
-    """Those of the named tensors that `build` gets from the network, as a change to the network's shows."""
+    """Returns the named tensors that `build` gets from the network, as a change to the network's own shows."""
     with own_random_state(seed), _attributes_shuffled(network, names) as changed:
         built = Holdings(build()).tensors if changed else {}
     return [name for name, values in changed.items() if name in built and are_equal(built[name], values)]
@@ -204,7 +204,7 @@ def _taken_from(network: nn.Module, build: Callable[[], nn.Module], seed: int, n
 
 @contextmanager
 def _attributes_shuffled(network: nn.Module, names: Sequence[str]) -> Iterator[dict[str, Tensor]]:
-    """Each is replaced and not changed, since the user's function may rightly hold the same table for itself."""
+    """Puts shuffled copies in place of the named tensors. The user's function may rightly hold the originals."""
     held = Holdings(network)
     owners = {name: held.modules.get(name.rpartition(".")[0]) for name in names if name in held.tensors}
     changed = {name: shuffled(held.tensors[name]) for name, owner in owners.items() if owner is not None}
@@ -219,7 +219,7 @@ def _attributes_shuffled(network: nn.Module, names: Sequence[str]) -> Iterator[d
 
 
 class _Uses(TorchFunctionMode):
-    """It notes the `names` of the watched tensors that any operation is given."""
+    """Notes the `names` of the watched tensors that any operation is given."""
 
     def __init__(self, watched: Mapping[str, Tensor]) -> None:
         super().__init__()

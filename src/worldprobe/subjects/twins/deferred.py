@@ -44,7 +44,7 @@ class Draw:
     filled: tuple[_Filled, ...] = ()
 
     def on(self, device: torch.device) -> Tensor:
-        """The same numbers each time, but other ones on another kind of device."""
+        """Draws the weight. The numbers are the same each time, but differ on another kind of device."""
         return self.into(torch.empty(self.shape, dtype=self.dtype, device=device))
 
     def into(self, weight: Tensor) -> Tensor:
@@ -56,7 +56,7 @@ class Draw:
 
 
 class DeferredDraws(TorchDispatchMode):
-    """Any other use of a weight that waits for its draw has it drawn first, so every initialiser still works."""
+    """Puts off each large draw. Any other use of a waiting weight draws it first, so every initialiser works."""
 
     def __init__(self, seed: int) -> None:
         super().__init__()
@@ -90,7 +90,7 @@ class DeferredDraws(TorchDispatchMode):
                 draw.into(weight.detach())
 
     def of_parameters(self, network: nn.Module) -> dict[str, Draw]:
-        """A tied parameter is listed under each of its names. All other tensors of the `network` now have values."""
+        """Returns the waiting draws, a tied one under each of its names. All other tensors then have their values."""
         parameters = dict(network.named_parameters(remove_duplicate=False))
         attributes = [value for one in network.modules() for value in vars(one).values() if isinstance(value, Tensor)]
         self._draw_now([attributes, list(network.buffers())])

@@ -81,12 +81,12 @@ def _initialised(network: nn.Module, seed: int, libraries_only: bool = False) ->
 
 
 def _is_marked(tensor: Tensor) -> bool:
-    """Whether `initialise` fills it with NaN first."""
+    """Whether `initialise` fills the tensor with NaN first."""
     return isinstance(tensor, nn.Parameter) and can_hold_nan(tensor)
 
 
 def rebuilt_values(network: nn.Module, names: Collection[str], seed: int) -> dict[str, Tensor]:
-    """For those of the named tensors that a constructor draws, the values that it draws."""
+    """Returns freshly drawn values for those of the named tensors that a constructor draws."""
     held = Holdings(network)
     found: dict[str, Tensor] = {}
     # The innermost module is the cheapest to build.
@@ -119,7 +119,7 @@ def _is_drawn(first: Tensor, second: Tensor, trained: Tensor) -> bool:
 
 
 def shuffled(tensor: Tensor) -> Tensor:
-    """Its entries in a random order, which keeps their size and loses what they have learned."""
+    """Returns the tensor's entries in a random order, which keeps their size and loses what they have learned."""
     copied = tensor.detach().clone(memory_format=torch.contiguous_format if tensor.layout == torch.strided else None)
     values = entries(copied)
     values.copy_(values[torch.randperm(len(values), device="cpu")])

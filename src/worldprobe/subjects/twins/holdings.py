@@ -112,7 +112,7 @@ def _holds_numbers(value: Any) -> bool:
 
 
 def _reached(starts: list[tuple[str, Any]], through_globals: bool = False) -> Iterator[tuple[str, Any]]:
-    """Each object once, under the shortest name that leads to it."""
+    """Yields each object that the `starts` lead to, once and under its shortest name."""
     waiting = deque(starts)
     seen: dict[int, Any] = {}  # It keeps each object alive, so that no other takes its id.
     while waiting:
@@ -157,7 +157,7 @@ def _parts(value: Any) -> Iterator[tuple[Any, Any]]:
 
 
 def _named_globals(value: Any) -> dict[str, Any]:
-    """Those that a function of the user's own names."""
+    """Returns the global variables that the `value` names, if it is a function of the user's own."""
     if not isinstance(value, FunctionType) or value.__code__.co_filename.startswith(_LIBRARIES):
         return {}
     return {name: value.__globals__[name] for name in _names(value.__code__) if name in value.__globals__}

@@ -35,7 +35,7 @@ def can_hold_nan(tensor: Tensor) -> bool:
 
 
 def initialise(network: nn.Module, seed: int, libraries_only: bool = False) -> None:
-    """In place. A parameter that no initialiser sets is left with NaN in it."""
+    """Runs the network's initialisers in place. A parameter that none of them sets is left with NaN in it."""
     held = Holdings(network)
     with own_random_state(seed), torch.no_grad():
         # An initialiser fills the weight that a parametrization computes, so that one must last until it is stored.
@@ -142,7 +142,7 @@ def rebuilt(module: nn.Module, seed: int) -> nn.Module | None:
 
 @contextmanager
 def _empty_tensors_marked() -> Iterator[None]:
-    """In PyTorch's deterministic mode they hold NaN, and not whatever was in that memory before."""
+    """In PyTorch's deterministic mode an empty tensor holds NaN, and not whatever was in that memory before."""
     mode = torch.get_deterministic_debug_mode()
     torch.set_deterministic_debug_mode(max(mode, 1))
     try:

@@ -16,7 +16,7 @@ def is_constant(tensor: Tensor) -> bool:
 
 
 def entries(tensor: Tensor) -> Tensor:
-    """Its numbers in one row. Those of a sparse tensor are the ones that it stores."""
+    """Returns the tensor's numbers in one row. For a sparse tensor they are the ones that it stores."""
     if tensor.layout == torch.sparse_coo:
         return tensor.detach()._values().flatten()
     return (tensor if tensor.layout == torch.strided else tensor.values()).detach().flatten()
