@@ -23,7 +23,8 @@ from worldprobe.machine.progress import progress
 from worldprobe.store.tensors import open_tensors
 
 PER_SHARD = 20
-_SINGLE_FRAMES_A_SHARD, _FEWEST_KEPT_FRAMES = 2_048, 100
+_SINGLE_FRAMES_A_SHARD = 2_048
+_FEWEST_KEPT_FRAMES = 100
 
 
 def _purpose(shard: int) -> str:
@@ -59,7 +60,7 @@ class Frames:
 
 @dataclass(frozen=True, eq=False)
 class SomeFrames:
-    """Those of a `source` whose row numbers are `chosen` (m,). Each keeps its place in its episode, and its draws."""
+    """The frames of a `source` with the row numbers `chosen` (m,). Each keeps its episode's history and draws."""
 
     source: Frames
     chosen: Tensor
@@ -104,7 +105,7 @@ class Episodes(Frames):
         return Recording.joined(list(self._parts(ordered))).take(order.argsort())
 
     def images(self, rows: Tensor) -> Tensor:
-        """uint8 (m, 64, 64, 3)."""
+        """Returns the images of these `rows` (m,), as uint8 (m, 64, 64, 3)."""
         return self.take(rows).images
 
     def _parts(self, ordered: Tensor) -> Iterator[Recording]:

@@ -58,7 +58,7 @@ class Arena:
         return self._copies[:count]
 
     def require_readable(self, targets: Targets) -> None:
-        """After one step, so that a wrong name is refused before any long work."""
+        """Reads the `targets` after one step, so that a wrong name is refused before any long work."""
         game = Playthrough(self, torch.arange(1), targets)
         game.start()
         game.advance(np.zeros((1, *self.actions.shape), np.int64))
@@ -112,8 +112,9 @@ class Playthrough:
         return read_targets(targets, self._envs[lane], self._infos[lane], is_first=not self.step)
 
     def _watch(self, lanes: Iterable[int]) -> None:
-        for lane in lanes if self._watched is not None else ():
-            self.trails[lane].append(self.truth(self._watched or (), lane))
+        if self._watched is not None:
+            for lane in lanes:
+                self.trails[lane].append(self.truth(self._watched, lane))
 
     def advance(self, actions: np.ndarray) -> None:
         """Takes the `actions` (n, ...) in the lanes that are still playing."""
@@ -164,7 +165,7 @@ class _LiveFeed:
 
 
 def play(network: UnrolledPolicy, game: Playthrough) -> None:
-    """To the end of all its episodes."""
+    """Plays the `game` to the end of all its episodes."""
     with repeatable(network, game.noise_seed):
         game.start()
         network(_LiveFeed(game, network))

@@ -31,12 +31,14 @@ from worldprobe.policies.trial import (
     cut_off_note,
     holders_at,
     lack_of_skill,
+    logged_returns,
     own_part_by_step,
     why_returns_cannot_tell,
 )
 from worldprobe.store.activations import SiteName
 
-_FEWEST_ROWS, _MOST_REFERENCE_ROWS = 10, 2_000
+_FEWEST_ROWS = 10
+_MOST_REFERENCE_ROWS = 2_000
 _LEAST_OWN_SHARE = 0.02
 _RETURNS = {
     "unedited": "with nothing erased",
@@ -68,11 +70,14 @@ class _LiveOwnPart:
                 self._references[group] = (columns, own, slopes(columns, own))
 
     def _columns(self, truth: Mapping[str, Tensor]) -> Tensor:
-        """(m, j), from each target's values (m, k). Classes become one-hot, and what is missing stays NaN."""
+        """Joins each target's values (m, k) into columns (m, j). Classes become one-hot, and what is missing is NaN."""
         columns = []
         for name, values in truth.items():
-            one_hot = (values[..., None] == self._classes[name]) + 0 * values[..., None]
-            columns.append(one_hot.flatten(1) if len(self._classes[name]) else values)
+            if len(self._classes[name]):
+                one_hot = (values[..., None] == self._classes[name]).to(values.dtype)
+                columns.append(one_hot.where(values[..., None].isfinite(), torch.nan).flatten(1))
+            else:
+                columns.append(values)
         return torch.cat(columns, dim=1)
 
     def now(self, game: Playthrough) -> tuple[int, Tensor]:
@@ -142,7 +147,7 @@ class _ErasingInPlay:
 
 
 class _PlayingEditor(Editor):
-    """It scores an edit in closed loop. The checks that the edit shows and carries on are made on recorded episodes."""
+    """Scores an edit in closed loop. The checks that the edit shows and carries on are made on recorded episodes."""
 
     def __init__(self, policy: PolicySubject, kind: _ErasingInPlay) -> None:
         super().__init__(policy, kind)
@@ -160,7 +165,7 @@ class _PlayingEditor(Editor):
         )
 
     def _batch_losses(self, edit: TargetEdit, control: int | None, split: str, batch: int) -> Tensor:
-        """(1, b). A `control` repeats the pushes that the edit has made in these episodes, in its own directions."""
+        """Returns the losses (1, b) of one batch. A `control` repeats the edit's pushes, in its own directions."""
         cases = in_batches(torch.arange(len(self._kind.examples(split))))[batch]
         game = _ShadowedPlay(self._episodes.arena, self._kind.examples(split)[cases])
         pushes = self._pushes.setdefault((edit, split, batch), defaultdict(list))
@@ -172,9 +177,9 @@ class _PlayingEditor(Editor):
             if control is None:
                 change = partial(_erased, holders[site], *own_at(game.step), pushes[site])
             else:
-                change = partial(
-                    _pushed, holders[site].controls[control], pushes[site][min(step, len(pushes[site]) - 1)]
-                )
+                # Under a control an episode may outlast the edited ones, and then their last push is repeated.
+                amounts = pushes[site][min(step, len(pushes[site]) - 1)]
+                change = partial(_pushed, holders[site].controls[control], amounts)
             return self._policy.info(site).pooling.changed(states[:, 0], change)[:, None]
 
         self._policy.play(game, holders, visit, 2 * len(cases))
@@ -209,13 +214,7 @@ def _erase_target(context: Context, episodes: PolicyEpisodes, name: str, log: Me
     kind = _ErasingInPlay(episodes, part, restoring)
     holders = holders_at(context, part, policy.sites_in_play([*policy.carried_sites(), *policy.sites]))
     found = ClosedLoopTest(context, kind, _PlayingEditor(policy, kind), holders).outcome(log)
-    here = log.under(variant="chosen", site=found.edit.site, dimensions=found.edit.rank)
-    returns = {
-        words: here.add("return", found.jackknife.mean(values), name, condition=condition)
-        for (condition, words), values in zip(
-            _RETURNS.items(), [*-found.losses[:, 0], episodes.blind_returns["test"]], strict=True
-        )
-    }
+    returns = logged_returns(found, _RETURNS, [*-found.losses[:, 0], episodes.blind_returns["test"]], log)
     before, erased, at_random, blind = (f"{estimate.value:z.3g}" for estimate in returns.values())
     share = f"That is {found.share.value:z.0%} of the skill that could rest on it"
     finding = (

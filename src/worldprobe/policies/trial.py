@@ -1,12 +1,12 @@
 """What the two tests by the return share: the core's causal test, with its passes made in closed loop."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from worldprobe.analysis.jackknife import Jackknife
+from worldprobe.analysis.jackknife import Estimate, Jackknife
 from worldprobe.core.causal.edits import EditKind, Editor, TargetEdit
 from worldprobe.core.causal.holders import Holder
 from worldprobe.core.causal.own_part import OwnPart
@@ -25,7 +25,7 @@ _UNSEEN_CHANGES = 4.6
 
 
 def own_part_by_step(context: Context, target: str) -> OwnPart:
-    """With a row for each step. In closed loop nobody knows which step will be the last."""
+    """Returns the own part with a row for each step, since in closed loop nobody knows which step will be the last."""
 
     def made() -> OwnPart:
         part = OwnPart.of(context, target)
@@ -43,7 +43,7 @@ def holders_at(context: Context, part: OwnPart, sites: Sequence[SiteName]) -> li
 
 @dataclass(frozen=True)
 class _MomentaryEdit(TargetEdit):
-    """It is made at one step of each episode, though not at the same one in all."""
+    """An edit that is made at one step of each episode, though not at the same step in all."""
 
     @property
     def site(self) -> SiteName:
@@ -65,6 +65,18 @@ class ClosedLoopTest(CausalTest):
     def _chosen(self, holders: Sequence[Holder]) -> TargetEdit:
         edit = super()._chosen(holders)
         return _MomentaryEdit(edit.holders) if self._is_momentary else edit
+
+
+def logged_returns(
+    found: TestedEdit, conditions: Mapping[str, str], returns: Sequence[Tensor], log: MeasurementLog
+) -> dict[str, Estimate]:
+    """Logs the mean of the `returns` (n,) in each of the `conditions`, and gives it under that condition's words."""
+    edit = found.edit
+    here = log.under(variant="chosen", site=edit.site, dimensions=edit.rank)
+    return {
+        words: here.add("return", found.jackknife.mean(values), edit.part.name, condition=condition)
+        for (condition, words), values in zip(conditions.items(), returns, strict=True)
+    }
 
 
 def is_clearly_positive(values: Tensor, jackknife: Jackknife, least: float = 0) -> bool:
@@ -100,6 +112,6 @@ def why_returns_cannot_tell(found: TestedEdit, stakes: Tensor) -> str | None:
 
 
 def cut_off_note(episodes: PolicyEpisodes) -> str:
-    """A sentence with no full stop, after one that has none either, or nothing."""
+    """Returns a sentence on episodes that were cut off, or nothing. It begins with the full stop of the one before."""
     share = float(episodes.is_cut_off.to(torch.float64).mean())
     return f". Only the first {episodes.arena.steps:,} steps count, and {share:.0%} of episodes go on" if share else ""

@@ -16,6 +16,16 @@ own_pass: ContextVar[bool] = ContextVar("own_pass", default=False)
 """True while worldprobe runs a model, as opposed to a user calling it directly."""
 
 
+@contextmanager
+def setting(variable: ContextVar[Any], value: Any) -> Iterator[None]:
+    """The `variable` has this `value` inside the block."""
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(token)
+
+
 def uncompiled() -> AbstractContextManager[None]:
     """Compiled code skips the hooks that were added after it was compiled, so it is set aside while they are on."""
     # Nothing is compiled unless the compiler has been imported, which takes seconds.
@@ -39,7 +49,7 @@ def standing_in(forwards: Mapping[nn.Module, Callable[..., Any]]) -> Iterator[No
 
 
 def faster_linear_layers(model: nn.Module) -> AbstractContextManager[None]:
-    """For the layers of a Hugging Face model that nothing has wrapped or replaced."""
+    """Gives a faster product to the linear layers of a Hugging Face model that nothing has wrapped or replaced."""
     from transformers.pytorch_utils import Conv1D  # Slow to import, and other networks do without it.
 
     def forward(layer: Any, inputs: Tensor) -> Tensor:

@@ -50,7 +50,7 @@ class Replay:
         return max(0, min(self.added, self.capacity) - (self.window - 1) * self.lanes)
 
     def add(self, frames: Sequence[Frame], states: State) -> None:
-        """A frame from each lane, and the states (lanes, ...) in which the agent saw them."""
+        """Adds a frame from each lane, and the states (lanes, ...) in which the agent saw them."""
         places = (self.added + np.arange(self.lanes)) % self.capacity
         self.columns["image"][places] = [frame.image for frame in frames]
         for name in _SCALARS:
@@ -68,7 +68,8 @@ class Replay:
             if (start := turn * self.window * self.lanes + lane) >= oldest + self.windows:
                 break
             self._fresh += 1
-            starts += [start] * (start >= oldest)
+            if start >= oldest:
+                starts.append(start)
         starts += (oldest + random.integers(self.windows, size=size - len(starts))).tolist()
         places = (self.lanes * np.arange(self.window)[:, None] + starts) % self.capacity
 

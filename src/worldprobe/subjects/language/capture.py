@@ -33,7 +33,7 @@ from worldprobe.subjects.language.precision import is_coarse
 from worldprobe.subjects.language.requests import Request, shared_length
 from worldprobe.subjects.language.shards import CapturePlan, Shard, compute_here, compute_on_workers
 from worldprobe.subjects.language.sizes import batch_tokens, pack_tokens
-from worldprobe.subjects.language.tokens import Encoded, Text, check_texts, checked_spans, encode, own_text
+from worldprobe.subjects.language.tokens import Encoded, Text, check_texts, encode, one_span_each, own_text
 from worldprobe.subjects.language.weights import fingerprint
 from worldprobe.subjects.positions import ONWARD, tokens_read
 from worldprobe.subjects.seq2seq.model import EncoderDecoder
@@ -98,9 +98,7 @@ def capture(
         raise InputError("A capture on a cluster streams to a folder. Give out as well.")
     rows = text_rows(texts)
     if not isinstance(at, str):
-        if len(spans := checked_spans(at)) != len(rows):
-            raise InputError(f"Give one (start, end) pair of integers for each of the {len(rows)} texts.")
-        rows[["start", "end"]] = spans
+        rows[["start", "end"]] = one_span_each(at, len(rows))
         at = "mean"
     elif at not in ("last", "mean"):
         raise InputError(f'Cannot read at {at!r}. Give "last", "mean", or a (start, end) span for each text.')
@@ -187,7 +185,7 @@ class Capture:
         return 1 - sum(self._new_tokens(shared=True)) / sum(self._new_tokens(shared=False))
 
     def _plan(self) -> list[list[range]]:
-        """Shards, each a list of batches, each a range of the sorted work."""
+        """Returns the shards. A shard is a list of batches, and a batch is a range of the sorted work."""
         counts = list(self._new_tokens(self.tree, above_edits=True))
         ideal = pack_tokens(self.lm) if self.tree else 4 * batch_tokens(self.lm)
         # Even batches: a small last one would read all the weights for a few tokens.
@@ -215,7 +213,7 @@ class Capture:
         return work.hexdigest()
 
     def key(self, weights: str) -> str:
-        """Everything that determines the stored rows, given the model's `fingerprint`."""
+        """Returns a key for everything that determines the stored rows, given the model's `fingerprint`."""
         plan = [(shard[0].start, shard[-1].stop) for shard in self._shards]
         return digest(
             weights, self._work_hash, self.layers, interventions_key(self.lm._steering), self.lm.device.type, plan
@@ -224,7 +222,7 @@ class Capture:
     def _compute(
         self, wanted: Sequence[int], label: str, weights: str = "", scheduler: str | None = None
     ) -> Iterator[tuple[int, Tensor, dict[SiteName, Tensor]]]:
-        """For each shard `wanted`: its number, its row numbers (m,), and (m, d) for each layer."""
+        """Yields each `wanted` shard's number, its row numbers (m,), and the states (m, d) of each layer."""
         first = self._work[0].request
         last = self._work[-1].request
         common = shared_length(first.tokens, last.tokens)
@@ -254,7 +252,7 @@ class Capture:
         return in_memory(self.rows, values, self.method)
 
     def _verify(self, store: Store, shard: int) -> None:
-        """A few of its rows are read again. The tolerance allows for what the tree and a batch round differently."""
+        """Reads a few of a shard's rows again. The tolerance allows for what the tree and a batch round differently."""
         first = self._shards[shard][0].start
         last = self._shards[shard][-1].stop
         rows = [self._work[first + at] for at in spread_rows(last - first)]

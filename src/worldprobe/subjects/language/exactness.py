@@ -11,14 +11,13 @@ from worldprobe.subjects.language.refusals import NOT_CAUSAL
 
 # Two texts that start alike. The second is also read without its last tokens, which then stand in for padding.
 _TOKENS = torch.tensor([[1, 2, 3, 4, 5], [1, 2, 6, 7, 8]])
-_SHARED, _UNPADDED = 2, 3
+_SHARED = 2
+_UNPADDED = 3
 
 
 def require_exact(lm: LanguageModel) -> None:
     """A text's last layer in a batch must be what it is alone. Notes whether the logits follow from that layer."""
-    batched: dict[int, Tensor] = {}
-    lm._blocks.run(plain_inputs(_TOKENS.to(lm.device)), batched.setdefault, 0, lm.depth)
-    states = batched[lm.depth].float()
+    states = lm._blocks.run(plain_inputs(_TOKENS.to(lm.device)), lambda _, states: states, 0, lm.depth).float()
     if not states.isfinite().all():  # A capture names the layer at fault, and may not need it.
         return
     # BERT and its kin load as "causal" models, but their tokens see the ones that follow.
@@ -55,7 +54,7 @@ def require_exact_head(lm: LanguageModel, fix: str = "Use capture alone, or choo
 
 
 def error_beyond_rounding(lm: LanguageModel, got: Tensor, wanted: Tensor) -> float | None:
-    """Of rows (n, d), as a share of their norms."""
+    """Returns the distance between rows (n, d) as a share of their norms, or None if it is only rounding."""
     errors = (got - wanted).norm(dim=1) / wanted.norm(dim=1)
     # In coarse arithmetic, rounding alone can send a single token to another expert.
     error, tolerance = (errors.median(), 0.2) if is_coarse(lm) else (errors.max(), 1e-3)

@@ -16,6 +16,7 @@ from worldprobe.subjects.positions import Span
 _CHUNK = 1024
 _CONTEXT_TOKENS = 4
 
+Tokens = tuple[int, ...]
 Text = str | Messages
 Prompts = Sequence[Text] | Mapping[str, Any]
 """Texts, or their parts by name, such as {"images": images, "text": questions}."""
@@ -26,7 +27,7 @@ class Encoded:
     """A text's `tokens`, and the characters that each covers: (0, 0) or less for one that is not of the text."""
 
     text: str
-    tokens: tuple[int, ...]
+    tokens: Tokens
     offsets: Sequence[Span]
 
     def positions(self, span: Span) -> range:
@@ -81,6 +82,12 @@ def checked_spans(spans: Any) -> list[Span]:
     return [(int(start), int(end)) for start, end in pairs]
 
 
+def one_span_each(spans: Any, texts: int) -> list[Span]:
+    if len(checked := checked_spans(spans)) != texts:
+        raise InputError(f"Give one (start, end) pair of integers for each of the {texts} texts.")
+    return checked
+
+
 def with_token_steps(examples: Dataset, token_counts: Iterable[int]) -> Dataset:
     """The examples, with a mask that leaves out the steps past each text's last token."""
     counts = torch.tensor(list(token_counts))
@@ -106,7 +113,7 @@ def own_text(text: Text) -> str:
 
 
 def pictures_of(text: Text) -> tuple[Any, ...]:
-    """Those that the messages of a conversation hold."""
+    """Returns the pictures that the messages of a conversation hold."""
     return () if isinstance(text, str) else tuple(picture for one in text for picture in one.get("images", ()))
 
 
@@ -124,7 +131,7 @@ def render(lm: LanguageModel, text: Text, chat: bool) -> Rendered:
 def encode_continued(
     lm: LanguageModel, prompts: Prompts, continuations: Sequence[str], chat: bool
 ) -> list[tuple[Encoded, int]]:
-    """Each prompt with its continuation, and the position at which that starts."""
+    """Returns each prompt joined to its continuation, and the position at which the continuation starts."""
     texts = check_texts(prompts)
     endings = check_continuations(continuations, len(texts))
     return continue_rendered(lm, [render(lm, text, chat) for text in texts], endings)
@@ -147,7 +154,7 @@ def continue_rendered(
     return texts
 
 
-def split_answer(text: Encoded, start: int) -> tuple[Encoded, tuple[int, ...]]:
+def split_answer(text: Encoded, start: int) -> tuple[Encoded, Tokens]:
     """The prompt, and the tokens from `start` on."""
     return replace(text, tokens=text.tokens[:start], offsets=text.offsets[:start]), text.tokens[start:]
 

@@ -1,11 +1,12 @@
 """Which of a network's sites are studied: those that a researcher would choose, or those that the user names."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
 
 import torch
 from torch import Tensor, nn
 
+from worldprobe.core.layouts import Place
 from worldprobe.errors import InputError, did_you_mean
 from worldprobe.subjects.module.candidates import Candidate
 from worldprobe.subjects.module.flow import computed_parts, consumers, mixes, origin, reach
@@ -27,7 +28,7 @@ def _is_composite(module: nn.Module) -> bool:
 
 
 def _is_block(module: nn.Module, parent: nn.Module) -> bool:
-    """One of several alike, or a short stack of plain layers within a longer stack."""
+    """Whether the `module` is one of several alike, or a short stack of plain layers within a longer stack."""
     if isinstance(module, _CONTAINERS):
         is_plain = isinstance(module, nn.Sequential) and not any(map(_is_composite, module.children()))
         return is_plain and isinstance(parent, _CONTAINERS)
@@ -36,7 +37,7 @@ def _is_block(module: nn.Module, parent: nn.Module) -> bool:
 
 
 def _parts(module: nn.Module, prefix: str = "") -> Iterator[str]:
-    """Blocks, and whatever else stands at the top."""
+    """Yields the names of the blocks, and of whatever else stands at the top."""
     for name, child in module.named_children():
         yield (path := prefix + name)
         if not _is_block(child, module) and any(isinstance(part, _CONTAINERS) for part in child.modules()):
@@ -44,12 +45,16 @@ def _parts(module: nn.Module, prefix: str = "") -> Iterator[str]:
 
 
 def _spread(names: Sequence[str], most: int) -> list[str]:
-    """Evenly, and with the last."""
+    """Returns at `most` so many of the `names`, evenly spaced and with the last."""
     return [names[int(at)] for at in torch.linspace(len(names) - 1, 0, min(len(names), most)).round().flip(0)]
 
 
+def _is_same_for_all(states: Tensor) -> bool:
+    return bool((states == states[:1]).all())
+
+
 def _calls_to_read(survey: NetworkSurvey, candidate: Candidate) -> list[str]:
-    """Each call's tap, if they are few or have steps of their own, or else that of all calls as a loop's steps."""
+    """Names each call's tap if the calls are few or have steps of their own, or else the tap of the whole loop."""
     names = survey.candidates[candidate]
     numbered = [name for name in names if name != candidate.name]
     if numbered and (len(numbered) <= MOST_CALLS or survey.taps[numbered[-1]].info.stream):
@@ -58,10 +63,10 @@ def _calls_to_read(survey: NetworkSurvey, candidate: Candidate) -> list[str]:
 
 
 class DefaultSites:
-    """All that a loop carries, the residual streams, the blocks, and what the layers outside the blocks read.
+    """Chooses all that a loop carries, the residual streams, the blocks, and what layers outside the blocks read.
 
-    `outputs` are the places of those that are no hidden states.
-    `omitted` counts the likely sites that there was no room for. `blind_spots` says what could not be read.
+    `names` are those sites. `outputs` are the places of the network's outputs that are no hidden states. `omitted`
+    counts the likely sites that there was no room for. `blind_spots` says what could not be read.
     """
 
     def __init__(self, survey: NetworkSurvey) -> None:
@@ -75,12 +80,7 @@ class DefaultSites:
         }
         returned = [self._flow.graph.calls[Source("", place)][-1] for place in survey.outputs]
         self._outputs = [node for node in returned if node in self._flow.shown_outputs] or returned
-        # A sample, or its log-probability, adds nothing to the distribution that it was drawn from.
-        derived = set(reach((one for node in self._outputs for one in node.readers), lambda node: node.readers))
-        derived &= set(reach((one for one in self._flow.graph.nodes if one.function in DRAWS), lambda one: one.readers))
-        shown = {place: node for place, node in zip(survey.outputs, returned, strict=True) if node in self._outputs}
-        self.outputs = [place for place, node in shown.items() if node.is_float and node not in derived] or list(shown)
-        self.outputs = [("logits",)] if ("logits",) in self.outputs else self.outputs  # The rest may be a cache.
+        self.outputs = self._telling_outputs(dict(zip(survey.outputs, returned, strict=True)))
         self._read_out = {node for output in self._outputs for node in self._flow.read_out(output)}
         self._finished = {self._finished_form(one) for one in survey.candidates if one.module in self._parts}
         self.blind_spots = [
@@ -99,6 +99,15 @@ class DefaultSites:
         self.names = [name for name in survey.taps if name in chosen]
         self.omitted = len(set(likely) - set(chosen))
 
+    def _telling_outputs(self, returned: Mapping[Place, TensorNode]) -> list[Place]:
+        """Returns the places, among all that is `returned`, that the control of the outputs reads."""
+        # A sample, or its log-probability, adds nothing to the distribution that it was drawn from.
+        derived = set(reach((one for node in self._outputs for one in node.readers), lambda node: node.readers))
+        derived &= set(reach((one for one in self._flow.graph.nodes if one.function in DRAWS), lambda one: one.readers))
+        shown = {place: node for place, node in returned.items() if node in self._outputs}
+        places = [place for place, node in shown.items() if node.is_float and node not in derived] or list(shown)
+        return [("logits",)] if ("logits",) in places else places  # Beside logits, the rest may be a cache.
+
     def _finished_form(self, candidate: Candidate) -> TensorNode | None:
         node = candidate.nodes[-1]
         while following := self._flow.finished_form(node):
@@ -106,7 +115,7 @@ class DefaultSites:
         return None if node is candidate.nodes[-1] else node
 
     def _is_within_a_step(self, candidate: Candidate) -> bool:
-        """As a gate or a term of the next state is. A fused layer would not show it either."""
+        """Whether it lies within one step of a loop, as a gate does. A fused layer would not show it either."""
         readers = consumers(candidate.nodes[len(candidate.nodes) // 2])
         are_recurrent = (self._flow.is_recurrent(one.source) or one.function in FUSED for one in readers)
         if not self._flow.carried or not readers or not all(are_recurrent):
@@ -114,7 +123,7 @@ class DefaultSites:
         return self._flow.is_recurrent(candidate.operation) or not any(map(mixes, readers))
 
     def _rank(self, candidate: Candidate) -> int | None:
-        """None if it is no likely site. Of several names for the same states, that with the least rank is used."""
+        """Returns None for an unlikely site. Of several names for the same states, the one of least rank is used."""
         flow = self._flow
         module = candidate.module
         made = origin(candidate.nodes[-1])
@@ -140,7 +149,7 @@ class DefaultSites:
         return (4 if module else 5) if is_likely else None
 
     def _has_steps_that_its_whole_lacks(self, candidate: Candidate) -> bool:
-        """As when a start token or a convolution's padding has been cut off."""
+        """Whether a cropped tensor has steps that the whole lacks, as when a start token has been cut off."""
         survey = self._survey
         parts = set(computed_parts(candidate.nodes[-1]))
         wholes = [
@@ -152,7 +161,7 @@ class DefaultSites:
         )
 
     def _likely(self) -> list[str]:
-        """None repeats another, is the same for all examples, or is too wide to probe."""
+        """Returns the likely sites, without any that repeats another, is the same for all examples, or is too wide."""
         survey = self._survey
         seen = list[Tensor]()
         chosen = set[str]()
@@ -165,7 +174,7 @@ class DefaultSites:
             for name in names:
                 states = self._sample(name)
                 values = states.flatten().float().sort().values
-                if (states == states[:1]).all() or any(torch.equal(values, other) for other in seen):
+                if _is_same_for_all(states) or any(torch.equal(values, other) for other in seen):
                     continue
                 seen.append(values)
                 if (width := survey.taps[name].info.width) <= _WIDEST_BY_DEFAULT:
@@ -175,7 +184,7 @@ class DefaultSites:
         return [name for name in survey.taps if name in chosen]
 
     def _sample(self, name: str) -> Tensor:
-        """(examples, steps, ...)."""
+        """Returns the site's states (examples, steps, ...) on the survey's examples."""
         tap = self._survey.taps[name]
         count = example_count(self._survey.trial)
         calls = enumerate(self._survey.samples[tap.source])
@@ -195,14 +204,14 @@ class DefaultSites:
         return [*opening, *(node for call, node in enumerate(graph.calls[tap.source]) if call in tap.calls)]
 
     def _cutting(self, chosen: list[str]) -> list[str]:
-        """With the last site on each path from the inputs to the outputs that the `chosen` leave open."""
+        """Adds the last site on each path from the inputs to the outputs that the `chosen` leave open."""
         survey = self._survey
         marks = {one.padding.name for one in survey.streams.values() if one.padding and one.padding.kind != "filler"}
-        marks |= {name for name, part in survey.trial.items() if (part == part[:1]).all()}
+        marks |= {name for name, part in survey.trial.items() if _is_same_for_all(part)}
         inputs = [node for (name, *_), node in self._flow.graph.inputs.items() if name not in marks]
-        spare = [name for one in survey.candidates for name in _calls_to_read(survey, one)]
-        spare = [name for name in spare if survey.taps[name].info.width <= _WIDEST_BY_DEFAULT and name not in chosen]
-        spare = [name for name in spare if not ((states := self._sample(name)) == states[:1]).all()]
+        every = (name for one in survey.candidates for name in _calls_to_read(survey, one))
+        narrow = (name for name in every if survey.taps[name].info.width <= _WIDEST_BY_DEFAULT and name not in chosen)
+        spare = [name for name in narrow if not _is_same_for_all(self._sample(name))]
         while open_paths := self._flow.uncut(
             inputs, self._outputs, {one for name in chosen for one in self.nodes_of(name)}
         ):
@@ -215,7 +224,7 @@ class DefaultSites:
 
 
 def named_sites(survey: NetworkSurvey, patterns: Sequence[str]) -> list[str]:
-    """In the order that they run. In a pattern, `*` stands for any one part of a name, and `**` for several."""
+    """Returns the sites that match, in running order. `*` stands for any one part of a name, and `**` for several."""
     chosen = set[str]()
     for pattern in map(str, patterns):
         matching = (one for one in survey.candidates if one.name == pattern or _matches(one.name, pattern))
@@ -244,7 +253,7 @@ def _why_no_site(survey: NetworkSurvey, name: str) -> str:
 
 
 def listed_sites(candidates: Sequence[Candidate]) -> str:
-    """A sentence for a message. It leaves out the further members of a module's output."""
+    """Returns a sentence that lists the sites. It leaves out the further members of a module's output."""
     shown = (one.name for one in candidates if ":" not in one.name or one.is_state or one.module is None)
     names = list(dict.fromkeys(shown))
     return f"Choose from: {', '.join(names[:_MOST_LISTED])}{', ...' if len(names) > _MOST_LISTED else ''}."

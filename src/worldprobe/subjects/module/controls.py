@@ -34,14 +34,14 @@ class _InputEncoder:
         self._classes = int(every.max()) - self._least + 1 if self._are_classes else 0
 
     def __call__(self, values: Tensor) -> Tensor:
-        """(b, steps, k), or (b, k) for an input that has no steps."""
+        """Returns rows (b, steps, k), or (b, k) for an input that has no steps."""
         if self._axis is None:
             return self.rows(values)
         values = values.movedim(self._axis, 1)
         return self.rows(values.flatten(0, 1)).unflatten(0, values.shape[:2])
 
     def rows(self, values: Tensor) -> Tensor:
-        """(m, ...) to (m, k)."""
+        """Maps `values` (m, ...) to rows (m, k)."""
         values = values if values.ndim > 1 else values[:, None]
         if not self._are_classes:
             channels_last = values.ndim == 4 and values.shape[-1] <= 4
@@ -54,7 +54,7 @@ class _InputEncoder:
 
 
 class InputsSoFar(Features):
-    """Of the stream that the rows are read in, the steps so far. Any other input is there whole.
+    """The inputs' steps so far, in the stream that the rows are read in. Any other input is there whole.
 
     Steps count if the network reads them, whether or not they are scored. `every` has the inputs of all examples.
     """
@@ -64,10 +64,13 @@ class InputsSoFar(Features):
         streams = network.survey.possible_streams
         self._is_in_step = network.main_stream in streams and bool(streams[network.main_stream].axes)
         read = {network.survey.taps[str(site)].info.stream for site in model.sites}
-        used = [name for name, one in streams.items() if name == network.main_stream or name in read or one.padding]
-        used = used if self._is_in_step or network.main_stream is None else list(streams)
+        if self._is_in_step or network.main_stream is None:
+            used = [name for name, one in streams.items() if name == network.main_stream or name in read or one.padding]
+        else:
+            used = list(streams)
+        # An input that has several streams is encoded along the last of them, so the main one comes last.
         used.sort(key=lambda name: name == network.main_stream)
-        self._streams = {name: stream for stream in used for name in streams[stream].axes}
+        self._streams = {name: stream for stream in used for name in streams[stream].axes}  # By the input's name.
         self._encoders = {
             name: _InputEncoder(part, streams[self._streams[name]].axes[name] if name in self._streams else None)
             for name, part in every.items()
@@ -92,9 +95,9 @@ class InputsSoFar(Features):
             rows_at = partial(history, features, real, place, steps=real.shape[1])
             if stream == main and step is not None:
                 parts.append(rows_at(step, looks_ahead=self._looks_ahead))
-            if stream != main and isinstance(dataset.inputs, Steps) and not self._is_in_step and step is not None:
+            if stream != main and isinstance(dataset.inputs, Steps) and not self._is_in_step:
                 # No input has the rows' steps, so each may lie beside them in any of the usual ways.
-                beside = _steps_beside(step, examples.mask.shape[1], real.shape[1])  # type: ignore[union-attr]
+                beside = _steps_beside(dataset.inputs, real.shape[1])
                 parts += [rows_at(one.clamp(0, real.shape[1] - 1), looks_ahead=self._looks_ahead) for one in beside]
                 continue
             # A site that lacks these steps has seen them to their end, which may lie past the last one that is scored.
@@ -104,7 +107,7 @@ class InputsSoFar(Features):
         return torch.cat(parts, dim=1)
 
     def own_input(self, dataset: Dataset) -> Tensor | None:
-        """(len(dataset), k): each input as it was given, at the row's step if it has those steps."""
+        """Returns each input as it was given, at the row's step if it has those steps: (len(dataset), k)."""
         examples, place, step = places_in(dataset)
         inputs = named_tensors(examples.inputs)
         main = self._network.main_stream
@@ -115,21 +118,15 @@ class InputsSoFar(Features):
                 continue
             if stream != main and isinstance(dataset.inputs, Steps) and not self._is_in_step:
                 continue
-            latest = (
-                step
-                if stream == main and step is not None
-                else last_steps(self._network.real_steps(stream, inputs))[place]
-            )
-            parts.append(
-                self._encoders[name].rows(
-                    part.movedim(self._network.survey.possible_streams[stream].axes[name], 1)[place, latest]
-                )
-            )
+            is_at_the_row = stream == main and step is not None
+            latest = step if is_at_the_row else last_steps(self._network.real_steps(stream, inputs))[place]
+            by_step = part.movedim(self._network.survey.possible_streams[stream].axes[name], 1)
+            parts.append(self._encoders[name].rows(by_step[place, latest]))
         return torch.cat(parts, dim=1) if parts else None
 
 
 class Outputs(Features):
-    """Those at the `places` given, and any that the loss reads, each with its softmax."""
+    """The network's outputs at the `places` given, and any that the loss reads, each with its softmax."""
 
     def __init__(self, model: Subject, network: ModuleNetwork, places: list[Place]) -> None:
         self._network = network
@@ -162,48 +159,58 @@ class Outputs(Features):
             if has_all_steps and info.stream is not None and not isinstance(rows.inputs, Steps):
                 real = batch.masks[info.stream][(..., *[None] * (states.ndim - 2))]
                 found.append(with_softmax(states.where(real, 0)))
-            parts += found if rows is dataset else [part[place] for part in found]
-            if rows is not dataset and (own := _along_own_steps(states, tap, examples.mask.shape[1])) is not None:  # type: ignore[union-attr]
-                beside = _steps_beside(dataset.inputs.step, examples.mask.shape[1], own.shape[1])  # type: ignore[union-attr]
-                parts += [
-                    _at_steps(with_softmax(own.flatten(0, 1)).unflatten(0, own.shape[:2]), place, one) for one in beside
-                ]
+            if rows is dataset:
+                parts += found
+            else:
+                parts += [part[place] for part in found] + _near_each_step(states, tap, place, dataset.inputs)
         return torch.cat(parts, dim=1)
 
     def _as_logits(self, place: Place, states: Tensor) -> Tensor:
-        """The softmax of these gives probabilities back, so that the control has both."""
+        """Takes the logarithm of an output that holds probabilities. With its softmax the control then has both."""
         sample: Any = self._network.survey.samples[Source("", place)][-1].float()
         are_shares = sample.ndim > 1 and sample.min() >= 0 and (sample.sum(dim=-1) - 1).abs().max() < 1e-3
         return states.clamp_min(1e-30).log() if are_shares and sample.shape[-1] == states.shape[-1] > 1 else states
 
 
+def _near_each_step(states: Tensor, tap: Tap, place: Tensor, steps: Steps) -> list[Tensor]:
+    """For an output that lacks the dataset's `steps`, returns rows (m, d) from each of its own that may match them."""
+    own = _along_own_steps(states, tap, steps.examples.mask.shape[1])
+    if own is None:
+        return []
+    rows = with_softmax(own.flatten(0, 1)).unflatten(0, own.shape[:2])
+    return [_at_steps(rows, place, step) for step in _steps_beside(steps, own.shape[1])]
+
+
 def _along_own_steps(states: Tensor, tap: Tap, steps: int) -> Tensor | None:
-    """(examples, its steps, ...) for an output that may have steps, though not the dataset's so many `steps`."""
+    """Returns the states as (examples, own steps, ...), if the output may have steps other than the dataset's."""
     shape = tap.info.pooling.shape
     if tap.info.stream is not None:
         return states
     if len(shape) > 1:
-        return states[:, 0].movedim(1 + (tap.units == 0), 1)
+        return states[:, 0].movedim(2 if tap.units == 0 else 1, 1)
     return states[:, 0, :, None] if states.ndim == 3 and steps < 2 * shape[0] else None
 
 
-def _steps_beside(step: Tensor, steps: int, others: int) -> list[Tensor]:
-    """For each `step` (m,) of so many `steps`, the one that matches it among so many `others`.
+def _steps_beside(rows: Steps, others: int) -> list[Tensor]:
+    """Returns, for each way in which two sequences may match, the step (m,) among so many `others` of each row's step.
 
     They match at their starts, or at their ends as after a start token, or all along if there are several to a step.
     """
-    matches = [step, step + others - steps, (step + 1) * others // steps - 1]
-    return matches[:1] if others == steps else matches
+    step = rows.step
+    steps = rows.examples.mask.shape[1]
+    if others == steps:
+        return [step]
+    return [step, step + others - steps, (step + 1) * others // steps - 1]
 
 
 def _at_steps(rows: Tensor, place: Tensor, step: Tensor) -> Tensor:
-    """(m, d), of `rows` (examples, steps, d). A step that is not there gives zeros."""
+    """Picks (m, d) from `rows` (examples, steps, d) at each `place` and `step` (m,). A missing step gives zeros."""
     within = step.clamp(0, rows.shape[1] - 1)
     return rows[place, within] * (within == step)[:, None]
 
 
 def _means(states: Tensor, rows: Tensor, count: int) -> Tensor:
-    """(count, ...), of `states` (examples, steps, ...) that belong to these `rows` (examples, steps)."""
+    """Returns the mean (count, ...) of the `states` (examples, steps, ...) that `rows` assigns to each row."""
     chosen = rows != NOBODY
     sums = states.new_zeros(count, *states.shape[2:]).index_add_(0, rows[chosen], states[chosen])
     return (sums.movedim(0, -1) / rows[chosen].bincount(minlength=count)).movedim(-1, 0)

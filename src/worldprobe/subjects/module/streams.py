@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from itertools import combinations
 from typing import Any
 
@@ -31,14 +32,14 @@ class Stream:
         return next((inputs[name].shape[axis] for name, axis in self.axes.items()), self.length)
 
     def real(self, inputs: Inputs) -> Tensor:
-        """(n, steps), False at padding."""
+        """Returns a mask (n, steps) that is False at padding."""
         steps = self.steps_in(inputs)
         if self.padding is None:
             return torch.ones(example_count(inputs), steps, dtype=torch.bool)
         return self.padding.real(inputs, steps)
 
     def with_other_values(self, inputs: Inputs, chosen: Tensor) -> Inputs:
-        """At the real steps among those `chosen` (steps,). The padding stays where it is."""
+        """Returns the inputs with other values at the real steps among those `chosen` (steps,). Padding stays."""
         real = self.real(inputs)
         changed = dict(inputs)
         for name, axis in self.axes.items():
@@ -59,20 +60,26 @@ def possible_lengths(inputs: Inputs, declared: int | None) -> list[int]:
 def find_streams(
     inputs: Inputs, length: int, is_declared: bool, base: Recording, record: Callable[[Inputs], Recording]
 ) -> list[tuple[Stream, Recording | None]]:
-    """Those of this `length`, each with a pass that lacks its last step if the network takes that.
+    """Returns the streams of this `length`, each with a pass that lacks its last step if the network takes that.
 
     Inputs belong together if the network runs only when all of them are cut, or if cutting either shortens one tensor.
     """
     every = [
-        (name, axis) for name, part in inputs.items() for axis in range(1, part.ndim) if part.shape[axis] == length
+        (name, axis)
+        for name, part in inputs.items()
+        for axis in range(1, part.ndim)
+        if part.shape[axis] == length and (is_declared or axis == 1)
     ]
-    every = [(name, axis) for name, axis in every if is_declared or axis == 1]
     firsts = dict(reversed(every))
     found: list[tuple[Axes, set[tuple[Source, int]], Recording]] = []
+
+    def record_shorter(axes: Axes) -> Recording:
+        return record(_without_last_step(inputs, axes, length))
+
     for axes in _subsets(every if len(every) <= _MOST_AXES_TRIED else list(firsts.items())):
         if length == 1 or any(set(axes) & set(others) for others, *_ in found):
             continue
-        if (shorter := if_it_runs(lambda axes=axes: record(_without_last_step(inputs, axes, length)))) is None:  # type: ignore[misc]
+        if (shorter := if_it_runs(partial(record_shorter, axes))) is None:
             continue
         shrunk = _shrunk(base, shorter)
         joined = next((one for one in found if not shrunk or not one[1] or shrunk & one[1]), None)
@@ -114,7 +121,7 @@ def _shrunk(base: Recording, shorter: Recording) -> set[tuple[Source, int]]:
 
 
 def paddings_of(stream: Stream, inputs: Inputs) -> list[Padding]:
-    """Those that the inputs suggest for it."""
+    """Returns the paddings that the inputs suggest for the `stream`."""
     suggested = possible_paddings(inputs, stream.length) if stream.axes else ()
     return [one for one in suggested if one.kind == "lengths" or stream.axes.get(one.name) == 1]
 
@@ -129,9 +136,10 @@ def step_trials(
 ) -> StepTrials:
     real = stream.real(inputs)
     is_later = torch.arange(real.shape[1]) >= StepTrials(name, real).middle
-    later, earlier = (
-        if_it_runs(lambda chosen=chosen: record(stream.with_other_values(inputs, chosen)))  # type: ignore[misc]
-        for chosen in (is_later, ~is_later)
-    )
+
+    def record_changed(chosen: Tensor) -> Recording:
+        return record(stream.with_other_values(inputs, chosen))
+
+    later, earlier = (if_it_runs(partial(record_changed, chosen)) for chosen in (is_later, ~is_later))
     may_be_rows = not is_declared and any(inputs[name].ndim == 4 for name in stream.axes)
     return StepTrials(name, real, later, earlier, shorter, is_declared, may_be_rows)

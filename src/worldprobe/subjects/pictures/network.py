@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Callable, Collection, Sequence
-from contextlib import nullcontext
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Self
@@ -16,11 +15,12 @@ from worldprobe.core.sites import is_picture_site
 from worldprobe.errors import InputError, as_list
 from worldprobe.keys import digest
 from worldprobe.store.activations import SiteName
-from worldprobe.subjects.conditioned.contract import Conditioned, Query, Tokens, greedy, mask_of, reaches, rows_by
+from worldprobe.subjects.conditioned.contract import Conditioned, Query, greedy, reaches, rows_by, visit_of_rows
 from worldprobe.subjects.contract import STEPS, Batch, SiteInfo, VisitApart
 from worldprobe.subjects.encoders.images import Picture, as_shown
 from worldprobe.subjects.features import places_in
 from worldprobe.subjects.hooks import Point
+from worldprobe.subjects.language.controls import embedding_history
 from worldprobe.subjects.language.description import description_of
 from worldprobe.subjects.language.exactness import require_exact_head
 from worldprobe.subjects.language.model import LanguageModel, checked_layers, end_tokens, require_pictures
@@ -35,17 +35,17 @@ from worldprobe.subjects.language.parts import (
     widths,
 )
 from worldprobe.subjects.language.plain import padded_tokens
-from worldprobe.subjects.language.steps import embedding_history
-from worldprobe.subjects.language.tokens import Text, decode_continuation, pictures_of
+from worldprobe.subjects.language.tokens import Text, Tokens, decode_continuation, pictures_of
 from worldprobe.subjects.language.untrained import untrained_twin
 from worldprobe.subjects.pictures.memory import Recent
 from worldprobe.subjects.pictures.passes import Looking, Past, go_on, joined, opening_pass, shares_openings, whole_pass
 from worldprobe.subjects.pictures.prompts import Processing, as_conversations
 from worldprobe.subjects.pictures.tower import Tower
 from worldprobe.subjects.pooling import Pooling
-from worldprobe.subjects.positions import READ, token_ranges
+from worldprobe.subjects.positions import READ, mask_of, token_ranges
 
-PATCHES, PICTURE = "the tower's patches", "the picture's tokens"
+PATCHES = "the tower's patches"
+PICTURE = "the picture's tokens"
 
 _NAME = re.compile(r"(vision|image)\.(0|[1-9]\d*)", re.ASCII)
 _CONTROL_SIDE = 32
@@ -63,7 +63,7 @@ class _Masks(dict[str, Tensor]):
 
 
 class PictureNetwork(Conditioned):
-    """It has the text model's sites, with "image.3" for the picture's tokens of layer 3, and the tower's "vision.3".
+    """The sites are the text model's, "image.3" for the picture's tokens of layer 3, and the tower's "vision.3".
 
     It remembers each picture's work for as long as it lives, which is one call of worldprobe. The weights may change
     between calls.
@@ -146,8 +146,7 @@ class PictureNetwork(Conditioned):
         if over in GRIDS:
             return grid_sites(self.lm, over, layers)
         depth = len(self._tower.blocks) if over == "vision" else self.lm.depth
-        chosen = checked_layers(range(depth + 1) if layers is None else layers, depth)
-        return self.checked_sites([f"{over}.{layer}" for layer in chosen])
+        return self.checked_sites([f"{over}.{layer}" for layer in checked_layers(layers, depth)])
 
     def as_inputs(self, given: Any, folder: Path = Path()) -> list[Text]:
         return list(as_conversations(given, folder))
@@ -192,31 +191,30 @@ class PictureNetwork(Conditioned):
             for rows in rows_by([(len(one.context), len(one.text.tokens)) for one in questions]):
                 rest = torch.tensor([questions[row].text.tokens[pasts[row].length :] for row in rows])
                 next_logits = self._stepper(joined([pasts[row] for row in rows]), rows, in_text, visit)
-                new |= zip(rows, greedy(next_logits(rest, 0), next_logits, most, end_tokens(self.lm)), strict=True)
+                new |= zip(rows, greedy(next_logits, rest, most, end_tokens(self.lm)), strict=True)
         else:
             for row, question in enumerate(questions):
                 next_logits = self._repeater(question, features[row], self._looking(in_text, visit, 0, [row]))
-                first = next_logits(torch.tensor([question.text.tokens]), 0)
-                (new[row],) = greedy(first, next_logits, most, end_tokens(self.lm))
+                (new[row],) = greedy(next_logits, torch.tensor([question.text.tokens]), most, end_tokens(self.lm))
         return [decode_continuation(self.lm, one.text.tokens, new[row]) for row, one in enumerate(questions)]
 
     def _stepper(
         self, past: Past, rows: Sequence[int], sites: Collection[SiteName], visit: VisitApart
-    ) -> Callable[[Tensor, int], Tensor]:
-        """From the next tokens of these `rows` to the logits after them, by the cache."""
+    ) -> Callable[[Tensor], Tensor]:
+        """Returns a function from the next tokens of these `rows` to the logits after them. It uses the cache."""
 
-        def next_logits(tokens: Tensor, _: int) -> Tensor:
+        def next_logits(tokens: Tensor) -> Tensor:
             nonlocal past
             states, past = go_on(self.lm, past, tokens, self._looking(sites, visit, past.length, rows))
             return self._logits(states[:, -1])
 
         return next_logits
 
-    def _repeater(self, question: Query, features: Any, looking: Looking) -> Callable[[Tensor, int], Tensor]:
-        """The same for one row, by a whole pass each time."""
+    def _repeater(self, question: Query, features: Any, looking: Looking) -> Callable[[Tensor], Tensor]:
+        """Returns such a function for one row. It makes a whole pass each time."""
         so_far: list[int] = []
 
-        def next_logits(tokens: Tensor, _: int) -> Tensor:
+        def next_logits(tokens: Tensor) -> Tensor:
             so_far.extend(tokens[0].tolist())
             return self._logits(whole_pass(self.lm, question.context, so_far, features, looking)[:, -1])
 
@@ -225,17 +223,17 @@ class PictureNetwork(Conditioned):
     def _through_tower(
         self, batch: Batch, sites: Collection[SiteName], visit: VisitApart
     ) -> tuple[list[Any], list[SiteName]]:
-        """Each question's features, and the sites that are left for the text model."""
+        """Returns each question's features, and the sites that are left for the text model."""
         in_tower = [site for site in self._tower.layers if site in sites]
         return self._tower.features(batch, in_tower, visit), [site for site in sites if not is_picture_site(site)]
 
     def _looking(self, sites: Collection[SiteName], visit: VisitApart, first: int, rows: Sequence[int]) -> Looking:
-        return Looking(self.lm.depth, sites, partial(_visit_rows, visit, first, rows), torch.is_grad_enabled())
+        return Looking(self.lm.depth, sites, visit_of_rows(visit, rows, first), torch.is_grad_enabled())
 
     def _scored_states(
         self, batch: Batch, features: Sequence[Any], sites: Collection[SiteName], visit: VisitApart, depth: int
     ) -> list[Tensor]:
-        """For each question, (scored, d) at the layer `depth`."""
+        """Returns each question's states (scored, d) at the layer `depth`."""
         questions = batch.inputs
         found = dict[int, Tensor]()
         if shares_openings(self.lm, questions[0], features[0]):
@@ -255,7 +253,7 @@ class PictureNetwork(Conditioned):
     def _openings(
         self, batch: Batch, features: Sequence[Any], sites: Collection[SiteName], visit: VisitApart
     ) -> list[Past]:
-        """Each question's past. Two share one only if their pictures and tokens are the same, and no edit is in it."""
+        """Returns each question's past. Two share one only if they have the same pictures and tokens, and no edit."""
         keys: list[Any] = []
         for row, question in enumerate(batch.inputs):
             length = len(question.context)
@@ -271,7 +269,10 @@ class PictureNetwork(Conditioned):
             else:
                 length = len(question.context)
                 read = [site for site in sites if any(reaches(batch.visited, site, row, length) for row in rows)]
-                if read or (past := self._pasts.get(key)) is None:  # type: ignore[assignment]
+                # An opening that was kept shows no states, so it runs again if any are read.
+                if not read and (kept := self._pasts.get(key)) is not None:
+                    past = kept
+                else:
                     looking = Looking(self.lm.depth, read, partial(_show_to_rows, visit, rows))
                     past = opening_pass(self.lm, question, features[rows[0]], looking)
                     self._pasts.keep(key, past, past.tensors())
@@ -281,7 +282,7 @@ class PictureNetwork(Conditioned):
     def _logits(self, states: Tensor) -> Tensor:
         """Last-layer states (n, d) to float32 (n, vocabulary)."""
         require_exact_head(self.lm)
-        with self.lm._blocks.with_gradient() if torch.is_grad_enabled() else nullcontext():
+        with self.lm._blocks.with_gradient(torch.is_grad_enabled()):
             return self.lm._blocks.logits(states, skip_blocks=False).float()
 
     def input_features(self, dataset: Dataset) -> Tensor:
@@ -295,7 +296,7 @@ class PictureNetwork(Conditioned):
         return torch.cat([pixels[place], words], dim=1)
 
     def operations(self, inputs: Sequence[Text]) -> float:
-        """As if all prompts were like the first."""
+        """The estimate takes all prompts to be like the first."""
         (first,) = self.questions(inputs[:1])
         pictures = len({tuple(picture.key for picture in pictures_of(messages)) for messages in inputs})
         in_tower, in_text = (
@@ -321,18 +322,14 @@ def _running_order(site: SiteName) -> tuple[int, ...]:
     return (-1, _layer_of(site)) if str(site).startswith("vision") else (*running_order(_layer_of(site)), 0)
 
 
-def _visit_rows(visit: VisitApart, first: int, rows: Sequence[int], site: SiteName, states: Tensor) -> Tensor:
-    return visit(site, states, first, rows)
-
-
 def _show_to_rows(visit: VisitApart, rows: Sequence[int], site: SiteName, states: Tensor) -> Tensor:
-    """For `states` (1, tokens, d) that these `rows` share, and that none of them changes."""
+    """Shows `states` (1, tokens, d) to the `rows` that share them. None of those rows may change them."""
     visit(site, states.expand(len(rows), -1, -1), 0, rows)
     return states
 
 
 def _coarse_pixels(pictures: Sequence[Picture]) -> Tensor:
-    """(3 * side * side,). Further pictures are added in another order of pixels, so that they can be told apart."""
+    """Returns the pictures' sum (3 * side * side,). Each has its own order of pixels, to tell them apart."""
     total = torch.zeros(3 * _CONTROL_SIDE**2)
     for number, picture in enumerate(pictures):
         pixels = torch.tensor(np.asarray(as_shown(picture).resize((_CONTROL_SIDE, _CONTROL_SIDE)))).flatten() / 255

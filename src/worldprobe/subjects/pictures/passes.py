@@ -2,7 +2,6 @@
 
 import copy
 from collections.abc import Callable, Collection, Sequence
-from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -47,7 +46,7 @@ class Past(NamedTuple):
 
 
 def joined(pasts: Sequence[Past]) -> Past:
-    """Of one length, as one batch. Going on from it leaves them as they are."""
+    """Joins `pasts` of one length into one batch. Going on from that batch leaves them as they are."""
     cache = copy.copy(pasts[0].cache)
     cache.layers = [copy.copy(layer) for layer in cache.layers]
     for number, layer in enumerate(cache.layers):
@@ -58,21 +57,18 @@ def joined(pasts: Sequence[Past]) -> Past:
 
 
 def _last_layer(lm: LanguageModel, inputs: dict[str, Any], looking: Looking) -> Tensor:
-    """(rows, tokens, d) at the layer `looking.depth`."""
-    found = {}
+    """Returns the states (rows, tokens, d) at the layer `looking.depth`."""
 
     def see(site: SiteName, states: Tensor) -> Tensor:
-        found["latest"] = looking.see(site, states) if site in looking.sites else states
-        return found["latest"]
+        return looking.see(site, states) if site in looking.sites else states
 
     inputs = {name: placed(lm, value) for name, value in inputs.items()}
-    with lm._blocks.with_gradient() if looking.tracks_gradient else nullcontext():
-        lm._blocks.run(inputs, see, 0, looking.depth, locate(lm, looking.sites))
-    return found["latest"]
+    with lm._blocks.with_gradient(looking.tracks_gradient):
+        return lm._blocks.run(inputs, see, 0, looking.depth, locate(lm, looking.sites))
 
 
 def whole_pass(lm: LanguageModel, opening: Opening, tokens: Sequence[int], features: Any, looking: Looking) -> Tensor:
-    """(1, len(tokens), d), with no cache."""
+    """Returns the states (1, len(tokens), d) of a pass with no cache."""
     given = {"mm_encoder_outputs": {"image": features}, "use_cache": False}
     return _last_layer(lm, opening.model_inputs(tokens) | given, looking)
 

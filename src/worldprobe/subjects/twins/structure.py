@@ -4,7 +4,9 @@ import torch
 from torch import Tensor
 
 _FEW_VALUES = 4
-_MOST_LINES, _LONGEST_LINE, _SHORTEST_LINE = 256, 4_096, 5
+_MOST_LINES = 256
+_LONGEST_LINE = 4_096
+_SHORTEST_LINE = 5
 _LARGEST_DEGREE = 150
 
 
@@ -14,7 +16,7 @@ def is_constant(tensor: Tensor) -> bool:
 
 
 def entries(tensor: Tensor) -> Tensor:
-    """Its numbers in one row. Those of a sparse tensor are the ones that it stores."""
+    """Returns the tensor's numbers in one row. For a sparse tensor they are the ones that it stores."""
     if tensor.layout == torch.sparse_coo:
         return tensor.detach()._values().flatten()
     return (tensor if tensor.layout == torch.strided else tensor.values()).detach().flatten()
