@@ -88,6 +88,11 @@ def test_a_report_is_made_again_without_the_activations(command, smoke_run, tmp_
     ("words", "message"),
     [
         (["spatial", "--layers", "nine"], "whole numbers"),
+        (["spatial", "--layers", "1", "2"], "with commas, as in --layers 1,2."),
+        (["spatial", "--experiments=decode,", "inverse"], "as in --experiments decode,inverse."),
+        (["probe", "towns.csv", "--target", "lat", "lon", "--layers", "1", "2"], "as in --layers 1,2."),
+        (["probe", "--layers", "1", "nowhere.csv", "--text", "name", "--target", "size"], "no file nowhere.csv"),
+        (["compare", "one", "other", "--name", "a", "--name", "a", "--name", "b"], "once for each"),
         (["spatial", "--model", "./nowhere"], "no folder ./nowhere"),
         (["spatial", "--relations", "compas"], "Did you mean compass?"),
         (["spatial", "--relations", "time", "--experiments", "inverse"], "two axes or more"),
@@ -111,6 +116,12 @@ def test_bad_input_exits_with_2_and_one_line(command, words, message):
     assert error.startswith("Error: ")
     assert message in error
     assert error.count("\n") == 1
+
+
+def test_a_stray_word_is_refused(command):
+    status, _, error = command("report", "one", "other")
+    assert status == 2
+    assert "unexpected extra" in error
 
 
 @pytest.mark.thorough

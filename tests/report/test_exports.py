@@ -11,6 +11,7 @@ from matplotlib.backends.backend_pdf import PdfPages
 from matplotlib.collections import PathCollection
 
 import worldprobe as wp
+from tests.tables import holding, towns
 from worldprobe.api.results import Results
 from worldprobe.report.latex import escaped
 from worldprobe.store.folder import read_run
@@ -117,3 +118,17 @@ def test_a_notebook_gets_a_small_summary_that_links_to_the_report(smoke_run, mon
     assert len(summary.encode()) < 500_000
     assert all(part in summary for part in ('href="smoke/report.html"', "Does it use it?", "data:image/png"))
     assert "<script" not in summary
+
+
+def test_a_table_without_decode_has_a_report_whose_rate_maps_and_angles_have_ticks(tmp_path):
+    table = towns(300)
+    states = holding(table[["lat", "lon", "size"]])
+    options = {"activations": states, "experiments": ["shape", "tuning"], "controls": False, "out": tmp_path}
+    results = wp.probe(table, target=["lat", "lon", "size"], **options)
+    assert results.verdicts["place_decodable"]["verdict"] == "not run"
+    assert 'id="predicted"' not in results.report.read_text(encoding="utf-8")
+
+    rate_map = results.plot("rate-maps", "place").axes[0]
+    assert (rate_map.get_xlabel(), rate_map.get_ylabel()) == ("lon", "lat")
+    assert min(len(rate_map.get_xticks()), len(rate_map.get_yticks())) > 2
+    assert "90°" in [label.get_text() for label in results.plot("angles").axes[0].get_xticklabels()]

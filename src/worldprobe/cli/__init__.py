@@ -8,6 +8,7 @@ import sys
 import typer
 
 from worldprobe.cli import dreamer, runs, spatial, table
+from worldprobe.cli.commands import Command
 from worldprobe.errors import InputError, on_command_line
 
 app = typer.Typer(
@@ -17,7 +18,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 for command in (spatial.spatial, table.probe, table.predict, runs.run, runs.sweep, runs.compare, runs.report):
-    app.command()(command)
+    app.command(cls=Command)(command)
 app.add_typer(dreamer.app, name="dreamer")
 
 

@@ -6,6 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
+from worldprobe.cli.commands import Command
 from worldprobe.cli.options import Device, Preset, words
 
 _EXPERIMENTS = (
@@ -102,7 +103,7 @@ def evaluate(
     print(f"\n{describe_evaluation(evaluate_dreamer(**options))}")
 
 
-@app.command()
+@app.command(cls=Command)
 def probe(
     checkpoint: _Checkpoint = None,
     out: Annotated[Path | None, typer.Option(help="The run folder.", show_default="runs/agent-NAME-PRESET-KEY")] = None,

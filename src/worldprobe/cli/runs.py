@@ -66,8 +66,8 @@ def compare(
     name: Annotated[list[str] | None, typer.Option(help="What to call each run, in their order. Repeat it.")] = None,
 ) -> None:
     """Set runs side by side, in one report and one table."""
-    if name and len(set(name)) != len(runs):
-        raise InputError(f"There are {len(runs)} runs and {len(set(name))} different names. Give --name once for each.")
+    if name and not len(name) == len(set(name)) == len(runs):
+        raise InputError(f"There are {len(runs)} runs. Give --name once for each, with a different name each time.")
     from worldprobe.api.compare import compare as compare_runs
 
-    print(compare_runs(dict(zip(name, runs, strict=False)) if name else runs, out=out))
+    print(compare_runs(dict(zip(name, runs, strict=True)) if name else runs, out=out))

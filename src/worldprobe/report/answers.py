@@ -140,8 +140,7 @@ class RunFacts:
     def _use(self, card: Card) -> str:
         if len(card.numbers) < 2 or (metric := card.numbers[0].metric) not in _USES:
             return f"“{card.statement.rstrip('.')}” is {card.verdict}."
-        # A verdict withholds its shares where their stake may be 0 or less, since they could then be any number.
-        if card.obstacle and metric.startswith("share_") and "%" not in card.sentence.partition(card.obstacle)[0]:
+        if not card.has_stake:
             return f"“{card.statement.rstrip('.')}” is {card.verdict}, since {card.obstacle}."
         own, other = (in_words(metric, number.value) for number in card.numbers[:2])
         words = _USES[metric]

@@ -4,9 +4,10 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from worldprobe.report.blocks import Cell, Line, Table
+from worldprobe.report.earlier_verdicts import upgraded
 from worldprobe.report.metrics import metric_of, noun_of
 from worldprobe.report.rows import Mark
 from worldprobe.report.styles import Scale
@@ -107,10 +108,15 @@ def _standing_by_bounds(comparison: Mapping[str, Any]) -> str:
 
 @dataclass(frozen=True)
 class Card:
-    """One verdict, from its `record` in `run.json`, of any format."""
+    """One verdict, as the report reads it. Make one with `of`."""
 
     name: str
     record: Mapping[str, Any]
+
+    @classmethod
+    def of(cls, name: str, stored: Mapping[str, Any]) -> Self:
+        """`stored` is the verdict's entry in a `run.json` of any release."""
+        return cls(name, upgraded(stored))
 
     @property
     def verdict(self) -> str:
@@ -147,14 +153,18 @@ class Card:
 
     @property
     def obstacle(self) -> str | None:
-        """Why the leads do not decide it, as a clause with no advice. An earlier run has that only in its sentence."""
-        words = self.record.get("obstacle")
-        if not words and self.verdict == "inconclusive" and "comparator" in self.record:
-            if "figures" not in self.record and ", but " in self.sentence:
-                words = self.sentence.rpartition(", but ")[2]
-            elif _standing_by_bounds(self.record) != "inconclusive":
-                words = "its positive control has not passed"
-        return words and words.partition(". ")[0].rstrip(".")
+        """Why the leads do not decide the verdict, as a clause. Any advice that follows the reason is dropped."""
+        if words := self.record.get("obstacle"):
+            return words.partition(". ")[0].rstrip(".")
+        is_open = self.verdict == "inconclusive" and "comparator" in self.record
+        if is_open and _standing_by_bounds(self.record) != "inconclusive":
+            return "its positive control has not passed"
+        return None
+
+    @property
+    def has_stake(self) -> bool:
+        """False if the scores are shares of an amount that may be 0. They could then be any number."""
+        return self.record.get("has_stake", True)
 
     @property
     def check(self) -> Criterion | None:
@@ -199,13 +209,9 @@ class Card:
         )
 
     def in_full(self, control: str) -> str:
-        """A control that was picked from several says from how many, which the verdict's sentence gives."""
-
-        def counted(named: re.Match[str]) -> str:
-            given = re.search(rf"\b{named[1]} of \d+ random {named[2]}s", self.sentence)
-            return given[0] if given else named[0]
-
-        return re.sub(r"\b(\w+st) random (\w+)", counted, control)
+        """Turns a name such as "the best random edit" into "the best of 20 random edits"."""
+        count = self.record.get("random_controls")
+        return re.sub(r"\b(\w+st) random (\w+)", rf"\1 of {count} random \2s", control) if count else control
 
     @property
     def measurements(self) -> Sequence[Mapping[str, Any]]:
@@ -224,9 +230,8 @@ class Card:
 
     @property
     def left_out(self) -> str | None:
-        """The part of its sentence that names the rows which were neither fitted nor scored."""
-        found = re.search(r"Rows with (?:extreme targets|outlying activations) .*?\) were left out", self.sentence)
-        return found[0] if found else None
+        """A sentence, with no full stop, that names the rows which were neither fitted nor scored."""
+        return self.record.get("left_out")
 
     @property
     def table(self) -> Table:
@@ -260,4 +265,4 @@ def chance_of_error(cards: Sequence[Card]) -> str:
 
 
 def read_cards(verdicts: Mapping[str, Mapping[str, Any]]) -> list[Card]:
-    return [Card(name, record) for name, record in verdicts.items()]
+    return [Card.of(name, record) for name, record in verdicts.items()]

@@ -68,8 +68,12 @@ def _value_axis(facet: Facet, facets: Sequence[Facet]) -> dict[str, Any]:
     width = high - low or 1
     low = max(low - width, min(low, *(_ends(mark)[0] for mark in marks)))
     high = min(high + width, max(high, *(_ends(mark)[1] for mark in marks)))
-    ticks = {"tickformat": ".2~%"} if facet.scale.unit == "%" else {}
-    return {"range": [low - 0.05 * width, high + 0.05 * width], "nticks": 7, "tickangle": 0} | ticks
+    axis: dict[str, Any] = {"range": [low - 0.05 * width, high + 0.05 * width], "nticks": 7, "tickangle": 0}
+    if facet.scale.unit == "%":
+        axis["tickformat"] = ".2~%"
+    if ticks := facet.scale.ticks:
+        axis |= {"tickvals": list(ticks), "ticktext": [f"{tick:g}{facet.scale.unit}" for tick in ticks]}
+    return axis
 
 
 def _arrowheads(series: Series, marks: Mapping[float, Mark], axis: Mapping[str, Any], along: str) -> list[Plot]:

@@ -23,7 +23,7 @@ def _target_of(card: Card, targets: Sequence[str]) -> str | None:
 
 def _rows_left_out(cards: Sequence[Card], targets: Sequence[str]) -> list[str]:
     notes = {_target_of(card, targets) or card.name: card.left_out for card in cards if card.left_out}
-    return [f"For {target}, r{note[1:]} of both fitting and scoring." for target, note in notes.items()]
+    return [f"For {target}, {note[0].lower()}{note[1:]} of both fitting and scoring." for target, note in notes.items()]
 
 
 def _probes(view: RunView) -> list[str]:

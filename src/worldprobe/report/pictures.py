@@ -6,6 +6,8 @@ from typing import Any
 from worldprobe.report.blocks import Figure
 from worldprobe.report.charts import Plot, figure
 
+_FRAME = {"showline": True, "mirror": True}
+
 
 def image(png: str) -> dict[str, Any]:
     """A trace of a base64 PNG, with a pixel at each whole x and y."""
@@ -20,10 +22,19 @@ def cells(x: Sequence[float], y: Sequence[float], z: Sequence[Sequence[float | N
 
 def square(title: str, traces: Sequence[dict[str, Any]], left: float, top: float, side: float) -> Plot:
     """A part of a map, whose y grows downwards."""
-    axis = {"showticklabels": False, "showgrid": False, "showline": True, "mirror": True}
+    axis = {"showticklabels": False, "showgrid": False} | _FRAME
     xaxis = axis | {"range": [left, left + side]}
     yaxis = axis | {"range": [top + side, top]}
     return {"title": title, "traces": traces, "xaxis": xaxis, "yaxis": yaxis, "square": True}
+
+
+def rate_map(title: str, trace: dict[str, Any], names: Sequence[str], is_y_down: bool = False) -> Plot:
+    """A square plot of `cells` whose x and y are the edges of bins. Its two axes have ticks, and these `names`."""
+    xaxis, yaxis = (
+        {"range": [edges[0], edges[-1]], "title": {"text": name}, "nticks": 5, "showgrid": False} | _FRAME
+        for edges, name in zip((trace["x"], trace["y"][::-1] if is_y_down else trace["y"]), names, strict=True)
+    )
+    return {"title": title, "traces": [trace], "xaxis": xaxis, "yaxis": yaxis, "square": True}
 
 
 def named_axis(names: Mapping[float, str], start: float, end: float) -> dict[str, Any]:

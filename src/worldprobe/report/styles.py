@@ -78,12 +78,16 @@ class Series:
 
 @dataclass(frozen=True)
 class Scale:
-    """Without a `span`, the axis fits the values."""
+    """How a kind of number is written and drawn: times the `factor`, with so many `digits`, and then the `unit`.
+
+    An axis covers at least the `span`. It is marked at the `ticks`, or by default at round numbers.
+    """
 
     digits: int
     span: tuple[float, float] | None = None
     factor: float = 1
     unit: str = ""
+    ticks: tuple[float, ...] = ()
 
     def number(self, value: float, digits: int | None = None) -> str:
         return f"{value * self.factor:z.{self.digits if digits is None else digits}f}".replace("-", "\N{MINUS SIGN}")
@@ -105,5 +109,5 @@ THRESHOLD = Series("The threshold", INK, "circle", "dot")
 SHARE = Scale(1, (0, 1), 100, "%")
 POINTS = Scale(1, None, 100)
 COSINE = Scale(3, (-1, 1))
-ANGLE = Scale(1, (0, 180), unit="°")
+ANGLE = Scale(1, (0, 180), unit="°", ticks=(0, 45, 90, 135, 180))
 NUMBER = Scale(2)

@@ -1,6 +1,5 @@
 """The rate maps of the most selective units, beside those of an untrained twin."""
 
-import math
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -21,14 +20,10 @@ class _MapAxis(NamedTuple):
     name: str
     edges: list[float]
 
-    def __str__(self) -> str:
-        digits = max(0, 2 - math.floor(math.log10(self.edges[-1] - self.edges[0])))
-        return f"{self.name} from {NUMBER.number(self.edges[0], digits)} to {NUMBER.number(self.edges[-1], digits)}"
-
 
 def _map_axes(unit: Record) -> list[_MapAxis]:
-    """The one across and then the one up. A place has its latitude first, which runs up."""
-    names = unit["columns"] or ["the first column", "the second column"]
+    """Returns the horizontal axis and the vertical one. A place has its latitude first, and that runs up."""
+    names = unit["columns"] or [f"{unit['target']}[{column}]" for column in (0, 1)]
     axes = [_MapAxis(name, edges) for name, edges in zip(names, unit["edges"], strict=True)]
     return axes[::-1] if unit["kind"] == "place" else axes
 
@@ -53,10 +48,9 @@ def _maps(units: Rows, scores: Rows, legend: Legend) -> Figure | None:
         size = len(unit["edges"][1]) - 1
         lines = [unit["activity"][start : start + size] for start in range(0, len(unit["activity"]), size)]
         lines = lines if unit["kind"] == "place" else [list(line) for line in zip(*lines, strict=True)]
-        across, up = (axis.edges for axis in _map_axes(unit))
-        plot = pictures.square(_title(unit, scores, legend), [pictures.cells(across, up, lines)], 0, 0, 1)
-        ranges = {"xaxis": [across[0], across[-1]], "yaxis": [up[0], up[-1]]}
-        plots.append(plot | {axis: plot[axis] | {"range": ends} for axis, ends in ranges.items()})
+        across, up = _map_axes(unit)
+        cells = pictures.cells(across.edges, up.edges, lines)
+        plots.append(pictures.rate_map(_title(unit, scores, legend), cells, [across.name, up.name]))
     return pictures.coloured(plots, *_span(units), 150, 4, "Mean activity, in standard deviations")
 
 
@@ -91,7 +85,7 @@ def _view(run: RunView, target: str, legend: Legend) -> View:
     facet = legend.facet("", NUMBER, {"Mean of these units": scores.where(source=None)} | lines)
     first = units.records[0]
     is_flat = len(first["edges"]) == 1
-    note = f"At {site_name(first['site'])}." + ("" if is_flat else " Across: {}. Up: {}.".format(*_map_axes(first)))
+    note = f"At {site_name(first['site'])}."
     if lead := run.measured("tuning", item=target, metric="selectivity_lead").mark():
         interval = f" ({NUMBER.interval(lead)})" if NUMBER.interval(lead) else ""
         note += f" The model's mean selectivity minus the twin's is {NUMBER.value(lead)}{interval}."

@@ -104,8 +104,10 @@ def comparable_runs(runs: Sequence[Run], names: Mapping[Path, str], unreadable: 
     usual = terms[centre]
     left_out = dict(unreadable)
     for at in set(range(len(runs))) - set(alike(centre)):
-        name = next(name for name in usual if terms[at][name] != usual[name])
-        left_out[str(runs[at].path)] = f"Its {name} is {terms[at][name]}, and that of the others {usual[name]}."
+        # Two runs of one study need not have the same terms: only some agent runs name their targets.
+        name = next(name for name in usual | terms[at] if terms[at].get(name) != usual.get(name))
+        own, theirs = (one.get(name, "not given") for one in (terms[at], usual))
+        left_out[str(runs[at].path)] = f"Its {name} is {own}, and that of the others {theirs}."
     looks = zip(kept, _labels(kept), cycle(PALETTE), cycle(SHAPES))
     compared = [
         ComparedRun(run, Series(names.get(run.path, label), colour, symbol, meaning=readable(str(run.path))))

@@ -75,7 +75,7 @@ def comparison_text(runs: RunSet) -> str:
 
 
 def _card(member: ComparedRun, claim: str) -> Card:
-    return Card(claim, _verdict(member, claim))
+    return Card.of(claim, _verdict(member, claim))
 
 
 def _facets(

@@ -10,7 +10,7 @@ from worldprobe.report.provenance import language_model_facts
 from worldprobe.report.view import RunView
 from worldprobe.store.folder import Run, read_predictions
 from worldprobe.tables.figures.neurons import neurons_section
-from worldprobe.tables.figures.predictions import predicted_view, predictions_section
+from worldprobe.tables.figures.predictions import predicted_targets, predicted_view, predictions_section
 
 CITATION = Citation(["Gurnee, Wes", "Tegmark, Max"], "Language Models Represent Space and Time", "2310.02207")
 _TOKENS = {"last": "the name's last token", "mean": "the mean over the name's tokens", "first": "the class token"}
@@ -62,8 +62,8 @@ def splits(run: Run) -> str:
 
 def pictures(run: Run) -> dict[str, View]:
     """A place is best seen on a map."""
-    places = (target for target in run.record["table"]["targets"] if target["kind"] == "place")
-    return {target["name"]: predicted_view(RunView(run), target) for target in places}
+    view = RunView(run)
+    return {one["name"]: predicted_view(view, one) for one in predicted_targets(view) if one["kind"] == "place"}
 
 
 def terms(run: Run) -> dict[str, Any]:

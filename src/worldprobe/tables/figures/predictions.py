@@ -101,13 +101,18 @@ def _with_search(run: Run, view: View, predictions: pd.DataFrame | None, target:
     if predictions is None:
         return view
     name = f"{target['name']}_decodable"
-    has_left_out = bool(Card(name, run.record["verdicts"][name]).left_out)
+    has_left_out = bool(Card.of(name, run.record["verdicts"][name]).left_out)
     return replace(view, search=searchable(predictions, target, _ERRORS.get(target["kind"]), has_left_out))
+
+
+def predicted_targets(source: RunView) -> list[dict[str, Any]]:
+    """The records of the table's targets, or none if the run has left out the experiment `decode`."""
+    return source.record["table"]["targets"] if source.exhibit("misses") else []
 
 
 def predictions_section(run: Run) -> Section:
     source = RunView(run)
-    targets = run.record["table"]["targets"]
+    targets = predicted_targets(source)
     predictions = None
     opening = "These are the ridge probe's predictions, at the layer that validation rows chose."
     # The rest of the report does not need that file.

@@ -6,9 +6,11 @@ from worldprobe.report.answers import RunFacts, standard_overview
 from worldprobe.report.blocks import Overview
 from worldprobe.report.view import RunView
 from worldprobe.store.folder import Run
+from worldprobe.tables.figures.predictions import predicted_targets
 
 
 def _error(source: RunView, target: dict[str, Any]) -> str:
+    """Returns a sentence on how far off the predictions of a place, a date or a number are."""
     (scan,) = (scan for scan in source.scans() if scan.item == target["name"])
     rows = scan.at_chosen_sites.where(item=target["name"], condition="model", probe="ridge")
     if median := rows.where(metric="median_km").mark():
@@ -22,6 +24,6 @@ def _error(source: RunView, target: dict[str, Any]) -> str:
 def table_overview(run: Run) -> Overview:
     source = RunView(run)
     table = run.record["table"]
-    paragraphs = [[_error(source, target) for target in table["targets"]], table["notes"], [table["credit"]]]
+    paragraphs = [[_error(source, target) for target in predicted_targets(source)], table["notes"], [table["credit"]]]
     texts = [text for sentences in paragraphs if (text := " ".join(filter(None, sentences)))]
     return standard_overview(RunFacts(source), texts)

@@ -28,7 +28,7 @@ def _maps(units: Rows) -> View:
         along = [int(value) for place in activity for value in place]
         edges = list(range(min(along), max(along) + 2 * size, size))
         trace = pictures.cells(edges, edges, [[activity.get((x, y)) for x in edges[:-1]] for y in edges[:-1]])
-        plots.append(pictures.square(_title(unit), [trace], edges[0], edges[0], edges[-1] - edges[0]))
+        plots.append(pictures.rate_map(_title(unit), trace, ["x", "y"], is_y_down=True))
     return View(pictures.coloured(plots, -_DEVIATIONS, _DEVIATIONS, 130, 6, "Mean activity, in standard deviations"))
 
 

@@ -56,12 +56,12 @@ def _numbers_of(half: str, evidence: Evidence) -> dict[str, Any]:
 def cross_validated(evidence: Callable[[SpatialContext], Evidence], context: SpatialContext) -> Evidence:
     """Each half of the objects is tested once, with probes, layers and strengths that the other half has chosen."""
     one, other = map(evidence, _folds(context))
-    return Evidence(
-        [_pooled(both) for both in zip(one.contrasts, other.contrasts, strict=True)],
-        f"Each half of the objects was tested in turn. First half: {one.finding}. Second half: {other.finding}",
-        one.site,
-        one.obstacle or other.obstacle,
-        [_pooled(both) for both in zip(one.presumes, other.presumes, strict=True)],
-        f"in the first half {one.positive_control}, and in the second {other.positive_control}",
-        _numbers_of("first half", one) | _numbers_of("second half", other),
+    return replace(
+        one,
+        contrasts=[_pooled(both) for both in zip(one.contrasts, other.contrasts, strict=True)],
+        finding=f"Each half of the objects was tested in turn. First half: {one.finding}. Second half: {other.finding}",
+        obstacle=one.obstacle or other.obstacle,
+        presumes=[_pooled(both) for both in zip(one.presumes, other.presumes, strict=True)],
+        positive_control=f"in the first half {one.positive_control}, and in the second {other.positive_control}",
+        quoted=_numbers_of("first half", one) | _numbers_of("second half", other),
     )
