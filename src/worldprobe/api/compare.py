@@ -24,7 +24,7 @@ RECORD = "comparison.json"
 
 
 class Comparison:
-    """Runs side by side. In a notebook it shows their verdicts, and links to its report.
+    """What `compare` returns. In a notebook it shows the runs' verdicts, and links to its report.
 
     Examples:
         >>> comparison = wp.compare([results.path], out="runs/compared")
@@ -38,12 +38,12 @@ class Comparison:
 
     @property
     def report(self) -> Path:
-        """The path of its page."""
+        """The path of the comparison's HTML report."""
         return self.path / REPORT
 
     @property
     def table(self) -> pd.DataFrame:
-        """A row for each run, claim and comparator, with the verdict, the effect and its bounds."""
+        """A row for each run, claim and control: the verdict, the model's lead as `effect`, and its bounds."""
         return effects_table(self._compared)
 
     @property
@@ -60,6 +60,7 @@ class Comparison:
 
 
 def _folders(given: Iterable[str | os.PathLike[str]]) -> Iterator[Path]:
+    """Yields each run's folder. A sweep's folder stands for those of all its jobs."""
     for path in map(Path, given):
         is_sweep = (path / SWEEP).exists()
         yield from [path / name for name in read_versioned(path / SWEEP, FORMAT)["jobs"]] if is_sweep else [path]
@@ -68,14 +69,14 @@ def _folders(given: Iterable[str | os.PathLike[str]]) -> Iterator[Path]:
 def compare(
     runs: Iterable[str | os.PathLike[str]] | str | os.PathLike[str], *, out: str | os.PathLike[str] | None = None
 ) -> Comparison:
-    """Write one report and one table on several runs.
+    """Set the verdicts and scores of several finished runs side by side, in one HTML report and one table.
 
-    The largest set that asked one question, or has the same test rows, is compared. The others are named, with the
-    reason.
+    Runs can be compared if they are of the same study on the same data, or were tested on the same rows. The largest
+    such set is compared. The result's `left_out` names the other runs, each with the reason.
 
     Args:
-        runs: Run folders, or the folders of sweeps. A mapping gives each run a name.
-        out: The folder for the report and the table.
+        runs: The folders of runs or of sweeps. To name the runs yourself, give a dict from names to folders.
+        out: The folder for the report and the table. By default it is a new one under `runs/`.
 
     Returns:
         A `Comparison`.

@@ -13,7 +13,7 @@ from worldprobe.errors import listed
 
 
 def _input_in_words(inputs: Any) -> str:
-    """Of one example."""
+    """Describes the input of one example."""
     if isinstance(inputs, Mapping):
         return listed([f"{_input_in_words(part)} as {name}" for name, part in inputs.items()])
     if isinstance(inputs, torch.Tensor | np.ndarray):

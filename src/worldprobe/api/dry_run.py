@@ -19,14 +19,23 @@ from worldprobe.store.activations import SiteName
 from worldprobe.subjects.module.subject import ModuleSubject
 from worldprobe.subjects.network import NetworkSubject
 
+_MOST_LISTED = 30
+
 
 @dataclass(frozen=True)
 class DryRun:
-    """What `dry_run=True` prints and returns.
+    """What a call with `dry_run=True` prints and returns: where the network would be probed, and at what cost.
 
-    `sites` has a row for each site that would be read, with its `width`, the `axes` of a module's tensor, the `steps`
-    that it has, whether it is `carried` from step to step, and whether it `looks_ahead`. `other_sites` could be named
-    with `sites`. `notes` say what else was found, and `estimate` gives the `costs` in words.
+    Attributes:
+        name: The network's name.
+        sites: A row for each site, which is a place in the network that would be probed. `width` is its number of
+            units, `axes` names the axes of its tensor, and `steps` names its sequence of steps, if it has one.
+            `carried` says whether its state passes from one step to the next, and `looks_ahead` whether it depends on
+            later steps.
+        other_sites: The further sites that you could name in the argument `sites`.
+        notes: What else was found out about the network.
+        costs: The estimated costs of the run, as numbers.
+        estimate: Those costs in words.
 
     Examples:
         >>> wp.examine(net, X, {"position": Y}, dry_run=True).sites["width"].tolist()  # doctest: +ELLIPSIS
@@ -45,9 +54,11 @@ class DryRun:
         shown = self.sites.dropna(axis=1, how="all").astype(object).fillna("none")
         shown = shown.map(lambda value: {True: "yes", False: "no"}[value] if isinstance(value, bool) else value)
         count = len(self.sites)
-        others = ", ".join(map(str, self.other_sites[:_MOST_LISTED])) + ", ..." * (len(self.other_sites) > _MOST_LISTED)
+        others = ", ".join(map(str, self.other_sites[:_MOST_LISTED]))
+        if len(self.other_sites) > _MOST_LISTED:
+            others += ", ..."
         lines = [
-            f"{self.name} would be read at {count} site{'s' * (count != 1)}:",
+            f"{self.name} would be read at {count} {'site' if count == 1 else 'sites'}:",
             shown.to_string(index=False),
             *([f"Other sites: {others}"] if others else []),
             *self.notes,
@@ -58,11 +69,8 @@ class DryRun:
     __repr__ = __str__
 
 
-_MOST_LISTED = 30
-
-
 def planned(study: Study, subject: Subject, seed: int, experiments: Sequence[str]) -> DryRun:
-    """It makes the checks that a run begins with, and writes nothing."""
+    """Makes the checks that a run begins with, and prints and returns its plan. It leaves no file behind."""
     with tempfile.TemporaryDirectory() as store:
         context: Context = Context(study, subject, Path(store), seed)
         run_checks(study, context, experiments)

@@ -33,16 +33,17 @@ def record_episodes(
     steps: int = 100,
     seed: int = 0,
 ) -> Dataset:
-    """Play episodes of an environment, and keep their frames, actions and truth.
+    """Play episodes of an environment, and return their frames, actions and true values as a dataset for `examine`.
 
     Args:
         environment: "crafter", or a Gymnasium id.
-        targets: Names in the environment's `info` or of its attributes, or a function from (env, info) to values by
-            name.
-        policy: A DreamerV3 checkpoint, or a function from (images, previous actions, is_first), each with a row for
-            each of several environments, to their actions. By default a random action is held for a few steps.
-        episodes: How many are played.
-        steps: An episode is cut off after so many frames.
+        targets: The quantities to probe for: keys of the environment's `info`, names of its attributes, or a function
+            of (env, info) that returns a dict of values.
+        policy: Who plays: a DreamerV3 checkpoint, or a function of (images, previous actions, is_first) that returns
+            actions. Several environments are played at once, and each argument and the result have a row for each. By
+            default a random action is held for a few steps.
+        episodes: The number of episodes to play.
+        steps: The most frames in an episode. A longer one is cut off.
         seed: Fixes the episodes.
 
     Returns:

@@ -13,7 +13,7 @@ from worldprobe.api.examples import checked_baseline, conditions_of
 from worldprobe.api.frames import GivenExamples
 from worldprobe.api.networks import require_sites_with_steps, subject_and_examples, with_span_controls
 from worldprobe.api.results import Results, write_report
-from worldprobe.api.run import subject_label
+from worldprobe.api.run import default_folder
 from worldprobe.core.claims import Claim
 from worldprobe.core.controls import Control, standard_controls
 from worldprobe.core.dataset import Dataset
@@ -24,7 +24,6 @@ from worldprobe.core.standard.study import WITHOUT_CONTROLS, examine_study
 from worldprobe.core.subject import Subject
 from worldprobe.core.task_loss import Loss
 from worldprobe.errors import InputError, checked_count, checked_seed
-from worldprobe.keys import digest
 from worldprobe.machine.default_device import cpu_by_default
 from worldprobe.subjects.baselines import baseline_control
 
@@ -73,62 +72,75 @@ def examine(
     scheduler: str | None = None,
     dry_run: bool = False,
 ) -> Results | DryRun:
-    """Does `network` hold each target of `truth`, where, and does it use it?
+    """Test whether a network's activations encode known quantities, where, and whether its outputs depend on them.
 
-    The same call resumes. If the network or the data has changed, it sets the earlier run aside and measures afresh.
+    Each quantity in `truth` is a *target*. A linear probe for it is fitted at each *site*, which is a place in the
+    network such as a submodule's output. The probe is compared with *controls*, such as the same network with random
+    weights, which is called a *twin*. With a `loss`, the target is also erased and swapped while the network runs. Each
+    question is a *claim*, such as `position_decodable`, and gets a verdict: "supported", "not supported",
+    "inconclusive" or "not run".
+
+    The results and an HTML report are written to a folder. Repeat a call to resume it. If the network or the data has
+    changed, the earlier results are moved aside and everything is measured again.
 
     Args:
         network: A `torch.nn.Module`, a model from `load_model`, or a hub id.
-        inputs: A tensor or array with a row for each of n examples, or a tuple, dict or loader of them. A language
-            model or an encoder takes texts or images. They may also be a DataFrame, a Hugging Face dataset or a
-            `Dataset`.
-        truth: What is true of each example, by name: numbers (n,), vectors (n, k), classes, or a `Target`, as for
-            angles and for truth at each step. For a table or a `Dataset`, the names alone.
-        loss: A function of (outputs, truth) that says how wrong the outputs are, as (n,) or (n, steps). It is needed to
-            test use.
-        transition: A function of (truth, one step's inputs) that gives the truth after that step. It is needed for
-            `lawful`.
-        across: Labels of conditions for each example or each step, as in {"room": rooms}, or the names of columns or
-            targets. It is needed for `general`.
-        spans: Named places in the texts, each as characters (start, end) for every text. Each is scanned beside the
-            last token.
-        places: For truth at some places of a text and not at each token: a regular expression, or for each text
-            the characters (start, end) of each place.
-        text: In a table, the column of texts.
-        template: In a table, a prompt with slots for columns, such as "{city} is in". Each slot becomes a span.
-        answer: In a table, the column of what the model should say next, or a template of it. It makes the loss.
-        baselines: Features of your own by name, each (n, k) or (n, steps, k). `beyond_inputs` must lead them too.
+        inputs: A tensor or array with a row for each of n examples, or a tuple, dict or `DataLoader` of them. A
+            language model or an encoder takes a list of texts or images. A DataFrame, a Hugging Face dataset or a
+            worldprobe `Dataset` may hold the inputs and the truth together.
+        truth: A dict from each target's name to its true values: numbers (n,), vectors (n, k) or class labels (n,).
+            Wrap the values in a `Target` for an angle, or for a value at each step of a sequence. If `inputs` holds the
+            values, give only their names.
+        loss: A function of (the network's outputs, a dict of true values) that returns each example's loss, with shape
+            (n,) or (n, steps). Without it, whether the network uses a target is not tested.
+        transition: The world's rule, as a function of (the truth, one step's inputs) that returns the truth after that
+            step. The claim `lawful` needs it.
+        across: A condition's label for each example or step, as in {"room": rooms}, or the names of columns or targets
+            that hold such labels. The claim `general` then fits a probe in some conditions and tests it in the others.
+        spans: Parts of the texts at which to probe, besides the last token. It maps each part's name to a range of
+            characters (start, end), or a word, for every text.
+        places: For a target that has values at some places in a text, and not at every token: a regular expression that
+            matches those places, or for each text a list of their characters (start, end).
+        text: If `inputs` is a table, the name of the column of texts.
+        template: If `inputs` is a table, a prompt that is filled from its columns, such as "{city} is in". Each slot
+            becomes one of the `spans`.
+        answer: If `inputs` is a table, the column, or a template, of what the model should say next. It takes the place
+            of `loss`.
+        baselines: A dict of features of your own, each (n, k) or (n, steps, k). For the claim `beyond_inputs`, a probe
+            on the network must also beat a probe on each of them.
         out: The run's folder. By default it is a new one under `runs/`.
         mask: (n, steps), True at the steps to score. By default those are all but padding. The network does not get it.
-        groups: A label for each example. Examples with one label stay in one split, and count as one in intervals.
-            Groups are taken to be independent, so `range(n)` declares that the examples are.
+        groups: A label for each example. Examples with the same label stay in one split, and count as one in the
+            intervals. Different groups are taken to be independent, so `range(n)` declares that all examples are.
         split: "train", "validation", "test" or "unused" for each example. By default 60%, 15% and 25% are drawn.
-        time: A number or a date for each example, if they were recorded one after another. They are then split by
-            blocks of time.
+        time: A number or a date for each example, if the examples were recorded one after another. They are then split
+            into blocks of time, and not at random.
         sites: The names or patterns of the submodules, variables or layers to read. By default they are found by
             running the network.
-        axes: For any site whose axes cannot be measured, their names in order: "examples", "steps", "units" or
-            "places".
-        seed: Fixes the split, the probes and the controls.
-        untrained: A function that builds the network afresh, for its untrained twins. By default a copy initialises
-            itself again.
-        twins: How many untrained twins are drawn at first: by default 3, or 1 from a million parameters on.
+        axes: Only for a site whose tensor's axes cannot be found by running the network. It maps the site to the names
+            of its axes in order, each "examples", "steps", "units" or "places", as in {"rnn": "steps examples units"}.
+        seed: The seed of the split, the probes and the controls.
+        untrained: A function that returns the same architecture with new random weights, for the untrained controls. By
+            default the network is copied, and the copy's weights are initialised again.
+        twins: How many untrained networks are compared at first. More are added if the result is close. The default is
+            3, or 1 for a network with a million parameters or more.
         controls: Whether the controls are run. Without them, the claims that need one are not run.
-        experiments: Some of "decode", "locate", "erase", "swap", "shape", "transfer", "tuning", "splice", "match" and
-            "drive", or of `further`.
-        further: Experiments of your own by name, each a function of (context, log).
-        claims: `Claim`s of your own by name, which are judged and shown like the standard ones.
-        checkpoint: The network's step of training, by which `compare` draws curves over training.
-        at: Where a text or an image is read: at its "last" token or as the "mean". An encoder also has "first" and
-            "all".
-        device: For a model that is given by name: "cpu", "cuda", "cuda:N" or "mps". By default it is the best one
-            present.
+        experiments: Which experiments to run. "decode" fits the probes, and "locate" maps where a target is held.
+            "erase" and "swap" test its use. "shape", "transfer" and "tuning" describe its geometry. "splice", "match"
+            and "drive" test how it changes from step to step. The names in `further` may be given too.
+        further: A dict of experiments of your own, each a function of (a `Context`, a `MeasurementLog`).
+        claims: A dict of `Claim`s of your own, which are judged and shown like the standard ones.
+        checkpoint: How many steps the network has been trained for. `compare` draws curves over training by it.
+        at: Which tokens of a text or an image are read: the "last", or the "mean" over them. An encoder also has
+            "first", and "all", which is the mean with the special tokens included.
+        device: Where a model that is given by name runs: "cpu", "cuda", "cuda:N" or "mps". By default it is the best
+            device present.
         device_map: In place of `device`, how transformers spreads the model over several devices, such as "auto".
         dtype: The precision of a model that is given by name, such as "bfloat16". By default it is "float32".
         revision: A branch, tag or commit of a model on the hub.
         trust_remote_code: Whether code that comes with the model may run.
-        scheduler: The address of a Dask scheduler, whose workers then share a language model's capture.
-        dry_run: Only print and return what would be read, and what that would cost. No probe is fitted.
+        scheduler: The address of a Dask scheduler. Its workers then share the forward passes of a language model.
+        dry_run: If True, only print and return the sites that would be probed, and what the run would cost.
 
     Returns:
         The `Results`, with a verdict on each claim, every measurement and the path of the report. With `dry_run`, a
@@ -191,8 +203,7 @@ def examine(
         if dry_run:
             return planned(study, subject, seed, study.choose(experiments))
         if out is None:
-            key = digest(study.settings, subject.identity, examples.key)
-            out = Path("runs", f"examine-{subject_label(subject)}-{key[:6]}")
+            out = default_folder(study, subject, examples.key)
         run_study(
             study, subject, Path(out), seed, study.choose(experiments), "give fewer `sites` or examples", replaces=True
         )
@@ -200,6 +211,7 @@ def examine(
 
 
 def network_controls(subject: Subject, twins: int | None) -> dict[str, Control]:
+    """Returns the standard controls, with as many twins as suit the network's size unless `twins` says."""
     if twins is None:
         twins = 3 if subject.record["parameters"] < _SMALL_NETWORK else 1
     return {name: control for name, control in standard_controls(twins).items() if name != "embeddings"}
@@ -216,7 +228,7 @@ def _controls(
 
 
 def examples_record(examples: Dataset) -> dict[str, Any]:
-    """`content` covers the inputs and the truth, so that `compare` can tell the runs on the same examples."""
+    """Describes the examples for `run.json`. By the hash `content`, `compare` finds runs on the same examples."""
     targets = [
         {"name": name, "kind": target.kind, "per_step": target.per_step, "shape": list(target.values.shape)}
         for name, target in examples.truth.items()

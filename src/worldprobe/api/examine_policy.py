@@ -13,17 +13,18 @@ from worldprobe.api.examine import examples_record, network_controls
 from worldprobe.api.examples import require_sound_truth
 from worldprobe.api.networks import require_sites_with_steps
 from worldprobe.api.results import Results, write_report
-from worldprobe.api.run import subject_label
+from worldprobe.api.run import default_folder
 from worldprobe.core.dynamics.rule import Transition
 from worldprobe.core.loop import run_study
 from worldprobe.core.task_loss import Loss
 from worldprobe.dreamer.environments.labelled import Targets
 from worldprobe.errors import InputError, checked_count, checked_seed
-from worldprobe.keys import digest
 from worldprobe.machine.default_device import cpu_by_default
 from worldprobe.subjects.borrowing import borrowed
 
-_FEWEST_EPISODES, _MOST_EPISODES, _MOST_STEPS = 20, 100_000, 10_000
+_FEWEST_EPISODES = 20
+_MOST_EPISODES = 100_000
+_MOST_STEPS = 10_000
 
 
 @cpu_by_default
@@ -46,30 +47,36 @@ def examine_policy(
     twins: int | None = None,
     experiments: Iterable[str] | str = "all",
 ) -> Results:
-    """Does `policy` hold each of the `targets`, where, and does that guide its behaviour?
+    """Test whether a recurrent policy encodes quantities of its environment, where, and whether they guide its actions.
+
+    The policy plays episodes, and its activations are probed for each of the `targets`, as in `examine`. It then plays
+    again while they are edited, and its return shows what it relies on. The results and an HTML report are written to a
+    folder. Repeat a call to resume it.
 
     Args:
         policy: A module or a function from (observations, state) to (logits or a distribution, the next state), or
             sb3-contrib's `RecurrentPPO`. It gets a batch of observations as tensors, and None as its first state.
         environment: A Gymnasium id, or a function that makes a new environment.
-        targets: Names in the environment's `info` or of its attributes, or a function from (env, info) to values by
-            name.
-        episodes: How many are played. 60% fit the probes, 15% choose the edits, and 25% score them.
-        steps: An episode is cut off after so many.
-        deterministic: Whether the likeliest action is taken, in place of one that is drawn.
+        targets: The quantities to probe for: keys of the environment's `info`, names of its attributes, or a function
+            of (env, info) that returns a dict of values.
+        episodes: The number of episodes to record. 60% fit the probes, 15% choose the edits, and 25% score them.
+        steps: The most steps in an episode. A longer one is cut off.
+        deterministic: Whether the policy takes its likeliest action. By default its action is sampled.
         kinds: "number" or "class" for any target whose kind would otherwise be inferred from its values.
-        path: The position that the report follows, named in the way of a target.
+        path: A position whose course the report draws, before and after an edit. Name it as you would a target.
         loss: As for `examine`, on the logits (episodes, steps, actions). Only claims about the outputs, such as
             `steerable`, need it.
-        transition: A function of (truth, observations) that gives the truth at the step which shows those observations.
-            It is needed for `lawful`.
+        transition: The world's rule, as a function of (the truth at one step, the next step's observations) that
+            returns the truth at that next step. The claim `lawful` needs it.
         out: The run's folder. By default it is a new one under `runs/`.
-        sites: The names or patterns of the sites to read. By default they are found by running the policy.
+        sites: The names or patterns of the submodules or variables to probe. By default they are found by running the
+            policy.
         seed: Fixes the episodes, their split, the probes and the controls.
-        untrained: A function that builds the network afresh, for its untrained twins. By default a copy initialises
-            itself again.
-        twins: How many untrained twins are drawn at first: by default 3, or 1 from a million parameters on.
-        experiments: As for `examine`. Those in closed loop are "erase" and "guide".
+        untrained: A function that returns the same architecture with new random weights, for the untrained controls. By
+            default the network is copied, and the copy's weights are initialised again.
+        twins: How many untrained networks are compared at first. More are added if the result is close. The default is
+            3, or 1 for a network with a million parameters or more.
+        experiments: Which experiments to run, as for `examine`. In "erase" and "guide" the edited policy plays.
 
     Returns:
         The `Results`, with a verdict on each claim, every measurement and the path of the report.
@@ -137,8 +144,7 @@ def examine_policy(
         )
         require_sites_with_steps(subject, study.dataset())
         if out is None:
-            key = digest(study.settings, subject.identity, examples.key)
-            out = Path("runs", f"policy-{subject_label(subject)}-{key[:6]}")
+            out = default_folder(study, subject, examples.key)
         smaller = "give fewer `sites`, `episodes` or `steps`"
         run_study(study, subject, Path(out), seed, study.choose(experiments), smaller, replaces=True)
     return write_report(out)

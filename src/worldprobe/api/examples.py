@@ -18,14 +18,20 @@ _FEWEST_EXAMPLES = 10
 
 
 def are_texts(inputs: Any) -> bool:
-    """Or conversations."""
+    """Whether the inputs are texts, or conversations as lists of messages."""
     is_list = isinstance(inputs, list | tuple | pd.Series) or (isinstance(inputs, np.ndarray) and inputs.ndim == 1)
     first = next(iter(inputs), None) if is_list else inputs
     return isinstance(first, str) or (isinstance(first, list) and isinstance(next(iter(first), None), Mapping))
 
 
+def tokenized_by(network: nn.Module, inputs: Any) -> Any:
+    """A model from sentence-transformers tokenizes texts for itself. Any other inputs are returned as they are."""
+    tokenize = getattr(network, "preprocess", None) or getattr(network, "tokenize", None)
+    return tokenize(list(inputs)) if tokenize and are_texts(inputs) else inputs
+
+
 def module_inputs(given: Any, network: nn.Module, truth: Any) -> tuple[Tensor | dict[Any, Tensor], Any]:
-    """The tensors that have a row for each example, as a dataset holds them, and how the network takes them."""
+    """Returns the tensors that have a row for each example, and the form in which the network takes them."""
     targets = list(_named_targets(truth).values())
     if isinstance(given, DataLoader):
         given = loaded_inputs(given, network, [target.values for target in targets])
@@ -48,7 +54,8 @@ def checked_examples(inputs: Any, truth: Any, mask: Any, groups: Any, split: Any
     parts = (
         {f"inputs[{name!r}]": part for name, part in inputs.items()} if isinstance(inputs, dict) else {"inputs": inputs}
     )
-    (first, count), *_ = ((name, len(part)) for name, part in parts.items())
+    first = next(iter(parts))
+    count = len(parts[first])
     given = parts | targets | {"mask": mask, "groups": groups, "split": split, "time": time}
     for name, part in given.items():
         if isinstance(part, str) or not (part is None or hasattr(part, "__len__")):
@@ -68,7 +75,7 @@ def checked_examples(inputs: Any, truth: Any, mask: Any, groups: Any, split: Any
 
 
 def require_sound_truth(examples: Dataset) -> None:
-    """Every real step has every target, and no target is constant in any split."""
+    """Requires that each scored step has a value of every target, and that no target is constant in any split."""
     warn_of_leaks(examples._split, examples.clusters)
     for name, given in examples.truth.items():
         rows = examples.by_step(targets=[name]) if given.per_step else examples
@@ -93,7 +100,7 @@ def require_sound_truth(examples: Dataset) -> None:
 
 
 def checked_baseline(name: str, given: Any, examples: Dataset) -> tuple[Tensor, bool]:
-    """Its values, and whether they have steps."""
+    """Returns the baseline's features, and whether their second axis holds steps."""
     values = as_tensor(f"The baseline {name}", given)
     steps = None if examples.mask is None else examples.mask.shape[1]
     if len(values) != len(examples):

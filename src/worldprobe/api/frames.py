@@ -20,7 +20,7 @@ _BESIDE_TEXTS = ("images", "decoder_text")
 
 @dataclass
 class GivenTable:
-    """It remembers which columns have been `taken`, since the others are the inputs unless those are named."""
+    """A user's table. It remembers the columns that were `taken`, since by default the others are the inputs."""
 
     table: Any
     names: list[Any]
@@ -61,12 +61,15 @@ class GivenTable:
             return pd.Series([labels[code] if code is not None and code >= 0 else None for code in values])
         return pd.Series(values)
 
+    def as_frame(self) -> pd.DataFrame:
+        return pd.DataFrame({name: self.column(name) for name in self.names})
+
     def given(self, argument: Any) -> Any:
-        """The column that it names, or else the `argument` itself."""
+        """Returns the column that the `argument` names, or else the `argument` itself."""
         return self.column(argument).to_numpy() if isinstance(argument, str) else argument
 
     def truth(self, truth: Any) -> Any:
-        """Names of columns, or a mapping in which a target may be a column's name or a list of such names."""
+        """Returns the true values by target. A target may be given as a column's name, or as a list of such names."""
         if isinstance(truth, pd.DataFrame):
             return truth
         named = truth if isinstance(truth, Mapping) else {name: name for name in as_list(truth)}
@@ -83,7 +86,10 @@ class GivenTable:
         return column.tolist() if column.dtype == object else column
 
     def prompts(self, template: str, text: str | None = None) -> tuple[list[str], dict[str, list[tuple[int, int]]]]:
-        """The `template` filled from each row, and the characters of each slot. An empty slot is the column `text`."""
+        """Returns the `template` filled from each row, and for each slot its characters in each prompt.
+
+        An empty slot, {}, stands for the column `text`.
+        """
         given = Template.of(template)
         parsed = Template(given.words, tuple(slot or text or "" for slot in given.slots))
         if not parsed.slots:
@@ -112,7 +118,7 @@ class GivenTable:
         return texts, dict(zip(_span_names(names), map(list, zip(*spans, strict=True)), strict=True))
 
     def inputs(self, text: str | None) -> Any:
-        """The column `text`, or else all that have not been taken."""
+        """Returns the network's inputs: the column `text`, or else all the columns that have not been taken."""
         names = [text] if text else [name for name in self.names if name not in self.taken]
         columns = {name: self.column(name) for name in names}
         if "text" in names and len(names) == 2 and set(names) & set(_BESIDE_TEXTS):
@@ -150,18 +156,29 @@ class GivenExamples:
     time: Any
     across: Any = None
 
+    @property
+    def _inputs_are_a_table(self) -> bool:
+        if isinstance(self.inputs, pd.DataFrame):
+            return (
+                not isinstance(self.truth, Mapping | pd.DataFrame)
+                or not all(map(pd.api.types.is_numeric_dtype, self.inputs.dtypes))
+                or any(isinstance(given, str) for _, given in self.truth.items())
+            )
+        if hasattr(self.inputs, "column_names"):  # A Hugging Face dataset.
+            return True
+        are_names = isinstance(self.truth, str | list | tuple) and all(
+            isinstance(name, str) for name in as_list(self.truth)
+        )
+        return isinstance(self.inputs, Mapping) and are_names
+
     def from_columns(self, text: str | None, template: str | None, answer: str | None) -> "GivenExamples":
-        """With values in the place of each column's name. A DataFrame of features beside its truth stays as it is."""
+        """Returns these arguments with each name of a column replaced by that column's values.
+
+        A DataFrame of numbers whose truth is given beside it is the inputs themselves, and stays as it is.
+        """
         if self.spans is not None and not isinstance(self.spans, Mapping):
             raise InputError('Give the spans by name, as in spans={"year": [(20, 24), ...]}.')
-        is_frame = isinstance(self.inputs, pd.DataFrame) and (
-            not isinstance(self.truth, Mapping | pd.DataFrame)
-            or not all(map(pd.api.types.is_numeric_dtype, self.inputs.dtypes))
-            or any(isinstance(given, str) for _, given in self.truth.items())
-        )
-        are_columns = isinstance(self.inputs, Mapping) and isinstance(self.truth, str | list | tuple)
-        are_columns = are_columns and all(isinstance(name, str) for name in as_list(self.truth))
-        if not (text or template or answer or is_frame or are_columns or hasattr(self.inputs, "column_names")):
+        if not (text or template or answer or self._inputs_are_a_table):
             return self
         if answer and self.loss is not None:
             raise InputError("`answer` makes the loss. Give it or `loss`, and not both.")

@@ -44,17 +44,20 @@ def intervene(
     spans: Sequence[tuple[int, int]] | None = None,
     axes: str | None = None,
 ) -> AbstractContextManager[None]:
-    """Change the states at `site` in every `capture`, `generate`, `score`, `patch` and forward pass inside the block.
+    """Change a network's activations at one site, for as long as a `with` block lasts.
 
-    Give one of `change`, `add`, `replace`, `scale` and `erase`. A module's examples stand for the n prompts, and its
-    steps for tokens. Blocks may be nested, and the outer change comes first. A change that was never made is an error
-    when the block ends.
+    The change applies to every forward pass inside the block, and so to `capture`, `generate`, `score` and `patch`.
+    Give exactly one of `change`, `add`, `replace`, `scale` and `erase`. Blocks may be nested, and the outer change is
+    made first. If the block ends and the change was never made, that is an error.
+
+    Below, the *states* are the site's activations: a row of d units for each token. n is the number of prompts. For a
+    plain module, read "example" for "prompt", and "step" for "token".
 
     Args:
         model: A model from `load_model`, or any `torch.nn.Module`.
         site: A language model's layer, or a block's part: "3.attention", "3.mlp" or "3.head.0". With pictures it may be
-            "vision.3" or "image.3", and an encoder-decoder's is "encoder.3" or "decoder.3". A module's is named as in
-            `examine`.
+            "vision.3" or "image.3", and an encoder-decoder's is "encoder.3" or "decoder.3". In a plain module it is a
+            submodule or a variable, named as in `examine`.
         change: A function from states (m, d) to states (m, d), or a list with one for each prompt.
         add: A vector (d,) to add, or (n, d) with one for each prompt.
         replace: A vector (d,) or (n, d) that takes the states' place.
@@ -64,8 +67,8 @@ def intervene(
         at: "all" tokens, "last" for the prompt's last token and every one after it, or positions, which count from the
             prompt's end if negative.
         spans: In place of `at`, characters as (start, end): one span for each prompt, or one for all.
-        axes: A module's axes are measured at its first call. Where they cannot be, this names each axis of the site's
-            tensor as "examples", "steps", "units" or "places".
+        axes: The axes of a plain module's tensor are found at its first call. If that fails, name them here in order,
+            each as "examples", "steps", "units" or "places", as in "steps examples units".
 
     Examples:
         >>> with wp.intervene(lm, "2.mlp", scale=0):
@@ -81,13 +84,15 @@ def intervene(
         at = _position_of(site, at)
         site = site.layer
 
+    (kind,) = kinds
+
     def change_for(width: int) -> Changes:
-        return _change(kinds[0], given[kinds[0]], within, width)
+        return _change(kind, given[kind], within, width)
 
     if isinstance(model, nn.Module):
         if spans is not None:
             raise InputError("A module's inputs have no characters. Give steps as `at`, in place of spans.")
-        edit = GivenChange(cache(change_for), _width_of(kinds[0], given[kinds[0]]), uniform=scale is not None)
+        edit = GivenChange(cache(change_for), _width_of(kind, given[kind]), uniform=scale is not None)
         return intervening_in(model, str(site), edit, checked_positions(at), () if axes is None else checked_axes(axes))
     if axes is not None:
         raise InputError("`axes` is for a module. Those of a language model are known, so leave it out.")
@@ -130,7 +135,7 @@ def _position_of(site: Site, at: Any) -> Any:
 
 
 def _width_of(kind: str, value: Any) -> int | None:
-    """That of the states which the change is made for, if it shows that."""
+    """Returns the number of units that the change is made for, or None if it fits any number."""
     if isinstance(value, Eraser):
         return len(value.mean)
     if isinstance(value, Subspace | Swap):
@@ -162,11 +167,12 @@ def _change(kind: str, value: Any, within: Any, width: int) -> Changes:
 
 
 def _for_rows(kind: Callable[[Tensor], Change], values: Tensor) -> Changes:
+    """Returns one change for all prompts if `values` has one row, and otherwise a change for each prompt."""
     return kind(values[0]) if len(values) == 1 else ByRow(kind, values)
 
 
 def _finite(name: str, value: Any) -> Tensor:
-    """A tensor keeps its gradient, so that it can be trained through the network's own forward pass."""
+    """Returns the `value` as finite floats. A tensor keeps its gradient, so that it can be trained."""
     if isinstance(value, list | tuple) and value and all(isinstance(row, Tensor) for row in value):
         if len({row.shape for row in value}) > 1:
             raise InputError(f"The rows of `{name}` differ in shape. Give rows of one width.")
@@ -181,7 +187,7 @@ def _require_width(name: str, shape: Sequence[int], found: int, width: int, need
 
 
 def _basis(name: str, directions: Any, width: int) -> Tensor:
-    """Orthonormal columns (d, r) with the span of the `directions`."""
+    """Returns orthonormal columns (d, r) that span the `directions`."""
     given = as_floats(directions.basis if isinstance(directions, Subspace) else directions, f"`{name}`").cpu()
     found = len(given) if given.ndim in (1, 2) and given.numel() else 0
     _require_width(name, given.shape, found, width, "({0},), or ({0}, r) with a direction in each column")

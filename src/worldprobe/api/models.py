@@ -18,14 +18,14 @@ def are_for(subject: Pretrained, inputs: Any) -> bool:
 
 
 def with_prompts(subject: Pretrained, dataset: Dataset) -> Dataset:
-    """A dataset whose prompts are given by their parts, such as images and texts, with a row for each prompt."""
+    """Where a dataset has its prompts in parts, such as images and texts, joins those into one prompt for each row."""
     if isinstance(dataset.inputs, Mapping):
-        return _grouped_by_picture(dataset.replace(inputs=subject.as_inputs(dataset.inputs)))
+        return grouped_by_picture(dataset.replace(inputs=subject.as_inputs(dataset.inputs)))
     return dataset
 
 
-def _grouped_by_picture(examples: Dataset) -> Dataset:
-    """A probe that was fitted on one question about a picture would know the picture again in another."""
+def grouped_by_picture(examples: Dataset) -> Dataset:
+    """Keeps all questions about a picture in one split, since a probe could know the picture again."""
     if examples._groups is not None or not has_pictures(examples.inputs):
         return examples
     keys = [" ".join(picture.key for picture in pictures_of(text)) for text in examples.inputs]
@@ -37,9 +37,9 @@ def _grouped_by_picture(examples: Dataset) -> Dataset:
 
 
 def examples_for(subject: Pretrained, examples: Dataset, sites: Any, spans: Any) -> Dataset:
-    """With the `sites` that are read, and the mask of the subject's own steps."""
+    """Returns the examples with the `sites` that are read, and with a mask of the model's own tokens or patches."""
     require_known("place to read", examples.at, subject.places_to_read)
-    examples = _grouped_by_picture(examples)
+    examples = grouped_by_picture(examples)
     if sites is not None:
         examples = examples.replace(sites=subject.checked_sites(sites))
     has_truth_for_steps = any(target.per_step for target in examples.truth.values())

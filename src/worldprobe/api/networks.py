@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import nn
 
-from worldprobe.api.examples import are_texts, checked_examples, module_inputs, require_sound_truth
+from worldprobe.api.examples import are_texts, checked_examples, module_inputs, require_sound_truth, tokenized_by
 from worldprobe.core.controls import Control
 from worldprobe.core.dataset import Dataset
 from worldprobe.core.steps import Steps
@@ -23,7 +23,7 @@ _NEEDS_TOKENIZER = "Texts need a tokenizer. Give load_model(model, tokenizer=tok
 
 
 def is_loaded_model(given: Any) -> bool:
-    """Told without importing transformers."""
+    """Whether `given` is a result of `load_model`. The test does not import transformers, which takes seconds."""
     return hasattr(given, "model") and hasattr(given, "depth") and not isinstance(given, Subject | nn.Module)
 
 
@@ -35,7 +35,10 @@ def _targets_named(dataset: Dataset, names: Any) -> dict[str, Any]:
 
 @contextmanager
 def module_in_study(network: nn.Module, study: Study) -> Iterator[tuple[Subject, Study]]:
-    """It is measured on the first dataset. In the study that comes with it, no step of padding is scored."""
+    """Yields the network as a subject, and the study with the steps of padding masked out.
+
+    The network's sites are found on the study's first dataset.
+    """
     first = study._examples or study.dataset()
     examples = first.inputs.examples if isinstance(first.inputs, Steps) else first
     if are_texts(examples.inputs):
@@ -49,7 +52,10 @@ def module_in_study(network: nn.Module, study: Study) -> Iterator[tuple[Subject,
 
 
 def with_span_controls(study: Study, subject: Subject) -> Study:
-    """Where its texts have named spans and it has a control of the inputs, each span's own tokens are controls too."""
+    """Returns the study with a further control for each named span: the tokens of that span alone.
+
+    They are added only to a study that has a control of the inputs already.
+    """
     datasets = [study.dataset(name) for name in study.datasets]
     has_inputs = any(isinstance(control, Control) and control.role == "inputs" for control in study.controls.values())
     if not has_inputs or all(len(dataset.positions) == 1 for dataset in datasets):
@@ -81,6 +87,20 @@ def require_sites_with_steps(subject: Subject, dataset: Dataset) -> None:
         )
 
 
+def _require_network(network: Any, loading: Mapping[str, Any]) -> None:
+    if isinstance(network, str | os.PathLike):
+        return
+    # A model that is loaded already may still send its forward passes to a scheduler.
+    allowed = ["scheduler"] if is_loaded_model(network) else []
+    if given := [name for name, value in loading.items() if value and name not in allowed]:
+        raise InputError(f"{given[0]} is for loading a model by name, and this one is loaded. Leave it out.")
+    if not (isinstance(network, nn.Module) or is_loaded_model(network)):
+        raise InputError(
+            f"The network is a {type(network).__name__}. Give a torch.nn.Module, what load_model returns, or a hub id. "
+            "For activations that you have already, use `probe` or `run`."
+        )
+
+
 @contextmanager
 def subject_and_examples(
     network: Any,
@@ -101,21 +121,12 @@ def subject_and_examples(
     table: Any = None,
     **loading: Any,
 ) -> Iterator[tuple[Subject, Dataset]]:
-    """The network is left as it was when the block ends. `loading` is for a model that is given by name.
+    """Yields the network as a subject, and its examples as a dataset. When the block ends, the network is as it was.
 
-    `spans` maps names to spans, or is the one span (n, 2) in which the texts are read. `table` is what the
-    `inputs` were made from.
+    `spans` maps names to spans, or is the one span (n, 2) in which the texts are read. `table` is what the `inputs`
+    were made from. `loading` has the options for a model that is given by name.
     """
-    is_named = isinstance(network, str | os.PathLike)
-    is_shared_out = is_loaded_model(network)  # Its capture may still go to a scheduler.
-    given = [name for name, value in loading.items() if value and not (name == "scheduler" and is_shared_out)]
-    if not is_named and given:
-        raise InputError(f"{given[0]} is for loading a model by name, and this one is loaded. Leave it out.")
-    if not (is_named or isinstance(network, nn.Module) or is_loaded_model(network)):
-        raise InputError(
-            f"The network is a {type(network).__name__}. Give a torch.nn.Module, what load_model returns, or a hub id. "
-            "For activations that you have already, use `probe` or `run`."
-        )
+    _require_network(network, loading)
     named_spans, read_span = (dict(spans), None) if isinstance(spans, Mapping) else ({}, spans)
     labels: dict[str, Any] = {"seed": seed}
     if isinstance(inputs, Dataset):
@@ -156,9 +167,7 @@ def subject_and_examples(
                 return
             network = subject.module
 
-    # A model from sentence-transformers tokenizes for itself.
-    if are_texts(inputs) and (tokenize := getattr(network, "preprocess", None) or getattr(network, "tokenize", None)):
-        inputs = tokenize(list(inputs))
+    inputs = tokenized_by(network, inputs)
     if are_texts(inputs):
         raise InputError(_NEEDS_TOKENIZER)
     for_texts = {

@@ -38,7 +38,8 @@ from worldprobe.subjects.language.tokens import Prompts, Text, check_continuatio
 from worldprobe.subjects.seq2seq.model import EncoderDecoder
 
 FORMAT = 1
-RECORD, TABLE = "patching.json", "patching.csv"
+RECORD = "patching.json"
+TABLE = "patching.csv"
 
 # A grid with so many sites or steps is patched at all steps together, unless positions are named.
 _PATCHED_WHOLE = ("heads", "image", "vision")
@@ -71,8 +72,13 @@ class _PatchPlan(NamedTuple):
 class Patching:
     """What `patch` found. In a notebook it shows its heatmap.
 
-    `table` has a row for each site and position. `values` (pairs, rows of the table) is each pair's metric under that
-    patch, and `clean` and `corrupt` (pairs,) are its metric without one. `report` is the page, if `out` was given.
+    Attributes:
+        table: A row for each site and position that was patched. `effect` is the mean change in the metric, and `share`
+            is that change as a share of the gap between the clean and the corrupt prompts. Both have 95% intervals.
+        values: Each pair's metric under each patch, with shape (pairs, rows of the table).
+        clean: The metric of each clean prompt with no patch, with shape (pairs,).
+        corrupt: The same for each corrupt prompt.
+        report: The path of the HTML report, or None if no `out` was given.
 
     Examples:
         >>> found = wp.patch(lm, texts[:1], texts[1:], " above", layers=[1, 2], at="last")
@@ -120,25 +126,28 @@ def patch(
     chat: bool = False,
     out: str | os.PathLike[str] | None = None,
 ) -> Patching:
-    """Copy states from one prompt of each pair into the other, a site and position at a time, and measure the effect.
+    """Find which activations carry the difference between two prompts, by activation patching.
+
+    The prompts come in pairs of a clean and a corrupt one. The activations at one site and position are copied from one
+    prompt into the run of the other, and the change in a metric is measured. Each site and position has its turn.
 
     Args:
         lm: A model from `load_model`.
         clean: The prompts on which the model gives the answer.
         corrupt: For each of those, a prompt on which it does not.
         answers: Each pair's answer, or one for all. Alone, the metric is its log-probability.
-        wrong: With it, the metric is the answer's logit less this one's.
-        metric: In place of both, a function from the next token's logits (m, vocabulary) and their pairs' numbers (m,)
-            to (m,).
-        over: "layers", "attention", "mlp" or "heads". With pictures it may be "image" or "vision", which are patched
-            whole by default, and for an encoder-decoder it is "encoder" or "decoder".
+        wrong: Each pair's wrong answer, or one for all. The metric is then the answer's logit minus the wrong one's.
+        metric: In place of `answers` and `wrong`, a function that returns a metric (m,). It gets the next token's
+            logits (m, vocabulary), and the number of the pair (m,) that each row belongs to.
+        over: Which sites are patched: "layers", "attention", "mlp" or "heads". With pictures it may be "image" or
+            "vision", which are patched whole by default. For an encoder-decoder it is "encoder" or "decoder".
         layers: The layers or blocks to patch. By default all are.
         at: Positions, "last", or "all" tokens together. By default each token is patched alone, and a head at all
             tokens together.
         spans: Characters to patch together, as {name: (clean_spans, corrupt_spans)}. They also align prompts of unequal
             length.
         direction: "denoise" runs the corrupt prompt with states of the clean one, and "noise" does the reverse.
-        chat: Whether a plain text is a user's turn in the model's chat template.
+        chat: Whether each plain text is wrapped in the model's chat template, as a user's turn.
         out: A folder for the table and a report.
 
     Returns:
@@ -247,7 +256,7 @@ def _require_pairs(clean: Sequence[Text], corrupt: Sequence[Text]) -> None:
 def _paired(
     sides: Sequence[Sequence[Any]], columns: Mapping[Any, Sequence[Place]], asked: _Asked
 ) -> Iterator[tuple[Any, Any, list[Place]]]:
-    """From the clean and the corrupt prompts, each pair's base, source and places."""
+    """Yields for each pair the prompt that is run, the prompt whose states are copied, and the places to patch."""
     for number, (clean, corrupt) in enumerate(zip(*sides, strict=True)):
         places = [column[number] for column in columns.values()]
         if asked.direction == "denoise":
@@ -277,7 +286,7 @@ def _require_same_tokens(ones: Sequence[tuple[int, ...]], others: Sequence[tuple
 
 
 def _metric(tokenizer: Any, right: AnsweredPrompts, other: AnsweredPrompts | None, own: Any) -> tuple[str, LogitMetric]:
-    """`other` has the wrong answers."""
+    """Returns the metric's name and function. `other` has the wrong answers, and `own` is a user's function."""
     if own is not None:
         return "metric", LogitMetric(lambda logits, pairs, _: _checked_values(own(logits, pairs), len(logits)))
     if other is None:
@@ -316,12 +325,12 @@ def _column_labels(tokenizer: Any, tokens: Sequence[int], columns: Mapping[Any, 
 
 
 def _stated(estimate: Estimate) -> list[float | None]:
-    """The value and its 95% interval, with None for what is not finite."""
+    """Returns the value and the ends of its 95% interval, with None for any that is not finite."""
     return [number if math.isfinite(number) else None for number in (estimate.value, *estimate.bounds())]
 
 
 def _layer_of(site: SiteName) -> int:
-    """The first number in its name, as in 3, "3.head.0" or "vision.3"."""
+    """Returns the first number in a site's name, such as the 3 of "3.head.0" or of "vision.3"."""
     return int(next(filter(str.isdigit, str(site).split("."))))
 
 

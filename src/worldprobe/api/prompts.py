@@ -18,8 +18,8 @@ from worldprobe.subjects.positions import Span
 _MOST_SPANS = 32
 
 
-def _texts_of(examples: Dataset) -> list[str]:
-    """Those whose characters a span counts."""
+def texts_of(examples: Dataset) -> list[str]:
+    """Returns the texts in whose characters a span is counted."""
     inputs = examples.inputs.get("text") if isinstance(examples.inputs, Mapping) else examples.inputs
     if not isinstance(inputs, Sequence) or not all(isinstance(text, str | list) for text in inputs):
         raise InputError("Spans and places lie in texts, and these inputs have none. Leave them out.")
@@ -27,7 +27,7 @@ def _texts_of(examples: Dataset) -> list[str]:
 
 
 def _span_of(word: str, text: str, name: str) -> Span:
-    """A whole word counts before a part of one."""
+    """Finds the one place of `word` in `text`. It is sought as a whole word first, and then inside other words."""
     pattern = re.escape(word)
     found = list(re.finditer(rf"(?<!\w){pattern}(?!\w)", text)) or list(re.finditer(pattern, text))
     if len(found) != 1 or not word:
@@ -44,7 +44,7 @@ def with_spans(examples: Dataset, spans: Mapping[str, Any]) -> Dataset:
         raise InputError(f"There are {len(spans)} spans, each of which is scanned. Give at most {_MOST_SPANS}.")
     if all(target.per_step for target in examples.truth.values()):
         raise InputError("Spans are scanned for truth about a whole text. For truth at chosen places, give `places`.")
-    texts = _texts_of(examples)
+    texts = texts_of(examples)
     found = {}
     for name, given in spans.items():
         if name in WAYS_TO_READ:
@@ -70,7 +70,7 @@ def with_spans(examples: Dataset, spans: Mapping[str, Any]) -> Dataset:
     return examples.replace(spans=examples.spans | found)
 
 
-def _places_in(texts: Sequence[str], places: Any) -> list[list[Span]]:
+def places_in(texts: Sequence[str], places: Any) -> list[list[Span]]:
     if isinstance(places, str | re.Pattern):
         try:
             return [[match.span() for match in re.finditer(places, text)] for text in texts]
@@ -84,12 +84,15 @@ def _places_in(texts: Sequence[str], places: Any) -> list[list[Span]]:
 
 
 def with_places(subject: NetworkSubject, examples: Dataset, places: Any) -> Dataset:
-    """Its truth for each step has a value for each place. That moves to its last token, which alone is scored."""
+    """Turns truth for each place into truth for each token. A place's value goes to its last token.
+
+    The mask then marks those tokens alone.
+    """
     targets = {name: target for name, target in examples.truth.items() if target.per_step}
     if not targets or examples.mask is None:
         raise InputError("`places` needs truth for each of them. Give Target(values, per_step=True).")
-    texts = _texts_of(examples)
-    spans = _places_in(texts, places)
+    texts = texts_of(examples)
+    spans = places_in(texts, places)
     for name, target in targets.items():
         counts = [target.values.shape[1]] * len(texts) if target._lengths is None else target._lengths.tolist()
         for text, own, count in zip(texts, spans, counts, strict=True):
@@ -98,6 +101,7 @@ def with_places(subject: NetworkSubject, examples: Dataset, places: Any) -> Data
                     f"{quoted(text)} has {len(own)} places, and {name} has {count} values for it. Give one for each."
                 )
     encoded = [text for rows in subject.batches(examples) for text in subject.encode(examples.take(rows)).texts]
+    # For each token, the index of the place that ends there, or -1.
     place = torch.full((len(texts), max(len(text.tokens) for text in encoded)), -1)
     for row, (tokenized, own) in enumerate(zip(encoded, spans, strict=True)):
         tokens = [tokenized.positions(span)[-1] for span in own]

@@ -22,7 +22,9 @@ if TYPE_CHECKING:
 
 
 class Results:
-    """A run folder's content. In a notebook it shows a summary, which links to the report.
+    """The results of a finished run, as `examine`, `probe`, `run` and `load_run` return them.
+
+    Print it for a summary in plain words. In a notebook it shows that summary, and links to the report.
 
     Examples:
         >>> results.verdicts["position_decodable"]["verdict"]
@@ -40,7 +42,7 @@ class Results:
 
     @property
     def report(self) -> Path:
-        """The path of its page."""
+        """The path of the run's HTML report."""
         return self.path / REPORT
 
     @property
@@ -50,29 +52,37 @@ class Results:
 
     @property
     def verdicts(self) -> dict[str, dict[str, Any]]:
-        """For each claim: `verdict` and `sentence` and, once it has run, `effect`, `low` and `high`."""
+        """A dict for each claim, by the claim's name, such as "position_decodable".
+
+        Its `verdict` is "supported", "not supported", "inconclusive" or "not run", and its `sentence` says why. For a
+        claim that was tested, `effect` is the model's lead over the control that decided the verdict, and `low` and
+        `high` are that lead's one-sided 99% bounds.
+        """
         return self._run.record["verdicts"]
 
     @property
     def measurements(self) -> pd.DataFrame:
-        """Every figure of the run, one to a row, with its 95% interval."""
+        """Every number that the run measured, one to a row, as a `value` with its 95% interval `low` to `high`."""
         return self._run.measurements
 
     @property
     def directions(self) -> dict[str, Tensor]:
-        """Probe weights, subspaces and steering vectors, named `experiment/what/site`, and for an agent `/step`."""
+        """The probe weights, subspaces and steering vectors that the run found.
+
+        Each is named `experiment/what/site`. For a DreamerV3 agent, the name ends in `/step` with the step of training.
+        """
         with checked_file(self.path, self._run.record, "directions.safetensors") as file, openable(file) as path:
             return load_file(path)
 
     @property
     def predictions(self) -> pd.DataFrame:
-        """Of a table run: for each row of the table, its split, its targets and their predictions."""
+        """For a run of `probe`: each row of the table with its split, its true values and their predictions."""
         if PREDICTIONS not in self._run.record["files"] and self._run.record["study"] != "table":
             raise AttributeError(f"{self.path} has no {PREDICTIONS}. Only a run of `probe` makes predictions.")
         return read_predictions(self._run)
 
     def probe(self, name: str | None = None) -> "Probe":
-        """The linear probe that the verdicts on the target `name` rest on. Without a name it has every target's."""
+        """Return the fitted `Probe` for the target `name`, to apply to new inputs. By default it reads all targets."""
         # Opening a run needs none of the code that reads a network.
         from worldprobe.api.probe.probe import probe_of_run
 
@@ -86,26 +96,26 @@ class Results:
 
     @property
     def methods(self) -> str:
-        """Paragraphs for a paper that state the run's data, controls, edits and rules."""
+        """Paragraphs for the methods of a paper. They state the run's data, controls, edits and rules."""
         return methods_of(self._run)
 
     @property
     def bibtex(self) -> str:
-        """The entries of worldprobe and of the papers that the methods name."""
+        """BibTeX entries for worldprobe and for the papers that `methods` names."""
         return bibtex_of(self._run)
 
     def plot(self, name: str, choice: str | None = None) -> "Figure":
-        """A Matplotlib figure, 3.4 inches wide, of a target, of a claim, or of any flat figure of the report.
+        """Return one of the report's figures as a Matplotlib figure, 3.4 inches wide like a column of a paper.
 
-        The last is named as in the report's address, after the #. `choice` picks among its buttons.
-
-            results.plot("position").savefig("map.pdf")
-            results.plot("position_learned", "Over training")
+        Args:
+            name: A target, a claim, or any figure of the report but the view in 3-D. A figure's name is what follows
+                the # in its address, such as "rate-maps".
+            choice: For a figure with buttons, the label of one, such as "Over training". By default it is the first.
         """
         return exports.plot(self._run, name, choice)
 
     def to_latex(self) -> str:
-        """The table of verdicts, as a `tabular` for the package booktabs."""
+        """Return the table of verdicts as a LaTeX `tabular`, which needs the package booktabs."""
         return exports.latex_table(self._run)
 
     def __repr__(self) -> str:

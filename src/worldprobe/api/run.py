@@ -44,24 +44,27 @@ def run(
     scheduler: str | None = None,
     dry_run: bool = False,
 ) -> Results | DryRun:
-    """Run `study` on `subject`, and write its report. The same call resumes.
+    """Run a study of your own on a network, and write its results and its report to a folder.
+
+    Repeat a call to resume it. To ask the standard questions of a network, `examine` is simpler.
 
     Args:
-        study: A `Study`.
-        subject: A `torch.nn.Module`, a language model (a hub id, a folder, or the result of `load_model`), a `Subject`,
-            or activations in any form that `probe` takes, with a row for each row of the study's one dataset.
+        study: A `Study`, which holds the data, the experiments and the claims.
+        subject: What is studied: a `torch.nn.Module`, a language model (a hub id, a folder, or the result of
+            `load_model`), or a `Subject` of your own. It may also be activations that you have recorded, in any form
+            that `probe` takes, with a row for each row of the study's one dataset.
         out: The run's folder. By default it is a new one under `runs/`.
-        experiments: Some of the study's, by name. A later call may add others to the run.
+        experiments: The names of the study's experiments to run. A later call may add others to the run.
         controls: Whether the controls are run. Without them, the claims that need one are not run.
-        seed: Fixes the split, the probes and the controls.
-        device: For a model that is given by name: "cpu", "cuda", "cuda:N" or "mps". By default it is the best one
-            present.
+        seed: The seed of the split, the probes and the controls.
+        device: Where a model that is given by name runs: "cpu", "cuda", "cuda:N" or "mps". By default it is the best
+            device present.
         device_map: In place of `device`, how transformers spreads the model over several devices, such as "auto".
         dtype: The precision of a model that is given by name, such as "bfloat16". By default it is "float32".
         revision: A branch, tag or commit of a model on the hub.
         trust_remote_code: Whether code that comes with the model may run.
-        scheduler: The address of a Dask scheduler, whose workers then share a language model's capture.
-        dry_run: Only print and return what would be read, and what that would cost. No probe is fitted.
+        scheduler: The address of a Dask scheduler. Its workers then share the forward passes of a language model.
+        dry_run: If True, only print and return the sites that would be probed, and what the run would cost.
 
     Returns:
         The `Results`, with a verdict on each claim, every measurement and the path of the report. With `dry_run`, a
@@ -77,8 +80,13 @@ def run(
         raise InputError(f"{study.name} is the name of one of worldprobe's own studies. Give yours another.")
     chosen = study.choose(experiments)
     seed = checked_seed(seed)
-    loading: dict[str, Any] = {"device": device, "device_map": device_map, "dtype": dtype, "revision": revision}
-    loading["scheduler"] = scheduler
+    loading: dict[str, Any] = {
+        "device": device,
+        "device_map": device_map,
+        "dtype": dtype,
+        "revision": revision,
+        "scheduler": scheduler,
+    }
     if _is_language_model(subject):
         # Only a language model needs transformers, which takes seconds to import.
         from worldprobe.api.models import with_prompts
@@ -104,14 +112,19 @@ def run(
         if dry_run:
             return planned(study, subject, seed, chosen)
         if out is None:
-            key = digest(study.settings, subject.identity, [study.dataset(name).key for name in study.datasets])
-            out = Path("runs", f"{folder_name(study.name)}-{subject_label(subject)}-{key[:6]}")
+            out = default_folder(study, subject, [study.dataset(name).key for name in study.datasets])
         run_study(study, subject, Path(out), seed, chosen, "read fewer rows or sites")
     return write_report(out)
 
 
+def default_folder(study: Study, subject: Subject, data_key: object) -> Path:
+    """Its name ends in a hash of the settings, the subject and the data, so that two runs never share it."""
+    key = digest(study.settings, subject.identity, data_key)
+    return Path("runs", f"{folder_name(study.name)}-{subject_label(subject)}-{key[:6]}")
+
+
 def subject_label(subject: Subject) -> str:
-    """For the name of a folder."""
+    """Returns the subject's name in a form that can be part of a folder's name."""
     return folder_name(Path(subject.name).resolve().name)
 
 
@@ -123,6 +136,7 @@ def _is_language_model(subject: Any) -> bool:
 
 
 def _other_subject(given: Any, study: Study) -> Subject:
+    """Returns the subject for a user's own class, or for activations that were recorded already."""
     if isinstance(given, Subject) or hasattr(given, "read"):
         # A key is not computed here, since that may load a model.
         if lacking := [name for name in ("key", "sites") if name not in dir(given)]:

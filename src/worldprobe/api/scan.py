@@ -15,10 +15,20 @@ from worldprobe.subjects.arrays import finite_blocks, open_arrays
 
 @cpu_by_default
 def scan(activations: Any, dataset: Dataset, *, probe: str | Search = "ridge", **labels: Any) -> dict[str, Scan]:
-    """For each target of `dataset`, a `probe` ("ridge", "mlp" or a search) at every site of the `activations`.
+    """Fit a probe for each target of a dataset to each of several arrays of activations. Nothing is written to disk.
 
-    They are in any form that `probe` takes, with a row for each row of the dataset. The `labels` name the scores.
-    Tensors on a GPU are probed there.
+    Each array is called a site. The dataset's validation rows choose the best site, and its test rows give the scores.
+    No control is run and no verdict is given: `examine` and `probe` do that.
+
+    Args:
+        activations: One array (n, d), a dict of them by site, a file of arrays, a `Recorder`, or the result of
+            `capture`. Each array has a row for each row of the dataset. Tensors on a GPU are probed there.
+        dataset: A `Dataset` with the true values and the split.
+        probe: "ridge", "mlp", or a search from `worldprobe.analysis`, such as a `RidgeSearch`.
+        **labels: Extra columns for the scores, for when a study logs them in its table of measurements.
+
+    Returns:
+        A `Scan` for each target, by the target's name.
 
     Examples:
         >>> wp.scan({"noise": torch.randn(400, 16), "code": X}, data)["position"].site

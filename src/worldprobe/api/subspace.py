@@ -42,34 +42,37 @@ def fit_subspace(
     steps: int = SubspaceSearch.steps,
     batch_size: int = SubspaceSearch.batch_size,
 ) -> Subspace:
-    """Learn the subspace in which a swap of a target best makes the outputs follow the donor.
+    """Learn a subspace of the activations through which a target controls the outputs (distributed alignment search).
 
-    Validation examples choose the site and the rank, and the scores are on test examples.
+    In a *swap*, one example's activations within the subspace are replaced by those of another example, its *donor*.
+    The subspace is trained so that the outputs then fit the donor's value of the target. The network's weights do not
+    change. Validation examples choose the site and the rank, and the scores are on test examples.
 
     Args:
-        network: As for `examine`.
-        inputs: As for `examine`.
-        truth: As for `examine`.
-        loss: As for `examine`.
+        network: A `torch.nn.Module`, a model from `load_model`, or a hub id.
+        inputs: The network's inputs for n examples, in any form that `examine` takes.
+        truth: A dict from the name of each known quantity, or target, to its true values, as for `examine`.
+        loss: A function of (the network's outputs, a dict of true values) that returns each example's loss.
         target: The name of the target that is swapped. By default it is the first.
-        sites: The sites to choose among.
-        ranks: The ranks to choose among. By default they are the probe's, and two and four times that.
+        sites: The submodules, variables or layers to choose among. By default they are found as in `examine`.
+        ranks: The numbers of dimensions to choose among. By default they are the rank of the target's linear probe, and
+            two and four times that.
         mask: (n, steps), True at the steps to score. By default those are all but padding. The network does not get it.
-        groups: A label for each example. Examples with one label stay in one split, and count as one in intervals.
-            Groups are taken to be independent, so `range(n)` declares that the examples are.
+        groups: A label for each example. Examples with the same label stay in one split, and count as one in the
+            intervals. Different groups are taken to be independent, so `range(n)` declares that all examples are.
         split: "train", "validation", "test" or "unused" for each example. By default 60%, 15% and 25% are drawn.
-        time: A number or a date for each example, if they were recorded one after another. They are then split by
-            blocks of time.
-        spans: For a language model, the characters (n, 2) in all of whose tokens it is swapped. By default it is
-            swapped at each text's last token.
-        axes: For any site whose axes cannot be measured, their names in order: "examples", "steps", "units" or
-            "places".
-        seed: Fixes the split, the probes and the controls.
-        untrained: A function that builds the network afresh, for its untrained twins. By default a copy initialises
-            itself again.
-        controls: Whether random subspaces, and the same search on an untrained twin, are scored too.
+        time: A number or a date for each example, if the examples were recorded one after another. They are then split
+            into blocks of time, and not at random.
+        spans: For a language model, a range of characters (start, end) for each text. The swap is made at all tokens in
+            that range. By default it is made at each text's last token.
+        axes: Only for a site whose tensor's axes cannot be found by running the network. It maps the site to the names
+            of its axes in order, each "examples", "steps", "units" or "places", as in {"rnn": "steps examples units"}.
+        seed: The seed of the split, the probes and the controls.
+        untrained: A function that returns the same architecture with new random weights, for the untrained controls. By
+            default the network is copied, and the copy's weights are initialised again.
+        controls: Whether random subspaces, and the same search on an untrained copy of the network, are scored too.
         steps: The most steps of Adam in each search.
-        batch_size: Swaps in each of those steps.
+        batch_size: The number of swaps in each of those steps.
 
     Returns:
         A `Subspace`, with its site, its basis (d, rank) and its scores.

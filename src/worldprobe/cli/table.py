@@ -14,7 +14,9 @@ def _option(panel: str, text: str, default: str | bool = False) -> typer.models.
     return typer.Option(help=text, rich_help_panel=panel, show_default=default)
 
 
-_QUESTION, _SPLIT, _FILE = "The question", "The split", "Reading the file"
+_QUESTION = "The question"
+_SPLIT = "The split"
+_FILE = "Reading the file"
 _TARGET = (
     "One or more columns of numbers, dates or classes, or a latitude and a longitude. To say which, add :number, "
     ":date, :class, :latitude or :longitude."

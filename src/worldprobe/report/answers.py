@@ -14,7 +14,9 @@ from worldprobe.report.prose import sentence_case
 from worldprobe.report.rows import Record
 from worldprobe.report.view import RunView, ScanRows, site_name
 
-HOLDS, WHERE, USES = "Does it hold it?", "Where?", "Does it use it?"
+HOLDS = "Does it hold it?"
+WHERE = "Where?"
+USES = "Does it use it?"
 FURTHER = "What else was tested?"
 PROBE = (
     "A probe is a linear function of the network's activations, scored on examples that it never saw. "
@@ -69,7 +71,7 @@ class RunFacts:
         return f"{self.sites[str(site)]} ({site})" if str(site) in self.sites else site_name(site)
 
     def chosen(self, scan: ScanRows) -> list[Record]:
-        """Each condition's score at its own best site, for the newest checkpoint."""
+        """Returns each condition's score at its own best site, for the newest checkpoint."""
         rows = self.view.newest(scan.at_chosen_sites).where(item=scan.item, metric=scan.metric)
         return [row for row in rows if row["value"] is not None]
 
@@ -78,7 +80,10 @@ class RunFacts:
         return next(linear, None)
 
     def reading(self, scan: ScanRows, what: str, cards: Sequence[Card] = ()) -> str:
-        """`cards` may know of further controls, as when a verdict has drawn more twins."""
+        """Says how well a probe reads `what`, beside the strongest control.
+
+        The `cards` may hold controls that the scan lacks, as when a verdict has drawn further twins.
+        """
         if (own := self.own_score(scan)) is None:
             return ""
         rivals = [(row["value"], self.view.controls.rival(row["condition"])) for row in self.chosen(scan)]
@@ -92,7 +97,7 @@ class RunFacts:
         return f"A probe reads {what} with {score}. The strongest control, {name}, has {in_words(scan.metric, value)}."
 
     def where(self, scan: ScanRows, target: str, read: Card) -> Answer:
-        """`read` is the claim that a probe reads the target."""
+        """Answers where the target is held. `read` is the claim that a probe reads it."""
         own = self.own_score(scan)
         if own is None or read.verdict != "supported":
             return Answer(target, "not run", "Nowhere that this run can show", "", read.name)
@@ -156,7 +161,7 @@ class RunFacts:
 
 
 def _shortfall(kind: str, card: Card) -> str:
-    """How the control of a claim that is not shown to hold stands to the model, as a clause."""
+    """Returns a clause on how the control compares with the model, for a claim that is not supported."""
     is_behind = any(lead.is_behind and not lead.presumed for lead in card.leads)
     if card.verdict == "inconclusive" and not is_behind:
         return _NOT_CLEARLY[kind]
@@ -165,7 +170,7 @@ def _shortfall(kind: str, card: Card) -> str:
 
 
 def _holds(facts: RunFacts, scan: ScanRows, cards: Mapping[str, Card]) -> Answer:
-    """Only a target that leads every control that it was set against gets a green answer."""
+    """Answers whether the target is held. The answer is green only if it leads every control that was run."""
     tested = {kind: card for kind, card in cards.items() if card.verdict != "not run"}
     reasons = [facts.reading(scan, "it", [tested[kind] for kind in ("learned", *_BY_INPUTS) if kind in tested])]
     decodable = cards["decodable"]
@@ -189,7 +194,8 @@ def _holds(facts: RunFacts, scan: ScanRows, cards: Mapping[str, Card]) -> Answer
         headline = f"Readable, but {shortfall}"
         card = learned
     elif short:
-        card = cards[kind := short.pop(0)]
+        kind = short.pop(0)
+        card = cards[kind]
         verdict = "inconclusive"
         headline = f"Learned, but {_shortfall(kind, card)}"
     else:
@@ -208,7 +214,7 @@ def _holds(facts: RunFacts, scan: ScanRows, cards: Mapping[str, Card]) -> Answer
 
 
 def _with_steps(where: Answer, decodable: Card) -> Answer:
-    """For a target of the whole example: the step at which it was judged, and the steps that hold it."""
+    """Adds the step at which a target of the whole example was judged, and the steps that hold it."""
     if decodable.verdict != "supported":
         return where
     if isinstance(step := decodable.record.get("position"), int):
@@ -222,13 +228,13 @@ def _with_steps(where: Answer, decodable: Card) -> Answer:
 
 
 def _further(card: Card) -> Answer:
-    """For a claim that none of the usual questions rests on."""
+    """Returns the answer for a claim that none of the usual questions rests on."""
     reasons = f"The claim is “{card.statement}”"
     return Answer(card.name.replace("_", " "), card.verdict, sentence_case(card.verdict), reasons, card.name)
 
 
 def standard_overview(facts: RunFacts, paragraphs: Sequence[str]) -> Overview:
-    """For each scanned target that has claims named like the standard ones."""
+    """Answers the summary's questions for each scanned target whose claims have the standard names."""
     answers: dict[str, list[Answer]] = {HOLDS: [], WHERE: [], USES: [], MOVES: []}
     every = facts.cards
     meanings = []

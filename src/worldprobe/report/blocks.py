@@ -9,7 +9,8 @@ from worldprobe.report.styles import Series
 Figure = dict[str, Any]
 """JSON for the script of its `kind`: see `charts`."""
 
-_LONGEST_OPEN_TABLE, _LONGEST_OPEN_WORDS = 6, 15
+_LONGEST_OPEN_TABLE = 6
+_LONGEST_OPEN_WORDS = 15
 
 
 class Cell(NamedTuple):
@@ -17,7 +18,7 @@ class Cell(NamedTuple):
     interval: str = ""
     n: int | None = None
     row: int | None = None
-    differs: bool = False  # From most of its column.
+    differs: bool = False  # Whether its text differs from most in its column.
 
 
 class Line(NamedTuple):
@@ -28,7 +29,11 @@ class Line(NamedTuple):
 
 @dataclass(frozen=True)
 class Table:
-    """`groups` of lines under their headings, which may be empty. `columns` come after the `corner`'s."""
+    """A table whose lines come in `groups`, each under a heading that may be empty.
+
+    `corner` heads the column of labels, and `columns` the others. A table of `words` has text in place of numbers. A
+    table that is long, or is set `aside`, is folded until the reader opens it.
+    """
 
     caption: str
     columns: Sequence[Series | str]
@@ -48,9 +53,10 @@ class Table:
 
 @dataclass(frozen=True)
 class View:
-    """Shown while its `layer` and its panel's `choice` are selected. None fits any. `search` is for `search.js`.
+    """One state of a panel. It is shown while its `layer` and its `choice` are selected, where None fits any.
 
     The `note` says what the figure shows, and is saved with it. Advice to the reader goes in the panel's `reading`.
+    `search` has the rows for `search.js`.
     """
 
     figure: Figure | None = None
@@ -89,9 +95,9 @@ class Section:
 
 
 class Answer(NamedTuple):
-    """To one of the summary's questions: a `headline` of a few words, coloured as the `verdict`, and its reasons.
+    """An answer to one of the summary's questions: a `headline` of a few words, and its `reasons`.
 
-    The headline links to the card of the `claim` that it rests on most.
+    The headline has the colour of the `verdict`, and links to the card of the `claim` that it rests on most.
     """
 
     target: str
@@ -112,8 +118,10 @@ class Overview:
 
 @dataclass(frozen=True)
 class Contents:
-    """A study's part of the page. `key` lists series to explain beyond its conditions,
-    and `method` how the run was made. `layers` are what the reader chooses among: layers, or steps of training.
+    """A study's part of the page.
+
+    `method` has the facts on how the run was made. `layers` are the layers, or the steps of training, that the reader
+    chooses among. `key` lists the series that need explaining besides the run's conditions.
     """
 
     subject: str
@@ -123,10 +131,10 @@ class Contents:
     layer_name: str = "Layer"
     key: Sequence[Series] = ()
     question: str = ""
-    picture: Panel | None = None  # Of the finding, for the first screen.
+    picture: Panel | None = None  # The picture of the main finding, for the first screen.
     methods: Sequence[str] = ()  # Paragraphs for a paper.
     bibtex: str = ""
-    files: Mapping[str, bytes] = field(default_factory=dict)  # By name. The page carries them, to be downloaded.
+    files: Mapping[str, bytes] = field(default_factory=dict)  # Files for download, by name. The page embeds them.
     key_note: str = (
         "Controls go through the same steps as the model, and keep one colour and shape throughout. A result means "
         "little where a control matches it. Bars, ribbons and the small numbers in tables are 95% intervals. Click "

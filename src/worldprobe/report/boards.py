@@ -1,12 +1,11 @@
 """Grids of classes, such as the boards of a game."""
 
 from collections.abc import Iterable, Sequence
-from itertools import cycle
 
 from worldprobe.report import planes
 from worldprobe.report.blocks import Figure
 from worldprobe.report.charts import Plot, figure
-from worldprobe.report.styles import PALETTE, SHAPES, Series
+from worldprobe.report.styles import Series, distinct_series
 
 Codes = list[list[float]]
 
@@ -27,6 +26,6 @@ def _board(title: str, codes: Codes, looks: list[Series]) -> Plot:
 
 
 def boards(grids: Iterable[tuple[str, Codes]], classes: Sequence[str], across: int) -> Figure | None:
-    """Each of the titled `grids` holds places in `classes`."""
-    looks = [Series(*look) for look in zip(classes, cycle(PALETTE), cycle(SHAPES))]
+    """Draws the `grids`, at most `across` to a row. Each has a title, and cells that hold indices into `classes`."""
+    looks = distinct_series(classes)
     return figure([_board(title, codes, looks) for title, codes in grids], looks, 130, across)

@@ -20,7 +20,7 @@ _IDENTIFYING = ("comparator", "effect", "smallest")
 
 
 class Gauge(NamedTuple):
-    """Places along a bar, from 0 to 100."""
+    """The places of the marks on a card's bar, each from 0 to 100."""
 
     zero: float
     threshold: float
@@ -148,7 +148,7 @@ class Card:
 
     @property
     def rule(self) -> int:
-        """Format 1 does not record its rules, which are each claim's first."""
+        """The version of the claim's rule. Format 1 records none, and its rules are each claim's first."""
         return self.record.get("rule", 1)
 
     @property
@@ -168,7 +168,7 @@ class Card:
 
     @property
     def check(self) -> Criterion | None:
-        """The number behind the obstacle, if there is one."""
+        """The number that has decided the obstacle, if a number has."""
         if not (check := self.record.get("check")):
             return None
         mark = None if check["value"] is None else Mark(check["value"], row=0)
@@ -215,12 +215,15 @@ class Card:
 
     @property
     def measurements(self) -> Sequence[Mapping[str, Any]]:
-        """The rows of the table that it rests on. Format 1 has none."""
+        """The rows of `measurements.csv` that the verdict rests on. Format 1 lists none."""
         return self.record.get("measurements", ())
 
     @cached_property
     def numbers(self) -> list[Quoted]:
-        """The model's score comes first, and then its control. An earlier run has only its rows to go by."""
+        """The numbers that the verdict quotes: the model's score first, and then its control.
+
+        A run of 0.1.0 does not list them, so they are taken from its measurements.
+        """
         rows = (
             {"name": "the model" if row["condition"] == "model" else row["condition"], **row}
             for row in self.measurements
@@ -253,7 +256,7 @@ def value_cell(row: Mapping[str, Any]) -> Cell:
 
 
 def chance_of_error(cards: Sequence[Card]) -> str:
-    """In words, for a run's verdicts as a whole."""
+    """Says how many of a run's verdicts may be false by chance."""
     reached = sum(card.verdict in VERDICTS[:2] for card in cards)
     if not reached:
         return ""

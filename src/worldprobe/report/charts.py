@@ -17,7 +17,11 @@ from worldprobe.report.styles import BAND, INK, SLATE, Scale, Series
 
 Plot = dict[str, Any]
 
-_DODGE_PIXELS, _GAP_PIXELS, _LABELLED_PIXELS = 8, 16, 36
+# A band of dots is `_DODGE_PIXELS` high for each series, and `_GAP_PIXELS` more.
+_DODGE_PIXELS = 8
+_GAP_PIXELS = 16
+_LONE_PIXELS = 30  # The height of a band with one series.
+_LABELLED_PIXELS = 36  # The height of a band whose dot has its number above it.
 _MOST_LOG_TICKS = 9
 _NARROWEST_SHARE = 0.01  # On a narrower axis of percentages, every tick would read the same.
 
@@ -77,7 +81,10 @@ def _value_axis(facet: Facet, facets: Sequence[Facet]) -> dict[str, Any]:
 
 
 def _arrowheads(series: Series, marks: Mapping[float, Mark], axis: Mapping[str, Any], along: str) -> list[Plot]:
-    """Where an interval runs past an end of the value `axis`, which is `along` x or y. `marks` are by their places."""
+    """Returns traces that mark where an interval runs past an end of the value `axis`.
+
+    That axis is `along` "x" or "y". The keys of `marks` are their places on the other axis.
+    """
     traces = []
     across = "y" if along == "x" else "x"
     symbols = ("triangle-left", "triangle-right") if along == "x" else ("triangle-down", "triangle-up")
@@ -94,6 +101,7 @@ def _with_cuts(plot: Plot) -> Plot:
 
 
 def _guide(facet: Facet, along: str, across: str, layer: str = "above") -> list[dict[str, Any]]:
+    """Returns the shape of the facet's guide line, if it has one. Its value lies on the axis `along`."""
     if facet.guide is None:
         return []
     place = {f"{along}0": facet.guide, f"{along}1": facet.guide, f"{across}0": 0, f"{across}1": 1}
@@ -128,7 +136,7 @@ def dots(facets: Sequence[Facet], most_columns: int = 3) -> Figure | None:
     facets = [facet for facet in facets if facet.lines]
     every = series_of(facets)
     plots = []
-    pixels = _DODGE_PIXELS * len(every) + _GAP_PIXELS + 6 * (len(every) == 1)
+    pixels = _LONE_PIXELS if len(every) == 1 else _DODGE_PIXELS * len(every) + _GAP_PIXELS
     for facet in facets:
         xaxis = _value_axis(facet, facets)
         traces = []
@@ -168,9 +176,10 @@ def labelled_dots(
 
 
 def _ribbon(series: Series, marks: dict[float, Mark], among: int) -> dict[str, Any]:
+    """Returns the band of a curve's intervals. It is fainter where it is `among` many series."""
     if len(marks) == 1:  # It would have no width.
-        (at, mark), bar = *marks.items(), _bars(marks.values(), series)
-        return trace(series, x=[at], y=[mark.value], error_y=bar, hoverinfo="skip")
+        ((at, mark),) = marks.items()
+        return trace(series, x=[at], y=[mark.value], error_y=_bars([mark], series), hoverinfo="skip")
     lows, highs = zip(*map(_ends, marks.values()), strict=True)
     outline = {"x": [*marks, *reversed(marks)], "y": [*lows, *reversed(highs)], "line": {"width": 0}}
     fill = {"fill": "toself", "fillcolor": series.colour, "opacity": min(0.13, 0.45 / among), "hoverinfo": "skip"}
@@ -178,7 +187,7 @@ def _ribbon(series: Series, marks: dict[float, Mark], among: int) -> dict[str, A
 
 
 def curves(facets: Sequence[Facet], across: str, layers: bool = False, logarithmic: bool = False) -> Figure | None:
-    """Facets whose labels are numbers, named `across`. Intervals are ribbons."""
+    """Draws facets whose labels are numbers as curves, with intervals as ribbons. `across` names the x axis."""
     facets = [facet for facet in facets if facet.lines]
     plots = []
     for facet in facets:
@@ -203,7 +212,10 @@ def curves(facets: Sequence[Facet], across: str, layers: bool = False, logarithm
 
 
 def _log_ticks(places: Sequence[float]) -> list[float]:
-    """The doublings among ascending `places`, or else all, but none so near the last that their labels would meet."""
+    """Chooses ticks among the ascending `places`: the powers of two if there are three or more, and otherwise all.
+
+    A tick is dropped if it is so near the one before that their labels would meet.
+    """
     doublings = [at for at in places if at.as_integer_ratio()[0].bit_count() == 1]
     ticks: list[float] = []
     for at in doublings if len(doublings) > 2 else places:

@@ -30,7 +30,7 @@ Lines = dict[str, dict[Series, Mark]]
 
 
 def _add(lines: Lines, label: str, series: Series, mark: Mark) -> None:
-    """Two lines may have the same words."""
+    """Adds a line. If its label is taken, invisible spaces set the two apart."""
     while label in lines:
         label += "\N{NO-BREAK SPACE}"
     lines[label] = {series: mark}
@@ -59,7 +59,7 @@ def _scores(card: Card, legend: Legend, controls: Controls) -> list[Facet]:
 
 
 def _against_threshold(title: str, labelled: Sequence[tuple[str, Criterion]]) -> Facet:
-    """The criteria share a metric and a threshold."""
+    """Draws criteria that share a metric and a threshold, each under its label."""
     lines: Lines = {}
     for label, criterion in labelled:
         if criterion.mark:
@@ -70,7 +70,7 @@ def _against_threshold(title: str, labelled: Sequence[tuple[str, Criterion]]) ->
 
 
 def _decision(card: Card) -> list[Facet]:
-    """A plot for each threshold. What has decided the verdict comes first."""
+    """Returns a facet for each threshold. The facet that has decided the verdict comes first."""
     assert card.deciding is not None
     groups: dict[tuple[bool, str | None, float], list[tuple[str, Criterion]]] = {}
     for lead in [card.deciding, *card.others]:

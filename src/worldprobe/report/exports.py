@@ -3,7 +3,7 @@
 import base64
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import pandas as pd
 
@@ -20,12 +20,19 @@ from worldprobe.report.page import contents_of, fill_template
 from worldprobe.report.view import RunView, site_name
 from worldprobe.store.folder import Run
 
-_LARGEST_PICTURE, _MOST_LISTED = 300_000, 100
+if TYPE_CHECKING:
+    from worldprobe.report.printable import PaperFigure
+
+_LARGEST_PICTURE = 300_000
+_MOST_LISTED = 100
 _COLUMNS = ["Claim", "Verdict", "Site", "Score", "Closest control", "Lead (99% bounds)"]
 
 
 def _named_figures(run: Run, contents: Contents) -> dict[str, dict[str | None, list[Figure]]]:
-    """By name and then by choice: each target, each claim, and each panel of the page at its last layer."""
+    """Returns the figures that `plot` can draw, by name and then by choice.
+
+    The names are those of the targets, the claims and the page's panels. A panel is taken at its last layer.
+    """
     named: dict[str, dict[str | None, list[Figure]]] = {}
     for panel in (panel for section in contents.sections for panel in section.panels):
         if views := [view for view in panel.views if view.figure and view.figure["kind"] == "plots"]:
@@ -34,18 +41,17 @@ def _named_figures(run: Run, contents: Contents) -> dict[str, dict[str | None, l
     pictures = {view.choice: view.figure for view in contents.picture.views} if contents.picture else {}
     targets: dict[str, dict[str | None, list[Figure]]] = {}
     for number, scan in enumerate(RunView(run).scans(), start=1):
-        read = named.get("predicted", {}).get(scan.title) or named.get(f"where-{number}", {}).get(
-            "What the probe reads"
-        )
-        own = [*(read or []), pictures.get(scan.title)]
-        # A study's own picture may be the very one of what is read.
-        own = own if own[0] != own[-1] or len(own) == 1 else own[:1]
-        if drawn := [one for one in own if one]:
+        predicted = named.get("predicted", {}).get(scan.title)
+        drawn = [*(predicted or named.get(f"where-{number}", {}).get("What the probe reads", []))]
+        # A study's own picture may be that very figure of the predictions.
+        if (picture := pictures.get(scan.title)) and picture not in drawn:
+            drawn.append(picture)
+        if drawn:
             targets[scan.title] = {None: drawn}
     return named | {name: own for name, own in claims.items() if own} | targets
 
 
-def plot(run: Run, name: str, choice: str | None) -> Any:
+def plot(run: Run, name: str, choice: str | None) -> "PaperFigure":
     from worldprobe.report.printable import paper_figure  # Matplotlib takes a second to import.
 
     named = _named_figures(run, contents_of(run))

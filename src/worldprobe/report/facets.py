@@ -27,7 +27,7 @@ class Facet:
 
 
 def series_of(facets: Sequence[Facet]) -> list[Series]:
-    """In order of appearance, with published ones last."""
+    """Returns the facets' series in order of appearance, with those of published numbers last."""
     published = {
         series: mark.row is None for facet in facets for line in facet.lines.values() for series, mark in line.items()
     }

@@ -12,6 +12,8 @@ from worldprobe.store.folder import Run
 
 
 class StudyFigures(NamedTuple):
+    """What one study gives the report. Each function reads a finished run, and each has a default for any run."""
+
     overview: Callable[[Run], Overview] = general.plain_overview
     contents: Callable[[Run], Contents] = general.plain_contents
     # The first sentences of the methods: what the data was, and how it was split.
@@ -19,7 +21,7 @@ class StudyFigures(NamedTuple):
     # Runs are compared if they share their terms, or else the key of their test rows.
     terms: Callable[[Run], dict[str, Any]] = lambda run: {"data": run.record.get("datasets")}
     test_rows: Callable[[Run], str | None] = lambda run: None
-    # By target, for the first screen, in place of its scores by site.
+    # For each target that has one, a picture for the first screen. It replaces the target's scores by site.
     pictures: Callable[[Run], dict[str, View]] = lambda run: {}
     legend: Legend | None = None
     citations: Sequence[Citation] = ()

@@ -1,7 +1,6 @@
 """What the report shows of any run, from its folder alone. A study's own figures go between."""
 
 from dataclasses import replace
-from itertools import cycle
 
 from worldprobe.report import planes
 from worldprobe.report.answers import RunFacts, standard_overview
@@ -19,7 +18,7 @@ from worldprobe.report.prose import by_verdict, tally
 from worldprobe.report.provenance import language_model_facts
 from worldprobe.report.rows import Rows
 from worldprobe.report.scores import scores_section
-from worldprobe.report.styles import PALETTE, SHAPES, Series
+from worldprobe.report.styles import distinct_series
 from worldprobe.report.tuning import tuning_section
 from worldprobe.report.use import use_section
 from worldprobe.report.view import RunView, site_name
@@ -29,7 +28,7 @@ _EVERY_RUNS = ("seed", "controls", "revision", "dtype")
 
 
 def plain_contents(run: Run) -> Contents:
-    """For a study that has no figures of its own."""
+    """Returns the facts of a study that has no figures of its own."""
     record = run.record
     view = RunView(run)
     facts = language_model_facts(run) if "depth" in record["model"] else {"Subject": record["model"]["name"]}
@@ -45,6 +44,7 @@ def plain_overview(run: Run) -> Overview:
 
 
 def with_general_parts(view: RunView, own: Contents, legend: Legend | None, pictures: dict[str, View]) -> Contents:
+    """Returns the study's `own` contents, with the sections that every run has before and after them."""
     record = view.record
     drawn = Rows([row for row in view.rows if row["experiment"] != "claims"])
     # A table draws its own predictions.
@@ -84,7 +84,7 @@ def _plots_section(run: RunView) -> Section:
         records = every.where(title=title)
         plots = []
         names = dict.fromkeys(name for record in records for name in record["names"])
-        looks = [Series(*look) for look in zip(names, cycle(PALETTE), cycle(SHAPES))]
+        looks = distinct_series(names)
         for record in records:
             pairs = list(zip(record["points"], record["names"], strict=True))
             clouds = [planes.cloud(one, [at for at, name in pairs if name == one.name], 9) for one in looks]

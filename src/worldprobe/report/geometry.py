@@ -1,6 +1,8 @@
 """What shape a code has, and whether it holds in other conditions and at other steps."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 
 from worldprobe.report import planes
 from worldprobe.report.blocks import Answer, Panel, Section, View
@@ -10,10 +12,11 @@ from worldprobe.report.facets import Facet, table
 from worldprobe.report.legend import Legend, usual
 from worldprobe.report.metrics import FINE, metric_of
 from worldprobe.report.rows import Record, Rows
-from worldprobe.report.styles import ANGLE, BLUE, GREEN, GREY, INK, SKY, SLATE, Scale, Series
+from worldprobe.report.styles import ANGLE, BLUE, GREEN, GREY, INK, SKY, SLATE, Series
 from worldprobe.report.view import RunView, site_name
 
-SHAPE, ELSEWHERE = "What shape is it?", "Does it hold elsewhere?"
+SHAPE = "What shape is it?"
+ELSEWHERE = "Does it hold elsewhere?"
 _SHAPES = {
     "line": ("supported", "A line"),
     "circle": ("supported", "A circle"),
@@ -43,7 +46,7 @@ def _colours(count: int, shape: str) -> list[str]:
 
 def _joined_means(points: Sequence[planes.Point], labels: Sequence[str], shape: str) -> list[Plot]:
     path = [*points, *(points[:1] if shape == "circle" else ())]
-    stride = -(-len(labels) // _MOST_LABELS)
+    stride = math.ceil(len(labels) / _MOST_LABELS)
     texts = [label if place % stride == 0 else "" for place, label in enumerate(labels)]
     marker = {"color": _colours(len(points), shape), "size": 8, "line": {"color": INK, "width": 1}}
     named = {
@@ -185,7 +188,7 @@ def _steps_panel(run: RunView, record: Record) -> Panel:
         f"Fitted at step {fitted:g}": {tested: own.mark() for tested, own in those.along("steps").items()}
         for fitted, those in rows.along("fitted_at").items()
     }
-    shown = heatmaps({title: grid}, Scale(scale.digits, (0, 1), scale.factor, scale.unit), "Tested at step")
+    shown = heatmaps({title: grid}, replace(scale, span=(0, 1)), "Tested at step")
     view = View(shown, note="A score under 0 has the colour of 0.")
     return Panel(f"steps-{name}", f"Reading {name} at other steps", record["sentence"], [view])
 
@@ -199,7 +202,7 @@ def transfer_section(run: RunView) -> Section:
 
 
 def geometry_answers(run: RunView, target: str, cards: Mapping[str, Card]) -> dict[str, Answer]:
-    """By question. `cards` are the target's, by kind."""
+    """Returns the summary's answers on the target's geometry, by question. `cards` are its claims, by kind."""
     answers = {}
     is_read = cards["decodable"].verdict == "supported"
     used = [one["harmonics"] for one in run.exhibit("circles", target=target) if one["harmonics"] != [1]]

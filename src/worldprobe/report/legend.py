@@ -7,6 +7,7 @@ from itertools import cycle
 from typing import Any
 
 from worldprobe.report.facets import Facet
+from worldprobe.report.prose import sentence_case
 from worldprobe.report.rows import Mark, Record, Rows
 from worldprobe.report.styles import (
     BLUE,
@@ -66,7 +67,7 @@ MLP = Series("Model, MLP", SKY, "circle-open", "dot", "A probe with one hidden l
 
 
 def usual(condition: str, **changes: str) -> Series:
-    """A condition that studies share, perhaps under another `name` or `meaning`."""
+    """Returns the look of a condition that studies share, perhaps with another `name` or `meaning`."""
     return replace(_USUAL[condition], **changes)
 
 
@@ -86,13 +87,13 @@ class Legend:
 
     @classmethod
     def of(cls, rows: Rows, controls: Controls) -> "Legend":
-        """The usual looks, and a new one for each condition and further probe of the study's own."""
+        """Gives the standard conditions their usual looks, and a new look to each other condition and probe."""
         names = [name for name in rows.distinct("condition") if not _is_usual(name, controls)]
         looks = zip(names, cycle(PALETTE[7:] + PALETTE[2:6]), cycle(list(SHAPES)[3:]))
         own = {}
         for name, colour, symbol in looks:
             role = controls.role(name)
-            title = name[:1].upper() + name[1:] if role else str(name)
+            title = sentence_case(name) if role else str(name)
             if role == "twin":
                 own[name] = usual("untrained", name=title, symbol=symbol)
             else:
@@ -128,6 +129,6 @@ class Legend:
         guide: float | None = None,
         guide_look: Series | None = None,
     ) -> Facet:
-        """Each line's conditions side by side. Lines that were not measured are left out."""
+        """Sets each line's conditions side by side. Lines that were not measured are left out."""
         marks = {label: found for label, rows in lines.items() if (found := self.marks(rows))}
         return Facet(title, scale, marks, guide, guide_look)

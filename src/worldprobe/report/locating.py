@@ -1,6 +1,7 @@
 """Where each target is held: in all sites together, in how many dimensions, and at which steps."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import product
 
 from worldprobe.report import planes
@@ -12,7 +13,7 @@ from worldprobe.report.legend import Legend
 from worldprobe.report.metrics import metric_of
 from worldprobe.report.positions import map_panel
 from worldprobe.report.rows import Mark, Record, Rows
-from worldprobe.report.styles import BLUE, SHARE, SLATE, Scale, Series
+from worldprobe.report.styles import BLUE, SHARE, SLATE, Series
 from worldprobe.report.view import RunView, ScanRows, site_name
 
 _ROW = Series("A test row", BLUE, "circle")
@@ -60,7 +61,7 @@ def _by_step(scan: ScanRows, legend: Legend, rows: Rows) -> Iterator[View]:
     if len(sites) > 1:
         grid = {site_name(one): {step: model.where(site=one, steps=step).mark() for step in steps} for one in sites}
         yield View(
-            heatmaps({title: grid}, Scale(scale.digits, (0, 1), scale.factor, scale.unit), across),
+            heatmaps({title: grid}, replace(scale, span=(0, 1)), across),
             choice="By site and step",
         )
 
@@ -123,7 +124,7 @@ def grids(record: Record) -> Iterator[View]:
 
 def locating_section(run: RunView, legend: Legend, with_readings: bool = True) -> Section:
     panels = []
-    for number, scan in enumerate(run.scans()):
+    for number, scan in enumerate(run.scans(), start=1):
         rows = run.measured("locate", item=scan.item, metric=scan.metric)
         views = list[View]()
         for record in run.exhibit("readings", target=scan.item) if with_readings else ():
@@ -136,6 +137,6 @@ def locating_section(run: RunView, legend: Legend, with_readings: bool = True) -
             _dimensions(scan, legend, rows.where(variant="dimensions")),
         ]
         reading = "None of this decides a verdict. It shows how the code is laid out."
-        panels.append(map_panel(run, scan, legend, number + 1))
-        panels.append(Panel(f"where-{number + 1}", f"Where {scan.title} is held", reading, views))
+        panels.append(map_panel(run, scan, legend, number))
+        panels.append(Panel(f"where-{number}", f"Where {scan.title} is held", reading, views))
     return Section(["locate"], "Where it is held", "Each score is on the test rows.", panels)

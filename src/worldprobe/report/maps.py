@@ -18,13 +18,17 @@ _MISSED = Series("A true edge that it misses", BLUE, "triangle-right")
 _WRONG = Series("Where it goes instead", RED, "triangle-right")
 _UNSETTLED = Series("Not settled", GREY, "triangle-right-open", "dot")
 _PLACE = Series("A place", INK, "circle")
-_ROUNDS, _MOST_NAMED, _LONGEST_NAME = 200, 36, 4
+_ROUNDS = 200
+_MOST_NAMED = 36
+_LONGEST_NAME = 4
 # As shares of a typical edge: the gap at an arrow's ends, how far it keeps to its right, and the length of its head.
-_GAP, _ASIDE, _HEAD = 0.22, 0.055, 0.12
+_GAP = 0.22
+_ASIDE = 0.055
+_HEAD = 0.12
 
 
 class _StoredEdge(NamedTuple):
-    """As a run stores it."""
+    """One move of the map, with its fields in the order in which a run stores them."""
 
     start: int
     by: str
@@ -36,7 +40,11 @@ class _StoredEdge(NamedTuple):
 
 
 def laid_out(count: int, links: Sequence[tuple[int, int]]) -> np.ndarray:
-    """(count, 2): points whose distances are like the numbers of `links` between them, by stress majorisation."""
+    """Returns points (count, 2) whose distances are like the lengths of the shortest paths along the `links`.
+
+    It starts from classical scaling, and then lowers the sum over pairs of (distance - path)² / path² by stress
+    majorisation.
+    """
     adjacent = np.zeros((count, count))
     adjacent[tuple(np.transpose(links))] = 1
     apart = shortest_path(adjacent, directed=False)
@@ -59,7 +67,7 @@ def laid_out(count: int, links: Sequence[tuple[int, int]]) -> np.ndarray:
 
 
 def _arrows(series: Series, points: np.ndarray, links: Sequence[tuple[int, int]], unit: float) -> dict[str, Any]:
-    """One trace, with gaps between its lines. A link from a place to itself is a small loop."""
+    """Returns the arrows as one trace, with gaps between its lines. A link from a place to itself is a small loop."""
     plane = points @ [1, 1j]
     path = []
     for start, end in links:
@@ -85,7 +93,7 @@ def _map(title: str, points: np.ndarray, names: Sequence[str], arrows: Sequence[
 
 
 def map_view(record: Record) -> View:
-    """Of one of the exhibits "maps". A move that rightly leaves the place as it is, is not drawn."""
+    """Draws one record of the exhibit "maps". A move that rightly stays in its place is not drawn."""
     names = record["names"]
     every = [_StoredEdge(*edge) for edge in record["edges"]]
     right, wrong, unsettled = (

@@ -52,6 +52,8 @@ def _procedures(cards: Sequence[Card]) -> list[str]:
 
 
 def _needs(card: Card, presumed: bool) -> str:
+    """Says which leads the claim needed, or with `presumed`, which leads it took for granted."""
+
     def bar(lead: Criterion) -> tuple[str, str]:
         return lead.threshold_text, lead.noun
 
@@ -63,7 +65,10 @@ def _needs(card: Card, presumed: bool) -> str:
 
 
 def _rule(card: Card, kinds: Mapping[str, str]) -> str:
-    """What it presumes is often all that an earlier claim needs. `kinds` names those claims by their needs."""
+    """Says what the claim needed, and what it presumed.
+
+    What it presumes is often exactly what an earlier claim needs. `kinds` maps such needs to that claim's name.
+    """
     if not (presumed := _needs(card, presumed=True)):
         return f"needed {_needs(card, presumed=False)}"
     return f"needed {_needs(card, presumed=False)}, and presumed {kinds.get(presumed, presumed)}"

@@ -1,9 +1,8 @@
 """What each metric is called, how it is written, and what it means."""
 
-from worldprobe.report.styles import SHARE, Scale
+from worldprobe.report.styles import PERCENT, SHARE, Scale
 
 FINE = Scale(3)
-_PERCENT = Scale(1, None, 100, "%")
 
 OF_PROBES = {
     "balanced_accuracy": ("Balanced accuracy: the mean over classes", SHARE),
@@ -18,26 +17,26 @@ OF_PROBES = {
     "mae": ("Mean absolute error, in the target's units", FINE),
 }
 _OTHERS = {
-    "share_lost": ("The share of its lead over a constant output that is lost", _PERCENT),
-    "share_followed": ("The share of the way to the donor's outputs", _PERCENT),
-    "share_restored": ("The share of the lost return that is restored", _PERCENT),
+    "share_lost": ("The share of its lead over a constant output that is lost", PERCENT),
+    "share_followed": ("The share of the way to the donor's outputs", PERCENT),
+    "share_restored": ("The share of the lost return that is restored", PERCENT),
     "return": ("The mean return", FINE),
-    "state_distance": ("How far the states move, as a share of the distance between two real ones", _PERCENT),
+    "state_distance": ("How far the states move, as a share of the distance between two real ones", PERCENT),
     "donor_preference": ("Swaps that fit the donor better than an unrelated example", SHARE),
     "interchange_accuracy": ("Swaps that fit the donor better than their own example", SHARE),
-    "share_carried": ("The share of the way to the donor's truth, some steps later", _PERCENT),
-    "donor_fit": ("The fit to the donor's truth, as a share of the donor's own", _PERCENT),
+    "share_carried": ("The share of the way to the donor's truth, some steps later", PERCENT),
+    "donor_fit": ("The fit to the donor's truth, as a share of the donor's own", PERCENT),
     "coherence": ("Coherence", FINE),
     "output_distance": ("Squared distance between the outputs, where unrelated ones have 1", FINE),
     "compression": ("Compression", SHARE),
     "distinction_precision": ("Precision of distinction", SHARE),
     "distinction_recall": ("Recall of distinction", SHARE),
-    "rule_followed": ("The share of the world's movement that the reading follows", _PERCENT),
+    "rule_followed": ("The share of the world's movement that the reading follows", PERCENT),
     "route_accuracy": ("Steps that are read rightly", SHARE),
     "route_r2": ("R² of the reading", FINE),
     "loss": ("The loss", Scale(4)),
-    "extra_error": ("Rise in the prediction error", _PERCENT),
-    "darkening": ("Darkening, as a share of a real nightfall", _PERCENT),
+    "extra_error": ("Rise in the prediction error", PERCENT),
+    "darkening": ("Darkening, as a share of a real nightfall", PERCENT),
     "advance": ("Tiles gained on a free move, beyond a blocked one", FINE),
     "success": ("Cases that follow the edit", SHARE),
     "carry": ("Steps moved along the axes", FINE),
@@ -118,17 +117,18 @@ MEANINGS = {
 
 
 def metric_of(name: str | None) -> tuple[str, Scale]:
+    """Returns the metric's title and scale. A user's own metric is titled by its name."""
     return (OF_PROBES | _OTHERS).get(name or "score", (str(name).replace("_", " "), FINE))
 
 
 def noun_of(metric: str | None) -> str:
-    """What follows "a lead in"."""
+    """Returns the words for the metric that follow "a lead in"."""
     title = metric_of(metric)[0].partition(":")[0]
     return _NOUNS.get(metric or "", title[:1].lower() + title[1:] if title[1:2].islower() else title)
 
 
 def in_words(metric: str | None, value: float) -> str:
-    """A number for a sentence, with no more digits than a reader needs."""
+    """Writes a number for a sentence, with no more digits than a reader needs."""
     scale = metric_of(metric)[1]
     if scale.unit == "%":
         return scale.number(value, 1 if 0 < abs(value) < 0.1 else 0) + "%"

@@ -29,7 +29,7 @@ _FAILURES = {
 
 
 def _headline(verdicts: Mapping[str, str]) -> tuple[str, str]:
-    """The colour and the words, from the verdicts of the tests that were run."""
+    """Returns a verdict for the answer's colour, and its words, from the verdicts of the tests that were run."""
     passed, failed = (
         [kind for kind in _FAILURES if verdicts.get(kind) == one] for one in ("supported", "not supported")
     )
@@ -60,7 +60,7 @@ def _said(kind: str, card: Card) -> str:
 
 
 def moves(target: str, cards: Mapping[str, Card]) -> Answer:
-    """`cards` has at least one of the `KINDS`, by kind."""
+    """Answers the question for one target. `cards` are its claims by kind, with at least one of the `KINDS`."""
     own = {kind: cards[kind] for kind in KINDS if kind in cards}
     tested = {kind: card for kind, card in own.items() if card.verdict != "not run"}
     if not tested:

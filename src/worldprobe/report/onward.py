@@ -25,7 +25,7 @@ def _rows_in(view: View) -> set[int | None]:
 def _onward(
     card: Card, run: RunView, sections: Sequence[Section], shown: Sequence[tuple[Panel, View, set[int | None]]]
 ) -> Onward | None:
-    """The first view that has the card's own score wins. Next comes one with its experiment and its target."""
+    """Links to the first view that has the card's own score, or else to one with its experiment and its target."""
     layer = card.site if card.checkpoint is None else card.checkpoint
     wanted = []
     for score in card.measurements[:1]:
@@ -42,7 +42,7 @@ def _onward(
 
 
 def onward_links(run: RunView, sections: Sequence[Section], cards: Sequence[Card]) -> dict[str, Onward]:
-    """By the name of each claim's evidence."""
+    """Returns the link of each claim that has one, by the name of the claim's panel of evidence."""
     panels = [panel for section in sections for panel in section.panels]
     shown = [(panel, view, _rows_in(view)) for panel in panels for view in panel.views]
     return {evidence_name(card): found for card in cards if (found := _onward(card, run, sections, shown))}

@@ -73,7 +73,7 @@ def render_page(run: Run) -> str:
 
 
 def _packed(content: bytes) -> str:
-    """For `files.js`. It is empty if the page cannot carry so much."""
+    """Returns a file's content as `files.js` unpacks it, or "" if it is too large for the page."""
     packed = gzip.compress(content, compresslevel=6, mtime=0)
     return base64.b64encode(packed).decode() if len(packed) <= _LARGEST_CARRIED else ""
 

@@ -1,5 +1,6 @@
 """The page of a patching grid, from its record and its table."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,23 +10,31 @@ from worldprobe.report.blocks import Cell, Contents, Line, Overview, Panel, Sect
 from worldprobe.report.charts import Plot
 from worldprobe.report.pictures import cells, coloured, named_axis
 from worldprobe.report.rows import Mark, Record, Rows
-from worldprobe.report.styles import BLUE, RED, WHITE, Scale
+from worldprobe.report.styles import BLUE, PERCENT, RED, WHITE, Scale
 from worldprobe.store.spreadsheets import csv_bytes
 
-_EFFECT, _SHARE = Scale(3), Scale(1, None, 100, "%")
+_EFFECT = Scale(3)
 _DIVERGING = [[0, RED], [0.5, WHITE], [1, BLUE]]
 _LARGEST = 12
 # So many positions are drawn before the first that has an effect. Worked examples would otherwise fill the figure.
 _CONTEXT = 12
-_STATES = {"layers": "a layer's state", "attention": "a block's attention output", "mlp": "a block's MLP output"}
-_STATES |= {"heads": "a head's output", "image": "a layer's state at the picture's tokens"}
-_STATES |= {"vision": "the vision tower's state", "encoder": "the encoder's state", "decoder": "the decoder's state"}
+_STATES = {
+    "layers": "a layer's state",
+    "attention": "a block's attention output",
+    "mlp": "a block's MLP output",
+    "heads": "a head's output",
+    "image": "a layer's state at the picture's tokens",
+    "vision": "the vision tower's state",
+    "encoder": "the encoder's state",
+    "decoder": "the decoder's state",
+}
+_MOST_TICKS = 16
 _PARTS = ("attention", "mlp", "heads")
 _TOKENS = {"all": "all tokens", "last": "the last token"}
 
 
 def _marks(row: Record) -> tuple[Mark, Mark | None]:
-    """The effect, and its share of the gap. There is no share where the prompts give the same metric."""
+    """Returns the effect, and its share of the gap. There is no share where the prompts give the same metric."""
     share = None if row["share"] is None else Mark(row["share"], row["share_low"], row["share_high"])
     return Mark(row["effect"], row["low"], row["high"]), share
 
@@ -58,7 +67,8 @@ def _grid(title: str, lines: Mapping[str, Sequence[Record]], across: str) -> Plo
     hover = [[row and f"{_where(row)}\n{_text(_marks(row)[0], _EFFECT)}" for row in line] for line in rows]
     values = [[row["effect"] if row else None for row in line] for line in rows]
     trace = cells(list(range(len(layers))), list(range(len(lines))), values, hovertext=hover, xgap=1, ygap=1)
-    ticks: dict[float, str] = {place: str(layers[place]) for place in range(0, len(layers), -(-len(layers) // 16))}
+    stride = math.ceil(len(layers) / _MOST_TICKS)
+    ticks: dict[float, str] = {place: str(layers[place]) for place in range(0, len(layers), stride)}
     xaxis = named_axis(ticks, -0.5, len(layers) - 0.5) | {"title": {"text": across}, "tickangle": 0}
     yaxis = named_axis(dict(enumerate(lines)), len(lines) - 0.5, -0.5)
     return {"title": title, "traces": [trace], "xaxis": xaxis, "yaxis": yaxis, "height": 22 * len(lines)}
@@ -92,12 +102,15 @@ def _cell(mark: Mark | None, scale: Scale) -> Cell:
 
 def _largest(rows: Sequence[Record]) -> Table:
     chosen = sorted(rows, key=lambda row: -abs(row["effect"]))[:_LARGEST]
-    lines = [Line(_where(row), list(map(_cell, _marks(row), (_EFFECT, _SHARE)))) for row in chosen]
+    lines = [Line(_where(row), list(map(_cell, _marks(row), (_EFFECT, PERCENT)))) for row in chosen]
     return Table("The largest effects", ["Effect", "Share of the gap"], {"": lines}, "Patch")
 
 
 def _carriers(rows: Sequence[Record]) -> list[str]:
-    """Among layers, the largest effect says little: the first holds the token itself, and the last the output."""
+    """Lists each position, with the layers at which one patch closes half of the gap or more.
+
+    Among layers the largest effect says little, since the first holds the token itself, and the last the output.
+    """
     found: dict[str, list[int]] = {}
     for row in rows:
         if (row["share"] or 0) >= 0.5:
@@ -106,6 +119,7 @@ def _carriers(rows: Sequence[Record]) -> list[str]:
 
 
 def _runs(layers: Sequence[int]) -> str:
+    """Writes layers as ranges, as in "layers 2 to 4, 7"."""
     firsts, lasts = ([layer for layer in layers if layer + step not in layers] for step in (-1, 1))
     runs = [str(first) if first == last else f"{first} to {last}" for first, last in zip(firsts, lasts, strict=True)]
     return f"{'layers' if len(layers) > 1 else 'layer'} {', '.join(runs)}"
@@ -120,7 +134,7 @@ def _summary(record: Mapping[str, Any], rows: Sequence[Record]) -> list[str]:
     effect, share = _marks(largest)
     if not effect.value:
         return [*sentences, "No patch changes it."]
-    of_gap = f", which is {_text(share, _SHARE)} of the gap between the two" if share else ""
+    of_gap = f", which is {_text(share, PERCENT)} of the gap between the two" if share else ""
     return [*sentences, f"The largest effect is that of {_where(largest)}: {_text(effect, _EFFECT)}{of_gap}."]
 
 

@@ -46,7 +46,7 @@ def span(values: Sequence[float]) -> list[float]:
 
 
 def _from_oklab(lightness: float, a: float, b: float) -> str:
-    """Ottosson's colour space, in which equal distances look about equally different."""
+    """Returns the CSS colour at a point of Oklab, in which equal distances look about equally different."""
     cones = (_OKLAB_TO_CONES @ [lightness, a, b]) ** 3
     light = (_CONES_TO_RGB @ cones).clip(0, 1)
     parts = np.where(light > 0.0031308, 1.055 * light ** (1 / 2.4) - 0.055, 12.92 * light)
@@ -63,7 +63,7 @@ def colours_by_place(places: Sequence[Point]) -> list[str]:
 
 
 def colours_by_hue(turns: Sequence[float]) -> list[str]:
-    """For shares of a turn of the colour wheel. Like those by place, they stand out on both kinds of page."""
+    """Returns the colour at each of these shares of a turn of the colour wheel. All suit a light and a dark page."""
     return [_from_oklab(0.62, 0.15 * math.cos(math.tau * turn), 0.15 * math.sin(math.tau * turn)) for turn in turns]
 
 

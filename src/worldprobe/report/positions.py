@@ -6,12 +6,17 @@ from worldprobe.report.facets import table
 from worldprobe.report.legend import Legend
 from worldprobe.report.metrics import in_words, metric_of
 from worldprobe.report.pictures import named_axis
+from worldprobe.report.prose import sentence_case
 from worldprobe.report.rows import Rows
 from worldprobe.report.styles import Scale
 from worldprobe.report.view import RunView, ScanRows, site_name
 
-_WHOLE_TEXT = {"last": "the last token", "first": "the first token", "mean": "the mean of all tokens"}
-_WHOLE_TEXT["all"] = "the mean of all tokens, special ones too"
+_WHOLE_TEXT = {
+    "last": "the last token",
+    "first": "the first token",
+    "mean": "the mean of all tokens",
+    "all": "the mean of all tokens, special ones too",
+}
 _OTHERS = _WHOLE_TEXT | {"read": "the span that is read"}
 _USES = {"share_lost": "Needed: share lost", "share_followed": "Steerable: share followed"}
 
@@ -26,7 +31,10 @@ def _lies_in_picture(site: int | str | None) -> bool:
 
 
 def position_after(site: int | str | None, link: str, position: object) -> str:
-    """What follows the name of the `site`: the `link`, such as " of", and a text's `position` if it has that."""
+    """Returns the words that follow a site's name, such as " of the last token", where " of" is the `link`.
+
+    They are empty for a step's number, and for a site that has no tokens of the text.
+    """
     return f"{link} {position_name(position)}" if isinstance(position, str) and not _lies_in_picture(site) else ""
 
 
@@ -35,7 +43,7 @@ def held_rows(run: RunView, scan: ScanRows) -> Rows:
 
 
 def other_positions(run: RunView, scan: ScanRows, judged: str) -> str:
-    """A sentence for each other position, on the site that validation rows chose there."""
+    """Returns a sentence for each position but the `judged` one, on the site that validation rows chose there."""
     sentences = []
     rows = held_rows(run, scan).where(condition="model")
     for chosen in run.exhibit("positions", target=scan.item, condition="model"):
@@ -48,13 +56,13 @@ def other_positions(run: RunView, scan: ScanRows, judged: str) -> str:
 
 
 def _in_order(run: RunView, rows: Rows) -> list[str]:
-    """The spans as the first text has them, and then the reading of the whole text."""
+    """Returns the positions: the spans in the order of the first text, and then the reading of the whole text."""
     starts = {span["position"]: span["start"] for span in run.exhibit("spans")}
     return sorted(rows.distinct("position"), key=lambda name: (name in _WHOLE_TEXT, starts.get(name, 0)))
 
 
 def _map(parts: dict[str, Rows], positions: list[str]) -> Figure | None:
-    """Layers run across. Named sites may be many, and run down."""
+    """Draws a heatmap for each of the `parts`. Layers run across, and named sites, which may be many, run down."""
     sites = next(iter(parts.values())).distinct("site")
     scale = Scale(2, (0, 1))
     if all(isinstance(site, int) for site in sites):
@@ -80,7 +88,7 @@ def map_panel(run: RunView, scan: ScanRows, legend: Legend, number: int) -> Pane
     held = held_rows(run, scan)
     used = run.rows.where(variant="by site", item=scan.item)
     name = f"map-{number}"
-    title = f"{scan.title[:1].upper()}{scan.title[1:]}, by site and position"
+    title = f"{sentence_case(scan.title)}, by site and position"
     if not held:
         return Panel(name, title, "", [])
     words, scale = metric_of(scan.metric)

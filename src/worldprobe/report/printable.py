@@ -28,7 +28,8 @@ from worldprobe.report.charts import Plot
 from worldprobe.report.styles import INK, SLATE
 
 COLUMN_INCHES = 3.4
-_PIXELS_AN_INCH, _POINTS_A_PIXEL = 150, 0.55
+_PIXELS_AN_INCH = 150
+_POINTS_A_PIXEL = 0.55
 _LINE_INCHES = 0.115
 _STYLE: Any = {
     "font.size": 7,
@@ -54,7 +55,7 @@ _DASHES: dict[str, Any] = {"solid": "-", "dash": "--", "dot": ":", "dashdot": "-
 
 
 class PaperFigure(canvas.Figure):
-    """It is saved with embedded fonts, and shows in a notebook without pyplot."""
+    """A figure that is saved with embedded fonts, and that shows in a notebook without pyplot."""
 
     def savefig(self, fname: Any, **options: Any) -> None:
         # A PdfPages embeds its fonts when it is closed, by the caller's setting. Outlines need no font at all.
@@ -81,7 +82,7 @@ class PaperFigure(canvas.Figure):
 
 
 def _text(text: Any, width: int = 60) -> str:
-    """Matplotlib would read what stands between two dollar signs as mathematics."""
+    """Wraps a label, and escapes its dollar signs, between which Matplotlib would read mathematics."""
     return "\n".join(fill(line, width) for line in str(text).split("\n")).replace("$", r"\$")
 
 
@@ -99,7 +100,7 @@ def _line_style(trace: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _marker(trace: Mapping[str, Any]) -> tuple[str, Any, Any]:
-    """Its shape, its face colour and its edge colour."""
+    """Returns the marker's shape, its face colour and its edge colour."""
     symbol = trace["marker"].get("symbol", "circle")
     colour = trace["marker"]["color"]
     return _MARKERS[symbol.removesuffix("-open")], "none" if symbol.endswith("-open") else colour, colour
@@ -208,7 +209,7 @@ def _handle(entry: Mapping[str, Any]) -> Line2D:
 
 
 def _inches(plot: Plot, columns: int) -> float:
-    """The height within its axes."""
+    """Returns the height within the plot's axes, where so many `columns` of plots share the width."""
     if aspect := plot.get("aspect", plot.get("square")):
         return 0.25 + 0.85 * aspect * COLUMN_INCHES / columns
     labels = [_text(text, 26).count("\n") + 1.3 for text in plot["yaxis"].get("ticktext", ())]
@@ -216,14 +217,14 @@ def _inches(plot: Plot, columns: int) -> float:
 
 
 def _margins(figure: Figure, columns: int) -> float:
-    """The inches that its titles, ticks and legend take."""
+    """Returns the height in inches of the figure's titles, ticks and legend."""
     titles = sum(0.45 + _LINE_INCHES * _title(plot).count("\n") for plot in figure["plots"][::columns])
     entries = sum(_text(entry["name"], 26).count("\n") + 1.3 for entry in figure["legend"])
     return titles + _LINE_INCHES * math.ceil(entries / 2)
 
 
 def paper_figure(figures: Sequence[Figure]) -> PaperFigure:
-    """One below another, each with its own legend."""
+    """Draws the `figures` one below another, each with its own legend."""
     columns = [min(2, len(one["plots"])) if one["plots"][0].get("square") else 1 for one in figures]
     rows = [
         [_inches(plot, count) for plot in one["plots"][::count]] for one, count in zip(figures, columns, strict=True)

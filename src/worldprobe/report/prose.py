@@ -36,6 +36,6 @@ def tally(claims: dict[str, list[str]]) -> str:
         return _UNANIMOUS[counts[0][1]].format(total)
     parts = []
     for count, verdict in counts:
-        verbs = ("was", "were") if verdict == "not run" else ("is", "are")
-        parts.append(f"{count} {verbs[count > 1]} {verdict}")
+        singular, plural = ("was", "were") if verdict == "not run" else ("is", "are")
+        parts.append(f"{count} {singular if count == 1 else plural} {verdict}")
     return f"Of {total} claims, {listed(parts, 'and')}."

@@ -22,7 +22,7 @@ class Mark(NamedTuple):
 
 @dataclass(frozen=True)
 class Rows:
-    """Plain records, since a page makes thousands of small look-ups and pandas is slow at those."""
+    """Rows of a table as plain dicts, since a page makes thousands of small look-ups and pandas is slow at those."""
 
     records: list[Record]
 
@@ -56,7 +56,7 @@ class Rows:
         return Rows(records)
 
     def distinct(self, column: str) -> list[Any]:
-        """In order of first appearance."""
+        """Returns the column's values in order of first appearance, without None."""
         return list(dict.fromkeys(record[column] for record in self if record.get(column) is not None))
 
     def each(self, column: str, names: Mapping[Any, str]) -> dict[str, "Rows"]:
@@ -68,7 +68,7 @@ class Rows:
         return {value: self.where(**{column: value}) for value in sorted(self.distinct(column))}
 
     def one(self) -> Record | None:
-        """Refuses to pick among several, which would show a number under the wrong name."""
+        """Returns the only row, or None. Several are an error, since picking one could show a wrong number."""
         if len(self) > 1:
             differing = [name for name, value in self.records[0].items() if value != self.records[1][name]]
             raise RuntimeError(f"The report wanted one row, and found {len(self)} that differ in {differing}.")

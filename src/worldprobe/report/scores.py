@@ -4,7 +4,6 @@ import math
 from collections.abc import Collection, Iterator
 from dataclasses import replace
 from functools import partial
-from itertools import cycle
 
 from worldprobe.report.blocks import Panel, Section, View
 from worldprobe.report.charts import curves, dots
@@ -12,14 +11,14 @@ from worldprobe.report.facets import Facet, series_of, table
 from worldprobe.report.legend import Legend
 from worldprobe.report.metrics import OF_PROBES, metric_of
 from worldprobe.report.rows import Rows
-from worldprobe.report.styles import CHANCE, PALETTE, SHAPES, Scale, Series
+from worldprobe.report.styles import CHANCE, Scale, Series, distinct_series
 from worldprobe.report.view import Controls, RunView, ScanRows, site_name
 
 _MOST_PLOTS = 4
 
 
 def _metrics(scan: ScanRows, rows: Rows) -> Iterator[tuple[str, Scale, Rows, float | None]]:
-    """The one that claims rest on comes first."""
+    """Yields each metric's title, scale, rows and level of chance. The metric that the claims rest on is first."""
     for metric in dict.fromkeys([scan.metric, *OF_PROBES]):
         if own := rows.where(metric=metric):
             title, scale = metric_of(metric)
@@ -30,7 +29,7 @@ def _metrics(scan: ScanRows, rows: Rows) -> Iterator[tuple[str, Scale, Rows, flo
 
 
 def _spanning(facet: Facet, layered: Collection[Series]) -> Facet:
-    """What belongs to no one layer, as the embeddings do, is a level line across them all."""
+    """Draws a control that has no layers, such as the embeddings, as a level line across all the layers."""
     ends = (min(facet.lines), max(facet.lines))
     level = {one: mark for one in series_of([facet]) if one not in layered for mark in facet.marks(one).values()}
     lines = {at: {one: mark for one, mark in marks.items() if one not in level} for at, marks in facet.lines.items()}
@@ -75,8 +74,8 @@ def _chosen_sites(scan: ScanRows, legend: Legend, controls: Controls, rows: Rows
 
 def _across_training(scan: ScanRows) -> View:
     rows = scan.rows.where(item=scan.item, condition="model", probe="ridge")
-    looks = zip(rows.distinct("site"), cycle(PALETTE), cycle(SHAPES))
-    legend = Legend({site: Series(site_name(site), colour, symbol) for site, colour, symbol in looks}, {})
+    sites = rows.distinct("site")
+    legend = Legend(dict(zip(sites, distinct_series(map(site_name, sites)), strict=True)), {})
     by_site = Rows([row | {"condition": row["site"]} for row in rows])
     facets = [legend.facet(title, scale, own.along("checkpoint")) for title, scale, own, _ in _metrics(scan, by_site)]
     return View(curves(facets, "Training step"), [table("The numbers", facets, "Training step")], choice="In training")

@@ -1,6 +1,8 @@
 """How series look, and how numbers are written."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import cycle
 
 from worldprobe.report.rows import Mark
 
@@ -68,12 +70,17 @@ class Series:
 
     @property
     def either_colour(self) -> str:
-        """As CSS, for a light page and a dark one."""
+        """A CSS colour that has one value on a light page, and another on a dark one."""
         return f"light-dark({self.colour}, {ON_DARK.get(self.colour, self.colour)})"
 
     @property
     def hollow(self) -> bool:
         return self.symbol.endswith("-open")
+
+
+def distinct_series(names: Iterable[str]) -> list[Series]:
+    """Returns a series for each name, with the colours and the shapes in turn."""
+    return [Series(*look) for look in zip(names, cycle(PALETTE), cycle(SHAPES))]
 
 
 @dataclass(frozen=True)
@@ -107,6 +114,7 @@ CHANCE = Series("Chance", INK, "circle", "solid")
 THRESHOLD = Series("The threshold", INK, "circle", "dot")
 
 SHARE = Scale(1, (0, 1), 100, "%")
+PERCENT = Scale(1, None, 100, "%")
 POINTS = Scale(1, None, 100)
 COSINE = Scale(3, (-1, 1))
 ANGLE = Scale(1, (0, 180), unit="°", ticks=(0, 45, 90, 135, 180))

@@ -1,6 +1,5 @@
 """Where each target is used: what erasing it costs, and whether the outputs follow a swap."""
 
-from dataclasses import replace
 from functools import partial
 
 from worldprobe.report.blocks import Panel, Section, View
@@ -10,6 +9,7 @@ from worldprobe.report.legend import Legend
 from worldprobe.report.metrics import metric_of
 from worldprobe.report.positions import held_rows, position_after, position_name
 from worldprobe.report.rows import Rows
+from worldprobe.report.styles import SHARE
 from worldprobe.report.view import RunView, ScanRows, site_name
 
 _AT_THE_CHOSEN_SITE = (
@@ -26,7 +26,7 @@ _CHOSEN_FOR_A_SUBSPACE = "the site, the rank, and the best random subspace"
 
 
 def _at_each_position(run: RunView, scan: ScanRows, legend: Legend) -> list[View]:
-    """The one at which the target is judged comes first."""
+    """Returns a view for each position of the texts. The position at which the target is judged comes first."""
     held = run.newest(scan.rows).where(item=scan.item, metric=scan.metric, condition="model", probe="ridge")
     used = run.newest(run.rows).where(variant="by site", item=scan.item)
     if not held.distinct("position"):
@@ -44,9 +44,9 @@ def _at_each_position(run: RunView, scan: ScanRows, legend: Legend) -> list[View
 def _by_site(run: RunView, scan: ScanRows, legend: Legend, held: Rows, used: Rows) -> View:
     title, scale = metric_of(scan.metric)
     parts = [(f"Held: the probe's {title if title == 'R²' else title.lower()}", scale, held)]
-    parts += [(*metric_of(metric), used.where(metric=metric)) for metric in ("share_lost", "share_followed")]
+    parts.append((*metric_of("share_lost"), used.where(metric="share_lost")))
     # An erasure can lose many times the lead, and on one axis with it a swap's share could not be read.
-    parts[-1] = (parts[-1][0], replace(parts[-1][1], span=(0, 1)), parts[-1][2])
+    parts.append((metric_of("share_followed")[0], SHARE, used.where(metric="share_followed")))
     sites = (held + used).distinct("site")
     facets = [
         legend.facet(title, scale, {site: rows.where(site=site) for site in sites}) for title, scale, rows in parts

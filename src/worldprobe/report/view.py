@@ -45,7 +45,7 @@ class Controls:
 
 @dataclass(frozen=True)
 class ScanRows:
-    """One target's scores at every site: its `rows` under all conditions, and the site that each has `chosen`."""
+    """One target's scores: its `rows` at every site under all conditions, and the site that each has `chosen`."""
 
     title: str
     item: str
@@ -94,7 +94,7 @@ class RunView:
         return scans
 
     def _chance(self, item: str, metric: str) -> float | None:
-        """What a probe scores by always giving one answer."""
+        """Returns what a probe scores by always giving the same answer."""
         if metric in ("r2", "skill"):
             return 0
         return next(iter(self.rows.where(condition="constant", item=item, metric=metric).distinct("value")), None)

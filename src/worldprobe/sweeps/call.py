@@ -20,7 +20,13 @@ log = logging.getLogger("worldprobe")
 
 @dataclass(frozen=True, repr=False)
 class Sweep:
-    """The folders of the finished `runs` and the causes of the `failures`, by job, and the runs' `comparison`.
+    """What `sweep` returns. Each job of a sweep is one run of the study, on one model with one seed.
+
+    Attributes:
+        path: The sweep's folder.
+        runs: The folder of each finished job, by the job's name.
+        failures: The cause of each failed job, by the job's name.
+        comparison: The `Comparison` of the finished runs, or None if no job has finished.
 
     Examples:
         >>> done = wp.sweep("sweeps/small.toml")  # doctest: +SKIP
@@ -44,7 +50,10 @@ class Sweep:
 def sweep(
     file: str | os.PathLike[str], *, scheduler: str | None = None, out: str | os.PathLike[str] | None = None
 ) -> Sweep:
-    """Run the jobs of a sweep that are not yet done, and compare the runs. A failed job stops no other.
+    """Run one study on several models, checkpoints or seeds, and compare the runs.
+
+    Each combination is a job with a folder of its own. A job that fails does not stop the others. Repeat a call to run
+    the jobs that are not yet finished.
 
     Args:
         file: A TOML file that names the study, and the models, revisions or checkpoints and the seeds to run it on.

@@ -23,7 +23,10 @@ def with_hub_commits(jobs: Sequence[Job]) -> list[Job]:
 
 
 def _hub_commit(model: Any, revision: str | None) -> str | None:
-    """A folder has none. A model that does not open fails in its own job."""
+    """Returns the commit that a hub model is at. It is None for a folder, and for a model that does not open.
+
+    The job itself then reports why the model does not open.
+    """
     if not isinstance(model, str) or Path(model).is_absolute():
         return None
     # Only a model from the hub needs transformers, which takes seconds to import.

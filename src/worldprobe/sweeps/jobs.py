@@ -33,7 +33,7 @@ log = logging.getLogger("worldprobe")
 
 @dataclass(frozen=True)
 class Job:
-    """In a sweep's folder, its run is `NAME/`, and its record and log are `jobs/NAME.json` and `.log`."""
+    """One run of a sweep. In the sweep's folder it has `NAME/`, a record `jobs/NAME.json` and a log `jobs/NAME.log`."""
 
     name: str
     study: str
@@ -49,7 +49,7 @@ class Job:
 
     @property
     def key(self) -> str:
-        """It changes with any file that the job reads, so that a finished job is never stale."""
+        """A hash that changes with any file that the job reads, so that a finished job is never stale."""
         named = (self.study, *self.arguments.values())
         paths = [Path(value) for value in named if isinstance(value, str) and Path(value).is_absolute()]
         files = sorted(file for path in paths for file in [path, *path.rglob("*")] if file.is_file())
@@ -70,7 +70,7 @@ class Job:
         return is_current and is_whole(sweep / self.name) and (sweep / self.name / REPORT).exists()
 
     def note(self, sweep: Path, cause: str | None, seconds: float | None = None) -> None:
-        """With no `cause`, it finished."""
+        """Records how the job ended: with the `cause` of its failure, or with None if it finished."""
         write_json(self.record(sweep), {"format": FORMAT, "key": self.key, "cause": cause, "seconds": seconds})
 
 
@@ -107,7 +107,7 @@ def _run_here(job: Job, sweep: Path) -> None:
 
 
 def run_apart(job: Job, sweep: Path) -> Exception | None:
-    """In a process of its own, which the system may kill for its memory without ending the sweep."""
+    """Runs the job in a process of its own, which the system may kill for its memory without ending the sweep."""
     status = _run_in_process(job, sweep, is_wanted=lambda: True)
     if status == -signal.SIGINT:
         raise KeyboardInterrupt
@@ -115,7 +115,7 @@ def run_apart(job: Job, sweep: Path) -> Exception | None:
 
 
 def run_on_worker(job: Job, sweep: Path) -> Exception | None:
-    """In a process of its own too, because a worker cannot stop one of its threads when the sweep has gone."""
+    """Runs the job in a process of its own, since a worker cannot stop a thread when the sweep has gone."""
     if not job.log(sweep).parent.is_dir():
         raise InputError(f"This worker cannot see {sweep}. Give an --out on storage that all workers share.")
     with job.log(sweep).open("ab") as errors:
@@ -126,7 +126,7 @@ def run_on_worker(job: Job, sweep: Path) -> Exception | None:
 
 
 def _run_in_process(job: Job, sweep: Path, is_wanted: Callable[[], bool], errors: IO[bytes] | None = None) -> int:
-    """The exit status. The process lives only while its standard input is open, which leaving this block closes."""
+    """Returns the process's exit status. The process ends when its standard input closes, as it does on return."""
     order = json.dumps({"job": asdict(job), "sweep": str(sweep)}, default=str)
     command = [sys.executable, "-m", __name__]
     environment = {"HF_HUB_DISABLE_PROGRESS_BARS": "1", **os.environ}

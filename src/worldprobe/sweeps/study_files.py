@@ -26,7 +26,7 @@ _COMMANDS = {
 
 
 def study_call(name: str) -> Callable[..., Results]:
-    """It takes keywords, which its signature lists.
+    """Returns a function that runs the named study. It takes only keywords, which its signature lists.
 
     A file has a `study`: a Study, or a function of options that returns one. It may have a function `subject`, which
     makes a subject from what is given as `model`. Or it has a function `examination` of a `checkpoint`'s path and
@@ -84,7 +84,7 @@ def _taking(call: Callable[..., Results], parameters: Mapping[str, inspect.Param
 
 
 def _imported(path: Path) -> ModuleType:
-    """As if it were run: it may import the files beside it."""
+    """Imports a user's file as if it were run, so that it may import the files beside it."""
     spec: Any = importlib.util.spec_from_file_location(f"worldprobe_study_{path.stem}", path)
     sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)
     sys.path.append(str(path.resolve().parent))

@@ -8,8 +8,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import pandas as pd
-
 from worldprobe.api import DEFAULT_MODEL
 from worldprobe.api.dry_run import DryRun, planned
 from worldprobe.api.frames import GivenTable
@@ -80,49 +78,55 @@ def probe(
     scheduler: str | None = None,
     dry_run: bool = False,
 ) -> Results | DryRun:
-    """Does a network hold the `target` columns of a table? The same call resumes.
+    """Test whether a model's activations encode columns of a table, such as the coordinates of its cities.
+
+    The model reads each row's text, and a linear probe at each layer predicts the `target` columns. The probe is
+    compared with controls, such as an untrained copy of the model, as in `examine`. The results, a prediction for each
+    row and an HTML report are written to a folder. Repeat a call to resume it.
 
     Args:
         table: A DataFrame, a Hugging Face dataset, a CSV, TSV, Excel, Parquet or JSON Lines file, or "cities".
-        target: Columns of numbers, dates or classes, or a latitude and a longitude. A suffix such as ":class" says
-            which.
+        target: Columns of numbers, dates or classes, or a latitude and a longitude. The kind is inferred, unless a
+            name ends in ":number", ":date", ":class", ":latitude" or ":longitude".
         text: The column of names that the model reads. For a vision model it names image files.
         template: A prompt with slots for columns, such as "{creator}: {title}".
-        answer: The column of what the model should say next. With it, use is tested too.
+        answer: The column of what the model should say next. With it, whether the model uses a target is tested too.
         loss: In place of `answer`, a loss as for `examine`.
         model: A hub id, a folder, or a model from `load_model`.
-        activations: In place of a model, states with a row for each row of the table: a file, an array, a mapping of
-            names to arrays, a `Recorder` or a capture.
-        untrained: The same as `activations`, from an untrained network.
-        at: Where the name is read: at its "last" token or as the "mean". An encoder also has "first" and "all".
+        activations: In place of a model, activations that you have recorded, with a row for each row of the table: an
+            array, a dict of arrays, a file of them, a `Recorder`, or the result of `capture`.
+        untrained: With `activations`, the same arrays from an untrained network, as a control.
+        at: Which tokens of the name are read: the "last", or the "mean" over them. An encoder also has "first" and
+            "all".
         layers: Numbers of layers, parts such as "3.mlp", or the names of arrays. By default all are read.
-        sites: The name that `examine` has for `layers`.
+        sites: Another name for `layers`, as in `examine`.
         split: A column of your own that says which rows train and which test.
-        group: A column whose equal rows stay in one split.
-        groups: The name that `examine` has for `group`.
-        across: Columns of conditions, such as the country. They are needed for `general`.
+        group: A column of labels. Rows with the same label stay in one split.
+        groups: Another name for `group`, as in `examine`.
+        across: Columns of conditions, such as the country. The claim `general` then fits a probe in some conditions,
+            and tests it in the others.
         hold_out: A block of rows to test on, such as "country=France" or "year=1990..1999".
         time: A column of dates or numbers. The last quarter of the rows is then the test.
-        rows: Study only a random sample of so many.
+        rows: Study only a random sample of this many rows.
         sheet: The sheet of a workbook. By default it is the one with these columns.
-        encoding: That of a text file, such as "cp1252". By default it is UTF-8.
-        decimal: "." or ",", where the numbers leave a doubt.
-        date_order: "dmy" or "mdy", where the dates leave a doubt.
+        encoding: The encoding of a text file, such as "cp1252". By default it is UTF-8.
+        decimal: The decimal mark, "." or ",", for a column whose numbers could be read either way.
+        date_order: "dmy" or "mdy", for a column whose dates could be read either way.
         out: The run's folder. By default it is a new one under `runs/`.
-        preset: "smoke" samples 300 rows, "quick" takes all, and "paper" also gives the MLP four weight decays to choose
-            from.
-        experiments: Some of "decode", "locate", "erase", "swap", "shape", "transfer" and "tuning".
+        preset: "smoke" samples 300 rows, and "quick" takes all. "paper" also tries four weight decays for the MLP probe
+            that is fitted beside the linear one.
+        experiments: Some of "decode", "locate", "erase", "swap", "shape", "transfer" and "tuning", as for `examine`.
         controls: Whether the controls are run. Without them, the claims that need one are not run.
-        twins: How many untrained twins are drawn at first.
-        seed: Fixes the split, the probes and the controls.
-        device: For a model that is given by name: "cpu", "cuda", "cuda:N" or "mps". By default it is the best one
-            present.
+        twins: How many untrained copies of the model are compared at first. More are added if the result is close.
+        seed: The seed of the split, the probes and the controls.
+        device: Where a model that is given by name runs: "cpu", "cuda", "cuda:N" or "mps". By default it is the best
+            device present.
         device_map: In place of `device`, how transformers spreads the model over several devices, such as "auto".
         dtype: The precision of a model that is given by name, such as "bfloat16". By default it is "float32".
         revision: A branch, tag or commit of a model on the hub.
         trust_remote_code: Whether code that comes with the model may run.
-        scheduler: The address of a Dask scheduler, whose workers then share a language model's capture.
-        dry_run: Only print and return what would be read, and what that would cost. No probe is fitted.
+        scheduler: The address of a Dask scheduler. Its workers then share the forward passes of a language model.
+        dry_run: If True, only print and return the sites that would be probed, and what the run would cost.
 
     Returns:
         The `Results`, with a verdict on each claim, every measurement and the path of the report. With `dry_run`, a
@@ -141,8 +145,7 @@ def probe(
     if answer and loss is not None:
         raise InputError("`answer` makes the loss. Give it or `loss`, and not both.")
     if hasattr(table, "column_names"):  # A Hugging Face dataset.
-        frame = GivenTable.of(table)
-        table = pd.DataFrame({name: frame.column(name) for name in frame.names})
+        table = GivenTable.of(table).as_frame()
     targets = [str(name) for name in as_list(target)]
     if is_cities(table):
         text = text or "name"
@@ -168,22 +171,22 @@ def probe(
     prepared = prepare_table(cells, targets, prompting, splitting, spelling, most_rows, seed)
     given = None if layers is None else as_list(layers)
     settings = TableSettings(
-        None,
-        revision,
-        None,
-        at,
-        text,
-        template,
-        split,
-        group,
-        hold_out,
-        most_rows,
-        [],
-        preset,
-        seed,
-        bool(controls),
-        time,
-        answer,
+        model=None,
+        revision=revision,
+        dtype=None,
+        at=at,
+        text=text,
+        template=template,
+        split=split,
+        group=group,
+        hold_out=hold_out,
+        rows=most_rows,
+        layers=[],
+        preset=preset,
+        seed=seed,
+        controls=bool(controls),
+        time=time,
+        answer=answer,
     )
     if answer:
         loss = AnswerLoss(read_answers(cells, answer, prepared.rows[prepared.readable]))
@@ -240,7 +243,7 @@ def probe(
 
 
 def _conditions(cells: Sheet, column: str, table: PreparedTable) -> list[str]:
-    """A label for each readable row."""
+    """Returns the label in that `column` of each row that is read."""
     labels = cells.texts(column)
     positions = (table.rows["row"][table.readable] - 1).tolist()
     if empty := [position for position in positions if not labels[position]]:
@@ -249,6 +252,7 @@ def _conditions(cells: Sheet, column: str, table: PreparedTable) -> list[str]:
 
 
 def _either(name: str, value: Any, other_name: str, other: Any) -> Any:
+    """Returns the value of an option that has two names."""
     if value is not None and other is not None:
         raise InputError(f"`{name}` and `{other_name}` are one option. Give one of them.")
     return other if value is None else value

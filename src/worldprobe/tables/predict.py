@@ -44,8 +44,7 @@ class TableForm:
         if isinstance(given, str | os.PathLike):
             raise InputError("Give a list of texts, [text], or a DataFrame.")
         if hasattr(given, "column_names"):  # A Hugging Face dataset.
-            table = GivenTable.of(given)
-            given = pd.DataFrame({name: table.column(name) for name in table.names})
+            given = GivenTable.of(given).as_frame()
         if isinstance(given, pd.DataFrame):
             return from_frame(given)
         return from_frame(pd.DataFrame({next(iter(self.prompting.columns), "text"): list(given)}), "the texts")
@@ -69,9 +68,9 @@ class TableForm:
         if truth is NO_TRUTH:
             return examples
         targets = self.truth(probes, sheet if truth is None else truth)
-        groups = np.asarray(
-            sheet.texts(groups) if isinstance(groups, str) else prompts["name"] if groups is None else groups
-        )
+        if groups is None:
+            groups = prompts["name"]
+        groups = np.asarray(sheet.texts(groups) if isinstance(groups, str) else groups)
         for name, part in (targets | {"groups": groups}).items():
             if len(part) != len(sheet):
                 raise InputError(f"{name} has {len(part):,} values, for {len(sheet):,} rows. Give one for each.")
@@ -81,7 +80,7 @@ class TableForm:
         )
 
     def truth(self, probes: Sequence[StoredProbe], truth: Any) -> dict[str, Target]:
-        """From a table that has the targets' columns, or from the values of one target."""
+        """Returns the targets, from a table that has their columns, or from the values of one target."""
         if isinstance(truth, Mapping):
             truth = pd.DataFrame(truth)
         elif not isinstance(truth, Sheet | pd.DataFrame) and not hasattr(truth, "column_names"):
@@ -151,9 +150,15 @@ def _encoder(probe: StoredProbe) -> TargetEncoder:
 
 
 def predict_table(
-    saved: Probe, table: TableSource | None, activations: Path | None, out: Path | None, **reading: str | None
+    saved: Probe,
+    table: TableSource | None,
+    activations: Path | None,
+    out: Path | None,
+    *,
+    sheet: str | None,
+    encoding: str | None,
 ) -> str:
-    """The predictions as CSV, or if they are written to `out`, a line that says so."""
+    """Returns the predictions as CSV. If they are written to `out`, it returns a line that says so."""
     if not isinstance(form := saved._form, TableForm):
         raise InputError("This probe is not of a table. Apply it in Python, with worldprobe.load_probe.")
     if (table is None) == (activations is None):
@@ -163,9 +168,9 @@ def predict_table(
     if table is None:
         predicted = saved.predict_activations(activations)
     else:
-        sheet = open_sheet(table, form.prompting.columns, reading["sheet"], reading["encoding"])
-        predicted = saved.predict(sheet)
-        predicted.insert(0, "text", form.prompting.prompts(sheet)["name"])
+        cells = open_sheet(table, form.prompting.columns, sheet, encoding)
+        predicted = saved.predict(cells)
+        predicted.insert(0, "text", form.prompting.prompts(cells)["name"])
     predicted.insert(0, "row", range(1, len(predicted) + 1))
     content = csv_bytes(predicted, digits=10)
     if out is None:

@@ -32,7 +32,7 @@ class TableTarget(Target):
         return "balanced_accuracy" if self.classes else "skill" if self.is_block else "r2"
 
     def errors(self, predicted: Tensor) -> Tensor:
-        """(n,) for `predicted` (n, columns): kilometres, the distance, or 1 for a wrong class."""
+        """Returns each row's error (n,): kilometres for a place, 1 for a wrong class, and else the difference."""
         if self.kind == "place":
             return kilometres(predicted, self.values)
         distance = (predicted - self.values).abs()[:, 0]

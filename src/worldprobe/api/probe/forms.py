@@ -23,26 +23,28 @@ NO_TRUTH: Any = object()
 
 
 class Form(Protocol):
+    """Converts between a study's own way of giving examples and predictions, and what a saved probe works with."""
+
     def __init__(self, file: ProbeFile) -> None: ...
 
     def examples(self, probes: Sequence[StoredProbe], inputs: Any, truth: Any, **options: Any) -> NewExamples:
-        """From the arguments of `predict` or `evaluate`."""
+        """Returns the examples that the arguments of `predict` or `evaluate` describe."""
 
     def truth(self, probes: Sequence[StoredProbe], truth: Any) -> dict[str, Target]:
-        """From what a user gives for the `probes`' targets."""
+        """Returns the `probes`' targets, from the true values that a user gives."""
 
     def value(self, probe: StoredProbe, value: Any) -> Any:
-        """A value that a user has written, as numbers or labels."""
+        """Returns a value that a user has written, as numbers or labels."""
 
     def predictions(self, found: Sequence[tuple[StoredProbe, ProbeOutputs]], inputs: Any, balanced: bool) -> Any:
-        """`inputs` are those that the user gave, or None for activations."""
+        """Returns what `predict` gives. `inputs` are those that the user gave, or None for activations."""
 
     def scores(self, probe: StoredProbe, target: Target, outputs: Tensor, jackknife: Jackknife) -> Scores:
-        """Of `outputs` (m, k), on the rows in which the `target` is known."""
+        """Scores the `outputs` (m, k) on the rows in which the `target` is known."""
 
 
 class ArrayForm:
-    """That of `examine` and `run`. Predictions have the shape of the truth."""
+    """The form of `examine` and `run`, in which predictions have the shape of the truth."""
 
     def __init__(self, file: ProbeFile) -> None:
         self._run_probes = file.probes

@@ -37,9 +37,10 @@ _FORMS = {"table": "worldprobe.tables.predict:TableForm"}
 
 @cpu_by_default
 class Probe:
-    """The linear probe that a run's verdicts rest on, for one target or for several.
+    """The fitted linear probe that a run's verdicts rest on. It reads one or more targets from a network's activations.
 
-    Get one from `Results.probe` or `load_probe`. `probe[name]` is that of one target.
+    Get one from `Results.probe` or `load_probe`. If it reads several targets, `probe[name]` is the probe for one of
+    them, which `site`, `weights`, `bias` and `change_to` need.
 
     Examples:
         >>> probe = results.probe("position")
@@ -76,44 +77,53 @@ class Probe:
 
     @property
     def directions(self) -> dict[str, Tensor]:
-        """For each target, its `weights` with a row for each output: (k, d)."""
+        """For each target, the probe's `weights` with a row for each output, with shape (k, d)."""
         return {probe.name: probe.weights.T * probe.scale for probe in self._file.probes}
 
     @property
     def site(self) -> SiteName:
-        """The layer or site that it reads."""
+        """The layer, submodule or variable whose activations the probe reads."""
         return self._only.site
 
     @property
     def position(self) -> int | str | None:
-        """A step's number, a span's name, or a way to read such as "last". It is None if each step is read."""
+        """Where in a sequence the probe reads: at a step's number, a span's name, or a rule such as "last".
+
+        It is None for a probe that reads every step.
+        """
         probe = self._only
-        return None if probe.per_step else (probe.span or probe.at) if probe.step is None else probe.step
+        if probe.per_step:
+            return None
+        return (probe.span or probe.at) if probe.step is None else probe.step
 
     @property
     def weights(self) -> Tensor:
-        """(d, k). `states @ weights + bias` gives numbers in their own units, cosines and sines, or classes' logits."""
+        """The weights, with shape (d, k).
+
+        `activations @ weights + bias` gives a number in its own units, the cosines and sines of an angle, or a score
+        for each class.
+        """
         return self._only.weights * self._only.scale
 
     @property
     def bias(self) -> Tensor:
-        """(k,). A table's is in float64, which holds even a timestamp."""
+        """The bias, with shape (k,). For a table it is in float64, which is precise enough for a timestamp."""
         probe = self._only
         return probe.bias.double() * probe.scale + offset_of(probe) if probe.mean else probe.bias * probe.scale
 
     @property
     def classes(self) -> list[Any]:
-        """In the order of the outputs. It is empty for a number or an angle."""
+        """The labels of the classes, in the order of the probe's outputs. It is empty for a number or an angle."""
         return list(self._only.classes)
 
     @property
     def harmonics(self) -> tuple[int, ...]:
-        """The circles on which an angle is read. It is empty for any other target."""
+        """For an angle, the multiples of it whose cosine and sine the probe reads. It is empty for other targets."""
         return tuple(self._only.harmonics)
 
     @property
     def test_examples(self) -> Tensor:
-        """The numbers (m,), from 0, of the run's examples or table rows on which it was scored."""
+        """The indices of the examples, or of the table's rows, on which the run tested the probe, with shape (m,)."""
         if (numbers := self._only.test_examples) is None:
             raise InputError("This probe has format 1, which lists no test rows. The run's `predictions` have them.")
         return numbers.long()
@@ -131,11 +141,24 @@ class Probe:
         balanced: bool = False,
         any_network: bool = False,
     ) -> Any:
-        """Run the `model` on new inputs, which are given as in the run, and read the target where the run did.
+        """Run the network on new inputs, and predict the target from its activations.
 
-        The result has the shape of the truth, and for several targets is a dict of such. A table's probe gives a
-        DataFrame with a column `predicted_NAME` for each target column. A class is the likeliest, or with `balanced`
-        the likeliest for its size. Another network than the run's is refused, unless `any_network` allows it.
+        Args:
+            inputs: New inputs, in the form that the run had.
+            model: The network that the probe was fitted on. A pretrained model may be left out, and is then loaded by
+                its recorded name.
+            mask: (n, steps), True at the steps to read. By default those are all but padding.
+            spans: If the run read a named part of its texts, where that part lies in these, as for `examine`.
+            places: If the run had `places`, those of these texts, as for `examine`.
+            text: If `inputs` is a table, the name of the column of texts.
+            template: If `inputs` is a table, a prompt that is filled from its columns.
+            balanced: Whether each class's score is divided by the class's share in the run, which favours rare
+                classes. By default the likeliest class is predicted.
+            any_network: Whether `model` may differ from the run's network. By default another one is refused.
+
+        Returns:
+            The predictions in the shape of the truth, or for several targets a dict of them. The probe of a table
+            returns a DataFrame with a column `predicted_NAME` for each target column.
         """
         if self._has_no_network(inputs):
             return self.predict_activations(inputs, balanced=balanced)
@@ -144,7 +167,11 @@ class Probe:
         return self._predictions(self._reader.read(self._file.probes, given, model, any_network), inputs, balanced)
 
     def predict_activations(self, activations: Any, *, balanced: bool = False) -> Any:
-        """The same, from activations in any form that `probe` takes. One array (rows, d) will do for one site."""
+        """Predict the target from activations that you have recorded, and return it as `predict` does.
+
+        Give one array (rows, d), or for a probe that reads several sites a dict of them by site. A file of arrays, a
+        `Recorder` and the result of `capture` are taken too.
+        """
         return self._predictions(self._from_activations(activations, None, None), None, balanced)
 
     def evaluate(
@@ -161,10 +188,14 @@ class Probe:
         template: str | None = None,
         any_network: bool = False,
     ) -> pd.DataFrame:
-        """The run's metrics on new examples: `item`, `metric`, `value`, a 95% interval `low` to `high`, and `n`.
+        """Score the probe on new examples, by the run's metrics. The arguments that it shares are as for `predict`.
 
-        Each target's first row has the metric that its verdicts rest on. The interval leaves out `groups`, and by
-        default examples. `truth` may be left out if the `inputs` are a table or a `Dataset` that has it.
+        `truth` has the true values, and may be left out if the `inputs` are a table or a `Dataset` that holds them.
+        `groups` has a label for each example, and examples with the same label count as one in the intervals.
+
+        Returns:
+            A table with the columns `item`, `metric`, `value`, `low`, `high` and `n`, where `low` to `high` is a 95%
+            interval. Each target's first row has the metric that its verdicts rest on.
         """
         if self._has_no_network(inputs):
             return self.evaluate_activations(inputs, truth, groups=groups)
@@ -173,22 +204,26 @@ class Probe:
         return self._scores(self._reader.read(self._file.probes, given, model, any_network))
 
     def evaluate_activations(self, activations: Any, truth: Any, *, groups: Any = None) -> pd.DataFrame:
-        """The same, from activations. The `truth` has a value for each of their rows, even if those are steps."""
+        """Score the probe on activations that you have recorded, and return a table as `evaluate` does.
+
+        The `truth` has a value for each row of the activations, even where those rows are the steps of sequences.
+        """
         if truth is None:
             raise InputError(f"Give the true values of {listed(self.sites)} as `truth`.")
         by_row = [replace(probe, per_step=False) for probe in self._file.probes]
         return self._scores(self._from_activations(activations, self._form.truth(by_row, truth), groups))
 
     def change_to(self, value: Any) -> Change | Sequence[Change]:
-        """The change of the states at `site` after which it reads this `value`, for `intervene`.
+        """Return a change for `intervene`, after which the probe reads this `value` at its `site`.
 
-        Give one value, or one for each example. A part that is NaN or None keeps its reading. The states move as the
-        training examples' states do with the reading, so what went with the target there moves too.
+        Give one value, or one for each example. A part of it that is NaN or None keeps its present reading. The
+        activations move along the directions in which those of the training examples vary with the reading, so whatever
+        was correlated with the target there moves too.
         """
         return change_to(self._only, self._form.value(self._only, value))
 
     def save(self, path: str | os.PathLike[str]) -> Path:
-        """As one safetensors file, which `load_probe` opens. A file at that `path` is replaced."""
+        """Write the probe to one safetensors file, which `load_probe` opens. A file at that `path` is replaced."""
         if Path(path).is_dir():
             raise InputError(f"{path} is a folder. Give a file's name, such as {Path(path, 'mine.safetensors')}.")
         write_whole(Path(path), tensor_file("probe", self._file.tensors, **self._file.record))
@@ -247,6 +282,7 @@ def opened_probe(path: Path, model: Any = None, **loading: Any) -> Probe:
 
 
 def probe_of_run(run: Run, model: Any = None, **loading: Any) -> Probe:
+    """Opens the probe that a run has saved, or says why the run has none."""
     # A run of format 1 does not list its files.
     if PROBES not in run.record["files"] and not (run.path / PROBES).exists():
         if run.record["study"] in ("spatial", "agent") or "decode" not in run.record["experiments"]:
@@ -259,14 +295,24 @@ def probe_of_run(run: Run, model: Any = None, **loading: Any) -> Probe:
             "release stored none. Make the same call again, which saves the whole probe."
         )
     with checked_file(run.path, run.record, PROBES) as path:
-        pass
+        pass  # Only the checksum is tested here, since the reader has its own messages for a bad file.
     return opened_probe(path, model, **loading)
 
 
 def load_probe(
     run: str | os.PathLike[str], model: Any = None, *, device: str | None = None, trust_remote_code: bool = False
 ) -> Probe:
-    """From a run's folder, or a saved probe's file. A pretrained model is loaded by its recorded name, unless given.
+    """Open the probe that a run has fitted, to apply it to new inputs.
+
+    Args:
+        run: The folder of a finished run, or a file that `Probe.save` wrote.
+        model: The network that the probe was fitted on. It may also be given later, to `predict`. A pretrained model
+            may be left out, and is then loaded by its recorded name.
+        device: Where a model that is loaded by name runs. By default it is the best device present.
+        trust_remote_code: Whether code that comes with that model may run.
+
+    Returns:
+        A `Probe` for all the run's targets.
 
     Examples:
         >>> file = results.probe("position").save("position.safetensors")

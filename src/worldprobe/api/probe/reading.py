@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
-from worldprobe.api.examples import are_texts
+from worldprobe.api.examples import tokenized_by
 from worldprobe.api.networks import is_loaded_model
 from worldprobe.api.probe.terms import outputs_of
 from worldprobe.core.dataset import Dataset
@@ -30,9 +30,11 @@ _FROM_STATES = "Record its states at the probe's site, and give them to `predict
 
 @dataclass(frozen=True)
 class NewExamples:
-    """`spans` are as `examine` takes them, and `characters` as a `Dataset` holds them.
+    """The examples that a saved probe is applied to.
 
-    Without `truth`, each example or step gets its own number as its truth. Image files count from `folder`.
+    Named parts of the texts come as `spans`, in the form that `examine` takes, or as `characters`, in the form that a
+    `Dataset` holds. Without `truth`, each example or step gets its own index as its truth, which later puts its
+    prediction in place. The paths of image files are relative to `folder`.
     """
 
     inputs: Any
@@ -48,7 +50,7 @@ class NewExamples:
 
 @dataclass(frozen=True)
 class ProbeOutputs:
-    """A probe's `outputs` (m, k) for the `rows` of a dataset. With steps, each example has so many `columns`."""
+    """A probe's `outputs` (m, k) for the `rows` of a dataset. If those are steps, `columns` is the most of them."""
 
     rows: Dataset
     outputs: Tensor
@@ -56,7 +58,7 @@ class ProbeOutputs:
 
 
 class NetworkReader:
-    """`loading` is for a pretrained model that is given by its name, or not at all."""
+    """Runs the network of a saved probe. `loading` has the options for a pretrained model that it loads itself."""
 
     def __init__(self, file: ProbeFile, model: Any, loading: Mapping[str, Any]) -> None:
         self._source = file.source
@@ -101,10 +103,10 @@ class NetworkReader:
 
     def _refusal(self, name: str, difference: str) -> InputError:
         source = self._source
-        wanted = f"{source.model} in {source.dtype}, with any adapter or pruning that it had" if source.model else ""
+        wanted = f": {source.model} in {source.dtype}, with any adapter or pruning that it had" if source.model else ""
         return InputError(
             f"{name} has {difference} than the network that the probe was fitted on. Give that one as --model"
-            f"{wanted and ': '}{wanted}. In Python, any_network=True applies the probe to another on purpose."
+            f"{wanted}. In Python, any_network=True applies the probe to another on purpose."
         )
 
     def _pretrained(self, model: Any, inputs: Any, any_network: bool) -> Any:
@@ -145,10 +147,7 @@ class NetworkReader:
             raise InputError("`spans` and `places` are for a model from load_model. Leave them out.")
         if isinstance(inputs, DataLoader):
             inputs = loaded_inputs(inputs, network, [target.values for target in (given.truth or {}).values()])
-        # A model from sentence-transformers tokenizes for itself.
-        if are_texts(inputs) and (tokenize := getattr(network, "preprocess", getattr(network, "tokenize", None))):
-            inputs = tokenize(list(inputs))
-        tensors, form = rereading.as_in_the_run(inputs, reading)
+        tensors, form = rereading.as_in_the_run(tokenized_by(network, inputs), reading)
         measured = rereading.network_as_read(network, form, tensors, site, reading, self._sample)
         if not any_network and not rereading.computes_the_same(measured.survey, reading, self._sample):
             difference = "the same weights but, through a hook, an attribute or its code, other outputs"
@@ -170,7 +169,7 @@ class NetworkReader:
 
 
 def _are_alike(identity: Any, stored: Any) -> bool:
-    """A stored one has been through JSON, which turns a tuple into a list."""
+    """Compares a subject's key with a stored one, which has been through JSON and so has lists for tuples."""
     return json.loads(json.dumps(identity)) == stored
 
 
@@ -184,7 +183,7 @@ def _steps_given(given: NewExamples) -> int:
 def _examples(
     probes: Sequence[StoredProbe], given: NewExamples, inputs: Any, steps: Any, count: int | None = None
 ) -> Dataset:
-    """`steps` is their number in every example, or a list with each example's own."""
+    """Returns the dataset to read. `steps` is the number of steps in every example, or a list with one for each."""
     first = probes[0]
     count = len(Dataset(inputs)) if count is None else count
     if given.truth is not None:
@@ -227,21 +226,21 @@ def _with_real_steps(examples: Dataset, real: Tensor) -> Dataset:
 
 
 def _pretrained_examples(subject: Any, probes: Sequence[StoredProbe], given: NewExamples) -> tuple[Dataset, int | None]:
-    from worldprobe.api.models import _grouped_by_picture, are_for
-    from worldprobe.api.prompts import _places_in, _texts_of, with_places
+    from worldprobe.api.models import are_for, grouped_by_picture
+    from worldprobe.api.prompts import places_in, texts_of, with_places
 
     if isinstance(given.inputs, str) or not are_for(subject, given.inputs):
         raise InputError(f"The probe reads {subject.name} on texts. Give a list of them, as in [text].")
     inputs = subject.as_inputs(given.inputs, given.folder)
     if not probes[0].per_step:
-        return subject.with_steps(_grouped_by_picture(_examples(probes, given, inputs, None))), None
+        return subject.with_steps(grouped_by_picture(_examples(probes, given, inputs, None))), None
     if given.places is not None:
-        lengths = list(map(len, _places_in(_texts_of(Dataset(inputs)), given.places)))
+        lengths = list(map(len, places_in(texts_of(Dataset(inputs)), given.places)))
     elif subject.reads_images:
         lengths = [subject.network.patches_by_layer(Dataset(inputs))[probes[0].site]] * len(inputs)
     else:
         lengths = list(subject.count_tokens(inputs))
-    examples = _grouped_by_picture(_examples(probes, given, inputs, lengths))
+    examples = grouped_by_picture(_examples(probes, given, inputs, lengths))
     if given.places is not None:
         examples = with_places(subject, examples, given.places)
     return subject.with_steps(examples), max(lengths)
@@ -262,7 +261,7 @@ def _rows(examples: Dataset, probe: StoredProbe) -> Dataset:
 def _outputs(
     subject: Subject, rows: Dataset, probes: Sequence[StoredProbe], columns: int | None
 ) -> dict[str, ProbeOutputs]:
-    """Only one batch of states is held at a time."""
+    """Returns each probe's outputs on the `rows`. Only one batch of states is held at a time."""
     outputs = {probe.name: torch.zeros(len(rows), len(probe.bias), dtype=torch.float64) for probe in probes}
     for number, batch in enumerate(subject.batches(rows)):
         states = subject.read_batch(rows, number, batch)

@@ -17,13 +17,16 @@ from worldprobe.core.standard.saving import plain_label
 from worldprobe.errors import InputError, require_known
 from worldprobe.store.probes import StoredProbe
 
-# Of a wanted output, the share of the move that may be missed.
+# A change may miss the wanted outputs by this share of the distance that they have to move.
 _MISSED = 1e-3
 
 
 @dataclass(frozen=True, eq=False)
 class SetOutputs:
-    """x + (wanted - x @ weights - bias) @ patterns. An output whose `wanted` value (k,) or (m, k) is NaN is kept."""
+    """Changes states x to x + (wanted - x @ weights - bias) @ patterns, at which the probe's outputs are `wanted`.
+
+    `wanted` has shape (k,) or (m, k). An output whose wanted value is NaN keeps its reading.
+    """
 
     weights: Tensor  # (d, k)
     bias: Tensor  # (k,)
@@ -59,7 +62,7 @@ def change_to(probe: StoredProbe, value: Any) -> Change | Sequence[Change]:
 
 
 def _number_outputs(probe: StoredProbe, rows: np.ndarray) -> Tensor:
-    """(n, k) for values (n, columns)."""
+    """Returns the probe's outputs (n, k) that stand for the values in `rows` (n, columns)."""
     try:
         numbers = torch.from_numpy(rows.astype(float))
     except (TypeError, ValueError) as error:
@@ -72,7 +75,7 @@ def _number_outputs(probe: StoredProbe, rows: np.ndarray) -> Tensor:
 
 
 def _class_outputs(probe: StoredProbe, rows: np.ndarray) -> Tensor:
-    """(n, cells * classes) for labels (n, cells): the mean outputs of the training examples of that class."""
+    """Returns outputs (n, cells * classes) for labels (n, cells): the mean over each class's training examples."""
     classes = len(probe.classes)
     typical = torch.eye(classes)[None] if probe.class_outputs is None else probe.class_outputs
     wanted = torch.full((*rows.shape, classes), math.nan, dtype=torch.float64)

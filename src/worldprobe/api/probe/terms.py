@@ -17,7 +17,7 @@ from worldprobe.store.probes import StoredProbe
 
 
 def outputs_of(probe: StoredProbe, states: Tensor) -> Tensor:
-    """Float64 (m, k) for `states` (m, d). A logistic probe gives probabilities."""
+    """Returns the outputs (m, k) for the `states` (m, d), in float64. A logistic probe gives probabilities."""
     rows = as_queries(states, probe.weights, f"The site {probe.site}").cpu()
     linear = rows.double() @ probe.weights.double() + probe.bias
     return linear.unflatten(1, (-1, len(probe.classes))).softmax(dim=2).flatten(1) if probe.is_logistic else linear
@@ -28,12 +28,12 @@ def offset_of(probe: StoredProbe) -> Tensor:
 
 
 def class_shares(probe: StoredProbe) -> Tensor:
-    """(classes,). A file of format 1 has none, and its classes count as equally common."""
+    """Returns each class's share of the run's rows, (classes,). In a file of format 1 they count as equal."""
     return torch.ones(len(probe.classes), dtype=torch.float64) if probe.class_shares is None else probe.class_shares
 
 
 def decoded(probe: StoredProbe, outputs: Tensor, balanced: bool = False) -> Tensor:
-    """From (m, k) to float64 (m, *shape): numbers, angles, or places among the classes."""
+    """Turns outputs (m, k) into float64 values (m, *shape): numbers, angles, or the indices of classes."""
     if probe.classes:
         chances = outputs.reshape(-1, len(probe.classes))
         shares = class_shares(probe)
@@ -47,7 +47,7 @@ def decoded(probe: StoredProbe, outputs: Tensor, balanced: bool = False) -> Tens
 
 
 def labels_of(probe: StoredProbe, codes: Tensor) -> Tensor | np.ndarray:
-    """The classes at these places, with NaN or None where a place is NaN. Only numbers fit in a tensor."""
+    """Returns the classes with these indices, and NaN or None for an index of NaN. Strings come as an array."""
     places = codes.nan_to_num(-1).long().numpy()
     if any(isinstance(label, str) for label in probe.classes):
         return np.array([*probe.classes, None], dtype=object)[places]
@@ -55,7 +55,7 @@ def labels_of(probe: StoredProbe, codes: Tensor) -> Tensor | np.ndarray:
 
 
 def given_target(probe: StoredProbe, values: Any) -> Target:
-    """A user's truth, before it is known which of its steps are scored."""
+    """Returns a user's true values as a target of the probe's kind. Its padding is not yet masked."""
     if isinstance(values, Target):
         target = values
     else:
@@ -70,7 +70,7 @@ def given_target(probe: StoredProbe, values: Any) -> Target:
 
 
 def coded_as_in_the_run(probe: StoredProbe, given: Target) -> Target:
-    """The same rows, with the run's classes, period and harmonics."""
+    """Returns the `given` target with the run's classes, period and harmonics."""
     if given.values[0].numel() != math.prod(probe.shape):
         raise InputError(
             f"Each value of {probe.name} has shape {tuple(given.values.shape[1:])}. Give {tuple(probe.shape)}, as in "

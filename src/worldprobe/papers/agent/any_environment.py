@@ -21,7 +21,7 @@ from worldprobe.core.standard import decode, standard_claims
 from worldprobe.core.study import Study
 from worldprobe.core.subject import Subject
 from worldprobe.core.targets import Target
-from worldprobe.dreamer.episodes import SingleFrames
+from worldprobe.dreamer.episodes import Episodes, SingleFrames
 from worldprobe.papers.agent.experiments import dynamics, erasure, paper, swapping
 from worldprobe.papers.agent.experiments.claims import used
 from worldprobe.papers.agent.experiments.conditions import (
@@ -84,7 +84,7 @@ def _claims_about(target: str, is_alone: bool) -> dict[str, Claim]:
 
 
 def environment_study(
-    episodes: Callable[[], tuple[Any, Mapping[str, Any]]],
+    episodes: Callable[[], tuple[Episodes, Mapping[str, Any]]],
     targets: tuple[str, ...],
     settings: AgentSettings,
     environment: Mapping[str, Any],

@@ -53,7 +53,7 @@ class _Recordings:
         return record(self.folder / name, player, episodes, self.settings.seed, make)
 
     def episodes(self, make: Callable[[], Environment] | None = None) -> Episodes:
-        """By default in the agent's own environment, with that environment's own labels."""
+        """Returns the study's main episodes. By default they are played in the agent's own environment."""
         make = make or partial(make_environment, self.history.environment)
         return self.play("recordings", self.settings.policy, self.settings.episodes, make)
 
@@ -85,7 +85,10 @@ def probe_dreamer(
     environment: str | None = None,
     targets: Targets | None = None,
 ) -> Results:
-    """Where does a DreamerV3 agent keep space and time? The same call resumes.
+    """Test where a DreamerV3 agent encodes its position and the time, and whether its predictions rely on them.
+
+    Episodes are recorded, and the agent's states in them are probed and edited. The results and an HTML report are
+    written to a folder. Repeat a call to resume it.
 
     Args:
         checkpoint: A run folder or a checkpoint, ours or official. By default it is the agent that comes with
@@ -93,13 +96,13 @@ def probe_dreamer(
         out: The run's folder. By default it is a new one under `runs/`.
         preset: How many episodes and checkpoints are studied: "smoke", "quick" or "paper".
         policy: Who plays the episodes: "wander", which mostly keeps its direction, or "agent".
-        episodes: In place of the preset's number. Verdicts need 80 or more.
-        checkpoints: The most to study: the newest, and others evenly spaced back to the first. Of the agent in the
-            package, only the newest is studied unless this is given.
-        experiments: Their names. A later call may add others to the run.
+        episodes: The number of episodes to record, in place of the preset's. Verdicts need 80 or more.
+        checkpoints: The most checkpoints to study: the newest, and others evenly spaced back to the first. Of the agent
+            in the package, only the newest is studied unless this is given.
+        experiments: The names of the experiments to run. A later call may add others to the run.
         seed: Fixes the episodes, their split, the probes and the controls.
         device: Where the agent runs. By default it is the best one present.
-        environment: By default it is the one that the agent was trained on.
+        environment: The environment to play in. By default it is the one that the agent was trained on.
         targets: Outside Crafter and the dark room: names in the environment's `info` or of its attributes, or a
             function from (env, info) to values by name.
 
@@ -143,6 +146,7 @@ def probe_dreamer(
     chosen = study.choose(experiments)
     agents = len(history.snapshots)
     further = len({"starts", "players"} & set(chosen)) * settings.further_episodes
+    # Each checkpoint and the untrained agent read the episodes. For `protocols`, each checkpoint reads them again.
     captures = (0 if chosen == ["paper"] else agents + 1) + (agents if "protocols" in chosen else 0)
     costs = agent_costs(history, settings.episodes + further, usual.single_frames, captures)
     require_memory(costs.memory, "This study", "Free some, or give a smaller agent.")
@@ -177,7 +181,7 @@ def _study_of_targets(recordings: _Recordings, targets: Targets, world: dict[str
 
 
 def _default_folder(source: TrainingHistory, settings: AgentSettings, world: dict[str, Any]) -> Path:
-    """Its last part covers the weights and settings, so that two commands never meet in one folder."""
+    """Its name ends in a hash of the weights and the settings, so that two runs never share it."""
     name = folder_name(Path(source.given).resolve().name) if source.given else "shipped"
     key = digest(asdict(settings) | world, [snapshot.weights for snapshot in source.snapshots])
     return Path("runs", f"agent-{name}-{settings.preset}-{key[:6]}")

@@ -29,7 +29,7 @@ PRESETS = {
 
 @dataclass(frozen=True)
 class AgentSettings:
-    """The experiments are not among them: more can be added to a run later."""
+    """The settings that identify a run. The experiments are not among them, since more can be added later."""
 
     preset: str
     policy: str
@@ -39,7 +39,7 @@ class AgentSettings:
 
     @property
     def further_episodes(self) -> int:
-        """In each recording that takes a confound apart."""
+        """The number of episodes in each further recording: with random starts, and by the other player."""
         return max(FEWEST_EPISODES, self.episodes // 2)
 
     def command(self, source: str | None, experiment: str, out: Path) -> str:

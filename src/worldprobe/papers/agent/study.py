@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from worldprobe.analysis import NonlinearSearch
 from worldprobe.core.claims import Claim, Evidence
@@ -12,6 +12,7 @@ from worldprobe.core.controls import Control, standard_controls
 from worldprobe.core.experiment import Experiment
 from worldprobe.core.standard import decoding, standard_claims
 from worldprobe.core.study import Study
+from worldprobe.dreamer.episodes import Episodes, SingleFrames
 from worldprobe.papers.agent.experiments import (
     claims,
     confounds,
@@ -88,11 +89,20 @@ def _claims_about(target: str) -> dict[str, Claim]:
 CLAIMS = {title: claim for target in MAIN for title, claim in _claims_about(target).items()}
 
 
-def agent_study(recordings: Any, settings: AgentSettings, given: str | None, out: Path) -> Study:
-    """`recordings` has a method for each set of frames, and records it when that is first called.
+class Recordings(Protocol):
+    """The sets of frames that the study reads. Each is recorded when its method is first called."""
 
-    `given` is how the user named the agent.
-    """
+    def episodes(self) -> Episodes: ...
+
+    def single_frames(self) -> SingleFrames: ...
+
+    def started_anywhere(self) -> Episodes: ...
+
+    def by_the_other_player(self) -> Episodes: ...
+
+
+def agent_study(recordings: Recordings, settings: AgentSettings, given: str | None, out: Path) -> Study:
+    """`given` is how the user named the agent, for the commands that the report suggests."""
     seed = settings.seed
     study: Study = Study(
         "agent",

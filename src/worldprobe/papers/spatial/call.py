@@ -41,20 +41,24 @@ def spatial(
     revision: str | None = None,
     trust_remote_code: bool = False,
 ) -> Results:
-    """Does a language model hold a linear model of spatial relations? The same call resumes.
+    """Test whether a language model encodes relations such as "above" and "left of" as the axes of a space.
+
+    This runs the experiments of Tehenan et al. (2025), with controls, on sentences that worldprobe generates. The
+    results and an HTML report are written to a folder. Repeat a call to resume it.
 
     Args:
         model: A hub id, a folder, or a model from `load_model`.
         relations: "space", "compass", "time", or a TOML file of your own.
         out: The run's folder. By default it is a new one under `runs/`.
         preset: How much text each experiment gets: "smoke", "quick" or "paper".
-        layers: Where the geometry and the edits are measured. By default they are the paper's three, scaled to the
-            model's depth.
-        experiments: Their names, or "default", "paper" or "all". A later call may add others to the run.
+        layers: The layers whose geometry is measured, and which are edited. By default they are the paper's three,
+            scaled to the model's depth.
+        experiments: The names of experiments, or the group "default", "paper" or "all". A later call may add others to
+            the run.
         controls: Whether the controls are run. Without them, the claims that need one are not run.
         seed: Fixes the split of the objects, the probes and the controls.
-        device: For a model that is given by name: "cpu", "cuda", "cuda:N" or "mps". By default it is the best one
-            present.
+        device: Where a model that is given by name runs: "cpu", "cuda", "cuda:N" or "mps". By default it is the best
+            device present.
         device_map: In place of `device`, how transformers spreads the model over several devices, such as "auto".
         dtype: The precision of a model that is given by name, such as "bfloat16". By default it is "float32".
         revision: A branch, tag or commit of a model on the hub.

@@ -29,8 +29,8 @@ class SpatialPreset:
     edit_cases: tuple[int, int]  # In all: validation, test.
     reading_strengths: tuple[float, ...] = (0.25, 0.5, 1.0, 2.0, 4.0)
     alignment_steps: int = 60
-    paper_objects: bool = False  # Where the world lists them.
-    cross_validates: bool = False  # Its claims, since its own test objects are too few for them.
+    paper_objects: bool = False  # Whether the paper's own objects are used, where the world lists them.
+    cross_validates: bool = False  # Whether claims are cross-validated, since the test objects are too few for them.
 
 
 PRESETS = {
@@ -73,12 +73,13 @@ PRESETS = {
     ),
 }
 
-_PAPER_LAYERS, _PAPER_DEPTH = (8, 16, 24), 28
+_PAPER_LAYERS = (8, 16, 24)
+_PAPER_DEPTH = 28
 
 
 @dataclass(frozen=True)
 class SpatialSettings:
-    """The experiments are not among them: more can be added to a run later."""
+    """The settings that identify a run. The experiments are not among them, since more can be added later."""
 
     model: str
     revision: str | None

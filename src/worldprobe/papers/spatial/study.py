@@ -75,17 +75,19 @@ _GROUPS = {
     "paper": ["decode", "inverse", "orthogonal", "compose", "objects", "steer"],
 }
 CLAIMS = {
-    "decodable": Claim("The relation is read on unseen objects.", decode.decodable, "decode"),
-    "geometric": Claim("Opposites are opposed, and the axes are orthogonal.", axes.geometric, "inverse"),
-    "learned": Claim("That geometry beats an untrained network.", axes.learned, "inverse"),
+    "decodable": Claim("The relation is read on unseen objects.", decode.decodable, "decode", rule=2),
+    "geometric": Claim("Opposites are opposed, and the axes are orthogonal.", axes.geometric, "inverse", rule=2),
+    "learned": Claim("That geometry beats an untrained network.", axes.learned, "inverse", rule=3),
     "beyond_inputs": Claim("That geometry beats a bag of the input words.", axes.beyond_inputs, "inverse"),
-    "specific": Claim("The axes carry over to other words for them, and only to those.", wording.specific, "wording"),
-    "bound": Claim("The side of the named object is read on unseen objects.", binding.bound, "binding"),
-    "relational": Claim("Offsets of two or more hops beat the one-hop baseline.", scene_search.relational, "scenes"),
-    "causal": Claim("Editing the scene flips the answers about both objects.", edits.causal, "edit"),
+    "specific": Claim(
+        "The axes carry over to other words for them, and only to those.", wording.specific, "wording", rule=2
+    ),
+    "bound": Claim("The side of the named object is read on unseen objects.", binding.bound, "binding", rule=2),
+    "relational": Claim(
+        "Offsets of two or more hops beat the one-hop baseline.", scene_search.relational, "scenes", rule=2
+    ),
+    "causal": Claim("Editing the scene flips the answers about both objects.", edits.causal, "edit", rule=3),
 }
-_RULES = dict.fromkeys(CLAIMS, 2) | {"learned": 3, "beyond_inputs": 1, "causal": 3}
-CLAIMS = {name: replace(claim, rule=_RULES[name]) for name, claim in CLAIMS.items()}
 _NEED_CONTROLS = ("decodable", "learned", "beyond_inputs", "specific", "bound")
 
 
@@ -128,7 +130,7 @@ def spatial_study(corpus: Corpus, settings: SpatialSettings, subject: GeneratesT
 
 
 def _tables(world: World, plan: _Plan) -> list[str]:
-    """Those that the world can give."""
+    """Returns those of the experiment's tables that the world can give."""
     lacking = {
         "primed": not world.phrasing.comparison,
         "composed": lack(world, "compose"),
@@ -153,15 +155,15 @@ def _require_fit(plan: _Plan, context: SpatialContext) -> None:
 
 
 def lack(world: World, name: str) -> str | None:
-    """What an experiment or a claim needs, that the world does not have."""
-    name, wants_antonyms = CLAIMS[name].experiment if name in CLAIMS else name, name == "specific"
-    if name in ("inverse", "orthogonal", "compose") and world.axes < 2:
+    """Says what the experiment or the claim of this `name` needs and the world lacks, if anything."""
+    experiment = CLAIMS[name].experiment if name in CLAIMS else name
+    if experiment in ("inverse", "orthogonal", "compose") and world.axes < 2:
         return "two axes or more, since a probe for just two classes opposes them whatever the states are"
-    if name == "compose" and not (world.phrasing.composition or world.diagonals):
+    if experiment == "compose" and not (world.phrasing.composition or world.diagonals):
         return "a composition template or diagonals in the relations file"
-    if name == "wording" and not world.wordings:
+    if experiment == "wording" and not world.wordings:
         return "paraphrases in the relations file"
-    return "antonyms in the relations file" if wants_antonyms and not world.antonyms else None
+    return "antonyms in the relations file" if name == "specific" and not world.antonyms else None
 
 
 def choose_experiments(study: Study, names: Iterable[str] | str) -> list[str]:

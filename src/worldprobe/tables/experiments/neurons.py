@@ -1,7 +1,6 @@
 """The single neurons whose weights lie closest to a probe's direction, and how well each reads the target alone."""
 
-from collections.abc import Iterator
-from itertools import chain
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import torch
@@ -13,7 +12,8 @@ from worldprobe.core.log import MeasurementLog
 from worldprobe.core.scan import Scan
 from worldprobe.tables.targets import ranks
 
-_CLOSEST, _COMMONEST_CLASSES = 5, 8
+_CLOSEST = 5
+_COMMONEST_CLASSES = 8
 
 
 class _Match(NamedTuple):
@@ -22,22 +22,32 @@ class _Match(NamedTuple):
     weights: Tensor  # (d,)
 
 
-def _closest(directions: Tensor, neurons: Iterator[tuple[str, Tensor]]) -> list[list[_Match]]:
-    """For each of `directions` (k, d). With no `neurons`, the site's own units stand in."""
-    directions, best = unit(directions), [list[_Match]() for _ in directions]
-    for place, weights in chain([next(neurons, ("", torch.empty(0)))], neurons):
-        cosines = directions @ unit(weights).T if place else directions
-        for matches, row in zip(best, cosines, strict=True):
-            for index in row.abs().topk(min(_CLOSEST, len(row))).indices.tolist():
-                own = weights[index].clone() if place else (torch.arange(len(row)) == index).float()
-                matches.append(_Match(float(row[index]), f"{place}, neuron {index}" if place else f"unit {index}", own))
+def _largest(cosines: Tensor) -> list[int]:
+    return cosines.abs().topk(min(_CLOSEST, len(cosines))).indices.tolist()
+
+
+def _closest_units(direction: Tensor) -> list[_Match]:
+    """The cosine of a unit of the site with the `direction` (d,), which has length 1, is its weight in that."""
+    units = torch.arange(len(direction))
+    return [_Match(float(direction[at]), f"unit {at}", (units == at).float()) for at in _largest(direction)]
+
+
+def _closest(directions: Tensor, neurons: Iterable[tuple[str, Tensor]]) -> list[list[_Match]]:
+    """Returns the closest `neurons` to each of the `directions` (k, d), or the site's own units if there are none."""
+    directions = unit(directions)
+    best = [list[_Match]() for _ in directions]
+    for place, weights in neurons:
+        for matches, cosines in zip(best, directions @ unit(weights).T, strict=True):
+            matches += [
+                _Match(float(cosines[at]), f"{place}, neuron {at}", weights[at].clone()) for at in _largest(cosines)
+            ]
             matches.sort(key=lambda match: -abs(match.cosine))
             del matches[_CLOSEST:]
-    return best
+    return [matches or _closest_units(direction) for matches, direction in zip(best, directions, strict=True)]
 
 
 def log_neurons(context: Context, scan: Scan, log: MeasurementLog) -> None:
-    """At the scan's chosen site: for the model's direction, and that for shuffled labels."""
+    """Logs the neurons closest to the probe's direction at the chosen site, and to that for shuffled labels."""
     conditions = [context.model, *context.with_role("null")]
     probes = {one.name: one.scan(scan.name).probe(scan.site).weights for one in conditions}
     target = scan.target

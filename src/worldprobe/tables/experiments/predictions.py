@@ -13,15 +13,16 @@ from worldprobe.core.scan import Scan
 from worldprobe.tables.inputs.prepared import PreparedTable
 from worldprobe.tables.targets import TableTarget
 
-_DRAWN, _MISSES, _DRAWN_CLASSES = 4_000, 15, 12
+_DRAWN = 4_000
+_MISSES = 15
+_DRAWN_CLASSES = 12
 
 
 def prediction_table(table: PreparedTable, scans: Sequence[Scan], predicted: Sequence[Tensor]) -> pd.DataFrame:
     """A row for every row of the user's table. Each of `predicted` (n, columns) covers those that are readable."""
     rows = table.rows
     read = np.flatnonzero(table.readable)
-    parts = [rows[["row", "name", "text", "split"] if "name" in rows else ["row", "split"]]]
-    parts[0] = parts[0].rename(columns={"name": "text", "text": "prompt"})
+    parts = [rows.filter(["row", "name", "text", "split"]).rename(columns={"name": "text", "text": "prompt"})]
     for columns, scan, values in zip(table.targets, scans, predicted, strict=True):
         target = scan.target
         left_out = scan._at(None).left_out

@@ -13,8 +13,12 @@ from worldprobe.tables.figures.neurons import neurons_section
 from worldprobe.tables.figures.predictions import predicted_targets, predicted_view, predictions_section
 
 CITATION = Citation(["Gurnee, Wes", "Tegmark, Max"], "Language Models Represent Space and Time", "2310.02207")
-_TOKENS = {"last": "the name's last token", "mean": "the mean over the name's tokens", "first": "the class token"}
-_TOKENS["all"] = "the mean over the name's tokens, or without a template over all tokens"
+_TOKENS = {
+    "last": "the name's last token",
+    "mean": "the mean over the name's tokens",
+    "first": "the class token",
+    "all": "the mean over the name's tokens, or without a template over all tokens",
+}
 _PATCHES = dict.fromkeys(["last", "first"], "the class token, or without one the whole map") | {
     "mean": "the mean over the patches"
 }
@@ -79,7 +83,7 @@ def terms(run: Run) -> dict[str, Any]:
 
 
 def test_rows(run: Run) -> str | None:
-    """A key of their true values, however the rows were chosen, and whatever read them."""
+    """Returns a hash of the test rows' true values, which does not depend on the model or on how they were chosen."""
     try:
         truth = read_predictions(run).query("split == 'test'").filter(regex="^true_")
     except InputError:

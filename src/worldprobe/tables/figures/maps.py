@@ -13,7 +13,8 @@ from worldprobe.report.blocks import Figure
 from worldprobe.report.charts import figure
 from worldprobe.report.styles import BLUE, GREY, INK, RED, Series
 
-TRUE, PREDICTED = Series("True place", INK, "circle"), Series("Predicted", RED, "x")
+TRUE = Series("True place", INK, "circle")
+PREDICTED = Series("Predicted", RED, "x")
 _NARROWEST_DEGREES = 2
 # Places on both sides of 180° get a map of their own region, unless they span more degrees than this.
 _WIDEST_REGION = 270
@@ -35,7 +36,7 @@ def _joined(lines: Sequence[Points], colour: str, width: float, **more: Any) -> 
 
 
 def _coasts(across: Sequence[float], up: Sequence[float]) -> dict[str, Any]:
-    """Those in view. Longitudes can run past 180, where a table's places lie on both sides of that line."""
+    """Returns the coastlines in view. Longitudes can run past 180, where places lie on both sides of that line."""
     lines = [
         [(round(x + shift, 1), y) for x, y in line]
         for shift in (-360, 0, 360)
@@ -67,14 +68,14 @@ def _drawn_at(place: Sequence[float], middle: float) -> tuple[float, float]:
 
 
 def _on_the_globe(true: Points, predicted: Points) -> Points:
-    """A linear probe can predict any number, and one wild prediction would shrink the whole map."""
+    """Clamps the predictions to the globe, since one wild prediction would shrink the whole map."""
     longitudes = [east for _, east in true]
     middle = (min(longitudes) + max(longitudes)) / 2
     return [[min(max(north, -90), 90), min(max(east, middle - 180), middle + 180)] for north, east in predicted]
 
 
 def _error_lines(true: Sequence[float], predicted: Sequence[float], middle: float) -> list[Points]:
-    """From a place to its prediction. A line that leaves the map at one edge comes back at the other."""
+    """Returns the line from a place to its prediction. It is in two parts if it crosses the map's edge."""
     start = _drawn_at(true, middle)
     end = _drawn_at(predicted, middle)
     across = predicted[1] - true[1]
@@ -85,14 +86,15 @@ def _error_lines(true: Sequence[float], predicted: Sequence[float], middle: floa
     return [[start, (middle + edge, north)], [(middle - edge, north), end]]
 
 
-def _degrees(span: Sequence[float], title: str, sides: str) -> dict[str, Any]:
+def _degrees(span: Sequence[float], title: str, sides: tuple[str, str]) -> dict[str, Any]:
     """An axis whose ticks name a hemisphere. `sides` are the letters for negative and for positive degrees."""
     step = next((step for step in _TICK_STEPS if span[1] - span[0] <= 7 * step), _TICK_STEPS[-1])
     ticks = [step * count for count in range(math.ceil(span[0] / step), math.floor(span[1] / step) + 1)]
-    if sides == "SN":
+    if sides == ("S", "N"):
         ticks = [at for at in ticks if abs(at) <= 90]
     signed = [_near(at, 0) for at in ticks]
-    texts = [f"{abs(at):g}°{sides[at > 0] if at % 180 else ''}" for at in signed]
+    negative, positive = sides
+    texts = [f"{abs(at):g}°" + ("" if at % 180 == 0 else positive if at > 0 else negative) for at in signed]
     return {"range": span, "title": {"text": title}, "tickvals": ticks, "ticktext": texts, "showgrid": False}
 
 
@@ -143,8 +145,8 @@ def place_map(
     plot = {
         "title": "True and predicted places",
         "traces": traces,
-        "xaxis": _degrees(across, "Longitude", "WE") | {"tickangle": 0},
-        "yaxis": _degrees(up, "Latitude", "SN"),
+        "xaxis": _degrees(across, "Longitude", ("W", "E")) | {"tickangle": 0},
+        "yaxis": _degrees(up, "Latitude", ("S", "N")),
         "aspect": round(stretch * (up[1] - up[0]) / (across[1] - across[0]), 3),
     }
     return figure([plot], [TRUE, PREDICTED, *key], 300), note

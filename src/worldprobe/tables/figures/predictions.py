@@ -22,7 +22,8 @@ from worldprobe.tables.figures.search import searchable
 
 _ROW = Series("A test row", BLUE, "circle")
 _ERRORS = {"place": "Kilometres off", "date": "Years off", "number": "Off by"}
-_LONGEST_LABEL, _MOST_LINES = 120, 300
+_LONGEST_LABEL = 120
+_MOST_LINES = 300
 
 
 def _short(name: str) -> str:

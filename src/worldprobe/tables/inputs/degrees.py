@@ -71,7 +71,7 @@ def degrees_of(text: str, axis: str) -> float | None:
 
 
 def read_degrees(sheet: Sheet, column: str, axis: str, decimal: str | None) -> np.ndarray:
-    """(rows,), NaN where missing."""
+    """Returns the column in degrees, (rows,), with NaN where a cell is missing."""
     texts = sheet.texts(column)
     if all(is_missing(text) or any(number_of(text, mark) is not None for mark in DECIMALS) for text in texts):
         return read_numbers(sheet, column, decimal)

@@ -14,7 +14,7 @@ from worldprobe.tables.inputs.targets import TargetColumns
 
 @dataclass(frozen=True)
 class TargetEncoder:
-    """A class is one-hot. Other targets lose their `mean` and `scale`, so that float32 holds even a timestamp."""
+    """Classes are coded one-hot. Other values are standardised, so that float32 holds even a timestamp."""
 
     name: str
     kind: str
@@ -27,21 +27,20 @@ class TargetEncoder:
     @classmethod
     def of(cls, target: TargetColumns, train: np.ndarray) -> "TargetEncoder":
         values = target.values[train]
-        mean, scale = (
-            (values.mean(axis=0).tolist(), values.var(axis=0).mean() ** 0.5) if not target.classes else ([], 1)
-        )
+        mean = [] if target.classes else values.mean(axis=0).tolist()
+        scale = 1 if target.classes else values.var(axis=0).mean() ** 0.5
         columns = list(target.columns)
         classes = list(target.classes)
         return cls(target.name, target.kind, columns, classes, mean, float(scale), target.crosses_180)
 
     def encode(self, values: Tensor) -> Tensor:
-        """(n, len(columns)) to float32 (n, k). A missing value becomes 0."""
+        """Turns values (n, len(columns)) into the float32 (n, k) that a probe is fitted to. A missing one gives 0."""
         if self.classes:
             return (values == torch.arange(len(self.classes))).float()
         return ((values - values.new_tensor(self.mean)) / self.scale).nan_to_num().float()
 
     def decode(self, output: Tensor) -> Tensor:
-        """(n, k) to float64 (n, len(columns))."""
+        """Turns a probe's output (n, k) into float64 values (n, len(columns))."""
         if self.classes:
             return output.argmax(dim=1, keepdim=True).double()
         return output.double() * self.scale + torch.tensor(self.mean, dtype=torch.float64)

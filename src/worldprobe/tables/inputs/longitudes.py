@@ -10,7 +10,7 @@ _CLEARLY_NARROWER = 90
 
 
 def wrapped(longitudes: np.ndarray) -> np.ndarray:
-    """Above -180, and up to 180."""
+    """Returns the same longitudes in the range from above -180 up to 180."""
     return (180 - (180 - longitudes.round(_DECIMALS)) % 360).round(_DECIMALS)
 
 
@@ -20,7 +20,10 @@ def degrees_east(longitudes: np.ndarray, origin: float) -> np.ndarray:
 
 
 def unwrapped(longitudes: np.ndarray) -> np.ndarray:
-    """(rows,) along one line. It is cut at 180°, as maps are, unless another cut brings the places clearly closer."""
+    """Returns the longitudes (rows,) as numbers on one line.
+
+    The circle is cut at 180°, as maps are, unless another cut brings the places clearly closer together.
+    """
     usual = wrapped(longitudes)
     ordered = np.sort(usual[np.isfinite(usual)])
     count = len(ordered)

@@ -51,7 +51,7 @@ class PreparedTable:
 
     @property
     def identity(self) -> dict[str, str]:
-        """`content` is what is asked, and `sides` the split, which a seed may change."""
+        """Two hashes: `content` of the prompts and the targets, and `sides` of the split, which a seed may change."""
         content = [self.rows.filter(["text", "start", "end"]).to_numpy().tolist()]
         content += [[target.name, target.kind, target.classes, target.values.tolist()] for target in self.targets]
         return {"content": digest(content), "sides": digest(self.rows[["split", "unit"]].to_numpy().tolist())}
@@ -70,13 +70,13 @@ def _note(sheet: Sheet, chosen: np.ndarray, one: str, several: str) -> list[str]
 
 
 def _seen_later(texts: np.ndarray, sides: np.ndarray) -> np.ndarray:
-    """Rows whose text is also on a side further toward the test."""
+    """Marks the training rows whose text is also held out, and the validation rows whose text is also tested."""
     tested, validated = (np.isin(texts, texts[sides == side]) for side in ("test", "validation"))
     return ((sides == "train") & (tested | validated)) | ((sides == "validation") & tested)
 
 
 def count_leaks(texts: np.ndarray, sides: np.ndarray) -> int:
-    """The test rows whose text, as a number, a probe has been fitted on."""
+    """Counts the test rows whose text is also in a training or validation row. Each text is given as a number."""
     return int(np.isin(texts[sides == "test"], texts[np.isin(sides, SPLITS[:2])]).sum())
 
 
@@ -100,8 +100,11 @@ def prepare_table(
     for target in targets:
         lack = f"no {target.name}, and cannot train or test its probe"
         notes += _note(sheet, has_text & ~target.known, f"row has {lack}", f"rows have {lack}")
-    usable = sampled = has_text & labelled
+    usable = has_text & labelled
+    sampled = usable
+    others = "no target"
     if most_rows is not None and usable.sum() > most_rows:
+        others = "not sampled"
         drawn = np.random.default_rng([seed, 1]).choice(np.flatnonzero(usable), most_rows, replace=False)
         sampled = np.isin(np.arange(len(sheet)), drawn)
         notes.append(f"Only a random {most_rows:,} of the {usable.sum():,} usable rows are studied.")
@@ -122,8 +125,9 @@ def prepare_table(
     elif names:
         repeated = _seen_later(same_numbers(names), sides)
         sides[repeated] = _REPEATED
-        notes += _note(sheet, repeated, *(f"{r} left out, whose text is also held out" for r in ("row is", "rows are")))
-    sides[~sampled] = "no target" if sampled is usable else "not sampled"
+        why = "left out, whose text is also held out"
+        notes += _note(sheet, repeated, f"row is {why}", f"rows are {why}")
+    sides[~sampled] = others
     sides[~has_text] = "no text"
 
     rows = rows.assign(row=np.arange(1, len(sheet) + 1), split=sides, unit=units)
@@ -137,7 +141,7 @@ def prepare_table(
 
 
 def with_equal_activations(table: PreparedTable, keys: np.ndarray) -> PreparedTable:
-    """With a note on any leak that given activations show. `keys` (rows,) are equal where those are."""
+    """Adds a note if test rows repeat the activations of others. `keys` (rows,) are equal where those are."""
     if "text" in table.rows or not (leaks := count_leaks(keys, table.rows["split"].to_numpy())):
         return table
     note = (

@@ -22,12 +22,12 @@ def _possible_columns(slots: tuple[str, ...]) -> list[str]:
 
 
 def _column_of(sheet: Sheet, slot: str) -> str:
-    """As the slot spells it."""
+    """Returns the name of the slot's column as the slot spells it, without any format."""
     return slot if slot and sheet.has(slot) else _FORMAT.sub("", slot)
 
 
 def _slot_texts(sheet: Sheet, slot: str) -> list[str]:
-    """For each row. A delimited file holds its numbers as text, and a format takes them as numbers."""
+    """Returns the slot's text in each row. Where the slot has a format, a cell of digits counts as a number."""
     column = _column_of(sheet, slot)
     texts = sheet.exact_texts(column)
     if column == slot:
@@ -48,7 +48,7 @@ class Prompting:
         return [name for name in (self.text, *_possible_columns(Template.of(self.template or "").slots)) if name]
 
     def resolved(self, sheet: Sheet) -> Template:
-        """With the sheet's own names for its columns in the slots."""
+        """Returns the template with the sheet's own spelling of each column in its slots."""
         text = self.text and sheet.find(self.text)
         given = Template.of(self.template or "{}")
         columns = []
@@ -89,7 +89,7 @@ class Prompting:
 
 
 def answer_columns(answer: str | None) -> list[str]:
-    """Those that `answer` may name, as a column or as a template."""
+    """Returns the columns that `answer` may name, whether it is a column's name or a template."""
     return [answer, *(_possible_columns(Template.of(answer).slots) if "{" in answer else ())] if answer else []
 
 

@@ -61,7 +61,7 @@ def disagreement(readings: Mapping[str, np.ndarray]) -> int | None:
 
 
 def read_numbers(sheet: Sheet, column: str, decimal: str | None) -> np.ndarray:
-    """(rows,), NaN where missing."""
+    """Returns the column's numbers, (rows,), with NaN where a cell is missing."""
     cells = sheet.values(column)
     # A cell that the file holds as a number has no decimal mark to be in doubt about.
     typed = np.array([isinstance(cell, Number) and not isinstance(cell, bool) for cell in cells])

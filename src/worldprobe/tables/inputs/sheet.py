@@ -86,7 +86,7 @@ class Sheet:
         return [as_text(cell) for cell in self.values(name)]
 
     def exact_texts(self, name: str) -> list[str]:
-        """For a model to read, to which a last line break is a token. Only padding goes, and a blank cell gives ""."""
+        """Returns the cells as a model reads them. Only padding is removed, since a last line break is a token."""
         texts = []
         for cell in self.values(name):
             text = as_text(cell)

@@ -16,7 +16,8 @@ from worldprobe.tables.inputs.sheet import Sheet, folded
 from worldprobe.tables.inputs.targets import Spelling, kind_of, read_column
 from worldprobe.timeline import split_of_blocks
 
-_TEST_SHARE, _VALIDATION_SHARE = 0.2, 0.15
+_TEST_SHARE = 0.2
+_VALIDATION_SHARE = 0.15
 _WORDS = {
     "train": ("train", "training"),
     "validation": ("validation", "valid", "val", "dev"),
@@ -28,8 +29,10 @@ _WORDS = {
 
 @dataclass(frozen=True)
 class Splitting:
-    """The user's own `split` column, or a block to `hold_out` as COLUMN=VALUES, blocks of `time`, or else a draw by
-    `group` or name."""
+    """How the rows are split: by the user's own `split` column, by a block to `hold_out`, or by blocks of `time`.
+
+    Otherwise they are drawn at random, with the rows of one `group`, or of one name, kept together.
+    """
 
     split: str | None = None
     group: str | None = None
@@ -56,13 +59,13 @@ class Splitting:
         return f"at random, by {self.group or ('text' if named else 'row')}"
 
     def units(self, sheet: Sheet, names: Sequence[str] | None) -> np.ndarray:
-        """(rows,) numbers, shared by rows that are not independent."""
+        """Returns a number for each row, (rows,). Rows that are not independent of each other share their number."""
         if not self.group:
             return np.arange(len(sheet)) if names is None else same_numbers(names)
         return same_numbers(sheet.texts(self.group))
 
     def times(self, sheet: Sheet, usable: np.ndarray, spelling: Spelling) -> np.ndarray:
-        """(rows,) numbers. One that is not `usable` may lack a time, and then has the first."""
+        """Returns each row's time, (rows,). A row that is not `usable` may lack one, and then gets the earliest."""
         column = sheet.find(str(self.time))
         kind = "date" if kind_of(sheet, column) == "date" else "number"
         times = read_column(sheet, column, kind, spelling).values[:, 0]
@@ -71,7 +74,7 @@ class Splitting:
         return np.nan_to_num(times, nan=np.nanmin(times))
 
     def sides(self, sheet: Sheet, units: np.ndarray, usable: np.ndarray, spelling: Spelling, seed: int) -> np.ndarray:
-        """(rows,) of "train", "validation" or "test", "unused" between blocks of time, and "" if not `usable`."""
+        """Returns each row's split, (rows,). It is "unused" between blocks of time, and "" if it is not `usable`."""
         draw = np.random.default_rng(seed)
         sides = np.full(len(sheet), "train", dtype=object)
         if self.group and (lacking := usable & (np.array(sheet.texts(self.group), dtype=object) == "")).any():

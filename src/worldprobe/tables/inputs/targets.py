@@ -106,7 +106,7 @@ def _lone_axis(sheet: Sheet, column: str, sample: list[str]) -> str | None:
 
 
 def kind_of(sheet: Sheet, column: str) -> str:
-    """By what most cells look like, so that one slip gets an error and does not turn numbers into classes."""
+    """Infers the column's kind from most of its cells, so that one slip does not turn numbers into classes."""
     texts = [text for text in sheet.texts(column) if not is_missing(text)]
     if not texts:
         raise InputError(f"The column {column} of {sheet.name} is empty. Choose another target.")

@@ -12,7 +12,8 @@ from worldprobe.errors import listed
 from worldprobe.papers.agent.experiments.conditions import AgentContext, baseline_scans, null_scan
 
 # In R²: above a floor, and ahead of a rival.
-_READABLE, _LEAD = 0.05, 0.02
+_READABLE = 0.05
+_LEAD = 0.02
 _TILES = 0.05
 
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -16,6 +17,7 @@ from worldprobe.core.scan import Scan
 from worldprobe.core.splits import split_clusters
 from worldprobe.core.subject import Subject
 from worldprobe.core.targets import Target
+from worldprobe.dreamer.episodes import Episodes, SingleFrames
 from worldprobe.papers.agent.targets import baselines_of, circular_shift, columns, targets_of
 
 MAIN = ("position", "time")
@@ -27,31 +29,31 @@ Concepts = Mapping[str, Sequence[str]]
 """For each thing that is erased or swapped, the targets that make it up."""
 
 
-def by_rows(count: int, seed: int) -> Any:
+def by_rows(count: int, seed: int) -> np.ndarray:
     """The paper's split: 80% to fit on, of which a fifth validates, at random."""
     return split_clusters(range(count), seed, "split by rows", validation=0.16, test=0.2)
 
 
-def _frames(frames: Any, truth: dict[str, Target], split: Any, at: str) -> Dataset:
+def _frames(frames: Episodes | SingleFrames, truth: dict[str, Target], split: np.ndarray, at: str) -> Dataset:
     """Intervals resample whole episodes, however the rows are split."""
     rows = frames.rows
     return Dataset(frames, truth, groups=rows["episode"], split=split, at=at, rows=rows, blocks=None)
 
 
-def by_episodes(episodes: Any, truth: dict[str, Target], seed: int) -> Dataset:
+def by_episodes(episodes: Episodes, truth: dict[str, Target], seed: int) -> Dataset:
     """Whole episodes with the state carried, split by episode."""
     return _frames(episodes, truth, split_clusters(episodes.rows["episode"], seed, "split by episodes"), "history")
 
 
-def with_history(episodes: Any, seed: int) -> Dataset:
-    """A null is a target, so each checkpoint has one."""
+def with_history(episodes: Episodes, seed: int) -> Dataset:
+    """Returns the main dataset. Shuffled labels are further targets in it, so each checkpoint is fitted to them."""
     dataset = by_episodes(episodes, targets_of(episodes.rows), seed)
     null = null_rows(dataset, seed, 0)
     nulls = {f"shuffled {name}": dataset.truth[name].take(null) for name in (*MAIN, "move")}
     return dataset.replace(truth=dataset.truth | nulls)
 
 
-def papers_frames(frames: Any, seed: int) -> Dataset:
+def papers_frames(frames: SingleFrames, seed: int) -> Dataset:
     # The paper calls its time target both the elapsed time and the episode count.
     truth = {
         "position": Target(columns(frames.rows, "x", "y"), columns=("x", "y")),
@@ -67,11 +69,13 @@ def pixels(subject: Subject, dataset: Dataset) -> Any:
 
 
 def null_rows(dataset: Dataset, seed: int, draw: int) -> Tensor:
-    return circular_shift(dataset.rows, dataset.validation + 2 * dataset.test, generator_for(seed, "null", draw))
+    """Returns row numbers (n,) that give each episode the labels of another episode of its own split."""
+    splits = torch.where(dataset.test, 2, torch.where(dataset.validation, 1, 0))
+    return circular_shift(dataset.rows, splits, generator_for(seed, "null", draw))
 
 
 def null_scan(condition: Condition, target: str) -> Scan:
-    """Of the labels of other episodes, under the name of the real ones."""
+    """Returns the scan of the labels of other episodes, under the name of the real target."""
     scan = condition.scan(f"shuffled {target}")
     scan.name = target
     scan.labels["condition"] = "shuffled"
@@ -79,7 +83,7 @@ def null_scan(condition: Condition, target: str) -> Scan:
 
 
 def baseline_scans(context: AgentContext) -> dict[str, dict[str, Scan]]:
-    """For each baseline that needs no network, and each target that it is for."""
+    """Returns the scans of the baselines that need no network, by baseline and then by target."""
     dataset = context.model.dataset()
 
     def scan(name: str, target: str, features: Tensor) -> Scan:
@@ -94,7 +98,7 @@ def baseline_scans(context: AgentContext) -> dict[str, dict[str, Scan]]:
 
 
 def truth(context: AgentContext, target: str) -> Tensor:
-    """(n, k), in the recorded episodes."""
+    """Returns the target's values in the recorded episodes, with shape (n, k)."""
     return context.model.dataset().truth[target].encoded
 
 
@@ -108,7 +112,7 @@ def concept_truth(context: AgentContext, concepts: Concepts) -> tuple[dict[str, 
 
 
 def blocks_of(condition: Condition, site: int | str) -> Callable[[], Iterable[tuple[Tensor, Tensor]]]:
-    """A site in the recorded episodes, as blocks of whole episodes in order."""
+    """Returns a stream of the site's states in the recorded episodes, as blocks of whole episodes in order."""
     return partial(condition.read().activations.blocks, site)
 
 

@@ -4,8 +4,6 @@ It always starts at one tile and one hour, so position is displacement, and the 
 succeed, so position is also nearly the sum of the actions.
 """
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -16,11 +14,12 @@ from worldprobe.core.dataset import Dataset
 from worldprobe.core.log import MeasurementLog
 from worldprobe.core.scan import Scan
 from worldprobe.core.targets import Target
+from worldprobe.dreamer.episodes import Episodes
 from worldprobe.papers.agent.experiments.conditions import MAIN, RIDGE, AgentContext, baseline_scans, by_episodes, truth
 from worldprobe.papers.agent.targets import DAY, baselines_of, columns, earlier, tried_moves
 
 
-def started_anywhere(episodes: Any, seed: int) -> Dataset:
+def started_anywhere(episodes: Episodes, seed: int) -> Dataset:
     rows = episodes.rows
     position = columns(rows, "x", "y")
     targets = {
@@ -32,13 +31,13 @@ def started_anywhere(episodes: Any, seed: int) -> Dataset:
     return by_episodes(episodes, targets, seed)
 
 
-def by_the_other_player(episodes: Any, seed: int) -> Dataset:
+def by_the_other_player(episodes: Episodes, seed: int) -> Dataset:
     targets = {"position": columns(episodes.rows, "x", "y"), "time": columns(episodes.rows, "episode_step")}
     return by_episodes(episodes, {name: Target(values) for name, values in targets.items()}, seed)
 
 
 def _log_scores(context: AgentContext, name: str, targets: tuple[str, ...], log: MeasurementLog) -> None:
-    """Of each condition at the site that it chooses, and of the baselines that need no network."""
+    """Logs the R² of each condition at the site that it chooses, and of the baselines that need no network."""
     dataset = context.dataset(name)
     log = log.under(split="episodes")
     for condition in context.conditions:
@@ -69,7 +68,8 @@ def run_blocked(context: AgentContext, log: MeasurementLog) -> dict[Condition | 
     dataset = context.model.dataset()
     before = earlier(dataset.rows, 1)
     test = dataset.test
-    tried = tried_moves(dataset.rows)[before] * (before != torch.arange(len(before)))[:, None]
+    is_first = before == torch.arange(len(before))
+    tried = tried_moves(dataset.rows)[before].masked_fill(is_first[:, None], 0)
     has_moved = truth(context, "move").any(dim=1)
     moves = {"free": has_moved, "blocked": tried.any(dim=1) & ~has_moved}
     jackknives = {kind: dataset.jackknife.only(chosen[test]) for kind, chosen in moves.items()}

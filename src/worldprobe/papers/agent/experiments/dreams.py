@@ -21,7 +21,8 @@ from worldprobe.store.activations import Activations, SiteName, in_memory
 from worldprobe.subjects.abilities import ImaginesFrames
 
 # In each episode. The training moments only fit the edits, and need no frame to be imagined.
-_TRAINING_MOMENTS, _SCORED_MOMENTS = 16, 8
+_TRAINING_MOMENTS = 16
+_SCORED_MOMENTS = 8
 _BATCH_SIZE = 128
 
 
@@ -52,7 +53,7 @@ class Dreams(Subject):
         self._actions = actions[moments + torch.arange(max(shown))[:, None]]
 
     def context(self, truth: Mapping[str, Tensor]) -> Context:
-        """With this `truth` (N, k) about each moment."""
+        """Returns a context for the causal test, with this `truth` (N, k) about each moment."""
         rows = self.moments.numpy()
         count = len(self.moments)
         data = Dataset(
@@ -122,7 +123,10 @@ class DreamCases:
 
 
 def draw_moments(recorded: Dataset, allowed: Tensor, horizon: int, per_episode: int | None = None) -> Tensor:
-    """Rising row numbers: some of the `allowed` (n,) in each episode, after which it lasts `horizon` more steps."""
+    """Draws some of the `allowed` (n,) rows of each episode, and returns their numbers in rising order.
+
+    The episode goes on for at least `horizon` steps after each of them.
+    """
     table = recorded.rows
     remaining = table.groupby("episode")["episode_step"].transform("max") - table["episode_step"]
     usable = table[allowed.numpy() & (remaining >= horizon)]

@@ -30,7 +30,8 @@ from worldprobe.papers.agent.experiments.swapping import judges_of, pooled
 from worldprobe.store.activations import SiteName
 from worldprobe.subjects.abilities import ImaginesFrames
 
-_BATCH_SIZE, _LONGEST_ROLLOUT = 64, 15
+_BATCH_SIZE = 64
+_LONGEST_ROLLOUT = 15
 _STATE = ("deter", "stoch")
 
 _Test = Callable[[Concepts, AgentContext, MeasurementLog, str], Evidence]
@@ -78,7 +79,7 @@ class ImaginedHistories(DrivableHistories):
         return even_parts(torch.arange(count), _BATCH_SIZE)
 
     def _states(self, rows: Tensor) -> dict[str, Tensor]:
-        """Each carried site (m, d). They are kept, since the same few rows are asked for again and again."""
+        """Returns the states (m, d) of each carried site. They are cached, since few rows are asked for often."""
         if new := sorted(set(rows.tolist()) - self._starts.keys()):
             stored = self.model.read().activations.take(torch.tensor(new))
             states = {site: stored[site].float() for site in _STATE}
@@ -89,7 +90,7 @@ class ImaginedHistories(DrivableHistories):
         return {site: states for site, states in self._states(rows).items() if site in sites}
 
     def _actions_after(self, rows: Tensor) -> Tensor:
-        """(horizon, m)."""
+        """Returns the actions that were taken from each of the `rows` (m,) on, with shape (horizon, m)."""
         return self._actions[rows + torch.arange(self.horizon)[:, None]]
 
     def run(self, splices: SplicedRows, edits: Sequence[Intervention] = ()) -> Tensor:

@@ -67,7 +67,7 @@ def _coverage(context: AgentContext, log: MeasurementLog) -> None:
 
 
 def _paths(context: AgentContext, log: MeasurementLog) -> None:
-    """The first few test episodes, whatever their scores."""
+    """Stores the true and the decoded paths of the first few test episodes, whatever their scores."""
     dataset = context.model.dataset()
     episodes = episode_numbers(dataset)
     drawn = episodes[dataset.test].unique()[:_DRAWN_PATHS].tolist()

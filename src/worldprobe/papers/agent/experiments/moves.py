@@ -46,7 +46,10 @@ def run(context: AgentContext, log: MeasurementLog) -> None:
 
 
 def _class_means(condition: Condition, site: str, classes: Tensor) -> dict[str, Tensor]:
-    """(1 + J, 8, d) on test episodes: the mean state after four moves and four corners, and the mean change in it."""
+    """Returns the mean state after each of four moves and four corners, and the mean change in the state.
+
+    Both are on the test episodes, with shape (1 + J, 8, d) for J replicates of the jackknife.
+    """
     sums: dict[str, list[Tensor]] = {"means": [], "changes": []}
     counts = []
     episodes = episode_numbers(condition.dataset())
@@ -54,7 +57,8 @@ def _class_means(condition: Condition, site: str, classes: Tensor) -> dict[str, 
         lengths = episodes[rows].unique_consecutive(return_counts=True)[1].tolist()
         for members, state in zip(classes[rows].double().split(lengths), block.double().split(lengths), strict=True):
             members = members[2:]
-            single, double = (state[2:] - state[1:-1], state[2:] - state[:-2])
+            single = state[2:] - state[1:-1]
+            double = state[2:] - state[:-2]
             sums["means"].append(members.T @ state[2:])
             sums["changes"].append(torch.cat([members[:, :4].T @ single, members[:, 4:].T @ double]))
             counts.append(members.sum(0))
@@ -64,7 +68,7 @@ def _class_means(condition: Condition, site: str, classes: Tensor) -> dict[str, 
 
 
 def _log_axes(vectors: Tensor, rows: int, log: MeasurementLog) -> None:
-    """`vectors` (1 + J, 4, d)."""
+    """Logs the cosines among the four moves' `vectors` (1 + J, 4, d), where J counts the jackknife's replicates."""
     flat = principal_components(unit(vectors), 2)[0]
     log.plot_data("moves", points=flat[0])
     for space, points in (("raw", vectors), ("pca", flat)):

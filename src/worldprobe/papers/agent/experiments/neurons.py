@@ -16,8 +16,10 @@ from worldprobe.papers.agent.experiments.conditions import MAIN, RIDGE, AgentCon
 
 _COUNTS = (1, 2, 4, 8, 16, 32, 64, 128, 256)
 _DRAWN = 6
-_TILES, _STEPS = 4, 10  # to a bin
-_FEWEST_EPISODES = 2  # in a bin that is drawn
+# The width of a bin of position, and of time.
+_TILES = 4
+_STEPS = 10
+_FEWEST_EPISODES = 2  # A bin is drawn only if so many episodes visit it.
 
 
 def unit_r2(condition: Condition, site: str, target: Tensor, chosen: Tensor) -> Tensor:

@@ -25,7 +25,7 @@ def frames_record(context: AgentContext) -> dict[str, Any]:
 
 
 def run(controls: Sequence[str], context: AgentContext, log: MeasurementLog) -> None:
-    """On every checkpoint, and on the `controls` with these names."""
+    """Runs the protocol on every checkpoint, and on the `controls` with these names."""
     for condition in [*context.models, *(one for name, one in context.controls.items() if name in controls)]:
         frames = condition.read("paper")
         for site in frames.activations.sites:

@@ -22,7 +22,9 @@ STEPS = (1, 3, 5, 10, 15)
 # The score leaves out the first steps, so that the steering has to last.
 _SCORED = slice(2, None)
 _DAYTIME = 0.1  # The most darkness at a start.
-_STARTS, _STRIPS, _REAL_FRAMES = 2, 3, 2_000
+_STARTS = 2
+_STRIPS = 3
+_REAL_FRAMES = 2_000
 
 
 class _Darkening(DreamCases):
@@ -108,7 +110,7 @@ def _log_dose(dreams: Dreams, found: TestedEdit, kind: _Darkening, log: Measurem
 
 
 def _plot_strips(dreams: Dreams, found: TestedEdit, kind: _Darkening, log: MeasurementLog) -> None:
-    """For the first start of the first few episodes, whatever their scores."""
+    """Stores the frames that are imagined from the first start of the first few episodes, whatever their scores."""
     moments = dreams.moments[kind.examples("test")[: _STRIPS * _STARTS]]
     outputs = Editor(dreams, kind).first_outputs(found.edit, found.control, len(moments))
     for start in range(0, len(moments), _STARTS):

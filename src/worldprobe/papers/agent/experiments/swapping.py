@@ -21,11 +21,12 @@ from worldprobe.core.task_loss import Loss
 from worldprobe.papers.agent.experiments.conditions import RIDGE, AgentContext, Concepts, concept_truth, sample_rows
 from worldprobe.papers.agent.experiments.dreams import Dream, Dreams, draw_moments
 
-_JUDGES_FRAMES, _JUDGES_SIDE = 4_000, 16
+_JUDGES_FRAMES = 4_000
+_JUDGES_SIDE = 16
 
 
 def pooled(frames: Tensor) -> Tensor:
-    """(n, rows, columns, 3) in [0, 1], to (n, d)."""
+    """Averages frames (n, rows, columns, 3) down to at most 16 by 16 pixels, and flattens them to (n, d)."""
     return adaptive_avg_pool2d(frames.permute(0, 3, 1, 2), min(_JUDGES_SIDE, frames.shape[1])).flatten(1)
 
 

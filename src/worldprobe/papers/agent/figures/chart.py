@@ -3,14 +3,13 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import cycle
 
 from worldprobe.papers.agent.figures.view import AGENT
 from worldprobe.report.blocks import Panel, View
 from worldprobe.report.charts import curves, dots
 from worldprobe.report.facets import Facet, label_text, table
 from worldprobe.report.rows import Rows
-from worldprobe.report.styles import PALETTE, SHAPES, Series
+from worldprobe.report.styles import Series, distinct_series
 from worldprobe.report.view import RunView, at_step
 
 Facets = Callable[[Rows], list[Facet]]
@@ -18,7 +17,11 @@ Facets = Callable[[Rows], list[Facet]]
 
 @dataclass(frozen=True)
 class Chart:
-    """With `across`, the facets' labels are numbers of that name. `own` are the series that training changes."""
+    """One figure, whose `choices` each turn the `rows` into facets.
+
+    With `across`, the facets are curves over numbers of that name, on a logarithmic axis if they are `doubling`. `own`
+    are the series that training changes, and so those that are drawn across the checkpoints.
+    """
 
     name: str
     title: str
@@ -58,10 +61,8 @@ class Chart:
     def _over_training(self, by_step: Mapping[int, Facet], series: Series) -> Facet:
         last = by_step[max(by_step)]
         labels = dict.fromkeys(label for facet in by_step.values() for label in facet.marks(series))
-        looks = {
-            label: Series(f"{self.across}: {label_text(label)}" if self.across else label, colour, symbol)
-            for label, colour, symbol in zip(labels, cycle(PALETTE), cycle(SHAPES))
-        }
+        names = (f"{self.across}: {label_text(label)}" if self.across else label for label in labels)
+        looks = dict(zip(labels, distinct_series(names), strict=True))
         lines = {
             step: {looks[label]: mark for label, mark in marks.items()}
             for step, facet in by_step.items()

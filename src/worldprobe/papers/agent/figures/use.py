@@ -9,10 +9,9 @@ from worldprobe.report.blocks import Panel, View
 from worldprobe.report.charts import figure
 from worldprobe.report.facets import Facet
 from worldprobe.report.rows import Rows
-from worldprobe.report.styles import Scale
+from worldprobe.report.styles import PERCENT, Scale
 from worldprobe.report.view import RunView
 
-_SHARE = Scale(1, None, 100, "%")
 _LINES = {"real": "What happened", "unsteered": "Imagined", "model": "Steered to night", "random": "At random"}
 _PUSHES = {"once": "Steered once", "held": "Steered at every step"}
 _FRAME_PIXELS = 110
@@ -48,7 +47,7 @@ def _strip(episode: int, rows: Rows) -> View:
 
 
 def _doses(rows: Rows) -> list[Facet]:
-    return [facet(title, _SHARE, rows.where(variant=name).along("strength"), 1) for name, title in _PUSHES.items()]
+    return [facet(title, PERCENT, rows.where(variant=name).along("strength"), 1) for name, title in _PUSHES.items()]
 
 
 def steering_topic(source: RunView) -> Topic:
@@ -67,7 +66,7 @@ def steering_topic(source: RunView) -> Topic:
             "Darkening through the rollout",
             "At the chosen setting; 100% is as much darker as real midnight is than real noon.",
             rows,
-            {"Chosen": lambda own: [facet("Darkening", _SHARE, own.along("steps"), 1)]},
+            {"Chosen": lambda own: [facet("Darkening", PERCENT, own.along("steps"), 1)]},
             "Steps imagined",
         ),
         Chart(
@@ -88,7 +87,7 @@ def steering_topic(source: RunView) -> Topic:
 def _losses(rows: Rows) -> list[Facet]:
     items = {item: TARGETS.get(item, item) for item in rows.distinct("item")}
     return [
-        facet("Rise in the prediction error", _SHARE, rows.where(metric="extra_error").each("item", items)),
+        facet("Rise in the prediction error", PERCENT, rows.where(metric="extra_error").each("item", items)),
         facet("Change in the policy (KL, nats)", Scale(4), rows.where(metric="divergence").each("item", items)),
     ]
 

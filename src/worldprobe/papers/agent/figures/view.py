@@ -47,7 +47,7 @@ R2 = Scale(3)
 
 
 def facet(title: str, scale: Scale, lines: Mapping[Any, Rows], guide: float | None = 0) -> Facet:
-    """For rows of one probe."""
+    """Returns a facet in the agent study's looks. Its rows must all be of one kind of probe."""
     return Legend(CONDITIONS | {"baseline pixels": CONDITIONS["pixels"]}, {}).facet(title, scale, lines, guide)
 
 

@@ -51,7 +51,7 @@ class Answers:
 
 
 def answer_tokens(subject: GeneratesText, relations: Sequence[Relation]) -> int:
-    """What the longest phrase takes to reach the end of its word, and a little more."""
+    """Returns how many tokens to generate: enough for the longest phrase up to its word, and one more."""
     stems = [f" {relation.stem}" for relation in relations]
     return max(_FEWEST_ANSWER_TOKENS, 1 + subject.longest_phrase(stems))
 

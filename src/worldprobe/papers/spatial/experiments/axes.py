@@ -41,7 +41,8 @@ _SMALLEST_MARGIN = 0.4
 _SMALLEST_LEAD = 0.1
 _BEYOND_A_JUMP = 0.15
 # Untrained draws of one real network have scored from 0.04 to 0.52, so a single one cannot stand for them.
-_TWINS_SPREAD, _MOST_TWINS = 0.25, 8
+_TWINS_SPREAD = 0.25
+_MOST_TWINS = 8
 
 
 @dataclass(frozen=True)
@@ -67,7 +68,7 @@ class _Directions:
 
 @per_layer
 def _held_out_ridge(context: SpatialContext, condition: Condition, layer: int) -> _Directions:
-    """Fitted afresh on the test objects, so that the layer and the penalty are chosen on other data."""
+    """Fits the ridge probe again on the test objects, so that other data has chosen its layer and its penalty."""
     test = statements(context, condition).where(split="test")
     alpha = relation_scan(context, condition).probe(layer).alpha
     targets = one_hot(relation_codes(context, test))
@@ -104,7 +105,7 @@ def _all_directions(context: SpatialContext, log: MeasurementLog) -> Iterator[tu
 
 def run_inverse(context: SpatialContext, log: MeasurementLog) -> None:
     world = world_of(context)
-    names = world_of(context).names
+    names = world.names
     for at_layer, directions in _all_directions(context, log):
         for here, vectors in directions.spaces(at_layer, world.spans):
             for one in range(0, vectors.shape[1], 2):
@@ -173,7 +174,11 @@ def _best_margin(context: SpatialContext, condition: Condition) -> tuple[int, Es
 
 
 def _with_bounded_jumps(margin: Estimate) -> Estimate:
-    """With no frame, a PCA can jump when one object is left out, and a jackknife would magnify that many times."""
+    """Shrinks the jackknife's replicates, so that the upper bound lies at most a little past the largest jump.
+
+    Where the directions form no axes, their PCA can jump when one object is left out. A jackknife would magnify that
+    jump many times.
+    """
     moves = margin.replicates - margin.value
     reach = margin.bounds(Contrast.tail)[1] - margin.value
     furthest = float(moves.abs().max()) + _BEYOND_A_JUMP
@@ -181,7 +186,7 @@ def _with_bounded_jumps(margin: Estimate) -> Estimate:
 
 
 def _with_caveat(finding: str, context: SpatialContext, layer: int, margin: Estimate) -> str:
-    """On a handful of objects even planted axes can score 0. That must not read as a finding."""
+    """Adds the training score if the test objects are few, since on those even real axes can score 0."""
     if margin.clusters >= Contrast.fewest_clusters:
         return finding
     trained = _training_margin(relation_scan(context, context.model).probe(layer))
@@ -233,7 +238,10 @@ def beyond_inputs(context: SpatialContext) -> Evidence:
 
 
 def _ahead(context: SpatialContext, layer: int, lead: Contrast, rival: str) -> Evidence:
-    """Two margins of no frame differ by chance, so a `lead` counts only where there is a geometry to speak of."""
+    """Returns the evidence for a `lead` over a rival. It also requires that the model's directions form axes.
+
+    Two scores of directions that form none differ only by chance.
+    """
     margin = lead.score
     finding = (
         f"At layer {layer} the model's axes score {margin.value:.2f}. {rival} has {(margin - lead.effect).value:.2f}"

@@ -67,7 +67,7 @@ class Relations(Target):
         return "accuracy"
 
     def merit(self, output: Tensor, validation: Tensor) -> Any:
-        """The most accurate, and among equals the one that errs least."""
+        """Ranks probes by their accuracy, and equally accurate ones by their error."""
         return int((best_class(output) == self.codes)[validation].sum()), super().merit(output, validation)
 
     def scores(self, output: Tensor, test: Tensor, jackknife: Jackknife) -> dict[tuple[str | None, str], Estimate]:
@@ -135,7 +135,7 @@ def controls(corpus: Corpus, layers: Sequence[int]) -> dict[str, Any]:
 
 
 def conditions_on(context: SpatialContext, table: str, further: bool = False) -> list[Condition]:
-    """Those that an experiment reads on this table, or else the `further` ones."""
+    """Returns the conditions that are read on this table by default, or with `further`, those read on request."""
     return [one for one in context.conditions if (table in _FURTHER.get(one.name, ())) == further]
 
 
@@ -155,7 +155,7 @@ def corpus_of(context: SpatialContext, condition: Condition) -> Corpus:
 
 
 def world_of(context: SpatialContext, condition: Condition | None = None) -> World:
-    """By default the model's. The antonyms have other words, and the same names for the relations."""
+    """Returns the world that the condition reads, by default the model's. The antonyms have other words in theirs."""
     return corpus_of(context, condition or context.model).world
 
 
@@ -170,7 +170,7 @@ def codes(values: Iterable[str], names: Sequence[str]) -> Tensor:
 
 
 def opposites(world: World) -> Tensor:
-    """For each relation, the number of its opposite."""
+    """Returns the index of each relation's opposite, with shape (relations,)."""
     return codes((world.opposite(relation).name for relation in world.relations), world.names)
 
 
@@ -179,7 +179,7 @@ def over_objects(rows: pd.DataFrame) -> Jackknife:
 
 
 def remembered(work: Callable[Concatenate[SpatialContext, P], T]) -> Callable[Concatenate[SpatialContext, P], T]:
-    """Experiments share their fits. Pass arguments by position."""
+    """Caches `work` in the context, so that experiments share their fits. Pass its arguments by position."""
 
     @wraps(work)
     def recall(context: SpatialContext, /, *args: P.args, **kwargs: P.kwargs) -> T:
@@ -191,7 +191,7 @@ def remembered(work: Callable[Concatenate[SpatialContext, P], T]) -> Callable[Co
 def per_layer(
     work: Callable[[SpatialContext, Condition, int], T],
 ) -> Callable[[SpatialContext, Condition, int], T]:
-    """Remembered, and done only once for the embeddings, where all layers are alike."""
+    """Like `remembered`, but for the embeddings, whose layers are all alike, the work is done only once."""
     recall = remembered(work)
     return lambda context, condition, layer: recall(
         context, condition, context.shared.layers[0] if condition.role == "inputs" else layer

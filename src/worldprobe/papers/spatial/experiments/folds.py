@@ -17,7 +17,7 @@ def _folds(context: SpatialContext) -> list[SpatialContext]:
 
 
 def _mean(terms: Sequence[Any]) -> Any:
-    """Of estimates from different objects. A replicate leaves one object out of its own fold."""
+    """Returns the mean of estimates from different objects. Each replicate leaves one object out of its own fold."""
     if not isinstance(terms[0], Estimate):
         return sum(terms) / len(terms)
     value = torch.stack([one.replicates[:1] for one in terms]).mean(dim=0)
@@ -41,7 +41,7 @@ def _pooled(contrasts: Sequence[Contrast]) -> Contrast:
 
 
 def _numbers_of(half: str, evidence: Evidence) -> dict[str, Any]:
-    """All that its finding may quote. Both halves have the same labels, so each gets the half's name as one more."""
+    """Returns all the numbers that a half's finding may quote, each labelled with the name of that `half`."""
     numbers = dict(evidence.quoted)
     for contrast in [*evidence.contrasts, *evidence.presumes]:
         numbers[f"the model, against {contrast.comparator}"] = contrast.score

@@ -23,7 +23,7 @@ def numbers(rows: pd.DataFrame, column: str) -> Tensor:
 
 
 def coordinates(rows: pd.DataFrame, prefix: str = "") -> Tensor:
-    """(rows, coordinates)."""
+    """Returns the columns x, y, z and any further ones that have this `prefix`, with shape (rows, coordinates)."""
     return torch.tensor(rows.filter(regex=rf"^{prefix}([xyz]|x\d+)$").to_numpy(), dtype=torch.float64)
 
 
@@ -39,7 +39,10 @@ def offset_r2(pairs: pd.DataFrame, output: Tensor, chosen: Tensor) -> Estimate:
 
 
 def difference_scan(pairs: pd.DataFrame, states: Tensor) -> Scan:
-    """On the difference between the two objects' `states` (objects of all scenes, d). Its one site is 0."""
+    """Fits a probe for each pair's offset to the difference between its two objects' states.
+
+    `states` has shape (objects of all scenes, d). The scan's one site is named 0.
+    """
     differences = states[numbers(pairs, "a")] - states[numbers(pairs, "b")]
     split = pairs["split"].where(pairs["read"] == "still", "unused")
     dataset = Dataset(None, {"offset": coordinates(pairs)}, groups=pairs[["first", "second"]], split=split)
@@ -94,7 +97,10 @@ def at_questions(rows: pd.DataFrame, pairs: pd.DataFrame) -> Reader:
 
 @remembered
 def one_hop_output(context: SpatialContext) -> Tensor:
-    """The same probe on objects that hold only the sum of the relations stated about them, and the mean."""
+    """Returns the baseline's offsets (pairs, k): the same probe on only what is stated about each object.
+
+    An object's features are the sum and the mean of the relations that are stated about it.
+    """
     corpus = context.shared.corpus
     sums = coordinates(corpus.scene_objects, "sum_")
     states = torch.cat([sums, sums / numbers(corpus.scene_objects, "links")[:, None]], dim=1)

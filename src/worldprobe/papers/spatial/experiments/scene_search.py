@@ -54,7 +54,7 @@ def _places(context: SpatialContext) -> list[str]:
 
 @remembered
 def _outputs(context: SpatialContext) -> dict[_Spot, Tensor]:
-    """The offset (pairs, coordinates) that is read at each."""
+    """Returns the offsets (pairs, coordinates) that are read at each place and layer."""
     corpus = context.shared.corpus
     found = dict[_Spot, Tensor]()
     for place in _places(context):
@@ -66,7 +66,7 @@ def _outputs(context: SpatialContext) -> dict[_Spot, Tensor]:
 
 
 def _best(context: SpatialContext, hops: str, place: str | None = None) -> _Spot:
-    """On validation scenes, for the pairs that are so many hops apart."""
+    """Returns the place and layer that err least on the validation pairs that are so many `hops` apart."""
     pairs = context.shared.corpus.scene_pairs
     outputs = _outputs(context)
     chosen = still(pairs, "validation", hops)

@@ -39,7 +39,7 @@ def _axis_scan(context: SpatialContext, condition: Condition) -> Scan:
 
 
 def _transfers(context: SpatialContext, condition: Condition, layer: int, data: Observations) -> Tensor:
-    """Of each pair of opposites along each axis: (replicates, pairs, axes)."""
+    """Returns the transfer score of each pair of opposites along each axis, with shape (replicates, pairs, axes)."""
     places = _axis_scan(context, condition).probe(layer).predict(data.states(layer))
     labels = relation_codes(context, data)
     means = over_objects(data.rows).class_means(places, labels, len(world_of(context, condition).names))

@@ -8,7 +8,8 @@ from worldprobe.report.styles import COSINE, SHARE
 
 _WORDS_ALONE = 0.5
 _ROLES = {"all": "Either object", "first": "The first object", "second": "The second object"}
-_CHOSEN, _BEST = "At the chosen layer", "At the best layer"
+_CHOSEN = "At the chosen layer"
+_BEST = "At the best layer"
 
 
 def binding_section(source: SpatialView) -> Section:

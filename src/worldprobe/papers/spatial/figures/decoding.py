@@ -8,7 +8,8 @@ from worldprobe.report.facets import Facet, table, word_table
 from worldprobe.report.rows import Mark, Rows
 from worldprobe.report.styles import NUMBER, SHARE
 
-_LINEAR, _MLP = "Linear (softmax)", "Non-linear (MLP)"
+_LINEAR = "Linear (softmax)"
+_MLP = "Non-linear (MLP)"
 _PROBES = {"softmax": _LINEAR, "least_squares": "Linear (least squares)", "ridge": "Linear (ridge)", "mlp": _MLP}
 
 

@@ -150,7 +150,9 @@ COMPOSITION: dict[int, Alignments] = {
 }
 
 # Section 5.3, in the plane. The variance is given only as close to 100%.
-OBJECTS_LAYER, OBJECT_ABOVE_COSINE, OBJECT_PURITY = 24, 0.97, 0.775
+OBJECTS_LAYER = 24
+OBJECT_ABOVE_COSINE = 0.97
+OBJECT_PURITY = 0.775
 
 # Figure 4, which names no layer.
 STEERING = {

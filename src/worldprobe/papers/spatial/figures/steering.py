@@ -17,7 +17,8 @@ _SOURCES = {
 }
 _TOKENS = {"onward": "last token onward", "last": "last token only", "question": "whole question onward"}
 _ALL = "All targets"
-_SUCCESS, _DAMAGE = "Answers that name the target", "Damage to unrelated text (extra nats per token)"
+_SUCCESS = "Answers that name the target"
+_DAMAGE = "Damage to unrelated text (extra nats per token)"
 
 
 def _place(record: Record) -> str:

@@ -35,7 +35,7 @@ class Corpus:
         return Corpus(self.world.antonyms, self.preset, self.seed, self.objects) if self.world.antonyms else None
 
     def halves(self) -> list["Corpus"]:
-        """For cross-validation: each tests on half of the objects, with as much text as settles a claim."""
+        """Returns two corpora for cross-validation. Each tests on half of the objects, at the size of "quick"."""
         splits = (half_for_testing(self.objects, self.world, half) for half in range(2))
         return [Corpus(self.world, PRESETS["quick"], self.seed, objects) for objects in splits]
 

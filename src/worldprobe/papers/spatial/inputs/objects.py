@@ -11,7 +11,10 @@ _MOST_SHARES = (0.2, 0.4)  # Of the objects, for validation and for the test.
 
 
 def split_objects(world: World, objects: Sequence[str], held_out: tuple[int, int], seed: int) -> dict[str, list[str]]:
-    """Up to so many are `held_out` for validation and for the test. Those of the worked examples never are."""
+    """Splits the objects. `held_out` has the most for validation and the most for the test.
+
+    The objects of the worked examples are always for training.
+    """
     shown = {name for example in world.examples for name in example.pair}
     free = [name for name in objects if name not in shown]
     validation, test = (

@@ -18,10 +18,10 @@ def worked_examples(world: World) -> str:
     phrasing = world.phrasing
     lines = []
     for pair, number, asks_second in world.examples:
-        answer = phrasing.state(
-            pair[::-1] if asks_second else pair, world.relations[number ^ asks_second].phrase, phrasing.question
-        )
-        lines.append(f"{phrasing.state(pair, world.relations[number].phrase)}{phrasing.gap}{answer}\n")
+        stated = world.relations[number]
+        side = world.opposite(stated) if asks_second else stated
+        answer = phrasing.state(pair[::-1] if asks_second else pair, side.phrase, phrasing.question)
+        lines.append(f"{phrasing.state(pair, stated.phrase)}{phrasing.gap}{answer}\n")
     return "".join(lines)
 
 
@@ -75,5 +75,5 @@ def is_named_anywhere(text: str, relations: Sequence[Relation], name: str) -> bo
 
 
 def is_answered(answer: str, relations: Sequence[Relation]) -> bool:
-    """Whether further tokens are of no use."""
+    """Whether the answer is complete, so that generating further tokens would not change how it is judged."""
     return bool(_SENTENCE_END.search(answer)) or named_relation(answer, relations) is not None

@@ -16,7 +16,9 @@ from worldprobe.papers.spatial.inputs.relations import Example, Relation, Vector
 from worldprobe.papers.spatial.inputs.template_files import TAKEN_NAMES, read_phrasing
 from worldprobe.tomlfiles import Entry, read_toml
 
-FEWEST_OBJECTS, MOST_OBJECTS, MOST_AXES = 10, 100_000, 12
+FEWEST_OBJECTS = 10
+MOST_OBJECTS = 100_000
+MOST_AXES = 12
 _SHIPPED = Path(__file__).parent / "shipped"
 _EXAMPLE_OBJECTS = 4
 
@@ -26,7 +28,7 @@ def shipped_worlds() -> list[str]:
 
 
 def load_world(source: str | os.PathLike[str] = "space") -> World:
-    """From the name of a shipped world, or a file."""
+    """Reads a world from a TOML file, or by the name of one that comes with worldprobe."""
     name = os.fspath(source)
     shipped = shipped_worlds()
     path = _SHIPPED / f"{name}.toml" if name in shipped else Path(name).expanduser()
@@ -74,7 +76,7 @@ def _objects(entry: Entry) -> tuple[str, ...]:
 
 
 def _vectors(axes: Sequence[Mapping[str, Entry]]) -> list[Vector]:
-    """For each relation. An axis that names no coordinate takes the first that is free."""
+    """Returns each relation's unit step. An axis that names no coordinate takes the first that is free."""
     names = coordinate_names(max(3, len(axes)))
     chosen = {number: axis["coordinate"].text().lower() for number, axis in enumerate(axes) if "coordinate" in axis}
     free = list(names)

@@ -26,7 +26,7 @@ class Relation:
 
     @property
     def word_start(self) -> int:
-        """Within the phrase. A whole word comes before a part of another."""
+        """The index of `word` in the phrase. A match of the whole word counts before one inside another word."""
         return max(f" {self.phrase} ".find(f" {self.word} "), self.phrase.index(self.word))
 
     @property
@@ -92,11 +92,12 @@ class World:
 
     @property
     def key(self) -> str:
-        """The usual `comparison` is no part of it, so that a run of an earlier release is still the same run."""
+        """A hash of the world. It leaves out the default `comparison`, so that a run of 0.1.0 can still be resumed."""
         usual = [("comparison", ""), ("comparison", ENGLISH.comparison)]
         return digest(asdict(self, dict_factory=lambda parts: dict(part for part in parts if part not in usual)))
 
     def opposite(self, relation: Relation) -> Relation:
+        """Opposites stand side by side, so their indices differ in the last bit."""
         return self.relations[self.names.index(relation.name) ^ 1]
 
     def composites(self, axes: int | None = None) -> list[Composite]:

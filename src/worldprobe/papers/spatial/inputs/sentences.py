@@ -17,9 +17,8 @@ def coordinates(vector: Vector, prefix: str = "") -> dict[str, int]:
 
 
 def truth(split: str, pair: Pair, relation: Relation | Composite) -> dict[str, Any]:
-    return {"split": split, "first": pair[0], "second": pair[1], "relation": relation.name} | coordinates(
-        relation.vector
-    )
+    first, second = pair
+    return {"split": split, "first": first, "second": second, "relation": relation.name, **coordinates(relation.vector)}
 
 
 def _last_word_end(text: str) -> int:
@@ -35,7 +34,8 @@ def statements(
         for pair in members:
             for relation in relations:
                 text = world.phrasing.state(pair, relation.phrase)
-                for read, end in [("last", _last_word_end(text)), ("period", len(text))][: 1 + period]:
+                ends = {"last": _last_word_end(text)} | ({"period": len(text)} if period else {})
+                for read, end in ends.items():
                     rows.append(
                         {"text": text, "start": end - 1, "end": end, "read": read} | truth(split, pair, relation)
                     )

@@ -48,7 +48,7 @@ def _next_tokens(context: SpatialContext) -> dict[str, list[int]]:
 
 
 def _learned_basis(context: SpatialContext, layer: int, rank: int) -> Tensor:
-    """(d, rank), by distributed alignment search on questions about both objects."""
+    """Returns a basis (d, rank), learned by distributed alignment search on questions about both objects."""
     world = world_of(context)
     corpus = context.shared.corpus
     tokens = _next_tokens(context)

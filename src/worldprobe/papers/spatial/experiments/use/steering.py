@@ -40,7 +40,7 @@ _FULL_CASES = (30, 100)
 def _steer(
     context: SpatialContext, cases: pd.DataFrame, methods: Iterable[SteeringMethod | None]
 ) -> dict[SteeringMethod | None, Answers]:
-    """None stands for no steering."""
+    """Asks the `cases` under each of the `methods`, where None stands for no steering."""
     trials = {method: [steering(context, method, cases)] if method else [] for method in methods}
     return ask(context, cases, trials)
 

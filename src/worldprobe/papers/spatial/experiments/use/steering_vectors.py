@@ -1,5 +1,6 @@
 """Ways to steer an answer toward a relation: where the direction comes from, where it is added, and how strongly."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import cycle, islice
@@ -59,7 +60,10 @@ class SteeringMethod:
 
 @remembered
 def directions(context: SpatialContext, model: Condition, source: str, layer: int) -> Tensor:
-    """(draws, relations, d), of the median norm. All but the paper's are fitted where the answer is about to come."""
+    """Returns steering vectors (draws, relations, d), each as long as the median state at that layer.
+
+    All but the paper's are fitted at the last token of a question.
+    """
     train = model.read("questions").where(split="train")
     names = world_of(context, model).names
     states = train.states(layer).double()
@@ -88,7 +92,7 @@ def directions(context: SpatialContext, model: Condition, source: str, layer: in
 
 
 def steering_vectors(context: SpatialContext, method: SteeringMethod) -> list[list[Add]]:
-    """For each draw, for each relation."""
+    """Returns the change that steers towards each relation, for each draw of the directions."""
     vectors = method.strength * directions(context, context.model, method.source, method.layer)
     return [[Add(vector) for vector in draw] for draw in vectors]
 
@@ -101,7 +105,10 @@ def steering(context: SpatialContext, method: SteeringMethod, cases: pd.DataFram
 
 
 def loss_increase(context: SpatialContext, methods: Sequence[SteeringMethod]) -> dict[SteeringMethod, Estimate]:
-    """Extra nats for each token of unrelated text, with a relation's vector added at every word but the first."""
+    """Returns how much each method raises the loss on unrelated text, in nats for each token.
+
+    A relation's vector is added at every word but the first.
+    """
     texts = list(world_of(context).phrasing.unrelated)
     trials: list[list[Intervention]] = [[]]
     for method in methods:
@@ -122,7 +129,7 @@ def steering_cases(context: SpatialContext, split: str, count: int, distinct_pai
     names = world_of(context).names
     rows = context.shared.corpus.questions.query("split == @split and asked == 'first'")
     rows = rows[rows["second"] == rows.groupby("first")["second"].transform("first")] if distinct_pairs else rows
-    pairs = min(len(rows) // len(names), count if distinct_pairs else -(-count // 2))
+    pairs = min(len(rows) // len(names), count if distinct_pairs else math.ceil(count / 2))
     others = len(names) - 1
     chosen = []
     targets = []

@@ -68,11 +68,11 @@ class Questioning(Generic[Edit]):
     def answers(
         self, rows: pd.DataFrame, trials: Iterable[EditTrial[Edit] | None]
     ) -> dict[EditTrial[Edit] | None, Answers]:
-        """None stands for no edit."""
+        """Asks the questions in `rows` under each of the `trials`, where None stands for no edit."""
         return ask(self.context, rows, {trial: self.interventions(trial, rows) if trial else [] for trial in trials})
 
     def search(self, rows: pd.DataFrame, preference: Callable[[Edit], Any] = lambda _: 0) -> EditSearch[Edit]:
-        """On these validation `rows`."""
+        """Returns a search among edits, which is scored on these validation `rows`."""
 
         def measure(trials: Sequence[EditTrial[Edit]], cases: Tensor) -> dict[EditTrial[Edit], Tensor]:
             some = rows[cases.repeat_interleave(2).numpy()]
