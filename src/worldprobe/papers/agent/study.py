@@ -89,7 +89,7 @@ def _claims_about(target: str) -> dict[str, Claim]:
 CLAIMS = {title: claim for target in MAIN for title, claim in _claims_about(target).items()}
 
 
-class Recordings(Protocol):
+class CrafterFrames(Protocol):
     """The sets of frames that the study reads. Each is recorded when its method is first called."""
 
     def episodes(self) -> Episodes: ...
@@ -101,7 +101,7 @@ class Recordings(Protocol):
     def by_the_other_player(self) -> Episodes: ...
 
 
-def agent_study(recordings: Recordings, settings: AgentSettings, given: str | None, out: Path) -> Study:
+def agent_study(recordings: CrafterFrames, settings: AgentSettings, given: str | None, out: Path) -> Study:
     """`given` is how the user named the agent, for the commands that the report suggests."""
     seed = settings.seed
     study: Study = Study(
