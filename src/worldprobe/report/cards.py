@@ -4,9 +4,10 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from worldprobe.report.blocks import Cell, Line, Table
+from worldprobe.report.earlier_verdicts import upgraded
 from worldprobe.report.metrics import metric_of, noun_of
 from worldprobe.report.rows import Mark
 from worldprobe.report.styles import Scale
@@ -19,7 +20,7 @@ _IDENTIFYING = ("comparator", "effect", "smallest")
 
 
 class Gauge(NamedTuple):
-    """Places along a bar, from 0 to 100."""
+    """The places of the marks on a card's bar, each from 0 to 100."""
 
     zero: float
     threshold: float
@@ -107,10 +108,15 @@ def _standing_by_bounds(comparison: Mapping[str, Any]) -> str:
 
 @dataclass(frozen=True)
 class Card:
-    """One verdict, from its `record` in `run.json`, of any format."""
+    """One verdict, as the report reads it. Make one with `of`."""
 
     name: str
     record: Mapping[str, Any]
+
+    @classmethod
+    def of(cls, name: str, stored: Mapping[str, Any]) -> Self:
+        """`stored` is the verdict's entry in a `run.json` of any release."""
+        return cls(name, upgraded(stored))
 
     @property
     def verdict(self) -> str:
@@ -142,23 +148,27 @@ class Card:
 
     @property
     def rule(self) -> int:
-        """Format 1 does not record its rules, which are each claim's first."""
+        """The version of the claim's rule. Format 1 records none, and its rules are each claim's first."""
         return self.record.get("rule", 1)
 
     @property
     def obstacle(self) -> str | None:
-        """Why the leads do not decide it, as a clause with no advice. An earlier run has that only in its sentence."""
-        words = self.record.get("obstacle")
-        if not words and self.verdict == "inconclusive" and "comparator" in self.record:
-            if "figures" not in self.record and ", but " in self.sentence:
-                words = self.sentence.rpartition(", but ")[2]
-            elif _standing_by_bounds(self.record) != "inconclusive":
-                words = "its positive control has not passed"
-        return words and words.partition(". ")[0].rstrip(".")
+        """Why the leads do not decide the verdict, as a clause. Any advice that follows the reason is dropped."""
+        if words := self.record.get("obstacle"):
+            return words.partition(". ")[0].rstrip(".")
+        is_open = self.verdict == "inconclusive" and "comparator" in self.record
+        if is_open and _standing_by_bounds(self.record) != "inconclusive":
+            return "its positive control has not passed"
+        return None
+
+    @property
+    def has_stake(self) -> bool:
+        """False if the scores are shares of an amount that may be 0. They could then be any number."""
+        return self.record.get("has_stake", True)
 
     @property
     def check(self) -> Criterion | None:
-        """The number behind the obstacle, if there is one."""
+        """The number that has decided the obstacle, if a number has."""
         if not (check := self.record.get("check")):
             return None
         mark = None if check["value"] is None else Mark(check["value"], row=0)
@@ -199,22 +209,21 @@ class Card:
         )
 
     def in_full(self, control: str) -> str:
-        """A control that was picked from several says from how many, which the verdict's sentence gives."""
-
-        def counted(named: re.Match[str]) -> str:
-            given = re.search(rf"\b{named[1]} of \d+ random {named[2]}s", self.sentence)
-            return given[0] if given else named[0]
-
-        return re.sub(r"\b(\w+st) random (\w+)", counted, control)
+        """Turns a name such as "the best random edit" into "the best of 20 random edits"."""
+        count = self.record.get("random_controls")
+        return re.sub(r"\b(\w+st) random (\w+)", rf"\1 of {count} random \2s", control) if count else control
 
     @property
     def measurements(self) -> Sequence[Mapping[str, Any]]:
-        """The rows of the table that it rests on. Format 1 has none."""
+        """The rows of `measurements.csv` that the verdict rests on. Format 1 lists none."""
         return self.record.get("measurements", ())
 
     @cached_property
     def numbers(self) -> list[Quoted]:
-        """The model's score comes first, and then its control. An earlier run has only its rows to go by."""
+        """The numbers that the verdict quotes: the model's score first, and then its control.
+
+        A run of 0.1.0 does not list them, so they are taken from its measurements.
+        """
         rows = (
             {"name": "the model" if row["condition"] == "model" else row["condition"], **row}
             for row in self.measurements
@@ -224,9 +233,8 @@ class Card:
 
     @property
     def left_out(self) -> str | None:
-        """The part of its sentence that names the rows which were neither fitted nor scored."""
-        found = re.search(r"Rows with (?:extreme targets|outlying activations) .*?\) were left out", self.sentence)
-        return found[0] if found else None
+        """A sentence, with no full stop, that names the rows which were neither fitted nor scored."""
+        return self.record.get("left_out")
 
     @property
     def table(self) -> Table:
@@ -248,7 +256,7 @@ def value_cell(row: Mapping[str, Any]) -> Cell:
 
 
 def chance_of_error(cards: Sequence[Card]) -> str:
-    """In words, for a run's verdicts as a whole."""
+    """Says how many of a run's verdicts may be false by chance."""
     reached = sum(card.verdict in VERDICTS[:2] for card in cards)
     if not reached:
         return ""
@@ -260,4 +268,4 @@ def chance_of_error(cards: Sequence[Card]) -> str:
 
 
 def read_cards(verdicts: Mapping[str, Mapping[str, Any]]) -> list[Card]:
-    return [Card(name, record) for name, record in verdicts.items()]
+    return [Card.of(name, record) for name, record in verdicts.items()]

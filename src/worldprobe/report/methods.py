@@ -23,7 +23,7 @@ def _target_of(card: Card, targets: Sequence[str]) -> str | None:
 
 def _rows_left_out(cards: Sequence[Card], targets: Sequence[str]) -> list[str]:
     notes = {_target_of(card, targets) or card.name: card.left_out for card in cards if card.left_out}
-    return [f"For {target}, r{note[1:]} of both fitting and scoring." for target, note in notes.items()]
+    return [f"For {target}, {note[0].lower()}{note[1:]} of both fitting and scoring." for target, note in notes.items()]
 
 
 def _probes(view: RunView) -> list[str]:
@@ -52,6 +52,8 @@ def _procedures(cards: Sequence[Card]) -> list[str]:
 
 
 def _needs(card: Card, presumed: bool) -> str:
+    """Says which leads the claim needed, or with `presumed`, which leads it took for granted."""
+
     def bar(lead: Criterion) -> tuple[str, str]:
         return lead.threshold_text, lead.noun
 
@@ -63,7 +65,10 @@ def _needs(card: Card, presumed: bool) -> str:
 
 
 def _rule(card: Card, kinds: Mapping[str, str]) -> str:
-    """What it presumes is often all that an earlier claim needs. `kinds` names those claims by their needs."""
+    """Says what the claim needed, and what it presumed.
+
+    What it presumes is often exactly what an earlier claim needs. `kinds` maps such needs to that claim's name.
+    """
     if not (presumed := _needs(card, presumed=True)):
         return f"needed {_needs(card, presumed=False)}"
     return f"needed {_needs(card, presumed=False)}, and presumed {kinds.get(presumed, presumed)}"

@@ -10,11 +10,15 @@ from worldprobe.report.provenance import language_model_facts
 from worldprobe.report.view import RunView
 from worldprobe.store.folder import Run, read_predictions
 from worldprobe.tables.figures.neurons import neurons_section
-from worldprobe.tables.figures.predictions import predicted_view, predictions_section
+from worldprobe.tables.figures.predictions import predicted_targets, predicted_view, predictions_section
 
 CITATION = Citation(["Gurnee, Wes", "Tegmark, Max"], "Language Models Represent Space and Time", "2310.02207")
-_TOKENS = {"last": "the name's last token", "mean": "the mean over the name's tokens", "first": "the class token"}
-_TOKENS["all"] = "the mean over the name's tokens, or without a template over all tokens"
+_TOKENS = {
+    "last": "the name's last token",
+    "mean": "the mean over the name's tokens",
+    "first": "the class token",
+    "all": "the mean over the name's tokens, or without a template over all tokens",
+}
 _PATCHES = dict.fromkeys(["last", "first"], "the class token, or without one the whole map") | {
     "mean": "the mean over the patches"
 }
@@ -62,8 +66,8 @@ def splits(run: Run) -> str:
 
 def pictures(run: Run) -> dict[str, View]:
     """A place is best seen on a map."""
-    places = (target for target in run.record["table"]["targets"] if target["kind"] == "place")
-    return {target["name"]: predicted_view(RunView(run), target) for target in places}
+    view = RunView(run)
+    return {one["name"]: predicted_view(view, one) for one in predicted_targets(view) if one["kind"] == "place"}
 
 
 def terms(run: Run) -> dict[str, Any]:
@@ -79,7 +83,7 @@ def terms(run: Run) -> dict[str, Any]:
 
 
 def test_rows(run: Run) -> str | None:
-    """A key of their true values, however the rows were chosen, and whatever read them."""
+    """Returns a hash of the test rows' true values, which does not depend on the model or on how they were chosen."""
     try:
         truth = read_predictions(run).query("split == 'test'").filter(regex="^true_")
     except InputError:

@@ -17,7 +17,7 @@ def _folds(context: SpatialContext) -> list[SpatialContext]:
 
 
 def _mean(terms: Sequence[Any]) -> Any:
-    """Of estimates from different objects. A replicate leaves one object out of its own fold."""
+    """Returns the mean of estimates from different objects. Each replicate leaves one object out of its own fold."""
     if not isinstance(terms[0], Estimate):
         return sum(terms) / len(terms)
     value = torch.stack([one.replicates[:1] for one in terms]).mean(dim=0)
@@ -41,7 +41,7 @@ def _pooled(contrasts: Sequence[Contrast]) -> Contrast:
 
 
 def _numbers_of(half: str, evidence: Evidence) -> dict[str, Any]:
-    """All that its finding may quote. Both halves have the same labels, so each gets the half's name as one more."""
+    """Returns all the numbers that a half's finding may quote, each labelled with the name of that `half`."""
     numbers = dict(evidence.quoted)
     for contrast in [*evidence.contrasts, *evidence.presumes]:
         numbers[f"the model, against {contrast.comparator}"] = contrast.score
@@ -56,12 +56,12 @@ def _numbers_of(half: str, evidence: Evidence) -> dict[str, Any]:
 def cross_validated(evidence: Callable[[SpatialContext], Evidence], context: SpatialContext) -> Evidence:
     """Each half of the objects is tested once, with probes, layers and strengths that the other half has chosen."""
     one, other = map(evidence, _folds(context))
-    return Evidence(
-        [_pooled(both) for both in zip(one.contrasts, other.contrasts, strict=True)],
-        f"Each half of the objects was tested in turn. First half: {one.finding}. Second half: {other.finding}",
-        one.site,
-        one.obstacle or other.obstacle,
-        [_pooled(both) for both in zip(one.presumes, other.presumes, strict=True)],
-        f"in the first half {one.positive_control}, and in the second {other.positive_control}",
-        _numbers_of("first half", one) | _numbers_of("second half", other),
+    return replace(
+        one,
+        contrasts=[_pooled(both) for both in zip(one.contrasts, other.contrasts, strict=True)],
+        finding=f"Each half of the objects was tested in turn. First half: {one.finding}. Second half: {other.finding}",
+        obstacle=one.obstacle or other.obstacle,
+        presumes=[_pooled(both) for both in zip(one.presumes, other.presumes, strict=True)],
+        positive_control=f"in the first half {one.positive_control}, and in the second {other.positive_control}",
+        quoted=_numbers_of("first half", one) | _numbers_of("second half", other),
     )
