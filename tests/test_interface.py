@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from tests.interface import interface
+from tests.interface import interface, words_in_code
 
 HERE = Path(__file__).parent
 
@@ -13,7 +13,9 @@ def test_the_interface_is_the_listed_one():
     assert set(interface()) == set((HERE / "interface.txt").read_text().splitlines())
 
 
-def test_the_manual_names_every_command_flag_call_and_member():
-    manual = "\n".join(page.read_text(encoding="utf-8") for page in (HERE.parent / "docs").glob("*.md"))
-    names = {re.split(r"[ .]", line)[-1] for line in interface() if "(" not in line}
-    assert names - set(re.findall(r"[\w-]+", manual)) == set()
+def test_the_manual_shows_every_command_flag_and_call():
+    """A member is listed only if the manual shows it, so those need no check here."""
+    names = {
+        re.split(r"[ .]", line)[-1] for line in interface() if re.fullmatch(r"worldprobe .*|(analysis\.)?\w+", line)
+    }
+    assert names - set().union(*words_in_code()) == set()

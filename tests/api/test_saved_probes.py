@@ -193,6 +193,7 @@ def test_steps_with_padding(tmp_path):
     assert_repeats_the_run(results, "board", probe.evaluate((moves[test], lengths[test]), boards[test], net))
     short = int(lengths.argmin())
     assert_close(probe.predict((moves[[short]], lengths[[short]]), net), predicted[[short]], equal_nan=True)
+    assert_close(probe.predict((moves[:, :1], torch.ones_like(lengths)), net), predicted[:, :1], check_dtype=False)
     last = results.probe("last")
     assert_repeats_the_run(results, "last", last.evaluate((moves[test], lengths[test]), truth["last"][test], net))
     alone = last.predict((moves[[short]], lengths[[short]]), net)
@@ -247,7 +248,8 @@ def test_one_example_is_read_as_it_is_among_many(build, inputs, site, per_step, 
     for row in range(3):
         assert_close(probe.predict(inputs[[row]], net), many[[row]], atol=1e-2, rtol=1e-3)
     if per_step and build is not networks.StepsAsRows:
-        for steps in (2, 4):
+        assert_close(probe.predict(inputs[:, :1], net), many[:, :1], atol=1e-2, rtol=1e-3)
+        for steps in (1, 2, 4):
             assert_close(probe.predict(inputs[:1, :steps], net), many[:1, :steps], atol=1e-2, rtol=1e-3)
 
 

@@ -158,6 +158,7 @@ def test_each_refusal_has_advice_that_works():
         r'intervene\(model, "decoder.1", add=vector\)': lambda: wp.steer(model, 1, torch.ones(32)).__enter__(),
         "Give positions as `at`": lambda: wp.capture(model, TEXTS, "decoder.1", at=[(0, 3)] * 3),
         "decoder_text": lambda: wp.generate(model, {"text": TEXTS, "images": TEXTS}),
+        "Leave out chat=True": lambda: wp.generate(model, TEXTS, chat=True),
     }
     for advice, call in refused.items():
         with pytest.raises(wp.InputError, match=advice):

@@ -27,7 +27,7 @@ def claim(statement, smallest, obstacle=None, presumed=None, **options):
         score = context.model.scan("x").score().labelled(metric="neatness")
         presumes = [wp.Contrast("the bare minimum", score, 0, presumed)] if presumed else []
         contrast = wp.Contrast("the best random shuffle", score, 0, smallest, obstacle=obstacle)
-        return wp.Evidence([contrast], "It was set against the best of 7 random shuffles", presumes=presumes)
+        return wp.Evidence([contrast], "It was set against shuffles", presumes=presumes, random_controls=7)
 
     return wp.Claim(statement, evidence, **options)
 
@@ -96,6 +96,14 @@ def test_no_lead_of_a_stored_run_stands_against_its_verdict(folder):
     for card in cards:
         assert card.deciding.standing == ("set aside" if card.obstacle else card.verdict)
         assert ("too few to judge" in card.sentence) <= bool(card.obstacle)
+
+
+def test_only_a_verdict_of_an_earlier_release_is_read_by_its_sentence(judged):
+    rows = "Rows with extreme targets (row 3) were left out"
+    today = judged.verdicts["x_tidy"] | {"sentence": f"It beats the best of 9 random shuffles. {rows}."}
+    earlier = {name: value for name, value in today.items() if name not in ("left_out", "random_controls")}
+    found = [(card.leads[0].name, card.left_out) for card in read_cards({"today": today, "earlier": earlier})]
+    assert found == [("the best of 7 random shuffles", None), ("the best of 9 random shuffles", rows)]
 
 
 def test_the_methods_give_each_claims_rule_and_what_overruled_it(judged):

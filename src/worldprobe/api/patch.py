@@ -165,7 +165,7 @@ def patch(
         )
     at = "all" if over in _PATCHED_WHOLE and at is None and spans is None else at
     asked = _Asked(answers, wrong, metric, over, layers, at, spans, direction)
-    if (network := conditioned_network(lm, clean)) is not None:
+    if (network := conditioned_network(lm, clean, chat=chat)) is not None:
         grid = _grid_of_questions(network, network.as_inputs(clean), network.as_inputs(corrupt), asked)
     else:
         grid = _grid_of_texts(checked_language_model(lm), check_texts(clean), check_texts(corrupt), asked, chat)

@@ -135,6 +135,8 @@ class Evidence:
     `positive_control` says in a clause what that gave, or whatever else shows that the test could have passed.
     `quoted` names the other numbers that those words give, so that the report draws them. A plain number is a share.
     `position` is where in an example the target was read, and `steps` the first and the last of those that hold it.
+    `left_out` is a sentence on any rows that were neither fitted nor scored, and `random_controls` the number from
+    which a random control was picked. `has_stake` is False if the scores are shares of an amount that may be 0.
 
     Examples:
         >>> score = wp.scan(X, data)["position"].score()
@@ -150,6 +152,9 @@ class Evidence:
     quoted: Mapping[str, Estimate | float] = field(default_factory=dict)
     position: int | str | None = None
     steps: tuple[int, int] | None = None
+    left_out: str | None = None
+    random_controls: int | None = None
+    has_stake: bool = True
 
 
 @dataclass(frozen=True)
@@ -198,6 +203,7 @@ def judge(title: str, claim: Claim, evidence: Evidence, log: MeasurementLog, clu
         deciding = presumed
     verdict: Verdict = _record(deciding) | {"site": evidence.site, "sentence": f"{evidence.finding}."}
     verdict |= {"position": evidence.position} | ({"steps": list(evidence.steps)} if evidence.steps else {})
+    verdict |= {name: getattr(evidence, name) for name in ("left_out", "random_controls", "has_stake")}
     if obstacle := _too_little_data(deciding.effect, clusters) or evidence.obstacle or deciding.obstacle:
         verdict |= {"verdict": "inconclusive", "sentence": f"{evidence.finding}, but {obstacle}."}
         verdict["obstacle"] = str(obstacle)

@@ -124,7 +124,8 @@ class Subspace:
                 f". They fit the donor better than another example in {ours.value:.0%} of swaps, against "
                 f"{theirs.value:.0%} for the same search on an untrained network"
             )
-        return Evidence(contrasts, finding, self.site, self._obstacle(checks, contrasts[0]))
+        obstacle = self._obstacle(checks, contrasts[0])
+        return Evidence(contrasts, finding, self.site, obstacle, random_controls=RANDOM_CONTROLS)
 
     def _obstacle(self, checks: _Checks, over_random: Contrast) -> str | None:
         if not checks.full_move.bounds(Contrast.tail)[0] > 0:

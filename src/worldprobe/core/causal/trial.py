@@ -18,7 +18,7 @@ from worldprobe.core.context import Context
 from worldprobe.core.log import MeasurementLog
 from worldprobe.core.sites import position_label
 from worldprobe.core.subject import EditMissed
-from worldprobe.core.subspace import SMALLEST_SHARE
+from worldprobe.core.subspace import RANDOM_CONTROLS, SMALLEST_SHARE
 from worldprobe.errors import listed
 from worldprobe.machine.progress import progress
 
@@ -76,6 +76,7 @@ class TestedEdit:
             obstacle,
             quoted={**(quoted or {}), **unheld},
             position=self.edit.part.position or self.edit.step,
+            random_controls=RANDOM_CONTROLS,
         )
 
     @property

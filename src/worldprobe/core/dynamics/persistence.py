@@ -319,4 +319,5 @@ def persistence(context: Context, pairing: Pairing, target: str, log: Measuremen
     if has_failed and not obstacle:
         sentences.append(pairing.caveat)
     quoted = {"its own directions alone": finer[0]} if finer else {}
-    return Evidence(contrasts, ". ".join(sentences), chosen.site, obstacle, quoted=quoted)
+    finding = ". ".join(sentences)
+    return Evidence(contrasts, finding, chosen.site, obstacle, quoted=quoted, random_controls=RANDOM_CONTROLS)

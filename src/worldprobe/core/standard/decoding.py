@@ -150,7 +150,7 @@ def _decodable(context: Context, target: str) -> Evidence:
         contrasts = [replace(one, obstacle=one.obstacle or blind_spot) for one in contrasts]
     if not any(one.verdict == "not supported" or one.obstacle for one in contrasts):
         contrasts[0] = replace(contrasts[0], obstacle=dependence_of(context, target, _READABLE))
-    return Evidence(contrasts, finding, scan.site, quoted=others)
+    return Evidence(contrasts, finding, scan.site, quoted=others, left_out=note or None)
 
 
 def is_decodable(context: Context, target: str) -> bool:
@@ -181,7 +181,7 @@ def linear(context: Context, target: str) -> Evidence:
     contrast = against_nonlinear(scan, rival)
     evidence = _evidence(context, target, [contrast], contrast.score)
     if note := _outlier_note(scan):
-        evidence = replace(evidence, finding=f"{evidence.finding}. {note}")
+        evidence = replace(evidence, finding=f"{evidence.finding}. {note}", left_out=note)
     if contrast.verdict == "supported" and is_decodable(context, target):
         return replace(evidence, finding=f"{evidence.finding}. {what_is_ruled_out(scan)}")
     # A rival that clearly reads more refutes the claim however weak the linear probe is, unless rows were memorised.

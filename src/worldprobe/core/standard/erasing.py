@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -163,7 +164,7 @@ def _erase_target(context: Context, name: str, loss: TaskLoss, log: MeasurementL
     )
     if found.losses.isfinite().all() and not found.jackknife.mean(constant - unedited).bounds(Contrast.tail)[0] > 0:
         # A share of a stake that may be 0 can be any number, so none is given.
-        return found.evidence(finding, _NO_SKILL, losses)
+        return replace(found.evidence(finding, _NO_SKILL, losses), has_stake=False)
     share = f"That is {found.share.value:z.0%} of the skill that could rest on it"
     result = "The outputs read it, and it misleads them" if found.is_reversed else share
     obstacle = why_erasure_may_miss(context, part, loss) if found.has_no_effect else found.obstacle

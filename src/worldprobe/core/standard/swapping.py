@@ -95,7 +95,8 @@ def _pushed_evidence(swaps: Interchange, found: TestedEdit, log: MeasurementLog)
     )
     if found.losses.isfinite().all() and not swaps.full_move.bounds(Contrast.tail)[0] > 0:
         # A share of a stake that may be 0 can be any number, so none is given.
-        return found.evidence(f"A swap of rank {edit.rank} was made at {edit.words}", NO_PREFERENCE)
+        made = found.evidence(f"A swap of rank {edit.rank} was made at {edit.words}", NO_PREFERENCE)
+        return replace(made, has_stake=False)
     return found.evidence(finding, found.obstacle)
 
 

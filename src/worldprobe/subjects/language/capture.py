@@ -87,7 +87,7 @@ def capture(
         if chat or scheduler or method == "tree":
             raise InputError(f"{lm.name} is an encoder, so it has no chat template, prefix tree or cluster capture.")
         return capture_encoder(lm, texts, layers, at, out)
-    if (network := conditioned_network(lm, texts)) is not None:
+    if (network := conditioned_network(lm, texts, chat=chat)) is not None:
         if scheduler or method == "tree":
             raise InputError("The prefix tree and a cluster read only a causal model's plain texts. Leave them out.")
         require_known("method", method, ("auto", "plain"))

@@ -48,7 +48,7 @@ def generate(
         >>> first, second = wp.generate(lm, texts, max_new_tokens=3)
     """
     max_new_tokens = checked_count("max_new_tokens", max_new_tokens)
-    if (network := conditioned_network(lm, prompts)) is not None:
+    if (network := conditioned_network(lm, prompts, chat=chat)) is not None:
         return calls.generate(network, prompts, max_new_tokens)
     lm = checked_language_model(lm)
     prompts = check_texts(prompts)
@@ -80,7 +80,7 @@ def score(
         >>> wp.score(lm, texts, [" above", " below"]).shape
         torch.Size([2])
     """
-    if (network := conditioned_network(lm, prompts)) is not None:
+    if (network := conditioned_network(lm, prompts, chat=chat)) is not None:
         return calls.score(network, prompts, continuations)
     lm = checked_language_model(lm)
     edited = []

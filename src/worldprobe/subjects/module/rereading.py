@@ -155,6 +155,7 @@ def network_as_read(
                 "Give a row for each example, even if there is only one."
             )
     stream = _stream_of(names, reading)
+    inputs = _lengthened(inputs, stream) if stream and stream.steps_in(inputs) == 1 else inputs
     surveyed = _varied(inputs, sampled, stream)
     declared = None
     if stream and reading["has_steps"]:
@@ -182,6 +183,15 @@ def _stream_of(names: Sequence[Any], reading: Reading) -> Stream | None:
         return None
     padding = stream["padding"] and Padding(names[stream["padding"][0]], *stream["padding"][1:])
     return Stream({names[place]: axis for place, axis in stream["axes"]}, stream["length"], padding)
+
+
+def _lengthened(inputs: Inputs, stream: Stream) -> Inputs:
+    """One step cannot show which axis holds the steps, so the survey gets it repeated to the run's length."""
+    some = rows_of(inputs, torch.linspace(0, example_count(inputs) - 1, 2 * _SURVEYED_EXAMPLES).long())
+    longer = {name: some[name].repeat_interleave(stream.length, dim=axis) for name, axis in stream.axes.items()}
+    if stream.padding and stream.padding.kind == "lengths":
+        longer[stream.padding.name] = some[stream.padding.name] * stream.length
+    return {**some, **longer}
 
 
 def _unmistakable(padding: Padding | None, inputs: Inputs, network: nn.Module) -> Padding | None:

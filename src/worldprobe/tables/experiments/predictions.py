@@ -9,7 +9,7 @@ from torch import Tensor
 
 from worldprobe.core.dataset import Dataset
 from worldprobe.core.log import MeasurementLog
-from worldprobe.core.scan import Scan
+from worldprobe.core.scan import Scan, fit_at
 from worldprobe.tables.inputs.prepared import PreparedTable
 from worldprobe.tables.targets import TableTarget
 
@@ -25,7 +25,7 @@ def prediction_table(table: PreparedTable, scans: Sequence[Scan], predicted: Seq
     parts = [rows.filter(["row", "name", "text", "split"]).rename(columns={"name": "text", "text": "prompt"})]
     for columns, scan, values in zip(table.targets, scans, predicted, strict=True):
         target = scan.target
-        left_out = scan._at(None).left_out
+        left_out = fit_at(scan).left_out
         error = {f"error_{columns.name}": target.errors(values).tolist()}
         parts.append(pd.DataFrame(target.encoder.cells(torch.from_numpy(columns.values), "true_")))
         parts.append(pd.DataFrame(target.encoder.cells(values, "predicted_") | error, index=read))

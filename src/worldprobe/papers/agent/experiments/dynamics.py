@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from worldprobe.core.claims import Claim, Evidence
-from worldprobe.core.context import Condition
+from worldprobe.core.context import Condition, about_checkpoint
 from worldprobe.core.dynamics.coherence import coherence
 from worldprobe.core.dynamics.detours import Detours, Driver
 from worldprobe.core.dynamics.histories import DrivableHistories, SplicedRows, Unsuited
@@ -189,7 +189,9 @@ def _run(
     test: _Test, concepts: Concepts, each_checkpoint: bool, context: AgentContext, log: MeasurementLog
 ) -> dict[Condition, dict[str, Evidence]]:
     return {
-        model: for_each_target(concepts, partial(test, concepts, context._about(model), log.under(**model.labels)))
+        model: for_each_target(
+            concepts, partial(test, concepts, about_checkpoint(context, model), log.under(**model.labels))
+        )
         for model in (context.models if each_checkpoint else [context.model])
     }
 

@@ -9,7 +9,7 @@ from worldprobe.core.claims import Evidence
 from worldprobe.core.context import Condition
 from worldprobe.core.dataset import Dataset
 from worldprobe.core.log import MeasurementLog
-from worldprobe.core.standard.erasing import _bent_code
+from worldprobe.core.standard.erasing import why_erasure_may_miss
 from worldprobe.core.subspace import RANDOM_CONTROLS
 from worldprobe.core.task_loss import task_loss
 from worldprobe.papers.agent.experiments.conditions import AgentContext, Concepts, concept_truth
@@ -88,6 +88,6 @@ def run(concepts: Concepts, context: AgentContext, log: MeasurementLog) -> dict[
             obstacle = found.obstacle
             if found.has_no_effect:
                 swapping, loss = next_frames(concepts, context, model)
-                obstacle = _bent_code(swapping, OwnPart.of(swapping, name), task_loss(swapping, loss))
+                obstacle = why_erasure_may_miss(swapping, OwnPart.of(swapping, name), task_loss(swapping, loss))
             outcomes[model][name] = found.evidence(_finding(found), obstacle)
     return outcomes

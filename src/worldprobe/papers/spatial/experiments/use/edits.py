@@ -200,4 +200,12 @@ def causal(context: SpatialContext) -> Evidence:
         obstacle = "the unedited model is not shown to answer better than by guessing"
     gave = f"the unedited model gets both answers right in {able.value:.0%} of cases"
     quoted = {"both answers right, with no edit": able.labelled(condition="unedited", metric="accuracy", **labels)}
-    return Evidence([contrast], finding, method.layer, obstacle, positive_control=gave, quoted=quoted)
+    return Evidence(
+        [contrast],
+        finding,
+        method.layer,
+        obstacle,
+        positive_control=gave,
+        quoted=quoted,
+        random_controls=RANDOM_CONTROLS,
+    )

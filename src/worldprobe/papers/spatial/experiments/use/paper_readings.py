@@ -20,7 +20,7 @@ from worldprobe.papers.spatial.experiments.use.steering_vectors import (
 )
 from worldprobe.papers.spatial.inputs.questions import is_named_anywhere, named_relation, worked_examples
 
-# The first of each is the reading of the experiment `steer`.
+# The experiment `steer` has the first prompt and match rule, and chooses between the first two kinds of tokens.
 PROMPTS = ("examples", "question", "open")
 TOKENS = ("onward", "last", "every")
 MATCHES = ("answer", "anywhere")
