@@ -142,6 +142,16 @@ def reading_under(probe, net, inputs, value):
     return probe.predict_activations(seen[-1])
 
 
+@pytest.mark.parametrize("value", [0.75, [0.25, 0.75]])
+def test_a_change_sets_what_is_read_from_a_feature_map(value, tmp_path):
+    net = torch.nn.Sequential(torch.nn.Conv2d(1, 2, 3), torch.nn.Flatten(), torch.nn.Linear(8, 1))
+    images = torch.rand(100, 1, 4, 4)
+    options = {"sites": "0", "experiments": "decode", "controls": False, "out": tmp_path}
+    probe = wp.examine(net, images, {"x": images[:, 0, 1, 1]}, **options).probe("x")
+    read = reading_under(probe, net, images[:2], value)
+    assert_close(read, torch.tensor(value).double().expand(2), atol=1e-3, rtol=0)
+
+
 def test_a_change_sets_what_the_probe_reads(room):
     net, inputs, _, results = room
     position, inputs = results.probe("position"), inputs[:5]

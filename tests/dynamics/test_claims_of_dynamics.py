@@ -224,6 +224,23 @@ def test_outputs_that_soon_fit_nothing_are_not_persistent(tmp_path):
     assert results.verdicts["position_persistent"]["verdict"] == "not supported"
 
 
+def test_persistence_is_not_run_for_a_target_that_the_loss_ignores(tmp_path):
+    class Sums(Keeping):
+        def forward(self, inputs):
+            sums, outputs = torch.zeros_like(inputs[:, 0]), []
+            for one in inputs.unbind(dim=1):
+                sums = self.sums(sums + one)
+                outputs.append(1.1 * sums[:, :1])
+            return torch.stack(outputs, dim=1)
+
+    inputs = torch.randn(300, 8, 2)
+    truth = moving.per_step(position=inputs[..., 0].cumsum(dim=1), other=inputs[..., 1].cumsum(dim=1))
+    options = {"loss": moving.squared_error("position"), "controls": False, "experiments": "splice", "out": tmp_path}
+    verdict = wp.examine(Sums(), inputs, truth, **options).verdicts["other_persistent"]
+    assert verdict["verdict"] == "not run"
+    assert "a loss that depends on other" in verdict["sentence"]
+
+
 @pytest.mark.thorough
 @pytest.mark.parametrize("kind", ["softmax", "sigmoid"])
 def test_logits_that_mean_the_same_are_coherent(kind, tmp_path):

@@ -202,7 +202,10 @@ def test_the_summary_gives_no_share_of_a_skill_that_the_network_lacks(tmp_path):
         return (outputs[:, 0] - truth["x"]).square()
 
     options = {"loss": loss, "experiments": ["decode", "erase"], "controls": False, "out": tmp_path}
-    summary = " ".join(wp.examine(network, inputs, {"x": inputs[:, 0]}, **options).summary.split())
+    results = wp.examine(network, inputs, {"x": inputs[:, 0]}, **options)
+    summary = " ".join(results.summary.split())
     use = summary.partition("Does it use it?")[2].partition("x_decodable")[0]
     assert "not shown to beat a constant output" in use
     assert "%" not in use
+    (row,) = (line for line in results.to_latex().splitlines() if "needed" in line)
+    assert row.replace(" ", "").endswith("layer0&&&\\\\")

@@ -163,6 +163,7 @@ def test_a_date_comes_back_from_its_year(day):
         (CSV.replace("1984", '"Leeds', 1).encode(), {}, "line 6: the quotes"),
         (CSV.replace("1984", "long" * 6000, 1).encode(), {}, "line 6.* The limit is 20,000"),
         (f"{CSV}Total,,,,,,{TOWNS['size'].sum()},\n".encode(), {}, "line 62: this is the total"),
+        (f"{CSV}Gesamt,,,,,,{TOWNS['size'].sum()},\n".encode(), {}, "line 62: this is the total"),
         (TOWNS[:5].to_csv(index=False).encode(), {"targets": ["size"]}, "too few rows"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

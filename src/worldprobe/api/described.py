@@ -15,7 +15,9 @@ from worldprobe.errors import listed
 def _input_in_words(inputs: Any) -> str:
     """Describes the input of one example."""
     if isinstance(inputs, Mapping):
-        return listed([f"{_input_in_words(part)} as {name}" for name, part in inputs.items()])
+        # The members of a tuple have numbers for names.
+        labels = (f" as {name}" if isinstance(name, str) else "" for name in inputs)
+        return listed([_input_in_words(part) + label for part, label in zip(inputs.values(), labels, strict=True)])
     if isinstance(inputs, torch.Tensor | np.ndarray):
         kind = str(inputs.dtype).removeprefix("torch.")
         return f"an array of {kind} with shape {tuple(inputs.shape[1:])}" if inputs.ndim > 1 else f"one {kind}"

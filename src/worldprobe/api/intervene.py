@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from worldprobe.analysis.changes import Add, ByRow, Change, Multiply, Replace, RowChanges, Swap
 from worldprobe.analysis.erasure import Eraser
 from worldprobe.analysis.inputs import as_floats
+from worldprobe.api.probe.setting import SetOutputs
 from worldprobe.core.sites import Site, checked_positions
 from worldprobe.core.subspace import Subspace
 from worldprobe.errors import InputError
@@ -136,6 +137,10 @@ def _position_of(site: Site, at: Any) -> Any:
 
 def _width_of(kind: str, value: Any) -> int | None:
     """Returns the number of units that the change is made for, or None if it fits any number."""
+    if isinstance(value, ByRow):
+        value = value.kind(value.values[0])
+    if isinstance(value, SetOutputs):
+        return len(value.weights)
     if isinstance(value, Eraser):
         return len(value.mean)
     if isinstance(value, Subspace | Swap):

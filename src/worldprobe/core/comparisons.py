@@ -135,7 +135,7 @@ def _why_nothing_is_shown(scan: Scan, site: SiteName) -> str | None:
     task = task_of(scan)
     fit = fit_at(scan, site)
     if fit.targets_left_out.any():
-        return "the rows whose targets are extreme were left out, and a code may lie in those. Mend or transform them"
+        return "a code may lie in the rows that were left out for their extreme targets. Mend or transform those"
     if task.are_few(extreme := (task.remoteness.abs() > 1).any(dim=1)):
         named = row_names(task.dataset, extreme.nonzero()[:, 0])
         return f"a few extreme targets decide the fit ({named}). Transform the target, as with a logarithm"

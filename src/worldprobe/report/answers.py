@@ -44,7 +44,7 @@ _NOT_CLEARLY = {
 }
 # By the metric of a claim's score: what was done and what came of it, and the same for its control.
 _USES = {
-    "share_lost": "Erasing it at {site} costs {own} of the network's skill at its task. {control} costs {other}.",
+    "share_lost": "Erasing it at {site} costs {own} of the skill that could rest on it. {control} costs {other}.",
     "extra_error": "Erasing it raises the prediction error by {own}. {control} raises it by {other}.",
     "share_followed": "Swapping it moves the output {own} of the way to another example's. {control} gives {other}.",
     "darkening": "Steering towards night gives {own} of a real nightfall. {control} gives {other}.",
@@ -52,7 +52,8 @@ _USES = {
 }
 _ALL_AT_STAKE = "Erasing it at {site} costs all the skill that could rest on it. {control} costs {other} of that."
 _WORSE_THAN_A_CONSTANT = (
-    "Erasing it at {site} leaves the network worse than a constant guess. {control} costs {other} of its skill."
+    "Erasing it at {site} leaves the network worse than a constant guess. {control} costs {other} of the skill that "
+    "could rest on it."
 )
 
 
@@ -132,7 +133,9 @@ class RunFacts:
             return Answer(target, "not run", "Not tested", reasons, cards[0].name if cards else "")
         if "supported" in verdicts:
             verdict = "supported"
-            headline = "Yes" if len(verdicts) == 1 else "By one test, but not by all"
+            headline = "Yes" if len(verdicts) == 1 else "By one test, and the rest is not settled"
+            if "not supported" in verdicts:
+                headline = "By one test, but not by all"
         elif verdicts == {"not supported"}:
             verdict = "not supported"
             headline = "No sign of it"
@@ -143,10 +146,10 @@ class RunFacts:
         return Answer(target, verdict, headline, " ".join(map(self._use, tested)), first.name)
 
     def _use(self, card: Card) -> str:
+        if not card.has_stake:
+            return card.without_shares
         if len(card.numbers) < 2 or (metric := card.numbers[0].metric) not in _USES:
             return f"“{card.statement.rstrip('.')}” is {card.verdict}."
-        if not card.has_stake:
-            return f"“{card.statement.rstrip('.')}” is {card.verdict}, since {card.obstacle}."
         own, other = (in_words(metric, number.value) for number in card.numbers[:2])
         words = _USES[metric]
         if metric == "share_lost" and card.numbers[0].value > 1:

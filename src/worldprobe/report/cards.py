@@ -163,8 +163,13 @@ class Card:
 
     @property
     def has_stake(self) -> bool:
-        """False if the scores are shares of an amount that may be 0. They could then be any number."""
+        """False if the scores are shares of an amount that may be 0. They could be any number, so none is shown."""
         return self.record.get("has_stake", True)
+
+    @property
+    def without_shares(self) -> str:
+        """The summary's sentence on a claim that has no stake."""
+        return f"“{self.statement.rstrip('.')}” is {self.verdict}, since {self.obstacle}."
 
     @property
     def check(self) -> Criterion | None:
@@ -193,7 +198,8 @@ class Card:
 
     def _lead(self, comparison: Mapping[str, Any]) -> Criterion:
         name = comparison["comparator"]
-        effect = comparison["effect"]
+        is_presumed = comparison.get("presumed", False)
+        effect = comparison["effect"] if self.has_stake or is_presumed else None
         standing = _standing_by_bounds(comparison)
         if self.obstacle or comparison.get("verdict", standing) != standing:
             standing = SET_ASIDE
@@ -205,7 +211,7 @@ class Card:
             None if effect is None else Mark(effect, comparison["low"], comparison["high"], row=0),
             comparison["smallest"],
             standing,
-            presumed=comparison.get("presumed", False),
+            presumed=is_presumed,
         )
 
     def in_full(self, control: str) -> str:
@@ -229,7 +235,8 @@ class Card:
             for row in self.measurements
         )
         every = (Quoted(*map(one.get, Quoted._fields)) for one in self.record.get("figures", rows))
-        return [one for one in every if one.value is not None]
+        known = [one for one in every if one.value is not None]
+        return [one for one in known if self.has_stake or not str(one.metric).startswith("share_")]
 
     @property
     def left_out(self) -> str | None:

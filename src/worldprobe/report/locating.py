@@ -1,5 +1,6 @@
 """Where each target is held: in all sites together, in how many dimensions, and at which steps."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import product
@@ -85,13 +86,12 @@ def _read_against_true(title: str, points: Sequence[planes.Point]) -> Figure | N
 
 
 def _read_beside_true(names: Sequence[str], true: list[list[float]], read: list[list[float]]) -> Figure | None:
-    """The key gives the colours of the four corners of the truth."""
-    corners = list(product(*((min(values), max(values)) for values in zip(*true, strict=True))))
-    key = [
-        Series(f"True ({x:z.3g}, {y:z.3g})", colour, "circle")
-        for (x, y), colour in zip(corners, planes.colours_by_place(corners), strict=True)
-    ]
-    marker = {"color": planes.colours_by_place(true), "size": 5}
+    """The key gives the colours of the true points that lie nearest to the four corners."""
+    colours = planes.colours_by_place(true)
+    corners = product(*((min(values), max(values)) for values in zip(*true, strict=True)))
+    nearest = [min(range(len(true)), key=lambda row: math.dist(true[row], corner)) for corner in corners]
+    key = [Series("True ({:z.3g}, {:z.3g})".format(*true[row]), colours[row], "circle") for row in nearest]
+    marker = {"color": colours, "size": 5}
     plots = [
         planes.plane_with_axes(title, [planes.cloud(_ROW, own, marker=marker, opacity=1)], true + read, names)
         for title, own in {"The truth": true, "Read by the probe": read}.items()

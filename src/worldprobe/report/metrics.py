@@ -17,7 +17,7 @@ OF_PROBES = {
     "mae": ("Mean absolute error, in the target's units", FINE),
 }
 _OTHERS = {
-    "share_lost": ("The share of its lead over a constant output that is lost", PERCENT),
+    "share_lost": ("The share that is lost of the skill that could rest on it", PERCENT),
     "share_followed": ("The share of the way to the donor's outputs", PERCENT),
     "share_restored": ("The share of the lost return that is restored", PERCENT),
     "return": ("The mean return", FINE),

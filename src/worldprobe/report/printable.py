@@ -160,7 +160,7 @@ def _shape(axes: Axes, shape: Mapping[str, Any]) -> None:
         axes.axvline(shape["x0"], **_line_style(shape))
 
 
-def _set_axis(axes: Axes, name: str, spec: Mapping[str, Any]) -> None:
+def _set_axis(axes: Axes, name: str, spec: Mapping[str, Any], most_intervals: int) -> None:
     axis = getattr(axes, f"{name}axis")
     axes.set(**{f"{name}scale": spec.get("type", "linear")})
     axis.set_minor_locator(NullLocator())
@@ -169,7 +169,7 @@ def _set_axis(axes: Axes, name: str, spec: Mapping[str, Any]) -> None:
     elif spec.get("showticklabels") is False:
         axis.set_ticks([])
     else:
-        axis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10], integer="dtick" in spec))
+        axis.set_major_locator(MaxNLocator(most_intervals, steps=[1, 2, 5, 10], integer="dtick" in spec))
     if "%" in spec.get("tickformat", ""):
         axis.set_major_formatter(PercentFormatter(1))
     if "range" in spec:
@@ -194,7 +194,8 @@ def _draw(axes: Axes, plot: Plot, colours: Mapping[str, Any]) -> None:
         else:
             _scatter(axes, trace)
     for name in "xy":
-        _set_axis(axes, name, plot[f"{name}axis"])
+        # Square plots stand side by side, and so have room for fewer ticks.
+        _set_axis(axes, name, plot[f"{name}axis"], 4 if plot.get("square") else 5)
     if aspect := plot.get("aspect", plot.get("square")):
         axes.set_box_aspect(aspect)
     axes.set_title(_title(plot))

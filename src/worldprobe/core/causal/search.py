@@ -100,5 +100,5 @@ class EditSearch(Generic[Edit]):
 def why_control_hides(contrast: Contrast) -> str | None:
     """An obstacle, if an edit has its effect on the test cases and fails only because its control has one too."""
     if contrast.verdict == "not supported" and contrast.score.bounds(Contrast.tail)[0] > contrast.smallest:
-        return "random edits of that rank and size do about as much, so this one shows nothing"
+        return "random edits of that rank and size do about as much or more, so this one shows nothing"
     return None

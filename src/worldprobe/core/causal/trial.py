@@ -285,8 +285,8 @@ class CausalTest:
         edit = self._chosen(holders)
         if self.merit(edit) > self._smallest and not self._tested(edit, log).has_no_effect:
             return (
-                f"some of it is within the outputs' reach elsewhere. An edit at {edit.words} may move them, but so "
-                "faint a code cannot be told from what only goes with it"
+                f"an edit at {edit.words}, which holds it only faintly, may move the outputs. So faint a code cannot "
+                "be told from what is merely correlated with it. To judge other sites alone, name them as `sites`"
             )
         return self._places.miss
 

@@ -73,8 +73,8 @@ def _evidence(
     `there` is the share on the recorded steps that end where the tested ones do.
     """
     contrasts = [
-        Contrast("a reading that never moves", own, 0, LEAST_FOLLOWED),
-        Contrast("a reading that never moves, on recorded routes", usual, 0, LEAST_FOLLOWED),
+        Contrast("a frozen reading on the tested routes", own, 0, LEAST_FOLLOWED),
+        Contrast("a frozen reading on recorded routes", usual, 0, LEAST_FOLLOWED),
     ]
     tested, control = (contrast.verdict for contrast in contrasts)
     wrong = [edge for edge in edges if edge.state == "wrong"]

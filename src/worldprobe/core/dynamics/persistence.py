@@ -45,6 +45,7 @@ _HARDLY = 0.1
 _LEAST_STAKE = 0.25
 # The target's own directions are the finer edit. They are judged if they carry this much on validation examples.
 _ENOUGH = 0.8
+_NO_STAKE = "even with no splice, the outputs do not clearly fit their own truth better than another example's"
 
 
 class _Donations(NamedTuple):
@@ -258,7 +259,7 @@ def _why_it_shows_nothing(kind: _Carrying, edited: Tensor, has_failed: bool) -> 
     if not all(fits.isfinite().all() for fits in (edited, unedited, own)):
         return "the loss is inf or NaN after some of the splices. Mend the loss"
     if not kind.jackknife.mean(own[kind.steps_at_stake].mean(dim=0)).bounds(Contrast.tail)[0] > 0:
-        return "even with no splice, the outputs do not clearly fit their own truth better than another example's"
+        return _NO_STAKE
     # The first outputs after the edit show whether it has taken hold at all.
     first = kind.histories.first_output
     at_once = _ratio(kind.jackknife, (edited - unedited)[first], (own - unedited)[first]).value
@@ -301,6 +302,10 @@ def persistence(context: Context, pairing: Pairing, target: str, log: Measuremen
     ]
     has_failed = any(contrast.verdict == "not supported" for contrast in contrasts)
     obstacle = _why_it_shows_nothing(kind, edited, has_failed) or why_control_hides(contrasts[0])
+    if obstacle == _NO_STAKE:
+        # A share of a stake that may be 0 can be any number, so none is given.
+        finding = f"{chosen.words} was made at one step"
+        return Evidence(contrasts, finding, chosen.site, obstacle, random_controls=RANDOM_CONTROLS, has_stake=False)
     sentences = [
         f"{chosen.words}, made at one step, takes the outputs {share.value:z.0%} of the way to the donor's truth "
         f"{pairing.late_words}, against {random_share.value:z.0%} for the best of {RANDOM_CONTROLS} random edits of "

@@ -134,4 +134,5 @@ class SplicedHistories(DrivableHistories):
             # Such a loss shows one step's part only if the truth changes at that step alone.
             return torch.stack([losses(sources, at) for at in steps.split(1, dim=1)])
 
-        return torch.stack([by_step(sources) for sources in unrelated.T]).mean(dim=0) - by_step(later)
+        # Subtracting first gives exactly 0 for a loss that ignores the target. The mean of equal floats may round.
+        return (torch.stack([by_step(sources) for sources in unrelated.T]) - by_step(later)).mean(dim=0)

@@ -16,7 +16,7 @@ from worldprobe.core.causal.own_part import OwnPart
 from worldprobe.core.causal.places import Places
 from worldprobe.core.causal.trial import CausalTest, TestedEdit
 from worldprobe.core.claims import Contrast, Evidence
-from worldprobe.core.context import Context, data_of, targets_of
+from worldprobe.core.context import Context, targets_of
 from worldprobe.core.costs import duration_words, seconds_on
 from worldprobe.core.dataset import examples_of
 from worldprobe.core.interchange import Interchange, SwapLosses
@@ -109,12 +109,14 @@ def _tell_of_search(swaps: Interchange, name: str, sites: list[SiteName]) -> Non
         logging.getLogger("worldprobe").info("A subspace of %s is learned too, which takes up to %s more.", name, taken)
 
 
-def _swap_target(context: Context, name: str, loss: TaskLoss, log: MeasurementLog) -> Evidence | None:
+def _swap_target(context: Context, name: str, loss: TaskLoss, log: MeasurementLog) -> Evidence:
     places = Places.of(context, name)
     part = places.part
     swaps = Interchange(context.model, name, loss, part)
     if not swaps.moves_the_loss:
-        return None
+        is_scored_at_the_end = isinstance(swaps.data.inputs, Steps) and not loss.has_steps
+        where = " at the last step or with a value for each step" if is_scored_at_the_end else ""
+        return Evidence([], f"a loss that depends on {name}{where}, since otherwise no output can be said to follow it")
     judged = chosen_step(context, name).step
     found = CausalTest(context, part, _Swapping(swaps, part), judged, places=places).outcome(log)
     pushed = _pushed_evidence(swaps, found, log)
@@ -136,17 +138,12 @@ def _swap_target(context: Context, name: str, loss: TaskLoss, log: MeasurementLo
     return replace(pushed, obstacle=doubt)
 
 
-def swap(context: Context, log: MeasurementLog, function: Loss) -> dict[str, Evidence | None]:
+def swap(context: Context, log: MeasurementLog, function: Loss) -> dict[str, Evidence]:
     loss = task_loss(context, function)
     with torch.no_grad():
         return {name: _swap_target(context, name, loss, log) for name in targets_of(context)}
 
 
 def steerable(context: Context, target: str) -> Evidence:
-    if context.outcome[target] is None:
-        has_steps = isinstance(data_of(context.model, target).inputs, Steps)
-        where = " at the last step or with a value for each step" if has_steps else ""
-        return Evidence(
-            [], f"a loss that depends on {target}{where}, since otherwise no output can be said to follow it"
-        )
-    return if_decodable(context, target, context.outcome[target])
+    evidence = context.outcome[target]
+    return if_decodable(context, target, evidence) if evidence.contrasts else evidence

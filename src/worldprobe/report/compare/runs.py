@@ -107,7 +107,11 @@ def comparable_runs(runs: Sequence[Run], names: Mapping[Path, str], unreadable: 
         # Two runs of one study need not have the same terms: only some agent runs name their targets.
         name = next(name for name in usual | terms[at] if terms[at].get(name) != usual.get(name))
         own, theirs = (one.get(name, "not given") for one in (terms[at], usual))
-        left_out[str(runs[at].path)] = f"Its {name} is {own}, and that of the others {theirs}."
+        if name.startswith("key of "):
+            reason = f"Its {name.removeprefix('key of ')} differ from those of the others. Run it on the same data."
+        else:
+            reason = f"Its {name} is {own}, and that of the others {theirs}."
+        left_out[str(runs[at].path)] = reason
     looks = zip(kept, _labels(kept), cycle(PALETTE), cycle(SHAPES))
     compared = [
         ComparedRun(run, Series(names.get(run.path, label), colour, symbol, meaning=readable(str(run.path))))

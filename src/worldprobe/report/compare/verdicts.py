@@ -56,8 +56,12 @@ def summary(runs: RunSet) -> list[str]:
     groups = defaultdict(list)
     for claim in _claims(runs):
         verdicts = {_verdict(member, claim)["verdict"] for member in runs.compared}
-        agreed = f"Always {verdicts.pop()}" if len(verdicts) == 1 else None
-        groups[agreed or "The runs differ on"].append(claim)
+        if len(verdicts) == 1:
+            groups[f"Always {verdicts.pop()}"].append(claim)
+        elif len(judged := verdicts - {"not run"}) == 1:
+            groups[f"{judged.pop().capitalize()} wherever it was run"].append(claim)
+        else:
+            groups["The runs differ on"].append(claim)
     agreement = (f"{opening}: {', '.join(names)}." for opening, names in groups.items())
     lead = " ".join([f"{count} runs of the {runs.study} study are compared.", *agreement])
     paragraphs = [lead if count > 1 else "There is only one run to show, so nothing is compared."]
@@ -71,7 +75,7 @@ def summary(runs: RunSet) -> list[str]:
 
 def comparison_text(runs: RunSet) -> str:
     grid = {one.label: {claim: _verdict(one, claim)["verdict"] for claim in _claims(runs)} for one in runs.compared}
-    return "\n\n".join([*summary(runs), pd.DataFrame(grid).T.to_string()])
+    return "\n\n".join([*summary(runs), pd.DataFrame(grid).to_string()])
 
 
 def _card(member: ComparedRun, claim: str) -> Card:

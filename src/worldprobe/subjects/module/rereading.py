@@ -164,7 +164,10 @@ def network_as_read(
 
     tap = survey.taps.get(site)
     if tap is None:
-        raise InputError(f"On these inputs the network has no site {site}. Give inputs of the shapes that the run had.")
+        raise InputError(
+            f"On these inputs the network has no site {site}. Give inputs of the shapes that the run had. Inside an "
+            "`intervene` block, record the site with a `Recorder`, and give its states to `predict_activations`."
+        )
     if list(tap.info.pooling.shape) != reading["shape"] or (tap.info.stream is not None) != reading["has_steps"]:
         units = " x ".join(map(str, reading["shape"])) + (" units at each step" if reading["has_steps"] else " units")
         raise InputError(

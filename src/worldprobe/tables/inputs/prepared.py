@@ -163,11 +163,16 @@ def _leak_advice(splitting: Splitting) -> str:
 
 def _refuse_total(sheet: Sheet, targets: Sequence[TargetColumns]) -> None:
     """A spreadsheet's last row is often the sum of the others, which would be by far the largest target."""
-    columns = [target.values[:, 0] for target in targets if target.kind != "class"]
-    if any(folded(str(cell)) in _TOTALS for cell in sheet.cells.iloc[-1]) and any(
-        np.isclose(values[-1], np.nansum(values[:-1]), rtol=1e-3) for values in columns
-    ):
-        raise InputError(f"{sheet.name}, {sheet.place(len(sheet) - 1)}: this is the total of the rows. Remove it.")
+    is_named = any(folded(str(cell)) in _TOTALS for cell in sheet.cells.iloc[-1])
+    for values in (target.values[:, 0] for target in targets if target.kind != "class"):
+        others = values[:-1]
+        # Its label may be in any language. Among values of both signs, a small one can be the sum by chance.
+        is_largest = abs(values[-1]) > np.nanmax(np.abs(others), initial=0)
+        if (is_named or is_largest) and np.isclose(values[-1], np.nansum(others), rtol=1e-3):
+            raise InputError(
+                f"{sheet.name}, {sheet.place(len(sheet) - 1)}: this is the total of the rows. Remove it, or if it is "
+                "an example like the others, move it up."
+            )
 
 
 def _white_space_notes(sheet: Sheet, prompting: Prompting, rows: pd.DataFrame) -> list[str]:
