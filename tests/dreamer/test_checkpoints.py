@@ -165,3 +165,14 @@ def test_the_shipped_agent_is_small_and_has_the_papers_two_checkpoints():
     assert shipped.updates >= 5_000
     assert [restart["step"] for restart in shipped.restarts] == [250_000, 500_000, 600_000]
     assert TrainingSettings(**shipped.settings).environment == "crafter"
+
+
+def test_the_agent_of_the_dark_room_is_shipped_and_a_folder_of_that_name_comes_first(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    paths = list_checkpoints("dark-room")
+    assert sum(path.stat().st_size for path in paths) < 2_000_000
+    assert [load_checkpoint(path).step for path in paths] == [0, 60_000, 120_000, 180_000]
+    assert load_checkpoint("dark-room").environment == "dark-room"
+    (tmp_path / "dark-room" / "checkpoints").mkdir(parents=True)
+    shutil.copy(paths[1], tmp_path / "dark-room" / "checkpoints")
+    assert load_checkpoint("dark-room").step == 60_000

@@ -16,7 +16,10 @@ _EXPERIMENTS = (
 
 _Checkpoint = Annotated[
     Path | None,
-    typer.Argument(help="A run folder or a checkpoint, ours or official.", show_default="the agent in the package"),
+    typer.Argument(
+        help="A run folder or a checkpoint, ours or official, or dark-room for the packaged agent of that room.",
+        show_default="the Crafter agent in the package",
+    ),
 ]
 
 _Environment = Annotated[

@@ -115,8 +115,8 @@ def evaluate_dreamer(
     """Play fresh episodes, and measure the agent's score, return and predictions beside their baselines.
 
     Args:
-        checkpoint: A run folder or a checkpoint, ours or official. By default it is the agent that comes with
-            worldprobe.
+        checkpoint: A run folder or a checkpoint, ours or official. By default it is the Crafter agent that comes with
+            worldprobe, and "dark-room" names the agent that comes for the dark room.
         episodes: How many are played.
         seed: Fixes the maps and the actions that are drawn.
         device: Where the agent runs. By default it is the best one present.

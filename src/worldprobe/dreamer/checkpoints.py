@@ -15,6 +15,7 @@ from worldprobe.errors import InputError
 from worldprobe.store.tensors import open_tensors, write_tensors
 
 SHIPPED = Path(__file__).with_name("shipped")
+_DARK_ROOM = "dark-room"
 FOLDER = "checkpoints"
 _CRAFTER_ACTIONS = 17
 
@@ -70,8 +71,13 @@ def save_checkpoint(
 
 
 def list_checkpoints(source: str | os.PathLike[str] | None = None) -> list[Path]:
-    """The files of weights under `source`, oldest first. None means the agent that comes with worldprobe."""
+    """The files of weights under `source`, oldest first.
+
+    None means the Crafter agent that comes with worldprobe. "dark-room" means the other one, unless it is a path.
+    """
     path = SHIPPED if source is None else Path(source).expanduser()
+    if path == Path(_DARK_ROOM) and not path.exists():
+        path = SHIPPED / _DARK_ROOM
     if path.is_file():
         return [path]
     if not path.is_dir():

@@ -91,8 +91,8 @@ def probe_dreamer(
     written to a folder. Repeat a call to resume it.
 
     Args:
-        checkpoint: A run folder or a checkpoint, ours or official. By default it is the agent that comes with
-            worldprobe.
+        checkpoint: A run folder or a checkpoint, ours or official. By default it is the Crafter agent that comes with
+            worldprobe, and "dark-room" names the agent that comes for the dark room.
         out: The run's folder. By default it is a new one under `runs/`.
         preset: How many episodes and checkpoints are studied: "smoke", "quick" or "paper".
         policy: Who plays the episodes: "wander", which mostly keeps its direction, or "agent".
