@@ -92,7 +92,7 @@ def test_a_faint_code_that_the_outputs_read_leaves_it_open(claim, tmp_path):
     subject = Branches(lambda aside, used: used[:, 0] * 0.43, aside=torch.clone, used=partial(mixed, weight=0.75))
     found = judged(subject, with_x(), error, claim, tmp_path)
     assert found["verdict"] == "inconclusive"
-    assert "An edit at used may move them" in found["obstacle"]
+    assert "an edit at used, which holds it only faintly, may move" in found["obstacle"]
 
 
 @BOTH

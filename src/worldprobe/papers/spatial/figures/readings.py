@@ -124,22 +124,16 @@ def _by_target(source: SpatialView, rows: Rows) -> View:
         )
         for match, words in _CHOICES["match"].items()
     ]
+    damage = rows.where(metric="damage")
     settings = [
-        [
-            CONDITIONS[one["condition"]].name,
-            _words(one, "match"),
-            f"layer {one['site']}, strength {one['strength']:g}",
-            f"{one['value']:.2f}",
-        ]
-        for one in rows.where(metric="damage")
+        [CONDITIONS[one["condition"]].name, _words(one, "match"), f"layer {one['site']}, strength {one['strength']:g}"]
+        for one in damage
     ]
+    by_match = {f"The word {words}": damage.where(match=match) for match, words in _CHOICES["match"].items()}
     tables = [
         table("Cases that name the target", success),
-        word_table(
-            "The settings that validation objects chose",
-            ["Direction", "The word counts", "Setting", "Damage, in extra nats per token"],
-            settings,
-        ),
+        table("Damage to unrelated text, in extra nats per token", [facet("", NUMBER, by_match)]),
+        word_table("The settings that validation objects chose", ["Direction", "The word counts", "Setting"], settings),
     ]
     return View(dots(success, 2), tables)
 
