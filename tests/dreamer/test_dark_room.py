@@ -64,3 +64,6 @@ def test_one_command_trains_and_one_studies(tmp_path):
     single = results.measurements.query("variant == 'paper' and item == 'position' and metric == 'r2'")
     assert set(single["condition"]) == {"model", "untrained", "baseline pixels"}
     assert (single.query("site == 'deter' and probe == 'ridge'")["value"] <= 0).all(), "it is constant there"
+    page = results.report.read_text(encoding="utf-8")
+    assert ">0.230<" in page, "the paper's R²"
+    assert ">65.90<" not in page, "the paper's error in steps of Crafter"

@@ -263,7 +263,10 @@ const charts = (() => {
     if (look.tallest) {
       for (const part of onSheets(figure, look)) {
         const sheet = element.appendChild(Object.assign(document.createElement("div"), { className: "sheet" }));
-        plot(sheet, build(part, { ...look, hidden }));
+        // Plotly finishes a plot later, and fails if printing has ended and the sheet is gone by then.
+        plot(sheet, build(part, { ...look, hidden })).catch((error) => {
+          if (sheet.isConnected) throw error;
+        });
       }
       return;
     }

@@ -57,7 +57,7 @@ _PROTOCOLS = {
 }
 
 
-def _table(probe: str, target: str, rows: Rows) -> list[Facet]:
+def _table(probe: str, target: str, is_crafter: bool, rows: Rows) -> list[Facet]:
     items = {"x": " of x", "y": " of y", target: " of both"} if target == "position" else {target: ""}
     wanted = [(item, metric) for metric in ("r2", "mae") for item in items] + [(target, "rmse")]
     facets = []
@@ -65,7 +65,9 @@ def _table(probe: str, target: str, rows: Rows) -> list[Facet]:
         title, scale = ("R²", R2) if metric == "r2" else (metric.upper(), NUMBER)
         own = facet(title + items[item], scale, by_site(rows.where(probe=probe, item=item, metric=metric)))
         lines = {label: dict(marks) for label, marks in own.lines.items()}
-        for place, value in enumerate(_PUBLISHED.get((probe, item.replace("episode", "time"), metric), ())):
+        published = _PUBLISHED.get((probe, item.replace("episode", "time"), metric), ())
+        # An error in tiles or steps depends on the size of the world, so only R² carries over to another.
+        for place, value in enumerate(published if is_crafter or metric == "r2" else ()):
             lines.get(("deter", "stoch")[place % 2], {})[PAPER[place // 2]] = Mark(value)
         facets.append(replace(own, lines=lines))
     return facets
@@ -107,7 +109,7 @@ def paper_topic(source: RunView) -> Topic:
         "The paper's Tables 3 to 6",
         "Stars are the published figures, for a far larger agent on its own frames of Crafter.",
         source.measured("decode", variant="paper"),
-        {name: partial(_table, *table) for name, table in _TABLES.items()},
+        {name: partial(_table, *table, "environment" not in source.record) for name, table in _TABLES.items()},
         note="The paper calls its time target both elapsed time and episode count, so its figures stand beside both. "
         "It captions Tables 5 and 6 alike, and Table 5 is taken here as ridge.",
     )
