@@ -4,7 +4,7 @@ BIN := .venv/bin
 .PHONY: bench-illusion bench-linear bench-examine bench-walkers bench-patching bench-heads bench-generation bench-subspace
 .PHONY: setup docs demo demo-agent demo-examine test test-all conformance check-gpu train-gpu lint bench bench-capture bench-ridge bench-steering bench-verdicts bench-untrained
 .PHONY: bench-dreamer bench-dreamer-update bench-dreamer-memory bench-dreamer-agent bench-dark-room bench-studies bench-growth
-.PHONY: bench-zoo bench-published bench-outside bench-agent-wide bench-sweep bench-spatial bench-hops bench-checkout
+.PHONY: bench-zoo bench-published bench-outside bench-agent-wide bench-sweep bench-hops bench-checkout
 
 # Compiling only what is imported saves minutes of installing, as long as Python may keep the result.
 unexport PYTHONDONTWRITEBYTECODE
@@ -62,7 +62,7 @@ lint: setup
 bench: bench-capture bench-ridge bench-steering bench-verdicts bench-untrained
 bench: bench-studies bench-growth
 bench: bench-examine bench-walkers bench-zoo bench-patching bench-heads bench-generation bench-subspace
-bench: bench-linear bench-spatial bench-hops bench-dreamer bench-agent-wide bench-sweep
+bench: bench-linear bench-hops bench-dreamer bench-agent-wide bench-sweep
 
 bench-capture bench-patching bench-heads bench-subspace: bench-%: setup .venv-peers/installed
 	$(BIN)/python -m benchmarks.$* .venv-peers/bin/python
@@ -85,7 +85,7 @@ bench-checkout: setup
 bench-studies bench-growth bench-examine bench-walkers bench-zoo bench-generation: bench-%: setup
 	$(BIN)/python -m benchmarks.$*
 
-bench-illusion bench-linear bench-ridge bench-steering bench-verdicts bench-untrained bench-sweep bench-spatial bench-hops: bench-%: setup
+bench-illusion bench-linear bench-ridge bench-steering bench-verdicts bench-untrained bench-sweep bench-hops: bench-%: setup
 	$(BIN)/python -m benchmarks.$*
 
 bench-dreamer: bench-dreamer-update bench-dreamer-memory bench-dreamer-agent bench-dark-room
