@@ -71,8 +71,8 @@ def main() -> None:
     lm = wp.load_model(MODEL, device="cpu")
     examples = "".join(f"{STORY.format(one, other, other)} {one}.\n" for one, other in WORKED)
     parts = {
-        "short": ("Short prompts (the target is 3x)", [giver_swapped(*names) for names in NAMES]),
-        "worked": ("Behind six worked examples (the target is 15x)", [giver_swapped(*NAMES[0], examples)]),
+        "short": ("Short prompts", [giver_swapped(*names) for names in NAMES]),
+        "worked": ("Behind six worked examples", [giver_swapped(*NAMES[0], examples)]),
         "early": ("Short prompts that differ early", [first_name_changed(*NAMES[0])]),
     }
     settings = {"name": MODEL, "task": "grid"}

@@ -88,7 +88,7 @@ def main() -> None:
     print(f"  worldprobe {times['ours']:.1f} s; as a model's first call, which checks the tree, {first:.1f} s")
     print(f"  hooks around generate {times['hooks']:.1f} s in batches of {size} prompts")
     print(f"  all {len(cases)} texts are the same; {len(set(ours))} are distinct")
-    print(f"  speed against hooks: {times['hooks'] / times['ours']:.1f}x (the target is 20x)")
+    print(f"  speed against hooks: {times['hooks'] / times['ours']:.1f}x")
 
 
 if __name__ == "__main__":
