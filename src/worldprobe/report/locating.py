@@ -90,7 +90,7 @@ def _read_beside_true(names: Sequence[str], true: list[list[float]], read: list[
     colours = planes.colours_by_place(true)
     corners = product(*((min(values), max(values)) for values in zip(*true, strict=True)))
     nearest = [min(range(len(true)), key=lambda row: math.dist(true[row], corner)) for corner in corners]
-    key = [Series("True ({:z.3g}, {:z.3g})".format(*true[row]), colours[row], "circle") for row in nearest]
+    key = [Series(f"True ({true[row][0]:z.3g}, {true[row][1]:z.3g})", colours[row], "circle") for row in nearest]
     marker = {"color": colours, "size": 5}
     plots = [
         planes.plane_with_axes(title, [planes.cloud(_ROW, own, marker=marker, opacity=1)], true + read, names)
