@@ -59,7 +59,7 @@ def next_frames(concepts: Concepts, context: AgentContext, model: Condition) -> 
     return Dreams(model, moments, [1]).context(next_truth), partial(_misreading, judges)
 
 
-def run(concepts: Concepts, context: AgentContext, log: MeasurementLog) -> dict[Condition, dict[str, Evidence | None]]:
+def run(concepts: Concepts, context: AgentContext, log: MeasurementLog) -> dict[Condition, dict[str, Evidence]]:
     outcomes = {}
     for model in context.models:
         dreaming, loss = next_frames(concepts, context, model)
