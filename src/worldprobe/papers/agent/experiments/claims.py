@@ -84,6 +84,7 @@ def blocked(context: AgentContext, target: str) -> Evidence:
 
 def used(context: AgentContext, target: str) -> Evidence:
     """What the experiment's causal test has found at this checkpoint."""
-    if (found := context.outcome[context.model][target]) is None:
+    found = context.outcome[context.model][target]
+    if not found.contrasts:
         return Evidence([], f"episodes in which {target} varies, since otherwise no frame can be said to follow it")
     return decoding.if_decodable(context, target, found)
