@@ -38,7 +38,8 @@ def follow_every_link(report, verdicts):
         on_card = f"{said} {' '.join(card.locator('.effect').all_text_contents())}".replace("99% bounds", "")
         drawn = list(numbers_in(figure))
         assert [number for number in numbers_in(on_card) if not is_among(number, drawn)] == [], (on_card, figure)
-        if "figures" in verdict and verdict["site"] is not None:
+        # An edit that has no stake has no score to show at its site.
+        if "figures" in verdict and verdict["site"] is not None and verdict.get("has_stake", True):
             assert re.search(rf"The model,\s*at\s*(layer)?\s*{verdict['site']}", figure), figure
 
 

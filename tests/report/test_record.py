@@ -32,7 +32,15 @@ def claim(statement, smallest, obstacle=None, presumed=None, **options):
     return wp.Claim(statement, evidence, **options)
 
 
+def without_a_stake(context):
+    score = context.model.scan("x").score()
+    share = wp.Contrast("a random edit", score.labelled(metric="share_lost"), 0, 0.125)
+    presumes = [wp.Contrast("the bare minimum", score, 0, 0.25)]
+    return wp.Evidence([share], "It was erased", None, "it has no skill", presumes, has_stake=False)
+
+
 CLAIMS = {
+    "x_needed": wp.Claim("It is needed.", without_a_stake),
     "x_tidy": claim("It is tidy.", 0.5, rule=3),
     "x_perfect": claim("It is perfect.", 0.97),
     "x_checked": claim("It is checked.", 0.5, FailedCheck.of("the test is weak", "its power", 0.44, "reach", 0.6)),
@@ -87,6 +95,16 @@ def test_the_evidence_starts_with_what_decided(judged, name, verdict, title, thr
     assert title in drawn_title
     assert (line, drawn_standing) == (threshold, standing)
     assert value == (0.44 if name == "x_checked" else judged.verdicts[name]["effect"])
+
+
+def test_a_share_of_no_stake_is_given_nowhere(judged, report):
+    card = report.page.locator('[id="claim-x_needed"]').text_content()
+    assert "must exceed 0.25" in card
+    assert "12.5%" not in card
+    assert first_plot(read_run(judged.path), "x_needed")[1] == 0.25
+    assert "“It is needed” is inconclusive, since it has no skill." in " ".join(str(judged).split())
+    assert "needed & inconclusive &  &  &  &  \\\\" in judged.to_latex()
+    assert "a lead above 12.5% over a random edit" in judged.methods
 
 
 @pytest.mark.parametrize("folder", STORED, ids=lambda path: f"{path.parent.name}-{path.name}")
@@ -151,7 +169,7 @@ def test_a_linear_verdict_that_a_planted_code_leaves_open_draws_that_code(tmp_pa
 def test_the_first_screen_links_every_answer_and_a_card_shows_a_failed_check(report):
     page = report.page
     answers = page.locator(".question p")
-    assert answers.count() == 3 + len(CLAIMS)
+    assert answers.count() == 3 + len(CLAIMS.keys() - {"x_needed"})  # That one answers the third usual question.
     assert "wp." not in page.inner_text("#summary")
     answers.filter(has_text="X checked").get_by_role("link", name="Inconclusive").click()
     card = page.locator("#claim-x_checked")

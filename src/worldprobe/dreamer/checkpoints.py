@@ -8,14 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from worldprobe.dreamer import official
-from worldprobe.dreamer.environments import ENVIRONMENTS, is_gymnasium_id, make_environment
+from worldprobe.dreamer.environments import ENVIRONMENTS, dark_room, is_gymnasium_id, make_environment
 from worldprobe.dreamer.networks.agent import Agent, agent_from
 from worldprobe.dreamer.networks.architecture import Architecture
 from worldprobe.errors import InputError
 from worldprobe.store.tensors import open_tensors, write_tensors
 
 SHIPPED = Path(__file__).with_name("shipped")
-_DARK_ROOM = "dark-room"
 FOLDER = "checkpoints"
 _CRAFTER_ACTIONS = 17
 
@@ -76,8 +75,8 @@ def list_checkpoints(source: str | os.PathLike[str] | None = None) -> list[Path]
     None means the Crafter agent that comes with worldprobe. "dark-room" means the other one, unless it is a path.
     """
     path = SHIPPED if source is None else Path(source).expanduser()
-    if path == Path(_DARK_ROOM) and not path.exists():
-        path = SHIPPED / _DARK_ROOM
+    if path == Path(dark_room.NAME) and not path.exists():
+        path = SHIPPED / dark_room.NAME
     if path.is_file():
         return [path]
     if not path.is_dir():

@@ -70,5 +70,4 @@ def guide(context: Context, log: MeasurementLog, episodes: PolicyEpisodes, path:
 
 
 def guides(context: Context, target: str) -> Evidence:
-    evidence = context.outcome[target]
-    return if_decodable(context, target, evidence) if evidence.contrasts else evidence
+    return if_decodable(context, target, context.outcome[target])

@@ -146,10 +146,9 @@ class RunFacts:
         return Answer(target, verdict, headline, " ".join(map(self._use, tested)), first.name)
 
     def _use(self, card: Card) -> str:
-        if not card.has_stake:
-            return card.without_shares
         if len(card.numbers) < 2 or (metric := card.numbers[0].metric) not in _USES:
-            return f"“{card.statement.rstrip('.')}” is {card.verdict}."
+            reason = f", since {card.obstacle}" if card.obstacle else ""
+            return f"“{card.statement.rstrip('.')}” is {card.verdict}{reason}."
         own, other = (in_words(metric, number.value) for number in card.numbers[:2])
         words = _USES[metric]
         if metric == "share_lost" and card.numbers[0].value > 1:

@@ -161,15 +161,9 @@ class Card:
             return "its positive control has not passed"
         return None
 
-    @property
-    def has_stake(self) -> bool:
-        """False if the scores are shares of an amount that may be 0. They could be any number, so none is shown."""
-        return self.record.get("has_stake", True)
-
-    @property
-    def without_shares(self) -> str:
-        """The summary's sentence on a claim that has no stake."""
-        return f"“{self.statement.rstrip('.')}” is {self.verdict}, since {self.obstacle}."
+    def _has_meaning(self, metric: str | None) -> bool:
+        """A share of a stake that may be 0 could be any number, so the report gives none."""
+        return self.record.get("has_stake", True) or not str(metric).startswith("share_")
 
     @property
     def check(self) -> Criterion | None:
@@ -181,37 +175,38 @@ class Card:
 
     @cached_property
     def leads(self) -> list[Criterion]:
-        """The model's lead over each comparator, in the order of the record."""
+        """The model's lead over each comparator, in the order of the record. One with no number has no `mark`."""
         return list(map(self._lead, self.record.get("comparisons", ())))
 
     @property
     def deciding(self) -> Criterion | None:
-        """The lead that gave the verdict, or that would have given it but for an obstacle."""
+        """The lead that gave the verdict, or that would have given it but for an obstacle, if it has a number."""
         for comparison, lead in zip(self.record.get("comparisons", ()), self.leads, strict=True):
-            if all(comparison[name] == self.record[name] for name in _IDENTIFYING):
+            if lead.mark and all(comparison[name] == self.record[name] for name in _IDENTIFYING):
                 return lead
         return None
 
     @property
     def others(self) -> list[Criterion]:
-        return [lead for lead in self.leads if lead is not self.deciding]
+        """The other leads that have a number."""
+        return [lead for lead in self.leads if lead.mark and lead is not self.deciding]
 
     def _lead(self, comparison: Mapping[str, Any]) -> Criterion:
         name = comparison["comparator"]
-        is_presumed = comparison.get("presumed", False)
-        effect = comparison["effect"] if self.has_stake or is_presumed else None
         standing = _standing_by_bounds(comparison)
         if self.obstacle or comparison.get("verdict", standing) != standing:
             standing = SET_ASIDE
         # An earlier run names no metric. It is that of the control's own number, or else of the model's.
         known = [number.metric for number in [*(one for one in self.numbers if one.name == name), *self.numbers]]
+        metric = comparison.get("metric", next(iter(known), None))
+        has_number = comparison["effect"] is not None and self._has_meaning(metric)
         return Criterion(
             self.in_full(name),
-            comparison.get("metric", next(iter(known), None)),
-            None if effect is None else Mark(effect, comparison["low"], comparison["high"], row=0),
+            metric,
+            Mark(comparison["effect"], comparison["low"], comparison["high"], row=0) if has_number else None,
             comparison["smallest"],
             standing,
-            presumed=is_presumed,
+            presumed=comparison.get("presumed", False),
         )
 
     def in_full(self, control: str) -> str:
@@ -235,8 +230,7 @@ class Card:
             for row in self.measurements
         )
         every = (Quoted(*map(one.get, Quoted._fields)) for one in self.record.get("figures", rows))
-        known = [one for one in every if one.value is not None]
-        return [one for one in known if self.has_stake or not str(one.metric).startswith("share_")]
+        return [one for one in every if one.value is not None and self._has_meaning(one.metric)]
 
     @property
     def left_out(self) -> str | None:

@@ -71,9 +71,8 @@ def _against_threshold(title: str, labelled: Sequence[tuple[str, Criterion]]) ->
 
 def _decision(card: Card) -> list[Facet]:
     """Returns a facet for each threshold. The facet that has decided the verdict comes first."""
-    assert card.deciding is not None
     groups: dict[tuple[bool, str | None, float], list[tuple[str, Criterion]]] = {}
-    for lead in [card.deciding, *card.others]:
+    for lead in filter(None, [card.deciding, *card.others]):
         decides = lead is card.deciding and card.others and not card.obstacle and card.verdict != "supported"
         label = f"Over {lead.name}{' (this decides)' if decides else ''}"
         groups.setdefault((lead.presumed, lead.metric, lead.threshold), []).append((label, lead))
@@ -139,5 +138,5 @@ def evidence_section(cards: Sequence[Card], legend: Legend, controls: Controls) 
         "Each figure starts with what decided one verdict, against its threshold. Below that are the scores that it "
         "rests on, at the site and by the probe that gave them."
     )
-    panels = [_panel(card, legend, controls) for card in cards if card.deciding]
+    panels = [_panel(card, legend, controls) for card in cards if card.deciding or card.numbers]
     return Section(["evidence"], "The evidence", opening, panels)

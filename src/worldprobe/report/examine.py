@@ -7,7 +7,7 @@ from typing import Any
 from worldprobe.report.answers import RunFacts, standard_overview
 from worldprobe.report.blocks import Contents, Overview
 from worldprobe.report.prose import listed
-from worldprobe.report.provenance import language_model_facts
+from worldprobe.report.provenance import ContentKey, language_model_facts
 from worldprobe.report.view import RunView
 from worldprobe.store.folder import Run
 
@@ -76,5 +76,5 @@ def terms(run: Run) -> dict[str, Any]:
     examples = run.record["examples"]
     return {
         "list of targets": ", ".join(one["name"] for one in examples["targets"]),
-        "key of inputs and truth": examples["content"][:6],
+        "inputs and truth": ContentKey(examples["content"]),
     }

@@ -64,8 +64,8 @@ def plot(run: Run, name: str, choice: str | None) -> "PaperFigure":
 
 
 def _verdict_row(card: Card) -> list[str]:
-    own = card.numbers[0] if card.numbers and card.has_stake else None
-    lead = card.deciding if card.has_stake else None
+    lead = card.deciding
+    own = card.numbers[0] if lead and card.numbers else None
     return [
         card.name.replace("_", " "),
         card.verdict,

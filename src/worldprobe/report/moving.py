@@ -49,8 +49,6 @@ def _headline(verdicts: Mapping[str, str]) -> tuple[str, str]:
 
 
 def _said(kind: str, card: Card) -> str:
-    if not card.has_stake:
-        return card.without_shares
     if len(card.numbers) < 2 or card.numbers[0].metric != _METRICS[kind]:
         return f"{card.sentence.partition('. ')[0].rstrip('.')}."
     own, other = (in_words(card.numbers[0].metric, number.value) for number in card.numbers[:2])

@@ -1,6 +1,17 @@
 """Facts on how a run was made that several studies give."""
 
+from typing import NamedTuple
+
 from worldprobe.store.folder import Run
+
+
+class ContentKey(NamedTuple):
+    """Stands for data that a run does not keep. Two keys say whether the data differ, and not how."""
+
+    digest: str
+
+    def __str__(self) -> str:
+        return f"those with the key {self.digest[:6]}"
 
 
 def language_model_facts(run: Run) -> dict[str, str]:

@@ -97,7 +97,7 @@ def match(
 
 def _evidence(needs_a_reading: bool, target: str, context: Context) -> Evidence:
     evidence = context.outcome[target]
-    return if_decodable(context, target, evidence) if needs_a_reading and evidence.contrasts else evidence
+    return if_decodable(context, target, evidence) if needs_a_reading else evidence
 
 
 def dynamics_claims(targets: Iterable[str], lacks: Mapping[str, str] | None = None) -> dict[str, Claim]:

@@ -158,7 +158,9 @@ def is_decodable(context: Context, target: str) -> bool:
 
 
 def if_decodable(context: Context, target: str, evidence: Evidence) -> Evidence:
-    """Returns the `evidence` of a claim, which then presumes that the `target` is decodable."""
+    """Returns the `evidence` of a claim, which then presumes that the `target` is decodable, unless it is not run."""
+    if not evidence.contrasts:
+        return evidence
     doubt = "" if is_decodable(context, target) else f", and {target} is not shown to be readable"
     return replace(evidence, finding=evidence.finding + doubt, presumes=decodable(context, target).contrasts)
 

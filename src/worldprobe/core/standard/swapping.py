@@ -145,5 +145,4 @@ def swap(context: Context, log: MeasurementLog, function: Loss) -> dict[str, Evi
 
 
 def steerable(context: Context, target: str) -> Evidence:
-    evidence = context.outcome[target]
-    return if_decodable(context, target, evidence) if evidence.contrasts else evidence
+    return if_decodable(context, target, context.outcome[target])

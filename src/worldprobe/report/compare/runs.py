@@ -9,6 +9,7 @@ from pathlib import Path, PurePath
 from typing import Any
 
 from worldprobe.report.figures import figures_of
+from worldprobe.report.provenance import ContentKey
 from worldprobe.report.styles import PALETTE, SHAPES, Series
 from worldprobe.store.files import readable
 from worldprobe.store.folder import Run
@@ -107,8 +108,8 @@ def comparable_runs(runs: Sequence[Run], names: Mapping[Path, str], unreadable: 
         # Two runs of one study need not have the same terms: only some agent runs name their targets.
         name = next(name for name in usual | terms[at] if terms[at].get(name) != usual.get(name))
         own, theirs = (one.get(name, "not given") for one in (terms[at], usual))
-        if name.startswith("key of "):
-            reason = f"Its {name.removeprefix('key of ')} differ from those of the others. Run it on the same data."
+        if isinstance(own, ContentKey):
+            reason = f"Its {name} differ from those of the others. Run it on the same data."
         else:
             reason = f"Its {name} is {own}, and that of the others {theirs}."
         left_out[str(runs[at].path)] = reason

@@ -6,7 +6,7 @@ from worldprobe.errors import InputError
 from worldprobe.keys import digest
 from worldprobe.report.blocks import Contents, View
 from worldprobe.report.citations import Citation
-from worldprobe.report.provenance import language_model_facts
+from worldprobe.report.provenance import ContentKey, language_model_facts
 from worldprobe.report.view import RunView
 from worldprobe.store.folder import Run, read_predictions
 from worldprobe.tables.figures.neurons import neurons_section
@@ -75,7 +75,7 @@ def terms(run: Run) -> dict[str, Any]:
     settings = run.record["settings"]
     return {
         "list of targets": ", ".join(target["name"] for target in table["targets"]),
-        "key of prompts and values": table["content"][:6],
+        "prompts and values": ContentKey(table["content"]),
         "split": table["split"],
         "sample": settings["rows"] or "all rows",
         "reading": settings["at"] or "given activations",

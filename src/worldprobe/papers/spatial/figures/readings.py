@@ -3,8 +3,9 @@
 from itertools import product
 from statistics import mean
 
-from worldprobe.papers.spatial.figures.published import LLAMA_3B, STEERING
-from worldprobe.papers.spatial.figures.view import CONDITIONS, SpatialView, facet, items
+from worldprobe.papers.spatial.figures.published import STEERING
+from worldprobe.papers.spatial.figures.steering import success_by_target
+from worldprobe.papers.spatial.figures.view import CONDITIONS, SpatialView, facet
 from worldprobe.report.blocks import Panel, Section, View
 from worldprobe.report.charts import curves, dots
 from worldprobe.report.facets import table, word_table
@@ -16,7 +17,6 @@ _CHOICES = {
     "tokens": {"onward": "the last token onward", "last": "the last token only", "every": "every token"},
     "match": {"answer": "as the answer", "anywhere": "anywhere in the output"},
 }
-_ALL = "All targets"
 _TITLES = {"prompt": "the prompt", "tokens": "the steered tokens", "match": "where the word must stand"}
 
 
@@ -114,14 +114,8 @@ def readings_section(source: SpatialView) -> Section:
 
 
 def _by_target(source: SpatialView, rows: Rows) -> View:
-    published = {LLAMA_3B.series(): {_ALL if item == "all" else item: mark for item, mark in STEERING.items()}}
     success = [
-        facet(
-            f"The word {words}",
-            SHARE,
-            items(rows.where(match=match, metric="success"), _ALL),
-            paper=source.if_papers(published),
-        )
+        success_by_target(source, f"The word {words}", rows.where(match=match))
         for match, words in _CHOICES["match"].items()
     ]
     damage = rows.where(metric="damage")

@@ -4,7 +4,7 @@ from worldprobe.papers.spatial.figures.published import LLAMA_3B, STEERING
 from worldprobe.papers.spatial.figures.view import CONDITIONS, SpatialView, compared, facet, items
 from worldprobe.report.blocks import Panel, Section, View
 from worldprobe.report.charts import curves, dots
-from worldprobe.report.facets import table, word_table
+from worldprobe.report.facets import Facet, table, word_table
 from worldprobe.report.rows import Record, Rows
 from worldprobe.report.styles import NUMBER, SHARE
 
@@ -29,13 +29,18 @@ def _setting(record: Record) -> str:
     return f"{_place(record)}, strength {record['strength']:g}"
 
 
+def success_by_target(source: SpatialView, title: str, rows: Rows) -> Facet:
+    """Draws the success of each condition for each target, beside the paper's Figure 4."""
+    paper = {LLAMA_3B.series(): {_ALL if item == "all" else item: mark for item, mark in STEERING.items()}}
+    return facet(title, SHARE, items(rows.where(metric="success"), _ALL), paper=source.if_papers(paper))
+
+
 def _protocol(source: SpatialView, experiment: str, variant: str) -> list[View]:
     rows = source.measured(experiment, variant=variant)
     method = rows.where(condition="model", metric="damage").one()
     if not method:
         return []
-    paper = {LLAMA_3B.series(): {_ALL if item == "all" else item: mark for item, mark in STEERING.items()}}
-    success = [facet(_SUCCESS, SHARE, items(rows.where(metric="success"), _ALL), paper=source.if_papers(paper))]
+    success = [success_by_target(source, _SUCCESS, rows)]
     damage = [facet("", NUMBER, {"Extra nats per token": rows.where(metric="damage")})]
     note = f"Chosen on validation objects: {_SOURCES[method['source']]}, {_setting(method)}."
     for one in rows.where(metric="damage", source=None):
