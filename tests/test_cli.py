@@ -91,6 +91,8 @@ def test_a_report_is_made_again_without_the_activations(command, smoke_run, tmp_
         (["spatial", "--layers", "1", "2"], "with commas, as in --layers 1,2."),
         (["spatial", "--experiments=decode,", "inverse"], "as in --experiments decode,inverse."),
         (["probe", "towns.csv", "--target", "lat", "lon", "--layers", "1", "2"], "as in --layers 1,2."),
+        (["dreamer", "probe", "--experiments", "paper", "history"], "as in --experiments paper,history."),
+        (["dreamer", "probe", "--experiments", "paper", "runs/nowhere"], "runs/nowhere"),
         (["probe", "--layers", "1", "nowhere.csv", "--text", "name", "--target", "size"], "no file nowhere.csv"),
         (["compare", "one", "other", "--name", "a", "--name", "a", "--name", "b"], "once for each"),
         (["spatial", "--model", "./nowhere"], "no folder ./nowhere"),

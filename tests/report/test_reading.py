@@ -107,6 +107,14 @@ def test_a_dark_page_has_light_ink_and_prints_whole_on_white(short, open_report)
 
 
 @pytest.mark.thorough
+def test_printing_may_end_before_its_figures_are_finished(short, open_report):
+    report = open_report(short)
+    report.page.evaluate("for (const event of ['beforeprint', 'afterprint']) dispatchEvent(new Event(event))")
+    report.page.evaluate("new Promise((done) => requestIdleCallback(done))")
+    assert report.faults == []
+
+
+@pytest.mark.thorough
 def test_a_saved_figure_is_what_is_on_the_screen(short, open_report):
     report = open_report(short)
     report.shown("scores-1", ".traces:has-text('Untrained') .legendtoggle").click()

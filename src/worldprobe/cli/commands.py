@@ -1,6 +1,7 @@
 """What every command checks of its words before it runs."""
 
 import re
+from pathlib import Path
 from typing import Any
 
 from typer.core import TyperCommand
@@ -21,6 +22,9 @@ class Command(TyperCommand):
         unexpected = super().parse_args(ctx, args)
         # `probe` takes any further words for targets.
         loose = [*unexpected, *(ctx.params.get("more_targets") or ())]
+        # `dreamer probe` takes one for its checkpoint, which a plain word is not unless a file has that name.
+        if (checkpoint := str(ctx.params.get("checkpoint") or "")).isidentifier() and not Path(checkpoint).exists():
+            loose.append(checkpoint)
         for option, first, second in zip(given, given[1:], given[2:], strict=False):
             if option in _COMMA_LISTS and second in loose:
                 joined = re.sub(",+", ",", f"{first},{second}")

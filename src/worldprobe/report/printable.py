@@ -106,7 +106,8 @@ def _marker(trace: Mapping[str, Any]) -> tuple[str, Any, Any]:
     return _MARKERS[symbol.removesuffix("-open")], "none" if symbol.endswith("-open") else colour, colour
 
 
-def _scatter(axes: Axes, trace: Mapping[str, Any]) -> None:
+def _scatter(axes: Axes, trace: Mapping[str, Any], has_guides: bool) -> None:
+    """In a plot that `has_guides`, such as the line of a threshold, a text hides what passes behind it."""
     x = np.array(trace["x"], dtype=float)
     y = np.array(trace["y"], dtype=float)
     mode = trace["mode"]
@@ -130,6 +131,7 @@ def _scatter(axes: Axes, trace: Mapping[str, Any]) -> None:
             shift, horizontal = _SIDES[across]
             lift, vertical = _SIDES[height]
             place: dict[str, Any] = {"textcoords": "offset points", "ha": horizontal, "va": vertical}
+            place["bbox"] = {"facecolor": "white", "linewidth": 0, "pad": 0} if has_guides else None
             axes.annotate(_text(text), (point[0], point[1]), (shift, lift), size=6, **place)
 
 
@@ -185,6 +187,7 @@ def _title(plot: Plot) -> str:
 def _draw(axes: Axes, plot: Plot, colours: Mapping[str, Any]) -> None:
     for shape in plot.get("shapes", ()):
         _shape(axes, shape)
+    has_guides = any(shape["type"] == "line" for shape in plot.get("shapes", ()))
     for trace in plot["traces"]:
         if trace.get("type") == "heatmap":
             _cells(axes, trace, colours)
@@ -192,7 +195,7 @@ def _draw(axes: Axes, plot: Plot, colours: Mapping[str, Any]) -> None:
             pixels = imread(io.BytesIO(base64.b64decode(trace["source"].partition(",")[2])))
             axes.imshow(pixels, alpha=trace.get("opacity"), aspect="auto")
         else:
-            _scatter(axes, trace)
+            _scatter(axes, trace, has_guides)
     for name in "xy":
         # Square plots stand side by side, and so have room for fewer ticks.
         _set_axis(axes, name, plot[f"{name}axis"], 4 if plot.get("square") else 5)
