@@ -3,6 +3,7 @@
 import json
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 
@@ -11,7 +12,7 @@ from examples import streets
 from tests.marks import thorough
 from tests.zoo import moving
 from tests.zoo.moving import NO_STREET, SIDE_STREETS, STREETS
-from worldprobe.report.maps import laid_out
+from worldprobe.report.maps import laid_out, map_view
 
 RECORDED = ["splice", "match"]
 
@@ -67,11 +68,23 @@ def test_the_wrong_edges_are_drawn_in_the_page_and_for_a_paper(wrong_map):
     assert values(results, "compression")[0] < 1
 
 
+def test_the_networks_map_has_only_what_was_read():
+    # From place 0: a right edge, one that was never met, and a move into a wall that is read as going to place 2.
+    edges = [[0, "a", 1, 1, 9, 0, "right"], [0, "b", 2, None, 0, 0, "unsettled"], [1, "c", 1, 2, 2, 2, "unsettled"]]
+    view = map_view({"names": ["0", "1", "2"], "points": [[0, 0], [2, 0], [0, 2]], "edges": edges})
+    true_tips, read_tips = (
+        {one["name"]: np.sign([one["x"][:2], one["y"][:2]]).T.tolist() for one in plot["traces"][:-1] if one["x"]}
+        for plot in view.figure["plots"]
+    )
+    assert true_tips == {"Mostly right": [[-1, -1], [1, -1]], "Not settled": [[-1, -1], [-1, 1]]}
+    assert read_tips == {"Mostly right": [[-1, -1], [1, -1]], "Not settled": [[1, -1], [-1, 1]]}
+
+
 @pytest.mark.thorough
 def test_a_right_map_is_lawful_and_has_perfect_compression_and_distinction(tmp_path):
     results = moving.right_map().examined(tmp_path, twins=1, experiments=["match", "drive"])
     assert verdicts(results, "corner")[1:] == ["supported", "supported"]
-    assert "Of the 80 edges of its map, none is wrong" in results.verdicts["corner_lawful"]["sentence"]
+    assert "Its map has 80 edges: 80 mostly read rightly." in results.verdicts["corner_lawful"]["sentence"]
     for metric in ("compression", "distinction_precision", "distinction_recall"):
         assert values(results, metric) == [1]
 

@@ -243,6 +243,10 @@ def test_steering_at_every_token_names_the_relations_that_follow():
     by_target = dict(zip(found(steered, "item"), found(steered), strict=True))
     assert by_target == pytest.approx(dict.fromkeys(SPACE.names, 0) | {"above": 1, "below": 1, "all": 1 / 3})
     assert found(f"{tested} and condition == 'unsteered'").max() == 0
+    matched = f"{tested} and condition == 'random_matched'"
+    for setting in ("site", "strength"):
+        assert found(matched, setting).tolist() == found(steered, setting).tolist()
+    assert found(f"{matched} and item == 'all'").item() < 0.2
 
 
 def test_steering_finds_the_layer_that_is_used_and_its_controls_fail(planted):

@@ -87,6 +87,11 @@ class Estimate:
         return Estimate(self.replicates * factor, self.rows, resolution=self.resolution * abs(factor))
 
 
+def share_of_a_case(cases: int) -> float:
+    """Returns the `resolution` of a share of so many `cases`."""
+    return 1 / (cases + _UNSEEN_CASES)
+
+
 def mean_of(estimates: Sequence[Estimate]) -> Estimate:
     """The mean, replicate by replicate, of `estimates` that were made on the same rows."""
     replicates = torch.stack([one.replicates for one in estimates]).mean(dim=0)
@@ -148,7 +153,7 @@ class Jackknife:
     def rate(self, successes: Tensor) -> Estimate:
         """The share of `successes` (n,) that are true."""
         mean = self.mean(successes)
-        return Estimate(mean.replicates, mean.rows, is_rate=True, resolution=1 / (mean.rows + _UNSEEN_CASES))
+        return Estimate(mean.replicates, mean.rows, is_rate=True, resolution=share_of_a_case(mean.rows))
 
     def mean_recall(self, found: Tensor, present: Tensor) -> Estimate:
         """Estimates the mean recall of the classes that occur.

@@ -10,8 +10,8 @@ from worldprobe.cli.commands import Command
 from worldprobe.cli.options import Device, Preset, words
 
 _EXPERIMENTS = (
-    "all; or any of paper, history, protocols, neurons, moves, blocked, starts, players, steer, erase, swap, splice, "
-    "match, drive."
+    "all; or any of erase, swap, splice, match, drive. Crafter also has paper, history, protocols, neurons, moves, "
+    "blocked, starts, players, steer. Other environments have decode, and the dark room paper too."
 )
 
 _Checkpoint = Annotated[

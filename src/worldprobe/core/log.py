@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 # The values that a metric can take, by the last word of its name. A symmetric interval can reach beyond them.
 _RANGES = {"cosine": (-1, 1), "angle": (0, 180), "distance": (0, math.inf), "margin": (0, 1), "r2": (-math.inf, 1)}
 _RANGES |= {"spearman": (-1, 1), "skill": (-math.inf, 1), "km": (0, math.inf), "accuracy": (0, 1)}
+_RANGES |= {"coherence": (0, 1)}
 _VARIED_IN_A_SCAN = ("condition", "probe", "site", "checkpoint")
 
 

@@ -3,7 +3,8 @@
 import json
 import logging
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -58,7 +59,7 @@ def run_study(
     `costs` replaces the estimate from the datasets, for a study that must not make them before it is known to fit.
     If it `replaces`, a run of the same study and settings on another subject or other data is set aside.
     """
-    with open_run(out) as folder, memory_explained(_LESS_MEMORY):
+    with open_run(out) as folder, memory_explained(_LESS_MEMORY), _interruption_explained():
         folder.require_same(study.name, _as_json({"settings": study.settings}))
         begin = partial(_begin, study, subject, folder, seed, experiments, smaller, costs)
         try:
@@ -78,6 +79,15 @@ def run_study(
                 _tell_verdicts(study, Findings.load(folder.part(name)))
             if number >= held:
                 _publish(study, context, folder, names[:number], names[number:])
+
+
+@contextmanager
+def _interruption_explained() -> Iterator[None]:
+    try:
+        yield
+    except KeyboardInterrupt:
+        log.info("Stopped. Finished work is kept, and the same call carries on from there.")
+        raise
 
 
 def _publish(study: Study, context: Context, folder: RunFolder, names: Sequence[str], pending: Sequence[str]) -> None:

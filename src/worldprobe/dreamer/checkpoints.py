@@ -80,7 +80,10 @@ def list_checkpoints(source: str | os.PathLike[str] | None = None) -> list[Path]
     if path.is_file():
         return [path]
     if not path.is_dir():
-        raise InputError(f"There is no {path}. Give a run folder or a checkpoint, ours or official.")
+        raise InputError(
+            f"There is no {path}. Give a run folder or a checkpoint, ours or official, or {dark_room.NAME} for the "
+            "packaged agent of that room."
+        )
     run = path.parent if path.name == FOLDER else path
     if steps := checkpoint_steps(run):
         return [checkpoint_path(run, step) for step in steps]

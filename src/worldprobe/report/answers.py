@@ -133,7 +133,7 @@ class RunFacts:
             return Answer(target, "not run", "Not tested", reasons, cards[0].name if cards else "")
         if "supported" in verdicts:
             verdict = "supported"
-            headline = "Yes" if len(verdicts) == 1 else "By one test, and the rest is not settled"
+            headline = "Yes" if len(verdicts) == 1 else "Yes by one test, and the rest is not settled"
             if "not supported" in verdicts:
                 headline = "By one test, but not by all"
         elif verdicts == {"not supported"}:

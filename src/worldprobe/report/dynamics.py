@@ -59,7 +59,8 @@ def dynamics_section(run: RunView) -> Section:
             Panel(
                 f"map-{target}",
                 f"The map of {target} that the network implies",
-                "Each arrow is a move from one place. In the network's map it ends where the probe then reads.",
+                "Each arrow is a move from one place. In the network's map it ends where the probe most often reads "
+                "after that move. A move is missing there if the probe never read its start rightly.",
                 map(map_view, run.newest(run.exhibit("maps", target=target))),
             ),
             Panel(

@@ -18,16 +18,18 @@ class StudyFigures(NamedTuple):
     contents: Callable[[Run], Contents] = general.plain_contents
     # The first sentences of the methods: what the data was, and how it was split.
     splits: Callable[[Run], str] = lambda run: "The rows were split for training, validation and testing."
+    # Further sentences of the methods, on what was measured that no claim rests on.
+    procedures: Callable[[Run], Sequence[str]] = lambda run: ()
     # Runs are compared if they share their terms, or else the key of their test rows.
     terms: Callable[[Run], dict[str, Any]] = lambda run: {"data": run.record.get("datasets")}
     test_rows: Callable[[Run], str | None] = lambda run: None
     # For each target that has one, a picture for the first screen. It replaces the target's scores by site.
     pictures: Callable[[Run], dict[str, View]] = lambda run: {}
     legend: Legend | None = None
-    citations: Sequence[Citation] = ()
+    citations: Callable[[Run], Sequence[Citation]] = lambda run: ()
 
 
-EXAMINE = StudyFigures(examine.examine_overview, examine.examine_contents, examine.splits, examine.terms)
+EXAMINE = StudyFigures(examine.examine_overview, examine.examine_contents, examine.splits, terms=examine.terms)
 
 # For each name that a run's record may give as its study, where the `StudyFigures` are. A study's figures are built on
 # this package, so they are imported only when a run of that study is opened.

@@ -17,6 +17,7 @@ _TRUE = Series("Mostly right", SLATE, "triangle-right")
 _MISSED = Series("A true edge that it misses", BLUE, "triangle-right")
 _WRONG = Series("Where it goes instead", RED, "triangle-right")
 _UNSETTLED = Series("Not settled", GREY, "triangle-right-open", "dot")
+_STATES = {"right": _TRUE, "unsettled": _UNSETTLED, "wrong": _MISSED}
 _PLACE = Series("A place", INK, "circle")
 _ROUNDS = 200
 _MOST_NAMED = 36
@@ -37,6 +38,10 @@ class _StoredEdge(NamedTuple):
     visits: int
     misses: int
     state: str
+
+    @property
+    def rightly_stays(self) -> bool:
+        return self.start == self.end == self.read
 
 
 def laid_out(count: int, links: Sequence[tuple[int, int]]) -> np.ndarray:
@@ -93,13 +98,14 @@ def _map(title: str, points: np.ndarray, names: Sequence[str], arrows: Sequence[
 
 
 def map_view(record: Record) -> View:
-    """Draws one record of the exhibit "maps". A move that rightly stays in its place is not drawn."""
+    """Draws one record of the exhibit "maps". A move that rightly stays in its place is not drawn.
+
+    The network's map has only what was read, so that it cannot look like the true one for want of evidence.
+    """
     names = record["names"]
     every = [_StoredEdge(*edge) for edge in record["edges"]]
-    right, wrong, unsettled = (
-        [edge for edge in every if edge.state == state and (edge.start != edge.end or state == "wrong")]
-        for state in ("right", "wrong", "unsettled")
-    )
+    by_series = {series: [edge for edge in every if edge.state == state] for state, series in _STATES.items()}
+    wrong = by_series[_MISSED]
     if not (links := [(edge.start, edge.end) for edge in every if edge.start != edge.end]):
         return View()
     points = np.array(record["points"], dtype=float) if record["points"] else laid_out(len(names), links)
@@ -107,16 +113,15 @@ def map_view(record: Record) -> View:
     points /= np.abs(points).max()
     unit = min(0.6, float(np.median([np.linalg.norm(points[end] - points[start]) for start, end in links])))
 
-    def arrows(series: Series, edges: Sequence[_StoredEdge]) -> dict[str, Any]:
-        ends = [edge.read if series is _WRONG and edge.read is not None else edge.end for edge in edges]
-        return _arrows(series, points, sorted({*zip((edge.start for edge in edges), ends, strict=True)}), unit)
-
-    shared = [arrows(_TRUE, right), arrows(_UNSETTLED, unsettled)]
-    plots = [
-        _map("The true map", points, names, [*shared, arrows(_MISSED, wrong)]),
-        _map("The network's map", points, names, [*shared, arrows(_WRONG, wrong)]),
-    ]
-    key = [_TRUE, *([_MISSED, _WRONG] if wrong else []), *([_UNSETTLED] if unsettled else [])]
+    true_arrows = []
+    read_arrows = []
+    for series, edges in by_series.items():
+        true = {(edge.start, edge.end) for edge in edges if edge.start != edge.end or series is _MISSED}
+        read = {(edge.start, edge.read) for edge in edges if edge.read is not None and not edge.rightly_stays}
+        true_arrows.append(_arrows(series, points, sorted(true), unit))
+        read_arrows.append(_arrows(_WRONG if series is _MISSED else series, points, sorted(read), unit))
+    plots = [_map("The true map", points, names, true_arrows), _map("The network's map", points, names, read_arrows)]
+    key = [_TRUE, *([_MISSED, _WRONG] if wrong else []), *([_UNSETTLED] if by_series[_UNSETTLED] else [])]
     lines = [
         [names[edge.start], edge.by, names[edge.end], names[edge.read or 0], f"{edge.misses} of {edge.visits}"]
         for edge in wrong

@@ -101,8 +101,8 @@ def _claims(cards: Sequence[Card], targets: Sequence[str]) -> list[str]:
     return sentences
 
 
-def methods_paragraphs(view: RunView, data: str, citations: Sequence[Citation]) -> list[str]:
-    """`data` is what the study says of its examples and their split."""
+def methods_paragraphs(view: RunView, data: str, further: Sequence[str], citations: Sequence[Citation]) -> list[str]:
+    """`data` is what the study says of its examples and their split, and `further` what it says of its own tests."""
     record = view.record
     targets = [scan.item for scan in view.scans()]
     judged = [card for card in read_cards(record["verdicts"]) if card.leads]
@@ -112,6 +112,7 @@ def methods_paragraphs(view: RunView, data: str, citations: Sequence[Citation]) 
         [data, *_rows_left_out(judged, targets)],
         [*_probes(view), *_procedures(judged)],
         [_RULE, *_claims(judged, targets)] if judged else [],
+        further,
         [f"{tool}, with seed {record['seed']}.", sources],
     ]
     return [text for sentences in paragraphs if (text := " ".join(filter(None, sentences)))]

@@ -41,7 +41,7 @@ def _asset(name: str) -> str:
 
 def _methods(run: Run) -> list[str]:
     figures = figures_of(run)
-    return methods_paragraphs(RunView(run), figures.splits(run), figures.citations)
+    return methods_paragraphs(RunView(run), figures.splits(run), figures.procedures(run), figures.citations(run))
 
 
 def methods_of(run: Run) -> str:
@@ -49,7 +49,7 @@ def methods_of(run: Run) -> str:
 
 
 def bibtex_of(run: Run) -> str:
-    return bibtex(run.record["versions"].get("worldprobe", "unknown"), figures_of(run).citations)
+    return bibtex(run.record["versions"].get("worldprobe", "unknown"), figures_of(run).citations(run))
 
 
 def contents_of(run: Run) -> Contents:

@@ -163,4 +163,4 @@ def _splits(run: Run) -> str:
     return f"{examine.what_was_examined(run)} {played} {scored}"
 
 
-POLICY = StudyFigures(examine.examine_overview, _contents, _splits, examine.terms)
+POLICY = StudyFigures(examine.examine_overview, _contents, _splits, terms=examine.terms)

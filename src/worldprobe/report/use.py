@@ -71,7 +71,10 @@ def _chosen(legend: Legend, loss_title: str, chosen: str, rows: Rows) -> View:
     facets = [
         legend.facet(title, scale, {place: rows.where(metric=metric)}) for metric, (title, scale) in titles.items()
     ]
-    return View(dots(facets, 2), [table("The numbers", facets)], f"Validation examples chose {chosen}.")
+    note = f"Validation examples chose {chosen}."
+    if rows.where(metric="state_distance"):
+        note += " A random edit pushes as hard, but the states move further where the network carries a push on."
+    return View(dots(facets, 2), [table("The numbers", facets)], note)
 
 
 def use_section(run: RunView, legend: Legend) -> Section:

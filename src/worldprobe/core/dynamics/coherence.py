@@ -12,7 +12,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from worldprobe.analysis.jackknife import Estimate, Jackknife
+from worldprobe.analysis.jackknife import Estimate, Jackknife, share_of_a_case
 from worldprobe.analysis.seeds import generator_for
 from worldprobe.core.claims import Contrast, Evidence
 from worldprobe.core.dynamics.histories import Histories, SplicedRows, Unsuited
@@ -52,7 +52,9 @@ def _distances(histories: Histories, later: Tensor, earlier: list[Tensor]) -> Te
 def _coherence(jackknife: Jackknife, alike: Tensor, unlike: Tensor) -> Estimate:
     """Estimates coherence from the distances (m,). It is 0 where the outputs do not depend on the history at all."""
     near, far = (jackknife.mean(distances).replicates for distances in (alike, unlike))
-    return jackknife.estimate(((far - near) / far.clamp_min(_ROUNDING)).clamp_min(0))
+    score = jackknife.estimate(((far - near) / far.clamp_min(_ROUNDING)).clamp_min(0))
+    # A few pairs that all agree do not show that every pair would, and one that parts ways costs about its share.
+    return replace(score, resolution=share_of_a_case(score.rows))
 
 
 def _why_pairs_may_be_too_far(gaps: Tensor, alike: Tensor) -> str | None:

@@ -4,6 +4,7 @@ The frozen probe has errors of its own. The recorded routes show how large those
 """
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -19,11 +20,13 @@ from worldprobe.core.dynamics.readings import RouteReadings
 from worldprobe.core.log import MeasurementLog
 from worldprobe.core.scan import output_on_test_rows
 from worldprobe.core.sites import site_words
+from worldprobe.errors import listed
 from worldprobe.store.activations import SiteName
 
 LEAST_FOLLOWED = 0.9
 # A reading must do this much worse than on recorded steps, before its probe cannot be blamed.
 _CLEARLY_WORSE = 0.1
+_EDGE_WORDS = {"right": "mostly read rightly", "wrong": "shown to be wrong", "unsettled": "not settled"}
 
 
 def _recorded(histories: Histories, target: str, starts: Tensor, length: int, by_codes: bool) -> RouteReadings:
@@ -93,11 +96,9 @@ def _evidence(
 
 
 def _map_words(edges: Sequence[Edge]) -> str:
-    wrong, unsettled = (sum(edge.state == state for edge in edges) for state in ("wrong", "unsettled"))
-    words = (
-        f"Of the {len(edges):,} edges of its map, {wrong or 'none'} {'is' if wrong < 2 else 'are'} wrong at most visits"
-    )
-    return words + (f", and {unsettled} could not be settled" if unsettled else "")
+    counts = Counter(edge.state for edge in edges)
+    parts = (f"{counts[state]:,} {words}" for state, words in _EDGE_WORDS.items() if counts[state])
+    return f"Its map has {len(edges):,} edges: {listed(parts)}"
 
 
 def on_detours(histories: DrivableHistories, detours: Detours, target: str, log: MeasurementLog) -> Evidence:
@@ -106,8 +107,9 @@ def on_detours(histories: DrivableHistories, detours: Detours, target: str, log:
     recorded = _recorded(histories, target, detours.starts, LONGEST_ROUTE, values.is_discrete)
     driven = _driven(histories, detours, target, recorded)
     own, usual = _shares(driven, recorded, "detours", target, site, log)
+    counted = " that set out from a right reading" if driven.by_codes else ""
     finding = (
-        f"On {own.rows:,} steps of detours, which favour moves that the data seldom makes, the reading at "
+        f"Detours favour moves that the data seldom makes. On {own.rows:,} of their steps{counted}, the reading at "
         f"{site_words(site)} follows {own.value:z.1%} of the world's movement, and on recorded routes "
         f"{usual.value:z.1%}"
     )

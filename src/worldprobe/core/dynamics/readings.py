@@ -35,12 +35,16 @@ class RouteReadings:
         convert = self.values.codes if self.by_codes else self.values.scaled
         return convert(self.truth), convert(self.read.nan_to_num(0, 0, 0))
 
+    def _is_on_track(self, steps: slice) -> Tensor:
+        """Marks the right readings (n, steps, cells). Only a step from one of those counts, so one slip counts once."""
+        truth, read = self.compared
+        return truth[:, steps] == read[:, steps]
+
     def _errors(self, before: slice) -> tuple[Tensor, Tensor]:
         """The errors (n, h) of the reading and of one that never moves, in the change since the steps `before`."""
         truth, read = self.compared
         if self.by_codes:
-            # A step is held to the rule only where it sets out from a right reading, so one slip counts once.
-            is_on_track = truth[:, before] == read[:, before]
+            is_on_track = self._is_on_track(before)
             own, still = ((guess != truth[:, 1:]) & is_on_track for guess in (read[:, 1:], truth[:, before]))
         else:
             change = truth[:, 1:] - truth[:, before]
@@ -53,11 +57,13 @@ class RouteReadings:
 
         It is at least 0.
         """
-        own, still = (errors.sum(dim=1) for errors in self._errors(slice(1) if from_the_start else slice(-1)))
+        before = slice(1) if from_the_start else slice(-1)
+        own, still = (errors.sum(dim=1) for errors in self._errors(before))
         own_mean, still_mean = (self.jackknife.mean(errors).replicates for errors in (own, still))
         share = 1 - own_mean / still_mean.where(still_mean > 0, torch.nan)
         resolution = 1 / (1 + float(still.sum())) if self.by_codes else 0
-        return Estimate(share.clamp_min(0), int(self.real[:, 1:].sum()), resolution=resolution)
+        counted = self.real[:, 1:] & self._is_on_track(before).any(dim=2) if self.by_codes else self.real[:, 1:]
+        return Estimate(share.clamp_min(0), int(counted.sum()), resolution=resolution)
 
     def _moves(self) -> tuple[Tensor, Tensor]:
         """Returns the end (m, k) and the two errors (m, 2) of each of the m steps that count and change the truth."""

@@ -10,5 +10,5 @@ TABLE = StudyFigures(
     terms=contents.terms,
     test_rows=contents.test_rows,
     pictures=contents.pictures,
-    citations=[contents.CITATION],
+    citations=lambda run: [contents.CITATION],
 )

@@ -9,7 +9,7 @@ from worldprobe.papers.agent.figures.confounds import blocked_topic, players_top
 from worldprobe.papers.agent.figures.decoding import decoding_topic
 from worldprobe.papers.agent.figures.moves import moves_topic
 from worldprobe.papers.agent.figures.neurons import neurons_topic
-from worldprobe.papers.agent.figures.paper import PAPER, paper_topic, protocols_topic
+from worldprobe.papers.agent.figures.paper import CITATION, PAPER, paper_topic, protocols_topic
 from worldprobe.papers.agent.figures.use import erasure_topic, steering_topic
 from worldprobe.report.blocks import Contents, Section
 from worldprobe.report.citations import Citation
@@ -36,6 +36,10 @@ _TOPICS = (
 _POLICIES = {"wander": "a policy that holds an action for several steps", "agent": "the newest checkpoint"}
 
 
+def _environment(run: Run) -> str:
+    return run.record.get("environment", {}).get("name", "Crafter")
+
+
 def _method(run: Run) -> dict[str, str]:
     record = run.record
     settings = run.record["settings"]
@@ -46,7 +50,7 @@ def _method(run: Run) -> dict[str, str]:
         "Checkpoints": "at steps " + "; ".join(f"{step:,}" for step in model["steps"]),
         "Fingerprints of the weights": ", ".join(model["weights"]),
         "Widths of the sites": ", ".join(f"{site} {width:,}" for site, width in model["widths"].items()),
-        "Environment": record.get("environment", {}).get("name", "Crafter"),
+        "Environment": _environment(run),
         "Preset": settings["preset"],
         "Episodes": f"{episodes}; {record['frames']['steps']:,} steps, played by {_POLICIES[settings['policy']]}",
         "Device": record["device"],
@@ -57,10 +61,24 @@ def _method(run: Run) -> dict[str, str]:
 def splits(run: Run) -> str:
     counts = {split: len(members) for split, members in run.record["episodes"].items()}
     return (
-        f"The agent watched {sum(counts.values())} episodes, played by {_POLICIES[run.record['settings']['policy']]}: "
-        "{train} for training, {validation} for validation and {test} for testing. Intervals leave out one test "
-        "episode at a time.".format(**counts)
+        f"The agent watched {sum(counts.values())} episodes in the environment {_environment(run)}, played by "
+        f"{_POLICIES[run.record['settings']['policy']]}: {counts['train']} for training, {counts['validation']} for "
+        f"validation and {counts['test']} for testing. Intervals leave out one test episode at a time."
     )
+
+
+def procedures(run: Run) -> list[str]:
+    if not (frames := run.record["frames"].get("lone")):
+        return []
+    return [
+        f"For the paper's protocol, the agent also read {frames:,} single frames, each without the frames before it. "
+        "Ridge regression and an MLP were fitted to a random 80% of those frames, and scored on the rest."
+    ]
+
+
+def citations(run: Run) -> list[Citation]:
+    """Another environment has to do with the paper only if its protocol was run."""
+    return [CITATION, DREAMER] if run.record["study"] == "agent" or "lone" in run.record["frames"] else [DREAMER]
 
 
 def environment_contents(run: Run) -> Contents:

@@ -7,8 +7,9 @@ SPATIAL = StudyFigures(
     overview=summary.spatial_overview,
     contents=contents.spatial_contents,
     splits=contents.splits,
+    procedures=contents.procedures,
     terms=contents.terms,
     pictures=contents.pictures,
     legend=view.LEGEND,
-    citations=[published.CITATION],
+    citations=lambda run: [published.CITATION],
 )

@@ -22,6 +22,15 @@ from worldprobe.report.styles import Series
 from worldprobe.report.view import RunView
 from worldprobe.store.folder import Run
 
+_STEERING = (
+    "To steer the model, a relation's direction was added to its residual stream, while it answered a question that "
+    "followed worked examples and stated another relation. A case succeeded if the answer first named the relation "
+    "that was added. Strength is a vector's length, as a share of the median norm of that layer's states at the last "
+    "token of the training questions. Validation objects chose the layer and the strength, and chose them "
+    "separately for two controls: random directions, and the output direction of the relation's word."
+)
+_STEERED = {"onward": "the last token and all that followed", "last": "the last token", "every": "every token"}
+
 
 def _key(source: SpatialView) -> list[Series]:
     meaning = f"{CITATION}: other models, each at the published layer nearest in relative depth to the chosen one."
@@ -37,7 +46,7 @@ def _method(run: Run) -> dict[str, str]:
         "Antonyms": antonyms or "none",
         "Preset": settings["preset"],
         "Objects to draw from": ", ".join(f"{len(names)} {split}" for split, names in record["objects"].items()),
-        "Intervals": "95%, by resampling objects and not sentences; Wilson's for the paper's steering protocol",
+        "Intervals": "95%, by resampling objects and not sentences; Wilson's for the paper's protocol in “Steering”",
     }
 
 
@@ -68,6 +77,19 @@ def splits(run: Run) -> str:
         "Sentences were made about {train} training, {validation} validation and {test} test objects, and no object "
         "was in two splits. Intervals leave out one test object at a time."
     ).format(**counts)
+
+
+def procedures(run: Run) -> list[str]:
+    """Says how the model was steered, since no claim rests on that."""
+    view = RunView(run)
+    rows = view.measured("steer", variant="paper") + view.measured("steer100", variant="paper")
+    rows += view.measured("steer_every", match="answer")
+    sentences = [
+        f"On {one['n']} test cases, the paper's directions were added at {_STEERED[one['tokens']]}, at layer "
+        f"{one['site']} and with strength {one['strength']:g}."
+        for one in rows.where(condition="model", split="test", metric="success", item="all")
+    ]
+    return [_STEERING, *sentences] if sentences else []
 
 
 def pictures(run: Run) -> dict[str, View]:

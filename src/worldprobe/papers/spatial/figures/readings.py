@@ -93,8 +93,7 @@ def readings_section(source: SpatialView) -> Section:
         Panel(
             "readings",
             "Every reading, on test objects",
-            "Each reading and each control chose its own layer and strength on validation objects. A dotted line is "
-            "the published figure.",
+            "Validation objects chose each layer and strength. A dotted line is the published figure.",
             [_tested(source, rows.where(split="test"))]
             if rows.where(split="test", condition="model", metric="success").distinct("value")
             else [],
@@ -138,7 +137,7 @@ def every_token_section(source: SpatialView) -> Section:
         "steer-every",
         "Success by target",
         "Each dot is the share of test cases that name the target. The answer word's own direction shows how much is "
-        "possible by merely raising that word's odds.",
+        "possible by merely raising that word's odds. So beating random directions shows nothing about space.",
         [_by_target(source, rows)] if rows else [],
     )
     opening = (

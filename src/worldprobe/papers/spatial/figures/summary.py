@@ -36,7 +36,11 @@ _READ = {
     "decodable": ("decode", "the relation that a sentence states"),
     "bound": ("binding", "which object is on which side"),
 }
-_CONTROLS = {"random": "a random direction", "answer_word": "the answer word's own direction"}
+_CONTROLS = {
+    "random": "a random direction",
+    "random_matched": "a random direction of that strength",
+    "answer_word": "the answer word's own direction",
+}
 # What a network can pass by carrying words forward, with no model of the world.
 _EASY = {"decodable", "geometric"}
 
@@ -46,6 +50,8 @@ def _headline(claims: dict[str, list[str]], easy: set[str]) -> tuple[str, str]:
     supported = set(claims["supported"])
     refused = claims["not supported"]
     unsettled = claims["inconclusive"] + claims["not run"]
+    if not (supported or refused or claims["inconclusive"]):
+        return "not run", "Not tested"
     if not supported:
         return ("not supported", "No sign of it") if refused else ("inconclusive", "Not settled")
     if not refused and not unsettled:
@@ -58,24 +64,26 @@ def _headline(claims: dict[str, list[str]], easy: set[str]) -> tuple[str, str]:
 def _behaviour(run: Run) -> str:
     table = run.measurements
     sentences = []
-    rows = Rows.of(table[table["experiment"].isin(["binding", "steer", "steer100"]) & (table["item"] == "all")])
+    experiments = ["binding", "steer", "steer100", "steer_every"]
+    rows = Rows.of(table[table["experiment"].isin(experiments) & (table["item"] == "all")])
     if answers := rows.where(experiment="binding", probe="answers").mark():
         sentences.append(f"Asked which side an object is on, the model is right {answers.value:.0%} of the time.")
     steered = (rows.where(experiment="steer100") or rows.where(experiment="steer")).where(metric="success")
-    for variant, name in {
-        "tuned": "Adding a tuned direction",
-        "paper": "Adding the direction of Tehenan and others",
+    everywhere = rows.where(experiment="steer_every", metric="success", split="test", match="answer")
+    for name, tested in {
+        "Adding a tuned direction": steered.where(variant="tuned"),
+        "Adding the direction of Tehenan and others": steered.where(variant="paper"),
+        "Adding the direction of Tehenan and others at every token": everywhere,
     }.items():
-        own = steered.where(variant=variant, condition="model").mark()
-        controls = steered.where(variant=variant)
-        marks = {words: mark for kind, words in _CONTROLS.items() if (mark := controls.where(condition=kind).mark())}
+        own = tested.where(condition="model").mark()
+        marks = {words: mark for kind, words in _CONTROLS.items() if (mark := tested.where(condition=kind).mark())}
         if own and marks:
             strongest = max(marks, key=lambda words: marks[words].value)
             sentences.append(
                 f"{name} makes it name a chosen relation in {own.value:.0%} of cases. "
                 f"The strongest control, {strongest}, does so in {marks[strongest].value:.0%}."
             )
-    if steered and run.record["world"]["is_papers"]:
+    if (steered or everywhere) and run.record["world"]["is_papers"]:
         sentences.append(f"They report {STEERING['all'].value:.0%} for {LLAMA_3B.name}.")
     return " ".join(sentences)
 

@@ -10,7 +10,7 @@ from worldprobe.report.charts import dots
 from worldprobe.report.facets import Facet, table
 from worldprobe.report.legend import Legend, usual
 from worldprobe.report.rows import Mark, Record, Rows
-from worldprobe.report.styles import BROWN, INDIGO, PINK, SKY, SLATE, Scale, Series
+from worldprobe.report.styles import BROWN, INDIGO, PINK, RED, SKY, SLATE, Scale, Series
 from worldprobe.report.view import RunView
 from worldprobe.store.folder import Run
 
@@ -28,7 +28,10 @@ CONDITIONS = {
         "The model, on opposites of another kind, under the relations' labels.",
     ),
     "shuffled": usual("shuffled", meaning="The model's states, permuted among the sentences."),
-    "random": usual("random"),
+    "random": usual("random", meaning="The same in random directions. In steering, it chooses its own setting."),
+    "random_matched": Series(
+        "Random, as strong", RED, "x", "dot", "Steering in random directions, at the model's own layer and strength."
+    ),
     "answer_word": Series(
         "Answer word", SKY, "triangle-down", "dot", "Steering along the answer word's output direction, and no more."
     ),

@@ -14,6 +14,7 @@ from worldprobe.papers.spatial.experiments.conditions import SpatialContext, fla
 from worldprobe.papers.spatial.experiments.use.steering_vectors import (
     CONTROLS,
     SteeringMethod,
+    directions,
     loss_increase,
     steering,
     steering_cases,
@@ -24,6 +25,7 @@ from worldprobe.papers.spatial.inputs.questions import is_named_anywhere, named_
 PROMPTS = ("examples", "question", "open")
 TOKENS = ("onward", "last", "every")
 MATCHES = ("answer", "anywhere")
+_MATCHED = "random_matched"
 _NEW_TOKENS = 10
 # For each target.
 _MOST_VALIDATION_CASES = 2
@@ -99,16 +101,21 @@ def _test(context: SpatialContext, prompt: str, tokens: Sequence[str], test_case
     validation = _cases(context, prompt, "validation", validation_cases)
     chosen = _choices(context, validation, tokens, log.under(split="validation"))
     cases = _cases(context, prompt, "test", test_cases)
+    # Where no random setting succeeds, the weakest is chosen. So random vectors also meet the paper's own setting.
+    for (source, steered, match), method in list(chosen.items()):
+        if source == "paper":
+            chosen[_MATCHED, steered, match] = replace(method, source="random")
     methods = list(dict.fromkeys(chosen.values()))
     outcomes = _outcomes(context, cases, [None, *methods])
     # Unrelated text is steered at every word, whichever tokens a reading steers.
     damage = loss_increase(context, list({replace(method, tokens="every"): None for method in methods}))
     for (source, steered, match), method in chosen.items():
         here = log.under(split="test", match=match)
-        tested = here.under(**method.labels)
+        tested = here.under(**method.labels | ({"condition": _MATCHED} if source == _MATCHED else {}))
         _add_success(cases, outcomes[method].hits[match], tested)
         tested.add("damage", damage[replace(method, tokens="every")])
         if source == "paper":
+            tested.save(source, directions(context, context.model, source, method.layer)[0])
             _add_success(cases, outcomes[None].hits[match], here.under(tokens=steered, condition="unsteered"))
             question = cases["text"][0].splitlines()[-1]
             target = cases["target"][0]
