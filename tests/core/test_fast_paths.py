@@ -31,7 +31,7 @@ from worldprobe.store.folder import is_whole
 from worldprobe.subjects import features, recurrent
 from worldprobe.subjects.arithmetic import operations_of
 from worldprobe.subjects.borrowing import borrowed
-from worldprobe.subjects.language import generation, stage, unedited
+from worldprobe.subjects.language import grouping, stage, unedited
 from worldprobe.subjects.language.subject import language_subject
 from worldprobe.subjects.module.inputs import split_inputs
 from worldprobe.subjects.module.subject import ModuleSubject
@@ -76,7 +76,7 @@ def trials_at(lm, sites, position, count):
 def test_resumed_passes_of_a_language_model_equal_plain_ones(lm, sites, position, steps, held_bytes, monkeypatch):
     """The prompts fill several groups. With 1 byte, only the first of those is kept."""
     monkeypatch.setattr(unedited, "HELD_BYTES", held_bytes)
-    monkeypatch.setattr(generation, "pack_tokens", lambda _: 16)
+    monkeypatch.setattr(grouping, "pack_tokens", lambda _: 16)
     subject, data = language_subject(lm), wp.Dataset(TEXTS[::5])
     subject.network.steps = steps
     with borrowed(lm.model):

@@ -7,7 +7,7 @@ from huggingface_hub.utils import _http
 
 from tests.language.hub import httpx
 from tests.tiny import tiny_model
-from worldprobe.subjects.language import capture, generation, stage
+from worldprobe.subjects.language import capture, grouping, stage
 
 
 @pytest.fixture
@@ -18,7 +18,7 @@ def lm():
 @pytest.fixture
 def small_packs(monkeypatch):
     """A few short texts then fill many packs, batches and shards."""
-    for module in (capture, generation, stage):
+    for module in (capture, grouping, stage):
         monkeypatch.setattr(module, "pack_tokens", lambda _: 8)
 
 

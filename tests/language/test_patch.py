@@ -12,7 +12,7 @@ import torch
 import worldprobe as wp
 from tests.language.reference import counting_work, distinct_prefixes, forward, ids, patched, run, vector
 from tests.tiny import tiny_model, tiny_network, tiny_tokenizer
-from worldprobe.subjects.language import patching
+from worldprobe.subjects.language import grouping
 
 CLEAN = ["The cup is above the book", "The pen is above the lamp", "The lamp is below the cup"]
 CORRUPT = ["The book is above the cup", "The pen is below the lamp", "The cup is below the cup"]
@@ -25,7 +25,7 @@ def difference(lm, logits, pair):
 
 @pytest.mark.parametrize(("direction", "pack"), [("denoise", 768), ("noise", 2)])
 def test_every_layer_and_position_equals_hooks_with_intervals_over_pairs(lm, direction, pack, monkeypatch):
-    monkeypatch.setattr(patching, "pack_tokens", lambda _: pack)
+    monkeypatch.setattr(grouping, "pack_tokens", lambda _: pack)
     found = wp.patch(lm, CLEAN, CORRUPT, ANSWERS, " below", direction=direction)
     table, sides = found.table, [[ids(lm, text) for text in side] for side in (CLEAN, CORRUPT)]
     cells = list(zip(table["site"], table["position"], strict=True))
@@ -53,7 +53,7 @@ def test_every_layer_and_position_equals_hooks_with_intervals_over_pairs(lm, dir
 
 @pytest.mark.parametrize("pack", [768, 2])
 def test_nothing_below_or_before_a_patch_runs_twice_and_few_logits_are_computed(lm, pack, monkeypatch):
-    monkeypatch.setattr(patching, "pack_tokens", lambda _: pack)
+    monkeypatch.setattr(grouping, "pack_tokens", lambda _: pack)
     clean, corrupt = ("The pen is below the lamp. " + text for text in (CLEAN[0], "The lamp is above the book"))
     wp.patch(lm, [clean], [corrupt], " left", layers=4)
     columns = []

@@ -23,6 +23,7 @@ from tests.space import SPACE
 from tests.tiny import tiny_model, tiny_network
 from worldprobe.analysis.changes import Add
 from worldprobe.papers.spatial.inputs.questions import questions
+from worldprobe.subjects.language import grouping
 from worldprobe.subjects.language.generation import Prompt, continue_prompts, log_probabilities
 from worldprobe.subjects.language.requests import Edit
 from worldprobe.subjects.language.tokens import decode_continuation
@@ -160,6 +161,20 @@ def test_a_sweep_in_many_groups_keeps_the_worked_examples_and_the_texts(lm, smal
         texts = continue_prompts(lm, prompts, 3)
     assert work[4] <= distinct_prefixes([prompt.tokens for prompt in prompts]) + 3 * len(prompts)
     assert texts == [greedy(lm, t, 3, [(3, slice(len(t) - 1, None), edit.change.vector)]) for t, (edit,) in prompts]
+
+
+def test_steering_every_token_runs_the_worked_examples_once_for_each_vector(lm, monkeypatch):
+    edits = [(Edit(1, range(ONWARD), Add(vector(seed, scale=3))),) for seed in range(8)]
+    prompts = [Prompt(tuple(ids(lm, text)), own) for own in edits for text in QUESTIONS]
+    once = distinct_prefixes([prompt.tokens for prompt in prompts])
+    monkeypatch.setattr(grouping, "pack_tokens", lambda _: once // 2)
+    groups = grouping.prompt_groups(lm, prompts, 1)
+    assert len(groups) > 2
+    continue_prompts(lm, prompts[:1], 9)
+    with counting_work(lm) as work:
+        texts = continue_prompts(lm, prompts, 1)
+    assert work[4] <= (len(edits) + len(groups)) * once < sum(len(prompt.tokens) for prompt in prompts) / 2
+    assert texts == [greedy(lm, t, 1, [(1, slice(None), edit.change.vector)]) for t, (edit,) in prompts]
 
 
 def test_edits_inside_the_prompt_at_several_layers_share_one_call(lm, small_packs):

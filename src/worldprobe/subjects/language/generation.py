@@ -13,18 +13,15 @@ from worldprobe.subjects.conditioned.choosing import conditioned_network
 from worldprobe.subjects.language.cached import cache_padding, continue_with_cache
 from worldprobe.subjects.language.checking import make_runner, tree_fault
 from worldprobe.subjects.language.exactness import require_exact_head
+from worldprobe.subjects.language.grouping import prompt_groups, unedited_start
 from worldprobe.subjects.language.interventions import active_edits
 from worldprobe.subjects.language.model import LanguageModel, checked_language_model, end_tokens
-from worldprobe.subjects.language.parts import layer_before
-from worldprobe.subjects.language.requests import Prompt, Request, Runner, shared_length
-from worldprobe.subjects.language.sizes import pack_tokens, shrunk
+from worldprobe.subjects.language.requests import Prompt, Request, Runner
 from worldprobe.subjects.language.tokens import Prompts, check_texts, decode_continuation, encode, encode_continued
 from worldprobe.subjects.language.unedited import UneditedPasses
 from worldprobe.subjects.positions import ONWARD
 from worldprobe.subjects.seq2seq.model import EncoderDecoder
 
-# The keys and values of this many packs are held at once.
-GROUP_PACKS = 4
 _HEAD_ROWS = 256
 
 
@@ -100,26 +97,14 @@ def _groups(lm: LanguageModel, prompts: Sequence[Prompt], room: int, label: str)
     require_exact_head(lm)
     tree = tree_fault(lm, max(len(prompt.tokens) for prompt in prompts) + room) is None
     runner = make_runner(lm, [lm.depth], {edit.layer for prompt in prompts for edit in prompt.edits}, tree)
-    order = sorted(range(len(prompts)), key=lambda number: prompts[number].tokens)
-    group: list[int] = []
-    cost = 0.0
+    groups = prompt_groups(lm, prompts, room)
     with progress(label, len(prompts)) as advance:
-        for place, number in enumerate(order):
-            tokens, edits = prompts[number]
-            shared = shared_length(prompts[order[place - 1]].tokens, tokens) if place else 0
-            edited_from = min([shared, *(edit.positions.start for edit in edits)])
-            share_above = 1 - min((layer_before(edit.layer) for edit in edits), default=0) / (lm.depth + 1)
-            # New tokens count in full: edits can make them differ, and then no layer shares them.
-            cost += len(tokens) - shared + (shared - edited_from) * share_above + room
-            group.append(number)
-            if cost >= GROUP_PACKS * shrunk(lm, pack_tokens(lm)) or place == len(order) - 1:
-                yield runner, group
-                if place < len(order) - 1:
-                    unedited = min([len(tokens), *(edit.positions.start for edit in edits)])
-                    runner.keep_only(Request(tokens[:unedited], ()) if unedited else None)
-                advance(len(group))
-                group = []
-                cost = 0.0
+        for group in groups:
+            yield runner, group
+            if group is not groups[-1]:
+                start = unedited_start(prompts[group[-1]])
+                runner.keep_only(Request(start, ()) if start else None)
+            advance(len(group))
 
 
 def logits_of(head: Callable[[Tensor], Tensor], states: Tensor) -> Iterator[Tensor]:

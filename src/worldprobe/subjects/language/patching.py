@@ -11,13 +11,13 @@ from worldprobe.machine.progress import progress
 from worldprobe.store.activations import SiteName
 from worldprobe.subjects.language.checking import make_runner, tree_fault
 from worldprobe.subjects.language.exactness import require_exact_head
-from worldprobe.subjects.language.generation import GROUP_PACKS, logits_of
+from worldprobe.subjects.language.generation import logits_of
+from worldprobe.subjects.language.grouping import group_tokens
 from worldprobe.subjects.language.head import head_for
 from worldprobe.subjects.language.model import LanguageModel
 from worldprobe.subjects.language.parts import block_of, layer_before
 from worldprobe.subjects.language.plain import rescaling_length
 from worldprobe.subjects.language.requests import Edit, Prompt, Request, Runner, edits_at, shared_length
-from worldprobe.subjects.language.sizes import pack_tokens, shrunk
 
 Place = Sequence[tuple[int, int]]
 """Tokens that are patched together: for each, its position in the base and its position in the source."""
@@ -115,7 +115,7 @@ def _within_budget(lm: LanguageModel, costs: Sequence[float]) -> Iterator[range]
     start = 0
     total = 0.0
     for place, cost in enumerate(costs):
-        if place > start and total + cost > GROUP_PACKS * shrunk(lm, pack_tokens(lm)):
+        if place > start and total + cost > group_tokens(lm):
             yield range(start, place)
             start = place
             total = 0.0
