@@ -23,7 +23,7 @@ from tests.space import SPACE
 from tests.tiny import tiny_model, tiny_network
 from worldprobe.analysis.changes import Add
 from worldprobe.papers.spatial.inputs.questions import questions
-from worldprobe.subjects.language import grouping
+from worldprobe.subjects.language import grouping, unedited
 from worldprobe.subjects.language.generation import Prompt, continue_prompts, log_probabilities
 from worldprobe.subjects.language.requests import Edit
 from worldprobe.subjects.language.tokens import decode_continuation
@@ -175,6 +175,20 @@ def test_steering_every_token_runs_the_worked_examples_once_for_each_vector(lm, 
         texts = continue_prompts(lm, prompts, 1)
     assert work[4] <= (len(edits) + len(groups)) * once < sum(len(prompt.tokens) for prompt in prompts) / 2
     assert texts == [greedy(lm, t, 1, [(1, slice(None), edit.change.vector)]) for t, (edit,) in prompts]
+
+
+@pytest.mark.parametrize("held_bytes", [2**30, 1])
+def test_a_second_sweep_does_not_run_the_same_start_again(lm, held_bytes, monkeypatch):
+    """With 1 byte only the first sweep's prompts are kept, and the second still starts after the worked examples."""
+    monkeypatch.setattr(unedited, "HELD_BYTES", held_bytes)
+    first, second = (sweep(lm, [Add(vector(seed, scale=3))]) for seed in range(2))
+    kept = unedited.UneditedPasses(lm)
+    continue_prompts(lm, first[:-2], 9, unedited=kept)
+    with counting_work(lm) as work:
+        texts = continue_prompts(lm, second, 1, unedited=kept)
+    starts = [prompt.tokens[:-1] for prompt in second]
+    assert work[1] <= distinct_prefixes(starts) - distinct_prefixes(starts[:-2]) + len(second)
+    assert texts == [greedy(lm, t, 1, [(3, slice(len(t) - 1, None), edit.change.vector)]) for t, (edit,) in second]
 
 
 def test_edits_inside_the_prompt_at_several_layers_share_one_call(lm, small_packs):

@@ -16,7 +16,7 @@ from worldprobe.subjects.language.exactness import require_exact_head
 from worldprobe.subjects.language.grouping import prompt_groups, unedited_start
 from worldprobe.subjects.language.interventions import active_edits
 from worldprobe.subjects.language.model import LanguageModel, checked_language_model, end_tokens
-from worldprobe.subjects.language.requests import Prompt, Request, Runner
+from worldprobe.subjects.language.requests import Prompt, Request, Runner, shared_length
 from worldprobe.subjects.language.tokens import Prompts, check_texts, decode_continuation, encode, encode_continued
 from worldprobe.subjects.language.unedited import UneditedPasses
 from worldprobe.subjects.positions import ONWARD
@@ -119,6 +119,7 @@ def continue_prompts(
     max_new_tokens: int,
     is_complete: Callable[[str], bool] | None = None,
     label: str = "Generating",
+    unedited: UneditedPasses | None = None,
 ) -> list[str]:
     """Greedy continuations. One stops early at an end token, or once `is_complete` says so of its text."""
     ends = end_tokens(lm)
@@ -141,12 +142,26 @@ def continue_prompts(
         continue_with_cache(lm, prompts, max_new_tokens, padding, goes_on, label)
     else:
         for runner, active in _groups(lm, prompts, max_new_tokens, label):
+            if unedited is not None:
+                unedited.lend(runner, _worth_keeping([prompts[number] for number in active]))
             while active:
                 asked = [Prompt(prompts[number].tokens + new[number], prompts[number].edits) for number in active]
                 every = logits_of(runner.logits, _last_states(lm, runner, asked))
                 chosen = torch.cat([logits.argmax(dim=1) for logits in every]).tolist()
                 active = [number for number, token in zip(active, chosen, strict=True) if goes_on(number, token)]
     return [text_of(number) for number in range(len(prompts))]
+
+
+def _worth_keeping(prompts: Sequence[Prompt]) -> list[tuple[int, ...]]:
+    """Returns the unedited starts that a later call is likely to need.
+
+    A search goes round the same prompts with other edits. Prompts with no edit are asked once, but others may start as
+    they all do, for example with worked examples.
+    """
+    if any(prompt.edits for prompt in prompts):
+        return list(map(unedited_start, prompts))
+    first = min(prompt.tokens for prompt in prompts)
+    return [first[: shared_length(first, max(prompt.tokens for prompt in prompts))]]
 
 
 def _last_states(lm: LanguageModel, runner: Runner, prompts: Sequence[Prompt]) -> Tensor:

@@ -83,6 +83,15 @@ class Stage:
             self.nodes.append(node)
         return number
 
+    def held_start(self, tokens: tuple[int, ...]) -> tuple[int, ...]:
+        """Returns as many of the first `tokens` as a lowest stage holds with no edit."""
+        parent = ROOT
+        for position, token in enumerate(tokens):
+            if (node := Node(parent, token, position, ROOT, ())) not in self._numbers:
+                return tokens[:position]
+            parent = self._numbers[node]
+        return tokens
+
     def path(self, leaf: int, start: int = 0) -> list[int]:
         """The nodes from position `start` to `leaf`."""
         path = []

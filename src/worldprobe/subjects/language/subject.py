@@ -299,7 +299,7 @@ class LanguageSubject(NetworkSubject[LanguageNetwork], Pretrained, GeneratesText
         for twin in filter(None, self._twins.values()):
             twin._release()
         prompts = self._prompts(dataset, trials, max_new_tokens)
-        texts = continue_prompts(self.lm, prompts, max_new_tokens, is_complete, "Asking")
+        texts = continue_prompts(self.lm, prompts, max_new_tokens, is_complete, "Asking", self._unedited)
         return [texts[start : start + len(dataset)] for start in range(0, len(texts), len(dataset))]
 
     def loss(self, dataset: Dataset, trials: Trials) -> Tensor:

@@ -22,7 +22,6 @@ class UneditedPasses:
 
     def _forget(self) -> None:
         self._stage = Stage(self._lm, 0, self._lm.depth, set(range(self._lm.depth + 1)), {}, None)
-        self._prompts: set[tuple[int, ...]] = set()
 
     def lend(self, runner: Runner, prompts: Iterable[tuple[int, ...]]) -> None:
         """A tree that holds no edited token yet gets all that it would compute of these `prompts` with no edit."""
@@ -30,6 +29,6 @@ class UneditedPasses:
             self._forget()
         elif isinstance(runner, PrefixTree):
             wanted = set(prompts)
-            if self._stage.held_bytes < HELD_BYTES:
-                self._prompts |= wanted
-            runner.take_unedited(self._stage, sorted(wanted & self._prompts))
+            if self._stage.held_bytes >= HELD_BYTES:
+                wanted = set(map(self._stage.held_start, wanted))
+            runner.take_unedited(self._stage, sorted(wanted))
