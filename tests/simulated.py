@@ -143,7 +143,7 @@ class Simulated(wp.Subject):
     def require_head(self, fix):
         pass
 
-    def token_costs(self, tokens):
+    def generation_costs(self, tokens):
         return wp.Costs()
 
     def edited_relation(self, row, edits, codes):

@@ -81,8 +81,8 @@ class GeneratesText(Protocol):
     def logit_directions(self, texts: Sequence[str], starts: Sequence[int]) -> Tensor:
         """Returns the last layer's directions (len(texts), d) that raise the logit of each of `tokens_at`."""
 
-    def token_costs(self, tokens: float) -> Costs:
-        """Returns the costs of passing so many tokens through all layers."""
+    def generation_costs(self, tokens: float) -> Costs:
+        """Returns the costs of calls of `generate` that pass so many tokens through all layers."""
 
 
 class ImaginesFrames(Protocol):

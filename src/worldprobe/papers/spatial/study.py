@@ -96,7 +96,7 @@ def spatial_study(corpus: Corpus, settings: SpatialSettings, subject: GeneratesT
     experiments = {}
     claims = {}
     for name, plan in EXPERIMENTS.items():
-        costs = subject.token_costs(plan.asking * len(corpus.question_pairs["test"]) * world.axes / 3)
+        costs = subject.generation_costs(plan.asking * len(corpus.question_pairs["test"]) * world.axes / 3)
         experiments[name] = Experiment(plan.run, _tables(world, plan), costs, partial(_require_fit, plan))
     for name, claim in CLAIMS.items():
         if corpus.preset.cross_validates:

@@ -185,7 +185,7 @@ class LanguageSubject(NetworkSubject[LanguageNetwork], Pretrained, GeneratesText
             len(text) - shared_length(before, text) for before, text in zip(["", *ordered], ordered, strict=False)
         )
         tokens = new * tokens_a_character(ordered) * block_of(layers[-1]) / self.depth
-        return self.token_costs(tokens) + super().costs(dataset)
+        return self._token_costs(tokens) + super().costs(dataset)
 
     def _widths(self, dataset: Dataset) -> list[int]:
         return [self.width] * len(self.sites_of(dataset))
@@ -201,9 +201,13 @@ class LanguageSubject(NetworkSubject[LanguageNetwork], Pretrained, GeneratesText
         blocks = self.shape.block_weights * (1 - fmean(map(block_of, sites)) / self.depth)
         head = self.shape.vocabulary * self.width * ((self.network.steps or 1) + continued)
         operations = 2 * len(texts) * (blocks * (edited + continued) + head)
-        return Costs(operations, memory=self.token_costs(0).memory + HELD_BYTES)
+        return Costs(operations, memory=self._token_costs(0).memory + HELD_BYTES)
 
-    def token_costs(self, tokens: float) -> Costs:
+    def generation_costs(self, tokens: float) -> Costs:
+        passes = self._token_costs(tokens)
+        return Costs(passes.model_operations, memory=passes.memory + (HELD_BYTES if tokens else 0))
+
+    def _token_costs(self, tokens: float) -> Costs:
         """The untrained twin needs no memory: where it does not fit beside the model, it runs from the disk."""
         return Costs(2 * self.shape.block_weights * tokens, memory=self.shape.size(self.dtype) + 2**30)
 
