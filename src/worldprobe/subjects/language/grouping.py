@@ -12,7 +12,7 @@ from worldprobe.subjects.language.sizes import pack_tokens, shrunk
 _GROUP_PACKS = 4
 
 
-class _Plan(NamedTuple):
+class _CostedGroups(NamedTuple):
     groups: list[list[int]]
     cost: float  # In tokens that pass through the whole model.
 
@@ -36,11 +36,11 @@ def prompt_groups(lm: LanguageModel, prompts: Sequence[Prompt], room: int) -> li
     by_text = sorted(range(len(prompts)), key=lambda number: prompts[number].tokens)
     kinds = {edits: kind for kind, edits in enumerate(dict.fromkeys(prompt.edits for prompt in prompts))}
     by_edits = sorted(by_text, key=lambda number: kinds[prompts[number].edits])
-    plans = (_plan(lm, prompts, order, room) for order in (by_text, by_edits))
-    return min(plans, key=lambda plan: plan.cost).groups
+    options = (_cut(lm, prompts, order, room) for order in (by_text, by_edits))
+    return min(options, key=lambda option: option.cost).groups
 
 
-def _plan(lm: LanguageModel, prompts: Sequence[Prompt], order: Sequence[int], room: int) -> _Plan:
+def _cut(lm: LanguageModel, prompts: Sequence[Prompt], order: Sequence[int], room: int) -> _CostedGroups:
     """Cuts the prompts, in this `order`, into groups."""
     most = group_tokens(lm)
     groups: list[list[int]] = []
@@ -62,4 +62,4 @@ def _plan(lm: LanguageModel, prompts: Sequence[Prompt], order: Sequence[int], ro
         groups[-1].append(number)
         before = prompt
         latest[prompt.edits] = prompt.tokens
-    return _Plan(groups, sum(costs))
+    return _CostedGroups(groups, sum(costs))
