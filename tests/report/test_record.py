@@ -142,6 +142,13 @@ def test_the_methods_give_the_inputs_the_loss_and_the_edits(examined_run):
     assert "presumed “decodable”" in methods
 
 
+@pytest.mark.parametrize(("experiments", "is_told"), [(["paper", "history"], True), (["history"], False)])
+def test_the_methods_give_the_papers_protocol_only_if_it_was_run(experiments, is_told):
+    run = read_run(Path(__file__).parents[1] / "stored/format2/agent")
+    run.record["experiments"] = experiments
+    assert ("single frames" in methods_of(run)) == is_told
+
+
 def test_inputs_and_losses_are_put_in_words():
     def walls(outputs, truth):
         """How wrong it is

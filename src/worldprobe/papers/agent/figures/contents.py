@@ -68,8 +68,9 @@ def splits(run: Run) -> str:
 
 
 def procedures(run: Run) -> list[str]:
-    if not (frames := run.record["frames"].get("lone")):
+    if "paper" not in run.record["experiments"]:
         return []
+    frames = run.record["frames"]["lone"]
     return [
         f"For the paper's protocol, the agent also read {frames:,} single frames, each without the frames before it. "
         "Ridge regression and an MLP were fitted to a random 80% of those frames, and scored on the rest."
@@ -78,7 +79,8 @@ def procedures(run: Run) -> list[str]:
 
 def citations(run: Run) -> list[Citation]:
     """Another environment has to do with the paper only if its protocol was run."""
-    return [CITATION, DREAMER] if run.record["study"] == "agent" or "lone" in run.record["frames"] else [DREAMER]
+    follows_the_paper = run.record["study"] == "agent" or "paper" in run.record["experiments"]
+    return [CITATION, DREAMER] if follows_the_paper else [DREAMER]
 
 
 def environment_contents(run: Run) -> Contents:
