@@ -13,7 +13,7 @@ from worldprobe.subjects.conditioned.choosing import conditioned_network
 from worldprobe.subjects.language.cached import cache_padding, continue_with_cache
 from worldprobe.subjects.language.checking import make_runner, tree_fault
 from worldprobe.subjects.language.exactness import require_exact_head
-from worldprobe.subjects.language.grouping import prompt_groups, unedited_start
+from worldprobe.subjects.language.grouping import prompt_groups
 from worldprobe.subjects.language.interventions import active_edits
 from worldprobe.subjects.language.model import LanguageModel, checked_language_model, end_tokens
 from worldprobe.subjects.language.requests import Prompt, Request, Runner, shared_length
@@ -102,7 +102,7 @@ def _groups(lm: LanguageModel, prompts: Sequence[Prompt], room: int, label: str)
         for group in groups:
             yield runner, group
             if group is not groups[-1]:
-                start = unedited_start(prompts[group[-1]])
+                start = prompts[group[-1]].unedited_start
                 runner.keep_only(Request(start, ()) if start else None)
             advance(len(group))
 
@@ -159,7 +159,7 @@ def _worth_keeping(prompts: Sequence[Prompt]) -> list[tuple[int, ...]]:
     they all do, for example with worked examples.
     """
     if any(prompt.edits for prompt in prompts):
-        return list(map(unedited_start, prompts))
+        return [prompt.unedited_start for prompt in prompts]
     first = min(prompt.tokens for prompt in prompts)
     return [first[: shared_length(first, max(prompt.tokens for prompt in prompts))]]
 

@@ -22,11 +22,6 @@ def group_tokens(lm: LanguageModel) -> int:
     return _GROUP_PACKS * shrunk(lm, pack_tokens(lm))
 
 
-def unedited_start(prompt: Prompt) -> tuple[int, ...]:
-    """Returns the tokens before the first edit. Of a group's last prompt, those are kept for the next group."""
-    return prompt.tokens[: min([len(prompt.tokens), *(edit.positions.start for edit in prompt.edits)])]
-
-
 def prompt_groups(lm: LanguageModel, prompts: Sequence[Prompt], room: int) -> list[list[int]]:
     """Returns the numbers of the `prompts` in each group, where each prompt may grow by `room` tokens.
 
@@ -36,7 +31,8 @@ def prompt_groups(lm: LanguageModel, prompts: Sequence[Prompt], room: int) -> li
     by_text = sorted(range(len(prompts)), key=lambda number: prompts[number].tokens)
     kinds = {edits: kind for kind, edits in enumerate(dict.fromkeys(prompt.edits for prompt in prompts))}
     by_edits = sorted(by_text, key=lambda number: kinds[prompts[number].edits])
-    options = (_cut(lm, prompts, order, room) for order in (by_text, by_edits))
+    orders = [by_text] if by_edits == by_text else [by_text, by_edits]
+    options = (_cut(lm, prompts, order, room) for order in orders)
     return min(options, key=lambda option: option.cost).groups
 
 
@@ -51,11 +47,11 @@ def _cut(lm: LanguageModel, prompts: Sequence[Prompt], order: Sequence[int], roo
         if not groups or costs[-1] >= most:
             groups.append([])
             costs.append(0)
-            before = Prompt(unedited_start(before))
+            before = Prompt(before.unedited_start)  # Only that is kept from one group to the next.
             latest = {}
         prompt = prompts[number]
         shared_below = shared_length(before.tokens, prompt.tokens)
-        shared_above = max(len(unedited_start(prompt)), shared_length(latest.get(prompt.edits, ()), prompt.tokens))
+        shared_above = max(len(prompt.unedited_start), shared_length(latest.get(prompt.edits, ()), prompt.tokens))
         share_above = 1 - min((layer_before(edit.layer) for edit in prompt.edits), default=0) / (lm.depth + 1)
         # New tokens count in full: edits can make them differ, and then no layer shares them.
         costs[-1] += len(prompt.tokens) - shared_below + max(0, shared_below - shared_above) * share_above + room

@@ -26,6 +26,11 @@ class Prompt(NamedTuple):
     tokens: tuple[int, ...]
     edits: tuple[Edit, ...] = ()
 
+    @property
+    def unedited_start(self) -> tuple[int, ...]:
+        """The tokens before the first edit."""
+        return self.tokens[: min([len(self.tokens), *(edit.positions.start for edit in self.edits)])]
+
 
 class Request(NamedTuple):
     """Each of `reads` yields one row: the mean state over those positions, after the `edits`."""

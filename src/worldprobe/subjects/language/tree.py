@@ -8,7 +8,7 @@ from torch import Tensor
 from worldprobe.store.activations import SiteName
 from worldprobe.subjects.language.model import LanguageModel
 from worldprobe.subjects.language.parts import block_of, layer_before, locate
-from worldprobe.subjects.language.requests import Edit, Request, TokenEdits, edits_at, mean_rows, shared_length
+from worldprobe.subjects.language.requests import Edit, Prompt, Request, TokenEdits, edits_at, mean_rows, shared_length
 from worldprobe.subjects.language.stage import ROOT, Node, Stage
 
 Leaves = tuple[int, ...]
@@ -76,7 +76,7 @@ class PrefixTree:
             start = len(tokens) - 1
             leaves = self._leaves[tokens[:-1], edits]
         else:
-            start = min([len(tokens), *(edit.positions.start for edit in edits)])
+            start = len(Prompt(tokens, edits).unedited_start)
             leaves = self._grow_unedited(tokens[:start])
         for position in range(start, len(tokens)):
             leaves = self._step(leaves, tokens[position], position, edits)
