@@ -5,6 +5,7 @@ Each is a stack of layers whose states are a signal, plus a vector for each obje
 
 import zlib
 from collections import namedtuple
+from contextlib import nullcontext
 from functools import cache, lru_cache
 from pathlib import Path
 
@@ -122,6 +123,9 @@ class Simulated(wp.Subject):
     def believed(self, row, edits):
         """The side that it takes the named object to be on."""
         return NUMBER[row.side]
+
+    def about_to_continue(self, texts):
+        return nullcontext()
 
     def generate(self, dataset, trials, max_new_tokens, is_complete):
         if "side" not in dataset.rows:  # It has no answer to a question about a scene, or to an open prompt.

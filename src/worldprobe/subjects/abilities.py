@@ -4,6 +4,7 @@ A subject declares an ability by deriving from its protocol. A study that needs 
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -62,6 +63,9 @@ class GeneratesText(Protocol):
         self, dataset: Dataset, trials: Trials, max_new_tokens: int, is_complete: Callable[[str], bool] | None = None
     ) -> list[list[str]]:
         """Returns each text's greedy continuation in each trial. One stops early once its text `is_complete`."""
+
+    def about_to_continue(self, texts: Sequence[str]) -> AbstractContextManager[None]:
+        """Inside the block, `generate` goes on from a capture of these `texts` at every layer, where memory allows."""
 
     def loss(self, dataset: Dataset, trials: Trials) -> Tensor:
         """Returns the loss in nats a token, averaged over each text, with shape (trials, n)."""

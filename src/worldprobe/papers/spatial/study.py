@@ -41,7 +41,7 @@ class _Plan(NamedTuple):
 
 def _further_controls(context: SpatialContext, log: MeasurementLog) -> None:
     """The controls on which no verdict rests. Each row goes under the experiment that it belongs to."""
-    runs = {"compose": compose.run, "objects": objects.run, "wording": wording.run, "binding": binding.run}
+    runs = {"compose": compose.run, "objects": objects.run, "wording": wording.run, "binding": binding.run_probes}
     for name, run in (runs | {"scenes": scenes.run}).items():
         if not lack(context.shared.corpus.world, name):
             run(context, log.under(experiment=name), further=True)
@@ -108,6 +108,8 @@ def spatial_study(corpus: Corpus, settings: SpatialSettings, subject: GeneratesT
         else:
             claims[name] = replace(claim, command=settings.command(claim.experiment, out, settings.controls))
     tables = [table for plan in EXPERIMENTS.values() for table in _tables(world, plan)]
+    # Only further twins read this table, and no estimate counts on those.
+    tables.append("last_words")
 
     def folds(studied: Subject) -> list[SpatialContext]:
         studies = (spatial_study(half, settings, subject, out) for half in corpus.halves())

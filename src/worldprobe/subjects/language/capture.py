@@ -34,6 +34,7 @@ from worldprobe.subjects.language.requests import Request, shared_length
 from worldprobe.subjects.language.shards import CapturePlan, Shard, compute_here, compute_on_workers
 from worldprobe.subjects.language.sizes import batch_tokens, pack_tokens
 from worldprobe.subjects.language.tokens import Encoded, Text, check_texts, encode, one_span_each, own_text
+from worldprobe.subjects.language.unedited import UneditedPasses
 from worldprobe.subjects.language.weights import fingerprint
 from worldprobe.subjects.positions import ONWARD, tokens_read
 from worldprobe.subjects.seq2seq.model import EncoderDecoder
@@ -135,10 +136,12 @@ class Capture:
         method: str = "auto",
         *,
         in_spans: bool,
+        unedited: UneditedPasses | None = None,
     ) -> None:
         require_known("method", method, ("auto", "tree", "plain"))
         self.lm = lm
         self.rows = rows
+        self._unedited = unedited
         self.layers = checked_sites(lm, range(lm.depth + 1) if layers is None else layers)
         self._widths = widths(lm, self.layers)
 
@@ -240,7 +243,7 @@ class Capture:
             for number, states in (
                 compute_on_workers(self.lm, weights, plan, shards, advance, scheduler)
                 if scheduler
-                else compute_here(self.lm, plan, shards, advance)
+                else compute_here(self.lm, plan, shards, advance, self._unedited)
             ):
                 yield number, torch.tensor(shards[number].numbers), states
 

@@ -143,7 +143,8 @@ def continue_prompts(
     else:
         for runner, active in _groups(lm, prompts, max_new_tokens, label):
             if unedited is not None:
-                unedited.lend(runner, _worth_keeping([prompts[number] for number in active]))
+                group = [prompts[number] for number in active]
+                unedited.lend(runner, [prompt.unedited_start for prompt in group], _worth_keeping(group))
             while active:
                 asked = [Prompt(prompts[number].tokens + new[number], prompts[number].edits) for number in active]
                 every = logits_of(runner.logits, _last_states(lm, runner, asked))
@@ -181,7 +182,7 @@ def next_logits(
     order = []
     for runner, group in _groups(lm, prompts, 0, "Running"):
         if unedited is not None:
-            unedited.lend(runner, (prompts[number].tokens for number in group))
+            unedited.lend(runner, [prompts[number].tokens for number in group])
         found.append(_last_states(lm, runner, [prompts[number] for number in group]))
         order += group
     runner.keep_only(None)

@@ -15,6 +15,7 @@ from worldprobe.subjects.language.checking import make_runner
 from worldprobe.subjects.language.loading import load_again
 from worldprobe.subjects.language.model import LanguageModel, Origin
 from worldprobe.subjects.language.requests import Request
+from worldprobe.subjects.language.unedited import UneditedPasses
 from worldprobe.subjects.language.weights import fingerprint
 
 States = dict[SiteName, Tensor]
@@ -37,8 +38,13 @@ class CapturePlan:
 
 
 def compute_here(
-    lm: LanguageModel, plan: CapturePlan, shards: Mapping[int, Shard], advance: Callable[[int], None]
+    lm: LanguageModel,
+    plan: CapturePlan,
+    shards: Mapping[int, Shard],
+    advance: Callable[[int], None],
+    unedited: UneditedPasses | None = None,
 ) -> Iterator[tuple[int, States]]:
+    """The capture gives its work to the `unedited` passes, and takes none, so its rows never depend on them."""
     runner = make_runner(lm, plan.layers, plan.edit_layers, plan.tree)
     for number, shard in shards.items():
         # Every shard starts from the same state, so a resumed or a split capture repeats the same arithmetic.
@@ -46,6 +52,8 @@ def compute_here(
         parts = []
         for batch in shard.batches:
             parts.append(runner.read(batch))
+            if unedited is not None:
+                unedited.keep(runner, batch)
             runner.keep_only(batch[-1])
             advance(len(batch))
         states = {layer: torch.cat([part[layer] for part in parts]) for layer in plan.layers}

@@ -112,9 +112,9 @@ class Stage:
     def held_bytes(self) -> int:
         return sum(rows.data[: self._computed].nbytes for rows in self._tensors().values())
 
-    def copy_from(self, other: "Stage", numbers: Sequence[int]) -> None:
-        """The waiting nodes are copied, and not computed. In the `other`, its own nodes have these `numbers`."""
-        if waiting := numbers[self._computed :]:
+    def copy_from(self, other: "Stage", numbers: Mapping[int, int] | Sequence[int]) -> None:
+        """The waiting nodes are copied, and not computed. Its node `i` is the `other`'s node `numbers[i]`."""
+        if waiting := [numbers[own] for own in range(self._computed, len(self.nodes))]:
             index = torch.tensor(waiting)
             theirs = other._tensors()
             for place, rows in self._tensors().items():

@@ -36,7 +36,7 @@ def read_prompts(
     tree = may_use_tree and tree_fault(lm, max(len(prompt.tokens) for prompt in prompts)) is None
     runner = make_runner(lm, sites, {edit.layer for prompt in prompts for edit in prompt.edits}, tree)
     if unedited is not None:
-        unedited.lend(runner, (request.tokens for request in requests))
+        unedited.lend(runner, [request.tokens for request in requests])
     back = torch.tensor([row for number in order for row in rows[number]]).argsort()
     return runner, {site: states[back] for site, states in runner.read(requests).items()}
 

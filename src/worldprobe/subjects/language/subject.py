@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from functools import cached_property, partial
 from pathlib import Path
 from statistics import fmean
@@ -139,7 +140,8 @@ class LanguageSubject(NetworkSubject[LanguageNetwork], Pretrained, GeneratesText
         rows = dataset.rows.assign(**text_rows(dataset.inputs))
         if READ in dataset.spans:
             rows[["start", "end"]] = dataset.spans[READ]
-        return Capture(self.lm, rows, self.sites_of(dataset), dataset.at, in_spans=READ in dataset.spans)
+        sites = self.sites_of(dataset)
+        return Capture(self.lm, rows, sites, dataset.at, in_spans=READ in dataset.spans, unedited=self._unedited)
 
     def read_edited(
         self, dataset: Dataset, sites: Sequence[SiteName], interventions: Sequence[Intervention]
@@ -305,6 +307,9 @@ class LanguageSubject(NetworkSubject[LanguageNetwork], Pretrained, GeneratesText
         prompts = self._prompts(dataset, trials, max_new_tokens)
         texts = continue_prompts(self.lm, prompts, max_new_tokens, is_complete, "Asking", self._unedited)
         return [texts[start : start + len(dataset)] for start in range(0, len(texts), len(dataset))]
+
+    def about_to_continue(self, texts: Sequence[str]) -> AbstractContextManager[None]:
+        return self._unedited.expecting(text.tokens for text in encode(self.lm, texts))
 
     def loss(self, dataset: Dataset, trials: Trials) -> Tensor:
         prompts = self._prompts(dataset, trials)

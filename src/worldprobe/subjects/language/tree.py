@@ -97,6 +97,22 @@ class PrefixTree:
         for stage in self._stages:
             stage.copy_from(whole, numbers)
 
+    def give_unedited(self, whole: Stage, prompts: Sequence[tuple[int, ...]]) -> None:
+        """Copy these `prompts`, which it has computed, to a stage that has the `whole` depth.
+
+        A tree that is cut at an edit, or that does not read every layer, lacks a part of that and gives nothing.
+        """
+        own, *above = self._stages
+        if above or not whole.states.keys() <= own.states.keys():
+            return
+        renumbered = {ROOT: ROOT}
+        for tokens in prompts:
+            (leaf,) = self._grow_unedited(tokens)
+            for number in own.path(leaf):
+                node = own.nodes[number]
+                renumbered[number] = whole.add(node._replace(parent=renumbered[node.parent]))
+        whole.copy_from(own, {theirs: ours for ours, theirs in renumbered.items()})
+
     def _compute(self, requests: Sequence[Request]) -> list[Leaves]:
         leaves = [self._grow(request.tokens, request.edits) for request in requests]
         for stage in self._stages:

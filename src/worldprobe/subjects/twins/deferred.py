@@ -95,7 +95,10 @@ class DeferredDraws(TorchDispatchMode):
         attributes = [value for one in network.modules() for value in vars(one).values() if isinstance(value, Tensor)]
         self._draw_now([attributes, list(network.buffers())])
         self._draw_now([weight for weight in parameters.values() if not self._waits_as_it_is(weight)])
-        return {name: self._waiting[_address(one)][1] for name, one in parameters.items() if self._waits_as_it_is(one)}
+        draws = {name: self._waiting[_address(one)][1] for name, one in parameters.items() if self._waits_as_it_is(one)}
+        # An undrawn weight must be freed as soon as it is replaced, since it may lie in memory that is in use.
+        self._waiting.clear()
+        return draws
 
     def _waits_as_it_is(self, weight: Tensor) -> bool:
         waiting = self._waiting.get(_address(weight))

@@ -1,7 +1,9 @@
 """Which side is the named object on? That takes the relation and the object's role, so words alone give 0.5."""
 
+from collections.abc import Mapping
 from typing import Any
 
+import pandas as pd
 from torch import Tensor
 
 from worldprobe.analysis import best_class, cosine
@@ -66,10 +68,8 @@ def _converse(context: SpatialContext, condition: Condition, layer: int, log: Me
             log.add("cosine", converse.jackknife.mean(cosines.flatten()), item, variant="converse", space=space)
 
 
-def _own_answers(context: SpatialContext, log: MeasurementLog) -> None:
+def _own_answers(context: SpatialContext, templates: Mapping[str, pd.DataFrame], log: MeasurementLog) -> None:
     world = world_of(context)
-    corpus = context.shared.corpus
-    templates = {"all": corpus.questions.query("split == 'test'")} | dict(list(corpus.retold.groupby("telling")))
     for template, rows in templates.items():
         # An answer may use the statement's wording or that of the worked examples.
         (answers,) = ask(context, rows, {"unedited": []}, world.relations + world.wordings.get(template, ())).values()
@@ -80,7 +80,7 @@ def _own_answers(context: SpatialContext, log: MeasurementLog) -> None:
             log.add("accuracy", answers.jackknife.only(flags(rows["asked"] == role)).rate(right), role, variant=variant)
 
 
-def run(context: SpatialContext, log: MeasurementLog, further: bool = False) -> None:
+def run_probes(context: SpatialContext, log: MeasurementLog, further: bool = False) -> None:
     for condition in conditions_on(context, "questions", further):
         scan = side_scan(condition)
         log.under(variant="layers").add_scan(scan, title="the named object's side", chance=_WORDS_ALONE)
@@ -93,8 +93,15 @@ def run(context: SpatialContext, log: MeasurementLog, further: bool = False) -> 
             _converse(context, condition, layer, here)
             here.save("ridge_weights", scan.probe(layer).weights.T)
             here.save("ridge_bias", scan.probe(layer).bias)
-    if not further:
-        _own_answers(context, log.under(condition="model", site=language_model(context).depth, probe="answers"))
+
+
+def run(context: SpatialContext, log: MeasurementLog) -> None:
+    corpus = context.shared.corpus
+    model = language_model(context)
+    templates = {"all": corpus.questions.query("split == 'test'")} | dict(list(corpus.retold.groupby("telling")))
+    with model.about_to_continue([text for rows in templates.values() for text in rows["text"]]):
+        run_probes(context, log)
+        _own_answers(context, templates, log.under(condition="model", site=model.depth, probe="answers"))
 
 
 def bound(context: SpatialContext) -> Evidence:

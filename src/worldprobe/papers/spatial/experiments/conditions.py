@@ -84,7 +84,7 @@ class Sentences(Dataset):
         rows = getattr(corpus, table)
         names = corpus.world.names
         truth = {}
-        if table == "statements":
+        if table in ("statements", "last_words"):
             truth["all"] = Relations(rows["relation"], names, {name: rows["relation"] == name for name in names})
         elif table == "questions":
             truth["all"] = Relations(rows["side"], names, {role: rows["asked"] == role for role in ("first", "second")})

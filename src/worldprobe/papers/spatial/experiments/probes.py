@@ -10,7 +10,7 @@ from torch import Tensor
 
 from worldprobe.analysis import principal_components, unit
 from worldprobe.analysis.trained import SoftmaxProbe, fit_softmax
-from worldprobe.core.context import Condition, Observations
+from worldprobe.core.context import Condition, Observations, further_twins
 from worldprobe.core.dataset import Dataset
 from worldprobe.core.scan import Scan
 from worldprobe.papers.spatial.experiments.conditions import (
@@ -27,7 +27,9 @@ CODE_BATCH = 1024
 
 @remembered
 def statements(context: SpatialContext, condition: Condition, token: str = "last") -> Observations:
-    return condition.read("statements").where(read=token)
+    """A further twin serves only a verdict, and none rests on the period."""
+    table = "last_words" if condition in further_twins(context) else "statements"
+    return condition.read(table).where(read=token)
 
 
 def relation_codes(context: SpatialContext, data: Dataset) -> Tensor:

@@ -47,6 +47,11 @@ class Corpus:
         return sentences.statements(self.world, self.statement_pairs, self.world.relations, period=True)
 
     @cached_property
+    def last_words(self) -> pd.DataFrame:
+        """The `statements` without the rows at the period, which take a third of their tokens."""
+        return sentences.statements(self.world, self.statement_pairs, self.world.relations)
+
+    @cached_property
     def continued(self) -> pd.DataFrame:
         pairs = self.statement_pairs["test"][: self.preset.two_sentence_pairs]
         return sentences.continued_statements(self.world, pairs, self.objects["test"])
