@@ -67,3 +67,8 @@ def test_one_command_trains_and_one_studies(tmp_path):
     page = results.report.read_text(encoding="utf-8")
     assert ">0.230<" in page, "the paper's R²"
     assert ">65.90<" not in page, "the paper's error in steps of Crafter"
+
+
+def test_the_crafter_agent_in_the_dark_room_points_to_that_rooms_own(tmp_path):
+    with pytest.raises(wp.InputError, match="give dark-room as the checkpoint"):
+        wp.probe_dreamer(environment="dark-room", out=tmp_path / "run")

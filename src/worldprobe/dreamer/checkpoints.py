@@ -33,11 +33,13 @@ class Checkpoint:
         """The one that is `given`, or else its own. It must have the agent's actions."""
         name = given or self._own_environment()
         if (actions := len(make_environment(name).actions)) != self.agent.shape.actions:
-            fix = "Give the --environment that it was trained on"
-            raise InputError(
-                f"{self.path} has {self.agent.shape.actions} actions, and {name} has {actions}. "
-                f"{fix if given or self.settings else 'Check that the config.yaml beside it is its own'}."
-            )
+            if self.path.is_relative_to(SHIPPED):
+                fix = f"Give an agent of that environment. For the dark room's, give {dark_room.NAME} as the checkpoint"
+            elif given or self.settings:
+                fix = "Give the --environment that it was trained on"
+            else:
+                fix = "Check that the config.yaml beside it is its own"
+            raise InputError(f"{self.path} has {self.agent.shape.actions} actions, and {name} has {actions}. {fix}.")
         return name
 
     def _own_environment(self) -> str:
