@@ -2,7 +2,7 @@ import pytest
 
 from tests.report.changes import only, with_verdicts
 from worldprobe.papers.spatial.figures.summary import spatial_overview
-from worldprobe.report.answers import HOLDS, USES
+from worldprobe.report.answers import HOLDS, USES, WHERE
 from worldprobe.report.summary import summary_text
 
 YES, NO, OPEN, SKIPPED = "supported", "not supported", "inconclusive", "not run"
@@ -26,6 +26,16 @@ def test_the_answers_follow_the_verdicts(run, verdicts, holds, uses, tally):
     assert overview.answers[USES][0].headline == uses
     assert tally in overview.paragraphs[-1]
     assert ("It places objects" in overview.answers[HOLDS][0].reasons) == (verdicts[6] == YES)
+
+
+@pytest.mark.parametrize(("verdict", "where"), [(YES, "At layer"), (NO, "Nowhere"), (OPEN, "Nowhere")])
+def test_a_run_of_scenes_alone_gives_its_figures_and_says_where(run, verdict, where):
+    scenes = only(run, "scenes")
+    own, baseline = (figure["value"] for figure in scenes.record["verdicts"]["relational"]["figures"][:2])
+    answers = spatial_overview(with_verdicts(scenes, [SKIPPED] * 6 + [verdict, SKIPPED])).answers
+    reasons = answers[HOLDS][0].reasons.replace("\N{MINUS SIGN}", "-")
+    assert f"an R² of {own:z.2f}." in reasons and reasons.endswith(f"gives {baseline:z.2f}.")
+    assert [answer.headline.startswith(where) for answer in answers[WHERE]] == [True]
 
 
 def test_each_figure_stands_with_its_strongest_control(run):

@@ -152,7 +152,10 @@ def relational(context: SpatialContext) -> Evidence:
     stated_spot, stated, readable = _against_the_baseline(context, "1")
     control = Contrast("half the baseline, on stated offsets", stated, readable, 0, weight=0.5)
     if contrast.verdict != "supported" and control.verdict != "supported":
-        obstacle = "even stated offsets are not read half as well as that sum reads them, so the scene may be elsewhere"
+        obstacle = (
+            "even stated offsets are not clearly read over half as well as that sum reads them, so the scene may be "
+            "elsewhere"
+        )
     gave = (
         f"stated offsets are read with an R² of {stated.value:z.2f} at {stated_spot}, against {readable.value:.2f} "
         "from that sum"

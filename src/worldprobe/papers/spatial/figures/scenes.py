@@ -11,7 +11,7 @@ from worldprobe.report.legend import Legend
 from worldprobe.report.rows import Rows
 from worldprobe.report.styles import BLUE, FAINT, GREEN, INK, NUMBER, ORANGE, PINK, SHARE, SKY, Scale, Series
 
-_HOPS = {"1": "1 hop", "2": "2 hops", "3": "3 hops", "4+": "4 or more", "2+": "2 or more (the claim)"}
+_HOPS = {"1": "1 hop", "2": "2 hops", "3": "3 hops", "4+": "4 or more", "2+": "2 or more"}
 PLACES = {
     "statement": Series("Its name in a statement", GREEN, "diamond"),
     "mention": Series("A later mention", ORANGE, "square"),
@@ -52,8 +52,8 @@ def _answers(rows: Rows) -> list[View]:
     return [
         compared(
             "Right answers",
-            [facet("Right answers", SHARE, own.each("hops", _HOPS | {"2+": "2 or more"}))],
-            f"The probe reads layer {own.records[0]['site']}.",
+            [facet("Right answers", SHARE, own.each("hops", _HOPS))],
+            f"“{CONDITIONS['model'].name}” is the probe, which reads layer {own.records[0]['site']}.",
         ).at(choice=PLACES[place].name)
         for place in ("examples", "question")
         if (own := rows.where(tokens=place))

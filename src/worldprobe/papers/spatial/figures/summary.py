@@ -1,8 +1,11 @@
 """What a spatial run found, in plain words."""
 
 from worldprobe.papers.spatial.figures.published import LLAMA_3B, STEERING
+from worldprobe.papers.spatial.figures.scenes import PLACES
 from worldprobe.report.answers import HOLDS, PROBE, USES, WHERE, RunFacts
 from worldprobe.report.blocks import Answer, Overview
+from worldprobe.report.cards import Card
+from worldprobe.report.metrics import in_words
 from worldprobe.report.prose import by_verdict, tally
 from worldprobe.report.rows import Rows
 from worldprobe.report.view import RunView
@@ -22,10 +25,12 @@ _BEYOND_READING = {
         "Other words for the same relations lie along the same directions.",
         "Other words for the same relations do not lie along the same directions.",
     ),
-    "relational": (
-        "It places objects that were never mentioned together.",
-        "It does not place objects that were never mentioned together.",
-    ),
+}
+_MAP = "A map of the scene"
+_SCENES = {
+    "supported": "It places objects that were never mentioned together.",
+    "not supported": "It is not found to hold more of a scene than what was said of each object.",
+    "inconclusive": "Whether it holds a map of a whole scene is not settled.",
 }
 # A stored run with no `beyond_inputs` has set `learned` against the input words as well.
 _AGAINST_BOTH = (
@@ -88,6 +93,20 @@ def _behaviour(run: Run) -> str:
     return " ".join(sentences)
 
 
+def _scene(facts: RunFacts, card: Card) -> tuple[str, Answer]:
+    """What the verdict on `relational` adds to the reasons, and where it puts the map."""
+    own, baseline = (in_words("r2", number.value) for number in card.numbers[:2])
+    reason = (
+        f"{_SCENES[card.verdict]} A probe reads offsets that no sentence states with an R² of {own}. "
+        f"Adding up what was said of each object gives {baseline}."
+    )
+    if card.verdict != "supported":
+        return reason, Answer(_MAP, "not run", "Nowhere that this run can show", "", card.name)
+    best = facts.view.exhibit("scene_places", hops="2+", is_best=True).one()
+    place = f"Validation scenes chose this place: {PLACES[best['tokens']].name.lower()}." if best else ""
+    return reason, Answer(_MAP, "supported", f"At layer {card.site}", place, card.name)
+
+
 def spatial_overview(run: Run) -> Overview:
     facts = RunFacts(RunView(run))
     verdicts = run.record["verdicts"]
@@ -103,6 +122,10 @@ def spatial_overview(run: Run) -> Overview:
     for claim, (if_so, if_not) in (_BEYOND_READING | ({} if is_split else {"learned": _AGAINST_BOTH})).items():
         if claim in cards:
             reasons.append({"supported": if_so, "not supported": if_not}.get(cards[claim].verdict, ""))
+    if "relational" in cards and cards["relational"].verdict in _SCENES and len(cards["relational"].numbers) > 1:
+        reason, place = _scene(facts, cards["relational"])
+        reasons.append(reason)
+        places.append(place)
     # Trained embeddings alone can lead a twin.
     easy = _EASY | {"learned"} if is_split else _EASY
     held = by_verdict({name: verdict for name, verdict in verdicts.items() if name != "causal"})
