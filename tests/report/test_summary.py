@@ -38,6 +38,15 @@ def test_a_run_of_scenes_alone_gives_its_figures_and_says_where(run, verdict, wh
     assert [answer.headline.startswith(where) for answer in answers[WHERE]] == [True]
 
 
+def test_answers_about_scenes_stand_beside_the_baselines(run):
+    scenes = only(run, "scenes")
+    table = scenes.measurements
+    for rows, value in [("probe == 'answers'", 0.62), ("condition == 'one_hop'", 0.89), ("condition == 'guess'", 0.3)]:
+        table.loc[table.eval(f"tokens == 'examples' and hops == '2+' and {rows}"), "value"] = value
+    said = spatial_overview(scenes).paragraphs[0]
+    assert "right 62% of the time. Adding up what was said of each object gives 89%, and guessing 30%." in said
+
+
 def test_each_figure_stands_with_its_strongest_control(run):
     changed = only(run, "decode", "steer100")
     table = changed.measurements

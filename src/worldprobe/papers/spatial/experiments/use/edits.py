@@ -197,7 +197,7 @@ def causal(context: SpatialContext) -> Evidence:
     contrast = Contrast("the best random edit", flipped, by_chance, _SMALLEST_GAIN)
     obstacle = why_control_hides(contrast)
     if not able.bounds(Contrast.tail)[0] > 1 / len(world_of(context).names):
-        obstacle = "the unedited model is not shown to answer better than by guessing"
+        obstacle = "the unedited model is not shown to get both answers right more often than by guessing"
     gave = f"the unedited model gets both answers right in {able.value:.0%} of cases"
     quoted = {"both answers right, with no edit": able.labelled(condition="unedited", metric="accuracy", **labels)}
     return Evidence(
