@@ -34,6 +34,11 @@ def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
     are_plain = all(
         type(one) in (Tensor, nn.Parameter) and one.is_cpu and one.dtype == torch.float32 for one in (inputs, weight)
     )
-    if is_large and are_plain and prefers_onednn() and not torch.is_autocast_enabled("cpu"):
+    if not (is_large and are_plain and prefers_onednn()) or torch.is_autocast_enabled("cpu"):
+        return nn.functional.linear(inputs, weight, bias)
+    # oneDNN ignores a bias's strides, and so would misread a slice such as bias[::2].
+    bias = None if bias is None else bias.contiguous()
+    if torch.is_grad_enabled():
         return nn.functional.linear(inputs.to_mkldnn(), weight, bias).to_dense()
-    return nn.functional.linear(inputs, weight, bias)
+    # The compiler's own operator gives the same numbers without those two copies, but it has no gradient.
+    return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
