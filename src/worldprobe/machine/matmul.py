@@ -36,7 +36,7 @@ def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
     )
     if not (is_large and are_plain and prefers_onednn()) or torch.is_autocast_enabled("cpu"):
         return nn.functional.linear(inputs, weight, bias)
-    # oneDNN ignores a bias's strides, and so would misread a slice such as bias[::2].
+    # oneDNN misreads a bias that is not contiguous, such as bias[::2].
     bias = None if bias is None else bias.contiguous()
     if torch.is_grad_enabled():
         return nn.functional.linear(inputs.to_mkldnn(), weight, bias).to_dense()
