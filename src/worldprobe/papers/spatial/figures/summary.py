@@ -74,11 +74,12 @@ def _behaviour(run: Run) -> str:
     if answers := rows.where(experiment="binding", probe="answers").mark():
         sentences.append(f"Asked which side an object is on, the model is right {answers.value:.0%} of the time.")
     asked = rows.where(experiment="scenes", variant="answers", tokens="examples", hops="2+")
-    if answers := asked.where(probe="answers").mark():
-        baseline, guess = (asked.where(condition=name).one()["value"] for name in ("one_hop", "guess"))
+    answers = asked.where(probe="answers").mark()
+    baseline, guess = (asked.where(condition=name).mark() for name in ("one_hop", "guess"))
+    if answers and baseline and guess:
         sentences.append(
             f"Asked about two objects that no sentence names together, it is right {answers.value:.0%} of the time. "
-            f"Adding up what was said of each object gives {baseline:.0%}, and guessing {guess:.0%}."
+            f"Adding up what was said of each object gives {baseline.value:.0%}, and guessing {guess.value:.0%}."
         )
     steered = (rows.where(experiment="steer100") or rows.where(experiment="steer")).where(metric="success")
     everywhere = rows.where(experiment="steer_every", metric="success", split="test", match="answer")
