@@ -57,6 +57,11 @@ _WORSE_THAN_A_CONSTANT = (
 )
 
 
+def nowhere(target: str, read: Card) -> Answer:
+    """Answers where a target is held, if the claim that a probe reads it gives no place."""
+    return Answer(target, "not run", "Nowhere that this run can show", "", read.name)
+
+
 @dataclass(frozen=True)
 class RunFacts:
     """A run's verdicts and scans, and the `sites` that its study has plain words for."""
@@ -101,7 +106,7 @@ class RunFacts:
         """Answers where the target is held. `read` is the claim that a probe reads it."""
         own = self.own_score(scan)
         if own is None or read.verdict != "supported":
-            return Answer(target, "not run", "Nowhere that this run can show", "", read.name)
+            return nowhere(target, read)
         rows = self.view.newest(scan.rows).where(
             item=scan.item, metric=scan.metric, condition="model", probe=own["probe"]
         )

@@ -2,7 +2,7 @@
 
 from worldprobe.papers.spatial.figures.published import LLAMA_3B, STEERING
 from worldprobe.papers.spatial.figures.scenes import PLACES
-from worldprobe.report.answers import HOLDS, PROBE, USES, WHERE, RunFacts
+from worldprobe.report.answers import HOLDS, PROBE, USES, WHERE, RunFacts, nowhere
 from worldprobe.report.blocks import Answer, Overview
 from worldprobe.report.cards import Card
 from worldprobe.report.metrics import in_words
@@ -109,7 +109,7 @@ def _scene(facts: RunFacts, card: Card) -> tuple[str, Answer]:
         f"Adding up what was said of each object gives {baseline}."
     )
     if card.verdict != "supported":
-        return reason, Answer(_MAP, "not run", "Nowhere that this run can show", "", card.name)
+        return reason, nowhere(_MAP, card)
     best = facts.view.exhibit("scene_places", hops="2+", is_best=True).one()
     place = f"Validation scenes chose this place: {PLACES[best['tokens']].name.lower()}." if best else ""
     return reason, Answer(_MAP, "supported", f"At layer {card.site}", place, card.name)
